@@ -1,0 +1,99 @@
+//! GGUF versions 2 and 3: typed metadata, a list of tensors, then their aligned data.
+
+use super::{HEADER_BYTES_MAX, Parsed, Stop, TENSORS_MAX, Tensor, read, require, span, sure};
+use crate::wire::Reader;
+use crate::{Element, ReadAt};
+
+const STRING: u64 = 8;
+const ARRAY: u64 = 9;
+const ARRAY_DEPTH_MAX: u32 = 8;
+const DIMENSIONS_MAX: u64 = 8;
+const DEFAULT_ALIGNMENT: u64 = 32;
+
+pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Vec<Tensor>> {
+    // The header does not state its length, so read more of the file until it parses.
+    let most = file.size().min(HEADER_BYTES_MAX);
+    let mut length = most.min(1 << 20);
+    loop {
+        let header = read(file, 0, length)?;
+        require(matches!(header.get(4..8), Some([2 | 3, 0, 0, 0])))?;
+        match parse_header(&header) {
+            Some((data_start, described)) => return place(described, data_start, file.size()),
+            None if length < most => length = most.min(length * 16),
+            None => return Err(Stop::Malformed),
+        }
+    }
+}
+
+struct Described {
+    offset: u64,
+    element: Element,
+    /// Unknown for quantised types, which run up to the next tensor.
+    bytes: Option<u64>,
+}
+
+fn parse_header(header: &[u8]) -> Option<(u64, Vec<Described>)> {
+    let mut reader = Reader(header.get(8..)?);
+    let tensor_count = reader.fixed(8).filter(|&count| count <= TENSORS_MAX as u64)?;
+    let mut alignment = DEFAULT_ALIGNMENT;
+    for _ in 0..reader.fixed(8)? {
+        let (key, kind) = (string(&mut reader)?, reader.fixed(4)?);
+        if key == b"general.alignment" {
+            alignment = reader.clone().fixed(4)?;
+        }
+        skip_value(&mut reader, kind, 0)?;
+    }
+    let described = (0..tensor_count).map(|_| describe(&mut reader)).collect::<Option<_>>()?;
+    Some((((header.len() - reader.0.len()) as u64).checked_next_multiple_of(alignment)?, described))
+}
+
+fn describe(reader: &mut Reader<'_>) -> Option<Described> {
+    string(reader)?;
+    let dimensions = reader.fixed(4).filter(|&count| count <= DIMENSIONS_MAX)?;
+    let count = (0..dimensions).try_fold(1u64, |count, _| count.checked_mul(reader.fixed(8)?))?;
+    let (element, width) = match reader.fixed(4)? {
+        0 => (Element::F32, Some(4)),
+        1 => (Element::F16, Some(2)),
+        28 => (Element::F64, Some(8)),
+        30 => (Element::Bf16, Some(2)),
+        _ => (Element::Bytes, None),
+    };
+    Some(Described {
+        offset: reader.fixed(8)?,
+        element,
+        bytes: width.map(|width| count.saturating_mul(width)),
+    })
+}
+
+fn place(mut described: Vec<Described>, data_start: u64, file_size: u64) -> Parsed<Vec<Tensor>> {
+    described.sort_by_key(|tensor| std::cmp::Reverse(tensor.offset));
+    let mut next_start = file_size;
+    let placed = described.into_iter().map(|Described { offset, element, bytes }| {
+        let start = sure(data_start.checked_add(offset))?;
+        let range = bytes.map_or(Ok(start..next_start), |bytes| span(start, bytes))?;
+        next_start = start;
+        Ok(Tensor { range, element })
+    });
+    placed.collect()
+}
+
+fn string<'a>(reader: &mut Reader<'a>) -> Option<&'a [u8]> {
+    let length = reader.fixed(8)?;
+    reader.take(length.try_into().ok()?)
+}
+
+fn skip_value(reader: &mut Reader<'_>, kind: u64, depth: u32) -> Option<()> {
+    match kind {
+        0 | 1 | 7 => reader.take(1),
+        2 | 3 => reader.take(2),
+        4..=6 => reader.take(4),
+        10..=12 => reader.take(8),
+        STRING => string(reader),
+        ARRAY if depth < ARRAY_DEPTH_MAX => {
+            let kind = reader.fixed(4)?;
+            return (0..reader.fixed(8)?).try_for_each(|_| skip_value(reader, kind, depth + 1));
+        }
+        _ => None,
+    }
+    .map(drop)
+}

@@ -1,0 +1,102 @@
+//! The inside of a `torch.save` archive: `STEM/data.pkl` describes the storages in `STEM/data/`.
+
+use std::collections::HashMap;
+
+use super::zip::Member;
+use super::{HEADER_BYTES_MAX, Parsed, Tensor, read};
+use crate::pickle::{Pickle, Value};
+use crate::{Element, ReadAt};
+
+/// The keys under which training scripts keep their progress, most specific first.
+const STEP_KEYS: [&str; 9] =
+    ["global_step", "step", "iter_num", "iteration", "iter", "steps", "num_updates", "it", "epoch"];
+
+/// What the pickle of a `torch.save` file says about the saved object.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct TorchFacts {
+    pub is_dict: bool,
+    /// Whether an optimizer's state is in it, at any depth.
+    pub has_optimizer: bool,
+    pub step: Option<u64>,
+}
+
+/// Adds the archive's storages to `tensors`. `None` if PyTorch did not write the archive.
+pub(super) fn find_tensors(
+    file: &dyn ReadAt,
+    members: &[Member],
+    tensors: &mut Vec<Tensor>,
+) -> Parsed<Option<TorchFacts>> {
+    let Some((index, stem)) =
+        members.iter().find_map(|member| Some((member, member.name.strip_suffix(b"/data.pkl")?)))
+    else {
+        return Ok(None);
+    };
+    let range = index.range(file)?;
+    let length = range.end - range.start;
+    // A pickle that is too large or too strange to read leaves the storages' types unknown.
+    let bytes =
+        if length <= HEADER_BYTES_MAX { read(file, range.start, length)? } else { Vec::new() };
+    let pickle = Pickle::parse(&bytes);
+    let elements = pickle.as_ref().map(storage_elements).unwrap_or_default();
+    for member in members {
+        if let Some(key) =
+            member.name.strip_prefix(stem).and_then(|rest| rest.strip_prefix(b"/data/"))
+        {
+            let element = elements.get(key).copied().unwrap_or(Element::Bytes);
+            tensors.push(Tensor { range: member.range(file)?, element });
+        }
+    }
+    Ok(Some(pickle.as_ref().map(facts).unwrap_or_default()))
+}
+
+/// Each storage's element type, by its key.
+fn storage_elements<'a>(pickle: &Pickle<'a>) -> HashMap<&'a [u8], Element> {
+    // A storage is the persistent id `("storage", TYPE, KEY, LOCATION, COUNT)`.
+    let storage = |value: &Value<'a>| {
+        let Value::Persistent(id) = value else { return None };
+        match (pickle.item(id, 1)?, pickle.item(id, 2)?) {
+            (Value::Global(kind), Value::Text(key)) => Some((*key, element_named(kind))),
+            _ => None,
+        }
+    };
+    let mut elements = HashMap::new();
+    for value in pickle.values() {
+        elements.extend(storage(value));
+        // Newer types live in untyped storages, and the call that rebuilds the tensor names them.
+        if let Value::Object { arguments: Some(arguments), .. } = value
+            && let Some((key, Element::Bytes)) = pickle.item(arguments, 0).and_then(storage)
+            && let Some(Value::Global(dtype)) = pickle.item(arguments, 6)
+        {
+            elements.insert(key, element_named(dtype));
+        }
+    }
+    elements
+}
+
+fn element_named(name: &[u8]) -> Element {
+    match name {
+        b"FloatStorage" | b"ComplexFloatStorage" => Element::F32,
+        b"BFloat16Storage" => Element::Bf16,
+        b"HalfStorage" => Element::F16,
+        b"DoubleStorage" | b"ComplexDoubleStorage" => Element::F64,
+        _ if name.starts_with(b"float8") => Element::F8,
+        _ => Element::Bytes,
+    }
+}
+
+fn facts(pickle: &Pickle<'_>) -> TorchFacts {
+    let entries = pickle.root_entries();
+    let step_under = |wanted: &str| {
+        entries.iter().find_map(|entry| match entry {
+            (Value::Text(key), Value::Int(step)) if *key == wanted.as_bytes() => {
+                u64::try_from(*step).ok()
+            }
+            _ => None,
+        })
+    };
+    TorchFacts {
+        is_dict: !entries.is_empty(),
+        has_optimizer: pickle.values().any(|value| matches!(value, Value::Text(b"param_groups"))),
+        step: STEP_KEYS.into_iter().find_map(step_under),
+    }
+}

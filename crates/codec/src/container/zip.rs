@@ -1,0 +1,115 @@
+//! Zip archives, alone (`torch.save`, `.npz`) or end to end (a `.distcp` shard).
+//!
+//! PyTorch writes zero sizes in the local headers, so everything comes from the directory at an
+//! archive's end. The directory also says where its archive began, which is where the one before
+//! it ends. General zip libraries read only the last archive of a file.
+
+use std::ops::Range;
+
+use super::{Format, Outline, Parsed, Stop, TENSORS_MAX, numpy, read, require, span, sure, torch};
+use crate::ReadAt;
+use crate::wire::Reader;
+
+const END_BYTES: u64 = 22;
+const LOCATOR_BYTES: u64 = 20;
+const END64_BYTES: u64 = 56;
+const LOCAL_HEADER_BYTES: u64 = 30;
+const IN_ZIP64_FIELD: u64 = 0xffff_ffff;
+
+/// An uncompressed member of an archive.
+pub(super) struct Member {
+    pub(super) name: Vec<u8>,
+    header_offset: u64,
+    size: u64,
+}
+
+impl Member {
+    pub(super) fn range(&self, file: &dyn ReadAt) -> Parsed<Range<u64>> {
+        let header = read(file, self.header_offset, LOCAL_HEADER_BYTES)?;
+        require(header.starts_with(b"PK\x03\x04"))?;
+        let variable = field(&header, 26, 2)? + field(&header, 28, 2)?;
+        span(self.header_offset + LOCAL_HEADER_BYTES + variable, self.size)
+    }
+}
+
+pub(super) fn outline(file: &dyn ReadAt) -> Parsed<Outline> {
+    let mut outline = Outline::new(Format::Zip, Vec::new());
+    let mut end = file.size();
+    while end > 0 {
+        let (start, members) = archive_ending_at(file, end)?;
+        let first_new = outline.tensors.len();
+        outline.torch = torch::find_tensors(file, &members, &mut outline.tensors)?;
+        for member in members.iter().filter(|member| member.name.ends_with(b".npy")) {
+            match numpy::tensor(file, member.range(file)?) {
+                Err(Stop::Malformed) => {}
+                tensor => outline.tensors.push(tensor?),
+            }
+        }
+        require(outline.tensors.len() <= TENSORS_MAX)?;
+        require(outline.tensors[first_new..].iter().all(|tensor| tensor.range.end <= end))?;
+        if end < file.size() {
+            (outline.format, outline.torch) = (Some(Format::ZipSeries), None);
+        }
+        end = start;
+    }
+    Ok(outline)
+}
+
+/// The start and the uncompressed members of the archive whose last byte is before `end`.
+fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<(u64, Vec<Member>)> {
+    let mut directory_end = sure(end.checked_sub(END_BYTES))?;
+    let record = read(file, directory_end, END_BYTES)?;
+    require(record.starts_with(b"PK\x05\x06"))?;
+    let (mut size, mut offset) = (field(&record, 12, 4)?, field(&record, 16, 4)?);
+    if let Some(start) = directory_end.checked_sub(END64_BYTES + LOCATOR_BYTES) {
+        let record = read(file, start, END64_BYTES + LOCATOR_BYTES)?;
+        if record.starts_with(b"PK\x06\x06")
+            && record[END64_BYTES as usize..].starts_with(b"PK\x06\x07")
+        {
+            (size, offset, directory_end) = (field(&record, 40, 8)?, field(&record, 48, 8)?, start);
+        }
+    }
+    let directory_start = sure(directory_end.checked_sub(size))?;
+    let archive_start = sure(directory_start.checked_sub(offset))?;
+    let directory = read(file, directory_start, size)?;
+    let mut reader = Reader(&directory);
+    let mut members = Vec::new();
+    while reader.end().is_none() {
+        if let Some(mut member) = next_member(&mut reader)? {
+            require(member.header_offset < offset && members.len() < TENSORS_MAX)?;
+            member.header_offset += archive_start;
+            members.push(member);
+        }
+    }
+    Ok((archive_start, members))
+}
+
+/// Reads one directory record. `None` for a compressed member.
+fn next_member(reader: &mut Reader<'_>) -> Parsed<Option<Member>> {
+    let record = sure(reader.take(46))?;
+    require(record.starts_with(b"PK\x01\x02"))?;
+    let mut variable = |at| sure(reader.take(field(record, at, 2)? as usize));
+    let (name, extra, _comment) = (variable(28)?, variable(30)?, variable(32)?);
+    let mut wide = Reader(zip64_field(extra).unwrap_or_default());
+    let mut widened = |at| match field(record, at, 4)? {
+        IN_ZIP64_FIELD => sure(wide.fixed(8)),
+        value => Ok(value),
+    };
+    let (size, _stored_size, header_offset) = (widened(24)?, widened(20)?, widened(42)?);
+    Ok((field(record, 10, 2)? == 0).then(|| Member { name: name.to_vec(), header_offset, size }))
+}
+
+fn zip64_field(extra: &[u8]) -> Option<&[u8]> {
+    let mut reader = Reader(extra);
+    loop {
+        let (id, length) = (reader.fixed(2)?, reader.fixed(2)?);
+        let value = reader.take(length as usize)?;
+        if id == 1 {
+            return Some(value);
+        }
+    }
+}
+
+fn field(record: &[u8], at: usize, width: usize) -> Parsed<u64> {
+    sure(record.get(at..).and_then(|bytes| Reader(bytes).fixed(width)))
+}

@@ -1,0 +1,82 @@
+//! Choosing, from a sample, how a run of bytes is entropy-coded, and doing it.
+
+use zstd::zstd_safe::{self, CCtx, DCtx};
+
+use super::huffman;
+
+/// zstd's default. Level 1 stores source text 9% larger.
+const TEXT_LEVEL: i32 = 3;
+const SPARSE_LEVEL: i32 = 1;
+
+/// A sample is this many evenly spaced windows, so that a run of zeros in one place does not speak for the rest.
+const WINDOWS: usize = 32;
+const WINDOW_BYTES: usize = 64;
+
+/// A plane with more entropy than this, in bits a byte, stays raw: decoding costs more than 3% is worth.
+const PLANE_BITS_MAX: f32 = 7.75;
+
+#[derive(Default)]
+pub(super) struct Entropy {
+    compressor: CCtx<'static>,
+    decompressor: DCtx<'static>,
+}
+
+impl Entropy {
+    /// Appends a zstd frame of arbitrary bytes. False when none was made.
+    pub(super) fn code_bytes(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> bool {
+        self.compress(bytes, TEXT_LEVEL, out)
+    }
+
+    /// Appends a zstd frame of one byte plane. False when the sample says that it will not pay.
+    pub(super) fn code_plane(&mut self, plane: &[u8], out: &mut Vec<u8>) -> bool {
+        let sample = Sample::of(plane);
+        if sample.flat_windows * 8 > sample.windows {
+            // Huffman spends at least a bit on every byte; runs, such as untouched rows, need matches.
+            self.compress(plane, SPARSE_LEVEL, out)
+        } else if sample.bits_per_byte <= PLANE_BITS_MAX {
+            huffman::write_frame(plane, out);
+            true
+        } else {
+            false
+        }
+    }
+
+    /// Decodes a zstd frame that must fill `out` exactly.
+    pub(super) fn decode(&mut self, frame: &[u8], out: &mut [u8]) -> Option<()> {
+        (self.decompressor.decompress(out, frame).ok()? == out.len()).then_some(())
+    }
+
+    fn compress(&mut self, bytes: &[u8], level: i32, out: &mut Vec<u8>) -> bool {
+        out.reserve(zstd_safe::compress_bound(bytes.len()));
+        let mut end = std::io::Cursor::new(out);
+        end.set_position(end.get_ref().len() as u64);
+        self.compressor.compress(&mut end, bytes, level).is_ok()
+    }
+}
+
+struct Sample {
+    bits_per_byte: f32,
+    windows: usize,
+    /// Windows that hold one value throughout.
+    flat_windows: usize,
+}
+
+impl Sample {
+    fn of(bytes: &[u8]) -> Self {
+        let mut counts = [0u32; 256];
+        let (mut windows, mut flat_windows) = (0, 0);
+        for stretch in bytes.chunks(bytes.len().div_ceil(WINDOWS).max(WINDOW_BYTES)) {
+            let window = &stretch[..stretch.len().min(WINDOW_BYTES)];
+            window.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+            windows += 1;
+            flat_windows += usize::from(window.iter().all(|&byte| byte == window[0]));
+        }
+        let total = counts.iter().sum::<u32>() as f32;
+        let shares = counts.iter().filter(|&&count| count > 0).map(|&count| count as f32 / total);
+        Self {
+            bits_per_byte: shares.map(|share| -share * share.log2()).sum(),
+            windows,
+            flat_windows,
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Reading a pickle as inert data.
+//!
+//! The opcodes that would import, call or build something only record that they were asked to.
+//! Values refer to one another by index, so cycles and deep nesting need no recursion. The pickle
+//! crates refuse the persistent ids in which PyTorch keeps its storages.
+
+use crate::wire::Reader;
+
+/// A tensor takes about 20 opcodes, so this reads 100,000 of them, in under 200 MiB.
+const OPCODES_MAX: usize = 2_500_000;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Id(u32);
+
+#[derive(Debug)]
+pub(crate) enum Value<'a> {
+    Int(i64),
+    Text(&'a [u8]),
+    /// A name in some module.
+    Global(&'a [u8]),
+    Tuple(Vec<Id>),
+    /// A dict, or the result of a call. `entries` alternates keys and values.
+    Object {
+        arguments: Option<Id>,
+        entries: Vec<Id>,
+    },
+    Persistent(Id),
+    /// Anything that the codec has no use for.
+    Other,
+}
+
+pub(crate) struct Pickle<'a> {
+    values: Vec<Value<'a>>,
+    root: Id,
+}
+
+impl<'a> Pickle<'a> {
+    /// Reads protocols 2 to 5.
+    pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let mut machine = Machine {
+            input: Reader(bytes),
+            values: vec![],
+            stack: vec![],
+            marks: vec![],
+            memo: vec![],
+        };
+        for _ in 0..OPCODES_MAX {
+            match machine.input.byte()? {
+                b'.' => return Some(Self { root: machine.stack.pop()?, values: machine.values }),
+                opcode => machine.step(opcode)?,
+            }
+        }
+        None
+    }
+
+    /// Every value, each after those that it was made from.
+    pub(crate) fn values(&self) -> impl Iterator<Item = &Value<'a>> {
+        self.values.iter()
+    }
+
+    pub(crate) fn item(&self, tuple: &Id, index: usize) -> Option<&Value<'a>> {
+        let Value::Tuple(items) = self.get(tuple) else { return None };
+        items.get(index).map(|id| self.get(id))
+    }
+
+    /// The keys and values of the pickled object, if it is a mapping.
+    pub(crate) fn root_entries(&self) -> Vec<(&Value<'a>, &Value<'a>)> {
+        let Value::Object { entries, .. } = self.get(&self.root) else { return Vec::new() };
+        entries.as_chunks().0.iter().map(|[key, value]| (self.get(key), self.get(value))).collect()
+    }
+
+    fn get(&self, id: &Id) -> &Value<'a> {
+        &self.values[id.0 as usize]
+    }
+}
+
+struct Machine<'a> {
+    input: Reader<'a>,
+    values: Vec<Value<'a>>,
+    stack: Vec<Id>,
+    marks: Vec<usize>,
+    memo: Vec<Id>,
+}
+
+impl<'a> Machine<'a> {
+    /// The names beside the opcodes are those of Python's `pickletools`.
+    fn step(&mut self, opcode: u8) -> Option<()> {
+        let value = match opcode {
+            b'K' => Value::Int(self.input.fixed(1)? as i64), // BININT1
+            b'M' => Value::Int(self.input.fixed(2)? as i64), // BININT2
+            b'J' => Value::Int((self.input.fixed(4)? as i32).into()), // BININT
+            0x8a => long(self.counted(1)?),                  // LONG1
+            0x8c | b'U' => Value::Text(self.counted(1)?),    // SHORT_BINUNICODE, SHORT_BINSTRING
+            b'X' | b'T' => Value::Text(self.counted(4)?),    // BINUNICODE, BINSTRING
+            b'C' => self.counted(1).and(Some(Value::Other))?, // SHORT_BINBYTES
+            b'B' | 0x8b => self.counted(4).and(Some(Value::Other))?, // BINBYTES, LONG4
+            0x8d | 0x8e | 0x96 => self.counted(8).and(Some(Value::Other))?, // BINUNICODE8, BINBYTES8, BYTEARRAY8
+            b'G' => self.input.take(8).and(Some(Value::Other))?,            // BINFLOAT
+            b'N' | 0x88 | 0x89 | b']' | 0x8f => Value::Other, // NONE, the booleans, EMPTY_LIST, EMPTY_SET
+            b'l' | 0x91 => self.pop_to_mark().and(Some(Value::Other))?, // LIST, FROZENSET
+            b')' => Value::Tuple(Vec::new()),                 // EMPTY_TUPLE
+            0x85..=0x87 => Value::Tuple(self.pop((opcode - 0x84).into())?), // TUPLE1 to TUPLE3
+            b't' => Value::Tuple(self.pop_to_mark()?),        // TUPLE
+            b'}' => Value::Object { arguments: None, entries: Vec::new() }, // EMPTY_DICT
+            b'c' => self.line().and_then(|_module| self.line()).map(Value::Global)?, // GLOBAL
+            0x93 => self.stack_global()?,                     // STACK_GLOBAL
+            b'R' | 0x81 => self.call(2)?,                     // REDUCE, NEWOBJ
+            0x92 => self.call(3)?,                            // NEWOBJ_EX
+            b'Q' => Value::Persistent(self.stack.pop()?),     // BINPERSID
+            _ => return self.rearrange(opcode),
+        };
+        self.stack.push(Id(self.values.len() as u32));
+        self.values.push(value);
+        Some(())
+    }
+
+    /// The opcodes that make no value.
+    fn rearrange(&mut self, opcode: u8) -> Option<()> {
+        match opcode {
+            0x80 => _ = self.input.take(1)?,                 // PROTO
+            0x95 => _ = self.input.take(8)?,                 // FRAME
+            b'(' => self.marks.push(self.stack.len()),       // MARK
+            b'0' | b'a' | b'b' => drop(self.pop(1)?),        // POP, APPEND, BUILD
+            b'1' | b'e' | 0x90 => drop(self.pop_to_mark()?), // POP_MARK, APPENDS, ADDITEMS
+            b'2' => self.stack.push(*self.stack.last()?),    // DUP
+            b's' | b'u' => {
+                // SETITEM, SETITEMS
+                let pairs = if opcode == b's' { self.pop(2) } else { self.pop_to_mark() }?;
+                if let Value::Object { entries, .. } =
+                    &mut self.values[self.stack.last()?.0 as usize]
+                {
+                    entries.extend(pairs);
+                }
+            }
+            b'q' | b'r' | 0x94 => {
+                // BINPUT, LONG_BINPUT, MEMOIZE. Python numbers its memo from zero without gaps.
+                let next = self.memo.len() as u64;
+                let index = if opcode == 0x94 {
+                    next
+                } else {
+                    self.input.fixed(if opcode == b'q' { 1 } else { 4 })?
+                };
+                self.memo.push(*self.stack.last().filter(|_| index == next)?);
+            }
+            b'h' | b'j' => {
+                // BINGET, LONG_BINGET
+                let index = self.input.fixed(if opcode == b'h' { 1 } else { 4 })?;
+                self.stack.push(*self.memo.get(index as usize)?);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn stack_global(&mut self) -> Option<Value<'a>> {
+        let name = self.pop(2)?[1];
+        let Value::Text(name) = self.values[name.0 as usize] else { return None };
+        Some(Value::Global(name))
+    }
+
+    fn call(&mut self, operands: usize) -> Option<Value<'a>> {
+        Some(Value::Object { arguments: Some(self.pop(operands)?[1]), entries: Vec::new() })
+    }
+
+    fn counted(&mut self, width: usize) -> Option<&'a [u8]> {
+        let length = self.input.fixed(width)?;
+        self.input.take(length.try_into().ok()?)
+    }
+
+    fn line(&mut self) -> Option<&'a [u8]> {
+        let length = self.input.0.iter().position(|&byte| byte == b'\n')?;
+        self.input.take(length + 1)?.get(..length)
+    }
+
+    fn pop(&mut self, count: usize) -> Option<Vec<Id>> {
+        Some(self.stack.split_off(self.stack.len().checked_sub(count)?))
+    }
+
+    fn pop_to_mark(&mut self) -> Option<Vec<Id>> {
+        let mark = self.marks.pop()?;
+        self.pop(self.stack.len().checked_sub(mark)?)
+    }
+}
+
+/// A little-endian two's complement integer, if it is positive and fits.
+fn long(bytes: &[u8]) -> Value<'static> {
+    match (bytes.last(), Reader(bytes).fixed(bytes.len())) {
+        (Some(0..0x80), Some(value)) if bytes.len() <= 8 => Value::Int(value as i64),
+        _ => Value::Other,
+    }
+}
