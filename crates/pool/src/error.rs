@@ -1,0 +1,98 @@
+//! What can go wrong in a pool. Each message names the thing, the cause and the next step.
+
+use std::io;
+use std::path::Path;
+
+use serde::Serialize;
+use tender_storage::ErrorKind;
+
+use crate::Precondition;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Storage(#[from] tender_storage::Error),
+    #[error("{0}: no pool is there; check the location, or make one with `tender init`")]
+    NoPool(String),
+    #[error("{0}; upgrade Tender to use it")]
+    Newer(String),
+    #[error(
+        "journal entry {0} and its mirror are both lost, so the pool is read-only; put either back from a backup, or `tender copy` what you need to a new pool"
+    )]
+    JournalBroken(u64),
+    /// Stored bytes are missing or wrong.
+    #[error("{0}")]
+    Damaged(String),
+    #[error(
+        "{version} is damaged: {}; run `tender verify --deep`, then `put` the same data again to heal it",
+        list(files)
+    )]
+    DamagedFiles { version: String, files: Vec<DamagedFile> },
+    /// No such name, version, tag or file.
+    #[error("{0}")]
+    Missing(String),
+    /// What was asked for is not allowed.
+    #[error("{0}")]
+    Refused(String),
+    #[error("the pool changed meanwhile: {0}; try again")]
+    Conflict(Precondition),
+    #[error("{0}: it changed while it was being read; try again when nothing is writing to it")]
+    Changed(String),
+    #[error("stopped before it was finished")]
+    Cancelled,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct DamagedFile {
+    pub path: String,
+    pub cause: String,
+}
+
+impl Error {
+    pub fn storage_kind(&self) -> Option<ErrorKind> {
+        match self {
+            Self::Storage(error) => Some(error.kind),
+            _ => None,
+        }
+    }
+}
+
+fn list(files: &[DamagedFile]) -> String {
+    let named: Vec<_> =
+        files.iter().take(3).map(|file| format!("{} ({})", file.path, file.cause)).collect();
+    match files.len() - named.len() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
+}
+
+/// Names the local file that an I/O error is about.
+pub trait PathContext<T> {
+    fn at(self, path: impl AsRef<Path>) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> PathContext<T> for std::result::Result<T, E> {
+    fn at(self, path: impl AsRef<Path>) -> Result<T> {
+        self.map_err(|error| {
+            tender_storage::Error::from_io(path.as_ref().display(), &error.into()).into()
+        })
+    }
+}
+
+/// Sets damage apart from the errors that should stop the work.
+pub(crate) fn catch_damage<T>(result: Result<T>) -> Result<std::result::Result<T, String>> {
+    match result {
+        Err(Error::Damaged(cause)) => Ok(Err(cause)),
+        other => other.map(Ok),
+    }
+}
+
+/// `None` for an object that does not exist.
+pub(crate) fn if_present<T>(result: tender_storage::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}

@@ -1,0 +1,136 @@
+//! Writing the next entry, against rivals, lost replies and late requests.
+
+use std::time::Duration;
+
+use tender_storage::ErrorKind;
+
+use super::entry::{FORMAT, Features};
+use super::{Entry, Op, Sealed, State, key_of, preconditions};
+use crate::error::{catch_damage, if_present};
+use crate::ids::MIRROR;
+use crate::{Error, Pool, Result};
+
+/// Each lost race is another writer's success, so this many means a store that misbehaves.
+const RACES_MAX: u32 = 1000;
+/// How often to try one number when the store neither takes the entry nor shows another.
+const TRIES_MAX: u32 = 8;
+
+impl Pool {
+    /// Writes the changes that `decide` makes of the newest state, and returns their entry's number.
+    /// After a lost race it decides again. If it decides on nothing, nothing is written.
+    pub(crate) fn transact(
+        &self,
+        mut decide: impl FnMut(&State) -> Result<Vec<Op>>,
+    ) -> Result<u64> {
+        self.refresh()?;
+        for race in 0..RACES_MAX {
+            self.prepare_to_write()?;
+            let state = self.state();
+            let head = state.head;
+            let decided = decide(&state)
+                .and_then(|ops| preconditions::check(self, &state, &ops).map(|()| ops));
+            let damage = match catch_damage(decided)? {
+                Ok(ops) if ops.is_empty() => return Ok(head),
+                Ok(ops) => {
+                    let sealed = self.seal(&state, ops)?;
+                    drop(state);
+                    if self.append(&sealed)? {
+                        return Ok(sealed.entry.number);
+                    }
+                    self.back_off(race);
+                    None
+                }
+                Err(cause) => Some(cause),
+            };
+            self.refresh()?;
+            // An object that seemed lost may only have been replaced by a later entry.
+            if let Some(cause) = damage.filter(|_| self.state().head == head) {
+                return Err(Error::Damaged(cause));
+            }
+        }
+        Err(Error::Refused(format!(
+            "{}: the journal could not be written in {RACES_MAX} tries",
+            self.location()
+        )))
+    }
+
+    fn prepare_to_write(&self) -> Result<()> {
+        let unrepaired = {
+            let mut folded = self.folded();
+            folded.state.features.check_writable()?;
+            folded.broken.map_or(Ok(()), |number| Err(Error::JournalBroken(number)))?;
+            std::mem::take(&mut folded.unrepaired)
+        };
+        for sealed in unrepaired {
+            self.store().put(&key_of(sealed.entry.number), vec![sealed.bytes])?;
+            self.warn(&format!(
+                "journal entry {} was damaged, and is repaired from its mirror",
+                sealed.entry.number
+            ));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn seal(&self, state: &State, ops: Vec<Op>) -> Result<Sealed> {
+        let environment = &self.options().environment;
+        let unique = || format!("{:016x}{:016x}", environment.random(), environment.random());
+        Sealed::new(Entry {
+            format: FORMAT,
+            pool: if state.head == 0 { unique() } else { state.pool.clone() },
+            number: state.head + 1,
+            previous: state.head_hash,
+            nonce: unique(),
+            time: environment.now(),
+            by: self.options().owner.clone(),
+            features: Features::default(),
+            ops,
+        })
+    }
+
+    /// Returns whether this entry won its number.
+    pub(crate) fn append(&self, sealed: &Sealed) -> Result<bool> {
+        let key = key_of(sealed.entry.number);
+        if !self.claim(&key, sealed)? {
+            return Ok(false);
+        }
+        self.folded().fold(sealed.entry.number, Some(sealed));
+        // The entry stands whatever happens next. `verify` writes a mirror that is missing.
+        let _ = self.store().put(&(key + MIRROR), vec![sealed.bytes.clone()]);
+        if !matches!(sealed.entry.ops[..], [Op::OpenLease { .. }]) {
+            let _ = self.write_summary();
+        }
+        Ok(true)
+    }
+
+    fn claim(&self, key: &str, sealed: &Sealed) -> Result<bool> {
+        let mut tries = 0;
+        loop {
+            let error = match self.store().create(key, sealed.bytes.clone()) {
+                Ok(()) => return Ok(true),
+                Err(error)
+                    if matches!(
+                        error.kind,
+                        ErrorKind::Exists | ErrorKind::Unreachable | ErrorKind::Other
+                    ) =>
+                {
+                    error
+                }
+                Err(error) => return Err(error.into()),
+            };
+            // Only what is there tells a lost race from a lost reply.
+            if let Some(found) = if_present(self.store().get(key))? {
+                return Ok(found == sealed.bytes);
+            }
+            tries += 1;
+            if tries == TRIES_MAX {
+                return Err(error.into());
+            }
+            self.back_off(tries);
+        }
+    }
+
+    fn back_off(&self, tries: u32) {
+        let environment = &self.options().environment;
+        environment.sleep(Duration::from_millis(environment.random() % (8 << tries.min(6))));
+    }
+}

@@ -1,0 +1,188 @@
+//! One journal entry: a line of JSON, then a line with that line's hash.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tender_codec::Hash;
+use tender_storage::Bytes;
+
+use crate::{Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, Version};
+
+pub(crate) const FORMAT: u32 = 1;
+pub(crate) const JOURNAL: &str = "journal/";
+
+/// Entries are about a kilobyte, and the largest that Tender writes, with a settings file, is near 1 MiB.
+const ENTRY_BYTES_MAX: usize = 16 << 20;
+
+/// Features beyond format 1 that this version of Tender has.
+const KNOWN_FEATURES: [&str; 0] = [];
+
+/// One change to the pool. An entry's changes take effect together, in order.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    /// The lease is named by this entry's number.
+    OpenLease {
+        purpose: String,
+        run: Option<Name>,
+    },
+    CloseLease {
+        lease: LeaseId,
+    },
+    AddShelf(Arc<Shelf>),
+    /// Replaces the table `was`, to compact, move or heal the shelf or to mark damage on it.
+    ReviseShelf {
+        was: ObjectId,
+        shelf: Arc<Shelf>,
+    },
+    ReleaseShelf {
+        shelf: ShelfId,
+    },
+    Commit(Arc<Version>),
+    /// With no number, removes the tag.
+    Tag {
+        name: Name,
+        tag: String,
+        number: Option<u64>,
+    },
+    Trash {
+        name: Name,
+        number: u64,
+    },
+    Undelete {
+        name: Name,
+        number: u64,
+    },
+    /// Ends a version that the entry `trashed_in` put in the trash.
+    Expire {
+        name: Name,
+        number: u64,
+        trashed_in: u64,
+    },
+    /// Ends a version at once.
+    Remove {
+        name: Name,
+        number: u64,
+    },
+    Settings {
+        text: String,
+    },
+    StartAttempt(Attempt),
+    Report(Report),
+}
+
+/// What a client must know to read the pool from this entry on, and to write to it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Features {
+    pub read: Vec<String>,
+    pub write: Vec<String>,
+}
+
+impl Features {
+    pub(crate) fn check_readable(&self) -> Result<()> {
+        check_known(&self.read, "reading")
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        check_known(&self.write, "writing to")
+    }
+}
+
+fn check_known(features: &[String], doing: &str) -> Result<()> {
+    match features.iter().find(|feature| !KNOWN_FEATURES.contains(&feature.as_str())) {
+        Some(feature) => {
+            Err(Error::Newer(format!("{doing} this pool needs the feature {feature:?}")))
+        }
+        None => Ok(()),
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry<O = Op> {
+    pub format: u32,
+    pub pool: String,
+    pub number: u64,
+    /// The hash of the entry before. All zeros in the first.
+    pub previous: Hash,
+    /// Tells a writer its own entry from a rival's with the same content.
+    pub nonce: String,
+    /// By the writer's clock. Ages come from the store's clock instead.
+    pub time: Timestamp,
+    pub by: String,
+    pub features: Features,
+    pub ops: Vec<O>,
+}
+
+/// An entry with the bytes that it is stored as.
+#[derive(Debug, Clone)]
+pub(crate) struct Sealed {
+    pub(crate) entry: Entry,
+    pub(crate) hash: Hash,
+    pub(crate) bytes: Bytes,
+}
+
+impl Sealed {
+    pub(crate) fn new(entry: Entry) -> Result<Self> {
+        let line = serde_json::to_string(&entry)
+            .map_err(|error| Error::Refused(format!("an entry cannot be written: {error}")))?;
+        let bytes = Bytes::from(format!("{line}\n{}\n", Hash::of(line.as_bytes())));
+        // Fold what readers will see, and never write what they could not read.
+        Self::parse(bytes)?.ok_or_else(|| {
+            Error::Refused(format!("a journal entry is limited to {ENTRY_BYTES_MAX} bytes"))
+        })
+    }
+
+    /// `None` for damaged bytes. An entry that is whole but from a newer Tender is an error.
+    pub(crate) fn parse(bytes: Bytes) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Format {
+            format: u32,
+        }
+
+        let Some((line, hash)) = checked_line(&bytes) else { return Ok(None) };
+        if let Ok(Format { format: format @ 2.. }) = serde_json::from_slice(line) {
+            return Err(Error::Newer(format!(
+                "this pool is in format {format}, and this Tender reads format {FORMAT}"
+            )));
+        }
+        let Ok(raw) = serde_json::from_slice::<Entry<&RawValue>>(line) else { return Ok(None) };
+        let Entry { format, pool, number, previous, nonce, time, by, features, ops } = raw;
+        features.check_readable()?;
+        let mut known = Vec::with_capacity(ops.len());
+        for op in ops {
+            match serde_json::from_str(op.get()) {
+                Ok(op) => known.push(op),
+                // Its author says that it matters only to writers, and this client will not write.
+                Err(_) if features.check_writable().is_err() => {}
+                Err(error) => {
+                    return Err(Error::Newer(format!(
+                        "journal entry {number} is not understood ({error})"
+                    )));
+                }
+            }
+        }
+        let entry = Entry { format, pool, number, previous, nonce, time, by, features, ops: known };
+        Ok(Some(Self { entry, hash, bytes }))
+    }
+}
+
+fn checked_line(bytes: &[u8]) -> Option<(&[u8], Hash)> {
+    let (line, trailer) =
+        bytes.split_last_chunk::<66>().filter(|_| bytes.len() <= ENTRY_BYTES_MAX)?;
+    let hash = Hash::from_hex(trailer.strip_prefix(b"\n")?.strip_suffix(b"\n")?)?;
+    (Hash::of(line) == hash).then_some((line, hash))
+}
+
+/// A thousand entries share a folder, so that finding the newest lists little.
+pub(crate) fn key_of(number: u64) -> String {
+    format!("{JOURNAL}{:09}/{number:012}.entry", number / 1000)
+}
+
+/// The number of the entry or mirror under this key.
+pub(crate) fn number_of(key: &str) -> Option<u64> {
+    let key = key.strip_suffix(crate::ids::MIRROR).unwrap_or(key);
+    let number = key.rsplit_once('/')?.1.strip_suffix(".entry")?.parse().ok()?;
+    (key == key_of(number)).then_some(number)
+}

@@ -1,0 +1,138 @@
+//! The journal: reading it into a [`State`], and adding to it.
+
+mod append;
+mod entry;
+mod preconditions;
+pub(crate) mod records;
+mod state;
+mod summary;
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+pub use entry::{Entry, Op};
+pub(crate) use entry::{JOURNAL, Sealed, key_of, number_of};
+pub use preconditions::Precondition;
+pub(crate) use preconditions::allowed;
+pub use state::{Held, History, OpenLease, Run, State};
+use summary::Trail;
+
+use crate::error::if_present;
+use crate::ids::MIRROR;
+use crate::{Error, Pool, Result};
+
+/// A run of missing entries longer than this is taken for the journal's end, so that one stray
+/// key with a huge number cannot keep a reader busy.
+const GAP_MAX: u64 = 10_000;
+
+/// What one handle has folded so far.
+#[derive(Default)]
+pub(crate) struct Folded {
+    pub(crate) state: Arc<State>,
+    trail: Trail,
+    /// The first entry that could not be read or did not follow from the one before. Writes stop.
+    pub(crate) broken: Option<u64>,
+    /// Entries that were read from their mirror, to be put back by the next write.
+    unrepaired: Vec<Sealed>,
+}
+
+impl Folded {
+    /// Folds entry `number`, or notes that it is lost. Returns false if this breaks the journal.
+    pub(crate) fn fold(&mut self, number: u64, sealed: Option<&Sealed>) -> bool {
+        if number != self.state.head + 1 {
+            return true;
+        }
+        let state = Arc::make_mut(&mut self.state);
+        let follows = sealed.is_some_and(|sealed| sealed.entry.previous == state.head_hash);
+        match sealed.filter(|sealed| state.pool.is_empty() || sealed.entry.pool == state.pool) {
+            Some(sealed) => {
+                state.fold(sealed);
+                self.trail.push(sealed);
+            }
+            None => state.head = number,
+        }
+        follows || *self.broken.get_or_insert(number) != number
+    }
+}
+
+impl Pool {
+    /// Folds the entries written since this handle last looked.
+    pub fn refresh(&self) -> Result<()> {
+        let head = self.state().head;
+        // The listing starts with the last entry folded, to show that the journal still holds it.
+        let listed = self.entry_times(head)?;
+        if head > 0 && !listed.contains_key(&head) {
+            self.note_break(self.folded().broken.replace(head).is_none(), head);
+        }
+        let last = listed
+            .into_keys()
+            .fold(head, |last, number| if number - last <= GAP_MAX { number } else { last });
+        self.transfers().run(
+            (head + 1..=last).map(Ok),
+            |number| Ok((number, self.read_entry(number)?)),
+            |(number, found)| {
+                let mut folded = self.folded();
+                let intact = folded.fold(number, found.as_ref().map(|(sealed, _)| sealed));
+                folded.unrepaired.extend(
+                    found.filter(|(_, from_mirror)| *from_mirror).map(|(sealed, _)| sealed),
+                );
+                self.note_break(!intact, number);
+                Ok(())
+            },
+        )
+    }
+
+    fn note_break(&self, is_new: bool, number: u64) {
+        if is_new {
+            self.warn(&Error::JournalBroken(number).to_string());
+        }
+    }
+
+    /// When each entry from `first` on was written, by the store's clock.
+    pub fn entry_times(&self, first: u64) -> Result<BTreeMap<u64, Timestamp>> {
+        let mut times = BTreeMap::new();
+        let after = key_of(first);
+        self.store().list(JOURNAL, after.trim_end_matches(".entry"), &mut |object| {
+            if let Some(number) = number_of(&object.key) {
+                let time = times.entry(number).or_insert(object.modified);
+                *time = object.modified.min(*time);
+            }
+        })?;
+        Ok(times)
+    }
+
+    /// Visits entries in order. Lost ones are left out.
+    pub fn read_journal(
+        &self,
+        numbers: RangeInclusive<u64>,
+        mut visit: impl FnMut(Entry),
+    ) -> Result<()> {
+        self.transfers().run(
+            numbers.map(Ok),
+            |number| self.read_entry(number),
+            |found| {
+                found.into_iter().for_each(|(sealed, _)| visit(sealed.entry));
+                Ok(())
+            },
+        )
+    }
+
+    /// The entry, and whether it had to come from its mirror.
+    fn read_entry(&self, number: u64) -> Result<Option<(Sealed, bool)>> {
+        match self.entry_copy(number, &key_of(number))? {
+            Some(sealed) => Ok(Some((sealed, false))),
+            None => Ok(self
+                .entry_copy(number, &(key_of(number) + MIRROR))?
+                .map(|sealed| (sealed, true))),
+        }
+    }
+
+    /// One copy of an entry, if it is there and whole.
+    pub(crate) fn entry_copy(&self, number: u64, key: &str) -> Result<Option<Sealed>> {
+        let sealed = if_present(self.store().get(key))?.map(Sealed::parse).transpose()?.flatten();
+        Ok(sealed.filter(|sealed| sealed.entry.number == number))
+    }
+}

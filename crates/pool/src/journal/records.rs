@@ -1,0 +1,224 @@
+//! What journal entries say about shelves, versions and runs. The field names are the format.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tender_codec::Hash;
+use tender_storage::Requests;
+
+use crate::chunk_set::Stretch;
+use crate::ids::Address;
+use crate::{LeaseId, Name, ObjectId, ShelfId};
+
+/// The tier that holds the journal, and where packs are first written.
+pub const HOME_TIER: &str = "home";
+
+/// A mirrored object, known by its hash.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pointer {
+    pub object: ObjectId,
+    pub hash: Hash,
+    /// Of one copy.
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shelf {
+    pub id: ShelfId,
+    pub table: Pointer,
+    /// How many ordinals the shelf has, how many of them still hold a chunk, and how many of those are damaged.
+    pub slots: u32,
+    pub held: u32,
+    pub damaged: u32,
+    pub packs: Vec<PackSpan>,
+}
+
+impl Shelf {
+    /// What the shelf takes in the store, with both copies of its table.
+    pub fn stored_bytes(&self) -> u64 {
+        self.packs
+            .iter()
+            .fold(self.table.bytes.saturating_mul(2), |sum, span| sum.saturating_add(span.bytes))
+    }
+
+    /// The objects that the shelf names, each range with its first.
+    pub(crate) fn objects(&self) -> impl Iterator<Item = (ObjectId, Range<u128>)> {
+        let packs = self.packs.iter().map(|span| (span.first, span.positions()));
+        packs
+            .chain([(self.table.object, self.table.positions())])
+            .filter(|(_, range)| !range.is_empty())
+    }
+}
+
+impl Pointer {
+    pub(crate) fn positions(&self) -> Range<u128> {
+        self.object.position()..self.object.position() + 1
+    }
+}
+
+/// Packs with consecutive names, on one tier.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackSpan {
+    pub tier: String,
+    pub first: ObjectId,
+    pub count: u32,
+    pub bytes: u64,
+}
+
+impl PackSpan {
+    pub(crate) fn positions(&self) -> Range<u128> {
+        self.first.position()..self.first.position() + u128::from(self.count)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Dataset,
+    Derived,
+    Checkpoint,
+    Model,
+    Artifact,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] =
+        [Self::Dataset, Self::Derived, Self::Checkpoint, Self::Model, Self::Artifact];
+
+    pub fn as_str(self) -> &'static str {
+        ["dataset", "derived", "checkpoint", "model", "artifact"][self as usize]
+    }
+}
+
+/// An immutable tree of files under a name.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    pub name: Name,
+    pub number: u64,
+    pub kind: Kind,
+    pub step: Option<u64>,
+    /// When it was stored, by its writer's clock.
+    pub time: Timestamp,
+    pub lease: LeaseId,
+    pub files: u64,
+    /// The sum of its files' sizes.
+    pub bytes: u64,
+    /// What storing it added to the pool.
+    pub added_bytes: u64,
+    pub(crate) root: PageRef,
+    pub(crate) needs: Needs,
+    /// A few fingerprints of its content, by which a later `put` finds it worth comparing with.
+    pub(crate) sketch: Vec<u32>,
+    pub capture: Option<Capture>,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+impl Version {
+    pub fn is_resumable(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.resumable)
+    }
+}
+
+/// As a ref: `NAME@NUMBER`.
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.number)
+    }
+}
+
+/// A manifest page. The hash ties the whole tree of pages to the entry that committed it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PageRef {
+    pub(crate) address: Address,
+    pub(crate) hash: Hash,
+}
+
+/// The chunks that a version needs: its pages, their chunks, and those chunks' bases.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Needs {
+    Inline(Vec<Stretch>),
+    /// The same list, as JSON, in an object.
+    Object(Pointer),
+}
+
+impl Needs {
+    pub(crate) fn pointer(&self) -> Option<&Pointer> {
+        match self {
+            Self::Inline(_) => None,
+            Self::Object(pointer) => Some(pointer),
+        }
+    }
+}
+
+/// Which of an attempt's captures a version is. Captures order a run's versions; numbers only identify.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Capture {
+    pub run: Name,
+    pub attempt: u32,
+    pub number: u32,
+}
+
+/// What a framework's layout said about a checkpoint. The pool stores it and does not interpret it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub layout: String,
+    /// Whether it holds optimizer state as well as weights.
+    pub resumable: bool,
+    /// Where it lay in the job's output folder.
+    pub path: String,
+    /// What its successors and predecessors have in common: its path without the step.
+    pub series: String,
+    /// The attempt that began its line of descent.
+    pub lineage: u32,
+    /// The paths of other checkpoints that the framework expects to find beside it.
+    pub companions: Vec<String>,
+    pub metrics: BTreeMap<String, f64>,
+}
+
+/// One launch of a run.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub run: Name,
+    /// From 1.
+    pub number: u32,
+    pub owner: String,
+    pub started: Timestamp,
+    /// The version that it resumed from, as a ref.
+    pub resumed_from: Option<String>,
+    pub accelerators: Option<u32>,
+    /// Dollars for one accelerator for one hour, as a decimal.
+    pub accelerator_price: Option<String>,
+}
+
+/// What an attempt has measured since it began. Each report replaces the one before.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub run: Name,
+    pub attempt: u32,
+    pub time: Timestamp,
+    /// `None` until the attempt ends.
+    pub outcome: Option<Outcome>,
+    pub waits: Waits,
+    pub requests: Requests,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    /// Ended by a signal, or after one.
+    Interrupted,
+}
+
+/// Microseconds for which a job waited. `None` is unknown, which is not zero.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waits {
+    pub data_micros: Option<u64>,
+    pub checkpoint_micros: Option<u64>,
+    pub restore_micros: Option<u64>,
+}

@@ -1,0 +1,259 @@
+//! The fold of the journal: everything that the pool holds, at one entry.
+//!
+//! It grows with versions and shelves, not with packs, chunks or files.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+use serde::{Deserialize, Serialize};
+use tender_codec::Hash;
+
+use super::entry::{Features, Op, Sealed};
+use crate::{
+    Attempt, Capture, Error, LeaseId, Name, ObjectId, Ordinals, Ref, Report, Result, Selector,
+    Shelf, ShelfId, Version,
+};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    pub pool: String,
+    /// The number of the last entry folded.
+    pub head: u64,
+    pub(crate) head_hash: Hash,
+    pub(crate) features: Features,
+    /// The team's settings, as TOML.
+    pub settings: String,
+    pub leases: BTreeMap<LeaseId, OpenLease>,
+    pub shelves: BTreeMap<ShelfId, Arc<Shelf>>,
+    pub names: BTreeMap<Name, History>,
+    pub runs: BTreeMap<Name, Run>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OpenLease {
+    pub owner: String,
+    pub purpose: String,
+    pub run: Option<Name>,
+    /// Shelves that it has added for a version that is not committed yet.
+    pub pending: Vec<ShelfId>,
+    /// The positions of its objects that a shelf has ever named.
+    pub(crate) named: RangeSet<u128>,
+}
+
+/// The versions of one name.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    /// Numbers are never used again, even when their versions are gone.
+    pub last_number: u64,
+    pub versions: BTreeMap<u64, Held>,
+    pub tags: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Held {
+    pub version: Arc<Version>,
+    /// The entry that put it in the trash, while it is there.
+    pub trashed_in: Option<u64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    /// The entry that started its first attempt.
+    pub first_entry: u64,
+    pub attempts: BTreeMap<u32, Attempt>,
+    /// Each attempt's latest report.
+    pub reports: BTreeMap<u32, Report>,
+    /// For each attempt, the captures that were ever committed.
+    captures: BTreeMap<u32, Ordinals>,
+}
+
+impl History {
+    /// Oldest first. Captured versions go by attempt and capture, whatever order they were stored in.
+    pub fn in_order(&self) -> Vec<&Held> {
+        let mut captured: Vec<_> =
+            self.versions.values().filter(|held| held.version.capture.is_some()).collect();
+        captured.sort_by_key(|held| std::cmp::Reverse(&held.version.capture));
+        let place = |held: &'_ Held| held.version.capture.is_some();
+        self.versions
+            .values()
+            .filter_map(|held| if place(held) { captured.pop() } else { Some(held) })
+            .collect()
+    }
+
+    /// The versions that are not in the trash, oldest first.
+    pub fn live(&self) -> impl DoubleEndedIterator<Item = &Arc<Version>> {
+        self.in_order()
+            .into_iter()
+            .filter(|held| held.trashed_in.is_none())
+            .map(|held| &held.version)
+    }
+
+    pub fn tags_of(&self, number: u64) -> impl Iterator<Item = &str> {
+        self.tags.iter().filter(move |(_, tagged)| **tagged == number).map(|(tag, _)| tag.as_str())
+    }
+}
+
+impl State {
+    /// Every version, those in the trash included.
+    pub fn held(&self) -> impl Iterator<Item = &Held> {
+        self.names.values().flat_map(|history| history.versions.values())
+    }
+
+    pub fn find(&self, name: &Name, number: u64) -> Option<&Held> {
+        self.names.get(name)?.versions.get(&number)
+    }
+
+    pub fn history(&self, name: &Name) -> Result<&History> {
+        let history = self.names.get(name).filter(|history| !history.versions.is_empty());
+        history.ok_or_else(|| {
+            Error::Missing(format!("nothing is stored as {name}; `tender ls` lists the names"))
+        })
+    }
+
+    /// The live version that a ref means.
+    pub fn resolve(&self, reference: &Ref) -> Result<Arc<Version>> {
+        self.select(reference, false)?.ok_or_else(|| match self.select(reference, true) {
+            Ok(Some(version)) => Error::Missing(format!(
+                "{version} is in the trash; `tender undelete {version}` brings it back"
+            )),
+            _ => Error::Missing(format!(
+                "{reference} does not exist; `tender ls {}` lists the versions",
+                reference.name
+            )),
+        })
+    }
+
+    /// The newest match among the live versions, or among those in the trash.
+    pub(crate) fn select(&self, reference: &Ref, trashed: bool) -> Result<Option<Arc<Version>>> {
+        let history = self.history(&reference.name)?;
+        let matches = |version: &Version| match &reference.selector {
+            Selector::Newest => true,
+            Selector::Number(number) => version.number == *number,
+            Selector::Step(step) => version.step == Some(*step),
+            Selector::Tag(tag) => history.tags.get(tag) == Some(&version.number),
+        };
+        let found = history
+            .in_order()
+            .into_iter()
+            .rfind(|held| held.trashed_in.is_some() == trashed && matches(&held.version));
+        Ok(found.map(|held| held.version.clone()))
+    }
+
+    pub fn has_committed(&self, capture: &Capture) -> bool {
+        let captures =
+            self.runs.get(&capture.run).and_then(|run| run.captures.get(&capture.attempt));
+        captures.is_some_and(|captures| captures.contains(&capture.number))
+    }
+
+    /// A lease past the head is neither open nor closed: this state has not seen it.
+    pub(crate) fn has_closed(&self, lease: LeaseId) -> bool {
+        lease.0 <= self.head && !self.leases.contains_key(&lease)
+    }
+
+    /// Whether an object's lease is open and a shelf has named it, now or before.
+    pub(crate) fn has_named(&self, object: ObjectId) -> bool {
+        self.leases.get(&object.lease).is_some_and(|lease| lease.named.contains(&object.position()))
+    }
+
+    /// The positions of all objects that shelves and versions name.
+    pub(crate) fn named_objects(&self) -> RangeSet<u128> {
+        let shelves =
+            self.shelves.values().flat_map(|shelf| shelf.objects().map(|(_, positions)| positions));
+        shelves
+            .chain(self.held().filter_map(|held| Some(held.version.needs.pointer()?.positions())))
+            .collect()
+    }
+
+    /// Never fails: an entry's author checked it, and a change to something that is gone does nothing.
+    pub(crate) fn fold(&mut self, Sealed { entry, hash, .. }: &Sealed) {
+        (self.head, self.head_hash) = (entry.number, *hash);
+        self.pool.clone_from(&entry.pool);
+        for (known, listed) in [
+            (&mut self.features.read, &entry.features.read),
+            (&mut self.features.write, &entry.features.write),
+        ] {
+            known.extend_from_slice(listed);
+            known.sort();
+            known.dedup();
+        }
+        entry.ops.iter().for_each(|op| _ = self.apply(op, &entry.by));
+    }
+
+    fn apply(&mut self, op: &Op, by: &str) -> Option<()> {
+        let head = self.head;
+        match op {
+            Op::OpenLease { purpose, run } => {
+                let lease = OpenLease {
+                    owner: by.into(),
+                    purpose: purpose.clone(),
+                    run: run.clone(),
+                    pending: Vec::new(),
+                    named: RangeSet::new(),
+                };
+                self.leases.insert(LeaseId(head), lease);
+            }
+            Op::CloseLease { lease } => _ = self.leases.remove(lease),
+            Op::AddShelf(shelf) => {
+                self.shelve(shelf);
+                self.leases.get_mut(&shelf.id.0.lease)?.pending.push(shelf.id);
+            }
+            Op::ReviseShelf { shelf, .. } => self.shelve(shelf),
+            Op::ReleaseShelf { shelf } => _ = self.shelves.remove(shelf),
+            Op::Commit(version) => self.commit(version),
+            Op::Tag { name, tag, number: Some(number) } => {
+                _ = self.names.get_mut(name)?.tags.insert(tag.clone(), *number)
+            }
+            Op::Tag { name, tag, number: None } => _ = self.names.get_mut(name)?.tags.remove(tag),
+            Op::Trash { name, number } => {
+                self.names.get_mut(name)?.versions.get_mut(number)?.trashed_in = Some(head)
+            }
+            Op::Undelete { name, number } => {
+                self.names.get_mut(name)?.versions.get_mut(number)?.trashed_in = None
+            }
+            Op::Expire { name, number, .. } | Op::Remove { name, number } => {
+                let history = self.names.get_mut(name)?;
+                history.versions.remove(number);
+                history.tags.retain(|_, tagged| tagged != number);
+            }
+            Op::Settings { text } => self.settings.clone_from(text),
+            Op::StartAttempt(attempt) => {
+                let run = self
+                    .runs
+                    .entry(attempt.run.clone())
+                    .or_insert_with(|| Run { first_entry: head, ..Run::default() });
+                run.attempts.insert(attempt.number, attempt.clone());
+            }
+            Op::Report(report) => {
+                _ = self.runs.get_mut(&report.run)?.reports.insert(report.attempt, report.clone())
+            }
+        }
+        Some(())
+    }
+
+    fn shelve(&mut self, shelf: &Arc<Shelf>) {
+        self.shelves.insert(shelf.id, shelf.clone());
+        for (first, positions) in shelf.objects() {
+            if let Some(lease) = self.leases.get_mut(&first.lease) {
+                lease.named.insert(positions);
+            }
+        }
+    }
+
+    fn commit(&mut self, version: &Arc<Version>) {
+        let history = self.names.entry(version.name.clone()).or_default();
+        history.last_number = history.last_number.max(version.number);
+        history
+            .versions
+            .insert(version.number, Held { version: version.clone(), trashed_in: None });
+        if let Some(lease) = self.leases.get_mut(&version.lease) {
+            lease.pending.clear();
+        }
+        if let Some(capture) = &version.capture
+            && let (Some(run), Some(end)) =
+                (self.runs.get_mut(&capture.run), capture.number.checked_add(1))
+        {
+            run.captures.entry(capture.attempt).or_default().insert(capture.number..end);
+        }
+    }
+}

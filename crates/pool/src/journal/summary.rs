@@ -1,0 +1,166 @@
+//! Summaries, which let a client open a long journal in three requests.
+//!
+//! `head` is overwritten after each commit. It holds a small state whole; for a large one it names
+//! a base, written every few hundred entries, and carries the entries since. A summary is only a
+//! cache: one that is stale, damaged or missing costs time, and the journal has the last word.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tender_codec::Hash;
+use tender_storage::Bytes;
+
+use super::{Folded, Sealed, State};
+use crate::error::if_present;
+use crate::{Pool, Result};
+
+/// The number changes with any type inside [`State`], so that clients of two ages keep theirs apart.
+const FOLDER: &str = "summary/1/";
+const HEAD: &str = "summary/1/head";
+const TRAIL_BYTES_MAX: usize = 4 << 20;
+const DECODED_BYTES_MAX: usize = 2 << 30;
+
+/// The base that this handle last read or wrote, and the entries folded since.
+#[derive(Default)]
+pub(super) struct Trail {
+    base: Option<u64>,
+    entries: Vec<Bytes>,
+    bytes: usize,
+}
+
+impl Trail {
+    fn from_base(number: u64) -> Self {
+        Self { base: Some(number), ..Self::default() }
+    }
+
+    pub(super) fn push(&mut self, sealed: &Sealed) {
+        self.bytes += sealed.bytes.len();
+        if self.base.is_some() && self.bytes <= TRAIL_BYTES_MAX {
+            self.entries.push(sealed.bytes.clone());
+        } else {
+            *self = Self::default();
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Head {
+    Whole(Arc<State>),
+    Since { base: u64, entries: Vec<Vec<u8>> },
+}
+
+impl Pool {
+    /// Starts this handle from the newest summary that can be read, if there is one.
+    pub(crate) fn load_summary(&self) -> Result<()> {
+        let from_head = match self.read_summary(HEAD)? {
+            Some(Head::Whole(state)) => Some(Folded { state, ..Folded::default() }),
+            Some(Head::Since { base, entries }) => {
+                self.read_base(base)?.map(|folded| extend(folded, entries))
+            }
+            None => None,
+        };
+        let folded = match from_head {
+            Some(folded) => Some(folded),
+            None => self.bases()?.last().map(|&base| self.read_base(base)).transpose()?.flatten(),
+        };
+        if let Some(folded) = folded {
+            folded.state.features.check_readable()?;
+            *self.folded() = folded;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn write_summary(&self) -> Result<()> {
+        let every = self.options().limits.summary_entries;
+        let folded = self.folded();
+        let state = folded.state.clone();
+        let head = match folded.trail.base {
+            _ if folded.broken.is_some() => return Ok(()),
+            _ if state.shelves.len() + state.names.len() + state.runs.len() < 2 * every => {
+                Some(Head::Whole(state.clone()))
+            }
+            Some(base) if folded.trail.entries.len() < every => Some(Head::Since {
+                base,
+                entries: folded.trail.entries.iter().map(|bytes| bytes.to_vec()).collect(),
+            }),
+            _ => None,
+        };
+        drop(folded);
+        match head {
+            Some(head) => self.write_object(HEAD, &head),
+            None => self.write_base(&state, every as u64),
+        }
+    }
+
+    fn write_base(&self, state: &State, every: u64) -> Result<()> {
+        self.write_object(&base_key(state.head), state)?;
+        self.write_object(HEAD, &Head::Since { base: state.head, entries: Vec::new() })?;
+        let mut folded = self.folded();
+        folded.trail = if folded.state.head == state.head {
+            Trail::from_base(state.head)
+        } else {
+            Trail::default()
+        };
+        drop(folded);
+        // Other writers name a base for at most `every` entries more.
+        let outdated =
+            self.bases()?.into_iter().filter(|base| base.saturating_add(2 * every) < state.head);
+        outdated.into_iter().try_for_each(|base| Ok(self.store().delete(&base_key(base))?))
+    }
+
+    fn read_base(&self, number: u64) -> Result<Option<Folded>> {
+        let state = self.read_summary(&base_key(number))?;
+        Ok(state.map(|state| Folded {
+            state,
+            trail: Trail::from_base(number),
+            ..Folded::default()
+        }))
+    }
+
+    /// In ascending order.
+    fn bases(&self) -> Result<Vec<u64>> {
+        let mut bases = Vec::new();
+        let number =
+            |key: &str| key.strip_prefix(FOLDER)?.strip_suffix(".base")?.parse::<u64>().ok();
+        self.store().list(FOLDER, "", &mut |object| bases.extend(number(&object.key)))?;
+        bases.sort_unstable();
+        Ok(bases)
+    }
+
+    fn read_summary<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        Ok(if_present(self.store().get(key))?.and_then(|bytes| decode(&bytes)))
+    }
+
+    fn write_object(&self, key: &str, value: &impl Serialize) -> Result<()> {
+        let packed =
+            postcard::to_stdvec(value).ok().and_then(|plain| zstd::bulk::compress(&plain, 1).ok());
+        packed.map_or(Ok(()), |packed| {
+            Ok(self.store().put(key, vec![Hash::of(&packed).0.to_vec().into(), packed.into()])?)
+        })
+    }
+}
+
+fn base_key(number: u64) -> String {
+    format!("{FOLDER}{number:012}.base")
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let (_, packed) =
+        bytes.split_first_chunk().filter(|(hash, packed)| Hash::of(packed).0 == **hash)?;
+    let size = zstd::zstd_safe::get_frame_content_size(packed).ok()??;
+    postcard::from_bytes(
+        &zstd::bulk::decompress(packed, DECODED_BYTES_MAX.min(size as usize)).ok()?,
+    )
+    .ok()
+}
+
+/// Folds the entries for as long as they follow. Any others are read from the journal.
+fn extend(mut folded: Folded, entries: Vec<Vec<u8>>) -> Folded {
+    for sealed in entries.into_iter().map_while(|bytes| Sealed::parse(bytes.into()).ok()?) {
+        if sealed.entry.previous == folded.state.head_hash {
+            folded.fold(sealed.entry.number, Some(&sealed));
+        }
+    }
+    folded
+}

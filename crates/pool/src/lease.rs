@@ -1,0 +1,139 @@
+//! A writer's claim on the objects that it uploads.
+//!
+//! While a lease is open, nothing under it is swept. Once closed it never reopens, so whatever it
+//! uploaded and no entry named is garbage for good.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
+use tender_codec::Hash;
+use tender_storage::Bytes;
+
+use crate::table::Table;
+use crate::{
+    Error, LeaseId, Name, ObjectId, Op, Pointer, Pool, Precondition, Result, Shelf, ShelfId,
+};
+
+/// The object whose timestamp shows that an idle lease's holder is alive.
+pub(crate) const HEARTBEAT: &str = "alive";
+const HEARTBEAT_EVERY: SignedDuration = SignedDuration::from_mins(10);
+
+pub struct Lease {
+    pool: Pool,
+    id: LeaseId,
+    counter: AtomicU32,
+    last_heartbeat: Mutex<Timestamp>,
+}
+
+impl Pool {
+    /// `purpose` is shown to users. What the lease stores is billed to `run`.
+    pub fn open_lease(&self, purpose: &str, run: Option<&Name>) -> Result<Lease> {
+        self.transact(|_| Ok(vec![Op::OpenLease { purpose: purpose.into(), run: run.cloned() }]))
+            .map(|entry| self.lease_opened_by(entry))
+    }
+
+    pub(crate) fn lease_opened_by(&self, entry: u64) -> Lease {
+        let now = self.options().environment.now();
+        Lease {
+            pool: self.clone(),
+            id: LeaseId(entry),
+            counter: AtomicU32::new(0),
+            last_heartbeat: Mutex::new(now),
+        }
+    }
+
+    /// Closes those of the leases that are still open.
+    pub fn close_leases(&self, leases: &[LeaseId]) -> Result<()> {
+        let open = |state: &crate::State| {
+            Ok(leases
+                .iter()
+                .filter(|lease| state.leases.contains_key(lease))
+                .map(|&lease| Op::CloseLease { lease })
+                .collect())
+        };
+        self.transact(open).map(drop)
+    }
+}
+
+impl Lease {
+    pub fn id(&self) -> LeaseId {
+        self.id
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub fn close(self) -> Result<()> {
+        self.pool.close_leases(&[self.id])
+    }
+
+    /// Call often during long work. A missed beat at worst costs the lease, so it cannot fail.
+    pub fn keep_alive(&self) {
+        let now = self.pool.options().environment.now();
+        let mut last = self.last_heartbeat.lock();
+        if now.duration_since(*last).abs() >= HEARTBEAT_EVERY {
+            *last = now;
+            drop(last);
+            let _ = self
+                .pool
+                .store()
+                .put(&(self.id.folder() + HEARTBEAT), vec![Bytes::from("alive\n")]);
+        }
+    }
+
+    pub(crate) fn next_id(&self) -> ObjectId {
+        ObjectId {
+            lease: self.id,
+            writer: 0,
+            counter: self.counter.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+
+    /// Stores an object and its mirror.
+    pub(crate) fn write_meta(&self, bytes: Vec<u8>) -> Result<Pointer> {
+        let bytes = Bytes::from(bytes);
+        let pointer =
+            Pointer { object: self.next_id(), hash: Hash::of(&bytes), bytes: bytes.len() as u64 };
+        self.pool
+            .transfers()
+            .map(pointer.keys(), |key| Ok(self.pool.store().put(&key, vec![bytes.clone()])?))?;
+        Ok(pointer)
+    }
+
+    /// Stores a table, and returns the record that an entry needs to name it.
+    pub(crate) fn write_table(&self, mut table: Table) -> Result<Arc<Shelf>> {
+        table.forget_unused_packs();
+        let shelf = table.record(self.write_meta(table.encode())?);
+        self.pool.tables().insert(shelf.table.hash, Arc::new(table));
+        Ok(Arc::new(shelf))
+    }
+
+    /// Edits a shelf's newest table, starting again if someone else revises it first.
+    pub(crate) fn revise(&self, id: ShelfId, edit: impl Fn(&mut Table)) -> Result<()> {
+        loop {
+            let Some(shelf) = self.pool.state().shelves.get(&id).cloned() else { return Ok(()) };
+            let before = self.pool.table(id)?;
+            // If that is a newer table than `shelf` names, the entry is refused and this starts again.
+            let mut table = Table::clone(&before);
+            edit(&mut table);
+            if table == *before {
+                return Ok(());
+            }
+            match self.replace_table(&shelf, table) {
+                Err(Error::Conflict(Precondition::TableUnchanged)) => {}
+                done => return done,
+            }
+        }
+    }
+
+    /// `table` may name only packs of `was`, and packs of this lease.
+    pub(crate) fn replace_table(&self, was: &Shelf, table: Table) -> Result<()> {
+        let shelf = self.write_table(table)?;
+        self.pool
+            .transact(|_| Ok(vec![Op::ReviseShelf { was: was.table.object, shelf: shelf.clone() }]))
+            .map(drop)
+    }
+}

@@ -1,0 +1,53 @@
+//! The pool: a journal, and the packs, tables and manifests that it names.
+//!
+//! `docs/format.md` describes what is stored. Four rules keep it safe without a lock:
+//!
+//! 1. An entry is written only by someone who has folded all before it and checked its
+//!    preconditions against exactly that state (`journal::preconditions`).
+//! 2. An object is durable before an entry names it. It can be named only while its lease is open,
+//!    and never again once dropped.
+//! 3. A key is never used twice, and an object is deleted only when rule 2 says that nothing can
+//!    name it any more.
+//! 4. No byte reaches a caller before it matches its hash.
+//!
+//! This crate knows no price and no framework.
+
+mod chunk_set;
+mod diff;
+mod error;
+mod ids;
+mod journal;
+mod lease;
+mod local;
+mod manifest;
+mod meta;
+mod names;
+mod options;
+mod pipeline;
+mod pool;
+mod progress;
+mod read;
+mod reclaim;
+mod table;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod verify;
+mod versions;
+mod write;
+
+pub use chunk_set::{ChunkSet, Ordinals};
+pub use diff::{Change, Difference};
+pub use error::{DamagedFile, Error, PathContext, Result};
+pub use ids::{LeaseId, ObjectId, ShelfId};
+pub use journal::records::*;
+pub use journal::{Entry as JournalEntry, Held, History, Op, OpenLease, Precondition, Run, State};
+pub use lease::Lease;
+pub use local::{FolderSource, LocalFile, Occupied, Restore, Restored, Stamp, remove_tree};
+pub use manifest::{Content, Entry, FileContent, Mtime, Role, show_path};
+pub use names::{Name, Ref, Selector};
+pub use options::{Environment, Limits, Options, System};
+pub use pool::Pool;
+pub use progress::Progress;
+pub use reclaim::{PackUse, Survey};
+pub use verify::{DamagedVersion, Verification};
+pub use write::{Draft, Item, ItemKind, Source, SourceFile};

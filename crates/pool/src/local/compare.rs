@@ -1,0 +1,64 @@
+//! Whether local files hold what a version does, by hashing them at its chunk boundaries.
+
+use std::fs::{self, File, Metadata};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use tender_codec::Hash;
+
+use super::join;
+use crate::error::catch_damage;
+use crate::pipeline::batches;
+use crate::table::Slot;
+use crate::{Content, Entry, Error, Pool, Result, Version};
+
+impl Pool {
+    /// Whether everything in the version is in `folder` with the same content. Other things may be there too.
+    pub fn is_copied_in(&self, version: &Version, folder: &Path) -> Result<bool> {
+        for entry in self.entries(version) {
+            let entry = entry?;
+            let local = join(folder, &entry.path);
+            let metadata = if entry.path.is_empty() {
+                fs::metadata(&local)
+            } else {
+                fs::symlink_metadata(&local)
+            };
+            if !metadata.map_or(Ok(false), |metadata| self.is_same(&entry, &local, &metadata))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    pub(super) fn is_same(&self, entry: &Entry, local: &Path, metadata: &Metadata) -> Result<bool> {
+        let content = match &entry.content {
+            Content::Folder => return Ok(metadata.is_dir()),
+            Content::Link(target) => {
+                return Ok(
+                    fs::read_link(local).is_ok_and(|link| link.as_os_str().as_bytes() == target)
+                );
+            }
+            Content::File(content) if metadata.is_file() && metadata.len() == content.size => {
+                content
+            }
+            Content::File(_) => return Ok(false),
+        };
+        let Ok(file) = File::open(local) else { return Ok(false) };
+        let jobs = batches(self.chunks_of(content)?, self.options().limits.read_bytes, |want| {
+            want.slot.size as usize
+        });
+        let compare = |wants: Vec<crate::read::Want<(u64, _)>>| {
+            let mut buffer = Vec::new();
+            let same = wants.iter().all(|want| holds(&file, want.tag.0, &want.slot, &mut buffer));
+            if same { Ok(()) } else { Err(Error::Damaged(String::new())) }
+        };
+        Ok(catch_damage(self.computations().run(jobs, compare, Ok))?.is_ok())
+    }
+}
+
+/// Whether the file has this chunk at this offset.
+pub(super) fn holds(file: &File, offset: u64, slot: &Slot, buffer: &mut Vec<u8>) -> bool {
+    buffer.resize(slot.size as usize, 0);
+    file.read_exact_at(buffer, offset).is_ok() && Hash::of(buffer) == slot.hash
+}

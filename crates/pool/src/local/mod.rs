@@ -1,0 +1,62 @@
+//! Versions and local folders: reading one to store it, and writing one back.
+
+mod compare;
+mod restore;
+mod source;
+mod staging;
+mod unpack;
+mod walk;
+
+use std::ffi::OsStr;
+use std::fs::{self, Metadata, Permissions};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use restore::{Occupied, Restore, Restored};
+pub use source::{FolderSource, LocalFile};
+
+use crate::Mtime;
+
+/// What a write to a file changes, and a new link to it or an unlink does not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub size: u64,
+    pub modified: Mtime,
+}
+
+impl Stamp {
+    pub fn of(metadata: &Metadata) -> Self {
+        Self {
+            size: metadata.len(),
+            modified: Mtime { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() as u32 },
+        }
+    }
+
+    /// How long after one write another may still get the same time: a tick of the kernel's clock,
+    /// or two seconds on a file system that keeps no fractions.
+    pub fn resolution(&self) -> Duration {
+        Duration::from_millis(if self.modified.nanos == 0 { 2000 } else { 12 })
+    }
+}
+
+fn join(root: &Path, path: &[u8]) -> PathBuf {
+    if path.is_empty() { root.into() } else { root.join(OsStr::from_bytes(path)) }
+}
+
+/// Removes a file or a tree, read-only folders included. It is no error if nothing is there.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path).or_else(|_| {
+            fs::set_permissions(path, Permissions::from_mode(0o700))?;
+            fs::read_dir(path)?.try_for_each(|entry| remove_tree(&entry?.path()))?;
+            fs::remove_dir(path)
+        }),
+        _ => fs::remove_file(path),
+    }
+}

@@ -1,0 +1,254 @@
+//! `get`: making a folder equal to a version.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use tender_storage::ErrorKind;
+
+use super::staging::{STAGING, Staging};
+use super::unpack::{Unpacker, set_modified};
+use super::walk::Walk;
+use super::{join, remove_tree};
+use crate::manifest::{is_below, path_order};
+use crate::{
+    Content, DamagedFile, Entry, Error, PathContext, Pool, Progress, Result, Version, show_path,
+};
+
+/// What to do about other things at the destination.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Occupied {
+    #[default]
+    Refuse,
+    /// Delete them, once the version has arrived whole.
+    Replace,
+    /// Leave them, unless the version has the same path.
+    Merge,
+}
+
+type PathFilter<'a> = dyn Fn(&[u8]) -> bool + Sync + 'a;
+
+#[derive(Clone, Copy, Default)]
+pub struct Restore<'a> {
+    /// Chooses paths. The folders above a chosen path come with it.
+    pub only: Option<&'a PathFilter<'a>>,
+    pub occupied: Occupied,
+    /// Deliver what is sound and list the rest, instead of failing.
+    pub skip_damaged: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Restored {
+    pub files: u64,
+    pub bytes: u64,
+    pub damaged: Vec<DamagedFile>,
+}
+
+impl Restore<'_> {
+    pub(crate) fn selects(&self, path: &[u8]) -> bool {
+        self.only.is_none_or(|only| only(path))
+    }
+
+    pub(crate) fn check_matched(&self, version: &Version, matched: bool) -> Result<()> {
+        if matched || self.only.is_none() || self.occupied == Occupied::Merge {
+            return Ok(());
+        }
+        Err(Error::Missing(format!(
+            "nothing in {version} matches; `tender files {version}` lists what it has"
+        )))
+    }
+}
+
+impl Restored {
+    pub(crate) fn count(&mut self, bytes: u64) {
+        self.files += 1;
+        self.bytes += bytes;
+    }
+}
+
+impl Pool {
+    /// Writes a version to a folder. Until it is all there and checked, the folder is untouched.
+    pub fn get(
+        &self,
+        version: &Version,
+        destination: &Path,
+        restore: &Restore<'_>,
+        progress: &Progress,
+    ) -> Result<Restored> {
+        let destination = &destination
+            .canonicalize()
+            .or_else(|_| std::path::absolute(destination))
+            .at(destination)?;
+        self.check_destination(destination, restore)?;
+        let existed = destination.exists();
+        let present = match restore.occupied {
+            Occupied::Refuse if existed => {
+                self.naming(version, b"", self.already_there(version, destination, restore))?
+            }
+            _ => BTreeSet::new(),
+        };
+        let mut restored =
+            Restored { files: version.files, bytes: version.bytes, damaged: Vec::new() };
+        let mut chosen = tender_codec::Hash::default();
+        if restore.only.is_some() {
+            restored = Restored::default();
+            let mut matched = false;
+            for entry in self.selected(version, restore) {
+                let entry = match entry {
+                    Err(Error::Damaged(_)) if restore.skip_damaged => continue,
+                    entry => self.naming(version, b"", entry)?,
+                };
+                matched |= !entry.path.is_empty();
+                entry.file().into_iter().for_each(|file| restored.count(file.size));
+                chosen = tender_codec::Hash::of_parts(&[&chosen.0, &entry.path]);
+            }
+            restore.check_matched(version, matched)?;
+        }
+        progress.start(restored.bytes);
+
+        let staging = Staging::open(destination, &format!("{} {chosen}", version.root.hash))?;
+        let mut folders = Vec::new();
+        let entries = self.selected(version, restore).filter(|entry| match entry {
+            Ok(entry) if entry.content == Content::Folder => {
+                folders.push(entry.clone());
+                true
+            }
+            Ok(entry) => !present.contains(&entry.path),
+            Err(_) => true,
+        });
+        match self.stage(version, entries, &staging, restore, progress) {
+            Ok(damaged) => restored.damaged = damaged,
+            // What arrived is kept for the next try, unless that would fail the same way or the disk is full.
+            Err(error)
+                if matches!(error, Error::Cancelled)
+                    || error.storage_kind().is_some_and(|kind| kind != ErrorKind::Full) =>
+            {
+                return Err(error);
+            }
+            Err(error) => return staging.discard().and(Err(error)),
+        }
+        staging.publish(destination, restore.occupied == Occupied::Replace)?;
+        for Entry { path, mode, modified, .. } in folders.iter().rev() {
+            if path.is_empty() && existed && restore.occupied == Occupied::Merge {
+                continue;
+            }
+            let local = join(destination, path);
+            let finished = set_modified(&local, *modified)
+                .and_then(|()| fs::set_permissions(&local, Permissions::from_mode(*mode)));
+            // A folder that was already there may be someone else's.
+            if !existed {
+                finished.at(&local)?;
+            }
+        }
+        Ok(restored)
+    }
+
+    fn stage(
+        &self,
+        version: &Version,
+        entries: impl Iterator<Item = Result<Entry>>,
+        staging: &Staging,
+        restore: &Restore<'_>,
+        progress: &Progress,
+    ) -> Result<Vec<DamagedFile>> {
+        let root = &staging.tree();
+        let casualties = self.naming(
+            version,
+            b"",
+            Unpacker { pool: self, root, resumed: staging.resumed, progress }.unpack(entries),
+        )?;
+        for path in casualties.keys().filter(|path| !path.is_empty()) {
+            remove_tree(&join(root, path)).at(root)?;
+        }
+        let damaged: Vec<_> =
+            casualties.into_iter().map(|(path, cause)| DamagedFile::new(&path, cause)).collect();
+        if damaged.is_empty() || restore.skip_damaged {
+            Ok(damaged)
+        } else {
+            Err(self.blame(version, damaged))
+        }
+    }
+
+    fn check_destination(&self, destination: &Path, restore: &Restore<'_>) -> Result<()> {
+        let pool = self.location().folder().and_then(|folder| folder.canonicalize().ok());
+        let fault = match pool {
+            _ if fs::symlink_metadata(destination).is_ok_and(|metadata| !metadata.is_dir()) => {
+                "is not a folder"
+            }
+            Some(pool) if destination.starts_with(&pool) => "is inside the pool",
+            Some(pool)
+                if pool.starts_with(destination) && restore.occupied == Occupied::Replace =>
+            {
+                "holds the pool"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Refused(format!(
+            "{} {fault}; choose another destination",
+            destination.display()
+        )))
+    }
+
+    /// The paths at the destination, provided that each is what the version has there.
+    fn already_there(
+        &self,
+        version: &Version,
+        destination: &Path,
+        restore: &Restore<'_>,
+    ) -> Result<BTreeSet<Vec<u8>>> {
+        let mut present = BTreeSet::new();
+        // All of the version is welcome, so that one part of it can be got after another.
+        let mut entries = self.entries(version).peekable();
+        for found in Walk::new(destination, false, &|path, _| {
+            path != STAGING.as_bytes() && path != b"lost+found"
+        })
+        .skip(1)
+        {
+            let (path, metadata) = found?;
+            let before = |entry: &Result<Entry>| {
+                entry
+                    .as_ref()
+                    .map_or(restore.skip_damaged, |entry| path_order(&entry.path, &path).is_lt())
+            };
+            while entries.next_if(before).is_some() {}
+            let entry = entries.next().transpose()?.filter(|entry| entry.path == path);
+            if !entry.map_or(Ok(false), |entry| {
+                self.is_same(&entry, &join(destination, &path), &metadata)
+            })? {
+                let (folder, path) = (destination.display(), show_path(&path));
+                return Err(Error::Refused(format!(
+                    "{folder} holds {path}, which is not from {version}; choose an empty folder, or add --replace to delete what is there"
+                )));
+            }
+            present.insert(path);
+        }
+        Ok(present)
+    }
+
+    /// The chosen entries, each after the folders above it.
+    fn selected<'a>(
+        &'a self,
+        version: &Version,
+        restore: &'a Restore<'_>,
+    ) -> impl Iterator<Item = Result<Entry>> + 'a {
+        let mut above = VecDeque::<Entry>::new();
+        self.entries(version).flat_map(move |entry| {
+            let mut due = 0;
+            let chosen = match entry {
+                Ok(entry) => {
+                    above.retain(|folder| is_below(&entry.path, &folder.path));
+                    if entry.path.is_empty() || restore.selects(&entry.path) {
+                        due = above.len();
+                        Some(Ok(entry))
+                    } else {
+                        above.extend(Some(entry).filter(|entry| entry.content == Content::Folder));
+                        None
+                    }
+                }
+                Err(error) => Some(Err(error)),
+            };
+            above.drain(..due).map(Ok).collect::<Vec<_>>().into_iter().chain(chosen)
+        })
+    }
+}

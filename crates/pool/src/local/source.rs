@@ -1,0 +1,218 @@
+//! A local folder, or one file, as something to `put`.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tender_codec::{Hash, ReadAt};
+
+use super::walk::Walk;
+use super::{Stamp, join};
+use crate::{
+    Error, Item, ItemKind, Mtime, PathContext, Result, Role, Source, SourceFile, show_path,
+};
+
+type Keep<'a> = dyn Fn(&[u8], &Metadata) -> bool + Sync + 'a;
+
+pub struct FolderSource<'a> {
+    /// The folder, or the file's.
+    root: PathBuf,
+    /// Set when the source is one file.
+    only: Option<Vec<u8>>,
+    follow_links: bool,
+    keep: Box<Keep<'a>>,
+    role: fn(&[u8]) -> Role,
+    started: Timestamp,
+    notes: Mutex<Notes>,
+}
+
+#[derive(Default)]
+struct Notes {
+    special: BTreeSet<Vec<u8>>,
+    outward_links: BTreeSet<Vec<u8>>,
+}
+
+impl<'a> FolderSource<'a> {
+    /// One file becomes a version that holds just that file, under its own name.
+    pub fn new(path: &Path, now: Timestamp) -> Result<Self> {
+        let metadata = fs::metadata(path).at(path)?;
+        let (root, only) = match (path.parent(), path.file_name()) {
+            _ if metadata.is_dir() => (path.into(), None),
+            (Some(parent), Some(name)) if metadata.is_file() => {
+                (Path::new(".").join(parent), Some(name.as_bytes().into()))
+            }
+            _ => {
+                return Err(Error::Refused(format!(
+                    "{} is neither a file nor a folder",
+                    path.display()
+                )));
+            }
+        };
+        let (keep, role) = (Box::new(|_: &[u8], _: &Metadata| true), |_: &[u8]| Role::Other);
+        Ok(Self {
+            root,
+            only,
+            follow_links: false,
+            keep,
+            role,
+            started: now,
+            notes: Mutex::default(),
+        })
+    }
+
+    /// Stores what symbolic links lead to, instead of the links.
+    pub fn following_links(self, follow_links: bool) -> Self {
+        Self { follow_links, ..self }
+    }
+
+    /// Leaves out each path that `keep` refuses, and all below it.
+    pub fn keeping(self, keep: impl Fn(&[u8], &Metadata) -> bool + Sync + 'a) -> Self {
+        Self { keep: Box::new(keep), ..self }
+    }
+
+    pub fn with_roles(self, role: fn(&[u8]) -> Role) -> Self {
+        Self { role, ..self }
+    }
+
+    /// What the user should know about the items listed so far.
+    pub fn warnings(&self) -> Vec<String> {
+        let notes = self.notes.lock();
+        let warning = |paths: &BTreeSet<Vec<u8>>, text: &str| {
+            let more = if paths.len() > 1 {
+                format!(" and {} more", paths.len() - 1)
+            } else {
+                String::new()
+            };
+            paths.first().map(|first| format!("{}{more}: {text}", show_path(first)))
+        };
+        let special = warning(&notes.special, "sockets, pipes and devices are not stored");
+        let outward = warning(
+            &notes.outward_links,
+            "only the link is stored, and what it leads to is outside the folder",
+        );
+        special.into_iter().chain(outward).collect()
+    }
+
+    fn item(&self, path: Vec<u8>, metadata: &Metadata) -> Result<Option<Item>> {
+        let kind = if metadata.is_dir() {
+            ItemKind::Folder
+        } else if metadata.is_file() {
+            ItemKind::File {
+                size: metadata.len(),
+                role: (self.role)(&path),
+                stamp: self.stamp(&path, metadata),
+            }
+        } else if metadata.is_symlink() {
+            let local = join(&self.root, &path);
+            if let (Ok(target), Ok(root)) = (local.canonicalize(), self.root.canonicalize())
+                && !target.starts_with(root)
+            {
+                self.notes.lock().outward_links.insert(path.clone());
+            }
+            ItemKind::Link(fs::read_link(&local).at(&local)?.into_os_string().into_vec())
+        } else {
+            self.notes.lock().special.insert(path);
+            return Ok(None);
+        };
+        Ok(Some(Item {
+            path,
+            mode: metadata.mode() & 0o7777,
+            modified: Stamp::of(metadata).modified,
+            kind,
+        }))
+    }
+
+    /// The change time cannot be set back, so it shows a write even when the modification time was restored.
+    fn stamp(&self, path: &[u8], metadata: &Metadata) -> Option<Hash> {
+        let changed = Stamp {
+            size: 0,
+            modified: Mtime { seconds: metadata.ctime(), nanos: metadata.ctime_nsec() as u32 },
+        };
+        // A file changed this recently could change again and keep its times.
+        let settled =
+            changed.modified.timestamp()?.checked_add(changed.resolution()).ok()? < self.started;
+        let facts = [
+            metadata.ino() as i64,
+            metadata.len() as i64,
+            metadata.mtime(),
+            metadata.mtime_nsec(),
+            metadata.ctime(),
+            metadata.ctime_nsec(),
+        ];
+        settled.then(|| Hash::of_parts(&[path, facts.map(i64::to_le_bytes).as_flattened()]))
+    }
+}
+
+impl Source for FolderSource<'_> {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+        let Some(name) = &self.only else {
+            let walk = Walk::new(&self.root, self.follow_links, &*self.keep);
+            return Box::new(walk.filter_map(|found| {
+                found.and_then(|(path, metadata)| self.item(path, &metadata)).transpose()
+            }));
+        };
+        let local = join(&self.root, name);
+        let file = fs::metadata(&local)
+            .at(&local)
+            .and_then(|metadata| self.item(name.clone(), &metadata))
+            .transpose();
+        let modified = file.iter().flatten().map(|file| file.modified).next().unwrap_or_default();
+        Box::new(
+            [Ok(Item { path: Vec::new(), mode: 0o755, modified, kind: ItemKind::Folder })]
+                .into_iter()
+                .chain(file),
+        )
+    }
+
+    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+        let local = join(&self.root, &item.path);
+        let size = if let ItemKind::File { size, .. } = item.kind { size } else { 0 };
+        match File::open(&local) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(Error::Changed(self.describe(&item.path)))
+            }
+            file => Ok(Box::new(LocalFile {
+                file: file.at(&local)?,
+                stamp: Stamp { size, modified: item.modified },
+            })),
+        }
+    }
+
+    fn describe(&self, path: &[u8]) -> String {
+        show_path(join(&self.root, path).as_os_str().as_bytes())
+    }
+}
+
+/// An open file, with the stamp that it is expected to keep.
+pub struct LocalFile {
+    pub file: File,
+    pub stamp: Stamp,
+}
+
+impl LocalFile {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        Ok(Self { stamp: Stamp::of(&file.metadata()?), file })
+    }
+}
+
+impl ReadAt for LocalFile {
+    fn size(&self) -> u64 {
+        self.stamp.size
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+}
+
+impl SourceFile for LocalFile {
+    fn is_unchanged(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| Stamp::of(&metadata) == self.stamp)
+    }
+}

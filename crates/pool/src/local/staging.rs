@@ -1,0 +1,110 @@
+//! The hidden folder where a `get` builds its result, so that DEST never holds part of one.
+
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use super::remove_tree;
+use crate::{Error, PathContext, Result};
+
+/// Its name inside DEST, and the end of its name beside DEST.
+pub(super) const STAGING: &str = ".tender-partial";
+
+pub(super) struct Staging {
+    folder: PathBuf,
+    /// Whether an interrupted `get` of the same thing left files here.
+    pub(super) resumed: bool,
+    _lock: File,
+}
+
+impl Staging {
+    /// It is beside a DEST that does not exist, and inside one that does, which may be a mount point.
+    pub(super) fn open(destination: &Path, identity: &str) -> Result<Self> {
+        let folder = match destination.file_name().filter(|_| !destination.exists()) {
+            Some(name) => destination.with_file_name(
+                [".".as_ref(), name, STAGING.as_ref()].into_iter().collect::<OsString>(),
+            ),
+            None => destination.join(STAGING),
+        };
+        folder.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).at(parent))?;
+        if !fs::symlink_metadata(&folder).is_ok_and(|metadata| metadata.is_dir()) {
+            DirBuilder::new().mode(0o700).create(&folder).at(&folder)?;
+        }
+        let marker = folder.join("getting");
+        let mut lock = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&marker)
+            .at(&marker)?;
+        // A file system without locks is no reason to refuse.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(Error::Refused(format!(
+                "{}: another `tender get` is writing there; wait for it",
+                destination.display()
+            )));
+        }
+        let mut found = Vec::new();
+        let resumed = lock.read_to_end(&mut found).is_ok() && found == identity.as_bytes();
+        if !resumed {
+            remove_tree(&folder.join("tree")).at(&folder)?;
+            lock.set_len(0)
+                .and_then(|()| lock.rewind())
+                .and_then(|()| lock.write_all(identity.as_bytes()))
+                .at(&marker)?;
+        }
+        Ok(Self { folder, resumed, _lock: lock })
+    }
+
+    pub(super) fn tree(&self) -> PathBuf {
+        self.folder.join("tree")
+    }
+
+    /// Moves the finished tree to DEST: in one step if DEST is new.
+    pub(super) fn publish(self, destination: &Path, replace: bool) -> Result<()> {
+        if replace && destination.exists() {
+            let old = self.folder.join("old");
+            remove_tree(&old).and_then(|()| fs::create_dir(&old)).at(&old)?;
+            for entry in fs::read_dir(destination).at(destination)? {
+                let entry = entry.at(destination)?;
+                if entry.file_name() != STAGING {
+                    // Moving a folder needs leave to write in it.
+                    fs::rename(entry.path(), old.join(entry.file_name()))
+                        .or_else(|_| remove_tree(&entry.path()))
+                        .at(entry.path())?;
+                }
+            }
+        }
+        merge(&self.tree(), destination, destination.is_dir()).at(destination)?;
+        self.discard()
+    }
+
+    pub(super) fn discard(self) -> Result<()> {
+        let Self { folder, _lock: lock, .. } = self;
+        // NFS keeps a file that is open, and with it the folder.
+        drop(lock);
+        remove_tree(&folder).at(&folder)
+    }
+}
+
+/// Never follows a link at the destination.
+fn merge(from: &Path, to: &Path, into_folder: bool) -> io::Result<()> {
+    if !into_folder {
+        return fs::rename(from, to);
+    }
+    let names: Vec<_> =
+        fs::read_dir(from)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
+    names.iter().try_for_each(|name| {
+        let (from, to) = (from.join(name), to.join(name));
+        merge(
+            &from,
+            &to,
+            [&from, &to]
+                .iter()
+                .all(|path| fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir())),
+        )
+    })
+}

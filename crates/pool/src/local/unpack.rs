@@ -1,0 +1,206 @@
+//! Writing entries into a folder: requests, decoding and writing overlap, in whatever order is cheapest.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
+
+use super::compare::holds;
+use super::join;
+use crate::error::catch_damage;
+use crate::pipeline::batches;
+use crate::read::Want;
+use crate::{Content, Entry, Mtime, PathContext, Pool, Progress, Result};
+
+/// Chunks are sorted by pack within a window of this many requests' worth.
+const WINDOW_REQUESTS: usize = 16;
+
+/// A pool is shared, and one user's file must not come back setuid for another.
+const FILE_MODE_BITS: u32 = 0o1777;
+
+/// The cause of the damage, for each path that has some. The empty path means the manifest.
+pub(super) type Casualties = BTreeMap<Vec<u8>, String>;
+
+pub(super) struct Unpacker<'a> {
+    pub(super) pool: &'a Pool,
+    pub(super) root: &'a Path,
+    /// Whether files may be here already, wholly or in part.
+    pub(super) resumed: bool,
+    pub(super) progress: &'a Progress,
+}
+
+/// A file being written. Whoever writes its last byte gives it its mode and time.
+struct Target {
+    path: Vec<u8>,
+    local: PathBuf,
+    mode: u32,
+    modified: Mtime,
+    bytes_left: AtomicU64,
+}
+
+type Piece = Want<(Arc<Target>, u64)>;
+type Pieces<'a> = Box<dyn Iterator<Item = Result<Piece>> + 'a>;
+
+impl Unpacker<'_> {
+    /// Folders are left writable, for the caller to finish. Links are made last, so that nothing is written through one.
+    pub(super) fn unpack(
+        &self,
+        entries: impl Iterator<Item = Result<Entry>>,
+    ) -> Result<Casualties> {
+        let (mut unplanned, mut casualties, mut links) =
+            (Casualties::new(), Casualties::new(), Vec::new());
+        let mut last_folder = PathBuf::new();
+        fs::create_dir_all(self.root).at(self.root)?;
+        let pieces = entries.flat_map(|entry| {
+            let path = entry.as_ref().map(|entry| entry.path.clone()).unwrap_or_default();
+            match catch_damage(
+                entry.and_then(|entry| self.begin(entry, &mut last_folder, &mut links)),
+            ) {
+                Ok(Ok(pieces)) => pieces,
+                Ok(Err(cause)) => {
+                    unplanned.entry(path).or_insert(cause);
+                    Box::new(std::iter::empty())
+                }
+                Err(error) => Box::new([Err(error)].into_iter()),
+            }
+        });
+        let window = WINDOW_REQUESTS * self.pool.options().limits.read_bytes;
+        let jobs =
+            batches(pieces, window, |piece| piece.slot.size as usize).flat_map(
+                |window| match window {
+                    Ok(window) => self.pool.plan_requests(window).into_iter().map(Ok).collect(),
+                    Err(error) => vec![Err(error)],
+                },
+            );
+        self.pool.transfers().run(
+            jobs,
+            |pieces| self.write(pieces),
+            |damaged| {
+                casualties.extend(damaged);
+                Ok(())
+            },
+        )?;
+        casualties.append(&mut unplanned);
+        for (local, target, modified) in links {
+            match std::os::unix::fs::symlink(&target, &local) {
+                Err(_) if fs::read_link(&local).is_ok_and(|found| found == target) => {}
+                made => made.at(&local)?,
+            }
+            set_modified(&local, modified).at(&local)?;
+        }
+        Ok(casualties)
+    }
+
+    fn begin(
+        &self,
+        entry: Entry,
+        last_folder: &mut PathBuf,
+        links: &mut Vec<(PathBuf, PathBuf, Mtime)>,
+    ) -> Result<Pieces<'_>> {
+        let local = join(self.root, &entry.path);
+        let folder = local.parent().filter(|_| entry.content != Content::Folder).unwrap_or(&local);
+        if folder.as_os_str() != last_folder.as_os_str() {
+            fs::create_dir_all(folder).at(folder)?;
+            *last_folder = folder.into();
+        }
+        let file = match entry.content {
+            Content::File(file) => file,
+            Content::Folder => return Ok(Box::new(std::iter::empty())),
+            Content::Link(target) => {
+                links.push((local, join(Path::new(""), &target), entry.modified));
+                return Ok(Box::new(std::iter::empty()));
+            }
+        };
+        let chunks = self.pool.chunks_of(&file)?;
+        if self.resumed && fs::symlink_metadata(&local).is_ok_and(|metadata| metadata.is_file()) {
+            fs::set_permissions(&local, Permissions::from_mode(0o600)).at(&local)?;
+        }
+        let target = Arc::new(Target {
+            path: entry.path,
+            local,
+            mode: entry.mode,
+            modified: entry.modified,
+            bytes_left: file.size.into(),
+        });
+        if file.size == 0 {
+            target.open().and_then(|file| target.finish(&file)).at(&target.local)?;
+        }
+        Ok(Box::new(chunks.map(move |want| {
+            want.map(|Want { address, slot, tag }| Want {
+                address,
+                slot,
+                tag: (target.clone(), tag.0),
+            })
+        })))
+    }
+
+    fn write(&self, pieces: Vec<Piece>) -> Result<Casualties> {
+        let (mut missing, mut buffer) = (Vec::with_capacity(pieces.len()), Vec::new());
+        for piece in pieces {
+            let (target, offset) = &piece.tag;
+            let existing = self.resumed.then(|| target.open().ok()).flatten();
+            match existing.filter(|file| holds(file, *offset, &piece.slot, &mut buffer)) {
+                Some(file) => self.count(target, &file, piece.slot.size)?,
+                None => missing.push(piece),
+            }
+        }
+        let mut casualties = Casualties::new();
+        self.pool.fetch(missing, &mut |Want { slot, tag: (target, offset), .. }, fetched| {
+            match fetched {
+                Ok(fetched) => {
+                    let file = target.open().at(&target.local)?;
+                    file.write_all_at(fetched.chunk, offset).at(&target.local)?;
+                    self.count(&target, &file, slot.size)
+                }
+                Err(cause) => {
+                    casualties.insert(target.path.clone(), cause);
+                    Ok(())
+                }
+            }
+        })?;
+        Ok(casualties)
+    }
+
+    fn count(&self, target: &Target, file: &File, size: u32) -> Result<()> {
+        if target.bytes_left.fetch_sub(size.into(), Ordering::AcqRel) == u64::from(size) {
+            target.finish(file).at(&target.local)?;
+        }
+        self.progress.advance(size.into())
+    }
+}
+
+impl Target {
+    fn open(&self) -> io::Result<File> {
+        let mut options = File::options();
+        options
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .custom_flags(OFlags::NOFOLLOW.bits() as i32);
+        options.open(&self.local)
+    }
+
+    fn finish(&self, file: &File) -> io::Result<()> {
+        file.set_permissions(Permissions::from_mode(self.mode & FILE_MODE_BITS))?;
+        Ok(rustix::fs::futimens(file, &timestamps(self.modified))?)
+    }
+}
+
+/// Of the link itself, if it is one.
+pub(super) fn set_modified(path: &Path, modified: Mtime) -> io::Result<()> {
+    Ok(rustix::fs::utimensat(CWD, path, &timestamps(modified), AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+fn timestamps(modified: Mtime) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_OMIT },
+        last_modification: Timespec { tv_sec: modified.seconds, tv_nsec: modified.nanos.into() },
+    }
+}

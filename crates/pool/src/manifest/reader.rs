@@ -1,0 +1,154 @@
+//! Reading a manifest, a few pages at a time.
+
+use std::collections::VecDeque;
+
+use super::page::Child;
+use super::{Content, Entry, Page, is_below, path_order, show_path};
+use crate::error::catch_damage;
+use crate::read::Want;
+use crate::{Error, PageRef, Pool, Result, Version};
+
+/// Leaves lie side by side in their pack, so this many come in one request.
+const LEAVES_AT_ONCE: usize = 32;
+
+impl Pool {
+    /// Every entry, in path order. No path can lead outside the version's root.
+    ///
+    /// A damaged page yields [`Error::Damaged`] in its place, and the entries after it follow.
+    pub fn entries(&self, version: &Version) -> impl Iterator<Item = Result<Entry>> + '_ {
+        let root =
+            Unread { child: Child { first_path: Vec::new(), page: version.root }, level: None };
+        Entries { pool: self, unread: VecDeque::from([root]), ready: VecDeque::new(), last: None }
+    }
+
+    /// One entry, for one read on each level of the manifest.
+    pub fn lookup(&self, version: &Version, path: &[u8]) -> Result<Option<Entry>> {
+        let mut next =
+            Unread { child: Child { first_path: Vec::new(), page: version.root }, level: None };
+        loop {
+            match self.pages(&[next])?.into_iter().next().ok_or(Error::Cancelled)?? {
+                Page::Leaf(entries) => {
+                    return Ok(entries.into_iter().find(|entry| entry.path == path));
+                }
+                Page::Branch(level, children) => {
+                    let holder = children
+                        .into_iter()
+                        .rfind(|child| path_order(&child.first_path, path).is_le());
+                    let Some(child) = holder else { return Ok(None) };
+                    next = Unread { child, level: Some(level - 1) };
+                }
+            }
+        }
+    }
+
+    /// One result for each page asked for, in order.
+    fn pages(&self, unread: &[Unread]) -> Result<Vec<Result<Page>>> {
+        let mut pages: Vec<_> = unread.iter().map(|_| Err(String::new())).collect();
+        let mut wants = Vec::new();
+        for (index, PageRef { address, hash }) in
+            unread.iter().map(|unread| unread.child.page).enumerate()
+        {
+            match catch_damage(self.slot(address))? {
+                Ok(slot) if slot.hash == hash => wants.push(Want { address, slot, tag: index }),
+                Ok(_) => {
+                    pages[index] = Err(format!("{address} is not the page that was committed"))
+                }
+                Err(cause) => pages[index] = Err(cause),
+            }
+        }
+        self.fetch(wants, &mut |want, fetched| {
+            let Unread { child, level } = &unread[want.tag];
+            let fits = |page: &Page| {
+                level.is_none_or(|level| {
+                    level == page.level() && page.first_path() == Some(&child.first_path)
+                })
+            };
+            pages[want.tag] = fetched.and_then(|fetched| {
+                Page::decode(fetched.chunk)
+                    .filter(fits)
+                    .ok_or_else(|| "the page is malformed or has an unsafe path".into())
+            });
+            Ok(())
+        })?;
+        let name = |unread: &Unread, cause| {
+            Error::Damaged(format!(
+                "the list of files from '{}' on is unreadable: {cause}",
+                show_path(&unread.child.first_path)
+            ))
+        };
+        Ok(pages
+            .into_iter()
+            .zip(unread)
+            .map(|(page, unread)| page.map_err(|cause| name(unread, cause)))
+            .collect())
+    }
+}
+
+struct Unread {
+    child: Child,
+    /// Unknown for the root.
+    level: Option<u8>,
+}
+
+struct Entries<'a> {
+    pool: &'a Pool,
+    unread: VecDeque<Unread>,
+    ready: VecDeque<Result<Entry>>,
+    /// The last path, and whether it was a folder's.
+    last: Option<(Vec<u8>, bool)>,
+}
+
+impl Entries<'_> {
+    fn read_more(&mut self) -> Result<()> {
+        let leaves = self
+            .unread
+            .iter()
+            .take(LEAVES_AT_ONCE)
+            .take_while(|unread| unread.level == Some(0))
+            .count();
+        let batch: Vec<_> = self.unread.drain(..leaves.max(1)).collect();
+        for page in self.pool.pages(&batch)? {
+            match page {
+                Ok(Page::Leaf(entries)) => self.ready.extend(entries.into_iter().map(Ok)),
+                Ok(Page::Branch(level, children)) => {
+                    children.into_iter().rev().for_each(|child| {
+                        self.unread.push_front(Unread { child, level: Some(level - 1) })
+                    });
+                }
+                Err(damage) => self.ready.push_back(Err(damage)),
+            }
+        }
+        Ok(())
+    }
+
+    /// In path order, anything below a link or a file would come straight after it.
+    fn check(&mut self, entry: Entry) -> Result<Entry> {
+        let misplaced = |(last, is_folder): &(Vec<u8>, bool)| {
+            path_order(last, &entry.path).is_ge() || !is_folder && is_below(&entry.path, last)
+        };
+        if self.last.as_ref().is_some_and(misplaced) {
+            self.unread.clear();
+            self.ready.clear();
+            return Err(Error::Damaged(format!(
+                "'{}' is out of order, or lies below a link",
+                show_path(&entry.path)
+            )));
+        }
+        self.last = Some((entry.path.clone(), entry.content == Content::Folder));
+        Ok(entry)
+    }
+}
+
+impl Iterator for Entries<'_> {
+    type Item = Result<Entry>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.ready.is_empty() && !self.unread.is_empty() {
+            if let Err(error) = self.read_more() {
+                self.unread.clear();
+                return Some(Err(error));
+            }
+        }
+        Some(self.ready.pop_front()?.and_then(|entry| self.check(entry)))
+    }
+}

@@ -1,0 +1,132 @@
+//! Reading the objects that entries point to: tables, and long lists of needs.
+//!
+//! Each is stored twice and known by its hash, since losing one would cost far more than its size.
+
+use std::sync::Arc;
+
+use lru::LruCache;
+use tender_codec::Hash;
+use tender_storage::Bytes;
+
+use crate::chunk_set::Stretch;
+use crate::error::{catch_damage, if_present};
+use crate::ids::{Address, MIRROR};
+use crate::table::{Slot, Table};
+use crate::{ChunkSet, Error, Needs, Pointer, Pool, Result, Shelf, ShelfId, Version};
+
+/// A slot takes 64 bytes, so this is 48 MiB.
+const CACHED_SLOTS: usize = 24 * 32_768;
+/// What a table takes beside its slots, in slots.
+const TABLE_OVERHEAD: usize = 16;
+
+pub(crate) struct TableCache {
+    tables: LruCache<Hash, Arc<Table>>,
+    slots: usize,
+}
+
+impl Default for TableCache {
+    fn default() -> Self {
+        Self { tables: LruCache::unbounded(), slots: 0 }
+    }
+}
+
+impl TableCache {
+    pub(crate) fn insert(&mut self, hash: Hash, table: Arc<Table>) {
+        let weight = |table: &Table| table.slots.len() + TABLE_OVERHEAD;
+        self.slots += weight(&table);
+        self.slots -= self.tables.put(hash, table).map_or(0, |twin| weight(&twin));
+        while self.slots > CACHED_SLOTS && self.tables.len() > 1 {
+            self.slots -= self.tables.pop_lru().map_or(0, |(_, oldest)| weight(&oldest));
+        }
+    }
+}
+
+impl Pointer {
+    /// The keys of the object and of its mirror.
+    pub(crate) fn keys(&self) -> [String; 2] {
+        [self.object.meta_key(), self.object.meta_key() + MIRROR]
+    }
+}
+
+impl Pool {
+    /// One copy of the object, if it is there and whole.
+    pub(crate) fn meta_copy(&self, pointer: &Pointer, key: &str) -> Result<Option<Bytes>> {
+        Ok(if_present(self.store().get(key))?.filter(|bytes| Hash::of(bytes) == pointer.hash))
+    }
+
+    fn meta<T>(&self, pointer: &Pointer, decode: impl Fn(&[u8]) -> Option<T>) -> Result<T> {
+        for key in pointer.keys() {
+            if let Some(decoded) = self.meta_copy(pointer, &key)?.and_then(|bytes| decode(&bytes)) {
+                return Ok(decoded);
+            }
+        }
+        Err(Error::Damaged(format!(
+            "{} and its mirror are missing or damaged",
+            pointer.object.meta_key()
+        )))
+    }
+
+    /// The table that this record of the shelf points to.
+    pub(crate) fn table_of(&self, shelf: &Shelf) -> Result<Arc<Table>> {
+        if let Some(table) = self.tables().tables.get(&shelf.table.hash) {
+            return Ok(table.clone());
+        }
+        let table = Arc::new(self.meta(&shelf.table, |bytes| {
+            Table::decode(bytes).filter(|table| table.shelf == shelf.id)
+        })?);
+        self.tables().insert(shelf.table.hash, table.clone());
+        Ok(table)
+    }
+
+    /// A shelf's table, following the journal if a tidy has replaced it.
+    pub(crate) fn table(&self, id: ShelfId) -> Result<Arc<Table>> {
+        let current = || self.state().shelves.get(&id).cloned();
+        loop {
+            let shelf = current()
+                .ok_or_else(|| Error::Damaged(format!("shelf {} is no longer held", id.0)))?;
+            let cause = match catch_damage(self.table_of(&shelf))? {
+                Ok(table) => return Ok(table),
+                Err(cause) => cause,
+            };
+            self.refresh()?;
+            if current() == Some(shelf) {
+                return Err(Error::Damaged(cause));
+            }
+        }
+    }
+
+    pub(crate) fn slot(&self, address: Address) -> Result<Slot> {
+        let slot = self.table(address.shelf)?.slot(address.ordinal).copied();
+        slot.ok_or_else(|| Error::Damaged(format!("{address} is no longer held")))
+    }
+
+    pub(crate) fn stretches(&self, needs: &Needs) -> Result<Vec<Stretch>> {
+        match needs {
+            Needs::Inline(stretches) => Ok(stretches.clone()),
+            Needs::Object(pointer) => {
+                self.meta(pointer, |bytes| serde_json::from_slice(bytes).ok())
+            }
+        }
+    }
+
+    /// Every chunk that any of the versions needs.
+    pub fn needed_by<'a>(
+        &self,
+        versions: impl IntoIterator<Item = &'a Version>,
+    ) -> Result<ChunkSet> {
+        let (inline, apart): (Vec<_>, Vec<_>) =
+            versions.into_iter().partition(|version| version.needs.pointer().is_none());
+        let mut needed = ChunkSet::default();
+        for (versions, pipeline) in [(inline, self.serially()), (apart, self.transfers())] {
+            pipeline.run(
+                versions.into_iter().map(Ok),
+                |version| self.stretches(&version.needs),
+                |stretches| {
+                    needed.extend(stretches);
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(needed)
+    }
+}

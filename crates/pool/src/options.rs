@@ -1,0 +1,103 @@
+//! What a pool handle is given: the outside world, and how large things may grow.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tender_codec::CutSizes;
+
+/// Time, randomness and the user's ear, passed in so that a simulation replays from its seed.
+pub trait Environment: Send + Sync {
+    fn now(&self) -> Timestamp;
+    fn sleep(&self, duration: Duration);
+    fn random(&self) -> u64;
+    fn warn(&self, message: &str);
+}
+
+/// The real clock and generator. Warnings go to the function.
+pub struct System(pub fn(&str));
+
+impl Environment for System {
+    fn now(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        std::thread::sleep(duration);
+    }
+
+    fn random(&self) -> u64 {
+        rand::random()
+    }
+
+    fn warn(&self, message: &str) {
+        self.0(message);
+    }
+}
+
+#[derive(Clone)]
+pub struct Options {
+    pub environment: Arc<dyn Environment>,
+    /// Who is writing, as the journal will name them.
+    pub owner: String,
+    /// Where this machine keeps what lets a `put` skip work. Nothing in it is needed.
+    pub cache: Option<PathBuf>,
+    pub limits: Limits,
+    /// A precondition to leave unchecked, so that the simulation can show that it is needed.
+    #[cfg(feature = "testing")]
+    pub waived: Option<crate::Precondition>,
+}
+
+impl Options {
+    pub fn new(environment: Arc<dyn Environment>, owner: String) -> Self {
+        Self {
+            environment,
+            owner,
+            cache: None,
+            limits: Limits::default(),
+            #[cfg(feature = "testing")]
+            waived: None,
+        }
+    }
+}
+
+/// None of these is part of the format. Tests shrink them so that kilobytes cross every boundary.
+///
+/// At the defaults a `put` holds at most 9 packs (180 MiB), 16 jobs of coded chunks (64 MiB), the
+/// dedup index (82 MiB) and the tables (48 MiB). A `get` holds 16 ranges (128 MiB) and the tables.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// Threads that hash and code. With none, everything happens on the caller's thread.
+    pub compute_threads: usize,
+    /// Reads in flight. Half as many uploads are.
+    pub transfer_threads: usize,
+    pub cut: CutSizes,
+    pub pack_bytes: usize,
+    /// The most that one read fetches or decodes.
+    pub read_bytes: usize,
+    /// A full table is 1.4 MB, and a petabyte is 31,000 of them.
+    pub shelf_chunks: usize,
+    /// The mean number of entries in a manifest page.
+    pub page_entries: u64,
+    /// A longer list of a version's needs goes in an object of its own.
+    pub inline_needs: usize,
+    /// A summary's base is written again after this many entries.
+    pub summary_entries: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            compute_threads: std::thread::available_parallelism().map_or(1, usize::from).min(12),
+            transfer_threads: 16,
+            cut: CutSizes::default(),
+            pack_bytes: 20 << 20,
+            read_bytes: 8 << 20,
+            shelf_chunks: 32_768,
+            page_entries: 1024,
+            inline_needs: 64,
+            summary_entries: 256,
+        }
+    }
+}

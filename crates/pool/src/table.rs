@@ -1,0 +1,195 @@
+//! A shelf's table: the hash of each chunk, and where its frame is.
+//!
+//! A shelf is a numbered row of chunks that one writer stored. Manifests name chunks by shelf and
+//! ordinal, and only the table knows packs. So compacting, moving or healing writes a new table and
+//! no manifest, and the journal holds one record for up to 32,768 chunks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use tender_codec::wire::{Put, Reader};
+use tender_codec::{CHUNK_BYTES_MAX, Hash};
+
+use crate::ids::Address;
+use crate::{HOME_TIER, ObjectId, PackSpan, Pointer, Shelf, ShelfId};
+
+const MAGIC: &[u8; 8] = b"TNDRTABL";
+const SLOTS_MAX: usize = 1 << 20;
+const BASES_MAX: usize = 16;
+
+const DROPPED: u8 = 0;
+const HELD: u8 = 1;
+const DAMAGED: u8 = 2;
+
+/// Where a frame is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Place {
+    pub(crate) pack: ObjectId,
+    pub(crate) offset: u32,
+    pub(crate) length: u32,
+}
+
+impl Place {
+    pub(crate) fn range(self) -> Range<u64> {
+        self.offset.into()..u64::from(self.offset) + u64::from(self.length)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Slot {
+    pub(crate) hash: Hash,
+    pub(crate) size: u32,
+    pub(crate) place: Place,
+    /// Set by `verify`. No new version may rely on the chunk until it is healed.
+    pub(crate) damaged: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Pack {
+    pub(crate) tier: String,
+    pub(crate) bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Table {
+    pub(crate) shelf: ShelfId,
+    /// Every pack that a slot names.
+    pub(crate) packs: BTreeMap<ObjectId, Pack>,
+    /// `None` where a chunk was dropped. An ordinal is never used again.
+    pub(crate) slots: Vec<Option<Slot>>,
+    /// For each delta frame, by ordinal, the chunks that it is coded against.
+    pub(crate) bases: BTreeMap<u32, Vec<Address>>,
+}
+
+impl Table {
+    pub(crate) fn new(shelf: ShelfId) -> Self {
+        Self { shelf, packs: BTreeMap::new(), slots: Vec::new(), bases: BTreeMap::new() }
+    }
+
+    pub(crate) fn slot(&self, ordinal: u32) -> Option<&Slot> {
+        self.slots.get(ordinal as usize)?.as_ref()
+    }
+
+    pub(crate) fn slot_mut(&mut self, ordinal: u32) -> Option<&mut Slot> {
+        self.slots.get_mut(ordinal as usize)?.as_mut()
+    }
+
+    pub(crate) fn held(&self) -> impl Iterator<Item = (Address, &Slot)> {
+        (0..).zip(&self.slots).filter_map(|(ordinal, slot)| {
+            Some((Address { shelf: self.shelf, ordinal }, slot.as_ref()?))
+        })
+    }
+
+    /// Adds a chunk whose frame is the last so far in a new pack.
+    pub(crate) fn push(&mut self, slot: Slot) -> Address {
+        self.extend_pack(slot.place);
+        self.slots.push(Some(slot));
+        Address { shelf: self.shelf, ordinal: self.slots.len() as u32 - 1 }
+    }
+
+    /// Points a held chunk at a fresh frame, which is the last so far in a new pack.
+    pub(crate) fn relocate(&mut self, ordinal: u32, place: Place) {
+        self.extend_pack(place);
+        if let Some(slot) = self.slot_mut(ordinal) {
+            (slot.place, slot.damaged) = (place, false);
+        }
+    }
+
+    fn extend_pack(&mut self, place: Place) {
+        self.packs
+            .entry(place.pack)
+            .or_insert_with(|| Pack { tier: HOME_TIER.into(), bytes: 0 })
+            .bytes = place.range().end;
+    }
+
+    pub(crate) fn forget_unused_packs(&mut self) {
+        let used: BTreeSet<_> = self.held().map(|(_, slot)| slot.place.pack).collect();
+        self.packs.retain(|pack, _| used.contains(pack));
+    }
+
+    /// The journal's record of the shelf, once this table is stored at `pointer`.
+    pub(crate) fn record(&self, pointer: Pointer) -> Shelf {
+        let mut packs = Vec::<PackSpan>::new();
+        for (&id, Pack { tier, bytes }) in &self.packs {
+            match packs.last_mut() {
+                Some(span) if span.positions().end == id.position() && span.tier == *tier => {
+                    span.count += 1;
+                    span.bytes += bytes;
+                }
+                _ => {
+                    packs.push(PackSpan { tier: tier.clone(), first: id, count: 1, bytes: *bytes })
+                }
+            }
+        }
+        Shelf {
+            id: self.shelf,
+            table: pointer,
+            slots: self.slots.len() as u32,
+            held: self.held().count() as u32,
+            damaged: self.held().filter(|(_, slot)| slot.damaged).count() as u32,
+            packs,
+        }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut out = MAGIC.to_vec();
+        self.shelf.0.write(&mut out);
+        out.put_count(self.packs.len());
+        for (id, pack) in &self.packs {
+            id.write(&mut out);
+            out.put_bytes(pack.tier.as_bytes());
+            out.put_uint(pack.bytes);
+        }
+        let ids: Vec<_> = self.packs.keys().collect();
+        out.put_count(self.slots.len());
+        for (ordinal, slot) in (0..).zip(&self.slots) {
+            let Some(slot) = slot else {
+                out.push(DROPPED);
+                continue;
+            };
+            out.push(if slot.damaged { DAMAGED } else { HELD });
+            out.extend(slot.hash.0);
+            out.put_uint(slot.size);
+            out.put_count(ids.partition_point(|&&id| id < slot.place.pack));
+            out.put_uint(slot.place.offset);
+            out.put_uint(slot.place.length);
+            let bases = self.bases.get(&ordinal).map_or(&[][..], Vec::as_slice);
+            out.put_count(bases.len());
+            bases.iter().for_each(|base| base.write(&mut out));
+        }
+        out
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader(bytes.strip_prefix(MAGIC)?);
+        let mut table = Self::new(ShelfId(ObjectId::read(&mut reader)?));
+        let packs = reader.list(SLOTS_MAX, |reader| {
+            let id = ObjectId::read(reader)?;
+            let tier = String::from_utf8(reader.bytes()?.into()).ok()?;
+            Some((id, Pack { tier, bytes: reader.uint::<u32>()?.into() }))
+        })?;
+        let mut ordinals = 0..;
+        table.slots = reader.list(SLOTS_MAX, |reader| {
+            let ordinal = ordinals.next()?;
+            let damaged = match reader.byte()? {
+                DROPPED => return Some(None),
+                state @ (HELD | DAMAGED) => state == DAMAGED,
+                _ => return None,
+            };
+            let hash = Hash(reader.array()?);
+            let size = reader.uint().filter(|&size: &u32| size as usize <= CHUNK_BYTES_MAX)?;
+            let (id, pack) = packs.get(reader.uint::<usize>()?)?;
+            let place = Place { pack: *id, offset: reader.uint()?, length: reader.uint()? };
+            let bases = reader.list(BASES_MAX, Address::read)?;
+            if !bases.is_empty() {
+                table.bases.insert(ordinal, bases);
+            }
+            let sound = (1..=2 * CHUNK_BYTES_MAX).contains(&(place.length as usize))
+                && place.range().end <= pack.bytes;
+            sound.then_some(Some(Slot { hash, size, place, damaged }))
+        })?;
+        reader.end().filter(|()| packs.is_sorted_by(|a, b| a.0 < b.0))?;
+        table.packs = packs.into_iter().collect();
+        Some(table)
+    }
+}

@@ -1,0 +1,139 @@
+//! Checking tables and packs, and recording which chunks are damaged.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rangemap::RangeMap;
+
+use super::Verification;
+use crate::error::catch_damage;
+use crate::ids::{Address, OBJECTS};
+use crate::read::Want;
+use crate::table::Place;
+use crate::{ChunkSet, ObjectId, Ordinals, Pool, Progress, Result, Shelf, ShelfId};
+
+/// Each damaged chunk, with the cause.
+pub(super) type Damage = BTreeMap<Address, Arc<str>>;
+
+/// Chunks whose mark is wrong: the ordinal, the place that was read, and whether it was damaged.
+type Marks = Vec<(u32, Place, bool)>;
+
+impl Pool {
+    pub(super) fn verify_shelves(
+        &self,
+        needed: &ChunkSet,
+        deep: bool,
+        progress: &Progress,
+        found: &mut Verification,
+    ) -> Result<Damage> {
+        let state = self.state();
+        let shelves: Vec<_> = needed
+            .shelves()
+            .filter_map(|(id, ordinals)| Some((&**state.shelves.get(&id)?, ordinals)))
+            .collect();
+        let copies = |&(shelf, _): &(&Shelf, _)| {
+            let mut found = Verification::default();
+            self.verify_copies(&shelf.table, &mut found).map(|()| found)
+        };
+        self.transfers().map(&shelves, copies)?.into_iter().for_each(|more| found.absorb(more));
+
+        let mut to_read = shelves;
+        if !deep {
+            let listed = self.listed_pack_bytes(to_read.iter().map(|(shelf, _)| *shelf))?;
+            let is_short = |shelf: &Shelf| {
+                listed.get(&shelf.id) != Some(&shelf.packs.iter().map(|span| span.bytes).sum())
+            };
+            to_read.retain(|(shelf, _)| shelf.damaged > 0 || is_short(shelf));
+        }
+        progress
+            .start(to_read.iter().flat_map(|(shelf, _)| &shelf.packs).map(|span| span.bytes).sum());
+        let (damage, marks) = self.read_shelves(&to_read, progress, found)?;
+        if let Err(error) = self.record(&marks) {
+            found.problems.push(format!(
+                "what was found could not be recorded, so a later `put` may not heal it: {error}"
+            ));
+        }
+        Ok(damage)
+    }
+
+    /// For each shelf, the total size of those of its packs that a listing shows.
+    fn listed_pack_bytes<'a>(
+        &self,
+        shelves: impl Iterator<Item = &'a Shelf>,
+    ) -> Result<BTreeMap<ShelfId, u64>> {
+        let spans =
+            shelves.flat_map(|shelf| shelf.packs.iter().map(|span| (span.positions(), shelf.id)));
+        let owners: RangeMap<_, _> = spans.filter(|(positions, _)| !positions.is_empty()).collect();
+        let mut listed = BTreeMap::new();
+        self.store().list(OBJECTS, "", &mut |object| {
+            let pack = ObjectId::of_key(&object.key).filter(|id| id.pack_key() == object.key);
+            if let Some(&shelf) = pack.and_then(|id| owners.get(&id.position())) {
+                *listed.entry(shelf).or_default() += object.size;
+            }
+        })?;
+        Ok(listed)
+    }
+
+    fn read_shelves(
+        &self,
+        shelves: &[(&Shelf, &Ordinals)],
+        progress: &Progress,
+        found: &mut Verification,
+    ) -> Result<(Damage, BTreeMap<ShelfId, Marks>)> {
+        let requests =
+            shelves.iter().flat_map(|(shelf, needed)| match catch_damage(self.table(shelf.id)) {
+                Ok(Ok(table)) => {
+                    let chunks =
+                        table.held().filter(|(address, _)| needed.contains(&address.ordinal));
+                    let wants = chunks.map(|(address, &slot)| Want { address, slot, tag: () });
+                    self.plan_requests(wants.collect()).into_iter().map(Ok).collect()
+                }
+                // The files that need the table will say that it is lost.
+                Ok(Err(_)) => Vec::new(),
+                Err(error) => vec![Err(error)],
+            });
+        let read = |wants| {
+            let mut results = Vec::new();
+            self.fetch(wants, &mut |want, fetched| {
+                results.push((want, fetched.err()));
+                Ok(())
+            })?;
+            Ok(results)
+        };
+        let (mut damage, mut marks) = (Damage::new(), BTreeMap::<_, Marks>::new());
+        self.transfers().run(requests, read, |results| {
+            for (Want { address, slot, .. }, cause) in results {
+                if slot.damaged != cause.is_some() {
+                    marks.entry(address.shelf).or_default().push((
+                        address.ordinal,
+                        slot.place,
+                        cause.is_some(),
+                    ));
+                }
+                damage.extend(cause.map(|cause| (address, cause.into())));
+                found.bytes_read += u64::from(slot.place.length);
+                progress.advance(slot.place.length.into())?;
+            }
+            Ok(())
+        })?;
+        Ok((damage, marks))
+    }
+
+    fn record(&self, marks: &BTreeMap<ShelfId, Marks>) -> Result<()> {
+        if marks.is_empty() {
+            return Ok(());
+        }
+        let lease = self.open_lease("verify", None)?;
+        for (&shelf, marks) in marks {
+            lease.revise(shelf, |table| {
+                for &(ordinal, place, damaged) in marks {
+                    // A chunk that has moved since it was read has a new frame.
+                    if let Some(slot) = table.slot_mut(ordinal).filter(|slot| slot.place == place) {
+                        slot.damaged = damaged;
+                    }
+                }
+            })?;
+        }
+        lease.close()
+    }
+}

@@ -1,0 +1,252 @@
+//! Turning a stream of entries and coded chunks into packs, tables and a manifest.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tender_codec::{Element, Hash};
+use tender_storage::Bytes;
+
+use super::index::Index;
+use super::packer::{OpenPack, Rewrite, Uploads};
+use super::resume::UploadLog;
+use crate::chunk_set::Stretch;
+use crate::ids::Address;
+use crate::manifest::{FileBuilder, ManifestWriter};
+use crate::table::{Slot, Table};
+use crate::{
+    ChunkSet, Content, Entry, Error, Lease, Needs, PageRef, Pool, Result, Role, Shelf, ShelfId,
+};
+
+/// A write that has filled this many shelves names them, so that its commit stays small.
+const UNNAMED_SHELVES_MAX: usize = 64;
+
+/// A chunk on its way in.
+pub(super) struct Chunk {
+    pub(super) hash: Hash,
+    pub(super) size: u32,
+    pub(super) role: Role,
+    /// Left out when the index does not lack the chunk.
+    pub(super) frame: Option<Bytes>,
+}
+
+impl Chunk {
+    pub(super) fn code(
+        pool: &Pool,
+        index: &Index,
+        bytes: &[u8],
+        element: Element,
+        role: Role,
+    ) -> Result<Self> {
+        let hash = Hash::of(bytes);
+        let frame =
+            index.lacks(&hash).then(|| pool.with_codec(|codec| codec.encode(bytes, element)));
+        let frame =
+            frame.transpose().map_err(|error| Error::Refused(error.to_string()))?.map(Bytes::from);
+        Ok(Self { hash, size: bytes.len() as u32, role, frame })
+    }
+}
+
+/// A version whose objects are all durable, ready to be committed.
+pub(super) struct Built {
+    pub(super) root: PageRef,
+    pub(super) needs: Needs,
+    pub(super) files: u64,
+    pub(super) bytes: u64,
+    pub(super) shelves: Vec<Arc<Shelf>>,
+    named: usize,
+}
+
+impl Built {
+    /// The new shelves that no entry names yet.
+    pub(super) fn unnamed(&self) -> &[Arc<Shelf>] {
+        &self.shelves[self.named..]
+    }
+}
+
+pub(super) struct Builder<'a> {
+    shelver: Shelver<'a>,
+    manifest: ManifestWriter,
+    file: FileBuilder,
+    files: u64,
+    bytes: u64,
+}
+
+impl<'a> Builder<'a> {
+    pub(super) fn new(lease: &'a Lease, index: Arc<Index>, log: &'a mut UploadLog) -> Self {
+        let shelver = Shelver {
+            lease,
+            index,
+            log,
+            uploads: Uploads::new(lease),
+            open: [None, None],
+            shelves: Vec::new(),
+            named: 0,
+            repairs: BTreeMap::new(),
+            needs: ChunkSet::default(),
+        };
+        let manifest = ManifestWriter::new(lease.pool().options().limits.page_entries);
+        Self { shelver, manifest, file: FileBuilder::default(), files: 0, bytes: 0 }
+    }
+
+    pub(super) fn index(&self) -> Arc<Index> {
+        self.shelver.index.clone()
+    }
+
+    /// Adds the next chunk of the current file.
+    pub(super) fn chunk(&mut self, chunk: Chunk) -> Result<()> {
+        let address = self.shelver.shelve(Stock::Data, &chunk)?;
+        self.file.push(address, &chunk.hash, chunk.size, chunk.role);
+        Ok(())
+    }
+
+    /// The content made by the chunks since the last call.
+    pub(super) fn take_file(&mut self) -> Content {
+        Content::File(std::mem::take(&mut self.file).finish())
+    }
+
+    pub(super) fn entry(&mut self, entry: &Entry) -> Result<()> {
+        if let Some(file) = entry.file() {
+            self.shelver.needs.extend(file.extents.iter().map(|extent| extent.chunks));
+            self.files += 1;
+            self.bytes += file.size;
+        }
+        self.manifest.push(entry, &mut |page| self.shelver.page(page))
+    }
+
+    pub(super) fn finish(self) -> Result<Built> {
+        let Self { mut shelver, manifest, files, bytes, .. } = self;
+        let root = manifest.finish(&mut |page| shelver.page(page))?;
+        shelver.finish()?;
+        let Shelver { lease, shelves, named, needs, .. } = shelver;
+        let stretches: Vec<_> = needs.stretches().collect();
+        let needs = match serde_json::to_vec(&stretches) {
+            Ok(json) if stretches.len() > lease.pool().options().limits.inline_needs => {
+                Needs::Object(lease.write_meta(json)?)
+            }
+            _ => Needs::Inline(stretches),
+        };
+        Ok(Built { root, needs, files, bytes, shelves, named })
+    }
+}
+
+/// Pages have shelves of their own. Listing a version then reads no table of data, and pages can
+/// stay on the home tier when data moves.
+#[derive(Clone, Copy, PartialEq)]
+enum Stock {
+    Data,
+    Pages,
+}
+
+struct OpenShelf {
+    table: Table,
+    /// With the ordinal of its first chunk.
+    pack: Option<(OpenPack, usize)>,
+}
+
+/// Finds each chunk an address: one that it already has, or a new one.
+struct Shelver<'a> {
+    lease: &'a Lease,
+    index: Arc<Index>,
+    log: &'a mut UploadLog,
+    uploads: Uploads<'a>,
+    /// By [`Stock`].
+    open: [Option<OpenShelf>; 2],
+    shelves: Vec<Arc<Shelf>>,
+    named: usize,
+    repairs: BTreeMap<ShelfId, Rewrite>,
+    needs: ChunkSet,
+}
+
+impl Shelver<'_> {
+    fn page(&mut self, bytes: &[u8]) -> Result<PageRef> {
+        let chunk =
+            Chunk::code(self.lease.pool(), &self.index, bytes, Element::Bytes, Role::Other)?;
+        let address = self.shelve(Stock::Pages, &chunk)?;
+        self.needs.insert(Stretch::of(address));
+        Ok(PageRef { address, hash: chunk.hash })
+    }
+
+    fn shelve(&mut self, stock: Stock, chunk: &Chunk) -> Result<Address> {
+        self.lease.keep_alive();
+        let healed =
+            chunk.frame.as_ref().map(|frame| self.heal(&chunk.hash, frame)).transpose()?.flatten();
+        let address = match (self.index.get(&chunk.hash), healed, &chunk.frame) {
+            (Some(known), ..) => return Ok(known),
+            (None, Some(healed), _) => healed,
+            (None, None, Some(frame)) => self.append(stock, chunk, frame.clone())?,
+            (None, None, None) => {
+                return Err(Error::Refused("a new chunk came without its frame".into()));
+            }
+        };
+        self.index.insert(chunk.hash, address);
+        Ok(address)
+    }
+
+    /// Gives every damaged copy of a chunk a fresh frame, and returns the address of one.
+    fn heal(&mut self, hash: &Hash, frame: &Bytes) -> Result<Option<Address>> {
+        let damaged = self.index.take_damaged(hash);
+        for address in &damaged {
+            // One repair pack is open at a time, however many shelves are damaged.
+            let mut others = self.repairs.iter_mut().filter(|(shelf, _)| **shelf != address.shelf);
+            others.try_for_each(|(_, repair)| repair.flush(&mut self.uploads))?;
+            self.repairs.entry(address.shelf).or_default().push(
+                &mut self.uploads,
+                address.ordinal,
+                frame.clone(),
+            )?;
+        }
+        Ok(damaged.first().copied())
+    }
+
+    fn append(&mut self, stock: Stock, chunk: &Chunk, frame: Bytes) -> Result<Address> {
+        let lease = self.lease;
+        let new_shelf = || OpenShelf { table: Table::new(ShelfId(lease.next_id())), pack: None };
+        let OpenShelf { table, pack } = self.open[stock as usize].get_or_insert_with(new_shelf);
+        let (pack, _) = pack.get_or_insert_with(|| (OpenPack::new(lease), table.slots.len()));
+        let address = table.push(Slot {
+            hash: chunk.hash,
+            size: chunk.size,
+            place: pack.push(frame),
+            damaged: false,
+        });
+        if table.slots.len() >= lease.pool().options().limits.shelf_chunks {
+            self.close_shelf(stock)?;
+        } else if self.uploads.is_full(pack) {
+            self.close_pack(stock)?;
+        }
+        Ok(address)
+    }
+
+    fn close_pack(&mut self, stock: Stock) -> Result<()> {
+        let Some(OpenShelf { table, pack }) = &mut self.open[stock as usize] else { return Ok(()) };
+        let Some((pack, first)) = pack.take() else { return Ok(()) };
+        if stock == Stock::Data {
+            self.log.record(table.shelf, table.slots[first..].iter().flatten());
+        }
+        self.uploads.start(pack)
+    }
+
+    fn close_shelf(&mut self, stock: Stock) -> Result<()> {
+        self.close_pack(stock)?;
+        let Some(shelf) = self.open[stock as usize].take() else { return Ok(()) };
+        self.shelves.push(self.lease.write_table(shelf.table)?);
+        if self.shelves.len() - self.named >= UNNAMED_SHELVES_MAX {
+            self.uploads.finish()?;
+            self.lease.add_shelves(&self.shelves[self.named..])?;
+            self.named = self.shelves.len();
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.repairs.values_mut().try_for_each(|repair| repair.flush(&mut self.uploads))?;
+        self.close_shelf(Stock::Data)?;
+        self.close_shelf(Stock::Pages)?;
+        self.uploads.finish()?;
+        self.repairs.iter().try_for_each(|(&shelf, repair)| {
+            self.lease.revise(shelf, |table| {
+                repair.places.iter().for_each(|&(ordinal, place)| table.relocate(ordinal, place))
+            })
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Storing a version: chunks to packs, packs to shelves, and one entry that commits them all.
+
+mod builder;
+mod copy;
+mod index;
+pub(crate) mod packer;
+mod put;
+mod resume;
+mod sketch;
+mod source;
+mod stamps;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use builder::{Builder, Built};
+use index::Index;
+use resume::UploadLog;
+pub use source::{Item, ItemKind, Source, SourceFile};
+
+use crate::{
+    Capture, Checkpoint, Error, Kind, Lease, Name, Op, Pool, Precondition, Report, Result, ShelfId,
+    State, Version,
+};
+
+/// Each rebuild follows a tidy that dropped a shared chunk at just the wrong moment.
+const REBUILDS_MAX: u32 = 4;
+
+/// Everything about a version that its files do not say.
+#[derive(Debug, Clone)]
+pub struct Draft {
+    pub name: Name,
+    pub kind: Kind,
+    pub step: Option<u64>,
+    /// A version that this one is likely to share chunks with.
+    pub base: Option<Arc<Version>>,
+    /// Read every file, even those that look unchanged since the last `put`.
+    pub reread: bool,
+    pub capture: Option<Capture>,
+    pub checkpoint: Option<Checkpoint>,
+    /// Recorded in the same entry, so that what an attempt measured outlives its machine.
+    pub report: Option<Report>,
+}
+
+impl Draft {
+    pub fn new(name: Name, kind: Kind) -> Self {
+        Self {
+            name,
+            kind,
+            step: None,
+            base: None,
+            reread: false,
+            capture: None,
+            checkpoint: None,
+            report: None,
+        }
+    }
+}
+
+/// What is to be stored: a [`Source`], or a version in another pool.
+trait Filling {
+    /// Fingerprints of the content, in ascending order.
+    fn fingerprints(&self) -> &[u32];
+
+    /// Gives the builder every entry. It may be called again.
+    fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()>;
+
+    /// Whether new chunks are read back from the store before the commit.
+    fn reads_back(&self) -> bool {
+        false
+    }
+}
+
+impl Pool {
+    /// Stores under a lease of its own. After a failure the lease stays open, so that what arrived can be used.
+    fn store_alone(
+        &self,
+        verb: &str,
+        draft: &Draft,
+        filling: &mut dyn Filling,
+    ) -> Result<Arc<Version>> {
+        let mut store = || {
+            self.open_lease(&format!("{verb} {}", draft.name), None)?.store(draft, filling, true)
+        };
+        match store() {
+            // A tidy took this writer for dead.
+            Err(Error::Conflict(Precondition::LeaseOpen)) => store(),
+            stored => stored,
+        }
+    }
+}
+
+impl Lease {
+    fn store(
+        &self,
+        draft: &Draft,
+        filling: &mut dyn Filling,
+        then_close: bool,
+    ) -> Result<Arc<Version>> {
+        let pool = self.pool();
+        let mut log = UploadLog::open(pool, &draft.name);
+        let mut own = log.recover(self)?;
+        for rebuilds in 0.. {
+            let index =
+                Index::load(pool, &own, &related(&pool.state(), draft, filling.fingerprints()))?;
+            let mut builder = Builder::new(self, Arc::new(index), &mut log);
+            filling.fill(&mut builder)?;
+            let built = builder.finish()?;
+            if filling.reads_back() {
+                let recovered: Vec<_> =
+                    own.iter().filter_map(|id| pool.state().shelves.get(id).cloned()).collect();
+                recovered
+                    .iter()
+                    .chain(&built.shelves)
+                    .try_for_each(|shelf| pool.read_back(&*pool.table_of(shelf)?, |_| true))?;
+            }
+            own.extend(built.shelves.iter().map(|shelf| shelf.id));
+            let mut finished = log.abandoned_leases(&pool.state());
+            finished.remove(&self.id());
+            finished.extend(then_close.then_some(self.id()));
+            match self.commit(draft, &built, &own, sketch::of(filling.fingerprints()), &finished) {
+                Err(Error::Conflict(Precondition::NeedsHeld)) if rebuilds < REBUILDS_MAX => {
+                    self.add_shelves(built.unnamed())?
+                }
+                committed => return committed.inspect(|_| log.discard()),
+            }
+        }
+        Err(Error::Conflict(Precondition::NeedsHeld))
+    }
+
+    fn commit(
+        &self,
+        draft: &Draft,
+        built: &Built,
+        own: &BTreeSet<ShelfId>,
+        sketch: Vec<u32>,
+        finished: &BTreeSet<crate::LeaseId>,
+    ) -> Result<Arc<Version>> {
+        let mut version = Version {
+            name: draft.name.clone(),
+            number: 0,
+            kind: draft.kind,
+            step: draft.step,
+            time: self.pool().options().environment.now(),
+            lease: self.id(),
+            files: built.files,
+            bytes: built.bytes,
+            added_bytes: 0,
+            root: built.root,
+            needs: built.needs.clone(),
+            sketch,
+            capture: draft.capture.clone(),
+            checkpoint: draft.checkpoint.clone(),
+        };
+        self.pool().transact(|state| {
+            let shelves = own.iter().filter_map(|id| state.shelves.get(id)).chain(built.unnamed());
+            version.added_bytes = shelves.map(|shelf| shelf.stored_bytes()).sum();
+            version.number = state
+                .names
+                .get(&draft.name)
+                .map_or(0, |history| history.last_number)
+                .saturating_add(1);
+            let mut ops: Vec<_> = built.unnamed().iter().cloned().map(Op::AddShelf).collect();
+            ops.push(Op::Commit(Arc::new(version.clone())));
+            ops.extend(draft.report.clone().map(Op::Report));
+            ops.extend(finished.iter().map(|&lease| Op::CloseLease { lease }));
+            Ok(ops)
+        })?;
+        Ok(Arc::new(version))
+    }
+
+    fn add_shelves(&self, shelves: &[Arc<crate::Shelf>]) -> Result<()> {
+        self.pool().transact(|_| Ok(shelves.iter().cloned().map(Op::AddShelf).collect())).map(drop)
+    }
+}
+
+/// The versions worth comparing with, likeliest first.
+fn related(state: &State, draft: &Draft, fingerprints: &[u32]) -> Vec<Arc<Version>> {
+    let mut versions: Vec<_> =
+        previous(state, &draft.name).into_iter().chain(draft.base.clone()).collect();
+    for version in sketch::best_matches(state, fingerprints) {
+        if !versions.contains(&version) {
+            versions.push(version);
+        }
+    }
+    versions
+}
+
+/// The last version stored under a name, even if it is in the trash.
+fn previous(state: &State, name: &Name) -> Option<Arc<Version>> {
+    Some(state.names.get(name)?.versions.values().last()?.version.clone())
+}

@@ -1,0 +1,127 @@
+//! Gathering frames into packs, and uploading the packs in the background.
+
+use std::collections::VecDeque;
+use std::thread::JoinHandle;
+
+use tender_storage::Bytes;
+
+use crate::table::Place;
+use crate::{Error, Lease, ObjectId, Result};
+
+const MAGIC: &[u8] = b"TNDRPACK";
+
+/// Smaller frames are copied together, since each part of a request's body costs a system call.
+const PART_BYTES: usize = 256 << 10;
+
+/// A pack that is still taking frames.
+pub(crate) struct OpenPack {
+    pub(crate) id: ObjectId,
+    pub(crate) bytes: usize,
+    parts: Vec<Bytes>,
+    small: Vec<u8>,
+}
+
+impl OpenPack {
+    pub(crate) fn new(lease: &Lease) -> Self {
+        Self { id: lease.next_id(), bytes: MAGIC.len(), parts: Vec::new(), small: MAGIC.into() }
+    }
+
+    pub(crate) fn push(&mut self, frame: Bytes) -> Place {
+        let place = Place { pack: self.id, offset: self.bytes as u32, length: frame.len() as u32 };
+        self.bytes += frame.len();
+        if self.small.len() + frame.len() > PART_BYTES {
+            self.close_part();
+        }
+        if frame.len() >= PART_BYTES {
+            self.parts.push(frame)
+        } else {
+            self.small.extend_from_slice(&frame)
+        }
+        place
+    }
+
+    fn close_part(&mut self) {
+        if !self.small.is_empty() {
+            self.parts.push(Bytes::copy_from_slice(&self.small));
+            self.small.clear();
+        }
+    }
+}
+
+/// Uploads in flight. Their number is bounded, and with it the memory that they hold.
+pub(crate) struct Uploads<'a> {
+    lease: &'a Lease,
+    running: VecDeque<JoinHandle<tender_storage::Result<()>>>,
+}
+
+impl<'a> Uploads<'a> {
+    pub(crate) fn new(lease: &'a Lease) -> Self {
+        Self { lease, running: VecDeque::new() }
+    }
+
+    pub(crate) fn is_full(&self, pack: &OpenPack) -> bool {
+        pack.bytes >= self.lease.pool().options().limits.pack_bytes
+    }
+
+    pub(crate) fn start(&mut self, mut pack: OpenPack) -> Result<()> {
+        pack.close_part();
+        let pool = self.lease.pool();
+        let store = pool.store().clone();
+        let upload = move || store.put(&pack.id.pack_key(), pack.parts);
+        match pool.options().limits.transfer_threads / 2 {
+            0 => Ok(upload()?),
+            most => self
+                .wait_until(most - 1)
+                .map(|()| self.running.push_back(std::thread::spawn(upload))),
+        }
+    }
+
+    /// Returns when every pack started so far is durable.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        self.wait_until(0)
+    }
+
+    fn wait_until(&mut self, running: usize) -> Result<()> {
+        while let Some(oldest) = self.running.front()
+            && (self.running.len() > running || oldest.is_finished())
+        {
+            self.running
+                .pop_front()
+                .map_or(Ok(Ok(())), JoinHandle::join)
+                .map_err(|_| Error::Cancelled)??;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Uploads<'_> {
+    /// So that a caller who tries again does not pile new uploads on the old.
+    fn drop(&mut self) {
+        self.running.drain(..).for_each(|upload| drop(upload.join()));
+    }
+}
+
+/// Writes fresh frames for chunks that a shelf already has, to compact or heal it.
+#[derive(Default)]
+pub(crate) struct Rewrite {
+    pack: Option<OpenPack>,
+    /// Each chunk's ordinal and new place.
+    pub(crate) places: Vec<(u32, Place)>,
+}
+
+impl Rewrite {
+    pub(crate) fn push(
+        &mut self,
+        uploads: &mut Uploads<'_>,
+        ordinal: u32,
+        frame: Bytes,
+    ) -> Result<()> {
+        let pack = self.pack.get_or_insert_with(|| OpenPack::new(uploads.lease));
+        self.places.push((ordinal, pack.push(frame)));
+        if uploads.is_full(pack) { self.flush(uploads) } else { Ok(()) }
+    }
+
+    pub(crate) fn flush(&mut self, uploads: &mut Uploads<'_>) -> Result<()> {
+        self.pack.take().map_or(Ok(()), |pack| uploads.start(pack))
+    }
+}

@@ -1,0 +1,275 @@
+//! `put`: reading, cutting, hashing and coding a source on all cores, while packs upload.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tender_codec::{Cut, Cutter, Hash, Outline};
+
+use super::builder::{Builder, Chunk};
+use super::index::Index;
+use super::sketch::{self, Glance};
+use super::stamps::{Stamps, Unchanged};
+use super::{Draft, Filling, Item, ItemKind, Source, SourceFile};
+use crate::pipeline::batches;
+use crate::{Content, Entry, Error, Lease, PathContext, Pool, Progress, Result, Role, Version};
+
+impl Pool {
+    /// Stores a source as the next version of a name.
+    pub fn put(
+        &self,
+        source: &dyn Source,
+        draft: &Draft,
+        progress: &Progress,
+    ) -> Result<Arc<Version>> {
+        let mut put = Put::new(self, source, draft, progress)?;
+        self.store_alone("put", draft, &mut put).inspect(|_| put.stamps.save())
+    }
+}
+
+impl Lease {
+    /// Like [`Pool::put`], under this lease, which stays open.
+    pub fn put(
+        &self,
+        source: &dyn Source,
+        draft: &Draft,
+        progress: &Progress,
+    ) -> Result<Arc<Version>> {
+        let mut put = Put::new(self.pool(), source, draft, progress)?;
+        self.store(draft, &mut put, false).inspect(|_| put.stamps.save())
+    }
+}
+
+struct Put<'a> {
+    pool: &'a Pool,
+    source: &'a dyn Source,
+    draft: &'a Draft,
+    progress: &'a Progress,
+    glance: Glance,
+    stamps: Stamps,
+}
+
+/// Work for a thread.
+enum Task {
+    /// A file of about one chunk or less, to be opened there.
+    Small(Item),
+    Cut(Arc<Opened>, Cut),
+    Pass(Step),
+}
+
+/// What the builder is told, in order.
+enum Step {
+    Chunk(Chunk),
+    /// Ends the file that the chunks before it made. A file that is still open is checked for change.
+    File(Item, Option<Arc<Opened>>),
+    /// An entry whose content is already known.
+    Known(Item, Content),
+}
+
+struct Opened {
+    file: Box<dyn SourceFile>,
+    name: String,
+    role: Role,
+}
+
+impl Opened {
+    fn check_unchanged(&self) -> Result<()> {
+        if self.file.is_unchanged() { Ok(()) } else { Err(Error::Changed(self.name.clone())) }
+    }
+
+    /// A file that has shrunk fails to read, and the change is the cause to report.
+    fn explain<T>(&self, read: std::io::Result<T>) -> Result<T> {
+        read.at(&self.name).or_else(|error| self.check_unchanged().and(Err(error)))
+    }
+}
+
+impl<'a> Put<'a> {
+    fn new(
+        pool: &'a Pool,
+        source: &'a dyn Source,
+        draft: &'a Draft,
+        progress: &'a Progress,
+    ) -> Result<Self> {
+        Ok(Self {
+            pool,
+            source,
+            draft,
+            progress,
+            glance: sketch::glance(pool, source)?,
+            stamps: Stamps::new(pool, &draft.name),
+        })
+    }
+}
+
+impl Filling for Put<'_> {
+    fn fingerprints(&self) -> &[u32] {
+        &self.glance.fingerprints
+    }
+
+    fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
+        self.progress.start(self.glance.bytes);
+        let coder = Coder {
+            pool: self.pool,
+            source: self.source,
+            index: builder.index(),
+            buffers: Mutex::default(),
+        };
+        let unchanged = Unchanged::new(self.pool, &self.draft.name, &self.stamps)
+            .filter(|_| !self.draft.reread);
+        let mut planner =
+            Planner { coder: &coder, items: self.source.items(), unchanged, cutting: None };
+        let weight = |task: &Task| match task {
+            Task::Small(item) => item.size() as usize,
+            Task::Cut(_, cut) => cut.length,
+            Task::Pass(_) => 0,
+        };
+        let tasks = std::iter::from_fn(|| planner.next().transpose());
+        let jobs = batches(tasks, 2 * self.pool.options().limits.cut.chunk_bytes, weight);
+        let mut take = |step| {
+            let (item, content) = match step {
+                Step::Chunk(chunk) => {
+                    return self
+                        .progress
+                        .advance(chunk.size.into())
+                        .and_then(|()| builder.chunk(chunk));
+                }
+                Step::File(item, opened) => {
+                    opened.map_or(Ok(()), |opened| opened.check_unchanged())?;
+                    (item, builder.take_file())
+                }
+                Step::Known(item, content) => {
+                    self.progress.advance(item.size()).map(|()| (item, content))?
+                }
+            };
+            let stamp = stamp_of(&item);
+            let entry =
+                Entry { path: item.path, mode: item.mode, modified: item.modified, content };
+            self.stamps.record(stamp, &entry);
+            builder.entry(&entry)
+        };
+        self.pool.computations().run(
+            jobs,
+            |tasks| coder.work(tasks),
+            |steps| steps.into_iter().try_for_each(&mut take),
+        )
+    }
+}
+
+fn stamp_of(item: &Item) -> Option<Hash> {
+    match item.kind {
+        ItemKind::File { stamp, .. } => stamp,
+        _ => None,
+    }
+}
+
+/// Walks the source and says what is to be done, reading only headers and chunk boundaries.
+struct Planner<'a> {
+    coder: &'a Coder<'a>,
+    items: Box<dyn Iterator<Item = Result<Item>> + 'a>,
+    unchanged: Option<Unchanged<'a>>,
+    cutting: Option<(Item, Arc<Opened>, Cutter)>,
+}
+
+impl Planner<'_> {
+    fn next(&mut self) -> Result<Option<Task>> {
+        if let Some((_, opened, cutter)) = &mut self.cutting {
+            return Ok(match opened.explain(cutter.next(&*opened.file))? {
+                Some(cut) => Some(Task::Cut(opened.clone(), cut)),
+                None => self
+                    .cutting
+                    .take()
+                    .map(|(item, opened, _)| Task::Pass(Step::File(item, Some(opened)))),
+            });
+        }
+        let Some(item) = self.items.next().transpose()? else { return Ok(None) };
+        let known = match &item.kind {
+            ItemKind::Folder => Some(Content::Folder),
+            ItemKind::Link(target) => Some(Content::Link(target.clone())),
+            ItemKind::File { .. } => self
+                .unchanged
+                .as_mut()
+                .map(|unchanged| unchanged.content_of(&item))
+                .transpose()?
+                .flatten(),
+        };
+        match known {
+            Some(content) => Ok(Some(Task::Pass(Step::Known(item, content)))),
+            None if item.size() <= self.coder.pool.options().limits.cut.chunk_bytes as u64 => {
+                Ok(Some(Task::Small(item)))
+            }
+            None => {
+                let opened = Arc::new(self.coder.open(&item)?);
+                let cutter = opened.explain(self.coder.cutter(&*opened.file))?;
+                self.cutting = Some((item, opened, cutter));
+                self.next()
+            }
+        }
+    }
+}
+
+/// What the threads share.
+struct Coder<'a> {
+    pool: &'a Pool,
+    source: &'a dyn Source,
+    index: Arc<Index>,
+    buffers: Mutex<Vec<Vec<u8>>>,
+}
+
+impl Coder<'_> {
+    fn open(&self, item: &Item) -> Result<Opened> {
+        let role = if let ItemKind::File { role, .. } = item.kind { role } else { Role::Other };
+        Ok(Opened { file: self.source.open(item)?, name: self.source.describe(&item.path), role })
+    }
+
+    fn cutter(&self, file: &dyn tender_codec::ReadAt) -> std::io::Result<Cutter> {
+        Ok(Cutter::new(Outline::of(file)?.tensors, self.pool.options().limits.cut))
+    }
+
+    fn work(&self, tasks: Vec<Task>) -> Result<Vec<Step>> {
+        let mut buffer = self.buffers.lock().pop().unwrap_or_default();
+        let mut steps = Vec::with_capacity(tasks.len());
+        for task in tasks {
+            match task {
+                Task::Pass(step) => steps.push(step),
+                Task::Cut(opened, cut) => {
+                    let bytes = read(&opened, cut.offset, cut.length, &mut buffer)?;
+                    steps.push(Step::Chunk(Chunk::code(
+                        self.pool,
+                        &self.index,
+                        bytes,
+                        cut.element,
+                        opened.role,
+                    )?));
+                }
+                Task::Small(item) => {
+                    let opened = self.open(&item)?;
+                    let file = read(&opened, 0, item.size() as usize, &mut buffer)?;
+                    opened.check_unchanged()?;
+                    let mut cutter = opened.explain(self.cutter(&file))?;
+                    while let Some(cut) = opened.explain(cutter.next(&file))? {
+                        let bytes = &file[cut.offset as usize..][..cut.length];
+                        steps.push(Step::Chunk(Chunk::code(
+                            self.pool,
+                            &self.index,
+                            bytes,
+                            cut.element,
+                            opened.role,
+                        )?));
+                    }
+                    steps.push(Step::File(item, None));
+                }
+            }
+        }
+        self.buffers.lock().push(buffer);
+        Ok(steps)
+    }
+}
+
+fn read<'a>(
+    opened: &Opened,
+    offset: u64,
+    length: usize,
+    buffer: &'a mut Vec<u8>,
+) -> Result<&'a [u8]> {
+    buffer.resize(buffer.len().max(length), 0);
+    opened.explain(opened.file.read_at(offset, &mut buffer[..length])).map(|()| &buffer[..length])
+}

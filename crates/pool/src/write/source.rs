@@ -1,0 +1,50 @@
+//! What `put` reads from.
+
+use tender_codec::{Hash, ReadAt};
+
+use crate::{Mtime, Result, Role};
+
+/// A tree of files.
+pub trait Source: Sync {
+    /// The root folder, whose path is empty, then everything in it: depth first, and by name within a folder.
+    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_>;
+
+    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>>;
+
+    /// How messages name a path in this source.
+    fn describe(&self, path: &[u8]) -> String;
+}
+
+pub trait SourceFile: ReadAt {
+    /// Whether the file is still as it was listed. Asked after its last byte is read.
+    fn is_unchanged(&self) -> bool;
+}
+
+#[derive(Debug, Clone)]
+pub struct Item {
+    pub path: Vec<u8>,
+    pub mode: u32,
+    pub modified: Mtime,
+    pub kind: ItemKind,
+}
+
+#[derive(Debug, Clone)]
+pub enum ItemKind {
+    Folder,
+    Link(Vec<u8>),
+    File {
+        size: u64,
+        role: Role,
+        /// Something that will differ if the file is written again. `None` if that cannot be promised.
+        stamp: Option<Hash>,
+    },
+}
+
+impl Item {
+    pub(super) fn size(&self) -> u64 {
+        match self.kind {
+            ItemKind::File { size, .. } => size,
+            _ => 0,
+        }
+    }
+}

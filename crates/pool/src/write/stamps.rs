@@ -1,0 +1,84 @@
+//! Knowing that a file is unchanged since the last `put`, without reading it.
+//!
+//! This machine's cache keeps one hash for each file that it stored, over the file's stamp and the
+//! digest that its bytes had. If today's stamp and the previous version's digest give a known hash,
+//! that version's chunks are the file's.
+
+use std::fs;
+use std::iter::Peekable;
+use std::path::PathBuf;
+
+use tender_codec::Hash;
+
+use super::{Item, ItemKind};
+use crate::error::catch_damage;
+use crate::manifest::path_order;
+use crate::{Content, Entry, FileContent, Name, Pool, Result};
+
+type Seal = [u8; 16];
+
+fn seal(stamp: &Hash, file: &FileContent) -> Seal {
+    Hash::of_parts(&[&stamp.0, &file.digest]).prefix()
+}
+
+/// The seals of the files being stored now.
+pub(super) struct Stamps {
+    path: Option<PathBuf>,
+    seals: Vec<Seal>,
+}
+
+impl Stamps {
+    pub(super) fn new(pool: &Pool, name: &Name) -> Self {
+        Self { path: pool.cache_file("stamps", name.as_str().as_bytes()), seals: Vec::new() }
+    }
+
+    pub(super) fn record(&mut self, stamp: Option<Hash>, entry: &Entry) {
+        self.seals.extend(stamp.zip(entry.file()).map(|(stamp, file)| seal(&stamp, file)));
+    }
+
+    /// A file that is torn or mixed with another's only fails to match.
+    pub(super) fn save(mut self) {
+        self.seals.sort_unstable();
+        let _ = self.path.map(|path| fs::write(path, self.seals.as_flattened()));
+    }
+}
+
+/// Walks the previous version beside the source.
+pub(super) struct Unchanged<'a> {
+    pool: &'a Pool,
+    seals: Vec<u8>,
+    previous: Peekable<Box<dyn Iterator<Item = Entry> + 'a>>,
+}
+
+impl<'a> Unchanged<'a> {
+    pub(super) fn new(pool: &'a Pool, name: &Name, stamps: &Stamps) -> Option<Self> {
+        let seals = fs::read(stamps.path.as_ref()?).ok().filter(|seals| !seals.is_empty())?;
+        let entries = pool.entries(&*super::previous(&pool.state(), name)?);
+        let previous: Box<dyn Iterator<Item = Entry>> = Box::new(entries.filter_map(Result::ok));
+        Some(Self { pool, seals, previous: previous.peekable() })
+    }
+
+    /// Items must come in path order.
+    pub(super) fn content_of(&mut self, item: &Item) -> Result<Option<Content>> {
+        let ItemKind::File { stamp: Some(stamp), .. } = &item.kind else { return Ok(None) };
+        while self.previous.next_if(|entry| path_order(&entry.path, &item.path).is_lt()).is_some() {
+        }
+        let Some(Entry { content: Content::File(file), .. }) =
+            self.previous.next_if(|entry| entry.path == item.path)
+        else {
+            return Ok(None);
+        };
+        if self.seals.as_chunks().0.binary_search(&seal(stamp, &file)).is_err() {
+            return Ok(None);
+        }
+        for address in file.extents.iter().flat_map(|extent| extent.chunks.addresses()) {
+            let Ok(table) = catch_damage(self.pool.table(address.shelf))? else { return Ok(None) };
+            if table.slot(address.ordinal).is_none_or(|slot| slot.damaged)
+                || table.bases.contains_key(&address.ordinal)
+            {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Content::File(file)))
+    }
+}

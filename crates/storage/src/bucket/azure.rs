@@ -1,0 +1,71 @@
+//! Azure Blob Storage. Credentials are tried in this order: a connection string, a key or a SAS
+//! token; a service principal or workload identity; the `az` command's login; the machine's identity.
+
+use std::sync::Arc;
+
+use object_store::azure::{AzureConfigKey as Key, MicrosoftAzureBuilder};
+
+use super::transport::{self, Transport};
+use super::{Client, unusable, variable};
+use crate::location::Endpoint;
+use crate::{BucketUrl, ErrorKind, Result};
+
+/// Each setting, with its name in a connection string and the variable that the `az` command reads.
+const SETTINGS: [(Key, &str, &str); 4] = [
+    (Key::AccountName, "AccountName", "AZURE_STORAGE_ACCOUNT"),
+    (Key::AccessKey, "AccountKey", "AZURE_STORAGE_KEY"),
+    (Key::SasKey, "SharedAccessSignature", "AZURE_STORAGE_SAS_TOKEN"),
+    (Key::Endpoint, "BlobEndpoint", "AZURE_STORAGE_SERVICE_ENDPOINT"),
+];
+
+pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
+    let mut builder = MicrosoftAzureBuilder::from_env();
+    let connection = variable("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
+    for (key, field, name) in SETTINGS {
+        let mut fields = connection.split(';').filter_map(|pair| pair.trim().split_once('='));
+        let given = fields
+            .find(|(name, _)| name.eq_ignore_ascii_case(field))
+            .map(|(_, value)| value.to_owned());
+        if let Some(value) = given.or_else(|| variable(name)) {
+            builder = builder.with_config(key, value);
+        }
+    }
+    if builder.get_config_value(&Key::AccountName).is_none() {
+        let cause = "no storage account is named; set AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING";
+        return Err(unusable(url, ErrorKind::NoCredentials, cause));
+    }
+    let endpoint = url.endpoint.clone().or(builder.get_config_value(&Key::Endpoint));
+    let endpoint = endpoint.as_deref().map(Endpoint::parse).transpose()?;
+    let explicit =
+        [Key::AccessKey, Key::SasKey, Key::Token, Key::ClientSecret, Key::FederatedTokenFile];
+    if explicit.iter().all(|key| builder.get_config_value(key).is_none()) {
+        if endpoint.as_ref().is_some_and(Endpoint::is_loopback) {
+            let cause = "no credentials were found; set AZURE_STORAGE_KEY or AZURE_STORAGE_CONNECTION_STRING";
+            return Err(unusable(url, ErrorKind::NoCredentials, cause));
+        }
+        if has_command_login() {
+            builder = builder.with_use_azure_cli(true);
+        }
+    }
+    if let Some(endpoint) = &endpoint {
+        builder = builder.with_endpoint(endpoint.as_str().into());
+    }
+    let store = builder
+        .with_container_name(&url.bucket)
+        .with_client_options(transport::options(endpoint.as_ref()))
+        .with_retry(transport::retry())
+        .with_http_connector(transport.clone())
+        .build()
+        .map_err(|error| unusable(url, ErrorKind::Invalid, error))?;
+    Ok(Client { store: Arc::new(store), uploads: None })
+}
+
+/// `az login` lists the user's subscriptions in this file, and `az logout` empties the list.
+fn has_command_login() -> bool {
+    let folder = variable("AZURE_CONFIG_DIR")
+        .map(Into::into)
+        .or(std::env::home_dir().map(|home| home.join(".azure")));
+    let profile =
+        folder.and_then(|folder| std::fs::read_to_string(folder.join("azureProfile.json")).ok());
+    profile.is_some_and(|profile| profile.contains("tenantId"))
+}

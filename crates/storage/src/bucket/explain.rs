@@ -1,0 +1,71 @@
+//! Turning a provider's error into one line that a user can act on.
+
+use std::error::Error as _;
+
+use object_store::client::HttpError;
+
+use crate::{Error, ErrorKind, Location};
+
+const NO_BUCKET: [&str; 2] = ["NoSuchBucket", "ContainerNotFound"];
+const WRONG_CREDENTIALS: [&str; 8] = [
+    "InvalidAccessKeyId",
+    "SignatureDoesNotMatch",
+    "ExpiredToken",
+    "InvalidToken",
+    "InvalidTokenId",
+    "AuthenticationFailed",
+    "AuthorizationFailure",
+    "AuthenticationRequired",
+];
+const FULL: [&str; 3] = ["XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"];
+
+pub(super) fn explain(location: &Location, key: &str, error: &object_store::Error) -> Error {
+    let causes = || std::iter::successors(error.source(), |&cause| cause.source());
+    if let Some(own) = causes().find_map(|cause| cause.downcast_ref::<Error>()) {
+        return own.clone();
+    }
+    let text = error.to_string();
+    let code = element(&text, "Code").unwrap_or_default();
+    let innermost = causes().last().map_or_else(|| text.clone(), ToString::to_string);
+    let said = element(&text, "Message")
+        .map_or(innermost, |message| format!("{} ({code})", message.trim_end_matches('.')));
+    let whole = |kind, cause: &str| Error::new(kind, location, cause);
+    let one = |kind, cause: &str| Error::new(kind, location.describe(key), cause);
+    match error {
+        _ if NO_BUCKET.contains(&code) => whole(ErrorKind::NoBucket, "the bucket does not exist"),
+        _ if WRONG_CREDENTIALS.contains(&code) => whole(
+            ErrorKind::WrongCredentials,
+            &format!("the store refused the credentials ({code})"),
+        ),
+        _ if FULL.contains(&code) => whole(ErrorKind::Full, &format!("the store is full ({code})")),
+        object_store::Error::NotFound { .. } => one(ErrorKind::NotFound, "no such object"),
+        object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. } => {
+            one(ErrorKind::Exists, "already exists")
+        }
+        _ if causes().any(|cause| cause.is::<HttpError>()) => {
+            whole(ErrorKind::Unreachable, &format!("no answer: {said}"))
+        }
+        _ => match status(&text) {
+            Some(401) => whole(ErrorKind::WrongCredentials, "the store refused the credentials"),
+            Some(403) => one(ErrorKind::Denied, &said),
+            Some(408 | 429 | 500 | 502..=504) => {
+                whole(ErrorKind::Unreachable, &format!("still failing after retries: {said}"))
+            }
+            _ => one(ErrorKind::Other, &said),
+        },
+    }
+}
+
+pub(super) fn is_past_the_end(error: &object_store::Error) -> bool {
+    status(&error.to_string()) == Some(416)
+}
+
+/// `object_store` keeps the status in a private type, and shows it only as text.
+fn status(text: &str) -> Option<u16> {
+    text.split_once("status code: ")?.1.get(..3)?.parse().ok()
+}
+
+/// The first line of an element in the XML body that the text quotes.
+fn element<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.split_once(&format!("<{name}>"))?.1.split(['<', '\n']).next()
+}

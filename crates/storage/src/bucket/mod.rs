@@ -1,0 +1,214 @@
+//! A store in a bucket, through `object_store`.
+
+mod aws;
+mod azure;
+mod explain;
+mod google;
+mod multipart;
+mod transport;
+
+use std::io::Read;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use jiff::Timestamp;
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, WriteMultipart};
+use tokio::runtime::Runtime;
+
+use crate::{
+    BucketUrl, Error, ErrorKind, Location, Object, Provider, Requests, Result, Store, Unfinished,
+};
+use transport::Transport;
+
+/// Multipart uploads go in parts of at least this size, and S3 allows 10,000 of them.
+const PART_BYTES_MIN: u64 = 16 << 20;
+const PARTS_MAX: u64 = 10_000;
+const PART_BYTES_IN_FLIGHT: u64 = 128 << 20;
+
+pub(crate) struct Bucket {
+    location: Location,
+    prefix: String,
+    client: Client,
+    transport: Transport,
+    runtime: Runtime,
+}
+
+/// What a provider's module makes.
+struct Client {
+    store: Arc<dyn ObjectStore>,
+    /// Only S3 and its compatibles list unfinished uploads. Azure discards them after a week.
+    uploads: Option<multipart::Uploads>,
+}
+
+impl Bucket {
+    pub(crate) fn open(url: &BucketUrl) -> Result<Self> {
+        let location = Location::Bucket(url.clone());
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(std::thread::available_parallelism().map_or(1, usize::from).min(8))
+            .enable_all()
+            .build()
+            .map_err(|error| Error::from_io(&location, &error))?;
+        let transport = Transport::new(url.provider);
+        let client = match url.provider {
+            Provider::S3 | Provider::Tencent => runtime.block_on(aws::client(url, &transport)),
+            Provider::Google => google::client(url, &transport),
+            Provider::Azure => azure::client(url, &transport),
+        }?;
+        Ok(Self { location, prefix: url.prefix.clone(), client, transport, runtime })
+    }
+
+    fn path(&self, key: &str) -> Result<Path> {
+        Path::parse(format!("{}{key}", self.prefix)).map_err(|_| {
+            Error::new(
+                ErrorKind::Invalid,
+                self.location.describe(key),
+                "a bucket cannot hold this name",
+            )
+        })
+    }
+
+    fn run<T>(
+        &self,
+        key: &str,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T> {
+        self.runtime
+            .block_on(request)
+            .map_err(|error| explain::explain(&self.location, key, &error))
+    }
+
+    fn send_parts(
+        &self,
+        key: &str,
+        writer: &mut WriteMultipart,
+        part_bytes: u64,
+        reader: &mut dyn Read,
+    ) -> Result<()> {
+        loop {
+            self.run(
+                key,
+                writer.wait_for_capacity((PART_BYTES_IN_FLIGHT / part_bytes).max(1) as usize),
+            )?;
+            let part = read_up_to(key, reader, part_bytes)?;
+            if part.is_empty() {
+                return Ok(());
+            }
+            let _spawning = self.runtime.enter();
+            writer.put(part);
+        }
+    }
+}
+
+impl Store for Bucket {
+    fn location(&self) -> &Location {
+        &self.location
+    }
+
+    fn get(&self, key: &str) -> Result<Bytes> {
+        let path = self.path(key)?;
+        self.run(key, async { self.client.store.get(&path).await?.bytes().await })
+    }
+
+    fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        let path = self.path(key)?;
+        self.run(key, async {
+            match self.client.store.get_range(&path, range).await {
+                Err(error) if explain::is_past_the_end(&error) => Ok(Bytes::new()),
+                other => other,
+            }
+        })
+    }
+
+    fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
+        self.run(key, self.client.store.put(&self.path(key)?, parts.into_iter().collect()))
+            .map(drop)
+    }
+
+    fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.run(
+            key,
+            self.client.store.put_opts(&self.path(key)?, bytes.into(), PutMode::Create.into()),
+        )
+        .map(drop)
+    }
+
+    fn upload(&self, key: &str, size: u64, reader: &mut dyn Read) -> Result<()> {
+        let part_bytes = PART_BYTES_MIN.max(size.div_ceil(PARTS_MAX));
+        if size <= part_bytes {
+            return self.put(key, vec![read_up_to(key, reader, size)?]);
+        }
+        let upload = self.run(key, self.client.store.put_multipart(&self.path(key)?))?;
+        let mut writer = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
+        match self.send_parts(key, &mut writer, part_bytes, reader) {
+            Ok(()) => self.run(key, writer.finish()).map(drop),
+            Err(error) => {
+                // The first failure is the one to report.
+                let _ = self.run(key, writer.abort());
+                Err(error)
+            }
+        }
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        match self.run(key, self.client.store.delete(&self.path(key)?)) {
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
+    fn list(&self, prefix: &str, after: &str, visit: &mut dyn FnMut(Object)) -> Result<()> {
+        let folder = self.path(prefix)?;
+        let mut listing = match after {
+            "" => self.client.store.list(Some(&folder)),
+            _ => self.client.store.list_with_offset(Some(&folder), &self.path(after)?),
+        };
+        while let Some(found) = self.run(prefix, listing.try_next())? {
+            // Not every server honours the offset.
+            if let Some(key) =
+                found.location.as_ref().strip_prefix(&self.prefix).filter(|key| *key > after)
+            {
+                let modified = Timestamp::from_millisecond(found.last_modified.timestamp_millis())
+                    .unwrap_or_default();
+                visit(Object { key: key.into(), size: found.size, modified });
+            }
+        }
+        Ok(())
+    }
+
+    fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        self.client
+            .uploads
+            .as_ref()
+            .map_or(Ok(Vec::new()), |uploads| self.run("", uploads.list(&self.prefix)))
+    }
+
+    fn abandon(&self, upload: &Unfinished) -> Result<()> {
+        let Some(uploads) = &self.client.uploads else { return Ok(()) };
+        match self.run(&upload.key, uploads.abort(&self.path(&upload.key)?, &upload.id)) {
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
+    fn requests(&self) -> Requests {
+        self.transport.requests()
+    }
+}
+
+fn read_up_to(key: &str, reader: &mut dyn Read, limit: u64) -> Result<Bytes> {
+    let mut bytes = Vec::with_capacity(limit as usize);
+    reader.take(limit).read_to_end(&mut bytes).map_err(|error| Error::from_io(key, &error))?;
+    Ok(bytes.into())
+}
+
+/// A variable's value, unless it is unset or blank.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn unusable(url: &BucketUrl, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
+    Error::new(kind, Location::Bucket(url.clone()), cause)
+}

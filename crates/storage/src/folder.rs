@@ -1,0 +1,225 @@
+//! A store in a folder, local or on a shared file system.
+//!
+//! An object is written under `tmp/`, synced, and then given its name: by `rename`, or by `link`
+//! when it must not replace anything, since that is atomic on NFS and Lustre too. Modes are left to
+//! the umask and groups to the setgid bit.
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use rustix::fs::{CWD, RenameFlags};
+
+use crate::{Error, Location, Object, Requests, Result, Store, Unfinished};
+
+const TEMPORARY: &str = "tmp";
+const TEMPORARY_SUFFIX: &str = ".unfinished";
+
+pub(crate) struct Folder {
+    root: PathBuf,
+    location: Location,
+    requests: Mutex<Requests>,
+}
+
+impl Folder {
+    pub(crate) fn new(root: &Path) -> Self {
+        Self {
+            root: root.into(),
+            location: Location::Folder(root.into()),
+            requests: Mutex::default(),
+        }
+    }
+
+    fn at<T>(&self, key: &str, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+        let path = self.root.join(key);
+        action(&path).map_err(|error| Error::from_io(path.display(), &error))
+    }
+
+    fn write(
+        &self,
+        key: &str,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+        name: impl Fn(&Path, &Path) -> io::Result<()>,
+    ) -> Result<()> {
+        self.requests.lock().writes += 1;
+        let temporary = self
+            .root
+            .join(TEMPORARY)
+            .join(format!("{:032x}{TEMPORARY_SUFFIX}", rand::random::<u128>()));
+        let written = self.at(key, |path| {
+            let mut file = making_parents(&temporary, || File::create_new(&temporary))?;
+            fill(&mut file)?;
+            file.sync_all()?;
+            making_parents(path, || name(&temporary, path))?;
+            sync_parent(path)
+        });
+        // Gone already after a rename. If this fails, the file is swept as unfinished.
+        let _ = fs::remove_file(&temporary);
+        written
+    }
+
+    fn walk(&self, prefix: &str, after: &str, visit: &mut dyn FnMut(Object)) -> io::Result<()> {
+        let Some(entries) = unless_gone(fs::read_dir(self.root.join(prefix)))? else {
+            return Ok(());
+        };
+        for entry in entries {
+            let entry = entry?;
+            let Ok(name) = entry.file_name().into_string() else { continue };
+            let key = format!("{prefix}{name}");
+            if entry.file_type()?.is_dir() {
+                let folder = key + "/";
+                if folder.as_str() > after || after.starts_with(&folder) {
+                    self.walk(&folder, after, visit)?;
+                }
+            } else if key.as_str() > after
+                && let Some(metadata) = unless_gone(entry.metadata())?
+            {
+                let modified = Timestamp::try_from(metadata.modified()?).unwrap_or_default();
+                visit(Object { key, size: metadata.len(), modified });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Store for Folder {
+    fn location(&self) -> &Location {
+        &self.location
+    }
+
+    fn get(&self, key: &str) -> Result<Bytes> {
+        self.get_range(key, 0..u64::MAX)
+    }
+
+    fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        self.requests.lock().reads += 1;
+        self.at(key, |path| {
+            let mut file = File::open(path)?;
+            let length = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(length as usize)?;
+            file.seek(SeekFrom::Start(range.start))?;
+            file.take(length).read_to_end(&mut bytes)?;
+            Ok(bytes.into())
+        })
+    }
+
+    fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
+        self.write(key, |file| write_parts(file, &parts), |from, to| fs::rename(from, to))
+    }
+
+    fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.write(key, |file| file.write_all(&bytes), name_if_free)
+    }
+
+    fn upload(&self, key: &str, _size: u64, reader: &mut dyn Read) -> Result<()> {
+        self.write(key, |file| io::copy(reader, file).map(drop), |from, to| fs::rename(from, to))
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        self.at(key, |path| {
+            unless_gone(fs::remove_file(path))?;
+            if let Some(parent) = path.parent().filter(|parent| *parent != self.root) {
+                // Fails, harmlessly, unless that was the folder's last object.
+                let _ = fs::remove_dir(parent);
+            }
+            Ok(())
+        })
+    }
+
+    fn list(&self, prefix: &str, after: &str, visit: &mut dyn FnMut(Object)) -> Result<()> {
+        self.requests.lock().lists += 1;
+        let mut finished = |object: Object| {
+            if !object.key.ends_with(TEMPORARY_SUFFIX) {
+                visit(object);
+            }
+        };
+        self.at(prefix, |_| self.walk(prefix, after, &mut finished))
+    }
+
+    fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        let mut found = Vec::new();
+        let mut keep = |Object { key, modified, .. }| {
+            found.push(Unfinished { key, id: String::new(), started: modified })
+        };
+        self.at(TEMPORARY, |_| self.walk(&format!("{TEMPORARY}/"), "", &mut keep))?;
+        found.retain(|upload| upload.key.ends_with(TEMPORARY_SUFFIX));
+        Ok(found)
+    }
+
+    fn abandon(&self, upload: &Unfinished) -> Result<()> {
+        self.at(&upload.key, |path| unless_gone(fs::remove_file(path)).map(drop))
+    }
+
+    fn requests(&self) -> Requests {
+        *self.requests.lock()
+    }
+}
+
+fn write_parts(file: &mut File, parts: &[Bytes]) -> io::Result<()> {
+    let mut slices: Vec<_> =
+        parts.iter().filter(|part| !part.is_empty()).map(|part| IoSlice::new(part)).collect();
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        match file.write_vectored(rest) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => IoSlice::advance_slices(&mut rest, written),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+fn name_if_free(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::hard_link(from, to) {
+        // The file system has no hard links.
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied
+            ) =>
+        {
+            Ok(rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
+        }
+        linked => linked,
+    }
+}
+
+/// Runs `action`, making the folders above `path` if they are missing or a delete has just removed them.
+fn making_parents<T>(path: &Path, action: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..4 {
+        if let Some(done) = unless_gone(action())? {
+            return Ok(done);
+        }
+        let Some(parent) = path.parent() else { break };
+        making_parents(parent, || match fs::create_dir(parent) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => sync_parent(parent),
+        })?;
+    }
+    action()
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    match path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all()) {
+        // Some network file systems cannot sync a folder, and commit its changes at once anyway.
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
+        {
+            Ok(())
+        }
+        synced => synced,
+    }
+}
+
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

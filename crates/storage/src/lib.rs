@@ -1,0 +1,84 @@
+//! Folders and buckets behind one interface. This is the only crate that knows a cloud.
+//!
+//! The interface blocks, and callers overlap requests with threads. Code above it therefore runs
+//! unchanged under a deterministic scheduler.
+
+mod bucket;
+mod error;
+mod folder;
+mod location;
+mod memory;
+mod requests;
+
+use std::io::Read;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use bytes::Bytes;
+pub use error::{Error, ErrorKind, Result};
+use jiff::Timestamp;
+pub use location::{BucketUrl, Location, Provider};
+pub use memory::Memory;
+pub use requests::Requests;
+
+/// An object as a listing shows it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Object {
+    pub key: String,
+    pub size: u64,
+    /// By the store's clock.
+    pub modified: Timestamp,
+}
+
+/// What a writer began and never finished: a multipart upload, or a folder's temporary file.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Unfinished {
+    pub key: String,
+    pub id: String,
+    pub started: Timestamp,
+}
+
+/// A place for objects. Keys are relative, with `/` between their parts.
+///
+/// A write is atomic, and durable when it returns. A write that fails may still take effect, even later.
+pub trait Store: Send + Sync {
+    fn location(&self) -> &Location;
+
+    fn get(&self, key: &str) -> Result<Bytes>;
+
+    /// The bytes in `range`, which is not empty. Fewer, or none, when the object ends sooner.
+    fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
+
+    /// Writes the parts, end to end, as one object.
+    fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()>;
+
+    /// Writes an object only if the key is free.
+    ///
+    /// [`ErrorKind::Exists`] is not proof of a rival: it is also the answer to the retry of a write
+    /// that landed, and S3's answer while another write is in flight. Read the key to find out.
+    fn create(&self, key: &str, bytes: Bytes) -> Result<()>;
+
+    /// Writes an object of `size` bytes that may be too large to hold in memory.
+    fn upload(&self, key: &str, size: u64, reader: &mut dyn Read) -> Result<()>;
+
+    /// Succeeds whether or not the object exists.
+    fn delete(&self, key: &str) -> Result<()>;
+
+    /// Visits, in no particular order, each object below the folder `prefix` whose key sorts after `after`.
+    fn list(&self, prefix: &str, after: &str, visit: &mut dyn FnMut(Object)) -> Result<()>;
+
+    fn unfinished(&self) -> Result<Vec<Unfinished>>;
+
+    fn abandon(&self, upload: &Unfinished) -> Result<()>;
+
+    /// Requests made through this handle so far, retries included.
+    fn requests(&self) -> Requests;
+}
+
+/// Opens a folder or a bucket. Nothing is created, and nothing is known to exist yet.
+pub fn open(location: &Location) -> Result<Arc<dyn Store>> {
+    Ok(match location {
+        Location::Folder(root) => Arc::new(folder::Folder::new(root)),
+        Location::Bucket(url) => Arc::new(bucket::Bucket::open(url)?),
+    })
+}

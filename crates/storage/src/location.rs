@@ -1,0 +1,194 @@
+//! Where a store is: a path, or a bucket URL.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use url::{Host, Url};
+
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Location {
+    /// An absolute path.
+    Folder(PathBuf),
+    Bucket(BucketUrl),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Provider {
+    S3,
+    Google,
+    Azure,
+    Tencent,
+}
+
+const SCHEMES: [(&str, Provider); 4] = [
+    ("s3", Provider::S3),
+    ("gs", Provider::Google),
+    ("az", Provider::Azure),
+    ("cos", Provider::Tencent),
+];
+
+/// `SCHEME://BUCKET/PREFIX?endpoint=URL&region=NAME`. It never holds a secret.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BucketUrl {
+    pub provider: Provider,
+    pub bucket: String,
+    /// Empty, or parts that each end with `/`.
+    pub prefix: String,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+}
+
+impl Location {
+    /// Reads a location as a user typed it. A relative path starts from `base`.
+    pub fn parse(text: impl AsRef<OsStr>, base: &Path) -> Result<Self> {
+        let text = text.as_ref();
+        let invalid = |cause: &str| {
+            Error::new(ErrorKind::Invalid, format_args!("'{}'", text.display()), cause)
+        };
+        let path = match text.to_str().and_then(|text| text.trim().split_once("://")) {
+            None if text.is_empty() => return Err(invalid("a folder or a bucket URL is needed")),
+            None => Path::new(text),
+            Some(("file", path)) => Path::new(path),
+            Some((scheme, rest)) => {
+                return BucketUrl::parse(scheme, rest).map(Self::Bucket).map_err(invalid);
+            }
+        };
+        let path = match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => base.join(path),
+        };
+        Ok(Self::Folder(path.components().collect()))
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        match self {
+            Self::Folder(path) => Some(path),
+            Self::Bucket(_) => None,
+        }
+    }
+
+    /// How messages name an object here.
+    pub fn describe(&self, key: &str) -> String {
+        match self {
+            Self::Folder(root) => root.join(key).display().to_string(),
+            Self::Bucket(url) => format!("{}://{}/{}{key}", url.scheme(), url.bucket, url.prefix),
+        }
+    }
+}
+
+impl BucketUrl {
+    fn parse(scheme: &str, rest: &str) -> std::result::Result<Self, &'static str> {
+        let known = SCHEMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(scheme));
+        let provider =
+            known.ok_or("unknown scheme; use s3://, gs://, az://, cos:// or a folder's path")?.1;
+        let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (bucket, prefix) = path.split_once('/').unwrap_or((path, ""));
+        if bucket.is_empty()
+            || !bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+        {
+            return Err(
+                "a bucket's name has only letters, digits, '-', '.' and '_'; put a server in ?endpoint=URL",
+            );
+        }
+        let parts = || prefix.split('/').filter(|part| !part.is_empty());
+        if parts().any(|part| matches!(part, "." | "..") || part.contains(char::is_control)) {
+            return Err("a prefix cannot hold '.', '..' or control characters");
+        }
+        let prefix = parts().flat_map(|part| [part, "/"]).collect();
+        let mut url =
+            Self { provider, bucket: bucket.into(), prefix, endpoint: None, region: None };
+        for (key, value) in url::form_urlencoded::parse(query.as_bytes()) {
+            match &*key {
+                "endpoint" => url.endpoint = Some(value.into()),
+                "region" => url.region = Some(value.into()),
+                _ => return Err("only 'endpoint' and 'region' may follow the '?'"),
+            }
+        }
+        Ok(url)
+    }
+
+    fn scheme(&self) -> &'static str {
+        SCHEMES.iter().find(|(_, provider)| *provider == self.provider).map_or("", |(name, _)| name)
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let url = match self {
+            Self::Folder(path) => return path.display().fmt(f),
+            Self::Bucket(url) => url,
+        };
+        f.write_str(self.describe("").trim_end_matches('/'))?;
+        let options = [("endpoint", &url.endpoint), ("region", &url.region)];
+        let given = options.into_iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+        given
+            .zip(['?', '&'])
+            .try_for_each(|((key, value), separator)| write!(f, "{separator}{key}={value}"))
+    }
+}
+
+/// A server's address, checked.
+#[derive(Debug, Clone)]
+pub(crate) struct Endpoint(Url);
+
+impl Endpoint {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let url =
+            Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let cause = "an endpoint looks like https://HOST or http://HOST:PORT";
+        url.map(Self).ok_or_else(|| Error::new(ErrorKind::Invalid, format_args!("'{text}'"), cause))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        self.0.as_str().trim_end_matches('/')
+    }
+
+    pub(crate) fn is_encrypted(&self) -> bool {
+        self.0.scheme() == "https"
+    }
+
+    /// A server on this machine is not the cloud that the machine runs in, so the machine's own
+    /// identity is never fetched for it.
+    pub(crate) fn is_loopback(&self) -> bool {
+        match self.0.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            host => host == Some(Host::Domain("localhost")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(text: &str) -> String {
+        Location::parse(text, Path::new("/base"))
+            .map_or_else(|error| error.to_string(), |location| location.to_string())
+    }
+
+    #[test]
+    fn spellings_of_one_place_read_alike() {
+        for text in ["s3://b/a/c", "S3://b/a/c/", " s3://b//a/c\r\n"] {
+            assert_eq!(shown(text), "s3://b/a/c");
+        }
+        for text in ["pool", "./pool/", "/base/pool", "file:///base/pool"] {
+            assert_eq!(shown(text), "/base/pool");
+        }
+        assert_eq!(
+            shown("s3://b?region=r&endpoint=http://h:1"),
+            "s3://b?endpoint=http://h:1&region=r"
+        );
+    }
+
+    #[test]
+    fn a_bad_location_says_why() {
+        assert!(shown("ftp://b").contains("unknown scheme"));
+        assert!(shown("s3://host:9000/b").contains("?endpoint=URL"));
+        assert!(shown("s3://b/../c").contains("'..'"));
+        assert!(shown("s3://b?secret=1").contains("only 'endpoint' and 'region'"));
+    }
+}

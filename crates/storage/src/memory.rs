@@ -1,0 +1,113 @@
+//! A store in memory, for tests and simulations.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::ops::{Bound, Range};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use crate::{Error, ErrorKind, Location, Object, Requests, Result, Store, Unfinished};
+
+/// Its clock stands still until it is set.
+pub struct Memory {
+    location: Location,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    objects: BTreeMap<String, (Bytes, Timestamp)>,
+    now: Timestamp,
+    requests: Requests,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { location: Location::Folder("memory".into()), inner: Mutex::default() }
+    }
+}
+
+impl Memory {
+    pub fn set_time(&self, now: Timestamp) {
+        self.inner.lock().now = now;
+    }
+
+    fn write(&self, key: &str, bytes: Bytes, replace: bool) -> Result<()> {
+        let inner = &mut *self.inner.lock();
+        inner.requests.writes += 1;
+        if !replace && inner.objects.contains_key(key) {
+            return Err(Error::new(ErrorKind::Exists, key, "already exists"));
+        }
+        inner.objects.insert(key.into(), (bytes, inner.now));
+        Ok(())
+    }
+}
+
+impl Store for Memory {
+    fn location(&self) -> &Location {
+        &self.location
+    }
+
+    fn get(&self, key: &str) -> Result<Bytes> {
+        let mut inner = self.inner.lock();
+        inner.requests.reads += 1;
+        let found = inner.objects.get(key).map(|(bytes, _)| bytes.clone());
+        found.ok_or_else(|| Error::new(ErrorKind::NotFound, key, "no such object"))
+    }
+
+    fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        let bytes = self.get(key)?;
+        let within = |offset: u64| offset.min(bytes.len() as u64) as usize;
+        Ok(bytes.slice(within(range.start)..within(range.end)))
+    }
+
+    fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
+        self.write(key, parts.concat().into(), true)
+    }
+
+    fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.write(key, bytes, false)
+    }
+
+    fn upload(&self, key: &str, _size: u64, reader: &mut dyn Read) -> Result<()> {
+        let mut bytes = Vec::new();
+        reader.read_to_end(&mut bytes).map_err(|error| Error::from_io(key, &error))?;
+        self.write(key, bytes.into(), true)
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        self.inner.lock().objects.remove(key);
+        Ok(())
+    }
+
+    fn list(&self, prefix: &str, after: &str, visit: &mut dyn FnMut(Object)) -> Result<()> {
+        let mut inner = self.inner.lock();
+        inner.requests.lists += 1;
+        let found: Vec<_> =
+            (inner.objects.range::<str, _>((Bound::Excluded(after.max(prefix)), Bound::Unbounded)))
+                .take_while(|(key, _)| key.starts_with(prefix))
+                .map(|(key, (bytes, modified))| Object {
+                    key: key.clone(),
+                    size: bytes.len() as u64,
+                    modified: *modified,
+                })
+                .collect();
+        drop(inner);
+        found.into_iter().for_each(visit);
+        Ok(())
+    }
+
+    fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        Ok(Vec::new())
+    }
+
+    fn abandon(&self, _upload: &Unfinished) -> Result<()> {
+        Ok(())
+    }
+
+    fn requests(&self) -> Requests {
+        self.inner.lock().requests
+    }
+}

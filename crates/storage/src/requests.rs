@@ -1,0 +1,43 @@
+//! Counting requests in the classes that providers bill.
+
+use std::ops::{Add, Sub};
+
+use serde::{Deserialize, Serialize};
+
+/// Deletes are free everywhere, and are not counted.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Requests {
+    pub reads: u64,
+    pub writes: u64,
+    pub lists: u64,
+}
+
+impl Requests {
+    pub fn total(self) -> u64 {
+        self.reads + self.writes + self.lists
+    }
+
+    fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            reads: combine(self.reads, other.reads),
+            writes: combine(self.writes, other.writes),
+            lists: combine(self.lists, other.lists),
+        }
+    }
+}
+
+impl Add for Requests {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Requests {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
+}
