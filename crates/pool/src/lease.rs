@@ -115,8 +115,7 @@ impl Lease {
     pub(crate) fn revise(&self, id: ShelfId, edit: impl Fn(&mut Table)) -> Result<()> {
         loop {
             let Some(shelf) = self.pool.state().shelves.get(&id).cloned() else { return Ok(()) };
-            let before = self.pool.table(id)?;
-            // If that is a newer table than `shelf` names, the entry is refused and this starts again.
+            let Some(before) = self.pool.table_unless_revised(&shelf)? else { continue };
             let mut table = Table::clone(&before);
             edit(&mut table);
             if table == *before {
@@ -124,16 +123,16 @@ impl Lease {
             }
             match self.replace_table(&shelf, table) {
                 Err(Error::Conflict(Precondition::TableUnchanged)) => {}
-                done => return done,
+                done => return done.map(drop),
             }
         }
     }
 
     /// `table` may name only packs of `was`, and packs of this lease.
-    pub(crate) fn replace_table(&self, was: &Shelf, table: Table) -> Result<()> {
+    pub(crate) fn replace_table(&self, was: &Shelf, table: Table) -> Result<Pointer> {
         let shelf = self.write_table(table)?;
         self.pool
             .transact(|_| Ok(vec![Op::ReviseShelf { was: was.table.object, shelf: shelf.clone() }]))
-            .map(drop)
+            .map(|_| shelf.table)
     }
 }

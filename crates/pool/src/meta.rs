@@ -9,7 +9,7 @@ use tender_codec::Hash;
 use tender_storage::Bytes;
 
 use crate::chunk_set::Stretch;
-use crate::error::{catch_damage, if_present};
+use crate::error::if_present;
 use crate::ids::{Address, MIRROR};
 use crate::table::{Slot, Table};
 use crate::{ChunkSet, Error, Needs, Pointer, Pool, Result, Shelf, ShelfId, Version};
@@ -78,19 +78,27 @@ impl Pool {
         Ok(table)
     }
 
+    /// The same, or `None` if it cannot be read because a later entry has replaced it.
+    pub(crate) fn table_unless_revised(&self, shelf: &Shelf) -> Result<Option<Arc<Table>>> {
+        match self.table_of(shelf) {
+            Err(Error::Damaged(cause)) => {
+                self.refresh()?;
+                let is_current =
+                    self.state().shelves.get(&shelf.id).is_some_and(|current| **current == *shelf);
+                if is_current { Err(Error::Damaged(cause)) } else { Ok(None) }
+            }
+            table => table.map(Some),
+        }
+    }
+
     /// A shelf's table, following the journal if a tidy has replaced it.
     pub(crate) fn table(&self, id: ShelfId) -> Result<Arc<Table>> {
-        let current = || self.state().shelves.get(&id).cloned();
         loop {
-            let shelf = current()
-                .ok_or_else(|| Error::Damaged(format!("shelf {} is no longer held", id.0)))?;
-            let cause = match catch_damage(self.table_of(&shelf))? {
-                Ok(table) => return Ok(table),
-                Err(cause) => cause,
-            };
-            self.refresh()?;
-            if current() == Some(shelf) {
-                return Err(Error::Damaged(cause));
+            let shelf = self.state().shelves.get(&id).cloned();
+            let shelf =
+                shelf.ok_or_else(|| Error::Damaged(format!("shelf {} is no longer held", id.0)))?;
+            if let Some(table) = self.table_unless_revised(&shelf)? {
+                return Ok(table);
             }
         }
     }

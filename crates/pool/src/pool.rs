@@ -99,6 +99,11 @@ impl Pool {
         self.store().location()
     }
 
+    /// See [`Store::price_name`].
+    pub fn price_name(&self) -> Option<&'static str> {
+        self.store().price_name()
+    }
+
     pub fn requests(&self) -> Requests {
         self.store().requests()
     }

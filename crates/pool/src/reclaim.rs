@@ -2,6 +2,7 @@
 //! takes effect only through an entry whose preconditions hold. What to do is decided elsewhere.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use tender_storage::{Bytes, Object, Unfinished};
@@ -158,8 +159,8 @@ impl Pool {
     /// Calls `visit` with the use of each pack on each shelf, or with the reason that its table is unreadable.
     pub fn pack_use<'a>(
         &self,
-        shelves: impl Iterator<Item = (&'a Shelf, &'a Ordinals)>,
-        mut visit: impl FnMut(&'a Shelf, std::result::Result<Vec<PackUse>, String>),
+        shelves: impl Iterator<Item = (&'a Arc<Shelf>, &'a Ordinals)>,
+        mut visit: impl FnMut(&Arc<Shelf>, &Ordinals, std::result::Result<Vec<PackUse>, String>),
     ) -> Result<()> {
         let uses = |table: &Table, needed: &Ordinals| {
             let unused = |(&pack, listed): (&ObjectId, &crate::table::Pack)| {
@@ -175,10 +176,14 @@ impl Pool {
         self.downloads().run(
             shelves.map(Ok),
             |(shelf, needed)| {
-                Ok((shelf, catch_damage(self.table(shelf.id))?.map(|table| uses(&table, needed))))
+                Ok((
+                    shelf,
+                    needed,
+                    catch_damage(self.table(shelf.id))?.map(|table| uses(&table, needed)),
+                ))
             },
-            |(shelf, uses)| {
-                visit(shelf, uses);
+            |(shelf, needed, uses)| {
+                visit(shelf, needed, uses);
                 Ok(())
             },
         )
@@ -206,19 +211,17 @@ impl Pool {
 }
 
 impl Lease {
-    /// Rewrites `packs` with only their needed chunks. Returns false, having changed nothing, if
-    /// someone revised the shelf or came to need more of it meanwhile.
+    /// Rewrites `packs` with only their needed chunks. Returns the bytes written, or `None`,
+    /// having changed nothing, if someone revised the shelf or came to need more of it meanwhile.
     pub fn compact(
         &self,
         shelf: &Shelf,
         needed: &Ordinals,
         packs: &BTreeSet<ObjectId>,
-    ) -> Result<bool> {
+    ) -> Result<Option<u64>> {
         let pool = self.pool();
-        let mut table = Table::clone(&*pool.table(shelf.id)?);
-        if table.record(shelf.table) != *shelf {
-            return Ok(false);
-        }
+        let Some(table) = pool.table_unless_revised(shelf)? else { return Ok(None) };
+        let mut table = Table::clone(&table);
         let (kept, dead): (Vec<_>, Vec<_>) =
             (table.held().filter(|(_, slot)| packs.contains(&slot.place.pack)))
                 .map(|(address, &slot)| Want { address, slot, tag: () })
@@ -253,11 +256,15 @@ impl Lease {
         rewrite.places.iter().for_each(|&(ordinal, place)| table.relocate(ordinal, place));
         let fresh: BTreeSet<_> = rewrite.places.iter().map(|(_, place)| place.pack).collect();
         pool.read_back(&table, |slot| fresh.contains(&slot.place.pack))?;
+        let copied: u64 = table
+            .packs
+            .iter()
+            .filter(|(id, _)| fresh.contains(id))
+            .map(|(_, pack)| pack.bytes)
+            .sum();
         match self.replace_table(shelf, table) {
-            Err(Error::Conflict(Precondition::TableUnchanged | Precondition::Unneeded)) => {
-                Ok(false)
-            }
-            replaced => replaced.map(|()| true),
+            Err(Error::Conflict(Precondition::TableUnchanged | Precondition::Unneeded)) => Ok(None),
+            replaced => replaced.map(|table| Some(copied + 2 * table.bytes)),
         }
     }
 }

@@ -51,10 +51,10 @@ impl Folder {
             .join(TEMPORARY)
             .join(format!("{:032x}{TEMPORARY_SUFFIX}", rand::random::<u128>()));
         let written = self.at(key, |path| {
-            let mut file = making_parents(&temporary, || File::create_new(&temporary))?;
+            let mut file = making_parents(&temporary, &|| File::create_new(&temporary))?;
             fill(&mut file)?;
             file.sync_all()?;
-            making_parents(path, || name(&temporary, path))?;
+            making_parents(path, &|| name(&temporary, path))?;
             sync_parent(path)
         });
         // Gone already after a rename. If this fails, the file is swept as unfinished.
@@ -191,13 +191,13 @@ fn name_if_free(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Runs `action`, making the folders above `path` if they are missing or a delete has just removed them.
-fn making_parents<T>(path: &Path, action: impl Fn() -> io::Result<T>) -> io::Result<T> {
+fn making_parents<T>(path: &Path, action: &dyn Fn() -> io::Result<T>) -> io::Result<T> {
     for _ in 0..4 {
         if let Some(done) = unless_gone(action())? {
             return Ok(done);
         }
         let Some(parent) = path.parent() else { break };
-        making_parents(parent, || match fs::create_dir(parent) {
+        making_parents(parent, &|| match fs::create_dir(parent) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
             _ => sync_parent(parent),
         })?;

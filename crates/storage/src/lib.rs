@@ -73,6 +73,11 @@ pub trait Store: Send + Sync {
 
     /// Requests made through this handle so far, retries included.
     fn requests(&self) -> Requests;
+
+    /// The entry in the price book that is known to be this store's.
+    fn price_name(&self) -> Option<&'static str> {
+        None
+    }
 }
 
 /// Opens a folder or a bucket. Nothing is created, and nothing is known to exist yet.

@@ -99,7 +99,9 @@ pub(super) async fn client(url: &BucketUrl, transport: &Transport) -> Result<Cli
         .with_http_connector(transport.clone())
         .build()
         .map_err(invalid)?;
+    let price_name = (endpoint.is_none() && region == DEFAULT_REGION).then_some("s3-standard");
     Ok(Client {
+        price_name,
         store: Arc::new(store.clone()),
         uploads: Some(Uploads { store, http, bucket_url, region }),
     })

@@ -41,6 +41,7 @@ struct Client {
     store: Arc<dyn ObjectStore>,
     /// Only S3 and its compatibles list unfinished uploads. Azure discards them after a week.
     uploads: Option<multipart::Uploads>,
+    price_name: Option<&'static str>,
 }
 
 impl Bucket {
@@ -195,6 +196,10 @@ impl Store for Bucket {
 
     fn requests(&self) -> Requests {
         self.transport.requests()
+    }
+
+    fn price_name(&self) -> Option<&'static str> {
+        self.client.price_name
     }
 }
 

@@ -1,0 +1,85 @@
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Result, bail};
+use tender_pool::{Content, Entry, Error, Pool, Ref, Version, show_path};
+
+use crate::context::Context;
+
+/// As many as Linux follows.
+const LINKS_MAX: usize = 40;
+
+#[derive(clap::Args)]
+pub(crate) struct Cat {
+    /// A ref, or REF:PATH
+    #[arg(value_name = "REF", value_parser = ref_and_path)]
+    reference: (Ref, Option<PathBuf>),
+    /// The file's path in the version [default: its only file]
+    path: Option<PathBuf>,
+}
+
+fn ref_and_path(text: &str) -> Result<(Ref, Option<PathBuf>), Error> {
+    let (reference, path) = text
+        .split_once(':')
+        .map_or((text, None), |(reference, path)| (reference, Some(path.into())));
+    Ok((reference.parse()?, path))
+}
+
+impl Cat {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let pool = context.open()?;
+        let version = pool.state().resolve(&self.reference.0)?;
+        let entry = match self.path.or(self.reference.1) {
+            Some(path) => follow(&pool, &version, &path)?,
+            None => only_file(&pool, &version)?,
+        };
+        let (mut out, mut written) = (io::stdout().lock(), Ok(()));
+        let read = pool.read_file(&version, &entry, |bytes| {
+            written = out.write_all(bytes);
+            written.as_ref().copied().map_err(|_| Error::Cancelled)
+        });
+        written.and_then(|()| out.flush())?;
+        Ok(read?)
+    }
+}
+
+fn only_file(pool: &Pool, version: &Version) -> Result<Entry> {
+    let mut files = pool
+        .entries(version)
+        .filter(|entry| entry.as_ref().map_or(true, |entry| entry.file().is_some()));
+    match (version.files == 1).then(|| files.next()).flatten() {
+        Some(entry) => Ok(entry?),
+        None => bail!(
+            "{version} has {} files, so name one; `tender files {version}` lists them",
+            version.files
+        ),
+    }
+}
+
+/// Follows a link for as long as it stays in the version.
+fn follow(pool: &Pool, version: &Version, path: &Path) -> Result<Entry> {
+    let mut next = path.to_owned();
+    for _ in 0..LINKS_MAX {
+        let mut plain = PathBuf::new();
+        for part in next.components() {
+            match part {
+                Component::Normal(name) => plain.push(name),
+                Component::CurDir => {}
+                Component::ParentDir if plain.pop() => {}
+                _ => bail!(
+                    "{} leads to {}, which is outside {version}",
+                    path.display(),
+                    show_path(next.as_os_str().as_bytes())
+                ),
+            }
+        }
+        match pool.entry(version, plain.as_os_str().as_bytes())? {
+            Entry { content: Content::Link(target), .. } => {
+                next = plain.with_file_name(std::ffi::OsStr::from_bytes(&target))
+            }
+            entry => return Ok(entry),
+        }
+    }
+    bail!("{} in {version} is a loop of links", path.display())
+}

@@ -1,0 +1,32 @@
+use std::ffi::OsString;
+
+use anyhow::Result;
+use tender_pool::{Name, Pool, Ref};
+
+use super::ls;
+use crate::context::{Context, locate};
+use crate::terminal::Bar;
+
+#[derive(clap::Args)]
+pub(crate) struct Copy {
+    #[arg(value_name = "REF")]
+    reference: Ref,
+    /// The other pool
+    #[arg(long, value_name = "POOL")]
+    to: OsString,
+    /// Its name there [default: the same]
+    #[arg(long = "as", value_name = "NAME")]
+    name: Option<Name>,
+}
+
+impl Copy {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let pool = context.open()?;
+        let version = pool.state().resolve(&self.reference)?;
+        let target = Pool::open(tender_storage::open(&locate(&self.to)?)?, context.options()?)?;
+        let name = self.name.unwrap_or(self.reference.name);
+        let copied =
+            pool.copy(&version, &target, name, &Bar::new(&format!("copying {version}")).progress)?;
+        ls::report_stored(context, &target, &copied)
+    }
+}

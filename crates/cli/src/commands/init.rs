@@ -1,0 +1,44 @@
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+
+use anyhow::Result;
+use serde_json::json;
+use tender_pool::{PathContext, Pool};
+
+use crate::context::{Context, PROJECT_FILE, locate};
+use crate::terminal::{self, say};
+
+#[derive(clap::Args)]
+pub(crate) struct Init {
+    /// A folder, or s3://, gs://, az:// or cos://BUCKET/PREFIX [default: the pool in use]
+    url: Option<OsString>,
+    /// Also name the pool in a new tender.toml here
+    #[arg(long)]
+    save: bool,
+}
+
+impl Init {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let location = self.url.map_or_else(|| context.location(), |url| locate(&url))?;
+        let (pool, made) = Pool::init(tender_storage::open(&location)?, context.options()?)?;
+        if self.save {
+            let line = format!("pool = {}\n", toml::Value::from(location.to_string()));
+            File::create_new(PROJECT_FILE)
+                .and_then(|mut file| file.write_all(line.as_bytes()))
+                .at(PROJECT_FILE)?;
+        }
+        if context.json {
+            return terminal::json(
+                &json!({"pool": location.to_string(), "id": pool.state().pool, "made": made}),
+            );
+        }
+        say!("{} {location}", if made { "made a pool in" } else { "there is already a pool in" })?;
+        if context.location().is_ok_and(|used| used != location) {
+            terminal::note(
+                "to use it, set TENDER_POOL, pass --pool, or run this again with --save",
+            );
+        }
+        Ok(())
+    }
+}

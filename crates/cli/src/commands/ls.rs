@@ -1,0 +1,157 @@
+use anyhow::Result;
+use serde_json::{Value, json};
+use tender_pool::{Held, History, Name, Pool, Ref, Selector, State, Version};
+
+use super::Usage;
+use crate::context::Context;
+use crate::terminal::{self, Table, say, units};
+
+#[derive(clap::Args)]
+pub(crate) struct Ls {
+    /// A name or a ref; or the start of some names, ending in '/'
+    name: Option<String>,
+    /// List what is in the trash instead
+    #[arg(long)]
+    trash: bool,
+}
+
+impl Ls {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let text = self.name.as_deref().unwrap_or_default().trim();
+        let reference =
+            (!text.is_empty() && !text.ends_with('/')).then(|| text.parse::<Ref>()).transpose();
+        let reference = reference.map_err(|error| Usage(error.to_string()))?;
+        let pool = context.open()?;
+        let state = pool.state();
+        let shown = |held: &&Held| held.trashed_in.is_some() == self.trash;
+        let below = state.names.iter().filter(|(name, _)| name.as_str().starts_with(text));
+        let versions: Vec<&Version> = match &reference {
+            None if !self.trash => return list_names(context, below),
+            None => below
+                .flat_map(|(_, history)| history.in_order())
+                .filter(shown)
+                .map(|held| &*held.version)
+                .collect(),
+            Some(Ref { name, selector: Selector::Newest }) => match state.history(name) {
+                // A run has no version until its first checkpoint is stored.
+                Err(_) if state.runs.contains_key(name) || state.names.contains_key(name) => {
+                    Vec::new()
+                }
+                history => history?
+                    .in_order()
+                    .into_iter()
+                    .filter(shown)
+                    .map(|held| &*held.version)
+                    .collect(),
+            },
+            Some(reference) => {
+                let version = if self.trash {
+                    pool.resolve_trashed(reference)
+                } else {
+                    state.resolve(reference)
+                }?;
+                return list_versions(context, &state, &[&version]);
+            }
+        };
+        list_versions(context, &state, &versions)
+    }
+}
+
+fn list_names<'a>(
+    context: &Context,
+    names: impl Iterator<Item = (&'a Name, &'a History)>,
+) -> Result<()> {
+    let names = names.filter_map(|(name, history)| {
+        Some((name, history.live().next_back()?, history.live().count()))
+    });
+    if context.json {
+        let row = |(name, newest, versions): (&Name, &std::sync::Arc<Version>, usize)| json!({"name": name, "ref": newest.to_string(), "kind": newest.kind, "versions": versions, "bytes": newest.bytes, "time": newest.time});
+        return terminal::json(&names.map(row).collect::<Vec<_>>());
+    }
+    let mut table = Table::new(["NAME", "KIND", ">VERSIONS", ">NEWEST", "STORED"]);
+    for (name, newest, versions) in names {
+        table.row([
+            name.to_string(),
+            newest.kind.as_str().into(),
+            versions.to_string(),
+            units::bytes(newest.bytes),
+            units::time(newest.time),
+        ]);
+    }
+    terminal::print(&table.to_string())
+}
+
+fn list_versions(context: &Context, state: &State, versions: &[&Version]) -> Result<()> {
+    if context.json {
+        return terminal::json(
+            &versions.iter().map(|version| to_json(state, version)).collect::<Vec<_>>(),
+        );
+    }
+    let mut table =
+        Table::new(["REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", "STORED", "TAGS"]);
+    for version in versions {
+        let is_weights_only =
+            version.checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.resumable);
+        table.row([
+            version.to_string(),
+            format!("{}{}", version.kind.as_str(), if is_weights_only { " (weights)" } else { "" }),
+            version.step.map_or("-".into(), |step| step.to_string()),
+            version.files.to_string(),
+            units::bytes(version.bytes),
+            units::bytes(version.added_bytes),
+            units::time(version.time),
+            tags(state, version).join(","),
+        ]);
+    }
+    terminal::print(&table.to_string())
+}
+
+fn tags<'a>(state: &'a State, version: &Version) -> Vec<&'a str> {
+    state
+        .names
+        .get(&version.name)
+        .into_iter()
+        .flat_map(|history| history.tags_of(version.number))
+        .collect()
+}
+
+/// A version, as every command's JSON gives it.
+pub(super) fn to_json(state: &State, version: &Version) -> Value {
+    let checkpoint = version.checkpoint.as_ref();
+    json!({
+        "ref": version.to_string(),
+        "kind": version.kind,
+        "step": version.step,
+        "bytes": version.bytes,
+        "resumable": version.is_resumable(),
+        "files": version.files,
+        "added_bytes": version.added_bytes,
+        "time": version.time,
+        "tags": tags(state, version),
+        "attempt": version.capture.as_ref().map(|capture| capture.attempt),
+        "layout": checkpoint.map(|checkpoint| &checkpoint.layout),
+        "path": checkpoint.map(|checkpoint| &checkpoint.path),
+        "metrics": checkpoint.map(|checkpoint| checkpoint.metrics.clone()).unwrap_or_default(),
+    })
+}
+
+/// `stored NAME@3 (step 500): 7 files, 1.61 GB, adding 1.34 GB`.
+pub(super) fn stored_line(version: &Version) -> String {
+    let step = version.step.map(|step| format!(" (step {step})")).unwrap_or_default();
+    let (files, size, added) = (
+        units::count(version.files, "file"),
+        units::bytes(version.bytes),
+        units::bytes(version.added_bytes),
+    );
+    format!("stored {version}{step}: {files}, {size}, adding {added}")
+}
+
+/// The result of a command that stores one version.
+pub(super) fn report_stored(context: &Context, pool: &Pool, version: &Version) -> Result<()> {
+    if !context.json {
+        return say!("{}", stored_line(version));
+    }
+    let mut result = to_json(&pool.state(), version);
+    result["requests"] = pool.requests().total().into();
+    terminal::json(&result)
+}

@@ -1,0 +1,54 @@
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use serde_json::json;
+use tender_policy::Settings as Agreed;
+use tender_pool::Pool;
+
+use crate::context::{Context, read_text};
+use crate::terminal::{self, say};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Settings {
+    /// Print the pool's settings, as TOML
+    Show,
+    /// Check a TOML file and make it the pool's settings
+    Apply {
+        /// A file, or - for stdin
+        file: PathBuf,
+    },
+}
+
+impl Settings {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let pool = match &self {
+            Self::Show => context.open()?,
+            Self::Apply { file } => {
+                let text = read_text(file)?;
+                Agreed::parse(&text).with_context(|| file.display().to_string())?;
+                let pool = context.open()?;
+                pool.apply_settings(&text)?;
+                pool
+            }
+        };
+        let state = pool.state();
+        let text =
+            if state.settings.trim().is_empty() { Agreed::DEFAULT_TEXT } else { &state.settings };
+        if context.json {
+            let Agreed { trash, tidy } = in_force(&pool)?;
+            return terminal::json(&json!({
+                "text": text,
+                "trash": {"keep_seconds": trash.keep.as_secs()},
+                "tidy": {"abandoned_after_seconds": tidy.abandoned_after.as_secs(), "compact_above": tidy.compact_above},
+            }));
+        }
+        match self {
+            Self::Show => say!("{}", text.trim_end()),
+            Self::Apply { .. } => say!("applied the settings"),
+        }
+    }
+}
+
+pub(super) fn in_force(pool: &Pool) -> Result<Agreed> {
+    Agreed::parse(&pool.state().settings).context("the pool's settings may be from a newer Tender")
+}

@@ -1,0 +1,118 @@
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use serde::Serialize;
+use tender_pool::{Name, Outcome, Run, State};
+use tender_run::Spooled;
+
+use crate::context::Context;
+use crate::terminal::{self, Table, units};
+
+#[derive(clap::Args)]
+pub(crate) struct Status {
+    /// [default: every run]
+    run: Option<Name>,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    run: &'a Name,
+    state: &'static str,
+    attempt: u32,
+    owner: &'a str,
+    started: Timestamp,
+    /// The newest stored checkpoint, and its step.
+    checkpoint: Option<String>,
+    step: Option<u64>,
+    /// Captured on this machine and not stored yet.
+    waiting: Vec<&'a String>,
+    waiting_bytes: u64,
+}
+
+impl Status {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let location = context.location()?.to_string();
+        let is_wanted = |name: &Name| self.run.as_ref().is_none_or(|run| run == name);
+        let mut spools = tender_run::spooled(&context.spools()?);
+        spools.retain(|spool| spool.pool == location && is_wanted(&spool.run));
+        let state = context.open().map(|pool| pool.state()).inspect_err(|_| {
+            for spool in spools.iter().filter(|spool| !spool.waiting.is_empty()) {
+                terminal::note(&format!(
+                    "{} has {} waiting on this machine",
+                    spool.run,
+                    spool.waiting.join(", ")
+                ));
+            }
+        })?;
+        let runs = state.runs.iter().filter(|(name, _)| is_wanted(name));
+        let rows: Vec<_> = runs.filter_map(|(name, run)| row(&state, name, run, &spools)).collect();
+        if let Some(run) = self.run.as_ref().filter(|_| rows.is_empty()) {
+            bail!("there is no run named {run}; `tender status` lists the runs");
+        }
+        if context.json {
+            return terminal::json(&rows);
+        }
+        let mut table = Table::new([
+            "RUN",
+            "STATE",
+            ">ATTEMPT",
+            "OWNER",
+            "STARTED",
+            "STORED",
+            ">STEP",
+            "WAITING HERE",
+        ]);
+        for row in &rows {
+            table.row([
+                row.run.to_string(),
+                row.state.into(),
+                row.attempt.to_string(),
+                row.owner.into(),
+                units::time(row.started),
+                row.checkpoint.clone().unwrap_or("-".into()),
+                row.step.map_or("-".into(), |step| step.to_string()),
+                match row.waiting.len() {
+                    0 => "-".into(),
+                    count => format!(
+                        "{}, {}",
+                        units::count(count, "checkpoint"),
+                        units::bytes(row.waiting_bytes)
+                    ),
+                },
+            ]);
+        }
+        terminal::print(&table.to_string())
+    }
+}
+
+fn row<'a>(
+    state: &'a State,
+    name: &'a Name,
+    run: &'a Run,
+    spools: &'a [Spooled],
+) -> Option<Row<'a>> {
+    let attempt = run.attempts.values().next_back()?;
+    let spools = || spools.iter().filter(move |spool| spool.run == *name);
+    let has_lease = state.leases.values().any(|lease| lease.run.as_ref() == Some(name));
+    let local = spools().find(|spool| spool.attempt == attempt.number);
+    let newest = state.names.get(name).and_then(|history| history.live().next_back());
+    Some(Row {
+        run: name,
+        state: match (run.reports.get(&attempt.number).and_then(|report| report.outcome), local) {
+            (Some(Outcome::Succeeded), _) => "succeeded",
+            (Some(Outcome::Failed), _) => "failed",
+            (Some(Outcome::Interrupted), _) => "interrupted",
+            (None, Some(spool)) if spool.running => "running",
+            (None, Some(_)) => "unflushed",
+            // From another machine, a job that died looks like one that is between checkpoints.
+            (None, None) if has_lease => "open",
+            (None, None) => "lost",
+        },
+        attempt: attempt.number,
+        owner: &attempt.owner,
+        started: attempt.started,
+        checkpoint: newest.map(ToString::to_string),
+        step: newest.and_then(|version| version.step),
+        waiting: spools().flat_map(|spool| &spool.waiting).collect(),
+        waiting_bytes: spools().map(|spool| spool.bytes).sum(),
+    })
+}

@@ -1,0 +1,44 @@
+//! The `tender` command. Results go to stdout, and everything else to stderr.
+
+mod commands;
+mod context;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Storage for ML training: one shared, versioned, compressed pool, and a bill for each run.
+#[derive(Parser)]
+#[command(name = "tender", version, max_term_width = 100)]
+struct Arguments {
+    #[command(subcommand)]
+    command: commands::Command,
+    /// A folder or bucket URL [default: TENDER_POOL, else tender.toml, else one in your data folder]
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    pool: Option<OsString>,
+    /// Print the result as JSON
+    #[arg(long, global = true, help_heading = "Global options")]
+    json: bool,
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, pool, json } = Arguments::parse();
+    match command.execute(&context::Context::new(pool, json)) {
+        Ok(code) => code,
+        // The reader has what it wanted, as `head` does.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            terminal::fail(&error);
+            ExitCode::from(if error.is::<commands::Usage>() { 2 } else { 1 })
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A plain `torch.save` to one file, which the next save may overwrite in place.
+
+use std::io;
+
+use crate::{Evidence, Facts, File, Layout, Verdict, name_of};
+
+const EXTENSIONS: [&str; 6] = [".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar", ".bin"];
+/// A path with one of these in it is meant as a checkpoint.
+const HINTS: [&str; 12] = [
+    "ckpt",
+    "checkpoint",
+    "model",
+    "weights",
+    "state",
+    "last",
+    "latest",
+    "best",
+    "epoch",
+    "step",
+    "snapshot",
+    "optim",
+];
+/// Parts of a model exported by `save_pretrained`, which belong with the files beside them.
+const EXPORTED: [&str; 4] =
+    ["training_args.", "pytorch_model", "adapter_model.", "diffusion_pytorch_model"];
+
+pub(crate) struct TorchSave;
+
+impl Layout for TorchSave {
+    fn name(&self) -> &'static str {
+        "torch-save"
+    }
+
+    fn is_folder(&self) -> bool {
+        false
+    }
+
+    fn claim<'a>(&self, path: &'a str, is_folder: bool) -> Option<&'a str> {
+        let name = name_of(path);
+        if is_folder || !EXTENSIONS.iter().any(|extension| name.ends_with(extension)) {
+            return None;
+        }
+        let mut words = path.split(|c: char| !c.is_alphanumeric());
+        let is_temporary =
+            name.starts_with('.') || words.any(|word| matches!(word, "tmp" | "temp" | "partial"));
+        let is_exported = EXPORTED.iter().any(|start| name.starts_with(start));
+        // A folder of numbered tensors is a dataset or a cache, and may have millions.
+        let may_be = is_hinted(path)
+            || !name.ends_with(".bin")
+                && !(path.contains('/') && path.contains(|c: char| c.is_ascii_digit()));
+        (may_be && !is_temporary && !is_exported).then_some(path)
+    }
+
+    fn looks_finished(&self, files: &[File]) -> bool {
+        files.iter().any(|file| file.size > 0)
+    }
+
+    fn judge(&self, evidence: &Evidence<'_>) -> io::Result<Verdict> {
+        let [file] = evidence.files else { return Ok(Verdict::Unrecognised) };
+        let outline = evidence.outline(file)?;
+        let Some(saved) = outline.torch else {
+            let start = (evidence.open)(file)?.read_vec(0, file.size.min(4) as usize)?;
+            let is_cut = outline.format.is_none()
+                && b"PK\x03\x04".starts_with(&start)
+                && is_hinted(evidence.path);
+            return Ok(if is_cut {
+                Verdict::Torn("it is cut short".into())
+            } else {
+                Verdict::Unrecognised
+            });
+        };
+        if !(saved.is_dict || saved.has_optimizer || is_hinted(evidence.path)) {
+            return Ok(Verdict::Unrecognised);
+        }
+        let step = saved.step.or_else(|| step_in(evidence.path));
+        Ok(Verdict::Whole(Facts { step, resumable: saved.has_optimizer, ..Facts::default() }))
+    }
+}
+
+fn is_hinted(path: &str) -> bool {
+    let path = path.to_lowercase();
+    HINTS.iter().any(|hint| path.contains(hint))
+}
+
+/// The last number in a path that stands apart, or follows a word for progress. `resnet50.pt` has none.
+fn step_in(path: &str) -> Option<u64> {
+    let mut words = path.split(|c: char| !c.is_alphanumeric()).rev();
+    words.find_map(|word| {
+        let before = word.trim_end_matches(|c: char| c.is_ascii_digit());
+        let counts = ["", "step", "iter", "epoch", "ckpt", "checkpoint"].contains(&before);
+        word[before.len()..].parse().ok().filter(|_| counts)
+    })
+}

@@ -1,0 +1,139 @@
+//! Taking hold of a checkpoint, so that the job can delete or overwrite its own.
+//!
+//! A hard link is instant and survives a delete, but not a write in place. So a path that is saved
+//! to again and again is copied, and a linked capture is checked for change once it has been read.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use tender_layouts::{Candidate, Verdict};
+use tender_pool::{Mtime, Stamp};
+
+use crate::listing::{Listed, Listing, Shape};
+use crate::processes::is_being_written;
+
+pub(crate) enum Attempted {
+    Judged(Verdict),
+    /// It changed, or may be about to. Look again later.
+    Busy,
+}
+
+pub(crate) struct Hold<'a> {
+    pub(crate) out: &'a Path,
+    pub(crate) candidate: &'a Candidate,
+    pub(crate) listing: &'a Listing,
+    pub(crate) must_copy: bool,
+    /// See [`Listing::for_layout`].
+    pub(crate) in_order: bool,
+}
+
+impl Hold<'_> {
+    /// Builds the checkpoint's twin at `tree`, and judges that.
+    pub(crate) fn take(&self, tree: &Path) -> io::Result<Attempted> {
+        match self.try_take(tree) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof
+                ) =>
+            {
+                Ok(Attempted::Busy)
+            }
+            attempted => attempted,
+        }
+    }
+
+    fn try_take(&self, tree: &Path) -> io::Result<Attempted> {
+        let listing = self.listing;
+        // Files' times move in ticks. Once this has passed, any further write or delete shows in one.
+        let unsettled =
+            listing.items.iter().map(|item| time_to_settle(&item.stamp)).max().unwrap_or_default();
+        let settled = std::time::Instant::now() + unsettled;
+        fs::create_dir_all(tree)?;
+        let mut to_copy = Vec::new();
+        for item in &listing.items {
+            let (from, to) = (listing.root.join(&item.path), tree.join(&item.path));
+            match item.shape {
+                Shape::Folder => fs::create_dir_all(to)?,
+                Shape::Link => std::os::unix::fs::symlink(fs::read_link(from)?, to)?,
+                Shape::File if !self.must_copy && fs::hard_link(&from, &to).is_ok() => {}
+                Shape::File => to_copy.push((item, File::open(from)?)),
+            }
+        }
+        std::thread::sleep(settled.saturating_duration_since(std::time::Instant::now()));
+        // A delete that began in the tick of the last write may have taken files before they were listed.
+        if !unsettled.is_zero()
+            && self.candidate.is_folder()
+            && !listing.is_within(&Listing::of(self.out, self.candidate)?)
+        {
+            return Ok(Attempted::Busy);
+        }
+        let inodes: BTreeSet<_> = listing.files().map(|file| file.inode).collect();
+        if is_being_written(&listing.root, &inodes) {
+            return Ok(Attempted::Busy);
+        }
+        if !to_copy.is_empty() {
+            // What is not a checkpoint is not worth copying.
+            if let Ok(verdict @ (Verdict::Torn(_) | Verdict::Unrecognised)) =
+                listing.judge(self.candidate, &listing.root, self.in_order)
+            {
+                return Ok(Attempted::Judged(verdict));
+            }
+        }
+        for (item, file) in to_copy {
+            if !copy(item, file, &tree.join(&item.path))? {
+                return Ok(Attempted::Busy);
+            }
+        }
+        self.finish_folders(tree);
+        let verdict = listing.judge(self.candidate, tree, self.in_order)?;
+        let is_unchanged = |file: &Listed| {
+            fs::metadata(tree.join(&file.path)).is_ok_and(|held| {
+                held.len() == file.stamp.size && (self.must_copy || Stamp::of(&held) == file.stamp)
+            })
+        };
+        Ok(if listing.files().all(is_unchanged) {
+            Attempted::Judged(verdict)
+        } else {
+            Attempted::Busy
+        })
+    }
+
+    /// Gives the twin's folders the times and modes of the job's.
+    fn finish_folders(&self, tree: &Path) {
+        for item in self.listing.items.iter().rev().filter(|item| item.shape == Shape::Folder) {
+            let twin = tree.join(&item.path);
+            let _ = File::open(&twin)
+                .and_then(|folder| folder.set_modified(system_time(item.stamp.modified)));
+            let _ = fs::metadata(self.listing.root.join(&item.path))
+                .and_then(|own| fs::set_permissions(twin, own.permissions()));
+        }
+    }
+}
+
+/// Returns whether the file stayed as it was listed.
+fn copy(item: &Listed, mut from: File, to: &Path) -> io::Result<bool> {
+    let mut twin = File::create_new(to)?;
+    // The kernel does this, and shares the blocks where the file system can.
+    io::copy(&mut from, &mut twin)?;
+    let metadata = from.metadata()?;
+    twin.set_permissions(metadata.permissions())?;
+    twin.set_modified(system_time(item.stamp.modified))?;
+    Ok(Stamp::of(&metadata) == item.stamp)
+}
+
+fn time_to_settle(stamp: &Stamp) -> Duration {
+    stamp.resolution().saturating_sub(age_of(stamp.modified))
+}
+
+/// Zero for a time in the future.
+pub(crate) fn age_of(time: Mtime) -> Duration {
+    system_time(time).elapsed().unwrap_or_default()
+}
+
+pub(crate) fn system_time(time: Mtime) -> SystemTime {
+    time.timestamp().and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH)
+}

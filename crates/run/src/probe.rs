@@ -1,0 +1,85 @@
+//! Putting the probe in the job's Python, and adding up what it reports.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::Path;
+
+use serde::Deserialize;
+use tender_pool::{PathContext, Result, Waits};
+
+use crate::spool::read_json;
+
+const SOURCE: &str = include_str!("../../../python/probe/sitecustomize.py");
+
+/// One process's waits so far, in seconds, with when the first began and the last ended.
+#[derive(Debug, Default, Deserialize)]
+struct Reading {
+    first: f64,
+    last: f64,
+    data: Option<f64>,
+    checkpoint: Option<f64>,
+    restore: Option<f64>,
+}
+
+/// Writes the probe into the spool, and returns the variables that load it.
+pub(crate) fn install(spool: &Path, out: &Path) -> Result<Vec<(&'static str, OsString)>> {
+    let (code, readings) = (spool.join("probe"), spool.join("waits"));
+    [&code, &readings].into_iter().try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
+    fs::write(code.join("sitecustomize.py"), SOURCE).at(&code)?;
+    let mut path = code.into_os_string();
+    if let Some(rest) = std::env::var_os("PYTHONPATH").filter(|rest| !rest.is_empty()) {
+        path.extend([":".into(), rest]);
+    }
+    Ok(vec![
+        ("PYTHONPATH", path),
+        ("TENDER_PROBE_READINGS", readings.into()),
+        ("TENDER_PROBE_OUT", out.into()),
+    ])
+}
+
+/// `restore_micros` is Tender's own part of the restore. Saves that the probe did not see are
+/// unknown, and zero only if there were none.
+pub(crate) fn waits(spool: &Path, restore_micros: u64, has_saved: bool) -> Waits {
+    let files = fs::read_dir(spool.join("waits")).into_iter().flatten().flatten();
+    let mut readings: Vec<Reading> = files.filter_map(|file| read_json(&file.path())).collect();
+    readings.sort_by(|a, b| a.first.total_cmp(&b.first));
+    let micros = |of| total(&readings, of).map(|seconds| (seconds * 1e6) as u64);
+    Waits {
+        data_micros: micros(|reading| reading.data),
+        checkpoint_micros: micros(|reading| reading.checkpoint)
+            .or((!has_saved && !readings.is_empty()).then_some(0)),
+        restore_micros: Some(restore_micros + micros(|reading| reading.restore).unwrap_or(0)),
+    }
+}
+
+/// Processes that overlap are ranks, where one that waits holds them all, so the longest wait
+/// counts. Those that follow one another add up.
+fn total(readings: &[Reading], of: fn(&Reading) -> Option<f64>) -> Option<f64> {
+    let (mut finished, mut longest, mut end) = (0.0, None, f64::MIN);
+    for (reading, seconds) in readings.iter().filter_map(|reading| Some((reading, of(reading)?))) {
+        if reading.first > end {
+            finished += longest.take().unwrap_or(0.0);
+        }
+        longest = Some(seconds.max(longest.unwrap_or(0.0)));
+        end = end.max(reading.last);
+    }
+    longest.map(|longest| finished + longest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_are_not_summed_and_stages_are() {
+        let reading = |first, last, data| Reading { first, last, data, ..Reading::default() };
+        let readings = [
+            reading(0.0, 10.0, Some(2.0)),
+            reading(1.0, 9.0, Some(3.0)),
+            reading(2.0, 30.0, None),
+            reading(11.0, 20.0, Some(4.0)),
+        ];
+        assert_eq!(total(&readings, |reading| reading.data), Some(7.0));
+        assert_eq!(total(&readings, |reading| reading.restore), None);
+    }
+}

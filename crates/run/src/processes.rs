@@ -1,0 +1,106 @@
+//! What `/proc` tells about the job. Where there is none, every answer is the mild one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::process::{Pid, getpriority_process, setpriority_process};
+use serde::{Deserialize, Serialize};
+
+/// A thread this much nicer gets a tenth of a core that the job also wants.
+const NICENESS: i32 = 10;
+
+/// A process, told apart from a later one with the same id.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Process {
+    pub(crate) id: u32,
+    started: String,
+}
+
+impl Process {
+    /// `None` once it has ended.
+    pub(crate) fn of(id: u32) -> Option<Self> {
+        let fields = status_of(id).filter(|fields| !fields.starts_with(['Z', 'X']))?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        Some(Self { id, started: format!("{} {}", boot.trim(), fields.split(' ').nth(19)?) })
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        Self::of(self.id).as_ref() == Some(self)
+    }
+}
+
+/// The fields after the command's name, from the state on.
+fn status_of(id: u32) -> Option<String> {
+    let status = fs::read(format!("/proc/{id}/stat")).ok()?;
+    Some(String::from_utf8_lossy(&status).rsplit_once(") ")?.1.into())
+}
+
+fn numbers_in(folder: impl AsRef<Path>) -> impl Iterator<Item = u32> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn descendants() -> Vec<u32> {
+    let mut children = BTreeMap::<u32, Vec<u32>>::new();
+    for id in numbers_in("/proc") {
+        if let Some(parent) =
+            status_of(id).and_then(|fields| fields.split(' ').nth(1)?.parse().ok())
+        {
+            children.entry(parent).or_default().push(id);
+        }
+    }
+    let mut found = children.remove(&std::process::id()).unwrap_or_default();
+    let mut next = 0;
+    while let Some(id) = found.get(next) {
+        found.extend(children.remove(id).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// Whether any process of the job has one of these files open to write, or mapped to write.
+pub(crate) fn is_being_written(root: &Path, inodes: &BTreeSet<u64>) -> bool {
+    descendants().into_iter().any(|id| {
+        let is_open = |descriptor| {
+            let link = format!("/proc/{id}/fd/{descriptor}");
+            // The link's own mode is the descriptor's. Only files under `root` are touched, since a dead mount would hang.
+            fs::symlink_metadata(&link).is_ok_and(|link| link.mode() & 0o200 != 0)
+                && fs::read_link(&link).is_ok_and(|target| target.starts_with(root))
+                && fs::metadata(&link).is_ok_and(|file| inodes.contains(&file.ino()))
+        };
+        numbers_in(format!("/proc/{id}/fd")).any(is_open) || is_mapped(id, root, inodes)
+    })
+}
+
+fn is_mapped(id: u32, root: &Path, inodes: &BTreeSet<u64>) -> bool {
+    let maps = fs::read(format!("/proc/{id}/maps")).unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().any(|line| {
+        let mut fields = line.splitn(6, ' ');
+        fields.nth(1).is_some_and(|access| access.contains('w') && access.ends_with('s'))
+            && fields
+                .nth(2)
+                .and_then(|inode| inode.parse().ok())
+                .is_some_and(|inode| inodes.contains(&inode))
+            && fields
+                .next()
+                .is_some_and(|path| path.trim_start().starts_with(&*root.to_string_lossy()))
+    })
+}
+
+/// Makes the storer's threads, and all that they start, give way to the job. The main thread and the
+/// one that reads file events keep their priority, since a capture must be prompt.
+pub(crate) fn give_way() {
+    let Ok(niceness) = getpriority_process(None) else { return };
+    let is_prompt = |thread: &u32| {
+        let name = fs::read_to_string(format!("/proc/self/task/{thread}/comm")).unwrap_or_default();
+        *thread == std::process::id() || name.starts_with("notify")
+    };
+    for thread in numbers_in("/proc/self/task").filter(|thread| !is_prompt(thread)) {
+        let _ = setpriority_process(Pid::from_raw(thread as i32), niceness + NICENESS);
+    }
+}

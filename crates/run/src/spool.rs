@@ -1,0 +1,234 @@
+//! The spool: captured checkpoints on this machine that are not stored yet.
+//!
+//! One folder serves one run in one output folder, and whoever holds its lock works on it. A
+//! capture counts once its `capture.json` exists, so a crash leaves it whole or absent.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tender_codec::Hash;
+use tender_pool::{
+    Capture, Checkpoint, LeaseId, Name, PathContext, Pool, Report, Result, Stamp, remove_tree,
+};
+
+use crate::processes::Process;
+
+const RECORD: &str = "run.json";
+const CAPTURE: &str = "capture.json";
+const CAPTURES: &str = "captures";
+
+pub(crate) struct Spool {
+    pub(crate) folder: PathBuf,
+    _lock: File,
+}
+
+/// The attempt that a spool belongs to.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(crate) pool: String,
+    pub(crate) location: String,
+    pub(crate) run: Name,
+    pub(crate) attempt: u32,
+    pub(crate) lease: LeaseId,
+    /// As bytes, since a path need not be text.
+    pub(crate) out: Vec<u8>,
+    pub(crate) job: Option<Process>,
+    /// How long the restore took.
+    pub(crate) restore_micros: u64,
+    /// Written when the job ends.
+    pub(crate) report: Option<Report>,
+}
+
+impl Record {
+    pub(crate) fn out(&self) -> PathBuf {
+        OsString::from_vec(self.out.clone()).into()
+    }
+}
+
+/// A checkpoint held in the spool.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Held {
+    #[serde(skip)]
+    pub(crate) folder: PathBuf,
+    pub(crate) name: Name,
+    pub(crate) capture: Capture,
+    pub(crate) step: Option<u64>,
+    pub(crate) checkpoint: Checkpoint,
+    /// In path order. A hard link is open to the job's writes, and these show one.
+    pub(crate) stamps: Vec<Stamp>,
+}
+
+impl Held {
+    pub(crate) fn tree(&self) -> PathBuf {
+        self.folder.join("tree")
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.stamps.iter().map(|stamp| stamp.size).sum()
+    }
+
+    /// How messages name it.
+    pub(crate) fn label(&self) -> String {
+        match self.step {
+            Some(step) if self.checkpoint.path == self.checkpoint.series => {
+                format!("{} at step {step}", self.checkpoint.path)
+            }
+            _ => self.checkpoint.path.clone(),
+        }
+    }
+
+    pub(crate) fn seal(&self) -> Result<()> {
+        write_json(&self.folder.join(CAPTURE), self)
+    }
+
+    /// What cannot be removed now goes with the spool.
+    pub(crate) fn release(&self) {
+        let _ = fs::remove_file(self.folder.join(CAPTURE)).and_then(|()| remove_tree(&self.folder));
+    }
+}
+
+impl Spool {
+    pub(crate) fn place(spools: &Path, pool: &Pool, run: &Name, out: &Path) -> PathBuf {
+        let (id, location) = (pool.state().pool.clone(), pool.location().to_string());
+        let parts = [
+            id.as_bytes(),
+            location.as_bytes(),
+            run.as_str().as_bytes(),
+            out.as_os_str().as_bytes(),
+        ];
+        spools.join(format!("{:.16}", Hash::of_parts(&parts)))
+    }
+
+    /// `None` if another process has it.
+    pub(crate) fn lock(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join("lock");
+        loop {
+            fs::create_dir_all(folder).at(folder)?;
+            let lock = File::options().append(true).create(true).open(&path).at(&path)?;
+            // A file system without locks is no reason to refuse.
+            if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+                return Ok(None);
+            }
+            // Its last holder may have removed it meanwhile.
+            if fs::metadata(&path)
+                .is_ok_and(|named| lock.metadata().is_ok_and(|held| held.ino() == named.ino()))
+            {
+                return Ok(Some(Self { folder: folder.into(), _lock: lock }));
+            }
+        }
+    }
+
+    /// Hard links need the captures on the output's file system, so they go beside it if the spool is elsewhere.
+    pub(crate) fn prepare(&self, out: &Path) -> Result<()> {
+        let device = |path: &Path| fs::metadata(path).ok().map(|metadata| metadata.dev());
+        let captures = self.folder.join(CAPTURES);
+        let mut name = OsString::from(".");
+        name.extend([self.folder.file_name().unwrap_or_default(), ".tender-spool".as_ref()]);
+        let beside = out.with_file_name(name);
+        let is_better =
+            device(&self.folder) != device(out) && out.parent().and_then(device) == device(out);
+        if is_better && fs::create_dir_all(&beside).is_ok() {
+            std::os::unix::fs::symlink(&beside, &captures).at(&captures)
+        } else {
+            fs::create_dir_all(&captures).at(&captures)
+        }
+    }
+
+    pub(crate) fn captures(&self) -> PathBuf {
+        self.folder.join(CAPTURES)
+    }
+
+    pub(crate) fn record(&self) -> Option<Record> {
+        read_json(&self.folder.join(RECORD))
+    }
+
+    pub(crate) fn write_record(&self, record: &Record) -> Result<()> {
+        write_json(&self.folder.join(RECORD), record)
+    }
+
+    /// Oldest first.
+    pub(crate) fn held(&self) -> Vec<Held> {
+        held_in(&self.folder)
+    }
+
+    /// Removes everything but the lock.
+    pub(crate) fn clear(&self) -> Result<()> {
+        let beside = fs::read_link(self.captures()).ok();
+        let inside =
+            fs::read_dir(&self.folder).at(&self.folder)?.flatten().map(|entry| entry.path());
+        let mut doomed = beside.into_iter().chain(inside.filter(|path| !path.ends_with("lock")));
+        doomed.try_for_each(|path| remove_tree(&path).at(&path))
+    }
+
+    pub(crate) fn remove(self) {
+        let _ = self.clear().map(|()| remove_tree(&self.folder));
+    }
+}
+
+fn held_in(spool: &Path) -> Vec<Held> {
+    let folders = fs::read_dir(spool.join(CAPTURES))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let mut held: Vec<_> = folders
+        .filter_map(|folder| read_json(&folder.join(CAPTURE)).map(|held| Held { folder, ..held }))
+        .collect();
+    held.sort_by_key(|held| held.capture.clone());
+    held
+}
+
+/// What one spool holds.
+#[derive(Debug, Clone, Serialize)]
+pub struct Spooled {
+    #[serde(skip)]
+    pub(crate) folder: PathBuf,
+    pub pool: String,
+    pub run: Name,
+    pub attempt: u32,
+    /// Whether its job is alive.
+    pub running: bool,
+    /// The checkpoints that wait, oldest first.
+    pub waiting: Vec<String>,
+    pub bytes: u64,
+}
+
+/// Every spool on this machine, oldest attempt first. It takes no lock.
+pub fn spooled(spools: &Path) -> Vec<Spooled> {
+    let describe = |folder: PathBuf| {
+        let (record, held): (Record, _) = (read_json(&folder.join(RECORD))?, held_in(&folder));
+        Some(Spooled {
+            folder,
+            pool: record.location,
+            run: record.run,
+            attempt: record.attempt,
+            running: record.job.is_some_and(|job| job.is_alive()),
+            waiting: held.iter().map(Held::label).collect(),
+            bytes: held.iter().map(Held::bytes).sum(),
+        })
+    };
+    let mut found: Vec<_> = fs::read_dir(spools)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| describe(entry.path()))
+        .collect();
+    found.sort_by_key(|spool| (spool.run.clone(), spool.attempt));
+    found
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    let temporary = path.with_extension("new");
+    fs::write(&temporary, serde_json::to_vec(value).at(path)?)
+        .and_then(|()| fs::rename(&temporary, path))
+        .at(path)
+}
