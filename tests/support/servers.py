@@ -1,0 +1,76 @@
+"""Servers on loopback, with dummy keys, that end with their `with` block."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+
+import boto3
+
+KEY, SECRET = "testkey", "testsecret123"
+S3_VARIABLES = {
+    "AWS_ACCESS_KEY_ID": KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what, seconds=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if result := condition():
+            return result
+        time.sleep(0.05)
+    raise TimeoutError(f"gave up waiting for {what}")
+
+
+def answers(url):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(url, timeout=2):
+            return True
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def serving(command, variables=None):
+    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    server = subprocess.Popen(command, env={**os.environ, **(variables or {})}, **quiet)
+    try:
+        yield server
+    finally:
+        server.kill()
+        server.wait()
+
+
+@contextlib.contextmanager
+def minio(folder):
+    """Yields its endpoint."""
+    address = f"127.0.0.1:{free_port()}"
+    variables = {
+        "MINIO_ROOT_USER": KEY,
+        "MINIO_ROOT_PASSWORD": SECRET,
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+    }
+    command = ["minio", "server", "--address", address, "--certs-dir", f"{folder}/certs"]
+    with serving([*command, f"{folder}/data"], variables):
+        wait_until(lambda: answers(f"http://{address}/minio/health/cluster"), "MinIO")
+        yield f"http://{address}"
+
+
+def s3_client(endpoint):
+    keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+    return boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
