@@ -19,6 +19,8 @@ pub use preconditions::Precondition;
 pub(crate) use preconditions::allowed;
 pub use state::{Held, History, OpenLease, Run, State};
 use summary::Trail;
+#[cfg(feature = "testing")]
+pub(crate) use summary::decode_summary;
 
 use crate::error::if_present;
 use crate::ids::MIRROR;

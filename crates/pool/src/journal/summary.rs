@@ -149,10 +149,11 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     let (_, packed) =
         bytes.split_first_chunk().filter(|(hash, packed)| Hash::of(packed).0 == **hash)?;
     let size = zstd::zstd_safe::get_frame_content_size(packed).ok()??;
-    postcard::from_bytes(
-        &zstd::bulk::decompress(packed, DECODED_BYTES_MAX.min(size as usize)).ok()?,
-    )
-    .ok()
+    decode_summary(&zstd::bulk::decompress(packed, DECODED_BYTES_MAX.min(size as usize)).ok()?)
+}
+
+pub(crate) fn decode_summary<T: DeserializeOwned>(plain: &[u8]) -> Option<T> {
+    postcard::from_bytes(plain).ok()
 }
 
 /// Folds the entries for as long as they follow. Any others are read from the journal.

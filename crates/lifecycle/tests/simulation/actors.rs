@@ -1,0 +1,291 @@
+//! What each actor does, and the checks once all have ended.
+
+use std::hash::Hasher;
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::SignedDuration;
+use parking_lot::Mutex;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use tender_policy::Settings;
+use tender_pool::testing::{Files, TINY};
+use tender_pool::{
+    Attempt, Capture, Draft, Environment, Kind, Lease, Options, Pool, Progress, Result, Version,
+};
+use tender_storage::Store;
+
+use crate::model::Model;
+use crate::world::{ACTORS, Marks, Process, Setup, World};
+
+const TURNS: u64 = 4;
+
+pub(crate) struct Outcome {
+    pub(crate) violations: Vec<String>,
+    pub(crate) marks: Marks,
+    pub(crate) trace: u64,
+}
+
+pub(crate) fn simulate(setup: Setup) -> Outcome {
+    let (world, model, caches) =
+        (&World::new(setup), &Mutex::new(Model::default()), tempfile::tempdir().unwrap());
+    Pool::init(world.memory.clone(), options(world, Process::new(world, 0), None)).unwrap();
+    std::thread::scope(|scope| {
+        for number in 0..ACTORS {
+            let cache = caches.path().join(number.to_string());
+            let mut actor =
+                Actor { world, model, number, process: None, attempt: None, unstored: None };
+            scope.spawn(move || world.act(number, || actor.live(&cache)));
+        }
+    });
+    world.land(&mut world.lock(), true);
+    let mut model = model.lock();
+    if let Err(error) = settle(world, &mut model) {
+        model.violations.push(error.to_string());
+    }
+    let inner = world.lock();
+    Outcome {
+        violations: model.violations.clone(),
+        marks: inner.marks.clone(),
+        trace: inner.trace.finish(),
+    }
+}
+
+fn options(world: &World, environment: Arc<dyn Environment>, cache: Option<&Path>) -> Options {
+    Options {
+        limits: TINY,
+        waived: world.setup.waived,
+        cache: cache.map(Into::into),
+        ..Options::new(environment, "actor".into())
+    }
+}
+
+fn tidy(
+    pool: &Pool,
+    is_hasty: bool,
+    empties_trash: bool,
+) -> Result<(tender_lifecycle::Plan, tender_lifecycle::Done)> {
+    let mut settings = Settings::default();
+    settings.tidy.abandoned_after *= i32::from(!is_hasty);
+    settings.trash.keep = SignedDuration::from_hours(i64::from(!empties_trash));
+    pool.refresh()?;
+    let plan = tender_lifecycle::plan(pool, &settings, pool.options().environment.now())?;
+    tender_lifecycle::apply(pool, &plan, &Progress::default()).map(|done| (plan, done))
+}
+
+/// What is stored must read back, before and after a tidy; and once it is all removed, nothing may remain.
+fn settle(world: &Arc<World>, model: &mut Model) -> Result<()> {
+    let open = || Pool::open(world.memory.clone(), options(world, Process::new(world, 0), None));
+    model.check_pool(&open()?);
+    tidy(&open()?, true, true)?;
+    let pool = open()?;
+    model.check_pool(&pool);
+    model.check_journal(&pool);
+    let found = pool.verify(None, false, &Progress::default())?;
+    if !found.is_sound() && !model.has_rot
+        || found.repaired.iter().any(|repaired| repaired == "the summary")
+    {
+        model.violations.push(format!("{found:?}"));
+    }
+    pool.remove(&Vec::from_iter(pool.state().held().map(|held| held.version.clone())), true)?;
+    tidy(&pool, true, true)?;
+    Ok(world.memory.list("objects/", "", &mut |object| {
+        model.violations.push(format!("{} is garbage", object.key))
+    })?)
+}
+
+struct Actor<'a> {
+    world: &'a Arc<World>,
+    model: &'a Mutex<Model>,
+    number: usize,
+    process: Option<(Arc<Process>, Pool)>,
+    attempt: Option<(u32, Arc<Lease>)>,
+    /// A capture that the run tried to store, without hearing that it had.
+    unstored: Option<Draft>,
+}
+
+impl Actor<'_> {
+    fn live(&mut self, cache: &Path) {
+        for _ in 0..TURNS + self.world.below(TURNS) {
+            let done = self.pool(cache).and_then(|pool| match self.number {
+                0 | 1 => self.put(&pool),
+                2 => self.capture(&pool),
+                3 => self.remove(&pool).and_then(|()| self.remove(&pool)),
+                4 => self.read(&pool),
+                _ => self.tidy(&pool),
+            });
+            if let Err(error) = done {
+                self.model.lock().check_error(&error);
+            }
+        }
+    }
+
+    /// A process goes on with its stale state, until it crashes or ends.
+    fn pool(&mut self, cache: &Path) -> Result<Pool> {
+        if let Some((_, pool)) = self
+            .process
+            .as_ref()
+            .filter(|(process, _)| !process.has_crashed() && self.world.below(8) > 0)
+        {
+            return Ok(pool.clone());
+        }
+        (self.process, self.attempt) = (None, None);
+        let process = Process::new(self.world, self.number);
+        let pool = Pool::open(
+            process.clone(),
+            options(self.world, process.clone(), (1..=2).contains(&self.number).then_some(cache)),
+        )?;
+        Ok(self.process.insert((process, pool)).1.clone())
+    }
+
+    /// A few files from a small stock, so that versions share chunks.
+    fn offer(&self, name: &str) -> Draft {
+        let mut files = Files::default();
+        for _ in 0..1 + self.world.below(4) {
+            let stock = self.world.below(7);
+            let mut dice = SmallRng::seed_from_u64(stock);
+            files.0.insert(
+                vec![b'a' + self.world.below(5) as u8],
+                (0..100 + stock * 60).map(|_| dice.random()).collect(),
+            );
+        }
+        let mut model = self.model.lock();
+        model.offered.push(files);
+        Draft {
+            step: Some(model.offered.len() as u64 - 1),
+            ..Draft::new(name.parse().unwrap(), Kind::Dataset)
+        }
+    }
+
+    fn files_of(&self, draft: &Draft) -> Files {
+        self.model.lock().offered[draft.step.unwrap() as usize].clone()
+    }
+
+    fn put(&self, pool: &Pool) -> Result<()> {
+        let draft = self.offer(["a", "b"][self.world.below(2) as usize]);
+        let was_damaged = self.damaged(pool);
+        let version = pool.put(&self.files_of(&draft), &draft, &Progress::default())?;
+        self.model.lock().acknowledge(&version);
+        self.mark_if(self.damaged(pool) < was_damaged, "damage healed");
+        Ok(())
+    }
+
+    /// As a run does: one lease for many versions, and a capture that failed is tried again.
+    fn capture(&mut self, pool: &Pool) -> Result<()> {
+        let run = || "run".parse().unwrap();
+        if self
+            .attempt
+            .as_ref()
+            .is_none_or(|(_, lease)| !pool.state().leases.contains_key(&lease.id()))
+        {
+            let started = pool.options().environment.now();
+            let blank = Attempt {
+                run: run(),
+                number: 0,
+                owner: String::new(),
+                started,
+                resumed_from: None,
+                accelerators: None,
+                accelerator_price: None,
+            };
+            self.attempt = Some(
+                pool.start_attempt(blank)
+                    .map(|(attempt, lease)| (attempt.number, Arc::new(lease)))?,
+            );
+        }
+        let (attempt, lease) = self.attempt.clone().unwrap();
+        let draft = match self.unstored.take() {
+            Some(draft) if self.world.below(2) == 0 => draft,
+            // The next checkpoint has much in common with the one that failed.
+            failed => {
+                let new = self.offer("run");
+                let capture = Capture { run: run(), attempt, number: new.step.unwrap() as u32 };
+                Draft { capture: Some(capture), ..failed.unwrap_or(new) }
+            }
+        };
+        self.unstored = Some(draft.clone());
+        let version = lease.put(&self.files_of(&draft), &draft, &Progress::default())?;
+        self.model.lock().acknowledge(&version);
+        self.unstored = None;
+        Ok(())
+    }
+
+    fn any_live(&self, pool: &Pool) -> Result<Option<Arc<Version>>> {
+        pool.refresh()?;
+        let state = pool.state();
+        let live: Vec<_> = state.names.values().flat_map(|history| history.live()).collect();
+        Ok(live
+            .get(self.world.below(live.len().max(1) as u64) as usize)
+            .map(|&version| version.clone()))
+    }
+
+    fn remove(&self, pool: &Pool) -> Result<()> {
+        let Some(version) = self.any_live(pool)? else { return Ok(()) };
+        let (is_first, now) =
+            (self.model.lock().may_be_gone.insert(version.to_string()), self.world.below(2) == 0);
+        pool.remove(std::slice::from_ref(&version), now)?;
+        if !now && self.world.below(2) == 0 {
+            pool.undelete(&version)?;
+            self.mark_if(true, "undelete");
+            // An earlier removal that failed may yet land.
+            self.model.lock().may_be_gone.retain(|gone| !is_first || *gone != version.to_string());
+        }
+        Ok(())
+    }
+
+    fn read(&self, pool: &Pool) -> Result<()> {
+        let Some(version) = self.any_live(pool)? else { return Ok(()) };
+        let read = Files::read(pool, &version)?;
+        self.model.lock().check_read(&version, &read);
+        self.mark_if(true, "read");
+        let rots = self.world.setup.seed % 8 == 7 && self.rot();
+        if rots || self.world.below(4) == 0 {
+            let found = pool.verify(
+                Some(Vec::from_iter(pool.state().held().map(|held| held.version.clone()))),
+                rots,
+                &Progress::default(),
+            )?;
+            let mut model = self.model.lock();
+            if !found.damaged.is_empty() && !model.has_rot {
+                model.violations.push(format!("{found:?}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Flips a bit in some pack.
+    fn rot(&self) -> bool {
+        let (memory, mut packs) = (&self.world.memory, Vec::new());
+        memory
+            .list("objects/", "", &mut |object| {
+                packs.extend(object.key.ends_with(".pack").then_some(object.key))
+            })
+            .unwrap();
+        let Some(key) = packs.get(self.world.below(packs.len().max(1) as u64) as usize) else {
+            return false;
+        };
+        let mut bytes = memory.get(key).unwrap().to_vec();
+        let at = self.world.below(bytes.len() as u64);
+        bytes[at as usize] ^= 1;
+        self.model.lock().has_rot = true;
+        memory.put(key, vec![bytes.into()]).is_ok()
+    }
+
+    fn tidy(&self, pool: &Pool) -> Result<()> {
+        let (plan, done) = tidy(pool, self.world.below(5) == 0, self.world.below(3) > 0)?;
+        self.mark_if(!plan.close.is_empty(), "lease closed");
+        self.mark_if(done.compacted > 0, "compaction");
+        self.mark_if(done.released > 0, "release");
+        Ok(())
+    }
+
+    fn damaged(&self, pool: &Pool) -> u32 {
+        pool.state().shelves.values().map(|shelf| shelf.damaged).sum()
+    }
+
+    fn mark_if(&self, happened: bool, mark: &'static str) {
+        if happened {
+            self.world.lock().mark(mark);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! What the simulation, the fuzzers and the benchmark need from inside the pool.
+
+mod fabricate;
+pub mod parsers;
+
+use std::collections::BTreeMap;
+use std::io;
+
+pub use fabricate::Fabricator;
+use tender_codec::{CutSizes, Hash, ReadAt};
+
+use crate::{Item, ItemKind, Limits, Mtime, Pool, Result, Role, Source, SourceFile, Version};
+
+/// So small that a few kilobytes cross every boundary, and all on the caller's thread.
+pub const TINY: Limits = Limits {
+    compute_threads: 0,
+    transfer_threads: 0,
+    cut: CutSizes { chunk_bytes: 256, tensor_bytes_min: 64 },
+    pack_bytes: 400,
+    read_bytes: 512,
+    shelf_chunks: 6,
+    page_entries: 3,
+    inline_needs: 3,
+    summary_entries: 3,
+};
+
+/// A folder of files, in memory. Names have no `/`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Files(pub BTreeMap<Vec<u8>, Vec<u8>>);
+
+impl Files {
+    pub fn read(pool: &Pool, version: &Version) -> Result<Self> {
+        let mut files = Self::default();
+        for entry in pool.entries(version) {
+            let entry = pool.naming(version, b"", entry)?;
+            if entry.file().is_some() {
+                let content = files.0.entry(entry.path.clone()).or_default();
+                pool.read_file(version, &entry, |bytes| {
+                    content.extend_from_slice(bytes);
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(files)
+    }
+}
+
+impl Source for Files {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+        let item = |path: &[u8], kind| {
+            Ok(Item { path: path.into(), mode: 0o700, modified: Mtime::default(), kind })
+        };
+        let files = self.0.iter().map(move |(path, bytes)| {
+            item(
+                path,
+                ItemKind::File {
+                    size: bytes.len() as u64,
+                    role: Role::Other,
+                    stamp: Some(Hash::of(bytes)),
+                },
+            )
+        });
+        Box::new([item(b"", ItemKind::Folder)].into_iter().chain(files))
+    }
+
+    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+        Ok(Box::new(Unchanging(self.0.get(&item.path).cloned().unwrap_or_default())))
+    }
+
+    fn describe(&self, path: &[u8]) -> String {
+        crate::show_path(path)
+    }
+}
+
+struct Unchanging(Vec<u8>);
+
+impl ReadAt for Unchanging {
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.0.read_at(offset, buffer)
+    }
+}
+
+impl SourceFile for Unchanging {
+    fn is_unchanged(&self) -> bool {
+        true
+    }
+}
