@@ -12,7 +12,7 @@ use fastcdc::v2020::FastCDC;
 
 use crate::{Element, ReadAt, Tensor};
 
-/// Chunk sizes. Changing them loses sharing with stored data and nothing else.
+/// Chunk sizes. Changing them loses sharing with stored data, and makes `diff` call equal files modified.
 #[derive(Debug, Clone, Copy)]
 pub struct CutSizes {
     /// The size of a tensor's chunks and the mean size of the others: a power of two from 256 to 1 MiB.

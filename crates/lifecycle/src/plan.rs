@@ -140,7 +140,7 @@ fn plan_shelves(
                 copied_bytes: packs.iter().map(|pack| pack.needed_bytes).sum(),
                 freed_bytes: packs
                     .iter()
-                    .map(|pack| pack.bytes.saturating_sub(pack.needed_bytes))
+                    .map(|pack| pack.bytes.saturating_sub(pack.needed_bytes) * shelf.pack_copies())
                     .sum(),
             });
         }

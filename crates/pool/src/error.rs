@@ -89,10 +89,10 @@ pub(crate) fn catch_damage<T>(result: Result<T>) -> Result<std::result::Result<T
     }
 }
 
-/// `None` for an object that does not exist.
+/// `None` for an object that does not exist, or that its disk has lost.
 pub(crate) fn if_present<T>(result: tender_storage::Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Unreadable) => Ok(None),
         other => Ok(Some(other?)),
     }
 }

@@ -49,8 +49,8 @@ impl ObjectId {
     pub(crate) fn of_key(key: &str) -> Option<Self> {
         let (lease, rest) = LeaseId::of_key(key)?;
         let id = Self::parse(&format!("{}-{}", lease.0, rest.split_once('.')?.0))?;
-        (key == id.pack_key() || key.strip_suffix(MIRROR).unwrap_or(key) == id.meta_key())
-            .then_some(id)
+        let original = key.strip_suffix(MIRROR).unwrap_or(key);
+        (original == id.pack_key() || original == id.meta_key()).then_some(id)
     }
 
     /// A number on which one writer's objects are consecutive.

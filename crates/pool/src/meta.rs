@@ -2,6 +2,7 @@
 //!
 //! Each is stored twice and known by its hash, since losing one would cost far more than its size.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use lru::LruCache;
@@ -16,17 +17,22 @@ use crate::{ChunkSet, Error, Needs, Pointer, Pool, Result, Shelf, ShelfId, Versi
 
 /// A slot takes 64 bytes, so this is 48 MiB.
 const CACHED_SLOTS: usize = 24 * 32_768;
+/// 24 MiB.
+const CACHED_STRETCHES: usize = 1 << 20;
 /// What a table takes beside its slots, in slots.
 const TABLE_OVERHEAD: usize = 16;
 
 pub(crate) struct TableCache {
     tables: LruCache<Hash, Arc<Table>>,
     slots: usize,
+    /// Never evicted: a tidy reads them all, in the same order, before each entry.
+    needs: HashMap<Hash, Vec<Stretch>>,
+    stretches: usize,
 }
 
 impl Default for TableCache {
     fn default() -> Self {
-        Self { tables: LruCache::unbounded(), slots: 0 }
+        Self { tables: LruCache::unbounded(), slots: 0, needs: HashMap::new(), stretches: 0 }
     }
 }
 
@@ -103,6 +109,10 @@ impl Pool {
         }
     }
 
+    pub(crate) fn holds_pages(&self, shelf: ShelfId) -> bool {
+        self.state().shelves.get(&shelf).is_some_and(|shelf| shelf.pages)
+    }
+
     pub(crate) fn slot(&self, address: Address) -> Result<Slot> {
         let slot = self.table(address.shelf)?.slot(address.ordinal).copied();
         slot.ok_or_else(|| Error::Damaged(format!("{address} is no longer held")))
@@ -112,7 +122,16 @@ impl Pool {
         match needs {
             Needs::Inline(stretches) => Ok(stretches.clone()),
             Needs::Object(pointer) => {
-                self.meta(pointer, |bytes| serde_json::from_slice(bytes).ok())
+                if let Some(known) = self.tables().needs.get(&pointer.hash) {
+                    return Ok(known.clone());
+                }
+                let read: Vec<_> = self.meta(pointer, |bytes| serde_json::from_slice(bytes).ok())?;
+                let cache = &mut *self.tables();
+                if cache.stretches + read.len() <= CACHED_STRETCHES {
+                    cache.stretches += read.len();
+                    cache.needs.insert(pointer.hash, read.clone());
+                }
+                Ok(read)
             }
         }
     }

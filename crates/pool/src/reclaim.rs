@@ -226,7 +226,7 @@ impl Lease {
             (table.held().filter(|(_, slot)| packs.contains(&slot.place.pack)))
                 .map(|(address, &slot)| Want { address, slot, tag: () })
                 .partition(|want| needed.contains(&want.address.ordinal));
-        let (mut uploads, mut rewrite) = (Uploads::new(self), Rewrite::default());
+        let (mut uploads, mut rewrite) = (Uploads::new(self), Rewrite::new(shelf.pages));
         let frames_of = |wants| {
             let mut frames = Vec::new();
             pool.fetch(wants, &mut |want, fetched| {
@@ -264,7 +264,7 @@ impl Lease {
             .sum();
         match self.replace_table(shelf, table) {
             Err(Error::Conflict(Precondition::TableUnchanged | Precondition::Unneeded)) => Ok(None),
-            replaced => replaced.map(|table| Some(copied + 2 * table.bytes)),
+            replaced => replaced.map(|table| Some(copied * shelf.pack_copies() + 2 * table.bytes)),
         }
     }
 }

@@ -53,6 +53,8 @@ pub(crate) struct Pack {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Table {
     pub(crate) shelf: ShelfId,
+    /// See [`Shelf::pages`].
+    pub(crate) pages: bool,
     /// Every pack that a slot names.
     pub(crate) packs: BTreeMap<ObjectId, Pack>,
     /// `None` where a chunk was dropped. An ordinal is never used again.
@@ -63,7 +65,7 @@ pub(crate) struct Table {
 
 impl Table {
     pub(crate) fn new(shelf: ShelfId) -> Self {
-        Self { shelf, packs: BTreeMap::new(), slots: Vec::new(), bases: BTreeMap::new() }
+        Self { shelf, pages: false, packs: BTreeMap::new(), slots: Vec::new(), bases: BTreeMap::new() }
     }
 
     pub(crate) fn slot(&self, ordinal: u32) -> Option<&Slot> {
@@ -123,6 +125,7 @@ impl Table {
         }
         Shelf {
             id: self.shelf,
+            pages: self.pages,
             table: pointer,
             slots: self.slots.len() as u32,
             held: self.held().count() as u32,
@@ -134,6 +137,7 @@ impl Table {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut out = MAGIC.to_vec();
         self.shelf.0.write(&mut out);
+        out.push(self.pages.into());
         out.put_count(self.packs.len());
         for (id, pack) in &self.packs {
             id.write(&mut out);
@@ -163,6 +167,7 @@ impl Table {
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader(bytes.strip_prefix(MAGIC)?);
         let mut table = Self::new(ShelfId(ObjectId::read(&mut reader)?));
+        table.pages = reader.byte()?.try_into().ok()?;
         let packs = reader.list(SLOTS_MAX, |reader| {
             let id = ObjectId::read(reader)?;
             let tier = String::from_utf8(reader.bytes()?.into()).ok()?;

@@ -7,6 +7,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ErrorKind {
     NotFound,
+    /// The object is there, and its disk will not give its bytes.
+    Unreadable,
     Exists,
     NoBucket,
     NoCredentials,

@@ -13,8 +13,9 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustix::fs::{CWD, RenameFlags};
+use rustix::io::Errno;
 
-use crate::{Error, Location, Object, Requests, Result, Store, Unfinished};
+use crate::{Error, ErrorKind, Location, Object, Requests, Result, Store, Unfinished};
 
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_SUFFIX: &str = ".unfinished";
@@ -97,14 +98,15 @@ impl Store for Folder {
 
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         self.requests.lock().reads += 1;
-        self.at(key, |path| {
-            let mut file = File::open(path)?;
-            let length = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
-            let mut bytes = Vec::new();
-            bytes.try_reserve_exact(length as usize)?;
-            file.seek(SeekFrom::Start(range.start))?;
-            file.take(length).read_to_end(&mut bytes)?;
-            Ok(bytes.into())
+        let path = self.root.join(key);
+        // On NFS, a file that another client replaces goes stale under its reader.
+        let read = read_range(&path, &range).or_else(|error| match error.kind() {
+            io::ErrorKind::StaleNetworkFileHandle => read_range(&path, &range),
+            _ => Err(error),
+        });
+        read.map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::IO | Errno::BADMSG | Errno::STALE | Errno::LOOP | Errno::ISDIR) => Error::new(ErrorKind::Unreadable, path.display(), error),
+            _ => Error::from_io(path.display(), &error),
         })
     }
 
@@ -158,6 +160,16 @@ impl Store for Folder {
     fn requests(&self) -> Requests {
         *self.requests.lock()
     }
+}
+
+fn read_range(path: &Path, range: &Range<u64>) -> io::Result<Bytes> {
+    let mut file = File::open(path)?;
+    let length = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(length as usize)?;
+    file.seek(SeekFrom::Start(range.start))?;
+    file.take(length).read_to_end(&mut bytes)?;
+    Ok(bytes.into())
 }
 
 fn write_parts(file: &mut File, parts: &[Bytes]) -> io::Result<()> {

@@ -15,7 +15,7 @@ pub(super) fn tensor(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Tensor> {
     };
     let header_start = within.start + 8 + length_width as u64;
     let header_length = read_uint(file, within.start + 8, length_width)?;
-    require(header_length <= HEADER_BYTES_MAX)?;
+    require(header_length <= HEADER_BYTES_MAX.min(within.end - within.start))?;
     let header = read(file, header_start, header_length)?;
     let header = String::from_utf8_lossy(&header);
     let (element, width) = match between(&header, "'descr': '", '\'') {

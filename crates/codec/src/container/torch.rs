@@ -11,6 +11,9 @@ use crate::{Element, ReadAt};
 const STEP_KEYS: [&str; 9] =
     ["global_step", "step", "iter_num", "iteration", "iter", "steps", "num_updates", "it", "epoch"];
 
+/// PyTorch numbers its storages.
+const KEY_BYTES_MAX: usize = 256;
+
 /// What the pickle of a `torch.save` file says about the saved object.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct TorchFacts {
@@ -55,7 +58,7 @@ fn storage_elements<'a>(pickle: &Pickle<'a>) -> HashMap<&'a [u8], Element> {
     let storage = |value: &Value<'a>| {
         let Value::Persistent(id) = value else { return None };
         match (pickle.item(id, 1)?, pickle.item(id, 2)?) {
-            (Value::Global(kind), Value::Text(key)) => Some((*key, element_named(kind))),
+            (Value::Global(kind), Value::Text(key)) if key.len() <= KEY_BYTES_MAX => Some((*key, element_named(kind))),
             _ => None,
         }
     };

@@ -81,7 +81,9 @@ fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<(u64, Vec<Member>)> 
             members.push(member);
         }
     }
-    Ok((archive_start, members))
+    // Members that overlap could have the same bytes parsed again and again.
+    let claimed = members.iter().fold(0u64, |sum, member| sum.saturating_add(member.size));
+    require(claimed <= offset).map(|()| (archive_start, members))
 }
 
 /// Reads one directory record. `None` for a compressed member.

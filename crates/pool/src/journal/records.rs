@@ -28,6 +28,8 @@ pub struct Pointer {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shelf {
     pub id: ShelfId,
+    /// Whether it holds manifest pages. Each of its packs then has a mirror.
+    pub pages: bool,
     pub table: Pointer,
     /// How many ordinals the shelf has, how many of them still hold a chunk, and how many of those are damaged.
     pub slots: u32,
@@ -37,11 +39,14 @@ pub struct Shelf {
 }
 
 impl Shelf {
-    /// What the shelf takes in the store, with both copies of its table.
+    /// What the shelf takes in the store, mirrors included.
     pub fn stored_bytes(&self) -> u64 {
-        self.packs
-            .iter()
-            .fold(self.table.bytes.saturating_mul(2), |sum, span| sum.saturating_add(span.bytes))
+        let packs = self.packs.iter().map(|span| span.bytes.saturating_mul(self.pack_copies()));
+        packs.fold(self.table.bytes.saturating_mul(2), u64::saturating_add)
+    }
+
+    pub fn pack_copies(&self) -> u64 {
+        1 + u64::from(self.pages)
     }
 
     /// The objects that the shelf names, each range with its first.

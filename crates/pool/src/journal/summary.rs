@@ -1,4 +1,4 @@
-//! Summaries, which let a client open a long journal in three requests.
+//! Summaries, which let a client open a long journal in four requests.
 //!
 //! `head` is overwritten after each commit. It holds a small state whole; for a large one it names
 //! a base, written every few hundred entries, and carries the entries since. A summary is only a
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
-use tender_storage::Bytes;
+use tender_storage::{Bytes, ErrorKind};
 
 use super::{Folded, Sealed, State};
 use crate::error::if_present;
@@ -64,7 +64,10 @@ impl Pool {
             Some(folded) => Some(folded),
             None => self.bases()?.last().map(|&base| self.read_base(base)).transpose()?.flatten(),
         };
-        if let Some(folded) = folded {
+        let Some(folded) = folded else { return Ok(()) };
+        // One that came from a copy of the pool, or from a pool that was here before, is of another history.
+        let last = self.read_entry(folded.state.head)?;
+        if last.is_none_or(|(sealed, _)| sealed.hash == folded.state.head_hash) {
             folded.state.features.check_readable()?;
             *self.folded() = folded;
         }
@@ -75,6 +78,7 @@ impl Pool {
         let every = self.options().limits.summary_entries;
         let folded = self.folded();
         let state = folded.state.clone();
+        state.features.check_writable()?;
         let head = match folded.trail.base {
             _ if folded.broken.is_some() => return Ok(()),
             _ if state.shelves.len() + state.names.len() + state.runs.len() < 2 * every => {
@@ -129,7 +133,11 @@ impl Pool {
     }
 
     fn read_summary<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        Ok(if_present(self.store().get(key))?.and_then(|bytes| decode(&bytes)))
+        match self.store().get(key) {
+            // If all of the pool is closed to this user, the journal will say so.
+            Err(error) if error.kind == ErrorKind::Denied => Ok(None),
+            read => Ok(if_present(read)?.and_then(|bytes| decode(&bytes))),
+        }
     }
 
     fn write_object(&self, key: &str, value: &impl Serialize) -> Result<()> {

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tender_codec::{Hash, ReadAt};
 
+use super::staging::is_staging;
 use super::walk::Walk;
 use super::{Stamp, join};
 use crate::{
@@ -34,6 +35,7 @@ pub struct FolderSource<'a> {
 #[derive(Default)]
 struct Notes {
     special: BTreeSet<Vec<u8>>,
+    staging: BTreeSet<Vec<u8>>,
     outward_links: BTreeSet<Vec<u8>>,
 }
 
@@ -95,11 +97,18 @@ impl<'a> FolderSource<'a> {
             &notes.outward_links,
             "only the link is stored, and what it leads to is outside the folder",
         );
-        special.into_iter().chain(outward).collect()
+        let staging = warning(&notes.staging, "what an unfinished `get` left is not stored");
+[special, staging, outward].into_iter().flatten().collect()
     }
 
     fn item(&self, path: Vec<u8>, metadata: &Metadata) -> Result<Option<Item>> {
-        let kind = if metadata.is_dir() {
+        let kind = if is_staging(&path) {
+            let staging = &mut self.notes.lock().staging;
+            if !staging.last().is_some_and(|last| path.starts_with(last)) {
+                staging.insert(path);
+            }
+            return Ok(None);
+        } else if metadata.is_dir() {
             ItemKind::Folder
         } else if metadata.is_file() {
             ItemKind::File {

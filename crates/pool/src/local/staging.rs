@@ -3,14 +3,21 @@
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
 
 use super::remove_tree;
 use crate::{Error, PathContext, Result};
 
 /// Its name inside DEST, and the end of its name beside DEST.
+/// No version may hold such a name, or one `get` could steer the next.
 pub(super) const STAGING: &str = ".tender-partial";
+
+pub(super) fn is_staging(path: &[u8]) -> bool {
+    path.split(|&byte| byte == b'/').any(|part| part.ends_with(STAGING.as_bytes()))
+}
 
 pub(super) struct Staging {
     folder: PathBuf,
@@ -38,6 +45,7 @@ impl Staging {
             .write(true)
             .create(true)
             .truncate(false)
+            .custom_flags(OFlags::NOFOLLOW.bits() as i32)
             .open(&marker)
             .at(&marker)?;
         // A file system without locks is no reason to refuse.
@@ -66,6 +74,9 @@ impl Staging {
     /// Moves the finished tree to DEST: in one step if DEST is new.
     pub(super) fn publish(self, destination: &Path, replace: bool) -> Result<()> {
         if replace && destination.exists() {
+            // The old files must not go before the new ones would survive a power cut.
+            #[cfg(target_os = "linux")]
+            rustix::fs::syncfs(&self._lock).at(destination)?;
             let old = self.folder.join("old");
             remove_tree(&old).and_then(|()| fs::create_dir(&old)).at(&old)?;
             for entry in fs::read_dir(destination).at(destination)? {

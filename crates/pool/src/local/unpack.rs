@@ -12,10 +12,11 @@ use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
 
 use super::compare::holds;
 use super::join;
+use super::staging::is_staging;
 use crate::error::catch_damage;
 use crate::pipeline::batches;
 use crate::read::Want;
-use crate::{Content, Entry, Mtime, PathContext, Pool, Progress, Result};
+use crate::{Content, Entry, Error, Mtime, PathContext, Pool, Progress, Result};
 
 /// Chunks are sorted by pack within a window of this many requests' worth.
 const WINDOW_REQUESTS: usize = 16;
@@ -102,6 +103,9 @@ impl Unpacker<'_> {
         last_folder: &mut PathBuf,
         links: &mut Vec<(PathBuf, PathBuf, Mtime)>,
     ) -> Result<Pieces<'_>> {
+        if is_staging(&entry.path) {
+            return Err(Error::Damaged("its name is reserved for a `get` under way".into()));
+        }
         let local = join(self.root, &entry.path);
         let folder = local.parent().filter(|_| entry.content != Content::Folder).unwrap_or(&local);
         if folder.as_os_str() != last_folder.as_os_str() {

@@ -10,6 +10,7 @@ use crate::{Error, PageRef, Pool, Result, Version};
 
 /// Leaves lie side by side in their pack, so this many come in one request.
 const LEAVES_AT_ONCE: usize = 32;
+const LEAF_BYTES_AT_ONCE: usize = 8 << 20;
 
 impl Pool {
     /// Every entry, in path order. No path can lead outside the version's root.
@@ -100,12 +101,12 @@ struct Entries<'a> {
 
 impl Entries<'_> {
     fn read_more(&mut self) -> Result<()> {
-        let leaves = self
-            .unread
-            .iter()
-            .take(LEAVES_AT_ONCE)
-            .take_while(|unread| unread.level == Some(0))
-            .count();
+        let mut bytes = 0;
+        let fits = |unread: &&Unread| {
+            bytes += self.pool.slot(unread.child.page.address).map_or(0, |slot| slot.size as usize);
+            bytes <= LEAF_BYTES_AT_ONCE
+        };
+        let leaves = self.unread.iter().take(LEAVES_AT_ONCE).take_while(|unread| unread.level == Some(0)).take_while(fits).count();
         let batch: Vec<_> = self.unread.drain(..leaves.max(1)).collect();
         for page in self.pool.pages(&batch)? {
             match page {

@@ -5,10 +5,11 @@ mod stream;
 
 use std::collections::VecDeque;
 
-use tender_storage::Bytes;
+use tender_codec::Codec;
+use tender_storage::{Bytes, ErrorKind};
 
-use crate::error::{catch_damage, if_present};
-use crate::ids::Address;
+use crate::error::catch_damage;
+use crate::ids::{Address, MIRROR};
 use crate::manifest::FileBuilder;
 use crate::table::Slot;
 use crate::{DamagedFile, Error, FileContent, Pool, Result, Role, Version};
@@ -72,30 +73,30 @@ impl Pool {
                 let (key, start) =
                     (first.slot.place.pack.pack_key(), first.slot.place.range().start);
                 let (count, end) = self.one_request(wants.iter());
-                let bytes = if_present(self.store().get_range(&key, start..end))?;
+                let reply = self.store().get_range(&key, start..end);
+                // One bad sector fails the whole range, and must not condemn its neighbours.
+                let by_chunk = count > 1 && reply.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreadable);
+                let bytes = found(reply)?;
                 let mut refreshed = false;
                 for _ in 0..count {
                     let Some(want) = wants.pop_front() else { break };
-                    let range = want.slot.place.range();
-                    let range = (range.start - start) as usize..(range.end - start) as usize;
-                    let frame = bytes
-                        .as_ref()
-                        .filter(|bytes| range.end <= bytes.len())
-                        .map(|bytes| bytes.slice(range));
-                    let cause = match frame
-                        .as_ref()
-                        .map(|frame| (codec.decode(frame, &want.slot.hash), frame.clone()))
-                    {
-                        Some((Ok(chunk), frame)) => {
-                            visit(want, Ok(Fetched { chunk, frame }))?;
+                    let (Slot { place, .. }, slot) = (want.slot, &want.slot);
+                    let alone = |key: &str| found(self.store().get_range(key, place.range()));
+                    let within = |bytes: &Bytes| bytes.slice(bytes.len().min((place.range().start - start) as usize)..);
+                    let frame = if by_chunk { alone(&key)? } else { bytes.as_ref().map(within).map_err(|cause| *cause) };
+                    let cause = match open_frame(codec, &key, &frame, slot) {
+                        Ok(fetched) => {
+                            visit(want, Ok(fetched))?;
                             continue;
                         }
-                        Some((Err(error), _)) => {
-                            format!("{key}, at byte {}: {error}", want.slot.place.offset)
-                        }
-                        None if bytes.is_some() => format!("{key} is cut short"),
-                        None => format!("{key} is missing"),
+                        Err(cause) => cause,
                     };
+                    if self.holds_pages(want.address.shelf)
+                        && let Ok(fetched) = open_frame(codec, &key, &alone(&format!("{key}{MIRROR}"))?, slot)
+                    {
+                        visit(want, Ok(fetched))?;
+                        continue;
+                    }
                     // A tidy may have moved the chunk, and its neighbours, since the table was read.
                     if !std::mem::replace(&mut refreshed, true) {
                         self.refresh()?;
@@ -166,6 +167,28 @@ impl Pool {
     pub(crate) fn naming<T>(&self, version: &Version, path: &[u8], result: Result<T>) -> Result<T> {
         catch_damage(result)?
             .map_err(|cause| self.blame(version, vec![DamagedFile::new(path, cause)]))
+    }
+}
+
+/// Bytes that were read, or what is wrong with their object.
+type Found = std::result::Result<Bytes, &'static str>;
+
+fn found(reply: tender_storage::Result<Bytes>) -> Result<Found> {
+    match reply {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(Err("is missing")),
+        Err(error) if error.kind == ErrorKind::Unreadable => Ok(Err("cannot be read from its disk")),
+        reply => Ok(Ok(reply?)),
+    }
+}
+
+/// Checks the frame that `bytes` start with.
+pub(crate) fn open_frame<'a>(codec: &'a mut Codec, key: &str, bytes: &'a Found, slot: &Slot) -> std::result::Result<Fetched<'a>, String> {
+    let bytes = bytes.as_ref().map_err(|cause| format!("{key} {cause}"))?;
+    let frame = bytes.get(..slot.place.length as usize).ok_or_else(|| format!("{key} is cut short"))?;
+    let at = |cause: &dyn std::fmt::Display| format!("{key}, at byte {}: {cause}", slot.place.offset);
+    match codec.decode(frame, &slot.hash).map_err(|error| at(&error))? {
+        chunk if chunk.len() == slot.size as usize => Ok(Fetched { chunk, frame: bytes.slice_ref(frame) }),
+        _ => Err(at(&"its table gives it another size")),
     }
 }
 

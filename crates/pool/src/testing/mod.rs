@@ -16,7 +16,7 @@ pub const TINY: Limits = Limits {
     compute_threads: 0,
     transfer_threads: 0,
     cut: CutSizes { chunk_bytes: 256, tensor_bytes_min: 64 },
-    pack_bytes: 400,
+    pack_bytes: 800,
     read_bytes: 512,
     shelf_chunks: 6,
     page_entries: 3,

@@ -31,7 +31,8 @@ impl Pool {
             Some(number) => found.problems.push(format!(
                 "journal entry {number} and its mirror are both lost; the summary still holds their effect, so keep summary/ and `tender copy` to a new pool"
             )),
-            None if folded.state != summarised => {
+            // A client that skips some changes has another state than the one that wrote them.
+            None if folded.state != summarised && summarised.features.check_writable().is_ok() => {
                 *self.folded() = folded;
                 self.write_summary()?;
                 found.repaired.push("the summary".into());

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tender_storage::Bytes;
 
 use crate::error::catch_damage;
-use crate::{ChunkSet, DamagedFile, Error, FileContent, Pointer, Pool, Progress, Result, Version};
+use crate::{ChunkSet, DamagedFile, Error, FileContent, ObjectId, Pointer, Pool, Progress, Result, Version};
 use shelves::Damage;
 
 #[derive(Debug, Default, Serialize)]
@@ -122,11 +122,14 @@ impl Pool {
         })
     }
 
-    /// Repairs either copy of a mirrored object from the other.
     fn verify_copies(&self, pointer: &Pointer, found: &mut Verification) -> Result<()> {
-        let [key, mirror] = pointer.keys();
+        self.repair_twin(pointer.object, pointer.keys(), |key| self.meta_copy(pointer, key), found)
+    }
+
+    /// Repairs either copy of a mirrored object from the other. `read` returns a copy only if it is sound.
+    fn repair_twin(&self, object: ObjectId, [key, mirror]: [String; 2], read: impl Fn(&str) -> Result<Option<Bytes>>, found: &mut Verification) -> Result<()> {
         let (bad_key, sound) =
-            match (self.meta_copy(pointer, &key)?, self.meta_copy(pointer, &mirror)?) {
+            match (read(&key)?, read(&mirror)?) {
                 (None, Some(sound)) => (key, sound),
                 (Some(sound), None) => (mirror, sound),
                 // When both are lost, whatever needs them says so.
@@ -134,7 +137,7 @@ impl Pool {
             };
         // A tidy deletes the two copies one after the other.
         self.refresh()?;
-        if self.state().named_objects().contains(&pointer.object.position()) {
+        if self.state().named_objects().contains(&object.position()) {
             self.repair(bad_key, sound, found);
         }
         Ok(())

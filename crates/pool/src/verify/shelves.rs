@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rangemap::RangeMap;
+use tender_storage::Bytes;
 
 use super::Verification;
-use crate::error::catch_damage;
-use crate::ids::{Address, OBJECTS};
-use crate::read::Want;
-use crate::table::Place;
+use crate::error::{catch_damage, if_present};
+use crate::ids::{Address, MIRROR, OBJECTS};
+use crate::read::{Want, open_frame};
+use crate::table::{Place, Slot};
 use crate::{ChunkSet, ObjectId, Ordinals, Pool, Progress, Result, Shelf, ShelfId};
 
 /// Each damaged chunk, with the cause.
@@ -33,7 +34,8 @@ impl Pool {
             .collect();
         let copies = |&(shelf, _): &(&Shelf, _)| {
             let mut found = Verification::default();
-            self.verify_copies(&shelf.table, &mut found).map(|()| found)
+            self.verify_copies(&shelf.table, &mut found)?;
+            self.verify_page_packs(shelf, &mut found).map(|()| found)
         };
         self.transfers().map(&shelves, copies)?.into_iter().for_each(|more| found.absorb(more));
 
@@ -54,6 +56,22 @@ impl Pool {
             ));
         }
         Ok(damage)
+    }
+
+    /// Repairs either copy of a pack of manifest pages from the other.
+    fn verify_page_packs(&self, shelf: &Shelf, found: &mut Verification) -> Result<()> {
+        let table = shelf.pages.then(|| catch_damage(self.table(shelf.id))).transpose()?;
+        let Some(Ok(table)) = table else { return Ok(()) };
+        for &pack in table.packs.keys() {
+            let is_sound = |bytes: &Bytes| {
+                let mut slots = table.held().map(|(_, slot)| slot).filter(|slot| slot.place.pack == pack);
+                let from = |slot: &Slot| Ok(bytes.slice(bytes.len().min(slot.place.offset as usize)..));
+                self.with_codec(|codec| slots.all(|slot| open_frame(codec, "", &from(slot), slot).is_ok()))
+            };
+            let read = |key: &str| Ok(if_present(self.store().get(key))?.filter(is_sound));
+            self.repair_twin(pack, [pack.pack_key(), pack.pack_key() + MIRROR], read, found)?;
+        }
+        Ok(())
     }
 
     /// For each shelf, the total size of those of its packs that a listing shows.

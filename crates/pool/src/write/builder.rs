@@ -130,7 +130,7 @@ impl<'a> Builder<'a> {
 }
 
 /// Pages have shelves of their own. Listing a version then reads no table of data, and pages can
-/// stay on the home tier when data moves.
+/// be mirrored, and stay on the home tier when data moves.
 #[derive(Clone, Copy, PartialEq)]
 enum Stock {
     Data,
@@ -189,7 +189,8 @@ impl Shelver<'_> {
             // One repair pack is open at a time, however many shelves are damaged.
             let mut others = self.repairs.iter_mut().filter(|(shelf, _)| **shelf != address.shelf);
             others.try_for_each(|(_, repair)| repair.flush(&mut self.uploads))?;
-            self.repairs.entry(address.shelf).or_default().push(
+            let is_mirrored = self.lease.pool().holds_pages(address.shelf);
+self.repairs.entry(address.shelf).or_insert_with(|| Rewrite::new(is_mirrored)).push(
                 &mut self.uploads,
                 address.ordinal,
                 frame.clone(),
@@ -200,9 +201,10 @@ impl Shelver<'_> {
 
     fn append(&mut self, stock: Stock, chunk: &Chunk, frame: Bytes) -> Result<Address> {
         let lease = self.lease;
-        let new_shelf = || OpenShelf { table: Table::new(ShelfId(lease.next_id())), pack: None };
+        let pages = stock == Stock::Pages;
+let new_shelf = || OpenShelf { table: Table { pages, ..Table::new(ShelfId(lease.next_id())) }, pack: None };
         let OpenShelf { table, pack } = self.open[stock as usize].get_or_insert_with(new_shelf);
-        let (pack, _) = pack.get_or_insert_with(|| (OpenPack::new(lease), table.slots.len()));
+        let (pack, _) = pack.get_or_insert_with(|| (OpenPack::new(lease, pages), table.slots.len()));
         let address = table.push(Slot {
             hash: chunk.hash,
             size: chunk.size,

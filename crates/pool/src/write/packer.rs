@@ -5,6 +5,7 @@ use std::thread::JoinHandle;
 
 use tender_storage::Bytes;
 
+use crate::ids::MIRROR;
 use crate::table::Place;
 use crate::{Error, Lease, ObjectId, Result};
 
@@ -17,13 +18,14 @@ const PART_BYTES: usize = 256 << 10;
 pub(crate) struct OpenPack {
     pub(crate) id: ObjectId,
     pub(crate) bytes: usize,
+    is_mirrored: bool,
     parts: Vec<Bytes>,
     small: Vec<u8>,
 }
 
 impl OpenPack {
-    pub(crate) fn new(lease: &Lease) -> Self {
-        Self { id: lease.next_id(), bytes: MAGIC.len(), parts: Vec::new(), small: MAGIC.into() }
+    pub(crate) fn new(lease: &Lease, is_mirrored: bool) -> Self {
+        Self { id: lease.next_id(), bytes: MAGIC.len(), is_mirrored, parts: Vec::new(), small: MAGIC.into() }
     }
 
     pub(crate) fn push(&mut self, frame: Bytes) -> Place {
@@ -65,9 +67,16 @@ impl<'a> Uploads<'a> {
 
     pub(crate) fn start(&mut self, mut pack: OpenPack) -> Result<()> {
         pack.close_part();
+        if pack.is_mirrored {
+            self.upload(pack.id.pack_key() + MIRROR, pack.parts.clone())?;
+        }
+        self.upload(pack.id.pack_key(), pack.parts)
+    }
+
+    fn upload(&mut self, key: String, parts: Vec<Bytes>) -> Result<()> {
         let pool = self.lease.pool();
         let store = pool.store().clone();
-        let upload = move || store.put(&pack.id.pack_key(), pack.parts);
+        let upload = move || store.put(&key, parts);
         match pool.options().limits.transfer_threads / 2 {
             0 => Ok(upload()?),
             most => self
@@ -102,21 +111,25 @@ impl Drop for Uploads<'_> {
 }
 
 /// Writes fresh frames for chunks that a shelf already has, to compact or heal it.
-#[derive(Default)]
 pub(crate) struct Rewrite {
+    is_mirrored: bool,
     pack: Option<OpenPack>,
     /// Each chunk's ordinal and new place.
     pub(crate) places: Vec<(u32, Place)>,
 }
 
 impl Rewrite {
+    pub(crate) fn new(is_mirrored: bool) -> Self {
+        Self { is_mirrored, pack: None, places: Vec::new() }
+    }
+
     pub(crate) fn push(
         &mut self,
         uploads: &mut Uploads<'_>,
         ordinal: u32,
         frame: Bytes,
     ) -> Result<()> {
-        let pack = self.pack.get_or_insert_with(|| OpenPack::new(uploads.lease));
+        let pack = self.pack.get_or_insert_with(|| OpenPack::new(uploads.lease, self.is_mirrored));
         self.places.push((ordinal, pack.push(frame)));
         if uploads.is_full(pack) { self.flush(uploads) } else { Ok(()) }
     }

@@ -8,10 +8,11 @@ use tender_codec::{Cut, Cutter, Hash, Outline};
 use super::builder::{Builder, Chunk};
 use super::index::Index;
 use super::sketch::{self, Glance};
+use super::source::Census;
 use super::stamps::{Stamps, Unchanged};
 use super::{Draft, Filling, Item, ItemKind, Source, SourceFile};
 use crate::pipeline::batches;
-use crate::{Content, Entry, Error, Lease, PathContext, Pool, Progress, Result, Role, Version};
+use crate::{Content, Entry, Error, Kind, Lease, PathContext, Pool, Progress, Result, Role, Version};
 
 impl Pool {
     /// Stores a source as the next version of a name.
@@ -124,6 +125,7 @@ impl Filling for Put<'_> {
         };
         let tasks = std::iter::from_fn(|| planner.next().transpose());
         let jobs = batches(tasks, 2 * self.pool.options().limits.cut.chunk_bytes, weight);
+        let mut census = Census::default();
         let mut take = |step| {
             let (item, content) = match step {
                 Step::Chunk(chunk) => {
@@ -140,6 +142,7 @@ impl Filling for Put<'_> {
                     self.progress.advance(item.size()).map(|()| (item, content))?
                 }
             };
+            census.count(&item);
             let stamp = stamp_of(&item);
             let entry =
                 Entry { path: item.path, mode: item.mode, modified: item.modified, content };
@@ -150,7 +153,24 @@ impl Filling for Put<'_> {
             jobs,
             |tasks| coder.work(tasks),
             |steps| steps.into_iter().try_for_each(&mut take),
-        )
+        )?;
+        self.check_one_moment(census)
+    }
+}
+
+impl Put<'_> {
+    /// Each file was whole when it was read. The files of a checkpoint or a model must also be of one save.
+    fn check_one_moment(&self, stored: Census) -> Result<()> {
+        let root = self.source.describe(b"");
+        if !matches!(self.draft.kind, Kind::Checkpoint | Kind::Model) {
+            if stored != self.glance.census && self.draft.capture.is_none() {
+                self.pool.warn(&format!("{root} changed while it was being stored; each file is as it was when its turn came"));
+            }
+            return Ok(());
+        }
+        let mut now = Census::default();
+        self.source.items().try_for_each(|item| item.map(|item| now.count(&item)))?;
+        if [stored, now] == [self.glance.census; 2] { Ok(()) } else { Err(Error::Changed(root)) }
     }
 }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use tender_codec::{Hash, Outline, ReadAt};
 
+use super::source::Census;
 use super::{Item, Source};
 use crate::{Pool, Result, State, Version};
 
@@ -23,15 +24,18 @@ const MATCHES_MAX: usize = 3;
 /// What a first look at a source shows.
 pub(super) struct Glance {
     pub(super) bytes: u64,
+    pub(super) census: Census,
     /// In ascending order.
     pub(super) fingerprints: Vec<u32>,
 }
 
 pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
     let (mut bytes, mut largest) = (0, BTreeMap::<_, Item>::new());
+    let mut census = Census::default();
     for (index, item) in source.items().enumerate() {
         let item = item?;
         bytes += item.size();
+        census.count(&item);
         if item.size() >= SAMPLE_BYTES {
             largest.insert((Reverse(item.size()), index), item);
         }
@@ -45,7 +49,7 @@ pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
     };
     let found: BTreeSet<_> =
         pool.computations().map(largest.into_values(), sample)?.into_iter().flatten().collect();
-    Ok(Glance { bytes, fingerprints: found.into_iter().collect() })
+    Ok(Glance { bytes, census, fingerprints: found.into_iter().collect() })
 }
 
 fn fingerprints(file: &dyn ReadAt) -> io::Result<Vec<u32>> {

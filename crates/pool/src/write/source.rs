@@ -1,5 +1,7 @@
 //! What `put` reads from.
 
+use std::hash::{DefaultHasher, Hash as _, Hasher};
+
 use tender_codec::{Hash, ReadAt};
 
 use crate::{Mtime, Result, Role};
@@ -38,6 +40,20 @@ pub enum ItemKind {
         /// Something that will differ if the file is written again. `None` if that cannot be promised.
         stamp: Option<Hash>,
     },
+}
+
+/// Tells whether two listings had the same files, with the same sizes and times.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Census(u64);
+
+impl Census {
+    pub(super) fn count(&mut self, item: &Item) {
+        if let ItemKind::File { size, .. } = item.kind {
+            let mut hasher = DefaultHasher::new();
+            (self.0, &item.path, size, item.modified.seconds, item.modified.nanos).hash(&mut hasher);
+            self.0 = hasher.finish();
+        }
+    }
 }
 
 impl Item {
