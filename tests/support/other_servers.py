@@ -1,0 +1,99 @@
+"""Azurite and Garage on loopback, with dummy keys, that end with their `with` block."""
+
+import base64
+import contextlib
+import hmac
+import socket
+import subprocess
+import urllib.parse
+import urllib.request
+from xml.etree import ElementTree
+
+from support.servers import free_port, serving, wait_until
+
+AZURE_ACCOUNT = "testaccount"
+AZURE_KEY = base64.b64encode(b"a dummy key for Azurite").decode()
+GARAGE_KEY, GARAGE_SECRET, GARAGE_BUCKET = "GK" + "0" * 24, "1" * 64, "test"
+
+GARAGE_SETTINGS = """\
+metadata_dir = "{folder}/meta"
+data_dir = "{folder}/data"
+db_engine = "sqlite"
+replication_factor = 1
+rpc_bind_addr = "127.0.0.1:{rpc_port}"
+rpc_public_addr = "127.0.0.1:{rpc_port}"
+rpc_secret = "{secret}"
+
+[s3_api]
+s3_region = "us-east-1"
+api_bind_addr = "127.0.0.1:{port}"
+"""
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def azurite():
+    """Yields the account's endpoint."""
+    port = free_port()
+    command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+    command += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+    with serving(command, {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}):
+        wait_until(lambda: listens(port), "Azurite", seconds=120)
+        yield f"http://127.0.0.1:{port}/{AZURE_ACCOUNT}"
+
+
+def azure_sas():
+    """A shared access signature for everything in the account."""
+    fields = {"sp": "rwdlac", "ss": "b", "srt": "sco", "st": "", "se": "2099-01-01T00:00:00Z"}
+    fields |= {"sip": "", "spr": "", "sv": "2019-12-12"}
+    text = "\n".join([AZURE_ACCOUNT, *fields.values(), ""])
+    signature = hmac.digest(base64.b64decode(AZURE_KEY), text.encode(), "sha256")
+    given = {name: value for name, value in fields.items() if value}
+    return urllib.parse.urlencode({**given, "sig": base64.b64encode(signature)})
+
+
+class AzureContainer:
+    """A new container."""
+
+    def __init__(self, endpoint, name):
+        self.url = f"{endpoint}/{name}"
+        self.request("PUT", restype="container")
+
+    def request(self, method, path="", **query):
+        url = f"{self.url}{urllib.parse.quote(path)}?{azure_sas()}&{urllib.parse.urlencode(query)}"
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(urllib.request.Request(url, method=method), timeout=60) as response:
+            return response.read()
+
+    def keys(self):
+        listing = ElementTree.fromstring(self.request("GET", restype="container", comp="list"))
+        return [blob.findtext("Name") for blob in listing.iter("Blob")]
+
+    def read(self, key):
+        return self.request("GET", f"/{key}")
+
+
+@contextlib.contextmanager
+def garage(folder):
+    """Yields the endpoint of a cluster of one node, with one bucket."""
+    port, settings = free_port(), folder / "garage.toml"
+    ports = {"port": port, "rpc_port": free_port()}
+    settings.write_text(GARAGE_SETTINGS.format(folder=folder, secret="2" * 64, **ports))
+    command = ["garage", "--config", settings]
+
+    def administer(*arguments):
+        return subprocess.check_output([*command, *arguments], text=True, timeout=60)
+
+    with serving([*command, "server"]):
+        wait_until(lambda: all(map(listens, ports.values())), "Garage")
+        node = administer("node", "id", "--quiet").partition("@")[0]
+        administer("layout", "assign", "--zone", "here", "--capacity", "1G", node)
+        administer("layout", "apply", "--version", "1")
+        administer("key", "import", "--yes", GARAGE_KEY, GARAGE_SECRET)
+        administer("bucket", "create", GARAGE_BUCKET)
+        administer("bucket", "allow", "--read", "--write", GARAGE_BUCKET, "--key", GARAGE_KEY)
+        yield f"http://127.0.0.1:{port}"

@@ -1,0 +1,200 @@
+"""Removing versions, the settings that say for how long they linger, and freeing their space."""
+
+import os
+import time
+
+import pytest
+from support.trees import noise, snapshot, write
+
+DAY = 24 * 3600
+
+
+@pytest.fixture
+def pool(tmp_path):
+    return tmp_path / "pool"
+
+
+def put(tender, name, files):
+    source = write(tender.folder / f"source-{len(list(tender.folder.glob('source-*')))}", files)
+    tender("put", source, name)
+    return source
+
+
+def assert_reads_back(tender, ref, source):
+    tender("get", ref, "got", "--replace")
+    assert snapshot(tender.folder / "got") == snapshot(source)
+
+
+def refs(tender, *arguments):
+    return [row["ref"] for row in tender.json("ls", *arguments)]
+
+
+def stored_bytes(pool):
+    return sum(path.stat().st_size for path in pool.glob("objects/*/*"))
+
+
+def age(pool, seconds):
+    """Ages are reckoned from the store's timestamps."""
+    for path in pool.rglob("*"):
+        os.utime(path, (time.time(), path.stat().st_mtime - seconds))
+
+
+def apply_settings(tender, text):
+    tender("settings", "apply", "-", input=text)
+
+
+def test_a_removed_version_waits_in_the_trash_and_comes_back_whole(tender):
+    put(tender, "data", {"a": "first"})
+    source = put(tender, "data", {"a": noise(100_000)})
+    tender("rm", "data@2")
+    assert (refs(tender, "data"), refs(tender, "--trash")) == (["data@1"], ["data@2"])
+    assert tender("cat", "data").stdout == "first"
+    assert "undelete" in tender("get", "data@2", "got", status=1).stderr
+    assert tender("tidy", "--apply").stdout == "nothing to tidy\n"
+    tender("undelete", "data@2")
+    assert (refs(tender, "data"), refs(tender, "--trash")) == (["data@1", "data@2"], [])
+    assert_reads_back(tender, "data", source)
+
+
+def test_rm_now_skips_the_trash_and_the_number_is_never_used_again(tender):
+    put(tender, "data", {"a": "first"})
+    tender("rm", "data@1", "--now")
+    assert refs(tender, "--trash") == []
+    tender("undelete", "data@1", status=1)
+    tender("tidy", "--apply")
+    put(tender, "data", {"a": "second"})
+    assert refs(tender, "data") == ["data@2"]
+
+
+def test_a_bare_name_needs_all(tender):
+    for name in ["data", "data", "data/other"]:
+        put(tender, name, {"a": "text"})
+    assert "--all" in tender("rm", "data", status=2).stderr
+    assert refs(tender, "--trash") == []
+    tender("rm", "data", "--all")
+    assert (refs(tender, "--trash"), refs(tender)) == (["data@1", "data@2"], ["data/other@1"])
+
+
+def test_one_wrong_ref_removes_nothing(tender):
+    put(tender, "data", {"a": "text"})
+    tender("rm", "data@1", "data@7", "--now", status=1)
+    assert refs(tender, "data") == ["data@1"]
+
+
+@pytest.mark.parametrize("settings, days", [("", 7), ('[trash]\nkeep = "30d"', 30)])
+def test_the_trash_keeps_a_version_as_long_as_the_settings_say(settings, days, tender, pool):
+    apply_settings(tender, settings)
+    put(tender, "data", {"a": noise(100_000)})
+    age(pool, 365 * DAY)
+    tender("rm", "data@1")
+    age(pool, (days - 0.5) * DAY)
+    tender("tidy", "--apply")
+    assert refs(tender, "--trash") == ["data@1"]
+    age(pool, DAY)
+    assert tender.json("tidy", "--apply")["plan"]["expire"] == ["data@1"]
+    assert (refs(tender, "--trash"), stored_bytes(pool)) == ([], 0)
+    tender("undelete", "data@1", status=1)
+
+
+def test_what_settings_show_prints_can_be_edited_and_applied(tender, tmp_path):
+    assert tender.json("settings", "show")["trash"]["keep_seconds"] == 7 * DAY
+    text = tender("settings", "show").stdout.replace('"7d"', '"36h"')
+    tender("settings", "apply", write(tmp_path, {"team.toml": text}) / "team.toml")
+    assert tender("settings", "show").stdout == text
+    assert tender.json("settings", "show")["trash"]["keep_seconds"] == 1.5 * DAY
+
+
+@pytest.mark.parametrize(
+    "text, line, cause",
+    [
+        ('[trash]\nkep = "1d"', 2, "unknown key `kep`"),
+        ("[trash]\n\nkeep = 7", 3, "not a duration"),
+        ('# ours\n[tidy]\n\ncompact_above = "150%"', 4, "not a share"),
+        ('[trash]\nkeep = "1d"\n[rubbish]', 3, "rubbish"),
+        ('[trash\nkeep = "1d"', 1, "]"),
+    ],
+)
+def test_a_bad_settings_file_is_named_by_line_and_changes_nothing(
+    text, line, cause, tender, pool, tmp_path
+):
+    write(tmp_path, {"team.toml": text})
+    before = snapshot(pool)
+    [message] = tender("settings", "apply", "team.toml", status=1).stderr.splitlines()
+    assert f"team.toml: line {line}" in message
+    assert cause in message
+    assert snapshot(pool) == before
+
+
+def test_the_plan_changes_nothing_and_is_what_apply_does(tender, pool):
+    shared = {"shared": noise(300_000)}
+    put(tender, "sparse", {**shared, "dead": noise(400_000, 1)})
+    kept = put(tender, "sparse", shared)
+    put(tender, "gone", {"a": noise(200_000, 2)})
+    tender("rm", "sparse@1", "--now")
+    tender("rm", "gone@1")
+    # What a writer leaves if it dies: an object that no entry names, and half of another.
+    write(pool, {"objects/2/0-99.pack": noise(50_000), "tmp/0123.unfinished": "half"})
+    age(pool, 8 * DAY)
+
+    before, size = snapshot(pool), stored_bytes(pool)
+    plan = tender.json("tidy")["plan"]
+    assert "add --apply" in tender("tidy").stdout
+    assert snapshot(pool) == before
+    assert plan["expire"] == ["gone@1"]
+    assert plan["release"]["bytes"] == pytest.approx(200_000, rel=0.02)
+    assert plan["compact"]["bytes"] == pytest.approx(400_000, rel=0.02)
+    assert (plan["sweep"], plan["unfinished_uploads"]) == ({"objects": 1, "bytes": 50_000}, 1)
+
+    result = tender.json("tidy", "--apply")
+    assert result["plan"] == plan
+    assert result["done"]["freed_bytes"] == size - stored_bytes(pool)
+    # The plan leaves out the few bytes by which a rewritten table shrinks.
+    assert result["done"]["freed_bytes"] == pytest.approx(plan["freed_bytes"], abs=2000)
+    assert list(pool.glob("tmp/*")) == []
+    assert tender("tidy").stdout == "nothing to tidy\n"
+    assert_reads_back(tender, "sparse@2", kept)
+
+
+def test_a_pack_is_compacted_once_more_of_it_is_dead_than_the_settings_allow(tender, pool):
+    files = {f"shard-{n}": noise(50_000, n) for n in range(20)}
+    put(tender, "data", files)
+    kept = put(tender, "data", {name: files[name] for name in list(files)[::2]})
+    tender("rm", "data@1", "--now")
+    apply_settings(tender, '[tidy]\ncompact_above = "60%"')
+    tender("tidy", "--apply")
+    assert stored_bytes(pool) > 1_000_000
+    apply_settings(tender, '[tidy]\ncompact_above = "40%"')
+    tender("tidy", "--apply")
+    assert stored_bytes(pool) == pytest.approx(500_000, rel=0.02)
+    assert_reads_back(tender, "data@2", kept)
+    tender("verify", "--deep")
+
+
+def test_chunks_that_compacting_dropped_are_stored_again_when_they_return(tender):
+    files = {"stays": noise(100_000), "returns": noise(100_000, 1)}
+    source = put(tender, "data", files)
+    put(tender, "data", {"stays": files["stays"]})
+    tender("rm", "data@1", "--now")
+    assert tender.json("tidy", "--apply")["done"]["compacted"] == 1
+    assert tender.json("put", source, "data")["added_bytes"] == pytest.approx(100_000, rel=0.05)
+    assert_reads_back(tender, "data@3", source)
+
+
+def test_tidy_applies_its_plan_even_if_nobody_reads_it(tender, pool):
+    put(tender, "data", {"a": "text"})
+    tender("rm", "data@1", "--now")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer):
+        assert tender.start("tidy", "--apply", stdout=writer).wait() == 0
+    assert stored_bytes(pool) == 0
+
+
+def test_tidy_leaves_files_that_are_not_tenders(tender, pool):
+    put(tender, "data", {"a": "text"})
+    strangers = ["README", "objects/notes.txt", "objects/2/notes.txt", "tmp/notes.txt"]
+    write(pool, dict.fromkeys(strangers, "mine"))
+    tender("rm", "data@1")
+    tender("tidy", "--apply", "--empty-trash", "--abandoned-after", "0")
+    assert list(pool.rglob("*.pack")) == []
+    assert [(pool / name).read_text() for name in strangers] == ["mine"] * 4
