@@ -1,0 +1,207 @@
+"""Jobs for `tender run`: one that does as a test tells it, and small checkpoints for it to save."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import os
+import pickle
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from support.command import need, need_program
+from support.servers import wait_until
+from support.trees import noise
+
+RUN = "sft"
+NOT_STARTED, NOT_STORED = 69, 75
+
+PUPPET = """
+import json, os, pathlib, shutil, sys, time
+print(os.getpid(), flush=True)
+for line in sys.stdin:
+    exec(json.loads(line))
+    print("done", flush=True)
+"""
+
+
+def need_modules(*names):
+    for name in names:
+        need(importlib.util.find_spec(name), name)
+
+
+def python(code, *arguments):
+    return [sys.executable, "-c", code, *arguments]
+
+
+def run(*options, name=RUN, out="out"):
+    """The arguments that come before a job's command."""
+    return ["run", "--name", name, "--out", out, *options, "--"]
+
+
+def safetensors_file(seed):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [1024], "data_offsets": [0, 4096]}})
+    return struct.pack("<Q", len(header)) + header.encode() + noise(4096, seed)
+
+
+def torch_file(value, seed):
+    """An archive laid out as `torch.save` does it."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(value, protocol=2))
+        archive.writestr(zipfile.ZipInfo("archive/data/0"), noise(4096, seed))
+    return buffer.getvalue()
+
+
+def plain_checkpoint(step):
+    return torch_file({"step": step, "optimizer": {"param_groups": []}}, step)
+
+
+def trainer_checkpoint(step, best=None):
+    """Its files, in the order that the Trainer writes them."""
+    state = {"global_step": step, "best_model_checkpoint": best and f"out/checkpoint-{best}"}
+    return {
+        "config.json": b'{"model_type": "gpt2"}',
+        "model.safetensors": safetensors_file(step),
+        "training_args.bin": torch_file({"seed": 0}, 0),
+        "optimizer.pt": torch_file({"param_groups": []}, f"optimizer {step}"),
+        "scheduler.pt": torch_file({"last_epoch": step}, 0),
+        "rng_state.pth": torch_file({"cpu": step}, 0),
+        "trainer_state.json": json.dumps(state).encode(),
+    }
+
+
+def holds(folder, files):
+    """Whether the folder has exactly these files."""
+    found = (path for path in folder.rglob("*") if not path.is_dir())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in found} == files
+
+
+def stored(tender, name=RUN):
+    """The versions of a name, which need not exist yet."""
+    listed = tender("ls", name, "--json", status=None)
+    assert listed.returncode == 0 or name in listed.stderr, listed.stderr
+    return json.loads(listed.stdout or "[]")
+
+
+def stored_steps(tender, name=RUN):
+    return [version["step"] for version in stored(tender, name)]
+
+
+def wait_for_step(tender, step, name=RUN):
+    wait_until(lambda: step in stored_steps(tender, name), f"step {step} of {name}")
+
+
+def fetch(tender, ref):
+    folder = Path(tempfile.mkdtemp(dir=tender.folder))
+    tender("get", ref, folder)
+    return folder
+
+
+def lose_machine(tender):
+    """Leaves only the pool: the spool and the cache are under the home folder."""
+    shutil.rmtree(tender.folder / "out")
+    shutil.rmtree(tender.home)
+    tender.home.mkdir()
+
+
+@contextlib.contextmanager
+def process_group(tender, *arguments, **options):
+    """Tender and its job, of which nothing outlives the block."""
+    process = tender.start(*arguments, start_new_session=True, **options)
+    with process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def state_of(pid):
+    """The first letter of a process's state, or nothing once it is gone."""
+    need_program("ps")
+    listed = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return listed.stdout.strip()[:1]
+
+
+class Job:
+    """A job that runs the Python it is sent, in its output folder."""
+
+    def __init__(self, process, log, out):
+        self.process = process
+        self.log = log
+        greeting = process.stdout.readline()
+        assert greeting, self.said()
+        self.pid = int(greeting)
+        self.do(f"os.chdir({os.fspath(out)!r})")
+
+    def said(self):
+        """Tender's messages so far."""
+        return self.log.read_text()
+
+    def do(self, *statements):
+        print(json.dumps("\n".join(statements)), file=self.process.stdin, flush=True)
+        assert self.process.stdout.readline() == "done\n", self.said()
+
+    def write(self, files, folder="."):
+        statements = [f"os.makedirs({folder!r}, exist_ok=True)"]
+        for name, data in files.items():
+            statements.append(f"pathlib.Path({folder!r}, {name!r}).write_bytes({data!r})")
+        self.do(*statements)
+
+    def save(self, step, best=None):
+        self.write(trainer_checkpoint(step, best), f"checkpoint-{step}")
+
+    def delete(self, step):
+        self.do(f"shutil.rmtree('checkpoint-{step}')")
+
+    def end(self, status=0):
+        """Lets the job exit, checks Tender's exit status, and returns its messages."""
+        self.process.stdin.close()
+        ended = self.process.wait(120)
+        assert status is None or ended == status, (ended, self.said())
+        return self.said()
+
+    def wait_until_gone(self):
+        wait_until(lambda: state_of(self.pid) in ("", "Z"), "the job to end")
+
+    def die(self):
+        """Kills the job alone, and returns Tender's messages."""
+        os.kill(self.pid, signal.SIGKILL)
+        return self.end(128 + signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def unwatched(self):
+        """Pauses Tender, so that it sees only the outcome of the block."""
+        self.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: state_of(self.process.pid) == "T", "Tender to stop")
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def running(tender, *options, name=RUN, out="out"):
+    """Yields a `Job` under `tender run`."""
+    command = [*run(*options, name=name, out=out), sys.executable, "-S", "-c", PUPPET]
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.NamedTemporaryFile(dir=tender.folder, suffix=".log") as log,
+        process_group(tender, *command, stderr=log, **streams) as process,
+    ):
+        yield Job(process, Path(log.name), out)
+
+
+def train(tender, *steps, best=None, name=RUN):
+    """One whole attempt, which saves these steps. Returns Tender's messages."""
+    with running(tender, name=name) as job:
+        for step in steps:
+            job.save(step, best)
+        return job.end()

@@ -1,0 +1,338 @@
+"""What `tender run` stores is whole, and nothing that the pool does holds up the job."""
+
+import contextlib
+import hashlib
+import os
+import socket
+import socketserver
+import tempfile
+import threading
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from support import jobs
+from support.command import Tender, need
+from support.jobs import RUN, fetch, holds, running, stored, stored_steps, trainer_checkpoint
+from support.servers import wait_until
+
+
+class Link(socketserver.ThreadingTCPServer):
+    """The network between Tender and MinIO, which a test can stall or cut."""
+
+    daemon_threads = True
+
+    def __init__(self, endpoint):
+        super().__init__(("127.0.0.1", 0), None)
+        self.target = ("127.0.0.1", urlsplit(endpoint).port)
+        self.is_cut = False
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self.has_stalled = threading.Event()
+
+    def finish_request(self, client, _):
+        with socket.create_connection(self.target) as server:
+            replies = threading.Thread(target=self.relay, args=(server, client), daemon=True)
+            replies.start()
+            self.relay(client, server)
+            replies.join()
+
+    def relay(self, source, sink):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(1 << 16)) and not self.is_cut:
+                if not self.flowing.is_set():
+                    self.has_stalled.set()
+                    self.flowing.wait()
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture
+def link(minio):
+    with Link(minio) as link:
+        threading.Thread(target=link.serve_forever, args=(0.05,), daemon=True).start()
+        yield link
+        link.flowing.set()
+        link.shutdown()
+
+
+@pytest.fixture
+def remote(tmp_path, link, bucket):
+    """Tender, with its pool on the far side of the link."""
+    pool = f"s3://{bucket}?endpoint=http://127.0.0.1:{link.server_address[1]}"
+    tender = Tender(tmp_path, TENDER_POOL=pool)
+    tender("init")
+    return tender
+
+
+def wait_for_spool(tender, path):
+    """Asks without the pool: `status` names what waits even when it cannot reach that."""
+    ask = partial(tender, "status", status=1, variables={"TENDER_RETRY_SECONDS": "0"})
+    wait_until(lambda: path in ask().stderr, f"{path} to be in the spool")
+
+
+def assert_whole(tender, steps):
+    """Exactly these steps are stored, each with all its files."""
+    assert stored_steps(tender) == steps
+    for step in steps:
+        assert holds(fetch(tender, f"{RUN}@step={step}"), trainer_checkpoint(step))
+
+
+def test_a_checkpoint_deleted_while_it_is_being_stored_is_stored_whole(remote, link):
+    with running(remote) as job:
+        link.flowing.clear()
+        job.save(10)
+        assert link.has_stalled.wait(60)
+        job.delete(10)
+        assert "stored" not in job.said()
+        link.flowing.set()
+        job.end()
+    assert not (remote.folder / "out/checkpoint-10").exists()
+    assert_whole(remote, [10])
+
+
+OVERWRITER = """
+import hashlib, os, time, torch
+step = 0
+while not os.path.exists("stop"):
+    step += 1
+    weights = {f"layer{layer}": torch.full((100_000,), step + layer / 8) for layer in range(8)}
+    torch.save({"step": step, "model": weights}, "out/ckpt.pt")
+    with open("out/ckpt.pt", "rb") as saved:
+        print(hashlib.sha256(saved.read()).hexdigest(), flush=True)
+    time.sleep(0.2)
+"""
+
+
+def test_each_stored_version_of_an_overwritten_file_is_one_whole_save(tender, tmp_path):
+    jobs.need_modules("torch")
+    with (
+        (tmp_path / "saves").open("w") as log,
+        jobs.process_group(tender, *jobs.run(), *jobs.python(OVERWRITER), stdout=log) as process,
+    ):
+        wait_until(lambda: len(stored(tender)) >= 8, "eight versions", seconds=300)
+        (tmp_path / "stop").touch()
+        assert process.wait(120) == 0
+    saves = (tmp_path / "saves").read_text().split()
+    for version in stored(tender):
+        content = tender("cat", version["ref"], "ckpt.pt", text=False).stdout
+        assert hashlib.sha256(content).hexdigest() == saves[version["step"] - 1]
+    steps = stored_steps(tender)
+    assert steps == sorted(set(steps))
+    assert steps[-1] == len(saves)
+
+
+def unfinished_saves(step):
+    """The Trainer's folder before each of its writes, and half-way through each."""
+    written = {}
+    for name, data in trainer_checkpoint(step).items():
+        yield dict(written)
+        yield {**written, name: data[: len(data) // 2]}
+        written[name] = data
+
+
+def let_tender_look(tender, job, tick):
+    """Saves are examined in order, so once this one is stored, all before it have been."""
+    job.write({"tick.pt": jobs.plain_checkpoint(tick)})
+    jobs.wait_for_step(tender, tick, f"{RUN}/tick")
+
+
+def test_a_save_is_not_committed_before_its_last_write(tender):
+    with running(tender) as job:
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        for tick, files in enumerate(unfinished_saves(20)):
+            job.write(files, "checkpoint-20")
+            let_tender_look(tender, job, tick)
+            assert stored_steps(tender) == [10], list(files)
+        job.save(20)
+        job.end()
+    assert_whole(tender, [10, 20])
+
+
+@pytest.mark.parametrize("earlier", [[10], []], ids=["a later save", "the first save"])
+def test_a_job_killed_after_any_write_stores_nothing_of_that_save(tender, earlier):
+    for cut, files in enumerate(unfinished_saves(20)):
+        name, out = f"cut-{cut}", f"out-{cut}"
+        with running(tender, name=name, out=out) as job:
+            job.write({"log.txt": b"training"})
+            for step in earlier:
+                job.save(step)
+            job.write(files, "checkpoint-20")
+            said = job.die()
+        assert stored_steps(tender, name) == earlier, list(files)
+        assert holds(fetch(tender, f"{name}/output"), {"log.txt": b"training"}), list(files)
+        assert "checkpoint-20" in said
+
+
+def test_a_checkpoint_waits_for_a_file_that_is_still_open_for_writing(tender):
+    need(os.path.exists("/proc/self/fd"), "/proc")
+    with running(tender) as job:
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        job.do("os.mkdir('checkpoint-20')", "extra = open('checkpoint-20/extra', 'wb', 0)")
+        job.save(20)
+        for tick in range(3):
+            job.do("extra.write(b'.')")
+            let_tender_look(tender, job, tick)
+        assert stored_steps(tender) == [10]
+        job.do("extra.close()")
+        job.end()
+    assert stored_steps(tender) == [10, 20]
+    assert holds(fetch(tender, RUN), {**trainer_checkpoint(20), "extra": b"..."})
+
+
+def test_what_is_left_of_a_stored_checkpoint_in_mid_delete_is_not_committed(tender):
+    with running(tender) as job:
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        for tick, name in enumerate(["config.json", "optimizer.pt", "rng_state.pth"]):
+            job.do(f"os.remove('checkpoint-10/{name}')")
+            let_tender_look(tender, job, tick)
+        job.die()
+    assert_whole(tender, [10])
+
+
+def test_a_checkpoint_first_seen_in_mid_delete_is_not_committed(tender):
+    with running(tender) as job:
+        with job.unwatched():
+            job.save(10)
+            job.save(20)
+            job.do("time.sleep(0.05)", "os.remove('checkpoint-10/config.json')")
+        job.die()
+    assert_whole(tender, [20])
+
+
+def test_weights_that_a_callback_saves_again_are_stored(tender):
+    again = {"model.safetensors": jobs.safetensors_file("again")}
+    with running(tender) as job:
+        with job.unwatched():
+            job.save(10)
+            job.do("time.sleep(0.05)")
+            job.write(again, "checkpoint-10")
+        job.end()
+    assert holds(fetch(tender, RUN), {**trainer_checkpoint(10), **again})
+
+
+def test_saves_into_new_folders_keep_their_order(tender):
+    with running(tender) as job:
+        for epoch in range(1, 21):
+            job.write({"ckpt.pt": jobs.plain_checkpoint(epoch)}, f"epoch_{epoch}")
+            job.do("time.sleep(0.02)")
+        job.end()
+    assert stored_steps(tender) == list(range(1, 21))
+
+
+def test_a_second_series_is_stored_and_restored_under_its_own_name(tender):
+    ema = {"weights_10.pt": jobs.torch_file({"w": 0}, "ema")}
+    with running(tender) as job:
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        job.write(ema, "ema")
+        job.end()
+    assert_whole(tender, [10])
+    [version] = stored(tender, f"{RUN}/ema-weights")
+    assert (version["step"], version["resumable"]) == (10, False)
+    jobs.lose_machine(tender)
+    jobs.train(tender)
+    assert holds(tender.folder / "out/ema", ema)
+
+
+@pytest.fixture
+def other_disk(tmp_path):
+    memory = Path("/dev/shm")
+    if not memory.is_dir() or memory.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("there is no second file system at /dev/shm")
+    with tempfile.TemporaryDirectory(dir=memory) as folder:
+        yield Path(folder)
+
+
+def test_a_checkpoint_is_held_when_the_spool_is_on_another_file_system(remote, link, other_disk):
+    with running(remote, out=other_disk / "out") as job:
+        link.flowing.clear()
+        job.save(10)
+        assert link.has_stalled.wait(60)
+        assert (other_disk / "out/checkpoint-10/model.safetensors").stat().st_nlink == 2
+        job.delete(10)
+        link.flowing.set()
+        job.end()
+    assert_whole(remote, [10])
+    assert [path.name for path in other_disk.rglob("*")] == ["out"]
+
+
+def test_with_the_pool_down_the_job_goes_on_and_flush_stores_what_waited(remote, link):
+    with running(remote) as job:
+        link.is_cut = True
+        job.save(10)
+        wait_for_spool(remote, "checkpoint-10")
+        job.save(20)
+        job.delete(10)
+        job.write({"log.txt": b"finished"})
+        assert "tender flush" in job.end(jobs.NOT_STORED)
+    remote("flush", status=1)
+
+    link.is_cut = False
+    [status] = remote.json("status")
+    assert status["waiting"] == ["checkpoint-10", "checkpoint-20"]
+    assert "2 checkpoints" in remote("status").stdout
+    remote("flush")
+    assert_whole(remote, [10, 20])
+    assert holds(fetch(remote, f"{RUN}/output"), {"log.txt": b"finished"})
+    [status] = remote.json("status")
+    assert (status["state"], status["step"], status["waiting"]) == ("succeeded", 20, [])
+    assert "nothing is waiting" in remote("flush").stdout
+
+
+def test_storing_goes_on_when_the_pool_comes_back(remote, link):
+    with running(remote) as job:
+        link.is_cut = True
+        job.save(10)
+        wait_until(lambda: "keeps trying" in job.said(), "the store to fail")
+        link.is_cut = False
+        jobs.wait_for_step(remote, 10)
+        job.end()
+    assert_whole(remote, [10])
+
+
+def test_a_full_spool_keeps_the_newest_and_names_what_it_skipped(remote, link):
+    with running(remote, "--spool-cap", "1kB") as job:
+        link.flowing.clear()
+        job.save(10)
+        assert link.has_stalled.wait(60)
+        for step in (20, 30, 40):
+            job.save(step)
+        wait_until(lambda: "skipped checkpoint-30" in job.said(), "the spool to overflow")
+        link.flowing.set()
+        said = job.end()
+    assert "never stored: checkpoint-20, checkpoint-30\n" in said
+    assert_whole(remote, [10, 40])
+
+
+def test_flush_stores_what_tender_held_when_it_was_killed(remote, link):
+    with running(remote) as job:
+        link.is_cut = True
+        job.save(10)
+        wait_for_spool(remote, "checkpoint-10")
+        job.process.kill()
+        job.delete(10)
+        job.end(status=None)
+        job.wait_until_gone()
+    link.is_cut = False
+    assert remote.json("status")[0]["state"] == "unflushed"
+    remote("flush")
+    assert_whole(remote, [10])
+
+
+def test_flush_stores_what_the_job_saved_after_tender_was_killed(tender):
+    with running(tender) as job:
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        job.process.kill()
+        job.process.wait()
+        job.save(20)
+        job.end(status=None)
+        job.wait_until_gone()
+    tender("flush")
+    assert_whole(tender, [10, 20])

@@ -1,0 +1,175 @@
+"""What the job finds in its output folder when `tender run` starts it again."""
+
+import os
+import shutil
+import time
+
+import pytest
+from support import jobs, servers
+from support.command import need_program
+from support.jobs import RUN, fetch, holds, running, stored_steps, train, trainer_checkpoint
+from support.trees import snapshot, write
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def set_aside(out, path):
+    [found] = out.with_name("out.tender-aside").glob(f"*/{path}")
+    return found
+
+
+def refusal(tender, name=RUN, **options):
+    """Checks that the job is not started, and returns the reason."""
+    done = tender(*jobs.run(name=name), "touch", "started", status=jobs.NOT_STARTED, **options)
+    assert not (tender.folder / "started").exists()
+    return done.stderr
+
+
+def test_a_new_machine_gets_the_newest_checkpoint_and_the_output(tender, out):
+    write(out, {"log.txt": "so far"})
+    train(tender, 10, 20)
+    jobs.lose_machine(tender)
+    assert f"resuming from {RUN}@2" in train(tender)
+    assert sorted(os.listdir(out)) == ["checkpoint-20", "log.txt"]
+    assert holds(out / "checkpoint-20", trainer_checkpoint(20))
+    assert stored_steps(tender) == [10, 20]
+
+
+def test_an_overwritten_file_that_was_cut_short_is_replaced_by_its_last_whole_save(tender, out):
+    whole, cut = jobs.plain_checkpoint(1), jobs.plain_checkpoint(2)[:-40]
+    with running(tender) as job:
+        job.write({"ckpt.pt": whole})
+        jobs.wait_for_step(tender, 1)
+        job.write({"ckpt.pt": cut})
+        job.die()
+    train(tender)
+    assert holds(out, {"ckpt.pt": whole})
+    assert set_aside(out, "ckpt.pt").read_bytes() == cut
+
+
+def test_checkpoints_that_are_in_place_are_left_alone(tender, out):
+    train(tender, 10, 20)
+    before = snapshot(out)
+    train(tender)
+    assert snapshot(out) == before
+    assert stored_steps(tender) == [10, 20]
+
+
+def test_a_newer_whole_local_checkpoint_is_adopted(tender, out):
+    train(tender, 10)
+    write(out / "checkpoint-20", trainer_checkpoint(20))
+    assert "resuming from checkpoint-20" in train(tender)
+    assert holds(out / "checkpoint-20", trainer_checkpoint(20))
+    assert stored_steps(tender) == [10, 20]
+    assert holds(fetch(tender, RUN), trainer_checkpoint(20))
+
+
+@pytest.mark.parametrize("earlier", [[10], []], ids=["a later save", "the first save"])
+@pytest.mark.parametrize("cut", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
+def test_a_torn_checkpoint_is_moved_aside_with_all_its_bytes(tender, out, cut, earlier):
+    train(tender, *earlier)
+    files = trainer_checkpoint(20)
+    torn = {name: files[name] for name in list(files)[: list(files).index(cut)]}
+    torn[cut] = files[cut][:-10]
+    write(out / "checkpoint-20", torn)
+    said = train(tender)
+    assert os.listdir(out) == [f"checkpoint-{step}" for step in earlier]
+    assert holds(set_aside(out, "checkpoint-20"), torn)
+    assert str(set_aside(out, "checkpoint-20").resolve()) in said
+    assert stored_steps(tender) == earlier
+
+
+def test_a_checkpoint_removed_from_the_pool_is_moved_aside_and_not_adopted(tender, out):
+    train(tender, 10, 20)
+    shutil.rmtree(out / "checkpoint-10")
+    tender("rm", f"{RUN}@2")
+    train(tender)
+    assert os.listdir(out) == ["checkpoint-10"]
+    assert holds(out / "checkpoint-10", trainer_checkpoint(10))
+    assert holds(set_aside(out, "checkpoint-20"), trainer_checkpoint(20))
+    assert stored_steps(tender) == [10]
+
+
+def test_a_local_checkpoint_that_has_lost_its_optimizer_is_replaced(tender, out):
+    train(tender, 10)
+    (out / "checkpoint-10/optimizer.pt").unlink()
+    train(tender)
+    assert holds(out / "checkpoint-10", trainer_checkpoint(10))
+    assert (set_aside(out, "checkpoint-10") / "model.safetensors").exists()
+
+
+def test_restored_times_are_in_order_and_in_the_past(tender, out):
+    """The saves were dated by a clock that ran a day fast, and then went back."""
+    for step, hours in [(10, 25), (20, 24)]:
+        folder = write(out / f"checkpoint-{step}", trainer_checkpoint(step, best=10))
+        for path in [*folder.iterdir(), folder]:
+            os.utime(path, (time.time() + hours * 3600,) * 2)
+    train(tender)
+    jobs.lose_machine(tender)
+    train(tender)
+    best, newest = ((out / f"checkpoint-{step}").stat().st_mtime for step in (10, 20))
+    assert best < newest < time.time()
+
+
+def test_a_damaged_resume_point_stops_the_job_until_it_is_removed(tender, out):
+    train(tender, 10)
+    pool = tender.folder / "pool"
+    before = set(pool.rglob("*"))
+    train(tender, 20)
+    pack = max((path for path in set(pool.rglob("*")) - before if path.is_file()), key=size)
+    pack.chmod(0o644)
+    pack.write_bytes(bytes(size(pack)))
+    jobs.lose_machine(tender)
+    assert f"tender rm {RUN}@2" in refusal(tender)
+    assert not list(out.glob("checkpoint-*"))
+
+    tender("rm", f"{RUN}@2")
+    train(tender)
+    assert holds(out / "checkpoint-10", trainer_checkpoint(10))
+
+
+def size(path):
+    return path.stat().st_size
+
+
+def test_an_unreachable_pool_stops_the_job_and_leaves_the_output_alone(tender, out):
+    need_program("minio")
+    write(out / "checkpoint-10", {"config.json": "{"})
+    before = snapshot(out)
+    with servers.minio(tender.folder / "minio") as endpoint:
+        servers.s3_client(endpoint).create_bucket(Bucket="pool")
+        tender.variables["TENDER_POOL"] = f"s3://pool?endpoint={endpoint}"
+        tender("init")
+    assert "s3://pool" in refusal(tender)
+    assert snapshot(out) == before
+
+
+def test_a_pool_folder_that_is_not_mounted_stops_the_job(tender):
+    train(tender, 10)
+    (tender.folder / "pool").rename(tender.folder / "unmounted")
+    assert str(tender.folder / "pool") in refusal(tender)
+    assert not (tender.folder / "pool").exists()
+
+
+@pytest.mark.parametrize("name", [RUN, "another"])
+def test_a_second_run_in_the_same_folder_is_refused(tender, out, name):
+    files = trainer_checkpoint(10)
+    marker = {"trainer_state.json": files.pop("trainer_state.json")}
+    with running(tender) as job:
+        job.write(files, "checkpoint-10")
+        assert "already running" in refusal(tender, name)
+        job.write(marker, "checkpoint-10")
+        job.end()
+    assert holds(fetch(tender, RUN), trainer_checkpoint(10))
+
+
+def test_a_job_that_outlived_tender_is_not_joined_by_a_second(tender):
+    with running(tender) as job:
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        job.process.kill()
+        job.process.wait()
+        assert f"process {job.pid}" in refusal(tender)
