@@ -142,8 +142,9 @@ impl RunUsage {
     }
 }
 
-/// The sum of an attempt's known waits.
+/// The sum of an attempt's known waits. Tender times its own restore, which alone says nothing of the job.
 fn waited(attempt: &AttemptUsage) -> Option<Decimal> {
+    attempt.data_wait.or(attempt.checkpoint_wait)?;
     [attempt.data_wait, attempt.checkpoint_wait, attempt.restore_wait]
         .into_iter()
         .flatten()

@@ -13,6 +13,23 @@ const MARKER: &str = "trainer_state.json";
 const INCOMPLETE: &str = "checkpoint-is-incomplete.txt";
 const ARGUMENTS: &str = "training_args.bin";
 
+/// How the names of the files that `save_pretrained` writes begin. The Trainer starts with those.
+const EXPORT: [&str; 13] = [
+    ".tmp",
+    "README.md",
+    "adapter_",
+    "added_tokens.",
+    "chat_template.",
+    "config.json",
+    "generation_config.json",
+    "merges.",
+    "model-0",
+    "model.safetensors",
+    "special_tokens_map.",
+    "tokenizer",
+    "vocab.",
+];
+
 pub(crate) struct Trainer;
 
 #[derive(Deserialize)]
@@ -47,6 +64,10 @@ impl Layout for Trainer {
         files.iter().any(|file| file.path == MARKER && file.size > 0)
     }
 
+    fn may_be_begun(&self, files: &[File]) -> bool {
+        files.iter().all(|file| EXPORT.iter().any(|start| file.path.starts_with(start)))
+    }
+
     fn judge(&self, evidence: &Evidence<'_>) -> io::Result<Verdict> {
         let torn = |reason: String| Ok(Verdict::Torn(reason));
         if evidence.file(INCOMPLETE).is_some() {
@@ -54,7 +75,13 @@ impl Layout for Trainer {
         }
         let Some(marker) = evidence.file(MARKER) else {
             // Other tools use the same folder names, and none of them writes the Trainer's arguments.
-            let is_trainers = evidence.files.is_empty() || evidence.file(ARGUMENTS).is_some();
+            let mut is_trainers = evidence.file(ARGUMENTS).is_some();
+            if self.may_be_begun(evidence.files) {
+                let weights =
+                    evidence.files.iter().rfind(|file| holds(&file.path) == Holds::Weights);
+                is_trainers =
+                    weights.map_or(Ok(true), |weights| is_cut_short(evidence, weights))?;
+            }
             return if is_trainers {
                 torn(format!("it has no {MARKER}"))
             } else {
@@ -64,8 +91,16 @@ impl Layout for Trainer {
         let Some(state) = evidence.json::<State>(marker)? else {
             return torn(format!("{MARKER} is unfinished"));
         };
+        let is_amendment = |file: &File| {
+            file.modified > marker.modified
+                && !file.path.contains('/')
+                && holds(&file.path) == Holds::Weights
+        };
         match find_fault(evidence, marker)? {
             Some(fault) => torn(fault),
+            None if evidence.files.iter().any(is_amendment) => {
+                Ok(Verdict::Amended(facts(evidence, &state)))
+            }
             None => Ok(Verdict::Whole(facts(evidence, &state))),
         }
     }
@@ -83,10 +118,7 @@ fn find_fault(evidence: &Evidence<'_>, marker: &File) -> io::Result<Option<Strin
     for file in evidence.files {
         let path = &file.path;
         // The main process writes these before the marker, so a later one is from a second save.
-        let precedes_marker = ["model.safetensors", "optimizer.pt", "scheduler.pt", ARGUMENTS]
-            .contains(&&**path)
-            || path.starts_with("model-0")
-            || path == "adapter_model.safetensors";
+        let precedes_marker = ["optimizer.pt", "scheduler.pt", ARGUMENTS].contains(&&**path);
         if precedes_marker && file.modified > marker.modified {
             return Ok(Some(format!("{path} was written after {MARKER}")));
         }

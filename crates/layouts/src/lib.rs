@@ -30,6 +30,9 @@ trait Layout: Sync {
     /// Whether the listing has what the framework writes last.
     fn looks_finished(&self, files: &[File]) -> bool;
 
+    /// Whether one that is not recognised has only what the framework writes first.
+    fn may_be_begun(&self, files: &[File]) -> bool;
+
     fn judge(&self, evidence: &Evidence<'_>) -> io::Result<Verdict>;
 }
 
@@ -55,6 +58,8 @@ pub type Open<'a> = dyn Fn(&File) -> io::Result<Box<dyn ReadAt>> + 'a;
 #[derive(Debug, Clone, PartialEq)]
 pub enum Verdict {
     Whole(Facts),
+    /// Whole, but with weights that were written after the rest: by a callback, or as the start of a second save.
+    Amended(Facts),
     /// This framework's, and unfinished, for the reason given.
     Torn(String),
     /// Nothing shows that it is a checkpoint.
@@ -88,18 +93,22 @@ impl Candidate {
         self.layout.is_folder()
     }
 
-    /// What its predecessors and successors share: the path, with `#` for each number.
+    /// What its predecessors and successors share: the path, with `#` for each number that moves on.
     pub fn series(&self) -> String {
+        /// A number after one of these tells siblings apart.
+        const SIBLINGS: [&str; 12] = [
+            "rank", "fold", "shard", "seed", "part", "node", "worker", "trial", "run", "task",
+            "client", "version",
+        ];
         let kept = if self.is_folder() { self.path.len() - name_of(&self.path).len() } else { 0 };
-        let mut series = self.path[..kept].to_owned();
-        let mut rest = self.path[kept..].chars().peekable();
-        while let Some(next) = rest.next() {
-            if next.is_ascii_digit() {
-                while rest.next_if(char::is_ascii_digit).is_some() {}
-            }
-            series.push(if next.is_ascii_digit() { '#' } else { next });
+        let (mut series, mut done) = (String::new(), 0);
+        for number in numbers_in(&self.path)
+            .filter(|number| number.at.start >= kept && !SIBLINGS.contains(&&*number.word))
+        {
+            series.extend([&self.path[done..number.at.start], "#"]);
+            done = number.at.end;
         }
-        series
+        series + &self.path[done..]
     }
 
     /// Whether the next save is likely to go to this very path.
@@ -110,6 +119,11 @@ impl Candidate {
     /// A quick look, which a torn checkpoint may pass.
     pub fn looks_finished(&self, files: &[File]) -> bool {
         self.layout.looks_finished(files)
+    }
+
+    /// Whether one that is not recognised could be a first save that was cut short.
+    pub fn may_be_begun(&self, files: &[File]) -> bool {
+        self.layout.may_be_begun(files)
     }
 
     pub fn judge(&self, files: &[File], open: &Open<'_>) -> io::Result<Verdict> {
@@ -166,6 +180,28 @@ fn blank_non_finite(text: &mut [u8]) {
         }
         at += 1;
     }
+}
+
+/// A run of digits in a path.
+struct Number {
+    at: std::ops::Range<usize>,
+    /// The letters before it, in lower case, past one `_`, `-` or `=`.
+    word: String,
+}
+
+fn numbers_in(path: &str) -> impl Iterator<Item = Number> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let start = end + path[end..].find(|c: char| c.is_ascii_digit())?;
+        end = path[start..]
+            .find(|c: char| !c.is_ascii_digit())
+            .map_or(path.len(), |length| start + length);
+        let before = path[..start].strip_suffix(['_', '-', '=']).unwrap_or(&path[..start]);
+        Some(Number {
+            at: start..end,
+            word: before[before.trim_end_matches(char::is_alphabetic).len()..].to_lowercase(),
+        })
+    })
 }
 
 fn name_of(path: &str) -> &str {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{Evidence, Facts, File, Layout, Verdict, name_of};
+use crate::{Evidence, Facts, File, Layout, Number, Verdict, name_of, numbers_in};
 
 const EXTENSIONS: [&str; 6] = [".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar", ".bin"];
 /// A path with one of these in it is meant as a checkpoint.
@@ -55,21 +55,28 @@ impl Layout for TorchSave {
         files.iter().any(|file| file.size > 0)
     }
 
+    fn may_be_begun(&self, files: &[File]) -> bool {
+        files.iter().all(|file| file.size == 0 && is_hinted(&file.path))
+    }
+
     fn judge(&self, evidence: &Evidence<'_>) -> io::Result<Verdict> {
         let [file] = evidence.files else { return Ok(Verdict::Unrecognised) };
         let outline = evidence.outline(file)?;
         let Some(saved) = outline.torch else {
             let start = (evidence.open)(file)?.read_vec(0, file.size.min(4) as usize)?;
-            let is_cut = outline.format.is_none()
-                && b"PK\x03\x04".starts_with(&start)
-                && is_hinted(evidence.path);
+            let is_cut =
+                outline.format.is_none() && start == b"PK\x03\x04" && is_hinted(evidence.path);
             return Ok(if is_cut {
                 Verdict::Torn("it is cut short".into())
             } else {
                 Verdict::Unrecognised
             });
         };
-        if !(saved.is_dict || saved.has_optimizer || is_hinted(evidence.path)) {
+        if !(saved.is_dict && !outline.tensors.is_empty()
+            || saved.step.is_some()
+            || saved.has_optimizer
+            || is_hinted(evidence.path))
+        {
             return Ok(Verdict::Unrecognised);
         }
         let step = saved.step.or_else(|| step_in(evidence.path));
@@ -82,12 +89,17 @@ fn is_hinted(path: &str) -> bool {
     HINTS.iter().any(|hint| path.contains(hint))
 }
 
-/// The last number in a path that stands apart, or follows a word for progress. `resnet50.pt` has none.
+/// The number after a word for progress, or else the last whole one that stands apart. `resnet50.pt` has none.
 fn step_in(path: &str) -> Option<u64> {
-    let mut words = path.split(|c: char| !c.is_alphanumeric()).rev();
-    words.find_map(|word| {
-        let before = word.trim_end_matches(|c: char| c.is_ascii_digit());
-        let counts = ["", "step", "iter", "epoch", "ckpt", "checkpoint"].contains(&before);
-        word[before.len()..].parse().ok().filter(|_| counts)
-    })
+    const WORDS: [&str; 8] =
+        ["step", "steps", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt"];
+    let numbers: Vec<_> = numbers_in(path).collect();
+    let stands_apart = |Number { at, .. }: &&Number| {
+        let is_decimal = path[at.end..]
+            .strip_prefix('.')
+            .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+        !is_decimal && !path[..at.start].ends_with(|c: char| c.is_alphabetic() || c == '.')
+    };
+    let named = WORDS.iter().find_map(|word| numbers.iter().rfind(|number| number.word == *word));
+    path[named.or_else(|| numbers.iter().rfind(stands_apart))?.at.clone()].parse().ok()
 }

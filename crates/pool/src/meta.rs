@@ -125,7 +125,8 @@ impl Pool {
                 if let Some(known) = self.tables().needs.get(&pointer.hash) {
                     return Ok(known.clone());
                 }
-                let read: Vec<_> = self.meta(pointer, |bytes| serde_json::from_slice(bytes).ok())?;
+                let read: Vec<_> =
+                    self.meta(pointer, |bytes| serde_json::from_slice(bytes).ok())?;
                 let cache = &mut *self.tables();
                 if cache.stretches + read.len() <= CACHED_STRETCHES {
                     cache.stretches += read.len();

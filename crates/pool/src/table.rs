@@ -65,7 +65,13 @@ pub(crate) struct Table {
 
 impl Table {
     pub(crate) fn new(shelf: ShelfId) -> Self {
-        Self { shelf, pages: false, packs: BTreeMap::new(), slots: Vec::new(), bases: BTreeMap::new() }
+        Self {
+            shelf,
+            pages: false,
+            packs: BTreeMap::new(),
+            slots: Vec::new(),
+            bases: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn slot(&self, ordinal: u32) -> Option<&Slot> {

@@ -8,20 +8,20 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::SIGINT;
-use tender_pool::{Attempt, Capture, Error, Outcome, PathContext, Pool, Report, Result};
+use tender_pool::{Attempt, Error, Outcome, PathContext, Pool, Report, Result};
 use tender_storage::Requests;
 
 use crate::backlog::Backlog;
+use crate::capture::Capturer;
+use crate::events::{Events, Hint};
 use crate::finish::{Brake, Finish};
-use crate::job::{Exit, Job, Signals, catch_signals};
+use crate::job::{Exit, Job, Signals};
 use crate::output::Exclusions;
 use crate::processes::{Process, give_way};
 use crate::resume::{Resume, Resumed};
-use crate::scan::Scanner;
-use crate::series::Stored;
-use crate::spool::{Record, Spool};
+use crate::spool::{Claim, Record, Spool};
 use crate::store::Storer;
-use crate::watch::{Events, Hint, Memory, Watcher};
+use crate::watch::Watcher;
 use crate::{Launch, Observer, flush, list_some, probe};
 
 #[derive(Debug)]
@@ -47,6 +47,13 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
     }
     warn_of_one_disk(pool, out, observer);
     let spool = take_spool(pool, launch, out, exclusions, observer)?;
+    let Some(_claim) = Claim::on(out) else {
+        spool.remove();
+        return Err(Error::Refused(format!(
+            "another run is using {}; stop that first, or choose another --out",
+            out.display()
+        )));
+    };
     let uncounted = pool.requests();
     let started = Instant::now();
     let prepared = Resume { pool, run: &launch.name, out, exclusions, observer }.prepare();
@@ -204,7 +211,7 @@ impl Running<'_> {
             give_way();
             let watching = scope.spawn(move || watcher.watch(events, hints));
             let exit = job.wait(&mut signals, || self.backlog.hurry());
-            let _ = hint.send(Hint::JobEnded);
+            let _ = hint.send(Hint::JobEnded { succeeded: exit.outcome() == Outcome::Succeeded });
             let _ = watching.join();
             record.report = Some(self.report(Some(exit.outcome())));
             self.keep(&record);
@@ -232,24 +239,9 @@ impl Running<'_> {
     }
 
     fn watcher(&self, resumed: &Resumed) -> Watcher<'_> {
-        let mut watcher = Watcher {
-            out: self.out,
-            exclusions: self.exclusions,
-            observer: self.observer,
-            backlog: &self.backlog,
-            captures: self.spool.captures(),
-            stored: Stored::of(&self.pool.state(), &self.launch.name),
-            last: Capture {
-                run: self.launch.name.clone(),
-                attempt: self.record.attempt,
-                number: 0,
-            },
-            memory: Memory::default(),
-        };
-        Scanner::new(self.out, self.exclusions)
-            .scan(|_| {})
-            .values()
-            .for_each(|found| watcher.pass_over(found));
+        let capturer = Capturer::new(&self.pool.state(), &self.spool, &self.record);
+        let mut watcher =
+            Watcher::new(self.out, self.exclusions, self.observer, &self.backlog, capturer);
         resumed.adopted.iter().for_each(|found| watcher.adopt(found));
         watcher
     }
@@ -262,14 +254,14 @@ impl Running<'_> {
         variables.push(("TENDER_RUN", self.launch.name.as_str().into()));
         variables.push(("TENDER_ATTEMPT", self.record.attempt.to_string().into()));
         let program = self.launch.command.first().cloned().unwrap_or_default();
-        let signals = catch_signals().at(&program)?;
+
         let refused = |error| {
             Error::Refused(format!(
                 "{} could not be started: {error}; check the command after `--`",
                 program.display()
             ))
         };
-        Ok((Job::start(&self.launch.command, variables).map_err(refused)?, signals))
+        Job::start(&self.launch.command, variables).map_err(refused)
     }
 
     fn keep(&self, record: &Record) {

@@ -68,7 +68,8 @@ impl Backlog {
             progress.cancel();
             queue.is_superseded = true;
         }
-        queue.waiting.push((held, Instant::now()));
+        let at = queue.waiting.partition_point(|(other, _)| other.capture < held.capture);
+        queue.waiting.insert(at, (held, Instant::now()));
         queue.tally.captured += 1;
         queue.tally.lost_newest = false;
         let evicted = queue.evict(self.cap, free);

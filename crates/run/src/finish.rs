@@ -4,10 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tender_pool::{Error, Name, Outcome, Pool, Progress, Report, Result};
+use tender_pool::{Error, Name, Outcome, PathContext, Pool, Progress, Report, Result};
 
+use crate::capture::Capturer;
 use crate::output::{Exclusions, store_output};
-use crate::spool::{Record, Spool};
+use crate::reconcile::reconcile;
+use crate::spool::{Claim, Record, Spool};
 use crate::store::{Fate, OVERWRITTEN, Storer};
 use crate::{Observer, probe, spooled};
 
@@ -82,12 +84,27 @@ impl Finish<'_> {
         Ok(())
     }
 
-    /// Finishes for a process that could not. With `with_output` false, a later attempt will store that.
+    /// Captures what the job saved after its Tender had died.
+    fn adopt(&self, pool: &Pool) -> Result<()> {
+        let out = &self.record.out();
+        if self.record.report.is_some() || !out.is_dir() {
+            return Ok(());
+        }
+        let mut capturer = Capturer::new(&pool.state(), self.spool, self.record);
+        let adopted = reconcile(pool, &self.record.run, out, self.exclusions)?.adopted;
+        adopted
+            .iter()
+            .try_for_each(|found| capturer.adopt(found).map(drop).at(out.join(&found.path)))
+    }
+
+    /// Finishes for a process that could not. With `with_output` false, the output folder is left to a later attempt.
     pub(crate) fn take_over(&self, pool: &Pool, with_output: bool) -> Result<()> {
         let (record, before) = (self.record, pool.requests());
         let mut storer = Storer::open(pool, &record.run)?;
         self.store_checkpoints(&mut storer)?;
-        if with_output {
+        if let Some(_claim) = with_output.then(|| Claim::on(&record.out())).flatten() {
+            self.adopt(pool)?;
+            self.store_checkpoints(&mut storer)?;
             self.store_output(&mut storer)?;
         }
         let state = pool.state();

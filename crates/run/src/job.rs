@@ -24,28 +24,32 @@ pub(crate) struct Exit {
     pub(crate) was_signalled: bool,
 }
 
-/// Catches the signals that are meant for the job. One that is ignored, as under `nohup`, stays so for the job too.
-pub(crate) fn catch_signals() -> io::Result<Signals> {
+/// Whether the signal was ignored when Tender started, as under `nohup`.
+fn is_ignored(signal: &i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    let is_ignored =
-        |signal: &i32| *signal == SIGHUP && mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1);
-    Signals::new(
-        [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
-            .into_iter()
-            .filter(|signal| !is_ignored(signal)),
-    )
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
 impl Job {
+    /// From here on, the signals that are meant for the job are caught.
     pub(crate) fn start(
         command: &[OsString],
         variables: Vec<(&str, OsString)>,
-    ) -> io::Result<Self> {
+    ) -> io::Result<(Self, Signals)> {
         let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(Self { child: Command::new(program).args(arguments).envs(variables).spawn()? })
+        // The job inherits an ignored signal only if it is still ignored here.
+        let (ignored, others): (Vec<_>, Vec<_>) =
+            [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().partition(is_ignored);
+        let signals = Signals::new(others.into_iter().chain([SIGCHLD]))?;
+        let child = Command::new(program).args(arguments).envs(variables).spawn()?;
+        ignored
+            .into_iter()
+            .filter(|&signal| signal != SIGHUP)
+            .for_each(|signal| _ = signals.add_signal(signal));
+        Ok((Self { child }, signals))
     }
 
     pub(crate) fn id(&self) -> u32 {

@@ -6,6 +6,8 @@
 
 mod attempt;
 mod backlog;
+mod capture;
+mod events;
 mod finish;
 mod hold;
 mod job;
@@ -13,6 +15,7 @@ mod listing;
 mod output;
 mod probe;
 mod processes;
+mod reconcile;
 mod resume;
 mod scan;
 mod series;

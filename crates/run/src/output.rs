@@ -21,7 +21,7 @@ use crate::{Observer, list_some};
 
 pub(crate) const OUTPUT: &str = "output";
 /// It sorts after every capture that the attempt made.
-const LAST_CAPTURE: u32 = u32::MAX - 1;
+pub(crate) const LAST_CAPTURE: u32 = u32::MAX - 1;
 /// A logger that outlives the job may still be writing.
 const TRIES: u32 = 5;
 
@@ -75,7 +75,7 @@ impl Sorted {
             let judged = Listing::of(out, &candidate)
                 .and_then(|listing| listing.judge(&candidate, &listing.root, false));
             match judged.unwrap_or(Verdict::Unrecognised) {
-                Verdict::Whole(_) => {}
+                Verdict::Whole(_) | Verdict::Amended(_) => {}
                 Verdict::Unrecognised if !stored.has_series(&candidate.series()) => {
                     sorted.unrecognised.extend(candidate.is_folder().then_some(path));
                     continue;

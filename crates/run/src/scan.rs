@@ -32,9 +32,17 @@ impl<'a> Scanner<'a> {
     }
 
     /// The candidates, by path. `on_new` is told of each folder before it is first listed.
-    pub(crate) fn scan(&mut self, mut on_new: impl FnMut(&Path)) -> BTreeMap<String, Candidate> {
+    pub(crate) fn scan(&mut self, on_new: impl FnMut(&Path)) -> BTreeMap<String, Candidate> {
+        self.scan_below("", on_new)
+    }
+
+    pub(crate) fn scan_below(
+        &mut self,
+        top: &str,
+        mut on_new: impl FnMut(&Path),
+    ) -> BTreeMap<String, Candidate> {
         let (mut before, mut found) = (std::mem::take(&mut self.folders), BTreeMap::new());
-        let mut unvisited = vec![String::new()];
+        let mut unvisited = vec![top.to_owned()];
         while let Some(path) = unvisited.pop() {
             let local = self.out.join(&path);
             let Ok(modified) = fs::metadata(&local).and_then(|metadata| metadata.modified()) else {

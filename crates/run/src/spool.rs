@@ -27,6 +27,22 @@ pub(crate) struct Spool {
     _lock: File,
 }
 
+/// A lock on an output folder, which writes nothing in it.
+pub(crate) struct Claim {
+    _folder: Option<File>,
+}
+
+impl Claim {
+    /// `None` if another process has it.
+    pub(crate) fn on(out: &Path) -> Option<Self> {
+        let folder = File::open(out).ok();
+        let is_taken = folder
+            .as_ref()
+            .is_some_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock)));
+        (!is_taken).then_some(Self { _folder: folder })
+    }
+}
+
 /// The attempt that a spool belongs to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Record {

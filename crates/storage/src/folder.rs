@@ -105,7 +105,9 @@ impl Store for Folder {
             _ => Err(error),
         });
         read.map_err(|error| match Errno::from_io_error(&error) {
-            Some(Errno::IO | Errno::BADMSG | Errno::STALE | Errno::LOOP | Errno::ISDIR) => Error::new(ErrorKind::Unreadable, path.display(), error),
+            Some(Errno::IO | Errno::BADMSG | Errno::STALE | Errno::LOOP | Errno::ISDIR) => {
+                Error::new(ErrorKind::Unreadable, path.display(), error)
+            }
             _ => Error::from_io(path.display(), &error),
         })
     }

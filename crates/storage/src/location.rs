@@ -110,12 +110,9 @@ impl BucketUrl {
         Ok(url)
     }
 
-    /// Whether one may lie inside the other. An endpoint that is not given may be any.
+    /// Whether one may lie inside the other. Endpoints are not compared, since a server has many addresses.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let servers = self.endpoint.as_ref().zip(other.endpoint.as_ref());
-        (self.provider, &self.bucket) == (other.provider, &other.bucket)
-            && servers
-                .is_none_or(|(own, other)| own.trim_end_matches('/') == other.trim_end_matches('/'))
+        self.bucket == other.bucket
             && (self.prefix.starts_with(&other.prefix) || other.prefix.starts_with(&self.prefix))
     }
 

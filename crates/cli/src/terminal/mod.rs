@@ -19,8 +19,12 @@ macro_rules! say {
 }
 pub(crate) use say;
 
+/// A reader that has gone changes neither what a command does nor its exit status.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
 }
 
 pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {

@@ -58,7 +58,9 @@ fn storage_elements<'a>(pickle: &Pickle<'a>) -> HashMap<&'a [u8], Element> {
     let storage = |value: &Value<'a>| {
         let Value::Persistent(id) = value else { return None };
         match (pickle.item(id, 1)?, pickle.item(id, 2)?) {
-            (Value::Global(kind), Value::Text(key)) if key.len() <= KEY_BYTES_MAX => Some((*key, element_named(kind))),
+            (Value::Global(kind), Value::Text(key)) if key.len() <= KEY_BYTES_MAX => {
+                Some((*key, element_named(kind)))
+            }
             _ => None,
         }
     };

@@ -65,7 +65,7 @@ pub struct Run {
     /// Each attempt's latest report.
     pub reports: BTreeMap<u32, Report>,
     /// For each attempt, the captures that were ever committed.
-    captures: BTreeMap<u32, Ordinals>,
+    pub captures: BTreeMap<u32, Ordinals>,
 }
 
 impl History {

@@ -98,7 +98,7 @@ impl<'a> FolderSource<'a> {
             "only the link is stored, and what it leads to is outside the folder",
         );
         let staging = warning(&notes.staging, "what an unfinished `get` left is not stored");
-[special, staging, outward].into_iter().flatten().collect()
+        [special, staging, outward].into_iter().flatten().collect()
     }
 
     fn item(&self, path: Vec<u8>, metadata: &Metadata) -> Result<Option<Item>> {

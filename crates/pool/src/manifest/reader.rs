@@ -106,7 +106,13 @@ impl Entries<'_> {
             bytes += self.pool.slot(unread.child.page.address).map_or(0, |slot| slot.size as usize);
             bytes <= LEAF_BYTES_AT_ONCE
         };
-        let leaves = self.unread.iter().take(LEAVES_AT_ONCE).take_while(|unread| unread.level == Some(0)).take_while(fits).count();
+        let leaves = self
+            .unread
+            .iter()
+            .take(LEAVES_AT_ONCE)
+            .take_while(|unread| unread.level == Some(0))
+            .take_while(fits)
+            .count();
         let batch: Vec<_> = self.unread.drain(..leaves.max(1)).collect();
         for page in self.pool.pages(&batch)? {
             match page {

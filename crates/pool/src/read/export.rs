@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 
 use tender_storage::{Bytes, Store};
 
+use crate::journal::{JOURNAL, number_of};
 use crate::{
     Content, Entry, Error, Occupied, Pool, Progress, Restore, Restored, Result, Version, show_path,
 };
@@ -21,6 +22,14 @@ impl Pool {
     ) -> Result<Restored> {
         let mut others = BTreeSet::new();
         target.list("", "", &mut |object| _ = others.insert(object.key))?;
+        let is_entry =
+            |key: &&String| key.rfind(JOURNAL).is_some_and(|at| number_of(&key[at..]).is_some());
+        if let Some(key) = others.iter().find(is_entry) {
+            return Err(Error::Refused(format!(
+                "{} holds a pool ({key}); choose another destination",
+                target.location()
+            )));
+        }
         if let (Some(key), Occupied::Refuse) = (others.first(), restore.occupied) {
             let place = target.location();
             return Err(Error::Refused(format!(
@@ -50,8 +59,20 @@ impl Pool {
             large.push(entry);
             None
         });
-        self.downloads().run(small, |entry| self.upload(version, &entry, target, progress), Ok)?;
-        large.iter().try_for_each(|entry| self.upload(version, entry, target, progress))?;
+        let mut damaged = Vec::new();
+        let mut note = |uploaded| match uploaded {
+            Err(Error::DamagedFiles { files, .. }) if restore.skip_damaged => {
+                damaged.extend(files);
+                Ok(())
+            }
+            other => other,
+        };
+        let upload = |entry: Result<Entry>| {
+            Ok(entry.and_then(|entry| self.upload(version, &entry, target, progress)))
+        };
+        self.downloads().run(small.map(Ok), upload, &mut note)?;
+        large.iter().try_for_each(|entry| note(self.upload(version, entry, target, progress)))?;
+        restored.damaged = damaged;
         restore.check_matched(version, restored.files > 0)?;
         if restore.occupied == Occupied::Replace {
             self.transfers().map(others, |key| Ok(target.delete(&key)?))?;

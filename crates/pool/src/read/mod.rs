@@ -75,15 +75,22 @@ impl Pool {
                 let (count, end) = self.one_request(wants.iter());
                 let reply = self.store().get_range(&key, start..end);
                 // One bad sector fails the whole range, and must not condemn its neighbours.
-                let by_chunk = count > 1 && reply.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreadable);
+                let by_chunk = count > 1
+                    && reply.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreadable);
                 let bytes = found(reply)?;
                 let mut refreshed = false;
                 for _ in 0..count {
                     let Some(want) = wants.pop_front() else { break };
                     let (Slot { place, .. }, slot) = (want.slot, &want.slot);
                     let alone = |key: &str| found(self.store().get_range(key, place.range()));
-                    let within = |bytes: &Bytes| bytes.slice(bytes.len().min((place.range().start - start) as usize)..);
-                    let frame = if by_chunk { alone(&key)? } else { bytes.as_ref().map(within).map_err(|cause| *cause) };
+                    let within = |bytes: &Bytes| {
+                        bytes.slice(bytes.len().min((place.range().start - start) as usize)..)
+                    };
+                    let frame = if by_chunk {
+                        alone(&key)?
+                    } else {
+                        bytes.as_ref().map(within).map_err(|cause| *cause)
+                    };
                     let cause = match open_frame(codec, &key, &frame, slot) {
                         Ok(fetched) => {
                             visit(want, Ok(fetched))?;
@@ -92,7 +99,8 @@ impl Pool {
                         Err(cause) => cause,
                     };
                     if self.holds_pages(want.address.shelf)
-                        && let Ok(fetched) = open_frame(codec, &key, &alone(&format!("{key}{MIRROR}"))?, slot)
+                        && let Ok(fetched) =
+                            open_frame(codec, &key, &alone(&format!("{key}{MIRROR}"))?, slot)
                     {
                         visit(want, Ok(fetched))?;
                         continue;
@@ -176,18 +184,29 @@ type Found = std::result::Result<Bytes, &'static str>;
 fn found(reply: tender_storage::Result<Bytes>) -> Result<Found> {
     match reply {
         Err(error) if error.kind == ErrorKind::NotFound => Ok(Err("is missing")),
-        Err(error) if error.kind == ErrorKind::Unreadable => Ok(Err("cannot be read from its disk")),
+        Err(error) if error.kind == ErrorKind::Unreadable => {
+            Ok(Err("cannot be read from its disk"))
+        }
         reply => Ok(Ok(reply?)),
     }
 }
 
 /// Checks the frame that `bytes` start with.
-pub(crate) fn open_frame<'a>(codec: &'a mut Codec, key: &str, bytes: &'a Found, slot: &Slot) -> std::result::Result<Fetched<'a>, String> {
+pub(crate) fn open_frame<'a>(
+    codec: &'a mut Codec,
+    key: &str,
+    bytes: &'a Found,
+    slot: &Slot,
+) -> std::result::Result<Fetched<'a>, String> {
     let bytes = bytes.as_ref().map_err(|cause| format!("{key} {cause}"))?;
-    let frame = bytes.get(..slot.place.length as usize).ok_or_else(|| format!("{key} is cut short"))?;
-    let at = |cause: &dyn std::fmt::Display| format!("{key}, at byte {}: {cause}", slot.place.offset);
+    let frame =
+        bytes.get(..slot.place.length as usize).ok_or_else(|| format!("{key} is cut short"))?;
+    let at =
+        |cause: &dyn std::fmt::Display| format!("{key}, at byte {}: {cause}", slot.place.offset);
     match codec.decode(frame, &slot.hash).map_err(|error| at(&error))? {
-        chunk if chunk.len() == slot.size as usize => Ok(Fetched { chunk, frame: bytes.slice_ref(frame) }),
+        chunk if chunk.len() == slot.size as usize => {
+            Ok(Fetched { chunk, frame: bytes.slice_ref(frame) })
+        }
         _ => Err(at(&"its table gives it another size")),
     }
 }

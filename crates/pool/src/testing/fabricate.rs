@@ -118,6 +118,14 @@ impl Fabricator {
             hash: self.any_hash(),
             bytes: 44 * u64::from(slots),
         };
-        Ok(Arc::new(Shelf { id, pages: false, table, slots, held: slots, damaged: 0, packs: vec![span] }))
+        Ok(Arc::new(Shelf {
+            id,
+            pages: false,
+            table,
+            slots,
+            held: slots,
+            damaged: 0,
+            packs: vec![span],
+        }))
     }
 }

@@ -9,7 +9,9 @@ use serde::Serialize;
 use tender_storage::Bytes;
 
 use crate::error::catch_damage;
-use crate::{ChunkSet, DamagedFile, Error, FileContent, ObjectId, Pointer, Pool, Progress, Result, Version};
+use crate::{
+    ChunkSet, DamagedFile, Error, FileContent, ObjectId, Pointer, Pool, Progress, Result, Version,
+};
 use shelves::Damage;
 
 #[derive(Debug, Default, Serialize)]
@@ -127,14 +129,19 @@ impl Pool {
     }
 
     /// Repairs either copy of a mirrored object from the other. `read` returns a copy only if it is sound.
-    fn repair_twin(&self, object: ObjectId, [key, mirror]: [String; 2], read: impl Fn(&str) -> Result<Option<Bytes>>, found: &mut Verification) -> Result<()> {
-        let (bad_key, sound) =
-            match (read(&key)?, read(&mirror)?) {
-                (None, Some(sound)) => (key, sound),
-                (Some(sound), None) => (mirror, sound),
-                // When both are lost, whatever needs them says so.
-                _ => return Ok(()),
-            };
+    fn repair_twin(
+        &self,
+        object: ObjectId,
+        [key, mirror]: [String; 2],
+        read: impl Fn(&str) -> Result<Option<Bytes>>,
+        found: &mut Verification,
+    ) -> Result<()> {
+        let (bad_key, sound) = match (read(&key)?, read(&mirror)?) {
+            (None, Some(sound)) => (key, sound),
+            (Some(sound), None) => (mirror, sound),
+            // When both are lost, whatever needs them says so.
+            _ => return Ok(()),
+        };
         // A tidy deletes the two copies one after the other.
         self.refresh()?;
         if self.state().named_objects().contains(&object.position()) {

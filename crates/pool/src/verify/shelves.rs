@@ -64,9 +64,13 @@ impl Pool {
         let Some(Ok(table)) = table else { return Ok(()) };
         for &pack in table.packs.keys() {
             let is_sound = |bytes: &Bytes| {
-                let mut slots = table.held().map(|(_, slot)| slot).filter(|slot| slot.place.pack == pack);
-                let from = |slot: &Slot| Ok(bytes.slice(bytes.len().min(slot.place.offset as usize)..));
-                self.with_codec(|codec| slots.all(|slot| open_frame(codec, "", &from(slot), slot).is_ok()))
+                let mut slots =
+                    table.held().map(|(_, slot)| slot).filter(|slot| slot.place.pack == pack);
+                let from =
+                    |slot: &Slot| Ok(bytes.slice(bytes.len().min(slot.place.offset as usize)..));
+                self.with_codec(|codec| {
+                    slots.all(|slot| open_frame(codec, "", &from(slot), slot).is_ok())
+                })
             };
             let read = |key: &str| Ok(if_present(self.store().get(key))?.filter(is_sound));
             self.repair_twin(pack, [pack.pack_key(), pack.pack_key() + MIRROR], read, found)?;

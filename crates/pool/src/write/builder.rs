@@ -190,7 +190,7 @@ impl Shelver<'_> {
             let mut others = self.repairs.iter_mut().filter(|(shelf, _)| **shelf != address.shelf);
             others.try_for_each(|(_, repair)| repair.flush(&mut self.uploads))?;
             let is_mirrored = self.lease.pool().holds_pages(address.shelf);
-self.repairs.entry(address.shelf).or_insert_with(|| Rewrite::new(is_mirrored)).push(
+            self.repairs.entry(address.shelf).or_insert_with(|| Rewrite::new(is_mirrored)).push(
                 &mut self.uploads,
                 address.ordinal,
                 frame.clone(),
@@ -202,9 +202,13 @@ self.repairs.entry(address.shelf).or_insert_with(|| Rewrite::new(is_mirrored)).p
     fn append(&mut self, stock: Stock, chunk: &Chunk, frame: Bytes) -> Result<Address> {
         let lease = self.lease;
         let pages = stock == Stock::Pages;
-let new_shelf = || OpenShelf { table: Table { pages, ..Table::new(ShelfId(lease.next_id())) }, pack: None };
+        let new_shelf = || OpenShelf {
+            table: Table { pages, ..Table::new(ShelfId(lease.next_id())) },
+            pack: None,
+        };
         let OpenShelf { table, pack } = self.open[stock as usize].get_or_insert_with(new_shelf);
-        let (pack, _) = pack.get_or_insert_with(|| (OpenPack::new(lease, pages), table.slots.len()));
+        let (pack, _) =
+            pack.get_or_insert_with(|| (OpenPack::new(lease, pages), table.slots.len()));
         let address = table.push(Slot {
             hash: chunk.hash,
             size: chunk.size,

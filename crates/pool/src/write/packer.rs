@@ -25,7 +25,13 @@ pub(crate) struct OpenPack {
 
 impl OpenPack {
     pub(crate) fn new(lease: &Lease, is_mirrored: bool) -> Self {
-        Self { id: lease.next_id(), bytes: MAGIC.len(), is_mirrored, parts: Vec::new(), small: MAGIC.into() }
+        Self {
+            id: lease.next_id(),
+            bytes: MAGIC.len(),
+            is_mirrored,
+            parts: Vec::new(),
+            small: MAGIC.into(),
+        }
     }
 
     pub(crate) fn push(&mut self, frame: Bytes) -> Place {

@@ -12,7 +12,9 @@ use super::source::Census;
 use super::stamps::{Stamps, Unchanged};
 use super::{Draft, Filling, Item, ItemKind, Source, SourceFile};
 use crate::pipeline::batches;
-use crate::{Content, Entry, Error, Kind, Lease, PathContext, Pool, Progress, Result, Role, Version};
+use crate::{
+    Content, Entry, Error, Kind, Lease, PathContext, Pool, Progress, Result, Role, Version,
+};
 
 impl Pool {
     /// Stores a source as the next version of a name.

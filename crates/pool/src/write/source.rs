@@ -50,7 +50,8 @@ impl Census {
     pub(super) fn count(&mut self, item: &Item) {
         if let ItemKind::File { size, .. } = item.kind {
             let mut hasher = DefaultHasher::new();
-            (self.0, &item.path, size, item.modified.seconds, item.modified.nanos).hash(&mut hasher);
+            (self.0, &item.path, size, item.modified.seconds, item.modified.nanos)
+                .hash(&mut hasher);
             self.0 = hasher.finish();
         }
     }

@@ -37,6 +37,9 @@ pub(super) fn explain(location: &Location, key: &str, error: &object_store::Erro
             ErrorKind::WrongCredentials,
             &format!("the store refused the credentials ({code})"),
         ),
+        _ if code == "RequestTimeTooSkewed" => {
+            whole(ErrorKind::Invalid, "this machine's clock is too far from the store's; set it")
+        }
         _ if FULL.contains(&code) => whole(ErrorKind::Full, &format!("the store is full ({code})")),
         object_store::Error::NotFound { .. } => one(ErrorKind::NotFound, "no such object"),
         object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. } => {

@@ -1,11 +1,14 @@
 //! Unfinished multipart uploads on S3, which are billed but appear in no listing of objects.
 //! `object_store` cannot list them, so this module signs that request itself.
 
-use futures::TryStreamExt;
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
 use http::StatusCode;
 use jiff::Timestamp;
+use object_store::RetryConfig;
 use object_store::aws::{AmazonS3, AwsAuthorizer};
-use object_store::client::{HttpClient, HttpRequestBody};
+use object_store::client::{HttpClient, HttpError, HttpRequestBody};
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -41,8 +44,11 @@ impl Uploads {
     pub(super) async fn list(&self, prefix: &str) -> object_store::Result<Vec<Unfinished>> {
         let mut found = self.list_by(prefix).await?;
         if found.is_empty() && !prefix.is_empty() {
-            // MinIO takes a prefix for a whole key, and lists everything when given none.
-            found = self.list_by("").await?;
+            // MinIO takes a prefix for a whole key. Given none, it lists the uploads of every bucket.
+            let keys: BTreeSet<_> = self.list_by("").await?.into_iter().map(|upload| upload.key).collect();
+            for key in keys.iter().filter(|key| key.starts_with(prefix)) {
+                found.extend(self.list_by(key).await?);
+            }
         }
         let within = |Upload { key, upload_id, initiated }| {
             Some(Unfinished {
@@ -80,25 +86,42 @@ impl Uploads {
     }
 
     async fn page(&self, query: &str) -> object_store::Result<Page> {
-        let url = format!("{}?uploads={query}", self.bucket_url);
-        let mut request = http::Request::get(url).body(HttpRequestBody::empty()).map_err(failed)?;
-        let credential = self.store.credentials().get_credential().await?;
-        AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
-        let response = self.http.execute(request).await.map_err(failed)?;
-        let status = response.status();
-        let body = response
-            .into_body()
-            .bytes_stream()
-            .try_collect::<Vec<_>>()
-            .await
-            .map_err(failed)?
-            .concat();
+        let RetryConfig { backoff, max_retries, .. } = super::transport::retry();
+        let (mut reply, mut pause) = (self.ask(query).await?, backoff.init_backoff);
+        for _ in 0..max_retries {
+            if reply
+                .as_ref()
+                .is_ok_and(|(status, _)| !matches!(status.as_u16(), 408 | 429 | 500 | 502..=504))
+            {
+                break;
+            }
+            tokio::time::sleep(pause).await;
+            (reply, pause) =
+                (self.ask(query).await?, pause.mul_f64(backoff.base).min(backoff.max_backoff));
+        }
+        let (status, body) = reply.map_err(failed)?;
         match status {
             StatusCode::OK => quick_xml::de::from_reader(&body[..]).map_err(failed),
             // Listing uploads is a permission of its own, and nothing else depends on it.
             StatusCode::FORBIDDEN | StatusCode::NOT_IMPLEMENTED => Ok(Page::default()),
             _ => Err(failed(format!("status code: {status}: {}", String::from_utf8_lossy(&body)))),
         }
+    }
+
+    /// The inner error is one that may pass.
+    async fn ask(
+        &self,
+        query: &str,
+    ) -> object_store::Result<Result<(StatusCode, Bytes), HttpError>> {
+        let url = format!("{}?uploads={query}", self.bucket_url);
+        let mut request = http::Request::get(url).body(HttpRequestBody::empty()).map_err(failed)?;
+        let credential = self.store.credentials().get_credential().await?;
+        AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
+        Ok(async {
+            let response = self.http.execute(request).await?;
+            Ok((response.status(), response.into_body().bytes().await?))
+        }
+        .await)
     }
 }
 

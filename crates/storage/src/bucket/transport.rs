@@ -100,15 +100,8 @@ impl Service {
 
     fn count(&self, request: &HttpRequest) {
         let mut requests = self.transport.requests.lock();
-        let query = request.uri().query().unwrap_or_default();
         match *request.method() {
-            Method::GET
-                if ["list-type=", "comp=list", "uploads"]
-                    .iter()
-                    .any(|word| query.contains(word)) =>
-            {
-                requests.lists += 1
-            }
+            Method::GET if is_listing(request) => requests.lists += 1,
             Method::GET | Method::HEAD => requests.reads += 1,
             Method::DELETE => {}
             _ => requests.writes += 1,
@@ -132,8 +125,24 @@ impl HttpService for Service {
         let client = self
             .client(!extra.is_zero(), request.uri().scheme_str() == Some("https"))
             .map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
-        tokio::time::timeout(silence() + extra, client.execute(request))
+        // `object_store` resumes an object's body that is cut, but gives up on any other.
+        let is_object = request.method() == Method::GET && !is_listing(&request);
+        let response = tokio::time::timeout(silence() + extra, client.execute(request)).await;
+        let (head, body) = response
+            .map_err(|elapsed| HttpError::new(HttpErrorKind::Timeout, elapsed))??
+            .into_parts();
+        if is_object {
+            return Ok(HttpResponse::from_parts(head, body));
+        }
+        let body = body
+            .bytes()
             .await
-            .map_err(|elapsed| HttpError::new(HttpErrorKind::Timeout, elapsed))?
+            .map_err(|error| HttpError::new(HttpErrorKind::Interrupted, error))?;
+        Ok(HttpResponse::from_parts(head, body.into()))
     }
+}
+
+fn is_listing(request: &HttpRequest) -> bool {
+    let query = request.uri().query().unwrap_or_default();
+    ["list-type=", "comp=list", "uploads"].iter().any(|word| query.contains(word))
 }
