@@ -1,0 +1,361 @@
+"""Restores a version from a pool in a folder, without Tender. It follows docs/format.md.
+
+Usage: python restore.py POOL_FOLDER REF DEST
+
+DEST must be new or empty. Needs `pip install blake3 zstandard`.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import zstandard
+from blake3 import blake3
+
+Record = dict[str, Any]
+
+CHUNK_BYTES_MAX = 64 << 20
+GAP_MAX = 10_000
+RAW, ZSTD, PLANES = range(3)
+FOLDER, FILE, LINK = range(3)
+SHAPES = {(1, 0), (2, 0), (2, 1), (4, 0), (4, 1), (8, 0)}
+# Known ops that do not bear on what a ref means or where its bytes are.
+IGNORED_OPS = {"open_lease", "close_lease", "settings", "start_attempt", "report"}
+
+
+class Refusal(Exception):
+    pass
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise Refusal(fault)
+
+
+def hash_of(data: bytes) -> bytes:
+    return bytes(blake3(data).digest())
+
+
+class Cursor:
+    def __init__(self, data: bytes) -> None:
+        self.data, self.position = data, 0
+
+    def take(self, length: int) -> bytes:
+        self.position += length
+        require(self.position <= len(self.data), "a table, frame or page is cut short")
+        return self.data[self.position - length : self.position]
+
+    def rest(self) -> bytes:
+        return self.take(len(self.data) - self.position)
+
+    def byte(self) -> int:
+        return self.take(1)[0]
+
+    def uint(self) -> int:
+        value = 0
+        for shift in range(0, 64, 7):
+            byte = self.byte()
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise Refusal("a number is wider than 64 bits")
+
+    def signed(self) -> int:
+        value = self.uint()
+        return (value >> 1) ^ -(value & 1)
+
+    def counted(self) -> bytes:
+        return self.take(self.uint())
+
+    def id(self) -> str:
+        return f"{self.uint()}-{self.uint()}-{self.uint()}"
+
+    def address(self) -> tuple[str, int]:
+        return self.id(), self.uint()
+
+
+class Slot(NamedTuple):
+    hash: bytes
+    size: int
+    pack: str
+    offset: int
+    length: int
+
+
+class Entry(NamedTuple):
+    path: bytes
+    mode: int
+    nanoseconds: int
+    kind: int
+    target: bytes
+    digest: bytes
+    # A shelf, the first ordinal, a count of chunks, and their size.
+    extents: list[tuple[str, int, int, int]]
+
+
+def unzstd(frame: bytes, size: int) -> bytes:
+    require(zstandard.frame_content_size(frame) in (size, -1), "a zstd frame has the wrong size")
+    return bytes(zstandard.ZstdDecompressor().decompress(frame, max_output_size=size))
+
+
+def join_planes(body: Cursor, size: int) -> bytes:
+    width, rotation = body.byte(), body.byte()
+    require((width, rotation) in SHAPES, "a frame has planes of an unknown shape")
+    count = size // width
+    planes = [body.counted() for _ in range(width)]
+    planes = [plane if len(plane) == count else unzstd(plane, count) for plane in planes]
+    chunk = bytearray(count * width)
+    for index, plane in enumerate(planes):
+        if rotation:
+            # Each byte moves down a bit and takes the low bit of the next, a plane at a time.
+            ones = int.from_bytes(b"\x01" * count, "little")
+            own, above = (int.from_bytes(p, "little") for p in (plane, planes[(index + 1) % width]))
+            plane = ((own >> 1) & (ones * 0x7F) | (above & ones) << 7).to_bytes(count, "little")
+        chunk[index::width] = plane
+    return bytes(chunk) + body.rest()
+
+
+def decode_frame(frame: bytes) -> bytes:
+    body = Cursor(frame)
+    codec, size, bases = body.byte(), body.uint(), body.uint()
+    require(codec <= PLANES and bases == 0, f"a frame uses the unknown codec {codec}, or a base")
+    require(size <= CHUNK_BYTES_MAX, "a frame is too large")
+    if codec == PLANES:
+        return join_planes(body, size)
+    return unzstd(body.rest(), size) if codec == ZSTD else body.rest()
+
+
+def decode_table(data: bytes, shelf: str) -> list[Slot | None]:
+    table = Cursor(data)
+    require(table.take(8) == b"TNDRTABL" and table.id() == shelf, f"no table of shelf {shelf}")
+    table.byte()  # Whether its packs have mirrors. `Pool.chunk` looks for one anyway.
+    packs = [(table.id(), table.counted(), table.uint()) for _ in range(table.uint())]
+    slots: list[Slot | None] = []
+    for _ in range(table.uint()):
+        if table.byte() == 0:
+            slots.append(None)
+            continue
+        chunk_hash, size, pack = table.take(32), table.uint(), packs[table.uint()][0]
+        slots.append(Slot(chunk_hash, size, pack, offset=table.uint(), length=table.uint()))
+        for _ in range(table.uint()):
+            table.address()
+    return slots
+
+
+def decode_entry(page: Cursor) -> Entry:
+    path, mode, nanoseconds = page.counted(), page.uint(), page.signed() * 10**9 + page.uint()
+    kind = page.byte()
+    require(kind <= LINK, f"{path!r} is of an unknown type")
+    target = page.counted() if kind == LINK else b""
+    digest, extents = b"", []
+    if kind == FILE:
+        digest = page.take(16)
+        for _ in range(page.uint()):
+            extents.append((*page.address(), page.uint(), page.uint()))
+            page.byte()
+    return Entry(path, mode, nanoseconds, kind, target, digest, extents)
+
+
+class Pool:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.shelves: dict[str, Record] = {}
+        self.versions: dict[tuple[str, int], Record] = {}
+        self.trash: set[tuple[str, int]] = set()
+        self.tags: dict[tuple[str, str], int | None] = {}
+        self.tables: dict[str, list[Slot | None]] = {}
+        for entry in self.journal():
+            for op in entry["ops"]:
+                [(name, fields)] = op.items()
+                known = self.fold(name, fields)
+                require(known or entry["features"]["write"], f"the op {name!r} is unknown")
+
+    def copies(self, key: str) -> Iterator[bytes]:
+        for name in (key, f"{key}.mirror"):
+            try:
+                yield (self.root / name).read_bytes()
+            except OSError:
+                continue
+
+    def read_entry(self, number: int) -> tuple[Record, str] | None:
+        """The entry and its hash, from whichever copy is sound."""
+        for data in self.copies(f"journal/{number // 1000:09}/{number:012}.entry"):
+            line = data[:-66]
+            line_hash = hash_of(line).hex()
+            if data[-66:] == f"\n{line_hash}\n".encode():
+                entry = json.loads(line)
+                require(entry["format"] == 1, f"this pool is in the newer format {entry['format']}")
+                unknown = entry["features"]["read"]
+                require(not unknown, f"reading this pool needs the features {unknown}")
+                if entry["number"] == number:
+                    return entry, line_hash
+        return None
+
+    def journal(self) -> Iterator[Record]:
+        keys = self.root.glob(f"journal/*/{'[0-9]' * 12}.entry*")
+        last, pool, previous = 0, None, "0" * 64
+        for number in sorted(int(key.name[:12]) for key in keys):
+            last = number if number - last <= GAP_MAX else last
+        require(last, f"{self.root} holds no pool")
+        for number in range(1, last + 1):
+            found = self.read_entry(number)
+            if not found or found[0]["previous"] != previous:
+                print(f"warning: the journal is broken at entry {number}", file=sys.stderr)
+            if found and pool in (None, found[0]["pool"]):
+                entry, previous = found
+                pool = entry["pool"]
+                yield entry
+
+    def fold(self, op: str, fields: Record) -> bool:
+        """Returns whether the op is known."""
+        if op in ("add_shelf", "revise_shelf"):
+            shelf = fields["shelf"] if op == "revise_shelf" else fields
+            self.shelves[shelf["id"]] = shelf
+        elif op == "release_shelf":
+            self.shelves.pop(fields["shelf"], None)
+        elif op == "commit":
+            self.versions[fields["name"], fields["number"]] = fields
+        elif op == "tag":
+            self.tags[fields["name"], fields["tag"]] = fields.get("number")
+        elif op == "trash":
+            self.trash.add((fields["name"], fields["number"]))
+        elif op == "undelete":
+            self.trash.discard((fields["name"], fields["number"]))
+        elif op in ("expire", "remove"):
+            self.versions.pop((fields["name"], fields["number"]), None)
+        else:
+            return op in IGNORED_OPS
+        return True
+
+    def resolve(self, ref: str) -> Record:
+        name, _, selector = ref.partition("@")
+        by_number = [self.versions[key] for key in sorted(self.versions) if key[0] == name]
+        captured = [version for version in by_number if version.get("capture")]
+        captured.sort(key=lambda v: [v["capture"][key] for key in ("run", "attempt", "number")])
+        for place in reversed(by_number):
+            version = captured.pop() if place.get("capture") else place
+            number = version["number"]
+            selectors = ("", str(number), f"step={version.get('step')}")
+            matches = selector in selectors or self.tags.get((name, selector)) == number
+            if matches and (name, number) not in self.trash:
+                return version
+        raise Refusal(f"{ref} does not exist, or is in the trash")
+
+    def slot(self, shelf: str, ordinal: int) -> Slot:
+        if shelf not in self.tables:
+            require(shelf in self.shelves, f"shelf {shelf} is not held")
+            pointer = self.shelves[shelf]["table"]
+            key = object_key(pointer["object"], "meta")
+            sound = [data for data in self.copies(key) if hash_of(data).hex() == pointer["hash"]]
+            require(sound, f"{key} and its mirror are missing or damaged")
+            self.tables[shelf] = decode_table(sound[0], shelf)
+        slots = self.tables[shelf]
+        if ordinal >= len(slots) or (slot := slots[ordinal]) is None:
+            raise Refusal(f"chunk {ordinal} of shelf {shelf} is not held")
+        return slot
+
+    def frame(self, slot: Slot, suffix: str = "pack") -> bytes:
+        require(slot.length <= 2 * CHUNK_BYTES_MAX, "a frame is too large")
+        with open(self.root / object_key(slot.pack, suffix), "rb") as pack:
+            pack.seek(slot.offset)
+            return pack.read(slot.length)
+
+    def chunk(self, slot: Slot) -> bytes:
+        causes: list[object] = []
+        for suffix in ("pack", "pack.mirror"):
+            try:
+                chunk = decode_frame(self.frame(slot, suffix))
+                require((len(chunk), hash_of(chunk)) == (slot.size, slot.hash), "wrong hash")
+                return chunk
+            except (Refusal, OSError, zstandard.ZstdError) as error:
+                causes.append(error)
+        raise Refusal(f"a chunk in {object_key(slot.pack, 'pack')} is unreadable: {causes[0]}")
+
+    def page(self, address: tuple[str, int], page_hash: bytes) -> Cursor:
+        slot = self.slot(*address)
+        require(slot.hash == page_hash, "a manifest page is not the one that was committed")
+        return Cursor(self.chunk(slot))
+
+    def root_page(self, version: Record) -> Cursor:
+        address, page_hash = version["root"]["address"], bytes.fromhex(version["root"]["hash"])
+        return self.page((address["shelf"], address["ordinal"]), page_hash)
+
+    def entries(self, page: Cursor, levels: range = range(41)) -> Iterator[Entry]:
+        level, rows = page.byte(), page.uint()
+        require(level in levels and rows, "a manifest page is empty, or on the wrong level")
+        for _ in range(rows):
+            if level == 0:
+                yield decode_entry(page)
+            else:
+                page.counted()
+                child = self.page(page.address(), page.take(32))
+                yield from self.entries(child, range(level - 1, level))
+
+    def slots(self, file: Entry) -> Iterator[Slot]:
+        for shelf, first, count, _ in file.extents:
+            yield from (self.slot(shelf, ordinal) for ordinal in range(first, first + count))
+
+
+def object_key(object_id: str, suffix: str) -> str:
+    lease, writer, counter = map(int, object_id.split("-"))
+    return f"objects/{lease}/{writer}-{counter}.{suffix}"
+
+
+def write_file(pool: Pool, entry: Entry, local: bytes) -> None:
+    with open(local, "xb") as file:
+        try:
+            digest = bytes(32)
+            for slot in pool.slots(entry):
+                file.write(pool.chunk(slot))
+                digest = hash_of(digest + slot.hash)
+            committed = (entry.digest, sum(extent[3] for extent in entry.extents))
+            require((digest[:16], file.tell()) == committed, "these are not its chunks")
+        except (Refusal, OSError) as error:
+            os.unlink(local)
+            raise Refusal(f"{os.fsdecode(entry.path)}: {error}") from error
+    os.chmod(local, entry.mode & 0o1777)
+
+
+def restore(pool: Pool, version: Record, destination: bytes) -> None:
+    """Creates each path anew inside a folder that it has made, so no link is ever followed."""
+    entries = pool.entries(pool.root_page(version))
+    root = next(entries)
+    require((root.path, root.kind) == (b"", FOLDER), "the manifest has no root folder")
+    os.makedirs(destination, exist_ok=True)
+    require(not os.listdir(destination), f"{os.fsdecode(destination)} is not empty")
+    folders = {b"": root}
+    for entry in entries:
+        safe = not {b"", b".", b".."} & set(entry.path.split(b"/"))
+        require(safe and os.path.dirname(entry.path) in folders, f"{entry.path!r} is unsafe")
+        local = os.path.join(destination, entry.path)
+        if entry.kind == FOLDER:
+            os.mkdir(local)
+            folders[entry.path] = entry
+            continue
+        if entry.kind == LINK:
+            os.symlink(entry.target, local)
+        else:
+            write_file(pool, entry, local)
+        os.utime(local, ns=(entry.nanoseconds,) * 2, follow_symlinks=False)
+    for folder in reversed(folders.values()):
+        local = os.path.join(destination, folder.path)
+        os.utime(local, ns=(folder.nanoseconds,) * 2)
+        os.chmod(local, folder.mode & 0o7777)
+
+
+def main() -> None:
+    if len(sys.argv) != 4:
+        print(__doc__, file=sys.stderr)
+        sys.exit(2)
+    try:
+        pool = Pool(Path(sys.argv[1]))
+        restore(pool, pool.resolve(sys.argv[2]), os.fsencode(sys.argv[3]))
+    except (Refusal, OSError, ValueError, LookupError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
