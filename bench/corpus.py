@@ -130,7 +130,9 @@ def make(corpus: Path) -> None:
         full.export(torch.float32, out / "full" / name)
         torch.save(full.optimizer.state_dict(), out / "full" / name / "optimizer.pt")
         full.export(torch.bfloat16, out / "bf16" / name)
-    state = dict(zip(("model", "optimizer"), get_state_dict(full.model, full.optimizer), strict=True))
+    state = dict(
+        zip(("model", "optimizer"), get_state_dict(full.model, full.optimizer), strict=True)
+    )
     dcp.save(state, checkpoint_id=out / "dcp" / name, no_dist=True)
 
     frozen = FineTune(trained_blocks=4)

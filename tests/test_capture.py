@@ -163,8 +163,14 @@ def test_a_job_killed_after_any_write_stores_nothing_of_that_save(tender, earlie
             job.write(files, "checkpoint-20")
             said = job.die()
         assert stored_steps(tender, name) == earlier, list(files)
-        assert holds(fetch(tender, f"{name}/output"), {"log.txt": b"training"}), list(files)
         assert "checkpoint-20" in said
+        output = {"log.txt": b"training"}
+        # Whole weights alone may be another script's export, so they are kept.
+        if "no known layout" in said:
+            assert not earlier and files["model.safetensors"] and "training_args.bin" not in files
+            output |= {f"checkpoint-20/{path}": content for path, content in files.items()}
+        assert holds(fetch(tender, f"{name}/output"), output), list(files)
+        tender(*jobs.run(name=name, out=out), "test", "!", "-e", f"{out}/checkpoint-20")
 
 
 def test_a_checkpoint_waits_for_a_file_that_is_still_open_for_writing(tender):

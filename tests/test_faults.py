@@ -29,7 +29,7 @@ def pack_read(request):
 
 def large_read(request):
     span = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))
-    return pack_read(request) and int(span[2]) - int(span[1]) > SLACK
+    return pack_read(request) and span and int(span[2]) - int(span[1]) > SLACK
 
 
 def entry_write(request):

@@ -173,3 +173,13 @@ def test_a_job_that_outlived_tender_is_not_joined_by_a_second(tender):
         job.process.kill()
         job.process.wait()
         assert f"process {job.pid}" in refusal(tender)
+
+
+def test_files_of_different_ranks_are_all_restored(tender, out):
+    ranks = {f"ckpt_rank{rank}.pt": jobs.torch_file({"step": 3}, rank) for rank in (0, 1)}
+    with running(tender) as job:
+        job.write(ranks)
+        job.end()
+    jobs.lose_machine(tender)
+    tender(*jobs.run(), "true")
+    assert holds(out, ranks)

@@ -224,3 +224,37 @@ def test_verify_reports_a_lost_entry_that_the_summary_hides(tender, pool, source
     assert_reads_back(tender, "data", source)
     [problem] = tender.json("verify", status=1)["problems"]
     assert "journal entry 2 and its mirror are both lost" in problem
+
+
+def spoil(path):
+    """Reading it fails with an error of the disk's, as over a bad sector."""
+    path.unlink()
+    path.symlink_to(path.name)
+
+
+@pytest.mark.parametrize("harm", [flip, delete, spoil])
+@pytest.mark.parametrize("copy", ["", ".mirror"])
+def test_a_manifest_survives_the_loss_of_either_copy(copy, harm, tender, pool, source, tmp_path):
+    [mirror] = pool.rglob("*.pack.mirror")
+    sound, harmed = mirror.read_bytes(), mirror.with_name(mirror.stem + copy)
+    harm(harmed)
+    tender("get", "data", "got")
+    assert snapshot(tmp_path / "got") == snapshot(source)
+    assert tender.json("verify")["repaired"] == [str(harmed.relative_to(pool))]
+    assert harmed.read_bytes() == sound
+
+
+def test_what_a_disk_cannot_read_is_damage_and_closes_nothing_else(tender, pool, source):
+    for path in (pool / "summary/1/head", max(pool.rglob("*.entry")), pack_of(pool, FILES[HIT])):
+        spoil(path)
+    assert [version["ref"] for version in tender.json("ls", "data")] == ["data@1"]
+    assert f"data@1 {HIT}" in tender("verify", "--deep", status=1).stdout
+
+
+def test_a_summary_from_a_copy_of_the_pool_is_not_believed(tender, pool, source, tmp_path):
+    shutil.copytree(pool, tmp_path / "twin")
+    tender("put", write(tmp_path / "ours", {"file": noise(100, 5)}), "ours")
+    tender("put", source, "theirs", "--pool", "twin")
+    shutil.copy(tmp_path / "twin/summary/1/head", pool / "summary/1/head")
+    tender("tidy", "--apply")
+    assert tender("cat", "ours", text=False).stdout == noise(100, 5)

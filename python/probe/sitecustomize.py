@@ -42,7 +42,7 @@ READING_BYTES = 256
 
 
 class Meter:
-    """One process's waits. Calls nest and threads overlap, so only the main thread's outermost count."""
+    """One process's waits. Calls nest, so only the main thread's outermost ones count."""
 
     def __init__(self, folder: str, out: str) -> None:
         self.folder = folder
@@ -96,7 +96,9 @@ class Meter:
             self.write()
 
     def is_in_out(self, argument: Any) -> bool:
-        path = argument if isinstance(argument, os.PathLike) else getattr(argument, "name", argument)
+        path = (
+            argument if isinstance(argument, os.PathLike) else getattr(argument, "name", argument)
+        )
         return isinstance(path, (str, os.PathLike)) and os.path.realpath(path).startswith(self.out)
 
     def write(self) -> None:

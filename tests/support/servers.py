@@ -45,7 +45,11 @@ def answers(url):
 
 @contextlib.contextmanager
 def serving(command, variables=None):
-    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet = {
+        "stdin": subprocess.DEVNULL,
+        "stdout": subprocess.DEVNULL,
+        "stderr": subprocess.DEVNULL,
+    }
     server = subprocess.Popen(command, env={**os.environ, **(variables or {})}, **quiet)
     try:
         yield server

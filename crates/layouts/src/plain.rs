@@ -103,3 +103,19 @@ fn step_in(path: &str) -> Option<u64> {
     let named = WORDS.iter().find_map(|word| numbers.iter().rfind(|number| number.word == *word));
     path[named.or_else(|| numbers.iter().rfind(stands_apart))?.at.clone()].parse().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_is_not_taken_from_a_metric_or_a_model_name() {
+        let paths = [
+            "epoch=3-step=700.ckpt",
+            "model_epoch2_loss0.41.pt",
+            "ckpt_0012_0.95.pt",
+            "resnet50.pt",
+        ];
+        assert_eq!(paths.map(step_in), [Some(700), Some(2), Some(12), None]);
+    }
+}

@@ -18,8 +18,16 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().collect();
     let [_, action, place] = &arguments[..] else { return Err("usage: scale ACTION POOL".into()) };
     let inner = tender_storage::open(&Location::parse(place, &std::env::current_dir()?)?)?;
-    let store = Arc::new(Counting { inner, bytes: 0.into(), listed: 0.into(), fabricated: OnceLock::new() });
-    let (pool, _) = Pool::init(store.clone(), Options::new(Arc::new(System(|warning| eprintln!("{warning}"))), "scale".into()))?;
+    let store = Arc::new(Counting {
+        inner,
+        bytes: 0.into(),
+        listed: 0.into(),
+        fabricated: OnceLock::new(),
+    });
+    let (pool, _) = Pool::init(
+        store.clone(),
+        Options::new(Arc::new(System(|warning| eprintln!("{warning}"))), "scale".into()),
+    )?;
     let put = |content: u64| {
         let files = Files([(b"file".into(), content.to_string().repeat(500).into())].into());
         pool.put(&files, &Draft::new("small".parse()?, Kind::Dataset), &Progress::default())
@@ -28,7 +36,8 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         "versions" => {
             fabricate(&pool, 100_000, 1_600, 0)?;
             // A summary is slowest to read just before its base is written again.
-            (0..pool.options().limits.summary_entries as u64 / 2 - 2).try_for_each(|content| put(content).map(drop))?;
+            (0..pool.options().limits.summary_entries as u64 / 2 - 2)
+                .try_for_each(|content| put(content).map(drop))?;
         }
         // Versions of 100 GB, one in a hundred of which is half dead.
         "petabyte" => fabricate(&pool, 10_000, 95_368, 100).and_then(|()| put(0).map(drop))?,
@@ -43,16 +52,29 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
     }
     let held: u64 = pool.state().shelves.values().map(|shelf| shelf.stored_bytes()).sum();
     let (read, listed) = (store.bytes.load(Relaxed), store.listed.load(Relaxed));
-    println!("{}", serde_json::json!({"bytes_read": read, "objects_listed": listed, "bytes_held": held}));
+    println!(
+        "{}",
+        serde_json::json!({"bytes_read": read, "objects_listed": listed, "bytes_held": held})
+    );
     Ok(())
 }
 
 /// A hundred versions to a run. With `sparse_every` 0, none is sparse.
-fn fabricate(pool: &Pool, versions: u64, chunks: u32, sparse_every: u64) -> tender_pool::Result<()> {
+fn fabricate(
+    pool: &Pool,
+    versions: u64,
+    chunks: u32,
+    sparse_every: u64,
+) -> tender_pool::Result<()> {
     let mut fabricator = Fabricator::new(pool.open_lease("fabricate", None)?);
     for index in 0..versions {
         let is_sparse = index.checked_rem(sparse_every) == Some(0);
-        fabricator.add(format!("run-{}", index / 100).parse()?, index % 100 + 1, chunks, is_sparse)?;
+        fabricator.add(
+            format!("run-{}", index / 100).parse()?,
+            index % 100 + 1,
+            chunks,
+            is_sparse,
+        )?;
     }
     fabricator.finish()
 }
@@ -89,11 +111,21 @@ impl Store for Counting {
             self.listed.fetch_add(1, Relaxed);
             visit(object)
         };
-        let shelves = self.fabricated.get().filter(|_| prefix == "objects/").into_iter().flat_map(|state| state.shelves.values());
+        let shelves = self
+            .fabricated
+            .get()
+            .filter(|_| prefix == "objects/")
+            .into_iter()
+            .flat_map(|state| state.shelves.values());
         for span in shelves.flat_map(|shelf| &shelf.packs) {
             for counter in (span.first.counter..).take(span.count as usize) {
-                let key = format!("objects/{}/{}-{counter}.pack", span.first.lease.0, span.first.writer);
-                visit(Object { key, size: span.bytes / u64::from(span.count), modified: Default::default() });
+                let key =
+                    format!("objects/{}/{}-{counter}.pack", span.first.lease.0, span.first.writer);
+                visit(Object {
+                    key,
+                    size: span.bytes / u64::from(span.count),
+                    modified: Default::default(),
+                });
             }
         }
         self.inner.list(prefix, after, &mut visit)

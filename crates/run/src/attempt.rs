@@ -50,7 +50,7 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
     let Some(_claim) = Claim::on(out) else {
         spool.remove();
         return Err(Error::Refused(format!(
-            "another run is using {}; stop that first, or choose another --out",
+            "another job is already running in {}; stop that first, or choose another --out",
             out.display()
         )));
     };

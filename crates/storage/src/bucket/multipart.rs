@@ -45,7 +45,8 @@ impl Uploads {
         let mut found = self.list_by(prefix).await?;
         if found.is_empty() && !prefix.is_empty() {
             // MinIO takes a prefix for a whole key. Given none, it lists the uploads of every bucket.
-            let keys: BTreeSet<_> = self.list_by("").await?.into_iter().map(|upload| upload.key).collect();
+            let keys: BTreeSet<_> =
+                self.list_by("").await?.into_iter().map(|upload| upload.key).collect();
             for key in keys.iter().filter(|key| key.starts_with(prefix)) {
                 found.extend(self.list_by(key).await?);
             }

@@ -1,0 +1,81 @@
+"""The benchmark: Tender and its peers in one run, printed as a Markdown table."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import checkpoints
+import scale
+from rig import Rig
+from support import servers
+
+WITH_CORPUS: dict[str, Callable[[Rig], None]] = {
+    "size": checkpoints.size,
+    "codec": checkpoints.codec,
+    "put": checkpoints.put,
+    "get": checkpoints.get,
+    "link": partial(checkpoints.get, shaped=True),
+    "stall": checkpoints.stall,
+    "memory": checkpoints.memory,
+}
+PARTS = WITH_CORPUS | {
+    "small-files": scale.small_files,
+    "million-files": scale.million_files,
+    "many-versions": scale.many_versions,
+    "petabyte": scale.petabyte,
+}
+PROGRAMS = ("minio", "s5cmd", "restic", "time", "taskset", "unshare", "ip", "tc")
+
+
+def run_part(part: str, corpus: Path, scratch: Path) -> None:
+    """Each part has a new server, and leaves nothing behind."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder, servers.minio(folder) as endpoint:
+        PARTS[part](Rig(corpus, Path(folder), endpoint))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--corpus", type=Path, default=".tools/corpus", help="made if absent")
+    parser.add_argument("--scratch", type=Path, default=".tools", help="needs 50 GB free")
+    parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    parts, corpus, scratch = (
+        options.parts or PARTS,
+        options.corpus.resolve(),
+        options.scratch.resolve(),
+    )
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"there is no part named {', '.join(unknown)}")
+    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
+        parser.error(f"install {', '.join(missing)} first")
+    if options.in_namespace:
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        run_part("link", corpus, scratch)
+        return
+    if not corpus.exists() and set(parts) & set(WITH_CORPUS):
+        subprocess.run([sys.executable, Path(__file__).with_name("corpus.py"), corpus], check=True)
+    print("| Measure | Result | Target | Detail |\n|---|---|---|---|", flush=True)
+    for part in parts:
+        if part == "link":
+            # The loopback that it slows down is that of a network namespace of its own.
+            apart = [
+                "unshare",
+                "--map-root-user",
+                "--net",
+                sys.executable,
+                __file__,
+                "--in-namespace",
+            ]
+            subprocess.run([*apart, f"--corpus={corpus}", f"--scratch={scratch}"], check=True)
+        else:
+            run_part(part, corpus, scratch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""What every part of the benchmark uses: a server, scratch space, a stopwatch and the report."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from support import servers
+
+ROUNDS = 5
+MIB = 1 << 20
+FOREIGN = ("AWS_", "TENDER_", "XDG_", "RESTIC_")
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak_mib: float
+    stdout: str
+
+    def json(self) -> Any:
+        return json.loads(self.stdout)
+
+
+@dataclass
+class Rig:
+    corpus: Path
+    scratch: Path
+    endpoint: str
+
+    def run(self, *command: str | Path, cache: str = "cache") -> Measured:
+        """Dirty pages are flushed first, so that no command pays for the one before."""
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
+        variables |= servers.S3_VARIABLES | {
+            "HOME": str(self.scratch),
+            "TENDER_CACHE": str(self.scratch / cache),
+            "S3_ENDPOINT_URL": self.endpoint,
+            "RESTIC_PASSWORD": "benchmark",
+        }
+        peak = self.scratch / "peak"
+        os.sync()
+        start = time.perf_counter()
+        timed = ["time", "--format=%M", f"--output={peak}", *command]
+        done = subprocess.run(timed, env=variables, capture_output=True, errors="replace")
+        seconds = time.perf_counter() - start
+        if done.returncode:
+            raise SystemExit(f"{command} failed: {done.stderr}")
+        return Measured(seconds, int(peak.read_text()) / 1024, done.stdout)
+
+    def tender(self, pool: str, *arguments: str | Path, cache: str = "cache") -> Measured:
+        return self.run("tender", "--pool", pool, *arguments, cache=cache)
+
+    def bucket(self) -> str:
+        name = f"bench-{uuid.uuid4().hex[:12]}"
+        servers.s3_client(self.endpoint).create_bucket(Bucket=name)
+        return name
+
+    def pool(self) -> str:
+        url = f"s3://{self.bucket()}?endpoint={self.endpoint}"
+        self.tender(url, "init")
+        return url
+
+    def empty(self, bucket_url: str) -> None:
+        self.run("s5cmd", "rm", bucket_url.partition("?")[0] + "/*")
+
+    def fresh(self, name: str) -> Path:
+        shutil.rmtree(self.scratch / name, ignore_errors=True)
+        return self.scratch / name
+
+
+def example(name: str) -> Path:
+    return Path(shutil.which("tender") or "").parent / "examples" / name
+
+
+def medians(rivals: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
+    """The rivals take turns, and a different one goes first in each round."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for turn in range(rounds):
+        for name in list(rivals)[:: -1 if turn % 2 else 1]:
+            times[name].append(rivals[name]())
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def report(what: str, value: float, target: str, detail: str = "") -> None:
+    """Prints a row. A target is `≤ N` or `≥ N`."""
+    sign, limit = target.split()[:2]
+    is_met = value <= float(limit) if sign == "≤" else value >= float(limit)
+    shown = f"{value:.0f}" if value >= 100 or isinstance(value, int) else f"{value:.3g}"
+    print(f"| {what} | {shown} | {target}{'' if is_met else ', MISSED'} | {detail} |", flush=True)

@@ -1,0 +1,130 @@
+"""Many files, many versions and many bytes."""
+
+import os
+import random
+import statistics
+from pathlib import Path
+
+from rig import MIB, ROUNDS, Measured, Rig, example, medians, report
+from support import proxy
+
+
+def write_files(folder: Path, count: int, nested: bool) -> Path:
+    """Files of 2 to 12 KB that do not compress, as images do not. Returns one from the middle."""
+    dice = random.Random(0)
+    for index in range(count):
+        path = (
+            folder / (f"{index // 10_000}/{index // 100 % 100}" if nested else "") / f"{index}.jpg"
+        )
+        if index % 100 == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(dice.randbytes(dice.randint(2_000, 12_000)))
+        if index == count // 2:
+            middle = path
+    return middle
+
+
+def relayed(rig: Rig, pool: str, *arguments: str | Path, cache: str = "cache") -> tuple[int, int]:
+    """The requests that a command makes and the bytes that it uploads, as a proxy sees them."""
+    with proxy.Proxy(rig.endpoint) as relay:
+        rig.tender(pool.replace(rig.endpoint, relay.endpoint), *arguments, cache=cache)
+        return len(relay.requests), relay.uploaded()
+
+
+def small_files(rig: Rig) -> None:
+    files = rig.fresh("files")
+    middle = write_files(files, 100_000, nested=True)
+    places: dict[str, str] = {}
+
+    def tender_put() -> float:
+        places["tender"] = rig.pool()
+        return rig.tender(places["tender"], "put", files, "a").seconds
+
+    def restic(*arguments: str | Path) -> float:
+        return rig.run("restic", "--quiet", "--repo", places["restic"], *arguments).seconds
+
+    def restic_put() -> float:
+        places["restic"] = f"s3:{rig.endpoint}/{rig.bucket()}"
+        restic("init")
+        return restic("backup", files)
+
+    # Nothing is deleted between rounds, since ext4 is slow to reuse an inode that was just freed.
+    targets = (rig.scratch / "got" / str(number) for number in range(100))
+    puts = medians({"tender": tender_put, "restic": restic_put}, 3)
+    rivals = {
+        "tender": lambda: rig.tender(places["tender"], "get", "a", next(targets)).seconds,
+        "restic": lambda: restic("restore", f"latest:{files}", "--target", next(targets)),
+    }
+    for what, times, target in (("put", puts, "≥ 3"), ("get", medians(rivals, 3), "≥ 2")):
+        detail = f"{times['tender']:.2f} s against {times['restic']:.2f}"
+        report(
+            f"100,000 files, `{what}` speed ÷ restic's",
+            times["restic"] / times["tender"],
+            target,
+            detail,
+        )
+    rig.run("diff", "--recursive", files, rig.scratch / "got" / "0")
+
+    with proxy.Proxy(rig.endpoint) as relay:
+        pool = rig.pool().replace(rig.endpoint, relay.endpoint)
+        for arguments in (("put", files, "a"), ("get", "a", next(targets))):
+            relay.reset()
+            rig.tender(pool, *arguments)
+            report(f"100,000 files, requests of `{arguments[0]}`", len(relay.requests), "≤ 199")
+        middle.write_bytes(os.urandom(7_000))
+        relay.reset()
+        again = rig.tender(pool, "put", files, "a")
+        report(
+            "The same with one file changed, MB uploaded",
+            relay.uploaded() / 1e6,
+            "≤ 1",
+            f"{again.seconds:.2f} s",
+        )
+    rig.fresh("got")
+    rig.fresh("files")
+
+
+def million_files(rig: Rig) -> None:
+    for shape in ("nested", "flat"):
+        measured: dict[str, list[Measured]] = {"put": [], "get": []}
+        for count in (100_000, 1_000_000):
+            files, pool = rig.scratch / "files" / f"{shape}-{count}", rig.pool()
+            middle = write_files(files, count, shape == "nested").relative_to(files)
+            measured["put"].append(rig.tender(pool, "put", files, "a"))
+            measured["get"].append(rig.tender(pool, "get", "a", f"{files}-got"))
+            requests, _ = relayed(rig, pool, "cat", "a", middle, cache="cold")
+            rig.empty(pool)
+        for what, (few, many) in measured.items():
+            label = f"1,000,000 files, {shape}, `{what}`"
+            detail = f"{many.seconds:.1f} s against {few.seconds:.2f}"
+            report(f"{label} time ÷ that of 100,000", many.seconds / few.seconds, "≤ 12", detail)
+            report(f"{label} peak MiB", many.peak_mib, "≤ 512")
+        report(f"1,000,000 files, {shape}, requests of `cat`", requests, "≤ 10")
+    rig.fresh("files")
+
+
+def many_versions(rig: Rig) -> None:
+    pool, small = rig.pool(), rig.scratch / "small"
+    rig.run(example("scale"), "versions", pool)
+    for arguments in (("ls", "run-7"), ("put", small, "new")):
+        times, counts = [], []
+        for _ in range(ROUNDS):
+            small.write_bytes(os.urandom(10_000))
+            times.append(rig.tender(pool, *arguments, cache=rig.fresh("cold").name).seconds)
+            small.write_bytes(os.urandom(10_000))
+            counts.append(relayed(rig, pool, *arguments, cache=rig.fresh("cold").name)[0])
+        label = f"100,000 versions, `{arguments[0]}`"
+        report(f"{label}, most requests", max(counts), "≤ 25")
+        report(f"{label}, seconds", statistics.median(times), "≤ 1", f"at most {max(times):.2f}")
+
+
+def petabyte(rig: Rig) -> None:
+    pool = rig.fresh("pool")
+    held = rig.run(example("scale"), "petabyte", pool).json()["bytes_held"]
+    for action in ("ls", "put", "cat"):
+        read = rig.run(example("scale"), action, pool).json()["bytes_read"]
+        report(f"{held / 1e15:.2f} PB, MiB read by `{action}`", read / MIB, "≤ 64")
+    tidy = rig.run(example("scale"), "tidy", pool)
+    detail = f"{tidy.json()['objects_listed']:,} objects, {tidy.seconds:.0f} s"
+    report(f"{held / 1e15:.2f} PB, peak MiB of `tidy`", tidy.peak_mib, "≤ 512", detail)
+    rig.fresh("pool")

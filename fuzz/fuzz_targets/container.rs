@@ -1,0 +1,15 @@
+//! Whatever a header says, the cuts cover the file exactly once.
+#![no_main]
+
+use tender_codec::{CutSizes, Cutter, Outline};
+
+libfuzzer_sys::fuzz_target!(|file: &[u8]| {
+    let sizes = CutSizes { chunk_bytes: 1024, tensor_bytes_min: 16 };
+    let mut cutter = Cutter::new(Outline::of(&file).unwrap().tensors, sizes);
+    let mut end = 0;
+    while let Some(cut) = cutter.next(&file).unwrap() {
+        assert!(cut.offset == end && cut.length > 0);
+        end += cut.length as u64;
+    }
+    assert_eq!(end, file.len() as u64);
+});
