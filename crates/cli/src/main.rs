@@ -10,6 +10,11 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// The system's allocator gives each large buffer back to the kernel, and a `get` then spends a
+/// fifth of its time in page faults.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Storage for ML training: one shared, versioned, compressed pool, and a bill for each run.
 #[derive(Parser)]
 #[command(name = "tender", version, max_term_width = 100)]

@@ -65,7 +65,7 @@ impl Options {
 /// None of these is part of the format. Tests shrink them so that kilobytes cross every boundary.
 ///
 /// At the defaults a `put` holds at most 9 packs (180 MiB), 16 jobs of coded chunks (64 MiB), the
-/// dedup index (82 MiB) and the tables (48 MiB). A `get` holds 16 ranges (128 MiB) and the tables.
+/// dedup index (82 MiB) and the tables (48 MiB). A `get` holds a few chunks for each of 16 requests, and the tables.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     /// Threads that hash and code. With none, everything happens on the caller's thread.
@@ -74,7 +74,7 @@ pub struct Limits {
     pub transfer_threads: usize,
     pub cut: CutSizes,
     pub pack_bytes: usize,
-    /// The most that one read fetches or decodes.
+    /// The most that one job reads into memory.
     pub read_bytes: usize,
     /// A full table is 1.4 MB, and a petabyte is 31,000 of them.
     pub shelf_chunks: usize,

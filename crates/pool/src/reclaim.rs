@@ -206,7 +206,9 @@ impl Pool {
                 ))),
             })
         };
-        self.transfers().map(self.plan_requests(wants.collect()), check).map(drop)
+        self.transfers()
+            .map(self.plan_requests(wants.collect(), self.options().limits.pack_bytes), check)
+            .map(drop)
     }
 }
 
@@ -232,14 +234,14 @@ impl Lease {
             pool.fetch(wants, &mut |want, fetched| {
                 frames.push((
                     want.address.ordinal,
-                    Bytes::copy_from_slice(&fetched.map_err(Error::Damaged)?.frame),
+                    Bytes::copy_from_slice(fetched.map_err(Error::Damaged)?.frame),
                 ));
                 Ok(())
             })?;
             Ok(frames)
         };
         pool.downloads().run(
-            pool.plan_requests(kept).into_iter().map(Ok),
+            pool.plan_requests(kept, pool.options().limits.read_bytes).into_iter().map(Ok),
             frames_of,
             |frames| {
                 self.keep_alive();

@@ -5,7 +5,7 @@
 //! the umask and groups to the setgid bit.
 
 use std::fs::{self, File};
-use std::io::{self, IoSlice, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, IoSlice, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -19,6 +19,7 @@ use crate::{Error, ErrorKind, Location, Object, Requests, Result, Store, Unfinis
 
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_SUFFIX: &str = ".unfinished";
+const READ_BYTES: usize = 256 << 10;
 
 pub(crate) struct Folder {
     root: PathBuf,
@@ -38,6 +39,17 @@ impl Folder {
     fn at<T>(&self, key: &str, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
         let path = self.root.join(key);
         action(&path).map_err(|error| Error::from_io(path.display(), &error))
+    }
+
+    fn read<T>(&self, key: &str, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+        self.requests.lock().reads += 1;
+        let path = self.root.join(key);
+        action(&path).map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::IO | Errno::BADMSG | Errno::STALE | Errno::LOOP | Errno::ISDIR) => {
+                Error::new(ErrorKind::Unreadable, path.display(), error)
+            }
+            _ => Error::from_io(path.display(), &error),
+        })
     }
 
     fn write(
@@ -97,19 +109,20 @@ impl Store for Folder {
     }
 
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
-        self.requests.lock().reads += 1;
-        let path = self.root.join(key);
         // On NFS, a file that another client replaces goes stale under its reader.
-        let read = read_range(&path, &range).or_else(|error| match error.kind() {
-            io::ErrorKind::StaleNetworkFileHandle => read_range(&path, &range),
-            _ => Err(error),
-        });
-        read.map_err(|error| match Errno::from_io_error(&error) {
-            Some(Errno::IO | Errno::BADMSG | Errno::STALE | Errno::LOOP | Errno::ISDIR) => {
-                Error::new(ErrorKind::Unreadable, path.display(), error)
+        self.read(key, |path| match read_range(path, &range) {
+            Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {
+                read_range(path, &range)
             }
-            _ => Error::from_io(path.display(), &error),
+            read => read,
         })
+    }
+
+    fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
+        Ok(Box::new(BufReader::with_capacity(
+            READ_BYTES,
+            self.read(key, |path| open_range(path, &range))?,
+        )))
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
@@ -164,14 +177,16 @@ impl Store for Folder {
     }
 }
 
-fn read_range(path: &Path, range: &Range<u64>) -> io::Result<Bytes> {
+fn open_range(path: &Path, range: &Range<u64>) -> io::Result<io::Take<File>> {
     let mut file = File::open(path)?;
     let length = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(length as usize)?;
-    file.seek(SeekFrom::Start(range.start))?;
-    file.take(length).read_to_end(&mut bytes)?;
-    Ok(bytes.into())
+    file.seek(SeekFrom::Start(range.start)).map(|_| file.take(length))
+}
+
+fn read_range(path: &Path, range: &Range<u64>) -> io::Result<Bytes> {
+    let (mut file, mut bytes) = (open_range(path, range)?, Vec::new());
+    bytes.try_reserve_exact(file.limit() as usize)?;
+    file.read_to_end(&mut bytes).map(|_| bytes.into())
 }
 
 fn write_parts(file: &mut File, parts: &[Bytes]) -> io::Result<()> {

@@ -14,6 +14,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Buf;
 pub use bytes::Bytes;
 pub use error::{Error, ErrorKind, Result};
 use jiff::Timestamp;
@@ -48,6 +49,11 @@ pub trait Store: Send + Sync {
 
     /// The bytes in `range`, which is not empty. Fewer, or none, when the object ends sooner.
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
+
+    /// The same bytes as they arrive, so that they need not all be held at once.
+    fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
+        Ok(Box::new(self.get_range(key, range)?.reader()))
+    }
 
     /// Writes the parts, end to end, as one object.
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()>;

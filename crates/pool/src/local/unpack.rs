@@ -6,8 +6,8 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
 
 use super::compare::holds;
@@ -41,7 +41,8 @@ struct Target {
     local: PathBuf,
     mode: u32,
     modified: Mtime,
-    bytes_left: AtomicU64,
+    /// Locked for each write. The kernel would make a second writer wait too, but spinning.
+    bytes_left: Mutex<u64>,
 }
 
 type Piece = Want<(Arc<Target>, u64)>;
@@ -70,11 +71,17 @@ impl Unpacker<'_> {
                 Err(error) => Box::new([Err(error)].into_iter()),
             }
         });
-        let window = WINDOW_REQUESTS * self.pool.options().limits.read_bytes;
+        let limits = self.pool.options().limits;
+        let window = WINDOW_REQUESTS * limits.pack_bytes;
+        // A large version is read a pack at a time, and a small one in enough pieces to be read in parallel.
+        let request = (self.progress.position().1 as usize / (2 * WINDOW_REQUESTS))
+            .clamp(limits.read_bytes / 2, limits.pack_bytes);
         let jobs =
             batches(pieces, window, |piece| piece.slot.size as usize).flat_map(
                 |window| match window {
-                    Ok(window) => self.pool.plan_requests(window).into_iter().map(Ok).collect(),
+                    Ok(window) => {
+                        self.pool.plan_requests(window, request).into_iter().map(Ok).collect()
+                    }
                     Err(error) => vec![Err(error)],
                 },
             );
@@ -131,6 +138,13 @@ impl Unpacker<'_> {
             modified: entry.modified,
             bytes_left: file.size.into(),
         });
+        // Reserving the blocks at once makes each write cheaper. Not every file system can.
+        #[cfg(target_os = "linux")]
+        if file.size > self.pool.options().limits.read_bytes as u64 {
+            let _ = target.open().map(|local| {
+                rustix::fs::fallocate(local, rustix::fs::FallocateFlags::KEEP_SIZE, 0, file.size)
+            });
+        }
         if file.size == 0 {
             target.open().and_then(|file| target.finish(&file)).at(&target.local)?;
         }
@@ -149,7 +163,7 @@ impl Unpacker<'_> {
             let (target, offset) = &piece.tag;
             let existing = self.resumed.then(|| target.open().ok()).flatten();
             match existing.filter(|file| holds(file, *offset, &piece.slot, &mut buffer)) {
-                Some(file) => self.count(target, &file, piece.slot.size)?,
+                Some(file) => self.add(target, &file, piece.slot.size, || Ok(()))?,
                 None => missing.push(piece),
             }
         }
@@ -158,8 +172,7 @@ impl Unpacker<'_> {
             match fetched {
                 Ok(fetched) => {
                     let file = target.open().at(&target.local)?;
-                    file.write_all_at(fetched.chunk, offset).at(&target.local)?;
-                    self.count(&target, &file, slot.size)
+                    self.add(&target, &file, slot.size, || file.write_all_at(fetched.chunk, offset))
                 }
                 Err(cause) => {
                     casualties.insert(target.path.clone(), cause);
@@ -170,8 +183,17 @@ impl Unpacker<'_> {
         Ok(casualties)
     }
 
-    fn count(&self, target: &Target, file: &File, size: u32) -> Result<()> {
-        if target.bytes_left.fetch_sub(size.into(), Ordering::AcqRel) == u64::from(size) {
+    fn add(
+        &self,
+        target: &Target,
+        file: &File,
+        size: u32,
+        write: impl FnOnce() -> io::Result<()>,
+    ) -> Result<()> {
+        let mut bytes_left = target.bytes_left.lock();
+        write().at(&target.local)?;
+        *bytes_left = bytes_left.saturating_sub(size.into());
+        if *bytes_left == 0 {
             target.finish(file).at(&target.local)?;
         }
         self.progress.advance(size.into())

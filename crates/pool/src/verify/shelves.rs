@@ -67,9 +67,9 @@ impl Pool {
                 let mut slots =
                     table.held().map(|(_, slot)| slot).filter(|slot| slot.place.pack == pack);
                 let from =
-                    |slot: &Slot| Ok(bytes.slice(bytes.len().min(slot.place.offset as usize)..));
+                    |slot: &Slot| Ok(bytes.get(slot.place.offset as usize..).unwrap_or_default());
                 self.with_codec(|codec| {
-                    slots.all(|slot| open_frame(codec, "", &from(slot), slot).is_ok())
+                    slots.all(|slot| open_frame(codec, "", from(slot), slot).is_ok())
                 })
             };
             let read = |key: &str| Ok(if_present(self.store().get(key))?.filter(is_sound));
@@ -108,7 +108,10 @@ impl Pool {
                     let chunks =
                         table.held().filter(|(address, _)| needed.contains(&address.ordinal));
                     let wants = chunks.map(|(address, &slot)| Want { address, slot, tag: () });
-                    self.plan_requests(wants.collect()).into_iter().map(Ok).collect()
+                    self.plan_requests(wants.collect(), self.options().limits.pack_bytes)
+                        .into_iter()
+                        .map(Ok)
+                        .collect()
                 }
                 // The files that need the table will say that it is lost.
                 Ok(Err(_)) => Vec::new(),

@@ -120,8 +120,7 @@ impl Copying<'_> {
         self.from.fetch(lacking, &mut |Want { tag: (position, path), .. }, fetched| {
             let fetched = self.from.naming(self.version, &path, fetched.map_err(Error::Damaged))?;
             if let Piece::Chunk(chunk) = &mut done[position] {
-                // A slice would keep the whole response alive for as long as its pack is open.
-                chunk.frame = Some(Bytes::copy_from_slice(&fetched.frame));
+                chunk.frame = Some(Bytes::copy_from_slice(fetched.frame));
             }
             Ok(())
         })?;

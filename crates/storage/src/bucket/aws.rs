@@ -18,7 +18,7 @@ use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_types::service_config::ServiceConfigKey;
 use object_store::CredentialProvider;
-use object_store::aws::{AmazonS3Builder, AwsCredential};
+use object_store::aws::{AmazonS3Builder, AwsCredential, Checksum};
 use object_store::client::HttpConnector;
 use tokio::sync::Mutex;
 
@@ -85,24 +85,25 @@ pub(super) async fn client(url: &BucketUrl, transport: &Transport) -> Result<Cli
         if named_in_host { server.clone() } else { format!("{server}/{}", url.bucket) };
     let invalid = |error| unusable(url, ErrorKind::Invalid, error);
     let http = transport.connect(&options).map_err(invalid)?;
-    let store = AmazonS3Builder::new()
+    let builder = AmazonS3Builder::new()
         .with_bucket_name(&url.bucket)
         .with_region(&region)
         .with_endpoint(server)
         .with_virtual_hosted_style_request(named_in_host)
         .with_credentials(credentials)
-        // TLS already guards a body in transit. Without it, the signed hash does.
-        .with_unsigned_payload(endpoint.as_ref().is_none_or(Endpoint::is_encrypted))
         .with_disable_bulk_delete(true)
         .with_client_options(options)
         .with_retry(transport::retry())
-        .with_http_connector(transport.clone())
-        .build()
-        .map_err(invalid)?;
+        .with_http_connector(transport.clone());
+    let checksummed =
+        builder.clone().with_unsigned_payload(true).with_checksum_algorithm(Checksum::CRC64NVME);
+    let (store, checksummed) =
+        (builder.build().map_err(invalid)?, checksummed.build().map_err(invalid)?);
     let price_name = (endpoint.is_none() && region == DEFAULT_REGION).then_some("s3-standard");
     Ok(Client {
         price_name,
         store: Arc::new(store.clone()),
+        checksummed: Some(checksummed),
         uploads: Some(Uploads { store, http, bucket_url, region }),
     })
 }

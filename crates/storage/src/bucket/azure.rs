@@ -57,7 +57,7 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
         .with_http_connector(transport.clone())
         .build()
         .map_err(|error| unusable(url, ErrorKind::Invalid, error))?;
-    Ok(Client { store: Arc::new(store), uploads: None, price_name: None })
+    Ok(Client { store: Arc::new(store), checksummed: None, uploads: None, price_name: None })
 }
 
 /// `az login` lists the user's subscriptions in this file, and `az logout` empties the list.

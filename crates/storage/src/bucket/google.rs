@@ -35,5 +35,5 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
         None => {}
     }
     let store = builder.build().map_err(|error| unusable(url, ErrorKind::Invalid, error))?;
-    Ok(Client { store: Arc::new(store), uploads: None, price_name: None })
+    Ok(Client { store: Arc::new(store), checksummed: None, uploads: None, price_name: None })
 }

@@ -7,15 +7,18 @@ mod google;
 mod multipart;
 mod transport;
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, WriteMultipart};
+use object_store::{
+    GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutPayload, WriteMultipart,
+};
 use tokio::runtime::Runtime;
 
 use crate::{
@@ -27,6 +30,7 @@ use transport::Transport;
 const PART_BYTES_MIN: u64 = 16 << 20;
 const PARTS_MAX: u64 = 10_000;
 const PART_BYTES_IN_FLIGHT: u64 = 128 << 20;
+const TRIAL_BYTES_MAX: usize = 64 << 10;
 
 pub(crate) struct Bucket {
     location: Location,
@@ -39,6 +43,9 @@ pub(crate) struct Bucket {
 /// What a provider's module makes.
 struct Client {
     store: Arc<dyn ObjectStore>,
+    /// On S3, `store` guards each body with a signed SHA-256. This sends a CRC instead, which
+    /// costs both ends a tenth as much, and which older servers ignore or refuse.
+    checksummed: Option<object_store::aws::AmazonS3>,
     /// Only S3 and its compatibles list unfinished uploads. Azure discards them after a week.
     uploads: Option<multipart::Uploads>,
     price_name: Option<&'static str>,
@@ -123,9 +130,33 @@ impl Store for Bucket {
         })
     }
 
+    fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
+        let (path, options) = (self.path(key)?, GetOptions::new().with_range(Some(range)));
+        let pieces = self.run(key, async {
+            match self.client.store.get_opts(&path, options).await {
+                Err(error) if explain::is_past_the_end(&error) => {
+                    Ok(futures::stream::empty().boxed())
+                }
+                reply => reply.map(GetResult::into_stream),
+            }
+        })?;
+        Ok(Box::new(Body { runtime: &self.runtime, pieces, current: Bytes::new() }))
+    }
+
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
-        self.run(key, self.client.store.put(&self.path(key)?, parts.into_iter().collect()))
-            .map(drop)
+        let (path, body) = (self.path(key)?, PutPayload::from_iter(parts));
+        match (&self.client.checksummed, self.transport.checks_crc()) {
+            (Some(store), Some(true)) => return self.run(key, store.put(&path, body)).map(drop),
+            // A small object finds out, since it costs little to send again.
+            (Some(store), None) if body.content_length() <= TRIAL_BYTES_MAX => {
+                let tried = self.run(key, store.put(&path, body.clone()));
+                if self.transport.checks_crc() != Some(false) {
+                    return tried.map(drop);
+                }
+            }
+            _ => {}
+        }
+        self.run(key, self.client.store.put(&path, body)).map(drop)
     }
 
     fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
@@ -200,6 +231,25 @@ impl Store for Bucket {
 
     fn price_name(&self) -> Option<&'static str> {
         self.client.price_name
+    }
+}
+
+/// A reply that is read as it arrives.
+struct Body<'a> {
+    runtime: &'a Runtime,
+    pieces: BoxStream<'static, object_store::Result<Bytes>>,
+    current: Bytes,
+}
+
+impl Read for Body<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.current.is_empty() {
+            match self.runtime.block_on(self.pieces.try_next()).map_err(io::Error::other)? {
+                Some(piece) => self.current = piece,
+                None => break,
+            }
+        }
+        (&self.current.split_to(buffer.len().min(self.current.len()))[..]).read(buffer)
     }
 }
 

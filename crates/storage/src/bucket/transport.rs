@@ -16,6 +16,7 @@ use super::variable;
 use crate::location::Endpoint;
 use crate::{Provider, Requests};
 
+const CRC: &str = "x-amz-checksum-crc64nvme";
 const RETRY_SECONDS: u64 = 20;
 const SILENCE_SECONDS: u64 = 30;
 
@@ -27,11 +28,17 @@ const UPLOAD_BYTES_PER_SECOND: usize = 64 << 10;
 pub(super) struct Transport {
     provider: Provider,
     requests: Arc<Mutex<Requests>>,
+    checks_crc: Arc<OnceLock<bool>>,
 }
 
 impl Transport {
     pub(super) fn new(provider: Provider) -> Self {
-        Self { provider, requests: Arc::default() }
+        Self { provider, requests: Arc::default(), checks_crc: Arc::default() }
+    }
+
+    /// Whether the server checks a body against its CRC, once a reply has shown it.
+    pub(super) fn checks_crc(&self) -> Option<bool> {
+        self.checks_crc.get().copied()
     }
 
     pub(super) fn requests(&self) -> Requests {
@@ -125,12 +132,16 @@ impl HttpService for Service {
         let client = self
             .client(!extra.is_zero(), request.uri().scheme_str() == Some("https"))
             .map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
+        let has_crc = request.headers().contains_key(CRC);
         // `object_store` resumes an object's body that is cut, but gives up on any other.
         let is_object = request.method() == Method::GET && !is_listing(&request);
         let response = tokio::time::timeout(silence() + extra, client.execute(request)).await;
         let (head, body) = response
             .map_err(|elapsed| HttpError::new(HttpErrorKind::Timeout, elapsed))??
             .into_parts();
+        if has_crc && matches!(head.status.as_u16(), 200 | 400 | 403 | 501) {
+            self.transport.checks_crc.get_or_init(|| head.headers.contains_key(CRC));
+        }
         if is_object {
             return Ok(HttpResponse::from_parts(head, body));
         }
