@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from rig import ROUNDS, Rig, example, medians, report
-from support import proxy
+from support import proxy, servers
 
 HERE = Path(__file__).parent
 FULL = "full/checkpoint-45"
@@ -102,11 +102,8 @@ def stall(rig: Rig) -> None:
             return float(rig.run(*job).stdout)
         pool = rig.pool()
         with proxy.Proxy(rig.endpoint) as relay:
-
-            def is_held(request: proxy.Request) -> bool:
-                return ".pack" in request.path and not (out / "done").exists()
-
-            relay.inject(proxy.refuse(503, "SlowDown"), is_held)
+            release = partial(servers.wait_until, (out / "done").exists, "the job to end", 600)
+            relay.inject(proxy.hold(release), lambda request: ".pack" in request.path)
             url = pool.replace(rig.endpoint, relay.endpoint) if pool_is == "slow" else pool
             seconds = float(rig.tender(url, "run", "--name", "a", "--out", out, "--", *job).stdout)
         rig.empty(pool)

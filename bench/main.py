@@ -34,7 +34,12 @@ PROGRAMS = ("minio", "s5cmd", "restic", "time", "taskset", "unshare", "ip", "tc"
 
 def run_part(part: str, corpus: Path, scratch: Path) -> None:
     """Each part has a new server, and leaves nothing behind."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder, servers.minio(folder) as endpoint:
+    # A real pool's server does not take cores from the job.
+    niceness = 19 if part == "stall" else 0
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+        servers.minio(folder, niceness) as endpoint,
+    ):
         PARTS[part](Rig(corpus, Path(folder), endpoint))
 
 

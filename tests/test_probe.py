@@ -113,7 +113,7 @@ try:
     torch.load("out/absent.pt")
 except FileNotFoundError:
     print("raised")
-shutil.rmtree(os.environ["TENDER_PROBE_READINGS"])
+shutil.rmtree(os.path.join(os.environ["TENDER_PROBE_SPOOL"], "waits"))
 torch.save({"step": 7}, "out/ckpt.pt")
 print(torch.load("out/ckpt.pt"))
 """
@@ -123,3 +123,18 @@ def test_timed_functions_still_pickle_raise_and_work_when_the_probe_cannot_write
     jobs.need_modules("torch")
     assert tender(*run(), *python(UNDISTURBED)).stdout == "raised\n{'step': 7}\n"
     assert jobs.stored_steps(tender) == [7]
+
+
+def test_the_probe_marks_a_save_for_as_long_as_it_lasts(tender):
+    code = """
+import os, torch
+def marks():
+    return len(os.listdir(os.environ["TENDER_PROBE_SPOOL"] + "/saving"))
+class Spy:
+    def __reduce__(self):
+        print(marks())
+        return int, ()
+torch.save(Spy(), "out/spy")
+print(marks())
+"""
+    assert tender(*jobs.run(), *jobs.python(code)).stdout.split() == ["1", "0"]

@@ -44,14 +44,16 @@ READING_BYTES = 256
 class Meter:
     """One process's waits. Calls nest, so only the main thread's outermost ones count."""
 
-    def __init__(self, folder: str, out: str) -> None:
-        self.folder = folder
+    def __init__(self, spool: str, out: str) -> None:
+        self.spool = spool
         self.out = os.path.join(out, "")
         self.reset()
 
     def reset(self) -> None:
         self.thread = get_ident()
-        self.path = os.path.join(self.folder, f"{os.getpid()}-{time.monotonic_ns()}.json")
+        name = f"{os.getpid()}-{time.monotonic_ns()}"
+        self.path = os.path.join(self.spool, "waits", name)
+        self.mark = os.path.join(self.spool, "saving", name)
         self.seconds: dict[str, float] = {}
         self.first = self.last = self.written = 0.0
         self.busy = False
@@ -65,16 +67,27 @@ class Meter:
                 return function(*arguments, **keywords)
             self.busy = True
             start = time.monotonic()
+            if kind == CHECKPOINT:
+                self.signal(os.mkdir)
             try:
                 return function(*arguments, **keywords)
             finally:
                 self.busy = False
+                if kind == CHECKPOINT:
+                    self.signal(os.rmdir)
                 try:
                     self.count(kind, start, [*arguments[:1], *keywords.values()])
                 except Exception:
                     pass
 
         return timed
+
+    def signal(self, change: Callable[[str], None]) -> None:
+        """Tender pauses its storing while the mark is there."""
+        try:
+            change(self.mark)
+        except OSError:
+            pass
 
     def count(self, kind: str, start: float, arguments: list[Any]) -> None:
         end = time.monotonic()
@@ -166,7 +179,7 @@ class Hooker:
 def start() -> None:
     import atexit
 
-    meter = Meter(os.environ["TENDER_PROBE_READINGS"], os.environ["TENDER_PROBE_OUT"])
+    meter = Meter(os.environ["TENDER_PROBE_SPOOL"], os.environ["TENDER_PROBE_OUT"])
     os.register_at_fork(after_in_child=meter.reset)
     atexit.register(meter.write)
     sys.meta_path.insert(0, Hooker(meter))

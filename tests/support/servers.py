@@ -59,7 +59,7 @@ def serving(command, variables=None):
 
 
 @contextlib.contextmanager
-def minio(folder):
+def minio(folder, niceness=0):
     """Yields its endpoint."""
     address = f"127.0.0.1:{free_port()}"
     variables = {
@@ -70,7 +70,7 @@ def minio(folder):
         "MINIO_CALLHOME_ENABLE": "off",
     }
     command = ["minio", "server", "--address", address, "--certs-dir", f"{folder}/certs"]
-    with serving([*command, f"{folder}/data"], variables):
+    with serving(["nice", "-n", str(niceness), *command, f"{folder}/data"], variables):
         wait_until(lambda: answers(f"http://{address}/minio/health/cluster"), "MinIO")
         yield f"http://{address}"
 

@@ -1,15 +1,17 @@
 //! How far a long operation has come, readable from another thread.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::{Error, Result};
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Progress {
     total: AtomicU64,
     done: AtomicU64,
     cancelled: AtomicBool,
+    must_wait: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
 }
 
 impl Progress {
@@ -23,6 +25,11 @@ impl Progress {
         self.cancelled.store(true, Relaxed);
     }
 
+    /// Makes each step wait until `pause` returns false. It is `pause` that sleeps.
+    pub fn hold_back(&self, pause: impl Fn() -> bool + Send + Sync + 'static) {
+        let _ = self.must_wait.set(Box::new(pause));
+    }
+
     pub fn start(&self, total: u64) {
         self.total.store(total, Relaxed);
         self.done.store(0, Relaxed);
@@ -30,6 +37,7 @@ impl Progress {
 
     pub fn advance(&self, bytes: u64) -> Result<()> {
         self.done.fetch_add(bytes, Relaxed);
+        while !self.cancelled.load(Relaxed) && self.must_wait.get().is_some_and(|pause| pause()) {}
         if self.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 }

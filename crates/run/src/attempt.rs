@@ -66,7 +66,7 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
             return Err(error);
         }
     };
-    let backlog = Backlog::new(spool.captures(), launch.spool_cap);
+    let backlog = Arc::new(Backlog::new(spool.captures(), launch.spool_cap));
     Running { pool, launch, out, exclusions, observer, spool, record, backlog, uncounted }
         .supervise(storer, &resumed)
 }
@@ -174,7 +174,7 @@ struct Running<'a> {
     observer: &'a dyn Observer,
     spool: Spool,
     record: Record,
-    backlog: Backlog,
+    backlog: Arc<Backlog>,
     /// Requests that were made for earlier attempts.
     uncounted: Requests,
 }
@@ -198,7 +198,12 @@ impl Running<'_> {
         let (exit, finished) = std::thread::scope(|scope| {
             let (this, (beating, ended)) = (&self, mpsc::channel::<()>());
             let storing = scope.spawn(move || {
-                storer.work_through(&this.backlog, &|| this.report(None), this.observer);
+                storer.work_through(
+                    &this.backlog,
+                    &this.spool.folder,
+                    &|| this.report(None),
+                    this.observer,
+                );
                 storer
             });
             scope.spawn(move || {

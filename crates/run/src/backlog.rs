@@ -141,6 +141,12 @@ impl Backlog {
         self.changed.wait_while_for(&mut self.queue.lock(), |queue| !queue.is_closed, duration);
     }
 
+    /// Whether the job has ended, or been told to.
+    pub(crate) fn is_urgent(&self) -> bool {
+        let queue = self.queue.lock();
+        queue.is_closed || queue.newest_first
+    }
+
     /// The job has been told to stop, and the machine may soon be gone.
     pub(crate) fn hurry(&self) {
         self.queue.lock().newest_first = true;

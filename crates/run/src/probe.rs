@@ -23,8 +23,10 @@ struct Reading {
 
 /// Writes the probe into the spool, and returns the variables that load it.
 pub(crate) fn install(spool: &Path, out: &Path) -> Result<Vec<(&'static str, OsString)>> {
-    let (code, readings) = (spool.join("probe"), spool.join("waits"));
-    [&code, &readings].into_iter().try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
+    let [code, readings, marks] = ["probe", "waits", "saving"].map(|name| spool.join(name));
+    [&code, &readings, &marks]
+        .into_iter()
+        .try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
     fs::write(code.join("sitecustomize.py"), SOURCE).at(&code)?;
     let mut path = code.into_os_string();
     if let Some(rest) = std::env::var_os("PYTHONPATH").filter(|rest| !rest.is_empty()) {
@@ -32,9 +34,14 @@ pub(crate) fn install(spool: &Path, out: &Path) -> Result<Vec<(&'static str, OsS
     }
     Ok(vec![
         ("PYTHONPATH", path),
-        ("TENDER_PROBE_READINGS", readings.into()),
+        ("TENDER_PROBE_SPOOL", spool.into()),
         ("TENDER_PROBE_OUT", out.into()),
     ])
+}
+
+/// Whether a process of the job is inside a save, or died in one.
+pub(crate) fn is_saving(spool: &Path) -> bool {
+    fs::read_dir(spool.join("saving")).is_ok_and(|mut marks| marks.next().is_some())
 }
 
 /// `restore_micros` is Tender's own part of the restore. Saves that the probe did not see are

@@ -1,7 +1,8 @@
 //! Moving captures from the spool to the pool.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tender_pool::{
@@ -9,10 +10,10 @@ use tender_pool::{
     Report, Result, Source, SourceFile, Stamp, Version,
 };
 
-use crate::Observer;
 use crate::backlog::Backlog;
 use crate::listing::role_of;
 use crate::spool::Held;
+use crate::{Observer, probe};
 
 const RETRY_MIN: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(60);
@@ -81,12 +82,14 @@ impl Storer {
     /// Stores what comes until the backlog is closed, and outlasts any failure of the pool.
     pub(crate) fn work_through(
         &mut self,
-        backlog: &Backlog,
+        backlog: &Arc<Backlog>,
+        spool: &Path,
         report: &dyn Fn() -> Report,
         observer: &dyn Observer,
     ) {
         let mut retry = RETRY_MIN;
         while let Some((held, progress)) = backlog.take() {
+            progress.hold_back(while_saving(backlog.clone(), spool.into(), held.bytes()));
             let fate = self.store(&held, Some(report()), &progress);
             backlog.give_back(fate.is_ok());
             match fate {
@@ -111,6 +114,24 @@ impl Storer {
                 }
             }
         }
+    }
+}
+
+/// Storing shares the disk and the memory bus with a save, whatever its priority, so it stands
+/// still during one. The pauses are limited, or a job that is always saving would starve it.
+fn while_saving(backlog: Arc<Backlog>, spool: PathBuf, bytes: u64) -> impl Fn() -> bool {
+    const PAUSE: Duration = Duration::from_millis(20);
+    /// A second in all for each 50 MB.
+    const BYTES_PER_PAUSE: u64 = 1_000_000;
+    let pauses = AtomicU64::new(0);
+    move || {
+        let waits = probe::is_saving(&spool)
+            && !backlog.is_urgent()
+            && pauses.fetch_add(1, Ordering::Relaxed) < bytes / BYTES_PER_PAUSE;
+        if waits {
+            std::thread::sleep(PAUSE);
+        }
+        waits
     }
 }
 

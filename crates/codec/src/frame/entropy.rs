@@ -1,5 +1,7 @@
 //! Choosing, from a sample, how a run of bytes is entropy-coded, and doing it.
 
+use std::ops::Range;
+
 use zstd::zstd_safe::{self, CCtx, DCtx};
 
 use super::huffman;
@@ -15,6 +17,11 @@ const WINDOW_BYTES: usize = 64;
 /// A plane with more entropy than this, in bits a byte, stays raw: decoding costs more than 3% is worth.
 const PLANE_BITS_MAX: f32 = 7.75;
 
+/// A full sample of random bytes measures 7.91 bits, and only a regular pattern measures more. zstd
+/// passes quickly over a large chunk of noise, but on small images it is a third of a `put`'s time.
+const NOISE_BITS: Range<f32> = 7.85..7.95;
+const NOISE_BYTES: Range<usize> = WINDOWS * WINDOW_BYTES..128 << 10;
+
 #[derive(Default)]
 pub(super) struct Entropy {
     compressor: CCtx<'static>,
@@ -24,7 +31,9 @@ pub(super) struct Entropy {
 impl Entropy {
     /// Appends a zstd frame of arbitrary bytes. False when none was made.
     pub(super) fn code_bytes(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> bool {
-        self.compress(bytes, TEXT_LEVEL, out)
+        let is_noise = NOISE_BYTES.contains(&bytes.len())
+            && NOISE_BITS.contains(&Sample::of(bytes).bits_per_byte);
+        !is_noise && self.compress(bytes, TEXT_LEVEL, out)
     }
 
     /// Appends a zstd frame of one byte plane. False when the sample says that it will not pay.
