@@ -24,6 +24,16 @@ def write_files(folder: Path, count: int, nested: bool) -> Path:
     return middle
 
 
+def forget(folder: Path) -> None:
+    """Drops the files' data from the page cache."""
+    os.sync()
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            descriptor = os.open(os.path.join(parent, name), os.O_RDONLY)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(descriptor)
+
+
 def relayed(rig: Rig, pool: str, *arguments: str | Path, cache: str = "cache") -> tuple[int, int]:
     """The requests that a command makes and the bytes that it uploads, as a proxy sees them."""
     with proxy.Proxy(rig.endpoint) as relay:
@@ -85,13 +95,16 @@ def small_files(rig: Rig) -> None:
 
 
 def million_files(rig: Rig) -> None:
+    """Only the smaller set fits in the page cache, so both are read from the disk and synced."""
     for shape in ("nested", "flat"):
         measured: dict[str, list[Measured]] = {"put": [], "get": []}
         for count in (100_000, 1_000_000):
             files, pool = rig.scratch / "files" / f"{shape}-{count}", rig.pool()
             middle = write_files(files, count, shape == "nested").relative_to(files)
+            forget(files)
             measured["put"].append(rig.tender(pool, "put", files, "a"))
-            measured["get"].append(rig.tender(pool, "get", "a", f"{files}-got"))
+            synced = 'tender --pool "$0" get a "$1" && sync'
+            measured["get"].append(rig.run("sh", "-c", synced, pool, f"{files}-got"))
             requests, _ = relayed(rig, pool, "cat", "a", middle, cache="cold")
             rig.empty(pool)
         for what, (few, many) in measured.items():

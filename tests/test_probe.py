@@ -126,6 +126,7 @@ def test_timed_functions_still_pickle_raise_and_work_when_the_probe_cannot_write
 
 
 def test_the_probe_marks_a_save_for_as_long_as_it_lasts(tender):
+    jobs.need_modules("torch")
     code = """
 import os, torch
 def marks():
@@ -137,4 +138,4 @@ class Spy:
 torch.save(Spy(), "out/spy")
 print(marks())
 """
-    assert tender(*jobs.run(), *jobs.python(code)).stdout.split() == ["1", "0"]
+    assert tender(*run(), *python(code)).stdout.split() == ["1", "0"]

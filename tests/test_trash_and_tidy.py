@@ -198,3 +198,9 @@ def test_tidy_leaves_files_that_are_not_tenders(tender, pool):
     tender("tidy", "--apply", "--empty-trash", "--abandoned-after", "0")
     assert list(pool.rglob("*.pack")) == []
     assert [(pool / name).read_text() for name in strangers] == ["mine"] * 4
+
+
+def test_an_empty_settings_file_does_not_reset_the_settings(tender):
+    tender("settings", "apply", "-", input='[trash]\nkeep = "30d"\n')
+    assert "is empty" in tender("settings", "apply", "-", input="\n", status=1).stderr
+    assert tender.json("settings", "show")["trash"]["keep_seconds"] == 30 * 86400

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
 use tender_policy::Settings as Agreed;
 use tender_pool::Pool;
@@ -25,6 +25,11 @@ impl Settings {
             Self::Show => context.open()?,
             Self::Apply { file } => {
                 let text = read_text(file)?;
+                ensure!(
+                    !text.trim().is_empty(),
+                    "{} is empty; start from `tender settings show`",
+                    file.display()
+                );
                 Agreed::parse(&text).with_context(|| file.display().to_string())?;
                 let pool = context.open()?;
                 pool.apply_settings(&text)?;

@@ -11,7 +11,7 @@ use super::sketch::{self, Glance};
 use super::source::Census;
 use super::stamps::{Stamps, Unchanged};
 use super::{Draft, Filling, Item, ItemKind, Source, SourceFile};
-use crate::pipeline::batches;
+use crate::pipeline::{Pipeline, batches};
 use crate::{
     Content, Entry, Error, Kind, Lease, PathContext, Pool, Progress, Result, Role, Version,
 };
@@ -151,7 +151,16 @@ impl Filling for Put<'_> {
             self.stamps.record(stamp, &entry);
             builder.entry(&entry)
         };
-        self.pool.computations().run(
+        // Small files that are not in memory cost a seek or a round trip each, which only more threads hide.
+        let limits = self.pool.options().limits;
+        let is_small =
+            self.glance.bytes / self.glance.items.max(1) < limits.cut.chunk_bytes as u64 / 4;
+        let threads = if is_small && limits.compute_threads > 0 {
+            limits.transfer_threads.max(limits.compute_threads)
+        } else {
+            limits.compute_threads
+        };
+        Pipeline { threads, window: threads + 4 }.run(
             jobs,
             |tasks| coder.work(tasks),
             |steps| steps.into_iter().try_for_each(&mut take),
@@ -249,33 +258,24 @@ impl Coder<'_> {
     fn work(&self, tasks: Vec<Task>) -> Result<Vec<Step>> {
         let mut buffer = self.buffers.lock().pop().unwrap_or_default();
         let mut steps = Vec::with_capacity(tasks.len());
+        let code = |bytes: &[u8], cut: Cut, opened: &Opened| {
+            Chunk::code(self.pool, &self.index, bytes, cut.element, opened.role).map(Step::Chunk)
+        };
         for task in tasks {
             match task {
                 Task::Pass(step) => steps.push(step),
-                Task::Cut(opened, cut) => {
-                    let bytes = read(&opened, cut.offset, cut.length, &mut buffer)?;
-                    steps.push(Step::Chunk(Chunk::code(
-                        self.pool,
-                        &self.index,
-                        bytes,
-                        cut.element,
-                        opened.role,
-                    )?));
-                }
+                Task::Cut(opened, cut) => steps.push(code(
+                    read(&opened, cut.offset, cut.length, &mut buffer)?,
+                    cut,
+                    &opened,
+                )?),
                 Task::Small(item) => {
                     let opened = self.open(&item)?;
                     let file = read(&opened, 0, item.size() as usize, &mut buffer)?;
                     opened.check_unchanged()?;
                     let mut cutter = opened.explain(self.cutter(&file))?;
                     while let Some(cut) = opened.explain(cutter.next(&file))? {
-                        let bytes = &file[cut.offset as usize..][..cut.length];
-                        steps.push(Step::Chunk(Chunk::code(
-                            self.pool,
-                            &self.index,
-                            bytes,
-                            cut.element,
-                            opened.role,
-                        )?));
+                        steps.push(code(&file[cut.offset as usize..][..cut.length], cut, &opened)?);
                     }
                     steps.push(Step::File(item, None));
                 }

@@ -24,6 +24,7 @@ const MATCHES_MAX: usize = 3;
 /// What a first look at a source shows.
 pub(super) struct Glance {
     pub(super) bytes: u64,
+    pub(super) items: u64,
     pub(super) census: Census,
     /// In ascending order.
     pub(super) fingerprints: Vec<u32>,
@@ -31,10 +32,11 @@ pub(super) struct Glance {
 
 pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
     let (mut bytes, mut largest) = (0, BTreeMap::<_, Item>::new());
-    let mut census = Census::default();
+    let (mut items, mut census) = (0, Census::default());
     for (index, item) in source.items().enumerate() {
         let item = item?;
         bytes += item.size();
+        items += 1;
         census.count(&item);
         if item.size() >= SAMPLE_BYTES {
             largest.insert((Reverse(item.size()), index), item);
@@ -49,7 +51,7 @@ pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
     };
     let found: BTreeSet<_> =
         pool.computations().map(largest.into_values(), sample)?.into_iter().flatten().collect();
-    Ok(Glance { bytes, census, fingerprints: found.into_iter().collect() })
+    Ok(Glance { bytes, items, census, fingerprints: found.into_iter().collect() })
 }
 
 fn fingerprints(file: &dyn ReadAt) -> io::Result<Vec<u32>> {
