@@ -45,9 +45,8 @@ impl Layout for TorchSave {
             name.starts_with('.') || words.any(|word| matches!(word, "tmp" | "temp" | "partial"));
         let is_exported = EXPORTED.iter().any(|start| name.starts_with(start));
         // A folder of numbered tensors is a dataset or a cache, and may have millions.
-        let may_be = is_hinted(path)
-            || !name.ends_with(".bin")
-                && !(path.contains('/') && path.contains(|c: char| c.is_ascii_digit()));
+        let is_numbered = path.contains('/') && path.contains(|c: char| c.is_ascii_digit());
+        let may_be = is_hinted(path) || !(name.ends_with(".bin") || is_numbered);
         (may_be && !is_temporary && !is_exported).then_some(path)
     }
 

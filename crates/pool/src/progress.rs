@@ -37,7 +37,8 @@ impl Progress {
 
     pub fn advance(&self, bytes: u64) -> Result<()> {
         self.done.fetch_add(bytes, Relaxed);
-        while !self.cancelled.load(Relaxed) && self.must_wait.get().is_some_and(|pause| pause()) {}
-        if self.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+        let is_cancelled = || self.cancelled.load(Relaxed);
+        while !is_cancelled() && self.must_wait.get().is_some_and(|pause| pause()) {}
+        if is_cancelled() { Err(Error::Cancelled) } else { Ok(()) }
     }
 }
