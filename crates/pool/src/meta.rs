@@ -10,7 +10,7 @@ use tender_codec::Hash;
 use tender_storage::Bytes;
 
 use crate::chunk_set::Stretch;
-use crate::error::if_present;
+use crate::error::{catch_damage, if_present};
 use crate::ids::{Address, MIRROR};
 use crate::table::{Slot, Table};
 use crate::{ChunkSet, Error, Needs, Pointer, Pool, Result, Shelf, ShelfId, Version};
@@ -137,6 +137,16 @@ impl Pool {
         }
     }
 
+    /// A version that has been removed and swept since this handle last looked needs nothing.
+    fn stretches_unless_removed(&self, version: &Version) -> Result<Vec<Stretch>> {
+        catch_damage(self.stretches(&version.needs))?.or_else(|cause| {
+            self.refresh()?;
+            self.state()
+                .find(&version.name, version.number)
+                .map_or(Ok(Vec::new()), |_| Err(Error::Damaged(cause)))
+        })
+    }
+
     /// Every chunk that any of the versions needs.
     pub fn needed_by<'a>(
         &self,
@@ -148,7 +158,7 @@ impl Pool {
         for (versions, pipeline) in [(inline, self.serially()), (apart, self.transfers())] {
             pipeline.run(
                 versions.into_iter().map(Ok),
-                |version| self.stretches(&version.needs),
+                |version| self.stretches_unless_removed(version),
                 |stretches| {
                     needed.extend(stretches);
                     Ok(())

@@ -16,9 +16,10 @@ use tender_pool::{
 use tender_storage::Store;
 
 use crate::model::Model;
-use crate::world::{ACTORS, Marks, Process, Setup, World};
+use crate::world::{ACTORS, Marks, Process, RUN, Setup, World};
 
 const TURNS: u64 = 4;
+const STOCK: u64 = 7;
 
 pub(crate) struct Outcome {
     pub(crate) violations: Vec<String>,
@@ -29,7 +30,11 @@ pub(crate) struct Outcome {
 pub(crate) fn simulate(setup: Setup) -> Outcome {
     let (world, model, caches) =
         (&World::new(setup), &Mutex::new(Model::default()), tempfile::tempdir().unwrap());
-    Pool::init(world.memory.clone(), options(world, Process::new(world, 0), None)).unwrap();
+    let (pool, _) =
+        Pool::init(world.memory.clone(), options(world, Process::new(world, 0), None)).unwrap();
+    if setup.seed % 3 == 2 {
+        leave_sparse_packs(world, &pool, &mut model.lock()).unwrap();
+    }
     std::thread::scope(|scope| {
         for number in 0..ACTORS {
             let cache = caches.path().join(number.to_string());
@@ -51,6 +56,31 @@ pub(crate) fn simulate(setup: Setup) -> Outcome {
     }
 }
 
+/// One file of a small stock, so that versions share chunks.
+fn stock(number: u64) -> Vec<u8> {
+    let mut dice = SmallRng::seed_from_u64(number);
+    (0..100 + number * 60).map(|_| dice.random()).collect()
+}
+
+/// Gives both tidiers something to compact from the start.
+fn leave_sparse_packs(world: &World, pool: &Pool, model: &mut Model) -> Result<()> {
+    let mut put = |files: Files| {
+        let draft = Draft {
+            step: Some(model.offered.len() as u64),
+            ..Draft::new("a".parse()?, Kind::Dataset)
+        };
+        model.offered.push(files.clone());
+        pool.put(&files, &draft, &Progress::default())
+    };
+    let mut files =
+        Files((0..STOCK).map(|number| (vec![b'a' + number as u8], stock(number))).collect());
+    let whole = put(files.clone())?;
+    files.0.retain(|_, _| world.below(2) == 0);
+    let part = put(files)?;
+    model.acknowledge(&part);
+    pool.remove(&[whole], true)
+}
+
 fn options(world: &World, environment: Arc<dyn Environment>, cache: Option<&Path>) -> Options {
     Options {
         limits: TINY,
@@ -67,6 +97,8 @@ fn tidy(
 ) -> Result<(tender_lifecycle::Plan, tender_lifecycle::Done)> {
     let mut settings = Settings::default();
     settings.tidy.abandoned_after *= i32::from(!is_hasty);
+    // Tidiers that disagree choose different packs of one shelf.
+    settings.tidy.compact_above = (pool.options().environment.random() % 8) as f64 / 10.0;
     settings.trash.keep = SignedDuration::from_hours(i64::from(!empties_trash));
     pool.refresh()?;
     let plan = tender_lifecycle::plan(pool, &settings, pool.options().environment.now())?;
@@ -106,10 +138,12 @@ struct Actor<'a> {
 
 impl Actor<'_> {
     fn live(&mut self, cache: &Path) {
-        for _ in 0..TURNS + self.world.below(TURNS) {
+        let share =
+            if self.world.setup.hounds_the_run { [0, 0, 2, 4, 0, 4, 0][self.number] } else { 1 };
+        for _ in 0..share * (TURNS + self.world.below(TURNS)) {
             let done = self.pool(cache).and_then(|pool| match self.number {
                 0 | 1 => self.put(&pool),
-                2 => self.capture(&pool),
+                RUN => self.capture(&pool),
                 3 => self.remove(&pool).and_then(|()| self.remove(&pool)),
                 4 => self.read(&pool),
                 _ => self.tidy(&pool),
@@ -138,17 +172,9 @@ impl Actor<'_> {
         Ok(self.process.insert((process, pool)).1.clone())
     }
 
-    /// A few files from a small stock, so that versions share chunks.
     fn offer(&self, name: &str) -> Draft {
-        let mut files = Files::default();
-        for _ in 0..1 + self.world.below(4) {
-            let stock = self.world.below(7);
-            let mut dice = SmallRng::seed_from_u64(stock);
-            files.0.insert(
-                vec![b'a' + self.world.below(5) as u8],
-                (0..100 + stock * 60).map(|_| dice.random()).collect(),
-            );
-        }
+        let file = |_| (vec![b'a' + self.world.below(5) as u8], stock(self.world.below(STOCK)));
+        let files = Files((0..1 + self.world.below(4)).map(file).collect());
         let mut model = self.model.lock();
         model.offered.push(files);
         Draft {
@@ -272,7 +298,11 @@ impl Actor<'_> {
     }
 
     fn tidy(&self, pool: &Pool) -> Result<()> {
-        let (plan, done) = tidy(pool, self.world.below(5) == 0, self.world.below(3) > 0)?;
+        let (plan, done) = tidy(
+            pool,
+            self.world.below(5) == 0 && !self.world.setup.hounds_the_run,
+            self.world.below(3) > 0,
+        )?;
         self.mark_if(!plan.close.is_empty(), "lease closed");
         self.mark_if(done.compacted > 0, "compaction");
         self.mark_if(done.released > 0, "release");

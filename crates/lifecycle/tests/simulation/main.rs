@@ -64,13 +64,22 @@ fn a_seed_replays_exactly() {
     assert!((0..10).all(|seed| trace(seed) == trace(seed) && trace(seed) != trace(seed + 1)));
 }
 
+/// Finds a schedule that fails without the precondition, and passes with it.
+fn show_needed(precondition: Precondition) {
+    let hounds_the_run = precondition == Precondition::NamedOnce;
+    let violations = |seed, waived| {
+        actors::simulate(Setup { seed, waived, hounds_the_run, ..Setup::default() }).violations
+    };
+    let seed = (0..20_000).find(|&seed| !violations(seed, Some(precondition)).is_empty());
+    println!("{precondition:?} is needed at seed {seed:?}");
+    assert_eq!(violations(seed.expect("the precondition made no difference"), None), [""; 0]);
+}
+
 macro_rules! needed {
     ($($test:ident: $precondition:ident,)*) => {$(
         #[test]
         fn $test() {
-            let waived = Some(Precondition::$precondition);
-            let fails = |seed| Some((seed, actors::simulate(Setup { seed, waived, ..Setup::default() }).violations.pop()?));
-            println!("{:?}", (0..20_000).find_map(fails).expect("the precondition made no difference"));
+            show_needed(Precondition::$precondition);
         }
     )*};
 }

@@ -18,6 +18,8 @@ use tender_storage::{
 };
 
 pub(crate) const ACTORS: usize = 7;
+/// The actor that writes as a run does.
+pub(crate) const RUN: usize = 2;
 
 pub(crate) type Marks = BTreeMap<&'static str, u64>;
 type Effect = Box<dyn Fn(&Memory) -> Result<()> + Send>;
@@ -29,6 +31,8 @@ pub(crate) struct Setup {
     /// No fault happens by chance.
     pub(crate) is_calm: bool,
     pub(crate) crash_at: Option<u64>,
+    /// Only the run writes, its lease lasts, and the only fault is that it often loses a commit's reply.
+    pub(crate) hounds_the_run: bool,
 }
 
 pub(crate) struct World {
@@ -76,7 +80,7 @@ impl World {
             calls: 0,
             paused: (0..ACTORS).map(|actor| (actor, 0)).collect(),
             late: Vec::new(),
-            fault_odds: if setup.is_calm { 0.0 } else { fault_odds },
+            fault_odds: if setup.is_calm || setup.hounds_the_run { 0.0 } else { fault_odds },
             switch_odds,
             pause_odds,
         };
@@ -126,7 +130,8 @@ impl World {
     fn step(&self, actor: usize, is_decisive: bool) -> MutexGuard<'_, Inner> {
         let mut guard = self.lock();
         let inner = &mut *guard;
-        let seconds = if inner.dice.random_bool(0.01) { 86_400 } else { 30 };
+        let seconds =
+            if inner.dice.random_bool(0.01) && !self.setup.hounds_the_run { 86_400 } else { 30 };
         inner.now += SignedDuration::from_secs(inner.dice.random_range(0..seconds));
         self.memory.set_time(inner.now);
         let pauses =
@@ -162,7 +167,11 @@ pub(crate) struct Process {
 
 impl Process {
     pub(crate) fn new(world: &Arc<World>, actor: usize) -> Arc<Self> {
-        let hours = if world.below(3) == 0 { world.below(480) as i64 - 240 } else { 0 };
+        let hours = if world.below(3) == 0 && !world.setup.hounds_the_run {
+            world.below(480) as i64 - 240
+        } else {
+            0
+        };
         Arc::new(Self {
             world: world.clone(),
             actor,
@@ -206,6 +215,14 @@ impl Process {
 
     fn write(&self, key: &str, late: &'static str, effect: Effect) -> Result<()> {
         let (mut inner, is_faulty) = self.begin(key, late != "late put")?;
+        if self.world.setup.hounds_the_run
+            && self.actor == RUN
+            && late == "late create"
+            && inner.dice.random_bool(0.4)
+        {
+            *self.outage.lock() = 1;
+            return effect(&self.world.memory).and(Err(unreachable()));
+        }
         match is_faulty.then(|| inner.dice.random_range(0..4)) {
             None => return effect(&self.world.memory),
             Some(0) => {}
