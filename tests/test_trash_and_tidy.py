@@ -81,7 +81,7 @@ def test_one_wrong_ref_removes_nothing(tender):
     assert refs(tender, "data") == ["data@1"]
 
 
-@pytest.mark.parametrize("settings, days", [("", 7), ('[trash]\nkeep = "30d"', 30)])
+@pytest.mark.parametrize("settings, days", [("[tidy]", 7), ('[trash]\nkeep = "30d"', 30)])
 def test_the_trash_keeps_a_version_as_long_as_the_settings_say(settings, days, tender, pool):
     apply_settings(tender, settings)
     put(tender, "data", {"a": noise(100_000)})
