@@ -205,7 +205,8 @@ def test_a_killed_put_continues_without_resending_what_arrived(tender, proxy, la
 def test_a_killed_get_continues_without_fetching_what_arrived(tender, proxy, large, tmp_path):
     def two_reads_are_on_disk():
         files = [path for path in tmp_path.glob(".got*/**/weights.bin") if path.is_file()]
-        written = sum(path.stat().st_blocks * 512 for path in files)
+        # The blocks are reserved in advance, so only the bytes show what is written.
+        written = sum(len(path.read_bytes().replace(bytes(64), b"")) for path in files)
         return len(proxy.answered(large_read)) == 2 and written >= proxy.downloaded() - SLACK
 
     tender("put", large, "data")

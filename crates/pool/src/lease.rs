@@ -84,6 +84,18 @@ impl Lease {
         }
     }
 
+    /// A lease's own objects go missing when a tidy has closed it, and that is no damage.
+    /// After damage, the handle's state is the newest.
+    pub(crate) fn unless_swept<T>(&self, result: Result<T>) -> Result<T> {
+        if matches!(result, Err(Error::Damaged(_))) {
+            self.pool.refresh()?;
+            if self.pool.state().has_closed(self.id) {
+                return Err(Error::Conflict(Precondition::LeaseOpen));
+            }
+        }
+        result
+    }
+
     pub(crate) fn next_id(&self) -> ObjectId {
         ObjectId {
             lease: self.id,

@@ -89,9 +89,7 @@ impl Pool {
         match self.table_of(shelf) {
             Err(Error::Damaged(cause)) => {
                 self.refresh()?;
-                let is_current =
-                    self.state().shelves.get(&shelf.id).is_some_and(|current| **current == *shelf);
-                if is_current { Err(Error::Damaged(cause)) } else { Ok(None) }
+                if self.state().has_shelf(shelf) { Err(Error::Damaged(cause)) } else { Ok(None) }
             }
             table => table.map(Some),
         }

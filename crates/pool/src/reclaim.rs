@@ -179,7 +179,11 @@ impl Pool {
                 Ok((
                     shelf,
                     needed,
-                    catch_damage(self.table(shelf.id))?.map(|table| uses(&table, needed)),
+                    match catch_damage(self.table(shelf.id))? {
+                        // Another tidy has released it.
+                        Err(_) if !self.state().shelves.contains_key(&shelf.id) => Ok(Vec::new()),
+                        table => table.map(|table| uses(&table, needed)),
+                    },
                 ))
             },
             |(shelf, needed, uses)| {
@@ -221,9 +225,17 @@ impl Lease {
         needed: &Ordinals,
         packs: &BTreeSet<ObjectId>,
     ) -> Result<Option<u64>> {
+        match self.unless_swept(self.rewrite(shelf, needed, packs)) {
+            Err(Error::Conflict(Precondition::TableUnchanged | Precondition::Unneeded)) => Ok(None),
+            // Another tidy has dropped the chunks that this one was copying.
+            Err(Error::Damaged(_)) if !self.pool().state().has_shelf(shelf) => Ok(None),
+            written => written.map(Some),
+        }
+    }
+
+    fn rewrite(&self, shelf: &Shelf, needed: &Ordinals, packs: &BTreeSet<ObjectId>) -> Result<u64> {
         let pool = self.pool();
-        let Some(table) = pool.table_unless_revised(shelf)? else { return Ok(None) };
-        let mut table = Table::clone(&table);
+        let mut table = Table::clone(&*pool.table_of(shelf)?);
         let (kept, dead): (Vec<_>, Vec<_>) =
             (table.held().filter(|(_, slot)| packs.contains(&slot.place.pack)))
                 .map(|(address, &slot)| Want { address, slot, tag: () })
@@ -264,9 +276,7 @@ impl Lease {
             .filter(|(id, _)| fresh.contains(id))
             .map(|(_, pack)| pack.bytes)
             .sum();
-        match self.replace_table(shelf, table) {
-            Err(Error::Conflict(Precondition::TableUnchanged | Precondition::Unneeded)) => Ok(None),
-            replaced => replaced.map(|table| Some(copied * shelf.pack_copies() + 2 * table.bytes)),
-        }
+        let table = self.replace_table(shelf, table)?;
+        Ok(copied * shelf.pack_copies() + 2 * table.bytes)
     }
 }

@@ -303,6 +303,11 @@ impl Actor<'_> {
             self.world.below(5) == 0 && !self.world.setup.hounds_the_run,
             self.world.below(3) > 0,
         )?;
+        let mut model = self.model.lock();
+        if !model.has_rot {
+            model.violations.extend(plan.warnings.iter().chain(&done.warnings).cloned());
+        }
+        drop(model);
         self.mark_if(!plan.close.is_empty(), "lease closed");
         self.mark_if(done.compacted > 0, "compaction");
         self.mark_if(done.released > 0, "release");

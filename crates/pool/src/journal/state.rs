@@ -146,6 +146,11 @@ impl State {
         captures.is_some_and(|captures| captures.contains(&capture.number))
     }
 
+    /// Whether this record of a shelf is still the newest.
+    pub(crate) fn has_shelf(&self, shelf: &Shelf) -> bool {
+        self.shelves.get(&shelf.id).is_some_and(|current| **current == *shelf)
+    }
+
     /// A lease past the head is neither open nor closed: this state has not seen it.
     pub(crate) fn has_closed(&self, lease: LeaseId) -> bool {
         lease.0 <= self.head && !self.leases.contains_key(&lease)

@@ -109,10 +109,10 @@ impl Lease {
             if filling.reads_back() {
                 let recovered: Vec<_> =
                     own.iter().filter_map(|id| pool.state().shelves.get(id).cloned()).collect();
-                recovered
-                    .iter()
-                    .chain(&built.shelves)
-                    .try_for_each(|shelf| pool.read_back(&*pool.table_of(shelf)?, |_| true))?;
+                let mut written = recovered.iter().chain(&built.shelves);
+                self.unless_swept(
+                    written.try_for_each(|shelf| pool.read_back(&*pool.table_of(shelf)?, |_| true)),
+                )?;
             }
             own.extend(built.shelves.iter().map(|shelf| shelf.id));
             let mut finished = log.abandoned_leases(&pool.state());
