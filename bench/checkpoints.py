@@ -44,10 +44,20 @@ def codec(rig: Rig) -> None:
     pinned = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
     for dtype, folder in (("bfloat16", "base/bf16"), ("float32", FULL)):
         arguments = (rig.corpus / folder / "model.safetensors", str(ROUNDS))
-        own = rig.run(*pinned, example("speed"), *arguments).json()
-        peer = rig.run(*pinned, sys.executable, HERE / "zipnn_speed.py", *arguments, dtype).json()
+        commands: dict[str, list[str | Path]] = {
+            "own": [example("speed"), *arguments],
+            "peer": [sys.executable, HERE / "zipnn_speed.py", *arguments, dtype],
+        }
+        turns = [
+            {
+                name: rig.run(*pinned, *command, warm=True).json()
+                for name, command in commands.items()
+            }
+            for _ in range(3)
+        ]
         for way in ("encode", "decode"):
-            ours, theirs = (own["bytes"] / statistics.median(it[way]) / 1e9 for it in (own, peer))
+            times = ([time for turn in turns for time in turn[name][way]] for name in commands)
+            ours, theirs = (turns[0]["own"]["bytes"] / statistics.median(it) / 1e9 for it in times)
             detail = f"{ours:.2f} GB/s against {theirs:.2f}"
             report(f"Codec speed ÷ ZipNN's, {way} {dtype}", ours / theirs, "≥ 1.75", detail)
 
@@ -75,11 +85,16 @@ def get(rig: Rig, shaped: bool = False) -> None:
     if shaped:
         shaping = "tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 50ms"
         subprocess.run(shaping.split(), check=True)
-    rivals = {
-        "s5cmd": lambda: rig.run("s5cmd", "cp", f"{bucket}/*", f"{rig.fresh('got')}/").seconds,
-        "tender": lambda: rig.tender(pool, "get", "a", rig.fresh("got")).seconds,
+    commands = {
+        "s5cmd": ["s5cmd", "cp", f"{bucket}/*"],
+        "tender": ["tender", "--pool", pool, "get", "a"],
     }
-    times = medians(rivals, 3 if shaped else ROUNDS)
+
+    def seconds(command: list[str]) -> float:
+        return rig.run(*command, f"{rig.fresh('got')}/", warm=True).seconds
+
+    rivals = {name: partial(seconds, command) for name, command in commands.items()}
+    times = medians(rivals, 3 if shaped else 3 * ROUNDS)
     rig.run("diff", "--recursive", rig.corpus / FULL, rig.scratch / "got")
     compare(*(("`get` at 1 Gbit/s", times, "≤ 0.9") if shaped else ("`get`", times, "≤ 1.25")))
     rig.fresh("got")

@@ -1,6 +1,7 @@
 """What every part of the benchmark uses: a server, scratch space, a stopwatch and the report."""
 
 import json
+import mmap
 import os
 import shutil
 import statistics
@@ -16,6 +17,7 @@ from support import servers
 
 ROUNDS = 5
 MIB = 1 << 20
+WARM_BYTES = 3 << 30
 FOREIGN = ("AWS_", "TENDER_", "XDG_", "RESTIC_")
 
 
@@ -35,7 +37,7 @@ class Rig:
     scratch: Path
     endpoint: str
 
-    def run(self, *command: str | Path, cache: str = "cache") -> Measured:
+    def run(self, *command: str | Path, cache: str = "cache", warm: bool = False) -> Measured:
         """Dirty pages are flushed first, so that no command pays for the one before."""
         variables = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
         variables |= servers.S3_VARIABLES | {
@@ -46,6 +48,8 @@ class Rig:
         }
         peak = self.scratch / "peak"
         os.sync()
+        if warm:
+            warm_memory()
         start = time.perf_counter()
         timed = ["time", "--format=%M", f"--output={peak}", *command]
         done = subprocess.run(timed, env=variables, capture_output=True, errors="replace")
@@ -54,8 +58,8 @@ class Rig:
             raise SystemExit(f"{command} failed: {done.stderr}")
         return Measured(seconds, int(peak.read_text()) / 1024, done.stdout)
 
-    def tender(self, pool: str, *arguments: str | Path, cache: str = "cache") -> Measured:
-        return self.run("tender", "--pool", pool, *arguments, cache=cache)
+    def tender(self, pool: str, *arguments: str | Path, **options: Any) -> Measured:
+        return self.run("tender", "--pool", pool, *arguments, **options)
 
     def bucket(self) -> str:
         name = f"bench-{uuid.uuid4().hex[:12]}"
@@ -73,6 +77,16 @@ class Rig:
     def fresh(self, name: str) -> Path:
         shutil.rmtree(self.scratch / name, ignore_errors=True)
         return self.scratch / name
+
+
+def warm_memory() -> None:
+    """Touches and frees memory, so that the next pages that the kernel hands out are ready.
+
+    In a virtual machine, the first touch of a page that the host has taken back can triple the
+    time of whichever program happens to get it.
+    """
+    with mmap.mmap(-1, WARM_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        pass
 
 
 def example(name: str) -> Path:

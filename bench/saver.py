@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 import torch
+from rig import warm_memory
 from safetensors.torch import load_file, save_file
 
 SAVES = 4
 # Short enough that Tender is still storing one checkpoint when the next is saved.
 COMPUTE_SECONDS = 1
-WARM_BYTES = 3 << 30
 
 
 def main(checkpoint: Path, out: Path, style: str) -> None:
@@ -30,9 +30,7 @@ def main(checkpoint: Path, out: Path, style: str) -> None:
         until = time.monotonic() + COMPUTE_SECONDS
         while time.monotonic() < until:
             matrix @ matrix
-        # In a virtual machine, the first touch of memory that the host has taken back can triple a
-        # save's time. This hands the kernel pages that are ready, with Tender and without.
-        torch.ones(WARM_BYTES, dtype=torch.uint8)
+        warm_memory()
         folder, start = out / f"checkpoint-{step}", time.perf_counter()
         if style == "one-file":
             torch.save({"step": step, "model": weights, "optimizer": optimizer}, out / "ckpt.pt")
