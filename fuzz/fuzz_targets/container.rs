@@ -1,9 +1,10 @@
 //! Whatever a header says, the cuts cover the file exactly once.
 #![no_main]
 
-use tender_codec::{CutSizes, Cutter, Outline};
+use tender_codec::{CutSizes, Cutter, Outline, ShardIndex};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
+    ShardIndex::parse(file);
     let sizes = CutSizes { chunk_bytes: 1024, tensor_bytes_min: 16 };
     let mut cutter = Cutter::new(Outline::of(&file).unwrap().tensors, sizes);
     let mut end = 0;

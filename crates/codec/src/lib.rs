@@ -12,7 +12,7 @@ mod pickle;
 mod read_at;
 pub mod wire;
 
-pub use container::{Format, Outline, Tensor, TorchFacts};
+pub use container::{Format, Outline, ShardIndex, Tensor, TorchFacts};
 pub use cut::{Cut, CutSizes, Cutter};
 pub use frame::{CHUNK_BYTES_MAX, Codec, Element, FrameError};
 pub use hash::Hash;

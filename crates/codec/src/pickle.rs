@@ -15,6 +15,7 @@ pub(crate) struct Id(u32);
 #[derive(Debug)]
 pub(crate) enum Value<'a> {
     Int(i64),
+    Float(f64),
     Text(&'a [u8]),
     /// A name in some module.
     Global(&'a [u8]),
@@ -27,6 +28,12 @@ pub(crate) enum Value<'a> {
     Persistent(Id),
     /// Anything that the codec has no use for.
     Other,
+}
+
+impl Value<'_> {
+    pub(crate) fn count(&self) -> Option<u64> {
+        if let Self::Int(count) = self { u64::try_from(*count).ok() } else { None }
+    }
 }
 
 pub(crate) struct Pickle<'a> {
@@ -63,10 +70,23 @@ impl<'a> Pickle<'a> {
         items.get(index).map(|id| self.get(id))
     }
 
-    /// The keys and values of the pickled object, if it is a mapping.
-    pub(crate) fn root_entries(&self) -> Vec<(&Value<'a>, &Value<'a>)> {
-        let Value::Object { entries, .. } = self.get(&self.root) else { return Vec::new() };
-        entries.as_chunks().0.iter().map(|[key, value]| (self.get(key), self.get(value))).collect()
+    pub(crate) fn root(&self) -> &Value<'a> {
+        self.get(&self.root)
+    }
+
+    /// The keys and values of a mapping. Anything else has none.
+    pub(crate) fn entries<'s>(
+        &'s self,
+        of: &'s Value<'a>,
+    ) -> impl Iterator<Item = (&'s Value<'a>, &'s Value<'a>)> {
+        let entries = if let Value::Object { entries, .. } = of { &entries[..] } else { &[] };
+        entries.as_chunks().0.iter().map(|[key, value]| (self.get(key), self.get(value)))
+    }
+
+    /// What a mapping has under a text key.
+    pub(crate) fn field<'s>(&'s self, of: &'s Value<'a>, name: &str) -> Option<&'s Value<'a>> {
+        let is_it = |key: &Value<'_>| matches!(key, Value::Text(key) if *key == name.as_bytes());
+        self.entries(of).find(|(key, _)| is_it(key)).map(|(_, value)| value)
     }
 
     fn get(&self, id: &Id) -> &Value<'a> {
@@ -95,7 +115,7 @@ impl<'a> Machine<'a> {
             b'C' => self.counted(1).and(Some(Value::Other))?, // SHORT_BINBYTES
             b'B' | 0x8b => self.counted(4).and(Some(Value::Other))?, // BINBYTES, LONG4
             0x8d | 0x8e | 0x96 => self.counted(8).and(Some(Value::Other))?, // BINUNICODE8, BINBYTES8, BYTEARRAY8
-            b'G' => self.input.take(8).and(Some(Value::Other))?,            // BINFLOAT
+            b'G' => Value::Float(f64::from_bits(self.input.fixed(8)?.swap_bytes())), // BINFLOAT
             b'N' | 0x88 | 0x89 | b']' | 0x8f => Value::Other, // NONE, the booleans, EMPTY_LIST, EMPTY_SET
             b'l' | 0x91 => self.pop_to_mark().and(Some(Value::Other))?, // LIST, FROZENSET
             b')' => Value::Tuple(Vec::new()),                 // EMPTY_TUPLE

@@ -1,6 +1,6 @@
 //! What a checkpoint's file holds, going by its name.
 
-use crate::name_of;
+use crate::names::name_of;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Holds {
@@ -12,14 +12,46 @@ pub enum Holds {
 
 pub fn holds(path: &str) -> Holds {
     let name = name_of(path);
-    let is_tensors =
-        [".safetensors", ".bin", ".pt", ".pth", ".distcp"].iter().any(|end| name.ends_with(end));
-    let under = |start: &str| path.split('/').any(|part| part.starts_with(start));
+    let under = |starts: &[&str]| {
+        path.split('/').any(|part| starts.iter().any(|start| part.starts_with(start)))
+    };
     match () {
-        _ if !is_tensors => Holds::Other,
-        _ if under("optimizer") || name.ends_with("_optim_states.pt") => Holds::Optimizer,
+        _ if !is_tensors(path) => Holds::Other,
+        _ if under(&["optim", "distrib_optim"]) || name.ends_with("_optim_states.pt") => {
+            Holds::Optimizer
+        }
         _ if name.ends_with(".safetensors") || name.ends_with("_model_states.pt") => Holds::Weights,
-        _ if under("pytorch_model") || under("adapter_model") => Holds::Weights,
+        _ if under(&[
+            "pytorch_model",
+            "diffusion_pytorch_model",
+            "adapter_model",
+            "model_world_size",
+        ]) =>
+        {
+            Holds::Weights
+        }
         _ => Holds::Other,
     }
+}
+
+fn has_extension(path: &str, among: &[&str]) -> bool {
+    path.rsplit_once('.').is_some_and(|(_, extension)| {
+        among.iter().any(|known| extension.eq_ignore_ascii_case(known))
+    })
+}
+
+pub fn is_tensors(path: &str) -> bool {
+    has_extension(
+        path,
+        &["safetensors", "bin", "pt", "pth", "distcp", "ckpt", "tar", "pkl", "npz", "h5", "keras"],
+    )
+}
+
+/// Logs, samples and plots: what a job makes along the way, and never resumes from.
+pub fn is_by_product(path: &str) -> bool {
+    const MEDIA: [&str; 12] =
+        ["png", "jpg", "jpeg", "gif", "webp", "svg", "pdf", "html", "wav", "flac", "mp3", "mp4"];
+    has_extension(path, &MEDIA)
+        || has_extension(path, &["log", "csv", "jsonl"])
+        || path.contains(".tfevents.")
 }

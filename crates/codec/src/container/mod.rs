@@ -6,6 +6,7 @@
 mod gguf;
 mod numpy;
 mod safetensors;
+mod shard_index;
 mod torch;
 mod zip;
 
@@ -13,6 +14,7 @@ use std::io;
 use std::ops::Range;
 
 use crate::{Element, ReadAt};
+pub use shard_index::ShardIndex;
 pub use torch::TorchFacts;
 
 /// The largest header, index or pickle that is parsed. safetensors itself stops at 100 MB.

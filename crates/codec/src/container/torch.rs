@@ -1,6 +1,8 @@
 //! The inside of a `torch.save` archive: `STEM/data.pkl` describes the storages in `STEM/data/`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
 
 use super::zip::Member;
 use super::{HEADER_BYTES_MAX, Parsed, Tensor, read};
@@ -8,19 +10,36 @@ use crate::pickle::{Pickle, Value};
 use crate::{Element, ReadAt};
 
 /// The keys under which training scripts keep their progress, most specific first.
-const STEP_KEYS: [&str; 9] =
-    ["global_step", "step", "iter_num", "iteration", "iter", "steps", "num_updates", "it", "epoch"];
+const STEP_KEYS: [&str; 10] = [
+    "global_step",
+    "global_steps",
+    "step",
+    "iter_num",
+    "iteration",
+    "iter",
+    "steps",
+    "num_updates",
+    "it",
+    "epoch",
+];
+
+/// Keeps what is recorded of a checkpoint small.
+const NUMBERS_MAX: usize = 64;
 
 /// PyTorch numbers its storages.
 const KEY_BYTES_MAX: usize = 256;
 
 /// What the pickle of a `torch.save` file says about the saved object.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TorchFacts {
     pub is_dict: bool,
     /// Whether an optimizer's state is in it, at any depth.
     pub has_optimizer: bool,
     pub step: Option<u64>,
+    /// The whole numbers at the top of the dictionary.
+    pub counts: BTreeMap<String, u64>,
+    /// The finite floats there, and in a dictionary there whose key ends in `metrics`.
+    pub metrics: BTreeMap<String, f64>,
 }
 
 /// Adds the archive's storages to `tensors`. `None` if PyTorch did not write the archive.
@@ -90,18 +109,31 @@ fn element_named(name: &[u8]) -> Element {
 }
 
 fn facts(pickle: &Pickle<'_>) -> TorchFacts {
-    let entries = pickle.root_entries();
-    let step_under = |wanted: &str| {
-        entries.iter().find_map(|entry| match entry {
-            (Value::Text(key), Value::Int(step)) if *key == wanted.as_bytes() => {
-                u64::try_from(*step).ok()
-            }
-            _ => None,
-        })
+    let name = |key: &Value<'_>| match key {
+        Value::Text(key) if key.len() <= KEY_BYTES_MAX => {
+            Some(str::from_utf8(key).ok()?.to_owned())
+        }
+        _ => None,
     };
+    let float = |value: &Value<'_>| match value {
+        Value::Float(value) if value.is_finite() => Some(*value),
+        _ => None,
+    };
+    let top = || pickle.entries(pickle.root());
+    let tables =
+        top().filter(|(key, _)| matches!(key, Value::Text(key) if key.ends_with(b"metrics")));
+    let scored = top().chain(tables.take(4).flat_map(|(_, table)| pickle.entries(table)));
     TorchFacts {
-        is_dict: !entries.is_empty(),
+        is_dict: top().next().is_some(),
         has_optimizer: pickle.values().any(|value| matches!(value, Value::Text(b"param_groups"))),
-        step: STEP_KEYS.into_iter().find_map(step_under),
+        step: STEP_KEYS.into_iter().find_map(|key| pickle.field(pickle.root(), key)?.count()),
+        counts: top()
+            .filter_map(|(key, value)| Some((name(key)?, value.count()?)))
+            .take(NUMBERS_MAX)
+            .collect(),
+        metrics: scored
+            .filter_map(|(key, value)| Some((name(key)?, float(value)?)))
+            .take(NUMBERS_MAX)
+            .collect(),
     }
 }

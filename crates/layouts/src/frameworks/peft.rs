@@ -1,0 +1,41 @@
+//! A PEFT adapter saved on its own: the card, the weights, then `adapter_config.json`. Each named
+//! adapter has a folder with the last two.
+
+use super::{Layout, trainer};
+use crate::evidence::{Judged, Stop};
+use crate::names::{join, name_of, parent_of};
+use crate::{Certainty, Evidence, Facts};
+
+pub(super) const LAYOUT: Layout = Layout {
+    name: "peft",
+    tells: |_, name| is_weights(name),
+    recognises: |evidence| evidence.has(|path| is_weights(name_of(path))),
+    judge,
+};
+
+fn is_weights(name: &str) -> bool {
+    ["adapter_model.safetensors", "adapter_model.bin"].contains(&name)
+}
+
+fn judge(evidence: &Evidence<'_>) -> Judged {
+    // The Trainer's save begins as an adapter's.
+    if trainer::is_named(evidence.name())
+        && !evidence.has(|path| !trainer::is_exported(name_of(path)))
+    {
+        return trainer::judge_start(evidence).and(Err(Stop::Unrecognised));
+    }
+    for weights in evidence.files.iter().filter(|file| is_weights(name_of(&file.path))) {
+        let marker = evidence.need(&join(parent_of(&weights.path), "adapter_config.json"))?;
+        evidence.need_before(marker, |path| path == weights.path)?;
+        evidence.json::<serde::de::IgnoredAny>(marker)?;
+    }
+    let saved = evidence.need_intact()?;
+    let resumable = saved.iter().any(|saved| saved.has_optimizer);
+    Ok(Facts {
+        // A training loop saves its optimizer beside the adapter, before or after.
+        certainty: if resumable { Certainty::Marked } else { Certainty::Unmarked },
+        step: evidence.step().or(saved.iter().find_map(|saved| saved.step)),
+        resumable,
+        ..Facts::default()
+    })
+}

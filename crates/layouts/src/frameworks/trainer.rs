@@ -1,0 +1,129 @@
+//! The Hugging Face Trainer: `checkpoint-N/`, written in place, with `trainer_state.json` last.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Layout;
+use crate::evidence::{Judged, torn};
+use crate::names::{join, name_of, number_between};
+use crate::{Certainty, Evidence, Facts, File, Holds, holds};
+
+pub(super) const LAYOUT: Layout =
+    Layout { name: "hf-trainer", tells: |_, _| false, recognises, judge };
+
+const MARKER: &str = "trainer_state.json";
+/// Present while a save that a signal began is under way.
+const INCOMPLETE: &str = "checkpoint-is-incomplete.txt";
+const ARGUMENTS: &str = "training_args.bin";
+
+/// How the names of the files that `save_pretrained` writes begin. The Trainer starts with those.
+const EXPORT: [&str; 14] = [
+    ".tmp",
+    "README.md",
+    "adapter_",
+    "added_tokens.",
+    "chat_template.",
+    "config.json",
+    "diffusion_pytorch_model",
+    "generation_config.json",
+    "merges.",
+    "model-0",
+    "model.safetensors",
+    "special_tokens_map.",
+    "tokenizer",
+    "vocab.",
+];
+
+#[derive(Deserialize)]
+struct State {
+    global_step: u64,
+    best_model_checkpoint: Option<String>,
+    #[serde(default)]
+    log_history: Vec<BTreeMap<String, Value>>,
+}
+
+pub(super) fn is_exported(name: &str) -> bool {
+    EXPORT.iter().any(|start| name.starts_with(start))
+}
+
+pub(super) fn is_named(name: &str) -> bool {
+    number_between(name, "checkpoint-", "").is_some()
+}
+
+fn rank_of(path: &str) -> Option<u64> {
+    number_between(path, "rng_state_", ".pth")
+}
+
+/// Other tools use the same folder names, and none of them writes these.
+fn recognises(evidence: &Evidence<'_>) -> bool {
+    is_named(evidence.name())
+        && evidence
+            .has(|path| [MARKER, INCOMPLETE, ARGUMENTS].contains(&path) || rank_of(path).is_some())
+}
+
+/// Whole weights alone may be another script's export. Less than that is a save that was cut short.
+pub(super) fn judge_start(evidence: &Evidence<'_>) -> Judged<()> {
+    if !is_named(evidence.name()) || evidence.has(|path| !is_exported(path)) {
+        return Ok(());
+    }
+    match evidence.files.iter().rfind(|file| holds(&file.path) == Holds::Weights) {
+        Some(weights) if !evidence.survey(weights)?.is_cut_short => Ok(()),
+        _ => torn(format!("it has no {MARKER}")),
+    }
+}
+
+fn judge(evidence: &Evidence<'_>) -> Judged {
+    if evidence.file(INCOMPLETE).is_some() {
+        return torn(format!("it holds {INCOMPLETE}"));
+    }
+    let marker = evidence.need(MARKER)?;
+    if !evidence.has(|path| holds(path) == Holds::Weights) {
+        return torn("it has no weights");
+    }
+    evidence
+        .need_before(marker, |path| ["optimizer.pt", "scheduler.pt", ARGUMENTS].contains(&path))?;
+    // Ranks write theirs with no barrier before the marker.
+    let ranks = evidence.need_ranks(evidence.world.max(2), rank_of)?;
+    let state: State = evidence.json(marker)?;
+    evidence.need_intact()?;
+    evidence.need_indexed_shards()?;
+
+    let is_amendment = |file: &File| {
+        file.modified > marker.modified
+            && !file.path.contains('/')
+            && holds(&file.path) == Holds::Weights
+    };
+    let has = |start: &str| evidence.has(|path| path.starts_with(start));
+    // DeepSpeed keeps its optimizer and scheduler together, in `global_stepN/`.
+    let has_optimizer = has("optimizer") && has("scheduler") || has("global_step");
+    let best =
+        state.best_model_checkpoint.as_deref().map(|best| name_of(best.trim_end_matches('/')));
+    let best = best.filter(|best| is_named(best) && *best != evidence.name());
+    Ok(Facts {
+        certainty: if evidence.files.iter().any(is_amendment) {
+            Certainty::Amended
+        } else {
+            Certainty::Proven
+        },
+        step: Some(state.global_step),
+        resumable: has_optimizer && has("rng_state"),
+        ranks,
+        companions: best.map(|best| join(evidence.candidate.parent(), best)).into_iter().collect(),
+        metrics: last_logged(&state),
+        ..Facts::default()
+    })
+}
+
+fn last_logged(state: &State) -> BTreeMap<String, f64> {
+    let mut metrics = BTreeMap::new();
+    for (name, value) in state.log_history.iter().flatten().filter(|(name, _)| *name != "step") {
+        // A loss that has become NaN must not show as its last finite value.
+        match value.as_f64() {
+            Some(value) => metrics.insert(name.clone(), value),
+            None => metrics.remove(name),
+        };
+    }
+    metrics
+}

@@ -1,0 +1,136 @@
+//! Reading paths: their parts, their numbers, and the words before those.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// A number after one of these counts progress. The most specific come first.
+const PROGRESS: [&str; 10] =
+    ["step", "steps", "ba", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt", "chkpt"];
+/// A number after one of these tells apart the shares of one save.
+const SHARES: [&str; 5] = ["rank", "shard", "part", "node", "worker"];
+/// And after one of these, trainings that go on side by side.
+const SIBLINGS: [&str; 6] = ["fold", "seed", "trial", "run", "task", "client"];
+const TEMPORARY: [&str; 3] = ["tmp", "temp", "partial"];
+
+/// A run of digits in a path.
+pub(crate) struct Number {
+    pub(crate) at: Range<usize>,
+    /// The letters before it, in lower case, past one `_`, `-` or `=`.
+    word: String,
+}
+
+impl Number {
+    pub(crate) fn is_share(&self) -> bool {
+        SHARES.contains(&&*self.word)
+    }
+
+    /// Whether the next save is likely to have another.
+    pub(crate) fn moves_on(&self) -> bool {
+        !self.is_share() && !SIBLINGS.contains(&&*self.word)
+    }
+}
+
+pub(crate) fn numbers_in(path: &str) -> impl Iterator<Item = Number> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let start = end + path[end..].find(|c: char| c.is_ascii_digit())?;
+        end = path[start..]
+            .find(|c: char| !c.is_ascii_digit())
+            .map_or(path.len(), |length| start + length);
+        let before = path[..start].strip_suffix(['_', '-', '=']).unwrap_or(&path[..start]);
+        Some(Number {
+            at: start..end,
+            word: before[before.trim_end_matches(char::is_alphabetic).len()..].to_lowercase(),
+        })
+    })
+}
+
+/// The digits that fill a name between `before` and `after`.
+pub(crate) fn number_between(name: &str, before: &str, after: &str) -> Option<u64> {
+    let digits = name.strip_prefix(before)?.strip_suffix(after)?;
+    digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+/// The number after a word for progress, or else the last whole one that stands apart. `resnet50.pt` has none.
+pub(crate) fn step_in(path: &str) -> Option<u64> {
+    let numbers: Vec<_> = numbers_in(path).filter(Number::moves_on).collect();
+    let stands_apart = |Number { at, .. }: &&Number| {
+        let is_decimal = path[at.end..]
+            .strip_prefix('.')
+            .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+        !is_decimal && !path[..at.start].ends_with(|c: char| c.is_alphabetic() || c == '.')
+    };
+    let named =
+        PROGRESS.iter().find_map(|word| numbers.iter().rfind(|number| number.word == *word));
+    path[named.or_else(|| numbers.iter().rfind(stands_apart))?.at.clone()].parse().ok()
+}
+
+/// Lightning's `val_loss=0.41`.
+pub(crate) fn metrics_in(name: &str) -> BTreeMap<String, f64> {
+    let metric = |(at, _): (usize, &str)| {
+        let key = name[..at].rsplit(['-', '=']).next()?;
+        let rest = &name[at + 1..];
+        let sign = usize::from(rest.starts_with('-'));
+        let digits = rest[sign..].find(|c: char| !c.is_ascii_digit() && c != '.');
+        let value = rest[..digits.map_or(rest.len(), |digits| sign + digits)].trim_end_matches('.');
+        let value: f64 = value.parse().ok()?;
+        (key != "step" && !key.is_empty() && value.is_finite()).then(|| (key.into(), value))
+    };
+    name.match_indices('=').filter_map(metric).collect()
+}
+
+fn words(name: &str) -> impl Iterator<Item = String> {
+    name.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty()).map(str::to_lowercase)
+}
+
+/// Whether a folder is named for nothing but a point in training, as `step-500` and `ep1-ba20` are.
+pub(crate) fn is_checkpoints(name: &str) -> bool {
+    let is_progress = |word: String| PROGRESS.contains(&&*word);
+    let is_filler = |word: &String| TEMPORARY.contains(&&**word) || word == "global";
+    let is_stepped = numbers_in(name).next().is_some()
+        && words(name).any(is_progress)
+        && words(name).filter(|word| !is_filler(word)).all(is_progress);
+    is_stepped || name.ends_with(".ckpt") || name.contains(".orbax-checkpoint-tmp")
+}
+
+/// Whether it is named as something that will be renamed.
+pub fn is_temporary(name: &str) -> bool {
+    name.split(|c: char| !c.is_alphanumeric()).any(|word| TEMPORARY.contains(&word))
+        || name_of(name).starts_with(".tmp")
+}
+
+pub(crate) fn name_of(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, name)| name)
+}
+
+pub(crate) fn parent_of(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+pub(crate) fn join(folder: &str, name: &str) -> String {
+    if folder.is_empty() { name.into() } else { format!("{folder}/{name}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_is_not_taken_from_a_metric_a_rank_or_a_model_name() {
+        let paths = [
+            "epoch=3-step=700.ckpt",
+            "model_epoch2_loss0.41.pt",
+            "ckpt_0012_0.95.pt",
+            "resnet50.pt",
+            "ep1-ba20-rank0.pt",
+            "model_rank_3.pt",
+        ];
+        assert_eq!(paths.map(step_in), [Some(700), Some(2), Some(12), None, Some(20), None]);
+    }
+
+    #[test]
+    fn metrics_are_read_from_a_name() {
+        let found = metrics_in("gpt--val_loss=-0.41-step=700-epoch=3.ckpt");
+        assert_eq!(found, [("epoch".into(), 3.0), ("val_loss".into(), -0.41)].into());
+    }
+}
