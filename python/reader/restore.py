@@ -23,7 +23,7 @@ RAW, ZSTD, PLANES = range(3)
 FOLDER, FILE, LINK = range(3)
 SHAPES = {(1, 0), (2, 0), (2, 1), (4, 0), (4, 1), (8, 0)}
 # Known ops that do not bear on what a ref means or where its bytes are.
-IGNORED_OPS = {"open_lease", "close_lease", "settings", "start_attempt", "report"}
+IGNORED_OPS = {"open_lease", "close_lease", "settings", "start_attempt", "report", "twin"}
 
 
 class Refusal(Exception):

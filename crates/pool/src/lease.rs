@@ -23,6 +23,8 @@ const HEARTBEAT_EVERY: SignedDuration = SignedDuration::from_mins(10);
 pub struct Lease {
     pool: Pool,
     id: LeaseId,
+    /// Tells this handle's objects from those of others who share the lease.
+    pub(crate) writer: u32,
     counter: AtomicU32,
     last_heartbeat: Mutex<Timestamp>,
 }
@@ -34,11 +36,34 @@ impl Pool {
             .map(|entry| self.lease_opened_by(entry))
     }
 
+    /// A share in the run's open lease that has this purpose. If there is none, it is opened.
+    pub fn share_lease(&self, purpose: &str, run: &Name, writer: u32) -> Result<Lease> {
+        let mut found = None;
+        let entry = self.transact(|state| {
+            found =
+                state.leases.iter().find(|(_, lease)| lease.purpose == purpose).map(|(id, _)| *id);
+            Ok(Vec::from_iter(
+                found
+                    .is_none()
+                    .then(|| Op::OpenLease { purpose: purpose.into(), run: Some(run.clone()) }),
+            ))
+        })?;
+        found.map_or_else(|| Ok(self.lease_opened_by(entry)), |id| self.join_lease(id, writer))
+    }
+
+    /// A handle on a lease that someone else opened. Its writer is the first free number from `writer` on.
+    pub fn join_lease(&self, id: LeaseId, writer: u32) -> Result<Lease> {
+        let mut lease = self.lease_opened_by(id.0);
+        lease.writer = lease.claim_writer(writer.max(1))?;
+        Ok(lease)
+    }
+
     pub(crate) fn lease_opened_by(&self, entry: u64) -> Lease {
         let now = self.options().environment.now();
         Lease {
             pool: self.clone(),
             id: LeaseId(entry),
+            writer: 0,
             counter: AtomicU32::new(0),
             last_heartbeat: Mutex::new(now),
         }
@@ -99,7 +124,7 @@ impl Lease {
     pub(crate) fn next_id(&self) -> ObjectId {
         ObjectId {
             lease: self.id,
-            writer: 0,
+            writer: self.writer,
             counter: self.counter.fetch_add(1, Ordering::Relaxed),
         }
     }

@@ -9,7 +9,7 @@ use tender_storage::{Bytes, ErrorKind, Location, Requests, Store};
 use crate::journal::Folded;
 use crate::meta::TableCache;
 use crate::pipeline::Pipeline;
-use crate::{Error, Options, Result, State};
+use crate::{Error, Options, Result, Shelf, State};
 
 /// Where `init` tries put-if-absent.
 const PROBES: &str = "tmp/";
@@ -66,6 +66,17 @@ impl Pool {
     fn unread(store: Arc<dyn Store>, options: Options) -> Self {
         let (folded, tables, idle_codecs) = Default::default();
         Self(Arc::new(Shared { store, options, folded, tables, idle_codecs }))
+    }
+
+    /// A handle for reading only, which also knows shelves that no entry names yet.
+    pub(crate) fn foreseeing<'a>(&self, shelves: impl Iterator<Item = &'a Arc<Shelf>>) -> Self {
+        let (view, mut state) =
+            (Self::unread(self.store().clone(), self.options().clone()), self.state());
+        shelves.for_each(|shelf| {
+            _ = Arc::make_mut(&mut state).shelves.entry(shelf.id).or_insert(shelf.clone())
+        });
+        view.folded().state = state;
+        view
     }
 
     /// Some stores accept the condition and overwrite anyway, which would let two writers both win.

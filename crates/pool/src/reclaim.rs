@@ -10,6 +10,7 @@ use tender_storage::{Bytes, Object, Unfinished};
 use crate::error::catch_damage;
 use crate::ids::OBJECTS;
 use crate::lease::HEARTBEAT;
+use crate::notes::NOTES;
 use crate::read::Want;
 use crate::table::{Slot, Table};
 use crate::versions::OPS_PER_ENTRY;
@@ -59,7 +60,8 @@ impl Pool {
         let mut judge = |object: Object| {
             let (lease, rest) =
                 LeaseId::of_key(&object.key).filter(|(lease, _)| lease.0 <= state.head)?;
-            let id = if rest == HEARTBEAT { None } else { Some(ObjectId::of_key(&object.key)?) };
+            let is_note = rest == HEARTBEAT || rest.starts_with(NOTES);
+            let id = if is_note { None } else { Some(ObjectId::of_key(&object.key)?) };
             let standing = match id {
                 Some(id) if named.contains(&id.position()) => Standing::Named,
                 _ if state.has_closed(lease) || id.is_some_and(|id| state.has_named(id)) => {
@@ -126,7 +128,7 @@ impl Pool {
 
     /// Ends versions that are still in the trash since the entry that `Held` gives. Returns how many.
     pub fn expire(&self, versions: &[Held]) -> Result<usize> {
-        let expiry = |Held { version, trashed_in }: &Held| {
+        let expiry = |Held { version, trashed_in, .. }: &Held| {
             Some(Op::Expire {
                 name: version.name.clone(),
                 number: version.number,

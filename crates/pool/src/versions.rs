@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use crate::names::check_tag;
-use crate::{Attempt, Error, Lease, Name, Op, Pool, Ref, Report, Result, State, Version};
+use crate::{
+    Attempt, Error, Lease, LeaseId, Name, Op, Pool, Precondition, Ref, Report, Result, State, Twin,
+    Version,
+};
 
 /// Keeps an entry that removes many versions to a few hundred kilobytes.
 pub(crate) const OPS_PER_ENTRY: usize = 2000;
@@ -88,32 +91,72 @@ impl Pool {
         .map(drop)
     }
 
-    /// Starts a run's next attempt, whatever number `attempt` has, and closes the leases of the ones before.
+    /// Adds a twin to a version. Returns false, having written nothing, unless the version is live.
+    pub fn add_twin(&self, version: &Version, twin: &Twin) -> Result<bool> {
+        let mut is_live = false;
+        self.transact(|state| {
+            is_live = still_live(state, version).is_ok();
+            let (name, number) = (version.name.clone(), version.number);
+            Ok(Vec::from_iter(is_live.then(|| Op::Twin { name, number, twin: twin.clone() })))
+        })?;
+        Ok(is_live)
+    }
+
+    /// Starts a run's next attempt under a new lease, and closes the leases of the ones before.
     pub fn start_attempt(&self, mut attempt: Attempt) -> Result<(Attempt, Lease)> {
-        let run = attempt.run.clone();
+        let (run, lineage) = (attempt.run.clone(), attempt.lineage);
         let entry = self.transact(|state| {
-            attempt.number = state
-                .runs
-                .get(&run)
-                .and_then(|run| run.attempts.keys().last())
-                .map_or(1, |last| last.saturating_add(1));
-            let earlier = state.leases.iter().filter(|(_, lease)| lease.run.as_ref() == Some(&run));
-            let open = Op::OpenLease { purpose: format!("run {run}"), run: Some(run.clone()) };
-            Ok(earlier
-                .map(|(&lease, _)| Op::CloseLease { lease })
-                .chain([open, Op::StartAttempt(attempt.clone())])
-                .collect())
+            let mut ops = starting(state, &mut attempt, lineage, None);
+            ops.push(Op::OpenLease { purpose: purpose_of(&run), run: Some(run.clone()) });
+            Ok(ops)
         })?;
         Ok((attempt, self.lease_opened_by(entry)))
     }
+
+    /// A lease for what is left to store of a run's attempt.
+    pub fn open_run_lease(&self, run: &Name) -> Result<Lease> {
+        self.open_lease(&purpose_of(run), Some(run))
+    }
+}
+
+/// A write continues what an earlier one uploaded under a lease with the same purpose.
+fn purpose_of(run: &Name) -> String {
+    format!("run {run}")
+}
+
+fn starting(state: &State, attempt: &mut Attempt, lineage: u32, own: Option<LeaseId>) -> Vec<Op> {
+    let last = state.runs.get(&attempt.run).and_then(|run| run.attempts.keys().last());
+    attempt.number = last.map_or(1, |last| last.saturating_add(1));
+    attempt.lineage = if lineage == 0 { attempt.number } else { lineage };
+    let earlier = state
+        .leases
+        .iter()
+        .filter(|(id, lease)| lease.run.as_ref() == Some(&attempt.run) && Some(**id) != own);
+    earlier
+        .map(|(&lease, _)| Op::CloseLease { lease })
+        .chain([Op::StartAttempt(attempt.clone())])
+        .collect()
 }
 
 impl Lease {
-    /// Closes the lease with an attempt's last report.
-    pub fn close_with(&self, report: &Report) -> Result<()> {
-        self.pool()
-            .transact(|_| Ok(vec![Op::Report(report.clone()), Op::CloseLease { lease: self.id() }]))
-            .map(drop)
+    /// Like [`Pool::start_attempt`], under this lease.
+    pub fn start_attempt(&self, mut attempt: Attempt) -> Result<Attempt> {
+        let lineage = attempt.lineage;
+        self.pool().transact(|state| match state.has_closed(self.id()) {
+            true => Err(Error::Conflict(Precondition::LeaseOpen)),
+            false => Ok(starting(state, &mut attempt, lineage, Some(self.id()))),
+        })?;
+        Ok(attempt)
+    }
+
+    /// Writes an attempt's report. With `close` it is the last, and the lease ends.
+    pub fn report(&self, report: &Report, close: bool) -> Result<()> {
+        let ops = || {
+            [Op::Report(report.clone())]
+                .into_iter()
+                .chain(close.then_some(Op::CloseLease { lease: self.id() }))
+        };
+        self.pool().transact(|_| Ok(ops().collect())).map(drop)
     }
 }
 

@@ -205,15 +205,7 @@ impl Actor<'_> {
             .is_none_or(|(_, lease)| !pool.state().leases.contains_key(&lease.id()))
         {
             let started = pool.options().environment.now();
-            let blank = Attempt {
-                run: run(),
-                number: 0,
-                owner: String::new(),
-                started,
-                resumed_from: None,
-                accelerators: None,
-                accelerator_price: None,
-            };
+            let blank = Attempt::new(run(), String::new(), started);
             self.attempt = Some(
                 pool.start_attempt(blank)
                     .map(|(attempt, lease)| (attempt.number, Arc::new(lease)))?,

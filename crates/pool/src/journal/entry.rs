@@ -8,7 +8,9 @@ use serde_json::value::RawValue;
 use tender_codec::Hash;
 use tender_storage::Bytes;
 
-use crate::{Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, Version};
+use crate::{
+    Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, Twin, Version,
+};
 
 pub(crate) const FORMAT: u32 = 1;
 pub(crate) const JOURNAL: &str = "journal/";
@@ -41,6 +43,12 @@ pub enum Op {
         shelf: ShelfId,
     },
     Commit(Arc<Version>),
+    /// Records that a version was saved again under another path.
+    Twin {
+        name: Name,
+        number: u64,
+        twin: Twin,
+    },
     /// With no number, removes the tag.
     Tag {
         name: Name,

@@ -79,6 +79,9 @@ impl<'a> Checker<'a> {
                 self.require(Precondition::Unneeded, unneeded)
             }
             Op::Commit(version) => self.check_commit(version),
+            Op::Twin { twin, .. } => {
+                self.require(Precondition::CaptureIsNew, !self.state.has_committed(&twin.capture))
+            }
             Op::Expire { name, number, trashed_in } => {
                 let now = self.state.find(name, *number).and_then(|held| held.trashed_in);
                 self.require(Precondition::StillInTrash, now == Some(*trashed_in))

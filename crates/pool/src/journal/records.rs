@@ -175,13 +175,44 @@ pub struct Checkpoint {
     pub resumable: bool,
     /// Where it lay in the job's output folder.
     pub path: String,
+    pub form: Form,
+    /// When its last file was written.
+    pub written: Option<Timestamp>,
     /// What its successors and predecessors have in common: its path without the step.
     pub series: String,
     /// The attempt that began its line of descent.
     pub lineage: u32,
     /// The paths of other checkpoints that the framework expects to find beside it.
     pub companions: Vec<String>,
+    pub signposts: Vec<Signpost>,
     pub metrics: BTreeMap<String, f64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Form {
+    /// The version's root is the folder at the checkpoint's path.
+    #[default]
+    Folder,
+    /// The version holds the one file at that path.
+    File,
+    /// The version holds files of the folder above that path, which ends in a pattern.
+    Files,
+}
+
+/// A small file or a link beside a checkpoint, by which the framework finds it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signpost {
+    pub name: String,
+    pub target: String,
+    pub is_link: bool,
+}
+
+/// A second save of a version's very bytes, under another path.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Twin {
+    pub capture: Capture,
+    pub checkpoint: Checkpoint,
 }
 
 /// One launch of a run.
@@ -194,9 +225,47 @@ pub struct Attempt {
     pub started: Timestamp,
     /// The version that it resumed from, as a ref.
     pub resumed_from: Option<String>,
+    /// The attempt that began the line of descent that it goes on with: its own number after a
+    /// rollback, a fork or a fresh start.
+    pub lineage: u32,
+    /// What the user asked to start from, as it was typed.
+    pub asked_from: Option<String>,
+    /// The scheduler's name for the job, which a restart keeps.
+    pub job: Option<String>,
+    /// With secrets masked.
+    pub command: Vec<String>,
+    pub git_commit: Option<String>,
+    /// The output folder.
+    pub out: String,
+    /// How many nodes share it, and how many different output folders they have.
+    pub nodes: u32,
+    pub folders: u32,
     pub accelerators: Option<u32>,
     /// Dollars for one accelerator for one hour, as a decimal.
     pub accelerator_price: Option<String>,
+}
+
+impl Attempt {
+    /// On one node, with nothing else known. The pool numbers it, and begins a lineage with it unless given one.
+    pub fn new(run: Name, owner: String, started: Timestamp) -> Self {
+        Self {
+            run,
+            number: 0,
+            owner,
+            started,
+            resumed_from: None,
+            lineage: 0,
+            asked_from: None,
+            job: None,
+            command: Vec::new(),
+            git_commit: None,
+            out: String::new(),
+            nodes: 1,
+            folders: 1,
+            accelerators: None,
+            accelerator_price: None,
+        }
+    }
 }
 
 /// What an attempt has measured since it began. Each report replaces the one before.
@@ -207,6 +276,8 @@ pub struct Report {
     pub time: Timestamp,
     /// `None` until the attempt ends.
     pub outcome: Option<Outcome>,
+    /// How many ranks the job had, if it said.
+    pub world_size: Option<u32>,
     pub waits: Waits,
     pub requests: Requests,
 }
@@ -216,8 +287,8 @@ pub struct Report {
 pub enum Outcome {
     Succeeded,
     Failed,
-    /// Ended by a signal, or after one.
-    Interrupted,
+    /// Ended by a signal, or after one, whatever its exit status.
+    Preempted,
 }
 
 /// Microseconds for which a job waited. `None` is unknown, which is not zero.

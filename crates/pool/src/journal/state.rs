@@ -12,7 +12,7 @@ use tender_codec::Hash;
 use super::entry::{Features, Op, Sealed};
 use crate::{
     Attempt, Capture, Error, LeaseId, Name, ObjectId, Ordinals, Ref, Report, Result, Selector,
-    Shelf, ShelfId, Version,
+    Shelf, ShelfId, Twin, Version,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -55,6 +55,7 @@ pub struct Held {
     pub version: Arc<Version>,
     /// The entry that put it in the trash, while it is there.
     pub trashed_in: Option<u64>,
+    pub twins: Vec<Twin>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -206,6 +207,10 @@ impl State {
             Op::ReviseShelf { shelf, .. } => self.shelve(shelf),
             Op::ReleaseShelf { shelf } => _ = self.shelves.remove(shelf),
             Op::Commit(version) => self.commit(version),
+            Op::Twin { name, number, twin } => {
+                self.count_capture(&twin.capture);
+                self.names.get_mut(name)?.versions.get_mut(number)?.twins.push(twin.clone());
+            }
             Op::Tag { name, tag, number: Some(number) } => {
                 _ = self.names.get_mut(name)?.tags.insert(tag.clone(), *number)
             }
@@ -248,15 +253,19 @@ impl State {
     fn commit(&mut self, version: &Arc<Version>) {
         let history = self.names.entry(version.name.clone()).or_default();
         history.last_number = history.last_number.max(version.number);
-        history
-            .versions
-            .insert(version.number, Held { version: version.clone(), trashed_in: None });
+        history.versions.insert(
+            version.number,
+            Held { version: version.clone(), trashed_in: None, twins: Vec::new() },
+        );
         if let Some(lease) = self.leases.get_mut(&version.lease) {
             lease.pending.clear();
         }
-        if let Some(capture) = &version.capture
-            && let (Some(run), Some(end)) =
-                (self.runs.get_mut(&capture.run), capture.number.checked_add(1))
+        version.capture.iter().for_each(|capture| self.count_capture(capture));
+    }
+
+    fn count_capture(&mut self, capture: &Capture) {
+        if let (Some(run), Some(end)) =
+            (self.runs.get_mut(&capture.run), capture.number.checked_add(1))
         {
             run.captures.entry(capture.attempt).or_default().insert(capture.number..end);
         }

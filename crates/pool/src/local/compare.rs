@@ -31,6 +31,16 @@ impl Pool {
         Ok(true)
     }
 
+    /// Whether the version is one file, with the same content as this one.
+    pub fn is_copied_as(&self, version: &Version, file: &Path) -> Result<bool> {
+        let (Ok(metadata), 1) = (fs::symlink_metadata(file), version.files) else {
+            return Ok(false);
+        };
+        self.entries(version)
+            .nth(1)
+            .map_or(Ok(false), |entry| self.is_same(&entry?, file, &metadata))
+    }
+
     pub(super) fn is_same(&self, entry: &Entry, local: &Path, metadata: &Metadata) -> Result<bool> {
         let content = match &entry.content {
             Content::Folder => return Ok(metadata.is_dir()),

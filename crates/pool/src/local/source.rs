@@ -20,6 +20,8 @@ use crate::{
 
 type Keep<'a> = dyn Fn(&[u8], &Metadata) -> bool + Sync + 'a;
 
+type RoleOf<'a> = dyn Fn(&[u8]) -> Role + Sync + 'a;
+
 pub struct FolderSource<'a> {
     /// The folder, or the file's.
     root: PathBuf,
@@ -27,7 +29,7 @@ pub struct FolderSource<'a> {
     only: Option<Vec<u8>>,
     follow_links: bool,
     keep: Box<Keep<'a>>,
-    role: fn(&[u8]) -> Role,
+    role: Box<RoleOf<'a>>,
     started: Timestamp,
     notes: Mutex<Notes>,
 }
@@ -55,7 +57,8 @@ impl<'a> FolderSource<'a> {
                 )));
             }
         };
-        let (keep, role) = (Box::new(|_: &[u8], _: &Metadata| true), |_: &[u8]| Role::Other);
+        let (keep, role) =
+            (Box::new(|_: &[u8], _: &Metadata| true), Box::new(|_: &[u8]| Role::Other));
         Ok(Self {
             root,
             only,
@@ -77,8 +80,8 @@ impl<'a> FolderSource<'a> {
         Self { keep: Box::new(keep), ..self }
     }
 
-    pub fn with_roles(self, role: fn(&[u8]) -> Role) -> Self {
-        Self { role, ..self }
+    pub fn with_roles(self, role: impl Fn(&[u8]) -> Role + Sync + 'a) -> Self {
+        Self { role: Box::new(role), ..self }
     }
 
     /// What the user should know about the items listed so far.

@@ -1,8 +1,8 @@
 //! Walking a folder in manifest order, holding only the names in the folders that are open.
 
-use std::ffi::OsString;
 use std::fs::{self, Metadata};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -22,8 +22,10 @@ struct OpenFolder {
     /// Empty, or ending in `/`.
     prefix: Vec<u8>,
     identity: (u64, u64),
-    /// The last is the next.
-    names: Vec<OsString>,
+    /// End to end, since a folder may have millions.
+    names: Vec<u8>,
+    /// Where each name is. The last is the next.
+    places: Vec<Range<usize>>,
 }
 
 impl<'a> Walk<'a> {
@@ -57,12 +59,15 @@ impl<'a> Walk<'a> {
                     local.display()
                 )));
             }
-            let names = fs::read_dir(&local)
-                .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-            let mut names: Vec<OsString> = names.at(&local)?;
-            names.sort_unstable_by(|a, b| b.as_bytes().cmp(a.as_bytes()));
+            let (mut names, mut places) = (Vec::new(), Vec::new());
+            for entry in fs::read_dir(&local).at(&local)? {
+                let start = names.len();
+                names.extend(entry.at(&local)?.file_name().as_bytes());
+                places.push(start..names.len());
+            }
+            places.sort_unstable_by(|a, b| names[b.clone()].cmp(&names[a.clone()]));
             let prefix = if path.is_empty() { Vec::new() } else { [&path[..], b"/"].concat() };
-            self.open.push(OpenFolder { prefix, identity, names });
+            self.open.push(OpenFolder { prefix, identity, names, places });
         }
         Ok(Some((path, metadata)))
     }
@@ -73,8 +78,8 @@ impl<'a> Walk<'a> {
         }
         loop {
             let folder = self.open.last_mut()?;
-            match folder.names.pop() {
-                Some(name) => return Some([&folder.prefix[..], &name.into_vec()].concat()),
+            match folder.places.pop() {
+                Some(name) => return Some([&folder.prefix[..], &folder.names[name]].concat()),
                 None => _ = self.open.pop(),
             }
         }

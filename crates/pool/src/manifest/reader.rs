@@ -17,8 +17,11 @@ impl Pool {
     ///
     /// A damaged page yields [`Error::Damaged`] in its place, and the entries after it follow.
     pub fn entries(&self, version: &Version) -> impl Iterator<Item = Result<Entry>> + '_ {
-        let root =
-            Unread { child: Child { first_path: Vec::new(), page: version.root }, level: None };
+        self.entries_under(version.root)
+    }
+
+    pub(crate) fn entries_under(&self, page: PageRef) -> impl Iterator<Item = Result<Entry>> + '_ {
+        let root = Unread { child: Child { first_path: Vec::new(), page }, level: None };
         Entries { pool: self, unread: VecDeque::from([root]), ready: VecDeque::new(), last: None }
     }
 

@@ -92,6 +92,13 @@ impl<'a> Builder<'a> {
         self.shelver.index.clone()
     }
 
+    /// Takes on shelves that others have filled, to be named with this write's own.
+    pub(super) fn adopt(&mut self, shelves: &[Arc<Shelf>]) {
+        let state = self.shelver.lease.pool().state();
+        let unnamed = shelves.iter().filter(|shelf| !state.has_named(shelf.table.object));
+        self.shelver.shelves.extend(unnamed.cloned());
+    }
+
     /// Adds the next chunk of the current file.
     pub(super) fn chunk(&mut self, chunk: Chunk) -> Result<()> {
         let address = self.shelver.shelve(Stock::Data, &chunk)?;
@@ -236,7 +243,7 @@ impl Shelver<'_> {
         self.close_pack(stock)?;
         let Some(shelf) = self.open[stock as usize].take() else { return Ok(()) };
         self.shelves.push(self.lease.write_table(shelf.table)?);
-        if self.shelves.len() - self.named >= UNNAMED_SHELVES_MAX {
+        if stock == Stock::Data && self.shelves.len() - self.named >= UNNAMED_SHELVES_MAX {
             self.uploads.finish()?;
             self.lease.add_shelves(&self.shelves[self.named..])?;
             self.named = self.shelves.len();

@@ -4,6 +4,7 @@ mod builder;
 mod copy;
 mod index;
 pub(crate) mod packer;
+mod parts;
 mod put;
 mod resume;
 mod sketch;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use builder::{Builder, Built};
 use index::Index;
+pub use parts::{Part, Parts};
 use resume::UploadLog;
 pub use source::{Item, ItemKind, Source, SourceFile};
 

@@ -42,7 +42,7 @@ impl Lease {
     }
 }
 
-struct Put<'a> {
+pub(super) struct Put<'a> {
     pool: &'a Pool,
     source: &'a dyn Source,
     draft: &'a Draft,
@@ -86,7 +86,7 @@ impl Opened {
 }
 
 impl<'a> Put<'a> {
-    fn new(
+    pub(super) fn new(
         pool: &'a Pool,
         source: &'a dyn Source,
         draft: &'a Draft,

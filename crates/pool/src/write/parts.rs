@@ -1,0 +1,158 @@
+//! One version from several writers. Each stores its own files under a shared lease and writes no
+//! entry. Whoever has all the parts joins their manifests, and commits the whole in one entry.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::builder::Builder;
+use super::index::Index;
+use super::put::Put;
+use super::resume::UploadLog;
+use super::{Draft, Filling, Source, related, sketch};
+use crate::manifest::path_order;
+use crate::{
+    Content, Entry, Error, Lease, PageRef, Pool, Progress, Result, Shelf, Version, show_path,
+};
+
+/// Files that are durable, and that no entry names yet. They last as long as their lease is open.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    root: PageRef,
+    shelves: Vec<Arc<Shelf>>,
+    sketch: Vec<u32>,
+}
+
+/// Parts whose manifests have been read and joined.
+pub struct Parts {
+    view: Pool,
+    /// In path order.
+    entries: Vec<Entry>,
+    shelves: Vec<Arc<Shelf>>,
+    fingerprints: Vec<u32>,
+    /// The paths at which two parts have different files. The earlier part's is kept.
+    pub clashes: Vec<String>,
+}
+
+impl Lease {
+    /// `draft` says what the whole will be, so that the part can share chunks with its predecessors.
+    pub fn put_part(
+        &self,
+        source: &dyn Source,
+        draft: &Draft,
+        progress: &Progress,
+    ) -> Result<Part> {
+        let (pool, mut log) = (self.pool(), UploadLog::default());
+        let mut put = Put::new(pool, source, draft, progress)?;
+        let index = Index::load(
+            pool,
+            &BTreeSet::new(),
+            &related(&pool.state(), draft, put.fingerprints()),
+        )?;
+        let mut builder = Builder::new(self, Arc::new(index), &mut log);
+        put.fill(&mut builder)?;
+        let built = builder.finish()?;
+        Ok(Part {
+            root: built.root,
+            shelves: built.shelves,
+            sketch: sketch::of(put.fingerprints()),
+        })
+    }
+
+    pub fn commit_parts(&self, mut parts: &Parts, draft: &Draft) -> Result<Arc<Version>> {
+        self.unless_swept(self.store(draft, &mut parts, false))
+    }
+
+    /// Each part goes in the folder that is given with it, whose path is empty for the root.
+    pub fn join_parts(&self, parts: &[(&str, &Part)]) -> Result<Parts> {
+        self.pool().refresh()?;
+        let shelves = || parts.iter().flat_map(|(_, part)| &part.shelves);
+        let view = self.pool().foreseeing(shelves());
+        let read = |(folder, part): &(&str, &Part)| {
+            view.entries_under(part.root)
+                .map(|entry| Ok(placed(folder, entry?)))
+                .collect::<Result<Vec<_>>>()
+        };
+        let listed = self.unless_swept(view.transfers().map(parts, read))?;
+        let mut entries: Vec<_> = listed.into_iter().flatten().flatten().collect();
+        entries.sort_by(|a, b| path_order(&a.path, &b.path));
+        let mut clashes = Vec::new();
+        entries.dedup_by(|later, kept| {
+            let digest = |entry: &Entry| entry.file().map(|file| file.digest);
+            if later.path == kept.path && digest(later) != digest(kept) {
+                clashes.push(show_path(&kept.path));
+            }
+            // What lies below a folder needs it to be one.
+            if later.path == kept.path && later.content == Content::Folder {
+                (kept.content, kept.modified) =
+                    (Content::Folder, kept.modified.max(later.modified));
+            }
+            later.path == kept.path
+        });
+        clashes.dedup();
+        let fingerprints: BTreeSet<_> =
+            parts.iter().flat_map(|(_, part)| &part.sketch).copied().collect();
+        let shelves = shelves().filter(|shelf| !shelf.pages).cloned().collect();
+        Ok(Parts {
+            view,
+            entries,
+            shelves,
+            fingerprints: fingerprints.into_iter().collect(),
+            clashes,
+        })
+    }
+}
+
+/// The entry, moved into `folder`. A part's root also stands for the folders above that.
+fn placed(folder: &str, entry: Entry) -> Vec<Entry> {
+    match (folder, &entry.path[..]) {
+        ("", _) => vec![entry],
+        (_, []) => {
+            let ends = [0]
+                .into_iter()
+                .chain(folder.match_indices('/').map(|(end, _)| end))
+                .chain([folder.len()]);
+            ends.map(|end| Entry { path: folder[..end].into(), ..entry.clone() }).collect()
+        }
+        (_, path) => vec![Entry { path: [folder.as_bytes(), b"/", path].concat(), ..entry }],
+    }
+}
+
+impl Parts {
+    /// The whole of a small file.
+    pub fn read(&self, path: &str) -> Result<Vec<u8>> {
+        let found =
+            self.entries.iter().find(|entry| entry.path == path.as_bytes()).and_then(Entry::file);
+        let file = found.ok_or_else(|| Error::Missing(format!("no part has {path}")))?;
+        let mut bytes = Vec::new();
+        self.view.fetch(
+            self.view.chunks_of(file)?.collect::<Result<_>>()?,
+            &mut |_, fetched| {
+                bytes.extend_from_slice(fetched.map_err(Error::Damaged)?.chunk);
+                Ok(())
+            },
+        )?;
+        Ok(bytes)
+    }
+
+    /// Whether a version's files have the same content as these, in order, whatever their names.
+    pub fn are_copied_in(&self, version: &Version) -> Result<bool> {
+        let stored = self.view.entries(version).collect::<Result<Vec<_>>>()?;
+        let digests = |entries: &[Entry]| {
+            Vec::from_iter(entries.iter().filter_map(|entry| Some(entry.file()?.digest)))
+        };
+        Ok(digests(&stored) == digests(&self.entries))
+    }
+}
+
+impl Filling for &Parts {
+    fn fingerprints(&self) -> &[u32] {
+        &self.fingerprints
+    }
+
+    fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
+        builder.adopt(&self.shelves);
+        self.entries.iter().try_for_each(|entry| builder.entry(entry))
+    }
+}
