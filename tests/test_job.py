@@ -32,7 +32,7 @@ def test_arguments_reach_the_job_as_they_were_given(tender):
 
 @pytest.mark.parametrize(
     ("script", "status", "state"),
-    [("exit 0", 0, "succeeded"), ("exit 3", 3, "failed"), ("kill -KILL $$", 137, "interrupted")],
+    [("exit 0", 0, "succeeded"), ("exit 3", 3, "failed"), ("kill -KILL $$", 137, "preempted")],
 )
 def test_the_jobs_exit_status_is_passed_on(tender, script, status, state):
     tender(*run(), "sh", "-c", script, status=status)

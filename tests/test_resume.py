@@ -23,7 +23,7 @@ def set_aside(out, path):
 
 def refusal(tender, name=RUN, **options):
     """Checks that the job is not started, and returns the reason."""
-    done = tender(*jobs.run(name=name), "touch", "started", status=jobs.NOT_STARTED, **options)
+    done = tender(*jobs.run("--again", name=name), "touch", "started", status=jobs.NOT_STARTED, **options)
     assert not (tender.folder / "started").exists()
     return done.stderr
 
@@ -181,5 +181,5 @@ def test_files_of_different_ranks_are_all_restored(tender, out):
         job.write(ranks)
         job.end()
     jobs.lose_machine(tender)
-    tender(*jobs.run(), "true")
+    tender(*jobs.run("--again"), "true")
     assert holds(out, ranks)

@@ -37,6 +37,15 @@ HOOKS = {
         "Trainer._load_rng_state": RESTORE,
         "Trainer._load_best_model": RESTORE,
     },
+    "accelerate.accelerator": {
+        "Accelerator.save_state": CHECKPOINT,
+        "Accelerator.load_state": RESTORE,
+    },
+    "peft.peft_model": {"PeftModel.save_pretrained": CHECKPOINT},
+    "lightning.pytorch.trainer.trainer": {"Trainer.save_checkpoint": CHECKPOINT},
+    "pytorch_lightning.trainer.trainer": {"Trainer.save_checkpoint": CHECKPOINT},
+    "torch.distributed.checkpoint.state_dict_saver": {"save": CHECKPOINT, "async_save": CHECKPOINT},
+    "torch.distributed.checkpoint.state_dict_loader": {"load": RESTORE},
 }
 READING_BYTES = 256
 
@@ -183,6 +192,11 @@ def start() -> None:
     os.register_at_fork(after_in_child=meter.reset)
     atexit.register(meter.write)
     sys.meta_path.insert(0, Hooker(meter))
+    if os.environ.get("WORLD_SIZE"):
+        # Tender then knows how many ranks' files make a checkpoint whole.
+        descriptor = os.open(os.path.join(meter.spool, "world"), os.O_WRONLY | os.O_CREAT, 0o666)
+        os.write(descriptor, os.environ["WORLD_SIZE"].ljust(READING_BYTES).encode())
+        os.close(descriptor)
 
 
 def run_hidden_sitecustomize() -> None:

@@ -201,7 +201,7 @@ def running(tender, *options, name=RUN, out="out"):
 
 def train(tender, *steps, best=None, name=RUN):
     """One whole attempt, which saves these steps. Returns Tender's messages."""
-    with running(tender, name=name) as job:
+    with running(tender, "--again", name=name) as job:
         for step in steps:
             job.save(step, best)
         return job.end()

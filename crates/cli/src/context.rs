@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow};
 use serde::Deserialize;
+use tender_layouts::Layouts;
 use tender_policy::{TEXT_BYTES_MAX, decode_text, parse_toml};
 use tender_pool::{Error, Options, PathContext, Pool, System};
 use tender_storage::Location;
@@ -27,6 +28,8 @@ pub(crate) struct Context {
 struct Project {
     pool: Option<String>,
     cache: Option<String>,
+    #[serde(default, rename = "layout")]
+    layouts: Layouts,
     #[serde(skip)]
     folder: PathBuf,
 }
@@ -75,6 +78,10 @@ impl Context {
             .map(|name| name.to_string_lossy().trim().to_owned());
         let owner = owner.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
         Ok(Options { cache: cache()?, ..Options::new(Arc::new(System(terminal::warn)), owner) })
+    }
+
+    pub(crate) fn layouts(&self) -> Result<Layouts> {
+        Ok(Project::find()?.layouts)
     }
 
     pub(crate) fn spools(&self) -> Result<PathBuf> {

@@ -30,6 +30,9 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
+    if tender_run::serve_if_witness() {
+        return ExitCode::SUCCESS;
+    }
     let Arguments { command, pool, json } = Arguments::parse();
     match command.execute(&context::Context::new(pool, json)) {
         Ok(code) => code,

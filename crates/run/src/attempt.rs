@@ -1,342 +1,224 @@
-//! One attempt of a run, from the restore to the last report.
+//! Making ready for an attempt: finishing what the last one left, meeting the other nodes, and restoring.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::SIGINT;
-use tender_pool::{Attempt, Error, Outcome, PathContext, Pool, Report, Result};
+use tender_pool::{Attempt, Error, PathContext, Pool, Result};
 use tender_storage::Requests;
 
-use crate::backlog::Backlog;
-use crate::capture::Capturer;
-use crate::events::{Events, Hint};
-use crate::finish::{Brake, Finish};
-use crate::job::{Exit, Job, Signals};
-use crate::output::Exclusions;
-use crate::processes::{Process, give_way};
-use crate::resume::{Resume, Resumed};
-use crate::spool::{Claim, Record, Spool};
-use crate::store::Storer;
-use crate::watch::Watcher;
-use crate::{Launch, Observer, flush, list_some, probe};
+use crate::job::processes::Process;
+use crate::job::{Mortal, provenance};
+use crate::launch::job_name;
+use crate::nodes::{Crew, Muster};
+use crate::resume::plan::Plan;
+use crate::resume::{Resume, Resumed, admission};
+use crate::site::{Claim, Site};
+use crate::store::finish::{Orphan, flush_all_but};
+use crate::store::output::OUTPUT;
+use crate::store::spool::{Record, Spool};
+use crate::store::tenancy::Tenancy;
+use crate::{Ended, Launch, Observer, supervise};
 
-#[derive(Debug)]
-pub struct Ended {
-    /// The job's exit status, or 128 and the signal that ended it.
-    pub code: u8,
-    /// Whether its newest checkpoint and its output are in the pool.
-    pub is_stored: bool,
+/// What stays the same from the launch to the end.
+#[derive(Clone, Copy)]
+pub(crate) struct Stage<'a> {
+    pub(crate) pool: &'a Pool,
+    pub(crate) launch: &'a Launch,
+    pub(crate) site: &'a Site,
+    pub(crate) observer: &'a dyn Observer,
+}
+
+/// An attempt that the journal has, and whose job has not started.
+pub(crate) struct Begun {
+    pub(crate) attempt: Attempt,
+    pub(crate) record: Record,
+    pub(crate) resumed: Resumed,
+    pub(crate) tenancy: Arc<Tenancy>,
+    pub(crate) crew: Option<Arc<Crew>>,
+    /// Requests that were made for earlier attempts.
+    pub(crate) uncounted: Requests,
+    _claim: Option<Claim>,
 }
 
 /// Runs the job to its end. An error means that the job was not started.
 pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ended> {
-    launch.name.join(crate::output::OUTPUT)?;
+    let mortal = Mortal::new();
+    launch.name.join(OUTPUT)?;
+    admission::check_owner(&pool.state(), launch, &pool.options().owner)?;
     fs::create_dir_all(&launch.out).at(&launch.out)?;
     fs::create_dir_all(&launch.spools).at(&launch.spools)?;
-    let out = &launch.out.canonicalize().at(&launch.out)?;
-    let exclusions = &Exclusions::new(pool, &launch.spools);
-    if exclusions.holds(out) {
-        return Err(Error::Refused(format!(
-            "{} is inside the pool, the cache or the spool; choose another --out",
-            out.display()
-        )));
-    }
-    warn_of_one_disk(pool, out, observer);
-    let spool = take_spool(pool, launch, out, exclusions, observer)?;
-    let Some(_claim) = Claim::on(out) else {
-        spool.remove();
-        return Err(Error::Refused(format!(
-            "another job is already running in {}; stop that first, or choose another --out",
-            out.display()
-        )));
-    };
-    let uncounted = pool.requests();
-    let started = Instant::now();
-    let prepared = Resume { pool, run: &launch.name, out, exclusions, observer }.prepare();
-    let begun = prepared
-        .and_then(|resumed| Ok((begin(pool, launch, out, &spool, &resumed, started)?, resumed)));
-    let ((record, storer), resumed) = match begun {
-        Ok(begun) => begun,
+    let site = &Site::new(
+        launch.out.canonicalize().at(&launch.out)?,
+        launch.layouts.clone(),
+        pool,
+        &launch.spools,
+    );
+    site.check_outside_own_folders()?;
+    let stage = Stage { pool, launch, site, observer };
+    stage.warn_of_set_up();
+    let spool = stage.take_spool()?;
+    match stage.begin(&spool) {
+        Ok(begun) => supervise::supervise(stage, spool, begun, mortal),
         Err(error) => {
             spool.remove();
-            return Err(error);
+            Err(error)
         }
-    };
-    let backlog = Arc::new(Backlog::new(spool.captures(), launch.spool_cap));
-    Running { pool, launch, out, exclusions, observer, spool, record, backlog, uncounted }
-        .supervise(storer, &resumed)
+    }
 }
 
-/// Locks this run's spool, having stored whatever earlier attempts left on this machine.
-fn take_spool(
-    pool: &Pool,
-    launch: &Launch,
-    out: &Path,
-    exclusions: &Exclusions,
-    observer: &dyn Observer,
-) -> Result<Spool> {
-    let busy = |by: String| {
-        Error::Refused(format!(
-            "{} is already running in {} ({by}); stop that first",
-            launch.name,
-            out.display()
-        ))
-    };
-    let place = Spool::place(&launch.spools, pool, &launch.name, out);
-    // Processes that were killed a moment ago may take a little while to go.
-    let deadline = Instant::now() + Duration::from_secs(2);
-    let spool = loop {
-        let spool = Spool::lock(&place)?;
-        let job = spool.as_ref().and_then(|spool| spool.record()?.job).filter(Process::is_alive);
-        match (spool, job) {
-            (Some(spool), None) => break spool,
-            _ if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(50)),
-            (_, Some(job)) => return Err(busy(format!("process {}", job.id))),
-            (None, _) => return Err(busy("another `tender run` or `tender flush`".into())),
+impl Stage<'_> {
+    fn warn_of_set_up(&self) {
+        let out = self.site.out.display();
+        if let Some(folder) =
+            self.pool.location().folder().filter(|folder| {
+                self.launch.node.index == 0 && self.site.shares_a_disk_with(folder)
+            })
+        {
+            self.observer.warn(&format!(
+                "the pool {} is on the same disk as {out}, so losing this machine loses both; --pool takes a bucket or a shared folder",
+                folder.display()
+            ));
         }
-    };
-    if let Some(record) = &spool.record() {
-        Finish { spool: &spool, record, exclusions, observer, brake: &Brake::default() }
-            .take_over(pool, false)?;
-    }
-    spool.clear()?;
-    flush(pool, &launch.spools, Some(&launch.name), observer)?;
-    Ok(spool)
-}
-
-fn begin(
-    pool: &Pool,
-    launch: &Launch,
-    out: &Path,
-    spool: &Spool,
-    resumed: &Resumed,
-    started: Instant,
-) -> Result<(Record, Storer)> {
-    let restore_micros = started.elapsed().as_micros() as u64;
-    spool.prepare(out)?;
-    let (attempt, lease) = pool.start_attempt(Attempt {
-        run: launch.name.clone(),
-        number: 0,
-        owner: pool.options().owner.clone(),
-        started: pool.options().environment.now(),
-        resumed_from: resumed.from.as_ref().map(ToString::to_string),
-        accelerators: launch.accelerators,
-        accelerator_price: launch.accelerator_price.clone(),
-    })?;
-    let record = Record {
-        pool: pool.state().pool.clone(),
-        location: pool.location().to_string(),
-        run: attempt.run.clone(),
-        attempt: attempt.number,
-        lease: lease.id(),
-        out: out.as_os_str().as_bytes().into(),
-        job: None,
-        restore_micros,
-        report: None,
-    };
-    spool.write_record(&record)?;
-    Ok((record, Storer { lease: Arc::new(lease), run: attempt.run }))
-}
-
-fn warn_of_one_disk(pool: &Pool, out: &Path, observer: &dyn Observer) {
-    /// NFS, Lustre, CephFS, GPFS, BeeGFS, WekaFS, SMB and FUSE, which may outlive this machine.
-    const REMOTE: [u32; 8] = [
-        0x6969,
-        0x0bd0_0bd0,
-        0x00c3_6400,
-        0x4750_4653,
-        0x1983_0326,
-        0x1803_1977,
-        0xfe53_4d42,
-        0x6573_5546,
-    ];
-    let device = |path: &Path| fs::metadata(path).ok().map(|metadata| metadata.dev());
-    if let Some(folder) = pool.location().folder().filter(|folder| device(folder) == device(out))
-        && rustix::fs::statfs(folder).is_ok_and(|disk| !REMOTE.contains(&(disk.f_type as u32)))
-    {
-        observer.warn(&format!(
-            "the pool {} is on the same disk as {}, so losing this machine loses both; --pool takes a bucket or a shared folder",
-            folder.display(),
-            out.display()
-        ));
-    }
-}
-
-struct Running<'a> {
-    pool: &'a Pool,
-    launch: &'a Launch,
-    out: &'a Path,
-    exclusions: &'a Exclusions,
-    observer: &'a dyn Observer,
-    spool: Spool,
-    record: Record,
-    backlog: Arc<Backlog>,
-    /// Requests that were made for earlier attempts.
-    uncounted: Requests,
-}
-
-impl Running<'_> {
-    fn supervise(self, mut storer: Storer, resumed: &Resumed) -> Result<Ended> {
-        let (hint, hints) = mpsc::channel();
-        let (watcher, events) = (self.watcher(resumed), Events::new(self.out, hint.clone()));
-        let (job, mut signals) = match self.start() {
-            Ok(started) => started,
-            Err(error) => {
-                // Adopted checkpoints are still in the output folder, for the next attempt.
-                let _ = storer.lease.close_with(&self.report(Some(Outcome::Failed)));
-                self.spool.remove();
-                return Err(error);
-            }
-        };
-        let mut record = Record { job: Process::of(job.id()), ..self.record.clone() };
-        self.keep(&record);
-        let (brake, lease) = (&Brake::default(), storer.lease.clone());
-        let (exit, finished) = std::thread::scope(|scope| {
-            let (this, (beating, ended)) = (&self, mpsc::channel::<()>());
-            let storing = scope.spawn(move || {
-                storer.work_through(
-                    &this.backlog,
-                    &this.spool.folder,
-                    &|| this.report(None),
-                    this.observer,
-                );
-                storer
-            });
-            scope.spawn(move || {
-                while ended.recv_timeout(Duration::from_secs(60))
-                    == Err(mpsc::RecvTimeoutError::Timeout)
-                {
-                    lease.keep_alive();
-                }
-            });
-            give_way();
-            let watching = scope.spawn(move || watcher.watch(events, hints));
-            let exit = job.wait(&mut signals, || self.backlog.hurry());
-            let _ = hint.send(Hint::JobEnded { succeeded: exit.outcome() == Outcome::Succeeded });
-            let _ = watching.join();
-            record.report = Some(self.report(Some(exit.outcome())));
-            self.keep(&record);
-
-            // From here an interrupt is for Tender. Other signals leave it to store while it can.
-            signals.pending().for_each(drop);
-            let handle = signals.handle();
-            scope.spawn(move || {
-                signals
-                    .forever()
-                    .filter(|origin| origin.signal == SIGINT)
-                    .for_each(|_| brake.apply())
-            });
-            let shown = self.backlog.close().map(|(held, progress)| {
-                let _ = brake.govern(progress.clone());
-                self.observer.show(&format!("storing {}", held.label()), progress)
-            });
-            let storer = storing.join().map_err(|_| Error::Cancelled);
-            drop((shown, beating));
-            let finished = storer.and_then(|storer| self.finish(storer, &record, brake));
-            handle.close();
-            (exit, finished)
-        });
-        Ok(self.conclude(&exit, finished))
+        if let Some(launcher) = provenance::remote_launcher(&self.launch.command) {
+            self.observer.warn(&format!(
+                "{launcher} runs the job out of Tender's sight, so its waits, signals and open files are unknown, and only what reaches {out} while {launcher} runs is stored; put `tender run` inside it instead"
+            ));
+        }
     }
 
-    fn watcher(&self, resumed: &Resumed) -> Watcher<'_> {
-        let capturer = Capturer::new(&self.pool.state(), &self.spool, &self.record);
-        let mut watcher =
-            Watcher::new(self.out, self.exclusions, self.observer, &self.backlog, capturer);
-        resumed.adopted.iter().for_each(|found| watcher.adopt(found));
-        watcher
-    }
-
-    fn start(&self) -> Result<(Job, Signals)> {
-        let mut variables = probe::install(&self.spool.folder, self.out).unwrap_or_else(|error| {
-            self.observer.warn(&format!("waits will not be measured: {error}"));
-            Vec::new()
-        });
-        variables.push(("TENDER_RUN", self.launch.name.as_str().into()));
-        variables.push(("TENDER_ATTEMPT", self.record.attempt.to_string().into()));
-        let program = self.launch.command.first().cloned().unwrap_or_default();
-
-        let refused = |error| {
+    /// Locks this run's spool, having stored whatever earlier attempts left on this machine.
+    fn take_spool(&self) -> Result<Spool> {
+        let Self { pool, launch, site, observer } = *self;
+        let busy = |by: String| {
             Error::Refused(format!(
-                "{} could not be started: {error}; check the command after `--`",
-                program.display()
+                "{} is already running in {} ({by}); stop that first",
+                launch.name,
+                site.out.display()
             ))
         };
-        Job::start(&self.launch.command, variables).map_err(refused)
-    }
-
-    fn keep(&self, record: &Record) {
-        if let Err(error) = self.spool.write_record(record) {
-            self.observer.warn(&error.to_string());
-        }
-    }
-
-    fn report(&self, outcome: Option<Outcome>) -> Report {
-        Report {
-            run: self.record.run.clone(),
-            attempt: self.record.attempt,
-            time: self.pool.options().environment.now(),
-            outcome,
-            waits: probe::waits(
-                &self.spool.folder,
-                self.record.restore_micros,
-                self.backlog.tally().captured > 0,
-            ),
-            requests: self.pool.requests() - self.uncounted,
-        }
-    }
-
-    fn finish(&self, mut storer: Storer, record: &Record, brake: &Brake) -> Result<()> {
-        let finish = Finish {
-            spool: &self.spool,
-            record,
-            exclusions: self.exclusions,
-            observer: self.observer,
-            brake,
-        };
-        finish.store_checkpoints(&mut storer)?;
-        finish.store_output(&mut storer)?;
-        storer
-            .lease
-            .close_with(&self.report(record.report.as_ref().and_then(|report| report.outcome)))
-    }
-
-    fn conclude(self, exit: &Exit, finished: Result<()>) -> Ended {
-        let tally = self.backlog.tally();
-        if !tally.skipped.is_empty() {
-            self.observer.warn(&format!("never stored: {}", list_some(&tally.skipped)));
-        }
-        let is_stored = finished.is_ok() && !tally.lost_newest;
-        match finished {
-            Ok(()) => self.spool.remove(),
-            Err(error) => {
-                let waiting = self
-                    .spool
-                    .held()
-                    .into_iter()
-                    .map(|held| held.label())
-                    .chain(["the output".into()]);
-                self.observer.warn(&format!("{error}"));
-                self.observer.warn(&format!(
-                    "not stored yet: {}; run `tender flush` on this machine",
-                    list_some(waiting)
-                ));
+        let place = Spool::place(&launch.spools, pool, &launch.name, &site.out, launch.node.index);
+        // Processes that were killed a moment ago may take a little while to go, and another node may be flushing.
+        let (start, patience) = (Instant::now(), Duration::from_secs(2));
+        let spool = loop {
+            let spool = Spool::lock(&place)?;
+            let job =
+                spool.as_ref().and_then(|spool| spool.record()?.job).filter(Process::is_alive);
+            match (spool, job) {
+                (Some(spool), None) => break spool,
+                (spool, _)
+                    if start.elapsed()
+                        < if spool.is_none() && launch.node.count > 1 {
+                            launch.join_timeout
+                        } else {
+                            patience
+                        } =>
+                {
+                    std::thread::sleep(Duration::from_millis(50))
+                }
+                (_, Some(job)) => return Err(busy(format!("process {}", job.id))),
+                (None, _) => return Err(busy("another `tender run` or `tender flush`".into())),
             }
+        };
+        if let Some(record) = &spool.record() {
+            // A job that succeeded will not run again, so this is the last chance for its output.
+            let has_ended = record.report.is_some();
+            Orphan { pool, spool: &spool, record, spools: &launch.spools, observer }
+                .finish(has_ended)?;
         }
-        Ended { code: exit.code, is_stored }
+        spool.clear()?;
+        flush_all_but(pool, &launch.spools, Some(&launch.name), Some(&site.out), observer)?;
+        Ok(spool)
     }
-}
 
-impl Exit {
-    fn outcome(&self) -> Outcome {
-        match self {
-            Self { was_signalled: true, .. } => Outcome::Interrupted,
-            Self { code: 0, .. } => Outcome::Succeeded,
-            _ => Outcome::Failed,
+    fn begin(&self, spool: &Spool) -> Result<Begun> {
+        let Self { pool, launch, site, observer } = *self;
+        let uncounted = pool.requests();
+        // Each node refuses for itself what all would, so that none waits for another that has gone.
+        let plan = Plan::of_launch(&pool.state(), launch)?;
+        if launch.node.count == 1 {
+            return self.restore_and_start(spool, &plan, None, uncounted);
         }
+        let (crew, plan) = Muster { pool, launch, site, observer }.gather()?;
+        self.restore_and_start(spool, &plan, Some(crew.clone()), uncounted)
+            .map_err(|error| crew.call_off(error))
+    }
+
+    fn restore_and_start(
+        &self,
+        spool: &Spool,
+        plan: &Plan,
+        crew: Option<Arc<Crew>>,
+        uncounted: Requests,
+    ) -> Result<Begun> {
+        let (Self { pool, launch, site, observer }, started) = (*self, Instant::now());
+        let seat = crew.as_ref().map(|crew| crew.seat.clone());
+        let (is_keeper, folders) =
+            seat.as_ref().map_or((true, 1), |seat| (seat.is_keeper(), seat.folders()));
+        let claim = is_keeper.then(|| site.claim()).transpose()?;
+        let resume = Resume {
+            pool,
+            run: &launch.name,
+            site,
+            plan,
+            observer,
+            may_adopt: folders == 1,
+            with_output: launch.node.index == 0,
+        };
+        let resumed = if is_keeper { resume.prepare()? } else { Resumed::default() };
+        let restore_micros = started.elapsed().as_micros() as u64;
+        spool.prepare(&site.out)?;
+        let attempt = Attempt {
+            resumed_from: plan
+                .from
+                .clone()
+                .filter(|from| resumed.points.iter().any(|kept| kept.version.to_string() == *from)),
+            lineage: plan.lineage.unwrap_or(0),
+            asked_from: launch
+                .start
+                .from
+                .as_ref()
+                .filter(|_| plan.lineage.is_none())
+                .map(ToString::to_string),
+            job: job_name(),
+            command: provenance::masked(&launch.command),
+            git_commit: (launch.node.index == 0).then(provenance::git_commit).flatten(),
+            out: site.out.to_string_lossy().into(),
+            nodes: launch.node.count,
+            folders,
+            accelerators: launch.accelerators,
+            accelerator_price: launch.accelerator_price.clone(),
+            ..Attempt::new(
+                launch.name.clone(),
+                pool.options().owner.clone(),
+                pool.options().environment.now(),
+            )
+        };
+        let (attempt, tenancy) = match &crew {
+            Some(crew) => (crew.start_together(attempt)?, crew.tenancy.clone()),
+            None => pool.start_attempt(attempt).map(|(attempt, lease)| {
+                (attempt, Arc::new(Tenancy::new(lease, &launch.name, None)))
+            })?,
+        };
+        if launch.node.index == 0 && resumed.has_checkpoint() {
+            admission::warn_of_changes(&pool.state(), &attempt, observer);
+        }
+        let record = Record {
+            pool: pool.state().pool.clone(),
+            location: pool.location().to_string(),
+            run: attempt.run.clone(),
+            attempt: attempt.number,
+            lineage: attempt.lineage,
+            lease: tenancy.lease().id(),
+            seat,
+            layouts: launch.layouts.clone(),
+            out: site.out.as_os_str().as_bytes().into(),
+            job: None,
+            restore_micros,
+            report: None,
+        };
+        spool.write_record(&record)?;
+        Ok(Begun { attempt, record, resumed, tenancy, crew, uncounted, _claim: claim })
     }
 }

@@ -1,49 +1,36 @@
 //! Wrapping a job: resume it, supervise it, capture what it saves, and measure what it waits for.
 //!
-//! Three threads work beside the job. The watcher takes hold of each whole checkpoint in the
-//! spool, the storer moves the spool to the pool, and the caller's passes on signals. Only the
-//! storer talks to the pool, so a slow pool delays neither the job nor the next capture.
+//! `attempt` makes ready and `supervise` runs the job, with threads beside it. The watcher takes
+//! hold of each whole checkpoint in the spool, the storer moves the spool to the pool, and the
+//! caller's passes on signals. Neither the first nor the last talks to the pool, so a slow pool
+//! delays neither the job nor the next capture.
 
 mod attempt;
-mod backlog;
 mod capture;
-mod events;
-mod finish;
-mod hold;
 mod job;
-mod listing;
-mod output;
-mod probe;
-mod processes;
-mod reconcile;
+mod launch;
+mod nodes;
 mod resume;
-mod scan;
 mod series;
-mod spool;
+mod site;
 mod store;
-mod watch;
+mod supervise;
 
-use std::ffi::OsString;
-use std::path::PathBuf;
+pub use attempt::run;
+pub use capture::listing::{describe, role_of};
+pub use job::witness::serve_if_witness;
+pub use launch::{Launch, Node, Start};
+pub use store::finish::flush;
+pub use store::spool::{Spooled, spooled};
+use tender_pool::{Progress, Version};
 
-pub use attempt::{Ended, run};
-pub use finish::flush;
-pub use listing::{describe, role_of};
-pub use spool::{Spooled, spooled};
-use tender_pool::{Name, Progress, Version};
-
-/// What to run, and where.
-#[derive(Debug, Clone)]
-pub struct Launch {
-    pub name: Name,
-    pub out: PathBuf,
-    pub command: Vec<OsString>,
-    pub accelerators: Option<u32>,
-    pub accelerator_price: Option<String>,
-    /// The folder that holds this machine's spools.
-    pub spools: PathBuf,
-    /// The most bytes that may wait in the spool. By default, half of the disk's free space.
-    pub spool_cap: Option<u64>,
+#[derive(Debug)]
+pub struct Ended {
+    /// The job's exit status, or 128 and the signal that ended it.
+    pub code: u8,
+    pub was_preempted: bool,
+    /// Whether its newest checkpoint and its output are in the pool.
+    pub is_stored: bool,
 }
 
 /// The user's view of a run.
@@ -53,6 +40,8 @@ pub trait Observer: Sync {
     fn stored(&self, version: &Version);
     /// Shows `progress` until the result is dropped. Never called while the job has the terminal.
     fn show(&self, label: &str, progress: std::sync::Arc<Progress>) -> Box<dyn Send>;
+    /// Ends the process, since the grace is over and a request to the pool cannot be called back.
+    fn leave(&self, ended: &Ended) -> !;
 }
 
 /// The first few of some names, for a message.

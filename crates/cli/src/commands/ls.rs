@@ -118,6 +118,7 @@ fn tags<'a>(state: &'a State, version: &Version) -> Vec<&'a str> {
 /// A version, as every command's JSON gives it.
 pub(super) fn to_json(state: &State, version: &Version) -> Value {
     let checkpoint = version.checkpoint.as_ref();
+    let twins = state.find(&version.name, version.number).into_iter().flat_map(|held| &held.twins);
     json!({
         "ref": version.to_string(),
         "kind": version.kind,
@@ -131,6 +132,8 @@ pub(super) fn to_json(state: &State, version: &Version) -> Value {
         "attempt": version.capture.as_ref().map(|capture| capture.attempt),
         "layout": checkpoint.map(|checkpoint| &checkpoint.layout),
         "path": checkpoint.map(|checkpoint| &checkpoint.path),
+        "lineage": checkpoint.map(|checkpoint| checkpoint.lineage),
+        "twins": Vec::from_iter(twins.map(|twin| &twin.checkpoint.path)),
         "metrics": checkpoint.map(|checkpoint| checkpoint.metrics.clone()).unwrap_or_default(),
     })
 }

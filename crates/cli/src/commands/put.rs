@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
+use tender_layouts::Layouts;
 use tender_pool::{Draft, FolderSource, Kind, Name, Pool, Ref};
 
 use super::ls;
@@ -40,13 +41,18 @@ fn kinds() -> impl TypedValueParser<Value = Kind> {
 
 impl Put {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        let mut source =
+        let source =
             FolderSource::new(&self.path, Timestamp::now())?.following_links(self.follow_links);
         let pool = context.open()?;
-        let draft = self.draft(&pool)?;
-        if matches!(draft.kind, Kind::Checkpoint | Kind::Model) {
-            source = source.with_roles(tender_run::role_of);
-        }
+        let layouts = context.layouts()?;
+        let draft = self.draft(&pool, &layouts)?;
+        let path = draft.checkpoint.as_ref().map_or("", |checkpoint| &checkpoint.path);
+        let source = match draft.kind {
+            Kind::Checkpoint | Kind::Model => {
+                source.with_roles(|file| tender_run::role_of(&layouts, path, file))
+            }
+            _ => source,
+        };
         let own = self.own_folders(&pool)?;
         let source = source.keeping(|_, metadata| !own.contains(&(metadata.dev(), metadata.ino())));
         let version =
@@ -55,9 +61,9 @@ impl Put {
         ls::report_stored(context, &pool, &version)
     }
 
-    fn draft(&self, pool: &Pool) -> Result<Draft> {
+    fn draft(&self, pool: &Pool, layouts: &Layouts) -> Result<Draft> {
         let state = pool.state();
-        let recognised = tender_run::describe(&self.path);
+        let recognised = tender_run::describe(&self.path, layouts.clone());
         let last = state
             .names
             .get(&self.name)

@@ -2,11 +2,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use rust_decimal::Decimal;
-use tender_pool::{Name, Pool, Progress, Version};
-use tender_run::{Ended, Launch, Observer};
+use tender_policy::{Invalid, parse_duration};
+use tender_pool::{Name, Pool, Progress, Ref, Version};
+use tender_run::{Ended, Launch, Node, Observer, Start};
 
 use super::{cost, ls};
 use crate::context::Context;
@@ -27,7 +29,31 @@ pub(crate) struct Run {
     /// The folder that the job writes its checkpoints to, and resumes from
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// How many accelerators the job holds [default: 1, if a price is given]
+    /// Start from this checkpoint: an earlier one of this run to roll back, or another run's to fork
+    #[arg(long, value_name = "REF")]
+    from: Option<Ref>,
+    /// Start over. The checkpoints so far stay in the pool
+    #[arg(long)]
+    fresh: bool,
+    /// Go on with a run that has finished
+    #[arg(long)]
+    again: bool,
+    /// Become the owner of someone else's run
+    #[arg(long)]
+    take_over: bool,
+    /// This node's number, from 0, and the count of nodes [default: from Slurm, torchrun or SkyPilot, else 0/1]
+    #[arg(long, value_name = "I/N")]
+    node: Option<Node>,
+    /// How long to wait for the other nodes to start
+    #[arg(long, value_name = "TIME", value_parser = time, default_value = "15m")]
+    join_timeout: Duration,
+    /// Be gone this long after a signal, killing the job if it has not ended [default: no limit]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    grace: Option<Duration>,
+    /// How often logs and other output are stored while the job runs; 0 for only at its end
+    #[arg(long, value_name = "TIME", value_parser = time, default_value = "10m")]
+    output_every: Duration,
+    /// How many accelerators the job holds, on all its nodes [default: 1, if a price is given]
     #[arg(long, value_name = "N")]
     gpus: Option<u32>,
     /// Dollars for one accelerator for one hour
@@ -46,6 +72,17 @@ fn price(text: &str) -> Result<Decimal, &'static str> {
     price
         .filter(|price| (Decimal::ZERO..Decimal::from(1_000_000)).contains(price))
         .ok_or("write dollars an hour, such as 2.50")
+}
+
+/// A bare number is seconds, as it is to Slurm and Kubernetes.
+fn time(text: &str) -> Result<Duration, Invalid> {
+    let is_bare = text.trim().parse::<f64>().is_ok();
+    parse_duration(&format!("{}{}", text.trim(), if is_bare { "s" } else { "" }))
+        .map(|time| time.unsigned_abs())
+}
+
+fn status_of(ended: &Ended) -> u8 {
+    if ended.code == 0 && !ended.is_stored { NOT_STORED } else { ended.code }
 }
 
 /// Tells the user on stderr, since stdout is the job's.
@@ -67,19 +104,27 @@ impl Observer for Console {
     fn show(&self, label: &str, progress: Arc<Progress>) -> Box<dyn Send> {
         Box::new(Bar::of(label, progress))
     }
+
+    fn leave(&self, ended: &Ended) -> ! {
+        std::process::exit(status_of(ended).into())
+    }
 }
 
 impl Run {
     pub(super) fn execute(self, context: &Context) -> ExitCode {
         let name = self.name.clone();
-        let (pool, ended) = match self.launch(context) {
+        let node =
+            self.node.unwrap_or_else(|| Node::from_variables(|name| std::env::var(name).ok()));
+        let has_deadline = self.grace.is_some();
+        let (pool, ended) = match self.launch(context, node) {
             Ok(ran) => ran,
             Err(error) => {
                 terminal::fail(&error.context("the job was not started"));
                 return NOT_STARTED.into();
             }
         };
-        if ended.is_stored {
+        // A bill reads the journal, and the grace has no time for that.
+        if ended.is_stored && node.index == 0 && !(has_deadline && ended.was_preempted) {
             match cost::render(&pool, &name, context.json) {
                 Ok(bill) => terminal::aside(&format!("\n{bill}")),
                 Err(error) => {
@@ -87,14 +132,25 @@ impl Run {
                 }
             }
         }
-        ExitCode::from(if ended.code == 0 && !ended.is_stored { NOT_STORED } else { ended.code })
+        status_of(&ended).into()
     }
 
-    fn launch(self, context: &Context) -> Result<(Pool, Ended)> {
+    fn launch(self, context: &Context, node: Node) -> Result<(Pool, Ended)> {
         let launch = Launch {
             name: self.name,
             out: self.out,
             command: self.command,
+            layouts: context.layouts()?,
+            start: Start {
+                from: self.from,
+                fresh: self.fresh,
+                again: self.again,
+                take_over: self.take_over,
+            },
+            node,
+            join_timeout: self.join_timeout,
+            grace: self.grace,
+            output_every: self.output_every,
             accelerators: self.gpus.or(self.gpu_price.map(|_| 1)),
             accelerator_price: self
                 .gpu_price

@@ -1,7 +1,7 @@
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde::Serialize;
-use tender_pool::{Name, Outcome, Run, State};
+use tender_pool::{Name, Outcome, Run, State, show_path};
 use tender_run::Spooled;
 
 use crate::context::Context;
@@ -20,6 +20,11 @@ struct Row<'a> {
     attempt: u32,
     owner: &'a str,
     started: Timestamp,
+    /// With secrets masked.
+    command: &'a [String],
+    git_commit: Option<&'a str>,
+    nodes: u32,
+    resumed_from: Option<&'a str>,
     /// The newest stored checkpoint, and its step.
     checkpoint: Option<String>,
     step: Option<u64>,
@@ -80,7 +85,12 @@ impl Status {
                 },
             ]);
         }
-        terminal::print(&table.to_string())
+        let details = rows.iter().filter(|_| self.run.is_some()).map(|row| {
+            let command = show_path(row.command.join(" ").as_bytes());
+            let commit = show_path(row.git_commit.unwrap_or("unknown").as_bytes());
+            format!("\ncommand: {command}\ncommit:  {commit}\nnodes:   {}\n", row.nodes)
+        });
+        terminal::print(&format!("{table}{}", String::from_iter(details)))
     }
 }
 
@@ -100,7 +110,7 @@ fn row<'a>(
         state: match (run.reports.get(&attempt.number).and_then(|report| report.outcome), local) {
             (Some(Outcome::Succeeded), _) => "succeeded",
             (Some(Outcome::Failed), _) => "failed",
-            (Some(Outcome::Interrupted), _) => "interrupted",
+            (Some(Outcome::Preempted), _) => "preempted",
             (None, Some(spool)) if spool.running => "running",
             (None, Some(_)) => "unflushed",
             // From another machine, a job that died looks like one that is between checkpoints.
@@ -110,6 +120,10 @@ fn row<'a>(
         attempt: attempt.number,
         owner: &attempt.owner,
         started: attempt.started,
+        command: &attempt.command,
+        git_commit: attempt.git_commit.as_deref(),
+        nodes: attempt.nodes,
+        resumed_from: attempt.resumed_from.as_deref(),
         checkpoint: newest.map(ToString::to_string),
         step: newest.and_then(|version| version.step),
         waiting: spools().flat_map(|spool| &spool.waiting).collect(),

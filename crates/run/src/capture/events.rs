@@ -7,12 +7,14 @@ use std::sync::mpsc::Sender;
 use notify::event::EventKindMask;
 use notify::{RecommendedWatcher, RecursiveMode, Watcher as _};
 
+use crate::job::Ending;
+
 /// Folders beyond this many are only polled: the kernel's watches are shared.
 const WATCHES_MAX: usize = 2000;
 
 pub(crate) enum Hint {
     Changed(PathBuf),
-    JobEnded { succeeded: bool },
+    JobEnded(Ending),
 }
 
 /// The kernel's file events, where it has them.

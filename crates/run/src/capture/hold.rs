@@ -9,31 +9,35 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use tender_layouts::{Candidate, Verdict};
+use tender_layouts::{Candidate, Form};
 use tender_pool::{Mtime, Stamp};
 
-use crate::listing::{Listed, Listing, Shape};
-use crate::processes::is_being_written;
+use super::listing::{Listed, Listing, Shape};
+use crate::job::processes::is_being_written;
+use crate::site::Site;
 
-pub(crate) enum Attempted {
-    Judged(Verdict),
+pub(crate) enum Attempted<T, Why> {
+    Held(T),
+    Refused(Why),
     /// It changed, or may be about to. Look again later.
     Busy,
 }
 
 pub(crate) struct Hold<'a> {
-    pub(crate) out: &'a Path,
+    pub(crate) site: &'a Site,
     pub(crate) candidate: &'a Candidate,
     pub(crate) listing: &'a Listing,
     pub(crate) must_copy: bool,
-    /// See [`Listing::for_layout`].
-    pub(crate) in_order: bool,
 }
 
 impl Hold<'_> {
-    /// Builds the checkpoint's twin at `tree`, and judges that.
-    pub(crate) fn take(&self, tree: &Path) -> io::Result<Attempted> {
-        match self.try_take(tree) {
+    /// Builds the listing's twin at `tree`. `judge` is given a folder that has its files, once.
+    pub(crate) fn take<T, Why>(
+        &self,
+        tree: &Path,
+        judge: impl Fn(&Path) -> io::Result<Result<T, Why>>,
+    ) -> io::Result<Attempted<T, Why>> {
+        match self.try_take(tree, judge) {
             Err(error)
                 if matches!(
                     error.kind(),
@@ -46,7 +50,11 @@ impl Hold<'_> {
         }
     }
 
-    fn try_take(&self, tree: &Path) -> io::Result<Attempted> {
+    fn try_take<T, Why>(
+        &self,
+        tree: &Path,
+        judge: impl Fn(&Path) -> io::Result<Result<T, Why>>,
+    ) -> io::Result<Attempted<T, Why>> {
         let listing = self.listing;
         // Files' times move in ticks. Once this has passed, any further write or delete shows in one.
         let unsettled =
@@ -66,8 +74,8 @@ impl Hold<'_> {
         std::thread::sleep(settled.saturating_duration_since(std::time::Instant::now()));
         // A delete that began in the tick of the last write may have taken files before they were listed.
         if !unsettled.is_zero()
-            && self.candidate.is_folder()
-            && !listing.is_within(&Listing::of(self.out, self.candidate)?)
+            && self.candidate.form == Form::Folder
+            && !listing.is_within(&Listing::of(self.site, self.candidate)?)
         {
             return Ok(Attempted::Busy);
         }
@@ -75,28 +83,25 @@ impl Hold<'_> {
         if is_being_written(&listing.root, &inodes) {
             return Ok(Attempted::Busy);
         }
-        if !to_copy.is_empty() {
-            // What is not a checkpoint is not worth copying.
-            if let Ok(verdict @ (Verdict::Torn(_) | Verdict::Unrecognised)) =
-                listing.judge(self.candidate, &listing.root, self.in_order)
-            {
-                return Ok(Attempted::Judged(verdict));
-            }
-        }
+        // What is not a checkpoint is not worth copying.
+        let judged = match judge(if to_copy.is_empty() { tree } else { &listing.root })? {
+            Ok(judged) => judged,
+            Err(why) => return Ok(Attempted::Refused(why)),
+        };
+        check_room(tree, to_copy.iter().map(|(item, _)| item.stamp.size).sum())?;
         for (item, file) in to_copy {
             if !copy(item, file, &tree.join(&item.path))? {
                 return Ok(Attempted::Busy);
             }
         }
         self.finish_folders(tree);
-        let verdict = listing.judge(self.candidate, tree, self.in_order)?;
         let is_unchanged = |file: &Listed| {
             fs::metadata(tree.join(&file.path)).is_ok_and(|held| {
                 held.len() == file.stamp.size && (self.must_copy || Stamp::of(&held) == file.stamp)
             })
         };
         Ok(if listing.files().all(is_unchanged) {
-            Attempted::Judged(verdict)
+            Attempted::Held(judged)
         } else {
             Attempted::Busy
         })
@@ -114,6 +119,20 @@ impl Hold<'_> {
     }
 }
 
+/// The job's next save needs as much room as this one.
+fn check_room(tree: &Path, bytes: u64) -> io::Result<()> {
+    if free_bytes(tree) / 2 < bytes {
+        return Err(io::Error::other(
+            "a copy would leave the job too little disk; free some, or set TENDER_SPOOL to another disk",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn free_bytes(folder: &Path) -> u64 {
+    rustix::fs::statvfs(folder).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
 /// Returns whether the file stayed as it was listed.
 fn copy(item: &Listed, mut from: File, to: &Path) -> io::Result<bool> {
     let mut twin = File::create_new(to)?;
@@ -126,14 +145,9 @@ fn copy(item: &Listed, mut from: File, to: &Path) -> io::Result<bool> {
 }
 
 fn time_to_settle(stamp: &Stamp) -> Duration {
-    stamp.resolution().saturating_sub(age_of(stamp.modified))
+    stamp.resolution().saturating_sub(system_time(stamp.modified).elapsed().unwrap_or_default())
 }
 
-/// Zero for a time in the future.
-pub(crate) fn age_of(time: Mtime) -> Duration {
-    system_time(time).elapsed().unwrap_or_default()
-}
-
-pub(crate) fn system_time(time: Mtime) -> SystemTime {
+fn system_time(time: Mtime) -> SystemTime {
     time.timestamp().and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH)
 }

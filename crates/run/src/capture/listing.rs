@@ -1,24 +1,31 @@
 //! A candidate's files as they are on disk at one moment, and what its layout makes of them.
 
 use std::fs::{self, Metadata};
-use std::io;
-use std::os::unix::ffi::OsStrExt;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tender_codec::ReadAt;
-use tender_layouts::{Candidate, Facts, File, Holds, Verdict};
+use tender_layouts::{
+    Candidate, Evidence, Facts, File, Form, Holds, Layouts, Open, Sibling, Verdict,
+};
 use tender_pool::{Checkpoint, LocalFile, Mtime, Role, Stamp};
+
+use super::scan::Scanner;
+use crate::series::record_of;
+use crate::site::Site;
 
 /// Far above any framework's checkpoint on one node.
 const FILES_MAX: usize = 100_000;
+const SIBLING_BYTES_MAX: u64 = 4096;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Listing {
-    /// The candidate's folder, or the one that holds its file.
+    /// The candidate's folder, or the one that holds its files.
     pub(crate) root: PathBuf,
     /// By path, so a folder comes before what is in it. A candidate's own folder has the empty path.
     pub(crate) items: Vec<Listed>,
+    pub(crate) siblings: Vec<Sibling>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -36,19 +43,47 @@ pub(crate) enum Shape {
     Link,
 }
 
+/// What is believed beside the files' own bytes.
+#[derive(Clone, Copy)]
+pub(crate) enum Belief {
+    Nothing,
+    /// The pointers and marks beside it. Its times may be those of a copy.
+    Siblings,
+    /// Those, and that a job of at least `world` ranks wrote it there in the order of its times.
+    Job {
+        world: usize,
+    },
+}
+
 impl Listing {
-    pub(crate) fn of(out: &Path, candidate: &Candidate) -> io::Result<Self> {
-        let path = out.join(&candidate.path);
-        let (root, first) = match (path.parent(), path.file_name()) {
-            (Some(parent), Some(name)) if !candidate.is_folder() => (parent.into(), name.into()),
-            _ => (path, PathBuf::new()),
-        };
-        let mut listing = Self { root, items: Vec::new() };
-        listing.add(first)?;
+    pub(crate) fn of(site: &Site, candidate: &Candidate) -> io::Result<Self> {
+        let root: PathBuf = site.out.join(candidate.root()).components().collect();
+        let mut listing = Self { root, items: Vec::new(), siblings: Vec::new() };
+        // Read first, so that a pointer never seems to vouch for files older than itself.
+        let beside = site.out.join(candidate.parent());
+        listing.siblings.extend(
+            site.layouts
+                .siblings(candidate)
+                .into_iter()
+                .filter_map(|name| read_sibling(&beside, name)),
+        );
+        match candidate.form {
+            Form::Folder => listing.add(PathBuf::new())?,
+            Form::File => listing.add(candidate.name().into())?,
+            Form::Files => {
+                let names = fs::read_dir(&listing.root)?
+                    .flatten()
+                    .filter_map(|entry| entry.file_name().into_string().ok());
+                names
+                    .filter(|name| candidate.owns(name))
+                    .try_for_each(|name| listing.add(name.into()))?
+            }
+        }
         listing.items.sort_by(|a, b| a.path.cmp(&b.path));
-        let expected = if candidate.is_folder() { Shape::Folder } else { Shape::File };
-        match listing.items.first() {
-            Some(first) if first.shape == expected => Ok(listing),
+        match (candidate.form, listing.items.first().map(|first| first.shape)) {
+            (Form::Folder, Some(Shape::Folder))
+            | (Form::File, Some(Shape::File))
+            | (Form::Files, Some(_)) => Ok(listing),
             _ => Err(io::ErrorKind::NotFound.into()),
         }
     }
@@ -81,24 +116,45 @@ impl Listing {
 
     /// Whether each of its files is in `other`, unchanged.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
-        self.files().all(|file| {
-            other
-                .items
-                .binary_search_by(|item| item.path.cmp(&file.path))
-                .is_ok_and(|at| other.items[at] == *file)
-        })
+        self.files().all(|file| other.find(&file.path) == Some(file))
+    }
+
+    pub(crate) fn find(&self, path: &Path) -> Option<&Listed> {
+        self.items
+            .binary_search_by(|item| item.path.as_path().cmp(path))
+            .ok()
+            .map(|at| &self.items[at])
+    }
+
+    /// Its files that `before` does not have as they are now.
+    pub(crate) fn since<'a>(
+        &'a self,
+        before: Option<&'a Self>,
+    ) -> impl Iterator<Item = &'a Listed> {
+        self.files()
+            .filter(move |file| before.is_none_or(|before| before.find(&file.path) != Some(file)))
+    }
+
+    /// The paths in the output folder that make it up.
+    pub(crate) fn members(&self, candidate: &Candidate) -> Vec<String> {
+        let names = self
+            .items
+            .iter()
+            .filter_map(|item| item.path.to_str())
+            .filter(|name| !name.contains('/'));
+        match candidate.form {
+            Form::Files => names
+                .map(|name| Path::new(candidate.root()).join(name).to_string_lossy().into())
+                .collect(),
+            _ => vec![candidate.path.clone()],
+        }
     }
 
     /// With `in_order`, the files' times are taken for the order in which the job wrote them.
     pub(crate) fn for_layout(&self, in_order: bool) -> Vec<File> {
         let file = |Listed { path, stamp, .. }: &Listed| {
-            let nanos = i128::from(stamp.modified.seconds) * 1_000_000_000
-                + i128::from(stamp.modified.nanos);
-            Some(File {
-                path: path.to_str()?.into(),
-                size: stamp.size,
-                modified: in_order.then_some(nanos),
-            })
+            let modified = in_order.then(|| nanos_of(stamp.modified));
+            Some(File { path: path.to_str()?.into(), size: stamp.size, modified, survey: None })
         };
         self.files().filter_map(file).collect()
     }
@@ -106,14 +162,66 @@ impl Listing {
     /// Judges the files as they are under `root`: the listing's own, or a copy's.
     pub(crate) fn judge(
         &self,
+        site: &Site,
         candidate: &Candidate,
         root: &Path,
-        in_order: bool,
+        belief: Belief,
     ) -> io::Result<Verdict> {
-        let open =
-            |file: &File| Ok(Box::new(LocalFile::open(&root.join(&file.path))?) as Box<dyn ReadAt>);
-        candidate.judge(&self.for_layout(in_order), &open)
+        self.judge_with(site, candidate, &opener(root), belief)
     }
+
+    /// The verdict that names and times give, if they are enough. It reads no file.
+    pub(crate) fn glance(
+        &self,
+        site: &Site,
+        candidate: &Candidate,
+        belief: Belief,
+    ) -> Option<Verdict> {
+        self.judge_with(site, candidate, &|_| Err(io::ErrorKind::WouldBlock.into()), belief).ok()
+    }
+
+    fn judge_with(
+        &self,
+        site: &Site,
+        candidate: &Candidate,
+        open: &Open<'_>,
+        belief: Belief,
+    ) -> io::Result<Verdict> {
+        let world = if let Belief::Job { world } = belief { Some(world) } else { None };
+        let timed = |sibling: &Sibling| Sibling {
+            modified: world.and(sibling.modified),
+            ..sibling.clone()
+        };
+        let siblings: Vec<_> = self.siblings.iter().map(timed).collect();
+        site.layouts.judge(&Evidence {
+            candidate,
+            files: &self.for_layout(world.is_some()),
+            siblings: (!matches!(belief, Belief::Nothing)).then_some(&siblings),
+            world: world.unwrap_or(1),
+            open,
+        })
+    }
+
+    /// What is stored with it.
+    pub(crate) fn record(&self, candidate: &Candidate, facts: Facts) -> Checkpoint {
+        record_of(candidate, facts, self.written().and_then(Mtime::timestamp))
+    }
+}
+
+pub(crate) fn opener(root: &Path) -> impl Fn(&File) -> io::Result<Box<dyn ReadAt>> {
+    move |file| Ok(Box::new(LocalFile::open(&root.join(&file.path))?) as Box<dyn ReadAt>)
+}
+
+pub(crate) fn nanos_of(time: Mtime) -> i128 {
+    i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos)
+}
+
+fn read_sibling(folder: &Path, name: String) -> Option<Sibling> {
+    let metadata = fs::metadata(folder.join(&name)).ok().filter(Metadata::is_file)?;
+    let mut text = Vec::new();
+    fs::File::open(folder.join(&name)).ok()?.take(SIBLING_BYTES_MAX).read_to_end(&mut text).ok()?;
+    let modified = Some(nanos_of(Stamp::of(&metadata).modified));
+    Some(Sibling { name, text: String::from_utf8_lossy(&text).into(), modified })
 }
 
 fn shape_of(metadata: &Metadata) -> Option<Shape> {
@@ -125,32 +233,23 @@ fn shape_of(metadata: &Metadata) -> Option<Shape> {
     shapes.into_iter().find_map(|(is, shape)| is.then_some(shape))
 }
 
-pub(crate) fn record_of(candidate: &Candidate, facts: Facts) -> Checkpoint {
-    Checkpoint {
-        layout: candidate.layout().into(),
-        resumable: facts.resumable,
-        path: candidate.path.clone(),
-        series: candidate.series(),
-        lineage: 1,
-        companions: facts.companions,
-        metrics: facts.metrics,
-    }
-}
-
 /// The step and the record of a file or folder that is a whole checkpoint.
-pub fn describe(path: &Path) -> Option<(Option<u64>, Checkpoint)> {
+pub fn describe(path: &Path, layouts: Layouts) -> Option<(Option<u64>, Checkpoint)> {
     let path = path.canonicalize().ok()?;
-    let candidate = Candidate::at(path.file_name()?.to_str()?, path.is_dir())?;
-    let listing = Listing::of(path.parent()?, &candidate).ok()?;
-    match listing.judge(&candidate, &listing.root, false).ok()? {
-        Verdict::Whole(facts) => Some((facts.step, record_of(&candidate, facts))),
+    let (site, name) = (&Site::bare(path.parent()?.into(), layouts), path.file_name()?.to_str()?);
+    let candidate =
+        if path.is_dir() { Scanner::new(site).claim(name) } else { site.layouts.file(name) };
+    let candidate = candidate.filter(|candidate| candidate.path == name)?;
+    let listing = Listing::of(site, &candidate).ok()?;
+    match listing.judge(site, &candidate, &listing.root, Belief::Nothing).ok()? {
+        Verdict::Whole(facts) => Some((facts.step, listing.record(&candidate, facts))),
         _ => None,
     }
 }
 
-/// The role of the chunks of a checkpoint's file.
-pub fn role_of(path: &[u8]) -> Role {
-    match tender_layouts::holds(&std::ffi::OsStr::from_bytes(path).to_string_lossy()) {
+/// The role of the chunks of a file of the checkpoint at this path.
+pub fn role_of(layouts: &Layouts, checkpoint: &str, file: &[u8]) -> Role {
+    match layouts.holds(checkpoint, &String::from_utf8_lossy(file)) {
         Holds::Weights => Role::Weights,
         Holds::Optimizer => Role::Optimizer,
         Holds::Other => Role::Other,

@@ -1,27 +1,83 @@
-//! The job's process: starting it, and passing signals on. It shares Tender's terminal and streams.
+//! The job's processes: starting them, passing signals on, and waiting for the last. They share
+//! Tender's terminal, streams and process group.
+
+pub(crate) mod probe;
+pub(crate) mod processes;
+pub(crate) mod provenance;
+pub(crate) mod witness;
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use processes::{Descendant, descendants};
+use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
+use tender_pool::Outcome;
+use witness::Witness;
 
-pub(crate) type Signals = SignalsInfo<WithOrigin>;
+use crate::{Observer, list_some};
 
-pub(crate) struct Job {
-    child: Child,
+const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+/// How often to look for descendants, once the job's first process has ended.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const TELL_AFTER: Duration = Duration::from_secs(3);
+/// What has outlived the job and used under 1% of a core for this long is a server, and may never end.
+const IDLE: Duration = Duration::from_secs(30);
+const IDLE_TICKS: u64 = 30;
+
+pub(crate) enum Event {
+    Signal {
+        number: i32,
+        is_from_keyboard: bool,
+    },
+    /// All that could be stored is.
+    Finished,
 }
 
+pub(crate) struct Job {
+    child: Pid,
+    /// As a shell would report it, once the first process has ended.
+    code: Option<u8>,
+    was_killed: bool,
+    signalled: Option<Instant>,
+    grace: Option<Duration>,
+    witness: Witness,
+    events: Receiver<Event>,
+}
+
+#[derive(Clone, Copy)]
 pub(crate) struct Exit {
-    /// As a shell would report it.
     pub(crate) code: u8,
-    /// Whether a signal ended it, or asked it to end.
-    pub(crate) was_signalled: bool,
+    pub(crate) outcome: Outcome,
+}
+
+/// What the way a job ended says about its last save.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+pub(crate) enum Ending {
+    Succeeded,
+    /// It was signalled, and exited with 0.
+    Stopped,
+    Died,
+}
+
+impl Exit {
+    pub(crate) fn ending(self) -> Ending {
+        match self {
+            Self { outcome: Outcome::Succeeded, .. } => Ending::Succeeded,
+            Self { code: 0, .. } => Ending::Stopped,
+            _ => Ending::Died,
+        }
+    }
 }
 
 /// Whether the signal was ignored when Tender started, as under `nohup`.
@@ -33,58 +89,226 @@ fn is_ignored(signal: &i32) -> bool {
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
+/// The kernel drops a signal that a container's first process does not handle. While this lives, they end Tender.
+pub(crate) struct Mortal(Arc<AtomicBool>);
+
+impl Mortal {
+    pub(crate) fn new() -> Self {
+        let is_mortal = Arc::new(AtomicBool::new(true));
+        for signal in [SIGINT, SIGTERM]
+            .into_iter()
+            .filter(|signal| std::process::id() == 1 && !is_ignored(signal))
+        {
+            let _ = signal_hook::flag::register_conditional_shutdown(
+                signal,
+                128 + signal,
+                is_mortal.clone(),
+            );
+        }
+        Self(is_mortal)
+    }
+}
+
+impl Drop for Mortal {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::SeqCst);
+    }
+}
+
 impl Job {
-    /// From here on, the signals that are meant for the job are caught.
+    /// From here on, the signals that are meant for the job are caught. Call it on the main thread,
+    /// which is the one that orphans are given to.
     pub(crate) fn start(
         command: &[OsString],
         variables: Vec<(&str, OsString)>,
-    ) -> io::Result<(Self, Signals)> {
+        grace: Option<Duration>,
+        mortal: Mortal,
+    ) -> io::Result<(Self, Sender<Event>)> {
         let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         // The job inherits an ignored signal only if it is still ignored here.
-        let (ignored, others): (Vec<_>, Vec<_>) =
-            [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().partition(is_ignored);
-        let signals = Signals::new(others.into_iter().chain([SIGCHLD]))?;
-        let child = Command::new(program).args(arguments).envs(variables).spawn()?;
+        let (ignored, others): (Vec<_>, Vec<_>) = PASSED_ON.into_iter().partition(is_ignored);
+        let mut signals = SignalsInfo::<WithOrigin>::new(others.into_iter().chain([SIGCHLD]))?;
+        drop(mortal);
+        #[cfg(target_os = "linux")]
+        let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+        let child =
+            Pid::from_child(&Command::new(program).args(arguments).envs(variables).spawn()?);
         ignored
             .into_iter()
             .filter(|&signal| signal != SIGHUP)
             .for_each(|signal| _ = signals.add_signal(signal));
-        Ok((Self { child }, signals))
+        let (send, events) = mpsc::channel();
+        let relay = send.clone();
+        std::thread::Builder::new().name("notify-signals".into()).spawn(move || {
+            signals.forever().try_for_each(|origin| {
+                // A key at the terminal signals the whole foreground group.
+                let is_from_keyboard =
+                    origin.cause == Cause::Kernel && matches!(origin.signal, SIGINT | SIGQUIT);
+                relay.send(Event::Signal { number: origin.signal, is_from_keyboard })
+            })
+        })?;
+        Ok((
+            Self {
+                child,
+                code: None,
+                was_killed: false,
+                signalled: None,
+                grace,
+                witness: Witness::new(),
+                events,
+            },
+            send,
+        ))
     }
 
     pub(crate) fn id(&self) -> u32 {
-        self.child.id()
+        self.child.as_raw_pid() as u32
     }
 
-    pub(crate) fn wait(mut self, signals: &mut Signals, on_signal: impl Fn()) -> Exit {
-        let mut was_signalled = false;
+    /// Returns when the job and all that it started have ended. `on_signal` is called at each signal.
+    pub(crate) fn wait(&mut self, observer: &dyn Observer, on_signal: impl Fn()) -> Exit {
+        let (mut lingering, mut is_killing) = (None, false);
         loop {
-            match self.child.try_wait() {
-                Ok(None) => {}
-                ended => return Exit::of(ended.ok().flatten(), was_signalled),
+            self.reap();
+            if let Some(code) = self.code
+                && !self.is_outlived(&mut lingering, observer)
+            {
+                let outcome = match code {
+                    _ if self.signalled.is_some() || self.was_killed => Outcome::Preempted,
+                    0 => Outcome::Succeeded,
+                    _ => Outcome::Failed,
+                };
+                return Exit { code, outcome };
             }
-            for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD) {
-                was_signalled |= !matches!(origin.signal, SIGUSR1 | SIGUSR2);
-                on_signal();
-                // A key at the terminal signals the whole foreground group, the job included.
-                let is_from_keyboard =
-                    origin.cause == Cause::Kernel && matches!(origin.signal, SIGINT | SIGQUIT);
-                if let Some(signal) =
-                    Signal::from_named_raw(origin.signal).filter(|_| !is_from_keyboard)
-                {
-                    let _ = kill_process(Pid::from_child(&self.child), signal);
+            // The last fifth of a short grace is kept for the report.
+            let left = self.time_left(|grace| (grace / 5).min(Duration::from_secs(2)));
+            if left.is_zero() {
+                if !std::mem::replace(&mut is_killing, true) {
+                    observer.warn("the grace is nearly over, so the job is killed");
                 }
+                self.targets(false)
+                    .into_iter()
+                    .for_each(|target| _ = kill_process(target, Signal::KILL));
+            }
+            let pause = if self.code.is_some() || is_killing { LOOK_EVERY } else { left };
+            if let Ok(Event::Signal { number, is_from_keyboard }) = self.events.recv_timeout(pause)
+                && number != SIGCHLD
+            {
+                self.signalled.get_or_insert_with(Instant::now);
+                on_signal();
+                self.pass_on(number, is_from_keyboard);
             }
         }
+    }
+
+    /// After the job: returns true at [`Event::Finished`], or false when the grace is over.
+    pub(crate) fn wait_for_finish(&mut self, on_signal: impl Fn(i32)) -> bool {
+        self.witness.dismiss();
+        loop {
+            match self
+                .events
+                .recv_timeout(self.time_left(|grace| (grace / 20).min(Duration::from_millis(500))))
+            {
+                Ok(Event::Signal { number: SIGCHLD, .. }) => self.reap(),
+                Ok(Event::Signal { number, .. }) => {
+                    // A sender may signal a process and then its group.
+                    if self.signalled.is_none_or(|first| first.elapsed() > witness::ECHO) {
+                        on_signal(number);
+                    }
+                    self.signalled.get_or_insert_with(Instant::now);
+                }
+                event => return event.is_ok(),
+            }
+        }
+    }
+
+    /// Of the grace, less a reserve.
+    fn time_left(&self, reserve: impl Fn(Duration) -> Duration) -> Duration {
+        let left = |(since, grace): (Instant, Duration)| {
+            (grace - reserve(grace)).saturating_sub(since.elapsed())
+        };
+        self.signalled.zip(self.grace).map_or(Duration::MAX, left)
+    }
+
+    /// Collects the children that have ended, orphans among them.
+    fn reap(&mut self) {
+        /// Leaves the children of other threads, such as a `credential_process`, to those threads.
+        const OWN_THREAD: u32 = if cfg!(target_os = "linux") { 0x2000_0000 } else { 0 };
+        while let Ok(Some((id, status))) =
+            rustix::process::wait(WaitOptions::NOHANG | WaitOptions::from_bits_retain(OWN_THREAD))
+        {
+            let signal = status.terminating_signal();
+            if id == self.child {
+                self.was_killed = signal.is_some();
+                self.code =
+                    Some(signal.map(|signal| 128 + signal).or(status.exit_status()).unwrap_or(1)
+                        as u8);
+            }
+            self.witness.note_end(id, signal);
+        }
+    }
+
+    fn others(&self) -> Vec<Descendant> {
+        descendants().into_iter().filter(|process| !self.witness.is(process.id)).collect()
+    }
+
+    /// The first process while it lives, and otherwise those that it has left. Or all.
+    fn targets(&self, only_children: bool) -> Vec<Pid> {
+        let first = self.code.is_none().then_some(self.child);
+        let others = if only_children && first.is_some() { Vec::new() } else { self.others() };
+        let others = others.into_iter().filter(|process| process.is_child || !only_children);
+        first
+            .into_iter()
+            .chain(others.filter_map(|process| Pid::from_raw(process.id as i32)))
+            .collect()
+    }
+
+    /// Gives the job the signal, unless it has it already.
+    fn pass_on(&mut self, number: i32, is_from_keyboard: bool) {
+        let (targets, asked) = (self.targets(true), Instant::now());
+        while !is_from_keyboard && !self.witness.has_had(number) && asked.elapsed() < witness::DELAY
+        {
+            std::thread::sleep(witness::DELAY / 10);
+            self.reap();
+        }
+        let is_for_all = is_from_keyboard || self.witness.has_had(number);
+        let is_living = |target: &Pid| *target != self.child || self.code.is_none();
+        for target in targets
+            .into_iter()
+            .filter(is_living)
+            .filter(|&target| !(is_for_all && getpgid(Some(target)) == Ok(getpgrp())))
+        {
+            let _ = Signal::from_named_raw(number).map(|signal| kill_process(target, signal));
+        }
+    }
+
+    /// Whether something that the job started is still worth waiting for.
+    fn is_outlived(&self, lingering: &mut Option<Lingering>, observer: &dyn Observer) -> bool {
+        let others = self.others();
+        let (ticks, now) =
+            (others.iter().map(|process| process.ticks).sum::<u64>(), Instant::now());
+        let lingering = lingering.get_or_insert(Lingering { began: Some(now), active: now, ticks });
+        let names = || list_some(others.iter().map(Descendant::label));
+        if ticks.abs_diff(lingering.ticks) >= IDLE_TICKS {
+            (lingering.active, lingering.ticks) = (now, ticks);
+        }
+        if others.is_empty() {
+            return false;
+        }
+        if lingering.began.take_if(|began| began.elapsed() > TELL_AFTER).is_some() {
+            observer.note(&format!("waiting for what the job left running: {}", names()));
+        }
+        let is_idle = lingering.active.elapsed() > IDLE;
+        is_idle.then(|| observer.warn(&format!("no longer waiting for {}: it is idle", names())));
+        !is_idle
     }
 }
 
-impl Exit {
-    fn of(status: Option<ExitStatus>, was_signalled: bool) -> Self {
-        match status.map(|status| (status.code(), status.signal())) {
-            Some((Some(code), _)) => Self { code: code as u8, was_signalled },
-            Some((_, Some(signal))) => Self { code: 128 + signal as u8, was_signalled: true },
-            _ => Self { code: 1, was_signalled },
-        }
-    }
+/// Processes that have outlived the job's first.
+struct Lingering {
+    /// Taken once the user has been told.
+    began: Option<Instant>,
+    /// When they last used the processor, and how much they had used then.
+    active: Instant,
+    ticks: u64,
 }

@@ -2,14 +2,21 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use tender_pool::{PathContext, Result, Waits};
 
-use crate::spool::read_json;
+use crate::store::spool::read_json;
 
-const SOURCE: &str = include_str!("../../../python/probe/sitecustomize.py");
+const SOURCE: &str = include_str!("../../../../python/probe/sitecustomize.py");
+
+/// What the job's Python processes write in the spool.
+#[derive(Clone)]
+pub(crate) struct Probe {
+    pub(crate) spool: PathBuf,
+    pub(crate) nodes: u32,
+}
 
 /// One process's waits so far, in seconds, with when the first began and the last ended.
 #[derive(Debug, Default, Deserialize)]
@@ -21,41 +28,64 @@ struct Reading {
     restore: Option<f64>,
 }
 
-/// Writes the probe into the spool, and returns the variables that load it.
-pub(crate) fn install(spool: &Path, out: &Path) -> Result<Vec<(&'static str, OsString)>> {
-    let [code, readings, marks] = ["probe", "waits", "saving"].map(|name| spool.join(name));
-    [&code, &readings, &marks]
-        .into_iter()
-        .try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
-    fs::write(code.join("sitecustomize.py"), SOURCE).at(&code)?;
-    let mut path = code.into_os_string();
-    if let Some(rest) = std::env::var_os("PYTHONPATH").filter(|rest| !rest.is_empty()) {
-        path.extend([":".into(), rest]);
+impl Probe {
+    /// Writes the probe into the spool, and returns the variables that load it.
+    pub(crate) fn install(&self, out: &Path) -> Result<Vec<(&'static str, OsString)>> {
+        let [code, readings, marks] =
+            ["probe", "waits", "saving"].map(|name| self.spool.join(name));
+        [&code, &readings, &marks]
+            .into_iter()
+            .try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
+        fs::write(code.join("sitecustomize.py"), SOURCE).at(&code)?;
+        let mut path = code.into_os_string();
+        if let Some(rest) = std::env::var_os("PYTHONPATH").filter(|rest| !rest.is_empty()) {
+            path.extend([":".into(), rest]);
+        }
+        Ok(vec![
+            ("PYTHONPATH", path),
+            ("TENDER_PROBE_SPOOL", self.spool.clone().into()),
+            ("TENDER_PROBE_OUT", out.into()),
+        ])
     }
-    Ok(vec![
-        ("PYTHONPATH", path),
-        ("TENDER_PROBE_SPOOL", spool.into()),
-        ("TENDER_PROBE_OUT", out.into()),
-    ])
-}
 
-/// Whether a process of the job is inside a save, or died in one.
-pub(crate) fn is_saving(spool: &Path) -> bool {
-    fs::read_dir(spool.join("saving")).is_ok_and(|mut marks| marks.next().is_some())
-}
+    /// Whether a process of the job is inside a save, or died in one.
+    pub(crate) fn is_saving(&self) -> bool {
+        fs::read_dir(self.spool.join("saving")).is_ok_and(|mut marks| marks.next().is_some())
+    }
 
-/// `restore_micros` is Tender's own part of the restore. Saves that the probe did not see are
-/// unknown, and zero only if there were none.
-pub(crate) fn waits(spool: &Path, restore_micros: u64, has_saved: bool) -> Waits {
-    let files = fs::read_dir(spool.join("waits")).into_iter().flatten().flatten();
-    let mut readings: Vec<Reading> = files.filter_map(|file| read_json(&file.path())).collect();
-    readings.sort_by(|a, b| a.first.total_cmp(&b.first));
-    let micros = |of| total(&readings, of).map(|seconds| (seconds * 1e6) as u64);
-    Waits {
-        data_micros: micros(|reading| reading.data),
-        checkpoint_micros: micros(|reading| reading.checkpoint)
-            .or((!has_saved && !readings.is_empty()).then_some(0)),
-        restore_micros: Some(restore_micros + micros(|reading| reading.restore).unwrap_or(0)),
+    /// The `WORLD_SIZE` of the last process that started with one.
+    pub(crate) fn world_size(&self) -> Option<u32> {
+        fs::read_to_string(self.spool.join("world")).ok()?.trim().parse().ok()
+    }
+
+    /// The job has at least this many ranks.
+    pub(crate) fn least_world(&self) -> usize {
+        self.world_size().unwrap_or(1).max(self.nodes) as usize
+    }
+
+    /// Whether the job has loaded anything from its output folder.
+    pub(crate) fn has_restored(&self) -> bool {
+        self.readings().iter().any(|reading| reading.restore.is_some())
+    }
+
+    fn readings(&self) -> Vec<Reading> {
+        let files = fs::read_dir(self.spool.join("waits")).into_iter().flatten().flatten();
+        let mut readings: Vec<Reading> = files.filter_map(|file| read_json(&file.path())).collect();
+        readings.sort_by(|a, b| a.first.total_cmp(&b.first));
+        readings
+    }
+
+    /// `restore_micros` is Tender's own part of the restore. Saves that the probe did not see are
+    /// unknown, and zero only if there were none.
+    pub(crate) fn waits(&self, restore_micros: u64, has_saved: bool) -> Waits {
+        let readings = self.readings();
+        let micros = |of| total(&readings, of).map(|seconds| (seconds * 1e6) as u64);
+        Waits {
+            data_micros: micros(|reading| reading.data),
+            checkpoint_micros: micros(|reading| reading.checkpoint)
+                .or((!has_saved && !readings.is_empty()).then_some(0)),
+            restore_micros: Some(restore_micros + micros(|reading| reading.restore).unwrap_or(0)),
+        }
     }
 }
 

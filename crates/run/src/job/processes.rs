@@ -45,19 +45,41 @@ fn numbers_in(folder: impl AsRef<Path>) -> impl Iterator<Item = u32> {
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-fn descendants() -> Vec<u32> {
-    let mut children = BTreeMap::<u32, Vec<u32>>::new();
-    for id in numbers_in("/proc") {
-        if let Some(parent) =
-            status_of(id).and_then(|fields| fields.split(' ').nth(1)?.parse().ok())
-        {
-            children.entry(parent).or_default().push(id);
+/// A living process below Tender.
+pub(crate) struct Descendant {
+    pub(crate) id: u32,
+    pub(crate) is_child: bool,
+    /// Clock ticks of processor time.
+    pub(crate) ticks: u64,
+}
+
+impl Descendant {
+    pub(crate) fn label(&self) -> String {
+        let name = fs::read_to_string(format!("/proc/{}/comm", self.id)).unwrap_or_default();
+        format!("{} (process {})", name.trim(), self.id)
+    }
+}
+
+pub(crate) fn descendants() -> Vec<Descendant> {
+    let (mut children, own) = (BTreeMap::<u32, Vec<Descendant>>::new(), std::process::id());
+    for (id, fields) in numbers_in("/proc").filter_map(|id| Some((id, status_of(id)?))) {
+        let field = |index| {
+            fields.split(' ').nth(index).and_then(|field| field.parse::<u64>().ok()).unwrap_or(0)
+        };
+        let (parent, ticks) = (field(1) as u32, field(11) + field(12));
+        // A process whose first thread has ended looks like a zombie, and has more than one.
+        if !fields.starts_with(['Z', 'X']) || field(17) > 1 {
+            children.entry(parent).or_default().push(Descendant {
+                id,
+                is_child: parent == own,
+                ticks,
+            });
         }
     }
-    let mut found = children.remove(&std::process::id()).unwrap_or_default();
+    let mut found = children.remove(&own).unwrap_or_default();
     let mut next = 0;
-    while let Some(id) = found.get(next) {
-        found.extend(children.remove(id).unwrap_or_default());
+    while let Some(parent) = found.get(next) {
+        found.extend(children.remove(&parent.id).unwrap_or_default());
         next += 1;
     }
     found
@@ -65,7 +87,7 @@ fn descendants() -> Vec<u32> {
 
 /// Whether any process of the job has one of these files open to write, or mapped to write.
 pub(crate) fn is_being_written(root: &Path, inodes: &BTreeSet<u64>) -> bool {
-    descendants().into_iter().any(|id| {
+    descendants().into_iter().any(|Descendant { id, .. }| {
         let is_open = |descriptor| {
             let link = format!("/proc/{id}/fd/{descriptor}");
             // The link's own mode is the descriptor's. Only files under `root` are touched, since a dead mount would hang.

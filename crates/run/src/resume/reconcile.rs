@@ -1,182 +1,297 @@
-//! Setting the checkpoints in the output folder against the stored ones. It only reads.
+//! Setting the checkpoints in the output folder against a plan. It only reads.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use tender_layouts::{Candidate, Facts, Verdict};
-use tender_pool::{Name, Outcome, PathContext, Pool, Result};
+use tender_layouts::{Candidate, Certainty, Facts, Form, Verdict, may_be_begun};
+use tender_pool::{Entry, Mtime, Name, PathContext, Pool, Result, Stamp};
 
-use crate::listing::Listing;
-use crate::output::Exclusions;
-use crate::resume::cannot_restore;
-use crate::scan::Scanner;
+use super::cannot_restore;
+use super::plan::{Plan, Point};
+use crate::capture::listing::{Belief, Listing};
+use crate::capture::patience::{Habit, patience};
+use crate::capture::scan::Scanner;
 use crate::series::{Kept, Stored};
+use crate::site::Site;
 
 #[derive(Default)]
 pub(crate) struct Reconciled {
     /// What the job must not find, each with the reason. Frameworks take the highest number unchecked.
-    pub(crate) aside: Vec<(String, String)>,
+    pub(crate) aside: Vec<(Local, String)>,
     /// Whole local checkpoints that are newer than any stored, oldest first.
     pub(crate) adopted: Vec<Candidate>,
-    pub(crate) starts: Vec<Start>,
-}
-
-/// Where one series goes on from.
-pub(crate) struct Start {
-    pub(crate) path: String,
-    /// `None` for an adopted checkpoint.
-    pub(crate) point: Option<Kept>,
-    /// What must be fetched, with the point last.
+    /// The points that the job will find, and the paths of the adopted checkpoints that stand in for others.
+    pub(crate) points: Vec<Kept>,
+    pub(crate) newer: Vec<String>,
+    /// What must be fetched.
     pub(crate) missing: Vec<Kept>,
 }
 
-/// A whole checkpoint in the output folder.
-struct Local {
-    candidate: Candidate,
-    listing: Listing,
-    facts: Facts,
+/// A candidate in the output folder.
+pub(crate) struct Local {
+    pub(crate) candidate: Candidate,
+    pub(crate) listing: Listing,
+    verdict: Verdict,
 }
 
-pub(crate) fn reconcile(
-    pool: &Pool,
-    run: &Name,
-    out: &Path,
-    exclusions: &Exclusions,
-) -> Result<Reconciled> {
-    let state = pool.state();
-    let (stored, mut reconciled) = (Stored::of(&state, run), Reconciled::default());
-    let mut whole: BTreeMap<_, _> =
-        stored.series.keys().map(|series| (series.clone(), Vec::new())).collect();
-    let mut doubtful = BTreeMap::<_, Vec<_>>::new();
-    for (path, candidate) in Scanner::new(out, exclusions).scan(|_| {}) {
-        let listing = Listing::of(out, &candidate).at(out.join(&path))?;
-        match listing.judge(&candidate, &listing.root, false).at(out.join(&path))? {
-            Verdict::Whole(facts) | Verdict::Amended(facts) => whole
-                .entry(candidate.series())
-                .or_default()
-                .push(Local { candidate, listing, facts }),
-            Verdict::Torn(reason) => reconciled.aside.push((path, reason)),
-            Verdict::Unrecognised => {
-                doubtful.entry(candidate.series()).or_default().push((candidate, listing))
-            }
-        }
-    }
-    let last_outcome = state.runs.get(run).and_then(|run| {
-        Some(run.reports.get(run.attempts.keys().last()?).and_then(|report| report.outcome))
-    });
-    let was_cut_short = last_outcome.is_some_and(|outcome| outcome != Some(Outcome::Succeeded));
-    for (series, found) in doubtful {
-        let is_first_save = matches!(&found[..], [(only, listing)] if was_cut_short && only.may_be_begun(&listing.for_layout(false)));
-        if is_first_save || whole.contains_key(&series) {
-            reconciled.aside.extend(
-                found
-                    .into_iter()
-                    .map(|(candidate, _)| (candidate.path, "it is not a whole checkpoint".into())),
-            );
-        }
-    }
-    for (series, mut locals) in whole {
-        locals.sort_by_key(|local| (local.facts.step, local.listing.written()));
-        reconciled.add_series(
-            pool,
-            out,
-            stored.series.get(&series).map_or(&[], Vec::as_slice),
-            locals,
-        )?;
-    }
-    Ok(reconciled)
+pub(crate) struct Reconciler<'a> {
+    pub(crate) pool: &'a Pool,
+    pub(crate) run: &'a Name,
+    pub(crate) site: &'a Site,
+    pub(crate) plan: &'a Plan,
+    /// False if other nodes have folders of their own, which would lack what this one adopted.
+    pub(crate) may_adopt: bool,
 }
 
-impl Reconciled {
+/// What becomes of a local checkpoint.
+enum Fate {
+    Left,
+    IsThePoint,
+    Adopted,
+    Aside(String),
+}
+
+impl Reconciler<'_> {
+    pub(crate) fn reconcile(&self) -> Result<Reconciled> {
+        let (stored, site) = (Stored::of(&self.pool.state(), self.run), self.site);
+        let mut locals: BTreeMap<_, _> =
+            self.plan.points.keys().map(|series| (series.clone(), Vec::new())).collect();
+        for (path, candidate) in
+            Scanner::everything(site, stored.series.keys().chain(self.plan.points.keys()))
+        {
+            let listing = Listing::of(site, &candidate).at(site.out.join(&path))?;
+            let verdict = listing
+                .judge(site, &candidate, &listing.root, Belief::Nothing)
+                .at(site.out.join(&path))?;
+            locals.entry(candidate.series()).or_default().push(Local {
+                candidate,
+                listing,
+                verdict,
+            });
+        }
+        let mut reconciled = Reconciled::default();
+        for (series, mut locals) in locals {
+            locals.sort_by_key(|local| {
+                (local.facts().and_then(|facts| facts.step), local.listing.written())
+            });
+            let kept = stored.series.get(&series).map_or(&[][..], Vec::as_slice);
+            self.add_series(&mut reconciled, self.plan.points.get(&series), kept, locals)?;
+        }
+        Ok(reconciled)
+    }
+
     fn add_series(
-        &mut self,
-        pool: &Pool,
-        out: &Path,
+        &self,
+        reconciled: &mut Reconciled,
+        point: Option<&Point>,
         kept: &[Kept],
         locals: Vec<Local>,
     ) -> Result<()> {
-        let live = || kept.iter().rev().filter(|kept| !kept.is_trashed);
-        let point = live().find(|kept| kept.record.resumable).or(live().next());
-        let (mut adopted, mut is_in_place) = (Vec::new(), false);
+        let whole =
+            locals.iter().filter(|local| local.facts().is_some()).map(|local| &local.candidate);
+        let newest = point.map(|point| crate::series::candidate_of(&point.kept.record).position());
+        let newest =
+            newest.or(whole.map(Candidate::position).max()).or((!kept.is_empty()).then(Vec::new));
+        let is_lone = locals.len() == 1;
+        let (mut adopted, mut is_in_place) = (None, false);
         for local in locals {
-            let is_later = point.map_or(Ok(true), |point| local.is_later(pool, point))?;
-            if !is_later && point.is_some_and(|point| point.record.path != local.candidate.path) {
-                continue;
-            }
-            let is_worse =
-                point.is_some_and(|point| point.record.resumable && !local.facts.resumable);
-            let reason = match local.twin(pool, point.into_iter().chain(kept.iter().rev()))? {
-                Some(twin) if point.is_some_and(|point| point.version == twin.version) => {
-                    is_in_place = true;
-                    continue;
+            let fate = match &local.verdict {
+                Verdict::Whole(facts) => {
+                    self.fate_of(&local, facts, point.map(|point| &point.kept), kept)?
                 }
-                None if is_later && !is_worse => {
-                    adopted.push(local);
-                    continue;
+                _ if self.is_someone_elses(&local, point.is_some()) => Fate::Left,
+                Verdict::Torn(reason) => Fate::Aside(reason.clone()),
+                Verdict::Unrecognised => {
+                    let is_first_save = is_lone
+                        && self.plan.cut_short.is_some()
+                        && may_be_begun(&local.candidate, &local.listing.for_layout(false));
+                    let is_next =
+                        newest.as_ref().is_some_and(|newest| local.candidate.position() >= *newest);
+                    if is_first_save || is_next {
+                        Fate::Aside("it is not a whole checkpoint".into())
+                    } else {
+                        Fate::Left
+                    }
                 }
-                Some(twin) => format!("it is {}, which is not the resume point", twin.version),
-                None if is_later => "it has weights only".into(),
-                None => "it differs from the stored checkpoint".into(),
             };
-            self.aside.push((local.candidate.path, reason));
+            match fate {
+                Fate::Left => {}
+                Fate::IsThePoint => is_in_place = true,
+                Fate::Aside(reason) => reconciled.aside.push((local, reason)),
+                Fate::Adopted => {
+                    reconciled.adopted.push(local.candidate.clone());
+                    adopted = Some(local);
+                }
+            }
         }
-        let point = point.filter(|_| adopted.is_empty());
-        let (path, companions) = match (adopted.last(), point) {
-            (Some(newest), _) => (&newest.candidate.path, &newest.facts.companions),
-            (None, Some(point)) => (&point.record.path, &point.record.companions),
-            (None, None) => return Ok(()),
+        let companions = match (&adopted, point) {
+            (Some(newest), _) => {
+                reconciled.newer.push(newest.candidate.path.clone());
+                let paths = newest.facts().into_iter().flat_map(|facts| &facts.companions);
+                paths
+                    .filter_map(|path| {
+                        kept.iter().rfind(|kept| !kept.is_trashed && kept.record.path == *path)
+                    })
+                    .collect()
+            }
+            (None, Some(Point { kept, companions })) => {
+                reconciled.points.push(kept.clone());
+                reconciled.missing.extend((!is_in_place).then(|| kept.clone()));
+                Vec::from_iter(companions)
+            }
+            (None, None) => Vec::new(),
         };
-        let is_missing = |path: &&String| {
-            !out.join(path).exists() || self.aside.iter().any(|(moved, _)| moved == *path)
+        let is_missing = |kept: &&Kept| {
+            let path = &kept.record.path;
+            !self.site.out.join(path).exists()
+                || reconciled.aside.iter().any(|(moved, _)| moved.candidate.path == *path)
         };
-        let companions = companions
-            .iter()
-            .filter(is_missing)
-            .filter_map(|path| live().find(|kept| kept.record.path == *path));
-        let missing = companions.chain(point.filter(|_| !is_in_place)).cloned().collect();
-        self.starts.push(Start { path: path.clone(), point: point.cloned(), missing });
-        self.adopted.extend(adopted.into_iter().map(|local| local.candidate));
+        let companions: Vec<_> = companions.into_iter().filter(is_missing).cloned().collect();
+        reconciled.missing.extend(companions);
         Ok(())
     }
-}
 
-impl Local {
-    fn is_later(&self, pool: &Pool, point: &Kept) -> Result<bool> {
-        if let (Some(own), Some(stored)) = (self.facts.step, point.version.step)
-            && own != stored
-        {
-            return Ok(own > stored);
+    /// One node's share of a checkpoint from before Tender cannot be judged, and is all that the job has.
+    fn is_someone_elses(&self, local: &Local, has_point: bool) -> bool {
+        let is_older = self
+            .plan
+            .run_began
+            .is_none_or(|began| local.listing.written().and_then(Mtime::timestamp) < Some(began));
+        !self.may_adopt && !has_point && is_older && self.plan.lineage == Some(1)
+    }
+
+    fn fate_of(
+        &self,
+        local: &Local,
+        facts: &Facts,
+        point: Option<&Kept>,
+        kept: &[Kept],
+    ) -> Result<Fate> {
+        let files = point.map(|point| self.files_of(point)).transpose()?;
+        let is_later = match (point, facts.step.zip(point.and_then(|point| point.version.step))) {
+            (None, _) => true,
+            (_, Some((own, stored))) if own != stored => own > stored,
+            // The same step saved again has its files in the framework's order, which an edited one has not.
+            _ => {
+                local.listing.written() > files.iter().flatten().map(|file| file.modified).max()
+                    && self.is_one_save(local)
+            }
+        };
+        if !is_later && point.is_some_and(|point| point.record.path != local.candidate.path) {
+            return Ok(Fate::Left);
         }
-        // The same step saved again has its files in the framework's order, which an edited one has not.
-        let is_one_save = matches!(
-            self.listing.judge(&self.candidate, &self.listing.root, true),
-            Ok(Verdict::Whole(_))
-        );
-        let times = pool
+        let written = local.listing.written().and_then(Mtime::timestamp);
+        let reason = match self.twin(local, facts, point.into_iter().chain(kept.iter().rev()))? {
+            Some(twin) if point.is_some_and(|point| point.version == twin.version) => {
+                return Ok(Fate::IsThePoint);
+            }
+            Some(twin) => format!("it is {}, which is not the resume point", twin.version),
+            None if !is_later => "it differs from the stored checkpoint".into(),
+            None if self.plan.lineage.is_none() || written < self.plan.lineage_began => {
+                "it is from before this start".into()
+            }
+            None if self.is_someone_elses(local, point.is_some()) => return Ok(Fate::Left),
+            None if !self.may_adopt => "it is not stored, so the other nodes lack it".into(),
+            None if self.plan.is_scattered
+                && local.candidate.form != Form::File
+                && facts.ranks < 2 =>
+            {
+                "it may be one node's share".into()
+            }
+            None if point.is_some_and(|point| point.record.resumable && !facts.resumable) => {
+                "it has weights only".into()
+            }
+            None => match self.doubt(local, files.as_deref())? {
+                Some(doubt) => doubt,
+                None => return Ok(Fate::Adopted),
+            },
+        };
+        Ok(Fate::Aside(reason))
+    }
+
+    fn judge(&self, local: &Local, belief: Belief) -> Result<Verdict> {
+        local
+            .listing
+            .judge(self.site, &local.candidate, &local.listing.root, belief)
+            .at(&local.listing.root)
+    }
+
+    fn is_one_save(&self, local: &Local) -> bool {
+        matches!(self.judge(local, Belief::Job { world: 1 }), Ok(Verdict::Whole(facts)) if facts.certainty != Certainty::Amended)
+    }
+
+    /// Why a save that nobody watched may not have finished. `before` is the files of the last one that did.
+    fn doubt(&self, local: &Local, before: Option<&[Entry]>) -> Result<Option<String>> {
+        let facts = match self.judge(
+            local,
+            self.plan.cut_short.map_or(Belief::Siblings, |world| Belief::Job { world }),
+        )? {
+            Verdict::Torn(reason) => return Ok(Some(reason)),
+            Verdict::Whole(facts) if self.plan.cut_short.is_some() => facts,
+            _ => return Ok(None),
+        };
+        let path_of = |file: &Entry| String::from_utf8_lossy(&file.path).into_owned();
+        let stamp_of =
+            |file: &Entry| Some(Stamp { size: file.file()?.size, modified: file.modified });
+        let old: BTreeMap<_, _> = before
+            .into_iter()
+            .flatten()
+            .filter_map(|file| Some((path_of(file), stamp_of(file)?)))
+            .collect();
+        let new = local
+            .listing
+            .files()
+            .filter(|file| file.path.to_str().and_then(|path| old.get(path)) != Some(&file.stamp));
+        let (own, before) =
+            (Habit::of(new.map(|file| &file.path)), before.map(|_| Habit::of(old.keys())));
+        Ok(match patience(facts.certainty, &own, before.as_ref()) {
+            Err(reason) => Some(reason),
+            Ok(wait)
+                if wait.is_zero()
+                    || facts.certainty == Certainty::Amended
+                    || before.is_none() && facts.resumable =>
+            {
+                None
+            }
+            Ok(_) => Some("the job ended before the save was seen to finish".into()),
+        })
+    }
+
+    fn files_of(&self, point: &Kept) -> Result<Vec<Entry>> {
+        let files = self
+            .pool
             .entries(&point.version)
-            .map(|entry| entry.map(|entry| entry.file().map(|_| entry.modified)));
-        let stored = times
-            .collect::<Result<Vec<_>>>()
-            .map_err(|error| cannot_restore(&point.version, error))?;
-        Ok(is_one_save && self.listing.written() > stored.into_iter().flatten().max())
+            .filter(|entry| !entry.as_ref().is_ok_and(|entry| entry.file().is_none()));
+        files.collect::<Result<_>>().map_err(|error| cannot_restore(&point.version, error))
     }
 
     /// The first that it matches byte for byte.
-    fn twin<'a>(
+    fn twin<'k>(
         &self,
-        pool: &Pool,
-        among: impl Iterator<Item = &'a Kept>,
-    ) -> Result<Option<&'a Kept>> {
-        for kept in among.filter(|kept| {
-            kept.record.path == self.candidate.path && kept.version.step == self.facts.step
-        }) {
-            if pool
-                .is_copied_in(&kept.version, &self.listing.root)
-                .map_err(|error| cannot_restore(&kept.version, error))?
-            {
+        local: &Local,
+        facts: &Facts,
+        among: impl Iterator<Item = &'k Kept>,
+    ) -> Result<Option<&'k Kept>> {
+        let is_possible = |kept: &&Kept| {
+            kept.record.path == local.candidate.path
+                && (kept.version.step == facts.step || kept.capture != kept.version.capture)
+        };
+        for kept in among.filter(is_possible) {
+            let is_same = match local.candidate.form {
+                Form::File => self
+                    .pool
+                    .is_copied_as(&kept.version, &self.site.out.join(&local.candidate.path)),
+                _ => self.pool.is_copied_in(&kept.version, &local.listing.root),
+            };
+            if is_same.map_err(|error| cannot_restore(&kept.version, error))? {
                 return Ok(Some(kept));
             }
         }
         Ok(None)
+    }
+}
+
+impl Local {
+    fn facts(&self) -> Option<&Facts> {
+        if let Verdict::Whole(facts) = &self.verdict { Some(facts) } else { None }
     }
 }

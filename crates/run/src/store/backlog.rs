@@ -1,5 +1,6 @@
 //! The queue between the watcher and the storer, and the cap on what may wait in it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,21 +8,26 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use tender_pool::Progress;
 
+use super::spool::Held;
 use crate::Observer;
-use crate::spool::Held;
+use crate::capture::hold::free_bytes;
 
-/// A folder waits this long for files that a callback or another rank adds, so that it is stored once.
+/// A checkpoint waits this long for the files and pointers that follow it, so that it is stored once.
 const SETTLE: Duration = Duration::from_millis(300);
 /// When a checkpoint has waited this long, the pool is behind, and the newest goes first.
 const BEHIND: Duration = Duration::from_secs(30);
 /// Bounds the time that a job which saves faster than the pool takes will need to drain.
 const SERIES_WAITING_MAX: usize = 64;
 
-pub(crate) struct Backlog {
+/// A job that goes on saving after a signal must not keep each checkpoint from being finished.
+const OVERTAKINGS_MAX: u32 = 3;
+
+pub(crate) struct Backlog<'a> {
+    observer: &'a dyn Observer,
     /// On the spool's file system.
     captures: PathBuf,
     cap: Option<u64>,
-    queue: Mutex<Queue>,
+    queue: Arc<Mutex<Queue>>,
     changed: Condvar,
 }
 
@@ -33,6 +39,9 @@ struct Queue {
     /// Set when a fuller capture replaces the one being stored.
     is_superseded: bool,
     newest_first: bool,
+    overtakings: u32,
+    /// By series, the number of its last capture.
+    newest: BTreeMap<String, u32>,
     is_closed: bool,
     tally: Tally,
 }
@@ -46,15 +55,14 @@ pub(crate) struct Tally {
     pub(crate) lost_newest: bool,
 }
 
-impl Backlog {
-    pub(crate) fn new(captures: PathBuf, cap: Option<u64>) -> Self {
-        Self { captures, cap, queue: Mutex::default(), changed: Condvar::new() }
+impl<'a> Backlog<'a> {
+    pub(crate) fn new(captures: PathBuf, cap: Option<u64>, observer: &'a dyn Observer) -> Self {
+        Self { observer, captures, cap, queue: Arc::default(), changed: Condvar::new() }
     }
 
     /// With `replaces`, it is a fuller capture of the last one at its path.
-    pub(crate) fn push(&self, held: Held, replaces: bool, observer: &dyn Observer) {
-        let free = rustix::fs::statvfs(&self.captures)
-            .map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+    pub(crate) fn push(&self, held: Held, replaces: bool) {
+        let free = free_bytes(&self.captures);
         let mut queue = self.queue.lock();
         let is_replaced = |other: &Held| replaces && other.checkpoint.path == held.checkpoint.path;
         let replaced = queue
@@ -69,58 +77,71 @@ impl Backlog {
             queue.is_superseded = true;
         }
         let at = queue.waiting.partition_point(|(other, _)| other.capture < held.capture);
+        let newest = queue.newest.entry(held.checkpoint.series.clone()).or_default();
+        *newest = held.capture.number.max(*newest);
         queue.waiting.insert(at, (held, Instant::now()));
+        queue.overtake();
         queue.tally.captured += 1;
         queue.tally.lost_newest = false;
         let evicted = queue.evict(self.cap, free);
         drop(queue);
         self.changed.notify_all();
         replaced.iter().chain(&evicted).for_each(Held::release);
-        evicted.iter().for_each(|held| {
-            self.skip(held.label(), "the pool is behind and the spool is full", observer)
-        });
+        evicted
+            .iter()
+            .for_each(|held| self.skip(held.label(), "the pool is behind and the spool is full"));
     }
 
     /// Names a checkpoint that will not be stored, and that a later one makes up for.
-    pub(crate) fn skip(&self, label: String, reason: &str, observer: &dyn Observer) {
-        observer.warn(&format!("skipped {label}: {reason}"));
+    pub(crate) fn skip(&self, label: String, reason: &str) {
+        self.observer.warn(&format!("skipped {label}: {reason}"));
         self.queue.lock().tally.skipped.push(label);
     }
 
     /// The same, for one that is the newest.
-    pub(crate) fn lose(&self, label: String, reason: &str, observer: &dyn Observer) {
-        self.skip(label, reason, observer);
+    pub(crate) fn lose(&self, label: String, reason: &str) {
+        self.skip(label, reason);
         self.queue.lock().tally.lost_newest = true;
+    }
+
+    /// Whichever of those fits a capture.
+    pub(crate) fn give_up(&self, held: &Held, reason: &str) {
+        let is_newest =
+            self.queue.lock().newest.get(&held.checkpoint.series) == Some(&held.capture.number);
+        if is_newest { self.lose(held.label(), reason) } else { self.skip(held.label(), reason) }
     }
 
     /// Blocks until there is one to store. `None` once the backlog is closed.
     pub(crate) fn take(&self) -> Option<(Held, Arc<Progress>)> {
         let mut queue = self.queue.lock();
         while !queue.is_closed {
-            let Some((_, since)) = queue.waiting.first() else {
+            let Some(at) = queue.next() else {
                 self.changed.wait(&mut queue);
                 continue;
             };
-            let at = if queue.newest_first || since.elapsed() > BEHIND {
-                queue.waiting.len() - 1
-            } else {
-                0
-            };
-            let (held, since) = &queue.waiting[at];
-            let ready = *since
-                + if held.stamps.len() > 1 && !queue.newest_first {
-                    SETTLE
-                } else {
-                    Duration::ZERO
-                };
-            if Instant::now() < ready {
-                self.changed.wait_until(&mut queue, ready);
-                continue;
+            let ready =
+                queue.waiting[at].1 + if queue.newest_first { Duration::ZERO } else { SETTLE };
+            if Instant::now() >= ready {
+                return queue.begin(at);
             }
-            queue.storing = Some((queue.waiting.remove(at).0, Arc::default()));
-            return queue.storing.clone();
+            self.changed.wait_until(&mut queue, ready);
         }
         None
+    }
+
+    /// The next of those that a closed backlog has left.
+    pub(crate) fn take_rest(&self) -> Option<(Held, Arc<Progress>)> {
+        let mut queue = self.queue.lock();
+        queue.next().and_then(|at| queue.begin(at))
+    }
+
+    /// Tells whether any checkpoint is on its way to the pool.
+    pub(crate) fn business(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let queue = self.queue.clone();
+        move || {
+            let queue = queue.lock();
+            !queue.waiting.is_empty() || queue.storing.is_some()
+        }
     }
 
     /// Ends the turn of the one that was taken. Unless it is `done`, it waits for another.
@@ -141,15 +162,20 @@ impl Backlog {
         self.changed.wait_while_for(&mut self.queue.lock(), |queue| !queue.is_closed, duration);
     }
 
-    /// Whether the job has ended, or been told to.
-    pub(crate) fn is_urgent(&self) -> bool {
-        let queue = self.queue.lock();
-        queue.is_closed || queue.newest_first
+    /// Tells whether the job has ended, or been told to.
+    pub(crate) fn urgency(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let queue = self.queue.clone();
+        move || {
+            let queue = queue.lock();
+            queue.is_closed || queue.newest_first
+        }
     }
 
     /// The job has been told to stop, and the machine may soon be gone.
     pub(crate) fn hurry(&self) {
-        self.queue.lock().newest_first = true;
+        let mut queue = self.queue.lock();
+        queue.newest_first = true;
+        queue.overtake();
         self.changed.notify_all();
     }
 
@@ -167,6 +193,36 @@ impl Backlog {
 }
 
 impl Queue {
+    /// The oldest, or in a hurry the newest of the run's own name.
+    fn next(&self) -> Option<usize> {
+        if !(self.newest_first || self.waiting.first()?.1.elapsed() > BEHIND) {
+            return Some(0);
+        }
+        let main = self.waiting.iter().rposition(|(held, _)| held.name == held.capture.run);
+        main.or(self.waiting.len().checked_sub(1))
+    }
+
+    fn begin(&mut self, at: usize) -> Option<(Held, Arc<Progress>)> {
+        self.storing = Some((self.waiting.remove(at).0, Arc::default()));
+        self.storing.clone()
+    }
+
+    /// In a hurry, the one being stored makes way for its successor. What it has sent is not sent again.
+    fn overtake(&mut self) {
+        let Some((storing, progress)) = self.storing.as_ref().filter(|_| self.newest_first) else {
+            return;
+        };
+        let is_outdone = self.waiting.iter().any(|(later, _)| {
+            later.capture > storing.capture
+                && later.checkpoint.series == storing.checkpoint.series
+                && save_of(later) != save_of(storing)
+        });
+        if is_outdone && self.overtakings < OVERTAKINGS_MAX {
+            progress.cancel();
+            self.overtakings += 1;
+        }
+    }
+
     /// Drops the oldest until the rest fit. A series keeps its newest, its newest that can be
     /// resumed from, and their companions.
     fn evict(&mut self, cap: Option<u64>, free: u64) -> Vec<Held> {
@@ -181,14 +237,26 @@ impl Queue {
                     .map(|(other, _)| &other.checkpoint)
                     .filter(|other| other.series == held.checkpoint.series)
             };
-            let is_outdone =
-                successors().any(|other| other.resumable || !held.checkpoint.resumable);
+            let later_saves: BTreeSet<_> = later
+                .iter()
+                .map(|(other, _)| other)
+                .filter(|other| {
+                    other.checkpoint.series == held.checkpoint.series
+                        && save_of(other) != save_of(held)
+                })
+                .map(save_of)
+                .collect();
+            let is_outdone = match held.share {
+                // This node cannot tell whether the others have finished the newest.
+                Some(_) => later_saves.len() >= 2,
+                None => successors().any(|other| other.resumable || !held.checkpoint.resumable),
+            };
             let is_companion = successors()
                 .next_back()
                 .is_some_and(|newest| newest.companions.contains(&held.checkpoint.path));
             if is_outdone
                 && !is_companion
-                && (bytes > cap || successors().count() >= SERIES_WAITING_MAX)
+                && (bytes > cap || later_saves.len() >= SERIES_WAITING_MAX)
             {
                 bytes -= held.bytes();
                 evicted.push(self.waiting.remove(at).0);
@@ -198,6 +266,14 @@ impl Queue {
         }
         evicted
     }
+}
+
+/// The same for the shares of one save.
+fn save_of(held: &Held) -> (&str, i128) {
+    (
+        &held.checkpoint.path,
+        held.share.as_ref().map_or(held.capture.number.into(), |share| share.began),
+    )
 }
 
 #[cfg(test)]
@@ -219,6 +295,7 @@ mod tests {
                 companions: companions.iter().map(|&path| path.into()).collect(),
                 ..Checkpoint::default()
             },
+            share: None,
             stamps: vec![Stamp { size: 100, modified: Default::default() }],
         };
         Queue {

@@ -6,12 +6,18 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tender_pool::{Error, Name, Outcome, PathContext, Pool, Progress, Report, Result};
 
-use crate::capture::Capturer;
-use crate::output::{Exclusions, store_output};
-use crate::reconcile::reconcile;
-use crate::spool::{Claim, Record, Spool};
-use crate::store::{Fate, OVERWRITTEN, Storer};
-use crate::{Observer, probe, spooled};
+use super::backlog::Backlog;
+use super::output::{LAST_OUTPUT, Output};
+use super::spool::{Record, Spool, spooled};
+use super::storer::Storer;
+use super::tenancy::Tenancy;
+use crate::Observer;
+use crate::capture::capturer::Capturer;
+use crate::job::probe::Probe;
+use crate::nodes::{Assembler, Crew};
+use crate::resume::plan::Plan;
+use crate::resume::reconcile::Reconciler;
+use crate::site::Site;
 
 /// Lets another thread stop the work.
 #[derive(Default)]
@@ -22,6 +28,10 @@ impl Brake {
         let mut state = self.0.lock();
         state.0 = true;
         state.1.cancel();
+    }
+
+    pub(crate) fn is_applied(&self) -> bool {
+        self.0.lock().0
     }
 
     /// Puts `progress` under this brake, and fails if it is applied already.
@@ -36,90 +46,149 @@ impl Brake {
     }
 }
 
-pub(crate) struct Finish<'a> {
-    pub(crate) spool: &'a Spool,
-    pub(crate) record: &'a Record,
-    pub(crate) exclusions: &'a Exclusions,
-    pub(crate) observer: &'a dyn Observer,
-    pub(crate) brake: &'a Brake,
-}
-
-impl Finish<'_> {
-    pub(crate) fn store_checkpoints(&self, storer: &mut Storer) -> Result<()> {
-        let mut waiting = self.spool.held();
-        // After anything but a clean end the machine may be about to go, so the newest is first.
-        if self
-            .record
-            .report
-            .as_ref()
-            .is_none_or(|report| report.outcome == Some(Outcome::Interrupted))
-        {
-            waiting.reverse();
-        }
-        for held in waiting {
-            let progress = self.brake.govern(Arc::default())?;
-            let shown = self.observer.show(&format!("storing {}", held.label()), progress.clone());
-            let fate = storer.store(&held, None, &progress)?;
-            drop(shown);
-            held.release();
-            match fate {
-                Fate::Stored(version) => self.observer.stored(&version),
-                Fate::Overwritten => {
-                    self.observer.warn(&format!("skipped {}: {OVERWRITTEN}", held.label()))
-                }
-                Fate::AlreadyStored => {}
+impl Storer<'_> {
+    /// Stores what a closed backlog has left.
+    pub(crate) fn drain(&self, brake: &Brake) -> Result<()> {
+        while let Some((held, progress)) = self.backlog.take_rest() {
+            let _ = brake.govern(progress.clone());
+            let _shown = self.observer.show(&format!("storing {}", held.label()), progress.clone());
+            match self.take_turn(&held, None, &progress) {
+                // It has made way for a later one.
+                Err(Error::Cancelled) if !brake.is_applied() => {}
+                stored => stored?,
             }
         }
         Ok(())
     }
 
-    pub(crate) fn store_output(&self, storer: &mut Storer) -> Result<()> {
-        let progress = self.brake.govern(Arc::default())?;
-        let shown = self.observer.show("storing the output", progress.clone());
-        let stored = storer.under_lease(|lease| {
-            store_output(lease, self.record, self.exclusions, &progress, self.observer)
-        })?;
-        drop(shown);
-        stored.iter().for_each(|version| self.observer.stored(version));
+    pub(crate) fn store_last_output(&self, record: &Record, brake: &Brake) -> Result<()> {
+        let progress = brake.govern(Arc::default())?;
+        let _shown = self.observer.show("storing the output", progress.clone());
+        Output { storer: self, record }.store(LAST_OUTPUT, &progress)
+    }
+}
+
+/// A spool whose own process has gone.
+pub(crate) struct Orphan<'a> {
+    pub(crate) pool: &'a Pool,
+    pub(crate) spool: &'a Spool,
+    pub(crate) record: &'a Record,
+    pub(crate) spools: &'a Path,
+    pub(crate) observer: &'a dyn Observer,
+}
+
+impl Orphan<'_> {
+    /// With `with_output` false, the output folder is left to a later attempt.
+    pub(crate) fn finish(&self, with_output: bool) -> Result<()> {
+        let Self { pool, spool, record, observer, .. } = *self;
+        let site = &Site::new(record.out(), record.layouts.clone(), pool, self.spools);
+        let backlog = &Backlog::new(spool.captures(), Some(u64::MAX), observer);
+        spool.held().into_iter().for_each(|held| backlog.push(held, false));
+        // After anything but a clean end the machine may be about to go, so the newest is first.
+        if record.report.as_ref().is_none_or(|report| report.outcome == Some(Outcome::Preempted)) {
+            backlog.hurry();
+        }
+        let claim = with_output.then(|| site.claim()).transpose();
+        let with_output = matches!(claim, Ok(Some(_)));
+        match &record.seat {
+            Some(seat) if seat.is_scattered() => {
+                self.finish_share(Crew::rejoin(pool, record, seat)?, site, backlog, with_output)
+            }
+            Some(seat) if seat.node.index > 0 => Ok(()),
+            _ => self.finish_whole(site, backlog, with_output),
+        }?;
+        // The job that has the folder now will store what is in it.
+        claim.err().iter().for_each(|_| {
+            observer.warn(&format!(
+                "the output of attempt {} of {} is not stored: another job is running in {}",
+                record.attempt,
+                record.run,
+                site.out.display()
+            ))
+        });
         Ok(())
     }
 
-    /// Captures what the job saved after its Tender had died.
-    fn adopt(&self, pool: &Pool) -> Result<()> {
-        let out = &self.record.out();
-        if self.record.report.is_some() || !out.is_dir() {
-            return Ok(());
+    fn finish_whole(&self, site: &Site, backlog: &Backlog<'_>, with_output: bool) -> Result<()> {
+        let Self { pool, record, observer, .. } = *self;
+        let (before, brake) = (pool.requests(), &Brake::default());
+        let tenancy = &Tenancy::new(pool.open_run_lease(&record.run)?, &record.run, None);
+        let storer = Storer { tenancy, crew: None, site, backlog, observer };
+        storer.drain(brake)?;
+        if with_output {
+            self.adopt(site, backlog)?;
+            storer.drain(brake)?;
+            storer.store_last_output(record, brake)?;
         }
-        let mut capturer = Capturer::new(&pool.state(), self.spool, self.record);
-        let adopted = reconcile(pool, &self.record.run, out, self.exclusions)?.adopted;
-        adopted
-            .iter()
-            .try_for_each(|found| capturer.adopt(found).map(drop).at(out.join(&found.path)))
+        let mut report = self.report();
+        report.requests = report.requests + (pool.requests() - before);
+        tenancy.lease().report(&report, true)?;
+        pool.close_leases(&[record.lease])
     }
 
-    /// Finishes for a process that could not. With `with_output` false, the output folder is left to a later attempt.
-    pub(crate) fn take_over(&self, pool: &Pool, with_output: bool) -> Result<()> {
-        let (record, before) = (self.record, pool.requests());
-        let mut storer = Storer::open(pool, &record.run)?;
-        self.store_checkpoints(&mut storer)?;
-        if let Some(_claim) = with_output.then(|| Claim::on(&record.out())).flatten() {
-            self.adopt(pool)?;
-            self.store_checkpoints(&mut storer)?;
-            self.store_output(&mut storer)?;
+    /// Whichever node is the last to do this commits the checkpoint.
+    fn finish_share(
+        &self,
+        crew: Option<Arc<Crew>>,
+        site: &Site,
+        backlog: &Backlog<'_>,
+        with_output: bool,
+    ) -> Result<()> {
+        let Self { record, observer, .. } = *self;
+        let Some(crew) = crew.as_deref().filter(|crew| crew.seat.is_keeper()) else {
+            backlog.close();
+            while let Some((held, _)) = backlog.take_rest() {
+                backlog.skip(held.label(), "it is one node's share, and the other nodes' are gone");
+                backlog.give_back(true);
+            }
+            return Ok(());
+        };
+        let (storer, brake) = (
+            Storer { tenancy: &crew.tenancy, crew: Some(crew), site, backlog, observer },
+            &Brake::default(),
+        );
+        storer.drain(brake)?;
+        if with_output {
+            storer.store_last_output(record, brake)?;
         }
-        let state = pool.state();
+        crew.sign_off(self.report())?;
+        let mut assembler = Assembler::new(crew, record, &site.layouts, backlog, observer);
+        assembler.conclude()?;
+        crew.conclude(self.report(), true).map(drop)
+    }
+
+    fn report(&self) -> Report {
+        let (state, record) = (self.pool.state(), self.record);
         let known = state.runs.get(&record.run).and_then(|run| run.reports.get(&record.attempt));
-        let mut report = record.report.clone().unwrap_or_else(|| Report {
+        let probe = Probe { spool: self.spool.folder.clone(), nodes: 1 };
+        record.report.clone().unwrap_or_else(|| Report {
             run: record.run.clone(),
             attempt: record.attempt,
-            time: pool.options().environment.now(),
+            time: self.pool.options().environment.now(),
             outcome: None,
-            waits: probe::waits(&self.spool.folder, record.restore_micros, true),
+            world_size: probe.world_size(),
+            waits: probe.waits(record.restore_micros, true),
             requests: known.map(|report| report.requests).unwrap_or_default(),
-        });
-        report.requests = report.requests + (pool.requests() - before);
-        storer.lease.close_with(&report)?;
-        pool.close_leases(&[record.lease])
+        })
+    }
+
+    /// Captures what the job saved after its Tender had died.
+    fn adopt(&self, site: &Site, backlog: &Backlog<'_>) -> Result<()> {
+        let Self { pool, record, .. } = *self;
+        let plan = Plan::resuming(&pool.state(), &record.run)
+            .ok()
+            .filter(|plan| plan.lineage == Some(record.lineage));
+        let Some(plan) = plan.filter(|_| record.report.is_none() && site.out.is_dir()) else {
+            return Ok(());
+        };
+        let mut capturer = Capturer::new(site, &pool.state(), self.spool, record);
+        for found in (Reconciler { pool, run: &record.run, site, plan: &plan, may_adopt: true })
+            .reconcile()?
+            .adopted
+        {
+            backlog.push(capturer.adopt(&found).at(site.out.join(&found.path))?, false);
+        }
+        Ok(())
     }
 }
 
@@ -131,13 +200,25 @@ pub fn flush(
     run: Option<&Name>,
     observer: &dyn Observer,
 ) -> Result<usize> {
-    let (location, exclusions) = (pool.location().to_string(), &Exclusions::new(pool, spools));
-    let mut finished = 0;
+    flush_all_but(pool, spools, run, None, observer)
+}
+
+/// The output folder `taken` is about to have another job, and is left to that.
+pub(crate) fn flush_all_but(
+    pool: &Pool,
+    spools: &Path,
+    run: Option<&Name>,
+    taken: Option<&Path>,
+    observer: &dyn Observer,
+) -> Result<usize> {
+    let (location, mut finished) = (pool.location().to_string(), 0);
     for found in spooled(spools)
         .iter()
         .filter(|found| found.pool == location && run.is_none_or(|run| found.run == *run))
     {
-        let Some(spool) = Spool::lock(&found.folder)? else { continue };
+        let Some(spool) = Spool::lock(&found.folder)?.filter(|spool| !spool.is_elsewhere()) else {
+            continue;
+        };
         let Some(record) = &spool.record() else { continue };
         if record.pool != pool.state().pool {
             observer.warn(&format!(
@@ -146,9 +227,8 @@ pub fn flush(
             ));
             continue;
         }
-        let finish =
-            Finish { spool: &spool, record, exclusions, observer, brake: &Brake::default() };
-        finish.take_over(pool, !found.running)?;
+        Orphan { pool, spool: &spool, record, spools, observer }
+            .finish(!found.running && Some(&*record.out()) != taken)?;
         // A job that has outlived its Tender keeps the record, so that no second job joins it.
         if !found.running {
             spool.remove();

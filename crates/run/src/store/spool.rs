@@ -12,11 +12,13 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
+use tender_layouts::Layouts;
 use tender_pool::{
     Capture, Checkpoint, LeaseId, Name, PathContext, Pool, Report, Result, Stamp, remove_tree,
 };
 
-use crate::processes::Process;
+use crate::job::processes::Process;
+use crate::nodes::{Seat, Share};
 
 const RECORD: &str = "run.json";
 const CAPTURE: &str = "capture.json";
@@ -27,22 +29,6 @@ pub(crate) struct Spool {
     _lock: File,
 }
 
-/// A lock on an output folder, which writes nothing in it.
-pub(crate) struct Claim {
-    _folder: Option<File>,
-}
-
-impl Claim {
-    /// `None` if another process has it.
-    pub(crate) fn on(out: &Path) -> Option<Self> {
-        let folder = File::open(out).ok();
-        let is_taken = folder
-            .as_ref()
-            .is_some_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock)));
-        (!is_taken).then_some(Self { _folder: folder })
-    }
-}
-
 /// The attempt that a spool belongs to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -50,7 +36,11 @@ pub(crate) struct Record {
     pub(crate) location: String,
     pub(crate) run: Name,
     pub(crate) attempt: u32,
+    pub(crate) lineage: u32,
     pub(crate) lease: LeaseId,
+    /// Its place among several nodes.
+    pub(crate) seat: Option<Seat>,
+    pub(crate) layouts: Layouts,
     /// As bytes, since a path need not be text.
     pub(crate) out: Vec<u8>,
     pub(crate) job: Option<Process>,
@@ -75,6 +65,8 @@ pub(crate) struct Held {
     pub(crate) capture: Capture,
     pub(crate) step: Option<u64>,
     pub(crate) checkpoint: Checkpoint,
+    /// Set if it is some of one node's files, and not the whole.
+    pub(crate) share: Option<Share>,
     /// In path order. A hard link is open to the job's writes, and these show one.
     pub(crate) stamps: Vec<Stamp>,
 }
@@ -109,13 +101,15 @@ impl Held {
 }
 
 impl Spool {
-    pub(crate) fn place(spools: &Path, pool: &Pool, run: &Name, out: &Path) -> PathBuf {
+    pub(crate) fn place(spools: &Path, pool: &Pool, run: &Name, out: &Path, node: u32) -> PathBuf {
         let (id, location) = (pool.state().pool.clone(), pool.location().to_string());
         let parts = [
             id.as_bytes(),
             location.as_bytes(),
             run.as_str().as_bytes(),
             out.as_os_str().as_bytes(),
+            // Nodes may share a home folder.
+            &node.to_le_bytes(),
         ];
         spools.join(format!("{:.16}", Hash::of_parts(&parts)))
     }
@@ -139,20 +133,25 @@ impl Spool {
         }
     }
 
-    /// Hard links need the captures on the output's file system, so they go beside it if the spool is elsewhere.
+    /// Hard links cannot cross mounts, even of one file system, so the captures go beside the
+    /// output folder if that is on its mount and the spool is not.
     pub(crate) fn prepare(&self, out: &Path) -> Result<()> {
-        let device = |path: &Path| fs::metadata(path).ok().map(|metadata| metadata.dev());
-        let captures = self.folder.join(CAPTURES);
+        let captures = self.captures();
         let mut name = OsString::from(".");
         name.extend([self.folder.file_name().unwrap_or_default(), ".tender-spool".as_ref()]);
         let beside = out.with_file_name(name);
-        let is_better =
-            device(&self.folder) != device(out) && out.parent().and_then(device) == device(out);
+        let is_better = mount_of(&self.folder) != mount_of(out)
+            && out.parent().and_then(mount_of) == mount_of(out);
         if is_better && fs::create_dir_all(&beside).is_ok() {
             std::os::unix::fs::symlink(&beside, &captures).at(&captures)
         } else {
             fs::create_dir_all(&captures).at(&captures)
         }
+    }
+
+    /// Whether its captures are on a disk that this machine does not have, as when homes are shared.
+    pub(crate) fn is_elsewhere(&self) -> bool {
+        self.captures().is_symlink() && !self.captures().exists()
     }
 
     pub(crate) fn captures(&self) -> PathBuf {
@@ -184,6 +183,18 @@ impl Spool {
     pub(crate) fn remove(self) {
         let _ = self.clear().map(|()| remove_tree(&self.folder));
     }
+}
+
+/// The device, and the mount where the kernel tells those apart.
+fn mount_of(path: &Path) -> Option<(u64, u64)> {
+    #[cfg(target_os = "linux")]
+    let mount = {
+        use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+        statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).map_or(0, |found| found.stx_mnt_id)
+    };
+    #[cfg(not(target_os = "linux"))]
+    let mount = 0;
+    Some((fs::metadata(path).ok()?.dev(), mount))
 }
 
 fn held_in(spool: &Path) -> Vec<Held> {

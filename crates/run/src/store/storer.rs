@@ -1,132 +1,152 @@
 //! Moving captures from the spool to the pool.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tender_pool::{
-    Draft, Error, FolderSource, Item, ItemKind, Kind, Lease, Name, Pool, Precondition, Progress,
-    Report, Result, Source, SourceFile, Stamp, Version,
+    Draft, Error, FolderSource, Form, Item, ItemKind, Kind, Precondition, Progress, Report, Result,
+    Source, SourceFile, Stamp, Twin, Version,
 };
 
-use crate::backlog::Backlog;
-use crate::listing::role_of;
-use crate::spool::Held;
-use crate::{Observer, probe};
+use super::backlog::Backlog;
+use super::spool::Held;
+use super::tenancy::Tenancy;
+use crate::Observer;
+use crate::capture::listing::role_of;
+use crate::job::probe::Probe;
+use crate::nodes::Crew;
+use crate::resume::signposts;
+use crate::series::{Stored, candidate_of};
+use crate::site::Site;
 
 const RETRY_MIN: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(60);
 
-/// A run's lease, which is replaced if a tidy or a later attempt closes it.
-pub(crate) struct Storer {
-    pub(crate) lease: Arc<Lease>,
-    pub(crate) run: Name,
+#[derive(Clone, Copy)]
+pub(crate) struct Storer<'a> {
+    pub(crate) tenancy: &'a Tenancy,
+    /// Set if the nodes have several folders, and this one's captures are shares.
+    pub(crate) crew: Option<&'a Crew>,
+    pub(crate) site: &'a Site,
+    pub(crate) backlog: &'a Backlog<'a>,
+    pub(crate) observer: &'a dyn Observer,
 }
 
-pub(crate) enum Fate {
-    Stored(Arc<Version>),
-    /// An earlier try landed, and its reply was lost.
-    AlreadyStored,
-    /// The job wrote over it while it was held by a link.
-    Overwritten,
-}
-
-impl Storer {
-    pub(crate) fn open(pool: &Pool, run: &Name) -> Result<Self> {
-        Ok(Self {
-            lease: Arc::new(pool.open_lease(&format!("run {run}"), Some(run))?),
-            run: run.clone(),
-        })
-    }
-
-    pub(crate) fn under_lease<T>(&mut self, write: impl Fn(&Lease) -> Result<T>) -> Result<T> {
-        match write(&self.lease) {
-            Err(Error::Conflict(Precondition::LeaseOpen)) => {
-                *self = Self::open(self.lease.pool(), &self.run)?;
-                write(&self.lease)
-            }
-            written => written,
-        }
-    }
-
-    pub(crate) fn store(
-        &mut self,
-        held: &Held,
-        report: Option<Report>,
-        progress: &Progress,
-    ) -> Result<Fate> {
-        let pool = self.lease.pool();
-        if pool.state().has_committed(&held.capture) {
-            return Ok(Fate::AlreadyStored);
-        }
-        let draft = Draft {
-            step: held.step,
-            reread: true,
-            capture: Some(held.capture.clone()),
-            checkpoint: Some(held.checkpoint.clone()),
-            report,
-            ..Draft::new(held.name.clone(), Kind::Checkpoint)
-        };
-        let folder =
-            FolderSource::new(&held.tree(), pool.options().environment.now())?.with_roles(role_of);
-        match self
-            .under_lease(|lease| lease.put(&AsCaptured { folder: &folder, held }, &draft, progress))
-        {
-            Err(Error::Conflict(Precondition::CaptureIsNew)) => Ok(Fate::AlreadyStored),
-            Err(Error::Changed(_)) => Ok(Fate::Overwritten),
-            stored => stored.map(Fate::Stored),
-        }
-    }
-
+impl Storer<'_> {
     /// Stores what comes until the backlog is closed, and outlasts any failure of the pool.
-    pub(crate) fn work_through(
-        &mut self,
-        backlog: &Arc<Backlog>,
-        spool: &Path,
-        report: &dyn Fn() -> Report,
-        observer: &dyn Observer,
-    ) {
+    pub(crate) fn work_through(&self, probe: &Probe, report: &dyn Fn() -> Report) {
         let mut retry = RETRY_MIN;
-        while let Some((held, progress)) = backlog.take() {
-            progress.hold_back(while_saving(backlog.clone(), spool.into(), held.bytes()));
-            let fate = self.store(&held, Some(report()), &progress);
-            backlog.give_back(fate.is_ok());
-            match fate {
-                Ok(fate) => {
-                    retry = RETRY_MIN;
-                    match fate {
-                        Fate::Stored(version) => observer.stored(&version),
-                        Fate::Overwritten => backlog.skip(held.label(), OVERWRITTEN, observer),
-                        Fate::AlreadyStored => {}
-                    }
-                }
+        while let Some((held, progress)) = self.backlog.take() {
+            progress.hold_back(while_saving(self.backlog.urgency(), probe.clone(), held.bytes()));
+            match self.take_turn(&held, Some(report()), &progress) {
+                Ok(()) => retry = RETRY_MIN,
                 Err(Error::Cancelled) => {}
                 Err(error) => {
                     if retry == RETRY_MIN {
-                        observer.warn(&format!(
+                        self.observer.warn(&format!(
                             "{} waits in the spool, and Tender keeps trying: {error}",
                             held.label()
                         ));
                     }
-                    backlog.pause(retry);
+                    self.backlog.pause(retry);
                     retry = RETRY_MAX.min(retry * 2);
                 }
             }
         }
     }
+
+    /// Stores one that was taken from the backlog, and tells the user its fate. After an error it waits there again.
+    pub(crate) fn take_turn(
+        &self,
+        held: &Held,
+        report: Option<Report>,
+        progress: &Progress,
+    ) -> Result<()> {
+        let stored = match self.store(held, report, progress) {
+            // An earlier try landed, and its reply was lost.
+            Err(Error::Conflict(Precondition::CaptureIsNew)) => Ok(()),
+            Err(Error::Changed(_)) => {
+                self.backlog.give_up(held, "the job wrote over it before it was stored");
+                Ok(())
+            }
+            stored => stored,
+        };
+        self.backlog.give_back(stored.is_ok());
+        stored
+    }
+
+    fn store(&self, held: &Held, report: Option<Report>, progress: &Progress) -> Result<()> {
+        let (pool, mut record) = (self.tenancy.pool(), held.checkpoint.clone());
+        signposts::gather(&self.site.out, &candidate_of(&held.checkpoint), &mut record.signposts);
+        let folder = FolderSource::new(&held.tree(), pool.options().environment.now())?;
+        let folder =
+            &folder.with_roles(|file| role_of(&self.site.layouts, &held.checkpoint.path, file));
+        let source = &AsCaptured { folder, held };
+        let draft = Draft {
+            step: held.step,
+            reread: true,
+            ..Draft::new(held.name.clone(), Kind::Checkpoint)
+        };
+        if let (Some(crew), Some(share)) = (self.crew, &held.share) {
+            pool.refresh()?;
+            return self.tenancy.under_lease(|lease| {
+                crew.send(lease, share, &record, lease.put_part(source, &draft, progress)?)
+            });
+        }
+        if pool.state().has_committed(&held.capture) {
+            return Ok(());
+        }
+        let stored = Stored::of(&pool.state(), &held.capture.run);
+        let twin = Twin { capture: held.capture.clone(), checkpoint: record };
+        for version in stored.possible_twins(held.capture.attempt, &twin.checkpoint, held.bytes()) {
+            if self.is_copy(held, &version)? && pool.add_twin(&version, &twin)? {
+                tell_of_twin(&twin, &version, self.observer);
+                return Ok(());
+            }
+        }
+        let draft = Draft {
+            capture: Some(twin.capture),
+            checkpoint: Some(twin.checkpoint),
+            report,
+            ..draft
+        };
+        self.tenancy
+            .under_lease(|lease| lease.put(source, &draft, progress))
+            .map(|version| self.observer.stored(&version))
+    }
+
+    fn is_copy(&self, held: &Held, version: &Version) -> Result<bool> {
+        let (pool, tree) = (self.tenancy.pool(), held.tree());
+        let is_copy = match held.checkpoint.form {
+            Form::File => {
+                pool.is_copied_as(version, &tree.join(candidate_of(&held.checkpoint).name()))
+            }
+            _ => pool.is_copied_in(version, &tree),
+        };
+        match is_copy {
+            Err(Error::Damaged(_)) => Ok(false),
+            is_copy => Ok(is_copy?
+                && version.files == held.stamps.len() as u64
+                && stamps_of(&tree)? == held.stamps),
+        }
+    }
+}
+
+pub(crate) fn tell_of_twin(twin: &Twin, version: &Version, observer: &dyn Observer) {
+    observer.note(&format!("{} is the same as {version}", twin.checkpoint.path));
 }
 
 /// Storing shares the disk and the memory bus with a save, whatever its priority, so it stands
 /// still during one. The pauses are limited, or a job that is always saving would starve it.
-fn while_saving(backlog: Arc<Backlog>, spool: PathBuf, bytes: u64) -> impl Fn() -> bool {
+fn while_saving(is_urgent: impl Fn() -> bool, probe: Probe, bytes: u64) -> impl Fn() -> bool {
     const PAUSE: Duration = Duration::from_millis(20);
     /// A second in all for each 50 MB.
     const BYTES_PER_PAUSE: u64 = 1_000_000;
     let pauses = AtomicU64::new(0);
     move || {
-        let waits = probe::is_saving(&spool)
-            && !backlog.is_urgent()
+        let waits = probe.is_saving()
+            && !is_urgent()
             && pauses.fetch_add(1, Ordering::Relaxed) < bytes / BYTES_PER_PAUSE;
         if waits {
             std::thread::sleep(PAUSE);
@@ -134,8 +154,6 @@ fn while_saving(backlog: Arc<Backlog>, spool: PathBuf, bytes: u64) -> impl Fn() 
         waits
     }
 }
-
-pub(crate) const OVERWRITTEN: &str = "the job wrote over it before it was stored";
 
 fn stamp_of(item: &Item) -> Option<Stamp> {
     match item.kind {

@@ -1,0 +1,148 @@
+//! What the user and the scheduler have asked for.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tender_layouts::Layouts;
+use tender_pool::{Name, Ref};
+
+/// Keeps an entry that names every node's shelves far below the journal's limit.
+const NODES_MAX: u32 = 8192;
+
+/// What to run, and where.
+#[derive(Debug, Clone)]
+pub struct Launch {
+    pub name: Name,
+    pub out: PathBuf,
+    pub command: Vec<OsString>,
+    pub layouts: Layouts,
+    pub start: Start,
+    pub node: Node,
+    /// How long to wait for the other nodes to appear.
+    pub join_timeout: Duration,
+    /// How long after a signal Tender must be gone.
+    pub grace: Option<Duration>,
+    /// The longest that a change to the job's other output waits to be stored. Zero leaves it to the end.
+    pub output_every: Duration,
+    pub accelerators: Option<u32>,
+    pub accelerator_price: Option<String>,
+    /// The folder that holds this machine's spools.
+    pub spools: PathBuf,
+    /// The most bytes that may wait in the spool. By default, half of the disk's free space.
+    pub spool_cap: Option<u64>,
+}
+
+/// Where to go on from. By default that is the run's newest checkpoint.
+#[derive(Debug, Clone, Default)]
+pub struct Start {
+    pub from: Option<Ref>,
+    pub fresh: bool,
+    /// Even if the run has finished.
+    pub again: bool,
+    /// Even if the run is someone else's.
+    pub take_over: bool,
+}
+
+/// One of the `tender run` processes of a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub index: u32,
+    pub count: u32,
+}
+
+impl FromStr for Node {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = text.split_once('/').and_then(|(index, count)| Self::new(index, count));
+        parsed.ok_or_else(|| format!("write this node's number, from 0, and the count of nodes, up to {NODES_MAX}: the first of four is 0/4"))
+    }
+}
+
+impl Node {
+    pub const ALONE: Self = Self { index: 0, count: 1 };
+
+    fn new(index: &str, count: &str) -> Option<Self> {
+        let (index, count) = (index.trim().parse().ok()?, count.trim().parse().ok()?);
+        (index < count && count <= NODES_MAX).then_some(Self { index, count })
+    }
+
+    /// From the variables of the innermost launcher that has started this process.
+    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
+        /// Slurm's own steps, such as a batch script and an interactive shell, have the highest ids.
+        const STEPS_END: u32 = 0xffff_fff0;
+        let is_worker = variable("TORCHELASTIC_RUN_ID").or(variable("LOCAL_RANK")).is_some();
+        // A batch script has the whole allocation's variables, and runs once.
+        let is_task = match variable("SLURM_STEP_ID") {
+            Some(step) => step.parse().is_ok_and(|step: u32| step < STEPS_END),
+            None => variable("ENVIRONMENT").is_none_or(|kind| kind != "BATCH"),
+        };
+        let sources = [
+            (is_worker, "RANK", "WORLD_SIZE"),
+            (true, "GROUP_RANK", "GROUP_WORLD_SIZE"),
+            (true, "PET_NODE_RANK", "PET_NNODES"),
+            (is_task, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+            (is_task, "SLURM_PROCID", "SLURM_NTASKS"),
+            (is_task, "SLURM_NODEID", "SLURM_NNODES"),
+            (is_task, "SLURM_NODEID", "SLURM_JOB_NUM_NODES"),
+            (true, "SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES"),
+            (true, "NODE_RANK", "NNODES"),
+        ];
+        let mut applying = sources.into_iter().filter(|(applies, ..)| *applies);
+        applying
+            .find_map(|(_, index, count)| Self::new(&variable(index)?, &variable(count)?))
+            .unwrap_or(Self::ALONE)
+    }
+}
+
+/// The scheduler's name for this job, which all its nodes and restarts share.
+pub(crate) fn job_name() -> Option<String> {
+    ["TENDER_JOB", "SKYPILOT_TASK_ID", "SLURM_JOB_ID"].into_iter().find_map(variable)
+}
+
+/// A Slurm allocation may see many launches by hand, so there only a requeue is a restart.
+pub(crate) fn is_restart_of(job: &str) -> bool {
+    let is_requeued = variable("SLURM_RESTART_COUNT").is_some_and(|count| count != "0");
+    job_name()
+        .is_some_and(|own| own == job && (is_requeued || variable("SLURM_JOB_ID") != Some(own)))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_innermost_launcher_says_which_node_this_is() {
+        let batch = "ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NODEID=0 SLURM_NTASKS=4 SLURM_NNODES=4";
+        let task = format!("SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 {batch}");
+        for (variables, expected) in [
+            (batch, "0/1"),
+            ("SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=4", "0/1"),
+            (&task, "1/2"),
+            (
+                &format!(
+                    "TORCHELASTIC_RUN_ID=x RANK=9 WORLD_SIZE=16 GROUP_RANK=1 GROUP_WORLD_SIZE=2 {task}"
+                ),
+                "9/16",
+            ),
+            ("PET_NODE_RANK=2 PET_NNODES=3 RANK=2 WORLD_SIZE=24", "2/3"),
+            ("PET_NODE_RANK=0 PET_NNODES=1:4", "0/1"),
+            ("SKYPILOT_NODE_RANK=1 SKYPILOT_NUM_NODES=2", "1/2"),
+            ("RANK=0 WORLD_SIZE=8", "0/1"),
+        ] {
+            let variable = |name: &str| {
+                variables
+                    .split(' ')
+                    .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+            };
+            assert_eq!(Ok(Node::from_variables(variable)), expected.parse(), "{variables}");
+        }
+    }
+}

@@ -1,0 +1,435 @@
+//! Joining the nodes' shares of a save, and committing the whole once no node may have more.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use tender_codec::ReadAt;
+use tender_layouts::{Evidence, Facts, File, Layouts, Verdict, is_tensors};
+use tender_pool::{
+    Capture, Checkpoint, Draft, Error, Form, Kind, Lease, Part, Precondition, Result, Twin,
+};
+
+use super::pairing::{Sighted, pair};
+use super::{BEAT, Crew, OUTPUTS, POLL_MIN, SHARES, Sent, Status, decode};
+use crate::capture::patience::QUIET;
+use crate::job::Ending;
+use crate::series::{Places, Stored, candidate_of, record_of};
+use crate::store::backlog::Backlog;
+use crate::store::output::{FIRST_OUTPUT, LAST_OUTPUT, OTHER_NODES, OUTPUT};
+use crate::store::spool::Record;
+use crate::store::storer::tell_of_twin;
+use crate::{Observer, list_some};
+
+/// A node that has written nothing this long after the first save of a series is taken to have no share in it.
+const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
+/// A save that is still not whole this long after a later one was committed never will be.
+const HOPELESS_AFTER: Duration = Duration::from_secs(1800);
+
+pub(crate) struct Assembler<'a> {
+    crew: &'a Crew,
+    record: &'a Record,
+    layouts: &'a Layouts,
+    backlog: &'a Backlog<'a>,
+    observer: &'a dyn Observer,
+    /// By the name of its note.
+    sent: BTreeMap<String, Sent>,
+    /// By the notes that were judged.
+    verdicts: BTreeMap<Vec<String>, Verdict>,
+    /// For a series of single files, the node whose copies are kept.
+    owners: BTreeMap<String, u32>,
+    warned: BTreeSet<String>,
+    /// The nodes' outputs, as they were last committed.
+    outputs: Vec<Option<Part>>,
+}
+
+/// The shares of one save, by node and in order.
+struct Save<'a> {
+    names: Vec<String>,
+    shares: Vec<&'a Sent>,
+}
+
+enum Standing {
+    /// Committed, or of no use.
+    Settled,
+    /// With the reason.
+    Open(String),
+}
+
+impl Save<'_> {
+    fn record(&self) -> &Checkpoint {
+        &self.shares[0].record
+    }
+
+    /// With the path, it tells this save from any other of the attempt.
+    fn began(&self) -> Option<Timestamp> {
+        Timestamp::from_nanosecond(self.shares[0].share.began).ok()
+    }
+}
+
+impl<'a> Assembler<'a> {
+    pub(crate) fn new(
+        crew: &'a Crew,
+        record: &'a Record,
+        layouts: &'a Layouts,
+        backlog: &'a Backlog<'a>,
+        observer: &'a dyn Observer,
+    ) -> Self {
+        let (sent, verdicts, owners, warned, outputs) = Default::default();
+        Self { crew, record, layouts, backlog, observer, sent, verdicts, owners, warned, outputs }
+    }
+
+    /// Works until `stop` is dropped, and outlasts any failure of the pool.
+    pub(crate) fn work(&mut self, stop: &Receiver<()>, output_every: Duration) {
+        let (mut pause, mut announced) = (POLL_MIN, Default::default());
+        let (mut output_pause, mut output_time, mut number) =
+            (BEAT * 4, Instant::now(), FIRST_OUTPUT);
+        let mut next_pass = Instant::now();
+        while stop.recv_timeout(POLL_MIN * 2) == Err(RecvTimeoutError::Timeout) {
+            // The others save when this node does.
+            let own = self.crew.radio.status.lock().saves.back().cloned();
+            if std::mem::replace(&mut announced, own) != announced {
+                (pause, next_pass) = (POLL_MIN, Instant::now());
+            }
+            if Instant::now() < next_pass {
+                continue;
+            }
+            let before = Vec::from_iter(self.sent.keys().cloned());
+            let _ = self.pass();
+            pause = if self.sent.keys().eq(&before) { BEAT.min(pause * 3 / 2) } else { POLL_MIN };
+            next_pass = Instant::now() + pause;
+            if !output_every.is_zero() && output_time.elapsed() > output_pause.min(output_every) {
+                let _ = self.join_outputs(number);
+                (output_pause, output_time, number) =
+                    (output_every.min(output_pause * 2), Instant::now(), number + 1);
+            }
+        }
+    }
+
+    /// The last pass. It names each save that is not whole.
+    pub(crate) fn conclude(&mut self) -> Result<()> {
+        let open = self.pass()?;
+        let has_succeeded = self
+            .crew
+            .hear(&self.crew.seat.keepers)?
+            .iter()
+            .all(|(status, _)| status.ending == Some(Ending::Succeeded));
+        for (path, reason, is_outdone) in open {
+            if has_succeeded && !is_outdone {
+                self.backlog.lose(path, &reason)
+            } else {
+                self.backlog.skip(path, &reason)
+            }
+        }
+        self.join_outputs(LAST_OUTPUT)
+    }
+
+    /// Returns the path of each save that is still open, why, and whether a later one is stored.
+    fn pass(&mut self) -> Result<Vec<(String, String, bool)>> {
+        let lease = &self.crew.tenancy.lease();
+        let listed: BTreeSet<_> = lease.notes(SHARES)?.into_iter().map(|note| note.key).collect();
+        self.sent.retain(|name, _| listed.contains(name));
+        self.verdicts.retain(|names, _| names.iter().all(|name| listed.contains(name)));
+        let new = Vec::from_iter(listed.into_iter().filter(|name| !self.sent.contains_key(name)));
+        let notes = lease.read_notes(&new)?;
+        self.sent.extend(
+            new.into_iter().zip(notes).filter_map(|(name, note)| Some((name, decode(note)?))),
+        );
+
+        let (sent, mut open) = (std::mem::take(&mut self.sent), Vec::new());
+        let passed = saves_in(&sent).iter().try_for_each(|save| {
+            let reason = match self.settle(save)? {
+                Standing::Settled => return lease.withdraw(&save.names),
+                Standing::Open(reason) => reason,
+            };
+            let (pool, path) = (lease.pool(), save.record().path.clone());
+            let stored = Stored::of(&pool.state(), &self.record.run);
+            let mut later = stored.series.get(&save.record().series).into_iter().flatten();
+            let later =
+                later.find(|kept| self.is_own(&kept.capture) && kept.record.written > save.began());
+            let age = later.map(|kept| {
+                pool.options().environment.now().duration_since(kept.version.time).unsigned_abs()
+            });
+            if age.is_some_and(|age| age > HOPELESS_AFTER) {
+                self.backlog.skip(path, &reason);
+                return lease.withdraw(&save.names);
+            }
+            open.push((path, reason, age.is_some()));
+            Ok(())
+        });
+        self.sent = sent;
+        passed.map(|()| open)
+    }
+
+    fn is_own(&self, capture: &Option<Capture>) -> bool {
+        capture.as_ref().is_some_and(|capture| capture.attempt == self.record.attempt)
+    }
+
+    fn settle(&mut self, save: &Save<'_>) -> Result<Standing> {
+        let (record, node) = (save.record(), save.shares[0].node);
+        let stored = Stored::of(&self.crew.tenancy.pool().state(), &self.record.run);
+        let mut own = stored
+            .series
+            .get(&record.series)
+            .into_iter()
+            .flatten()
+            .filter(|kept| self.is_own(&kept.capture));
+        let has_series = own.clone().next().is_some();
+        // What follows a commit is a pointer that has moved on, or a file that came too late.
+        let is_late = save.shares.iter().all(|sent| sent.share.index > 0);
+        if own.any(|kept| {
+            kept.record.path == record.path && (kept.record.written == save.began() || is_late)
+        }) {
+            let late = save
+                .shares
+                .iter()
+                .filter(|_| is_late)
+                .flat_map(|sent| &sent.share.files)
+                .map(|file| &file.path);
+            self.warn_once(
+                late,
+                &format!("came after {} was stored, and is not in it", record.path),
+            );
+            return Ok(Standing::Settled);
+        }
+        if record.form == Form::File
+            && *self.owners.entry(record.series.clone()).or_insert(node) != node
+        {
+            self.warn_once(
+                [&record.series],
+                "is saved on several nodes, and only one node's is kept",
+            );
+            return Ok(Standing::Settled);
+        }
+        let is_in_a_row = |(at, sent): (usize, &&Sent)| {
+            sent.share.index == 0
+                || at > 0
+                    && (save.shares[at - 1].node, save.shares[at - 1].share.index + 1)
+                        == (sent.node, sent.share.index)
+        };
+        if let Some((_, sent)) = save.shares.iter().enumerate().find(|each| !is_in_a_row(*each)) {
+            return Ok(Standing::Open(format!("some of node {}'s share is missing", sent.node)));
+        }
+        if !self.verdicts.contains_key(&save.names) {
+            self.verdicts.insert(save.names.clone(), self.judge(save)?);
+        }
+        let facts = match self.verdicts[&save.names].clone() {
+            Verdict::Whole(facts) => facts,
+            Verdict::Torn(reason) => return Ok(Standing::Open(reason)),
+            Verdict::Unrecognised => {
+                return Ok(Standing::Open("no known layout matches it".into()));
+            }
+        };
+        if let Some(node) = self.awaited(save, &facts, has_series)? {
+            return Ok(Standing::Open(format!("node {node} did not finish its share")));
+        }
+        loop {
+            match self.crew.tenancy.under_lease(|lease| self.commit(lease, save, facts.clone())) {
+                // A `flush` on another node has committed something, perhaps this.
+                Err(Error::Conflict(Precondition::CaptureIsNew)) => {}
+                Err(error @ (Error::Conflict(_) | Error::Damaged(_))) => {
+                    return Ok(Standing::Open(error.to_string()));
+                }
+                committed => {
+                    self.warn_once(
+                        &committed?,
+                        "differs between nodes, and only the first node's is kept",
+                    );
+                    return Ok(Standing::Settled);
+                }
+            }
+        }
+    }
+
+    fn judge(&self, save: &Save<'_>) -> Result<Verdict> {
+        let (mut files, mut siblings) = (BTreeMap::new(), BTreeMap::new());
+        for sent in &save.shares {
+            sent.share
+                .files
+                .iter()
+                .for_each(|file| _ = files.entry(&file.path).or_insert((file, &sent.part)));
+            siblings.insert(sent.node, &sent.share.siblings);
+        }
+        let lease = self.crew.tenancy.lease();
+        let open = |file: &File| {
+            let (_, part) = files.get(&file.path).ok_or(io::ErrorKind::NotFound)?;
+            let bytes = lease.join_parts(&[("", part)]).and_then(|parts| parts.read(&file.path));
+            Ok(Box::new(bytes.map_err(io::Error::other)?) as Box<dyn ReadAt>)
+        };
+        let judged = self.layouts.judge(&Evidence {
+            candidate: &candidate_of(save.record()),
+            files: &Vec::from_iter(files.values().map(|(file, _)| File::clone(file))),
+            siblings: Some(&Vec::from_iter(siblings.into_values().flatten().cloned())),
+            world: save.shares.iter().map(|sent| sent.share.world).max().unwrap_or(1),
+            open: &open,
+        });
+        judged.map_err(|error| {
+            error.downcast().unwrap_or_else(|error| Error::Refused(error.to_string()))
+        })
+    }
+
+    /// A node that may have more of a save which its layout finds whole.
+    fn awaited(&self, save: &Save<'_>, facts: &Facts, has_series: bool) -> Result<Option<u32>> {
+        let (record, seat) = (save.record(), &self.crew.seat);
+        let last_of =
+            |node: u32| save.shares.iter().rfind(|sent| sent.node == node).map(|sent| &sent.share);
+        let is_counted = facts.ranks >= seat.node.count as usize;
+        let is_sure = |node: &u32| {
+            record.form == Form::File
+                || last_of(*node).is_some_and(|last| last.is_as_before.unwrap_or(is_counted))
+        };
+        let doubted = Vec::from_iter(seat.keepers.iter().copied().filter(|node| !is_sure(node)));
+        let has_finished = |node: u32, status: &Status| {
+            let has_succeeded = status.ending == Some(Ending::Succeeded);
+            let Some(last) = last_of(node) else {
+                let since =
+                    save.shares.iter().map(|sent| sent.share.began).max().unwrap_or_default();
+                let has_none = has_succeeded
+                    || has_series
+                    || is_counted
+                    || status.quiet_until > since + NO_SHARE_AFTER.as_nanos() as i128;
+                let is_its_own = |own: &super::Announced| own.path == record.path;
+                return has_none
+                    && if has_succeeded {
+                        !status.saves.iter().any(is_its_own)
+                    } else {
+                        !status.series.contains(&record.series)
+                    };
+            };
+            let mut saves = status
+                .saves
+                .iter()
+                .skip_while(|own| (&own.path, own.began) != (&record.path, last.began));
+            let is_all_here = saves.next().is_some_and(|own| own.shares <= last.index + 1);
+            let is_quiet = status.quiet_until > last.taken + QUIET.as_nanos() as i128
+                || status.ending == Some(Ending::Stopped);
+            is_all_here
+                && (has_succeeded
+                    || saves.any(|later| later.series == record.series)
+                    || is_quiet && last.is_as_before.is_none())
+        };
+        Ok(doubted
+            .iter()
+            .zip(self.crew.hear(&doubted)?)
+            .find(|(node, (status, _))| !has_finished(**node, status))
+            .map(|(node, _)| *node))
+    }
+
+    /// Returns the tensor files that the nodes disagree on.
+    fn commit(&self, lease: &Lease, save: &Save<'_>, facts: Facts) -> Result<Vec<String>> {
+        let (Record { run, attempt, .. }, pool) = (self.record, lease.pool());
+        let parts =
+            lease.join_parts(&Vec::from_iter(save.shares.iter().map(|sent| ("", &sent.part))))?;
+        let (state, step) = (pool.state(), facts.step);
+        let mut record = record_of(&candidate_of(save.record()), facts, save.began());
+        record.lineage =
+            save.shares.iter().map(|sent| sent.record.lineage).fold(self.record.lineage, u32::max);
+        for signpost in save.shares.iter().flat_map(|sent| &sent.record.signposts) {
+            if !record.signposts.iter().any(|known| known.name == signpost.name) {
+                record.signposts.push(signpost.clone());
+            }
+        }
+        let mut stored = Stored::of(&state, run);
+        if stored.all().any(|kept| {
+            self.is_own(&kept.capture)
+                && (&kept.record.path, kept.record.written) == (&record.path, record.written)
+        }) {
+            return Ok(Vec::new());
+        }
+        let twin = Twin {
+            capture: Places::of(&state, run, *attempt).take(&record, step)?,
+            checkpoint: record,
+        };
+        let bytes =
+            save.shares.iter().flat_map(|sent| &sent.share.files).map(|file| file.size).sum();
+        for version in stored.possible_twins(*attempt, &twin.checkpoint, bytes) {
+            if parts.are_copied_in(&version)? && pool.add_twin(&version, &twin)? {
+                tell_of_twin(&twin, &version, self.observer);
+                return Ok(Vec::new());
+            }
+        }
+        let draft = Draft::new(stored.name_for(&twin.checkpoint)?, Kind::Checkpoint);
+        let draft =
+            Draft { step, capture: Some(twin.capture), checkpoint: Some(twin.checkpoint), ..draft };
+        self.observer.stored(&*lease.commit_parts(&parts, &draft)?);
+        Ok(parts
+            .clashes
+            .into_iter()
+            .filter(|path| is_tensors(path) && path != "training_args.bin")
+            .collect())
+    }
+
+    fn warn_once<'p>(&mut self, paths: impl IntoIterator<Item = &'p String>, fault: &str) {
+        let new =
+            Vec::from_iter(paths.into_iter().filter(|path| self.warned.insert(path.to_string())));
+        if !new.is_empty() {
+            self.observer.warn(&format!("{} {fault}", list_some(new)));
+        }
+    }
+
+    /// Commits the keepers' outputs as one version, if any has changed.
+    fn join_outputs(&mut self, number: u32) -> Result<()> {
+        let (lease, keepers) = (self.crew.tenancy.lease(), &self.crew.seat.keepers);
+        let notes = lease
+            .read_notes(&Vec::from_iter(keepers.iter().map(|node| format!("{OUTPUTS}/{node}"))))?;
+        let outputs: Vec<Option<Part>> = notes.into_iter().map(decode).collect();
+        let folders =
+            Vec::from_iter(keepers.iter().map(|&node| {
+                if node == 0 { String::new() } else { format!("{OTHER_NODES}/{node}") }
+            }));
+        let parts = Vec::from_iter(
+            folders
+                .iter()
+                .zip(&outputs)
+                .filter_map(|(folder, part)| Some((&**folder, part.as_ref()?))),
+        );
+        if parts.is_empty() || outputs == self.outputs {
+            return Ok(());
+        }
+        let (parts, Record { run, attempt, .. }) = (lease.join_parts(&parts)?, self.record);
+        // A node that flushes late brings the output once more, so the last has several numbers to choose from.
+        let first = if number == LAST_OUTPUT { number - self.crew.seat.node.count } else { number };
+        let mut captures =
+            (first..=number).map(|number| Capture { run: run.clone(), attempt: *attempt, number });
+        let capture = captures.find(|capture| !lease.pool().state().has_committed(capture));
+        let version = lease.commit_parts(
+            &parts,
+            &Draft { capture, ..Draft::new(run.join(OUTPUT)?, Kind::Artifact) },
+        )?;
+        (number == LAST_OUTPUT).then(|| self.observer.stored(&version));
+        self.outputs = outputs;
+        Ok(())
+    }
+}
+
+/// Oldest first. A single file is a save of its own, whatever other nodes have at its path.
+fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<Save<'_>> {
+    let sighted = |Sent { node, share, .. }: &Sent| Sighted {
+        began: share.began,
+        node: *node,
+        gap: share.gap,
+        error: share.error,
+    };
+    let mut by_path = BTreeMap::<_, Vec<_>>::new();
+    for (name, sent) in sent {
+        let alone = (sent.record.form == Form::File).then_some(sent.node);
+        by_path.entry((&sent.record.path, alone)).or_default().push((name, sent));
+    }
+    let mut saves = Vec::new();
+    for mut shares in by_path.into_values() {
+        shares.sort_by_key(|(_, sent)| (sent.node, sent.share.index));
+        for save in pair(shares.iter().map(|(_, sent)| sighted(sent)).collect()) {
+            let save = BTreeSet::from_iter(save);
+            let (names, shares) = shares
+                .iter()
+                .filter(|(_, sent)| save.contains(&sighted(sent)))
+                .map(|(name, sent)| (String::clone(name), *sent))
+                .unzip();
+            saves.push(Save { names, shares });
+        }
+    }
+    saves.sort_by_key(|save| (save.began(), save.shares[0].node));
+    saves
+}

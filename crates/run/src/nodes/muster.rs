@@ -1,0 +1,279 @@
+//! Bringing the nodes together before any job starts, with one attempt and one resume point.
+//!
+//! Node 0 opens a lease and posts a call. Each other node answers with a nonce, and goes on only
+//! when the roster names that nonce, so none can join an attempt that an earlier launch left open.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use tender_pool::{Attempt, Error, Lease, LeaseId, Pool, Result};
+
+use super::{Crew, Radio, Seat, Status, decode, encode, now, pauses, status_name};
+use crate::launch::job_name;
+use crate::resume::plan::Plan;
+use crate::site::{KEEPER_MARK, Site};
+use crate::store::tenancy::Tenancy;
+use crate::{Launch, Observer, list_some};
+
+const CALL: &str = "call";
+const ROSTER: &str = "roster";
+/// A store's times are whole seconds, so clocks that differ by less than this are taken to agree.
+pub(super) const CLOCK_ERROR_NANOS: i128 = 2_000_000_000;
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Call {
+    nodes: u32,
+    job: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Roster {
+    /// By node.
+    nonces: Vec<u64>,
+    keepers: Vec<u32>,
+    /// How far the store's clock is ahead of node 0's.
+    offset: i128,
+    plan: Plan,
+}
+
+pub(crate) struct Muster<'a> {
+    pub(crate) pool: &'a Pool,
+    pub(crate) launch: &'a Launch,
+    pub(crate) site: &'a Site,
+    pub(crate) observer: &'a dyn Observer,
+}
+
+/// A node that has answered, or made, a call.
+struct Joined {
+    tenancy: Arc<Tenancy>,
+    radio: Arc<Radio>,
+    purpose: String,
+    offset: i128,
+    _mark: Option<Mark>,
+}
+
+/// Whoever makes this folder in the output folder is its keeper. It goes before the job starts.
+struct Mark(PathBuf);
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
+impl Muster<'_> {
+    /// Returns once every node is there.
+    pub(crate) fn gather(&self) -> Result<(Arc<Crew>, Plan)> {
+        let (node, deadline) =
+            (self.launch.node, Instant::now().checked_add(self.launch.join_timeout));
+        self.observer
+            .note(&format!("node {} of {} is waiting for the others", node.index, node.count));
+        let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
+        let (Joined { tenancy, radio, purpose, offset, .. }, roster) =
+            if node.index == 0 { self.call(&is_late) } else { self.answer(&is_late) }?;
+        let correction = Some(offset - roster.offset)
+            .filter(|error| error.abs() > CLOCK_ERROR_NANOS)
+            .unwrap_or(0);
+        Ok((
+            Arc::new(Crew {
+                seat: Seat { node, purpose, keepers: roster.keepers, correction },
+                tenancy,
+                radio,
+            }),
+            roster.plan,
+        ))
+    }
+
+    fn own_call(&self) -> Call {
+        Call { nodes: self.launch.node.count, job: job_name() }
+    }
+
+    fn call(&self, is_late: &dyn Fn() -> bool) -> Result<(Joined, Roster)> {
+        let (pool, Launch { name, node, .. }) = (self.pool, self.launch);
+        // Marks that a launch left when it was killed.
+        let entries = fs::read_dir(&self.site.out).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(KEEPER_MARK))
+            .for_each(|entry| drop(Mark(entry.path())));
+        let purpose = format!(
+            "run {name} on {} nodes ({:08x})",
+            node.count,
+            pool.options().environment.random() as u32
+        );
+        let joined = self.join(pool.open_lease(&purpose, Some(name))?, purpose)?;
+        let lease = joined.tenancy.lease();
+        let roster = lease.post(CALL, encode(&self.own_call())?).and_then(|()| {
+            let (everyone, mut pause) = (Vec::from_iter(0..node.count), pauses());
+            let present = loop {
+                let listed = lease.notes("nodes")?;
+                let absent = everyone
+                    .iter()
+                    .filter(|&&node| !listed.iter().any(|note| note.key == status_name(node)));
+                match Vec::from_iter(absent.map(u32::to_string)) {
+                    absent if absent.is_empty() => break joined.radio.hear(&lease, &everyone)?,
+                    absent if is_late() => return Err(self.timed_out(&list_some(absent))),
+                    _ => pause(),
+                }
+            };
+            lease.withdraw(&[CALL.into()])?;
+            pool.refresh()?;
+            let roster = Roster {
+                nonces: present.iter().map(|(status, _)| status.nonce).collect(),
+                keepers: everyone
+                    .iter()
+                    .zip(&present)
+                    .filter(|(_, (status, _))| status.is_keeper)
+                    .map(|(node, _)| *node)
+                    .collect(),
+                offset: joined.offset,
+                plan: Plan::of_launch(&pool.state(), self.launch)?,
+            };
+            lease.post(ROSTER, encode(&roster)?).map(|()| roster)
+        });
+        match roster {
+            Ok(roster) => Ok((joined, roster)),
+            Err(error) => Err(call_off(&joined.radio, &lease, 0, error)),
+        }
+    }
+
+    fn answer(&self, is_late: &dyn Fn() -> bool) -> Result<(Joined, Roster)> {
+        let (pool, Launch { name, node, .. }) = (self.pool, self.launch);
+        let (mut joined, mut pause) = (None::<Joined>, pauses());
+        while !is_late() {
+            if let Some(own) = &joined {
+                let (lease, nonce) = (own.tenancy.lease(), own.radio.status.lock().nonce);
+                let roster = decode::<Roster>(pool.read_note(lease.id(), ROSTER)?);
+                if let Some(roster) =
+                    roster.filter(|roster| roster.nonces.get(node.index as usize) == Some(&nonce))
+                {
+                    return joined.map(|joined| (joined, roster)).ok_or(Error::Cancelled);
+                }
+                own.radio
+                    .hear(&lease, &[0])?
+                    .iter()
+                    .try_for_each(|(status, _)| check_willing(0, status))?;
+            }
+            pool.refresh()?;
+            let state = pool.state();
+            let is_new =
+                |id: LeaseId| joined.as_ref().is_none_or(|joined| joined.tenancy.lease().id() < id);
+            for (&id, lease) in state
+                .leases
+                .iter()
+                .rev()
+                .filter(|(id, lease)| lease.run.as_ref() == Some(name) && is_new(**id))
+                .collect::<Vec<_>>()
+            {
+                if decode(pool.read_note(id, CALL)?) == Some(self.own_call()) {
+                    joined =
+                        Some(self.join(pool.join_lease(id, node.index)?, lease.purpose.clone())?);
+                    pause = pauses();
+                    break;
+                }
+            }
+            pause();
+        }
+        Err(self.timed_out(if joined.is_some() { "the others" } else { "0" }))
+    }
+
+    fn join(&self, lease: Lease, purpose: String) -> Result<Joined> {
+        let node = self.launch.node.index;
+        let mark = self
+            .site
+            .out
+            .join(format!("{KEEPER_MARK}{:.8}", tender_codec::Hash::of(purpose.as_bytes())));
+        let mark = match fs::create_dir(&mark) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => None,
+            made => Some(tender_pool::PathContext::at(made, &mark).map(|()| Mark(mark))?),
+        };
+        let radio = Radio::new(Status {
+            nonce: self.pool.options().environment.random(),
+            is_keeper: mark.is_some(),
+            ..Status::default()
+        });
+        let offset = offset_of(&lease, node)?;
+        radio.post(&lease, node, |_| {})?;
+        let tenancy =
+            Arc::new(Tenancy::new(lease, &self.launch.name, Some((purpose.clone(), node))));
+        radio.beat(&tenancy, node);
+        Ok(Joined { tenancy, radio, purpose, offset, _mark: mark })
+    }
+
+    fn timed_out(&self, absent: &str) -> Error {
+        Error::Refused(format!(
+            "of {} nodes, {absent} did not join in {} s; start each with the same --name and --pool, or raise --join-timeout, or add --node 0/1 to run alone",
+            self.launch.node.count,
+            self.launch.join_timeout.as_secs()
+        ))
+    }
+}
+
+/// How far the store's clock is ahead of this node's. The store dated the note at some time while it was being sent.
+fn offset_of(lease: &Lease, node: u32) -> Result<i128> {
+    let (folder, before) = (format!("clocks/{node}"), now(lease.pool()));
+    lease.post(&format!("{folder}/now"), b"\n".into())?;
+    let after = now(lease.pool());
+    let stored = lease.notes(&folder)?.first().map_or(before, |note| note.modified.as_nanosecond());
+    Ok(stored - stored.clamp(before, after))
+}
+
+fn check_willing(node: u32, status: &Status) -> Result<()> {
+    status
+        .refusal
+        .as_ref()
+        .map_or(Ok(()), |reason| Err(Error::Refused(format!("on node {node}: {reason}"))))
+}
+
+/// Tells the others why no job will start.
+fn call_off(radio: &Radio, lease: &Lease, node: u32, error: Error) -> Error {
+    let _ = radio.post(lease, node, |status| status.refusal = Some(error.to_string()));
+    if node == 0 {
+        let _ =
+            lease.withdraw(&[CALL.into()]).and_then(|()| lease.pool().close_leases(&[lease.id()]));
+    }
+    error
+}
+
+impl Crew {
+    pub(crate) fn call_off(&self, error: Error) -> Error {
+        call_off(&self.radio, &self.tenancy.lease(), self.seat.node.index, error)
+    }
+
+    /// Says that this node's folder is restored, and returns the attempt once every node's is. Node 0 starts it.
+    pub(crate) fn start_together(&self, attempt: Attempt) -> Result<Attempt> {
+        self.post(|status| status.is_ready = true)?;
+        let awaited = if self.leads() { self.others() } else { vec![0] };
+        let is_set =
+            |status: &Status| if self.leads() { status.is_ready } else { status.attempt.is_some() };
+        let refused = std::cell::Cell::new(false);
+        let is_done = |status: &Status| {
+            refused.set(refused.get() || status.refusal.is_some());
+            is_set(status)
+        };
+        self.wait_for(awaited.clone(), is_done, || refused.get())?;
+        let heard = self.hear(&awaited)?;
+        awaited
+            .iter()
+            .zip(&heard)
+            .try_for_each(|(&node, (status, _))| check_willing(node, status))?;
+        if let Some((node, _)) = awaited.iter().zip(&heard).find(|(_, (status, _))| !is_set(status))
+        {
+            return Err(Error::Refused(format!(
+                "node {node} fell silent before the job started; launch all the nodes again"
+            )));
+        }
+        if self.leads() {
+            let attempt = self.tenancy.lease().start_attempt(attempt)?;
+            return self.post(|status| status.attempt = Some(attempt.number)).map(|()| attempt);
+        }
+        self.tenancy.pool().refresh()?;
+        let state = self.tenancy.pool().state();
+        let started = heard
+            .iter()
+            .find_map(|(status, _)| state.runs.get(&attempt.run)?.attempts.get(&status.attempt?));
+        started.cloned().ok_or(Error::Cancelled)
+    }
+}

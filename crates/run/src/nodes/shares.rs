@@ -1,0 +1,241 @@
+//! Capturing what one node writes of each save, where no folder holds all of it.
+//!
+//! A node cannot tell when its files are all there, so it takes each as soon as it is closed. A
+//! file that changes again begins a new save.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tender_layouts::{Facts, File, Form, Sibling, Survey, Verdict, is_by_product, is_temporary};
+
+use super::muster::CLOCK_ERROR_NANOS;
+use super::{Announced, Crew, now};
+use crate::capture::capturer::Capturer;
+use crate::capture::hold::Attempted;
+use crate::capture::listing::{Belief, Listed, Listing, Shape, nanos_of, opener};
+use crate::capture::patience::Habit;
+use crate::capture::watch::{Again, Sighting, Taker};
+use crate::job::Ending;
+use crate::job::probe::Probe;
+use crate::resume::uptake::Uptake;
+use crate::site::Site;
+use crate::store::backlog::Backlog;
+
+/// Some of one node's files of one save.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Share {
+    /// With the node and the path, it names the save. See `pairing::Sighted` for these three.
+    pub(crate) began: i128,
+    pub(super) gap: Option<i128>,
+    pub(super) error: i128,
+    /// Among this node's shares of the save, from 0.
+    pub(super) index: u32,
+    /// When it was taken, by the node's own clock.
+    pub(super) taken: i128,
+    pub(super) files: Vec<File>,
+    pub(super) siblings: Vec<Sibling>,
+    /// Whether the node has now written all that it did in the save before, if there was one.
+    pub(super) is_as_before: Option<bool>,
+    pub(super) world: usize,
+}
+
+pub(crate) struct Shares<'a> {
+    pub(crate) site: &'a Site,
+    pub(crate) crew: &'a Crew,
+    pub(crate) backlog: &'a Backlog<'a>,
+    pub(crate) probe: &'a Probe,
+    pub(crate) uptake: &'a Uptake<'a>,
+    pub(crate) capturer: Capturer<'a>,
+    pub(crate) memory: Memory,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    /// By path. They outlive their files, since a path may be used again.
+    saves: BTreeMap<String, Save>,
+    /// By series, what this node wrote in its last save.
+    habits: BTreeMap<String, Habit>,
+}
+
+#[derive(Default)]
+struct Save {
+    /// What was there when it began.
+    stale: Vec<Listed>,
+    began: Option<i128>,
+    /// When the save before it began.
+    previous: Option<i128>,
+    taken: Vec<Listed>,
+    siblings: Vec<Sibling>,
+    shares: u32,
+    expected: Option<Habit>,
+}
+
+impl Shares<'_> {
+    fn take(
+        &mut self,
+        save: &mut Save,
+        Sighting { candidate, listing, .. }: &Sighting,
+    ) -> io::Result<Again> {
+        let text = |file: &Listed| file.path.to_string_lossy().into_owned();
+        let is_rewritten = |file: &Listed| {
+            listing.find(&file.path).is_some_and(|now| now != file && now.shape == Shape::File)
+        };
+        if save.taken.iter().any(|file| is_rewritten(file) && !is_by_product(&text(file))) {
+            let stale =
+                std::mem::take(&mut save.stale).into_iter().chain(std::mem::take(&mut save.taken));
+            let stale = stale.filter(|file| listing.find(&file.path) == Some(file)).collect();
+            *save = Save { stale, previous: save.began.or(save.previous), ..Save::default() };
+        }
+        let taken: BTreeSet<_> = save.taken.iter().map(|file| &file.path).collect();
+        let stale: BTreeMap<_, _> = save.stale.iter().map(|file| (&file.path, file)).collect();
+        let is_new = |item: &&Listed| {
+            !taken.contains(&item.path)
+                && stale.get(&item.path) != Some(item)
+                && !is_temporary(&text(item))
+        };
+        let new: Vec<_> = listing
+            .items
+            .iter()
+            .filter(|item| item.shape != Shape::Folder)
+            .filter(is_new)
+            .collect();
+        let mut announced = Announced {
+            path: candidate.path.clone(),
+            series: candidate.series(),
+            began: 0,
+            shares: save.shares,
+        };
+        let is_worth_it = match save.began {
+            None => new.iter().any(|file| !is_by_product(&text(file))),
+            // A pointer moves on with each later save, and only its first move is news.
+            Some(_) => {
+                !new.is_empty()
+                    || listing.siblings != save.siblings && self.is_last_of_series(&announced)
+            }
+        };
+        if !is_worth_it || is_temporary(candidate.name()) {
+            save.began
+                .iter()
+                .for_each(|&began| self.crew.announce(Announced { began, ..announced.clone() }));
+            return Ok(Again::OnAnyEvent);
+        }
+        let correction = self.crew.seat.correction;
+        if save.began.is_none() {
+            let began = new
+                .iter()
+                .map(|file| nanos_of(file.stamp.modified) + correction)
+                .min()
+                .unwrap_or_default();
+            (save.began, save.expected) =
+                (Some(began), self.memory.habits.get(&announced.series).cloned());
+        }
+        (announced.began, announced.shares) = (save.began.unwrap_or_default(), save.shares + 1);
+        self.crew.announce(announced.clone());
+
+        let folders = listing
+            .items
+            .iter()
+            .filter(|item| item.shape == Shape::Folder && !is_temporary(&text(item)));
+        let mut piece = Listing {
+            items: folders.chain(new).cloned().collect(),
+            root: listing.root.clone(),
+            siblings: Vec::new(),
+        };
+        piece.items.sort_by(|a, b| a.path.cmp(&b.path));
+        let habit = Habit::of(save.taken.iter().chain(piece.files()).map(|file| &file.path));
+        let share = |files| Share {
+            began: announced.began,
+            gap: save.previous.map(|before| (announced.began - before).abs()),
+            error: if correction == 0 { 0 } else { CLOCK_ERROR_NANOS },
+            index: save.shares,
+            taken: now(self.crew.tenancy.pool()),
+            files,
+            siblings: listing
+                .siblings
+                .iter()
+                .map(|sibling| Sibling { modified: None, ..sibling.clone() })
+                .collect(),
+            is_as_before: save.expected.as_ref().map(|before| habit.lacks(before).next().is_none()),
+            world: self.probe.least_world(),
+        };
+        let (site, was_open) = (self.site, self.uptake.look());
+        let judge = |root: &Path| {
+            let is_junk = candidate.form == Form::File
+                && piece.files().next().is_some()
+                && piece.judge(site, candidate, root, Belief::Nothing)? == Verdict::Unrecognised;
+            let files = surveyed(&piece, root)?;
+            let is_cut_short = |file: &File| {
+                file.survey.as_ref().is_some_and(|survey| survey.is_cut_short)
+                    && !file.path.ends_with(".distcp")
+            };
+            Ok(if is_junk || files.iter().any(is_cut_short) { Err(()) } else { Ok(files) })
+        };
+        let describe = |files| {
+            let mut record =
+                listing.record(candidate, Facts { resumable: true, ..Facts::default() });
+            record.lineage =
+                self.uptake.lineage_after_saving(&record.series, was_open).unwrap_or(0);
+            (None, record, Some(share(files)))
+        };
+        let must_copy = candidate.is_overwritten() || save.previous.is_some();
+        match self.capturer.hold(candidate, &piece, must_copy, judge, describe)? {
+            Attempted::Held(held) => self.backlog.push(held, false),
+            Attempted::Refused(()) => return Ok(Again::OnAnyEvent),
+            Attempted::Busy => return Ok(Again::Soon),
+        }
+        save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
+        (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());
+        self.memory.habits.insert(announced.series, habit);
+        Ok(Again::OnAnyEvent)
+    }
+
+    fn is_last_of_series(&self, save: &Announced) -> bool {
+        let status = self.crew.radio.status.lock();
+        status
+            .saves
+            .iter()
+            .rfind(|other| other.series == save.series)
+            .is_some_and(|last| last.path == save.path)
+    }
+}
+
+/// Node 0 will judge the whole from these, without reading the files.
+fn surveyed(piece: &Listing, root: &Path) -> io::Result<Vec<File>> {
+    let survey = |file: File| Ok(File { survey: Some(Survey::of(&file, &opener(root))?), ..file });
+    piece.for_layout(false).into_iter().map(survey).collect()
+}
+
+impl Taker for Shares<'_> {
+    fn inherit(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
+        self.memory.saves.insert(
+            candidate.path.clone(),
+            Save { stale: listing.items.clone(), ..Save::default() },
+        );
+    }
+
+    fn look(&mut self, sighting: &Sighting, _: Option<Ending>) -> Again {
+        let path = &sighting.candidate.path;
+        let mut save = self.memory.saves.remove(path).unwrap_or_default();
+        let again = self.take(&mut save, sighting).unwrap_or_else(|error| {
+            self.backlog
+                .lose(path.clone(), &format!("this node's share could not be captured: {error}"));
+            Again::Never
+        });
+        let is_newest = self.is_last_of_series(&Announced {
+            path: path.clone(),
+            series: sighting.candidate.series(),
+            began: 0,
+            shares: 0,
+        });
+        self.memory.saves.insert(path.clone(), save);
+        if again == Again::OnAnyEvent && !is_newest { Again::Never } else { again }
+    }
+
+    fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {
+        if let Some(save) = self.memory.saves.get_mut(&candidate.path) {
+            *save = Save { previous: save.began.or(save.previous), ..Save::default() };
+        }
+    }
+}

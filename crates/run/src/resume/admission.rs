@@ -1,0 +1,116 @@
+//! Whether a launch may start, and what has changed since the attempt before.
+
+use tender_pool::{Attempt, Error, Outcome, Result, Run, State};
+
+use crate::{Launch, Observer};
+
+pub(crate) fn last_attempt<'a>(
+    state: &'a State,
+    launch: &Launch,
+) -> Option<(&'a Run, &'a Attempt)> {
+    let run = state.runs.get(&launch.name)?;
+    Some((run, run.attempts.values().next_back()?))
+}
+
+pub(crate) fn outcome_of(run: &Run, attempt: &Attempt) -> Option<Outcome> {
+    run.reports.get(&attempt.number)?.outcome
+}
+
+pub(crate) fn check_owner(state: &State, launch: &Launch, owner: &str) -> Result<()> {
+    match last_attempt(state, launch) {
+        Some((_, last)) if last.owner != owner && !launch.start.take_over => {
+            Err(Error::Refused(format!(
+                "{} belongs to {}, and you are {owner}; choose another --name, or add --take-over",
+                launch.name, last.owner
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A trainer that resumes a finished run may train past its end, and rotate its last checkpoint away.
+pub(crate) fn check_unfinished(state: &State, launch: &Launch) -> Result<()> {
+    match last_attempt(state, launch) {
+        Some((run, last))
+            if outcome_of(run, last) == Some(Outcome::Succeeded) && !launch.start.again =>
+        {
+            Err(Error::Refused(format!(
+                "{} has finished; add --again to go on with it, or --fresh to start over",
+                launch.name
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// For an attempt that goes on from a checkpoint of the same run.
+pub(crate) fn warn_of_changes(state: &State, new: &Attempt, observer: &dyn Observer) {
+    let earlier =
+        state.runs.get(&new.run).and_then(|run| run.attempts.range(..new.number).next_back());
+    let Some((number, old)) = earlier else { return };
+    let warn = |what: &str, old: String, new: String, risk: &str| {
+        if old != new {
+            observer.warn(&format!(
+                "the {what} has changed since attempt {number}, from {old} to {new}{risk}"
+            ));
+        }
+    };
+    warn(
+        "output path",
+        old.out.clone(),
+        new.out.clone(),
+        "; paths inside the checkpoint may be stale",
+    );
+    let [was, is] = differing(&old.command, &new.command);
+    warn("command", was, is, "");
+    let size = |attempt: &Attempt| match attempt
+        .accelerators
+        .filter(|_| old.accelerators.and(new.accelerators).is_some())
+    {
+        Some(count) => format!("{} node(s) with {count} accelerator(s)", attempt.nodes),
+        None => format!("{} node(s)", attempt.nodes),
+    };
+    warn("world size", size(old), size(new), RESHARDING);
+}
+
+const RESHARDING: &str = "; not every framework can resume across that";
+
+/// Once the job has said how many ranks it has.
+pub(crate) fn warn_of_world_size(
+    state: &State,
+    new: &Attempt,
+    world: u32,
+    observer: &dyn Observer,
+) {
+    let reports =
+        state.runs.get(&new.run).into_iter().flat_map(|run| run.reports.range(..new.number).rev());
+    let old = reports.into_iter().find_map(|(number, report)| Some((number, report.world_size?)));
+    if let Some((number, old)) = old.filter(|(_, old)| *old != world) {
+        observer.warn(&format!(
+            "the world size has changed since attempt {number}, from {old} to {world}{RESHARDING}"
+        ));
+    }
+}
+
+/// What is left of two commands without their common start and end, but for an option's name.
+fn differing(old: &[String], new: &[String]) -> [String; 2] {
+    const SHOWN_BYTES: usize = 200;
+    let start = old.iter().zip(new).take_while(|(a, b)| a == b).count();
+    let end = old[start..]
+        .iter()
+        .rev()
+        .zip(new[start..].iter().rev())
+        .take_while(|(a, b)| a == b)
+        .count();
+    [old, new].map(|command| {
+        let text = command[start.saturating_sub(1)..command.len() - end].join(" ");
+        match text.len() > SHOWN_BYTES {
+            true => format!(
+                "`{}…` ({:.6})",
+                &text[..text.floor_char_boundary(SHOWN_BYTES)],
+                tender_codec::Hash::of(text.as_bytes())
+            ),
+            false => format!("`{text}`"),
+        }
+    })
+}

@@ -1,0 +1,66 @@
+//! The small files and links, such as `latest`, by which a framework finds its checkpoint.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use tender_layouts::{Candidate, Pointer, is_pointers_name, repoint};
+use tender_pool::Signpost;
+
+use crate::series::signpost_of;
+
+const TEXT_BYTES_MAX: u64 = 4096;
+
+/// What is at a path, if it could be one.
+pub(crate) fn read(folder: &Path, name: &str) -> Option<Pointer> {
+    let path = folder.join(name);
+    let metadata = fs::symlink_metadata(&path).ok()?;
+    let target = match metadata.is_symlink() {
+        true => fs::read_link(&path).ok()?.into_os_string().into_string().ok()?,
+        false if metadata.is_file() && metadata.len() <= TEXT_BYTES_MAX => {
+            fs::read_to_string(&path).ok()?
+        }
+        false => return None,
+    };
+    Some(Pointer { name: name.into(), target, is_link: metadata.is_symlink() })
+}
+
+/// Those beside a checkpoint that lead into its series, as they would be if they led to it.
+pub(crate) fn beside(out: &Path, candidate: &Candidate) -> Vec<Signpost> {
+    let folder = out.join(candidate.parent());
+    let names = fs::read_dir(&folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    let found = names
+        .filter(|name| is_pointers_name(name))
+        .filter_map(|name| repoint(read(&folder, &name)?, candidate));
+    found.map(signpost_of).collect()
+}
+
+/// Adds those that are beside it now to the ones that its layout gave.
+pub(crate) fn gather(out: &Path, candidate: &Candidate, signposts: &mut Vec<Signpost>) {
+    let mut found = beside(out, candidate);
+    found.retain(|found| !signposts.iter().any(|known| known.name == found.name));
+    signposts.extend(found);
+}
+
+pub(crate) fn is_in_place(folder: &Path, wanted: &Signpost) -> bool {
+    read(folder, &wanted.name).is_some_and(|found| {
+        found.is_link == wanted.is_link && found.target.trim() == wanted.target.trim()
+    })
+}
+
+/// Nothing may be there.
+pub(crate) fn write(
+    folder: &Path,
+    Signpost { name, target, is_link }: &Signpost,
+) -> io::Result<()> {
+    match is_link {
+        true => std::os::unix::fs::symlink(target, folder.join(name)),
+        false => {
+            io::Write::write_all(&mut fs::File::create_new(folder.join(name))?, target.as_bytes())
+        }
+    }
+}

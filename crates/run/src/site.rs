@@ -1,0 +1,95 @@
+//! The job's output folder: where it is, what in it is left alone, and the layouts that apply there.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use tender_layouts::Layouts;
+use tender_pool::{Error, Pool, Result};
+
+/// How the folder begins with which nodes find out whether they share an output folder.
+pub(crate) const KEEPER_MARK: &str = ".tender-keeper-";
+
+pub(crate) struct Site {
+    /// With no symbolic link above it.
+    pub(crate) out: PathBuf,
+    pub(crate) layouts: Layouts,
+    /// The pool, the cache and the spools.
+    own: Vec<PathBuf>,
+}
+
+/// A lock on an output folder, which writes nothing in it.
+pub(crate) struct Claim {
+    _folder: Option<File>,
+}
+
+impl Site {
+    pub(crate) fn new(out: PathBuf, layouts: Layouts, pool: &Pool, spools: &Path) -> Self {
+        let own = [pool.location().folder(), pool.options().cache.as_deref(), Some(spools)];
+        let own = own.into_iter().flatten().map(|path| path.canonicalize().unwrap_or(path.into()));
+        Self { out, layouts, own: own.collect() }
+    }
+
+    /// One that is only read.
+    pub(crate) fn bare(out: PathBuf, layouts: Layouts) -> Self {
+        Self { out, layouts, own: Vec::new() }
+    }
+
+    /// Whether a path in it is neither watched nor stored.
+    pub(crate) fn excludes(&self, path: &Path, is_folder: bool) -> bool {
+        let name = path.file_name().unwrap_or_default().as_bytes();
+        let is_own = || {
+            [".tender-partial", ".tender-spool", ".tender-aside"]
+                .iter()
+                .any(|end| name.ends_with(end.as_bytes()))
+                || name.starts_with(KEEPER_MARK.as_bytes())
+                || self.own.iter().any(|own| own == path)
+        };
+        let is_environment =
+            || ["pyvenv.cfg", "conda-meta"].iter().any(|mark| path.join(mark).exists());
+        name == b".git" || name.starts_with(b".env") || is_folder && (is_own() || is_environment())
+    }
+
+    pub(crate) fn check_outside_own_folders(&self) -> Result<()> {
+        if self.own.iter().any(|own| self.out.starts_with(own)) {
+            let out = self.out.display();
+            return Err(Error::Refused(format!(
+                "{out} is inside the pool, the cache or the spool; choose another --out"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn claim(&self) -> Result<Claim> {
+        let folder = File::open(&self.out).ok();
+        if folder
+            .as_ref()
+            .is_some_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock)))
+        {
+            let out = self.out.display();
+            return Err(Error::Refused(format!(
+                "another job is already running in {out}; stop that first, or choose another --out"
+            )));
+        }
+        Ok(Claim { _folder: folder })
+    }
+
+    /// Whether the folder is on the same local disk.
+    pub(crate) fn shares_a_disk_with(&self, folder: &Path) -> bool {
+        /// NFS, Lustre, CephFS, GPFS, BeeGFS, WekaFS, SMB and FUSE, which may outlive this machine.
+        const REMOTE: [u32; 8] = [
+            0x6969,
+            0x0bd0_0bd0,
+            0x00c3_6400,
+            0x4750_4653,
+            0x1983_0326,
+            0x1803_1977,
+            0xfe53_4d42,
+            0x6573_5546,
+        ];
+        let device = |path: &Path| fs::metadata(path).ok().map(|metadata| metadata.dev());
+        device(folder) == device(&self.out)
+            && rustix::fs::statfs(folder).is_ok_and(|disk| !REMOTE.contains(&(disk.f_type as u32)))
+    }
+}

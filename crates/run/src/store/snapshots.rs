@@ -1,0 +1,74 @@
+//! Storing the output while the job runs, so that a lost machine does not take its logs with it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use tender_pool::{FolderSource, ItemKind, Progress, Source};
+
+use super::finish::Brake;
+use super::output::{FIRST_OUTPUT, Output, Sorted};
+use crate::job::probe::Probe;
+use crate::site::Site;
+
+/// Jobs fail early more often than late, so the pause starts at this and doubles.
+const FIRST_PAUSE: Duration = Duration::from_secs(15);
+/// The pause is at least this many times what a look takes, which keeps looking to 0.25% of a core.
+const IDLENESS: u32 = 400;
+const HELD_BACK: Duration = Duration::from_millis(50);
+
+impl Output<'_> {
+    /// Returns once `stop` is dropped, or the brake applied. A snapshot stands still while any checkpoint is on its way.
+    pub(crate) fn store_periodically(
+        &self,
+        every: Duration,
+        probe: &Probe,
+        stop: Receiver<()>,
+        brake: &Brake,
+    ) {
+        let site = self.storer.site;
+        let (mut pause, (mut stored, mut cost)) = (FIRST_PAUSE.min(every), look(site));
+        for number in FIRST_OUTPUT.. {
+            if stop.recv_timeout(pause.max(cost * IDLENESS)) != Err(RecvTimeoutError::Timeout) {
+                return;
+            }
+            pause = every.min(pause * 2);
+            let Ok(progress) = brake.govern(Arc::new(Progress::default())) else { return };
+            let (is_busy, probe) = (self.storer.backlog.business(), probe.clone());
+            let saves_are_seen = Instant::now();
+            progress.hold_back(move || {
+                // A process that died in a save leaves its mark for good.
+                let waits = is_busy() || probe.is_saving() && saves_are_seen.elapsed() < every;
+                waits.then(|| std::thread::sleep(HELD_BACK)).is_some()
+            });
+            if progress.advance(0).is_err() {
+                return;
+            }
+            let (now, took) = look(site);
+            cost = took;
+            // A failure is not worth a word: the next snapshot makes up for it, and the last one is reported.
+            if now != stored && self.store(number, &progress).is_ok() {
+                stored = now;
+            }
+        }
+    }
+}
+
+/// Something that differs if any file of the output does, and how long it took to find.
+fn look(site: &Site) -> (u64, Duration) {
+    let (start, mut hasher, sorted) =
+        (Instant::now(), DefaultHasher::new(), Sorted::while_running(site));
+    if let Ok(folder) = FolderSource::new(&site.out, Default::default()) {
+        for item in folder
+            .keeping(|path, metadata| sorted.keeps(site, path, metadata, || {}))
+            .items()
+            .flatten()
+        {
+            if let ItemKind::File { size, .. } = item.kind {
+                (item.path, size, item.modified.seconds, item.modified.nanos).hash(&mut hasher);
+            }
+        }
+    }
+    (hasher.finish(), start.elapsed())
+}

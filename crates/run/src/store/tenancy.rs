@@ -1,0 +1,47 @@
+//! An attempt's lease, which is replaced if a tidy or a later attempt closes it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tender_pool::{Error, Lease, Name, Pool, Precondition, Result};
+
+pub(crate) struct Tenancy {
+    pool: Pool,
+    run: Name,
+    lease: Mutex<Arc<Lease>>,
+    /// On several nodes: the purpose by which they all find the lease, and this node's number.
+    shared: Option<(String, u32)>,
+}
+
+impl Tenancy {
+    pub(crate) fn new(lease: Lease, run: &Name, shared: Option<(String, u32)>) -> Self {
+        let (pool, lease) = (lease.pool().clone(), Mutex::new(Arc::new(lease)));
+        Self { pool, run: run.clone(), lease, shared }
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub(crate) fn lease(&self) -> Arc<Lease> {
+        self.lease.lock().clone()
+    }
+
+    pub(crate) fn under_lease<T>(&self, write: impl Fn(&Lease) -> Result<T>) -> Result<T> {
+        match write(&*self.renewed()?) {
+            Err(Error::Conflict(Precondition::LeaseOpen)) => write(&*self.renewed()?),
+            written => written,
+        }
+    }
+
+    fn renewed(&self) -> Result<Arc<Lease>> {
+        let (state, mut lease) = (self.pool.state(), self.lease.lock());
+        if !state.leases.contains_key(&lease.id()) && lease.id().0 <= state.head {
+            *lease = Arc::new(match &self.shared {
+                Some((purpose, node)) => self.pool.share_lease(purpose, &self.run, *node),
+                None => self.pool.open_run_lease(&self.run),
+            }?);
+        }
+        Ok(lease.clone())
+    }
+}
