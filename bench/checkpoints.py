@@ -2,12 +2,11 @@
 
 import os
 import statistics
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
-from rig import ROUNDS, Rig, example, medians, report
+from rig import ROUNDS, Rig, example, medians, report, slow_loopback
 from support import proxy, servers
 
 HERE = Path(__file__).parent
@@ -83,8 +82,7 @@ def get(rig: Rig, shaped: bool = False) -> None:
     rig.tender(pool, "put", rig.corpus / FULL, "a")
     rig.run("s5cmd", "cp", f"{rig.corpus / FULL}/", f"{bucket}/")
     if shaped:
-        shaping = "tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 50ms"
-        subprocess.run(shaping.split(), check=True)
+        slow_loopback()
     commands = {
         "s5cmd": ["s5cmd", "cp", f"{bucket}/*"],
         "tender": ["tender", "--pool", pool, "get", "a"],

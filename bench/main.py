@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import checkpoints
+import jobs
 import scale
 from rig import Rig
 from support import servers
@@ -22,20 +23,25 @@ WITH_CORPUS: dict[str, Callable[[Rig], None]] = {
     "link": partial(checkpoints.get, shaped=True),
     "stall": checkpoints.stall,
     "memory": checkpoints.memory,
+    "yielding": jobs.yielding,
 }
 PARTS = WITH_CORPUS | {
+    "idle": jobs.idle,
+    "trainer": jobs.trainer,
     "small-files": scale.small_files,
     "million-files": scale.million_files,
     "many-versions": scale.many_versions,
     "petabyte": scale.petabyte,
 }
-PROGRAMS = ("minio", "s5cmd", "restic", "time", "taskset", "unshare", "ip", "tc")
+# These slow down the loopback, or mount, in namespaces of their own.
+APART = ("link", "trainer")
+PROGRAMS = ("minio", "s5cmd", "restic", "rclone", "s3fs", "time", "taskset", "unshare", "ip", "tc")
 
 
 def run_part(part: str, corpus: Path, scratch: Path) -> None:
     """Each part has a new server, and leaves nothing behind."""
     # A real pool's server does not take cores from the job.
-    niceness = 19 if part == "stall" else 0
+    niceness = 19 if part in ("stall", "yielding", "trainer") else 0
     with (
         tempfile.TemporaryDirectory(dir=scratch) as folder,
         servers.minio(folder, niceness) as endpoint,
@@ -61,22 +67,15 @@ def main() -> None:
         parser.error(f"install {', '.join(missing)} first")
     if options.in_namespace:
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-        run_part("link", corpus, scratch)
+        run_part(options.parts[0], corpus, scratch)
         return
     if not corpus.exists() and set(parts) & set(WITH_CORPUS):
         subprocess.run([sys.executable, Path(__file__).with_name("corpus.py"), corpus], check=True)
     print("| Measure | Result | Target | Detail |\n|---|---|---|---|", flush=True)
     for part in parts:
-        if part == "link":
-            # The loopback that it slows down is that of a network namespace of its own.
-            apart = [
-                "unshare",
-                "--map-root-user",
-                "--net",
-                sys.executable,
-                __file__,
-                "--in-namespace",
-            ]
+        if part in APART:
+            apart = ["unshare", "--map-root-user", "--net", "--mount", sys.executable, __file__]
+            apart += [part, "--in-namespace"]
             subprocess.run([*apart, f"--corpus={corpus}", f"--scratch={scratch}"], check=True)
         else:
             run_part(part, corpus, scratch)

@@ -17,7 +17,6 @@ from support import servers
 
 ROUNDS = 5
 MIB = 1 << 20
-WARM_BYTES = 3 << 30
 FOREIGN = ("AWS_", "TENDER_", "XDG_", "RESTIC_")
 
 
@@ -37,15 +36,19 @@ class Rig:
     scratch: Path
     endpoint: str
 
-    def run(self, *command: str | Path, cache: str = "cache", warm: bool = False) -> Measured:
-        """Dirty pages are flushed first, so that no command pays for the one before."""
+    def variables(self, cache: str = "cache") -> dict[str, str]:
         variables = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
-        variables |= servers.S3_VARIABLES | {
+        own = {
             "HOME": str(self.scratch),
             "TENDER_CACHE": str(self.scratch / cache),
             "S3_ENDPOINT_URL": self.endpoint,
             "RESTIC_PASSWORD": "benchmark",
         }
+        return {**variables, **servers.S3_VARIABLES, **own}
+
+    def run(self, *command: str | Path, cache: str = "cache", warm: bool = False) -> Measured:
+        """Dirty pages are flushed first, so that no command pays for the one before."""
+        variables = self.variables(cache)
         peak = self.scratch / "peak"
         os.sync()
         if warm:
@@ -79,14 +82,20 @@ class Rig:
         return self.scratch / name
 
 
-def warm_memory() -> None:
+def warm_memory(size: int = 3 << 30) -> None:
     """Touches and frees memory, so that the next pages that the kernel hands out are ready.
 
     In a virtual machine, the first touch of a page that the host has taken back can triple the
     time of whichever program happens to get it.
     """
-    with mmap.mmap(-1, WARM_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
         pass
+
+
+def slow_loopback() -> None:
+    """To 1 Gbit/s. Only for a part that runs in a network namespace of its own."""
+    shaping = "tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 50ms"
+    subprocess.run(shaping.split(), check=True)
 
 
 def example(name: str) -> Path:

@@ -98,15 +98,20 @@ def million_files(rig: Rig) -> None:
     """Only the smaller set fits in the page cache, so both are read from the disk and synced."""
     for shape in ("nested", "flat"):
         measured: dict[str, list[Measured]] = {"put": [], "get": []}
-        for count in (100_000, 1_000_000):
-            files, pool = rig.scratch / "files" / f"{shape}-{count}", rig.pool()
+        # A short run is the noisier, so it is the median of three.
+        for count, rounds in ((100_000, 3), (1_000_000, 1)):
+            files, puts, gets = rig.scratch / "files" / f"{shape}-{count}", [], []
             middle = write_files(files, count, shape == "nested").relative_to(files)
-            forget(files)
-            measured["put"].append(rig.tender(pool, "put", files, "a"))
-            synced = 'tender --pool "$0" get a "$1" && sync'
-            measured["get"].append(rig.run("sh", "-c", synced, pool, f"{files}-got"))
-            requests, _ = relayed(rig, pool, "cat", "a", middle, cache="cold")
-            rig.empty(pool)
+            for turn in range(rounds):
+                pool = rig.pool()
+                forget(files)
+                puts.append(rig.tender(pool, "put", files, "a"))
+                synced = 'tender --pool "$0" get a "$1" && sync'
+                gets.append(rig.run("sh", "-c", synced, pool, f"{files}-got-{turn}"))
+                requests, _ = relayed(rig, pool, "cat", "a", middle, cache="cold")
+                rig.empty(pool)
+            for what, runs in (("put", puts), ("get", gets)):
+                measured[what].append(sorted(runs, key=lambda run: run.seconds)[rounds // 2])
         for what, (few, many) in measured.items():
             label = f"1,000,000 files, {shape}, `{what}`"
             detail = f"{many.seconds:.1f} s against {few.seconds:.2f}"

@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 import zstandard
 from reader.restore import Pool
 from safetensors.torch import save_file
@@ -25,6 +26,7 @@ def write_containers(folder: Path) -> None:
     torch.save({"step": 3, "model": small, "optimizer": {"param_groups": []}}, folder / "ckpt.pt")
     torch.save(torch.ones(4, dtype=torch.float8_e4m3fn), folder / "fp8.pt")
     (folder / "two.distcp").write_bytes((folder / "fp8.pt").read_bytes() * 2)
+    dcp.save(small, checkpoint_id=folder, no_dist=True)
     np.save(folder / "one.npy", np.ones((2, 3), "f4"))
     np.savez(folder / "two.npz", a=np.ones(3), b=np.arange(3))
     writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
