@@ -17,10 +17,15 @@ from support.trees import noise, snapshot, write
 IMPATIENT = {"TENDER_TIMEOUT_SECONDS": "1", "TENDER_RETRY_SECONDS": "20"}
 # What tables, manifests and entries may add to a count of bytes.
 SLACK = 100_000
+CRC = "x-amz-checksum-crc64nvme"
 
 
 def pack_write(request):
     return request.method == "PUT" and request.path.endswith(".pack")
+
+
+def large_write(request):
+    return pack_write(request) and request.uploaded > SLACK
 
 
 def pack_read(request):
@@ -220,6 +225,22 @@ def test_a_killed_get_continues_without_fetching_what_arrived(tender, proxy, lar
     assert proxy.downloaded() < 45_000_000 - arrived + SLACK
     assert snapshot(tmp_path / "got") == snapshot(large)
     assert list(tmp_path.glob(".got*")) == []
+
+
+def ignore_crc(exchange):
+    status, headers, body = exchange.ask_server()
+    exchange.reply(status, {k: v for k, v in headers.items() if k.lower() != CRC}, body)
+
+
+@pytest.mark.parametrize("fault", [ignore_crc, faults.refuse(400, "InvalidRequest")])
+def test_packs_are_signed_for_a_server_that_does_not_check_a_crc(tender, proxy, source, fault):
+    trial = proxy.inject(fault, lambda request: CRC in request.headers)
+    tender("put", source, "data")
+    signatures = [
+        request.headers["x-amz-content-sha256"] for request in proxy.answered(large_write)
+    ]
+    assert trial.hits and signatures and "UNSIGNED-PAYLOAD" not in signatures
+    assert_reads_back(tender, "data", source)
 
 
 def test_copy_sends_only_the_missing_chunks_and_sends_them_compressed(tender, proxy, tmp_path):
