@@ -1,8 +1,10 @@
+import threading
 import uuid
 
 import pytest
 from support import servers
 from support.command import Tender, need_program
+from support.link import Link
 
 
 @pytest.fixture
@@ -27,3 +29,21 @@ def bucket(minio):
     name = f"test-{uuid.uuid4().hex[:12]}"
     servers.s3_client(minio).create_bucket(Bucket=name)
     return name
+
+
+@pytest.fixture
+def link(minio):
+    with Link(minio) as link:
+        threading.Thread(target=link.serve_forever, args=(0.05,), daemon=True).start()
+        yield link
+        link.flowing.set()
+        link.shutdown()
+
+
+@pytest.fixture
+def remote(tmp_path, link, bucket):
+    """Tender, with its pool on the far side of the link."""
+    pool = f"s3://{bucket}?endpoint=http://127.0.0.1:{link.server_address[1]}"
+    tender = Tender(tmp_path, TENDER_POOL=pool)
+    tender("init")
+    return tender

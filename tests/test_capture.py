@@ -1,76 +1,15 @@
 """What `tender run` stores is whole, and nothing that the pool does holds up the job."""
 
-import contextlib
 import hashlib
 import os
-import socket
-import socketserver
 import tempfile
-import threading
-from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 from support import jobs
-from support.command import Tender, need
+from support.command import need
 from support.jobs import RUN, fetch, holds, running, stored, stored_steps, trainer_checkpoint
 from support.servers import wait_until
-
-
-class Link(socketserver.ThreadingTCPServer):
-    """The network between Tender and MinIO, which a test can stall or cut."""
-
-    daemon_threads = True
-
-    def __init__(self, endpoint):
-        super().__init__(("127.0.0.1", 0), None)
-        self.target = ("127.0.0.1", urlsplit(endpoint).port)
-        self.is_cut = False
-        self.flowing = threading.Event()
-        self.flowing.set()
-        self.has_stalled = threading.Event()
-
-    def finish_request(self, client, _):
-        with socket.create_connection(self.target) as server:
-            replies = threading.Thread(target=self.relay, args=(server, client), daemon=True)
-            replies.start()
-            self.relay(client, server)
-            replies.join()
-
-    def relay(self, source, sink):
-        with contextlib.suppress(OSError):
-            while (data := source.recv(1 << 16)) and not self.is_cut:
-                if not self.flowing.is_set():
-                    self.has_stalled.set()
-                    self.flowing.wait()
-                sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
-
-
-@pytest.fixture
-def link(minio):
-    with Link(minio) as link:
-        threading.Thread(target=link.serve_forever, args=(0.05,), daemon=True).start()
-        yield link
-        link.flowing.set()
-        link.shutdown()
-
-
-@pytest.fixture
-def remote(tmp_path, link, bucket):
-    """Tender, with its pool on the far side of the link."""
-    pool = f"s3://{bucket}?endpoint=http://127.0.0.1:{link.server_address[1]}"
-    tender = Tender(tmp_path, TENDER_POOL=pool)
-    tender("init")
-    return tender
-
-
-def wait_for_spool(tender, path):
-    """Asks without the pool: `status` names what waits even when it cannot reach that."""
-    ask = partial(tender, "status", status=1, variables={"TENDER_RETRY_SECONDS": "0"})
-    wait_until(lambda: path in ask().stderr, f"{path} to be in the spool")
 
 
 def assert_whole(tender, steps):
@@ -272,7 +211,7 @@ def test_with_the_pool_down_the_job_goes_on_and_flush_stores_what_waited(remote,
     with running(remote) as job:
         link.is_cut = True
         job.save(10)
-        wait_for_spool(remote, "checkpoint-10")
+        jobs.wait_for_spool(remote, "checkpoint-10")
         job.save(20)
         job.delete(10)
         job.write({"log.txt": b"finished"})
@@ -320,7 +259,7 @@ def test_flush_stores_what_tender_held_when_it_was_killed(remote, link):
     with running(remote) as job:
         link.is_cut = True
         job.save(10)
-        wait_for_spool(remote, "checkpoint-10")
+        jobs.wait_for_spool(remote, "checkpoint-10")
         job.process.kill()
         job.delete(10)
         job.end(status=None)

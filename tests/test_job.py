@@ -7,10 +7,11 @@ import select
 import signal
 import subprocess
 import termios
+from pathlib import Path
 
 import pytest
 from support import jobs
-from support.command import Tender
+from support.command import Tender, need, need_program
 from support.jobs import RUN, fetch, holds, python, run, running
 from support.servers import wait_until
 from support.trees import noise, write
@@ -151,3 +152,84 @@ def test_an_output_folder_inside_the_pool_is_refused(tender):
 
 def test_a_pool_on_the_outputs_disk_is_warned_of(tender):
     assert "losing this machine loses both" in tender(*run(), "true").stderr
+
+
+def test_the_job_is_told_its_run_and_attempt(tender):
+    for attempt in (1, 2):
+        done = tender(*run("--again"), "printenv", "TENDER_RUN", "TENDER_ATTEMPT")
+        assert done.stdout.split() == [RUN, str(attempt)]
+
+
+def test_an_attempt_records_its_owner_commit_and_command(tender):
+    def git(*arguments):
+        command = ["git", "-c", "user.name=Ada", "-c", "user.email=ada@example.com", *arguments]
+        return subprocess.check_output(command, cwd=tender.folder, env=tender.variables, text=True)
+
+    need_program("git")
+    git("init", "--quiet")
+    git("commit", "--quiet", "--allow-empty", "--message", "Begin")
+    commit = git("rev-parse", "HEAD").strip()
+    tender(*run(), "true", "--lr", "0.1", "--hub_token", "private", variables={"USER": "ada"})
+    [status] = tender.json("status", RUN)
+    assert (status["owner"], status["git_commit"]) == ("ada", commit)
+    assert status["command"] == ["true", "--lr", "0.1", "--hub_token", "***"]
+    assert commit in tender("status", RUN).stdout
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--api-key", "hush-1234"],
+        ["--password=hush-1234"],
+        ["logger.wandb.api_key=hush-1234"],
+        ["--data", "s3://ada:hush-1234@bucket/data"],
+        ["--config", '{"token": "hush-1234"}'],
+        ["HF_TOKEN=hush-1234 python train.py"],
+        ["--login", "hush-from-a-variable"],
+        ["hf_hushhushhushhushhushhush"],
+        ["PGPASSWORD=hush-1234"],
+        ["--accesstoken", "hush-1234"],
+        ["db.password=two hush-words"],
+    ],
+    ids=" ".join,
+)
+def test_no_secret_and_no_variable_reaches_the_pool(tender, arguments):
+    variables = {"SERVICE_TOKEN": "hush-from-a-variable", "COLOUR": "hush-not-even-a-secret"}
+    write(tender.folder / "out", {"ckpt.pt": jobs.plain_checkpoint(1)})
+    said = tender(*run(), "true", "in-the-clear", *arguments, variables=variables).stderr
+    files = (path for path in (tender.folder / "pool").rglob("*") if path.is_file())
+    pool = b"".join(path.read_bytes() for path in files)
+    assert b"in-the-clear" in pool
+    assert "hush" not in said + tender("status", RUN).stdout
+    assert b"hush" not in pool
+
+
+@pytest.mark.parametrize("program", ["docker", "sbatch", "ssh", "trainer"])
+def test_a_program_that_takes_the_job_out_of_sight_is_warned_of(tender, program):
+    stand_in = write(tender.folder / "bin", {program: "#!/bin/sh\necho stand-in\n"}) / program
+    stand_in.chmod(0o755)
+    for command in ([stand_in], ["env", "A=1", stand_in], ["sh", "-c", f"exec {stand_in}"]):
+        done = tender(*run("--again"), *command)
+        assert done.stdout == "stand-in\n"
+        assert (f"{program} runs the job out of" in done.stderr) == (program != "trainer")
+
+
+def test_storing_has_a_lower_priority_than_the_job(remote, link):
+    need(os.path.exists("/proc/self/task"), "/proc")
+    own = os.getpriority(os.PRIO_PROCESS, 0)
+    if own == 19:
+        pytest.skip("there is no lower priority than the tests' own")
+    with running(remote) as job:
+        link.flowing.clear()
+        job.save(10)
+        assert link.has_stalled.wait(60)
+        assert os.getpriority(os.PRIO_PROCESS, job.pid) == own
+        threads = [
+            (os.getpriority(os.PRIO_PROCESS, int(task.name)), (task / "comm").read_text())
+            for task in Path(f"/proc/{job.process.pid}/task").iterdir()
+        ]
+        link.flowing.set()
+        job.end()
+    # The main thread, the watcher and those that wait for events must be prompt.
+    prompt = [name for nice, name in threads if nice <= own and not name.startswith("notify")]
+    assert len(prompt) <= 2 < len(threads), threads

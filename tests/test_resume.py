@@ -23,7 +23,9 @@ def set_aside(out, path):
 
 def refusal(tender, name=RUN, **options):
     """Checks that the job is not started, and returns the reason."""
-    done = tender(*jobs.run("--again", name=name), "touch", "started", status=jobs.NOT_STARTED, **options)
+    done = tender(
+        *jobs.run("--again", name=name), "touch", "started", status=jobs.NOT_STARTED, **options
+    )
     assert not (tender.folder / "started").exists()
     return done.stderr
 

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from functools import partial
 from pathlib import Path
 
 from support.command import need, need_program
@@ -98,6 +99,12 @@ def wait_for_step(tender, step, name=RUN):
     wait_until(lambda: step in stored_steps(tender, name), f"step {step} of {name}")
 
 
+def wait_for_spool(tender, path):
+    """Asks without the pool: `status` names what waits even when it cannot reach that."""
+    ask = partial(tender, "status", status=1, variables={"TENDER_RETRY_SECONDS": "0"})
+    wait_until(lambda: path in ask().stderr, f"{path} to be in the spool")
+
+
 def fetch(tender, ref):
     folder = Path(tempfile.mkdtemp(dir=tender.folder))
     tender("get", ref, folder)
@@ -145,6 +152,9 @@ class Job:
         """Tender's messages so far."""
         return self.log.read_text()
 
+    def wait_until_said(self, words):
+        wait_until(lambda: words in self.said(), f"Tender to say {words!r}")
+
     def do(self, *statements):
         print(json.dumps("\n".join(statements)), file=self.process.stdin, flush=True)
         assert self.process.stdout.readline() == "done\n", self.said()
@@ -157,6 +167,9 @@ class Job:
 
     def save(self, step, best=None):
         self.write(trainer_checkpoint(step, best), f"checkpoint-{step}")
+
+    def load(self, step):
+        self.do(f"pathlib.Path('checkpoint-{step}/model.safetensors').read_bytes()")
 
     def delete(self, step):
         self.do(f"shutil.rmtree('checkpoint-{step}')")
@@ -175,6 +188,12 @@ class Job:
         """Kills the job alone, and returns Tender's messages."""
         os.kill(self.pid, signal.SIGKILL)
         return self.end(128 + signal.SIGKILL)
+
+    def crash(self):
+        """Kills Tender and the job at once, as a power cut would."""
+        os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.wait_until_gone()
 
     @contextlib.contextmanager
     def unwatched(self):
