@@ -135,13 +135,14 @@ def test_a_signal_reaches_a_descendant_in_a_new_session_once_it_is_alone(tender,
         assert "the last durable step is 20" in job.end()
 
 
-def test_a_trainer_gets_the_signal_that_ended_the_shell_above_it(tender):
+def test_the_user_is_told_when_a_signal_has_ended_only_the_shell_above_a_trainer(tender):
     """As under `sh -c 'prepare; python train.py; report'`, where the shell passes nothing on."""
     with running(tender) as job:
         job.do("if os.fork(): os.wait(); os._exit(0)")
-        job.do(CATCH.replace("60", "5"))
+        job.do(CATCH)
         job.process.terminate()
-        job.wait_until_gone()
+        wait_until(lambda: "the signal ended only their parent" in job.said(), "the advice")
+        job.process.terminate()
         job.do("expect(signal.SIGTERM)")
         job.save(10)
         assert "the last durable step is 10" in job.end(128 + signal.SIGTERM)

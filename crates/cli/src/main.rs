@@ -33,6 +33,7 @@ fn main() -> ExitCode {
     if tender_run::serve_if_witness() {
         return ExitCode::SUCCESS;
     }
+    tender_run::heed_signals_as_first_process();
     let Arguments { command, pool, json } = Arguments::parse();
     match command.execute(&context::Context::new(pool, json)) {
         Ok(code) => code,

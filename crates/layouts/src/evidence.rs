@@ -50,7 +50,7 @@ pub struct Sibling {
 pub struct Survey {
     /// Whether it is, or begins as, a container that does not parse.
     pub is_cut_short: bool,
-    pub(crate) has_tensors: bool,
+    pub has_tensors: bool,
     pub(crate) torch: Option<TorchFacts>,
 }
 
@@ -62,7 +62,10 @@ impl Survey {
             "pt" | "pth" | "bin" | "pkl" | "ckpt" | "tar" | "npz" | "distcp" => ZIP,
             "npy" => b"\x93NUM",
             "h5" => {
-                return Ok(Self { is_cut_short: !is_whole_hdf5(&*open(file)?)?, ..Self::default() });
+                return Ok(Self {
+                    is_cut_short: !is_whole_hdf5(&*open(file)?)?,
+                    ..Self::default()
+                });
             }
             _ => return Ok(Self::default()),
         };

@@ -65,7 +65,7 @@ pub enum Certainty {
     Marked,
     /// Each file is whole, and nothing says that there are no more.
     Unmarked,
-    /// Weights were written after the marker: by a callback, or as the start of a second save.
+    /// The model was written after the marker: by a callback, or as the start of a second save.
     Amended,
 }
 

@@ -9,7 +9,7 @@ use tender_pool::{Attempt, Error, PathContext, Pool, Result};
 use tender_storage::Requests;
 
 use crate::job::processes::Process;
-use crate::job::{Mortal, provenance};
+use crate::job::{check_program, provenance};
 use crate::launch::job_name;
 use crate::nodes::{Crew, Muster};
 use crate::resume::plan::Plan;
@@ -44,7 +44,6 @@ pub(crate) struct Begun {
 
 /// Runs the job to its end. An error means that the job was not started.
 pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ended> {
-    let mortal = Mortal::new();
     launch.name.join(OUTPUT)?;
     admission::check_owner(&pool.state(), launch, &pool.options().owner)?;
     fs::create_dir_all(&launch.out).at(&launch.out)?;
@@ -58,9 +57,9 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
     site.check_outside_own_folders()?;
     let stage = Stage { pool, launch, site, observer };
     stage.warn_of_set_up();
-    let spool = stage.take_spool()?;
-    match stage.begin(&spool) {
-        Ok(begun) => supervise::supervise(stage, spool, begun, mortal),
+    let (spool, left_by) = stage.take_spool()?;
+    match stage.begin(&spool, left_by) {
+        Ok(begun) => supervise::supervise(stage, spool, begun),
         Err(error) => {
             spool.remove();
             Err(error)
@@ -89,7 +88,8 @@ impl Stage<'_> {
     }
 
     /// Locks this run's spool, having stored whatever earlier attempts left on this machine.
-    fn take_spool(&self) -> Result<Spool> {
+    /// Also returns the lineage of the attempt that it was left by.
+    fn take_spool(&self) -> Result<(Spool, Option<u32>)> {
         let Self { pool, launch, site, observer } = *self;
         let busy = |by: String| {
             Error::Refused(format!(
@@ -127,21 +127,22 @@ impl Stage<'_> {
             Orphan { pool, spool: &spool, record, spools: &launch.spools, observer }
                 .finish(has_ended)?;
         }
+        let left_by = spool.record().map(|record| record.lineage);
         spool.clear()?;
         flush_all_but(pool, &launch.spools, Some(&launch.name), Some(&site.out), observer)?;
-        Ok(spool)
+        Ok((spool, left_by))
     }
 
-    fn begin(&self, spool: &Spool) -> Result<Begun> {
+    fn begin(&self, spool: &Spool, left_by: Option<u32>) -> Result<Begun> {
         let Self { pool, launch, site, observer } = *self;
         let uncounted = pool.requests();
         // Each node refuses for itself what all would, so that none waits for another that has gone.
         let plan = Plan::of_launch(&pool.state(), launch)?;
         if launch.node.count == 1 {
-            return self.restore_and_start(spool, &plan, None, uncounted);
+            return self.restore_and_start(spool, &plan.for_folder_of(left_by), None, uncounted);
         }
         let (crew, plan) = Muster { pool, launch, site, observer }.gather()?;
-        self.restore_and_start(spool, &plan, Some(crew.clone()), uncounted)
+        self.restore_and_start(spool, &plan.for_folder_of(left_by), Some(crew.clone()), uncounted)
             .map_err(|error| crew.call_off(error))
     }
 
@@ -153,6 +154,14 @@ impl Stage<'_> {
         uncounted: Requests,
     ) -> Result<Begun> {
         let (Self { pool, launch, site, observer }, started) = (*self, Instant::now());
+        check_program(&launch.command)?;
+        if let Some(lineage) = plan.lineage.filter(|_| {
+            launch.node.index == 0 && (launch.start.fresh || launch.start.from.is_some())
+        }) {
+            let flag = if launch.start.from.is_some() { "--from" } else { "--fresh" };
+            observer
+                .note(&format!("attempt {lineage} has obeyed {flag} already, so this one resumes"));
+        }
         let seat = crew.as_ref().map(|crew| crew.seat.clone());
         let (is_keeper, folders) =
             seat.as_ref().map_or((true, 1), |seat| (seat.is_keeper(), seat.folders()));
@@ -181,6 +190,7 @@ impl Stage<'_> {
                 .as_ref()
                 .filter(|_| plan.lineage.is_none())
                 .map(ToString::to_string),
+            asked_fresh: launch.start.fresh && plan.lineage.is_none(),
             job: job_name(),
             command: provenance::masked(&launch.command),
             git_commit: (launch.node.index == 0).then(provenance::git_commit).flatten(),

@@ -18,6 +18,7 @@ mod supervise;
 
 pub use attempt::run;
 pub use capture::listing::{describe, role_of};
+pub use job::heed_signals_as_first_process;
 pub use job::witness::serve_if_witness;
 pub use launch::{Launch, Node, Start};
 pub use store::finish::flush;

@@ -14,7 +14,7 @@ use crate::capture::watch::{Taker, Watcher};
 use crate::capture::whole::Whole;
 use crate::job::probe::Probe;
 use crate::job::processes::{Process, give_way};
-use crate::job::{Ending, Event, Exit, Job, Mortal};
+use crate::job::{Ending, Event, Exit, Job, not_started};
 use crate::nodes::{Assembler, Crew, Shares};
 use crate::resume::admission::warn_of_world_size;
 use crate::resume::plan::Plan;
@@ -27,6 +27,7 @@ use crate::store::storer::Storer;
 use crate::{Ended, list_some};
 
 const TICK: Duration = Duration::from_secs(10);
+const TICKS_PER_HEARTBEAT: u64 = 6;
 
 struct Running<'a> {
     stage: Stage<'a>,
@@ -50,12 +51,7 @@ struct Helpers<'scope, 'a> {
     _ticking: Sender<()>,
 }
 
-pub(crate) fn supervise(
-    stage: Stage<'_>,
-    spool: Spool,
-    begun: Begun,
-    mortal: Mortal,
-) -> Result<Ended> {
+pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<Ended> {
     let Stage { launch, site, observer, .. } = stage;
     let probe = &Probe { spool: spool.folder.clone(), nodes: launch.node.count };
     let backlog = &Backlog::new(spool.captures(), launch.spool_cap, observer);
@@ -79,7 +75,7 @@ pub(crate) fn supervise(
         brake: Brake::default(),
         snapshot_brake: Brake::default(),
     };
-    let (ended, is_finished) = match running.run(mortal) {
+    let (ended, is_finished) = match running.run() {
         Ok((ended, is_finished)) => (Ok(ended), is_finished),
         // Adopted checkpoints are still in the output folder, for the next attempt.
         Err(error) => (Err(error), true),
@@ -100,7 +96,7 @@ impl<'a> Running<'a> {
     }
 
     /// Also returns whether the spool is finished with.
-    fn run(&self, mortal: Mortal) -> Result<(Ended, bool)> {
+    fn run(&self) -> Result<(Ended, bool)> {
         let (hint, hints) = mpsc::channel();
         let watcher = self.is_keeper().then(|| {
             (
@@ -109,9 +105,8 @@ impl<'a> Running<'a> {
             )
         });
         let (mut job, events) = self
-            .start(mortal)
+            .start()
             .inspect_err(|_| _ = self.sign_off(self.report(Some(Outcome::Failed)), Ending::Died))?;
-        self.crew().iter().for_each(|crew| crew.job_has_started(self.probe));
         let record = &Record { job: Process::of(job.id()), ..self.begun.record.clone() };
         self.keep(record);
         Ok(std::thread::scope(|scope| {
@@ -121,7 +116,7 @@ impl<'a> Running<'a> {
                 watcher.map(|(watcher, events)| scope.spawn(move || watcher.watch(events, hints)));
             let hurry = || {
                 self.storer.backlog.hurry();
-                self.snapshot_brake.apply();
+                self.snapshot_brake.tap();
             };
             let exit = job.wait(self.stage.observer, hurry);
             let finishing = scope.spawn(move || {
@@ -133,9 +128,7 @@ impl<'a> Running<'a> {
             if !job.wait_for_finish(
                 |signal| if signal == SIGINT { self.brake.apply() } else { hurry() },
             ) {
-                self.stage
-                    .observer
-                    .leave(&self.conclude(exit, Err(Error::Refused("the grace is over".into()))).0);
+                self.stage.observer.leave(&self.conclude(exit, Err(Error::Cancelled)).0);
             }
             self.conclude(exit, finishing.join().unwrap_or(Err(Error::Cancelled)))
         }))
@@ -151,9 +144,11 @@ impl<'a> Running<'a> {
         for found in &self.begun.resumed.adopted {
             match capturer.adopt(found) {
                 Ok(held) => backlog.push(held, false),
-                Err(error) => {
-                    backlog.lose(found.path.clone(), &format!("it could not be captured: {error}"))
-                }
+                Err(error) => backlog.lose(
+                    found.path.clone(),
+                    found.series(),
+                    &format!("it could not be captured: {error}"),
+                ),
             }
         }
         match crew {
@@ -170,7 +165,7 @@ impl<'a> Running<'a> {
         }
     }
 
-    fn start(&self, mortal: Mortal) -> Result<(Job, Sender<Event>)> {
+    fn start(&self) -> Result<(Job, Sender<Event>)> {
         let Stage { launch, site, observer, .. } = self.stage;
         let mut variables = self.probe.install(&site.out).unwrap_or_else(|error| {
             observer.warn(&format!("waits will not be measured: {error}"));
@@ -178,13 +173,8 @@ impl<'a> Running<'a> {
         });
         variables.push(("TENDER_RUN", launch.name.as_str().into()));
         variables.push(("TENDER_ATTEMPT", self.begun.attempt.number.to_string().into()));
-        Job::start(&launch.command, variables, launch.grace, mortal).map_err(|error| {
-            let program = launch.command.first().cloned().unwrap_or_default();
-            Error::Refused(format!(
-                "{} could not be started: {error}; check the command after `--`",
-                program.display()
-            ))
-        })
+        Job::start(&launch.command, variables, launch.grace)
+            .map_err(|error| not_started(&launch.command, &error))
     }
 
     fn spawn_helpers<'scope>(
@@ -236,7 +226,7 @@ impl<'a> Running<'a> {
         let (Stage { pool, launch, observer, .. }, attempt) = (self.stage, &self.begun.attempt);
         let (mut asks_world, mut is_superseded) =
             (launch.node.index == 0 && self.begun.resumed.has_checkpoint(), false);
-        loop {
+        for ticks in 1_u64.. {
             let is_over = stop.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout);
             let state = pool.state();
             if let Some(world) = self.probe.world_size().filter(|_| asks_world) {
@@ -255,7 +245,11 @@ impl<'a> Running<'a> {
             if is_over {
                 return;
             }
-            self.begun.tenancy.lease().keep_alive();
+            // Not on this thread, which must not outlast the grace.
+            if ticks.is_multiple_of(TICKS_PER_HEARTBEAT) {
+                let lease = self.begun.tenancy.lease();
+                std::thread::spawn(move || lease.keep_alive());
+            }
         }
     }
 
@@ -290,9 +284,9 @@ impl<'a> Running<'a> {
         let _ = helpers.hint.send(Hint::JobEnded(ending));
         let _ = helpers.watching.map(ScopedJoinHandle::join);
         (ending == Ending::Succeeded).then(|| self.uptake.conclude());
-        let record = &Record { report: Some(report()), ..record.clone() };
+        let seat = self.crew().map(|crew| crew.all_is_captured(ending, report()));
+        let record = &Record { report: Some(report()), seat, ..record.clone() };
         self.keep(record);
-        self.crew().iter().for_each(|crew| crew.all_is_captured(ending, report()));
 
         let shown = backlog.close().map(|(held, progress)| {
             let _ = self.brake.govern(progress.clone());
@@ -323,7 +317,7 @@ impl<'a> Running<'a> {
         // Node 0, or another in its place if it has gone.
         assembler = assembler.or(self.assembler());
         assembler.map_or(Ok(()), |mut assembler| assembler.conclude())?;
-        crew.conclude(report(), !backlog.tally().lost_newest)
+        crew.conclude(report(), backlog.tally().lost.is_empty())
     }
 
     /// Ends the attempt, when there is nothing to wait for.
@@ -366,7 +360,7 @@ impl<'a> Running<'a> {
             let what = if exit.outcome == Outcome::Preempted { "was preempted" } else { "failed" };
             observer.note(&format!("attempt {} {what}; {durable}", self.begun.attempt.number));
         }
-        let is_stored = matches!(finished, Ok(true)) && !tally.lost_newest;
+        let is_stored = matches!(finished, Ok(true)) && tally.lost.is_empty();
         (
             Ended { code: exit.code, was_preempted: exit.outcome == Outcome::Preempted, is_stored },
             finished.is_ok(),

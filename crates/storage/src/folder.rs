@@ -140,10 +140,11 @@ impl Store for Folder {
     fn delete(&self, key: &str) -> Result<()> {
         self.at(key, |path| {
             unless_gone(fs::remove_file(path))?;
-            if let Some(parent) = path.parent().filter(|parent| *parent != self.root) {
-                // Fails, harmlessly, unless that was the folder's last object.
-                let _ = fs::remove_dir(parent);
-            }
+            // Stops, harmlessly, at the first folder that still holds something.
+            let mut above = path.ancestors().skip(1).take_while(|above| {
+                above.parent().is_some_and(|parent| parent != self.root) && *above != self.root
+            });
+            let _ = above.try_for_each(fs::remove_dir);
             Ok(())
         })
     }

@@ -1,6 +1,8 @@
 //! `torch.save` files: one alone, one for each rank, or some in a folder that is named for a step.
 //! Lightning, NeMo, Composer, Ultralytics and timm save this way, and differ in their names.
 
+use std::collections::BTreeSet;
+
 use super::{Layout, accelerate};
 use crate::evidence::{Judged, Stop, Survey, torn};
 use crate::names::{
@@ -46,10 +48,10 @@ pub(super) fn is_hinted(path: &str) -> bool {
 
 fn is_saved(path: &str) -> bool {
     let name = name_of(path);
-    EXTENSIONS.iter().any(|extension| name.ends_with(extension))
-        && !(name.starts_with('.') || is_temporary(path))
-        && !EXPORTED.iter().any(|start| name.starts_with(start))
-        && !accelerate::is_state(name)
+    let is_anothers =
+        EXPORTED.iter().any(|start| name.starts_with(start)) || accelerate::is_state(name);
+    let is_passing = name.starts_with('.') || is_temporary(path);
+    EXTENSIONS.iter().any(|extension| name.ends_with(extension)) && !is_anothers && !is_passing
 }
 
 /// Where the rank is in a path.
@@ -108,6 +110,14 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     let first = u64::from(!evidence.has(|path| rank_of(path) == Some(0) || path.contains("rank")));
     if *form != Form::File {
         facts.ranks = evidence.need_all_ranks_or_one(|path| rank_of(path)?.checked_sub(first))?;
+        let kind_of =
+            |path: &str| share_in(path).map(|at| [&path[..at.start], &path[at.end..]].join("*"));
+        let tensors = evidence.files.iter().filter(|file| is_saved(&file.path));
+        for kind in BTreeSet::from_iter(tensors.filter_map(|file| kind_of(&file.path))) {
+            evidence.need_ranks(facts.ranks, |path| {
+                rank_of(path).filter(|_| kind_of(path).as_ref() == Some(&kind))?.checked_sub(first)
+            })?;
+        }
     }
     for file in evidence.files {
         let is_meant = is_hinted(path) && is_saved(&file.path);
@@ -127,6 +137,9 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
                     || saved.step.is_some()
                     || saved.has_optimizer
                     || is_meant;
+                if *form == Form::Files && facts.step.zip(saved.step).is_some_and(|(a, b)| a != b) {
+                    return torn("its files are from different steps");
+                }
                 facts.step = facts.step.or(saved.step);
                 facts.resumable |= saved.has_optimizer;
                 facts.metrics.extend(saved.metrics);

@@ -93,7 +93,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     let is_amendment = |file: &File| {
         file.modified > marker.modified
             && !file.path.contains('/')
-            && holds(&file.path) == Holds::Weights
+            && (holds(&file.path) == Holds::Weights || is_exported(&file.path))
     };
     let has = |start: &str| evidence.has(|path| path.starts_with(start));
     // DeepSpeed keeps its optimizer and scheduler together, in `global_stepN/`.

@@ -230,6 +230,7 @@ pub struct Attempt {
     pub lineage: u32,
     /// What the user asked to start from, as it was typed.
     pub asked_from: Option<String>,
+    pub asked_fresh: bool,
     /// The scheduler's name for the job, which a restart keeps.
     pub job: Option<String>,
     /// With secrets masked.
@@ -256,6 +257,7 @@ impl Attempt {
             resumed_from: None,
             lineage: 0,
             asked_from: None,
+            asked_fresh: false,
             job: None,
             command: Vec::new(),
             git_commit: None,

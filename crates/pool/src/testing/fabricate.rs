@@ -63,10 +63,11 @@ impl Fabricator {
                 path: format!("checkpoint-{}", number * 500),
                 series: "checkpoint-#".into(),
                 lineage: 1,
-                companions: Vec::new(),
+
                 metrics: ["epoch", "grad_norm", "learning_rate", "loss"]
                     .map(|name| (name.into(), 1.0 / random() as f64))
                     .into(),
+                ..Checkpoint::default()
             }),
             name,
         };

@@ -21,12 +21,17 @@ const POLL_MAX: Duration = Duration::from_secs(120);
 /// The pause between polls is this many times a poll's length, which keeps polling to 0.25% of a core.
 const POLL_IDLENESS: u32 = 400;
 
+/// The watcher wakes at least this often. If twice that has passed, it was paused or busy.
+const TICK: Duration = Duration::from_millis(500);
+
 /// A candidate as it is now.
 pub(crate) struct Sighting {
     pub(crate) candidate: Candidate,
     pub(crate) listing: Listing,
     /// When it was first seen like this.
     pub(crate) since: Instant,
+    /// Whether the watcher had been away, so that whole saves may have come and gone.
+    pub(crate) is_late: bool,
 }
 
 /// When a sighting must be shown again, even if it has not changed.
@@ -46,6 +51,9 @@ pub(crate) trait Taker: Send {
 
     /// It has gone.
     fn forget(&mut self, sighting: &Sighting);
+
+    /// The job is alive, and all that it has written so far has been shown.
+    fn caught_up(&mut self) {}
 }
 
 pub(crate) struct Watcher<'a> {
@@ -63,6 +71,7 @@ impl<'a> Watcher<'a> {
                 listing: Listing::of(site, &candidate).ok()?,
                 candidate,
                 since: Instant::now(),
+                is_late: false,
             };
             taker.inherit(&sighting);
             Some((path, (sighting, Again::Never)))
@@ -74,18 +83,15 @@ impl<'a> Watcher<'a> {
     /// Returns once the job has ended and its last saves are captured.
     pub(crate) fn watch(mut self, mut events: Events, hints: Receiver<Hint>) {
         let mut scanner = Scanner::new(self.site);
-        let mut next_poll = Instant::now();
+        let (mut next_poll, mut last_wake, mut back) = (Instant::now(), Instant::now(), None);
         while self.ending.is_none() {
             let mut due = self.waiting_for(Again::Soon);
             let pause = next_poll.saturating_duration_since(Instant::now());
-            let first = match hints.recv_timeout(if due.is_empty() {
-                pause
-            } else {
-                pause.min(POLL_MIN)
-            }) {
-                Err(RecvTimeoutError::Disconnected) => Some(Hint::JobEnded(Ending::Died)),
-                hint => hint.ok(),
-            };
+            let first =
+                match hints.recv_timeout(pause.min(if due.is_empty() { TICK } else { POLL_MIN })) {
+                    Err(RecvTimeoutError::Disconnected) => Some(Hint::JobEnded(Ending::Died)),
+                    hint => hint.ok(),
+                };
             let mut is_stirred = false;
             for hint in first.into_iter().chain(hints.try_iter().take(10_000)) {
                 match hint {
@@ -99,6 +105,11 @@ impl<'a> Watcher<'a> {
                 is_stirred.then(|| self.waiting_for(Again::OnAnyEvent)).into_iter().flatten(),
             );
             let start = Instant::now();
+            if start - std::mem::replace(&mut last_wake, start) > 2 * TICK {
+                back = Some(start);
+            }
+            // The events of that time are still on their way.
+            let is_late = back.is_some_and(|back| back.elapsed() < TICK);
             let is_poll = self.ending.is_some() || start >= next_poll;
             if is_poll {
                 due = scanner.scan("", |folder| events.watch(folder));
@@ -114,7 +125,12 @@ impl<'a> Watcher<'a> {
                 next_poll =
                     Instant::now() + (start.elapsed() * POLL_IDLENESS).clamp(POLL_MIN, POLL_MAX);
             }
-            changed.into_iter().for_each(|(candidate, listing)| self.show(candidate, listing));
+            changed
+                .into_iter()
+                .for_each(|(candidate, listing)| self.show(candidate, listing, is_late));
+            if !is_late && self.ending.is_none() && start.elapsed() < TICK {
+                self.taker.caught_up();
+            }
         }
     }
 
@@ -174,10 +190,10 @@ impl<'a> Watcher<'a> {
         changed
     }
 
-    fn show(&mut self, candidate: Candidate, listing: Listing) {
+    fn show(&mut self, candidate: Candidate, listing: Listing, is_late: bool) {
         let sighting = match self.seen.remove(&candidate.path) {
             Some((seen, _)) if seen.listing == listing => seen,
-            _ => Sighting { candidate, listing, since: Instant::now() },
+            _ => Sighting { candidate, listing, since: Instant::now(), is_late },
         };
         let again = self.taker.look(&sighting, self.ending);
         self.seen.insert(sighting.candidate.path.clone(), (sighting, again));

@@ -78,7 +78,7 @@ impl<'a> Whole<'a> {
         sighting: &Sighting,
         ending: Option<Ending>,
     ) -> io::Result<Again> {
-        let Sighting { candidate, listing, since } = sighting;
+        let Sighting { candidate, listing, since, .. } = sighting;
         let (series, belief) =
             (candidate.series(), Belief::Job { world: self.probe.least_world() });
         known.owed = None;
@@ -97,7 +97,8 @@ impl<'a> Whole<'a> {
         let quiet = match ending {
             Some(Ending::Succeeded) => Duration::MAX,
             Some(Ending::Stopped) => since.elapsed().max(QUIET),
-            _ if self.probe.is_saving() => Duration::ZERO,
+            Some(Ending::Died) if self.probe.has_unfinished_save() => Duration::ZERO,
+            None if self.probe.is_saving() => Duration::ZERO,
             _ => since.elapsed(),
         };
         // Frameworks delete a checkpoint once it has a successor, and a kill can stop that half-way.
@@ -187,7 +188,11 @@ impl Taker for Whole<'_> {
         let path = &sighting.candidate.path;
         let mut known = self.known.remove(path).unwrap_or_default();
         let again = self.settle(&mut known, sighting, ending).unwrap_or_else(|error| {
-            self.backlog.lose(path.clone(), &format!("it could not be captured: {error}"));
+            self.backlog.lose(
+                path.clone(),
+                sighting.candidate.series(),
+                &format!("it could not be captured: {error}"),
+            );
             Again::Never
         });
         self.known.insert(path.clone(), known);

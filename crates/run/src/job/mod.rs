@@ -8,15 +8,16 @@ pub(crate) mod witness;
 
 use std::ffi::OsString;
 use std::io;
+use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use processes::{Descendant, descendants};
 use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
@@ -28,6 +29,8 @@ use crate::{Observer, list_some};
 const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 /// How often to look for descendants, once the job's first process has ended.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// How long the work after the job has to stop by itself, after an interrupt.
+const BRAKING: Duration = Duration::from_secs(2);
 const TELL_AFTER: Duration = Duration::from_secs(3);
 /// What has outlived the job and used under 1% of a core for this long is a server, and may never end.
 const IDLE: Duration = Duration::from_secs(30);
@@ -80,6 +83,32 @@ impl Exit {
     }
 }
 
+/// Finds a mistyped command before anything is restored, and before other nodes start theirs.
+pub(crate) fn check_program(command: &[OsString]) -> tender_pool::Result<()> {
+    let program = Path::new(command.first().map_or("".as_ref(), OsString::as_os_str));
+    let is_found = match std::env::var_os("PATH").filter(|_| program.components().count() == 1) {
+        Some(folders) => {
+            std::env::split_paths(&folders).any(|folder| folder.join(program).is_file())
+        }
+        // A relative one may be in the output that is about to be restored.
+        None => program.is_relative() || program.is_file(),
+    };
+    if is_found { Ok(()) } else { Err(not_started(command, &io::ErrorKind::NotFound.into())) }
+}
+
+pub(crate) fn not_started(command: &[OsString], error: &io::Error) -> tender_pool::Error {
+    let program = command.first().cloned().unwrap_or_default();
+    let cause = if error.kind() == io::ErrorKind::NotFound {
+        "it was not found".into()
+    } else {
+        error.to_string()
+    };
+    tender_pool::Error::Refused(format!(
+        "{} could not be started: {cause}; check the command after `--`",
+        program.display()
+    ))
+}
+
 /// Whether the signal was ignored when Tender started, as under `nohup`.
 fn is_ignored(signal: &i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -89,29 +118,20 @@ fn is_ignored(signal: &i32) -> bool {
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
-/// The kernel drops a signal that a container's first process does not handle. While this lives, they end Tender.
-pub(crate) struct Mortal(Arc<AtomicBool>);
+/// Whether SIGINT and SIGTERM end Tender, as they do until a job starts.
+static IS_MORTAL: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
 
-impl Mortal {
-    pub(crate) fn new() -> Self {
-        let is_mortal = Arc::new(AtomicBool::new(true));
-        for signal in [SIGINT, SIGTERM]
-            .into_iter()
-            .filter(|signal| std::process::id() == 1 && !is_ignored(signal))
-        {
-            let _ = signal_hook::flag::register_conditional_shutdown(
-                signal,
-                128 + signal,
-                is_mortal.clone(),
-            );
-        }
-        Self(is_mortal)
-    }
-}
-
-impl Drop for Mortal {
-    fn drop(&mut self) {
-        self.0.store(false, Ordering::SeqCst);
+/// The kernel drops a signal that a container's first process does not handle. Call this at once.
+pub fn heed_signals_as_first_process() {
+    for signal in [SIGINT, SIGTERM]
+        .into_iter()
+        .filter(|signal| std::process::id() == 1 && !is_ignored(signal))
+    {
+        let _ = signal_hook::flag::register_conditional_shutdown(
+            signal,
+            128 + signal,
+            IS_MORTAL.clone(),
+        );
     }
 }
 
@@ -122,13 +142,12 @@ impl Job {
         command: &[OsString],
         variables: Vec<(&str, OsString)>,
         grace: Option<Duration>,
-        mortal: Mortal,
     ) -> io::Result<(Self, Sender<Event>)> {
         let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         // The job inherits an ignored signal only if it is still ignored here.
         let (ignored, others): (Vec<_>, Vec<_>) = PASSED_ON.into_iter().partition(is_ignored);
         let mut signals = SignalsInfo::<WithOrigin>::new(others.into_iter().chain([SIGCHLD]))?;
-        drop(mortal);
+        IS_MORTAL.store(false, Ordering::SeqCst);
         #[cfg(target_os = "linux")]
         let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
         let child =
@@ -173,6 +192,7 @@ impl Job {
             if let Some(code) = self.code
                 && !self.is_outlived(&mut lingering, observer)
             {
+                let code = if is_killing && code == 0 { 128 + SIGKILL as u8 } else { code };
                 let outcome = match code {
                     _ if self.signalled.is_some() || self.was_killed => Outcome::Preempted,
                     0 => Outcome::Succeeded,
@@ -201,19 +221,21 @@ impl Job {
         }
     }
 
-    /// After the job: returns true at [`Event::Finished`], or false when the grace is over.
+    /// After the job: returns true at [`Event::Finished`], or false when the grace is over or an interrupt goes unheeded.
     pub(crate) fn wait_for_finish(&mut self, on_signal: impl Fn(i32)) -> bool {
         self.witness.dismiss();
+        let mut interrupted = None::<Instant>;
         loop {
-            match self
-                .events
-                .recv_timeout(self.time_left(|grace| (grace / 20).min(Duration::from_millis(500))))
-            {
-                Ok(Event::Signal { number: SIGCHLD, .. }) => self.reap(),
+            let left = self.time_left(|grace| (grace / 20).min(Duration::from_millis(500)));
+            let left =
+                interrupted.map_or(left, |since| left.min(BRAKING.saturating_sub(since.elapsed())));
+            match self.events.recv_timeout(left) {
+                Ok(Event::Signal { number: SIGCHLD, .. }) => _ = self.reap(),
                 Ok(Event::Signal { number, .. }) => {
                     // A sender may signal a process and then its group.
                     if self.signalled.is_none_or(|first| first.elapsed() > witness::ECHO) {
                         on_signal(number);
+                        interrupted = interrupted.or((number == SIGINT).then(Instant::now));
                     }
                     self.signalled.get_or_insert_with(Instant::now);
                 }
@@ -230,8 +252,9 @@ impl Job {
         self.signalled.zip(self.grace).map_or(Duration::MAX, left)
     }
 
-    /// Collects the children that have ended, orphans among them.
-    fn reap(&mut self) {
+    /// Collects the children that have ended, orphans among them. Returns whether there were any.
+    fn reap(&mut self) -> bool {
+        let mut has_reaped = false;
         /// Leaves the children of other threads, such as a `credential_process`, to those threads.
         const OWN_THREAD: u32 = if cfg!(target_os = "linux") { 0x2000_0000 } else { 0 };
         while let Ok(Some((id, status))) =
@@ -245,7 +268,9 @@ impl Job {
                         as u8);
             }
             self.witness.note_end(id, signal);
+            has_reaped = true;
         }
+        has_reaped
     }
 
     fn others(&self) -> Vec<Descendant> {
@@ -283,7 +308,7 @@ impl Job {
     }
 
     /// Whether something that the job started is still worth waiting for.
-    fn is_outlived(&self, lingering: &mut Option<Lingering>, observer: &dyn Observer) -> bool {
+    fn is_outlived(&mut self, lingering: &mut Option<Lingering>, observer: &dyn Observer) -> bool {
         let others = self.others();
         let (ticks, now) =
             (others.iter().map(|process| process.ticks).sum::<u64>(), Instant::now());
@@ -293,10 +318,17 @@ impl Job {
             (lingering.active, lingering.ticks) = (now, ticks);
         }
         if others.is_empty() {
-            return false;
+            // One that ended during the look may have left a child that the look missed.
+            return self.reap();
         }
         if lingering.began.take_if(|began| began.elapsed() > TELL_AFTER).is_some() {
-            observer.note(&format!("waiting for what the job left running: {}", names()));
+            let advice = match self.was_killed && self.signalled.is_some() {
+                true => {
+                    "; the signal ended only their parent, so send it again, and start them with `exec` next time"
+                }
+                false => "",
+            };
+            observer.note(&format!("waiting for what the job left running: {}{advice}", names()));
         }
         let is_idle = lingering.active.elapsed() > IDLE;
         is_idle.then(|| observer.warn(&format!("no longer waiting for {}: it is idle", names())));

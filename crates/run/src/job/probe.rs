@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use tender_pool::{PathContext, Result, Waits};
 
+use super::processes::Process;
 use crate::store::spool::read_json;
 
 const SOURCE: &str = include_str!("../../../../python/probe/sitecustomize.py");
@@ -48,9 +49,19 @@ impl Probe {
         ])
     }
 
-    /// Whether a process of the job is inside a save, or died in one.
+    /// The processes that have begun a save and not ended it.
+    fn savers(&self) -> impl Iterator<Item = u32> {
+        let marks = fs::read_dir(self.spool.join("saving")).into_iter().flatten().flatten();
+        marks.filter_map(|mark| mark.file_name().to_str()?.split_once('-')?.0.parse().ok())
+    }
+
     pub(crate) fn is_saving(&self) -> bool {
-        fs::read_dir(self.spool.join("saving")).is_ok_and(|mut marks| marks.next().is_some())
+        self.savers().any(|id| Process::of(id).is_some())
+    }
+
+    /// Whether a process of the job is inside a save, or died in one.
+    pub(crate) fn has_unfinished_save(&self) -> bool {
+        self.savers().next().is_some()
     }
 
     /// The `WORLD_SIZE` of the last process that started with one.

@@ -61,6 +61,12 @@ impl Descendant {
 }
 
 pub(crate) fn descendants() -> Vec<Descendant> {
+    // In a PID namespace that has kept the host's `/proc`, the ids there are of other processes.
+    if fs::read_link("/proc/self")
+        .is_ok_and(|own| own != Path::new(&std::process::id().to_string()))
+    {
+        return Vec::new();
+    }
     let (mut children, own) = (BTreeMap::<u32, Vec<Descendant>>::new(), std::process::id());
     for (id, fields) in numbers_in("/proc").filter_map(|id| Some((id, status_of(id)?))) {
         let field = |index| {

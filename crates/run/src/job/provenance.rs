@@ -24,6 +24,9 @@ const SECRET_WORDS: [&str; 14] = [
     "signature",
     "bearer",
 ];
+/// The same, run together with the word before, as in `PGPASSWORD`.
+const SECRET_ENDS: [&str; 7] =
+    ["password", "passwd", "token", "secret", "apikey", "accesskey", "secretkey"];
 /// How the tokens of Hugging Face, OpenAI and its kin, GitHub, GitLab, AWS, Slack and W&B begin.
 const TOKEN_STARTS: [&str; 10] =
     ["hf_", "sk-", "ghp_", "gho_", "github_pat_", "glpat-", "AKIA", "ASIA", "xoxb-", "wandb_v1_"];
@@ -83,9 +86,9 @@ fn names_a_secret(name: &str) -> bool {
         name.rsplit(|c: char| !c.is_alphabetic()).find(|word| !word.is_empty()).unwrap_or_default();
     // In `apiKey`, the last word starts at the last capital.
     let tail = &last[last.rfind(char::is_uppercase).unwrap_or(0)..];
-    [last, tail]
-        .iter()
-        .any(|word| SECRET_WORDS.iter().any(|secret| word.eq_ignore_ascii_case(secret)))
+    let is_word = |word: &&str| SECRET_WORDS.iter().any(|secret| word.eq_ignore_ascii_case(secret));
+    [last, tail].iter().any(is_word)
+        || SECRET_ENDS.iter().any(|end| last.to_lowercase().ends_with(end))
 }
 
 fn mask<'a>(
@@ -104,7 +107,9 @@ fn mask<'a>(
             .filter(|(name, _)| !name.contains([' ', '?']) && names_a_secret(name))
         {
             // An option's value is all the rest. A variable's may be the start of a script.
-            Some((name, _)) if is_option => format!("{name}={MASK}"),
+            Some((name, _)) if is_option || name.contains(char::is_lowercase) => {
+                format!("{name}={MASK}")
+            }
             _ => mask_within(
                 &secrets.iter().fold(argument, |text, secret| text.replace(secret, MASK)),
             ),

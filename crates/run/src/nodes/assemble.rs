@@ -1,20 +1,16 @@
 //! Joining the nodes' shares of a save, and committing the whole once no node may have more.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tender_codec::ReadAt;
-use tender_layouts::{Evidence, Facts, File, Layouts, Verdict, is_tensors};
-use tender_pool::{
-    Capture, Checkpoint, Draft, Error, Form, Kind, Lease, Part, Precondition, Result, Twin,
-};
+use tender_layouts::{Candidate, Facts, Layouts, Verdict, is_tensors};
+use tender_pool::{Capture, Draft, Error, Form, Kind, Lease, Part, Precondition, Result, Twin};
 
-use super::pairing::{Sighted, pair};
-use super::{BEAT, Crew, OUTPUTS, POLL_MIN, SHARES, Sent, Status, decode};
-use crate::capture::patience::QUIET;
+use super::radio::BEAT;
+use super::save::{Save, saves_in};
+use super::{Crew, OUTPUTS, POLL_MIN, SHARES, Sent, decode};
 use crate::job::Ending;
 use crate::series::{Places, Stored, candidate_of, record_of};
 use crate::store::backlog::Backlog;
@@ -23,8 +19,6 @@ use crate::store::spool::Record;
 use crate::store::storer::tell_of_twin;
 use crate::{Observer, list_some};
 
-/// A node that has written nothing this long after the first save of a series is taken to have no share in it.
-const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
 /// A save that is still not whole this long after a later one was committed never will be.
 const HOPELESS_AFTER: Duration = Duration::from_secs(1800);
 
@@ -45,28 +39,11 @@ pub(crate) struct Assembler<'a> {
     outputs: Vec<Option<Part>>,
 }
 
-/// The shares of one save, by node and in order.
-struct Save<'a> {
-    names: Vec<String>,
-    shares: Vec<&'a Sent>,
-}
-
 enum Standing {
     /// Committed, or of no use.
     Settled,
     /// With the reason.
     Open(String),
-}
-
-impl Save<'_> {
-    fn record(&self) -> &Checkpoint {
-        &self.shares[0].record
-    }
-
-    /// With the path, it tells this save from any other of the attempt.
-    fn began(&self) -> Option<Timestamp> {
-        Timestamp::from_nanosecond(self.shares[0].share.began).ok()
-    }
 }
 
 impl<'a> Assembler<'a> {
@@ -111,23 +88,33 @@ impl<'a> Assembler<'a> {
     /// The last pass. It names each save that is not whole.
     pub(crate) fn conclude(&mut self) -> Result<()> {
         let open = self.pass()?;
-        let has_succeeded = self
+        let keepers = self.crew.hear(&self.crew.seat.keepers)?;
+        let has_succeeded =
+            keepers.iter().all(|(status, _)| status.ending == Some(Ending::Succeeded));
+        let undrained = self
             .crew
-            .hear(&self.crew.seat.keepers)?
+            .seat
+            .keepers
             .iter()
-            .all(|(status, _)| status.ending == Some(Ending::Succeeded));
-        for (path, reason, is_outdone) in open {
+            .zip(&keepers)
+            .filter(|(_, (status, _))| !status.is_drained);
+        let advice = match list_some(undrained.map(|(node, _)| node.to_string())) {
+            nodes if nodes.is_empty() => nodes,
+            nodes => format!("; `tender flush` on node {nodes} may yet complete it"),
+        };
+        for (candidate, reason, is_outdone) in open {
+            let reason = reason + &advice;
             if has_succeeded && !is_outdone {
-                self.backlog.lose(path, &reason)
+                self.backlog.lose(candidate.path.clone(), candidate.series(), &reason)
             } else {
-                self.backlog.skip(path, &reason)
+                self.backlog.skip(candidate.path, &reason)
             }
         }
         self.join_outputs(LAST_OUTPUT)
     }
 
-    /// Returns the path of each save that is still open, why, and whether a later one is stored.
-    fn pass(&mut self) -> Result<Vec<(String, String, bool)>> {
+    /// Returns each save that is still open, why, and whether a later one is stored.
+    fn pass(&mut self) -> Result<Vec<(Candidate, String, bool)>> {
         let lease = &self.crew.tenancy.lease();
         let listed: BTreeSet<_> = lease.notes(SHARES)?.into_iter().map(|note| note.key).collect();
         self.sent.retain(|name, _| listed.contains(name));
@@ -156,7 +143,7 @@ impl<'a> Assembler<'a> {
                 self.backlog.skip(path, &reason);
                 return lease.withdraw(&save.names);
             }
-            open.push((path, reason, age.is_some()));
+            open.push((candidate_of(save.record()), reason, age.is_some()));
             Ok(())
         });
         self.sent = sent;
@@ -179,9 +166,14 @@ impl<'a> Assembler<'a> {
         let has_series = own.clone().next().is_some();
         // What follows a commit is a pointer that has moved on, or a file that came too late.
         let is_late = save.shares.iter().all(|sent| sent.share.index > 0);
-        if own.any(|kept| {
-            kept.record.path == record.path && (kept.record.written == save.began() || is_late)
-        }) {
+        let first = &save.shares[0].share;
+        let is_this_save = |written: Timestamp| {
+            first.gap.is_none_or(|gap| written.as_nanosecond() + gap / 2 > first.began)
+        };
+        let is_it = |written: Option<Timestamp>| {
+            written == save.began() || is_late && written.is_some_and(is_this_save)
+        };
+        if own.any(|kept| kept.record.path == record.path && is_it(kept.record.written)) {
             let late = save
                 .shares
                 .iter()
@@ -213,7 +205,7 @@ impl<'a> Assembler<'a> {
             return Ok(Standing::Open(format!("some of node {}'s share is missing", sent.node)));
         }
         if !self.verdicts.contains_key(&save.names) {
-            self.verdicts.insert(save.names.clone(), self.judge(save)?);
+            self.verdicts.insert(save.names.clone(), save.judge(self.crew, self.layouts)?);
         }
         let facts = match self.verdicts[&save.names].clone() {
             Verdict::Whole(facts) => facts,
@@ -222,7 +214,7 @@ impl<'a> Assembler<'a> {
                 return Ok(Standing::Open("no known layout matches it".into()));
             }
         };
-        if let Some(node) = self.awaited(save, &facts, has_series)? {
+        if let Some(node) = save.awaited(self.crew, &facts, has_series)? {
             return Ok(Standing::Open(format!("node {node} did not finish its share")));
         }
         loop {
@@ -241,80 +233,6 @@ impl<'a> Assembler<'a> {
                 }
             }
         }
-    }
-
-    fn judge(&self, save: &Save<'_>) -> Result<Verdict> {
-        let (mut files, mut siblings) = (BTreeMap::new(), BTreeMap::new());
-        for sent in &save.shares {
-            sent.share
-                .files
-                .iter()
-                .for_each(|file| _ = files.entry(&file.path).or_insert((file, &sent.part)));
-            siblings.insert(sent.node, &sent.share.siblings);
-        }
-        let lease = self.crew.tenancy.lease();
-        let open = |file: &File| {
-            let (_, part) = files.get(&file.path).ok_or(io::ErrorKind::NotFound)?;
-            let bytes = lease.join_parts(&[("", part)]).and_then(|parts| parts.read(&file.path));
-            Ok(Box::new(bytes.map_err(io::Error::other)?) as Box<dyn ReadAt>)
-        };
-        let judged = self.layouts.judge(&Evidence {
-            candidate: &candidate_of(save.record()),
-            files: &Vec::from_iter(files.values().map(|(file, _)| File::clone(file))),
-            siblings: Some(&Vec::from_iter(siblings.into_values().flatten().cloned())),
-            world: save.shares.iter().map(|sent| sent.share.world).max().unwrap_or(1),
-            open: &open,
-        });
-        judged.map_err(|error| {
-            error.downcast().unwrap_or_else(|error| Error::Refused(error.to_string()))
-        })
-    }
-
-    /// A node that may have more of a save which its layout finds whole.
-    fn awaited(&self, save: &Save<'_>, facts: &Facts, has_series: bool) -> Result<Option<u32>> {
-        let (record, seat) = (save.record(), &self.crew.seat);
-        let last_of =
-            |node: u32| save.shares.iter().rfind(|sent| sent.node == node).map(|sent| &sent.share);
-        let is_counted = facts.ranks >= seat.node.count as usize;
-        let is_sure = |node: &u32| {
-            record.form == Form::File
-                || last_of(*node).is_some_and(|last| last.is_as_before.unwrap_or(is_counted))
-        };
-        let doubted = Vec::from_iter(seat.keepers.iter().copied().filter(|node| !is_sure(node)));
-        let has_finished = |node: u32, status: &Status| {
-            let has_succeeded = status.ending == Some(Ending::Succeeded);
-            let Some(last) = last_of(node) else {
-                let since =
-                    save.shares.iter().map(|sent| sent.share.began).max().unwrap_or_default();
-                let has_none = has_succeeded
-                    || has_series
-                    || is_counted
-                    || status.quiet_until > since + NO_SHARE_AFTER.as_nanos() as i128;
-                let is_its_own = |own: &super::Announced| own.path == record.path;
-                return has_none
-                    && if has_succeeded {
-                        !status.saves.iter().any(is_its_own)
-                    } else {
-                        !status.series.contains(&record.series)
-                    };
-            };
-            let mut saves = status
-                .saves
-                .iter()
-                .skip_while(|own| (&own.path, own.began) != (&record.path, last.began));
-            let is_all_here = saves.next().is_some_and(|own| own.shares <= last.index + 1);
-            let is_quiet = status.quiet_until > last.taken + QUIET.as_nanos() as i128
-                || status.ending == Some(Ending::Stopped);
-            is_all_here
-                && (has_succeeded
-                    || saves.any(|later| later.series == record.series)
-                    || is_quiet && last.is_as_before.is_none())
-        };
-        Ok(doubted
-            .iter()
-            .zip(self.crew.hear(&doubted)?)
-            .find(|(node, (status, _))| !has_finished(**node, status))
-            .map(|(node, _)| *node))
     }
 
     /// Returns the tensor files that the nodes disagree on.
@@ -402,34 +320,4 @@ impl<'a> Assembler<'a> {
         self.outputs = outputs;
         Ok(())
     }
-}
-
-/// Oldest first. A single file is a save of its own, whatever other nodes have at its path.
-fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<Save<'_>> {
-    let sighted = |Sent { node, share, .. }: &Sent| Sighted {
-        began: share.began,
-        node: *node,
-        gap: share.gap,
-        error: share.error,
-    };
-    let mut by_path = BTreeMap::<_, Vec<_>>::new();
-    for (name, sent) in sent {
-        let alone = (sent.record.form == Form::File).then_some(sent.node);
-        by_path.entry((&sent.record.path, alone)).or_default().push((name, sent));
-    }
-    let mut saves = Vec::new();
-    for mut shares in by_path.into_values() {
-        shares.sort_by_key(|(_, sent)| (sent.node, sent.share.index));
-        for save in pair(shares.iter().map(|(_, sent)| sighted(sent)).collect()) {
-            let save = BTreeSet::from_iter(save);
-            let (names, shares) = shares
-                .iter()
-                .filter(|(_, sent)| save.contains(&sighted(sent)))
-                .map(|(name, sent)| (String::clone(name), *sent))
-                .unzip();
-            saves.push(Save { names, shares });
-        }
-    }
-    saves.sort_by_key(|save| (save.began(), save.shares[0].node));
-    saves
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tender_pool::{Attempt, Error, Lease, LeaseId, Pool, Result};
+use tender_pool::{Attempt, Error, Lease, LeaseId, PathContext, Pool, Result, remove_tree};
 
 use super::{Crew, Radio, Seat, Status, decode, encode, now, pauses, status_name};
 use crate::launch::job_name;
@@ -60,7 +60,7 @@ struct Mark(PathBuf);
 
 impl Drop for Mark {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
+        let _ = remove_tree(&self.0);
     }
 }
 
@@ -79,7 +79,13 @@ impl Muster<'_> {
             .unwrap_or(0);
         Ok((
             Arc::new(Crew {
-                seat: Seat { node, purpose, keepers: roster.keepers, correction },
+                seat: Seat {
+                    node,
+                    purpose,
+                    keepers: roster.keepers,
+                    correction,
+                    last_status: None,
+                },
                 tenancy,
                 radio,
             }),
@@ -145,11 +151,18 @@ impl Muster<'_> {
         while !is_late() {
             if let Some(own) = &joined {
                 let (lease, nonce) = (own.tenancy.lease(), own.radio.status.lock().nonce);
-                let roster = decode::<Roster>(pool.read_note(lease.id(), ROSTER)?);
-                if let Some(roster) =
-                    roster.filter(|roster| roster.nonces.get(node.index as usize) == Some(&nonce))
-                {
-                    return joined.map(|joined| (joined, roster)).ok_or(Error::Cancelled);
+                match decode::<Roster>(pool.read_note(lease.id(), ROSTER)?) {
+                    Some(roster) if roster.nonces.get(node.index as usize) == Some(&nonce) => {
+                        return joined.map(|joined| (joined, roster)).ok_or(Error::Cancelled);
+                    }
+                    Some(_) => {
+                        let error = Error::Refused(format!(
+                            "another process has joined as node {}; launch all the nodes again",
+                            node.index
+                        ));
+                        return Err(call_off(&own.radio, &lease, node.index, error));
+                    }
+                    None => {}
                 }
                 own.radio
                     .hear(&lease, &[0])?
@@ -185,9 +198,13 @@ impl Muster<'_> {
             .site
             .out
             .join(format!("{KEEPER_MARK}{:.8}", tender_codec::Hash::of(purpose.as_bytes())));
-        let mark = match fs::create_dir(&mark) {
-            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => None,
-            made => Some(tender_pool::PathContext::at(made, &mark).map(|()| Mark(mark))?),
+        // The number inside lets a node that was restarted know its own.
+        let own = mark.join(node.to_string());
+        let mark = match fs::create_dir(&mark).and_then(|()| fs::create_dir(&own)) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
+                own.exists().then(|| Mark(mark))
+            }
+            made => made.at(&mark).map(|()| Some(Mark(mark)))?,
         };
         let radio = Radio::new(Status {
             nonce: self.pool.options().environment.random(),

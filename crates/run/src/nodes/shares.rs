@@ -32,11 +32,13 @@ pub(crate) struct Share {
     pub(super) error: i128,
     /// Among this node's shares of the save, from 0.
     pub(super) index: u32,
-    /// When it was taken, by the node's own clock.
+    /// When it was taken.
     pub(super) taken: i128,
     pub(super) files: Vec<File>,
     pub(super) siblings: Vec<Sibling>,
-    /// Whether the node has now written all that it did in the save before, if there was one.
+    /// Whether an earlier save to its path may have gone unseen.
+    pub(super) is_late: bool,
+    /// Whether the node has now written all that it did in the save before. `None` if that shows nothing.
     pub(super) is_as_before: Option<bool>,
     pub(super) world: usize,
 }
@@ -55,8 +57,8 @@ pub(crate) struct Shares<'a> {
 pub(crate) struct Memory {
     /// By path. They outlive their files, since a path may be used again.
     saves: BTreeMap<String, Save>,
-    /// By series, what this node wrote in its last save.
-    habits: BTreeMap<String, Habit>,
+    /// By series, what this node wrote in its last save, and how many of those bytes had no structure to check.
+    habits: BTreeMap<String, (Habit, u64)>,
 }
 
 #[derive(Default)]
@@ -69,14 +71,16 @@ struct Save {
     taken: Vec<Listed>,
     siblings: Vec<Sibling>,
     shares: u32,
-    expected: Option<Habit>,
+    is_late: bool,
+    unchecked_bytes: u64,
+    expected: Option<(Habit, u64)>,
 }
 
 impl Shares<'_> {
     fn take(
         &mut self,
         save: &mut Save,
-        Sighting { candidate, listing, .. }: &Sighting,
+        Sighting { candidate, listing, is_late, .. }: &Sighting,
     ) -> io::Result<Again> {
         let text = |file: &Listed| file.path.to_string_lossy().into_owned();
         let is_rewritten = |file: &Listed| {
@@ -122,7 +126,15 @@ impl Shares<'_> {
             return Ok(Again::OnAnyEvent);
         }
         let correction = self.crew.seat.correction;
+        if let Some(began) = save.began.filter(|_| *is_late && save.shares == 0) {
+            // What it was waiting to take may since have been written over.
+            self.crew.radio.tell(|status| {
+                status.saves.retain(|known| (&known.path, known.began) != (&candidate.path, began))
+            });
+            save.began = None;
+        }
         if save.began.is_none() {
+            save.is_late = *is_late;
             let began = new
                 .iter()
                 .map(|file| nanos_of(file.stamp.modified) + correction)
@@ -145,19 +157,33 @@ impl Shares<'_> {
         };
         piece.items.sort_by(|a, b| a.path.cmp(&b.path));
         let habit = Habit::of(save.taken.iter().chain(piece.files()).map(|file| &file.path));
-        let share = |files| Share {
+        let unchecked = |files: &[File]| {
+            let is_unchecked = |file: &&File| {
+                !file.survey.as_ref().is_some_and(|survey| survey.has_tensors)
+                    && !is_by_product(&file.path)
+            };
+            save.unchecked_bytes
+                + files.iter().filter(is_unchecked).map(|file| file.size).sum::<u64>()
+        };
+        // A file with no structure that is smaller than before may have been cut short.
+        let is_as_before = |files: &[File]| match save.expected.as_ref()? {
+            (before, _) if habit.lacks(before).next().is_some() => Some(false),
+            (_, bytes) => (unchecked(files) >= *bytes).then_some(true),
+        };
+        let share = |files: Vec<File>| Share {
+            is_as_before: is_as_before(&files),
+            is_late: save.is_late,
             began: announced.began,
             gap: save.previous.map(|before| (announced.began - before).abs()),
             error: if correction == 0 { 0 } else { CLOCK_ERROR_NANOS },
             index: save.shares,
-            taken: now(self.crew.tenancy.pool()),
+            taken: now(self.crew.tenancy.pool()) + correction,
             files,
             siblings: listing
                 .siblings
                 .iter()
                 .map(|sibling| Sibling { modified: None, ..sibling.clone() })
                 .collect(),
-            is_as_before: save.expected.as_ref().map(|before| habit.lacks(before).next().is_none()),
             world: self.probe.least_world(),
         };
         let (site, was_open) = (self.site, self.uptake.look());
@@ -181,13 +207,17 @@ impl Shares<'_> {
         };
         let must_copy = candidate.is_overwritten() || save.previous.is_some();
         match self.capturer.hold(candidate, &piece, must_copy, judge, describe)? {
-            Attempted::Held(held) => self.backlog.push(held, false),
+            Attempted::Held(held) => {
+                save.unchecked_bytes =
+                    held.share.as_ref().map_or(0, |share| unchecked(&share.files));
+                self.backlog.push(held, false)
+            }
             Attempted::Refused(()) => return Ok(Again::OnAnyEvent),
             Attempted::Busy => return Ok(Again::Soon),
         }
         save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());
-        self.memory.habits.insert(announced.series, habit);
+        self.memory.habits.insert(announced.series, (habit, save.unchecked_bytes));
         Ok(Again::OnAnyEvent)
     }
 
@@ -219,8 +249,11 @@ impl Taker for Shares<'_> {
         let path = &sighting.candidate.path;
         let mut save = self.memory.saves.remove(path).unwrap_or_default();
         let again = self.take(&mut save, sighting).unwrap_or_else(|error| {
-            self.backlog
-                .lose(path.clone(), &format!("this node's share could not be captured: {error}"));
+            self.backlog.lose(
+                path.clone(),
+                sighting.candidate.series(),
+                &format!("this node's share could not be captured: {error}"),
+            );
             Again::Never
         });
         let is_newest = self.is_last_of_series(&Announced {
@@ -231,6 +264,13 @@ impl Taker for Shares<'_> {
         });
         self.memory.saves.insert(path.clone(), save);
         if again == Again::OnAnyEvent && !is_newest { Again::Never } else { again }
+    }
+
+    fn caught_up(&mut self) {
+        if !self.probe.is_saving() {
+            self.crew.radio.status.lock().quiet_until =
+                now(self.crew.tenancy.pool()) + self.crew.seat.correction;
+        }
     }
 
     fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {

@@ -20,8 +20,8 @@ pub(crate) struct Plan {
     pub(crate) points: BTreeMap<String, Point>,
     /// The ref of the point that stands for them all.
     pub(crate) from: Option<String>,
-    /// What was saved before this was left behind by a rollback or a fresh start.
-    pub(crate) lineage_began: Option<Timestamp>,
+    /// Whether an unstored checkpoint in the output folder may be of another lineage.
+    pub(crate) may_find_strangers: bool,
     pub(crate) run_began: Option<Timestamp>,
     /// If the attempt before may have stopped in a save, the least number of ranks that it had.
     pub(crate) cut_short: Option<usize>,
@@ -44,7 +44,9 @@ impl Plan {
         let is_repeated = began.filter(|began| began.asked_from == asked).is_some_and(|began| {
             let is_fork = !start.fresh
                 && start.from.as_ref().is_some_and(|from| !is_runs(state, from, &launch.name));
-            is_fork || began.job.as_deref().is_some_and(is_restart_of)
+            is_fork
+                || began.asked_fresh == start.fresh
+                    && began.job.as_deref().is_some_and(is_restart_of)
         });
         if is_repeated || !start.fresh && start.from.is_none() {
             check_unfinished(state, launch)?;
@@ -53,7 +55,12 @@ impl Plan {
         let origin = start.from.as_ref().map(|from| origin_points(state, from)).transpose()?;
         let (from, points) =
             origin.map_or_else(Default::default, |(from, points)| (Some(from), points));
-        Ok(Self { lineage: None, from, ..Self::with(state, &launch.name, points) })
+        Ok(Self {
+            lineage: None,
+            from,
+            may_find_strangers: true,
+            ..Self::with(state, &launch.name, points)
+        })
     }
 
     /// From the newest checkpoints of the run's present lineage, or else from where that began.
@@ -68,7 +75,9 @@ impl Plan {
         let lineage =
             last.map_or(1, |last| last.lineage).max(newest.map_or(1, |kept| kept.record.lineage));
         let began = attempts.and_then(|attempts| attempts.get(&lineage));
-        let lineage_began = began.filter(|began| began.number > 1).map(|began| began.started);
+        let lineage_began = began
+            .filter(|began| began.number > 1 || began.asked_fresh || began.asked_from.is_some())
+            .map(|began| began.started);
         let is_descendant = |kept: &Kept| match kept.capture {
             Some(_) => kept.record.lineage == lineage,
             None => Some(kept.version.time) > lineage_began,
@@ -100,7 +109,12 @@ impl Plan {
             (kept.version.name == *name, kept.record.resumable, order_of(kept, name))
         });
         let from = main.map(|kept| kept.version.to_string());
-        Ok(Self { lineage: Some(lineage), from, lineage_began, ..Self::with(state, name, points) })
+        Ok(Self {
+            lineage: Some(lineage),
+            from,
+            may_find_strangers: lineage_began.is_some(),
+            ..Self::with(state, name, points)
+        })
     }
 
     fn with(state: &State, name: &Name, points: BTreeMap<String, Kept>) -> Self {
@@ -135,6 +149,15 @@ impl Plan {
             cut_short,
             is_scattered: attempts().any(|attempt| attempt.folders > 1),
             ..Self::default()
+        }
+    }
+
+    /// For a folder whose last job, which Tender did not see end, was of the lineage `left_by`.
+    pub(crate) fn for_folder_of(self, left_by: Option<u32>) -> Self {
+        Self {
+            may_find_strangers: left_by
+                .map_or(self.may_find_strangers, |left_by| Some(left_by) != self.lineage),
+            ..self
         }
     }
 

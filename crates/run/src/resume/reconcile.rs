@@ -95,6 +95,9 @@ impl Reconciler<'_> {
         let (mut adopted, mut is_in_place) = (None, false);
         for local in locals {
             let fate = match &local.verdict {
+                Verdict::Whole(facts) if self.is_false_companion(&local, facts, point)? => {
+                    Fate::Aside("it differs from the stored checkpoint".into())
+                }
                 Verdict::Whole(facts) => {
                     self.fate_of(&local, facts, point.map(|point| &point.kept), kept)?
                 }
@@ -179,15 +182,14 @@ impl Reconciler<'_> {
         if !is_later && point.is_some_and(|point| point.record.path != local.candidate.path) {
             return Ok(Fate::Left);
         }
-        let written = local.listing.written().and_then(Mtime::timestamp);
         let reason = match self.twin(local, facts, point.into_iter().chain(kept.iter().rev()))? {
             Some(twin) if point.is_some_and(|point| point.version == twin.version) => {
                 return Ok(Fate::IsThePoint);
             }
             Some(twin) => format!("it is {}, which is not the resume point", twin.version),
             None if !is_later => "it differs from the stored checkpoint".into(),
-            None if self.plan.lineage.is_none() || written < self.plan.lineage_began => {
-                "it is from before this start".into()
+            None if self.plan.may_find_strangers => {
+                "it is not known to descend from where this run now starts".into()
             }
             None if self.is_someone_elses(local, point.is_some()) => return Ok(Fate::Left),
             None if !self.may_adopt => "it is not stored, so the other nodes lack it".into(),
@@ -206,6 +208,19 @@ impl Reconciler<'_> {
             },
         };
         Ok(Fate::Aside(reason))
+    }
+
+    /// Another lineage's checkpoint may be at the path of the one that the point calls best.
+    fn is_false_companion(
+        &self,
+        local: &Local,
+        facts: &Facts,
+        point: Option<&Point>,
+    ) -> Result<bool> {
+        let companions = point.into_iter().flat_map(|point| &point.companions);
+        let mut there =
+            companions.filter(|kept| kept.record.path == local.candidate.path).peekable();
+        Ok(there.peek().is_some() && self.twin(local, facts, there)?.is_none())
     }
 
     fn judge(&self, local: &Local, belief: Belief) -> Result<Verdict> {

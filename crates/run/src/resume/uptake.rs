@@ -99,9 +99,10 @@ impl<'a> Uptake<'a> {
 #[cfg(target_os = "linux")]
 struct Opens {
     queue: std::os::fd::OwnedFd,
-    /// By watch. A file that is written over is opened too, and that shows nothing.
+    /// By watch.
     opened: BTreeSet<i32>,
-    overwritten: BTreeSet<i32>,
+    /// Once the job has begun to write over them, later opens are its own or Tender's, and show nothing.
+    is_overwritten: bool,
 }
 
 #[cfg(target_os = "linux")]
@@ -112,7 +113,7 @@ impl Opens {
         let kinds =
             WatchFlags::OPEN | WatchFlags::ACCESS | WatchFlags::CLOSE_NOWRITE | WatchFlags::MODIFY;
         files.iter().try_for_each(|file| add_watch(&queue, file, kinds).map(drop)).ok()?;
-        Some(Self { queue, opened: BTreeSet::new(), overwritten: BTreeSet::new() })
+        Some(Self { queue, opened: BTreeSet::new(), is_overwritten: false })
     }
 
     fn has_been_read(&mut self) -> bool {
@@ -121,8 +122,11 @@ impl Opens {
         let mut reader = Reader::new(&self.queue, &mut buffer);
         while let Ok(event) = reader.next() {
             match event.events() {
-                _ if self.overwritten.contains(&event.wd()) => {}
-                kind if kind.contains(ReadFlags::MODIFY) => _ = self.overwritten.insert(event.wd()),
+                _ if self.is_overwritten => {}
+                kind if kind.contains(ReadFlags::MODIFY) => {
+                    self.opened.remove(&event.wd());
+                    self.is_overwritten = true;
+                }
                 kind if kind.contains(ReadFlags::OPEN) => _ = self.opened.insert(event.wd()),
                 kind if kind.intersects(ReadFlags::ACCESS | ReadFlags::CLOSE_NOWRITE) => {
                     return true;
@@ -131,7 +135,7 @@ impl Opens {
             }
         }
         // A mapped file is read without events, and stays open.
-        !self.opened.is_subset(&self.overwritten)
+        !self.opened.is_empty()
     }
 }
 

@@ -51,8 +51,8 @@ pub(crate) struct Tally {
     pub(crate) captured: u32,
     /// Checkpoints that will never be stored.
     pub(crate) skipped: Vec<String>,
-    /// Whether one of those is later than any that was captured.
-    pub(crate) lost_newest: bool,
+    /// The series in which one of those is later than any that was captured.
+    pub(crate) lost: BTreeSet<String>,
 }
 
 impl<'a> Backlog<'a> {
@@ -77,12 +77,12 @@ impl<'a> Backlog<'a> {
             queue.is_superseded = true;
         }
         let at = queue.waiting.partition_point(|(other, _)| other.capture < held.capture);
+        queue.tally.lost.remove(&held.checkpoint.series);
         let newest = queue.newest.entry(held.checkpoint.series.clone()).or_default();
         *newest = held.capture.number.max(*newest);
         queue.waiting.insert(at, (held, Instant::now()));
         queue.overtake();
         queue.tally.captured += 1;
-        queue.tally.lost_newest = false;
         let evicted = queue.evict(self.cap, free);
         drop(queue);
         self.changed.notify_all();
@@ -99,16 +99,20 @@ impl<'a> Backlog<'a> {
     }
 
     /// The same, for one that is the newest.
-    pub(crate) fn lose(&self, label: String, reason: &str) {
+    pub(crate) fn lose(&self, label: String, series: String, reason: &str) {
         self.skip(label, reason);
-        self.queue.lock().tally.lost_newest = true;
+        self.queue.lock().tally.lost.insert(series);
     }
 
     /// Whichever of those fits a capture.
     pub(crate) fn give_up(&self, held: &Held, reason: &str) {
         let is_newest =
             self.queue.lock().newest.get(&held.checkpoint.series) == Some(&held.capture.number);
-        if is_newest { self.lose(held.label(), reason) } else { self.skip(held.label(), reason) }
+        if is_newest {
+            self.lose(held.label(), held.checkpoint.series.clone(), reason)
+        } else {
+            self.skip(held.label(), reason)
+        }
     }
 
     /// Blocks until there is one to store. `None` once the backlog is closed.
@@ -199,7 +203,8 @@ impl Queue {
             return Some(0);
         }
         let main = self.waiting.iter().rposition(|(held, _)| held.name == held.capture.run);
-        main.or(self.waiting.len().checked_sub(1))
+        let (newest, _) = &self.waiting[main.or(self.waiting.len().checked_sub(1))?];
+        self.waiting.iter().position(|(held, _)| save_of(held) == save_of(newest))
     }
 
     fn begin(&mut self, at: usize) -> Option<(Held, Arc<Progress>)> {

@@ -30,6 +30,11 @@ impl Brake {
         state.1.cancel();
     }
 
+    /// Stops only what is under way.
+    pub(crate) fn tap(&self) {
+        self.0.lock().1.cancel();
+    }
+
     pub(crate) fn is_applied(&self) -> bool {
         self.0.lock().0
     }
@@ -182,9 +187,15 @@ impl Orphan<'_> {
             return Ok(());
         };
         let mut capturer = Capturer::new(site, &pool.state(), self.spool, record);
-        for found in (Reconciler { pool, run: &record.run, site, plan: &plan, may_adopt: true })
-            .reconcile()?
-            .adopted
+        for found in (Reconciler {
+            pool,
+            run: &record.run,
+            site,
+            plan: &plan.for_folder_of(Some(record.lineage)),
+            may_adopt: true,
+        })
+        .reconcile()?
+        .adopted
         {
             backlog.push(capturer.adopt(&found).at(site.out.join(&found.path))?, false);
         }

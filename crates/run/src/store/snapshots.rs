@@ -16,6 +16,7 @@ use crate::site::Site;
 const FIRST_PAUSE: Duration = Duration::from_secs(15);
 /// The pause is at least this many times what a look takes, which keeps looking to 0.25% of a core.
 const IDLENESS: u32 = 400;
+const FILES_MANY: usize = 10_000;
 const HELD_BACK: Duration = Duration::from_millis(50);
 
 impl Output<'_> {
@@ -28,7 +29,9 @@ impl Output<'_> {
         brake: &Brake,
     ) {
         let site = self.storer.site;
-        let (mut pause, (mut stored, mut cost)) = (FIRST_PAUSE.min(every), look(site));
+        let (mut pause, (found, mut cost, files)) = (FIRST_PAUSE.min(every), look(site));
+        // A large folder that the job leaves as it found it can wait for the end.
+        let mut stored = (files > FILES_MANY).then_some(found);
         for number in FIRST_OUTPUT.. {
             if stop.recv_timeout(pause.max(cost * IDLENESS)) != Err(RecvTimeoutError::Timeout) {
                 return;
@@ -36,27 +39,26 @@ impl Output<'_> {
             pause = every.min(pause * 2);
             let Ok(progress) = brake.govern(Arc::new(Progress::default())) else { return };
             let (is_busy, probe) = (self.storer.backlog.business(), probe.clone());
-            let saves_are_seen = Instant::now();
             progress.hold_back(move || {
-                // A process that died in a save leaves its mark for good.
-                let waits = is_busy() || probe.is_saving() && saves_are_seen.elapsed() < every;
+                let waits = is_busy() || probe.is_saving();
                 waits.then(|| std::thread::sleep(HELD_BACK)).is_some()
             });
             if progress.advance(0).is_err() {
-                return;
+                continue;
             }
-            let (now, took) = look(site);
+            let (now, took, _) = look(site);
             cost = took;
             // A failure is not worth a word: the next snapshot makes up for it, and the last one is reported.
-            if now != stored && self.store(number, &progress).is_ok() {
-                stored = now;
+            if Some(now) != stored && self.store(number, &progress).is_ok() {
+                stored = Some(now);
             }
         }
     }
 }
 
-/// Something that differs if any file of the output does, and how long it took to find.
-fn look(site: &Site) -> (u64, Duration) {
+/// Something that differs if any file of the output does, how long it took to find, and the count of files.
+fn look(site: &Site) -> (u64, Duration, usize) {
+    let mut files = 0;
     let (start, mut hasher, sorted) =
         (Instant::now(), DefaultHasher::new(), Sorted::while_running(site));
     if let Ok(folder) = FolderSource::new(&site.out, Default::default()) {
@@ -67,8 +69,9 @@ fn look(site: &Site) -> (u64, Duration) {
         {
             if let ItemKind::File { size, .. } = item.kind {
                 (item.path, size, item.modified.seconds, item.modified.nanos).hash(&mut hasher);
+                files += 1;
             }
         }
     }
-    (hasher.finish(), start.elapsed())
+    (hasher.finish(), start.elapsed(), files)
 }
