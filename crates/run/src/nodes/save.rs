@@ -1,0 +1,169 @@
+//! The nodes' shares of one save: which they are, whether their union is whole, and whether more may come.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tender_codec::ReadAt;
+use tender_layouts::{Evidence, Facts, File, Layouts, Verdict};
+use tender_pool::{Checkpoint, Error, Form, Result};
+
+use super::pairing::{Sighted, pair};
+use super::{Crew, Sent, Status};
+use crate::capture::patience::QUIET;
+use crate::job::Ending;
+use crate::series::candidate_of;
+
+/// A node that has written nothing this long after the first save of a series is taken to have no share in it.
+const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
+
+/// The shares of one save, by node and in order.
+pub(super) struct Save<'a> {
+    pub(super) names: Vec<String>,
+    pub(super) shares: Vec<&'a Sent>,
+}
+
+impl Save<'_> {
+    pub(super) fn record(&self) -> &Checkpoint {
+        &self.shares[0].record
+    }
+
+    /// With the path, it tells this save from any other of the attempt.
+    pub(super) fn began(&self) -> Option<Timestamp> {
+        Timestamp::from_nanosecond(self.shares[0].share.began).ok()
+    }
+
+    pub(super) fn judge(&self, crew: &Crew, layouts: &Layouts) -> Result<Verdict> {
+        let (mut files, mut siblings) = (BTreeMap::new(), BTreeMap::new());
+        for sent in &self.shares {
+            sent.share
+                .files
+                .iter()
+                .for_each(|file| _ = files.entry(&file.path).or_insert((file, &sent.part)));
+            siblings.insert(sent.node, &sent.share.siblings);
+        }
+        let lease = crew.tenancy.lease();
+        let open = |file: &File| {
+            let (_, part) = files.get(&file.path).ok_or(io::ErrorKind::NotFound)?;
+            let bytes = lease.join_parts(&[("", part)]).and_then(|parts| parts.read(&file.path));
+            Ok(Box::new(bytes.map_err(io::Error::other)?) as Box<dyn ReadAt>)
+        };
+        let judged = layouts.judge(&Evidence {
+            candidate: &candidate_of(self.record()),
+            files: &Vec::from_iter(files.values().map(|(file, _)| File::clone(file))),
+            siblings: Some(&Vec::from_iter(siblings.into_values().flatten().cloned())),
+            world: self.shares.iter().map(|sent| sent.share.world).max().unwrap_or(1),
+            open: &open,
+        });
+        judged.map_err(|error| {
+            error.downcast().unwrap_or_else(|error| Error::Refused(error.to_string()))
+        })
+    }
+
+    /// A node that may have more of a save which its layout finds whole.
+    pub(super) fn awaited(
+        &self,
+        crew: &Crew,
+        facts: &Facts,
+        has_series: bool,
+    ) -> Result<Option<u32>> {
+        let (record, seat) = (self.record(), &crew.seat);
+        let last_of =
+            |node: u32| self.shares.iter().rfind(|sent| sent.node == node).map(|sent| &sent.share);
+        // A plain script's ranks may each have another file to write.
+        let is_counted = facts.ranks >= seat.node.count as usize
+            && (facts.layout != "torch-save" || facts.resumable || record.form == Form::Files);
+        let late = self
+            .shares
+            .iter()
+            .map(|sent| &sent.share)
+            .filter(|share| share.is_late)
+            .map(|share| share.began)
+            .max();
+        let late = late.filter(|_| self.shares.iter().any(|sent| sent.node != self.shares[0].node));
+        let is_sure = |node: u32| {
+            record.form == Form::File
+                || last_of(node).is_some_and(|last| last.is_as_before.unwrap_or(is_counted))
+        };
+        let doubted = Vec::from_iter(
+            seat.keepers.iter().copied().filter(|&node| late.is_some() || !is_sure(node)),
+        );
+        let has_finished = |node: u32, status: &Status| {
+            let has_ended_well = matches!(status.ending, Some(Ending::Succeeded | Ending::Stopped));
+            let is_quiet_since =
+                |time: i128, wait: Duration| status.quiet_until > time + wait.as_nanos() as i128;
+            let mut at_its_path = status.saves.iter().filter(|own| own.path == record.path);
+            let Some(last) = last_of(node) else {
+                let since =
+                    self.shares.iter().map(|sent| sent.share.began).max().unwrap_or_default();
+                let has_none = has_ended_well
+                    || has_series
+                    || is_counted
+                    || is_quiet_since(since, NO_SHARE_AFTER);
+                return has_none
+                    && match status.ending {
+                        Some(Ending::Succeeded) => at_its_path.next().is_none(),
+                        _ => !status.series.contains(&record.series),
+                    };
+            };
+            let mut saves = status
+                .saves
+                .iter()
+                .skip_while(|own| (&own.path, own.began) != (&record.path, last.began));
+            let is_all_here = saves.next().is_some_and(|own| own.shares <= last.index + 1);
+            let moved_on =
+                saves.filter(|later| later.series == record.series).map(|later| later.began).max();
+            // What a node saw late may be a second save, which this node must show that it has not made.
+            let is_same_save = late.is_none_or(|late| {
+                let is_nearest =
+                    at_its_path.all(|own| (own.began - late).abs() >= (last.began - late).abs());
+                is_nearest
+                    && (last.began == late
+                        || has_ended_well
+                        || moved_on > Some(late)
+                        || is_quiet_since(late, QUIET))
+            });
+            let is_quiet = is_quiet_since(last.taken, QUIET) || has_ended_well;
+            let has_no_more = status.ending == Some(Ending::Succeeded)
+                || moved_on.is_some()
+                || is_quiet && last.is_as_before.is_none();
+            is_same_save && (is_sure(node) || is_all_here && has_no_more)
+        };
+        Ok(doubted
+            .iter()
+            .zip(crew.hear(&doubted)?)
+            .find(|(node, (status, _))| !has_finished(**node, status))
+            .map(|(node, _)| *node))
+    }
+}
+
+/// Oldest first. A single file is a save of its own, whatever other nodes have at its path.
+pub(super) fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<Save<'_>> {
+    let sighted = |Sent { node, share, .. }: &Sent| Sighted {
+        began: share.began,
+        node: *node,
+        gap: share.gap,
+        error: share.error,
+    };
+    let mut by_path = BTreeMap::<_, Vec<_>>::new();
+    for (name, sent) in sent {
+        let alone = (sent.record.form == Form::File).then_some(sent.node);
+        by_path.entry((&sent.record.path, alone)).or_default().push((name, sent));
+    }
+    let mut saves = Vec::new();
+    for mut shares in by_path.into_values() {
+        shares.sort_by_key(|(_, sent)| (sent.node, sent.share.index));
+        for save in pair(shares.iter().map(|(_, sent)| sighted(sent)).collect()) {
+            let save = BTreeSet::from_iter(save);
+            let (names, shares) = shares
+                .iter()
+                .filter(|(_, sent)| save.contains(&sighted(sent)))
+                .map(|(name, sent)| (String::clone(name), *sent))
+                .unzip();
+            saves.push(Save { names, shares });
+        }
+    }
+    saves.sort_by_key(|save| (save.began(), save.shares[0].node));
+    saves
+}
