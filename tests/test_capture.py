@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -148,6 +149,21 @@ def test_a_checkpoint_first_seen_in_mid_delete_is_not_committed(tender):
             job.do("time.sleep(0.05)", "os.remove('checkpoint-10/config.json')")
         job.die()
     assert_whole(tender, [20])
+
+
+def test_a_folder_written_over_unseen_is_not_stored_with_files_of_two_saves(tender):
+    def files(step):
+        return {"model.pt": jobs.torch_file({}, step), "optimizer.pt": jobs.plain_checkpoint(step)}
+
+    with running(tender) as job:
+        job.write(files(1), "checkpoint-0")
+        wait_until(lambda: stored(tender), "the first save")
+        with job.unwatched():
+            job.write(files(2), "checkpoint-0")
+            job.write({"model.pt": files(3)["model.pt"]}, "checkpoint-0")
+            time.sleep(jobs.AWAY_SECONDS)
+        job.die()
+    assert len(stored(tender)) == 1 and holds(fetch(tender, RUN), files(1))
 
 
 def test_weights_that_a_callback_saves_again_are_stored(tender):

@@ -199,6 +199,12 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+def test_a_plain_save_over_one_file(tender):
+    jobs.need_modules("torch", "psutil")
+    check_survival(tender, script("plain_loop.py"))
+    check_versions(tender, "torch-save")
+
+
 def test_accelerate_with_automatic_names_and_a_limit(tender):
     jobs.need_modules("torch", "accelerate", "psutil")
     check_survival(tender, script("accelerate_loop.py"))

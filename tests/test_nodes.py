@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 from support import cluster as saves
@@ -36,6 +37,7 @@ def remote(proxy, bucket, tmp_path):
     pool = f"s3://{bucket}/pool?endpoint={proxy.endpoint}"
     tender = Tender(tmp_path, TENDER_POOL=pool, TENDER_RETRY_SECONDS="0")
     tender("init")
+    write(tender.folder, {"tender.toml": saves.LAYOUT})
     with Cluster(tender) as cluster:
         yield cluster
 
@@ -201,6 +203,7 @@ def test_a_node_that_wakes_in_a_save_does_not_send_files_of_two(cluster):
         second.write(nodes)
         del third.shares[1]["optimizer_rank1.pt"]
         third.write(nodes, 1)
+        time.sleep(jobs.AWAY_SECONDS)
     die(nodes)
     cluster.check(first)
 

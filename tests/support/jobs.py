@@ -22,6 +22,8 @@ from support.trees import noise
 
 RUN = "sft"
 NOT_STARTED, NOT_STORED = 69, 75
+# After a pause this long, Tender knows that it may have missed a save.
+AWAY_SECONDS = 1.2
 
 PUPPET = """
 import json, os, pathlib, shutil, sys, time

@@ -51,9 +51,14 @@ impl TryFrom<String> for Pattern {
                 "a pattern is a path inside --out, with `/` between its parts, of 1 to {PATTERN_BYTES_MAX} bytes"
             ));
         }
-        let glob = GlobBuilder::new(&text.replace(STEP, "[0-9]*").replace(NAME, "*"))
-            .literal_separator(true)
-            .build();
+        let plain = text.replace(STEP, "[0-9]*").replace(NAME, "*");
+        let mut braced = plain.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+        if let Some(word) = braced.find(|inside| !inside.contains(',')) {
+            return Err(format!(
+                "{{{word}}} is not known; write {STEP} for a number, or * for anything"
+            ));
+        }
+        let glob = GlobBuilder::new(&plain).literal_separator(true).build();
         let glob = glob.map_err(|error| format!("{text:?} is not a pattern: {}", error.kind()))?;
         Ok(Self { text: text.into(), glob: glob.compile_matcher() })
     }

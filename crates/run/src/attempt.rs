@@ -154,7 +154,7 @@ impl Stage<'_> {
         uncounted: Requests,
     ) -> Result<Begun> {
         let (Self { pool, launch, site, observer }, started) = (*self, Instant::now());
-        check_program(&launch.command)?;
+        check_program(&launch.command, false)?;
         if let Some(lineage) = plan.lineage.filter(|_| {
             launch.node.index == 0 && (launch.start.fresh || launch.start.from.is_some())
         }) {
@@ -176,6 +176,7 @@ impl Stage<'_> {
             with_output: launch.node.index == 0,
         };
         let resumed = if is_keeper { resume.prepare()? } else { Resumed::default() };
+        check_program(&launch.command, is_keeper)?;
         let restore_micros = started.elapsed().as_micros() as u64;
         spool.prepare(&site.out)?;
         let attempt = Attempt {

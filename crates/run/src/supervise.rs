@@ -309,7 +309,9 @@ impl<'a> Running<'a> {
             thread.join().ok()
         });
         if !crew.leads() && !crew.is_late()? {
-            match crew.wait_for_last_word(|| ending == Ending::Died || self.brake.is_applied())? {
+            match crew
+                .wait_for_last_word(record, || ending == Ending::Died || self.brake.is_applied())?
+            {
                 None if ending != Ending::Died => {}
                 word => return Ok(word.unwrap_or(true)),
             }

@@ -144,8 +144,12 @@ fn copy(item: &Listed, mut from: File, to: &Path) -> io::Result<bool> {
     Ok(Stamp::of(&metadata) == item.stamp)
 }
 
+pub(crate) fn age_of(stamp: &Stamp) -> Duration {
+    system_time(stamp.modified).elapsed().unwrap_or_default()
+}
+
 fn time_to_settle(stamp: &Stamp) -> Duration {
-    stamp.resolution().saturating_sub(system_time(stamp.modified).elapsed().unwrap_or_default())
+    stamp.resolution().saturating_sub(age_of(stamp))
 }
 
 fn system_time(time: Mtime) -> SystemTime {

@@ -12,21 +12,32 @@ pub(crate) const QUIET: Duration = Duration::from_secs(1);
 /// The same, when its predecessor had more.
 pub(crate) const LONG_QUIET: Duration = Duration::from_secs(5);
 
-/// The names of the files that one save wrote, without their steps.
+/// What one save wrote.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Habit(BTreeSet<String>);
+pub(crate) struct Habit {
+    /// Without their steps.
+    names: BTreeSet<String>,
+    /// How many files it had of the kinds that each rank writes.
+    shares: usize,
+}
 
 impl Habit {
     pub(crate) fn of(files: impl Iterator<Item = impl AsRef<std::path::Path>>) -> Self {
-        let pattern = |file: &str| {
-            Candidate::pattern_of(file).filter(|_| !is_by_product(file) && !is_temporary(file))
-        };
-        Self(files.filter_map(|file| pattern(file.as_ref().to_str()?)).collect())
+        let mut habit = Self::default();
+        for file in files {
+            let is_state = |file: &&str| !is_by_product(file) && !is_temporary(file);
+            match file.as_ref().to_str().filter(is_state).map(Candidate::pattern_of) {
+                Some(Some(name)) => _ = habit.names.insert(name),
+                Some(None) => habit.shares += 1,
+                None => {}
+            }
+        }
+        habit
     }
 
     /// What `before` had and this has not.
     pub(crate) fn lacks<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = &'a String> {
-        before.0.difference(&self.0)
+        before.names.difference(&self.names)
     }
 }
 
@@ -35,12 +46,16 @@ pub(crate) fn patience(
     certainty: Certainty,
     own: &Habit,
     before: Option<&Habit>,
+    world: usize,
 ) -> Result<Duration, String> {
     let lacking: Vec<_> = before.into_iter().flat_map(|before| own.lacks(before)).collect();
     match (certainty, lacking.iter().find(|file| is_tensors(file))) {
         (Certainty::Proven, _) => Ok(Duration::ZERO),
         (Certainty::Amended, _) => Ok(QUIET),
         (_, Some(file)) => Err(format!("it has no new {file}, which the save before it had")),
+        _ if before.is_some_and(|before| own.shares < before.shares.min(world)) => {
+            Err("fewer ranks have saved than in the save before it".into())
+        }
         _ if !lacking.is_empty() => Ok(LONG_QUIET),
         (Certainty::Unmarked, _) if before.is_none() => Ok(QUIET),
         _ => Ok(Duration::ZERO),

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use tender_layouts::{Candidate, Form, is_by_product};
 
 use super::events::{Events, Hint};
-use super::listing::{Listing, Shape};
+use super::hold::age_of;
+use super::listing::{Listed, Listing, Shape};
 use super::scan::{Candidates, Scanner};
 use crate::job::Ending;
 use crate::site::Site;
@@ -21,8 +22,10 @@ const POLL_MAX: Duration = Duration::from_secs(120);
 /// The pause between polls is this many times a poll's length, which keeps polling to 0.25% of a core.
 const POLL_IDLENESS: u32 = 400;
 
-/// The watcher wakes at least this often. If twice that has passed, it was paused or busy.
+/// The watcher wakes at least this often.
 const TICK: Duration = Duration::from_millis(500);
+/// If it has not looked for this long, it was paused or busy.
+const AWAY: Duration = Duration::from_secs(1);
 
 /// A candidate as it is now.
 pub(crate) struct Sighting {
@@ -105,7 +108,7 @@ impl<'a> Watcher<'a> {
                 is_stirred.then(|| self.waiting_for(Again::OnAnyEvent)).into_iter().flatten(),
             );
             let start = Instant::now();
-            if start - std::mem::replace(&mut last_wake, start) > 2 * TICK {
+            if start - std::mem::replace(&mut last_wake, start) > AWAY {
                 back = Some(start);
             }
             // The events of that time are still on their way.
@@ -191,9 +194,15 @@ impl<'a> Watcher<'a> {
     }
 
     fn show(&mut self, candidate: Candidate, listing: Listing, is_late: bool) {
-        let sighting = match self.seen.remove(&candidate.path) {
-            Some((seen, _)) if seen.listing == listing => seen,
-            _ => Sighting { candidate, listing, since: Instant::now(), is_late },
+        let sighting = match self.seen.remove(&candidate.path).map(|(seen, _)| seen) {
+            Some(seen) if seen.listing == listing => seen,
+            seen => {
+                // A write that made no event is found only by a poll.
+                let is_old = |file: &Listed| age_of(&file.stamp) > AWAY;
+                let is_late =
+                    is_late || listing.since(seen.as_ref().map(|seen| &seen.listing)).any(is_old);
+                Sighting { candidate, listing, since: Instant::now(), is_late }
+            }
         };
         let again = self.taker.look(&sighting, self.ending);
         self.seen.insert(sighting.candidate.path.clone(), (sighting, again));

@@ -38,6 +38,8 @@ struct Known {
     /// The one that the captured save replaced.
     replaced: Option<Listing>,
     is_inherited: bool,
+    /// Set if it was written over unseen, so that its files may be of two saves until the job is seen to rest.
+    may_be_mixed: bool,
     /// The habit that it fell short of, once its series has been given a lesser one.
     expected: Option<Habit>,
     /// What it had written when it looked finished, if it has not been captured since.
@@ -78,9 +80,9 @@ impl<'a> Whole<'a> {
         sighting: &Sighting,
         ending: Option<Ending>,
     ) -> io::Result<Again> {
-        let Sighting { candidate, listing, since, .. } = sighting;
-        let (series, belief) =
-            (candidate.series(), Belief::Job { world: self.probe.least_world() });
+        let Sighting { candidate, listing, since, is_late } = sighting;
+        let (series, world) = (candidate.series(), self.probe.least_world());
+        let belief = Belief::Job { world };
         known.owed = None;
         if known.captured.as_ref().is_some_and(|captured| listing.is_within(captured)) {
             return Ok(Again::Never);
@@ -94,6 +96,10 @@ impl<'a> Whole<'a> {
         let has_grown = known.captured.as_ref().is_some_and(|before| before.is_within(listing));
         let before = if has_grown { &known.replaced } else { &known.captured };
         let habit = Habit::of(listing.since(before.as_ref()).map(|file| &file.path));
+        known.may_be_mixed |= *is_late
+            && before.is_some()
+            && !has_grown
+            && listing.since(before.as_ref()).count() > 1;
         let quiet = match ending {
             Some(Ending::Succeeded) => Duration::MAX,
             Some(Ending::Stopped) => since.elapsed().max(QUIET),
@@ -110,11 +116,14 @@ impl<'a> Whole<'a> {
             let Verdict::Whole(facts @ Facts { certainty, .. }) = verdict else {
                 return Err(Doubt::NotWhole);
             };
-            match patience(certainty, &habit, expected) {
+            match patience(certainty, &habit, expected, world) {
                 _ if quiet == Duration::MAX => Ok(facts),
                 // In a folder from an earlier attempt, new weights beside an old marker are a second save.
                 Ok(_) if certainty == Certainty::Amended && known.is_inherited => {
                     Err(Doubt::NotWhole)
+                }
+                Ok(_) if known.may_be_mixed && certainty != Certainty::Proven && quiet < QUIET => {
+                    Err(Doubt::Early)
                 }
                 Ok(patience) if quiet >= patience => Ok(facts),
                 Ok(_) => Err(Doubt::Early),
@@ -129,7 +138,7 @@ impl<'a> Whole<'a> {
             Attempted::Held(held) => {
                 self.backlog.push(held, has_grown);
                 self.habits.insert(series, habit);
-                known.expected = None;
+                (known.expected, known.may_be_mixed) = (None, false);
                 let earlier = known.captured.replace(listing.clone());
                 known.replaced = if has_grown { known.replaced.take() } else { earlier };
                 Again::Never

@@ -84,14 +84,14 @@ impl Exit {
 }
 
 /// Finds a mistyped command before anything is restored, and before other nodes start theirs.
-pub(crate) fn check_program(command: &[OsString]) -> tender_pool::Result<()> {
+pub(crate) fn check_program(command: &[OsString], is_restored: bool) -> tender_pool::Result<()> {
     let program = Path::new(command.first().map_or("".as_ref(), OsString::as_os_str));
     let is_found = match std::env::var_os("PATH").filter(|_| program.components().count() == 1) {
         Some(folders) => {
             std::env::split_paths(&folders).any(|folder| folder.join(program).is_file())
         }
         // A relative one may be in the output that is about to be restored.
-        None => program.is_relative() || program.is_file(),
+        None => program.is_relative() && !is_restored || program.is_file(),
     };
     if is_found { Ok(()) } else { Err(not_started(command, &io::ErrorKind::NotFound.into())) }
 }

@@ -98,13 +98,14 @@ impl<'a> Assembler<'a> {
             .iter()
             .zip(&keepers)
             .filter(|(_, (status, _))| !status.is_drained);
-        let advice = match list_some(undrained.map(|(node, _)| node.to_string())) {
-            nodes if nodes.is_empty() => nodes,
-            nodes => format!("; `tender flush` on node {nodes} may yet complete it"),
-        };
+        let undrained = list_some(undrained.map(|(node, _)| node.to_string()));
         for (candidate, reason, is_outdone) in open {
-            let reason = reason + &advice;
-            if has_succeeded && !is_outdone {
+            if !undrained.is_empty() && !is_outdone {
+                self.observer.warn(&format!(
+                    "{} is not whole yet: {reason}; `tender flush` on node {undrained} may complete it",
+                    candidate.path
+                ))
+            } else if has_succeeded && !is_outdone {
                 self.backlog.lose(candidate.path.clone(), candidate.series(), &reason)
             } else {
                 self.backlog.skip(candidate.path, &reason)
@@ -125,14 +126,26 @@ impl<'a> Assembler<'a> {
             new.into_iter().zip(notes).filter_map(|(name, note)| Some((name, decode(note)?))),
         );
 
-        let (sent, mut open) = (std::mem::take(&mut self.sent), Vec::new());
-        let passed = saves_in(&sent).iter().try_for_each(|save| {
-            let reason = match self.settle(save)? {
-                Standing::Settled => return lease.withdraw(&save.names),
-                Standing::Open(reason) => reason,
-            };
-            let (pool, path) = (lease.pool(), save.record().path.clone());
-            let stored = Stored::of(&pool.state(), &self.record.run);
+        let sent = std::mem::take(&mut self.sent);
+        let open = self.settle_all(lease, &saves_in(&sent));
+        self.sent = sent;
+        open
+    }
+
+    fn settle_all(
+        &mut self,
+        lease: &Lease,
+        saves: &[Save<'_>],
+    ) -> Result<Vec<(Candidate, String, bool)>> {
+        let (pool, mut unsettled, mut open) = (lease.pool(), Vec::new(), Vec::new());
+        for save in saves {
+            match self.settle(save)? {
+                Standing::Settled => lease.withdraw(&save.names)?,
+                Standing::Open(reason) => unsettled.push((save, reason)),
+            }
+        }
+        let stored = Stored::of(&pool.state(), &self.record.run);
+        for (save, reason) in unsettled {
             let mut later = stored.series.get(&save.record().series).into_iter().flatten();
             let later =
                 later.find(|kept| self.is_own(&kept.capture) && kept.record.written > save.began());
@@ -140,14 +153,13 @@ impl<'a> Assembler<'a> {
                 pool.options().environment.now().duration_since(kept.version.time).unsigned_abs()
             });
             if age.is_some_and(|age| age > HOPELESS_AFTER) {
-                self.backlog.skip(path, &reason);
-                return lease.withdraw(&save.names);
+                self.backlog.skip(save.record().path.clone(), &reason);
+                lease.withdraw(&save.names)?;
+            } else {
+                open.push((candidate_of(save.record()), reason, age.is_some()));
             }
-            open.push((candidate_of(save.record()), reason, age.is_some()));
-            Ok(())
-        });
-        self.sent = sent;
-        passed.map(|()| open)
+        }
+        Ok(open)
     }
 
     fn is_own(&self, capture: &Option<Capture>) -> bool {

@@ -7,6 +7,7 @@ use tender_pool::{Outcome, Report, Result, Waits};
 use super::radio::{BEAT, Status};
 use super::{Crew, Seat};
 use crate::job::Ending;
+use crate::store::spool::Record;
 
 impl Crew {
     /// Returns how the job ended as far as this node's folder goes. A keeper first waits for the
@@ -53,13 +54,20 @@ impl Crew {
     }
 
     /// For the others: whether node 0 has stored the newest checkpoint. `None` if it will not say.
-    pub(crate) fn wait_for_last_word(&self, is_over: impl Fn() -> bool) -> Result<Option<bool>> {
-        let (pool, lease) = (self.tenancy.pool(), self.tenancy.lease().id());
+    pub(crate) fn wait_for_last_word(
+        &self,
+        record: &Record,
+        is_over: impl Fn() -> bool,
+    ) -> Result<Option<bool>> {
         self.wait_for(vec![0], |status| status.is_stored.is_some(), is_over)?;
         let word = self.hear(&[0])?.into_iter().find_map(|(status, _)| status.is_stored);
-        // A tidy may have swept the word, with the lease that node 0 closed after it.
-        pool.refresh()
-            .map(|()| word.or((!pool.state().leases.contains_key(&lease)).then_some(true)))
+        // A tidy may have swept the word, with the lease that node 0 closed when it reported.
+        self.tenancy.pool().refresh()?;
+        let state = self.tenancy.pool().state();
+        let report = state.runs.get(&record.run).and_then(|run| run.reports.get(&record.attempt));
+        let has_concluded = report.is_some_and(|report| report.outcome.is_some())
+            && !state.leases.contains_key(&self.tenancy.lease().id());
+        Ok(word.or(has_concluded.then_some(true)))
     }
 
     /// Whether node 0 has said its last word already, without this node.

@@ -17,6 +17,8 @@ use crate::series::candidate_of;
 
 /// A node that has written nothing this long after the first save of a series is taken to have no share in it.
 const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
+/// Shares that began this close are of one save, unless a node says that it was away.
+const TOGETHER: Duration = Duration::from_millis(200);
 
 /// The shares of one save, by node and in order.
 pub(super) struct Save<'a> {
@@ -61,6 +63,18 @@ impl Save<'_> {
         })
     }
 
+    /// When the last node began, if that may have been a later save to the path than the first node's.
+    fn doubtful_beginning(&self) -> Option<i128> {
+        let shares = || self.shares.iter().map(|sent| &sent.share);
+        let (first, last) =
+            (shares().map(|share| share.began).min()?, shares().map(|share| share.began).max()?);
+        let is_spread = candidate_of(self.record()).is_overwritten()
+            && last - first > TOGETHER.as_nanos() as i128;
+        let late =
+            shares().filter(|share| share.is_late || is_spread).map(|share| share.began).max();
+        late.filter(|_| self.shares.iter().any(|sent| sent.node != self.shares[0].node))
+    }
+
     /// A node that may have more of a save which its layout finds whole.
     pub(super) fn awaited(
         &self,
@@ -74,14 +88,7 @@ impl Save<'_> {
         // A plain script's ranks may each have another file to write.
         let is_counted = facts.ranks >= seat.node.count as usize
             && (facts.layout != "torch-save" || facts.resumable || record.form == Form::Files);
-        let late = self
-            .shares
-            .iter()
-            .map(|sent| &sent.share)
-            .filter(|share| share.is_late)
-            .map(|share| share.began)
-            .max();
-        let late = late.filter(|_| self.shares.iter().any(|sent| sent.node != self.shares[0].node));
+        let late = self.doubtful_beginning();
         let is_sure = |node: u32| {
             record.form == Form::File
                 || last_of(node).is_some_and(|last| last.is_as_before.unwrap_or(is_counted))

@@ -15,7 +15,7 @@ use super::{Announced, Crew, now};
 use crate::capture::capturer::Capturer;
 use crate::capture::hold::Attempted;
 use crate::capture::listing::{Belief, Listed, Listing, Shape, nanos_of, opener};
-use crate::capture::patience::Habit;
+use crate::capture::patience::{Habit, QUIET};
 use crate::capture::watch::{Again, Sighting, Taker};
 use crate::job::Ending;
 use crate::job::probe::Probe;
@@ -72,6 +72,8 @@ struct Save {
     siblings: Vec<Sibling>,
     shares: u32,
     is_late: bool,
+    /// Set if it was written over unseen, so that its files may be of two saves until the job is seen to rest.
+    may_be_mixed: bool,
     unchecked_bytes: u64,
     expected: Option<(Habit, u64)>,
 }
@@ -80,7 +82,8 @@ impl Shares<'_> {
     fn take(
         &mut self,
         save: &mut Save,
-        Sighting { candidate, listing, is_late, .. }: &Sighting,
+        Sighting { candidate, listing, is_late, since }: &Sighting,
+        ending: Option<Ending>,
     ) -> io::Result<Again> {
         let text = |file: &Listed| file.path.to_string_lossy().into_owned();
         let is_rewritten = |file: &Listed| {
@@ -126,7 +129,10 @@ impl Shares<'_> {
             return Ok(Again::OnAnyEvent);
         }
         let correction = self.crew.seat.correction;
-        if let Some(began) = save.began.filter(|_| *is_late && save.shares == 0) {
+        let is_reused = save.previous.is_some() || candidate.is_overwritten();
+        save.may_be_mixed |= *is_late && is_reused && save.shares == 0 && new.len() > 1;
+        let is_late = *is_late || save.may_be_mixed;
+        if let Some(began) = save.began.filter(|_| is_late && save.shares == 0) {
             // What it was waiting to take may since have been written over.
             self.crew.radio.tell(|status| {
                 status.saves.retain(|known| (&known.path, known.began) != (&candidate.path, began))
@@ -134,7 +140,7 @@ impl Shares<'_> {
             save.began = None;
         }
         if save.began.is_none() {
-            save.is_late = *is_late;
+            save.is_late = is_late;
             let began = new
                 .iter()
                 .map(|file| nanos_of(file.stamp.modified) + correction)
@@ -145,6 +151,13 @@ impl Shares<'_> {
         }
         (announced.began, announced.shares) = (save.began.unwrap_or_default(), save.shares + 1);
         self.crew.announce(announced.clone());
+        let has_rested = match ending {
+            Some(ending) => ending != Ending::Died,
+            None => since.elapsed() >= QUIET && !self.probe.is_saving(),
+        };
+        if save.may_be_mixed && !has_rested {
+            return Ok(Again::Soon);
+        }
 
         let folders = listing
             .items
@@ -217,6 +230,7 @@ impl Shares<'_> {
         }
         save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());
+        save.may_be_mixed = false;
         self.memory.habits.insert(announced.series, (habit, save.unchecked_bytes));
         Ok(Again::OnAnyEvent)
     }
@@ -245,10 +259,10 @@ impl Taker for Shares<'_> {
         );
     }
 
-    fn look(&mut self, sighting: &Sighting, _: Option<Ending>) -> Again {
+    fn look(&mut self, sighting: &Sighting, ending: Option<Ending>) -> Again {
         let path = &sighting.candidate.path;
         let mut save = self.memory.saves.remove(path).unwrap_or_default();
-        let again = self.take(&mut save, sighting).unwrap_or_else(|error| {
+        let again = self.take(&mut save, sighting, ending).unwrap_or_else(|error| {
             self.backlog.lose(
                 path.clone(),
                 sighting.candidate.series(),

@@ -7,7 +7,7 @@ pub(crate) mod reconcile;
 pub(crate) mod signposts;
 pub(crate) mod uptake;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
@@ -20,7 +20,8 @@ use plan::{Plan, order_of};
 use reconcile::{Local, Reconciled, Reconciler};
 use tender_layouts::Candidate;
 use tender_pool::{
-    Error, Form, Name, Occupied, PathContext, Pool, Progress, Restore, Result, Version, remove_tree,
+    Checkpoint, Error, Form, Name, Occupied, PathContext, Pool, Progress, Restore, Result, Version,
+    remove_tree,
 };
 
 use crate::Observer;
@@ -71,12 +72,21 @@ impl Resume<'_> {
         }
         self.restore(&missing)?;
         self.set_signposts(&points, &aside, &newer, time)?;
-        for Kept { version, record, .. } in &points {
-            let step = version.step.map(|step| format!(", step {step}")).unwrap_or_default();
-            let caveat = if record.resumable { "" } else { ", with no optimizer state" };
-            self.observer.note(&format!("resuming from {version} ({}{step}{caveat})", record.path));
+        let mut announced = BTreeSet::new();
+        for Kept { version, record, .. } in
+            points.iter().filter(|kept| announced.insert(kept.version.to_string()))
+        {
+            let place = (record.form != Form::Files).then(|| record.path.clone());
+            let step = version.step.map(|step| format!("step {step}"));
+            let caveat = (!record.resumable).then(|| "with no optimizer state".into());
+            self.observer.note(&match Vec::from_iter([place, step, caveat].into_iter().flatten())
+                .join(", ")
+            {
+                details if details.is_empty() => format!("resuming from {version}"),
+                details => format!("resuming from {version} ({details})"),
+            });
         }
-        for path in newer {
+        for Checkpoint { path, .. } in newer {
             self.observer
                 .note(&format!("resuming from {path}, which is newer than anything stored"));
         }
@@ -174,7 +184,7 @@ impl Resume<'_> {
         &self,
         points: &[Kept],
         aside: &[(Local, String)],
-        adopted: &[String],
+        adopted: &[Checkpoint],
         time: &str,
     ) -> Result<()> {
         let out = &self.site.out;
@@ -185,20 +195,22 @@ impl Resume<'_> {
         for (Local { candidate, .. }, _) in aside {
             let found = signposts::beside(out, candidate).into_iter().map(|signpost| signpost.name);
             // What an adopted checkpoint's framework wrote leads to that.
-            let is_led_on = adopted.iter().any(|path| {
-                Candidate { path: path.clone(), ..candidate.clone() }.series() == candidate.series()
-            });
+            let is_led_on = adopted.iter().any(|newer| newer.series == candidate.series());
             let names = found
                 .chain(self.site.layouts.siblings(candidate))
                 .filter(|name| !is_led_on || name.ends_with("-unfinished"));
             wanted.extend(names.map(|name| (path_of(candidate, &name), None)));
         }
-        for Kept { version, record, .. } in points {
+        let stored = points
+            .iter()
+            .map(|kept| Ok((self.place_of(&kept.version, &kept.record.path)?, &kept.record)));
+        let local = adopted.iter().map(|record| Ok::<_, Error>((out.join(&record.path), record)));
+        for point in stored.chain(local) {
+            let (place, record) = point?;
             let (candidate, mut all) = (&candidate_of(record), record.signposts.clone());
             signposts::gather(out, candidate, &mut all);
             for signpost in all {
-                let path = path_of(candidate, &signpost.name);
-                let folder = self.place_of(version, &record.path)?.with_file_name("");
+                let (path, folder) = (path_of(candidate, &signpost.name), place.with_file_name(""));
                 let is_a_name =
                     Path::new(&signpost.name).file_name() == Some(signpost.name.as_ref());
                 wanted.extend(is_a_name.then_some((path, Some((folder, signpost)))));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tender_layouts::{Candidate, Certainty, Facts, Form, Verdict, may_be_begun};
-use tender_pool::{Entry, Mtime, Name, PathContext, Pool, Result, Stamp};
+use tender_pool::{Checkpoint, Entry, Mtime, Name, PathContext, Pool, Result, Stamp};
 
 use super::cannot_restore;
 use super::plan::{Plan, Point};
@@ -19,9 +19,9 @@ pub(crate) struct Reconciled {
     pub(crate) aside: Vec<(Local, String)>,
     /// Whole local checkpoints that are newer than any stored, oldest first.
     pub(crate) adopted: Vec<Candidate>,
-    /// The points that the job will find, and the paths of the adopted checkpoints that stand in for others.
+    /// The points that the job will find, and the adopted checkpoints that stand in for others.
     pub(crate) points: Vec<Kept>,
-    pub(crate) newer: Vec<String>,
+    pub(crate) newer: Vec<Checkpoint>,
     /// What must be fetched.
     pub(crate) missing: Vec<Kept>,
 }
@@ -102,6 +102,12 @@ impl Reconciler<'_> {
                     self.fate_of(&local, facts, point.map(|point| &point.kept), kept)?
                 }
                 _ if self.is_someone_elses(&local, point.is_some()) => Fate::Left,
+                Verdict::Torn(_)
+                    if self.plan.is_scattered
+                        && kept.iter().any(|kept| kept.record.path == local.candidate.path) =>
+                {
+                    Fate::Aside("it is only this node's share of a checkpoint".into())
+                }
                 Verdict::Torn(reason) => Fate::Aside(reason.clone()),
                 Verdict::Unrecognised => {
                     let is_first_save = is_lone
@@ -128,7 +134,12 @@ impl Reconciler<'_> {
         }
         let companions = match (&adopted, point) {
             (Some(newest), _) => {
-                reconciled.newer.push(newest.candidate.path.clone());
+                // The job may have died before it pointed to this one.
+                let facts = match self.judge(newest, Belief::Siblings)? {
+                    Verdict::Whole(facts) => facts,
+                    _ => Facts::default(),
+                };
+                reconciled.newer.push(newest.listing.record(&newest.candidate, facts));
                 let paths = newest.facts().into_iter().flat_map(|facts| &facts.companions);
                 paths
                     .filter_map(|path| {
@@ -258,17 +269,20 @@ impl Reconciler<'_> {
             .filter(|file| file.path.to_str().and_then(|path| old.get(path)) != Some(&file.stamp));
         let (own, before) =
             (Habit::of(new.map(|file| &file.path)), before.map(|_| Habit::of(old.keys())));
-        Ok(match patience(facts.certainty, &own, before.as_ref()) {
-            Err(reason) => Some(reason),
-            Ok(wait)
-                if wait.is_zero()
-                    || facts.certainty == Certainty::Amended
-                    || before.is_none() && facts.resumable =>
+        Ok(
+            match patience(facts.certainty, &own, before.as_ref(), self.plan.cut_short.unwrap_or(1))
             {
-                None
-            }
-            Ok(_) => Some("the job ended before the save was seen to finish".into()),
-        })
+                Err(reason) => Some(reason),
+                Ok(wait)
+                    if wait.is_zero()
+                        || facts.certainty == Certainty::Amended
+                        || before.is_none() && facts.resumable =>
+                {
+                    None
+                }
+                Ok(_) => Some("the job ended before the save was seen to finish".into()),
+            },
+        )
     }
 
     fn files_of(&self, point: &Kept) -> Result<Vec<Entry>> {
