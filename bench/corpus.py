@@ -1,4 +1,4 @@
-"""Make the benchmark's corpus: about 9 GB of published weights and real checkpoints.
+"""Make the benchmark's corpus: about 10 GB of published weights and real checkpoints.
 
     base/    bf16 and fp32 weights, as published
     full/    three checkpoints of a fine-tune: fp32 weights and AdamW state
@@ -6,6 +6,8 @@
     dcp/     the last of them again, saved by torch.distributed.checkpoint
     frozen/  three bf16 exports of a fine-tune that trains the last four blocks only
     text/    a JSONL dataset with its tokens, and a revision with 2% of the rows changed
+    tuned/   a small encoder's fine-tune, saved 500 steps apart, as `full` and as `bf16`
+    new/     the same encoder trained from scratch, likewise
 
 The text is this interpreter's standard library, so the bytes repeat only for one
 Python version, PyTorch build and CPU.
@@ -26,10 +28,12 @@ import torch.distributed.checkpoint as dcp
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BertForMaskedLM
 
 PUBLISHED = {"bf16": "HuggingFaceTB/SmolLM2-135M-Instruct", "fp32": "distilbert/distilgpt2"}
 SAVED_STEPS = (15, 30, 45)
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DISTANT_STEPS = (500, 1000)
 WINDOW_TOKENS = 128
 ROW_LINES = 40
 
@@ -102,9 +106,45 @@ class FineTune:
             if step in SAVED_STEPS:
                 yield f"checkpoint-{step}"
 
-    def export(self, dtype: torch.dtype, folder: Path) -> None:
-        weights = {name: held.detach().to(dtype) for name, held in self.model.named_parameters()}
-        save_file(weights, made(folder / "model.safetensors"), metadata={"format": "pt"})
+
+def export(model: Any, dtype: torch.dtype, folder: Path) -> None:
+    weights = {name: held.detach().to(dtype) for name, held in model.named_parameters()}
+    save_file(weights, made(folder / "model.safetensors"), metadata={"format": "pt"})
+
+
+def save_both(model: Any, optimizer: torch.optim.Optimizer, out: Path, name: str) -> None:
+    export(model, torch.float32, out / "full" / name)
+    torch.save(optimizer.state_dict(), out / "full" / name / "optimizer.pt")
+    export(model, torch.bfloat16, out / "bf16" / name)
+
+
+def train_encoder(rows: Rows, is_new: bool, out: Path) -> None:
+    """It learns to fill in masked tokens, at a constant rate after a short warm-up."""
+    tokenizer: Any = AutoTokenizer.from_pretrained(ENCODER)
+    texts = tokenizer([row["text"] for row in rows], verbose=False)["input_ids"]
+    tokens = torch.tensor([token for text in texts for token in text])
+    model: Any = (
+        BertForMaskedLM(AutoConfig.from_pretrained(ENCODER))
+        if is_new
+        else BertForMaskedLM.from_pretrained(ENCODER)
+    )
+    rate, dice = 3e-4 if is_new else 2e-5, random.Random(1)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=rate, fused=True)
+    for step in range(1, DISTANT_STEPS[-1] + 1):
+        optimizer.param_groups[0]["lr"] = rate * min(1, step / 50)
+        first = dice.randrange(len(tokens) - WINDOW_TOKENS)
+        window, hidden = (
+            tokens[first : first + WINDOW_TOKENS],
+            dice.sample(range(WINDOW_TOKENS), 19),
+        )
+        masked = window.index_fill(0, torch.tensor(hidden), tokenizer.mask_token_id)
+        guesses = model.cls(model.bert(masked[None]).last_hidden_state[0, hidden])
+        torch.nn.functional.cross_entropy(guesses, window[hidden]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step in DISTANT_STEPS:
+            save_both(model, optimizer, out, f"checkpoint-{step}")
 
 
 def made(path: Path) -> Path:
@@ -127,9 +167,7 @@ def make(corpus: Path) -> None:
 
     full = FineTune()
     for name in full.saves(tokens):
-        full.export(torch.float32, out / "full" / name)
-        torch.save(full.optimizer.state_dict(), out / "full" / name / "optimizer.pt")
-        full.export(torch.bfloat16, out / "bf16" / name)
+        save_both(full.model, full.optimizer, out, name)
     state = dict(
         zip(("model", "optimizer"), get_state_dict(full.model, full.optimizer), strict=True)
     )
@@ -137,7 +175,9 @@ def make(corpus: Path) -> None:
 
     frozen = FineTune(trained_blocks=4)
     for name in frozen.saves(tokens):
-        frozen.export(torch.bfloat16, out / "frozen" / name)
+        export(frozen.model, torch.bfloat16, out / "frozen" / name)
+    train_encoder(rows, False, out / "tuned")
+    train_encoder(rows, True, out / "new")
     out.rename(corpus)
 
 

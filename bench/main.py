@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import checkpoints
+import deltas
 import jobs
 import scale
 from rig import Rig
@@ -17,6 +18,10 @@ from support import servers
 
 WITH_CORPUS: dict[str, Callable[[Rig], None]] = {
     "size": checkpoints.size,
+    "distant": deltas.distant,
+    "deltas": deltas.close,
+    "delta-cost": deltas.cost,
+    "types": deltas.types,
     "codec": checkpoints.codec,
     "put": checkpoints.put,
     "get": checkpoints.get,

@@ -23,6 +23,7 @@ FOREIGN = ("AWS_", "TENDER_", "XDG_", "RESTIC_")
 @dataclass
 class Measured:
     seconds: float
+    cpu_seconds: float
     peak_mib: float
     stdout: str
 
@@ -54,12 +55,13 @@ class Rig:
         if warm:
             warm_memory()
         start = time.perf_counter()
-        timed = ["time", "--format=%M", f"--output={peak}", *command]
+        timed = ["time", "--format=%U %S %M", f"--output={peak}", *command]
         done = subprocess.run(timed, env=variables, capture_output=True, errors="replace")
         seconds = time.perf_counter() - start
         if done.returncode:
             raise SystemExit(f"{command} failed: {done.stderr}")
-        return Measured(seconds, int(peak.read_text()) / 1024, done.stdout)
+        user, system, kib = map(float, peak.read_text().split())
+        return Measured(seconds, user + system, kib / 1024, done.stdout)
 
     def tender(self, pool: str, *arguments: str | Path, **options: Any) -> Measured:
         return self.run("tender", "--pool", pool, *arguments, **options)
@@ -73,6 +75,10 @@ class Rig:
         url = f"s3://{self.bucket()}?endpoint={self.endpoint}"
         self.tender(url, "init")
         return url
+
+    def stored_bytes(self, bucket_url: str) -> int:
+        listed = self.run("s5cmd", "--json", "du", bucket_url.partition("?")[0] + "/*")
+        return int(listed.json()["size"])
 
     def empty(self, bucket_url: str) -> None:
         self.run("s5cmd", "rm", bucket_url.partition("?")[0] + "/*")
@@ -112,8 +118,8 @@ def medians(rivals: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> 
 
 
 def report(what: str, value: float, target: str, detail: str = "") -> None:
-    """Prints a row. A target is `≤ N` or `≥ N`."""
-    sign, limit = target.split()[:2]
+    """Prints a row. A target is `≤ N`, `≥ N` or empty."""
+    sign, limit = target.split()[:2] or ("≥", "0")
     is_met = value <= float(limit) if sign == "≤" else value >= float(limit)
     shown = f"{value:.0f}" if value >= 100 or isinstance(value, int) else f"{value:.3g}"
     print(f"| {what} | {shown} | {target}{'' if is_met else ', MISSED'} | {detail} |", flush=True)

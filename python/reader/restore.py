@@ -7,6 +7,7 @@ DEST must be new or empty. Needs `pip install blake3 zstandard`.
 
 import json
 import os
+import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,9 +20,13 @@ Record = dict[str, Any]
 
 CHUNK_BYTES_MAX = 64 << 20
 GAP_MAX = 10_000
-RAW, ZSTD, PLANES = range(3)
+RAW, ZSTD, PLANES, DIFFERENCE, PATCH = range(5)
+ZEROS, LITERAL, CODED, SPARSE = range(4)
 FOLDER, FILE, LINK = range(3)
-SHAPES = {(1, 0), (2, 0), (2, 1), (4, 0), (4, 1), (8, 0)}
+FP16, BF16, FP32 = 2, 3, 4
+# By a type's code: its width, and the shift and mask of its exponent.
+TYPES = {1: (1, 3, 15), FP16: (2, 10, 31), BF16: (2, 7, 255), FP32: (4, 23, 255), 5: (8, 52, 255)}
+TYPES |= {6: (1, 0, 0), 7: (2, 0, 0), 8: (4, 0, 0), 9: (8, 0, 0)}
 # Known ops that do not bear on what a ref means or where its bytes are.
 IGNORED_OPS = {"open_lease", "close_lease", "settings", "start_attempt", "report", "twin"}
 
@@ -83,6 +88,7 @@ class Slot(NamedTuple):
     pack: str
     offset: int
     length: int
+    bases: list[tuple[str, int]]
 
 
 class Entry(NamedTuple):
@@ -96,14 +102,16 @@ class Entry(NamedTuple):
     extents: list[tuple[str, int, int, int]]
 
 
-def unzstd(frame: bytes, size: int) -> bytes:
+def unzstd(frame: bytes, size: int, prefix: bytes = b"") -> bytes:
     require(zstandard.frame_content_size(frame) in (size, -1), "a zstd frame has the wrong size")
-    return bytes(zstandard.ZstdDecompressor().decompress(frame, max_output_size=size))
+    earlier = zstandard.ZstdCompressionDict(prefix, zstandard.DICT_TYPE_RAWCONTENT)
+    decompressor = zstandard.ZstdDecompressor(earlier if prefix else None)
+    return bytes(decompressor.decompress(frame, max_output_size=size))
 
 
 def join_planes(body: Cursor, size: int) -> bytes:
     width, rotation = body.byte(), body.byte()
-    require((width, rotation) in SHAPES, "a frame has planes of an unknown shape")
+    require(width and rotation <= (width in (2, 4)), "a frame has planes of an unknown shape")
     count = size // width
     planes = [body.counted() for _ in range(width)]
     planes = [plane if len(plane) == count else unzstd(plane, count) for plane in planes]
@@ -118,14 +126,64 @@ def join_planes(body: Cursor, size: int) -> bytes:
     return bytes(chunk) + body.rest()
 
 
-def decode_frame(frame: bytes) -> bytes:
+def read_stream(body: Cursor, length: int, depth: int = 0) -> bytes:
+    form = body.byte()
+    if form == ZEROS:
+        return bytes(length)
+    if form == LITERAL:
+        return body.take(length)
+    if form == CODED:
+        return unzstd(body.counted(), length)
+    require(form == SPARSE and depth < 3, "a frame has a stream of an unknown form")
+    marks = read_stream(body, (length + 7) // 8, depth + 1)
+    places = [at for at in range(8 * len(marks)) if marks[at // 8] >> at % 8 & 1]
+    stream = bytearray(8 * len(marks))
+    for place, value in zip(places, read_stream(body, len(places), 3), strict=True):
+        stream[place] = value
+    return bytes(stream[:length])
+
+
+def widen(code: int, bits: int) -> int:
+    """The bits of the fp32 that a 16-bit float is."""
+    if code == BF16:
+        return bits << 16
+    if bits >> 10 & 31 == 31:
+        return bits >> 15 << 31 | 0xFF << 23 | (bits & 0x3FF) << 13
+    value = struct.unpack("<e", bits.to_bytes(2, "little"))
+    return int.from_bytes(struct.pack("<f", *value), "little")
+
+
+def add_differences(body: Cursor, size: int, base: Cursor) -> bytes:
+    code, base_code, offset = body.byte(), body.byte(), body.uint()
+    require(code == base_code or (code, base_code) in ((FP32, FP16), (FP32, BF16)), "wrong types")
+    (width, shift, mask), (lowest, highest) = TYPES[code], body.take(2)
+    base.take(offset)
+    olds = [int.from_bytes(base.take(TYPES[base_code][0]), "little") for _ in range(size // width)]
+    olds = olds if code == base_code else [widen(base_code, bits) for bits in olds]
+    groups: dict[int, list[int]] = {}
+    for index, old in enumerate(olds):
+        groups.setdefault(min(max(old >> shift & mask, lowest), highest), []).append(index)
+    zigzags = [0] * len(olds)
+    for plane in range(width):
+        for _, members in sorted(groups.items()):
+            for index, byte in zip(members, read_stream(body, len(members)), strict=True):
+                zigzags[index] |= byte << 8 * plane
+    news = (old + (z >> 1 ^ -(z & 1)) for old, z in zip(olds, zigzags, strict=True))
+    return b"".join((new % 256**width).to_bytes(width, "little") for new in news) + body.rest()
+
+
+def decode_frame(frame: bytes, bases: list[bytes]) -> bytes:
     body = Cursor(frame)
-    codec, size, bases = body.byte(), body.uint(), body.uint()
-    require(codec <= PLANES and bases == 0, f"a frame uses the unknown codec {codec}, or a base")
+    codec, size = body.byte(), body.uint()
+    require(codec <= PATCH, f"a frame uses the unknown codec {codec}")
     require(size <= CHUNK_BYTES_MAX, "a frame is too large")
+    hashes = [body.take(32) for _ in range(body.uint())]
+    require(hashes == [hash_of(base) for base in bases], "a frame has other bases than its slot")
     if codec == PLANES:
         return join_planes(body, size)
-    return unzstd(body.rest(), size) if codec == ZSTD else body.rest()
+    if codec == DIFFERENCE:
+        return add_differences(body, size, Cursor(bases[0]))
+    return body.rest() if codec == RAW else unzstd(body.rest(), size, b"".join(bases))
 
 
 def decode_table(data: bytes, shelf: str) -> list[Slot | None]:
@@ -139,9 +197,10 @@ def decode_table(data: bytes, shelf: str) -> list[Slot | None]:
             slots.append(None)
             continue
         chunk_hash, size, pack = table.take(32), table.uint(), packs[table.uint()][0]
-        slots.append(Slot(chunk_hash, size, pack, offset=table.uint(), length=table.uint()))
-        for _ in range(table.uint()):
-            table.address()
+        offset, length = table.uint(), table.uint()
+        bases = [table.address() for _ in range(table.uint())]
+        table.take(4 * table.uint())  # Marks, which only a writer uses.
+        slots.append(Slot(chunk_hash, size, pack, offset, length, bases))
     return slots
 
 
@@ -264,10 +323,13 @@ class Pool:
             return pack.read(slot.length)
 
     def chunk(self, slot: Slot) -> bytes:
+        base_slots = [self.slot(*address) for address in slot.bases]
+        require(not any(base.bases for base in base_slots), "a base is itself a delta")
+        bases = [self.chunk(base) for base in base_slots]
         causes: list[object] = []
         for suffix in ("pack", "pack.mirror"):
             try:
-                chunk = decode_frame(self.frame(slot, suffix))
+                chunk = decode_frame(self.frame(slot, suffix), bases)
                 require((len(chunk), hash_of(chunk)) == (slot.size, slot.hash), "wrong hash")
                 return chunk
             except (Refusal, OSError, zstandard.ZstdError) as error:

@@ -12,11 +12,15 @@ reader = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(reader)
 
 
-def frames(pool_folder, ref):
-    """The frames of a version's files."""
+def slots(pool_folder, ref):
+    """Those of a version's files."""
     pool = reader.Pool(pool_folder)
     entries = pool.entries(pool.root_page(pool.resolve(ref)))
-    return [pool.frame(slot) for entry in entries for slot in pool.slots(entry)]
+    return [slot for entry in entries for slot in pool.slots(entry)]
+
+
+def frames(pool_folder, ref):
+    return list(map(reader.Pool(pool_folder).frame, slots(pool_folder, ref)))
 
 
 def uint(*values):
@@ -62,6 +66,8 @@ class Forgery:
         self.pool = pool
         self.lease = append(pool, {"open_lease": {"purpose": "forgery", "run": None}})
         self.chunks = []
+        # For a chunk, the addresses that its slot gives as bases.
+        self.bases = {}
 
     def shelve(self, chunk):
         """Returns its address."""
@@ -109,9 +115,9 @@ class Forgery:
         pack, slots, count = b"TNDRPACK", b"", len(self.chunks)
         for chunk in self.chunks:
             frame = uint(reader.RAW, len(chunk), 0) + chunk
-            slots += (
-                b"\x01" + blake3(chunk).digest() + uint(len(chunk), 0, len(pack), len(frame), 0)
-            )
+            slots += b"\x01" + blake3(chunk).digest() + uint(len(chunk), 0, len(pack), len(frame))
+            bases = self.bases.get(chunk, [])
+            slots += uint(len(bases)) + b"".join(bases) + uint(0)
             pack += frame
         packs = uint(1, self.lease, 0, 1) + counted(b"home") + uint(len(pack))
         table = b"TNDRTABL" + uint(self.lease, 0, 0) + b"\x00" + packs + uint(count) + slots

@@ -26,7 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
         let start = Instant::now();
         for (hash, frame) in &frames {
-            black_box(codec.decode(frame, hash)?);
+            black_box(codec.decode(frame, &[], hash)?);
         }
         decode.push(start.elapsed().as_secs_f64());
         stored = frames.iter().map(|(_, frame)| frame.len()).sum();

@@ -1,19 +1,24 @@
 //! Containers to chunks, chunks to frames.
 //!
 //! [`Outline::of`] finds the tensors in a file without executing any of it, [`Cutter`] turns the
-//! outline into chunks, and [`Codec`] turns a chunk into a frame and back. The crate does no I/O
+//! outline into chunks, and [`Codec`] turns a chunk into a frame and back, by itself or against
+//! others. The crate does no I/O
 //! of its own: a file arrives as a [`ReadAt`].
 
 mod container;
 mod cut;
+mod element;
 mod frame;
 mod hash;
+mod likeness;
 mod pickle;
 mod read_at;
 pub mod wire;
 
 pub use container::{Format, Outline, ShardIndex, Tensor, TorchFacts};
 pub use cut::{Cut, CutSizes, Cutter};
-pub use frame::{CHUNK_BYTES_MAX, Codec, Element, FrameError};
+pub use element::Element;
+pub use frame::{BASES_MAX, Base, CHUNK_BYTES_MAX, Codec, Fit, FrameError};
 pub use hash::Hash;
+pub use likeness::{MARKS_MAX, TensorSample};
 pub use read_at::ReadAt;

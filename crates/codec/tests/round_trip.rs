@@ -8,8 +8,10 @@ use rand::{RngExt, SeedableRng};
 use tender_codec::{Codec, CutSizes, Cutter, Element, Format, FrameError, Hash, Outline};
 
 const SMALL: CutSizes = CutSizes { chunk_bytes: 1024, tensor_bytes_min: 16 };
-const ELEMENTS: [Element; 6] =
-    [Element::Bytes, Element::F8, Element::F16, Element::Bf16, Element::F32, Element::F64];
+const ELEMENTS: [Element; 12] = {
+use Element::*;
+[Bytes, F8, F16, Bf16, F32, F64, I8, I16, I32, I64, Block(18), Block(210)]
+};
 
 /// Values spread like trained weights.
 fn weights(seed: u64, count: usize) -> Vec<f32> {
@@ -104,7 +106,7 @@ fn round_trip(file: &Vec<u8>) -> Vec<(Hash, Element)> {
     while let Some(cut) = cutter.next(file).unwrap() {
         let chunk = &file[cut.offset as usize..][..cut.length];
         let frame = codec.encode(chunk, cut.element).unwrap();
-        restored.extend_from_slice(codec.decode(&frame, &Hash::of(chunk)).unwrap());
+        restored.extend_from_slice(codec.decode(&frame, &[], &Hash::of(chunk)).unwrap());
         chunks.push((Hash::of(chunk), cut.element));
     }
     assert_eq!(&restored, file);
@@ -181,7 +183,7 @@ fn an_insertion_leaves_most_plain_chunks_alone() {
 #[test]
 fn a_frame_from_a_newer_codec_is_named() {
     assert_eq!(
-        Codec::default().decode(&[9, 0, 0], &Hash::of(b"")),
+        Codec::default().decode(&[9, 0, 0], &[], &Hash::of(b"")),
         Err(FrameError::UnknownCodec(9))
     );
 }
@@ -208,17 +210,17 @@ proptest! {
         for element in ELEMENTS {
             let frame = codec.encode(&chunk, element).unwrap();
             prop_assert!(frame.len() <= chunk.len() + 5);
-            prop_assert_eq!(codec.decode(&frame, &Hash::of(&chunk)).unwrap(), &chunk[..]);
+            prop_assert_eq!(codec.decode(&frame, &[], &Hash::of(&chunk)).unwrap(), &chunk[..]);
         }
     }
 
     #[test]
-    fn a_flipped_bit_never_yields_other_bytes(chunk in chunk(), element in 0..6usize, bit: prop::sample::Index) {
+    fn a_flipped_bit_never_yields_other_bytes(chunk in chunk(), element in 0..ELEMENTS.len(), bit: prop::sample::Index) {
         let mut codec = Codec::default();
         let mut frame = codec.encode(&chunk, ELEMENTS[element]).unwrap();
         let bit = bit.index(frame.len() * 8);
         frame[bit / 8] ^= 1 << (bit % 8);
-        if let Ok(decoded) = codec.decode(&frame, &Hash::of(&chunk)) {
+        if let Ok(decoded) = codec.decode(&frame, &[], &Hash::of(&chunk)) {
             prop_assert_eq!(decoded, &chunk[..]);
         }
     }

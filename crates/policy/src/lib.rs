@@ -5,5 +5,5 @@ mod settings;
 mod text;
 
 pub use quantity::{parse_bytes, parse_duration};
-pub use settings::Settings;
+pub use settings::{Deltas, Settings};
 pub use text::{Invalid, TEXT_BYTES_MAX, decode_text, parse_toml};

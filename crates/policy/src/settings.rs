@@ -1,7 +1,9 @@
 //! The pool's settings: one TOML document, kept in the journal.
 
+use std::str::FromStr;
+
 use jiff::SignedDuration;
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::quantity::parse_share;
 use crate::{Invalid, parse_duration, parse_toml};
@@ -9,8 +11,35 @@ use crate::{Invalid, parse_duration, parse_toml};
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    #[serde(deserialize_with = "deltas")]
+    pub deltas: Deltas,
     pub trash: Trash,
     pub tidy: Tidy,
+}
+
+/// When data is stored as its difference from other data.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Deltas {
+    #[default]
+    Auto,
+    Max,
+    Off,
+}
+
+impl FromStr for Deltas {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "max" => Ok(Self::Max),
+            "off" => Ok(Self::Off),
+            _ => {
+                Err(Invalid(format!("{text:?} is not a choice for deltas; write auto, max or off")))
+            }
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -44,7 +73,11 @@ impl Default for Tidy {
 
 impl Settings {
     /// What `settings show` prints for a pool that has none.
-    pub const DEFAULT_TEXT: &str = r#"[trash]
+    pub const DEFAULT_TEXT: &str = r#"# "auto" stores differences where a cold read fetches no more than the files' size,
+# "max" wherever they are smaller, and "off" never.
+deltas = "auto"
+
+[trash]
 # How long a removed version can be undeleted.
 keep = "7d"
 
@@ -72,6 +105,10 @@ impl Tidy {
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SignedDuration, D::Error> {
     parse_duration(&as_text(deserializer)?).map_err(de::Error::custom)
+}
+
+fn deltas<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Deltas, D::Error> {
+    as_text(deserializer)?.parse().map_err(de::Error::custom)
 }
 
 fn share<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {

@@ -12,11 +12,11 @@ use tender_storage::Bytes;
 use crate::chunk_set::Stretch;
 use crate::error::{catch_damage, if_present};
 use crate::ids::{Address, MIRROR};
-use crate::table::{Slot, Table};
+use crate::table::{Kin, Slot, Table};
 use crate::{ChunkSet, Error, Needs, Pointer, Pool, Result, Shelf, ShelfId, Version};
 
-/// A slot takes 64 bytes, so this is 48 MiB.
-const CACHED_SLOTS: usize = 24 * 32_768;
+/// A slot takes 72 bytes, so this is 48 MiB.
+const CACHED_SLOTS: usize = 21 * 32_768;
 /// 24 MiB.
 const CACHED_STRETCHES: usize = 1 << 20;
 /// What a table takes beside its slots, in slots.
@@ -38,7 +38,10 @@ impl Default for TableCache {
 
 impl TableCache {
     pub(crate) fn insert(&mut self, hash: Hash, table: Arc<Table>) {
-        let weight = |table: &Table| table.slots.len() + TABLE_OVERHEAD;
+        let weight = |table: &Table| {
+            let with_kin = table.held().filter(|(_, slot)| slot.kin != Kin::default()).count();
+            table.slots.len() + 2 * with_kin + TABLE_OVERHEAD
+        };
         self.slots += weight(&table);
         self.slots -= self.tables.put(hash, table).map_or(0, |twin| weight(&twin));
         while self.slots > CACHED_SLOTS && self.tables.len() > 1 {
@@ -112,8 +115,23 @@ impl Pool {
     }
 
     pub(crate) fn slot(&self, address: Address) -> Result<Slot> {
-        let slot = self.table(address.shelf)?.slot(address.ordinal).copied();
+        let slot = self.table(address.shelf)?.slot(address.ordinal).cloned();
         slot.ok_or_else(|| Error::Damaged(format!("{address} is no longer held")))
+    }
+
+    /// A chunk that a new version may rely on: held and undamaged, like its bases.
+    pub(crate) fn usable(&self, address: Address) -> Result<Option<Slot>> {
+        let Ok(slot) = catch_damage(self.slot(address))? else { return Ok(None) };
+        Ok((!slot.damaged && self.has_bases(&slot)?).then_some(slot))
+    }
+
+    pub(crate) fn has_bases(&self, slot: &Slot) -> Result<bool> {
+        for &base in slot.kin.bases() {
+            if !catch_damage(self.slot(base))?.is_ok_and(|base| !base.damaged && !base.is_delta()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub(crate) fn stretches(&self, needs: &Needs) -> Result<Vec<Stretch>> {
@@ -136,7 +154,7 @@ impl Pool {
     }
 
     /// A version that has been removed and swept since this handle last looked needs nothing.
-    fn stretches_unless_removed(&self, version: &Version) -> Result<Vec<Stretch>> {
+    pub(crate) fn stretches_unless_removed(&self, version: &Version) -> Result<Vec<Stretch>> {
         catch_damage(self.stretches(&version.needs))?.or_else(|cause| {
             self.refresh()?;
             self.state()

@@ -6,12 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::{Error, Result};
 
+type Question = Box<dyn Fn() -> bool + Send + Sync>;
+
 #[derive(Default)]
 pub struct Progress {
     total: AtomicU64,
     done: AtomicU64,
     cancelled: AtomicBool,
-    must_wait: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
+    must_wait: OnceLock<Question>,
+    is_hurried: OnceLock<Question>,
 }
 
 impl Progress {
@@ -28,6 +31,15 @@ impl Progress {
     /// Makes each step wait until `pause` returns false. It is `pause` that sleeps.
     pub fn hold_back(&self, pause: impl Fn() -> bool + Send + Sync + 'static) {
         let _ = self.must_wait.set(Box::new(pause));
+    }
+
+    /// While `is_hurried` is true, a write downloads nothing just to save space.
+    pub fn hurry_when(&self, is_hurried: impl Fn() -> bool + Send + Sync + 'static) {
+        let _ = self.is_hurried.set(Box::new(is_hurried));
+    }
+
+    pub(crate) fn is_hurried(&self) -> bool {
+        self.is_hurried.get().is_some_and(|is_hurried| is_hurried())
     }
 
     pub fn start(&self, total: u64) {

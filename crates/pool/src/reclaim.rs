@@ -7,6 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tender_storage::{Bytes, Object, Unfinished};
 
+use crate::chunk_set::Stretch;
 use crate::error::catch_damage;
 use crate::ids::OBJECTS;
 use crate::lease::HEARTBEAT;
@@ -197,9 +198,9 @@ impl Pool {
 
     /// Reads the chosen chunks from where this table puts them, and fails unless all are sound.
     pub(crate) fn read_back(&self, table: &Table, chosen: impl Fn(&Slot) -> bool) -> Result<()> {
-        let wants = table.held().filter(|(_, slot)| chosen(slot)).map(|(address, &slot)| Want {
+        let wants = table.held().filter(|(_, slot)| chosen(slot)).map(|(address, slot)| Want {
             address,
-            slot,
+            slot: slot.clone(),
             tag: slot.place,
         });
         let check = |wants| {
@@ -231,8 +232,20 @@ impl Lease {
             Err(Error::Conflict(Precondition::TableUnchanged | Precondition::Unneeded)) => Ok(None),
             // Another tidy has dropped the chunks that this one was copying.
             Err(Error::Damaged(_)) if !self.pool().state().has_shelf(shelf) => Ok(None),
+            // Or the bases of a version that has been removed since the plan was made.
+            Err(Error::Damaged(_)) if shelf.deltas > 0 && self.needs_less(shelf, needed)? => {
+                Ok(None)
+            }
             written => written.map(Some),
         }
+    }
+
+    fn needs_less(&self, shelf: &Shelf, planned: &Ordinals) -> Result<bool> {
+        let state = self.pool().state();
+        let needed = self.pool().needed_by(state.held().map(|held| &*held.version))?;
+        Ok(!planned
+            .iter()
+            .all(|range| needed.covers(Stretch(shelf.id, range.start, range.len() as u32))))
     }
 
     fn rewrite(&self, shelf: &Shelf, needed: &Ordinals, packs: &BTreeSet<ObjectId>) -> Result<u64> {
@@ -240,7 +253,7 @@ impl Lease {
         let mut table = Table::clone(&*pool.table_of(shelf)?);
         let (kept, dead): (Vec<_>, Vec<_>) =
             (table.held().filter(|(_, slot)| packs.contains(&slot.place.pack)))
-                .map(|(address, &slot)| Want { address, slot, tag: () })
+                .map(|(address, slot)| Want::new(address, slot.clone()))
                 .partition(|want| needed.contains(&want.address.ordinal));
         let (mut uploads, mut rewrite) = (Uploads::new(self), Rewrite::new(shelf.pages));
         let frames_of = |wants| {

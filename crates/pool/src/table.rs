@@ -6,16 +6,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use tender_codec::wire::{Put, Reader};
-use tender_codec::{CHUNK_BYTES_MAX, Hash};
+use tender_codec::{BASES_MAX, CHUNK_BYTES_MAX, Hash, MARKS_MAX};
 
 use crate::ids::Address;
 use crate::{HOME_TIER, ObjectId, PackSpan, Pointer, Shelf, ShelfId};
 
 const MAGIC: &[u8; 8] = b"TNDRTABL";
 const SLOTS_MAX: usize = 1 << 20;
-const BASES_MAX: usize = 16;
 
 const DROPPED: u8 = 0;
 const HELD: u8 = 1;
@@ -35,13 +35,40 @@ impl Place {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub(crate) hash: Hash,
     pub(crate) size: u32,
     pub(crate) place: Place,
     /// Set by `verify`. No new version may rely on the chunk until it is healed.
     pub(crate) damaged: bool,
+    pub(crate) kin: Kin,
+}
+
+impl Slot {
+    pub(crate) fn is_delta(&self) -> bool {
+        !self.kin.bases().is_empty()
+    }
+}
+
+/// What ties a chunk to others. Many have nothing, so it takes one word.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Kin(Option<Arc<(Vec<Address>, Vec<u32>)>>);
+
+impl Kin {
+    pub(crate) fn new(bases: Vec<Address>, marks: Vec<u32>) -> Self {
+        Self((bases.len() + marks.len() > 0).then(|| Arc::new((bases, marks))))
+    }
+
+    /// The chunks that its frame is coded against. They have none themselves.
+    pub(crate) fn bases(&self) -> &[Address] {
+        self.0.as_ref().map_or(&[], |kin| &kin.0)
+    }
+
+    /// Hashes of a few of its bytes, by which a chunk that resembles it finds it.
+    pub(crate) fn marks(&self) -> &[u32] {
+        self.0.as_ref().map_or(&[], |kin| &kin.1)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,19 +86,11 @@ pub(crate) struct Table {
     pub(crate) packs: BTreeMap<ObjectId, Pack>,
     /// `None` where a chunk was dropped. An ordinal is never used again.
     pub(crate) slots: Vec<Option<Slot>>,
-    /// For each delta frame, by ordinal, the chunks that it is coded against.
-    pub(crate) bases: BTreeMap<u32, Vec<Address>>,
 }
 
 impl Table {
     pub(crate) fn new(shelf: ShelfId) -> Self {
-        Self {
-            shelf,
-            pages: false,
-            packs: BTreeMap::new(),
-            slots: Vec::new(),
-            bases: BTreeMap::new(),
-        }
+        Self { shelf, pages: false, packs: BTreeMap::new(), slots: Vec::new() }
     }
 
     pub(crate) fn slot(&self, ordinal: u32) -> Option<&Slot> {
@@ -100,6 +119,14 @@ impl Table {
         self.extend_pack(place);
         if let Some(slot) = self.slot_mut(ordinal) {
             (slot.place, slot.damaged) = (place, false);
+        }
+    }
+
+    /// The same, with a frame that needs no base.
+    pub(crate) fn heal(&mut self, ordinal: u32, place: Place) {
+        self.relocate(ordinal, place);
+        if let Some(slot) = self.slot_mut(ordinal).filter(|slot| slot.is_delta()) {
+            slot.kin = Kin::default();
         }
     }
 
@@ -136,6 +163,7 @@ impl Table {
             slots: self.slots.len() as u32,
             held: self.held().count() as u32,
             damaged: self.held().filter(|(_, slot)| slot.damaged).count() as u32,
+            deltas: self.held().filter(|(_, slot)| slot.is_delta()).count() as u32,
             packs,
         }
     }
@@ -152,7 +180,7 @@ impl Table {
         }
         let ids: Vec<_> = self.packs.keys().collect();
         out.put_count(self.slots.len());
-        for (ordinal, slot) in (0..).zip(&self.slots) {
+        for slot in &self.slots {
             let Some(slot) = slot else {
                 out.push(DROPPED);
                 continue;
@@ -163,9 +191,10 @@ impl Table {
             out.put_count(ids.partition_point(|&&id| id < slot.place.pack));
             out.put_uint(slot.place.offset);
             out.put_uint(slot.place.length);
-            let bases = self.bases.get(&ordinal).map_or(&[][..], Vec::as_slice);
-            out.put_count(bases.len());
-            bases.iter().for_each(|base| base.write(&mut out));
+            out.put_count(slot.kin.bases().len());
+            slot.kin.bases().iter().for_each(|base| base.write(&mut out));
+            out.put_count(slot.kin.marks().len());
+            out.extend(slot.kin.marks().iter().flat_map(|mark| mark.to_le_bytes()));
         }
         out
     }
@@ -179,9 +208,8 @@ impl Table {
             let tier = String::from_utf8(reader.bytes()?.into()).ok()?;
             Some((id, Pack { tier, bytes: reader.uint::<u32>()?.into() }))
         })?;
-        let mut ordinals = 0..;
+
         table.slots = reader.list(SLOTS_MAX, |reader| {
-            let ordinal = ordinals.next()?;
             let damaged = match reader.byte()? {
                 DROPPED => return Some(None),
                 state @ (HELD | DAMAGED) => state == DAMAGED,
@@ -192,12 +220,10 @@ impl Table {
             let (id, pack) = packs.get(reader.uint::<usize>()?)?;
             let place = Place { pack: *id, offset: reader.uint()?, length: reader.uint()? };
             let bases = reader.list(BASES_MAX, Address::read)?;
-            if !bases.is_empty() {
-                table.bases.insert(ordinal, bases);
-            }
+            let marks = reader.list(MARKS_MAX, |reader| reader.array().map(u32::from_le_bytes))?;
             let sound = (1..=2 * CHUNK_BYTES_MAX).contains(&(place.length as usize))
                 && place.range().end <= pack.bytes;
-            sound.then_some(Some(Slot { hash, size, place, damaged }))
+            sound.then_some(Some(Slot { hash, size, place, damaged, kin: Kin::new(bases, marks) }))
         })?;
         reader.end().filter(|()| packs.is_sorted_by(|a, b| a.0 < b.0))?;
         table.packs = packs.into_iter().collect();

@@ -51,6 +51,7 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
     let site = &Site::new(
         launch.out.canonicalize().at(&launch.out)?,
         launch.layouts.clone(),
+        launch.deltas,
         pool,
         &launch.spools,
     );
@@ -224,6 +225,7 @@ impl Stage<'_> {
             lease: tenancy.lease().id(),
             seat,
             layouts: launch.layouts.clone(),
+            deltas: launch.deltas,
             out: site.out.as_os_str().as_bytes().into(),
             job: None,
             restore_micros,

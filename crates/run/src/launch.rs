@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tender_layouts::Layouts;
-use tender_pool::{Name, Ref};
+use tender_pool::{Deltas, Name, Ref};
 
 /// Keeps an entry that names every node's shelves far below the journal's limit.
 const NODES_MAX: u32 = 8192;
@@ -19,6 +19,7 @@ pub struct Launch {
     pub out: PathBuf,
     pub command: Vec<OsString>,
     pub layouts: Layouts,
+    pub deltas: Deltas,
     pub start: Start,
     pub node: Node,
     /// How long to wait for the other nodes to appear.

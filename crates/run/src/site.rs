@@ -1,4 +1,4 @@
-//! The job's output folder: where it is, what in it is left alone, and the layouts that apply there.
+//! The job's output folder: where it is, what in it is left alone, and how what is there is stored.
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::ffi::OsStrExt;
@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tender_layouts::Layouts;
-use tender_pool::{Error, Pool, Result};
+use tender_pool::{Deltas, Error, Pool, Result};
 
 /// How the folder begins with which nodes find out whether they share an output folder.
 pub(crate) const KEEPER_MARK: &str = ".tender-keeper-";
@@ -15,6 +15,7 @@ pub(crate) struct Site {
     /// With no symbolic link above it.
     pub(crate) out: PathBuf,
     pub(crate) layouts: Layouts,
+    pub(crate) deltas: Deltas,
     /// The pool, the cache and the spools.
     own: Vec<PathBuf>,
 }
@@ -25,15 +26,21 @@ pub(crate) struct Claim {
 }
 
 impl Site {
-    pub(crate) fn new(out: PathBuf, layouts: Layouts, pool: &Pool, spools: &Path) -> Self {
+    pub(crate) fn new(
+        out: PathBuf,
+        layouts: Layouts,
+        deltas: Deltas,
+        pool: &Pool,
+        spools: &Path,
+    ) -> Self {
         let own = [pool.location().folder(), pool.options().cache.as_deref(), Some(spools)];
         let own = own.into_iter().flatten().map(|path| path.canonicalize().unwrap_or(path.into()));
-        Self { out, layouts, own: own.collect() }
+        Self { out, layouts, deltas, own: own.collect() }
     }
 
     /// One that is only read.
     pub(crate) fn bare(out: PathBuf, layouts: Layouts) -> Self {
-        Self { out, layouts, own: Vec::new() }
+        Self { out, layouts, deltas: Deltas::default(), own: Vec::new() }
     }
 
     /// Whether a path in it is neither watched nor stored.

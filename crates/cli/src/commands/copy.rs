@@ -4,6 +4,7 @@ use anyhow::Result;
 use tender_pool::{Name, Pool, Ref};
 
 use super::ls;
+use super::settings::DeltasFlag;
 use crate::context::{Context, locate};
 use crate::terminal::Bar;
 
@@ -25,8 +26,13 @@ impl Copy {
         let version = pool.state().resolve(&self.reference)?;
         let target = Pool::open(tender_storage::open(&locate(&self.to)?)?, context.options()?)?;
         let name = self.name.unwrap_or(self.reference.name);
-        let copied =
-            pool.copy(&version, &target, name, &Bar::new(&format!("copying {version}")).progress)?;
+        let copied = pool.copy(
+            &version,
+            &target,
+            name,
+            DeltasFlag::default().in_force(&target),
+            &Bar::new(&format!("copying {version}")).progress,
+        )?;
         ls::report_stored(context, &target, &copied)
     }
 }

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use serde_json::{Value, json};
-use tender_pool::{Held, History, Name, Pool, Ref, Selector, State, Version};
+use tender_pool::{Freed, Held, History, Name, Pool, Ref, Selector, State, Version};
 
 use super::Usage;
 use crate::context::Context;
@@ -13,6 +13,9 @@ pub(crate) struct Ls {
     /// List what is in the trash instead
     #[arg(long)]
     trash: bool,
+    /// Read whatever it takes to measure what removing each version would free
+    #[arg(long)]
+    exact: bool,
 }
 
 impl Ls {
@@ -50,10 +53,10 @@ impl Ls {
                 } else {
                     state.resolve(reference)
                 }?;
-                return list_versions(context, &state, &[&version]);
+                return list_versions(context, &pool, &[&version], self.exact);
             }
         };
-        list_versions(context, &state, &versions)
+        list_versions(context, &pool, &versions, self.exact)
     }
 }
 
@@ -81,15 +84,33 @@ fn list_names<'a>(
     terminal::print(&table.to_string())
 }
 
-fn list_versions(context: &Context, state: &State, versions: &[&Version]) -> Result<()> {
+fn list_versions(
+    context: &Context,
+    pool: &Pool,
+    versions: &[&Version],
+    is_exact: bool,
+) -> Result<()> {
+    let (state, freed) = (&pool.state(), pool.freed_by(versions, is_exact)?);
+    let rows = versions.iter().zip(&freed);
     if context.json {
-        return terminal::json(
-            &versions.iter().map(|version| to_json(state, version)).collect::<Vec<_>>(),
-        );
+        let row = |(version, freed): (&&Version, &Freed)| {
+            let mut row = to_json(state, version);
+            row["frees"] = match freed {
+                Freed::Measured(bytes) => json!({"bytes": bytes, "basis": "measured"}),
+                Freed::Estimated(bytes) => json!({"bytes": bytes, "basis": "estimated"}),
+                Freed::Unknown => json!({"bytes": null, "basis": "unknown"}),
+            };
+            row
+        };
+        return terminal::json(&rows.map(row).collect::<Vec<_>>());
     }
-    let mut table =
-        Table::new(["REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", "STORED", "TAGS"]);
-    for version in versions {
+    if !is_exact && !freed.iter().all(|freed| matches!(freed, Freed::Measured(_))) {
+        terminal::note("a size after ~ is estimated; --exact measures them all");
+    }
+    let mut table = Table::new([
+        "REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TAGS",
+    ]);
+    for (version, freed) in rows {
         let is_weights_only =
             version.checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.resumable);
         table.row([
@@ -99,6 +120,11 @@ fn list_versions(context: &Context, state: &State, versions: &[&Version]) -> Res
             version.files.to_string(),
             units::bytes(version.bytes),
             units::bytes(version.added_bytes),
+            match *freed {
+                Freed::Measured(bytes) => units::bytes(bytes),
+                Freed::Estimated(bytes) => format!("~{}", units::bytes(bytes)),
+                Freed::Unknown => "unknown".into(),
+            },
             units::time(version.time),
             tags(state, version).join(","),
         ]);

@@ -8,6 +8,7 @@ use tender_layouts::Layouts;
 use tender_pool::{Draft, FolderSource, Kind, Name, Pool, Ref};
 
 use super::ls;
+use super::settings::DeltasFlag;
 use crate::context::Context;
 use crate::terminal::{self, Bar};
 
@@ -22,9 +23,11 @@ pub(crate) struct Put {
     /// The training step that it is from
     #[arg(long, value_name = "N")]
     step: Option<u64>,
-    /// A version that it is likely to share data with
+    /// A version to share data with and take differences from [default: the newest of that name]
     #[arg(long, value_name = "REF")]
     base: Option<Ref>,
+    #[command(flatten)]
+    deltas: DeltasFlag,
     /// Store what symbolic links lead to, instead of the links
     #[arg(long)]
     follow_links: bool,
@@ -80,6 +83,7 @@ impl Put {
         Ok(Draft {
             step: self.step.or(step.flatten()),
             base: self.base.as_ref().map(|base| state.resolve(base)).transpose()?,
+            deltas: self.deltas.in_force(pool),
             reread: self.reread,
             checkpoint,
             ..Draft::new(self.name.clone(), kind)

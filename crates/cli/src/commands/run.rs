@@ -10,6 +10,7 @@ use tender_policy::{Invalid, parse_duration};
 use tender_pool::{Name, Pool, Progress, Ref, Version};
 use tender_run::{Ended, Launch, Node, Observer, Start};
 
+use super::settings::DeltasFlag;
 use super::{cost, ls};
 use crate::context::Context;
 use crate::terminal::{self, Bar};
@@ -62,6 +63,8 @@ pub(crate) struct Run {
     /// The most that unstored checkpoints may take on this machine [default: half of the free space]
     #[arg(long, value_name = "SIZE", value_parser = tender_policy::parse_bytes)]
     spool_cap: Option<u64>,
+    #[command(flatten)]
+    deltas: DeltasFlag,
     /// The job
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -136,11 +139,13 @@ impl Run {
     }
 
     fn launch(self, context: &Context, node: Node) -> Result<(Pool, Ended)> {
+        let (layouts, spools, pool) = (context.layouts()?, context.spools()?, context.open()?);
         let launch = Launch {
             name: self.name,
             out: self.out,
             command: self.command,
-            layouts: context.layouts()?,
+            layouts,
+            deltas: self.deltas.in_force(&pool),
             start: Start {
                 from: self.from,
                 fresh: self.fresh,
@@ -156,10 +161,10 @@ impl Run {
                 .gpu_price
                 .or(self.gpus.filter(|&gpus| gpus == 0).map(Decimal::from))
                 .map(|price| price.to_string()),
-            spools: context.spools()?,
+            spools,
             spool_cap: self.spool_cap,
         };
-        let pool = context.open()?;
+
         let ended = tender_run::run(&pool, &launch, &Console)?;
         Ok((pool, ended))
     }

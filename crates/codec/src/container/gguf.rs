@@ -51,18 +51,40 @@ fn describe(reader: &mut Reader<'_>) -> Option<Described> {
     string(reader)?;
     let dimensions = reader.fixed(4).filter(|&count| count <= DIMENSIONS_MAX)?;
     let count = (0..dimensions).try_fold(1u64, |count, _| count.checked_mul(reader.fixed(8)?))?;
-    let (element, width) = match reader.fixed(4)? {
-        0 => (Element::F32, Some(4)),
-        1 => (Element::F16, Some(2)),
-        28 => (Element::F64, Some(8)),
-        30 => (Element::Bf16, Some(2)),
-        _ => (Element::Bytes, None),
-    };
+    let element = element_of(reader.fixed(4)?);
+    let width = (element.code() != 0).then_some(element.width() as u64);
     Some(Described {
         offset: reader.fixed(8)?,
         element,
         bytes: width.map(|width| count.saturating_mul(width)),
     })
+}
+
+/// By ggml's number for the type.
+fn element_of(kind: u64) -> Element {
+    match kind {
+        0 => Element::F32,
+        1 => Element::F16,
+        24 => Element::I8,
+        25 => Element::I16,
+        26 => Element::I32,
+        27 => Element::I64,
+        28 => Element::F64,
+        30 => Element::Bf16,
+        2 | 20 => Element::Block(18), // Q4_0, IQ4_NL
+        3 => Element::Block(20),      // Q4_1
+        6 => Element::Block(22),      // Q5_0
+        7 => Element::Block(24),      // Q5_1
+        8 => Element::Block(34),      // Q8_0
+        10 => Element::Block(84),     // Q2_K
+        11 => Element::Block(110),    // Q3_K
+        12 => Element::Block(144),    // Q4_K
+        13 => Element::Block(176),    // Q5_K
+        14 => Element::Block(210),    // Q6_K
+        23 => Element::Block(136),    // IQ4_XS
+        39 => Element::Block(17),     // MXFP4
+        _ => Element::Bytes,
+    }
 }
 
 fn place(mut described: Vec<Described>, data_start: u64, file_size: u64) -> Parsed<Vec<Tensor>> {

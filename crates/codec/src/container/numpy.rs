@@ -18,12 +18,17 @@ pub(super) fn tensor(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Tensor> {
     require(header_length <= HEADER_BYTES_MAX.min(within.end - within.start))?;
     let header = read(file, header_start, header_length)?;
     let header = String::from_utf8_lossy(&header);
-    let (element, width) = match between(&header, "'descr': '", '\'') {
-        Some("<f2") => (Element::F16, 2),
-        Some("<f4") => (Element::F32, 4),
-        Some("<f8") => (Element::F64, 8),
-        _ => (Element::Bytes, 0),
+    let element = match between(&header, "'descr': '", '\'') {
+        Some("<f2") => Element::F16,
+        Some("<f4") => Element::F32,
+        Some("<f8") => Element::F64,
+        Some("|i1" | "|u1" | "|b1") => Element::I8,
+        Some("<i2" | "<u2") => Element::I16,
+        Some("<i4" | "<u4") => Element::I32,
+        Some("<i8" | "<u8") => Element::I64,
+        _ => Element::Bytes,
     };
+    let width = if element == Element::Bytes { 0 } else { element.width() as u64 };
     let mut sizes = sure(between(&header, "'shape': (", ')'))?
         .split(',')
         .map(str::trim)

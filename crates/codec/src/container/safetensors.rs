@@ -56,7 +56,8 @@ impl<'de> Visitor<'de> for Header {
                 "F32" | "C64" => Element::F32,
                 "F64" => Element::F64,
                 other if other.starts_with("F8") => Element::F8,
-                _ => Element::Bytes,
+                "BOOL" => Element::I8,
+                other => other.strip_prefix(['I', 'U']).map_or(Element::Bytes, Element::integer),
             };
             tensors.push(Tensor { range: start..end, element });
         }

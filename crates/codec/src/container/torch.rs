@@ -88,7 +88,8 @@ fn storage_elements<'a>(pickle: &Pickle<'a>) -> HashMap<&'a [u8], Element> {
         elements.extend(storage(value));
         // Newer types live in untyped storages, and the call that rebuilds the tensor names them.
         if let Value::Object { arguments: Some(arguments), .. } = value
-            && let Some((key, Element::Bytes)) = pickle.item(arguments, 0).and_then(storage)
+            && let Some((key, Element::Bytes | Element::I8)) =
+                pickle.item(arguments, 0).and_then(storage)
             && let Some(Value::Global(dtype)) = pickle.item(arguments, 6)
         {
             elements.insert(key, element_named(dtype));
@@ -103,6 +104,10 @@ fn element_named(name: &[u8]) -> Element {
         b"BFloat16Storage" => Element::Bf16,
         b"HalfStorage" => Element::F16,
         b"DoubleStorage" | b"ComplexDoubleStorage" => Element::F64,
+        b"CharStorage" | b"BoolStorage" | b"ByteStorage" => Element::I8,
+        b"ShortStorage" | b"uint16" => Element::I16,
+        b"IntStorage" | b"uint32" => Element::I32,
+        b"LongStorage" | b"uint64" => Element::I64,
         _ if name.starts_with(b"float8") => Element::F8,
         _ => Element::Bytes,
     }

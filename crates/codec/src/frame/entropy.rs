@@ -7,7 +7,7 @@ use zstd::zstd_safe::{self, CCtx, DCtx};
 use super::huffman;
 
 /// zstd's default. Level 1 stores source text 9% larger.
-const TEXT_LEVEL: i32 = 3;
+pub(super) const TEXT_LEVEL: i32 = 3;
 const SPARSE_LEVEL: i32 = 1;
 
 /// A sample is this many evenly spaced windows, so that a run of zeros in one place does not speak for the rest.
@@ -17,10 +17,40 @@ const WINDOW_BYTES: usize = 64;
 /// A plane with more entropy than this, in bits a byte, stays raw: decoding costs more than 3% is worth.
 const PLANE_BITS_MAX: f32 = 7.75;
 
-/// A full sample of random bytes measures 7.91 bits, and only a regular pattern measures more. zstd
-/// passes quickly over a large chunk of noise, but on small images it is a third of a `put`'s time.
+/// A full sample of random bytes measures 7.91 bits, and only a regular pattern measures more.
 const NOISE_BITS: Range<f32> = 7.85..7.95;
-const NOISE_BYTES: Range<usize> = WINDOWS * WINDOW_BYTES..128 << 10;
+
+/// Bytes have a width if some places in it have this many bits more entropy than others.
+const WIDTH_BITS_MIN: f32 = 0.75;
+const WIDTH_BYTES_MIN: usize = 16 << 10;
+
+/// Whether the bytes look compressed already.
+pub(super) fn is_noise(bytes: &[u8]) -> bool {
+    bytes.len() >= WINDOWS * WINDOW_BYTES && NOISE_BITS.contains(&Sample::of(bytes).bits_per_byte)
+}
+
+/// The width of the numbers in bytes of unknown type, such as a file of tokens.
+pub(super) fn width_of(bytes: &[u8]) -> Option<usize> {
+    if bytes.len() < WIDTH_BYTES_MIN {
+        return None;
+    }
+    let (words, mut counts) = (bytes.as_chunks::<4>().0, [[0u32; 256]; 4]);
+    for word in words
+        .chunks(words.len() / WINDOWS)
+        .flat_map(|stretch| stretch.iter().take(WINDOW_BYTES / 2))
+    {
+        counts.iter_mut().zip(word).for_each(|(counts, &byte)| counts[usize::from(byte)] += 1);
+    }
+    let bits = counts.each_ref().map(bits_per_byte);
+    let differ = |a: usize, b: usize| (bits[a] - bits[b]).abs() > WIDTH_BITS_MIN;
+    if differ(0, 2) || differ(1, 3) { Some(4) } else { differ(0, 1).then_some(2) }
+}
+
+fn bits_per_byte(counts: &[u32; 256]) -> f32 {
+    let total = counts.iter().sum::<u32>() as f32;
+    let shares = counts.iter().filter(|&&count| count > 0).map(|&count| count as f32 / total);
+    shares.map(|share| -share * share.log2()).sum()
+}
 
 #[derive(Default)]
 pub(super) struct Entropy {
@@ -31,9 +61,7 @@ pub(super) struct Entropy {
 impl Entropy {
     /// Appends a zstd frame of arbitrary bytes. False when none was made.
     pub(super) fn code_bytes(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> bool {
-        let is_noise = NOISE_BYTES.contains(&bytes.len())
-            && NOISE_BITS.contains(&Sample::of(bytes).bits_per_byte);
-        !is_noise && self.compress(bytes, TEXT_LEVEL, out)
+        self.compress(bytes, TEXT_LEVEL, out)
     }
 
     /// Appends a zstd frame of one byte plane. False when the sample says that it will not pay.
@@ -80,12 +108,6 @@ impl Sample {
             windows += 1;
             flat_windows += usize::from(window.iter().all(|&byte| byte == window[0]));
         }
-        let total = counts.iter().sum::<u32>() as f32;
-        let shares = counts.iter().filter(|&&count| count > 0).map(|&count| count as f32 / total);
-        Self {
-            bits_per_byte: shares.map(|share| -share * share.log2()).sum(),
-            windows,
-            flat_windows,
-        }
+        Self { bits_per_byte: bits_per_byte(&counts), windows, flat_windows }
     }
 }

@@ -12,8 +12,7 @@ pub(super) struct Shape {
 
 impl Shape {
     pub(super) fn new(width: u8, rotation: u8) -> Option<Self> {
-        matches!((width, rotation), (1 | 2 | 4 | 8, 0) | (2 | 4, 1))
-            .then_some(Self { width, rotation })
+        matches!((width, rotation), (1.., 0) | (2 | 4, 1)).then_some(Self { width, rotation })
     }
 
     pub(super) fn width(self) -> usize {
@@ -66,7 +65,15 @@ impl Shape {
                 u32::from_le_bytes(bytes).rotate_left(1).to_le_bytes()
             }),
             (8, _) => split::<8>(elements, planes, |bytes| bytes),
-            _ => planes.copy_from_slice(elements),
+            (1, _) => planes.copy_from_slice(elements),
+            _ => {
+                for (place, plane) in
+                    planes.chunks_exact_mut(elements.len() / self.width()).enumerate()
+                {
+                    let blocks = elements.chunks_exact(self.width());
+                    plane.iter_mut().zip(blocks).for_each(|(byte, block)| *byte = block[place]);
+                }
+            }
         }
     }
 
@@ -82,7 +89,12 @@ impl Shape {
                 u32::from_le_bytes(bytes).rotate_right(1).to_le_bytes()
             }),
             (8, _) => join::<8>(planes, elements, |bytes| bytes),
-            _ => elements.copy_from_slice(planes[0]),
+            (1, _) => elements.copy_from_slice(planes[0]),
+            _ => {
+                for (index, block) in elements.chunks_exact_mut(self.width()).enumerate() {
+                    block.iter_mut().zip(planes).for_each(|(byte, plane)| *byte = plane[index]);
+                }
+            }
         }
     }
 }
@@ -127,7 +139,7 @@ mod tests {
 
     #[test]
     fn the_vector_and_portable_paths_give_the_same_bytes() {
-        for (width, rotation) in [(1, 0), (2, 0), (2, 1), (4, 0), (4, 1), (8, 0)] {
+        for (width, rotation) in [(1, 0), (2, 0), (2, 1), (4, 0), (4, 1), (8, 0), (34, 0)] {
             let shape = Shape::new(width, rotation).unwrap();
             for count in (1..200).chain([4099]) {
                 let elements: Vec<u8> =

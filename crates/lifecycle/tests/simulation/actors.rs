@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tender_policy::Settings;
-use tender_pool::testing::{Files, TINY};
+use tender_pool::testing::{Files, TINY, codecs_in};
 use tender_pool::{
-    Attempt, Capture, Draft, Environment, Kind, Lease, Options, Pool, Progress, Result, Version,
+    Attempt, Capture, Deltas, Draft, Environment, Kind, Lease, Options, Pool, Progress, Result, Version,
 };
 use tender_storage::Store;
 
@@ -20,6 +20,10 @@ use crate::world::{ACTORS, Marks, Process, RUN, Setup, World};
 
 const TURNS: u64 = 4;
 const STOCK: u64 = 7;
+/// Two of the stock are a tensor and its fp32 master.
+const ROUNDED: u64 = 5;
+const MASTER: u64 = 6;
+const EDITIONS: u64 = 3;
 
 pub(crate) struct Outcome {
     pub(crate) violations: Vec<String>,
@@ -56,10 +60,23 @@ pub(crate) fn simulate(setup: Setup) -> Outcome {
     }
 }
 
-/// One file of a small stock, so that versions share chunks.
-fn stock(number: u64) -> Vec<u8> {
-    let mut dice = SmallRng::seed_from_u64(number);
-    (0..100 + number * 60).map(|_| dice.random()).collect()
+/// One file of a small stock, so that versions share chunks. Its editions resemble one another, so
+/// that they are stored as deltas.
+fn stock(number: u64, edition: u64) -> Vec<u8> {
+    let mut dice = SmallRng::seed_from_u64(number.min(ROUNDED));
+    let length = if number < ROUNDED { 100 + number * 90 } else { 300 };
+    let mut bytes: Vec<u8> = (0..length).map(|_| dice.random()).collect();
+    bytes[40] = edition as u8;
+    match number {
+        ROUNDED => safetensors("BF16", bytes),
+        MASTER => safetensors("F32", bytes.chunks(2).flat_map(|half| [0, 0, half[0], half[1]]).collect()),
+        _ => bytes,
+    }
+}
+
+fn safetensors(dtype: &str, data: Vec<u8>) -> Vec<u8> {
+    let header = format!(r#"{{"w":{{"dtype":"{dtype}","data_offsets":[0,{}]}}}}"#, data.len());
+    [&header.len().to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
 /// Gives both tidiers something to compact from the start.
@@ -73,7 +90,7 @@ fn leave_sparse_packs(world: &World, pool: &Pool, model: &mut Model) -> Result<(
         pool.put(&files, &draft, &Progress::default())
     };
     let mut files =
-        Files((0..STOCK).map(|number| (vec![b'a' + number as u8], stock(number))).collect());
+        Files((0..STOCK).map(|number| (vec![b'a' + number as u8], stock(number, 0))).collect());
     let whole = put(files.clone())?;
     files.0.retain(|_, _| world.below(2) == 0);
     let part = put(files)?;
@@ -173,12 +190,14 @@ impl Actor<'_> {
     }
 
     fn offer(&self, name: &str) -> Draft {
-        let file = |_| (vec![b'a' + self.world.below(5) as u8], stock(self.world.below(STOCK)));
+        let edition = self.world.below(EDITIONS);
+let file = |_| (vec![b'a' + self.world.below(5) as u8], stock(self.world.below(STOCK), edition));
         let files = Files((0..1 + self.world.below(4)).map(file).collect());
         let mut model = self.model.lock();
         model.offered.push(files);
         Draft {
             step: Some(model.offered.len() as u64 - 1),
+deltas: [Deltas::Max, Deltas::Max, Deltas::Auto, Deltas::Off][self.world.below(4) as usize],
             ..Draft::new(name.parse().unwrap(), Kind::Dataset)
         }
     }
@@ -256,6 +275,10 @@ impl Actor<'_> {
         let read = Files::read(pool, &version)?;
         self.model.lock().check_read(&version, &read);
         self.mark_if(true, "read");
+for codec in codecs_in(pool, &version)? {
+self.mark_if(codec == 3, "difference read");
+self.mark_if(codec == 4, "patch read");
+}
         let rots = self.world.setup.seed % 8 == 7 && self.rot();
         if rots || self.world.below(4) == 0 {
             let found = pool.verify(

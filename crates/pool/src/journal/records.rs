@@ -35,6 +35,9 @@ pub struct Shelf {
     pub slots: u32,
     pub held: u32,
     pub damaged: u32,
+    /// How many are coded against other chunks.
+    #[serde(default)]
+    pub deltas: u32,
     pub packs: Vec<PackSpan>,
 }
 
@@ -115,6 +118,11 @@ pub struct Version {
     pub added_bytes: u64,
     pub(crate) root: PageRef,
     pub(crate) needs: Needs,
+    /// The shelves in a list of needs that is an object, unless they are many.
+    #[serde(default)]
+    pub(crate) shelves: Vec<ShelfId>,
+    /// The catalogue of its tensors, by which a later version finds bases.
+    pub(crate) tensors: Option<PageRef>,
     /// A few fingerprints of its content, by which a later `put` finds it worth comparing with.
     pub(crate) sketch: Vec<u32>,
     pub capture: Option<Capture>,
@@ -122,6 +130,14 @@ pub struct Version {
 }
 
 impl Version {
+    /// The shelves that it needs, where those are known without a read. One may be repeated.
+    pub(crate) fn known_shelves(&self) -> Option<Vec<ShelfId>> {
+        match &self.needs {
+            Needs::Inline(stretches) => Some(stretches.iter().map(|stretch| stretch.0).collect()),
+            Needs::Object(_) => Some(self.shelves.clone()).filter(|shelves| !shelves.is_empty()),
+        }
+    }
+
     pub fn is_resumable(&self) -> bool {
         self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.resumable)
     }
@@ -134,7 +150,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// A manifest page. The hash ties the whole tree of pages to the entry that committed it.
+/// A manifest page, or a catalogue. The hash ties the whole tree of pages to the entry that committed it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PageRef {
     pub(crate) address: Address,

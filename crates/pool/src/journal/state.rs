@@ -105,6 +105,10 @@ impl State {
         self.names.get(name)?.versions.get(&number)
     }
 
+    pub fn is_live(&self, version: &Version) -> bool {
+        self.find(&version.name, version.number).is_some_and(|held| held.trashed_in.is_none())
+    }
+
     pub fn history(&self, name: &Name) -> Result<&History> {
         let history = self.names.get(name).filter(|history| !history.versions.is_empty());
         history.ok_or_else(|| {

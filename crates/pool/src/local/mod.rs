@@ -1,6 +1,7 @@
 //! Versions and local folders: reading one to store it, and writing one back.
 
 mod compare;
+mod copies;
 mod restore;
 mod source;
 mod staging;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use copies::Copies;
 pub use restore::{Occupied, Restore, Restored};
 pub use source::{FolderSource, LocalFile};
 

@@ -141,6 +141,7 @@ impl Pool {
                 finished.at(&local)?;
             }
         }
+        self.note_copy(version, destination);
         Ok(restored)
     }
 

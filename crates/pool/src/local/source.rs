@@ -195,6 +195,10 @@ impl Source for FolderSource<'_> {
         }
     }
 
+    fn home(&self) -> Option<PathBuf> {
+        std::path::absolute(&self.root).ok()
+    }
+
     fn describe(&self, path: &[u8]) -> String {
         show_path(join(&self.root, path).as_os_str().as_bytes())
     }

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 
-use tender_codec::Codec;
+use tender_codec::{Base, Codec};
 use tender_storage::ErrorKind;
 
 use super::Want;
+use super::bases::Bases;
 use crate::error::catch_damage;
 use crate::ids::MIRROR;
 use crate::table::{Place, Slot};
@@ -72,18 +73,21 @@ impl Pool {
         visit: &mut dyn FnMut(Want<T>, Opened<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut wants = VecDeque::from(wants);
-        self.with_codec(|codec| {
-            while !wants.is_empty() {
-                self.fetch_first(&mut wants, codec, visit)?;
+        while !wants.is_empty() {
+            let (count, bases) = self.bases_of_first(&wants)?;
+            let mut group: VecDeque<_> = wants.drain(..count).collect();
+            while !group.is_empty() {
+                self.with_codec(|codec| self.fetch_first(&mut group, &bases, codec, visit))?;
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
     /// Makes one request, and takes the chunks that it has settled off the front of `wants`.
     fn fetch_first<T>(
         &self,
         wants: &mut VecDeque<Want<T>>,
+        bases: &Bases,
         codec: &mut Codec,
         visit: &mut dyn FnMut(Want<T>, Opened<'_>) -> Result<()>,
     ) -> Result<()> {
@@ -97,18 +101,16 @@ impl Pool {
         let mut refreshed = false;
         for _ in 0..count {
             let Some(want) = wants.pop_front() else { break };
-            let slot = want.slot;
+            let slot = want.slot.clone();
             let alone = |key: &str| found(self.store().get_range(key, slot.place.range()));
             // One bad sector ends a reply, and must not condemn the chunks after it.
             let streamed = reply.read(slot.place);
             let again =
                 streamed.is_none().then(|| alone(&key)).transpose()?.unwrap_or(Err(CUT_SHORT));
-            let cause = match open_frame(
-                codec,
-                &key,
-                streamed.unwrap_or(again.as_deref().map_err(|cause| *cause)),
-                &slot,
-            ) {
+            let frame = streamed.unwrap_or(again.as_deref().map_err(|cause| *cause));
+            let opened =
+                bases.of(&slot).and_then(|bases| open_frame(codec, &key, frame, &slot, &bases));
+            let cause = match opened {
                 Ok(fetched) if streamed.is_none() => return visit(want, Ok(fetched)),
                 Ok(fetched) => {
                     visit(want, Ok(fetched))?;
@@ -122,7 +124,7 @@ impl Pool {
                 Err(CUT_SHORT)
             };
             let opened =
-                open_frame(codec, &key, mirrored.as_deref().map_err(|cause| *cause), &slot)
+                open_frame(codec, &key, mirrored.as_deref().map_err(|cause| *cause), &slot, &[])
                     .map_err(|_| cause);
             // A tidy may have moved the chunk, and its neighbours, since the table was read.
             if opened.is_err() && !std::mem::replace(&mut refreshed, true) {
@@ -147,7 +149,7 @@ impl Pool {
         Ok(catch_damage(self.slot(want.address))?
             .ok()
             .filter(|slot| slot.hash == want.slot.hash)
-            .unwrap_or(want.slot))
+            .unwrap_or_else(|| want.slot.clone()))
     }
 
     /// Splits chunks into jobs of one request and about `bytes` each, in whatever order needs the fewest.
@@ -161,12 +163,14 @@ impl Pool {
         let mut jobs = Vec::new();
         while let Some(first) = wants.front() {
             let limit = first.slot.place.range().start + bytes as u64;
-            let (count, _) = one_request(
-                wants
-                    .iter()
-                    .take(JOB_CHUNKS_MAX)
-                    .take_while(|want| want.slot.place.range().start < limit),
-            );
+            // A delta is little to fetch, and as much to decode as any chunk.
+            let mut decoded = 0;
+            let fits = |want: &&Want<T>| {
+                let fits = want.slot.place.range().start < limit && decoded < bytes;
+                decoded += if want.slot.is_delta() { want.slot.size as usize } else { 0 };
+                fits
+            };
+            let (count, _) = one_request(wants.iter().take(JOB_CHUNKS_MAX).take_while(fits));
             jobs.push(wants.drain(..count).collect());
         }
         jobs
@@ -204,13 +208,14 @@ pub(crate) fn open_frame<'a>(
     key: &str,
     bytes: Found<&'a [u8]>,
     slot: &Slot,
+    bases: &[Base<'_>],
 ) -> Opened<'a> {
     let frame = bytes
         .and_then(|bytes| bytes.get(..slot.place.length as usize).ok_or(CUT_SHORT))
         .map_err(|cause| format!("{key} {cause}"))?;
     let at =
         |cause: &dyn std::fmt::Display| format!("{key}, at byte {}: {cause}", slot.place.offset);
-    match codec.decode(frame, &slot.hash).map_err(|error| at(&error))? {
+    match codec.decode(frame, bases, &slot.hash).map_err(|error| at(&error))? {
         chunk if chunk.len() == slot.size as usize => Ok(Fetched { chunk, frame }),
         _ => Err(at(&"its table gives it another size")),
     }

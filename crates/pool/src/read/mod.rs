@@ -1,10 +1,11 @@
 //! Getting files back: finding their chunks, and naming what is damaged.
 
+mod bases;
 mod export;
 mod fetch;
 mod stream;
 
-pub(crate) use fetch::open_frame;
+pub(crate) use fetch::{Fetched, open_frame};
 
 use crate::error::catch_damage;
 use crate::ids::Address;
@@ -13,11 +14,17 @@ use crate::table::Slot;
 use crate::{DamagedFile, Error, FileContent, Pool, Result, Role, Version};
 
 /// A chunk to read, with whatever its reader needs to know about it.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Want<T> {
     pub(crate) address: Address,
     pub(crate) slot: Slot,
     pub(crate) tag: T,
+}
+
+impl Want<()> {
+    pub(crate) fn new(address: Address, slot: Slot) -> Self {
+        Self { address, slot, tag: () }
+    }
 }
 
 impl Pool {

@@ -6,7 +6,7 @@ use tender_codec::Hash;
 
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
-use crate::table::{Place, Slot, Table};
+use crate::table::{Kin, Place, Slot, Table};
 use crate::{
     Capture, Checkpoint, HOME_TIER, Kind, Lease, Name, Needs, Op, PackSpan, PageRef, Pointer,
     Result, Shelf, ShelfId, Version,
@@ -55,6 +55,8 @@ impl Fabricator {
                 hash: self.any_hash(),
             },
             needs: Needs::Inline(shelves.iter().map(needed).collect()),
+            shelves: Vec::new(),
+            tensors: None,
             sketch: (0..16).map(|_| random() as u32).collect(),
             capture: Some(Capture { run: name.clone(), attempt: 1, number: number as u32 }),
             checkpoint: Some(Checkpoint {
@@ -107,6 +109,7 @@ impl Fabricator {
                     size: CHUNK_BYTES,
                     place: Place { pack, offset, length: CHUNK_BYTES },
                     damaged: false,
+                    kin: Kin::default(),
                 });
             }
             return self.lease.write_table(table);
@@ -117,7 +120,7 @@ impl Fabricator {
         let table = Pointer {
             object: self.lease.next_id(),
             hash: self.any_hash(),
-            bytes: 44 * u64::from(slots),
+            bytes: 45 * u64::from(slots),
         };
         Ok(Arc::new(Shelf {
             id,
@@ -126,6 +129,7 @@ impl Fabricator {
             slots,
             held: slots,
             damaged: 0,
+            deltas: 0,
             packs: vec![span],
         }))
     }

@@ -9,13 +9,13 @@ use std::io;
 pub use fabricate::Fabricator;
 use tender_codec::{CutSizes, Hash, ReadAt};
 
-use crate::{Item, ItemKind, Limits, Mtime, Pool, Result, Role, Source, SourceFile, Version};
+use crate::{Content, Item, ItemKind, Limits, Mtime, Pool, Result, Role, Source, SourceFile, Version};
 
 /// So small that a few kilobytes cross every boundary, and all on the caller's thread.
 pub const TINY: Limits = Limits {
     compute_threads: 0,
     transfer_threads: 0,
-    cut: CutSizes { chunk_bytes: 256, tensor_bytes_min: 64 },
+    cut: CutSizes { chunk_bytes: 256, tensor_bytes_min: 32 },
     pack_bytes: 600,
     read_bytes: 512,
     shelf_chunks: 9,
@@ -43,6 +43,19 @@ impl Files {
         }
         Ok(files)
     }
+}
+
+/// The first byte of each frame of a version's files.
+pub fn codecs_in(pool: &Pool, version: &Version) -> Result<Vec<u8>> {
+    let mut codecs = Vec::new();
+    let read = pool.entries(version).try_for_each(|entry| {
+        let Content::File(file) = entry?.content else { return Ok(()) };
+        pool.fetch(pool.chunks_of(&file)?.collect::<Result<_>>()?, &mut |_, fetched| {
+            codecs.extend(fetched.ok().and_then(|fetched| fetched.frame.first()));
+            Ok(())
+        })
+    });
+    pool.naming(version, b"", read).map(|()| codecs)
 }
 
 impl Source for Files {

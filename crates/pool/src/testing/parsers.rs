@@ -1,10 +1,11 @@
 //! Each parser of stored bytes, behind its hash check, with what must hold of anything that it accepts.
 
-use tender_codec::{Codec, Hash};
+use tender_codec::{Base, Codec, Hash};
 
 use crate::journal::{Folded, Sealed, decode_summary};
 use crate::manifest::Page;
 use crate::table::Table;
+use crate::write::Catalogue;
 use crate::{Pointer, State};
 
 /// A manifest page names nothing outside its root.
@@ -21,9 +22,14 @@ pub fn manifest(bytes: &[u8]) {
     }
 }
 
-/// A pack's frame, or the table that finds frames in packs.
+/// A pack's frame, the table that finds frames in packs, or a catalogue of tensors.
 pub fn pack(codec: &mut Codec, bytes: &[u8]) {
-    assert!(codec.decode(bytes, &Hash::default()).is_err());
+    // A frame that lists these is its own base.
+    let bases = [Base { hash: Hash::default(), bytes }; 2];
+    assert!((0..=2).all(|count| codec.decode(bytes, &bases[..count], &Hash::default()).is_err()));
+    if let Some(catalogue) = Catalogue::decode(bytes) {
+        assert_eq!(Catalogue::decode(&catalogue.encode()), Some(catalogue));
+    }
     if let Some(table) = Table::decode(bytes) {
         assert_eq!(Table::decode(&table.encode()).as_ref(), Some(&table));
         table

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use tender_storage::Bytes;
 
+use crate::chunk_set::Stretch;
 use crate::error::catch_damage;
 use crate::{
     ChunkSet, DamagedFile, Error, FileContent, ObjectId, Pointer, Pool, Progress, Result, Version,
@@ -113,15 +114,23 @@ impl Pool {
         needs: Option<&ChunkSet>,
         damage: &Damage,
     ) -> Result<()> {
-        if needs.is_some_and(|needs| !file.extents.iter().all(|extent| needs.covers(extent.chunks)))
-        {
-            return Err(Error::Damaged("it uses chunks that its version does not list".into()));
+        let check_listed = |chunks: Stretch| match needs.is_none_or(|needs| needs.covers(chunks)) {
+            true => Ok(()),
+            false => Err(Error::Damaged("it uses chunks that its version does not list".into())),
+        };
+        let check_sound = |address| {
+            damage.get(&address).map_or(Ok(()), |cause| Err(Error::Damaged(cause.to_string())))
+        };
+        file.extents.iter().try_for_each(|extent| check_listed(extent.chunks))?;
+        for want in self.chunks_of(file)? {
+            let want = want?;
+            check_sound(want.address)?;
+            for &base in want.slot.kin.bases() {
+                check_listed(Stretch::of(base))?;
+                self.slot(base).and_then(|_| check_sound(base))?;
+            }
         }
-        self.chunks_of(file)?.try_for_each(|want| {
-            damage
-                .get(&want?.address)
-                .map_or(Ok(()), |cause| Err(Error::Damaged(cause.to_string())))
-        })
+        Ok(())
     }
 
     fn verify_copies(&self, pointer: &Pointer, found: &mut Verification) -> Result<()> {

@@ -69,7 +69,7 @@ impl Pool {
                 let from =
                     |slot: &Slot| Ok(bytes.get(slot.place.offset as usize..).unwrap_or_default());
                 self.with_codec(|codec| {
-                    slots.all(|slot| open_frame(codec, "", from(slot), slot).is_ok())
+                    slots.all(|slot| open_frame(codec, "", from(slot), slot, &[]).is_ok())
                 })
             };
             let read = |key: &str| Ok(if_present(self.store().get(key))?.filter(is_sound));
@@ -107,7 +107,7 @@ impl Pool {
                 Ok(Ok(table)) => {
                     let chunks =
                         table.held().filter(|(address, _)| needed.contains(&address.ordinal));
-                    let wants = chunks.map(|(address, &slot)| Want { address, slot, tag: () });
+                    let wants = chunks.map(|(address, slot)| Want::new(address, slot.clone()));
                     self.plan_requests(wants.collect(), self.options().limits.pack_bytes)
                         .into_iter()
                         .map(Ok)

@@ -3,22 +3,28 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tender_codec::{Element, Hash};
+use tender_codec::{CHUNK_BYTES_MAX, Element, Hash};
 use tender_storage::Bytes;
 
+use super::Catalogue;
 use super::index::Index;
 use super::packer::{OpenPack, Rewrite, Uploads};
 use super::resume::UploadLog;
 use crate::chunk_set::Stretch;
+use crate::error::catch_damage;
 use crate::ids::Address;
 use crate::manifest::{FileBuilder, ManifestWriter};
-use crate::table::{Slot, Table};
+use crate::read::Want;
+use crate::table::{Kin, Slot, Table};
 use crate::{
     ChunkSet, Content, Entry, Error, Lease, Needs, PageRef, Pool, Result, Role, Shelf, ShelfId,
 };
 
 /// A write that has filled this many shelves names them, so that its commit stays small.
 const UNNAMED_SHELVES_MAX: usize = 64;
+
+/// A version lists the shelves that it needs only up to this many.
+const LISTED_SHELVES_MAX: usize = 64;
 
 /// A chunk on its way in.
 pub(super) struct Chunk {
@@ -27,29 +33,37 @@ pub(super) struct Chunk {
     pub(super) role: Role,
     /// Left out when the index does not lack the chunk.
     pub(super) frame: Option<Bytes>,
+    pub(super) kin: Kin,
 }
 
 impl Chunk {
-    pub(super) fn code(
-        pool: &Pool,
-        index: &Index,
-        bytes: &[u8],
-        element: Element,
-        role: Role,
-    ) -> Result<Self> {
-        let hash = Hash::of(bytes);
-        let frame =
-            index.lacks(&hash).then(|| pool.with_codec(|codec| codec.encode(bytes, element)));
-        let frame =
-            frame.transpose().map_err(|error| Error::Refused(error.to_string()))?.map(Bytes::from);
-        Ok(Self { hash, size: bytes.len() as u32, role, frame })
+    /// Without a frame yet.
+    pub(super) fn of(bytes: &[u8], role: Role) -> Self {
+        Self {
+            hash: Hash::of(bytes),
+            size: bytes.len() as u32,
+            role,
+            frame: None,
+            kin: Kin::default(),
+        }
+    }
+}
+
+impl Pool {
+    /// A frame that needs no base.
+    pub(super) fn plain_frame(&self, bytes: &[u8], element: Element) -> Result<Bytes> {
+        let frame = self.with_codec(|codec| codec.encode(bytes, element));
+        frame.map(Bytes::from).map_err(|error| Error::Refused(error.to_string()))
     }
 }
 
 /// A version whose objects are all durable, ready to be committed.
 pub(super) struct Built {
     pub(super) root: PageRef,
+    pub(super) tensors: Option<PageRef>,
     pub(super) needs: Needs,
+    /// See [`crate::Version::shelves`].
+    pub(super) needed_shelves: Vec<ShelfId>,
     pub(super) files: u64,
     pub(super) bytes: u64,
     pub(super) shelves: Vec<Arc<Shelf>>,
@@ -66,6 +80,7 @@ impl Built {
 pub(super) struct Builder<'a> {
     shelver: Shelver<'a>,
     manifest: ManifestWriter,
+    tensors: Option<PageRef>,
     file: FileBuilder,
     files: u64,
     bytes: u64,
@@ -85,7 +100,7 @@ impl<'a> Builder<'a> {
             needs: ChunkSet::default(),
         };
         let manifest = ManifestWriter::new(lease.pool().options().limits.page_entries);
-        Self { shelver, manifest, file: FileBuilder::default(), files: 0, bytes: 0 }
+        Self { shelver, manifest, tensors: None, file: FileBuilder::default(), files: 0, bytes: 0 }
     }
 
     pub(super) fn index(&self) -> Arc<Index> {
@@ -106,6 +121,20 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
+    /// Stores a chunk ahead of its file, so that others can be coded against it.
+    pub(super) fn base(&mut self, chunk: &Chunk) -> Result<Option<Want<()>>> {
+        let address = self.shelver.shelve(Stock::Data, chunk)?;
+        Ok(self.shelver.slot(address)?.map(|slot| Want::new(address, slot)))
+    }
+
+    pub(super) fn catalogue(&mut self, catalogue: &Catalogue) -> Result<()> {
+        let bytes = catalogue.encode();
+        if !catalogue.0.is_empty() && bytes.len() <= CHUNK_BYTES_MAX {
+            self.tensors = Some(self.shelver.page(&bytes)?);
+        }
+        Ok(())
+    }
+
     /// The content made by the chunks since the last call.
     pub(super) fn take_file(&mut self) -> Content {
         Content::File(std::mem::take(&mut self.file).finish())
@@ -121,18 +150,23 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn finish(self) -> Result<Built> {
-        let Self { mut shelver, manifest, files, bytes, .. } = self;
+        let Self { mut shelver, manifest, tensors, files, bytes, .. } = self;
         let root = manifest.finish(&mut |page| shelver.page(page))?;
         shelver.finish()?;
+        shelver.lease.unless_swept(shelver.need_bases())?;
         let Shelver { lease, shelves, named, needs, .. } = shelver;
         let stretches: Vec<_> = needs.stretches().collect();
+        let mut needed_shelves: Vec<_> = needs.shelves().map(|(shelf, _)| shelf).collect();
         let needs = match serde_json::to_vec(&stretches) {
             Ok(json) if stretches.len() > lease.pool().options().limits.inline_needs => {
                 Needs::Object(lease.write_meta(json)?)
             }
             _ => Needs::Inline(stretches),
         };
-        Ok(Built { root, needs, files, bytes, shelves, named })
+        if needs.pointer().is_none() || needed_shelves.len() > LISTED_SHELVES_MAX {
+            needed_shelves.clear();
+        }
+        Ok(Built { root, tensors, needs, needed_shelves, files, bytes, shelves, named })
     }
 }
 
@@ -166,8 +200,10 @@ struct Shelver<'a> {
 
 impl Shelver<'_> {
     fn page(&mut self, bytes: &[u8]) -> Result<PageRef> {
-        let chunk =
-            Chunk::code(self.lease.pool(), &self.index, bytes, Element::Bytes, Role::Other)?;
+        let mut chunk = Chunk::of(bytes, Role::Other);
+        if self.index.lacks(&chunk.hash) {
+            chunk.frame = Some(self.lease.pool().plain_frame(bytes, Element::Bytes)?);
+        }
         let address = self.shelve(Stock::Pages, &chunk)?;
         self.needs.insert(Stretch::of(address));
         Ok(PageRef { address, hash: chunk.hash })
@@ -175,8 +211,10 @@ impl Shelver<'_> {
 
     fn shelve(&mut self, stock: Stock, chunk: &Chunk) -> Result<Address> {
         self.lease.keep_alive();
-        let healed =
-            chunk.frame.as_ref().map(|frame| self.heal(&chunk.hash, frame)).transpose()?.flatten();
+        // A damaged chunk may be a base, so only a plain frame heals.
+        let is_delta = !chunk.kin.bases().is_empty();
+        let plain = chunk.frame.as_ref().filter(|_| !is_delta);
+        let healed = plain.map(|frame| self.heal(&chunk.hash, frame)).transpose()?.flatten();
         let address = match (self.index.get(&chunk.hash), healed, &chunk.frame) {
             (Some(known), ..) => return Ok(known),
             (None, Some(healed), _) => healed,
@@ -185,8 +223,50 @@ impl Shelver<'_> {
                 return Err(Error::Refused("a new chunk came without its frame".into()));
             }
         };
-        self.index.insert(chunk.hash, address);
+        self.index.insert(chunk.hash, address, is_delta);
         Ok(address)
+    }
+
+    /// `None` if a tidy has released the shelf.
+    fn table(&self, id: ShelfId) -> Result<Option<Arc<Table>>> {
+        let pool = self.lease.pool();
+        let is_held = || pool.state().shelves.contains_key(&id);
+        match self.shelves[self.named..].iter().find(|shelf| shelf.id == id) {
+            Some(unnamed) => pool.table_of(unnamed).map(Some),
+            None => catch_damage(pool.table(id))?.map_or_else(
+                |cause| if is_held() { Err(Error::Damaged(cause)) } else { Ok(None) },
+                |table| Ok(Some(table)),
+            ),
+        }
+    }
+
+    fn slot(&self, Address { shelf, ordinal }: Address) -> Result<Option<Slot>> {
+        if let Some(open) = self.open.iter().flatten().find(|open| open.table.shelf == shelf) {
+            return Ok(open.table.slot(ordinal).cloned());
+        }
+        let table = catch_damage(self.table(shelf))?.ok().flatten();
+        Ok(table.and_then(|table| table.slot(ordinal).cloned()))
+    }
+
+    /// A chunk that is gone adds nothing, and the commit is refused for it. A frame never gains a base.
+    fn need_bases(&mut self) -> Result<()> {
+        let (state, mut bases) = (self.lease.pool().state(), ChunkSet::default());
+        let own: BTreeMap<_, _> = self.shelves.iter().map(|shelf| (shelf.id, shelf)).collect();
+        for (id, ordinals) in self.needs.shelves() {
+            if state
+                .shelves
+                .get(&id)
+                .or(own.get(&id).copied())
+                .is_some_and(|shelf| shelf.deltas > 0)
+                && let Some(table) = self.table(id)?
+            {
+                let slots =
+                    ordinals.iter().cloned().flatten().filter_map(|ordinal| table.slot(ordinal));
+                bases.extend(slots.flat_map(|slot| slot.kin.bases()).copied().map(Stretch::of));
+            }
+        }
+        self.needs.extend(bases.stretches());
+        Ok(())
     }
 
     /// Gives every damaged copy of a chunk a fresh frame, and returns the address of one.
@@ -221,6 +301,7 @@ impl Shelver<'_> {
             size: chunk.size,
             place: pack.push(frame),
             damaged: false,
+            kin: chunk.kin.clone(),
         });
         if table.slots.len() >= lease.pool().options().limits.shelf_chunks {
             self.close_shelf(stock)?;
@@ -234,7 +315,7 @@ impl Shelver<'_> {
         let Some(OpenShelf { table, pack }) = &mut self.open[stock as usize] else { return Ok(()) };
         let Some((pack, first)) = pack.take() else { return Ok(()) };
         if stock == Stock::Data {
-            self.log.record(table.shelf, table.slots[first..].iter().flatten());
+            self.log.record(table, first);
         }
         self.uploads.start(pack)
     }
@@ -258,7 +339,7 @@ impl Shelver<'_> {
         self.uploads.finish()?;
         self.repairs.iter().try_for_each(|(&shelf, repair)| {
             self.lease.revise(shelf, |table| {
-                repair.places.iter().for_each(|&(ordinal, place)| table.relocate(ordinal, place))
+                repair.places.iter().for_each(|&(ordinal, place)| table.heal(ordinal, place))
             })
         })
     }

@@ -1,15 +1,20 @@
 //! Copying a version to another pool: only the chunks missing there, as the frames that they are.
+//!
+//! A delta stays one if the target has its bases, and is otherwise coded again by itself.
 
 use std::sync::Arc;
 
+use tender_codec::Codec;
 use tender_storage::Bytes;
 
 use super::builder::{Builder, Chunk};
 use super::index::Index;
-use super::{Draft, Filling};
+use super::{Deltas, Draft, Filling};
+use crate::chunk_set::Stretch;
 use crate::pipeline::batches;
-use crate::read::Want;
-use crate::{Entry, Error, Name, Pool, Progress, Result, Role, Version};
+use crate::read::{Fetched, Want};
+use crate::table::{Kin, Slot};
+use crate::{ChunkSet, Entry, Error, Name, Pool, Progress, Result, Role, ShelfId, Version};
 
 impl Pool {
     /// Stores `version` of this pool in `target`, as the next version of `name`. Each chunk is
@@ -19,20 +24,23 @@ impl Pool {
         version: &Version,
         target: &Pool,
         name: Name,
+        deltas: Deltas,
         progress: &Progress,
     ) -> Result<Arc<Version>> {
         let draft = Draft {
             step: version.step,
+            deltas,
             checkpoint: version.checkpoint.clone(),
             ..Draft::new(name, version.kind)
         };
-        target.store_alone("copy", &draft, &mut Copying { from: self, version, progress })
+        target.store_alone("copy", &draft, &mut Copying { from: self, version, deltas, progress })
     }
 }
 
 struct Copying<'a> {
     from: &'a Pool,
     version: &'a Version,
+    deltas: Deltas,
     progress: &'a Progress,
 }
 
@@ -56,35 +64,76 @@ impl Filling for Copying<'_> {
 
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
         self.progress.start(self.version.bytes);
-        let index = builder.index();
-        let pieces =
-            self.from.entries(self.version).flat_map(|entry| match self.pieces_of(entry) {
-                Ok(pieces) => pieces,
-                Err(error) => Box::new([Err(error)].into_iter()),
-            });
-        let weight = |piece: &Piece<Wanted>| {
-            if let Piece::Chunk(want) = piece { want.slot.size as usize } else { 0 }
-        };
-        let jobs = batches(pieces, self.from.options().limits.read_bytes, weight);
-        let mut take = |piece: Piece<Chunk>| match piece {
-            Piece::Chunk(chunk) => {
-                self.progress.advance(chunk.size.into()).and_then(|()| builder.chunk(chunk))
-            }
-            Piece::Entry(entry) if entry.file().is_some() => {
-                let content = builder.take_file();
-                builder.entry(&Entry { content, ..entry })
-            }
-            Piece::Entry(entry) => builder.entry(&entry),
-        };
-        self.from.downloads().run(
-            jobs,
-            |pieces| self.fetch(pieces, &index),
-            |pieces| pieces.into_iter().try_for_each(&mut take),
+        builder.catalogue(&self.from.catalogue(self.version.tensors)?)?;
+        let (index, bases) = (builder.index(), self.bases()?);
+        if bases != ChunkSet::default() {
+            // Those that are in the version's own files go ahead of their deltas.
+            let is_base = |piece: &Piece<Wanted>| matches!(piece, Piece::Chunk(want) if bases.covers(Stretch::of(want.address)));
+            self.send(&index, is_base, |piece| match piece {
+                Piece::Chunk(chunk) => {
+                    self.progress.advance(0).and_then(|()| builder.base(&chunk).map(drop))
+                }
+                Piece::Entry(_) => Ok(()),
+            })?;
+        }
+        self.send(
+            &index,
+            |_| true,
+            |piece| match piece {
+                Piece::Chunk(chunk) => {
+                    self.progress.advance(chunk.size.into()).and_then(|()| builder.chunk(chunk))
+                }
+                Piece::Entry(entry) if entry.file().is_some() => {
+                    let content = builder.take_file();
+                    builder.entry(&Entry { content, ..entry })
+                }
+                Piece::Entry(entry) => builder.entry(&entry),
+            },
         )
     }
 }
 
 impl Copying<'_> {
+    /// Of the deltas in the version's files.
+    fn bases(&self) -> Result<ChunkSet> {
+        let (state, mut bases) = (self.from.state(), ChunkSet::default());
+        let has_deltas = |id: &ShelfId| state.shelves.get(id).is_some_and(|shelf| shelf.deltas > 0);
+        if self.deltas != Deltas::Off
+            && self.version.known_shelves().is_none_or(|shelves| shelves.iter().any(has_deltas))
+        {
+            for piece in self.pieces() {
+                if let Piece::Chunk(want) = piece? {
+                    bases.extend(want.slot.kin.bases().iter().copied().map(Stretch::of));
+                }
+            }
+        }
+        Ok(bases)
+    }
+
+    fn send(
+        &self,
+        index: &Index,
+        wanted: impl Fn(&Piece<Wanted>) -> bool,
+        mut take: impl FnMut(Piece<Chunk>) -> Result<()>,
+    ) -> Result<()> {
+        let pieces = self.pieces().filter(|piece| piece.as_ref().map_or(true, &wanted));
+        let weight = |piece: &Piece<Wanted>| {
+            if let Piece::Chunk(want) = piece { want.slot.size as usize } else { 0 }
+        };
+        self.from.downloads().run(
+            batches(pieces, self.from.options().limits.read_bytes, weight),
+            |pieces| self.fetch(pieces, index),
+            |pieces| pieces.into_iter().try_for_each(&mut take),
+        )
+    }
+
+    fn pieces(&self) -> impl Iterator<Item = Result<Piece<Wanted>>> {
+        self.from.entries(self.version).flat_map(|entry| match self.pieces_of(entry) {
+            Ok(pieces) => pieces,
+            Err(error) => Box::new([Err(error)].into_iter()),
+        })
+    }
+
     fn pieces_of(
         &self,
         entry: Result<Entry>,
@@ -110,20 +159,38 @@ impl Copying<'_> {
             done.push(match piece {
                 Piece::Entry(entry) => Piece::Entry(entry),
                 Piece::Chunk(Want { address, slot, tag: (role, path) }) => {
-                    if index.lacks(&slot.hash) {
+                    let (hash, size) = (slot.hash, slot.size);
+                    if index.lacks(&hash) {
                         lacking.push(Want { address, slot, tag: (done.len(), path) });
                     }
-                    Piece::Chunk(Chunk { hash: slot.hash, size: slot.size, role, frame: None })
+                    Piece::Chunk(Chunk { hash, size, role, frame: None, kin: Kin::default() })
                 }
             });
         }
-        self.from.fetch(lacking, &mut |Want { tag: (position, path), .. }, fetched| {
+        self.from.fetch(lacking, &mut |Want { slot, tag: (position, path), .. }, fetched| {
             let fetched = self.from.naming(self.version, &path, fetched.map_err(Error::Damaged))?;
             if let Piece::Chunk(chunk) = &mut done[position] {
-                chunk.frame = Some(Bytes::copy_from_slice(fetched.frame));
+                let (frame, kin) = self.frame_for_target(&slot, fetched, index)?;
+                (chunk.frame, chunk.kin) = (Some(frame), kin);
             }
             Ok(())
         })?;
         Ok(done)
+    }
+
+    fn frame_for_target(
+        &self,
+        slot: &Slot,
+        Fetched { chunk, frame }: Fetched<'_>,
+        index: &Index,
+    ) -> Result<(Bytes, Kin)> {
+        let may_be_delta = self.deltas != Deltas::Off && !index.is_damaged(&slot.hash);
+        let in_target =
+            |&base| index.get_plain(&self.from.slot(base).ok().filter(|_| may_be_delta)?.hash);
+        if let Some(bases) = slot.kin.bases().iter().map(in_target).collect() {
+            return Ok((Bytes::copy_from_slice(frame), Kin::new(bases, slot.kin.marks().into())));
+        }
+        let marks = self.from.options().limits.cut.marks(chunk);
+        Ok((self.from.plain_frame(chunk, Codec::element_of(frame))?, Kin::new(Vec::new(), marks)))
     }
 }

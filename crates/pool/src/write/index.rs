@@ -1,29 +1,50 @@
 //! The chunks that one write can share: its own so far, and those of a few related versions.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 use tender_codec::Hash;
 
+use super::Deltas;
 use crate::error::catch_damage;
 use crate::ids::Address;
-use crate::table::Table;
+use crate::table::{Slot, Table};
 use crate::{Pool, Result, ShelfId, Version};
 
 /// What 2^21 buckets of 41 bytes hold: 1.8 TB of large files. Past it, new chunks are stored but not indexed.
 const CHUNKS_MAX: usize = 1_800_000;
+/// As many buckets of 13 bytes: the marks of 300 GB.
+const MARKS_MAX: usize = CHUNKS_MAX;
 
 #[derive(Default)]
 pub(super) struct Index(RwLock<Inner>);
 
+/// A position in `Inner::shelves`, and an ordinal.
+type Spot = (u32, u32);
+
 #[derive(Default)]
 struct Inner {
-    /// A position in `shelves`, and an ordinal.
-    sound: HashMap<Hash, (u32, u32)>,
-    shelves: Vec<ShelfId>,
+    sound: HashMap<Hash, Spot>,
+    /// The plain chunks of live versions, by their marks.
+    marked: HashMap<u32, Spot>,
+    /// Each with whether the chunks that point here are deltas.
+    shelves: Vec<(ShelfId, bool)>,
     /// Chunks anywhere in the pool that `verify` found damaged, which this write may be able to heal.
-    damaged: HashMap<Hash, Vec<Address>>,
+    damaged: HashMap<Hash, BTreeSet<Address>>,
+}
+
+impl Inner {
+    fn spot(&mut self, address: Address, is_delta: bool) -> Spot {
+        if self.shelves.last() != Some(&(address.shelf, is_delta)) {
+            self.shelves.push((address.shelf, is_delta));
+        }
+        (self.shelves.len() as u32 - 1, address.ordinal)
+    }
+
+    fn address(&self, &(shelf, ordinal): &Spot) -> Address {
+        Address { shelf: self.shelves[shelf as usize].0, ordinal }
+    }
 }
 
 impl Index {
@@ -32,30 +53,43 @@ impl Index {
         pool: &Pool,
         own: &BTreeSet<ShelfId>,
         related: &[Arc<Version>],
+        deltas: Deltas,
     ) -> Result<Self> {
-        let index = Self::default();
-        let damaged: Vec<_> = pool
-            .state()
-            .shelves
-            .values()
-            .filter(|shelf| shelf.damaged > 0)
-            .map(|shelf| shelf.id)
-            .collect();
+        let (index, state) = (Self::default(), pool.state());
+        let damaged =
+            state.shelves.values().filter(|shelf| shelf.damaged > 0).map(|shelf| shelf.id);
         index.add_tables(pool, damaged, |table| {
-            for (address, slot) in table.held().filter(|(_, slot)| slot.damaged) {
-                index.0.write().damaged.entry(slot.hash).or_default().push(address);
-            }
+            let damaged = table.held().filter(|(_, slot)| slot.damaged);
+            damaged.for_each(|(address, slot)| index.add_damaged(address, slot));
+            Ok(())
         })?;
+        let add = |address, slot: &Slot| {
+            let is_usable = !slot.damaged
+                && (!slot.is_delta() || deltas != Deltas::Off && pool.has_bases(slot)?);
+            is_usable.then(|| index.insert(slot.hash, address, slot.is_delta()));
+            Result::Ok(is_usable)
+        };
         for version in related {
             let Ok(needed) = catch_damage(pool.needed_by([&**version]))? else { continue };
-            let shelves = needed.shelves().map(|(shelf, _)| shelf);
-            index.add_tables(pool, shelves, |table| {
-                index.add_sound(table, |ordinal| {
-                    needed.on(table.shelf).is_some_and(|needed| needed.contains(&ordinal))
-                });
+            // A delta would keep alive what someone has asked to remove.
+            let offers_bases = deltas != Deltas::Off && state.is_live(version);
+            index.add_tables(pool, needed.shelves().map(|(shelf, _)| shelf), |table| {
+                let Some(needed) = needed.on(table.shelf) else { return Ok(()) };
+                for (address, slot) in
+                    table.held().filter(|(address, _)| needed.contains(&address.ordinal))
+                {
+                    match add(address, slot)? {
+                        true if offers_bases && !slot.is_delta() => index.add_marks(address, slot),
+                        false if !pool.has_bases(slot)? => index.add_damaged(address, slot),
+                        _ => {}
+                    }
+                }
+                Ok(())
             })?;
         }
-        index.add_tables(pool, own.iter().copied(), |table| index.add_sound(table, |_| true))?;
+        index.add_tables(pool, own.iter().copied(), |table| {
+            table.held().try_for_each(|(address, slot)| add(address, slot).map(drop))
+        })?;
         Ok(index)
     }
 
@@ -63,45 +97,63 @@ impl Index {
         &self,
         pool: &Pool,
         shelves: impl IntoIterator<Item = ShelfId>,
-        mut add: impl FnMut(&Table),
+        mut add: impl FnMut(&Table) -> Result<()>,
     ) -> Result<()> {
-        let wanted = shelves.into_iter().take_while(|_| self.0.read().sound.len() < CHUNKS_MAX);
         pool.downloads().run(
-            wanted.map(Ok),
+            shelves.into_iter().take_while(|_| !self.is_full()).map(Ok),
             |shelf| catch_damage(pool.table(shelf)),
-            |table| {
-                table.iter().for_each(|table| add(table));
-                Ok(())
-            },
+            |table| table.iter().try_for_each(|table| add(table)),
         )
     }
 
-    fn add_sound(&self, table: &Table, wanted: impl Fn(u32) -> bool) {
-        // Sharing a delta would mean needing its bases too.
-        let plain = |ordinal| !table.bases.contains_key(&ordinal);
-        let usable = table.held().filter(|(address, slot)| {
-            !slot.damaged && plain(address.ordinal) && wanted(address.ordinal)
-        });
-        usable.for_each(|(address, slot)| self.insert(slot.hash, address));
+    fn add_damaged(&self, address: Address, slot: &Slot) {
+        self.0.write().damaged.entry(slot.hash).or_default().insert(address);
+    }
+
+    fn add_marks(&self, address: Address, slot: &Slot) {
+        let inner = &mut *self.0.write();
+        for &mark in slot.kin.marks().iter().take(MARKS_MAX - inner.marked.len()) {
+            let spot = inner.spot(address, false);
+            inner.marked.entry(mark).or_insert(spot);
+        }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.0.read().sound.len() >= CHUNKS_MAX
     }
 
     /// The first address given for a hash is the one that is kept.
-    pub(super) fn insert(&self, hash: Hash, address: Address) {
+    pub(super) fn insert(&self, hash: Hash, address: Address, is_delta: bool) {
         let inner = &mut *self.0.write();
-        if inner.sound.len() < CHUNKS_MAX {
-            if inner.shelves.last() != Some(&address.shelf) {
-                inner.shelves.push(address.shelf);
-            }
-            inner.sound.entry(hash).or_insert((inner.shelves.len() as u32 - 1, address.ordinal));
+        if inner.sound.len() < CHUNKS_MAX && !inner.sound.contains_key(&hash) {
+            let spot = inner.spot(address, is_delta);
+            inner.sound.insert(hash, spot);
         }
     }
 
     pub(super) fn get(&self, hash: &Hash) -> Option<Address> {
         let inner = self.0.read();
-        inner
-            .sound
-            .get(hash)
-            .map(|&(shelf, ordinal)| Address { shelf: inner.shelves[shelf as usize], ordinal })
+        inner.sound.get(hash).map(|spot| inner.address(spot))
+    }
+
+    /// The same, if the chunk can be a base.
+    pub(super) fn get_plain(&self, hash: &Hash) -> Option<Address> {
+        let inner = self.0.read();
+        let spot = inner.sound.get(hash).filter(|spot| !inner.shelves[spot.0 as usize].1);
+        spot.map(|spot| inner.address(spot))
+    }
+
+    pub(super) fn has_marks(&self) -> bool {
+        !self.0.read().marked.is_empty()
+    }
+
+    /// For each chunk that has marks among these anchors, how many.
+    pub(super) fn marked_by(&self, anchors: &[u32]) -> BTreeMap<Address, usize> {
+        let (inner, mut hits) = (self.0.read(), BTreeMap::new());
+        let found: BTreeMap<_, _> =
+            anchors.iter().filter_map(|anchor| inner.marked.get_key_value(anchor)).collect();
+        found.values().for_each(|spot| *hits.entry(inner.address(spot)).or_default() += 1);
+        hits
     }
 
     /// Whether the builder will want a frame for this chunk. Once false, it stays false.
@@ -110,7 +162,12 @@ impl Index {
         !inner.sound.contains_key(hash) || inner.damaged.contains_key(hash)
     }
 
-    pub(super) fn take_damaged(&self, hash: &Hash) -> Vec<Address> {
+    /// Whether that frame must be plain, to heal the chunk.
+    pub(super) fn is_damaged(&self, hash: &Hash) -> bool {
+        self.0.read().damaged.contains_key(hash)
+    }
+
+    pub(super) fn take_damaged(&self, hash: &Hash) -> BTreeSet<Address> {
         self.0.write().damaged.remove(hash).unwrap_or_default()
     }
 }

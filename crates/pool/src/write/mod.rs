@@ -2,6 +2,7 @@
 
 mod builder;
 mod copy;
+mod deltas;
 mod index;
 pub(crate) mod packer;
 mod parts;
@@ -15,6 +16,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use builder::{Builder, Built};
+pub(crate) use deltas::Catalogue;
+pub use deltas::Deltas;
 use index::Index;
 pub use parts::{Part, Parts};
 use resume::UploadLog;
@@ -34,8 +37,9 @@ pub struct Draft {
     pub name: Name,
     pub kind: Kind,
     pub step: Option<u64>,
-    /// A version that this one is likely to share chunks with.
+    /// A version that this one is likely to resemble.
     pub base: Option<Arc<Version>>,
+    pub deltas: Deltas,
     /// Read every file, even those that look unchanged since the last `put`.
     pub reread: bool,
     pub capture: Option<Capture>,
@@ -51,6 +55,7 @@ impl Draft {
             kind,
             step: None,
             base: None,
+            deltas: Deltas::Auto,
             reread: false,
             capture: None,
             checkpoint: None,
@@ -103,18 +108,17 @@ impl Lease {
         let mut log = UploadLog::open(pool, &draft.name);
         let mut own = log.recover(self)?;
         for rebuilds in 0.. {
-            let index =
-                Index::load(pool, &own, &related(&pool.state(), draft, filling.fingerprints()))?;
+            let index = Index::load(
+                pool,
+                &own,
+                &related(&pool.state(), draft, filling.fingerprints()),
+                draft.deltas,
+            )?;
             let mut builder = Builder::new(self, Arc::new(index), &mut log);
             filling.fill(&mut builder)?;
             let built = builder.finish()?;
             if filling.reads_back() {
-                let recovered: Vec<_> =
-                    own.iter().filter_map(|id| pool.state().shelves.get(id).cloned()).collect();
-                let mut written = recovered.iter().chain(&built.shelves);
-                self.unless_swept(
-                    written.try_for_each(|shelf| pool.read_back(&*pool.table_of(shelf)?, |_| true)),
-                )?;
+                self.unless_swept(self.read_back(&own, &built))?;
             }
             own.extend(built.shelves.iter().map(|shelf| shelf.id));
             let mut finished = log.abandoned_leases(&pool.state());
@@ -128,6 +132,16 @@ impl Lease {
             }
         }
         Err(Error::Conflict(Precondition::NeedsHeld))
+    }
+
+    fn read_back(&self, recovered: &BTreeSet<ShelfId>, built: &Built) -> Result<()> {
+        let (view, state) = (self.pool().foreseeing(built.shelves.iter()), self.pool().state());
+        for shelf in recovered.iter().filter_map(|id| state.shelves.get(id)).chain(&built.shelves) {
+            // A delta that has lost its base is never committed.
+            let is_usable = |slot: &_| view.has_bases(slot).unwrap_or(true);
+            view.read_back(&*self.pool().table_of(shelf)?, is_usable)?;
+        }
+        Ok(())
     }
 
     fn commit(
@@ -150,6 +164,8 @@ impl Lease {
             added_bytes: 0,
             root: built.root,
             needs: built.needs.clone(),
+            shelves: built.needed_shelves.clone(),
+            tensors: built.tensors,
             sketch,
             capture: draft.capture.clone(),
             checkpoint: draft.checkpoint.clone(),

@@ -10,7 +10,7 @@ use super::builder::Builder;
 use super::index::Index;
 use super::put::Put;
 use super::resume::UploadLog;
-use super::{Draft, Filling, Source, related, sketch};
+use super::{Catalogue, Draft, Filling, Source, related, sketch};
 use crate::manifest::path_order;
 use crate::{
     Content, Entry, Error, Lease, PageRef, Pool, Progress, Result, Shelf, Version, show_path,
@@ -20,6 +20,7 @@ use crate::{
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     root: PageRef,
+    tensors: Option<PageRef>,
     shelves: Vec<Arc<Shelf>>,
     sketch: Vec<u32>,
 }
@@ -31,6 +32,7 @@ pub struct Parts {
     entries: Vec<Entry>,
     shelves: Vec<Arc<Shelf>>,
     fingerprints: Vec<u32>,
+    catalogue: Catalogue,
     /// The paths at which two parts have different files. The earlier part's is kept.
     pub clashes: Vec<String>,
 }
@@ -49,12 +51,14 @@ impl Lease {
             pool,
             &BTreeSet::new(),
             &related(&pool.state(), draft, put.fingerprints()),
+            draft.deltas,
         )?;
         let mut builder = Builder::new(self, Arc::new(index), &mut log);
         put.fill(&mut builder)?;
         let built = builder.finish()?;
         Ok(Part {
             root: built.root,
+            tensors: built.tensors,
             shelves: built.shelves,
             sketch: sketch::of(put.fingerprints()),
         })
@@ -93,12 +97,22 @@ impl Lease {
         clashes.dedup();
         let fingerprints: BTreeSet<_> =
             parts.iter().flat_map(|(_, part)| &part.sketch).copied().collect();
+        let mut catalogue = Catalogue::default();
+        view.downloads().run(
+            parts.iter().map(Ok),
+            |(folder, part)| Ok((folder, view.catalogue(part.tensors)?)),
+            |(folder, more)| {
+                catalogue.absorb(folder, more);
+                Ok(())
+            },
+        )?;
         let shelves = shelves().filter(|shelf| !shelf.pages).cloned().collect();
         Ok(Parts {
             view,
             entries,
             shelves,
             fingerprints: fingerprints.into_iter().collect(),
+            catalogue,
             clashes,
         })
     }
@@ -153,6 +167,7 @@ impl Filling for &Parts {
 
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
         builder.adopt(&self.shelves);
+        builder.catalogue(&self.catalogue)?;
         self.entries.iter().try_for_each(|entry| builder.entry(entry))
     }
 }

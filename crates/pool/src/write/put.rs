@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tender_codec::{Cut, Cutter, Hash, Outline};
 
 use super::builder::{Builder, Chunk};
-use super::index::Index;
+use super::deltas::Kindred;
 use super::sketch::{self, Glance};
 use super::source::Census;
 use super::stamps::{Stamps, Unchanged};
@@ -25,7 +25,7 @@ impl Pool {
         progress: &Progress,
     ) -> Result<Arc<Version>> {
         let mut put = Put::new(self, source, draft, progress)?;
-        self.store_alone("put", draft, &mut put).inspect(|_| put.stamps.save())
+        self.store_alone("put", draft, &mut put).inspect(|version| put.remember(version))
     }
 }
 
@@ -38,7 +38,7 @@ impl Lease {
         progress: &Progress,
     ) -> Result<Arc<Version>> {
         let mut put = Put::new(self.pool(), source, draft, progress)?;
-        self.store(draft, &mut put, false).inspect(|_| put.stamps.save())
+        self.store(draft, &mut put, false).inspect(|version| put.remember(version))
     }
 }
 
@@ -70,6 +70,7 @@ enum Step {
 
 struct Opened {
     file: Box<dyn SourceFile>,
+    path: Vec<u8>,
     name: String,
     role: Role,
 }
@@ -110,14 +111,20 @@ impl Filling for Put<'_> {
 
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
         self.progress.start(self.glance.bytes);
-        let coder = Coder {
-            pool: self.pool,
-            source: self.source,
-            index: builder.index(),
-            buffers: Mutex::default(),
-        };
-        let unchanged = Unchanged::new(self.pool, &self.draft.name, &self.stamps)
-            .filter(|_| !self.draft.reread);
+        builder.catalogue(&self.glance.catalogue)?;
+        let unchanged = || Unchanged::new(self.pool, self.draft, &self.stamps);
+        let mut kindred = Kindred::new(
+            self.pool,
+            builder.index(),
+            self.source,
+            &self.glance,
+            self.draft,
+            self.progress,
+        )?;
+        kindred.store_roundings(builder, unchanged)?;
+        let coder =
+            Coder { pool: self.pool, source: self.source, kindred, buffers: Mutex::default() };
+        let unchanged = unchanged();
         let mut planner =
             Planner { coder: &coder, items: self.source.items(), unchanged, cutting: None };
         let weight = |task: &Task| match task {
@@ -158,7 +165,7 @@ impl Filling for Put<'_> {
         let threads = if is_small && limits.compute_threads > 0 {
             limits.transfer_threads.max(limits.compute_threads)
         } else {
-            limits.compute_threads
+            coder.kindred.threads()
         };
         Pipeline { threads, window: threads + 4 }.run(
             jobs,
@@ -170,6 +177,12 @@ impl Filling for Put<'_> {
 }
 
 impl Put<'_> {
+    /// Leaves in the cache what makes the next `put` cheaper.
+    fn remember(self, version: &Version) {
+        self.source.home().inspect(|home| self.pool.note_copy(version, home));
+        self.stamps.save();
+    }
+
     /// Each file was whole when it was read. The files of a checkpoint or a model must also be of one save.
     fn check_one_moment(&self, stored: Census) -> Result<()> {
         let root = self.source.describe(b"");
@@ -241,14 +254,19 @@ impl Planner<'_> {
 struct Coder<'a> {
     pool: &'a Pool,
     source: &'a dyn Source,
-    index: Arc<Index>,
+    kindred: Kindred<'a>,
     buffers: Mutex<Vec<Vec<u8>>>,
 }
 
 impl Coder<'_> {
     fn open(&self, item: &Item) -> Result<Opened> {
         let role = if let ItemKind::File { role, .. } = item.kind { role } else { Role::Other };
-        Ok(Opened { file: self.source.open(item)?, name: self.source.describe(&item.path), role })
+        Ok(Opened {
+            file: self.source.open(item)?,
+            path: item.path.clone(),
+            name: self.source.describe(&item.path),
+            role,
+        })
     }
 
     fn cutter(&self, file: &dyn tender_codec::ReadAt) -> std::io::Result<Cutter> {
@@ -259,7 +277,7 @@ impl Coder<'_> {
         let mut buffer = self.buffers.lock().pop().unwrap_or_default();
         let mut steps = Vec::with_capacity(tasks.len());
         let code = |bytes: &[u8], cut: Cut, opened: &Opened| {
-            Chunk::code(self.pool, &self.index, bytes, cut.element, opened.role).map(Step::Chunk)
+            self.kindred.code(&opened.path, cut, bytes, opened.role).map(Step::Chunk)
         };
         for task in tasks {
             match task {

@@ -11,7 +11,9 @@ use std::path::PathBuf;
 
 use tender_codec::Hash;
 
-use crate::table::{Slot, Table};
+use crate::chunk_set::Stretch;
+use crate::ids::Address;
+use crate::table::{Kin, Slot, Table};
 use crate::{Error, Lease, LeaseId, Name, Pool, Result, ShelfId, State};
 
 #[derive(Default)]
@@ -34,12 +36,12 @@ impl UploadLog {
         }
     }
 
-    /// Notes a pack's chunks, as a table of their own.
-    pub(super) fn record<'a>(&mut self, shelf: ShelfId, slots: impl Iterator<Item = &'a Slot>) {
+    /// Notes a pack's chunks, which are the last on their shelf from `first` on, as a table of their own.
+    pub(super) fn record(&mut self, shelf: &Table, first: usize) {
         let Some((file, _)) = &mut self.file else { return };
-        let mut table = Table::new(shelf);
-        slots.for_each(|slot| _ = table.push(*slot));
-        let bytes = table.encode();
+        let mut table = Table::new(shelf.shelf);
+        shelf.slots[first..].iter().flatten().for_each(|slot| _ = table.push(slot.clone()));
+        let bytes = [&(first as u32).to_le_bytes()[..], &table.encode()].concat();
         let _ = file.write_all(
             &[&(bytes.len() as u32).to_le_bytes()[..], &Hash::of(&bytes).0, &bytes].concat(),
         );
@@ -51,7 +53,8 @@ impl UploadLog {
         let (pool, mut reader) = (lease.pool(), BufReader::new(file));
         let (mut sizes, mut shelves, mut open, mut whole_bytes) =
             (BTreeMap::new(), Vec::new(), None, 0);
-        while let Some((logged, length)) = read_record(&mut reader) {
+        let mut moves = Moves::default();
+        while let Some((first, logged, length)) = read_record(&mut reader) {
             whole_bytes += length;
             let state = pool.state();
             let Some((&id, pack)) = logged
@@ -68,7 +71,7 @@ impl UploadLog {
             }
             if sizes.remove(&id.pack_key()) == Some(pack.bytes) && !state.has_named(id) {
                 let table = open.get_or_insert_with(|| Table::new(ShelfId(lease.next_id())));
-                logged.held().for_each(|(_, slot)| _ = table.push(*slot));
+                moves.reshelve(&logged, first, table);
                 let full =
                     open.take_if(|table| table.slots.len() >= pool.options().limits.shelf_chunks);
                 shelves.extend(full.map(|table| lease.write_table(table)).transpose()?);
@@ -110,17 +113,43 @@ impl UploadLog {
     }
 }
 
-fn read_record(reader: &mut impl Read) -> Option<(Table, u64)> {
+/// For the first old address of each recovered pack, the new ones. A delta may have its base in one.
+#[derive(Default)]
+struct Moves(BTreeMap<Address, Stretch>);
+
+impl Moves {
+    fn reshelve(&mut self, logged: &Table, first: u32, table: &mut Table) {
+        let moved = Stretch(table.shelf, table.slots.len() as u32, logged.slots.len() as u32);
+        self.0.insert(Address { shelf: logged.shelf, ordinal: first }, moved);
+        for (_, slot) in logged.held() {
+            let bases = slot.kin.bases().iter().map(|&base| self.find(base).unwrap_or(base));
+            table.push(Slot { kin: Kin::new(bases.collect(), slot.kin.marks().into()), ..*slot });
+        }
+    }
+
+    fn find(&self, old: Address) -> Option<Address> {
+        let (first, moved) =
+            self.0.range(..=old).next_back().filter(|(first, _)| first.shelf == old.shelf)?;
+        moved.addresses().nth((old.ordinal - first.ordinal) as usize)
+    }
+}
+
+/// The ordinal of a pack's first chunk, its chunks, and the record's length.
+fn read_record(reader: &mut impl Read) -> Option<(u32, Table, u64)> {
     let (mut length, mut hash, mut bytes) = ([0; 4], Hash::default(), Vec::new());
     reader.read_exact(&mut length).and_then(|()| reader.read_exact(&mut hash.0)).ok()?;
     reader.take(u32::from_le_bytes(length).into()).read_to_end(&mut bytes).ok()?;
-    let table = Table::decode(&bytes).filter(|_| Hash::of(&bytes) == hash)?;
-    Some((table, (length.len() + hash.0.len() + bytes.len()) as u64))
+    let (first, table) = bytes.split_first_chunk().filter(|_| Hash::of(&bytes) == hash)?;
+    Some((
+        u32::from_le_bytes(*first),
+        Table::decode(table)?,
+        (length.len() + hash.0.len() + bytes.len()) as u64,
+    ))
 }
 
 impl Pool {
     /// A path in the cache, for this pool and this key, whose folder exists.
-    pub(super) fn cache_file(&self, kind: &str, key: &[u8]) -> Option<PathBuf> {
+    pub(crate) fn cache_file(&self, kind: &str, key: &[u8]) -> Option<PathBuf> {
         let folder = self.options().cache.as_ref()?.join(kind);
         fs::create_dir_all(&folder).ok()?;
         // A copy of a pool has its id, and must not be taken for it.

@@ -8,15 +8,18 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use tender_codec::{Hash, Outline, ReadAt};
+use tender_codec::{Hash, Outline, ReadAt, Tensor};
 
 use super::source::Census;
-use super::{Item, Source};
+use super::{Catalogue, Item, Source};
 use crate::{Pool, Result, State, Version};
 
 const KEPT: usize = 16;
 const FILES_SAMPLED: usize = 128;
+const FILES_CATALOGUED: usize = 1024;
 const TENSORS_SAMPLED: usize = 4096;
 const SAMPLE_BYTES: u64 = 256;
 const MATCHES_MAX: usize = 3;
@@ -28,6 +31,9 @@ pub(super) struct Glance {
     pub(super) census: Census,
     /// In ascending order.
     pub(super) fingerprints: Vec<u32>,
+    pub(super) catalogue: Catalogue,
+    /// The files in the catalogue, by path.
+    pub(super) containers: BTreeMap<Vec<u8>, Item>,
 }
 
 pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
@@ -41,25 +47,44 @@ pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
         if item.size() >= SAMPLE_BYTES {
             largest.insert((Reverse(item.size()), index), item);
         }
-        if largest.len() > FILES_SAMPLED {
+        if largest.len() > FILES_CATALOGUED {
             largest.pop_last();
         }
     }
-    // A file that cannot be read here is reported when its turn comes.
-    let sample = |item| {
-        Ok(source.open(&item).ok().and_then(|file| fingerprints(&*file).ok()).unwrap_or_default())
+    let (cut, is_full) = (pool.options().limits.cut, AtomicBool::new(false));
+    let look = |rank: usize, item: &Item| {
+        let file = source.open(item).ok()?;
+        let tensors = Outline::of(&*file).ok()?.tensors;
+        let found =
+            if rank < FILES_SAMPLED { fingerprints(&*file, &tensors).ok()? } else { Vec::new() };
+        let listed = if is_full.load(Relaxed) { &[] } else { &tensors[..] };
+        Some((found, Catalogue::of(&item.path, &*file, listed, cut).ok()?))
     };
-    let found: BTreeSet<_> =
-        pool.computations().map(largest.into_values(), sample)?.into_iter().flatten().collect();
-    Ok(Glance { bytes, items, census, fingerprints: found.into_iter().collect() })
+    let worth_a_look = (largest.into_values().enumerate())
+        .filter(|(rank, item)| *rank < FILES_SAMPLED || item.size() >= cut.base_bytes_min());
+    let (mut found, mut listed, mut containers) = (BTreeSet::new(), Vec::new(), BTreeMap::new());
+    pool.computations().run(
+        worth_a_look.map(Ok),
+        // A file that cannot be read here is reported when its turn comes.
+        |(rank, item)| Ok((look(rank, &item).unwrap_or_default(), item)),
+        |((more, Catalogue(tensors)), item)| {
+            found.extend(more);
+            if !tensors.is_empty() && !is_full.load(Relaxed) {
+                listed.extend(tensors);
+                containers.insert(item.path.clone(), item);
+                is_full.store(listed.len() >= Catalogue::TENSORS_MAX, Relaxed);
+            }
+            Ok(())
+        },
+    )?;
+    let (fingerprints, catalogue) = (found.into_iter().collect(), Catalogue::new(listed));
+    Ok(Glance { bytes, items, census, fingerprints, catalogue, containers })
 }
 
-fn fingerprints(file: &dyn ReadAt) -> io::Result<Vec<u32>> {
+fn fingerprints(file: &dyn ReadAt, tensors: &[Tensor]) -> io::Result<Vec<u32>> {
     let middle = |start: u64, length: u64| (start + (length - SAMPLE_BYTES) / 2, length);
-    let lengths = Outline::of(file)?
-        .tensors
-        .into_iter()
-        .map(|tensor| (tensor.range.start, tensor.range.end - tensor.range.start));
+    let lengths =
+        tensors.iter().map(|tensor| (tensor.range.start, tensor.range.end - tensor.range.start));
     let large = lengths.filter(|(_, length)| *length >= 16 * SAMPLE_BYTES).take(TENSORS_SAMPLED);
     let mut samples: Vec<_> = large.map(|(start, length)| middle(start, length)).collect();
     if samples.is_empty() {

@@ -1,6 +1,7 @@
 //! What `put` reads from.
 
 use std::hash::{DefaultHasher, Hash as _, Hasher};
+use std::path::PathBuf;
 
 use tender_codec::{Hash, ReadAt};
 
@@ -12,6 +13,11 @@ pub trait Source: Sync {
     fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_>;
 
     fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>>;
+
+    /// The folder in which these files may be found later, to serve as bases.
+    fn home(&self) -> Option<PathBuf> {
+        None
+    }
 
     /// How messages name a path in this source.
     fn describe(&self, path: &[u8]) -> String;

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 
 use tender_codec::Hash;
 
-use super::{Item, ItemKind};
-use crate::error::catch_damage;
+use super::{Deltas, Draft, Item, ItemKind};
+
 use crate::manifest::path_order;
 use crate::{Content, Entry, FileContent, Name, Pool, Result};
 
@@ -46,16 +46,18 @@ impl Stamps {
 /// Walks the previous version beside the source.
 pub(super) struct Unchanged<'a> {
     pool: &'a Pool,
+    deltas: Deltas,
     seals: Vec<u8>,
     previous: Peekable<Box<dyn Iterator<Item = Entry> + 'a>>,
 }
 
 impl<'a> Unchanged<'a> {
-    pub(super) fn new(pool: &'a Pool, name: &Name, stamps: &Stamps) -> Option<Self> {
-        let seals = fs::read(stamps.path.as_ref()?).ok().filter(|seals| !seals.is_empty())?;
-        let entries = pool.entries(&*super::previous(&pool.state(), name)?);
+    pub(super) fn new(pool: &'a Pool, draft: &Draft, stamps: &Stamps) -> Option<Self> {
+        let path = stamps.path.as_ref().filter(|_| !draft.reread)?;
+        let seals = fs::read(path).ok().filter(|seals| !seals.is_empty())?;
+        let entries = pool.entries(&*super::previous(&pool.state(), &draft.name)?);
         let previous: Box<dyn Iterator<Item = Entry>> = Box::new(entries.filter_map(Result::ok));
-        Some(Self { pool, seals, previous: previous.peekable() })
+        Some(Self { pool, deltas: draft.deltas, seals, previous: previous.peekable() })
     }
 
     /// Items must come in path order.
@@ -72,9 +74,10 @@ impl<'a> Unchanged<'a> {
             return Ok(None);
         }
         for address in file.extents.iter().flat_map(|extent| extent.chunks.addresses()) {
-            let Ok(table) = catch_damage(self.pool.table(address.shelf))? else { return Ok(None) };
-            if table.slot(address.ordinal).is_none_or(|slot| slot.damaged)
-                || table.bases.contains_key(&address.ordinal)
+            if self
+                .pool
+                .usable(address)?
+                .is_none_or(|slot| slot.is_delta() && self.deltas == Deltas::Off)
             {
                 return Ok(None);
             }

@@ -175,6 +175,12 @@ impl<'a> Backlog<'a> {
         }
     }
 
+    /// Tells whether it has been told to.
+    pub(crate) fn haste(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let queue = self.queue.clone();
+        move || queue.lock().newest_first
+    }
+
     /// The job has been told to stop, and the machine may soon be gone.
     pub(crate) fn hurry(&self) {
         let mut queue = self.queue.lock();

@@ -86,7 +86,8 @@ impl Orphan<'_> {
     /// With `with_output` false, the output folder is left to a later attempt.
     pub(crate) fn finish(&self, with_output: bool) -> Result<()> {
         let Self { pool, spool, record, observer, .. } = *self;
-        let site = &Site::new(record.out(), record.layouts.clone(), pool, self.spools);
+        let site =
+            &Site::new(record.out(), record.layouts.clone(), record.deltas, pool, self.spools);
         let backlog = &Backlog::new(spool.captures(), Some(u64::MAX), observer);
         spool.held().into_iter().for_each(|held| backlog.push(held, false));
         // After anything but a clean end the machine may be about to go, so the newest is first.

@@ -144,7 +144,11 @@ impl Output<'_> {
             !item.as_ref().is_ok_and(|item| matches!(item.kind, ItemKind::Folder))
         };
         let (source, name) = (&Growing { folder, out: &site.out }, record.run.join(OUTPUT)?);
-        let draft = &Draft { capture: Some(capture), ..Draft::new(name.clone(), Kind::Artifact) };
+        let draft = &Draft {
+            capture: Some(capture),
+            deltas: site.deltas,
+            ..Draft::new(name.clone(), Kind::Artifact)
+        };
         for tries in (1..=TRIES).take_while(|_| folder.items().any(|item| is_content(&item))) {
             let stored = tenancy.under_lease(|lease| match crew {
                 Some(crew) => crew.send_output(lease, &lease.put_part(source, draft, progress)?),

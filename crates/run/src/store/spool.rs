@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 use tender_layouts::Layouts;
 use tender_pool::{
-    Capture, Checkpoint, LeaseId, Name, PathContext, Pool, Report, Result, Stamp, remove_tree,
+    Capture, Checkpoint, Deltas, LeaseId, Name, PathContext, Pool, Report, Result, Stamp,
+    remove_tree,
 };
 
 use crate::job::processes::Process;
@@ -41,6 +42,7 @@ pub(crate) struct Record {
     /// Its place among several nodes.
     pub(crate) seat: Option<Seat>,
     pub(crate) layouts: Layouts,
+    pub(crate) deltas: Deltas,
     /// As bytes, since a path need not be text.
     pub(crate) out: Vec<u8>,
     pub(crate) job: Option<Process>,

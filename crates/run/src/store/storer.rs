@@ -1,12 +1,13 @@
 //! Moving captures from the spool to the pool.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tender_pool::{
     Draft, Error, FolderSource, Form, Item, ItemKind, Kind, Precondition, Progress, Report, Result,
-    Source, SourceFile, Stamp, Twin, Version,
+    Source, SourceFile, Stamp, State, Twin, Version,
 };
 
 use super::backlog::Backlog;
@@ -63,6 +64,7 @@ impl Storer<'_> {
         report: Option<Report>,
         progress: &Progress,
     ) -> Result<()> {
+        progress.hurry_when(self.backlog.haste());
         let stored = match self.store(held, report, progress) {
             // An earlier try landed, and its reply was lost.
             Err(Error::Conflict(Precondition::CaptureIsNew)) => Ok(()),
@@ -82,9 +84,11 @@ impl Storer<'_> {
         let folder = FolderSource::new(&held.tree(), pool.options().environment.now())?;
         let folder =
             &folder.with_roles(|file| role_of(&self.site.layouts, &held.checkpoint.path, file));
-        let source = &AsCaptured { folder, held };
+        let source = &AsCaptured { folder, held, out: &self.site.out };
         let draft = Draft {
             step: held.step,
+            base: forked_from(&pool.state(), held),
+            deltas: self.site.deltas,
             reread: true,
             ..Draft::new(held.name.clone(), Kind::Checkpoint)
         };
@@ -133,6 +137,13 @@ impl Storer<'_> {
     }
 }
 
+/// The checkpoint that the attempt started from, until its name has a version of its own.
+fn forked_from(state: &State, held: &Held) -> Option<Arc<Version>> {
+    let attempt = state.runs.get(&held.capture.run)?.attempts.get(&held.capture.attempt)?;
+    let origin = attempt.resumed_from.as_ref().filter(|_| state.history(&held.name).is_err())?;
+    state.resolve(&origin.parse().ok()?).ok()
+}
+
 pub(crate) fn tell_of_twin(twin: &Twin, version: &Version, observer: &dyn Observer) {
     observer.note(&format!("{} is the same as {version}", twin.checkpoint.path));
 }
@@ -173,6 +184,7 @@ pub(crate) fn stamps_of(folder: &Path) -> Result<Vec<Stamp>> {
 struct AsCaptured<'a> {
     folder: &'a FolderSource<'a>,
     held: &'a Held,
+    out: &'a Path,
 }
 
 impl Source for AsCaptured<'_> {
@@ -192,6 +204,16 @@ impl Source for AsCaptured<'_> {
 
     fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
         self.folder.open(item)
+    }
+
+    /// The spool's copy is about to go, and the job's may stay.
+    fn home(&self) -> Option<PathBuf> {
+        let local = self.out.join(&self.held.checkpoint.path);
+        if self.held.checkpoint.form == Form::Folder {
+            Some(local)
+        } else {
+            local.parent().map(Into::into)
+        }
     }
 
     fn describe(&self, path: &[u8]) -> String {

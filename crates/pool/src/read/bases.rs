@@ -1,0 +1,73 @@
+//! Fetching the chunks that deltas are coded against, a few megabytes ahead of the deltas.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use tender_codec::{Base, CHUNK_BYTES_MAX, Hash};
+
+use super::Want;
+use crate::error::catch_damage;
+use crate::ids::Address;
+use crate::table::Slot;
+use crate::{Error, Pool, Result};
+
+/// Each base's hash and bytes, or the cause of its damage.
+#[derive(Default)]
+pub(super) struct Bases(BTreeMap<Address, std::result::Result<(Hash, Vec<u8>), String>>);
+
+impl Bases {
+    pub(super) fn of(&self, slot: &Slot) -> std::result::Result<Vec<Base<'_>>, String> {
+        let base = |address| match self.0.get(address) {
+            Some(Ok((hash, bytes))) => Ok(Base { hash: *hash, bytes }),
+            Some(Err(cause)) => Err(format!("it is coded against damaged data: {cause}")),
+            None => Err(format!("its base, {address}, was not read")),
+        };
+        slot.kin.bases().iter().map(base).collect()
+    }
+}
+
+impl Pool {
+    /// How many of the first chunks have bases that fit in memory together, and those bases.
+    pub(super) fn bases_of_first<T>(&self, wants: &VecDeque<Want<T>>) -> Result<(usize, Bases)> {
+        let (mut bases, mut wanted) = (Bases::default(), BTreeMap::new());
+        let (mut count, mut bytes) = (0, 0);
+        for want in wants {
+            let addresses = want.slot.kin.bases();
+            let is_new = addresses.iter().any(|address| !wanted.contains_key(address));
+            if is_new && bytes >= self.options().limits.read_bytes {
+                break;
+            }
+            count += 1;
+            match catch_damage(self.base_slots(addresses))? {
+                Ok(slots) => {
+                    for (&address, slot) in addresses.iter().zip(slots) {
+                        let size = slot.size as usize;
+                        bytes += wanted.insert(address, slot).map_or(size, |_| 0);
+                    }
+                }
+                Err(cause) => {
+                    bases.0.extend(addresses.iter().map(|&address| (address, Err(cause.clone()))))
+                }
+            }
+        }
+        let mut wanted =
+            Vec::from_iter(wanted.into_iter().map(|(address, slot)| Want::new(address, slot)));
+        wanted.sort_by_key(|want| want.slot.place);
+        self.fetch(wanted, &mut |Want { address, slot, .. }, fetched| {
+            bases.0.insert(address, fetched.map(|fetched| (slot.hash, fetched.chunk.into())));
+            Ok(())
+        })?;
+        Ok((count, bases))
+    }
+
+    fn base_slots(&self, addresses: &[Address]) -> Result<Vec<Slot>> {
+        let slots =
+            addresses.iter().map(|&address| self.slot(address)).collect::<Result<Vec<_>>>()?;
+        if slots.iter().any(Slot::is_delta) {
+            return Err(Error::Damaged("a base is itself a delta".into()));
+        }
+        if slots.iter().map(|slot| slot.size as usize).sum::<usize>() > CHUNK_BYTES_MAX {
+            return Err(Error::Damaged("its bases are too large".into()));
+        }
+        Ok(slots)
+    }
+}

@@ -1,0 +1,267 @@
+//! Choosing each new chunk's frame: plain, or coded against chunks that the pool has.
+//!
+//! Everything here but the frame itself is a guess. A wrong one costs time or space, and the codec
+//! decodes each frame against the bases that it names before the frame is used.
+
+mod catalogue;
+mod earlier;
+mod pairing;
+mod roundings;
+mod supply;
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tender_codec::{Base, Cut, Fit, Hash};
+
+use super::builder::Chunk;
+use super::index::Index;
+use super::sketch::Glance;
+use crate::ids::Address;
+use crate::read::Want;
+use crate::table::Kin;
+use crate::{Draft, Kind, Pool, Progress, Result, Role, Source};
+pub(crate) use catalogue::Catalogue;
+use catalogue::Listed;
+use earlier::Earlier;
+use roundings::Roundings;
+use supply::Supply;
+
+/// A delta is kept only if it takes at most this percentage of the plain frame.
+const PERCENT_MAX: usize = 97;
+/// Up to this percentage of the estimate, the plain frame is not made to compare with.
+const PERCENT_CLEAR: usize = 80;
+/// One mark in common may be chance.
+const MARKS_MIN: usize = 2;
+const PATCH_BASES_MAX: usize = 4;
+
+/// When a chunk is stored as a delta.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Deltas {
+    /// Where it and its bases together are no larger than the chunk.
+    #[default]
+    Auto,
+    /// Wherever it is smaller.
+    Max,
+    Off,
+}
+
+/// What one `put` knows of the relatives of its chunks.
+pub(super) struct Kindred<'a> {
+    pool: &'a Pool,
+    index: Arc<Index>,
+    source: &'a dyn Source,
+    glance: &'a Glance,
+    draft: &'a Draft,
+    progress: &'a Progress,
+    earlier: Option<Earlier<'a>>,
+    roundings: Roundings,
+    supply: Supply<'a>,
+}
+
+/// A plain chunk that a tensor's chunk might be subtracted from.
+struct Offer {
+    base: Want<()>,
+    /// Where in it the counterparts start, if they are 16-bit roundings.
+    half: usize,
+    /// The size that samples suggest for the delta.
+    expected: usize,
+    /// If the base is older than the last version: the size of a delta against that one.
+    fresh: Option<usize>,
+    /// What the base adds to a cold read.
+    fetched: usize,
+    /// The file and offset at which the source has the base.
+    in_source: Option<(Arc<[u8]>, u64)>,
+}
+
+struct Delta {
+    frame: Vec<u8>,
+    bases: Vec<Address>,
+    /// About the size of the plain frame.
+    estimate: usize,
+}
+
+impl<'a> Kindred<'a> {
+    pub(super) fn new(
+        pool: &'a Pool,
+        index: Arc<Index>,
+        source: &'a dyn Source,
+        glance: &'a Glance,
+        draft: &'a Draft,
+        progress: &'a Progress,
+    ) -> Result<Self> {
+        let none = Catalogue::default();
+        let own = if draft.deltas == Deltas::Off { &none } else { &glance.catalogue };
+        let (earlier, roundings) = (Earlier::find(pool, draft, own)?, Roundings::find(own));
+        Ok(Self {
+            pool,
+            index,
+            source,
+            glance,
+            draft,
+            progress,
+            earlier,
+            roundings,
+            supply: Supply::new(pool, progress),
+        })
+    }
+
+    /// More than the cores, if they may wait for downloads.
+    pub(super) fn threads(&self) -> usize {
+        let limits = self.pool.options().limits;
+        let downloads =
+            self.supply.is_remote() && (self.earlier.is_some() || self.index.has_marks());
+        limits.compute_threads.max(if downloads { limits.transfer_threads / 2 } else { 0 })
+    }
+
+    pub(super) fn code(&self, path: &[u8], cut: Cut, bytes: &[u8], role: Role) -> Result<Chunk> {
+        let (chunk, sizes) = (Chunk::of(bytes, role), self.pool.options().limits.cut);
+        if !self.index.lacks(&chunk.hash) {
+            return Ok(chunk);
+        }
+        // Rows move about in a dataset. A model's floats stay where they are, and all change.
+        let may_move =
+            !cut.element.is_float() || matches!(self.draft.kind, Kind::Dataset | Kind::Derived);
+        let is_free = self.draft.deltas != Deltas::Off && !self.index.is_damaged(&chunk.hash);
+        let delta = if is_free { self.delta(path, cut, bytes, may_move)? } else { None };
+        let is_clear = delta
+            .as_ref()
+            .is_some_and(|delta| delta.frame.len() * 100 <= delta.estimate * PERCENT_CLEAR);
+        let plain = (!is_clear).then(|| self.pool.plain_frame(bytes, cut.element)).transpose()?;
+        let wins = |delta: &Delta| {
+            plain.as_ref().is_none_or(|plain| delta.frame.len() * 100 <= plain.len() * PERCENT_MAX)
+        };
+        let (frame, kin) = match delta.filter(wins) {
+            Some(Delta { frame, bases, .. }) => (Some(frame.into()), Kin::new(bases, Vec::new())),
+            None => (
+                plain,
+                Kin::new(Vec::new(), if may_move { sizes.marks(bytes) } else { Vec::new() }),
+            ),
+        };
+        Ok(Chunk { frame, kin, ..chunk })
+    }
+
+    fn delta(
+        &self,
+        path: &[u8],
+        cut: Cut,
+        bytes: &[u8],
+        mut may_move: bool,
+    ) -> Result<Option<Delta>> {
+        if let Some(index) = self.glance.catalogue.find(path, cut.offset) {
+            let tensor = &self.glance.catalogue.0[index];
+            let start = cut.offset - tensor.offset;
+            let subtract = |offer: Offer| {
+                self.difference(cut, bytes, &offer, self.roundings.is_rounding(index))
+            };
+            if let Some(delta) = self.offer_rounding(index, start, cut.length)?.and_then(subtract) {
+                return Ok(Some(delta));
+            }
+            if let Some(earlier) = &self.earlier {
+                if let Some(delta) =
+                    earlier.offer(index, tensor, start, cut.length)?.and_then(subtract)
+                {
+                    return Ok(Some(delta));
+                }
+                may_move &= !(cut.element.is_float() && earlier.has_counterpart(index));
+            }
+            may_move &= !self.roundings.is_rounding(index);
+        }
+        let is_large = cut.length as u64 >= self.pool.options().limits.cut.base_bytes_min();
+        if may_move && is_large && self.index.has_marks() {
+            self.patch(cut, bytes)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// The most that a delta may take, beside bases that add `fetched` bytes to a cold read.
+    fn room(&self, cut: Cut, fetched: usize) -> usize {
+        cut.length.saturating_sub(if self.draft.deltas == Deltas::Auto { fetched } else { 0 })
+    }
+
+    fn difference(
+        &self,
+        cut: Cut,
+        bytes: &[u8],
+        offer: &Offer,
+        is_rounding: bool,
+    ) -> Option<Delta> {
+        // Samples run a little high, and are noisy.
+        let (room, slack) = (self.room(cut, offer.fetched), cut.length / 16);
+        (offer.expected <= room + slack).then_some(())?;
+        let estimate = self.pool.with_codec(|codec| codec.estimate(bytes, cut.element));
+        // A rounding's drift from its base is stored twice: here, and in its master.
+        let worthwhile = if is_rounding { estimate / 2 } else { estimate * PERCENT_MAX / 100 };
+        // Halfway from a fresh delta to a plain frame, a new base repays itself in a few versions.
+        let limit = room
+            .min(worthwhile)
+            .min(offer.fresh.map_or(usize::MAX, |fresh| (estimate + fresh) / 2));
+        let is_hopeful =
+            |expected: usize| expected <= (limit + slack).min(estimate * PERCENT_MAX / 100);
+        is_hopeful(offer.expected).then_some(())?;
+        let (hash, size) = (offer.base.slot.hash, offer.base.slot.size as usize);
+        let base = match &offer.in_source {
+            Some((path, offset)) => {
+                self.read(path, *offset, size).filter(|base| Hash::of(base) == hash)
+            }
+            None => self.supply.get(&offer.base, estimate - offer.expected),
+        }?;
+        let fit = Fit::best(bytes, cut.element, &base, offer.half)?;
+        is_hopeful((fit.cost * cut.length as f32) as usize).then_some(())?;
+        let frame = self
+            .pool
+            .with_codec(|codec| codec.encode_difference(bytes, Base { hash, bytes: &base }, fit))?;
+        (frame.len() <= limit).then(|| Delta { frame, bases: vec![offer.base.address], estimate })
+    }
+
+    fn patch(&self, cut: Cut, bytes: &[u8]) -> Result<Option<Delta>> {
+        let limits = self.pool.options().limits;
+        let mut alike = Vec::from_iter(self.index.marked_by(&limits.cut.anchors(bytes)));
+        alike.retain(|(_, shared)| *shared >= MARKS_MIN);
+        if alike.is_empty() {
+            return Ok(None);
+        }
+        alike.sort_by_key(|(_, shared)| Reverse(*shared));
+        let estimate = self.pool.with_codec(|codec| codec.estimate(bytes, cut.element));
+        let (mut bases, mut fetched, mut held) = (Vec::new(), 0, 0);
+        for (address, shared) in alike.into_iter().take(PATCH_BASES_MAX) {
+            let Some(slot) = self.pool.usable(address)? else { continue };
+            let (length, size) = (slot.place.length as usize, slot.size as usize);
+            let fits =
+                self.room(cut, fetched + length) > 0 && held + size <= 8 * limits.cut.chunk_bytes;
+            let saving = estimate.min(length * shared / slot.kin.marks().len().max(1));
+            let base = Want::new(address, slot);
+            if fits && let Some(bytes) = self.supply.get(&base, saving) {
+                (fetched, held) = (fetched + length, held + size);
+                bases.push((base, bytes));
+            }
+        }
+        // In the order that they were stored, as the chunk is likely to follow them.
+        bases.sort_by_key(|(base, _)| base.address);
+        let prefix =
+            Vec::from_iter(bases.iter().map(|(base, bytes)| Base { hash: base.slot.hash, bytes }));
+        let frame = self.pool.with_codec(|codec| codec.encode_patch(bytes, &prefix));
+        let bases = bases.iter().map(|(base, _)| base.address).collect();
+        Ok(frame.filter(|frame| frame.len() <= self.room(cut, fetched)).map(|frame| Delta {
+            frame,
+            bases,
+            estimate,
+        }))
+    }
+
+    /// From a file in the catalogue.
+    fn read(&self, path: &[u8], offset: u64, length: usize) -> Option<Vec<u8>> {
+        self.source.open(self.glance.containers.get(path)?).ok()?.read_vec(offset, length).ok()
+    }
+}
+
+/// For the chunk at `start` in a tensor: where in the other tensor the chunk with its counterparts
+/// starts, and where in a chunk of 16-bit numbers they would.
+fn counterpart(pool: &Pool, tensor: &Listed, other: &Listed, start: u64) -> (u64, usize) {
+    let chunk_bytes = pool.options().limits.cut.chunk_bytes as u64;
+    let first = start / tensor.element().width() as u64;
+    let at = first * other.element().width() as u64;
+    (at - at % chunk_bytes, (2 * first % chunk_bytes) as usize)
+}
