@@ -53,7 +53,8 @@ fn every_edge_value_of_every_type_can_follow_every_other() {
         let (olds, news): (Vec<_>, Vec<_>) = pairs.chain([(7, 7); 3001]).unzip();
         // A part of an element at the end, and a start that is aligned to nothing.
         for (skip, tail) in [(0, 0), (1, width - 1), (3, width / 2)] {
-            let [old, new] = [&olds, &news].map(|values| [vec![9; skip], bytes_of(values, width), vec![5; tail]].concat());
+            let [old, new] = [&olds, &news]
+                .map(|values| [vec![9; skip], bytes_of(values, width), vec![5; tail]].concat());
             assert!(difference(&new[skip..], element, &old[skip..], 0).is_some(), "{element:?}");
         }
     }
@@ -75,25 +76,36 @@ fn every_widened_16_bit_float_costs_next_to_nothing() {
         let wide = bytes_of(&Vec::from_iter(all.iter().copied().map(widen)), 4);
         assert!(difference(&wide, Element::F32, &bytes_of(&all, 2), 0).unwrap() < 400);
         let half = wide.len() / 2;
-        assert!(difference(&wide[half..], Element::F32, &bytes_of(&all, 2), half / 2).unwrap() < 400);
+        assert!(
+            difference(&wide[half..], Element::F32, &bytes_of(&all, 2), half / 2).unwrap() < 400
+        );
     }
 }
 
 #[test]
 fn a_master_and_its_rounding_take_what_the_master_does_alone() {
     let mut rng = StdRng::seed_from_u64(1);
-    let mut weight = |_| (0..6).map(|_| rng.random_range(-0.02..0.02f32)).sum::<f32>().to_bits().into();
+    let mut weight =
+        |_| (0..6).map(|_| rng.random_range(-0.02..0.02f32)).sum::<f32>().to_bits().into();
     let masters: Vec<u64> = (0..250_000).map(&mut weight).collect();
-    let rounded = Vec::from_iter(masters.iter().map(|bits| (bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+    let rounded =
+        Vec::from_iter(masters.iter().map(|bits| (bits + 0x7fff + (bits >> 16 & 1)) >> 16));
     let (master, rounded) = (bytes_of(&masters, 4), bytes_of(&rounded, 2));
     let plain = |bytes, element| Codec::default().encode(bytes, element).unwrap().len();
-    let both = plain(&rounded, Element::Bf16) + difference(&master, Element::F32, &rounded, 0).unwrap();
+    let both =
+        plain(&rounded, Element::Bf16) + difference(&master, Element::F32, &rounded, 0).unwrap();
     assert!(both * 1000 < plain(&master, Element::F32) * 1010);
 }
 
 fn rows(seed: u64, count: usize) -> Vec<String> {
     let mut rng = StdRng::seed_from_u64(seed);
-    let mut row = |_| format!("{{\"prompt\": \"{}\", \"id\": {}}}\n", "Be helpful. ".repeat(9), rng.random::<u128>());
+    let mut row = |_| {
+        format!(
+            "{{\"prompt\": \"{}\", \"id\": {}}}\n",
+            "Be helpful. ".repeat(9),
+            rng.random::<u128>()
+        )
+    };
     (0..count).map(&mut row).collect()
 }
 
@@ -103,7 +115,8 @@ fn a_patch_takes_about_the_rows_that_changed_and_needs_its_very_bases() {
     new.iter_mut().step_by(100).zip(rows(2, 60)).for_each(|(row, other)| *row = other);
     new.remove(3);
     let (first, second, new) = (old[..2500].concat(), old[2500..].concat(), new.concat());
-    let (bases, hash) = ([base(first.as_bytes()), base(second.as_bytes())], Hash::of(new.as_bytes()));
+    let (bases, hash) =
+        ([base(first.as_bytes()), base(second.as_bytes())], Hash::of(new.as_bytes()));
     let mut codec = Codec::default();
     let frame = codec.encode_patch(new.as_bytes(), &bases).unwrap();
     assert!(frame.len() < 60 * 100, "{}", frame.len());

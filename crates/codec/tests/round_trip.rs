@@ -9,8 +9,8 @@ use tender_codec::{Codec, CutSizes, Cutter, Element, Format, FrameError, Hash, O
 
 const SMALL: CutSizes = CutSizes { chunk_bytes: 1024, tensor_bytes_min: 16 };
 const ELEMENTS: [Element; 12] = {
-use Element::*;
-[Bytes, F8, F16, Bf16, F32, F64, I8, I16, I32, I64, Block(18), Block(210)]
+    use Element::*;
+    [Bytes, F8, F16, Bf16, F32, F64, I8, I16, I32, I64, Block(18), Block(210)]
 };
 
 /// Values spread like trained weights.

@@ -4,16 +4,13 @@
 //! float than in a large one. So the differences are sorted by the base's exponent, and each group
 //! is coded apart.
 
-use std::ops::RangeInclusive;
-
 use super::entropy::Entropy;
+use super::groups::{self, Groups};
 use super::planes::Shape;
 use super::{sized, stream};
 use crate::Element;
 use crate::wire::{Put, Reader};
 
-/// Rarer exponents at either end join their neighbours, since each group has its own tables.
-const GROUP_ELEMENTS_MIN: usize = 1024;
 const SAMPLE_ELEMENTS: usize = 256;
 
 /// Where in a base a chunk's counterparts are, and what they are.
@@ -76,42 +73,32 @@ impl Fit {
 #[derive(Default)]
 pub(super) struct Differences {
     widened: Vec<u8>,
+    exponents: Vec<u8>,
     sorted: Vec<u8>,
-    planes: Vec<u8>,
-}
-
-/// Calls a function whose constant parameter is an element's width.
-macro_rules! by_width {
-    ($element:expr, $function:ident($($argument:expr),*)) => {
-        match $element.width() {
-            1 => $function::<1>($($argument),*),
-            2 => $function::<2>($($argument),*),
-            4 => $function::<4>($($argument),*),
-            _ => $function::<8>($($argument),*),
-        }
-    };
 }
 
 impl Differences {
     pub(super) fn encode(
         &mut self,
-        entropy: &mut Entropy,
+        (entropy, planes): (&mut Entropy, &mut Vec<u8>),
         chunk: &[u8],
         base: &[u8],
         fit: Fit,
         out: &mut Vec<u8>,
     ) -> Option<()> {
-        let (element, width) = (fit.element, fit.element.width());
+        let (element, width, words) = (fit.element, fit.element.width(), Words::of(fit.element));
         let base = as_element(fit, fit.counterparts(base, chunk.len())?, &mut self.widened);
-        let counts = by_width!(element, count_exponents(base, element));
-        let groups = Groups::new(element, &counts, common(&counts));
-        let (sorted, planes) =
-            (sized(&mut self.sorted, base.len()), sized(&mut self.planes, base.len()));
-        by_width!(element, subtract(chunk, base, &groups, sorted));
-        Shape::new(width as u8, 0)?.split(sorted, planes);
+        let exponents = sized(&mut self.exponents, base.len() / width);
+        (words.exponents)(base, element, exponents);
+        let kept = groups::common(exponents);
         out.extend([element.code(), fit.base.code()]);
         out.put_count(fit.offset);
-        out.extend([*groups.exponents.start(), *groups.exponents.end()]);
+        out.extend([*kept.start(), *kept.end()]);
+        let groups = Groups::new(exponents, kept);
+        let (sorted, planes) = (sized(&mut self.sorted, base.len()), sized(planes, base.len()));
+        (words.subtract)(chunk, base, planes);
+        (words.sort)(&groups, planes, sorted);
+        Shape::new(width as u8, 0)?.split(sorted, planes);
         for plane in planes.chunks_exact(base.len() / width) {
             groups.ranges().for_each(|range| stream::write(entropy, &plane[range], out));
         }
@@ -121,7 +108,7 @@ impl Differences {
 
     pub(super) fn decode(
         &mut self,
-        entropy: &mut Entropy,
+        (entropy, planes): (&mut Entropy, &mut Vec<u8>),
         mut reader: Reader<'_>,
         base: &[u8],
         chunk: &mut [u8],
@@ -129,12 +116,12 @@ impl Differences {
         let [element, kind] = reader.array()?.map(Element::number);
         let fit = Fit { element: element?, base: kind?, offset: reader.uint()?, cost: 0.0 };
         let [lowest, highest] = reader.array().filter(|[lowest, highest]| lowest <= highest)?;
-        let (element, width) = (fit.element, fit.element.width());
+        let (width, words) = (fit.element.width(), Words::of(fit.element));
         let base = as_element(fit, fit.counterparts(base, chunk.len())?, &mut self.widened);
-        let counts = by_width!(element, count_exponents(base, element));
-        let groups = Groups::new(element, &counts, lowest..=highest);
-        let (sorted, planes) =
-            (sized(&mut self.sorted, base.len()), sized(&mut self.planes, base.len()));
+        let exponents = sized(&mut self.exponents, base.len() / width);
+        (words.exponents)(base, fit.element, exponents);
+        let groups = Groups::new(exponents, lowest..=highest);
+        let (sorted, planes) = (sized(&mut self.sorted, base.len()), sized(planes, base.len()));
         for plane in planes.chunks_exact_mut(base.len() / width) {
             groups
                 .ranges()
@@ -143,118 +130,74 @@ impl Differences {
         Shape::new(width as u8, 0)?
             .join(&Vec::from_iter(planes.chunks_exact(base.len() / width)), sorted);
         let (elements, tail) = chunk.split_at_mut(base.len());
-        by_width!(element, add(sorted, base, &groups, elements));
+        (words.unsort)(&groups, sorted, elements);
+        (words.add)(base, elements);
         tail.copy_from_slice(reader.take(tail.len())?);
         reader.end()
     }
 }
 
-/// The elements in order of their bases' exponents, with those outside a range moved to its ends.
-struct Groups {
-    element: Element,
-    exponents: RangeInclusive<u8>,
-    /// By exponent.
-    group: [u8; 256],
-    /// By group.
-    starts: [u32; 256],
-    counts: [u32; 256],
+/// The loops over elements of one width, in integers of that width so that they vectorise.
+struct Words {
+    exponents: fn(&[u8], Element, &mut [u8]),
+    /// A chunk and its base to differences, with 0, -1, 1, -2 as 0, 1, 2, 3.
+    subtract: fn(&[u8], &[u8], &mut [u8]),
+    /// A base to its differences, in place.
+    add: fn(&[u8], &mut [u8]),
+    sort: fn(&Groups<'_>, &mut [u8], &mut [u8]),
+    unsort: fn(&Groups<'_>, &[u8], &mut [u8]),
 }
 
-impl Groups {
-    fn new(element: Element, by_exponent: &[u32; 256], exponents: RangeInclusive<u8>) -> Self {
-        let group = std::array::from_fn(|exponent| {
-            (exponent as u8).clamp(*exponents.start(), *exponents.end())
-        });
-        let (mut counts, mut done) = ([0; 256], 0);
-        group
-            .iter()
-            .zip(by_exponent)
-            .for_each(|(&group, count)| counts[usize::from(group)] += count);
-        let starts = counts.map(|count| {
-            done += count;
-            done - count
-        });
-        Self { element, exponents, group, starts, counts }
-    }
+macro_rules! words {
+    ($word:ty) => {{
+        fn read(bytes: &[u8]) -> impl Iterator<Item = $word> {
+            bytes.as_chunks().0.iter().map(|bytes| <$word>::from_le_bytes(*bytes))
+        }
+        Words {
+            exponents: |base, element, out| {
+                let (shift, mask) = element.exponent();
+                out.iter_mut()
+                    .zip(read(base))
+                    .for_each(|(out, base)| *out = (base >> shift) as u8 & mask);
+            },
+            subtract: |chunk, base, out| {
+                for (out, (value, base)) in
+                    out.as_chunks_mut().0.iter_mut().zip(read(chunk).zip(read(base)))
+                {
+                    let difference = value.wrapping_sub(base);
+                    *out = (difference << 1 ^ (difference >> (<$word>::BITS - 1)).wrapping_neg())
+                        .to_le_bytes();
+                }
+            },
+            add: |base, chunk| {
+                for (value, base) in chunk.as_chunks_mut().0.iter_mut().zip(read(base)) {
+                    let zigzag = <$word>::from_le_bytes(*value);
+                    *value =
+                        base.wrapping_add(zigzag >> 1 ^ (zigzag & 1).wrapping_neg()).to_le_bytes();
+                }
+            },
+            sort: |groups, from, to| groups.sort::<{ size_of::<$word>() }>(from, to),
+            unsort: |groups, from, to| groups.unsort::<{ size_of::<$word>() }>(from, to),
+        }
+    }};
+}
 
-    fn ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
-        let ranges = self.starts.iter().zip(&self.counts);
-        ranges
-            .filter(|(_, count)| **count > 0)
-            .map(|(start, count)| *start as usize..(start + count) as usize)
-    }
-
-    /// Gives each base, in turn, its place.
-    fn placer(&self) -> impl FnMut(u64) -> usize {
-        let (mut next, group, (shift, mask)) = (self.starts, self.group, self.element.exponent());
-        move |base| {
-            let next = &mut next[usize::from(group[usize::from((base >> shift) as u8 & mask)])];
-            *next += 1;
-            *next as usize - 1
+impl Words {
+    fn of(element: Element) -> Self {
+        match element.width() {
+            1 => words!(u8),
+            2 => words!(u16),
+            4 => words!(u32),
+            _ => words!(u64),
         }
     }
 }
 
-/// The exponents that are left when the rarest at each end are set aside.
-fn common(counts: &[u32; 256]) -> RangeInclusive<u8> {
-    let first_common = |mut exponents: &mut dyn Iterator<Item = u8>| {
-        let mut total = 0;
-        Iterator::find(&mut exponents, |&exponent| {
-            total += counts[usize::from(exponent)] as usize;
-            total >= GROUP_ELEMENTS_MIN
-        })
-    };
-    let lowest = first_common(&mut (0..=255)).unwrap_or(0);
-    lowest..=first_common(&mut (0..=255).rev()).unwrap_or(0).max(lowest)
-}
-
-#[inline(always)]
-fn load<const W: usize>(bytes: &[u8; W]) -> u64 {
-    let mut word = [0; 8];
-    word[..W].copy_from_slice(bytes);
-    u64::from_le_bytes(word)
-}
-
-#[inline(always)]
-fn store<const W: usize>(value: u64, bytes: &mut [u8; W]) {
-    bytes.copy_from_slice(&value.to_le_bytes()[..W]);
-}
-
-/// The wrapping difference of two numbers' bits, with 0, -1, 1, -2 as 0, 1, 2, 3.
-#[inline(always)]
+/// What [`Words::subtract`] gives for one pair.
 fn zigzag(value: u64, base: u64, width: usize) -> u64 {
     let spare = 64 - 8 * width;
     let difference = (value.wrapping_sub(base) << spare) as i64;
     ((difference << 1) ^ (difference >> 63)) as u64 >> spare
-}
-
-fn count_exponents<const W: usize>(base: &[u8], element: Element) -> [u32; 256] {
-    // Four tables, so that a count does not wait for the one before.
-    let (mut counts, (shift, mask)) = ([[0u32; 256]; 4], element.exponent());
-    let mut count = |numbers: &[[u8; W]]| {
-        for (counts, number) in counts.iter_mut().zip(numbers) {
-            counts[usize::from((load(number) >> shift) as u8 & mask)] += 1;
-        }
-    };
-    let (fours, rest) = base.as_chunks::<W>().0.as_chunks::<4>();
-    fours.iter().for_each(|four| count(four));
-    count(rest);
-    std::array::from_fn(|exponent| counts.iter().map(|counts| counts[exponent]).sum())
-}
-
-fn subtract<const W: usize>(chunk: &[u8], base: &[u8], groups: &Groups, sorted: &mut [u8]) {
-    let (mut place, sorted) = (groups.placer(), sorted.as_chunks_mut::<W>().0);
-    for (value, base) in chunk.as_chunks::<W>().0.iter().zip(base.as_chunks::<W>().0) {
-        store(zigzag(load(value), load(base), W), &mut sorted[place(load(base))]);
-    }
-}
-
-fn add<const W: usize>(sorted: &[u8], base: &[u8], groups: &Groups, chunk: &mut [u8]) {
-    let (mut place, sorted) = (groups.placer(), sorted.as_chunks::<W>().0);
-    for (value, base) in chunk.as_chunks_mut::<W>().0.iter_mut().zip(base.as_chunks::<W>().0) {
-        let difference = load(&sorted[place(load(base))]);
-        store(load(base).wrapping_add((difference >> 1) ^ (difference & 1).wrapping_neg()), value);
-    }
 }
 
 fn as_element<'a>(fit: Fit, base: &'a [u8], widened: &'a mut Vec<u8>) -> &'a [u8] {

@@ -4,6 +4,7 @@
 
 mod difference;
 mod entropy;
+mod groups;
 mod huffman;
 mod patch;
 mod planes;
@@ -93,7 +94,13 @@ impl Codec {
     pub fn encode_difference(&mut self, chunk: &[u8], base: Base<'_>, fit: Fit) -> Option<Vec<u8>> {
         self.checked(chunk, &[base], |codec, frame| {
             start_frame(frame, DIFFERENCE, chunk, &[base]);
-            codec.differences.encode(&mut codec.entropy, chunk, base.bytes, fit, frame)
+            codec.differences.encode(
+                (&mut codec.entropy, &mut codec.planes),
+                chunk,
+                base.bytes,
+                fit,
+                frame,
+            )
         })
     }
 
@@ -212,9 +219,12 @@ impl Codec {
             (RAW, []) if reader.0.len() == size => return Ok(reader.0),
             (ZSTD, []) => self.entropy.decode(reader.0, chunk),
             (PLANES, []) => decode_planes(&mut self.entropy, reader, &mut self.planes, chunk),
-            (DIFFERENCE, [base]) => {
-                self.differences.decode(&mut self.entropy, reader, base.bytes, chunk)
-            }
+            (DIFFERENCE, [base]) => self.differences.decode(
+                (&mut self.entropy, &mut self.planes),
+                reader,
+                base.bytes,
+                chunk,
+            ),
             (PATCH, _) => joined(bases).and_then(|prefix| patch::decode(reader.0, &prefix, chunk)),
             _ => None,
         };

@@ -11,7 +11,8 @@ use rand::{RngExt, SeedableRng};
 use tender_policy::Settings;
 use tender_pool::testing::{Files, TINY, codecs_in};
 use tender_pool::{
-    Attempt, Capture, Deltas, Draft, Environment, Kind, Lease, Options, Pool, Progress, Result, Version,
+    Attempt, Capture, Deltas, Draft, Environment, Kind, Lease, Options, Pool, Progress, Result,
+    Version,
 };
 use tender_storage::Store;
 
@@ -69,7 +70,9 @@ fn stock(number: u64, edition: u64) -> Vec<u8> {
     bytes[40] = edition as u8;
     match number {
         ROUNDED => safetensors("BF16", bytes),
-        MASTER => safetensors("F32", bytes.chunks(2).flat_map(|half| [0, 0, half[0], half[1]]).collect()),
+        MASTER => {
+            safetensors("F32", bytes.chunks(2).flat_map(|half| [0, 0, half[0], half[1]]).collect())
+        }
         _ => bytes,
     }
 }
@@ -191,13 +194,15 @@ impl Actor<'_> {
 
     fn offer(&self, name: &str) -> Draft {
         let edition = self.world.below(EDITIONS);
-let file = |_| (vec![b'a' + self.world.below(5) as u8], stock(self.world.below(STOCK), edition));
+        let file =
+            |_| (vec![b'a' + self.world.below(5) as u8], stock(self.world.below(STOCK), edition));
         let files = Files((0..1 + self.world.below(4)).map(file).collect());
         let mut model = self.model.lock();
         model.offered.push(files);
         Draft {
             step: Some(model.offered.len() as u64 - 1),
-deltas: [Deltas::Max, Deltas::Max, Deltas::Auto, Deltas::Off][self.world.below(4) as usize],
+            deltas: [Deltas::Max, Deltas::Max, Deltas::Auto, Deltas::Off]
+                [self.world.below(4) as usize],
             ..Draft::new(name.parse().unwrap(), Kind::Dataset)
         }
     }
@@ -275,10 +280,10 @@ deltas: [Deltas::Max, Deltas::Max, Deltas::Auto, Deltas::Off][self.world.below(4
         let read = Files::read(pool, &version)?;
         self.model.lock().check_read(&version, &read);
         self.mark_if(true, "read");
-for codec in codecs_in(pool, &version)? {
-self.mark_if(codec == 3, "difference read");
-self.mark_if(codec == 4, "patch read");
-}
+        for codec in codecs_in(pool, &version)? {
+            self.mark_if(codec == 3, "difference read");
+            self.mark_if(codec == 4, "patch read");
+        }
         let rots = self.world.setup.seed % 8 == 7 && self.rot();
         if rots || self.world.below(4) == 0 {
             let found = pool.verify(

@@ -40,7 +40,9 @@ fn no_schedule_loses_data_or_leaves_garbage() {
         "late delete",
         "compaction",
         "lease closed",
-        "damage healed", "difference read", "patch read",
+        "damage healed",
+        "difference read",
+        "patch read",
     ] {
         assert!(seeds().count() < 400 || marks.contains_key(rare), "no schedule had a {rare}");
     }

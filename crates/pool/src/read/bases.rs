@@ -33,7 +33,7 @@ impl Pool {
         for want in wants {
             let addresses = want.slot.kin.bases();
             let is_new = addresses.iter().any(|address| !wanted.contains_key(address));
-            if is_new && bytes >= self.options().limits.read_bytes {
+            if is_new && bytes >= self.options().limits.read_bytes / 2 {
                 break;
             }
             count += 1;

@@ -9,7 +9,9 @@ use std::io;
 pub use fabricate::Fabricator;
 use tender_codec::{CutSizes, Hash, ReadAt};
 
-use crate::{Content, Item, ItemKind, Limits, Mtime, Pool, Result, Role, Source, SourceFile, Version};
+use crate::{
+    Content, Item, ItemKind, Limits, Mtime, Pool, Result, Role, Source, SourceFile, Version,
+};
 
 /// So small that a few kilobytes cross every boundary, and all on the caller's thread.
 pub const TINY: Limits = Limits {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tender_codec::{Cut, Cutter, Hash, Outline};
 
-use super::builder::{Builder, Chunk};
-use super::deltas::Kindred;
+use super::builder::Builder;
+use super::deltas::{Allowance, Coded, Kindred};
 use super::sketch::{self, Glance};
 use super::source::Census;
 use super::stamps::{Stamps, Unchanged};
@@ -61,7 +61,7 @@ enum Task {
 
 /// What the builder is told, in order.
 enum Step {
-    Chunk(Chunk),
+    Chunk(Coded),
     /// Ends the file that the chunks before it made. A file that is still open is checked for change.
     File(Item, Option<Arc<Opened>>),
     /// An entry whose content is already known.
@@ -134,10 +134,11 @@ impl Filling for Put<'_> {
         };
         let tasks = std::iter::from_fn(|| planner.next().transpose());
         let jobs = batches(tasks, 2 * self.pool.options().limits.cut.chunk_bytes, weight);
-        let mut census = Census::default();
+        let (mut census, mut allowance) = (Census::default(), Allowance::default());
         let mut take = |step| {
             let (item, content) = match step {
-                Step::Chunk(chunk) => {
+                Step::Chunk(coded) => {
+                    let chunk = allowance.settle(coded);
                     return self
                         .progress
                         .advance(chunk.size.into())

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tender_codec::{Base, Cut, Fit, Hash};
+use tender_storage::Bytes;
 
 use super::builder::Chunk;
 use super::index::Index;
@@ -39,7 +40,7 @@ const PATCH_BASES_MAX: usize = 4;
 /// When a chunk is stored as a delta.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Deltas {
-    /// Where it and its bases together are no larger than the chunk.
+    /// Where reading it with its bases takes no more bytes than it has.
     #[default]
     Auto,
     /// Wherever it is smaller.
@@ -78,8 +79,35 @@ struct Offer {
 struct Delta {
     frame: Vec<u8>,
     bases: Vec<Address>,
+    /// What they add to a cold read.
+    fetched: usize,
     /// About the size of the plain frame.
     estimate: usize,
+}
+
+/// A chunk, and what it does to the size of a cold read.
+pub(super) struct Coded {
+    chunk: Chunk,
+    /// How many bytes fewer than its size it takes to read. It is negative only with a fallback.
+    spare: i64,
+    fallback: Option<(Bytes, Kin)>,
+}
+
+/// What the chunks so far have spared a cold read. Where a boundary has moved, a small chunk has a
+/// large base, and its neighbours pay for that.
+#[derive(Default)]
+pub(super) struct Allowance(i64);
+
+impl Allowance {
+    pub(super) fn settle(&mut self, Coded { chunk, spare, fallback }: Coded) -> Chunk {
+        match fallback {
+            Some((frame, kin)) if self.0 + spare < 0 => Chunk { frame: Some(frame), kin, ..chunk },
+            _ => {
+                self.0 += spare;
+                chunk
+            }
+        }
+    }
 }
 
 impl<'a> Kindred<'a> {
@@ -115,31 +143,45 @@ impl<'a> Kindred<'a> {
         limits.compute_threads.max(if downloads { limits.transfer_threads / 2 } else { 0 })
     }
 
-    pub(super) fn code(&self, path: &[u8], cut: Cut, bytes: &[u8], role: Role) -> Result<Chunk> {
+    pub(super) fn code(&self, path: &[u8], cut: Cut, bytes: &[u8], role: Role) -> Result<Coded> {
         let (chunk, sizes) = (Chunk::of(bytes, role), self.pool.options().limits.cut);
         if !self.index.lacks(&chunk.hash) {
-            return Ok(chunk);
+            return Ok(Coded { chunk, spare: 0, fallback: None });
         }
         // Rows move about in a dataset. A model's floats stay where they are, and all change.
         let may_move =
             !cut.element.is_float() || matches!(self.draft.kind, Kind::Dataset | Kind::Derived);
         let is_free = self.draft.deltas != Deltas::Off && !self.index.is_damaged(&chunk.hash);
         let delta = if is_free { self.delta(path, cut, bytes, may_move)? } else { None };
-        let is_clear = delta
-            .as_ref()
-            .is_some_and(|delta| delta.frame.len() * 100 <= delta.estimate * PERCENT_CLEAR);
-        let plain = (!is_clear).then(|| self.pool.plain_frame(bytes, cut.element)).transpose()?;
-        let wins = |delta: &Delta| {
-            plain.as_ref().is_none_or(|plain| delta.frame.len() * 100 <= plain.len() * PERCENT_MAX)
+        let spare = |frame: &[u8], fetched| cut.length as i64 - (frame.len() + fetched) as i64;
+        let overdraws = |delta: &Delta| {
+            self.draft.deltas == Deltas::Auto && spare(&delta.frame, delta.fetched) < 0
         };
-        let (frame, kin) = match delta.filter(wins) {
-            Some(Delta { frame, bases, .. }) => (Some(frame.into()), Kin::new(bases, Vec::new())),
-            None => (
-                plain,
-                Kin::new(Vec::new(), if may_move { sizes.marks(bytes) } else { Vec::new() }),
-            ),
+        let is_clear = |delta: &Delta| {
+            delta.frame.len() * 100 <= delta.estimate * PERCENT_CLEAR && !overdraws(delta)
         };
-        Ok(Chunk { frame, kin, ..chunk })
+        let code_plain = || {
+            let marks = if may_move { sizes.marks(bytes) } else { Vec::new() };
+            Result::Ok((self.pool.plain_frame(bytes, cut.element)?, Kin::new(Vec::new(), marks)))
+        };
+        let coded = |frame, kin, spare, fallback| Coded {
+            chunk: Chunk { frame: Some(frame), kin, ..chunk },
+            spare,
+            fallback,
+        };
+        let (delta, fallback) = match delta {
+            Some(delta) if is_clear(&delta) => (delta, None),
+            delta => {
+                let (frame, kin) = code_plain()?;
+                match delta.filter(|delta| delta.frame.len() * 100 <= frame.len() * PERCENT_MAX) {
+                    Some(delta) if overdraws(&delta) => (delta, Some((frame, kin))),
+                    Some(delta) => (delta, None),
+                    None => return Ok(coded(frame.clone(), kin, spare(&frame, 0).max(0), None)),
+                }
+            }
+        };
+        let spare = spare(&delta.frame, delta.fetched);
+        Ok(coded(delta.frame.into(), Kin::new(delta.bases, Vec::new()), spare, fallback))
     }
 
     fn delta(
@@ -213,7 +255,12 @@ impl<'a> Kindred<'a> {
         let frame = self
             .pool
             .with_codec(|codec| codec.encode_difference(bytes, Base { hash, bytes: &base }, fit))?;
-        (frame.len() <= limit).then(|| Delta { frame, bases: vec![offer.base.address], estimate })
+        (frame.len() <= limit).then(|| Delta {
+            frame,
+            bases: vec![offer.base.address],
+            fetched: offer.fetched,
+            estimate,
+        })
     }
 
     fn patch(&self, cut: Cut, bytes: &[u8]) -> Result<Option<Delta>> {
@@ -225,16 +272,18 @@ impl<'a> Kindred<'a> {
         }
         alike.sort_by_key(|(_, shared)| Reverse(*shared));
         let estimate = self.pool.with_codec(|codec| codec.estimate(bytes, cut.element));
-        let (mut bases, mut fetched, mut held) = (Vec::new(), 0, 0);
+        let (mut bases, mut fetched, mut used, mut held) = (Vec::new(), 0, 0, 0);
         for (address, shared) in alike.into_iter().take(PATCH_BASES_MAX) {
             let Some(slot) = self.pool.usable(address)? else { continue };
             let (length, size) = (slot.place.length as usize, slot.size as usize);
+            // The rest of a larger base is likely to serve the chunks beside this one.
+            let share = length * size.min(cut.length) / size.max(1);
             let fits =
-                self.room(cut, fetched + length) > 0 && held + size <= 8 * limits.cut.chunk_bytes;
+                self.room(cut, used + share) > 0 && held + size <= 8 * limits.cut.chunk_bytes;
             let saving = estimate.min(length * shared / slot.kin.marks().len().max(1));
             let base = Want::new(address, slot);
             if fits && let Some(bytes) = self.supply.get(&base, saving) {
-                (fetched, held) = (fetched + length, held + size);
+                (fetched, used, held) = (fetched + length, used + share, held + size);
                 bases.push((base, bytes));
             }
         }
@@ -244,11 +293,7 @@ impl<'a> Kindred<'a> {
             Vec::from_iter(bases.iter().map(|(base, bytes)| Base { hash: base.slot.hash, bytes }));
         let frame = self.pool.with_codec(|codec| codec.encode_patch(bytes, &prefix));
         let bases = bases.iter().map(|(base, _)| base.address).collect();
-        Ok(frame.filter(|frame| frame.len() <= self.room(cut, fetched)).map(|frame| Delta {
-            frame,
-            bases,
-            estimate,
-        }))
+        Ok(frame.map(|frame| Delta { frame, bases, fetched, estimate }))
     }
 
     /// From a file in the catalogue.

@@ -9,7 +9,7 @@ use tender_codec::{Cut, Element};
 
 use super::catalogue::{Catalogue, Listed};
 use super::pairing::{Pair, pair};
-use super::{Kindred, Offer, counterpart, earlier};
+use super::{Allowance, Kindred, Offer, counterpart, earlier};
 use crate::manifest::path_order;
 use crate::pipeline::Pipeline;
 use crate::read::Want;
@@ -94,7 +94,9 @@ impl Kindred<'_> {
         // A chunk that the index has no room for would be stored again with its file.
         let jobs = rounded.iter().flat_map(starts).take_while(|_| !self.index.is_full());
         Pipeline { threads, window: threads + 4 }.run(jobs.map(Ok), code, |(key, chunk)| {
-            let Some(chunk) = chunk else { return Ok(()) };
+            let Some(chunk) = chunk.map(|coded| Allowance::default().settle(coded)) else {
+                return Ok(());
+            };
             chunks.extend(builder.base(&chunk)?.map(|stored| (key, stored)));
             self.progress.advance(chunk.size.into())
         })?;
