@@ -5,6 +5,7 @@ import statistics
 import sys
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from checkpoints import FULL, HERE, bytes_in
@@ -35,7 +36,7 @@ def store(rig: Rig, paths: list[Path], choice: str) -> Series:
         put = rig.tender(pool, "put", path, "a", "--json", *flags, warm=True)
         sizes.append(put.json()["bytes"])
         totals.append(rig.stored_bytes(pool))
-    return Series(pool, sizes, [b - a for a, b in zip(totals, totals[1:], strict=False)], put)
+    return Series(pool, sizes, [b - a for a, b in pairwise(totals)], put)
 
 
 def cold_get(rig: Rig, series: Series) -> Measured:
@@ -89,13 +90,13 @@ def close(rig: Rig) -> None:
         detail += f"; the last {series.last():.3f}; {restores(rig, paths, series)}"
         report(f"All of `{folder}`, `{choice}`", series.whole(), f"≤ {target}", detail)
 
-    for name, target in (("train.jsonl", "≤ 0.02"), ("train.bin", "")):
+    for name, limit in (("train.jsonl", "≤ 0.02"), ("train.bin", "")):
         paths = [rig.corpus / "text" / version / name for version in ("v1", "v2")]
         series = store(rig, paths, "auto")
         detail = (
             f"restic {restic(rig, paths) / series.sizes[-1]:.3f}; {restores(rig, paths, series)}"
         )
-        report(f"The revision of `{name}`", series.last(), target, detail)
+        report(f"The revision of `{name}`", series.last(), limit, detail)
 
     master, mixed = rig.corpus / FULL / "model.safetensors", mixed_precision(rig)
     both, alone = store(rig, [mixed], "auto"), store(rig, [master], "auto")

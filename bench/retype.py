@@ -1,4 +1,4 @@
-"""`retype.py CORPUS FOLDER` writes real weights and tokens as other types, and prints zstd's sizes."""
+"""`retype.py CORPUS FOLDER` writes weights and tokens as other types, and prints zstd's sizes."""
 
 import json
 import sys

@@ -11,11 +11,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from support import forge, jobs, proxy
+from support import forge, jobs, proxy, servers
 from support.command import Tender
 from support.forge import Forgery, reader
 from support.trees import noise, snapshot, write
 
+FLOATS = ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]
+INTEGERS = ["int8", "uint8", "int16", "int32", "int64"]
 SHAPES = {"embed": (1301, 512), "a": (256, 256), "b": (256, 256), "c": (256, 256), "norm": (511,)}
 
 
@@ -120,11 +122,7 @@ def test_later_versions_are_deltas_of_depth_one(shelf):
     shelf.check()
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]
-    + ["int8", "uint8", "int16", "int32", "int64"],
-)
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS])
 def test_every_type_comes_back_exactly_from_both_readers(shelf, tmp_path, dtype):
     """Random bits hold NaNs with payloads and denormals. The header leaves the data unaligned."""
     dtype = getattr(torch, dtype)
@@ -382,9 +380,38 @@ def test_a_base_that_cannot_be_downloaded_does_not_fail_the_put(far, relay):
     far.add(model=weights(0))
     shutil.rmtree(far.folders.pop("m@1"))
     relay.reset()
-    data = lambda request: request.method == "GET" and "/0-1.pack" not in request.path  # noqa: E731
-    relay.inject(proxy.refuse(403, "AccessDenied"), lambda r: is_pack(r) and data(r))
-    assert far.add(model=weights(1)) > 0.6
+    relay.inject(proxy.refuse(403, "AccessDenied"), lambda r: is_pack(r) and r.method == "GET")
+    assert far.add("--reread", model=weights(1)) > 0.6
+
+
+def test_nothing_is_coded_against_a_base_that_has_rotted_in_a_folder(shelf):
+    shelf.add(model=weights(0))
+    shelf.spoil("m@1")
+    shelf.folders["m@2"] = shelf.folder(model=weights(1))
+    assert "verify --deep" in shelf.tender("put", shelf.folders["m@2"], "m").stderr
+    shelf.check("m@2")
+
+
+def test_nothing_is_coded_against_a_pack_that_a_bucket_has_lost(far, minio, bucket):
+    far.add(model=weights(0, shapes={"w": (900_000,)}))
+    client = servers.s3_client(minio)
+    largest = max(client.list_objects_v2(Bucket=bucket)["Contents"], key=lambda it: it["Size"])
+    client.delete_object(Bucket=bucket, Key=largest["Key"])
+    far.folders["m@2"] = far.folder(model=weights(1, shapes={"renamed": (900_000,)}))
+    assert "verify --deep" in far.tender("put", far.folders["m@2"], "m").stderr
+    far.check("m@2")
+
+
+def test_a_copy_does_without_a_base_that_has_rotted_in_the_target(shelf, tmp_path):
+    (tmp_path / "other").mkdir()
+    other = Shelf(Tender(tmp_path / "other", TENDER_POOL=str(tmp_path / "other/pool")))
+    other.tender("init")
+    for step in range(2):
+        shelf.add(model=weights(step))
+    shelf.tender("copy", "m@1", "--to", other.pool)
+    other.spoil("m@1")
+    shelf.tender("copy", "m@2", "--to", other.pool)
+    shelf.check("m@2", tender=other.tender)
 
 
 def test_an_interrupted_put_keeps_its_roundings_and_their_masters(far, relay):

@@ -12,7 +12,7 @@ from support.cluster import Cluster, die, end, preempt, started
 from support.command import Tender
 from support.jobs import NOT_STORED, RUN
 from support.servers import wait_until
-from support.trees import write
+from support.trees import noise, write
 
 SHARDED = [saves.trainer, saves.dcp, saves.deepspeed, saves.per_rank, saves.described]
 KILLED = 128 + signal.SIGKILL
@@ -92,6 +92,23 @@ def test_a_step_that_a_whole_node_died_in_never_appears(cluster, lost):
         assert saves.trainer(10).is_in(node.out)
         assert not (node.out / "checkpoint-20").exists()
     cluster.check(saves.trainer(10))
+
+
+def test_a_share_that_has_lost_what_it_shared_is_given_up_once(cluster):
+    nodes, (first, second, third) = cluster.launch("ab"), map(saves.trainer, (10, 20, 30))
+    for save in (first, second, third):
+        save.shares[1]["frozen.dat"] = noise(100_000)
+    cluster.commit(nodes, first)
+    wait_until(lambda: not cluster.notes("shares/*"), "the shares to be withdrawn")
+    second.write(nodes, 1)
+    cluster.wait_for_note("shares/1-*")
+    cluster.tender("rm", f"{RUN}@step=10", "--now")
+    cluster.tender("tidy", "--apply")
+    second.write(nodes, 0)
+    cluster.commit(nodes, third)
+    assert "has since been removed or damaged" in end(nodes)[0]
+    assert jobs.stored_steps(cluster.tender) == [30]
+    assert len(list(cluster.tender.folder.glob("pool/journal/*/*.entry"))) < 20
 
 
 @pytest.mark.parametrize("names", ["ba", "cab", "b"])

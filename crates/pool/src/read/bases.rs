@@ -10,6 +10,8 @@ use crate::ids::Address;
 use crate::table::Slot;
 use crate::{Error, Pool, Result};
 
+const TOO_LARGE: &str = "its bases are too large";
+
 /// Each base's hash and bytes, or the cause of its damage.
 #[derive(Default)]
 pub(super) struct Bases(BTreeMap<Address, std::result::Result<(Hash, Vec<u8>), String>>);
@@ -21,7 +23,13 @@ impl Bases {
             Some(Err(cause)) => Err(format!("it is coded against damaged data: {cause}")),
             None => Err(format!("its base, {address}, was not read")),
         };
-        slot.kin.bases().iter().map(base).collect()
+        let bases =
+            slot.kin.bases().iter().map(base).collect::<std::result::Result<Vec<_>, _>>()?;
+        // Another delta's list may have had them read.
+        match bases.iter().map(|base| base.bytes.len()).sum() {
+            ..=CHUNK_BYTES_MAX => Ok(bases),
+            _ => Err(TOO_LARGE.into()),
+        }
     }
 }
 
@@ -66,7 +74,7 @@ impl Pool {
             return Err(Error::Damaged("a base is itself a delta".into()));
         }
         if slots.iter().map(|slot| slot.size as usize).sum::<usize>() > CHUNK_BYTES_MAX {
-            return Err(Error::Damaged("its bases are too large".into()));
+            return Err(Error::Damaged(TOO_LARGE.into()));
         }
         Ok(slots)
     }

@@ -33,14 +33,13 @@ impl Pool {
             checkpoint: version.checkpoint.clone(),
             ..Draft::new(name, version.kind)
         };
-        target.store_alone("copy", &draft, &mut Copying { from: self, version, deltas, progress })
+        target.store_alone("copy", &draft, &mut Copying { from: self, version, progress })
     }
 }
 
 struct Copying<'a> {
     from: &'a Pool,
     version: &'a Version,
-    deltas: Deltas,
     progress: &'a Progress,
 }
 
@@ -65,7 +64,8 @@ impl Filling for Copying<'_> {
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
         self.progress.start(self.version.bytes);
         builder.catalogue(&self.from.catalogue(self.version.tensors)?)?;
-        let (index, bases) = (builder.index(), self.bases()?);
+        let index = builder.index();
+        let bases = if index.allows_deltas() { self.bases()? } else { ChunkSet::default() };
         if bases != ChunkSet::default() {
             // Those that are in the version's own files go ahead of their deltas.
             let is_base = |piece: &Piece<Wanted>| matches!(piece, Piece::Chunk(want) if bases.covers(Stretch::of(want.address)));
@@ -98,9 +98,7 @@ impl Copying<'_> {
     fn bases(&self) -> Result<ChunkSet> {
         let (state, mut bases) = (self.from.state(), ChunkSet::default());
         let has_deltas = |id: &ShelfId| state.shelves.get(id).is_some_and(|shelf| shelf.deltas > 0);
-        if self.deltas != Deltas::Off
-            && self.version.known_shelves().is_none_or(|shelves| shelves.iter().any(has_deltas))
-        {
+        if self.version.known_shelves().is_none_or(|shelves| shelves.iter().any(has_deltas)) {
             for piece in self.pieces() {
                 if let Piece::Chunk(want) = piece? {
                     bases.extend(want.slot.kin.bases().iter().copied().map(Stretch::of));
@@ -184,7 +182,7 @@ impl Copying<'_> {
         Fetched { chunk, frame }: Fetched<'_>,
         index: &Index,
     ) -> Result<(Bytes, Kin)> {
-        let may_be_delta = self.deltas != Deltas::Off && !index.is_damaged(&slot.hash);
+        let may_be_delta = index.allows_deltas() && !index.is_damaged(&slot.hash);
         let in_target =
             |&base| index.get_plain(&self.from.slot(base).ok().filter(|_| may_be_delta)?.hash);
         if let Some(bases) = slot.kin.bases().iter().map(in_target).collect() {

@@ -25,6 +25,7 @@ type Spot = (u32, u32);
 
 #[derive(Default)]
 struct Inner {
+    deltas: Deltas,
     sound: HashMap<Hash, Spot>,
     /// The plain chunks of live versions, by their marks.
     marked: HashMap<u32, Spot>,
@@ -55,7 +56,8 @@ impl Index {
         related: &[Arc<Version>],
         deltas: Deltas,
     ) -> Result<Self> {
-        let (index, state) = (Self::default(), pool.state());
+        let (index, state) =
+            (Self(RwLock::new(Inner { deltas, ..Inner::default() })), pool.state());
         let damaged =
             state.shelves.values().filter(|shelf| shelf.damaged > 0).map(|shelf| shelf.id);
         index.add_tables(pool, damaged, |table| {
@@ -141,6 +143,10 @@ impl Index {
         let inner = self.0.read();
         let spot = inner.sound.get(hash).filter(|spot| !inner.shelves[spot.0 as usize].1);
         spot.map(|spot| inner.address(spot))
+    }
+
+    pub(super) fn allows_deltas(&self) -> bool {
+        self.0.read().deltas != Deltas::Off
     }
 
     pub(super) fn has_marks(&self) -> bool {

@@ -23,6 +23,7 @@ pub use parts::{Part, Parts};
 use resume::UploadLog;
 pub use source::{Item, ItemKind, Source, SourceFile};
 
+use crate::table::Slot;
 use crate::{
     Capture, Checkpoint, Error, Kind, Lease, Name, Op, Pool, Precondition, Report, Result, ShelfId,
     State, Version,
@@ -106,19 +107,34 @@ impl Lease {
     ) -> Result<Arc<Version>> {
         let pool = self.pool();
         let mut log = UploadLog::open(pool, &draft.name);
-        let mut own = log.recover(self)?;
+        let (mut own, mut deltas) = (log.recover(self)?, draft.deltas);
         for rebuilds in 0.. {
             let index = Index::load(
                 pool,
                 &own,
                 &related(&pool.state(), draft, filling.fingerprints()),
-                draft.deltas,
+                deltas,
             )?;
             let mut builder = Builder::new(self, Arc::new(index), &mut log);
             filling.fill(&mut builder)?;
             let built = builder.finish()?;
             if filling.reads_back() {
-                self.unless_swept(self.read_back(&own, &built))?;
+                let has_deltas =
+                    |id| pool.state().shelves.get(id).is_some_and(|shelf| shelf.deltas > 0);
+                match self.unless_swept(self.read_back(&own, &built, deltas)) {
+                    // The fault may be in a base that the pool already had.
+                    Err(Error::Damaged(_))
+                        if deltas != Deltas::Off
+                            && (own.iter().any(has_deltas)
+                                || built.shelves.iter().any(|shelf| shelf.deltas > 0)) =>
+                    {
+                        deltas = Deltas::Off;
+                        self.add_shelves(built.unnamed())?;
+                        own.extend(built.shelves.iter().map(|shelf| shelf.id));
+                        continue;
+                    }
+                    read => read?,
+                }
             }
             own.extend(built.shelves.iter().map(|shelf| shelf.id));
             let mut finished = log.abandoned_leases(&pool.state());
@@ -134,11 +150,18 @@ impl Lease {
         Err(Error::Conflict(Precondition::NeedsHeld))
     }
 
-    fn read_back(&self, recovered: &BTreeSet<ShelfId>, built: &Built) -> Result<()> {
+    fn read_back(
+        &self,
+        recovered: &BTreeSet<ShelfId>,
+        built: &Built,
+        deltas: Deltas,
+    ) -> Result<()> {
         let (view, state) = (self.pool().foreseeing(built.shelves.iter()), self.pool().state());
         for shelf in recovered.iter().filter_map(|id| state.shelves.get(id)).chain(&built.shelves) {
             // A delta that has lost its base is never committed.
-            let is_usable = |slot: &_| view.has_bases(slot).unwrap_or(true);
+            let is_usable = |slot: &Slot| {
+                !slot.is_delta() || deltas != Deltas::Off && view.has_bases(slot).unwrap_or(true)
+            };
             view.read_back(&*self.pool().table_of(shelf)?, is_usable)?;
         }
         Ok(())

@@ -46,6 +46,8 @@ impl Lease {
         progress: &Progress,
     ) -> Result<Part> {
         let (pool, mut log) = (self.pool(), UploadLog::default());
+        // The part cannot be made again when the whole is committed, so it must not share what has gone.
+        pool.refresh()?;
         let mut put = Put::new(pool, source, draft, progress)?;
         let index = Index::load(
             pool,

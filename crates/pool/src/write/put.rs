@@ -120,7 +120,7 @@ impl Filling for Put<'_> {
             &self.glance,
             self.draft,
             self.progress,
-        )?;
+        );
         kindred.store_roundings(builder, unchanged)?;
         let coder =
             Coder { pool: self.pool, source: self.source, kindred, buffers: Mutex::default() };

@@ -21,6 +21,7 @@ use crate::{Observer, list_some};
 
 /// A save that is still not whole this long after a later one was committed never will be.
 const HOPELESS_AFTER: Duration = Duration::from_secs(1800);
+const LOST_DATA: &str = "it needs stored data that has since been removed or damaged";
 
 pub(crate) struct Assembler<'a> {
     crew: &'a Crew,
@@ -217,7 +218,12 @@ impl<'a> Assembler<'a> {
             return Ok(Standing::Open(format!("some of node {}'s share is missing", sent.node)));
         }
         if !self.verdicts.contains_key(&save.names) {
-            self.verdicts.insert(save.names.clone(), save.judge(self.crew, self.layouts)?);
+            let verdict = match save.judge(self.crew, self.layouts) {
+                // One save that cannot be read must not hold up those after it.
+                Err(Error::Damaged(_)) => Verdict::Torn(LOST_DATA.into()),
+                verdict => verdict?,
+            };
+            self.verdicts.insert(save.names.clone(), verdict);
         }
         let facts = match self.verdicts[&save.names].clone() {
             Verdict::Whole(facts) => facts,
@@ -233,6 +239,10 @@ impl<'a> Assembler<'a> {
             match self.crew.tenancy.under_lease(|lease| self.commit(lease, save, facts.clone())) {
                 // A `flush` on another node has committed something, perhaps this.
                 Err(Error::Conflict(Precondition::CaptureIsNew)) => {}
+                Err(Error::Conflict(Precondition::NeedsHeld)) => {
+                    self.verdicts.insert(save.names.clone(), Verdict::Torn(LOST_DATA.into()));
+                    return Ok(Standing::Open(LOST_DATA.into()));
+                }
                 Err(error @ (Error::Conflict(_) | Error::Damaged(_))) => {
                     return Ok(Standing::Open(error.to_string()));
                 }

@@ -93,7 +93,6 @@ impl Storer<'_> {
             ..Draft::new(held.name.clone(), Kind::Checkpoint)
         };
         if let (Some(crew), Some(share)) = (self.crew, &held.share) {
-            pool.refresh()?;
             return self.tenancy.under_lease(|lease| {
                 crew.send(lease, share, &record, lease.put_part(source, &draft, progress)?)
             });

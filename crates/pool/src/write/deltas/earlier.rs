@@ -8,13 +8,16 @@ use parking_lot::Mutex;
 use super::catalogue::{Catalogue, Listed};
 use super::pairing::{Pair, pair};
 use super::{Offer, counterpart};
-use crate::error::catch_damage;
+
 use crate::ids::Address;
 use crate::read::Want;
 use crate::{Draft, Pool, Result, Version};
 
 /// The offset and address of each in a file.
 type Chunks = Vec<(u64, Address)>;
+
+/// 8 MB. Files are stored in order, so the ones that are forgotten are seldom asked about again.
+const CHUNKS_MAX: usize = 250_000;
 
 pub(super) struct Earlier<'a> {
     pool: &'a Pool,
@@ -27,15 +30,13 @@ pub(super) struct Earlier<'a> {
 }
 
 impl<'a> Earlier<'a> {
-    /// The draft's base, or else the newest live version of its name.
-    pub(super) fn find(pool: &'a Pool, draft: &Draft, own: &Catalogue) -> Result<Option<Self>> {
+    /// The draft's base, or else the newest live version of its name. What cannot be read of it offers nothing.
+    pub(super) fn find(pool: &'a Pool, draft: &Draft, own: &Catalogue) -> Option<Self> {
         let newest = || pool.state().names.get(&draft.name)?.live().next_back().cloned();
-        let Some(version) = draft.base.clone().or_else(newest).filter(|_| !own.0.is_empty()) else {
-            return Ok(None);
-        };
-        let catalogue = pool.catalogue(version.tensors)?;
+        let version = draft.base.clone().or_else(newest).filter(|_| !own.0.is_empty())?;
+        let catalogue = pool.catalogue(version.tensors).ok()?;
         let pairs = pair(&own.0, &catalogue.0, |_, _| true);
-        Ok(Some(Self { pool, version, catalogue, pairs, files: Mutex::default() }))
+        Some(Self { pool, version, catalogue, pairs, files: Mutex::default() })
     }
 
     pub(super) fn has_counterpart(&self, index: usize) -> bool {
@@ -53,7 +54,7 @@ impl<'a> Earlier<'a> {
         let Some(Pair { other, cost }) = self.pairs[index] else { return Ok(None) };
         let other = &self.catalogue.0[other];
         let (chunk_start, half) = counterpart(self.pool, tensor, other, start);
-        let Some(address) = self.address(other, other.offset.saturating_add(chunk_start))? else {
+        let Some(address) = self.address(other, other.offset.saturating_add(chunk_start)) else {
             return Ok(None);
         };
         let Some(slot) = self.pool.usable(address)? else { return Ok(None) };
@@ -76,16 +77,16 @@ impl<'a> Earlier<'a> {
         }))
     }
 
-    fn address(&self, tensor: &Listed, offset: u64) -> Result<Option<Address>> {
+    fn address(&self, tensor: &Listed, offset: u64) -> Option<Address> {
         let files = &mut *self.files.lock();
         if !files.contains_key(&tensor.path) {
-            files.insert(
-                tensor.path.clone(),
-                catch_damage(self.chunks(&tensor.path))?.unwrap_or_default(),
-            );
+            if files.values().map(Vec::len).sum::<usize>() > CHUNKS_MAX {
+                files.clear();
+            }
+            files.insert(tensor.path.clone(), self.chunks(&tensor.path).unwrap_or_default());
         }
         let chunks = &files[&tensor.path];
-        Ok(chunks.binary_search_by_key(&offset, |(start, _)| *start).ok().map(|at| chunks[at].1))
+        chunks.binary_search_by_key(&offset, |(start, _)| *start).ok().map(|at| chunks[at].1)
     }
 
     fn chunks(&self, path: &[u8]) -> Result<Chunks> {

@@ -118,11 +118,11 @@ impl<'a> Kindred<'a> {
         glance: &'a Glance,
         draft: &'a Draft,
         progress: &'a Progress,
-    ) -> Result<Self> {
+    ) -> Self {
         let none = Catalogue::default();
         let own = if draft.deltas == Deltas::Off { &none } else { &glance.catalogue };
-        let (earlier, roundings) = (Earlier::find(pool, draft, own)?, Roundings::find(own));
-        Ok(Self {
+        let (earlier, roundings) = (Earlier::find(pool, draft, own), Roundings::find(own));
+        Self {
             pool,
             index,
             source,
@@ -132,7 +132,7 @@ impl<'a> Kindred<'a> {
             earlier,
             roundings,
             supply: Supply::new(pool, progress),
-        })
+        }
     }
 
     /// More than the cores, if they may wait for downloads.

@@ -19,6 +19,8 @@ use crate::{Result, Role};
 
 /// A master differs from its bf16 rounding in 16 bits of 32, and a sample adds a bit or two.
 const COST_MAX: f32 = 0.57;
+/// 40 MB of notes, for 200 GB of roundings.
+const CHUNKS_MAX: usize = 200_000;
 
 #[derive(Default)]
 pub(super) struct Roundings {
@@ -92,7 +94,8 @@ impl Kindred<'_> {
         };
         let (threads, mut chunks) = (self.threads(), BTreeMap::new());
         // A chunk that the index has no room for would be stored again with its file.
-        let jobs = rounded.iter().flat_map(starts).take_while(|_| !self.index.is_full());
+        let jobs =
+            rounded.iter().flat_map(starts).take(CHUNKS_MAX).take_while(|_| !self.index.is_full());
         Pipeline { threads, window: threads + 4 }.run(jobs.map(Ok), code, |(key, chunk)| {
             let Some(chunk) = chunk.map(|coded| Allowance::default().settle(coded)) else {
                 return Ok(());

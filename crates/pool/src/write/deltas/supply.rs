@@ -1,5 +1,9 @@
 //! Getting a base's bytes: from a copy on this machine, from the cache, or else from the pool.
+//!
+//! A delta is only as sound as the pool's own copy of its base. A bucket checks its bytes but can
+//! lose a pack, so each pack is asked for once. A folder's bytes can rot, and are free to read.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -7,9 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
+use tender_storage::ErrorKind;
+
 use crate::local::Copies;
 use crate::read::Want;
-use crate::{Pool, Progress};
+use crate::{ObjectId, Pool, Progress};
 
 /// Egress to the internet costs about four months of storage, so a download pays back within a
 /// year, even there, if it saves a third of its size.
@@ -28,6 +35,9 @@ pub(super) struct Supply<'a> {
     cache: OnceLock<Option<Cache>>,
     /// A write goes on without bases sooner than fail for them.
     has_failed: AtomicBool,
+    /// For each pack that a base is in, whether it is there to its end.
+    packs: Mutex<BTreeMap<ObjectId, bool>>,
+    has_warned: AtomicBool,
 }
 
 impl<'a> Supply<'a> {
@@ -38,6 +48,8 @@ impl<'a> Supply<'a> {
             copies: Copies::new(pool),
             cache: OnceLock::new(),
             has_failed: false.into(),
+            packs: Mutex::default(),
+            has_warned: false.into(),
         }
     }
 
@@ -47,29 +59,63 @@ impl<'a> Supply<'a> {
 
     /// `saving` is how many stored bytes the base is expected to save.
     pub(super) fn get(&self, base: &Want<()>, saving: usize) -> Option<Vec<u8>> {
-        if let Some(bytes) = self.copies.read(base) {
-            return Some(bytes);
+        if !self.is_remote() {
+            return self.fetch(base, None);
         }
-        let cache = self.cache.get_or_init(|| self.is_remote().then(|| Cache::open(self.pool))?);
-        if let Some(bytes) = cache.as_ref().and_then(|cache| cache.read(self.pool, base)) {
-            return Some(bytes);
+        let cache = || self.cache.get_or_init(|| Cache::open(self.pool)).as_ref();
+        if let Some(bytes) = self.copies.read(base).or_else(|| cache()?.read(self.pool, base)) {
+            return self.is_in_pool(base).then_some(bytes);
         }
         let pays = saving * DOWNLOAD_PER_SAVED_MAX >= base.slot.place.length as usize;
-        if self.has_failed.load(Relaxed)
-            || self.is_remote() && (!pays || self.progress.is_hurried())
-        {
-            return None;
-        }
+        (pays && !self.progress.is_hurried()).then(|| self.fetch(base, cache()))?
+    }
+
+    fn fetch(&self, base: &Want<()>, cache: Option<&Cache>) -> Option<Vec<u8>> {
+        (!self.has_failed.load(Relaxed)).then_some(())?;
         let mut bytes = None;
         let fetched = self.pool.fetch(vec![base.clone()], &mut |_, fetched| {
-            if let Ok(fetched) = fetched {
-                cache.iter().for_each(|cache| cache.write(base, fetched.frame));
-                bytes = Some(fetched.chunk.into());
+            match fetched {
+                Ok(fetched) => {
+                    cache.iter().for_each(|cache| cache.write(base, fetched.frame));
+                    bytes = Some(fetched.chunk.into());
+                }
+                Err(cause) => self.warn(base, &cause),
             }
             Ok(())
         });
         self.has_failed.fetch_or(fetched.is_err(), Relaxed);
         bytes
+    }
+
+    fn is_in_pool(&self, base: &Want<()>) -> bool {
+        let pack = base.slot.place.pack;
+        let ask = || {
+            let end = self.pool.table(base.address.shelf).ok()?.packs.get(&pack)?.bytes;
+            let last = self.pool.store().get_range(&pack.pack_key(), end.checked_sub(1)?..end);
+            match last.map(|last| last.len()).map_err(|error| error.kind) {
+                Ok(1) => return Some(()),
+                Ok(_) | Err(ErrorKind::NotFound) => {
+                    self.warn(base, &format!("{} is missing or cut short", pack.pack_key()))
+                }
+                Err(_) => self.has_failed.store(true, Relaxed),
+            }
+            None
+        };
+        // The lock is kept, since the other threads are about to ask for the same pack.
+        let packs = &mut *self.packs.lock();
+        *packs.entry(pack).or_insert_with(|| !self.has_failed.load(Relaxed) && ask().is_some())
+    }
+
+    /// Unless a tidy has taken the base.
+    fn warn(&self, base: &Want<()>, cause: &str) {
+        let now = self.pool.refresh().and_then(|_| self.pool.slot(base.address));
+        if now.is_ok_and(|slot| slot.place == base.slot.place)
+            && !self.has_warned.swap(true, Relaxed)
+        {
+            self.pool.warn(&format!(
+                "an earlier version is damaged: {cause}; run `tender verify --deep`"
+            ));
+        }
     }
 }
 
