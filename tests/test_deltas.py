@@ -210,6 +210,19 @@ def test_auto_keeps_a_cold_read_within_the_plain_size(far, relay, dtype, choice,
     assert (relay.downloaded(is_pack) > got["bytes"]) == (choice == "max")
 
 
+def test_auto_spends_what_some_tensors_spare_a_cold_read_on_others(shelf):
+    shapes = {str(n): (256, 256) for n in range(20)}
+    for step in (0, 30):
+        shelf.add(model=weights(step, shapes=shapes))
+    plain, later = (
+        [slot for slot in forge.slots(shelf.pool, ref) if slot.size > 100_000]
+        for ref in ("m@1", "m@2")
+    )
+    pairs = zip(later, plain, strict=True)
+    cold = [(slot.length + base.length * len(slot.bases)) / slot.size for slot, base in pairs]
+    assert sum(share > 1 for share in cold) > 10 and sum(cold) <= len(cold)
+
+
 def test_a_base_that_has_drifted_too_far_is_replaced(shelf):
     shares = [shelf.add(model=weights(step)) for step in (0, 1, 200, 201)]
     assert [share > 0.6 for share in shares] == [True, False, True, False]

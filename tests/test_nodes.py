@@ -1,6 +1,7 @@
 """Many nodes make one attempt, and a checkpoint is all of their shares of one save or is absent."""
 
 import os
+import re
 import signal
 import time
 
@@ -477,7 +478,10 @@ def test_there_is_one_bill_and_the_longest_wait_counts(cluster):
             "folder = pathlib.Path(os.environ['TENDER_PROBE_SPOOL'], 'waits')",
             f"(folder / 'rank.json').write_text(json.dumps({reading}))",
         )
-    assert [text.count("Bill for") for text in end(nodes)] == [1, 0, 0]
+    cluster.commit(nodes, saves.trainer(10, 3))
+    said = end(nodes)
+    assert [text.count("Bill for") for text in said] == [1, 0, 0]
+    assert re.search(r"Checkpoints kept +[\d.]+ kB", said[0])
     waits = cluster.tender.json("cost", RUN)["waits"]
     assert (waits["data"]["seconds"], waits["checkpoint"]["seconds"]) == (300, 30)
 

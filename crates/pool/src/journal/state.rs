@@ -60,7 +60,7 @@ pub struct Held {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
-    /// The entry that started its first attempt.
+    /// The entry that opened its first attempt's lease.
     pub first_entry: u64,
     pub attempts: BTreeMap<u32, Attempt>,
     /// Each attempt's latest report.
@@ -232,10 +232,14 @@ impl State {
             }
             Op::Settings { text } => self.settings.clone_from(text),
             Op::StartAttempt(attempt) => {
+                // Many nodes gather under their lease before the attempt starts.
+                let mut leases = self.leases.iter();
+                let own = leases.find(|(_, lease)| lease.run.as_ref() == Some(&attempt.run));
+                let first_entry = own.map_or(head, |(id, _)| id.0);
                 let run = self
                     .runs
                     .entry(attempt.run.clone())
-                    .or_insert_with(|| Run { first_entry: head, ..Run::default() });
+                    .or_insert_with(|| Run { first_entry, ..Run::default() });
                 run.attempts.insert(attempt.number, attempt.clone());
             }
             Op::Report(report) => {

@@ -33,6 +33,9 @@ use supply::Supply;
 const PERCENT_MAX: usize = 97;
 /// Up to this percentage of the estimate, the plain frame is not made to compare with.
 const PERCENT_CLEAR: usize = 80;
+/// With `Auto`, a difference may cost a cold read one part in this many more than its chunk's size,
+/// if the chunks before it have spared that much. bf16 then still saves as much as it overdraws.
+const OVERDRAFT_PARTS: usize = 6;
 /// One mark in common may be chance.
 const MARKS_MIN: usize = 2;
 const PATCH_BASES_MAX: usize = 4;
@@ -40,7 +43,7 @@ const PATCH_BASES_MAX: usize = 4;
 /// When a chunk is stored as a delta.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Deltas {
-    /// Where reading it with its bases takes no more bytes than it has.
+    /// While reading the version with its bases takes no more bytes than its files have.
     #[default]
     Auto,
     /// Wherever it is smaller.
@@ -93,15 +96,18 @@ pub(super) struct Coded {
     fallback: Option<(Bytes, Kin)>,
 }
 
-/// What the chunks so far have spared a cold read. Where a boundary has moved, a small chunk has a
-/// large base, and its neighbours pay for that.
+/// What the chunks so far have spared a cold read. Where a boundary has moved or a tensor has
+/// drifted, a delta and its base outweigh the chunk, and its neighbours pay for that.
 #[derive(Default)]
 pub(super) struct Allowance(i64);
 
 impl Allowance {
     pub(super) fn settle(&mut self, Coded { chunk, spare, fallback }: Coded) -> Chunk {
         match fallback {
-            Some((frame, kin)) if self.0 + spare < 0 => Chunk { frame: Some(frame), kin, ..chunk },
+            Some((frame, kin)) if self.0 + spare < 0 => {
+                self.0 += (i64::from(chunk.size) - frame.len() as i64).max(0);
+                Chunk { frame: Some(frame), kin, ..chunk }
+            }
             _ => {
                 self.0 += spare;
                 chunk
@@ -231,7 +237,8 @@ impl<'a> Kindred<'a> {
         is_rounding: bool,
     ) -> Option<Delta> {
         // Samples run a little high, and are noisy.
-        let (room, slack) = (self.room(cut, offer.fetched), cut.length / 16);
+        let room = self.room(cut, offer.fetched.saturating_sub(cut.length / OVERDRAFT_PARTS));
+        let slack = cut.length / 16;
         (offer.expected <= room + slack).then_some(())?;
         let estimate = self.pool.with_codec(|codec| codec.estimate(bytes, cut.element));
         // A rounding's drift from its base is stored twice: here, and in its master.
