@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 import zstandard
-from reader.restore import Pool
+from reader.restore import PATCH, Pool
 from safetensors.torch import save_file
 
 
@@ -42,6 +42,27 @@ def write_containers(folder: Path) -> None:
     (folder / "bare.pt").write_bytes(archive.getvalue())
 
 
+def deltas(scratch: Path) -> Iterator[bytes]:
+    """Frames whose base is the pack fuzzer's, under the hash that it gives that."""
+    base = (0x3C00 + torch.arange(8192) * 37 % 1024).to(torch.int16)
+    sparse, dense = (base + (torch.rand(8192) < share).to(torch.int16) for share in (0.002, 0.6))
+    editions = [bits.view(torch.bfloat16) for bits in (base, sparse, dense)]
+    tender = ["tender", "--pool", str(scratch / "deltas")]
+    subprocess.run([*tender, "init"], check=True)
+    for tensor in [*editions, editions[0].float()]:
+        save_file({"w": tensor}, scratch / "w")
+        subprocess.run([*tender, "put", scratch / "w", "a", "--deltas=max"], check=True)
+    pool = Pool(scratch / "deltas")
+    for name, shelf in pool.shelves.items():
+        for slot in (pool.slot(name, ordinal) for ordinal in range(shelf["slots"])):
+            if slot.bases:
+                yield pool.frame(slot).replace(pool.slot(*slot.bases[0]).hash, bytes(32))
+    old, new = base.numpy().tobytes(), sparse.numpy().tobytes()
+    prefix = zstandard.ZstdCompressionDict(old, zstandard.DICT_TYPE_RAWCONTENT)
+    header = bytes([PATCH, 0x80, 0x80, 1, 1]) + bytes(32)
+    yield header + zstandard.ZstdCompressor(dict_data=prefix).compress(new)
+
+
 def seeds(scratch: Path) -> Iterator[tuple[str, bytes]]:
     files = scratch / "files"
     write_containers(files)
@@ -57,6 +78,7 @@ def seeds(scratch: Path) -> Iterator[tuple[str, bytes]]:
     yield from (("journal", b"\n".join(lines[: last + 1])) for last in range(len(lines)))
     yield "journal", zstandard.decompress((pool.root / "summary/1/head").read_bytes()[32:])
     yield from (("pack", path.read_bytes()) for path in pool.root.rglob("*.meta"))
+    yield from (("pack", frame) for frame in deltas(scratch))
     for name, shelf in pool.shelves.items():
         for slot in (pool.slot(name, ordinal) for ordinal in range(shelf["slots"])):
             yield ("manifest", pool.chunk(slot)) if shelf["pages"] else ("pack", pool.frame(slot))

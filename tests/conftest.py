@@ -5,6 +5,7 @@ import pytest
 from support import servers
 from support.command import Tender, need_program
 from support.link import Link
+from support.proxy import Proxy
 
 
 @pytest.fixture
@@ -29,6 +30,12 @@ def bucket(minio):
     name = f"test-{uuid.uuid4().hex[:12]}"
     servers.s3_client(minio).create_bucket(Bucket=name)
     return name
+
+
+@pytest.fixture
+def proxy(minio):
+    with Proxy(minio) as proxy:
+        yield proxy
 
 
 @pytest.fixture

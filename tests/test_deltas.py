@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from support import forge, jobs, proxy, servers
+from support import forge, jobs, servers
+from support import proxy as faults
 from support.command import Tender
 from support.forge import Forgery, reader
 from support.trees import noise, snapshot, write
@@ -95,15 +96,9 @@ def shelf(tender):
 
 
 @pytest.fixture
-def relay(minio):
-    with proxy.Proxy(minio) as relay:
-        yield relay
-
-
-@pytest.fixture
-def far(tmp_path, relay, bucket):
+def far(tmp_path, proxy, bucket):
     """The same, in a bucket."""
-    tender = Tender(tmp_path, TENDER_POOL=f"s3://{bucket}?endpoint={relay.endpoint}")
+    tender = Tender(tmp_path, TENDER_POOL=f"s3://{bucket}?endpoint={proxy.endpoint}")
     tender("init")
     return Shelf(tender)
 
@@ -202,12 +197,12 @@ def test_each_tensor_decides_for_itself(shelf):
         (torch.bfloat16, "off", False),
     ],
 )
-def test_auto_keeps_a_cold_read_within_the_plain_size(far, relay, dtype, choice, is_delta):
+def test_auto_keeps_a_cold_read_within_the_plain_size(far, proxy, dtype, choice, is_delta):
     plain, later = (far.add(f"--deltas={choice}", model=weights(n, dtype)) for n in range(2))
     assert (later < 0.8 * plain) == is_delta
-    relay.reset()
+    proxy.reset()
     got = far.tender.json("get", "m", "cold")
-    assert (relay.downloaded(is_pack) > got["bytes"]) == (choice == "max")
+    assert (proxy.downloaded(is_pack) > got["bytes"]) == (choice == "max")
 
 
 def test_auto_spends_what_some_tensors_spare_a_cold_read_on_others(shelf):
@@ -362,11 +357,11 @@ def test_a_copy_keeps_the_deltas_whose_bases_it_has(shelf, tmp_path):
         other("verify", "--deep")
 
 
-def test_a_base_comes_from_this_machine_where_it_can(far, relay):
+def test_a_base_comes_from_this_machine_where_it_can(far, proxy):
     def downloaded(step):
-        relay.reset()
+        proxy.reset()
         assert far.add(model=weights(step)) < 0.3
-        return relay.downloaded(is_pack) > 100_000
+        return proxy.downloaded(is_pack) > 100_000
 
     far.add(model=weights(0))
     assert not downloaded(1)
@@ -379,21 +374,21 @@ def test_a_base_comes_from_this_machine_where_it_can(far, relay):
     far.check()
 
 
-def test_a_base_that_would_save_little_is_not_downloaded(far, relay):
+def test_a_base_that_would_save_little_is_not_downloaded(far, proxy):
     far.add(model=weights(0, torch.float32))
     assert far.add("--deltas=max", model=weights(40, torch.float32)) < 0.75
     far.add(name="n", model=weights(0, torch.float32, seed=1))
     shutil.rmtree(far.folders.pop("n@1"))
-    relay.reset()
+    proxy.reset()
     assert far.add("--deltas=max", name="n", model=weights(40, torch.float32, seed=1)) > 0.8
-    assert relay.downloaded(is_pack) < 100_000
+    assert proxy.downloaded(is_pack) < 100_000
 
 
-def test_a_base_that_cannot_be_downloaded_does_not_fail_the_put(far, relay):
+def test_a_base_that_cannot_be_downloaded_does_not_fail_the_put(far, proxy):
     far.add(model=weights(0))
     shutil.rmtree(far.folders.pop("m@1"))
-    relay.reset()
-    relay.inject(proxy.refuse(403, "AccessDenied"), lambda r: is_pack(r) and r.method == "GET")
+    proxy.reset()
+    proxy.inject(faults.refuse(403, "AccessDenied"), lambda r: is_pack(r) and r.method == "GET")
     assert far.add("--reread", model=weights(1)) > 0.6
 
 
@@ -427,16 +422,16 @@ def test_a_copy_does_without_a_base_that_has_rotted_in_the_target(shelf, tmp_pat
     shelf.check("m@2", tender=other.tender)
 
 
-def test_an_interrupted_put_keeps_its_roundings_and_their_masters(far, relay):
+def test_an_interrupted_put_keeps_its_roundings_and_their_masters(far, proxy):
     shapes = {"w": (20_000_000,)}
     folder = far.folder(master=weights(0, torch.float32, 0, shapes), model=weights(shapes=shapes))
     is_table = lambda request: request.method == "PUT" and ".meta" in request.path  # noqa: E731
-    relay.inject(proxy.refuse(403, "AccessDenied"), is_table)
+    proxy.inject(faults.refuse(403, "AccessDenied"), is_table)
     far.tender("put", folder, "m", status=1)
-    assert relay.uploaded(is_pack) > 60_000_000
-    relay.reset()
+    assert proxy.uploaded(is_pack) > 60_000_000
+    proxy.reset()
     assert far.put(folder) < 0.57
-    assert relay.uploaded(is_pack) < 100_000
+    assert proxy.uploaded(is_pack) < 100_000
     far.check()
 
 

@@ -62,12 +62,6 @@ def key_of(request):
 
 
 @pytest.fixture
-def proxy(minio):
-    with faults.Proxy(minio) as proxy:
-        yield proxy
-
-
-@pytest.fixture
 def tender(proxy, bucket, tmp_path):
     command = Tender(tmp_path, TENDER_POOL=f"s3://{bucket}/pool?endpoint={proxy.endpoint}")
     command("init")

@@ -27,12 +27,6 @@ def cluster(tender):
 
 
 @pytest.fixture
-def proxy(minio):
-    with faults.Proxy(minio) as proxy:
-        yield proxy
-
-
-@pytest.fixture
 def remote(proxy, bucket, tmp_path):
     """A cluster whose pool is behind the proxy."""
     pool = f"s3://{bucket}/pool?endpoint={proxy.endpoint}"

@@ -74,7 +74,8 @@ fn every_widened_16_bit_float_costs_next_to_nothing() {
     };
     for widen in [widened_f16, |bits| bits << 16] {
         let wide = bytes_of(&Vec::from_iter(all.iter().copied().map(widen)), 4);
-        assert!(difference(&wide, Element::F32, &bytes_of(&all, 2), 0).unwrap() < 400);
+        // A byte for each plane of each exponent, of 262,144.
+        assert!(difference(&wide, Element::F32, &bytes_of(&all, 2), 0).unwrap() < 4 * 256 + 64);
         let half = wide.len() / 2;
         assert!(
             difference(&wide[half..], Element::F32, &bytes_of(&all, 2), half / 2).unwrap() < 400

@@ -1,5 +1,7 @@
 //! Each parser of stored bytes, behind its hash check, with what must hold of anything that it accepts.
 
+use std::sync::LazyLock;
+
 use tender_codec::{Base, Codec, Hash};
 
 use crate::journal::{Folded, Sealed, decode_summary};
@@ -24,8 +26,11 @@ pub fn manifest(bytes: &[u8]) {
 
 /// A pack's frame, the table that finds frames in packs, or a catalogue of tensors.
 pub fn pack(codec: &mut Codec, bytes: &[u8]) {
-    // A frame that lists these is its own base.
-    let bases = [Base { hash: Hash::default(), bytes }; 2];
+    // `fuzz/seeds.py` codes its deltas against the same numbers.
+    static BASE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        (0..8192u32).flat_map(|index| ((0x3c00 + index * 37 % 1024) as u16).to_le_bytes()).collect()
+    });
+    let bases = [Base { hash: Hash::default(), bytes: &BASE }; 2];
     assert!((0..=2).all(|count| codec.decode(bytes, &bases[..count], &Hash::default()).is_err()));
     if let Some(catalogue) = Catalogue::decode(bytes) {
         assert_eq!(Catalogue::decode(&catalogue.encode()), Some(catalogue));
