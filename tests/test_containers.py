@@ -101,14 +101,20 @@ def store(tender, tmp_path):
     return round_trip
 
 
+def has_floats(pool, ref):
+    """Any numbers may be split into planes. Only those known to be fp32 or bf16 are rotated."""
+    frames = map(forge.reader.Cursor, forge.frames(pool, ref))
+    planes = (frame for frame in frames if frame.byte() == forge.reader.PLANES)
+    return any((frame.uint(), frame.uint(), *frame.take(2))[-1] for frame in planes)
+
+
 @pytest.fixture
 def finds_floats(store, tmp_path):
     """Stores a file whose floats are new to the pool, and says whether any were coded as floats."""
 
     def probe(content):
         store(write(tmp_path / "probe", {"file": content}))
-        frames = forge.frames(tmp_path / "pool", "probe")
-        return any(frame[0] == forge.reader.PLANES for frame in frames)
+        return has_floats(tmp_path / "pool", "probe")
 
     return probe
 
@@ -165,7 +171,7 @@ def test_a_truncated_container_is_plain_bytes(store, tmp_path, container):
     # The longest loses more than the padding that may end a file.
     lengths = [1, 8, 9, 30, 100, 5000, len(whole) // 2, len(whole) - 40]
     store(write(tmp_path / "cut", {str(length): whole[:length] for length in lengths}))
-    assert forge.reader.PLANES not in {frame[0] for frame in forge.frames(tmp_path / "pool", "cut")}
+    assert not has_floats(tmp_path / "pool", "cut")
 
 
 FLOATS = weights()["down"].numpy().tobytes()

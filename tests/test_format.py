@@ -51,13 +51,13 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
-def test_the_reader_decodes_every_codec_and_shape_of_planes(tender, pool, restore, tmp_path):
+def test_the_reader_decodes_every_plain_codec_and_shape_of_planes(tender, pool, restore, tmp_path):
     source = write(tmp_path / "source", {"raw": noise(5000), "text": "a line\n" * 900_000})
     values = torch.randn(300_001, generator=torch.Generator().manual_seed(0))
     types = [torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64]
     tensors = {str(dtype): values.to(dtype) for dtype in types} | {"zeros": torch.zeros(5000)}
     save_file(tensors, source / "model.safetensors")
-    tender("put", source, "data")
+    tender("put", source, "data", "--deltas=off")
 
     frames = [reader.Cursor(frame) for frame in forge.frames(pool, "data")]
     heads = [(frame.byte(), frame.uint(), frame.uint(), tuple(frame.take(2))) for frame in frames]

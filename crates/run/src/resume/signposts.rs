@@ -44,6 +44,16 @@ pub(crate) fn gather(out: &Path, candidate: &Candidate, signposts: &mut Vec<Sign
     let mut found = beside(out, candidate);
     found.retain(|found| !signposts.iter().any(|known| known.name == found.name));
     signposts.extend(found);
+    fill_blanks(&out.join(candidate.parent()), signposts);
+}
+
+/// A marker counts from the moment that it is made, which may be before its text is written.
+fn fill_blanks(folder: &Path, signposts: &mut [Signpost]) {
+    for blank in signposts.iter_mut().filter(|signpost| signpost.target.is_empty()) {
+        if let Some(now) = read(folder, &blank.name) {
+            *blank = signpost_of(now);
+        }
+    }
 }
 
 pub(crate) fn is_in_place(folder: &Path, wanted: &Signpost) -> bool {
@@ -62,5 +72,26 @@ pub(crate) fn write(
         false => {
             io::Write::write_all(&mut fs::File::create_new(folder.join(name))?, target.as_bytes())
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_marker_that_was_empty_is_read_again() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["done", "latest"] {
+            fs::write(folder.path().join(name), "new").unwrap();
+        }
+        let mut signposts =
+            [("done", ""), ("latest", "old"), ("gone", "")].map(|(name, target)| Signpost {
+                name: name.into(),
+                target: target.into(),
+                is_link: false,
+            });
+        fill_blanks(folder.path(), &mut signposts);
+        assert_eq!(signposts.map(|signpost| signpost.target), ["new", "old", ""]);
     }
 }
