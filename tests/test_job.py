@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import termios
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -214,6 +215,13 @@ def test_a_program_that_takes_the_job_out_of_sight_is_warned_of(tender, program)
         assert (f"{program} runs the job out of" in done.stderr) == (program != "trainer")
 
 
+def priorities_and_names(pid):
+    """Of each thread. One that ends between the listing and the look is left out."""
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(ProcessLookupError, FileNotFoundError):
+            yield os.getpriority(os.PRIO_PROCESS, int(task.name)), (task / "comm").read_text()
+
+
 def test_storing_has_a_lower_priority_than_the_job(remote, link):
     need(os.path.exists("/proc/self/task"), "/proc")
     own = os.getpriority(os.PRIO_PROCESS, 0)
@@ -224,10 +232,7 @@ def test_storing_has_a_lower_priority_than_the_job(remote, link):
         job.save(10)
         assert link.has_stalled.wait(60)
         assert os.getpriority(os.PRIO_PROCESS, job.pid) == own
-        threads = [
-            (os.getpriority(os.PRIO_PROCESS, int(task.name)), (task / "comm").read_text())
-            for task in Path(f"/proc/{job.process.pid}/task").iterdir()
-        ]
+        threads = list(priorities_and_names(job.process.pid))
         link.flowing.set()
         job.end()
     # The main thread, the watcher and those that wait for events must be prompt.

@@ -55,7 +55,10 @@ def wait_for_witness(job):
     def is_there():
         children = Path(f"/proc/{job.process.pid}/task/{job.process.pid}/children").read_text()
         lines = (Path(f"/proc/{child}/cmdline").read_bytes() for child in children.split())
-        return any(line.startswith(b"signal-witness") for line in lines)
+        try:
+            return any(line.startswith(b"signal-witness") for line in lines)
+        except (ProcessLookupError, FileNotFoundError):  # Another child has just ended.
+            return False
 
     wait_until(is_there, "the witness")
 
