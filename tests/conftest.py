@@ -2,7 +2,7 @@ import threading
 import uuid
 
 import pytest
-from support import servers
+from support import other_servers, servers
 from support.command import Tender, need_program
 from support.link import Link
 from support.proxy import Proxy
@@ -14,6 +14,18 @@ def tender(tmp_path):
     command = Tender(tmp_path, TENDER_POOL=str(tmp_path / "pool"))
     command("init")
     return command
+
+
+@pytest.fixture
+def pool(tmp_path):
+    return tmp_path / "pool"
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    need_program("azurite-blob")
+    with other_servers.azurite() as endpoint:
+        yield endpoint
 
 
 @pytest.fixture(scope="session")

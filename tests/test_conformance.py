@@ -70,13 +70,6 @@ def minio_store(minio, bucket):
     )
 
 
-@pytest.fixture(scope="module")
-def azurite():
-    need_program("azurite-blob")
-    with other_servers.azurite() as endpoint:
-        yield endpoint
-
-
 @pytest.fixture
 def azurite_store(azurite):
     name = f"test-{uuid.uuid4().hex[:12]}"

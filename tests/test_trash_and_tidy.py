@@ -1,46 +1,10 @@
 """Removing versions, the settings that say for how long they linger, and freeing their space."""
 
 import os
-import time
 
 import pytest
+from support.pools import DAY, age, apply_settings, assert_reads_back, put, refs, stored_bytes
 from support.trees import noise, snapshot, write
-
-DAY = 24 * 3600
-
-
-@pytest.fixture
-def pool(tmp_path):
-    return tmp_path / "pool"
-
-
-def put(tender, name, files):
-    source = write(tender.folder / f"source-{len(list(tender.folder.glob('source-*')))}", files)
-    tender("put", source, name)
-    return source
-
-
-def assert_reads_back(tender, ref, source):
-    tender("get", ref, "got", "--replace")
-    assert snapshot(tender.folder / "got") == snapshot(source)
-
-
-def refs(tender, *arguments):
-    return [row["ref"] for row in tender.json("ls", *arguments)]
-
-
-def stored_bytes(pool):
-    return sum(path.stat().st_size for path in pool.glob("objects/*/*"))
-
-
-def age(pool, seconds):
-    """Ages are reckoned from the store's timestamps."""
-    for path in pool.rglob("*"):
-        os.utime(path, (time.time(), path.stat().st_mtime - seconds))
-
-
-def apply_settings(tender, text):
-    tender("settings", "apply", "-", input=text)
 
 
 def test_a_removed_version_waits_in_the_trash_and_comes_back_whole(tender):
@@ -102,27 +66,6 @@ def test_what_settings_show_prints_can_be_edited_and_applied(tender, tmp_path):
     tender("settings", "apply", write(tmp_path, {"team.toml": text}) / "team.toml")
     assert tender("settings", "show").stdout == text
     assert tender.json("settings", "show")["trash"]["keep_seconds"] == 1.5 * DAY
-
-
-@pytest.mark.parametrize(
-    "text, line, cause",
-    [
-        ('[trash]\nkep = "1d"', 2, "unknown key `kep`"),
-        ("[trash]\n\nkeep = 7", 3, "not a duration"),
-        ('# ours\n[tidy]\n\ncompact_above = "150%"', 4, "not a share"),
-        ('[trash]\nkeep = "1d"\n[rubbish]', 3, "rubbish"),
-        ('[trash\nkeep = "1d"', 1, "]"),
-    ],
-)
-def test_a_bad_settings_file_is_named_by_line_and_changes_nothing(
-    text, line, cause, tender, pool, tmp_path
-):
-    write(tmp_path, {"team.toml": text})
-    before = snapshot(pool)
-    [message] = tender("settings", "apply", "team.toml", status=1).stderr.splitlines()
-    assert f"team.toml: line {line}" in message
-    assert cause in message
-    assert snapshot(pool) == before
 
 
 def test_the_plan_changes_nothing_and_is_what_apply_does(tender, pool):

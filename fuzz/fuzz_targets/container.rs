@@ -1,10 +1,19 @@
 //! Whatever a header says, the cuts cover the file exactly once.
 #![no_main]
 
-use tender_codec::{CutSizes, Cutter, Outline, ShardIndex};
+use tender_codec::{CutSizes, Cutter, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     ShardIndex::parse(file);
+    StrippedIndex::of(file);
+    if let StrippedTorch::Rewritten(splices) = StrippedTorch::of(&file).unwrap() {
+        let fits = |range: &std::ops::Range<u64>| {
+            range.start <= range.end && range.end <= file.len() as u64
+        };
+        assert!(
+            splices.iter().all(|splice| !matches!(splice, Splice::Kept(range) if !fits(range)))
+        );
+    }
     let sizes = CutSizes { chunk_bytes: 1024, tensor_bytes_min: 16 };
     let mut cutter = Cutter::new(Outline::of(&file).unwrap().tensors, sizes);
     let mut end = 0;

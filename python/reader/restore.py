@@ -28,7 +28,7 @@ FP16, BF16, FP32 = 2, 3, 4
 TYPES = {1: (1, 3, 15), FP16: (2, 10, 31), BF16: (2, 7, 255), FP32: (4, 23, 255), 5: (8, 52, 255)}
 TYPES |= {6: (1, 0, 0), 7: (2, 0, 0), 8: (4, 0, 0), 9: (8, 0, 0)}
 # Known ops that do not bear on what a ref means or where its bytes are.
-IGNORED_OPS = {"open_lease", "close_lease", "settings", "start_attempt", "report", "twin"}
+IGNORED_OPS = {"open_lease", "close_lease", "read", "start_attempt", "report", "twin"}
 
 
 class Refusal(Exception):
@@ -86,6 +86,7 @@ class Slot(NamedTuple):
     hash: bytes
     size: int
     pack: str
+    tier: str
     offset: int
     length: int
     bases: list[tuple[str, int]]
@@ -190,17 +191,17 @@ def decode_table(data: bytes, shelf: str) -> list[Slot | None]:
     table = Cursor(data)
     require(table.take(8) == b"TNDRTABL" and table.id() == shelf, f"no table of shelf {shelf}")
     table.byte()  # Whether its packs have mirrors. `Pool.chunk` looks for one anyway.
-    packs = [(table.id(), table.counted(), table.uint()) for _ in range(table.uint())]
+    packs = [(table.id(), table.counted().decode(), table.uint())[:2] for _ in range(table.uint())]
     slots: list[Slot | None] = []
     for _ in range(table.uint()):
         if table.byte() == 0:
             slots.append(None)
             continue
-        chunk_hash, size, pack = table.take(32), table.uint(), packs[table.uint()][0]
+        chunk_hash, size, pack = table.take(32), table.uint(), packs[table.uint()]
         offset, length = table.uint(), table.uint()
         bases = [table.address() for _ in range(table.uint())]
         table.take(4 * table.uint())  # Marks, which only a writer uses.
-        slots.append(Slot(chunk_hash, size, pack, offset, length, bases))
+        slots.append(Slot(chunk_hash, size, *pack, offset, length, bases))
     return slots
 
 
@@ -226,7 +227,9 @@ class Pool:
         self.trash: set[tuple[str, int]] = set()
         self.tags: dict[tuple[str, str], int | None] = {}
         self.tables: dict[str, list[Slot | None]] = {}
+        self.id, self.tiers = "", dict[str, Record]()
         for entry in self.journal():
+            self.id = entry["pool"]
             for op in entry["ops"]:
                 [(name, fields)] = op.items()
                 known = self.fold(name, fields)
@@ -279,7 +282,9 @@ class Pool:
             self.versions[fields["name"], fields["number"]] = fields
         elif op == "tag":
             self.tags[fields["name"], fields["tag"]] = fields.get("number")
-        elif op == "trash":
+        elif op == "settings":
+            self.tiers = fields.get("tiers", {})
+        elif op in ("trash", "prune"):
             self.trash.add((fields["name"], fields["number"]))
         elif op == "undelete":
             self.trash.discard((fields["name"], fields["number"]))
@@ -292,6 +297,7 @@ class Pool:
     def resolve(self, ref: str) -> Record:
         name, _, selector = ref.partition("@")
         by_number = [self.versions[key] for key in sorted(self.versions) if key[0] == name]
+        by_number.sort(key=lambda v: (v.get("origin") or v["number"], -v["number"]))
         captured = [version for version in by_number if version.get("capture")]
         captured.sort(key=lambda v: [v["capture"][key] for key in ("run", "attempt", "number")])
         for place in reversed(by_number):
@@ -316,9 +322,17 @@ class Pool:
             raise Refusal(f"chunk {ordinal} of shelf {shelf} is not held")
         return slot
 
+    def folder_of(self, tier: str) -> Path:
+        """A tier that is a bucket, or is not mounted, is looked for inside the pool's folder."""
+        if tier == "home":
+            return self.root
+        below = Path("tender-tiers", self.id, tier)
+        place = Path(self.tiers[tier]["url"]) / below
+        return place if place.is_dir() else self.root / below
+
     def frame(self, slot: Slot, suffix: str = "pack") -> bytes:
         require(slot.length <= 2 * CHUNK_BYTES_MAX, "a frame is too large")
-        with open(self.root / object_key(slot.pack, suffix), "rb") as pack:
+        with open(self.folder_of(slot.tier) / object_key(slot.pack, suffix), "rb") as pack:
             pack.seek(slot.offset)
             return pack.read(slot.length)
 

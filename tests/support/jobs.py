@@ -48,17 +48,26 @@ def run(*options, name=RUN, out="out"):
     return ["run", "--name", name, "--out", out, *options, "--"]
 
 
-def safetensors_file(seed):
-    header = json.dumps({"w": {"dtype": "F32", "shape": [1024], "data_offsets": [0, 4096]}})
-    return struct.pack("<Q", len(header)) + header.encode() + noise(4096, seed)
+def safetensors_file(seed, data=None):
+    data = data or noise(4096, seed)
+    tensor = {"dtype": "F32", "shape": [len(data) // 4], "data_offsets": [0, len(data)]}
+    header = json.dumps({"w": tensor})
+    return struct.pack("<Q", len(header)) + header.encode() + finite(data)
 
 
-def torch_file(value, seed):
+def finite(floats):
+    """Clears one bit of each fp32's exponent."""
+    masked = bytearray(floats)
+    masked[3::4] = masked[3::4].translate(bytes(byte & 0xBF for byte in range(256)))
+    return bytes(masked)
+
+
+def torch_file(value, seed, size=4096):
     """An archive laid out as `torch.save` does it."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(value, protocol=2))
-        archive.writestr(zipfile.ZipInfo("archive/data/0"), noise(4096, seed))
+        archive.writestr(zipfile.ZipInfo("archive/data/0"), noise(size, seed))
     return buffer.getvalue()
 
 

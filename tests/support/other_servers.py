@@ -1,10 +1,11 @@
-"""Azurite and Garage on loopback, with dummy keys, that end with their `with` block."""
+"""Azurite, Garage and moto on loopback, with dummy keys, that end with their `with` block."""
 
 import base64
 import contextlib
 import hmac
 import socket
 import subprocess
+import sys
 import urllib.parse
 import urllib.request
 from xml.etree import ElementTree
@@ -33,6 +34,15 @@ api_bind_addr = "127.0.0.1:{port}"
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def moto():
+    """Yields the endpoint of an S3 that has storage classes, and thaws at once."""
+    port = free_port()
+    with serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]):
+        wait_until(lambda: listens(port), "moto", seconds=120)
+        yield f"http://127.0.0.1:{port}"
 
 
 @contextlib.contextmanager
@@ -72,6 +82,11 @@ class AzureContainer:
     def keys(self):
         listing = ElementTree.fromstring(self.request("GET", restype="container", comp="list"))
         return [blob.findtext("Name") for blob in listing.iter("Blob")]
+
+    def tiers(self):
+        listing = ElementTree.fromstring(self.request("GET", restype="container", comp="list"))
+        blobs = listing.iter("Blob")
+        return {blob.findtext("Name"): blob.findtext("Properties/AccessTier") for blob in blobs}
 
     def read(self, key):
         return self.request("GET", f"/{key}")

@@ -11,14 +11,18 @@ mod element;
 mod frame;
 mod hash;
 mod likeness;
+mod nonfinite;
 mod pickle;
 mod read_at;
 pub mod wire;
 
-pub use container::{Format, Outline, ShardIndex, Tensor, TorchFacts};
+pub use container::{
+    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TorchFacts,
+};
 pub use cut::{Cut, CutSizes, Cutter};
 pub use element::Element;
 pub use frame::{BASES_MAX, Base, CHUNK_BYTES_MAX, Codec, Fit, FrameError};
 pub use hash::Hash;
 pub use likeness::{MARKS_MAX, TensorSample};
+pub use nonfinite::Floats;
 pub use read_at::ReadAt;

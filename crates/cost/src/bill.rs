@@ -1,12 +1,14 @@
 //! A run's bill. Every figure says where it came from, and one that is unknown is never zero.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 use serde::Serialize;
+use tender_policy::HOME;
 
-use crate::{AttemptUsage, Price, Purpose, RunUsage};
+use crate::{AttemptUsage, Holding, Purpose, RunUsage, Tariff};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -60,16 +62,19 @@ pub struct Bill {
 
 impl Bill {
     /// What the run has cost up to `now`.
-    pub fn of(usage: &RunUsage, price: &Price, now: Timestamp) -> Self {
-        let price_basis = if usage.at_list_price { Basis::Measured } else { Basis::Estimated };
+    pub fn of(usage: &RunUsage, tariff: &Tariff, now: Timestamp) -> Self {
+        let (price, price_basis) = (&tariff.home().price, tariff.basis_of(usage.tiers()));
+        let price_of = |held: &Holding| &tariff.get(&held.tier).price;
         let capacity = |component, purpose| {
             let holdings = || usage.holdings.iter().filter(|holding| holding.purpose == purpose);
             let usd = holdings()
-                .map(|held| price.of_holding(held.bytes, held.from, held.until.unwrap_or(now)))
+                .map(|held| {
+                    price_of(held).of_holding(held.objects, held.from, held.until.unwrap_or(now))
+                })
                 .sum();
             let kept = holdings()
                 .filter(|held| held.until.is_none())
-                .map(|held| Decimal::from(held.bytes))
+                .map(|held| Decimal::from(held.objects.bytes))
                 .sum();
             Line { component, usd: Some(usd), basis: price_basis, quantity: Some(kept) }
         };
@@ -115,7 +120,7 @@ impl Bill {
                 .holdings
                 .iter()
                 .filter(|held| held.until.is_none())
-                .map(|held| price.per_month(held.bytes))
+                .map(|held| price_of(held).per_month(held.objects))
                 .sum(),
             price_basis,
         }
@@ -128,6 +133,11 @@ impl Bill {
 }
 
 impl RunUsage {
+    /// Those whose prices its bill uses.
+    pub fn tiers(&self) -> BTreeSet<&str> {
+        self.holdings.iter().map(|held| held.tier.as_str()).chain([HOME]).collect()
+    }
+
     /// The sum over attempts. It is measured only if every attempt ended and knew its part.
     fn sum(&self, part: impl Fn(&AttemptUsage) -> Option<Decimal>) -> (Option<Decimal>, Basis) {
         let total = self.attempts.iter().filter_map(&part).reduce(Decimal::saturating_add);
@@ -159,14 +169,12 @@ fn seconds(duration: Duration) -> Decimal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Holding, RequestCounts};
+    use crate::{Book, Objects, RequestCounts, Site};
 
     fn bill(usage: &RunUsage) -> Bill {
-        Bill::of(
-            usage,
-            &Price::named(Price::DEFAULT).unwrap(),
-            "2026-05-01T00:00Z".parse().unwrap(),
-        )
+        let home = Site { price_name: Some(Book::DEFAULT), is_listed: true, is_archive: false };
+        let tariff = Tariff::of(&Default::default(), home, &Default::default()).unwrap();
+        Bill::of(usage, &tariff, "2026-05-01T00:00Z".parse().unwrap())
     }
 
     fn shown(bill: &Bill) -> Vec<(Option<String>, Basis)> {
@@ -192,11 +200,18 @@ mod tests {
     fn a_run_is_billed_to_the_cent() {
         let from = "2026-04-01T00:00Z".parse().unwrap();
         let released = Some("2026-04-16T00:00Z".parse().unwrap());
+        let held = |purpose, bytes, until| Holding {
+            purpose,
+            tier: HOME.into(),
+            objects: Objects { count: 1, bytes },
+            from,
+            until,
+        };
         let holdings = vec![
-            Holding { purpose: Purpose::Checkpoints, bytes: 1000 << 30, from, until: None },
-            Holding { purpose: Purpose::Output, bytes: 100 << 30, from, until: released },
+            held(Purpose::Checkpoints, 1000 << 30, None),
+            held(Purpose::Output, 100 << 30, released),
         ];
-        let bill = bill(&RunUsage { holdings, attempts: vec![attempt()], at_list_price: true });
+        let bill = bill(&RunUsage { holdings, attempts: vec![attempt()] });
         let expected = [
             ("23.00", Basis::Measured),
             ("1.15", Basis::Measured),
@@ -221,7 +236,7 @@ mod tests {
     #[test]
     fn an_attempt_that_died_makes_the_sums_estimates() {
         let attempts = vec![AttemptUsage { ended: false, ..attempt() }, attempt()];
-        let bill = bill(&RunUsage { attempts, at_list_price: true, ..RunUsage::default() });
+        let bill = bill(&RunUsage { attempts, ..RunUsage::default() });
         assert_eq!(
             bill.waits.checkpoint,
             Wait { seconds: Some(1400.into()), basis: Basis::Estimated }

@@ -5,19 +5,20 @@ use std::time::Duration;
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 
+use crate::Objects;
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct RunUsage {
     pub holdings: Vec<Holding>,
     pub attempts: Vec<AttemptUsage>,
-    /// Whether the store is the one that the price is for. If not, every storage figure is an estimate.
-    pub at_list_price: bool,
 }
 
 /// Bytes kept for a stretch of time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Holding {
     pub purpose: Purpose,
-    pub bytes: u64,
+    pub tier: String,
+    pub objects: Objects,
     pub from: Timestamp,
     /// `None` while they are still kept.
     pub until: Option<Timestamp>,

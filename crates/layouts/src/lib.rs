@@ -10,6 +10,7 @@ mod evidence;
 mod frameworks;
 mod names;
 mod roles;
+mod strip;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,11 +20,14 @@ pub use described::Described;
 use evidence::Stop;
 pub use evidence::{Evidence, File, Open, Sibling, Survey};
 use frameworks::FRAMEWORKS;
+pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in};
 pub use frameworks::{family, may_be_begun};
 pub use names::is_temporary;
 use names::{join, name_of, parent_of};
 pub use roles::{Holds, holds, is_by_product, is_tensors};
 use serde::{Deserialize, Serialize};
+pub use strip::{Stripping, strip, unstrippable};
+pub use tender_codec::ReadAt;
 
 /// The built-in layouts, after those that a user has described.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tender_cost::{AttemptUsage, Decimal, Holding, Price, Purpose, RequestCounts, RunUsage};
+use tender_cost::{AttemptUsage, Decimal, Holding, Objects, Purpose, RequestCounts, RunUsage};
 use tender_pool::{
-    Attempt, Error, JournalEntry, Kind, LeaseId, Name, Op, Pool, Report, Result, Run, Shelf,
-    ShelfId,
+    Attempt, Error, HOME_TIER, JournalEntry, Kind, LeaseId, Name, Op, Pool, Report, Result, Run,
+    Shelf, ShelfId,
 };
 use tender_storage::Requests;
 
@@ -28,13 +28,12 @@ pub fn run_usages<'a>(
         })?;
     }
     let usage = |run: &Run, holdings: Holdings| RunUsage {
-        holdings: holdings.ended.into_iter().chain(holdings.kept.into_values()).collect(),
+        holdings: holdings.ended.into_iter().chain(holdings.kept.into_values().flatten()).collect(),
         attempts: run
             .attempts
             .values()
             .map(|attempt| attempt_usage(attempt, run.reports.get(&attempt.number)))
             .collect(),
-        at_list_price: pool.price_name() == Some(Price::DEFAULT),
     };
     Ok(runs.into_iter().map(|(name, run, holdings)| (name.clone(), usage(run, holdings))).collect())
 }
@@ -59,7 +58,8 @@ fn attempt_usage(attempt: &Attempt, report: Option<&Report>) -> AttemptUsage {
 #[derive(Default)]
 struct Holdings {
     leases: BTreeSet<LeaseId>,
-    kept: BTreeMap<ShelfId, Holding>,
+    /// One for each tier that a shelf is on.
+    kept: BTreeMap<ShelfId, Vec<Holding>>,
     ended: Vec<Holding>,
     /// Shelves whose purpose the next commit will tell.
     uncommitted: Vec<ShelfId>,
@@ -67,26 +67,38 @@ struct Holdings {
 
 impl Holdings {
     fn fold(&mut self, name: &Name, entry: &JournalEntry) {
-        let holding = |shelf: &Shelf, purpose| Holding {
-            purpose,
-            bytes: shelf.stored_bytes(),
-            from: entry.time,
-            until: None,
+        let holding = |shelf: &Shelf, purpose| {
+            let holding = |(tier, objects): (&str, Objects)| Holding {
+                purpose,
+                tier: tier.into(),
+                objects,
+                from: entry.time,
+                until: None,
+            };
+            objects_by_tier(shelf).into_iter().map(holding).collect()
         };
+        // What a rule leaves of a run's version is the run's, though a tidy's lease stores it.
+        let is_remnant = entry.ops.iter().any(|op| {
+            matches!(op, Op::Commit(version) if version.origin.is_some() && version.capture.as_ref().is_some_and(|capture| capture.run == *name))
+        });
         for op in &entry.ops {
             match op {
                 Op::OpenLease { run: Some(run), .. } if run == name => {
                     _ = self.leases.insert(LeaseId(entry.number))
                 }
-                Op::AddShelf(shelf) if self.leases.contains(&shelf.id.0.lease) => {
+                Op::AddShelf(shelf) if is_remnant || self.leases.contains(&shelf.id.0.lease) => {
                     self.kept.insert(shelf.id, holding(shelf, Purpose::Checkpoints));
                     self.uncommitted.push(shelf.id);
                 }
-                Op::Commit(version) if self.leases.contains(&version.lease) => {
+                Op::Commit(version) if is_remnant || self.leases.contains(&version.lease) => {
                     for shelf in
                         self.uncommitted.drain(..).filter(|_| version.kind != Kind::Checkpoint)
                     {
-                        self.kept.entry(shelf).and_modify(|held| held.purpose = Purpose::Output);
+                        self.kept
+                            .get_mut(&shelf)
+                            .into_iter()
+                            .flatten()
+                            .for_each(|held| held.purpose = Purpose::Output);
                     }
                 }
                 Op::ReviseShelf { shelf, .. } => {
@@ -102,7 +114,24 @@ impl Holdings {
 
     fn end(&mut self, shelf: ShelfId, entry: &JournalEntry) -> Option<Purpose> {
         let held = self.kept.remove(&shelf)?;
-        self.ended.push(Holding { until: Some(entry.time), ..held });
-        Some(held.purpose)
+        let purpose = held.first()?.purpose;
+        self.ended.extend(held.into_iter().map(|held| Holding { until: Some(entry.time), ..held }));
+        Some(purpose)
     }
+}
+
+/// With its table, which is at home, and all mirrors.
+fn objects_by_tier(shelf: &Shelf) -> BTreeMap<&str, Objects> {
+    let mut tiers = BTreeMap::from([(
+        HOME_TIER,
+        Objects { count: 2, bytes: shelf.table.bytes.saturating_mul(2) },
+    )]);
+    for span in &shelf.packs {
+        let (count, bytes) = (
+            u64::from(span.count) * shelf.pack_copies(),
+            span.bytes.saturating_mul(shelf.pack_copies()),
+        );
+        *tiers.entry(&span.tier).or_default() += Objects { count, bytes };
+    }
+    tiers
 }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use tender_lifecycle::Terms;
 use tender_policy::Settings;
 use tender_pool::testing::{Fabricator, Files};
 use tender_pool::{Draft, Kind, Options, Pool, Progress, State, System};
@@ -46,8 +47,12 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         "cat" => _ = Files::read(&pool, &*pool.state().resolve(&"small".parse()?)?)?,
         _ => {
             store.fabricated.get_or_init(|| pool.state());
-            let plan = tender_lifecycle::plan(&pool, &Settings::default(), jiff::Timestamp::now())?;
-            assert!(!plan.compact.is_empty() && plan.sweep.0 == 0);
+            let plan = tender_lifecycle::plan(
+                &pool,
+                Terms::new(&pool, Settings::default())?,
+                jiff::Timestamp::now(),
+            )?;
+            assert!(plan.compacted.packs > 0 && plan.surveys["home"].garbage.0 == 0);
         }
     }
     let held: u64 = pool.state().shelves.values().map(|shelf| shelf.stored_bytes()).sum();

@@ -1,57 +1,242 @@
 //! Carrying out a plan. Stopping at any point loses nothing, and the next tidy finishes the work.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::Serialize;
-use tender_pool::{Error, Pool, Precondition, Progress, Result};
+use tender_policy::HOME;
+use tender_pool::{Error, Lease, Pool, Precondition, Progress, Result, Rework, State, Version};
+use tender_storage::ErrorKind;
 
 use crate::Plan;
+use crate::judge::{Judge, Verdict};
+use crate::shrink::{Shrunk, shrink};
 
 /// What was done, which is less than the plan if the pool changed meanwhile.
 #[derive(Debug, Default, Serialize)]
 pub struct Done {
+    pub pruned: usize,
+    pub replaced: Vec<Replaced>,
     pub expired: usize,
+    /// These three count shelves.
     pub released: usize,
     pub compacted: usize,
+    pub moved: usize,
     pub deleted_objects: u64,
-    /// Deleted, less what compacting wrote.
+    /// Deleted, less what was written.
     pub freed_bytes: u64,
     pub warnings: Vec<String>,
+    /// Tiers that failed. The rest of the plan was still done.
+    pub failures: Vec<String>,
+}
+
+/// The refs of a version and of what is left of it.
+#[derive(Debug, Serialize)]
+pub struct Replaced {
+    pub old: String,
+    pub new: String,
+    /// Whether it was stripped, and not trimmed.
+    pub stripped: bool,
+}
+
+impl std::fmt::Display for Replaced {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let lost = if self.stripped { "optimizer state" } else { "expired files" };
+        write!(f, "{} is {} without its {lost}", self.new, self.old)
+    }
 }
 
 pub fn apply(pool: &Pool, plan: &Plan, progress: &Progress) -> Result<Done> {
-    let mut done = Done::default();
-    pool.close_leases(&plan.close.iter().map(|stale| stale.id).collect::<Vec<_>>())?;
-    done.expired = pool.expire(&plan.expire)?;
-    done.released = pool.release(&plan.release.iter().map(|shelf| shelf.id).collect::<Vec<_>>())?;
-    let written = compact(pool, plan, progress, &mut done)?;
-    let (objects, bytes) = pool.sweep()?;
-    (done.deleted_objects, done.freed_bytes) = (objects, bytes.saturating_sub(written));
-    pool.abandon(&plan.abandon)?;
-    Ok(done)
+    let mut work = Work {
+        pool,
+        plan,
+        progress,
+        lease: None,
+        done: Done::default(),
+        written: 0,
+        failed: BTreeSet::new(),
+    };
+    pool.close_leases(&Vec::from_iter(plan.close.iter().map(|stale| stale.id)))?;
+    progress.start(plan.rework.iter().map(|(_, bytes)| bytes).sum());
+    let changed = work.prune().and_then(|()| work.shrink()).and_then(|()| work.free());
+    let closed = work.lease.take().map_or(Ok(()), Lease::close);
+    changed.and(closed)?;
+    work.sweep()?;
+    Ok(work.done)
 }
 
-/// Returns the bytes that it wrote.
-fn compact(pool: &Pool, plan: &Plan, progress: &Progress, done: &mut Done) -> Result<u64> {
-    if plan.compact.is_empty() {
-        return Ok(0);
+struct Work<'a> {
+    pool: &'a Pool,
+    plan: &'a Plan,
+    progress: &'a Progress,
+    /// Opened when it is first needed.
+    lease: Option<Lease>,
+    done: Done,
+    written: u64,
+    failed: BTreeSet<&'a str>,
+}
+
+impl<'a> Work<'a> {
+    /// Another tidy may have taken this one for dead, and closed the last.
+    fn lease(&mut self) -> Result<&Lease> {
+        let is_open = |lease: &Lease| self.pool.state().leases.contains_key(&lease.id());
+        let lease = self
+            .lease
+            .take()
+            .filter(is_open)
+            .map_or_else(|| self.pool.open_lease("tidy", None), Ok)?;
+        Ok(self.lease.insert(lease))
     }
-    progress.start(plan.compact.iter().map(|compaction| compaction.copied_bytes).sum());
-    let lease = pool.open_lease("tidy", None)?;
-    let mut written = 0;
-    for compaction in &plan.compact {
-        match lease.compact(&compaction.shelf, &compaction.needed, &compaction.packs) {
-            Ok(Some(bytes)) => (done.compacted, written) = (done.compacted + 1, written + bytes),
-            Ok(None) => {}
-            Err(Error::Damaged(cause)) => {
-                done.warnings.push(format!(
-                    "shelf {} is left as it is: {cause}; run `tender verify --deep`",
-                    compaction.shelf.id.0
-                ));
+
+    fn prune(&mut self) -> Result<()> {
+        let pruned = self.plan.sentenced.iter().filter_map(|(version, verdict)| match verdict {
+            Verdict::Prune(rule) => Some((&**version, &**rule)),
+            _ => None,
+        });
+        self.done.pruned = self.pool.prune(&Vec::from_iter(pruned), |state, versions| {
+            let verdicts = self.plan.verdicts(state, versions.iter().map(|(version, _)| *version));
+            verdicts.iter().map(|verdict| matches!(verdict, Verdict::Prune(_))).collect()
+        })?;
+        Ok(())
+    }
+
+    fn shrink(&mut self) -> Result<()> {
+        let (pool, plan) = (self.pool, self.plan);
+        let judge = Judge::new(&plan.state, &plan.terms, &plan.ages);
+        for (version, verdict) in &plan.sentenced {
+            let (Verdict::Strip(rule) | Verdict::Trim(rule)) = verdict else { continue };
+            self.progress.advance(0)?;
+            let (lease, still) = (self.lease()?, |state: &State| {
+                plan.verdicts(state, [&**version].into_iter()) == [verdict.clone()]
+            });
+            match shrink(pool, &judge, (version, verdict), plan.ages.now, |reduction| {
+                lease.reduce(version, reduction, rule, still)
+            }) {
+                Ok(Shrunk::To((reduced, written))) => {
+                    self.written += written;
+                    self.done.replaced.push(Replaced {
+                        old: version.to_string(),
+                        new: reduced.to_string(),
+                        stripped: reduced.is_stripped(),
+                    });
+                }
+                Ok(Shrunk::Whole(reason)) => {
+                    self.done.warnings.push(format!("{version} is kept whole: {reason}"))
+                }
+                Err(Error::Conflict(Precondition::NeedsHeld)) if pool.state().is_live(version) => {
+                    self.done.warnings.push(format!(
+                        "{version} is kept whole: it is damaged; run `tender verify --deep`"
+                    ))
+                }
+                Ok(Shrunk::Same) | Err(Error::Conflict(_)) => {}
+                Err(error) => return Err(error),
             }
-            // Another tidy took this one for dead.
-            Err(Error::Conflict(Precondition::LeaseOpen)) => break,
+        }
+        Ok(())
+    }
+
+    fn free(&mut self) -> Result<()> {
+        let (pool, plan, state) = (self.pool, self.plan, self.pool.state());
+        let unkept =
+            plan.sentenced.iter().filter(|_| plan.terms.settings.trash.for_pruned().is_zero());
+        let unkept = unkept
+            .filter_map(|(version, _)| state.find(&version.name, version.number))
+            .filter(|held| held.pruned_by.is_some());
+        self.done.expired =
+            pool.expire(&Vec::from_iter(plan.expire.iter().chain(unkept).cloned()))?;
+        self.done.released =
+            pool.release(&Vec::from_iter(plan.release.iter().map(|shelf| shelf.id)))?;
+        for (rework, bytes) in &plan.rework {
+            self.rework(rework)?;
+            self.progress.advance(*bytes)?;
+        }
+        Ok(())
+    }
+
+    fn rework(&mut self, rework: &'a Rework) -> Result<()> {
+        let (planned, shelf) = (&*self.plan.state, &rework.shelf);
+        let from = BTreeSet::from_iter(shelf.packs.iter().map(|span| span.tier.as_str()));
+        let to = BTreeSet::from_iter(
+            rework.routes.iter().flat_map(|route| &route.kept).map(|(tier, _)| tier.as_str()),
+        );
+        let others = Vec::from_iter(from.union(&to).copied().filter(|tier| *tier != HOME));
+        if others.iter().any(|tier| self.failed.contains(tier)) {
+            return Ok(());
+        }
+        let left = |cause: &dyn std::fmt::Display| {
+            format!("shelf {} is left as it is: {cause}", shelf.id.0)
+        };
+        match self.lease()?.rework(rework, planned) {
+            Ok(Some(bytes)) => {
+                self.written += bytes;
+                *(if to.len() == 1 && to.is_subset(&from) && from.len() == 1 {
+                    &mut self.done.compacted
+                } else {
+                    &mut self.done.moved
+                }) += 1;
+            }
+            Ok(None) | Err(Error::Conflict(Precondition::LeaseOpen)) => {}
+            Err(Error::Damaged(cause)) => {
+                self.done.warnings.push(left(&format_args!("{cause}; run `tender verify --deep`")))
+            }
+            Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {
+                self.done.warnings.push(left(&error))
+            }
+            Err(error @ Error::Storage(_)) if !others.is_empty() => {
+                self.done.failures.push(error.to_string());
+                self.failed.extend(others);
+            }
             Err(error) => return Err(error),
         }
-        progress.advance(compaction.copied_bytes)?;
+        Ok(())
     }
-    lease.close().map(|()| written)
+
+    /// A plan that listed nothing deletes only under the leases of what it has let go of.
+    fn sweep(&mut self) -> Result<()> {
+        let (pool, plan, mut swept) = (self.pool, self.plan, Vec::new());
+        if plan.surveys.is_empty() {
+            let shelves =
+                plan.release.iter().chain(plan.rework.iter().map(|(rework, _)| &rework.shelf));
+            let objects = shelves.flat_map(|shelf| {
+                shelf.packs.iter().map(|span| span.first).chain([shelf.table.object])
+            });
+            swept.push(pool.sweep_leases(&objects.map(|object| object.lease).collect())?);
+        }
+        for (tier, survey) in &plan.surveys {
+            match pool.sweep(tier).and_then(|count| pool.abandon(tier, survey).map(|()| count)) {
+                Ok(count) => swept.push(count),
+                Err(error) if tier == HOME => return Err(error),
+                Err(error) => self.done.failures.push(error.to_string()),
+            }
+        }
+        self.done.deleted_objects = swept.iter().map(|(objects, _)| objects).sum();
+        self.done.freed_bytes =
+            swept.iter().map(|(_, bytes)| bytes).sum::<u64>().saturating_sub(self.written);
+        Ok(())
+    }
+}
+
+impl Plan {
+    /// What its rules make of some versions in a later state. Once the settings have changed, they keep all.
+    fn verdicts<'v>(
+        &self,
+        state: &State,
+        versions: impl Iterator<Item = &'v Version>,
+    ) -> Vec<Verdict> {
+        let (judge, mut by_name) = (Judge::new(state, &self.terms, &self.ages), BTreeMap::new());
+        let verdict = |version: &'v Version| {
+            let judged: &BTreeMap<_, _> = by_name.entry(&version.name).or_insert_with(|| {
+                judge
+                    .name(&version.name, drop)
+                    .into_iter()
+                    .map(|one| (one.held.version.number, one.verdict))
+                    .collect()
+            });
+            judged
+                .get(&version.number)
+                .filter(|_| state.settings == self.state.settings)
+                .cloned()
+                .unwrap_or(Verdict::Keep)
+        };
+        versions.map(verdict).collect()
+    }
 }

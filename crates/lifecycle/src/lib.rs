@@ -3,8 +3,28 @@
 //! No lock is taken. A step whose precondition has lapsed by the time it is written is left out,
 //! and the next tidy looks again.
 
+mod actions;
+mod ages;
 mod apply;
+mod bases;
+mod budget;
+mod judge;
+mod outlook;
+mod pins;
 mod plan;
+mod shelves;
+mod shrink;
+mod tend;
+mod terms;
+mod thaw;
+mod weigh;
 
-pub use apply::{Done, apply};
-pub use plan::{Compaction, Plan, Stale, plan};
+pub use actions::{Action, Figures, Heading, Verb};
+pub use apply::{Done, Replaced, apply};
+pub use bases::HeldBase;
+pub use budget::{Overrun, overruns};
+pub use outlook::outlook;
+pub use plan::{Plan, Stale, plan, preview};
+pub use tend::Tending;
+pub use terms::Terms;
+pub use thaw::{Frozen, Quote};

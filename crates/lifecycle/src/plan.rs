@@ -1,27 +1,51 @@
 //! Deciding what a tidy will do.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use tender_policy::Settings;
+use tender_cost::Objects;
+use tender_policy::HOME;
 use tender_pool::{
-    Held, LeaseId, ObjectId, OpenLease, Ordinals, Pool, Result, Shelf, State, Survey,
+    ChunkSet, Held, LeaseId, Name, OpenLease, Pool, Result, Rework, Shelf, ShelfId, State, Survey,
+    Version, VersionId,
 };
-use tender_storage::Unfinished;
 
-#[derive(Debug, Default)]
+use crate::actions::Actions;
+use crate::ages::Ages;
+use crate::judge::{Judge, Judged, Verdict, line_of};
+use crate::shelves::{Demand, Part, Resident, Shelving};
+use crate::shrink::{Shrunk, shrink};
+use crate::weigh::{Scales, signed};
+use crate::{Action, Figures, Heading, HeldBase, Terms, Verb, bases};
+
+#[derive(Debug)]
 pub struct Plan {
+    /// What it was made from.
+    pub(crate) state: Arc<State>,
+    pub(crate) ages: Ages,
+    pub terms: Terms,
+    /// Those that are declined too.
+    pub actions: Vec<Action>,
     /// Leases whose writers have gone silent.
     pub close: Vec<Stale>,
+    /// Versions to prune, strip or trim.
+    pub(crate) sentenced: Vec<(Arc<Version>, Verdict)>,
     /// Versions whose time in the trash is up.
     pub expire: Vec<Held>,
     /// Shelves that no version needs.
-    pub release: Vec<Arc<Shelf>>,
-    pub compact: Vec<Compaction>,
-    /// The count and size of objects that nothing names, those of the leases to close included.
-    pub sweep: (u64, u64),
-    pub abandon: Vec<Unfinished>,
+    pub(crate) release: Vec<Arc<Shelf>>,
+    pub released: Figures,
+    /// Each with the bytes that it copies.
+    pub(crate) rework: Vec<(Rework, u64)>,
+    pub compacted: Figures,
+    /// For each tier that can be reached, its garbage, and the uploads and thawed copies that are due to go.
+    pub surveys: BTreeMap<String, Survey>,
+    /// Versions that a rule would strip, each with the reason that it cannot.
+    pub kept_whole: Vec<(Arc<Version>, String)>,
+    pub bases: Vec<HeldBase>,
+    /// Where a rule cannot judge, and so keeps.
+    pub doubts: Vec<String>,
     /// What is left alone because it cannot be read.
     pub warnings: Vec<String>,
 }
@@ -33,116 +57,386 @@ pub struct Stale {
     pub last_seen: Timestamp,
 }
 
-/// Packs of one shelf to rewrite without their dead chunks.
-#[derive(Debug)]
-pub struct Compaction {
-    pub shelf: Arc<Shelf>,
-    pub(crate) needed: Ordinals,
-    pub packs: BTreeSet<ObjectId>,
-    pub copied_bytes: u64,
-    pub freed_bytes: u64,
-}
-
 impl Plan {
-    pub fn released_bytes(&self) -> u64 {
-        self.release.iter().map(|shelf| shelf.stored_bytes()).sum()
+    /// Of the actions that are not declined.
+    pub fn total(&self) -> Figures {
+        let mut total = Figures::default();
+        self.actions
+            .iter()
+            .filter(|action| action.heading.declined.is_none())
+            .for_each(|action| total.add(&action.figures));
+        total
     }
 
-    pub fn compacted_bytes(&self) -> u64 {
-        self.compact.iter().map(|compaction| compaction.freed_bytes).sum()
-    }
-
-    pub fn freed_bytes(&self) -> u64 {
-        self.released_bytes() + self.compacted_bytes() + self.sweep.1
+    /// How many unfinished uploads it abandons, and how many thawed copies it deletes.
+    pub fn leftovers(&self) -> (usize, usize) {
+        let count = |of: fn(&Survey) -> usize| self.surveys.values().map(of).sum();
+        (count(|survey| survey.unfinished.len()), count(|survey| survey.thawed.len()))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.close.len()
-            + self.expire.len()
-            + self.release.len()
-            + self.compact.len()
-            + self.abandon.len()
-            == 0
-            && self.sweep.0 == 0
+        let is_declined = |action: &Action| action.heading.declined.is_some();
+        self.close.is_empty() && self.actions.iter().all(is_declined) && self.leftovers() == (0, 0)
+    }
+}
+
+/// How much of the pool a plan is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope<'a> {
+    Pool,
+    /// What the rules would do to its versions, with nothing listed or counted.
+    Rules,
+    /// A run's own versions, at home, but for some that are known to stay whole.
+    Run(&'a Name, &'a BTreeSet<VersionId>),
+}
+
+impl Scope<'_> {
+    fn has(self, version: &Version) -> bool {
+        let Self::Run(run, _) = self else { return true };
+        version.capture.as_ref().is_some_and(|capture| capture.run == *run)
     }
 }
 
 /// Only reads. Ages run from the store's timestamps to `now`.
-pub fn plan(pool: &Pool, settings: &Settings, now: Timestamp) -> Result<Plan> {
+pub fn plan(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
+    plan_within(pool, terms, now, Scope::Pool)
+}
+
+/// The versions that some settings would prune, strip, trim and move. It has no figures.
+pub fn preview(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
+    plan_within(pool, terms, now, Scope::Rules)
+}
+
+pub(crate) fn plan_within(
+    pool: &Pool,
+    terms: Terms,
+    now: Timestamp,
+    scope: Scope<'_>,
+) -> Result<Plan> {
     let state = pool.state();
-    let Survey { garbage, leases, mut unfinished } = pool.survey(&state)?;
-    let dated_entries = state
-        .held()
-        .filter_map(|held| held.trashed_in)
-        .chain(state.leases.keys().map(|lease| lease.0));
-    let written =
-        dated_entries.min().map(|first| pool.entry_times(first)).transpose()?.unwrap_or_default();
-    let time_of = |entry: u64| written.get(&entry).copied().unwrap_or(now);
-    let is_older =
-        |time: Timestamp, age: SignedDuration| age.is_zero() || now.duration_since(time) >= age;
-
-    unfinished.retain(|upload| is_older(upload.started, settings.tidy.abandoned_after));
-    let mut plan = Plan { sweep: garbage, abandon: unfinished, ..Plan::default() };
-    let mut pending = BTreeSet::new();
-    for (&id, lease) in &state.leases {
-        let (last_wrote, (count, bytes)) = leases.get(&id).copied().unwrap_or_default();
-        let last_seen = last_wrote.max(time_of(id.0));
-        if is_older(last_seen, settings.tidy.abandoned_after) {
-            plan.close.push(Stale { id, lease: lease.clone(), last_seen });
-            plan.sweep = (plan.sweep.0 + count, plan.sweep.1 + bytes);
-        } else {
-            pending.extend(&lease.pending);
-        }
-    }
-
-    let is_due = |held: &&Held| {
-        held.trashed_in.is_some_and(|entry| is_older(time_of(entry), settings.trash.keep))
+    let ages = Ages::read(pool, dated_entries(&state, &terms, scope).into_iter(), now)?;
+    let mut plan = Plan {
+        state: state.clone(),
+        ages: Ages::default(),
+        terms: terms.clone(),
+        actions: Vec::new(),
+        close: Vec::new(),
+        sentenced: Vec::new(),
+        expire: Vec::new(),
+        release: Vec::new(),
+        released: Figures::default(),
+        rework: Vec::new(),
+        compacted: Figures::default(),
+        surveys: BTreeMap::new(),
+        kept_whole: Vec::new(),
+        bases: Vec::new(),
+        doubts: Vec::new(),
+        warnings: Vec::new(),
     };
-    let (due, staying): (Vec<_>, Vec<_>) = state.held().partition(is_due);
-    plan.expire = due.into_iter().cloned().collect();
-    plan_shelves(pool, &state, &staying, &pending, settings, &mut plan)?;
+    let judge = Judge::new(&state, &terms, &ages);
+    Planner {
+        pool,
+        state: &state,
+        terms: &terms,
+        ages: &ages,
+        judge: &judge,
+        scope,
+        actions: Actions::default(),
+    }
+    .fill(&mut plan)?;
+    plan.ages = ages;
     Ok(plan)
 }
 
-fn plan_shelves(
-    pool: &Pool,
-    state: &State,
-    staying: &[&Held],
-    pending: &BTreeSet<tender_pool::ShelfId>,
-    settings: &Settings,
-    plan: &mut Plan,
-) -> Result<()> {
-    let needed = pool.needed_by(staying.iter().map(|held| &*held.version))?;
-    let mut sparse = Vec::new();
-    for shelf in state.shelves.values().filter(|shelf| !pending.contains(&shelf.id)) {
-        match needed.on(shelf.id) {
-            None => plan.release.push(shelf.clone()),
-            Some(ordinals)
-                if ordinals.iter().map(ExactSizeIterator::len).sum::<usize>()
-                    < shelf.held as usize =>
-            {
-                sparse.push((shelf, ordinals))
-            }
-            Some(_) => {}
+/// The entries whose times matter. Listing a long journal takes many requests, so a rule must ask for it.
+fn dated_entries(state: &State, terms: &Terms, scope: Scope<'_>) -> Vec<u64> {
+    let ages = Ages::default();
+    let (judge, mut entries) = (Judge::new(state, terms, &ages), Vec::new());
+    for (name, history) in &state.names {
+        let mut asks = BTreeMap::new();
+        for held in history.versions.values().filter(|held| scope.has(&held.version)) {
+            let line = line_of(&held.version);
+            let asks =
+                *asks.entry(line).or_insert_with(|| judge.retention(name, line).needs_ages());
+            entries.extend(held.trashed_in.into_iter().chain(asks.then_some(held.stored_in)));
         }
     }
-    pool.pack_use(sparse.into_iter(), |shelf, needed, packs| {
-        let mut packs = packs.unwrap_or_else(|cause| {
-            plan.warnings.push(format!("shelf {} is left as it is: {cause}", shelf.id.0));
-            Vec::new()
+    if !matches!(scope, Scope::Run(..)) {
+        let has_tiers =
+            terms.tariff.tiers().len() > 1 || !terms.tariff.home().price.minimum_duration.is_zero();
+        entries.extend(state.leases.keys().map(|lease| lease.0).chain(has_tiers.then_some(1)));
+    }
+    entries
+}
+
+struct Planner<'a> {
+    pool: &'a Pool,
+    state: &'a State,
+    terms: &'a Terms,
+    ages: &'a Ages,
+    judge: &'a Judge<'a>,
+    scope: Scope<'a>,
+    actions: Actions,
+}
+
+/// Versions with their parts, and what will be left of those that shrink.
+#[derive(Default)]
+struct Cast<'a> {
+    stored: Vec<(&'a Version, Part<'a>)>,
+    foreseen: Vec<(ChunkSet, Part<'a>)>,
+}
+
+impl<'a> Planner<'a> {
+    fn fill(mut self, plan: &mut Plan) -> Result<()> {
+        let pending = self.survey(plan)?;
+        let scales = Scales::new(self.pool, self.state, self.terms, self.ages, |tier| {
+            tier == HOME || plan.surveys.contains_key(tier)
         });
-        packs.retain(|pack| settings.tidy.should_compact(pack.bytes, pack.needed_bytes));
-        if !packs.is_empty() {
-            plan.compact.push(Compaction {
-                shelf: shelf.clone(),
-                needed: needed.clone(),
-                packs: packs.iter().map(|pack| pack.pack).collect(),
-                copied_bytes: packs.iter().map(|pack| pack.needed_bytes).sum(),
-                freed_bytes: packs
-                    .iter()
-                    .map(|pack| pack.bytes.saturating_sub(pack.needed_bytes) * shelf.pack_copies())
-                    .sum(),
-            });
+        for (tier, survey) in &plan.surveys {
+            let (count, bytes) = survey.garbage;
+            if count > 0 {
+                let figures = scales.deleting(
+                    self.terms.tariff.rank(tier),
+                    Objects { count, bytes },
+                    SignedDuration::MAX,
+                );
+                self.actions.credit(
+                    Heading::of_packs(Verb::Sweep, "nothing names them"),
+                    &Figures { packs: count, ..figures },
+                );
+            }
         }
-    })
+        let mut cast = Cast::default();
+        self.cast_trash(&scales, plan, &mut cast);
+        self.cast_live(&scales, plan, &mut cast)?;
+
+        let ends_some = cast.stored.iter().any(|(_, part)| matches!(part, Part::Gone(_)));
+        if matches!(self.scope, Scope::Pool) || matches!(self.scope, Scope::Run(..)) && ends_some {
+            let mut demand = Demand::default();
+            self.pool
+                .needs_of_each(cast.stored.iter().map(|(version, _)| *version), |at, needs| {
+                    demand.add(cast.stored[at].1, &needs)
+                })?;
+            cast.foreseen.iter().for_each(|(needs, part)| demand.add(*part, needs));
+            let shelving =
+                Shelving { pool: self.pool, terms: self.terms, scales: &scales, demand: &demand };
+            shelving.plan(
+                &pending,
+                matches!(self.scope, Scope::Run(..)),
+                plan,
+                &mut self.actions,
+            )?;
+        }
+        if matches!(self.scope, Scope::Pool) {
+            let shrinking =
+                plan.sentenced.iter().filter(|(_, verdict)| !matches!(verdict, Verdict::Prune(_)));
+            let shrinking = BTreeSet::from_iter(shrinking.map(|(version, _)| version.id()));
+            let stays = |version: &Version, part: &Part<'_>| {
+                matches!(part, Part::Live(_))
+                    || !shrinking.is_empty() && shrinking.contains(&version.id())
+            };
+            let versions = Vec::from_iter(
+                cast.stored.iter().map(|(version, part)| (*version, stays(version, part))),
+            );
+            plan.bases = bases::held(self.pool, self.state, &versions)?;
+        }
+        plan.actions = self.actions.finish();
+        Ok(())
+    }
+
+    /// Returns the shelves that a living writer has yet to commit.
+    fn survey(&self, plan: &mut Plan) -> Result<BTreeSet<ShelfId>> {
+        let abandoned_after = self.terms.settings.tidy.abandoned_after;
+        let is_whole = matches!(self.scope, Scope::Pool);
+        for tier in [HOME]
+            .into_iter()
+            .chain(self.state.tiers.keys().map(String::as_str))
+            .filter(|_| is_whole)
+        {
+            match self.pool.survey(tier, self.state) {
+                Ok(mut survey) => {
+                    // A day more, for the thaw itself.
+                    let lasts = SignedDuration::from_hours(
+                        24 * (i64::from(self.terms.thaw_days(tier)) + 1),
+                    );
+                    survey
+                        .unfinished
+                        .retain(|upload| self.ages.since(upload.started) >= abandoned_after);
+                    survey.thawed.retain(|copy| self.ages.since(copy.modified) >= lasts);
+                    plan.surveys.insert(tier.into(), survey);
+                }
+                Err(error) if tier == HOME => return Err(error),
+                Err(error) => {
+                    plan.warnings.push(format!("the tier {tier} is left as it is: {error}"))
+                }
+            }
+        }
+        let mut pending = BTreeSet::new();
+        for (&id, lease) in &self.state.leases {
+            let writes = plan.surveys.values().filter_map(|survey| Some(survey.leases.get(&id)?.0));
+            let last_seen = writes.fold(self.ages.time_of(id.0), Timestamp::max);
+            if !is_whole || self.ages.since(last_seen) < abandoned_after {
+                pending.extend(&lease.pending);
+                continue;
+            }
+            plan.close.push(Stale { id, lease: lease.clone(), last_seen });
+            for survey in plan.surveys.values_mut() {
+                let (_, (count, bytes)) = survey.leases.get(&id).copied().unwrap_or_default();
+                survey.garbage = (survey.garbage.0 + count, survey.garbage.1 + bytes);
+            }
+        }
+        Ok(pending)
+    }
+
+    fn cast_trash(&mut self, scales: &Scales<'_>, plan: &mut Plan, cast: &mut Cast<'a>) {
+        let trash = &self.terms.settings.trash;
+        let rules = ["trash.keep", "trash.keep_pruned"].map(Arc::<str>::from);
+        for held in self.state.held().filter(|_| !matches!(self.scope, Scope::Rules)) {
+            let Some(age) = held.trashed_in.map(|entry| self.ages.of(entry)) else { continue };
+            let (version, is_pruned) = (&*held.version, held.pruned_by.is_some());
+            let left = if is_pruned { trash.for_pruned() } else { trash.keep } - age;
+            // A run ends what it has pruned, and leaves what someone removed to a tidy.
+            if left.is_positive()
+                || matches!(self.scope, Scope::Run(..)) && !(is_pruned && self.scope.has(version))
+            {
+                cast.stored.push((version, Part::Trashed { outlasts: left > trash.for_pruned() }));
+                continue;
+            }
+            let action = self
+                .actions
+                .list(Heading::of(Verb::Expire, version, &rules[usize::from(is_pruned)]), version);
+            self.actions.all[action]
+                .figures
+                .add(&scales.freeing_at_home(signed(version.list_bytes())));
+            cast.stored.push((version, Part::Gone(action)));
+            plan.expire.push(held.clone());
+        }
+    }
+
+    fn cast_live(
+        &mut self,
+        scales: &Scales<'_>,
+        plan: &mut Plan,
+        cast: &mut Cast<'a>,
+    ) -> Result<()> {
+        let mut judged = Vec::new();
+        for (name, history) in &self.state.names {
+            if history.versions.values().any(|held| self.scope.has(&held.version)) {
+                judged.extend(
+                    self.judge.name(name, |doubt| plan.doubts.push(format!("{name}: {doubt}"))),
+                );
+            } else {
+                let live = history.versions.values().filter(|held| held.trashed_in.is_none());
+                cast.stored
+                    .extend(live.map(|held| (&*held.version, Part::Trashed { outlasts: true })));
+            }
+        }
+        plan.doubts.dedup();
+        // A base model stays as warm as its adapters.
+        let (mut warmest, mut shrinking) = (BTreeMap::new(), Vec::new());
+        for one in judged.iter().filter(|one| !matches!(one.verdict, Verdict::Prune(_))) {
+            if let Some(base) = &one.held.version.adapts {
+                let rank = warmest.entry((&base.name, base.number)).or_insert((usize::MAX, None));
+                *rank = [*rank, (self.rank_of(one), one.moved_by)]
+                    .into_iter()
+                    .min_by_key(|(rank, _)| *rank)
+                    .unwrap_or(*rank);
+            }
+        }
+        for one in &judged {
+            let (version, own) = (&*one.held.version, (self.rank_of(one), one.moved_by));
+            let (rank, moved_by) = warmest
+                .get(&(&version.name, version.number))
+                .copied()
+                .filter(|(rank, _)| *rank < own.0)
+                .unwrap_or(own);
+            let live = Part::Live(Resident {
+                version,
+                rank,
+                moved_by,
+                used_in: one.held.used_in,
+                stay: one.stay(),
+            });
+            match (&one.verdict, self.scope) {
+                (Verdict::Keep, _) => cast.stored.push((version, live)),
+                (_, Scope::Run(_, whole))
+                    if !self.scope.has(version)
+                        || whole.contains(&version.id())
+                            && matches!(one.verdict, Verdict::Strip(_)) =>
+                {
+                    cast.stored.push((version, live))
+                }
+                (Verdict::Prune(_), _) => self.sentence(one, 0, scales, plan, cast),
+                _ => shrinking.push((one, live)),
+            }
+            if let (Scope::Rules, Some(each), false) =
+                (self.scope, moved_by, matches!(one.verdict, Verdict::Prune(_)))
+            {
+                let heading = Heading::of(Verb::Move, version, &each.conditions().into());
+                self.actions
+                    .list(Heading { to: Some(each.to.as_ref().clone()), ..heading }, version);
+            }
+        }
+        let (pool, judge, now) = (self.pool, self.judge, self.ages.now);
+        let rehearse = |one: &Judged<'_>| {
+            let version = &*one.held.version;
+            shrink(pool, judge, (version, &one.verdict), now, |reduction| {
+                pool.rehearse(version, reduction)
+            })
+        };
+        pool.for_each(
+            shrinking,
+            |(one, live)| Ok((one, live, rehearse(one)?)),
+            |(one, live, shrunk)| {
+                match shrunk {
+                    Shrunk::To(rehearsal) => {
+                        self.sentence(one, rehearsal.added_bytes, scales, plan, cast);
+                        cast.foreseen.push((rehearsal.needs, live));
+                        return Ok(());
+                    }
+                    Shrunk::Whole(reason) => {
+                        plan.kept_whole.push((one.held.version.clone(), reason))
+                    }
+                    Shrunk::Same => {}
+                }
+                cast.stored.push((&one.held.version, live));
+                Ok(())
+            },
+        )
+    }
+
+    fn rank_of(&self, judged: &Judged<'_>) -> usize {
+        judged.moved_by.map_or(0, |each| self.terms.tariff.rank(each.to.as_ref()))
+    }
+
+    /// For a version that goes to the trash, and what is added in its place.
+    fn sentence(
+        &mut self,
+        judged: &Judged<'a>,
+        added_bytes: u64,
+        scales: &Scales<'_>,
+        plan: &mut Plan,
+        cast: &mut Cast<'a>,
+    ) {
+        let (verb, rule) = match &judged.verdict {
+            Verdict::Keep => return,
+            Verdict::Prune(rule) => (Verb::Prune, rule),
+            Verdict::Strip(rule) => (Verb::Strip, rule),
+            Verdict::Trim(rule) => (Verb::Trim, rule),
+        };
+        let (version, is_final) =
+            (&judged.held.version, self.terms.settings.trash.for_pruned().is_zero());
+        let action = self.actions.list(Heading::of(verb, version, rule), version);
+        let figures = &mut self.actions.all[action].figures;
+        if added_bytes > 0 {
+            figures.add(&scales.freeing_at_home(-signed(added_bytes)));
+        }
+        if version.list_bytes() > 0 {
+            let list = scales.freeing_at_home(signed(version.list_bytes()));
+            figures.add(&if is_final { list } else { list.beyond(&Figures::default()) });
+        }
+        cast.stored
+            .push((version, if is_final { Part::Gone(action) } else { Part::Pruned(action) }));
+        plan.sentenced.push((version.clone(), judged.verdict.clone()));
+    }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use tender_policy::Settings;
+use tender_lifecycle::Terms;
 use tender_pool::testing::{Files, TINY};
-use tender_pool::{Draft, Kind, Options, Pool, Progress, Result, System};
+use tender_pool::{Draft, Error, Kind, Options, Pool, Progress, Result, System};
 use tender_storage::Memory;
 
 #[test]
@@ -17,7 +17,10 @@ fn a_version_that_was_swept_meanwhile_is_not_taken_for_damage() -> Result<()> {
     let version = pool.put(&files, &Draft::new("name".parse()?, Kind::Dataset), progress)?;
     let stale = Pool::open(store, options)?;
 
-    let plan = |pool| tender_lifecycle::plan(pool, &Settings::default(), jiff::Timestamp::now());
+    let plan = |pool| {
+        let terms = Terms::in_force(pool).map_err(|invalid| Error::Refused(invalid.0))?;
+        tender_lifecycle::plan(pool, terms, jiff::Timestamp::now())
+    };
     pool.remove(&[version], true)?;
     tender_lifecycle::apply(&pool, &plan(&pool)?, progress)?;
     assert_eq!(tender_lifecycle::apply(&stale, &plan(&stale)?, progress)?.released, 0);

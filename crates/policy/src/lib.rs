@@ -1,9 +1,19 @@
 //! What a team has agreed on, and the decisions that follow. No I/O and no clock.
 
+mod fate;
+mod keep;
 mod quantity;
+mod rule;
 mod settings;
 mod text;
+mod tier;
+mod typed;
 
-pub use quantity::{parse_bytes, parse_duration};
+pub use fate::{Candidate, Fate, Retention, Stay};
+pub use keep::Keep;
+pub use quantity::{parse_bytes, parse_duration, parse_usd};
+pub use rule::{Expire, Move, Rule, Standing};
 pub use settings::{Deltas, Settings};
-pub use text::{Invalid, TEXT_BYTES_MAX, decode_text, parse_toml};
+pub use text::{Invalid, TEXT_BYTES_MAX, decode_text, did_you_mean, parse_toml};
+pub use tier::{HOME, Month, PriceSheet, Step, ThawPrice, Tier};
+pub use toml::Spanned;

@@ -1,6 +1,7 @@
-//! Durations, sizes and shares, as people type them.
+//! Durations, sizes, shares and dollars, as people type them.
 
 use jiff::{SignedDuration, Span, SpanRelativeTo};
+use rust_decimal::Decimal;
 
 use crate::Invalid;
 
@@ -26,6 +27,26 @@ pub fn parse_duration(text: &str) -> Result<SignedDuration, Invalid> {
         ))
     };
     duration.filter(|duration| !duration.is_negative()).ok_or_else(invalid)
+}
+
+/// In the largest unit that leaves nothing over.
+pub(crate) fn show_duration(duration: SignedDuration) -> String {
+    let seconds = duration.as_secs();
+    let mut units = [(86_400, "d"), (3600, "h"), (60, "min")].into_iter();
+    let (size, unit) = units.find(|(size, _)| seconds % size == 0).unwrap_or((1, "s"));
+    format!("{}{unit}", seconds / size)
+}
+
+/// `2.50`, `$2.50`. The limit keeps every product of a price within what a decimal holds.
+pub fn parse_usd(text: &str) -> Result<Decimal, Invalid> {
+    let amount = Decimal::from_str_exact(text.trim().trim_start_matches('$').trim_start()).ok();
+    amount.filter(|amount| (Decimal::ZERO..Decimal::from(1_000_000)).contains(amount)).ok_or_else(
+        || {
+            Invalid(format!(
+                "{text:?} is not a price; write dollars, from 0 to under a million, such as 2.50"
+            ))
+        },
+    )
 }
 
 /// `500GB`, `1.5 TB`, `500 GiB`. A GB is 10^9 bytes and a GiB is 2^30.

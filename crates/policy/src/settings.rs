@@ -1,12 +1,18 @@
 //! The pool's settings: one TOML document, kept in the journal.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use jiff::SignedDuration;
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Deserializer, Serialize};
+use toml::Spanned;
 
 use crate::quantity::parse_share;
-use crate::{Invalid, parse_duration, parse_toml};
+use crate::typed::{bytes, duration, parsed};
+use crate::{HOME, Invalid, PriceSheet, Rule, Tier, did_you_mean, parse_toml};
+
+/// Each is tried on every name in the pool.
+const RULES_MAX: usize = 1000;
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -15,6 +21,18 @@ pub struct Settings {
     pub deltas: Deltas,
     pub trash: Trash,
     pub tidy: Tidy,
+    #[serde(rename = "rule")]
+    pub rules: Vec<Spanned<Rule>>,
+    #[serde(rename = "tier")]
+    pub tiers: BTreeMap<Spanned<String>, Tier>,
+    #[serde(rename = "price")]
+    pub prices: BTreeMap<Spanned<String>, PriceSheet>,
+    /// Stored bytes, by the start of names.
+    #[serde(rename = "budget", deserialize_with = "budgets")]
+    pub budgets: BTreeMap<String, u64>,
+    /// What it was read from, so that a later check can name a line.
+    #[serde(skip)]
+    pub text: String,
 }
 
 /// When data is stored as its difference from other data.
@@ -47,6 +65,8 @@ impl FromStr for Deltas {
 pub struct Trash {
     #[serde(deserialize_with = "duration")]
     pub keep: SignedDuration,
+    #[serde(deserialize_with = "duration")]
+    pub keep_pruned: Option<SignedDuration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -56,18 +76,35 @@ pub struct Tidy {
     pub abandoned_after: SignedDuration,
     #[serde(deserialize_with = "share")]
     pub compact_above: f64,
+    #[serde(deserialize_with = "duration")]
+    pub pay_back_within: SignedDuration,
 }
 
 impl Default for Trash {
     fn default() -> Self {
-        Self { keep: SignedDuration::from_hours(7 * 24) }
+        Self { keep: SignedDuration::from_hours(7 * 24), keep_pruned: None }
+    }
+}
+
+impl Trash {
+    /// How long it keeps what a rule has pruned.
+    pub fn for_pruned(&self) -> SignedDuration {
+        self.keep_pruned.unwrap_or(self.keep.min(SignedDuration::from_hours(24)))
+    }
+
+    pub fn keep_nothing(&mut self) {
+        *self = Self { keep: SignedDuration::ZERO, keep_pruned: None };
     }
 }
 
 impl Default for Tidy {
     /// A 20 MiB pack that is 10% dead frees 2 MiB for about ten requests, which on S3 pays back in under a month.
     fn default() -> Self {
-        Self { abandoned_after: SignedDuration::from_hours(24), compact_above: 0.1 }
+        Self {
+            abandoned_after: SignedDuration::from_hours(24),
+            compact_above: 0.1,
+            pay_back_within: SignedDuration::from_hours(365 * 24),
+        }
     }
 }
 
@@ -80,16 +117,80 @@ deltas = "auto"
 [trash]
 # How long a removed version can be undeleted.
 keep = "7d"
+# The same for one that a rule has pruned: a day, or `keep` if that is shorter.
+# keep_pruned = "1d"
 
 [tidy]
 # A writer that has been silent for this long is taken for dead, and its uploads are swept.
 abandoned_after = "1d"
 # A pack is rewritten when more than this share of it is no longer needed.
 compact_above = "10%"
+# A move or a rewrite is declined unless its fees are repaid this soon.
+pay_back_within = "365d"
+
+# Without a rule, everything is kept where it is.
+# [[rule]]
+# name = "sft-*"
+# kind = "checkpoint"
+# keep = "last=5,log"
+# keep_optimizer = "last=2"
+# move = { to = "cool", finished = true }
+
+# [tier.cool]
+# url = "s3://bucket/prefix"
+# class = "STANDARD_IA"
+
+# [budget]
+# "team-a/" = "1.5TB"
 "#;
 
     pub fn parse(text: &str) -> Result<Self, Invalid> {
-        parse_toml(text)
+        let settings = Self { text: text.into(), ..parse_toml(text)? };
+        for (name, tier) in &settings.tiers {
+            tier.fault(name.as_ref()).map_or(Ok(()), |fault| Err(settings.fault(name, fault)))?;
+        }
+        if let Some(extra) = settings.rules.get(RULES_MAX) {
+            return Err(settings.fault(
+                extra,
+                format!("there can be {RULES_MAX} rules; join some with lists of names"),
+            ));
+        }
+        settings.rules.iter().try_for_each(|rule| settings.check(rule))?;
+        Ok(settings)
+    }
+
+    /// An error that names the line of one of its values.
+    pub fn fault<T>(&self, value: &Spanned<T>, cause: impl std::fmt::Display) -> Invalid {
+        Invalid::at(&self.text, value.span(), cause)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.iter().map(Spanned::as_ref)
+    }
+
+    /// Reads are recorded only while a rule asks about them.
+    pub fn records_reads(&self) -> bool {
+        self.rules().flat_map(|rule| &rule.moves).any(|each| each.unread_for.is_some())
+    }
+
+    fn check(&self, rule: &Spanned<Rule>) -> Result<(), Invalid> {
+        rule.as_ref().fault().map_or(Ok(()), |fault| Err(self.fault(rule, fault)))?;
+        for each in &rule.as_ref().moves {
+            let to = each.to.as_ref().as_str();
+            let fault = match () {
+                _ if to == HOME => "versions start at home, and a rule moves them down; name another tier".into(),
+                _ if !self.tiers.contains_key(to) => {
+                    let hint = did_you_mean(to, self.tiers.keys().map(|name| name.as_ref().as_str()));
+                    format!("there is no tier {to:?}; add a [tier.{to}] table{hint}")
+                }
+                _ if each.conditions().is_empty() => {
+                    r#"this move has no condition; add after = "30d", unread_for = "30d" or finished = true"#.into()
+                }
+                _ => continue,
+            };
+            return Err(self.fault(&each.to, fault));
+        }
+        Ok(())
     }
 }
 
@@ -103,22 +204,23 @@ impl Tidy {
     }
 }
 
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SignedDuration, D::Error> {
-    parse_duration(&as_text(deserializer)?).map_err(de::Error::custom)
-}
-
 fn deltas<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Deltas, D::Error> {
-    as_text(deserializer)?.parse().map_err(de::Error::custom)
+    parsed(deserializer, str::parse::<Deltas>)
 }
 
 fn share<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    parse_share(&as_text(deserializer)?).map_err(de::Error::custom)
+    parsed(deserializer, parse_share)
 }
 
-/// A bare number becomes text too, so that it gets the message about units.
-fn as_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    toml::Value::deserialize(deserializer)
-        .map(|value| value.as_str().map_or_else(|| value.to_string(), Into::into))
+fn budgets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, u64>, D::Error> {
+    #[derive(Deserialize)]
+    struct Size(#[serde(deserialize_with = "bytes")] u64);
+
+    let sizes = BTreeMap::<String, Size>::deserialize(deserializer)?;
+    Ok(sizes
+        .into_iter()
+        .map(|(prefix, size)| (prefix.trim_end_matches('*').into(), size.0))
+        .collect())
 }
 
 #[cfg(test)]
@@ -128,7 +230,22 @@ mod tests {
 
     #[test]
     fn the_default_text_is_the_defaults() {
-        assert_eq!(Settings::parse(Settings::DEFAULT_TEXT), Ok(Settings::default()));
+        let text = Settings::DEFAULT_TEXT.into();
+        assert_eq!(
+            Settings::parse(Settings::DEFAULT_TEXT),
+            Ok(Settings { text, ..Settings::default() })
+        );
+    }
+
+    #[test]
+    fn the_examples_in_the_default_text_are_valid() {
+        let uncommented =
+            Settings::DEFAULT_TEXT.lines().map(|line| match line.strip_prefix("# ") {
+                Some(code) if code.starts_with('[') || code.contains(" = ") => code,
+                _ => line,
+            });
+        let settings = Settings::parse(&Vec::from_iter(uncommented).join("\n")).unwrap();
+        assert_eq!((settings.rules.len(), settings.budgets["team-a/"]), (1, 1_500_000_000_000));
     }
 
     #[test]
@@ -153,7 +270,7 @@ mod tests {
         let message = |text| Settings::parse(text).unwrap_err().0;
         assert_eq!(
             message("[trash]\nkep = '1d'"),
-            "line 2 (kep = '1d'): unknown key `kep`, expected `keep`"
+            "line 2 (kep = '1d'): unknown key `kep`, expected `keep` or `keep_pruned`; did you mean `keep`?"
         );
         assert!(
             message("[trash]\n\nkeep = 7")

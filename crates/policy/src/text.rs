@@ -1,5 +1,8 @@
 //! Reading text files as editors and shells save them.
 
+use std::fmt::Display;
+use std::ops::Range;
+
 use serde::de::DeserializeOwned;
 
 /// Far above any file that a person writes, and small enough for one journal entry.
@@ -32,16 +35,23 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, Invalid> {
 /// An error is one line, which gives the line's number and quotes it.
 pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
     toml::from_str(text).map_err(|error| {
-        let cause = error
-            .message()
-            .split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ")
-            .replace("field", "key");
-        let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
-            return Invalid(cause);
-        };
-        let index = before.matches('\n').count();
+        let cause = Vec::from_iter(error.message().split_whitespace()).join(" ");
+        let mut cause = cause.replace("n field `", "n key `").replace("g field `", "g key `");
+        let mut quoted = cause.split('`').skip(1).step_by(2);
+        if let Some(key) = quoted.next().filter(|_| cause.starts_with("unknown key")) {
+            cause = format!("{cause}{}", did_you_mean(key, quoted));
+        }
+        match error.span() {
+            Some(span) => Invalid::at(text, span, cause),
+            None => Invalid(cause),
+        }
+    })
+}
+
+impl Invalid {
+    /// With the number and the text of the line where `span` starts.
+    pub fn at(text: &str, span: Range<usize>, cause: impl Display) -> Self {
+        let index = text.get(..span.start).unwrap_or_default().matches('\n').count();
         let line: String =
             text.lines().nth(index).unwrap_or_default().trim().chars().take(80).collect();
         let hint = match line.chars().find(|c| "“”‘’\u{a0}".contains(*c)) {
@@ -49,6 +59,17 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
             Some(_) => "; it has curly quotes, so retype them as \"",
             None => "",
         };
-        Invalid(format!("line {} ({line}): {cause}{hint}", index + 1))
-    })
+        Self(format!("line {} ({line}): {cause}{hint}", index + 1))
+    }
+}
+
+/// The end of a message about a mistyped word. Empty if no known word is like it.
+pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const LIKENESS_MIN: f64 = 0.8;
+    let typed = typed.to_lowercase();
+    let scored =
+        known.into_iter().map(|word| (strsim::jaro_winkler(&typed, &word.to_lowercase()), word));
+    let nearest =
+        scored.filter(|(score, _)| *score >= LIKENESS_MIN).max_by(|a, b| a.0.total_cmp(&b.0));
+    nearest.map(|(_, word)| format!("; did you mean `{word}`?")).unwrap_or_default()
 }

@@ -36,6 +36,35 @@ impl ChunkSet {
         self.0.get(&shelf)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.extend(other.stretches());
+    }
+
+    pub fn shared_with(&self, other: &Self) -> Self {
+        self.keeping(|shelf, own| other.on(shelf).map(|theirs| own.intersection(theirs).collect()))
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        self.keeping(|shelf, own| {
+            let mut left = own.clone();
+            other
+                .on(shelf)
+                .into_iter()
+                .flat_map(Ordinals::iter)
+                .for_each(|range| left.remove(range.clone()));
+            Some(left)
+        })
+    }
+
+    fn keeping(&self, keep: impl Fn(ShelfId, &Ordinals) -> Option<Ordinals>) -> Self {
+        let kept = self.shelves().filter_map(|(shelf, own)| Some((shelf, keep(shelf, own)?)));
+        Self(kept.filter(|(_, ordinals)| !ordinals.is_empty()).collect())
+    }
+
     pub(crate) fn insert(&mut self, stretch: Stretch) {
         if !stretch.ordinals().is_empty() {
             self.0.entry(stretch.0).or_default().insert(stretch.ordinals());
@@ -47,7 +76,7 @@ impl ChunkSet {
             .is_some_and(|ordinals| ordinals.gaps(&stretch.ordinals()).next().is_none())
     }
 
-    pub(crate) fn shelves(&self) -> impl Iterator<Item = (ShelfId, &Ordinals)> {
+    pub fn shelves(&self) -> impl Iterator<Item = (ShelfId, &Ordinals)> {
         self.0.iter().map(|(&shelf, ordinals)| (shelf, ordinals))
     }
 

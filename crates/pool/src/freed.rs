@@ -128,8 +128,7 @@ impl Pool {
     ) -> Result<Freed> {
         let (mut own, mut is_exact) = (ChunkSet::default(), !users.is_incomplete);
         own.extend(needs);
-        let mut total =
-            version.needs.pointer().map_or(0, |pointer| pointer.bytes.saturating_mul(2));
+        let mut total = version.list_bytes();
         for (shelf, own) in
             own.shelves().filter_map(|(id, own)| Some((state.shelves.get(&id)?, own)))
         {
@@ -152,8 +151,29 @@ impl Pool {
         Ok(if is_exact { Freed::Measured(total) } else { Freed::Estimated(total) })
     }
 
-    /// `None` if the table is lost.
-    fn frame_bytes(&self, shelf: &Shelf, ordinals: &Ordinals) -> Result<Option<u64>> {
+    /// The chunks of a version's files, and the bases of those that are deltas.
+    pub fn chunks_and_bases(&self, version: &Version) -> Result<(ChunkSet, ChunkSet)> {
+        let (state, mut own, mut bases) = (self.state(), ChunkSet::default(), ChunkSet::default());
+        for entry in self.entries(version) {
+            own.extend(
+                entry?
+                    .file()
+                    .into_iter()
+                    .flat_map(|file| &file.extents)
+                    .map(|extent| extent.chunks),
+            );
+        }
+        for (id, ordinals) in own
+            .shelves()
+            .filter(|(id, _)| state.shelves.get(id).is_some_and(|shelf| shelf.deltas > 0))
+        {
+            bases.extend(self.table(id)?.bases_of(ordinals));
+        }
+        Ok((own, bases))
+    }
+
+    /// What some chunks of a shelf take. `None` if the table is lost.
+    pub fn frame_bytes(&self, shelf: &Shelf, ordinals: &Ordinals) -> Result<Option<u64>> {
         let Ok(table) = catch_damage(self.table(shelf.id))? else { return Ok(None) };
         let slots = table.held().filter(|(address, _)| ordinals.contains(&address.ordinal));
         Ok(Some(slots.map(|(_, slot)| u64::from(slot.place.length) * shelf.pack_copies()).sum()))

@@ -27,6 +27,8 @@ pub struct Lease {
     pub(crate) writer: u32,
     counter: AtomicU32,
     last_heartbeat: Mutex<Timestamp>,
+    /// Nothing that it is given is written.
+    pub(crate) is_rehearsal: bool,
 }
 
 impl Pool {
@@ -66,6 +68,7 @@ impl Pool {
             writer: 0,
             counter: AtomicU32::new(0),
             last_heartbeat: Mutex::new(now),
+            is_rehearsal: false,
         }
     }
 
@@ -99,7 +102,7 @@ impl Lease {
     pub fn keep_alive(&self) {
         let now = self.pool.options().environment.now();
         let mut last = self.last_heartbeat.lock();
-        if now.duration_since(*last).abs() >= HEARTBEAT_EVERY {
+        if now.duration_since(*last).abs() >= HEARTBEAT_EVERY && !self.is_rehearsal {
             *last = now;
             drop(last);
             let _ = self
@@ -134,9 +137,10 @@ impl Lease {
         let bytes = Bytes::from(bytes);
         let pointer =
             Pointer { object: self.next_id(), hash: Hash::of(&bytes), bytes: bytes.len() as u64 };
+        let keys = pointer.keys().into_iter().filter(|_| !self.is_rehearsal);
         self.pool
             .transfers()
-            .map(pointer.keys(), |key| Ok(self.pool.store().put(&key, vec![bytes.clone()])?))?;
+            .map(keys, |key| Ok(self.pool.store().put(&key, vec![bytes.clone()])?))?;
         Ok(pointer)
     }
 
@@ -160,16 +164,16 @@ impl Lease {
             }
             match self.replace_table(&shelf, table) {
                 Err(Error::Conflict(Precondition::TableUnchanged)) => {}
-                done => return done.map(drop),
+                done => return done,
             }
         }
     }
 
     /// `table` may name only packs of `was`, and packs of this lease.
-    pub(crate) fn replace_table(&self, was: &Shelf, table: Table) -> Result<Pointer> {
+    fn replace_table(&self, was: &Shelf, table: Table) -> Result<()> {
         let shelf = self.write_table(table)?;
         self.pool
             .transact(|_| Ok(vec![Op::ReviseShelf { was: was.table.object, shelf: shelf.clone() }]))
-            .map(|_| shelf.table)
+            .map(drop)
     }
 }

@@ -33,6 +33,7 @@ mod reclaim;
 mod table;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod tiers;
 mod verify;
 mod versions;
 mod write;
@@ -51,6 +52,11 @@ pub use names::{Name, Ref, Selector};
 pub use options::{Environment, Limits, Options, System};
 pub use pool::Pool;
 pub use progress::Progress;
-pub use reclaim::{PackUse, Survey};
+pub use read::StoredFile;
+pub use reclaim::{PackUse, Rework, Route, Survey};
+pub use tiers::ArchivedPack;
 pub use verify::{DamagedVersion, Verification};
-pub use write::{Deltas, Draft, Item, ItemKind, Part, Parts, Source, SourceFile};
+pub use versions::Agreement;
+pub use write::{
+    Deltas, Draft, Item, ItemKind, Outlook, Part, Parts, Reduction, Rehearsal, Source, SourceFile,
+};

@@ -119,15 +119,21 @@ impl Pool {
         slot.ok_or_else(|| Error::Damaged(format!("{address} is no longer held")))
     }
 
-    /// A chunk that a new version may rely on: held and undamaged, like its bases.
+    /// A chunk that a new version may rely on: held, undamaged and not archived, like its bases.
     pub(crate) fn usable(&self, address: Address) -> Result<Option<Slot>> {
         let Ok(slot) = catch_damage(self.slot(address))? else { return Ok(None) };
-        Ok((!slot.damaged && self.has_bases(&slot)?).then_some(slot))
+        Ok((self.is_at_hand(address, &slot) && self.has_bases(&slot)?).then_some(slot))
+    }
+
+    pub(crate) fn is_at_hand(&self, address: Address, slot: &Slot) -> bool {
+        !slot.damaged && !self.is_archived(address.shelf, slot.place.pack)
     }
 
     pub(crate) fn has_bases(&self, slot: &Slot) -> Result<bool> {
         for &base in slot.kin.bases() {
-            if !catch_damage(self.slot(base))?.is_ok_and(|base| !base.damaged && !base.is_delta()) {
+            if !catch_damage(self.slot(base))?
+                .is_ok_and(|slot| self.is_at_hand(base, &slot) && !slot.is_delta())
+            {
                 return Ok(false);
             }
         }
@@ -168,19 +174,43 @@ impl Pool {
         &self,
         versions: impl IntoIterator<Item = &'a Version>,
     ) -> Result<ChunkSet> {
-        let (inline, apart): (Vec<_>, Vec<_>) =
-            versions.into_iter().partition(|version| version.needs.pointer().is_none());
         let mut needed = ChunkSet::default();
+        self.visit_needs(versions, |_, stretches| needed.extend(stretches))?;
+        Ok(needed)
+    }
+
+    /// Calls `visit` with each version's place among them and what it needs, in no particular order.
+    pub fn needs_of_each<'a>(
+        &self,
+        versions: impl IntoIterator<Item = &'a Version>,
+        mut visit: impl FnMut(usize, ChunkSet),
+    ) -> Result<()> {
+        self.visit_needs(versions, |index, stretches| {
+            let mut needs = ChunkSet::default();
+            needs.extend(stretches);
+            visit(index, needs);
+        })
+    }
+
+    fn visit_needs<'a>(
+        &self,
+        versions: impl IntoIterator<Item = &'a Version>,
+        mut visit: impl FnMut(usize, Vec<Stretch>),
+    ) -> Result<()> {
+        let (inline, apart): (Vec<_>, Vec<_>) = versions
+            .into_iter()
+            .enumerate()
+            .partition(|(_, version)| version.needs.pointer().is_none());
         for (versions, pipeline) in [(inline, self.serially()), (apart, self.transfers())] {
             pipeline.run(
                 versions.into_iter().map(Ok),
-                |version| self.stretches_unless_removed(version),
-                |stretches| {
-                    needed.extend(stretches);
+                |(index, version)| Ok((index, self.stretches_unless_removed(version)?)),
+                |(index, stretches)| {
+                    visit(index, stretches);
                     Ok(())
                 },
             )?;
         }
-        Ok(needed)
+        Ok(())
     }
 }

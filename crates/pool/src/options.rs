@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tender_codec::CutSizes;
+use tender_storage::{Class, Location, Store};
 
 /// Time, randomness and the user's ear, passed in so that a simulation replays from its seed.
 pub trait Environment: Send + Sync {
@@ -36,6 +37,9 @@ impl Environment for System {
     }
 }
 
+type OpenTier =
+    dyn Fn(&Location, Option<Class>) -> tender_storage::Result<Arc<dyn Store>> + Send + Sync;
+
 #[derive(Clone)]
 pub struct Options {
     pub environment: Arc<dyn Environment>,
@@ -44,6 +48,7 @@ pub struct Options {
     /// Where this machine keeps what lets a `put` skip work. Nothing in it is needed.
     pub cache: Option<PathBuf>,
     pub limits: Limits,
+    pub open_tier: Arc<OpenTier>,
     /// A precondition to leave unchecked, so that the simulation can show that it is needed.
     #[cfg(feature = "testing")]
     pub waived: Option<crate::Precondition>,
@@ -56,6 +61,7 @@ impl Options {
             owner,
             cache: None,
             limits: Limits::default(),
+            open_tier: Arc::new(tender_storage::open_in_class),
             #[cfg(feature = "testing")]
             waived: None,
         }

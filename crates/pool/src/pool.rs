@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use tender_codec::Codec;
-use tender_storage::{Bytes, ErrorKind, Location, Requests, Store};
+use tender_storage::{Bytes, ErrorKind, ListPrice, Location, Requests, Store};
 
 use crate::journal::Folded;
 use crate::meta::TableCache;
 use crate::pipeline::Pipeline;
+use crate::tiers::OpenTiers;
 use crate::{Error, Options, Result, Shelf, State};
 
 /// Where `init` tries put-if-absent.
@@ -24,6 +25,7 @@ struct Shared {
     folded: Mutex<Folded>,
     tables: Mutex<TableCache>,
     idle_codecs: Mutex<Vec<Codec>>,
+    tiers: Mutex<OpenTiers>,
 }
 
 impl Pool {
@@ -64,8 +66,8 @@ impl Pool {
     }
 
     fn unread(store: Arc<dyn Store>, options: Options) -> Self {
-        let (folded, tables, idle_codecs) = Default::default();
-        Self(Arc::new(Shared { store, options, folded, tables, idle_codecs }))
+        let (folded, tables, idle_codecs, tiers) = Default::default();
+        Self(Arc::new(Shared { store, options, folded, tables, idle_codecs, tiers }))
     }
 
     /// A handle for reading only, which also knows shelves that no entry names yet.
@@ -110,11 +112,12 @@ impl Pool {
         self.store().location()
     }
 
-    /// See [`Store::price_name`].
-    pub fn price_name(&self) -> Option<&'static str> {
-        self.store().price_name()
+    /// Of the home tier.
+    pub fn list_price(&self) -> Option<ListPrice> {
+        self.store().list_price()
     }
 
+    /// Made of the home tier.
     pub fn requests(&self) -> Requests {
         self.store().requests()
     }
@@ -135,6 +138,10 @@ impl Pool {
         self.0.tables.lock()
     }
 
+    pub(crate) fn open_tiers(&self) -> MutexGuard<'_, OpenTiers> {
+        self.0.tiers.lock()
+    }
+
     pub(crate) fn warn(&self, message: &str) {
         self.options().environment.warn(message);
     }
@@ -145,6 +152,16 @@ impl Pool {
         let result = work(&mut codec);
         self.0.idle_codecs.lock().push(codec);
         result
+    }
+
+    /// Does `work`, which may wait on the store, for several jobs at once. The results are in order.
+    pub fn for_each<J: Send, R: Send>(
+        &self,
+        jobs: impl IntoIterator<Item = J>,
+        work: impl Fn(J) -> Result<R> + Sync,
+        collect: impl FnMut(R) -> Result<()>,
+    ) -> Result<()> {
+        self.downloads().run(jobs.into_iter().map(Ok), work, collect)
     }
 
     /// For jobs that wait on the store and return little.

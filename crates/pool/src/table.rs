@@ -11,8 +11,9 @@ use std::sync::Arc;
 use tender_codec::wire::{Put, Reader};
 use tender_codec::{BASES_MAX, CHUNK_BYTES_MAX, Hash, MARKS_MAX};
 
+use crate::chunk_set::Stretch;
 use crate::ids::Address;
-use crate::{HOME_TIER, ObjectId, PackSpan, Pointer, Shelf, ShelfId};
+use crate::{HOME_TIER, ObjectId, Ordinals, PackSpan, Pointer, Shelf, ShelfId};
 
 const MAGIC: &[u8; 8] = b"TNDRTABL";
 const SLOTS_MAX: usize = 1 << 20;
@@ -48,6 +49,27 @@ pub(crate) struct Slot {
 impl Slot {
     pub(crate) fn is_delta(&self) -> bool {
         !self.kin.bases().is_empty()
+    }
+
+    /// `pack` is its pack's place in the table's list.
+    fn write(&self, pack: usize, out: &mut Vec<u8>) {
+        out.push(if self.damaged { DAMAGED } else { HELD });
+        out.extend(self.hash.0);
+        out.put_uint(self.size);
+        out.put_count(pack);
+        out.put_uint(self.place.offset);
+        out.put_uint(self.place.length);
+        out.put_count(self.kin.bases().len());
+        self.kin.bases().iter().for_each(|base| base.write(out));
+        out.put_count(self.kin.marks().len());
+        out.extend(self.kin.marks().iter().flat_map(|mark| mark.to_le_bytes()));
+    }
+
+    /// What dropping it takes off its table, to within a byte.
+    pub(crate) fn table_bytes(&self) -> u64 {
+        let mut written = Vec::with_capacity(128);
+        self.write(0, &mut written);
+        written.len() as u64 - 1
     }
 }
 
@@ -105,6 +127,25 @@ impl Table {
         (0..).zip(&self.slots).filter_map(|(ordinal, slot)| {
             Some((Address { shelf: self.shelf, ordinal }, slot.as_ref()?))
         })
+    }
+
+    pub(crate) fn tier_of(&self, slot: &Slot) -> &str {
+        self.packs.get(&slot.place.pack).map_or(HOME_TIER, |pack| &pack.tier)
+    }
+
+    pub(crate) fn bases_of(&self, ordinals: &Ordinals) -> impl Iterator<Item = Stretch> {
+        let slots = ordinals.iter().cloned().flatten().filter_map(|ordinal| self.slot(ordinal));
+        slots.flat_map(|slot| slot.kin.bases()).copied().map(Stretch::of)
+    }
+
+    /// The packs that hold any of these chunks.
+    pub(crate) fn packs_with(
+        &self,
+        ordinals: &Ordinals,
+    ) -> impl Iterator<Item = (ObjectId, &Pack)> {
+        let wanted = self.held().filter(|(address, _)| ordinals.contains(&address.ordinal));
+        let ids: BTreeSet<_> = wanted.map(|(_, slot)| slot.place.pack).collect();
+        ids.into_iter().filter_map(|id| Some((id, self.packs.get(&id)?)))
     }
 
     /// Adds a chunk whose frame is the last so far in a new pack.
@@ -181,20 +222,12 @@ impl Table {
         let ids: Vec<_> = self.packs.keys().collect();
         out.put_count(self.slots.len());
         for slot in &self.slots {
-            let Some(slot) = slot else {
-                out.push(DROPPED);
-                continue;
-            };
-            out.push(if slot.damaged { DAMAGED } else { HELD });
-            out.extend(slot.hash.0);
-            out.put_uint(slot.size);
-            out.put_count(ids.partition_point(|&&id| id < slot.place.pack));
-            out.put_uint(slot.place.offset);
-            out.put_uint(slot.place.length);
-            out.put_count(slot.kin.bases().len());
-            slot.kin.bases().iter().for_each(|base| base.write(&mut out));
-            out.put_count(slot.kin.marks().len());
-            out.extend(slot.kin.marks().iter().flat_map(|mark| mark.to_le_bytes()));
+            match slot {
+                Some(slot) => {
+                    slot.write(ids.partition_point(|&&id| id < slot.place.pack), &mut out)
+                }
+                None => out.push(DROPPED),
+            }
         }
         out
     }

@@ -1,15 +1,46 @@
-//! Changes that touch only the catalogue: tags, the trash, settings and a run's attempts.
+//! Changes that touch only the catalogue: tags, the trash, reads, settings and a run's attempts.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use jiff::SignedDuration;
 
 use crate::names::check_tag;
 use crate::{
-    Attempt, Error, Lease, LeaseId, Name, Op, Pool, Precondition, Ref, Report, Result, State, Twin,
-    Version,
+    Attempt, Error, Lease, LeaseId, Name, Op, Pool, Precondition, Ref, Report, Result, State,
+    TierPlace, Twin, Version,
 };
 
 /// Keeps an entry that removes many versions to a few hundred kilobytes.
 pub(crate) const OPS_PER_ENTRY: usize = 2000;
+
+/// A read is not recorded this soon after the last.
+const READS_APART: SignedDuration = SignedDuration::from_mins(10);
+
+/// Settings, with what the pool itself needs to know of them.
+#[derive(Debug, Clone, Default)]
+pub struct Agreement {
+    pub text: String,
+    pub tiers: BTreeMap<String, TierPlace>,
+    pub records_reads: bool,
+}
+
+impl Agreement {
+    /// A tier that has packs stays, in its class.
+    pub fn check(&self, state: &State) -> Result<()> {
+        for (name, old) in state.tiers.iter().filter(|(name, _)| state.has_packs_on(name)) {
+            let change = match self.tiers.get(name) {
+                None => "be removed",
+                Some(new) if new.class != old.class => "change its class",
+                Some(_) => continue,
+            };
+            return Err(Error::Refused(format!(
+                "the tier {name} has packs, so it cannot {change}; first remove the moves to it, and empty it with `tender tidy --apply`"
+            )));
+        }
+        Ok(())
+    }
+}
 
 impl Pool {
     /// Points a tag at a version, moving it from any other version of that name.
@@ -80,15 +111,50 @@ impl Pool {
     }
 
     /// The caller has checked the text.
-    pub fn apply_settings(&self, text: &str) -> Result<()> {
+    pub fn apply_settings(&self, agreement: &Agreement) -> Result<()> {
+        let Agreement { text, tiers, records_reads } = agreement.clone();
+        agreement.check(&self.state())?;
+        self.set_up_tiers(&tiers)?;
+        let before = self.state();
         self.transact(|state| {
-            Ok(if state.settings == text {
-                vec![]
-            } else {
-                vec![Op::Settings { text: text.into() }]
-            })
+            agreement.check(state)?;
+            // A tier that was empty when its new place was set up may have been filled since.
+            let is_stranded = |(name, old): (&String, &TierPlace)| {
+                tiers.get(name) != Some(old)
+                    && state.has_packs_on(name)
+                    && !before.has_packs_on(name)
+            };
+            self.require(Precondition::StillCold, !state.tiers.iter().any(is_stranded))?;
+            let is_new = (&state.settings, &state.tiers) != (&text, &tiers);
+            Ok(Vec::from_iter(is_new.then(|| Op::Settings {
+                text: text.clone(),
+                tiers: tiers.clone(),
+                records_reads,
+            })))
         })
         .map(drop)
+    }
+
+    /// Records a read if a rule asks about reads, or if `run` is open, which then holds on to the
+    /// version. Reading needs no write access, so this cannot fail.
+    pub fn note_read(&self, version: &Version, run: Option<&Name>) {
+        let (id, now) = (version.id(), self.options().environment.now());
+        let record = |state: &State| {
+            let held = state.find(&id.name, id.number)?;
+            let lease =
+                state.leases.iter().find(|(_, lease)| run.is_some() && lease.run.as_ref() == run);
+            let is_due = state.reads_since.is_some()
+                && held.last_read.is_none_or(|last| now.duration_since(last).abs() >= READS_APART);
+            let is_unpinned = lease.is_some_and(|(_, lease)| !lease.reading.contains(&id));
+            (is_due || is_unpinned).then(|| Op::Read {
+                name: id.name.clone(),
+                number: id.number,
+                lease: lease.map(|(id, _)| *id),
+            })
+        };
+        if record(&self.state()).is_some() {
+            let _ = self.transact(|state| Ok(Vec::from_iter(record(state))));
+        }
     }
 
     /// Adds a twin to a version. Returns false, having written nothing, unless the version is live.

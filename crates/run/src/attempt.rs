@@ -201,6 +201,8 @@ impl Stage<'_> {
             folders,
             accelerators: launch.accelerators,
             accelerator_price: launch.accelerator_price.clone(),
+            keep: launch.keep.clone(),
+            keep_optimizer: launch.keep_optimizer.clone(),
             ..Attempt::new(
                 launch.name.clone(),
                 pool.options().owner.clone(),

@@ -20,6 +20,9 @@ pub struct Launch {
     pub command: Vec<OsString>,
     pub layouts: Layouts,
     pub deltas: Deltas,
+    /// Rules that have been checked.
+    pub keep: Option<String>,
+    pub keep_optimizer: Option<String>,
     pub start: Start,
     pub node: Node,
     /// How long to wait for the other nodes to appear.

@@ -5,6 +5,7 @@
 //! caller's passes on signals. Neither the first nor the last talks to the pool, so a slow pool
 //! delays neither the job nor the next capture.
 
+mod adapter;
 mod attempt;
 mod capture;
 mod job;
@@ -16,6 +17,7 @@ mod site;
 mod store;
 mod supervise;
 
+pub use adapter::adapter_in;
 pub use attempt::run;
 pub use capture::listing::{describe, role_of};
 pub use job::heed_signals_as_first_process;
@@ -39,6 +41,7 @@ pub trait Observer: Sync {
     fn note(&self, message: &str);
     fn warn(&self, message: &str);
     fn stored(&self, version: &Version);
+    fn overrun(&self, overrun: &tender_lifecycle::Overrun);
     /// Shows `progress` until the result is dropped. Never called while the job has the terminal.
     fn show(&self, label: &str, progress: std::sync::Arc<Progress>) -> Box<dyn Send>;
     /// Ends the process, since the grace is over and a request to the pool cannot be called back.

@@ -21,7 +21,8 @@ pub(crate) struct Kept {
     pub(crate) version: Arc<Version>,
     pub(crate) record: Checkpoint,
     pub(crate) capture: Option<Capture>,
-    pub(crate) is_trashed: bool,
+    /// It is in the trash, or stripped, and so no place to resume from.
+    pub(crate) is_retired: bool,
 }
 
 pub(crate) struct Stored {
@@ -40,6 +41,7 @@ pub(crate) fn record_of(
     Checkpoint {
         layout: facts.layout,
         resumable: facts.resumable,
+        stripped: false,
         path: candidate.path.clone(),
         form: match candidate.form {
             Form::Folder => tender_pool::Form::Folder,
@@ -75,7 +77,8 @@ impl Stored {
             state.names.range(run.clone()..).filter(|(name, _)| name.is_within(run))
         {
             for held in history.in_order() {
-                let (version, is_trashed) = (&held.version, held.trashed_in.is_some());
+                let (version, is_retired) =
+                    (&held.version, held.trashed_in.is_some() || held.version.is_stripped());
                 let is_own = name == run
                     || version.capture.as_ref().is_some_and(|capture| capture.run == *run);
                 let Some(record) = version.checkpoint.as_ref().filter(|_| is_own) else { continue };
@@ -91,7 +94,7 @@ impl Stored {
                         version: version.clone(),
                         record: record.clone(),
                         capture: capture.cloned(),
-                        is_trashed,
+                        is_retired,
                     };
                     stored.series.entry(record.series.clone()).or_default().push(kept);
                 }
@@ -121,7 +124,7 @@ impl Stored {
             let is_own = kept.capture == kept.version.capture
                 && kept.capture.as_ref().is_some_and(|capture| capture.attempt == attempt);
             is_own
-                && !kept.is_trashed
+                && !kept.is_retired
                 && kept.version.bytes == bytes
                 && kept.record.form == record.form
                 && kept.record.series != record.series

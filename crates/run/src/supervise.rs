@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use signal_hook::consts::SIGINT;
 use tender_pool::{Error, Outcome, Report, Result};
 
@@ -24,6 +25,7 @@ use crate::store::finish::Brake;
 use crate::store::output::Output;
 use crate::store::spool::{Record, Spool};
 use crate::store::storer::Storer;
+use crate::store::upkeep::Upkeep;
 use crate::{Ended, list_some};
 
 const TICK: Duration = Duration::from_secs(10);
@@ -36,9 +38,10 @@ struct Running<'a> {
     probe: &'a Probe,
     uptake: &'a Uptake<'a>,
     storer: Storer<'a>,
-    /// Stops the work after the job, and the snapshots of the output.
+    /// Stop the work after the job, the snapshots of the output, and the rules.
     brake: Brake,
     snapshot_brake: Brake,
+    upkeep_brake: Brake,
 }
 
 /// The threads beside the job. Each that has a sender works until that is dropped.
@@ -48,6 +51,8 @@ struct Helpers<'scope, 'a> {
     storing: ScopedJoinHandle<'scope, ()>,
     snapshots: (Sender<()>, ScopedJoinHandle<'scope, ()>),
     assembling: Option<(Sender<()>, ScopedJoinHandle<'scope, Assembler<'a>>)>,
+    /// On node 0.
+    upkeep: Option<(Sender<()>, ScopedJoinHandle<'scope, Upkeep<'a>>)>,
     _ticking: Sender<()>,
 }
 
@@ -74,6 +79,7 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
         storer,
         brake: Brake::default(),
         snapshot_brake: Brake::default(),
+        upkeep_brake: Brake::default(),
     };
     let (ended, is_finished) = match running.run() {
         Ok((ended, is_finished)) => (Ok(ended), is_finished),
@@ -117,10 +123,16 @@ impl<'a> Running<'a> {
             let hurry = || {
                 self.storer.backlog.hurry();
                 self.snapshot_brake.tap();
+                self.upkeep_brake.tap();
             };
             let exit = job.wait(self.stage.observer, hurry);
             let finishing = scope.spawn(move || {
+                let upkeep = helpers.upkeep.take();
                 let finished = self.finish(helpers, record, exit);
+                self.end_upkeep(
+                    upkeep,
+                    matches!(finished, Ok(true)) && exit.outcome != Outcome::Preempted,
+                );
                 let _ = events.send(Event::Finished);
                 finished
             });
@@ -183,8 +195,8 @@ impl<'a> Running<'a> {
         record: &'scope Record,
         hint: Sender<Hint>,
     ) -> Helpers<'scope, 'a> {
-        let ([(ticking, ticks), (snapping, snaps), (assembling, passes)], every) =
-            ([(); 3].map(|()| mpsc::channel()), self.stage.launch.output_every);
+        let ([(ticking, ticks), (snapping, snaps), (assembling, passes), (tending, rounds)], every) =
+            ([(); 4].map(|()| mpsc::channel()), self.stage.launch.output_every);
         scope.spawn(move || self.tick(ticks));
         let snapshots = scope.spawn(move || {
             if self.is_keeper() && !every.is_zero() {
@@ -202,7 +214,16 @@ impl<'a> Running<'a> {
                 assembler
             })
         };
+        let Stage { pool, launch, observer, .. } = self.stage;
+        let upkeep = (launch.node.index == 0).then(|| {
+            scope.spawn(move || {
+                let mut upkeep = Upkeep::new(pool, &launch.name, observer);
+                upkeep.work(&rounds, &self.upkeep_brake, self.storer.crew.is_some());
+                upkeep
+            })
+        });
         Helpers {
+            upkeep: upkeep.map(|thread| (tending, thread)),
             hint,
             watching: None,
             storing: scope.spawn(|| self.storer.work_through(self.probe, &|| self.report(None))),
@@ -213,6 +234,20 @@ impl<'a> Running<'a> {
                 .map(assemble)
                 .map(|thread| (assembling, thread)),
             _ticking: ticking,
+        }
+    }
+
+    /// With `tends`, the rules are applied once more. A machine that may be about to go leaves that to a tidy.
+    fn end_upkeep(
+        &self,
+        upkeep: Option<(Sender<()>, ScopedJoinHandle<'_, Upkeep<'a>>)>,
+        tends: bool,
+    ) {
+        let Some((stop, thread)) = upkeep else { return };
+        drop(stop);
+        (!tends).then(|| self.upkeep_brake.apply());
+        if let Some(mut upkeep) = thread.join().ok().filter(|_| tends) {
+            upkeep.tend(&self.brake, SignedDuration::ZERO);
         }
     }
 

@@ -9,6 +9,8 @@ pub enum ErrorKind {
     NotFound,
     /// The object is there, and its disk will not give its bytes.
     Unreadable,
+    /// The object is there, and must be thawed before it is read.
+    Archived,
     Exists,
     NoBucket,
     NoCredentials,
@@ -55,6 +57,7 @@ impl Error {
             ErrorKind::NoBucket => "; create it, or check its name and the endpoint",
             ErrorKind::WrongCredentials => "; check the keys and the profile in use",
             ErrorKind::Denied => "; check your permissions there",
+            ErrorKind::Archived => "; `tender thaw` makes a version readable",
             ErrorKind::Full => "; free some space and try again",
             ErrorKind::Unreachable => "; check the endpoint and the network, then try again",
             _ => "",

@@ -4,6 +4,7 @@
 //! unchanged under a deterministic scheduler.
 
 mod bucket;
+mod class;
 mod error;
 mod folder;
 mod location;
@@ -16,11 +17,23 @@ use std::sync::Arc;
 
 use bytes::Buf;
 pub use bytes::Bytes;
+pub use class::{Class, Speed, Thaw, Warmth};
 pub use error::{Error, ErrorKind, Result};
 use jiff::Timestamp;
 pub use location::{BucketUrl, Location, Provider};
 pub use memory::Memory;
 pub use requests::Requests;
+
+/// Where a store keeps the thawed copies that it does not expire by itself, under their own keys.
+pub const THAWED: &str = "thawed/";
+
+/// The entry in the price book for a store's provider and class.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ListPrice {
+    pub name: &'static str,
+    /// Whether the store is known to be in the region that the entry is for.
+    pub is_of_its_region: bool,
+}
 
 /// An object as a listing shows it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -58,6 +71,21 @@ pub trait Store: Send + Sync {
     /// Writes the parts, end to end, as one object.
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()>;
 
+    /// Whether the object has exactly these bytes. A bucket goes by its checksums where it can,
+    /// since reading a cold class back costs money or is impossible.
+    fn holds(&self, key: &str, parts: &[Bytes]) -> Result<bool> {
+        Ok(self.get(key)? == parts.concat())
+    }
+
+    fn warmth(&self, _key: &str) -> Result<Warmth> {
+        Ok(Warmth::Readable)
+    }
+
+    /// Starts to make a frozen object readable.
+    fn thaw(&self, _key: &str, _thaw: Thaw) -> Result<()> {
+        Ok(())
+    }
+
     /// Writes an object only if the key is free.
     ///
     /// [`ErrorKind::Exists`] is not proof of a rival: it is also the answer to the retry of a write
@@ -80,16 +108,20 @@ pub trait Store: Send + Sync {
     /// Requests made through this handle so far, retries included.
     fn requests(&self) -> Requests;
 
-    /// The entry in the price book that is known to be this store's.
-    fn price_name(&self) -> Option<&'static str> {
+    fn list_price(&self) -> Option<ListPrice> {
         None
     }
 }
 
 /// Opens a folder or a bucket. Nothing is created, and nothing is known to exist yet.
 pub fn open(location: &Location) -> Result<Arc<dyn Store>> {
+    open_in_class(location, None)
+}
+
+/// The same, for a store whose objects are written in a class.
+pub fn open_in_class(location: &Location, class: Option<Class>) -> Result<Arc<dyn Store>> {
     Ok(match location {
         Location::Folder(root) => Arc::new(folder::Folder::new(root)),
-        Location::Bucket(url) => Arc::new(bucket::Bucket::open(url)?),
+        Location::Bucket(url) => Arc::new(bucket::Bucket::open(url, class)?),
     })
 }

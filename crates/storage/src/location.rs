@@ -30,7 +30,7 @@ const SCHEMES: [(&str, Provider); 4] = [
     ("cos", Provider::Tencent),
 ];
 
-/// `SCHEME://BUCKET/PREFIX?endpoint=URL&region=NAME`. It never holds a secret.
+/// `SCHEME://BUCKET/PREFIX?endpoint=URL&region=NAME&profile=NAME`. It never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BucketUrl {
     pub provider: Provider,
@@ -39,6 +39,8 @@ pub struct BucketUrl {
     pub prefix: String,
     pub endpoint: Option<String>,
     pub region: Option<String>,
+    /// The AWS profile with its keys, where the ones in the environment are for another store.
+    pub profile: Option<String>,
 }
 
 impl Location {
@@ -70,6 +72,16 @@ impl Location {
         }
     }
 
+    /// The place below this one, at parts joined by `/`.
+    pub fn join(&self, path: &str) -> Self {
+        match self {
+            Self::Folder(root) => Self::Folder(root.join(path)),
+            Self::Bucket(url) => {
+                Self::Bucket(BucketUrl { prefix: format!("{}{path}/", url.prefix), ..url.clone() })
+            }
+        }
+    }
+
     /// How messages name an object here.
     pub fn describe(&self, key: &str) -> String {
         match self {
@@ -98,13 +110,26 @@ impl BucketUrl {
             return Err("a prefix cannot hold '.', '..' or control characters");
         }
         let prefix = parts().flat_map(|part| [part, "/"]).collect();
-        let mut url =
-            Self { provider, bucket: bucket.into(), prefix, endpoint: None, region: None };
+        let mut url = Self {
+            provider,
+            bucket: bucket.into(),
+            prefix,
+            endpoint: None,
+            region: None,
+            profile: None,
+        };
         for (key, value) in url::form_urlencoded::parse(query.as_bytes()) {
             match &*key {
                 "endpoint" => url.endpoint = Some(value.into()),
                 "region" => url.region = Some(value.into()),
-                _ => return Err("only 'endpoint' and 'region' may follow the '?'"),
+                "profile" if matches!(provider, Provider::S3 | Provider::Tencent) => {
+                    url.profile = Some(value.into())
+                }
+                _ => {
+                    return Err(
+                        "only 'endpoint', 'region' and, for S3, 'profile' may follow the '?'",
+                    );
+                }
             }
         }
         Ok(url)
@@ -128,10 +153,11 @@ impl fmt::Display for Location {
             Self::Bucket(url) => url,
         };
         f.write_str(self.describe("").trim_end_matches('/'))?;
-        let options = [("endpoint", &url.endpoint), ("region", &url.region)];
+        let options =
+            [("endpoint", &url.endpoint), ("region", &url.region), ("profile", &url.profile)];
         let given = options.into_iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
         given
-            .zip(['?', '&'])
+            .zip(['?', '&', '&'])
             .try_for_each(|((key, value), separator)| write!(f, "{separator}{key}={value}"))
     }
 }
@@ -195,6 +221,6 @@ mod tests {
         assert!(shown("ftp://b").contains("unknown scheme"));
         assert!(shown("s3://host:9000/b").contains("?endpoint=URL"));
         assert!(shown("s3://b/../c").contains("'..'"));
-        assert!(shown("s3://b?secret=1").contains("only 'endpoint' and 'region'"));
+        assert!(shown("s3://b?secret=1").contains("only 'endpoint', 'region'"));
     }
 }

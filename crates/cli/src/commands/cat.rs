@@ -35,12 +35,14 @@ impl Cat {
             None => only_file(&pool, &version)?,
         };
         let (mut out, mut written) = (io::stdout().lock(), Ok(()));
-        let read = pool.read_file(&version, &entry, |bytes| {
-            written = out.write_all(bytes);
-            written.as_ref().copied().map_err(|_| Error::Cancelled)
+        let read = super::thaw::reading(&pool, &version, false, || {
+            Ok(pool.read_file(&version, &entry, |bytes| {
+                written = out.write_all(bytes);
+                written.as_ref().copied().map_err(|_| Error::Cancelled)
+            })?)
         });
         written.and_then(|()| out.flush())?;
-        Ok(read?)
+        read
     }
 }
 

@@ -26,13 +26,11 @@ impl Copy {
         let version = pool.state().resolve(&self.reference)?;
         let target = Pool::open(tender_storage::open(&locate(&self.to)?)?, context.options()?)?;
         let name = self.name.unwrap_or(self.reference.name);
-        let copied = pool.copy(
-            &version,
-            &target,
-            name,
-            DeltasFlag::default().in_force(&target),
-            &Bar::new(&format!("copying {version}")).progress,
-        )?;
+        let (deltas, bar) =
+            (DeltasFlag::default().in_force(&target), Bar::new(&format!("copying {version}")));
+        let copy = || Ok(pool.copy(&version, &target, name, deltas, &bar.progress)?);
+        let copied = super::thaw::reading(&pool, &version, false, copy)?;
+        drop(bar);
         ls::report_stored(context, &target, &copied)
     }
 }

@@ -1,11 +1,15 @@
-use anyhow::{Context as _, Result};
+use std::collections::BTreeSet;
+
+use anyhow::Result;
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 use serde_json::{Value, json};
-use tender_cost::{Basis, Bill, Component, Line, Price, Wait};
+use tender_cost::{Basis, Bill, Component, Line, RunUsage, Tariff, Wait};
+use tender_lifecycle::Terms;
 use tender_pool::{Name, Pool};
 
+use super::prices;
 use crate::context::Context;
 use crate::terminal::{self, Table, units};
 
@@ -21,15 +25,18 @@ impl Cost {
         if let Some(run) = &self.run {
             return terminal::print(&render(&pool, run, context.json)?);
         }
-        let (state, price) = (pool.state(), price()?);
+        let (state, tariff) = (pool.state(), Terms::in_force(&pool)?.tariff);
         let usages = tender_ledger::run_usages(&pool, state.runs.keys())?;
         let bills: Vec<_> = usages
             .iter()
-            .map(|(run, usage)| (run, Bill::of(usage, &price, Timestamp::now())))
+            .map(|(run, usage)| (run, Bill::of(usage, &tariff, Timestamp::now())))
             .collect();
         if context.json {
             let total = bills.iter().map(|(_, bill)| bill.total_usd()).sum();
-            let runs: Vec<_> = bills.iter().map(|(run, bill)| to_json(run, bill, &price)).collect();
+            let runs: Vec<_> = bills
+                .iter()
+                .map(|(run, bill)| to_json(run, bill, &usages[*run], &tariff))
+                .collect();
             return terminal::json(&json!({"total_usd": number(Some(total)), "runs": runs}));
         }
         let mut table = Table::new(["RUN", ">SO FAR", ">EACH MONTH"]);
@@ -40,20 +47,23 @@ impl Cost {
                 units::usd(bill.usd_per_month),
             ])
         });
-        terminal::print(&format!("{table}`tender cost RUN` says where each figure comes from.\n"))
+        let tiers = BTreeSet::from_iter(usages.values().flat_map(RunUsage::tiers));
+        let footnotes =
+            prices::footnotes(tariff.tiers().iter().filter(|priced| tiers.contains(&*priced.tier)));
+        terminal::print(&format!(
+            "{table}{footnotes}`tender cost RUN` says where each figure comes from.\n"
+        ))
     }
 }
 
-fn price() -> Result<Price> {
-    Price::named(Price::DEFAULT).context("the price book has no default")
-}
-
 pub(super) fn render(pool: &Pool, run: &Name, as_json: bool) -> Result<String> {
-    let (price, usage) =
-        (price()?, tender_ledger::run_usages(pool, [run])?.remove(run).unwrap_or_default());
-    let bill = Bill::of(&usage, &price, Timestamp::now());
+    let (tariff, usage) = (
+        Terms::in_force(pool)?.tariff,
+        tender_ledger::run_usages(pool, [run])?.remove(run).unwrap_or_default(),
+    );
+    let bill = Bill::of(&usage, &tariff, Timestamp::now());
     if as_json {
-        return Ok(serde_json::to_string_pretty(&to_json(run, &bill, &price))? + "\n");
+        return Ok(serde_json::to_string_pretty(&to_json(run, &bill, &usage, &tariff))? + "\n");
     }
     let mut table = Table::new([
         &format!("Bill for {run}, {}", units::count(usage.attempts.len(), "attempt")),
@@ -89,17 +99,9 @@ pub(super) fn render(pool: &Pool, run: &Name, as_json: bool) -> Result<String> {
         units::usd(bill.total_usd()),
         if unknown { "of what is known" } else { "" }.into(),
     ]);
-    let assumed = if bill.price_basis == Basis::Measured {
-        ""
-    } else {
-        " This store has no price of its own."
-    };
-    let mut text = format!(
-        "{table}What it keeps costs {} a month, as {} (prices of {}).{assumed}\n",
-        units::usd(bill.usd_per_month),
-        price.title,
-        price.as_of
-    );
+    let mut text =
+        format!("{table}What it keeps costs {} a month.\n", units::usd(bill.usd_per_month));
+    text += &prices::footnotes(usage.tiers().into_iter().map(|tier| tariff.get(tier)));
     if usage.attempts.iter().all(|attempt| attempt.usd_per_hour.is_none()) {
         text += "Give `tender run` --gpus and --gpu-price to price the waits.\n";
     }
@@ -132,7 +134,7 @@ fn number(value: Option<Decimal>) -> Value {
     value.map(|value| value.as_f64()).into()
 }
 
-fn to_json(run: &Name, bill: &Bill, price: &Price) -> Value {
+fn to_json(run: &Name, bill: &Bill, usage: &RunUsage, tariff: &Tariff) -> Value {
     let line = |line: &Line| json!({"component": line.component, "usd": number(line.usd), "basis": line.basis, "quantity": number(line.quantity)});
     let wait = |wait: Wait| json!({"seconds": number(wait.seconds), "basis": wait.basis});
     let mut data = wait(bill.waits.data);
@@ -142,7 +144,7 @@ fn to_json(run: &Name, bill: &Bill, price: &Price) -> Value {
         "run": run,
         "total_usd": number(Some(bill.total_usd())),
         "usd_per_month": number(Some(bill.usd_per_month)),
-        "price": {"title": price.title, "as_of": price.as_of, "basis": bill.price_basis},
+        "prices": Vec::from_iter(usage.tiers().into_iter().map(|tier| prices::of_tier(tariff.get(tier)))),
         "lines": bill.lines.iter().map(line).collect::<Vec<_>>(),
         "waits": {"data": data, "checkpoint": wait(bill.waits.checkpoint), "restore": wait(bill.waits.restore)},
     })

@@ -49,19 +49,29 @@ impl Get {
             skip_damaged: self.skip_damaged,
         };
         let bar = Bar::new(&format!("getting {version}"));
-        let restored = match (&destination, pool.location()) {
-            (Location::Folder(folder), _) => pool.get(&version, folder, &restore, &bar.progress),
-            (Location::Bucket(to), Location::Bucket(own)) if to.overlaps(own) => {
-                bail!("{destination} overlaps the pool; choose another destination")
-            }
-            _ => pool.export(
-                &version,
-                &*tender_storage::open(&destination)?,
-                &restore,
-                &bar.progress,
-            ),
-        }?;
+        let get = || {
+            Ok(match (&destination, pool.location()) {
+                (Location::Folder(folder), _) => {
+                    pool.get(&version, folder, &restore, &bar.progress)
+                }
+                (Location::Bucket(to), Location::Bucket(own)) if to.overlaps(own) => {
+                    bail!("{destination} overlaps the pool; choose another destination")
+                }
+                _ => pool.export(
+                    &version,
+                    &*tender_storage::open(&destination)?,
+                    &restore,
+                    &bar.progress,
+                ),
+            }?)
+        };
+        let restored = super::thaw::reading(&pool, &version, self.only.is_empty(), get)?;
         drop(bar);
+        if version.is_stripped() {
+            terminal::note(&format!(
+                "{version} is stripped: it loads as a model, and has no optimizer state to resume with"
+            ));
+        }
         if context.json {
             terminal::json(&json!({
                 "ref": version.to_string(),

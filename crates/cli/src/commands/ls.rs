@@ -91,10 +91,20 @@ fn list_versions(
     is_exact: bool,
 ) -> Result<()> {
     let (state, freed) = (&pool.state(), pool.freed_by(versions, is_exact)?);
-    let rows = versions.iter().zip(&freed);
+    let mut tiers = Vec::new();
+    pool.for_each(
+        versions,
+        |version| Ok(pool.tiers_of(version).ok()),
+        |own| {
+            tiers.push(own);
+            Ok(())
+        },
+    )?;
+    let rows = versions.iter().zip(&freed).zip(tiers);
     if context.json {
-        let row = |(version, freed): (&&Version, &Freed)| {
+        let row = |((version, freed), tiers): ((&&Version, &Freed), _)| {
             let mut row = to_json(state, version);
+            row["tiers"] = json!(tiers);
             row["frees"] = match freed {
                 Freed::Measured(bytes) => json!({"bytes": bytes, "basis": "measured"}),
                 Freed::Estimated(bytes) => json!({"bytes": bytes, "basis": "estimated"}),
@@ -108,14 +118,17 @@ fn list_versions(
         terminal::note("a size after ~ is estimated; --exact measures them all");
     }
     let mut table = Table::new([
-        "REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TAGS",
+        "REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TIER", "TAGS",
     ]);
-    for (version, freed) in rows {
-        let is_weights_only =
-            version.checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.resumable);
+    for ((version, freed), tiers) in rows {
+        let remark = match &version.checkpoint {
+            Some(checkpoint) if checkpoint.stripped => " (stripped)",
+            Some(checkpoint) if !checkpoint.resumable => " (weights)",
+            _ => "",
+        };
         table.row([
             version.to_string(),
-            format!("{}{}", version.kind.as_str(), if is_weights_only { " (weights)" } else { "" }),
+            format!("{}{remark}", version.kind.as_str()),
             version.step.map_or("-".into(), |step| step.to_string()),
             version.files.to_string(),
             units::bytes(version.bytes),
@@ -126,6 +139,7 @@ fn list_versions(
                 Freed::Unknown => "unknown".into(),
             },
             units::time(version.time),
+            tiers.map_or("unknown".into(), |tiers| Vec::from_iter(tiers).join("+")),
             tags(state, version).join(","),
         ]);
     }
@@ -144,13 +158,19 @@ fn tags<'a>(state: &'a State, version: &Version) -> Vec<&'a str> {
 /// A version, as every command's JSON gives it.
 pub(super) fn to_json(state: &State, version: &Version) -> Value {
     let checkpoint = version.checkpoint.as_ref();
-    let twins = state.find(&version.name, version.number).into_iter().flat_map(|held| &held.twins);
+    let held = state.find(&version.name, version.number);
+    let twins = held.into_iter().flat_map(|held| &held.twins);
     json!({
         "ref": version.to_string(),
         "kind": version.kind,
         "step": version.step,
         "bytes": version.bytes,
         "resumable": version.is_resumable(),
+        "stripped": version.is_stripped(),
+        "origin": version.origin.map(|number| format!("{}@{number}", version.name)),
+        "nonfinite": version.nonfinite,
+        "adapts": version.adapts.as_ref().map(|base| format!("{}@{}", base.name, base.number)),
+        "pruned_by": held.and_then(|held| held.pruned_by.as_ref()),
         "files": version.files,
         "added_bytes": version.added_bytes,
         "time": version.time,
@@ -172,11 +192,16 @@ pub(super) fn stored_line(version: &Version) -> String {
         units::bytes(version.bytes),
         units::bytes(version.added_bytes),
     );
-    format!("stored {version}{step}: {files}, {size}, adding {added}")
+    let remark = match version.nonfinite {
+        Some(count @ 1..) => format!("; {count} of its numbers are NaN or infinite"),
+        _ => String::new(),
+    };
+    format!("stored {version}{step}: {files}, {size}, adding {added}{remark}")
 }
 
 /// The result of a command that stores one version.
 pub(super) fn report_stored(context: &Context, pool: &Pool, version: &Version) -> Result<()> {
+    super::settings::check_budgets(pool, &version.name);
     if !context.json {
         return say!("{}", stored_line(version));
     }

@@ -9,12 +9,14 @@ mod flush;
 mod get;
 mod init;
 mod ls;
+mod prices;
 mod put;
 mod rm;
 mod run;
 mod settings;
 mod status;
 mod tag;
+mod thaw;
 mod tidy;
 mod undelete;
 mod verify;
@@ -67,8 +69,10 @@ pub(crate) enum Command {
     /// Show or change what the team has agreed on
     #[command(subcommand)]
     Settings(settings::Settings),
-    /// Free the space that nothing needs
+    /// Apply the rules, and free the space that nothing needs
     Tidy(tidy::Tidy),
+    /// Make an archived version readable
+    Thaw(thaw::Thaw),
 }
 
 impl Command {
@@ -92,6 +96,7 @@ impl Command {
             Self::Verify(command) => command.execute(context),
             Self::Settings(command) => command.execute(context),
             Self::Tidy(command) => command.execute(context),
+            Self::Thaw(command) => command.execute(context),
         }
         .map(|()| ExitCode::SUCCESS)
     }

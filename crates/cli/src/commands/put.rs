@@ -80,13 +80,23 @@ impl Put {
             .or(last)
             .unwrap_or(Kind::Dataset);
         let (step, checkpoint) = recognised.filter(|_| kind == Kind::Checkpoint).unzip();
-        Ok(Draft {
+        let base = self.base.as_ref().map(|base| state.resolve(base)).transpose()?;
+        let named = base
+            .as_ref()
+            .filter(|base| base.name != self.name)
+            .map(|base| base.adapts.clone().unwrap_or(base.id()));
+        let draft = Draft {
             step: self.step.or(step.flatten()),
-            base: self.base.as_ref().map(|base| state.resolve(base)).transpose()?,
+            adapts: tender_run::adapter_in(pool, &self.path).and_then(|found| named.or(found)),
+            base,
             deltas: self.deltas.in_force(pool),
             reread: self.reread,
             checkpoint,
             ..Draft::new(self.name.clone(), kind)
+        };
+        Ok(Draft {
+            outlook: tender_lifecycle::outlook(pool, &draft, None, draft.checkpoint.as_ref()),
+            ..draft
         })
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rust_decimal::Decimal;
-use tender_policy::{Invalid, parse_duration};
+use tender_policy::{Invalid, Keep, parse_duration, parse_usd};
 use tender_pool::{Name, Pool, Progress, Ref, Version};
 use tender_run::{Ended, Launch, Node, Observer, Start};
 
@@ -30,6 +30,12 @@ pub(crate) struct Run {
     /// The folder that the job writes its checkpoints to, and resumes from
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// Which checkpoints to keep, from last=N, log, every=STEPS, hourly, daily, weekly, best=N:METRIC:min|max and within=AGE, joined by commas [default: all, unless the settings have a rule]
+    #[arg(long, value_name = "RULE")]
+    keep: Vec<Keep>,
+    /// Which of them keep their optimizer state; the others are stripped to their weights [default: all]
+    #[arg(long, value_name = "RULE")]
+    keep_optimizer: Vec<Keep>,
     /// Start from this checkpoint: an earlier one of this run to roll back, or another run's to fork
     #[arg(long, value_name = "REF")]
     from: Option<Ref>,
@@ -58,7 +64,7 @@ pub(crate) struct Run {
     #[arg(long, value_name = "N")]
     gpus: Option<u32>,
     /// Dollars for one accelerator for one hour
-    #[arg(long, value_name = "USD", value_parser = price)]
+    #[arg(long, value_name = "USD", value_parser = parse_usd)]
     gpu_price: Option<Decimal>,
     /// The most that unstored checkpoints may take on this machine [default: half of the free space]
     #[arg(long, value_name = "SIZE", value_parser = tender_policy::parse_bytes)]
@@ -68,13 +74,6 @@ pub(crate) struct Run {
     /// The job
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-fn price(text: &str) -> Result<Decimal, &'static str> {
-    let price = text.trim().trim_start_matches('$').parse().ok();
-    price
-        .filter(|price| (Decimal::ZERO..Decimal::from(1_000_000)).contains(price))
-        .ok_or("write dollars an hour, such as 2.50")
 }
 
 /// A bare number is seconds, as it is to Slurm and Kubernetes.
@@ -102,6 +101,10 @@ impl Observer for Console {
 
     fn stored(&self, version: &Version) {
         terminal::note(&ls::stored_line(version));
+    }
+
+    fn overrun(&self, overrun: &tender_lifecycle::Overrun) {
+        super::settings::warn_of_overrun(overrun);
     }
 
     fn show(&self, label: &str, progress: Arc<Progress>) -> Box<dyn Send> {
@@ -146,6 +149,8 @@ impl Run {
             command: self.command,
             layouts,
             deltas: self.deltas.in_force(&pool),
+            keep: Keep::union(&self.keep).map(|rule| rule.to_string()),
+            keep_optimizer: Keep::union(&self.keep_optimizer).map(|rule| rule.to_string()),
             start: Start {
                 from: self.from,
                 fresh: self.fresh,

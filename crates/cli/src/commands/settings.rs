@@ -1,62 +1,135 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
-use serde_json::json;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tender_cost::Book;
+use tender_lifecycle::{Overrun, Plan, Terms, overruns};
 use tender_policy::{Deltas as Choice, Settings as Agreed};
-use tender_pool::{Deltas, Pool};
+use tender_pool::{Deltas, Pool, show_path};
 
+use super::{prices, tidy};
 use crate::context::{Context, read_text};
-use crate::terminal::{self, say};
+use crate::terminal::{self, Table, say, units};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Settings {
     /// Print the pool's settings, as TOML
     Show,
-    /// Check a TOML file and make it the pool's settings
+    /// Check a TOML file, say what it would prune, and make it the pool's settings
     Apply {
         /// A file, or - for stdin
         file: PathBuf,
+        /// Only check it, and say what it would prune
+        #[arg(long)]
+        dry_run: bool,
+        /// Take over the tiers after the pool has moved. Never use this on a copy of a pool
+        #[arg(long)]
+        rehome: bool,
     },
+    /// List the price book, with the settings' changes to it
+    Prices,
 }
 
 impl Settings {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        let pool = match &self {
-            Self::Show => context.open()?,
-            Self::Apply { file } => {
-                let text = read_text(file)?;
-                ensure!(
-                    !text.trim().is_empty(),
-                    "{} is empty; start from `tender settings show`",
-                    file.display()
-                );
-                Agreed::parse(&text).with_context(|| file.display().to_string())?;
-                let pool = context.open()?;
-                pool.apply_settings(&text)?;
-                pool
-            }
-        };
-        let state = pool.state();
-        let text =
-            if state.settings.trim().is_empty() { Agreed::DEFAULT_TEXT } else { &state.settings };
-        if context.json {
-            let Agreed { deltas, trash, tidy } = in_force(&pool)?;
-            return terminal::json(&json!({
-                "text": text,
-            "deltas": deltas,
-                "trash": {"keep_seconds": trash.keep.as_secs()},
-                "tidy": {"abandoned_after_seconds": tidy.abandoned_after.as_secs(), "compact_above": tidy.compact_above},
-            }));
-        }
         match self {
-            Self::Show => say!("{}", text.trim_end()),
-            Self::Apply { .. } => say!("applied the settings"),
+            Self::Apply { file, dry_run, rehome } => apply(context, &file, dry_run, rehome),
+            Self::Prices => {
+                prices::list(&Book::of(&Terms::in_force(&context.open()?)?.settings)?, context.json)
+            }
+            Self::Show if context.json => {
+                terminal::json(&to_json(&Terms::in_force(&context.open()?)?))
+            }
+            Self::Show => say!("{}", shown(&context.open()?.state().settings).trim_end()),
         }
     }
 }
 
-pub(super) fn in_force(pool: &Pool) -> Result<Agreed> {
-    Agreed::parse(&pool.state().settings).context("the pool's settings may be from a newer Tender")
+fn shown(text: &str) -> &str {
+    if text.trim().is_empty() { Agreed::DEFAULT_TEXT } else { text }
+}
+
+fn apply(context: &Context, file: &Path, dry_run: bool, rehome: bool) -> Result<()> {
+    let (text, name) = (read_text(file)?, || file.display().to_string());
+    ensure!(!text.trim().is_empty(), "{} is empty; start from `tender settings show`", name());
+    let (settings, pool) = (Agreed::parse(&text).with_context(name)?, context.open()?);
+    let terms = Terms::new(&pool, settings).with_context(name)?;
+    let agreement = terms.agreement(&pool, rehome);
+    agreement.check(&pool.state())?;
+    let plan = tender_lifecycle::preview(&pool, terms, Timestamp::now())?;
+    if !dry_run {
+        pool.apply_settings(&agreement)?;
+    }
+    overruns(&pool, &plan.terms.settings, None)?.iter().for_each(warn_of_overrun);
+    if context.json {
+        let mut result = to_json(&plan.terms);
+        result["applied"] = (!dry_run).into();
+        result["actions"] = plan.actions.iter().map(tidy::json::action).collect();
+        result["kept_whole"] = tidy::json::kept_whole(&plan).into();
+        return terminal::json(&result);
+    }
+    terminal::print(&consequences(&plan))?;
+    match (dry_run, plan.actions.is_empty()) {
+        (true, _) => say!("the settings are valid, and are not applied"),
+        (false, true) => say!("applied the settings"),
+        (false, false) => say!(
+            "applied the settings; `tender tidy` prices these actions, and `tender tidy --apply` does them"
+        ),
+    }
+}
+
+fn consequences(plan: &Plan) -> String {
+    let mut table = Table::new(["THE RULES WOULD", "VERSIONS", "BY"]);
+    for action in &plan.actions {
+        let (verb, to) = (
+            action.heading.verb.as_str(),
+            action.heading.to.iter().map(|tier| format!(" to {tier}")),
+        );
+        table.row([
+            format!("{verb}{}", String::from_iter(to)),
+            action.refs(),
+            action.heading.rule.to_string(),
+        ]);
+    }
+    let table = match plan.actions.is_empty() {
+        true if plan.terms.settings.rules.is_empty() => String::new(),
+        true => "the rules would prune nothing now\n".into(),
+        false => table.to_string(),
+    };
+    table
+        + &String::from_iter(
+            tidy::text::remarks(plan).iter().map(|remark| show_path(remark.as_bytes()) + "\n"),
+        )
+}
+
+fn to_json(Terms { settings, tariff, .. }: &Terms) -> Value {
+    let Agreed { deltas, trash, tidy, budgets, .. } = settings;
+    json!({
+        "text": shown(&settings.text),
+        "deltas": deltas,
+        "trash": {"keep_seconds": trash.keep.as_secs(), "keep_pruned_seconds": trash.for_pruned().as_secs()},
+        "tidy": {
+            "abandoned_after_seconds": tidy.abandoned_after.as_secs(),
+            "compact_above": tidy.compact_above,
+            "pay_back_within_seconds": tidy.pay_back_within.as_secs(),
+        },
+        "tiers": Vec::from_iter(tariff.tiers().iter().map(prices::of_tier)),
+        "budget_bytes": budgets,
+    })
+}
+
+pub(super) fn warn_of_overrun(Overrun { prefix, budget_bytes, stored_bytes }: &Overrun) {
+    let [stored, budget] = [*stored_bytes, *budget_bytes].map(units::bytes);
+    terminal::warn(&format!(
+        "names that start with {prefix:?} take about {stored}, over their budget of {budget}"
+    ));
+}
+
+/// After a version is stored under a name. A budget never makes that fail.
+pub(super) fn check_budgets(pool: &Pool, name: &tender_pool::Name) {
+    let settings = Agreed::parse(&pool.state().settings).unwrap_or_default();
+    overruns(pool, &settings, Some(name)).iter().flatten().for_each(warn_of_overrun);
 }
 
 #[derive(Clone, Copy, Default, clap::Args)]
@@ -70,8 +143,8 @@ impl DeltasFlag {
     /// Settings that cannot be read are no reason to leave data unstored.
     pub(super) fn in_force(self, pool: &Pool) -> Deltas {
         let agreed = || {
-            let agreed = in_force(pool).inspect_err(|error| terminal::warn(&format!("{error:#}")));
-            agreed.unwrap_or_default().deltas
+            let terms = Terms::in_force(pool).inspect_err(|error| terminal::warn(&error.0));
+            terms.map(|terms| terms.settings.deltas).unwrap_or_default()
         };
         match self.deltas.unwrap_or_else(agreed) {
             Choice::Auto => Deltas::Auto,

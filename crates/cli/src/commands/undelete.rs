@@ -16,7 +16,16 @@ impl Undelete {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let pool = context.open()?;
         let version = pool.resolve_trashed(&self.reference)?;
+        let rule = pool
+            .state()
+            .find(&version.name, version.number)
+            .and_then(|held| held.pruned_by.clone());
         pool.undelete(&version)?;
+        if let Some(rule) = rule {
+            terminal::note(&format!(
+                "a rule pruned it ({rule}), and will again unless you `tender tag` it"
+            ));
+        }
         if context.json {
             terminal::json(&ls::to_json(&pool.state(), &version))
         } else {

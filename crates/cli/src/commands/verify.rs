@@ -51,6 +51,12 @@ impl Verify {
         } else {
             "structure only".into()
         };
+        if found.bytes_archived > 0 {
+            say!(
+                "not read: {} in an archive; `tender thaw` a version to check its bytes",
+                units::bytes(found.bytes_archived)
+            )?;
+        }
         say!(
             "checked {}, {depth}: {}",
             units::count(found.versions, "version"),

@@ -22,9 +22,14 @@ pub(crate) fn bytes(count: u64) -> String {
     format!("{value:.decimals$} {}", units.peek().unwrap_or(&""))
 }
 
+pub(crate) fn signed_bytes(count: i64) -> String {
+    format!("{}{}", if count < 0 { "-" } else { "" }, bytes(count.unsigned_abs()))
+}
+
 /// To the cent, or to two figures when it is less than one.
 pub(crate) fn usd(amount: Decimal) -> String {
     match amount.abs() {
+        size if amount < Decimal::ZERO => format!("-{}", usd(size)),
         size if size.is_zero() || size >= Decimal::new(1, 2) => {
             format!(
                 "${:.2}",
@@ -46,6 +51,10 @@ pub(crate) fn seconds(seconds: f64) -> String {
 
 pub(crate) fn time(time: Timestamp) -> String {
     time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M").to_string()
+}
+
+pub(crate) fn date(time: Timestamp) -> String {
+    time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d").to_string()
 }
 
 /// `1 file`, `2 files`.

@@ -7,6 +7,7 @@ mod gguf;
 mod numpy;
 mod safetensors;
 mod shard_index;
+mod strip;
 mod torch;
 mod zip;
 
@@ -15,6 +16,7 @@ use std::ops::Range;
 
 use crate::{Element, ReadAt};
 pub use shard_index::ShardIndex;
+pub use strip::{Splice, StrippedIndex, StrippedTorch};
 pub use torch::TorchFacts;
 
 /// The largest header, index or pickle that is parsed. safetensors itself stops at 100 MB.

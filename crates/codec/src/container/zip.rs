@@ -19,8 +19,17 @@ const IN_ZIP64_FIELD: u64 = 0xffff_ffff;
 /// An uncompressed member of an archive.
 pub(super) struct Member {
     pub(super) name: Vec<u8>,
-    header_offset: u64,
-    size: u64,
+    pub(super) header_offset: u64,
+    pub(super) size: u64,
+    pub(super) flags: u16,
+    pub(super) crc: u32,
+}
+
+pub(super) struct Archive {
+    /// From its first byte to its directory.
+    pub(super) body: Range<u64>,
+    pub(super) members: Vec<Member>,
+    pub(super) has_compressed: bool,
 }
 
 impl Member {
@@ -36,7 +45,7 @@ pub(super) fn outline(file: &dyn ReadAt) -> Parsed<Outline> {
     let mut outline = Outline::new(Format::Zip, Vec::new());
     let mut end = file.size();
     while end > 0 {
-        let (start, members) = archive_ending_at(file, end)?;
+        let Archive { body, members, .. } = archive_ending_at(file, end)?;
         let first_new = outline.tensors.len();
         outline.torch = torch::find_tensors(file, &members, &mut outline.tensors)?;
         for member in members.iter().filter(|member| member.name.ends_with(b".npy")) {
@@ -50,13 +59,13 @@ pub(super) fn outline(file: &dyn ReadAt) -> Parsed<Outline> {
         if end < file.size() {
             (outline.format, outline.torch) = (Some(Format::ZipSeries), None);
         }
-        end = start;
+        end = body.start;
     }
     Ok(outline)
 }
 
-/// The start and the uncompressed members of the archive whose last byte is before `end`.
-fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<(u64, Vec<Member>)> {
+/// The archive whose last byte is before `end`.
+pub(super) fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<Archive> {
     let mut directory_end = sure(end.checked_sub(END_BYTES))?;
     let record = read(file, directory_end, END_BYTES)?;
     require(record.starts_with(b"PK\x05\x06"))?;
@@ -73,17 +82,23 @@ fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<(u64, Vec<Member>)> 
     let archive_start = sure(directory_start.checked_sub(offset))?;
     let directory = read(file, directory_start, size)?;
     let mut reader = Reader(&directory);
-    let mut members = Vec::new();
+    let (mut members, mut has_compressed) = (Vec::new(), false);
     while reader.end().is_none() {
         if let Some(mut member) = next_member(&mut reader)? {
             require(member.header_offset < offset && members.len() < TENSORS_MAX)?;
             member.header_offset += archive_start;
             members.push(member);
+        } else {
+            has_compressed = true;
         }
     }
     // Members that overlap could have the same bytes parsed again and again.
     let claimed = members.iter().fold(0u64, |sum, member| sum.saturating_add(member.size));
-    require(claimed <= offset).map(|()| (archive_start, members))
+    require(claimed <= offset).map(|()| Archive {
+        body: archive_start..directory_start,
+        members,
+        has_compressed,
+    })
 }
 
 /// Reads one directory record. `None` for a compressed member.
@@ -98,7 +113,14 @@ fn next_member(reader: &mut Reader<'_>) -> Parsed<Option<Member>> {
         value => Ok(value),
     };
     let (size, _stored_size, header_offset) = (widened(24)?, widened(20)?, widened(42)?);
-    Ok((field(record, 10, 2)? == 0).then(|| Member { name: name.to_vec(), header_offset, size }))
+    let (flags, crc) = (field(record, 8, 2)? as u16, field(record, 16, 4)? as u32);
+    Ok((field(record, 10, 2)? == 0).then(|| Member {
+        name: name.to_vec(),
+        header_offset,
+        size,
+        flags,
+        crc,
+    }))
 }
 
 fn zip64_field(extra: &[u8]) -> Option<&[u8]> {

@@ -7,7 +7,7 @@ mod keras;
 mod megatron;
 mod olmo;
 mod orbax;
-mod peft;
+pub(crate) mod peft;
 mod plain;
 mod trainer;
 mod verl;

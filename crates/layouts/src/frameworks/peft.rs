@@ -13,6 +13,14 @@ pub(super) const LAYOUT: Layout = Layout {
     judge,
 };
 
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// The path or Hub name of the model that an adapter was trained on.
+pub fn base_model_in(config: &[u8]) -> Option<String> {
+    let config: serde_json::Value = serde_json::from_slice(config).ok()?;
+    config["base_model_name_or_path"].as_str().filter(|name| !name.is_empty()).map(Into::into)
+}
+
 fn is_weights(name: &str) -> bool {
     ["adapter_model.safetensors", "adapter_model.bin"].contains(&name)
 }
@@ -25,7 +33,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         return trainer::judge_start(evidence).and(Err(Stop::Unrecognised));
     }
     for weights in evidence.files.iter().filter(|file| is_weights(name_of(&file.path))) {
-        let marker = evidence.need(&join(parent_of(&weights.path), "adapter_config.json"))?;
+        let marker = evidence.need(&join(parent_of(&weights.path), ADAPTER_CONFIG))?;
         evidence.need_before(marker, |path| path == weights.path)?;
         evidence.json::<serde::de::IgnoredAny>(marker)?;
     }

@@ -6,25 +6,21 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 use parking_lot::Mutex;
-use rand::rngs::SmallRng;
-use rand::{RngExt, SeedableRng};
+use tender_lifecycle::{Done, Frozen, Plan, Tending, Terms};
 use tender_policy::Settings;
 use tender_pool::testing::{Files, TINY, codecs_in};
 use tender_pool::{
-    Attempt, Capture, Deltas, Draft, Environment, Kind, Lease, Options, Pool, Progress, Result,
+    Attempt, Capture, Checkpoint, Deltas, Draft, Kind, Lease, Options, Pool, Progress, Result,
     Version,
 };
-use tender_storage::Store;
+use tender_storage::{ErrorKind, Speed, Store};
 
 use crate::model::Model;
+use crate::stock::{EDITIONS, OPTIMIZER, RULES, STOCK, stock};
+use crate::tier::{TIERS, Tier};
 use crate::world::{ACTORS, Marks, Process, RUN, Setup, World};
 
 const TURNS: u64 = 4;
-const STOCK: u64 = 7;
-/// Two of the stock are a tensor and its fp32 master.
-const ROUNDED: u64 = 5;
-const MASTER: u64 = 6;
-const EDITIONS: u64 = 3;
 
 pub(crate) struct Outcome {
     pub(crate) violations: Vec<String>,
@@ -35,8 +31,11 @@ pub(crate) struct Outcome {
 pub(crate) fn simulate(setup: Setup) -> Outcome {
     let (world, model, caches) =
         (&World::new(setup), &Mutex::new(Model::default()), tempfile::tempdir().unwrap());
-    let (pool, _) =
-        Pool::init(world.memory.clone(), options(world, Process::new(world, 0), None)).unwrap();
+    let (pool, _) = Pool::init(world.memory.clone(), at_rest(world)).unwrap();
+    if setup.has_rules() {
+        let terms = Terms::new(&pool, Settings::parse(RULES).unwrap()).unwrap();
+        pool.apply_settings(&terms.agreement(&pool, false)).unwrap();
+    }
     if setup.seed % 3 == 2 {
         leave_sparse_packs(world, &pool, &mut model.lock()).unwrap();
     }
@@ -61,27 +60,6 @@ pub(crate) fn simulate(setup: Setup) -> Outcome {
     }
 }
 
-/// One file of a small stock, so that versions share chunks. Its editions resemble one another, so
-/// that they are stored as deltas.
-fn stock(number: u64, edition: u64) -> Vec<u8> {
-    let mut dice = SmallRng::seed_from_u64(number.min(ROUNDED));
-    let length = if number < ROUNDED { 100 + number * 90 } else { 300 };
-    let mut bytes: Vec<u8> = (0..length).map(|_| dice.random()).collect();
-    bytes[40] = edition as u8;
-    match number {
-        ROUNDED => safetensors("BF16", bytes),
-        MASTER => {
-            safetensors("F32", bytes.chunks(2).flat_map(|half| [0, 0, half[0], half[1]]).collect())
-        }
-        _ => bytes,
-    }
-}
-
-fn safetensors(dtype: &str, data: Vec<u8>) -> Vec<u8> {
-    let header = format!(r#"{{"w":{{"dtype":"{dtype}","data_offsets":[0,{}]}}}}"#, data.len());
-    [&header.len().to_le_bytes(), header.as_bytes(), &data].concat()
-}
-
 /// Gives both tidiers something to compact from the start.
 fn leave_sparse_packs(world: &World, pool: &Pool, model: &mut Model) -> Result<()> {
     let mut put = |files: Files| {
@@ -101,38 +79,65 @@ fn leave_sparse_packs(world: &World, pool: &Pool, model: &mut Model) -> Result<(
     pool.remove(&[whole], true)
 }
 
-fn options(world: &World, environment: Arc<dyn Environment>, cache: Option<&Path>) -> Options {
+fn options(
+    world: &World,
+    process: Arc<Process>,
+    store: Arc<dyn Store>,
+    cache: Option<&Path>,
+) -> Options {
     Options {
         limits: TINY,
         waived: world.setup.waived,
         cache: cache.map(Into::into),
-        ..Options::new(environment, "actor".into())
+        open_tier: Arc::new(move |location, class| {
+            let is_archive = class.is_some_and(|class| class.is_archive);
+            Ok(Arc::new(Tier { inner: store.clone(), location: location.clone(), is_archive }))
+        }),
+        ..Options::new(process, "actor".into())
     }
 }
 
-fn tidy(
-    pool: &Pool,
-    is_hasty: bool,
-    empties_trash: bool,
-) -> Result<(tender_lifecycle::Plan, tender_lifecycle::Done)> {
-    let mut settings = Settings::default();
+/// With no faults and no turns.
+fn at_rest(world: &Arc<World>) -> Options {
+    options(world, Process::new(world, 0), world.memory.clone(), None)
+}
+
+/// Thaws it first, if it must.
+pub(crate) fn read(pool: &Pool, version: &Version) -> Result<(Files, bool)> {
+    match Files::read(pool, version) {
+        Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {
+            Frozen::of(pool, version)?.start(
+                pool,
+                &Terms::in_force(pool).unwrap(),
+                Speed::Standard,
+            )?;
+            Ok((Files::read(pool, version)?, true))
+        }
+        read => Ok((read?, false)),
+    }
+}
+
+fn tidy(pool: &Pool, is_hasty: bool, empties_trash: bool) -> Result<(Plan, Done)> {
+    let mut terms = Terms::in_force(pool).unwrap();
+    let settings = &mut terms.settings;
     settings.tidy.abandoned_after *= i32::from(!is_hasty);
     // Tidiers that disagree choose different packs of one shelf.
     settings.tidy.compact_above = (pool.options().environment.random() % 8) as f64 / 10.0;
     settings.trash.keep = SignedDuration::from_hours(i64::from(!empties_trash));
     pool.refresh()?;
-    let plan = tender_lifecycle::plan(pool, &settings, pool.options().environment.now())?;
+    let plan = tender_lifecycle::plan(pool, terms, pool.options().environment.now())?;
     tender_lifecycle::apply(pool, &plan, &Progress::default()).map(|done| (plan, done))
 }
 
 /// What is stored must read back, before and after a tidy; and once it is all removed, nothing may remain.
 fn settle(world: &Arc<World>, model: &mut Model) -> Result<()> {
-    let open = || Pool::open(world.memory.clone(), options(world, Process::new(world, 0), None));
+    let open = || Pool::open(world.memory.clone(), at_rest(world));
+    model.check_journal(&open()?);
     model.check_pool(&open()?);
     tidy(&open()?, true, true)?;
     let pool = open()?;
-    model.check_pool(&pool);
     model.check_journal(&pool);
+    model.check_pool(&pool);
     let found = pool.verify(None, false, &Progress::default())?;
     if !found.is_sound() && !model.has_rot
         || found.repaired.iter().any(|repaired| repaired == "the summary")
@@ -141,9 +146,14 @@ fn settle(world: &Arc<World>, model: &mut Model) -> Result<()> {
     }
     pool.remove(&Vec::from_iter(pool.state().held().map(|held| held.version.clone())), true)?;
     tidy(&pool, true, true)?;
-    Ok(world.memory.list("objects/", "", &mut |object| {
-        model.violations.push(format!("{} is garbage", object.key))
-    })?)
+    for folder in ["objects/", TIERS] {
+        world.memory.list(folder, "", &mut |object| {
+            model.violations.extend(
+                object.key.contains("objects/").then(|| format!("{} is garbage", object.key)),
+            )
+        })?;
+    }
+    Ok(())
 }
 
 struct Actor<'a> {
@@ -187,7 +197,12 @@ impl Actor<'_> {
         let process = Process::new(self.world, self.number);
         let pool = Pool::open(
             process.clone(),
-            options(self.world, process.clone(), (1..=2).contains(&self.number).then_some(cache)),
+            options(
+                self.world,
+                process.clone(),
+                process.clone(),
+                (1..=2).contains(&self.number).then_some(cache),
+            ),
         )?;
         Ok(self.process.insert((process, pool)).1.clone())
     }
@@ -196,14 +211,23 @@ impl Actor<'_> {
         let edition = self.world.below(EDITIONS);
         let file =
             |_| (vec![b'a' + self.world.below(5) as u8], stock(self.world.below(STOCK), edition));
-        let files = Files((0..1 + self.world.below(4)).map(file).collect());
+        let mut files = Files((0..1 + self.world.below(4)).map(file).collect());
+        let is_checkpoint = name == "run" && self.world.setup.has_rules();
+        files.0.extend(
+            is_checkpoint.then(|| (OPTIMIZER.into(), stock(self.world.below(STOCK), edition))),
+        );
         let mut model = self.model.lock();
         model.offered.push(files);
         Draft {
             step: Some(model.offered.len() as u64 - 1),
             deltas: [Deltas::Max, Deltas::Max, Deltas::Auto, Deltas::Off]
                 [self.world.below(4) as usize],
-            ..Draft::new(name.parse().unwrap(), Kind::Dataset)
+            checkpoint: is_checkpoint
+                .then(|| Checkpoint { resumable: true, ..Checkpoint::default() }),
+            ..Draft::new(
+                name.parse().unwrap(),
+                if is_checkpoint { Kind::Checkpoint } else { Kind::Dataset },
+            )
         }
     }
 
@@ -249,6 +273,11 @@ impl Actor<'_> {
         let version = lease.put(&self.files_of(&draft), &draft, &Progress::default())?;
         self.model.lock().acknowledge(&version);
         self.unstored = None;
+        if self.world.setup.has_rules() && self.world.below(2) == 0 {
+            let (_, done) =
+                Tending::new(run()).tend(pool, SignedDuration::ZERO, &Progress::default())?;
+            self.mark_if(done.pruned + done.replaced.len() > 0, "run pruned");
+        }
         Ok(())
     }
 
@@ -263,6 +292,10 @@ impl Actor<'_> {
 
     fn remove(&self, pool: &Pool) -> Result<()> {
         let Some(version) = self.any_live(pool)? else { return Ok(()) };
+        if self.world.setup.has_rules() && self.world.below(2) == 0 {
+            return pool.tag(&version.to_string().parse()?, "kept").map(drop);
+        }
+        self.model.lock().ever_removed.insert(version.to_string());
         let (is_first, now) =
             (self.model.lock().may_be_gone.insert(version.to_string()), self.world.below(2) == 0);
         pool.remove(std::slice::from_ref(&version), now)?;
@@ -277,7 +310,9 @@ impl Actor<'_> {
 
     fn read(&self, pool: &Pool) -> Result<()> {
         let Some(version) = self.any_live(pool)? else { return Ok(()) };
-        let read = Files::read(pool, &version)?;
+        pool.note_read(&version, None);
+        let (read, was_frozen) = read(pool, &version)?;
+        self.mark_if(was_frozen, "thaw");
         self.model.lock().check_read(&version, &read);
         self.mark_if(true, "read");
         for codec in codecs_in(pool, &version)? {
@@ -325,12 +360,29 @@ impl Actor<'_> {
         )?;
         let mut model = self.model.lock();
         if !model.has_rot {
-            model.violations.extend(plan.warnings.iter().chain(&done.warnings).cloned());
+            let is_expected =
+                |warning: &&String| warning.contains("no answer") || warning.contains("archive");
+            model.violations.extend(
+                plan.warnings
+                    .iter()
+                    .chain(&done.warnings)
+                    .filter(|warning| !is_expected(warning))
+                    .cloned(),
+            );
+            let reasons = plan.kept_whole.iter().map(|(_, reason)| reason);
+            model.violations.extend(reasons.filter(|reason| reason.contains("damaged")).cloned());
         }
         drop(model);
         self.mark_if(!plan.close.is_empty(), "lease closed");
         self.mark_if(done.compacted > 0, "compaction");
         self.mark_if(done.released > 0, "release");
+        self.mark_if(done.pruned > 0, "prune");
+        self.mark_if(!done.replaced.is_empty(), "strip");
+        self.mark_if(done.moved > 0, "move");
+        self.mark_if(
+            plan.actions.iter().any(|action| action.heading.to.as_deref() == Some("home")),
+            "move up",
+        );
         Ok(())
     }
 

@@ -1,12 +1,15 @@
 //! A seeded simulation of the real pool code against a simple model.
 //!
-//! Writers, a remover, a reader and two tidiers share one store in memory. A seed fixes every
+//! Writers, a remover, a reader and two tidiers share one store in memory, and in half of the
+//! schedules there are rules and tiers. A seed fixes every
 //! choice: who runs next, who crashes, which reply is lost, which request lands late, and whose
 //! clock is wrong. `TENDER_SCHEDULES=FIRST..END` chooses the seeds.
 #![allow(clippy::unwrap_used)]
 
 mod actors;
 mod model;
+mod stock;
+mod tier;
 mod world;
 
 use std::ops::Range;
@@ -43,6 +46,12 @@ fn no_schedule_loses_data_or_leaves_garbage() {
         "damage healed",
         "difference read",
         "patch read",
+        "prune",
+        "run pruned",
+        "strip",
+        "move",
+        "move up",
+        "thaw",
     ] {
         assert!(seeds().count() < 400 || marks.contains_key(rare), "no schedule had a {rare}");
     }
@@ -50,7 +59,7 @@ fn no_schedule_loses_data_or_leaves_garbage() {
 
 #[test]
 fn a_crash_at_any_storage_call_loses_nothing() {
-    let calm = Setup { seed: 1, is_calm: true, ..Setup::default() };
+    let calm = Setup { seed: 9, is_calm: true, ..Setup::default() };
     let calls = actors::simulate(calm).marks["storage call"];
     assert!(calls > 300);
     for call in 0..calls {
@@ -94,4 +103,6 @@ needed! {
     it_fails_if_an_undeleted_version_may_expire: StillInTrash,
     it_fails_if_needed_chunks_may_be_dropped: Unneeded,
     it_fails_if_a_stale_table_may_replace_a_newer: TableUnchanged,
+    it_fails_if_a_rule_is_not_asked_again: StillSelected,
+    it_fails_if_a_chunk_may_be_archived_once_it_is_used: StillCold,
 }

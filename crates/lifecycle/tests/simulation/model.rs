@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tender_pool::testing::Files;
-use tender_pool::{Error, Op, Pool, Version};
+use tender_pool::{Error, Name, Op, Pool, Version};
+
+use crate::stock::{LAST, OPTIMIZER, UNRULED};
 
 #[derive(Default)]
 pub(crate) struct Model {
@@ -13,6 +15,8 @@ pub(crate) struct Model {
     acknowledged: BTreeMap<String, Option<u64>>,
     /// Refs that someone has asked to remove.
     pub(crate) may_be_gone: BTreeSet<String>,
+    /// Those too that have been undeleted. The trash has no say in where its chunks are.
+    pub(crate) ever_removed: BTreeSet<String>,
     /// Whether a pack was corrupted, after which damage may be named. It may never be returned as data.
     pub(crate) has_rot: bool,
     pub(crate) violations: Vec<String>,
@@ -35,7 +39,9 @@ impl Model {
     }
 
     pub(crate) fn check_read(&mut self, version: &Version, read: &Files) {
-        if self.offered[version.step.unwrap() as usize] != *read {
+        let mut offered = self.offered[version.step.unwrap() as usize].clone();
+        offered.0.retain(|path, _| !version.is_stripped() || path != OPTIMIZER);
+        if offered != *read {
             self.violations.push(format!("{version} read back as other bytes"));
         }
     }
@@ -46,8 +52,13 @@ impl Model {
         let mut found = BTreeMap::new();
         for held in state.held() {
             found.insert(held.version.to_string(), held.version.step);
-            match Files::read(pool, &held.version) {
-                Ok(read) => self.check_read(&held.version, &read),
+            let is_hot = held.version.name.as_str() == UNRULED
+                && !self.ever_removed.contains(&held.version.to_string());
+            if is_hot && !pool.archived_packs(&held.version).unwrap_or_default().is_empty() {
+                self.violations.push(format!("{} is archived, by no rule", held.version));
+            }
+            match crate::actors::read(pool, &held.version) {
+                Ok((read, _)) => self.check_read(&held.version, &read),
                 Err(Error::DamagedFiles { .. }) if self.has_rot => {}
                 Err(error) => self.violations.push(error.to_string()),
             }
@@ -62,19 +73,77 @@ impl Model {
         }
     }
 
+    /// What the journal shows to be pruned, and rightly so, may be gone.
     pub(crate) fn check_journal(&mut self, pool: &Pool) {
-        let mut captures = BTreeSet::new();
-        let mut check = |op| match op {
-            Op::Commit(version)
-                if version.capture.clone().is_some_and(|capture| !captures.insert(capture)) =>
-            {
-                self.violations.push(format!("{version} repeats a capture"))
-            }
-            _ => {}
-        };
+        let mut replay = Replay::default();
         pool.read_journal(1..=pool.state().head, |entry| {
-            entry.ops.into_iter().for_each(&mut check)
+            for op in &entry.ops {
+                self.violations.extend(replay.apply(op));
+                if let Op::Prune { name, number, .. } = op {
+                    self.may_be_gone.insert(format!("{name}@{number}"));
+                }
+            }
         })
         .unwrap();
+    }
+}
+
+/// The versions and tags at some entry.
+#[derive(Default)]
+struct Replay {
+    captures: BTreeSet<tender_pool::Capture>,
+    /// Each with whether it is live.
+    versions: BTreeMap<(Name, u64), (Version, bool)>,
+    tagged: BTreeMap<Name, u64>,
+}
+
+impl Replay {
+    /// Returns what is wrong with an op, if anything.
+    fn apply(&mut self, op: &Op) -> Option<String> {
+        let mut set_live = |name: &Name, number: &u64, is_live| {
+            self.versions.entry((name.clone(), *number)).and_modify(|(_, own)| *own = is_live);
+        };
+        match op {
+            Op::Commit(version) => {
+                self.versions.insert(
+                    (version.name.clone(), version.number),
+                    (Version::clone(version), true),
+                );
+                let capture = version.capture.clone().filter(|_| version.origin.is_none())?;
+                return (!self.captures.insert(capture))
+                    .then(|| format!("{version} repeats a capture"));
+            }
+            Op::Tag { name, number, .. } => _ = self.tagged.insert(name.clone(), (*number)?),
+            Op::Trash { name, number } | Op::Remove { name, number } => {
+                set_live(name, number, false)
+            }
+            Op::Undelete { name, number } => set_live(name, number, true),
+            Op::Prune { name, number, .. } => {
+                set_live(name, number, false);
+                return (!self.may_prune(&self.versions[&(name.clone(), *number)].0))
+                    .then(|| format!("{name}@{number} was pruned against the rules"));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Enough live versions must follow it. Or its weights must remain, and a resumable one follow.
+    fn may_prune(&self, pruned: &Version) -> bool {
+        let order = |version: &Version| (version.capture.clone(), version.place());
+        let live = || {
+            self.versions
+                .values()
+                .filter(|(version, is_live)| *is_live && version.name == pruned.name)
+                .map(|(version, _)| version)
+        };
+        let later = || live().filter(|version| order(version) > order(pruned));
+        let is_stripped = live().any(|version| version.place() == pruned.place())
+            && later().any(Version::is_resumable);
+        let is_outdone = BTreeSet::from_iter(later().map(Version::place)).len() >= LAST
+            && (!pruned.is_resumable() || later().any(Version::is_resumable));
+        pruned.name.as_str() != UNRULED
+            && self.tagged.get(&pruned.name) != Some(&pruned.number)
+            && (is_stripped || is_outdone)
     }
 }

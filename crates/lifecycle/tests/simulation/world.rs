@@ -35,6 +35,12 @@ pub(crate) struct Setup {
     pub(crate) hounds_the_run: bool,
 }
 
+impl Setup {
+    pub(crate) fn has_rules(self) -> bool {
+        self.seed / 8 % 2 == 1 && !self.hounds_the_run
+    }
+}
+
 pub(crate) struct World {
     pub(crate) setup: Setup,
     pub(crate) memory: Arc<Memory>,

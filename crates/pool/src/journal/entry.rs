@@ -1,5 +1,6 @@
 //! One journal entry: a line of JSON, then a line with that line's hash.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -9,7 +10,8 @@ use tender_codec::Hash;
 use tender_storage::Bytes;
 
 use crate::{
-    Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, Twin, Version,
+    Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, TierPlace, Twin,
+    Version,
 };
 
 pub(crate) const FORMAT: u32 = 1;
@@ -59,6 +61,18 @@ pub enum Op {
         name: Name,
         number: u64,
     },
+    /// Like `Trash`, by a rule.
+    Prune {
+        name: Name,
+        number: u64,
+        rule: String,
+    },
+    /// Records a read. With a lease, the version is kept for as long as that is open.
+    Read {
+        name: Name,
+        number: u64,
+        lease: Option<LeaseId>,
+    },
     Undelete {
         name: Name,
         number: u64,
@@ -76,9 +90,19 @@ pub enum Op {
     },
     Settings {
         text: String,
+        #[serde(default)]
+        tiers: BTreeMap<String, TierPlace>,
+        #[serde(default)]
+        records_reads: bool,
     },
     StartAttempt(Attempt),
     Report(Report),
+}
+
+impl Op {
+    pub(crate) fn prune(version: &Version, rule: &str) -> Self {
+        Self::Prune { name: version.name.clone(), number: version.number, rule: rule.into() }
+    }
 }
 
 /// What a client must know to read the pool from this entry on, and to write to it.

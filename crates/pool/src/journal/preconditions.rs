@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::{Op, State};
+use crate::table::Slot;
 use crate::{ChunkSet, Error, ObjectId, Pool, Result, Shelf, ShelfId, Version};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -17,8 +18,8 @@ pub enum Precondition {
     /// A pack is committed, removed, and about to be deleted; a `put` that resumes finds it and names it again.
     #[error("a pack was already named by another shelf")]
     NamedOnce,
-    /// A writer finds a chunk already stored; its last user is removed and a tidy drops it; the writer commits.
-    #[error("a chunk that the version shares was dropped or found damaged")]
+    /// A writer finds a chunk already stored; its last user is removed and a tidy drops it, or archives it; the writer commits.
+    #[error("a chunk that the version shares was dropped, archived or found damaged")]
     NeedsHeld,
     /// A commit lands and its reply is lost; the capture is stored again.
     #[error("this capture is already stored")]
@@ -32,6 +33,12 @@ pub enum Precondition {
     /// Two tidies read one table; the first replaces a pack and deletes it; the second's table still names it.
     #[error("the shelf was revised by someone else")]
     TableUnchanged,
+    /// A tidy finds that a rule lets a version go; someone tags it, or removes its successor; the tidy prunes it.
+    #[error("the rule no longer selects the version")]
+    StillSelected,
+    /// A tidy finds a chunk cold; a writer commits a version that shares it; the tidy archives it.
+    #[error("a chunk that was to be moved has been used since")]
+    StillCold,
 }
 
 pub(super) fn check(pool: &Pool, state: &State, ops: &[Op]) -> Result<()> {
@@ -91,8 +98,10 @@ impl<'a> Checker<'a> {
     }
 
     fn check_commit(&self, version: &Version) -> Result<()> {
-        let repeated =
-            version.capture.as_ref().is_some_and(|capture| self.state.has_committed(capture));
+        // What is left of a version has that one's capture, and may be as cold as that was.
+        let is_new = version.origin.is_none();
+        let repeated = is_new
+            && version.capture.as_ref().is_some_and(|capture| self.state.has_committed(capture));
         self.require(Precondition::CaptureIsNew, !repeated)?;
         version.needs.pointer().map_or(Ok(()), |pointer| self.may_name(pointer.object))?;
         for stretch in self.pool.stretches(&version.needs)? {
@@ -103,14 +112,19 @@ impl<'a> Checker<'a> {
                 .map(|shelf| &**shelf));
             let usable = match shelf {
                 None => false,
-                Some(shelf) if shelf.held == shelf.slots && shelf.damaged == 0 => {
+                Some(shelf)
+                    if shelf.held == shelf.slots
+                        && shelf.damaged == 0
+                        && !self.state.has_archived(shelf) =>
+                {
                     stretch.ordinals().end <= shelf.slots
                 }
                 Some(shelf) => {
                     let table = self.pool.table_of(shelf)?;
-                    stretch
-                        .ordinals()
-                        .all(|ordinal| table.slot(ordinal).is_some_and(|slot| !slot.damaged))
+                    let is_usable = |slot: &Slot| {
+                        !(slot.damaged || is_new && self.state.is_archive(table.tier_of(slot)))
+                    };
+                    stretch.ordinals().all(|ordinal| table.slot(ordinal).is_some_and(is_usable))
                 }
             };
             self.require(Precondition::NeedsHeld, usable)?;
@@ -151,8 +165,14 @@ impl<'a> Checker<'a> {
     }
 
     fn require(&self, precondition: Precondition, holds: bool) -> Result<()> {
+        self.pool.require(precondition, holds)
+    }
+}
+
+impl Pool {
+    pub(crate) fn require(&self, precondition: Precondition, holds: bool) -> Result<()> {
         #[cfg(feature = "testing")]
-        let holds = holds || self.pool.options().waived == Some(precondition);
+        let holds = holds || self.options().waived == Some(precondition);
         if holds { Ok(()) } else { Err(Error::Conflict(precondition)) }
     }
 }

@@ -16,6 +16,19 @@ use crate::{LeaseId, Name, ObjectId, ShelfId};
 /// The tier that holds the journal, and where packs are first written.
 pub const HOME_TIER: &str = "home";
 
+/// Where a tier other than home is.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TierPlace {
+    /// A bucket URL, or an absolute path.
+    pub url: String,
+    /// As the provider spells it.
+    pub class: Option<String>,
+    /// Whether its objects must be thawed to be read.
+    pub is_archive: bool,
+    /// The pool that may write and delete there. See [`crate::Pool::identity`].
+    pub home: String,
+}
+
 /// A mirrored object, known by its hash.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pointer {
@@ -50,6 +63,12 @@ impl Shelf {
 
     pub fn pack_copies(&self) -> u64 {
         1 + u64::from(self.pages)
+    }
+
+    /// `None` if its packs are on several.
+    pub fn only_tier(&self) -> Option<&str> {
+        let first = &self.packs.first()?.tier;
+        self.packs.iter().all(|span| span.tier == *first).then_some(first)
     }
 
     /// The objects that the shelf names, each range with its first.
@@ -127,9 +146,39 @@ pub struct Version {
     pub(crate) sketch: Vec<u32>,
     pub capture: Option<Capture>,
     pub checkpoint: Option<Checkpoint>,
+    /// If it is what a rule left of another version, the number of the first of that line.
+    pub origin: Option<u64>,
+    /// How many of its weights are NaN or infinite, if it has any that could be read.
+    pub nonfinite: Option<u64>,
+    /// If it holds an adapter, the model that that needs.
+    pub adapts: Option<VersionId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct VersionId {
+    pub name: Name,
+    pub number: u64,
 }
 
 impl Version {
+    pub fn id(&self) -> VersionId {
+        VersionId { name: self.name.clone(), number: self.number }
+    }
+
+    /// The number by which it is ordered.
+    pub fn place(&self) -> u64 {
+        self.origin.unwrap_or(self.number)
+    }
+
+    /// What its list of needs takes in the store, apart from any shelf.
+    pub fn list_bytes(&self) -> u64 {
+        self.needs.stored_bytes()
+    }
+
+    pub fn is_stripped(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.stripped)
+    }
+
     /// The shelves that it needs, where those are known without a read. One may be repeated.
     pub(crate) fn known_shelves(&self) -> Option<Vec<ShelfId>> {
         match &self.needs {
@@ -167,6 +216,10 @@ pub(crate) enum Needs {
 }
 
 impl Needs {
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.pointer().map_or(0, |pointer| pointer.bytes.saturating_mul(2))
+    }
+
     pub(crate) fn pointer(&self) -> Option<&Pointer> {
         match self {
             Self::Inline(_) => None,
@@ -189,6 +242,9 @@ pub struct Checkpoint {
     pub layout: String,
     /// Whether it holds optimizer state as well as weights.
     pub resumable: bool,
+    /// Whether a rule has taken that out of it.
+    #[serde(default)]
+    pub stripped: bool,
     /// Where it lay in the job's output folder.
     pub path: String,
     pub form: Form,
@@ -260,9 +316,18 @@ pub struct Attempt {
     pub accelerators: Option<u32>,
     /// Dollars for one accelerator for one hour, as a decimal.
     pub accelerator_price: Option<String>,
+    /// The rules for the run's checkpoints, from this attempt on.
+    pub keep: Option<String>,
+    pub keep_optimizer: Option<String>,
 }
 
 impl Attempt {
+    /// The version that it resumed from.
+    pub fn origin(&self) -> Option<VersionId> {
+        let (name, number) = self.resumed_from.as_ref()?.split_once('@')?;
+        Some(VersionId { name: name.parse().ok()?, number: number.parse().ok()? })
+    }
+
     /// On one node, with nothing else known. The pool numbers it, and begins a lineage with it unless given one.
     pub fn new(run: Name, owner: String, started: Timestamp) -> Self {
         Self {
@@ -282,6 +347,8 @@ impl Attempt {
             folders: 1,
             accelerators: None,
             accelerator_price: None,
+            keep: None,
+            keep_optimizer: None,
         }
     }
 }

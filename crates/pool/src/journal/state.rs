@@ -2,17 +2,19 @@
 //!
 //! It grows with versions and shelves, not with packs, chunks or files.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 
-use super::entry::{Features, Op, Sealed};
+use super::entry::{Entry, Features, Op, Sealed};
 use crate::{
     Attempt, Capture, Error, LeaseId, Name, ObjectId, Ordinals, Ref, Report, Result, Selector,
-    Shelf, ShelfId, Twin, Version,
+    Shelf, ShelfId, TierPlace, Twin, Version, VersionId,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -24,6 +26,10 @@ pub struct State {
     pub(crate) features: Features,
     /// The team's settings, as TOML.
     pub settings: String,
+    /// Those other than home.
+    pub tiers: BTreeMap<String, TierPlace>,
+    /// The entry since which reads have been recorded, while they are.
+    pub reads_since: Option<u64>,
     pub leases: BTreeMap<LeaseId, OpenLease>,
     pub shelves: BTreeMap<ShelfId, Arc<Shelf>>,
     pub names: BTreeMap<Name, History>,
@@ -37,6 +43,7 @@ pub struct OpenLease {
     pub run: Option<Name>,
     /// Shelves that it has added for a version that is not committed yet.
     pub pending: Vec<ShelfId>,
+    pub reading: Vec<VersionId>,
     /// The positions of its objects that a shelf has ever named.
     pub(crate) named: RangeSet<u128>,
 }
@@ -55,7 +62,15 @@ pub struct Held {
     pub version: Arc<Version>,
     /// The entry that put it in the trash, while it is there.
     pub trashed_in: Option<u64>,
+    /// The rule that did so, if one did.
+    pub pruned_by: Option<String>,
     pub twins: Vec<Twin>,
+    /// The entry that committed it, or its origin.
+    pub stored_in: u64,
+    /// The last entry to store it, undelete it, read it or resume from it.
+    pub used_in: u64,
+    /// When a read was last recorded, by its reader's clock.
+    pub(crate) last_read: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -71,15 +86,18 @@ pub struct Run {
 
 impl History {
     /// Oldest first. Captured versions go by attempt and capture, whatever order they were stored in.
+    /// What a rule has left of a version comes just before it.
     pub fn in_order(&self) -> Vec<&Held> {
-        let mut captured: Vec<_> =
-            self.versions.values().filter(|held| held.version.capture.is_some()).collect();
-        captured.sort_by_key(|held| std::cmp::Reverse(&held.version.capture));
-        let place = |held: &'_ Held| held.version.capture.is_some();
-        self.versions
-            .values()
-            .filter_map(|held| if place(held) { captured.pop() } else { Some(held) })
-            .collect()
+        let mut all = Vec::from_iter(self.versions.values());
+        all.sort_by_key(|held| (held.version.place(), Reverse(held.version.number)));
+        let is_captured = |held: &&Held| held.version.capture.is_some();
+        let mut captured = Vec::from_iter(all.iter().copied().filter(is_captured));
+        captured.sort_by_key(|held| &held.version.capture);
+        all.iter_mut()
+            .filter(|held| is_captured(held))
+            .zip(captured)
+            .for_each(|(place, held)| *place = held);
+        all
     }
 
     /// The versions that are not in the trash, oldest first.
@@ -103,6 +121,10 @@ impl State {
 
     pub fn find(&self, name: &Name, number: u64) -> Option<&Held> {
         self.names.get(name)?.versions.get(&number)
+    }
+
+    pub(crate) fn next_number(&self, name: &Name) -> u64 {
+        self.names.get(name).map_or(0, |history| history.last_number).saturating_add(1)
     }
 
     pub fn is_live(&self, version: &Version) -> bool {
@@ -187,18 +209,19 @@ impl State {
             known.sort();
             known.dedup();
         }
-        entry.ops.iter().for_each(|op| _ = self.apply(op, &entry.by));
+        entry.ops.iter().for_each(|op| _ = self.apply(op, entry));
     }
 
-    fn apply(&mut self, op: &Op, by: &str) -> Option<()> {
+    fn apply(&mut self, op: &Op, entry: &Entry) -> Option<()> {
         let head = self.head;
         match op {
             Op::OpenLease { purpose, run } => {
                 let lease = OpenLease {
-                    owner: by.into(),
+                    owner: entry.by.clone(),
                     purpose: purpose.clone(),
                     run: run.clone(),
                     pending: Vec::new(),
+                    reading: Vec::new(),
                     named: RangeSet::new(),
                 };
                 self.leases.insert(LeaseId(head), lease);
@@ -213,24 +236,37 @@ impl State {
             Op::Commit(version) => self.commit(version),
             Op::Twin { name, number, twin } => {
                 self.count_capture(&twin.capture);
-                self.names.get_mut(name)?.versions.get_mut(number)?.twins.push(twin.clone());
+                self.find_mut(name, *number)?.twins.push(twin.clone());
             }
             Op::Tag { name, tag, number: Some(number) } => {
                 _ = self.names.get_mut(name)?.tags.insert(tag.clone(), *number)
             }
             Op::Tag { name, tag, number: None } => _ = self.names.get_mut(name)?.tags.remove(tag),
-            Op::Trash { name, number } => {
-                self.names.get_mut(name)?.versions.get_mut(number)?.trashed_in = Some(head)
+            Op::Trash { name, number } => self.find_mut(name, *number)?.trashed_in = Some(head),
+            Op::Prune { name, number, rule } => {
+                let held = self.find_mut(name, *number)?;
+                (held.trashed_in, held.pruned_by) = (Some(head), Some(rule.clone()));
+            }
+            Op::Read { name, number, lease } => {
+                let held = self.find_mut(name, *number)?;
+                (held.used_in, held.last_read) = (head, Some(entry.time));
+                let id = held.version.id();
+                let reading = &mut self.leases.get_mut(lease.as_ref()?)?.reading;
+                reading.extend((!reading.contains(&id)).then_some(id));
             }
             Op::Undelete { name, number } => {
-                self.names.get_mut(name)?.versions.get_mut(number)?.trashed_in = None
+                let held = self.find_mut(name, *number)?;
+                (held.trashed_in, held.pruned_by, held.used_in) = (None, None, head);
             }
             Op::Expire { name, number, .. } | Op::Remove { name, number } => {
                 let history = self.names.get_mut(name)?;
                 history.versions.remove(number);
                 history.tags.retain(|_, tagged| tagged != number);
             }
-            Op::Settings { text } => self.settings.clone_from(text),
+            Op::Settings { text, tiers, records_reads } => {
+                (self.settings, self.tiers) = (text.clone(), tiers.clone());
+                self.reads_since = self.reads_since.or(Some(head)).filter(|_| *records_reads);
+            }
             Op::StartAttempt(attempt) => {
                 // Many nodes gather under their lease before the attempt starts.
                 let mut leases = self.leases.iter();
@@ -241,12 +277,18 @@ impl State {
                     .entry(attempt.run.clone())
                     .or_insert_with(|| Run { first_entry, ..Run::default() });
                 run.attempts.insert(attempt.number, attempt.clone());
+                let VersionId { name, number } = attempt.origin()?;
+                self.find_mut(&name, number)?.used_in = head;
             }
             Op::Report(report) => {
                 _ = self.runs.get_mut(&report.run)?.reports.insert(report.attempt, report.clone())
             }
         }
         Some(())
+    }
+
+    fn find_mut(&mut self, name: &Name, number: u64) -> Option<&mut Held> {
+        self.names.get_mut(name)?.versions.get_mut(&number)
     }
 
     fn shelve(&mut self, shelf: &Arc<Shelf>) {
@@ -261,10 +303,22 @@ impl State {
     fn commit(&mut self, version: &Arc<Version>) {
         let history = self.names.entry(version.name.clone()).or_default();
         history.last_number = history.last_number.max(version.number);
-        history.versions.insert(
-            version.number,
-            Held { version: version.clone(), trashed_in: None, twins: Vec::new() },
-        );
+        let is_of_its_line = |held: &&Held| held.version.place() == version.place();
+        let line = version.origin.into_iter().flat_map(|origin| history.versions.range(origin..));
+        let (stored_in, used_in) = (line.map(|(_, held)| held).filter(is_of_its_line))
+            .map(|held| (held.stored_in, held.used_in))
+            .max()
+            .unwrap_or((self.head, self.head));
+        let held = Held {
+            version: version.clone(),
+            trashed_in: None,
+            pruned_by: None,
+            twins: Vec::new(),
+            stored_in,
+            used_in,
+            last_read: None,
+        };
+        history.versions.insert(version.number, held);
         if let Some(lease) = self.leases.get_mut(&version.lease) {
             lease.pending.clear();
         }

@@ -38,6 +38,19 @@ impl Pool {
         Some((path, listed.unwrap_or_default()))
     }
 
+    /// The live version that this machine last put from a folder, or got to it.
+    pub fn version_in(&self, folder: &Path) -> Option<Arc<Version>> {
+        let (folder, (_, listed)) = (folder.canonicalize().ok()?, self.listed_copies()?);
+        let last = listed
+            .into_iter()
+            .rfind(|copy| copy.folder.canonicalize().is_ok_and(|own| own == folder))?;
+        let state = self.state();
+        state
+            .find(&last.name, last.number)
+            .map(|held| held.version.clone())
+            .filter(|version| state.is_live(version))
+    }
+
     /// Of two processes that do this at once, one may not be remembered.
     pub(crate) fn note_copy(&self, version: &Version, folder: &Path) {
         let Some((path, mut listed)) = self.listed_copies() else { return };

@@ -172,16 +172,21 @@ impl Pool {
     }
 
     fn check_destination(&self, destination: &Path, restore: &Restore<'_>) -> Result<()> {
-        let pool = self.location().folder().and_then(|folder| folder.canonicalize().ok());
-        let fault = match pool {
+        let state = self.state();
+        let tiers = state.tiers.iter().filter_map(|(name, place)| state.root_of(name, place).ok());
+        let own = tiers
+            .chain([self.location().clone()])
+            .filter_map(|place| place.folder()?.canonicalize().ok());
+        let own = Vec::from_iter(own);
+        let fault = match () {
             _ if fs::symlink_metadata(destination).is_ok_and(|metadata| !metadata.is_dir()) => {
                 "is not a folder"
             }
-            Some(pool) if destination.starts_with(&pool) => "is inside the pool",
-            Some(pool)
-                if pool.starts_with(destination) && restore.occupied == Occupied::Replace =>
+            _ if own.iter().any(|own| destination.starts_with(own)) => "is inside the pool",
+            _ if restore.occupied == Occupied::Replace
+                && own.iter().any(|own| own.starts_with(destination)) =>
             {
-                "holds the pool"
+                "holds the pool, or a tier of it"
             }
             _ => return Ok(()),
         };

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver};
 use tender_storage::{Bytes, Store};
 
 use crate::journal::{JOURNAL, number_of};
+use crate::tiers::TIERS;
 use crate::{
     Content, Entry, Error, Occupied, Pool, Progress, Restore, Restored, Result, Version, show_path,
 };
@@ -22,8 +23,10 @@ impl Pool {
     ) -> Result<Restored> {
         let mut others = BTreeSet::new();
         target.list("", "", &mut |object| _ = others.insert(object.key))?;
-        let is_entry =
-            |key: &&String| key.rfind(JOURNAL).is_some_and(|at| number_of(&key[at..]).is_some());
+        let is_entry = |key: &&String| {
+            key.rfind(JOURNAL).is_some_and(|at| number_of(&key[at..]).is_some())
+                || target.location().describe(key).contains(&format!("/{TIERS}/"))
+        };
         if let Some(key) = others.iter().find(is_entry) {
             return Err(Error::Refused(format!(
                 "{} holds a pool ({key}); choose another destination",

@@ -93,8 +93,9 @@ impl Pool {
     ) -> Result<()> {
         let (first, (count, end)) = (wants[0].slot.place, one_request(wants.iter()));
         let (key, position) = (first.pack.pack_key(), first.range().start);
+        let store = self.store_of(wants[0].address.shelf, first.pack)?;
         let mut reply = Reply {
-            body: found(self.store().open_range(&key, position..end))?,
+            body: found(store.open_range(&key, position..end))?,
             position,
             frame: Vec::new(),
         };
@@ -102,7 +103,7 @@ impl Pool {
         for _ in 0..count {
             let Some(want) = wants.pop_front() else { break };
             let slot = want.slot.clone();
-            let alone = |key: &str| found(self.store().get_range(key, slot.place.range()));
+            let alone = |key: &str| found(store.get_range(key, slot.place.range()));
             // One bad sector ends a reply, and must not condemn the chunks after it.
             let streamed = reply.read(slot.place);
             let again =

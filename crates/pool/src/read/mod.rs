@@ -3,9 +3,11 @@
 mod bases;
 mod export;
 mod fetch;
+mod file;
 mod stream;
 
 pub(crate) use fetch::{Fetched, open_frame};
+pub use file::StoredFile;
 
 use crate::error::catch_damage;
 use crate::ids::Address;

@@ -72,6 +72,9 @@ impl Fabricator {
                 ..Checkpoint::default()
             }),
             name,
+            origin: None,
+            nonfinite: Some(0),
+            adapts: None,
         };
         self.ops
             .extend(shelves.into_iter().map(Op::AddShelf).chain([Op::Commit(Arc::new(version))]));

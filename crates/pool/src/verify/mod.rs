@@ -20,6 +20,8 @@ pub struct Verification {
     pub versions: u64,
     /// Stored bytes that were read and matched against their hashes.
     pub bytes_read: u64,
+    /// Those that could not be, because they are in an archive and not thawed.
+    pub bytes_archived: u64,
     pub damaged: Vec<DamagedVersion>,
     /// Copies that were missing or wrong and have been written again.
     pub repaired: Vec<String>,

@@ -1,10 +1,10 @@
 //! Checking tables and packs, and recording which chunks are damaged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rangemap::RangeMap;
-use tender_storage::Bytes;
+use tender_storage::{Bytes, ErrorKind};
 
 use super::Verification;
 use crate::error::{catch_damage, if_present};
@@ -83,16 +83,21 @@ impl Pool {
         &self,
         shelves: impl Iterator<Item = &'a Shelf>,
     ) -> Result<BTreeMap<ShelfId, u64>> {
-        let spans =
-            shelves.flat_map(|shelf| shelf.packs.iter().map(|span| (span.positions(), shelf.id)));
+        let spans = shelves.flat_map(|shelf| {
+            shelf.packs.iter().map(|span| (span.positions(), (shelf.id, span.tier.as_str())))
+        });
         let owners: RangeMap<_, _> = spans.filter(|(positions, _)| !positions.is_empty()).collect();
         let mut listed = BTreeMap::new();
-        self.store().list(OBJECTS, "", &mut |object| {
-            let pack = ObjectId::of_key(&object.key).filter(|id| id.pack_key() == object.key);
-            if let Some(&shelf) = pack.and_then(|id| owners.get(&id.position())) {
-                *listed.entry(shelf).or_default() += object.size;
-            }
-        })?;
+        for tier in BTreeSet::from_iter(owners.iter().map(|(_, (_, tier))| *tier)) {
+            self.tier_store(tier)?.list(OBJECTS, "", &mut |object| {
+                let pack = ObjectId::of_key(&object.key).filter(|id| id.pack_key() == object.key);
+                if let Some(&(shelf, _)) =
+                    pack.and_then(|id| owners.get(&id.position())).filter(|(_, own)| *own == tier)
+                {
+                    *listed.entry(shelf).or_default() += object.size;
+                }
+            })?;
+        }
         Ok(listed)
     }
 
@@ -117,16 +122,25 @@ impl Pool {
                 Ok(Err(_)) => Vec::new(),
                 Err(error) => vec![Err(error)],
             });
-        let read = |wants| {
-            let mut results = Vec::new();
-            self.fetch(wants, &mut |want, fetched| {
+        let read = |wants: Vec<Want<()>>| {
+            let (mut results, mut unread) = (
+                Vec::new(),
+                wants.iter().map(|want| u64::from(want.slot.place.length)).sum::<u64>(),
+            );
+            let fetched = self.fetch(wants, &mut |want, fetched| {
+                unread = unread.saturating_sub(want.slot.place.length.into());
                 results.push((want, fetched.err()));
                 Ok(())
-            })?;
-            Ok(results)
+            });
+            match fetched {
+                Err(error) if error.storage_kind() != Some(ErrorKind::Archived) => Err(error),
+                _ => Ok((results, unread)),
+            }
         };
         let (mut damage, mut marks) = (Damage::new(), BTreeMap::<_, Marks>::new());
-        self.transfers().run(requests, read, |results| {
+        self.transfers().run(requests, read, |(results, unread)| {
+            found.bytes_archived += unread;
+            progress.advance(unread)?;
             for (Want { address, slot, .. }, cause) in results {
                 if slot.damaged != cause.is_some() {
                     marks.entry(address.shelf).or_default().push((

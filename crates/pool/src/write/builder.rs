@@ -62,6 +62,8 @@ pub(super) struct Built {
     pub(super) root: PageRef,
     pub(super) tensors: Option<PageRef>,
     pub(super) needs: Needs,
+    pub(super) needed: ChunkSet,
+    pub(super) nonfinite: Option<u64>,
     /// See [`crate::Version::shelves`].
     pub(super) needed_shelves: Vec<ShelfId>,
     pub(super) files: u64,
@@ -84,6 +86,8 @@ pub(super) struct Builder<'a> {
     file: FileBuilder,
     files: u64,
     bytes: u64,
+    /// See [`crate::Version::nonfinite`].
+    pub(super) nonfinite: Option<u64>,
 }
 
 impl<'a> Builder<'a> {
@@ -100,7 +104,15 @@ impl<'a> Builder<'a> {
             needs: ChunkSet::default(),
         };
         let manifest = ManifestWriter::new(lease.pool().options().limits.page_entries);
-        Self { shelver, manifest, tensors: None, file: FileBuilder::default(), files: 0, bytes: 0 }
+        Self {
+            shelver,
+            manifest,
+            tensors: None,
+            file: FileBuilder::default(),
+            files: 0,
+            bytes: 0,
+            nonfinite: None,
+        }
     }
 
     pub(super) fn index(&self) -> Arc<Index> {
@@ -119,6 +131,11 @@ impl<'a> Builder<'a> {
         let address = self.shelver.shelve(Stock::Data, &chunk)?;
         self.file.push(address, &chunk.hash, chunk.size, chunk.role);
         Ok(())
+    }
+
+    /// The same, for one that is stored already.
+    pub(super) fn stored_chunk(&mut self, address: Address, slot: &Slot, role: Role) {
+        self.file.push(address, &slot.hash, slot.size, role);
     }
 
     /// Stores a chunk ahead of its file, so that others can be coded against it.
@@ -150,13 +167,13 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn finish(self) -> Result<Built> {
-        let Self { mut shelver, manifest, tensors, files, bytes, .. } = self;
+        let Self { mut shelver, manifest, tensors, files, bytes, nonfinite, .. } = self;
         let root = manifest.finish(&mut |page| shelver.page(page))?;
         shelver.finish()?;
         shelver.lease.unless_swept(shelver.need_bases())?;
-        let Shelver { lease, shelves, named, needs, .. } = shelver;
-        let stretches: Vec<_> = needs.stretches().collect();
-        let mut needed_shelves: Vec<_> = needs.shelves().map(|(shelf, _)| shelf).collect();
+        let Shelver { lease, shelves, named, needs: needed, .. } = shelver;
+        let stretches: Vec<_> = needed.stretches().collect();
+        let mut needed_shelves: Vec<_> = needed.shelves().map(|(shelf, _)| shelf).collect();
         let needs = match serde_json::to_vec(&stretches) {
             Ok(json) if stretches.len() > lease.pool().options().limits.inline_needs => {
                 Needs::Object(lease.write_meta(json)?)
@@ -166,7 +183,18 @@ impl<'a> Builder<'a> {
         if needs.pointer().is_none() || needed_shelves.len() > LISTED_SHELVES_MAX {
             needed_shelves.clear();
         }
-        Ok(Built { root, tensors, needs, needed_shelves, files, bytes, shelves, named })
+        Ok(Built {
+            root,
+            tensors,
+            needs,
+            needed,
+            nonfinite,
+            needed_shelves,
+            files,
+            bytes,
+            shelves,
+            named,
+        })
     }
 }
 
@@ -260,9 +288,7 @@ impl Shelver<'_> {
                 .is_some_and(|shelf| shelf.deltas > 0)
                 && let Some(table) = self.table(id)?
             {
-                let slots =
-                    ordinals.iter().cloned().flatten().filter_map(|ordinal| table.slot(ordinal));
-                bases.extend(slots.flat_map(|slot| slot.kin.bases()).copied().map(Stretch::of));
+                bases.extend(table.bases_of(ordinals));
             }
         }
         self.needs.extend(bases.stretches());
@@ -324,7 +350,10 @@ impl Shelver<'_> {
         self.close_pack(stock)?;
         let Some(shelf) = self.open[stock as usize].take() else { return Ok(()) };
         self.shelves.push(self.lease.write_table(shelf.table)?);
-        if stock == Stock::Data && self.shelves.len() - self.named >= UNNAMED_SHELVES_MAX {
+        if stock == Stock::Data
+            && self.shelves.len() - self.named >= UNNAMED_SHELVES_MAX
+            && !self.lease.is_rehearsal
+        {
             self.uploads.finish()?;
             self.lease.add_shelves(&self.shelves[self.named..])?;
             self.named = self.shelves.len();

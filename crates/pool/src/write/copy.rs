@@ -64,6 +64,7 @@ impl Filling for Copying<'_> {
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
         self.progress.start(self.version.bytes);
         builder.catalogue(&self.from.catalogue(self.version.tensors)?)?;
+        builder.nonfinite = self.version.nonfinite;
         let index = builder.index();
         let bases = if index.allows_deltas() { self.bases()? } else { ChunkSet::default() };
         if bases != ChunkSet::default() {

@@ -66,7 +66,7 @@ impl Index {
             Ok(())
         })?;
         let add = |address, slot: &Slot| {
-            let is_usable = !slot.damaged
+            let is_usable = pool.is_at_hand(address, slot)
                 && (!slot.is_delta() || deltas != Deltas::Off && pool.has_bases(slot)?);
             is_usable.then(|| index.insert(slot.hash, address, slot.is_delta()));
             Result::Ok(is_usable)
@@ -82,7 +82,9 @@ impl Index {
                 {
                     match add(address, slot)? {
                         true if offers_bases && !slot.is_delta() => index.add_marks(address, slot),
-                        false if !pool.has_bases(slot)? => index.add_damaged(address, slot),
+                        false if pool.is_at_hand(address, slot) && !pool.has_bases(slot)? => {
+                            index.add_damaged(address, slot)
+                        }
                         _ => {}
                     }
                 }

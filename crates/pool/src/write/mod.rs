@@ -7,6 +7,7 @@ mod index;
 pub(crate) mod packer;
 mod parts;
 mod put;
+mod reduce;
 mod resume;
 mod sketch;
 mod source;
@@ -17,16 +18,17 @@ use std::sync::Arc;
 
 use builder::{Builder, Built};
 pub(crate) use deltas::Catalogue;
-pub use deltas::Deltas;
+pub use deltas::{Deltas, Outlook};
 use index::Index;
 pub use parts::{Part, Parts};
+pub use reduce::{Reduction, Rehearsal};
 use resume::UploadLog;
 pub use source::{Item, ItemKind, Source, SourceFile};
 
 use crate::table::Slot;
 use crate::{
     Capture, Checkpoint, Error, Kind, Lease, Name, Op, Pool, Precondition, Report, Result, ShelfId,
-    State, Version,
+    State, Version, VersionId,
 };
 
 /// Each rebuild follows a tidy that dropped a shared chunk at just the wrong moment.
@@ -41,6 +43,10 @@ pub struct Draft {
     /// A version that this one is likely to resemble.
     pub base: Option<Arc<Version>>,
     pub deltas: Deltas,
+    /// Set if a rule will prune its relatives.
+    pub outlook: Option<Outlook>,
+    /// See [`Version::adapts`].
+    pub adapts: Option<VersionId>,
     /// Read every file, even those that look unchanged since the last `put`.
     pub reread: bool,
     pub capture: Option<Capture>,
@@ -57,6 +63,8 @@ impl Draft {
             step: None,
             base: None,
             deltas: Deltas::Auto,
+            outlook: None,
+            adapts: None,
             reread: false,
             capture: None,
             checkpoint: None,
@@ -192,15 +200,14 @@ impl Lease {
             sketch,
             capture: draft.capture.clone(),
             checkpoint: draft.checkpoint.clone(),
+            origin: None,
+            nonfinite: built.nonfinite,
+            adapts: draft.adapts.clone(),
         };
         self.pool().transact(|state| {
             let shelves = own.iter().filter_map(|id| state.shelves.get(id)).chain(built.unnamed());
             version.added_bytes = shelves.map(|shelf| shelf.stored_bytes()).sum();
-            version.number = state
-                .names
-                .get(&draft.name)
-                .map_or(0, |history| history.last_number)
-                .saturating_add(1);
+            version.number = state.next_number(&draft.name);
             let mut ops: Vec<_> = built.unnamed().iter().cloned().map(Op::AddShelf).collect();
             ops.push(Op::Commit(Arc::new(version.clone())));
             ops.extend(draft.report.clone().map(Op::Report));
@@ -219,7 +226,8 @@ impl Lease {
 fn related(state: &State, draft: &Draft, fingerprints: &[u32]) -> Vec<Arc<Version>> {
     let mut versions: Vec<_> =
         previous(state, &draft.name).into_iter().chain(draft.base.clone()).collect();
-    for version in sketch::best_matches(state, fingerprints) {
+    let anchor = draft.outlook.iter().filter_map(|outlook| outlook.anchor.clone());
+    for version in anchor.chain(sketch::best_matches(state, fingerprints)) {
         if !versions.contains(&version) {
             versions.push(version);
         }
@@ -229,5 +237,6 @@ fn related(state: &State, draft: &Draft, fingerprints: &[u32]) -> Vec<Arc<Versio
 
 /// The last version stored under a name, even if it is in the trash.
 fn previous(state: &State, name: &Name) -> Option<Arc<Version>> {
-    Some(state.names.get(name)?.versions.values().last()?.version.clone())
+    let versions = state.names.get(name)?.versions.values().map(|held| &held.version);
+    versions.max_by_key(|version| version.place()).cloned()
 }

@@ -1,9 +1,10 @@
 //! Gathering frames into packs, and uploading the packs in the background.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use tender_storage::Bytes;
+use tender_storage::{Bytes, ErrorKind, Store};
 
 use crate::ids::MIRROR;
 use crate::table::Place;
@@ -59,12 +60,19 @@ impl OpenPack {
 /// Uploads in flight. Their number is bounded, and with it the memory that they hold.
 pub(crate) struct Uploads<'a> {
     lease: &'a Lease,
+    /// Set if they are not for the home tier.
+    tier: Option<Arc<dyn Store>>,
     running: VecDeque<JoinHandle<tender_storage::Result<()>>>,
 }
 
 impl<'a> Uploads<'a> {
     pub(crate) fn new(lease: &'a Lease) -> Self {
-        Self { lease, running: VecDeque::new() }
+        Self { lease, tier: None, running: VecDeque::new() }
+    }
+
+    /// To a tier, which must then show that it holds each pack.
+    pub(crate) fn checked(lease: &'a Lease, tier: Arc<dyn Store>) -> Self {
+        Self { lease, tier: Some(tier), running: VecDeque::new() }
     }
 
     pub(crate) fn is_full(&self, pack: &OpenPack) -> bool {
@@ -81,9 +89,23 @@ impl<'a> Uploads<'a> {
 
     fn upload(&mut self, key: String, parts: Vec<Bytes>) -> Result<()> {
         let pool = self.lease.pool();
-        let store = pool.store().clone();
-        let upload = move || store.put(&key, parts);
+        let (store, is_checked) =
+            (self.tier.as_ref().unwrap_or(pool.store()).clone(), self.tier.is_some());
+        let upload = move || {
+            store.put(&key, parts.clone())?;
+            if is_checked && !store.holds(&key, &parts)? {
+                let cause =
+                    "the store does not show that it holds what was sent, so the original is kept";
+                return Err(tender_storage::Error::new(
+                    ErrorKind::Other,
+                    store.location().describe(&key),
+                    cause,
+                ));
+            }
+            Ok(())
+        };
         match pool.options().limits.transfer_threads / 2 {
+            _ if self.lease.is_rehearsal => Ok(()),
             0 => Ok(upload()?),
             most => self
                 .wait_until(most - 1)

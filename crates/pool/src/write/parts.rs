@@ -23,6 +23,7 @@ pub struct Part {
     tensors: Option<PageRef>,
     shelves: Vec<Arc<Shelf>>,
     sketch: Vec<u32>,
+    nonfinite: Option<u64>,
 }
 
 /// Parts whose manifests have been read and joined.
@@ -33,6 +34,7 @@ pub struct Parts {
     shelves: Vec<Arc<Shelf>>,
     fingerprints: Vec<u32>,
     catalogue: Catalogue,
+    nonfinite: Option<u64>,
     /// The paths at which two parts have different files. The earlier part's is kept.
     pub clashes: Vec<String>,
 }
@@ -63,6 +65,7 @@ impl Lease {
             tensors: built.tensors,
             shelves: built.shelves,
             sketch: sketch::of(put.fingerprints()),
+            nonfinite: built.nonfinite,
         })
     }
 
@@ -115,6 +118,10 @@ impl Lease {
             shelves,
             fingerprints: fingerprints.into_iter().collect(),
             catalogue,
+            nonfinite: parts
+                .iter()
+                .filter_map(|(_, part)| part.nonfinite)
+                .reduce(u64::saturating_add),
             clashes,
         })
     }
@@ -169,6 +176,7 @@ impl Filling for &Parts {
 
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
         builder.adopt(&self.shelves);
+        builder.nonfinite = self.nonfinite;
         builder.catalogue(&self.catalogue)?;
         self.entries.iter().try_for_each(|entry| builder.entry(entry))
     }

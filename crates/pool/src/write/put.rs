@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tender_codec::{Cut, Cutter, Hash, Outline};
+use tender_codec::{Cut, Cutter, Floats, Hash, Outline};
 
 use super::builder::Builder;
 use super::deltas::{Allowance, Coded, Kindred};
@@ -73,6 +73,8 @@ struct Opened {
     path: Vec<u8>,
     name: String,
     role: Role,
+    /// The tensors that may be weights, once its header is read.
+    floats: Floats,
 }
 
 impl Opened {
@@ -122,8 +124,16 @@ impl Filling for Put<'_> {
             self.progress,
         );
         kindred.store_roundings(builder, unchanged)?;
-        let coder =
-            Coder { pool: self.pool, source: self.source, kindred, buffers: Mutex::default() };
+        let has_weights = matches!(self.draft.kind, Kind::Checkpoint | Kind::Model);
+        let (buffers, nonfinite) = Default::default();
+        let coder = Coder {
+            pool: self.pool,
+            source: self.source,
+            kindred,
+            buffers,
+            has_weights,
+            nonfinite,
+        };
         let unchanged = unchanged();
         let mut planner =
             Planner { coder: &coder, items: self.source.items(), unchanged, cutting: None };
@@ -135,6 +145,7 @@ impl Filling for Put<'_> {
         let tasks = std::iter::from_fn(|| planner.next().transpose());
         let jobs = batches(tasks, 2 * self.pool.options().limits.cut.chunk_bytes, weight);
         let (mut census, mut allowance) = (Census::default(), Allowance::default());
+        let mut has_unread = false;
         let mut take = |step| {
             let (item, content) = match step {
                 Step::Chunk(coded) => {
@@ -149,6 +160,7 @@ impl Filling for Put<'_> {
                     (item, builder.take_file())
                 }
                 Step::Known(item, content) => {
+                    has_unread |= has_weights && item.size() > 0 && item.role() != Role::Optimizer;
                     self.progress.advance(item.size()).map(|()| (item, content))?
                 }
             };
@@ -173,6 +185,11 @@ impl Filling for Put<'_> {
             |tasks| coder.work(tasks),
             |steps| steps.into_iter().try_for_each(&mut take),
         )?;
+        // Files that were not read are as they were in the previous version.
+        let previous =
+            has_unread.then(|| super::previous(&self.pool.state(), &self.draft.name)).flatten();
+        builder.nonfinite =
+            coder.nonfinite.lock().max(previous.and_then(|previous| previous.nonfinite));
         self.check_one_moment(census)
     }
 }
@@ -242,9 +259,10 @@ impl Planner<'_> {
                 Ok(Some(Task::Small(item)))
             }
             None => {
-                let opened = Arc::new(self.coder.open(&item)?);
-                let cutter = opened.explain(self.coder.cutter(&*opened.file))?;
-                self.cutting = Some((item, opened, cutter));
+                let opened = self.coder.open(&item)?;
+                let (cutter, floats) =
+                    opened.explain(self.coder.cutter(&*opened.file, opened.role))?;
+                self.cutting = Some((item, Arc::new(Opened { floats, ..opened }), cutter));
                 self.next()
             }
         }
@@ -257,27 +275,41 @@ struct Coder<'a> {
     source: &'a dyn Source,
     kindred: Kindred<'a>,
     buffers: Mutex<Vec<Vec<u8>>>,
+    has_weights: bool,
+    /// See [`Version::nonfinite`].
+    nonfinite: Mutex<Option<u64>>,
 }
 
 impl Coder<'_> {
     fn open(&self, item: &Item) -> Result<Opened> {
-        let role = if let ItemKind::File { role, .. } = item.kind { role } else { Role::Other };
         Ok(Opened {
             file: self.source.open(item)?,
             path: item.path.clone(),
             name: self.source.describe(&item.path),
-            role,
+            role: item.role(),
+            floats: Floats::default(),
         })
     }
 
-    fn cutter(&self, file: &dyn tender_codec::ReadAt) -> std::io::Result<Cutter> {
-        Ok(Cutter::new(Outline::of(file)?.tensors, self.pool.options().limits.cut))
+    fn cutter(
+        &self,
+        file: &dyn tender_codec::ReadAt,
+        role: Role,
+    ) -> std::io::Result<(Cutter, Floats)> {
+        let tensors = Outline::of(file)?.tensors;
+        let floats =
+            Floats::among(if self.has_weights && role != Role::Optimizer { &tensors } else { &[] });
+        Ok((Cutter::new(tensors, self.pool.options().limits.cut), floats))
     }
 
     fn work(&self, tasks: Vec<Task>) -> Result<Vec<Step>> {
         let mut buffer = self.buffers.lock().pop().unwrap_or_default();
         let mut steps = Vec::with_capacity(tasks.len());
         let code = |bytes: &[u8], cut: Cut, opened: &Opened| {
+            if !opened.floats.is_empty() {
+                let count = opened.floats.count_nonfinite(cut.offset, bytes);
+                *self.nonfinite.lock().get_or_insert(0) += count;
+            }
             self.kindred.code(&opened.path, cut, bytes, opened.role).map(Step::Chunk)
         };
         for task in tasks {
@@ -292,7 +324,8 @@ impl Coder<'_> {
                     let opened = self.open(&item)?;
                     let file = read(&opened, 0, item.size() as usize, &mut buffer)?;
                     opened.check_unchanged()?;
-                    let mut cutter = opened.explain(self.cutter(&file))?;
+                    let (mut cutter, floats) = opened.explain(self.cutter(&file, opened.role))?;
+                    let opened = Opened { floats, ..opened };
                     while let Some(cut) = opened.explain(cutter.next(&file))? {
                         steps.push(code(&file[cut.offset as usize..][..cut.length], cut, &opened)?);
                     }

@@ -64,6 +64,10 @@ impl Census {
 }
 
 impl Item {
+    pub(super) fn role(&self) -> Role {
+        if let ItemKind::File { role, .. } = self.kind { role } else { Role::Other }
+    }
+
     pub(super) fn size(&self) -> u64 {
         match self.kind {
             ItemKind::File { size, .. } => size,

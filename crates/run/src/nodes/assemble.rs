@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tender_layouts::{Candidate, Facts, Layouts, Verdict, is_tensors};
+use tender_layouts::{ADAPTER_CONFIG, Candidate, Facts, Layouts, Verdict, is_tensors};
 use tender_pool::{Capture, Draft, Error, Form, Kind, Lease, Part, Precondition, Result, Twin};
 
 use super::radio::BEAT;
@@ -291,8 +291,17 @@ impl<'a> Assembler<'a> {
             }
         }
         let draft = Draft::new(stored.name_for(&twin.checkpoint)?, Kind::Checkpoint);
-        let draft =
-            Draft { step, capture: Some(twin.capture), checkpoint: Some(twin.checkpoint), ..draft };
+        let adapts = parts
+            .read(ADAPTER_CONFIG)
+            .ok()
+            .and_then(|config| crate::adapter::base_of(pool, &config));
+        let draft = Draft {
+            step,
+            adapts,
+            capture: Some(twin.capture),
+            checkpoint: Some(twin.checkpoint),
+            ..draft
+        };
         self.observer.stored(&*lease.commit_parts(&parts, &draft)?);
         Ok(parts
             .clashes

@@ -285,6 +285,11 @@ pub(crate) fn cannot_restore(version: &Version, error: Error) -> Error {
         Error::Damaged(_) | Error::DamagedFiles { .. } => {
             Error::Refused(format!("{error}; or `tender rm {version}` to go on without it"))
         }
+        _ if error.storage_kind() == Some(tender_storage::ErrorKind::Archived) => {
+            Error::Refused(format!(
+                "{version} is archived; `tender thaw {version} --dry-run` says what a thaw would cost and take"
+            ))
+        }
         other => other,
     }
 }

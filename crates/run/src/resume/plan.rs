@@ -69,7 +69,7 @@ impl Plan {
             (Stored::of(state, name), state.runs.get(name).map(|run| &run.attempts));
         let newest = stored
             .all()
-            .filter(|kept| !kept.is_trashed && kept.capture.is_some())
+            .filter(|kept| !kept.is_retired && kept.capture.is_some())
             .max_by_key(|kept| &kept.capture);
         let last = attempts.and_then(|attempts| attempts.values().next_back());
         let lineage =
@@ -83,6 +83,15 @@ impl Plan {
             None => Some(kept.version.time) > lineage_began,
         };
         let mut points = newest_of_each(&stored, is_descendant);
+        let is_stripped = |kept: &&Kept| {
+            kept.record.stripped && is_descendant(kept) && state.is_live(&kept.version)
+        };
+        if let Some(kept) = stored.all().filter(is_stripped).last().filter(|_| points.is_empty()) {
+            return Err(Error::Refused(format!(
+                "{name} has only stripped checkpoints left, such as {}, and those cannot be resumed; `tender undelete` a whole one, or start over with --fresh",
+                kept.version
+            )));
+        }
         if let Some(Attempt { asked_from: Some(_), resumed_from: Some(origin), .. }) = began {
             match origin_points(state, &origin.parse()?) {
                 Ok((_, inherited)) => {
@@ -185,7 +194,7 @@ fn is_runs(state: &State, reference: &Ref, run: &Name) -> bool {
 /// For each series, the newest that can be resumed from, or else the newest.
 fn newest_of_each(stored: &Stored, may_be: impl Fn(&Kept) -> bool) -> BTreeMap<String, Kept> {
     let choose = |(series, all): (&String, &Vec<Kept>)| {
-        let newest_first = || all.iter().rev().filter(|kept| !kept.is_trashed && may_be(kept));
+        let newest_first = || all.iter().rev().filter(|kept| !kept.is_retired && may_be(kept));
         Some((
             series.clone(),
             newest_first().find(|kept| kept.record.resumable).or(newest_first().next())?.clone(),
@@ -202,6 +211,11 @@ fn origin_points(state: &State, reference: &Ref) -> Result<(String, BTreeMap<Str
             "{origin} is not a checkpoint that Tender recognises, so it has no place in --out; `tender get` it where the job expects it"
         )));
     };
+    if record.stripped {
+        return Err(Error::Refused(format!(
+            "{origin} is stripped of its optimizer state, so it cannot be resumed; `tender get` it and load it as a model"
+        )));
+    }
     let own = family(&record.layout, &record.series);
     let is_of_its_time = |kept: &Kept| {
         let is_no_later = match (kept.version.step, origin.step) {
@@ -233,7 +247,7 @@ fn companions_of(state: &State, point: &Kept) -> Vec<Kept> {
     let find = |path: &String| {
         sources.iter().find_map(|(stored, limit)| {
             let there = stored.all().filter(|kept| {
-                !kept.is_trashed && kept.record.path == *path && kept.capture <= **limit
+                !kept.is_retired && kept.record.path == *path && kept.capture <= **limit
             });
             there.last().cloned()
         })

@@ -143,7 +143,7 @@ impl Reconciler<'_> {
                 let paths = newest.facts().into_iter().flat_map(|facts| &facts.companions);
                 paths
                     .filter_map(|path| {
-                        kept.iter().rfind(|kept| !kept.is_trashed && kept.record.path == *path)
+                        kept.iter().rfind(|kept| !kept.is_retired && kept.record.path == *path)
                     })
                     .collect()
             }

@@ -7,3 +7,4 @@ pub(crate) mod snapshots;
 pub(crate) mod spool;
 pub(crate) mod storer;
 pub(crate) mod tenancy;
+pub(crate) mod upkeep;

@@ -147,6 +147,7 @@ impl Output<'_> {
         let draft = &Draft {
             capture: Some(capture),
             deltas: site.deltas,
+            adapts: crate::adapter_in(pool, &site.out).flatten(),
             ..Draft::new(name.clone(), Kind::Artifact)
         };
         for tries in (1..=TRIES).take_while(|_| folder.items().any(|item| is_content(&item))) {

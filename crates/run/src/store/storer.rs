@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use tender_lifecycle::outlook;
 use tender_pool::{
     Draft, Error, FolderSource, Form, Item, ItemKind, Kind, Precondition, Progress, Report, Result,
     Source, SourceFile, Stamp, State, Twin, Version,
@@ -13,13 +14,13 @@ use tender_pool::{
 use super::backlog::Backlog;
 use super::spool::Held;
 use super::tenancy::Tenancy;
-use crate::Observer;
 use crate::capture::listing::role_of;
 use crate::job::probe::Probe;
 use crate::nodes::Crew;
 use crate::resume::signposts;
 use crate::series::{Stored, candidate_of};
 use crate::site::Site;
+use crate::{Observer, adapter_in};
 
 const RETRY_MIN: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(60);
@@ -90,7 +91,12 @@ impl Storer<'_> {
             base: forked_from(&pool.state(), held),
             deltas: self.site.deltas,
             reread: true,
+            adapts: adapter_in(pool, &held.tree()).flatten(),
             ..Draft::new(held.name.clone(), Kind::Checkpoint)
+        };
+        let draft = Draft {
+            outlook: outlook(pool, &draft, Some(&held.capture.run), Some(&record)),
+            ..draft
         };
         if let (Some(crew), Some(share)) = (self.crew, &held.share) {
             return self.tenancy.under_lease(|lease| {

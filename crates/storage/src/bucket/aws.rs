@@ -12,7 +12,7 @@ use aws_config::environment::{
 use aws_config::meta::credentials::CredentialsProviderChain;
 use aws_config::meta::region::RegionProviderChain;
 use aws_config::profile::{ProfileFileCredentialsProvider, ProfileFileRegionProvider};
-use aws_config::{Region, SdkConfig};
+use aws_config::{ConfigLoader, Region, SdkConfig};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
@@ -22,7 +22,7 @@ use object_store::aws::{AmazonS3Builder, AwsCredential, Checksum};
 use object_store::client::HttpConnector;
 use tokio::sync::Mutex;
 
-use super::multipart::Uploads;
+use super::signed::{Signed, Signer};
 use super::transport::{self, Transport};
 use super::{Client, unusable, variable};
 use crate::location::Endpoint;
@@ -44,10 +44,9 @@ pub(super) async fn client(url: &BucketUrl, transport: &Transport) -> Result<Cli
             .await
             .map(|region| region.to_string());
     }
-    let config = aws_config::from_env()
-        .region(Region::new(region.clone().unwrap_or(DEFAULT_REGION.into())))
-        .load()
-        .await;
+    let loader =
+        aws_config::from_env().region(Region::new(region.clone().unwrap_or(DEFAULT_REGION.into())));
+    let config = url.profile.iter().fold(loader, ConfigLoader::profile_name).load().await;
     let endpoint = match (url.provider, &url.endpoint, &url.region) {
         (_, Some(endpoint), _) => Some(endpoint.clone()),
         (Provider::Tencent, None, Some(region)) => {
@@ -99,12 +98,12 @@ pub(super) async fn client(url: &BucketUrl, transport: &Transport) -> Result<Cli
         builder.clone().with_unsigned_payload(true).with_checksum_algorithm(Checksum::CRC64NVME);
     let (store, checksummed) =
         (builder.build().map_err(invalid)?, checksummed.build().map_err(invalid)?);
-    let price_name = (endpoint.is_none() && region == DEFAULT_REGION).then_some("s3-standard");
     Ok(Client {
-        price_name,
+        is_providers: endpoint.is_none(),
+        is_at_list_price: endpoint.is_none() && region == DEFAULT_REGION,
         store: Arc::new(store.clone()),
         checksummed: Some(checksummed),
-        uploads: Some(Uploads { store, http, bucket_url, region }),
+        signed: Some(Signed { signer: Signer::S3 { store, region }, http, bucket_url }),
     })
 }
 
@@ -127,6 +126,11 @@ fn source(
     config: &SdkConfig,
     endpoint: Option<&Endpoint>,
 ) -> SharedCredentialsProvider {
+    if let Some(profile) = &url.profile {
+        return SharedCredentialsProvider::new(
+            ProfileFileCredentialsProvider::builder().profile_name(profile).build(),
+        );
+    }
     if url.provider == Provider::Tencent
         && let (Some(id), Some(key)) =
             (variable("TENCENTCLOUD_SECRET_ID"), variable("TENCENTCLOUD_SECRET_KEY"))

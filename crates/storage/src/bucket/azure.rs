@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use object_store::azure::{AzureConfigKey as Key, MicrosoftAzureBuilder};
+use object_store::client::HttpConnector;
 
+use super::signed::{Signed, Signer};
 use super::transport::{self, Transport};
 use super::{Client, unusable, variable};
 use crate::location::Endpoint;
@@ -30,10 +32,10 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
             builder = builder.with_config(key, value);
         }
     }
-    if builder.get_config_value(&Key::AccountName).is_none() {
+    let Some(account) = builder.get_config_value(&Key::AccountName) else {
         let cause = "no storage account is named; set AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING";
         return Err(unusable(url, ErrorKind::NoCredentials, cause));
-    }
+    };
     let endpoint = url.endpoint.clone().or(builder.get_config_value(&Key::Endpoint));
     let endpoint = endpoint.as_deref().map(Endpoint::parse).transpose()?;
     let explicit =
@@ -50,14 +52,28 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     if let Some(endpoint) = &endpoint {
         builder = builder.with_endpoint(endpoint.as_str().into());
     }
+    let (options, invalid) =
+        (transport::options(endpoint.as_ref()), |error| unusable(url, ErrorKind::Invalid, error));
+    let http = transport.connect(&options).map_err(invalid)?;
     let store = builder
         .with_container_name(&url.bucket)
-        .with_client_options(transport::options(endpoint.as_ref()))
+        .with_client_options(options)
         .with_retry(transport::retry())
         .with_http_connector(transport.clone())
         .build()
-        .map_err(|error| unusable(url, ErrorKind::Invalid, error))?;
-    Ok(Client { store: Arc::new(store), checksummed: None, uploads: None, price_name: None })
+        .map_err(invalid)?;
+    let server = endpoint.as_ref().map_or_else(
+        || format!("https://{account}.blob.core.windows.net"),
+        |endpoint| endpoint.as_str().into(),
+    );
+    let signer = Signer::Azure { store: store.clone(), account };
+    Ok(Client {
+        store: Arc::new(store),
+        checksummed: None,
+        signed: Some(Signed { signer, http, bucket_url: format!("{server}/{}", url.bucket) }),
+        is_providers: !endpoint.is_some_and(|endpoint| endpoint.is_loopback()),
+        is_at_list_price: false,
+    })
 }
 
 /// `az login` lists the user's subscriptions in this file, and `az logout` empties the list.

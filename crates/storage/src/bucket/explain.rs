@@ -17,6 +17,7 @@ const WRONG_CREDENTIALS: [&str; 8] = [
     "AuthorizationFailure",
     "AuthenticationRequired",
 ];
+const ARCHIVED: [&str; 3] = ["InvalidObjectState", "BlobArchived", "BlobBeingRehydrated"];
 const FULL: [&str; 3] = ["XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"];
 
 pub(super) fn explain(location: &Location, key: &str, error: &object_store::Error) -> Error {
@@ -40,6 +41,7 @@ pub(super) fn explain(location: &Location, key: &str, error: &object_store::Erro
         _ if code == "RequestTimeTooSkewed" => {
             whole(ErrorKind::Invalid, "this machine's clock is too far from the store's; set it")
         }
+        _ if ARCHIVED.contains(&code) => one(ErrorKind::Archived, "it is in an archive class"),
         _ if FULL.contains(&code) => whole(ErrorKind::Full, &format!("the store is full ({code})")),
         object_store::Error::NotFound { .. } => one(ErrorKind::NotFound, "no such object"),
         object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. } => {

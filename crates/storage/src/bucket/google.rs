@@ -13,6 +13,7 @@ use crate::{BucketUrl, ErrorKind, Result};
 pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     let endpoint = url.endpoint.clone().or_else(|| variable("STORAGE_EMULATOR_HOST"));
     let endpoint = endpoint.as_deref().map(Endpoint::parse).transpose()?;
+    let is_providers = endpoint.is_none();
     let mut builder = GoogleCloudStorageBuilder::from_env()
         .with_bucket_name(&url.bucket)
         .with_client_options(transport::options(endpoint.as_ref()))
@@ -35,5 +36,11 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
         None => {}
     }
     let store = builder.build().map_err(|error| unusable(url, ErrorKind::Invalid, error))?;
-    Ok(Client { store: Arc::new(store), checksummed: None, uploads: None, price_name: None })
+    Ok(Client {
+        store: Arc::new(store),
+        checksummed: None,
+        signed: None,
+        is_providers,
+        is_at_list_price: false,
+    })
 }

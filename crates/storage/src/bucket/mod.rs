@@ -1,10 +1,12 @@
 //! A store in a bucket, through `object_store`.
 
+mod archive;
 mod aws;
 mod azure;
 mod explain;
 mod google;
 mod multipart;
+mod signed;
 mod transport;
 
 use std::io::{self, Read};
@@ -15,15 +17,19 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
+use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use object_store::{
-    GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutPayload, WriteMultipart,
+    Attribute, Attributes, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutPayload,
+    WriteMultipart,
 };
 use tokio::runtime::Runtime;
 
 use crate::{
-    BucketUrl, Error, ErrorKind, Location, Object, Provider, Requests, Result, Store, Unfinished,
+    BucketUrl, Class, Error, ErrorKind, ListPrice, Location, Object, Provider, Requests, Result,
+    Store, Thaw, Unfinished, Warmth,
 };
+use signed::{Signed, Signer};
 use transport::Transport;
 
 /// Multipart uploads go in parts of at least this size, and S3 allows 10,000 of them.
@@ -35,6 +41,8 @@ const TRIAL_BYTES_MAX: usize = 64 << 10;
 pub(crate) struct Bucket {
     location: Location,
     prefix: String,
+    /// Of what it writes.
+    class: Option<Class>,
     client: Client,
     transport: Transport,
     runtime: Runtime,
@@ -46,13 +54,14 @@ struct Client {
     /// On S3, `store` guards each body with a signed SHA-256. This sends a CRC instead, which
     /// costs both ends a tenth as much, and which older servers ignore or refuse.
     checksummed: Option<object_store::aws::AmazonS3>,
-    /// Only S3 and its compatibles list unfinished uploads. Azure discards them after a week.
-    uploads: Option<multipart::Uploads>,
-    price_name: Option<&'static str>,
+    signed: Option<Signed>,
+    /// Whether it is the provider's own service, and whether in the region of the price book.
+    is_providers: bool,
+    is_at_list_price: bool,
 }
 
 impl Bucket {
-    pub(crate) fn open(url: &BucketUrl) -> Result<Self> {
+    pub(crate) fn open(url: &BucketUrl, class: Option<Class>) -> Result<Self> {
         let location = Location::Bucket(url.clone());
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(std::thread::available_parallelism().map_or(1, usize::from).min(8))
@@ -65,7 +74,7 @@ impl Bucket {
             Provider::Google => google::client(url, &transport),
             Provider::Azure => azure::client(url, &transport),
         }?;
-        Ok(Self { location, prefix: url.prefix.clone(), client, transport, runtime })
+        Ok(Self { location, prefix: url.prefix.clone(), class, client, transport, runtime })
     }
 
     fn path(&self, key: &str) -> Result<Path> {
@@ -86,6 +95,25 @@ impl Bucket {
         self.runtime
             .block_on(request)
             .map_err(|error| explain::explain(&self.location, key, &error))
+    }
+
+    /// Reads from where the object's bytes are. A thawed copy that is missing means that it is frozen, or lost.
+    fn read<T, F>(&self, key: &str, request: impl FnOnce(Path) -> F) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let readable = self.readable_key(key);
+        match self.run(key, request(self.path(&readable)?)) {
+            Err(error) if error.kind == ErrorKind::NotFound && readable != key => {
+                self.ask_warmth(key)?;
+                Err(Error::new(
+                    ErrorKind::Archived,
+                    self.location.describe(key),
+                    "it is in an archive class",
+                ))
+            }
+            read => read,
+        }
     }
 
     fn send_parts(
@@ -116,47 +144,60 @@ impl Store for Bucket {
     }
 
     fn get(&self, key: &str) -> Result<Bytes> {
-        let path = self.path(key)?;
-        self.run(key, async { self.client.store.get(&path).await?.bytes().await })
+        self.read(key, async |path| self.client.store.get(&path).await?.bytes().await)
     }
 
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
-        let path = self.path(key)?;
-        self.run(key, async {
-            match self.client.store.get_range(&path, range).await {
-                Err(error) if explain::is_past_the_end(&error) => Ok(Bytes::new()),
-                other => other,
-            }
+        self.read(key, async |path| match self.client.store.get_range(&path, range).await {
+            Err(error) if explain::is_past_the_end(&error) => Ok(Bytes::new()),
+            other => other,
         })
     }
 
     fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
-        let (path, options) = (self.path(key)?, GetOptions::new().with_range(Some(range)));
-        let pieces = self.run(key, async {
-            match self.client.store.get_opts(&path, options).await {
+        let options = GetOptions::new().with_range(Some(range));
+        let pieces =
+            self.read(key, async |path| match self.client.store.get_opts(&path, options).await {
                 Err(error) if explain::is_past_the_end(&error) => {
                     Ok(futures::stream::empty().boxed())
                 }
                 reply => reply.map(GetResult::into_stream),
-            }
-        })?;
+            })?;
         Ok(Box::new(Body { runtime: &self.runtime, pieces, current: Bytes::new() }))
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
         let (path, body) = (self.path(key)?, PutPayload::from_iter(parts));
+        let class =
+            Attributes::from_iter(self.class.map(|class| (Attribute::StorageClass, class.name)));
+        let send = |store: &dyn ObjectStore| {
+            self.run(key, store.put_opts(&path, body.clone(), class.clone().into())).map(drop)
+        };
         match (&self.client.checksummed, self.transport.checks_crc()) {
-            (Some(store), Some(true)) => return self.run(key, store.put(&path, body)).map(drop),
+            (Some(store), Some(true)) => return send(store),
             // A small object finds out, since it costs little to send again.
             (Some(store), None) if body.content_length() <= TRIAL_BYTES_MAX => {
-                let tried = self.run(key, store.put(&path, body.clone()));
+                let tried = send(store);
                 if self.transport.checks_crc() != Some(false) {
-                    return tried.map(drop);
+                    return tried;
                 }
             }
             _ => {}
         }
-        self.run(key, self.client.store.put(&path, body)).map(drop)
+        send(&*self.client.store)
+    }
+
+    fn holds(&self, key: &str, parts: &[Bytes]) -> Result<bool> {
+        let can_read = !self.class.is_some_and(|class| class.is_archive);
+        Ok(self.vouches_for(key, parts)? || can_read && self.get(key)? == parts.concat())
+    }
+
+    fn warmth(&self, key: &str) -> Result<Warmth> {
+        self.ask_warmth(key)
+    }
+
+    fn thaw(&self, key: &str, thaw: Thaw) -> Result<()> {
+        self.ask_thaw(key, thaw)
     }
 
     fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
@@ -210,16 +251,21 @@ impl Store for Bucket {
         Ok(())
     }
 
+    /// Only S3 and its compatibles list unfinished uploads. Azure discards them after a week.
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        self.client
-            .uploads
-            .as_ref()
-            .map_or(Ok(Vec::new()), |uploads| self.run("", uploads.list(&self.prefix)))
+        match &self.client.signed {
+            Some(signed @ Signed { signer: Signer::S3 { .. }, .. }) => {
+                self.run("", signed.unfinished(&self.prefix))
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
     fn abandon(&self, upload: &Unfinished) -> Result<()> {
-        let Some(uploads) = &self.client.uploads else { return Ok(()) };
-        match self.run(&upload.key, uploads.abort(&self.path(&upload.key)?, &upload.id)) {
+        let Some(Signed { signer: Signer::S3 { store, .. }, .. }) = &self.client.signed else {
+            return Ok(());
+        };
+        match self.run(&upload.key, store.abort_multipart(&self.path(&upload.key)?, &upload.id)) {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
             other => other,
         }
@@ -229,8 +275,12 @@ impl Store for Bucket {
         self.transport.requests()
     }
 
-    fn price_name(&self) -> Option<&'static str> {
-        self.client.price_name
+    fn list_price(&self) -> Option<ListPrice> {
+        let name = self
+            .class
+            .or(self.location.default_class().filter(|_| self.client.is_providers))?
+            .price_name?;
+        Some(ListPrice { name, is_of_its_region: self.client.is_at_list_price })
     }
 }
 

@@ -87,6 +87,20 @@ impl Catalogue {
         *self = Self::new(std::mem::take(&mut self.0));
     }
 
+    /// Keeps the tensors for which `moved`, given a path and a range, has a new offset.
+    pub(crate) fn relocated(
+        self,
+        moved: impl Fn(&[u8], std::ops::Range<u64>) -> Option<u64>,
+    ) -> Self {
+        let relocate = |listed: Listed| {
+            Some(Listed {
+                offset: moved(&listed.path, listed.offset..listed.offset + listed.bytes)?,
+                ..listed
+            })
+        };
+        Self::new(self.0.into_iter().filter_map(relocate).collect())
+    }
+
     /// The tensor that holds this byte of this file.
     pub(super) fn find(&self, path: &[u8], offset: u64) -> Option<usize> {
         let index =

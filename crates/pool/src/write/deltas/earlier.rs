@@ -30,10 +30,12 @@ pub(super) struct Earlier<'a> {
 }
 
 impl<'a> Earlier<'a> {
-    /// The draft's base, or else the newest live version of its name. What cannot be read of it offers nothing.
+    /// The draft's base, or else its anchor, or else the newest live version of its name. What cannot be read of it offers nothing.
     pub(super) fn find(pool: &'a Pool, draft: &Draft, own: &Catalogue) -> Option<Self> {
         let newest = || pool.state().names.get(&draft.name)?.live().next_back().cloned();
-        let version = draft.base.clone().or_else(newest).filter(|_| !own.0.is_empty())?;
+        let anchor = || draft.outlook.as_ref()?.anchor.clone();
+        let version =
+            draft.base.clone().or_else(anchor).or_else(newest).filter(|_| !own.0.is_empty())?;
         let catalogue = pool.catalogue(version.tensors).ok()?;
         let pairs = pair(&own.0, &catalogue.0, |_, _| true);
         Some(Self { pool, version, catalogue, pairs, files: Mutex::default() })

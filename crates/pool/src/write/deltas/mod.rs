@@ -5,6 +5,7 @@
 
 mod catalogue;
 mod earlier;
+mod outlook;
 mod pairing;
 mod roundings;
 mod supply;
@@ -26,6 +27,8 @@ use crate::{Draft, Kind, Pool, Progress, Result, Role, Source};
 pub(crate) use catalogue::Catalogue;
 use catalogue::Listed;
 use earlier::Earlier;
+pub use outlook::Outlook;
+use outlook::Terms;
 use roundings::Roundings;
 use supply::Supply;
 
@@ -61,6 +64,7 @@ pub(super) struct Kindred<'a> {
     progress: &'a Progress,
     earlier: Option<Earlier<'a>>,
     roundings: Roundings,
+    terms: Terms<'a>,
     supply: Supply<'a>,
 }
 
@@ -137,6 +141,7 @@ impl<'a> Kindred<'a> {
             progress,
             earlier,
             roundings,
+            terms: Terms::of(pool, draft),
             supply: Supply::new(pool, progress),
         }
     }
@@ -158,7 +163,7 @@ impl<'a> Kindred<'a> {
         let may_move =
             !cut.element.is_float() || matches!(self.draft.kind, Kind::Dataset | Kind::Derived);
         let is_free = self.draft.deltas != Deltas::Off && !self.index.is_damaged(&chunk.hash);
-        let delta = if is_free { self.delta(path, cut, bytes, may_move)? } else { None };
+        let delta = if is_free { self.delta(path, cut, bytes, role, may_move)? } else { None };
         let spare = |frame: &[u8], fetched| cut.length as i64 - (frame.len() + fetched) as i64;
         let overdraws = |delta: &Delta| {
             self.draft.deltas == Deltas::Auto && spare(&delta.frame, delta.fetched) < 0
@@ -195,20 +200,30 @@ impl<'a> Kindred<'a> {
         path: &[u8],
         cut: Cut,
         bytes: &[u8],
+        role: Role,
         mut may_move: bool,
     ) -> Result<Option<Delta>> {
         if let Some(index) = self.glance.catalogue.find(path, cut.offset) {
             let tensor = &self.glance.catalogue.0[index];
             let start = cut.offset - tensor.offset;
-            let subtract = |offer: Offer| {
-                self.difference(cut, bytes, &offer, self.roundings.is_rounding(index))
+            let subtract = |offer: Offer, permille| {
+                self.difference(cut, bytes, &offer, self.roundings.is_rounding(index), permille)
             };
-            if let Some(delta) = self.offer_rounding(index, start, cut.length)?.and_then(subtract) {
+            // This version needs its roundings' bases anyway.
+            let rounding = self.offer_rounding(index, start, cut.length)?;
+            if let Some(delta) = rounding.and_then(|offer| subtract(offer, 1000)) {
                 return Ok(Some(delta));
             }
             if let Some(earlier) = &self.earlier {
+                let on_terms = |offer: Offer| {
+                    let permille = self.terms.permille(&[offer.base.address], role);
+                    subtract(
+                        Offer { fresh: offer.fresh.filter(|_| self.terms.may_be_base()), ..offer },
+                        permille,
+                    )
+                };
                 if let Some(delta) =
-                    earlier.offer(index, tensor, start, cut.length)?.and_then(subtract)
+                    earlier.offer(index, tensor, start, cut.length)?.and_then(on_terms)
                 {
                     return Ok(Some(delta));
                 }
@@ -218,7 +233,10 @@ impl<'a> Kindred<'a> {
         }
         let is_large = cut.length as u64 >= self.pool.options().limits.cut.base_bytes_min();
         if may_move && is_large && self.index.has_marks() {
-            self.patch(cut, bytes)
+            let pays = |delta: &Delta| {
+                delta.frame.len() * 1000 <= delta.estimate * self.terms.permille(&delta.bases, role)
+            };
+            Ok(self.patch(cut, bytes)?.filter(|delta| self.draft.outlook.is_none() || pays(delta)))
         } else {
             Ok(None)
         }
@@ -235,6 +253,7 @@ impl<'a> Kindred<'a> {
         bytes: &[u8],
         offer: &Offer,
         is_rounding: bool,
+        permille: usize,
     ) -> Option<Delta> {
         // Samples run a little high, and are noisy.
         let room = self.room(cut, offer.fetched.saturating_sub(cut.length / OVERDRAFT_PARTS));
@@ -246,6 +265,7 @@ impl<'a> Kindred<'a> {
         // Halfway from a fresh delta to a plain frame, a new base repays itself in a few versions.
         let limit = room
             .min(worthwhile)
+            .min(estimate * permille / 1000)
             .min(offer.fresh.map_or(usize::MAX, |fresh| (estimate + fresh) / 2));
         let is_hopeful =
             |expected: usize| expected <= (limit + slack).min(estimate * PERCENT_MAX / 100);

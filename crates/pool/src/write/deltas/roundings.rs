@@ -15,7 +15,7 @@ use crate::pipeline::Pipeline;
 use crate::read::Want;
 use crate::write::builder::Builder;
 use crate::write::stamps::Unchanged;
-use crate::{Result, Role};
+use crate::{Item, Result, Role};
 
 /// A master differs from its bf16 rounding in 16 bits of 32, and a sample adds a bit or two.
 const COST_MAX: f32 = 0.57;
@@ -86,10 +86,11 @@ impl Kindred<'_> {
             let tensor = &tensors[index];
             let length = (tensor.bytes - start).min(chunk_bytes as u64) as usize;
             let cut = Cut { offset: tensor.offset + start, length, element: tensor.element() };
+            let role = self.glance.containers.get(&*tensor.path).map_or(Role::Other, Item::role);
             // A file that cannot be read here is reported when its turn comes.
             let chunk = self
                 .read(&tensor.path, cut.offset, length)
-                .map(|bytes| self.code(&tensor.path, cut, &bytes, Role::Other));
+                .map(|bytes| self.code(&tensor.path, cut, &bytes, role));
             Ok(((index, start), chunk.transpose()?))
         };
         let (threads, mut chunks) = (self.threads(), BTreeMap::new());

@@ -16,7 +16,7 @@ use tender_storage::ErrorKind;
 
 use crate::local::Copies;
 use crate::read::Want;
-use crate::{ObjectId, Pool, Progress};
+use crate::{HOME_TIER, ObjectId, Pool, Progress};
 
 /// Egress to the internet costs about four months of storage, so a download pays back within a
 /// year, even there, if it saves a third of its size.
@@ -59,6 +59,9 @@ impl<'a> Supply<'a> {
 
     /// `saving` is how many stored bytes the base is expected to save.
     pub(super) fn get(&self, base: &Want<()>, saving: usize) -> Option<Vec<u8>> {
+        // A base on a colder tier costs a retrieval to read, and would have to come home.
+        (self.pool.state().tier_of(base.address.shelf, base.slot.place.pack) == HOME_TIER)
+            .then_some(())?;
         if !self.is_remote() {
             return self.fetch(base, None);
         }

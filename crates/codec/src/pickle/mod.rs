@@ -4,12 +4,17 @@
 //! Values refer to one another by index, so cycles and deep nesting need no recursion. The pickle
 //! crates refuse the persistent ids in which PyTorch keeps its storages.
 
+mod edit;
+
+pub(crate) use edit::Editable;
+use edit::Making;
+
 use crate::wire::Reader;
 
 /// A tensor takes about 20 opcodes, so this reads 100,000 of them, in under 200 MiB.
 const OPCODES_MAX: usize = 2_500_000;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Id(u32);
 
 #[derive(Debug)]
@@ -44,16 +49,27 @@ pub(crate) struct Pickle<'a> {
 impl<'a> Pickle<'a> {
     /// Reads protocols 2 to 5.
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
+        Self::run(bytes, None).map(|(pickle, _)| pickle)
+    }
+
+    /// With `makings`, it also returns how each value was made.
+    fn run(bytes: &'a [u8], makings: Option<Vec<Making<'a>>>) -> Option<(Self, Vec<Making<'a>>)> {
         let mut machine = Machine {
             input: Reader(bytes),
             values: vec![],
             stack: vec![],
             marks: vec![],
             memo: vec![],
+            makings,
         };
         for _ in 0..OPCODES_MAX {
+            let before = machine.input.0;
             match machine.input.byte()? {
-                b'.' => return Some(Self { root: machine.stack.pop()?, values: machine.values }),
+                b'.' => {
+                    let pickle = Self { root: machine.stack.pop()?, values: machine.values };
+                    return Some((pickle, machine.makings.unwrap_or_default()));
+                }
+                opcode if machine.makings.is_some() => machine.step_and_record(opcode, before)?,
                 opcode => machine.step(opcode)?,
             }
         }
@@ -89,7 +105,7 @@ impl<'a> Pickle<'a> {
         self.entries(of).find(|(key, _)| is_it(key)).map(|(_, value)| value)
     }
 
-    fn get(&self, id: &Id) -> &Value<'a> {
+    pub(crate) fn get(&self, id: &Id) -> &Value<'a> {
         &self.values[id.0 as usize]
     }
 }
@@ -100,6 +116,8 @@ struct Machine<'a> {
     stack: Vec<Id>,
     marks: Vec<usize>,
     memo: Vec<Id>,
+    /// One for each value, if the pickle is to be written again.
+    makings: Option<Vec<Making<'a>>>,
 }
 
 impl<'a> Machine<'a> {

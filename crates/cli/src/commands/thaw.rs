@@ -1,0 +1,175 @@
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tender_lifecycle::{Frozen, Quote, Terms};
+use tender_pool::{Pool, Ref, Version};
+use tender_storage::{ErrorKind, Speed, Warmth};
+
+use crate::context::Context;
+use crate::terminal::{self, say, units};
+
+/// Asking costs a request for each pack, and a thaw takes from minutes to two days.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const PAUSE_MAX: Duration = Duration::from_secs(15 * 60);
+
+#[derive(clap::Args)]
+pub(crate) struct Thaw {
+    #[arg(value_name = "REF")]
+    reference: Ref,
+    #[arg(long, value_parser = speeds(), default_value = "standard")]
+    speed: Speed,
+    /// Return only when it can be read
+    #[arg(long, conflicts_with = "dry_run")]
+    wait: bool,
+    /// Only say what each speed would cost and take
+    #[arg(long)]
+    dry_run: bool,
+}
+
+fn speeds() -> impl TypedValueParser<Value = Speed> {
+    PossibleValuesParser::new(Speed::ALL.map(Speed::as_str)).try_map(|name| {
+        Speed::ALL.into_iter().find(|speed| speed.as_str() == name).ok_or("not a speed")
+    })
+}
+
+impl Thaw {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let pool = context.open()?;
+        let (version, terms) = (pool.state().resolve(&self.reference)?, Terms::in_force(&pool)?);
+        let mut frozen = Frozen::of(&pool, &version)?;
+        let quotes = match frozen.quote(&terms, self.speed, Timestamp::now()) {
+            _ if frozen.bytes(Warmth::Frozen) == 0 => Vec::new(),
+            _ if self.dry_run => offers(&frozen, &terms),
+            Some(quote) => vec![quote],
+            None => bail!(
+                "its archive has no {} thaw. {}",
+                self.speed.as_str(),
+                describe(&offers(&frozen, &terms))
+            ),
+        };
+        let asked = frozen.bytes(Warmth::Frozen);
+        if !context.json && asked > 0 {
+            let doing = if self.dry_run { "is archived" } else { "is to be thawed" };
+            say!("{} of {version} {doing}. {}", units::bytes(asked), describe(&quotes))?;
+        }
+        if !self.dry_run {
+            pool.note_read(&version, None);
+            frozen = self.thaw(&pool, &terms, frozen)?;
+        }
+        let [frozen_bytes, thawing_bytes] =
+            [Warmth::Frozen, Warmth::Thawing].map(|warmth| frozen.bytes(warmth));
+        match () {
+            _ if context.json => terminal::json(&json!({
+                "ref": version.to_string(),
+                "readable": frozen.is_empty(),
+                "frozen_bytes": frozen_bytes,
+                "thawing_bytes": thawing_bytes,
+                "quotes": Vec::from_iter(quotes.iter().map(to_json)),
+            })),
+            _ if frozen.is_empty() => say!("{version} can be read"),
+            _ if thawing_bytes > 0 => say!(
+                "{} is thawing; `tender thaw {version} --wait` returns when it is done",
+                units::bytes(thawing_bytes)
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Azure may drop a thaw that it had accepted, so what is still frozen is asked for again.
+    fn thaw(&self, pool: &Pool, terms: &Terms, mut frozen: Frozen) -> Result<Frozen> {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            frozen.start(pool, terms, self.speed)?;
+            frozen = frozen.again(pool)?;
+            if frozen.is_empty() || !self.wait {
+                return Ok(frozen);
+            }
+            terminal::note(&format!(
+                "waiting for {}",
+                units::bytes(frozen.bytes(Warmth::Frozen) + frozen.bytes(Warmth::Thawing))
+            ));
+            std::thread::sleep(pause);
+            pause = PAUSE_MAX.min(pause * 2);
+        }
+    }
+}
+
+fn offers<'a>(frozen: &Frozen, terms: &'a Terms) -> Vec<Quote<'a>> {
+    let quotes =
+        Speed::ALL.into_iter().filter_map(|speed| frozen.quote(terms, speed, Timestamp::now()));
+    quotes.filter(|quote| quote.usd.is_some() || quote.speed == Speed::Standard).collect()
+}
+
+fn describe(quotes: &[Quote<'_>]) -> String {
+    let Some(first) = quotes.first() else { return String::new() };
+    let offer = |quote: &Quote<'_>| match quote.usd.zip(quote.takes) {
+        Some((usd, takes)) => format!(
+            "{} and up to {} at {} speed",
+            units::usd(usd),
+            units::seconds(takes.as_secs_f64()),
+            quote.speed.as_str()
+        ),
+        None => "an unknown amount and time, since its price lists no thaw".into(),
+    };
+    format!(
+        "A thaw for {} costs {}; reading it then costs {}. Estimated as {}.",
+        units::count(first.days, "day"),
+        Vec::from_iter(quotes.iter().map(offer)).join(", or "),
+        units::usd(first.reading_usd),
+        Vec::from_iter(first.prices.iter().map(|priced| priced.price.to_string())).join(" and "),
+    )
+}
+
+fn to_json(quote: &Quote<'_>) -> Value {
+    json!({
+        "speed": quote.speed.as_str(),
+        "usd": quote.usd.map(|usd| usd.as_f64()),
+        "seconds": quote.takes.map(|takes| takes.as_secs()),
+        "reading_usd": quote.reading_usd.as_f64(),
+        "days": quote.days,
+        "basis": if quote.usd.is_some() { "estimated" } else { "unknown" },
+        "prices": Vec::from_iter(quote.prices.iter().map(|priced| super::prices::of_tier(priced))),
+    })
+}
+
+/// Reads from a version, and records that. If it is archived, the error says what a thaw would
+/// cost and take. With `is_whole`, that is found out before anything is read.
+pub(super) fn reading<T>(
+    pool: &Pool,
+    version: &Version,
+    is_whole: bool,
+    read: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let refusal = || {
+        let frozen = Frozen::of(pool, version)?;
+        let [cold, thawing] = [Warmth::Frozen, Warmth::Thawing].map(|warmth| frozen.bytes(warmth));
+        if cold > 0 {
+            let offers = describe(&offers(&frozen, &Terms::in_force(pool)?));
+            bail!(
+                "{} of {version} is archived. {offers} Start one with `tender thaw {version}`",
+                units::bytes(cold)
+            );
+        }
+        match thawing {
+            0 => Ok(()),
+            _ => Err(anyhow!(
+                "{} of {version} is still thawing; `tender thaw {version} --wait` returns when it is done",
+                units::bytes(thawing)
+            )),
+        }
+    };
+    if is_whole {
+        refusal()?;
+    }
+    pool.note_read(
+        version,
+        std::env::var("TENDER_RUN").ok().and_then(|run| run.parse().ok()).as_ref(),
+    );
+    read().map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
+        Some(ErrorKind::Archived) => refusal().err().unwrap_or(error),
+        _ => error,
+    })
+}

@@ -1,0 +1,73 @@
+pub(super) mod json;
+pub(super) mod text;
+
+use anyhow::{Result, bail};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+use tender_lifecycle::{Terms, overruns};
+use tender_policy::parse_duration;
+
+use super::settings::warn_of_overrun;
+use crate::context::Context;
+use crate::terminal::{self, Bar, say};
+
+#[derive(clap::Args)]
+pub(crate) struct Tidy {
+    /// Carry the plan out. Without this, it is only printed
+    #[arg(long)]
+    apply: bool,
+    /// Expire everything in the trash, however recent, and what this tidy prunes
+    #[arg(long)]
+    empty_trash: bool,
+    /// Take a writer for dead after this long a silence [default: from the settings]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    abandoned_after: Option<SignedDuration>,
+}
+
+impl Tidy {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let pool = context.open()?;
+        let mut terms = Terms::in_force(&pool)?;
+        let settings = &mut terms.settings;
+        settings.tidy.abandoned_after =
+            self.abandoned_after.unwrap_or(settings.tidy.abandoned_after);
+        if self.empty_trash {
+            settings.trash.keep_nothing();
+        }
+        let plan = tender_lifecycle::plan(&pool, terms, Timestamp::now())?;
+        if !context.json {
+            terminal::print(&text::plan(&plan))?;
+        }
+        let apply = || tender_lifecycle::apply(&pool, &plan, &Bar::new("tidying").progress);
+        let done = self.apply.then(apply).transpose()?;
+        let warnings = plan.warnings.iter().chain(done.iter().flat_map(|done| &done.warnings));
+        warnings.for_each(|warning| terminal::warn(warning));
+        let overruns = overruns(&pool, &plan.terms.settings, None)?;
+        overruns.iter().for_each(warn_of_overrun);
+        let total = plan.total();
+        match &done {
+            _ if context.json => terminal::json(
+                &json!({"plan": json::plan(&plan), "done": done, "over_budget": overruns}),
+            ),
+            _ if plan.is_empty() => say!("nothing to tidy"),
+            Some(done) => {
+                done.replaced.iter().try_for_each(|replaced| say!("{replaced}"))?;
+                match done.failures.is_empty() {
+                    true => say!(
+                        "freed {}",
+                        text::total(&total, done.freed_bytes.try_into().unwrap_or(i64::MAX))
+                    ),
+                    false => Ok(()),
+                }
+            }
+            None => say!(
+                "this would free {}; add --apply to do it",
+                text::total(&total, total.freed_bytes)
+            ),
+        }?;
+        match done.iter().flat_map(|done| &done.failures).next() {
+            Some(failure) => bail!("a tier failed, and the rest of the plan is done: {failure}"),
+            None => Ok(()),
+        }
+    }
+}

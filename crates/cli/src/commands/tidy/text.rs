@@ -1,0 +1,145 @@
+//! A plan, for people.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use tender_lifecycle::{Action, Figures, Plan, Verb};
+use tender_pool::{Version, show_path};
+
+use crate::commands::prices;
+use crate::terminal::Table;
+use crate::terminal::units::{self, count};
+
+/// A list of versions is cut short after this many.
+const NAMED_MAX: usize = 3;
+
+pub(super) fn plan(plan: &Plan) -> String {
+    let mut table =
+        Table::new(["ACTION", "WHAT", "RULE", ">FREES", ">FEES", ">SAVES A MONTH", "BREAKS EVEN"]);
+    let (declined, due): (Vec<_>, Vec<_>) =
+        plan.actions.iter().partition(|action| action.heading.declined.is_some());
+    for action in &due {
+        let Figures { fees, saving_per_month, break_even, .. } = action.figures;
+        let [frees, fees, saving] =
+            [frees(&action.figures), units::usd(fees), units::usd(saving_per_month)];
+        let break_even = break_even.map(units::date).unwrap_or_default();
+        table.row([
+            action.heading.verb.as_str().into(),
+            what(action),
+            action.heading.rule.to_string(),
+            frees,
+            fees,
+            saving,
+            break_even,
+        ]);
+    }
+    let mut text = if due.is_empty() { String::new() } else { table.to_string() };
+    for line in chores(plan)
+        .into_iter()
+        .chain(declined.iter().map(|action| refusal(action)))
+        .chain(remarks(plan))
+    {
+        let _ = writeln!(text, "{}", show_path(line.as_bytes()));
+    }
+    let used =
+        plan.terms.tariff.tiers().iter().enumerate().filter(|(rank, _)| {
+            plan.actions.iter().any(|action| action.figures.tiers.contains(rank))
+        });
+    text + &prices::footnotes(used.map(|(_, priced)| priced))
+}
+
+/// What follows "this would free".
+pub(super) fn total(total: &Figures, freed_now: i64) -> String {
+    let later = match total.freed_later_bytes {
+        0 => String::new(),
+        bytes => format!(" now and {} as the trash expires", units::signed_bytes(bytes)),
+    };
+    let (saving, fees) = (units::usd(total.saving_per_month), units::usd(total.fees));
+    format!(
+        "{}{later}, saving about {saving} a month for {fees} in fees",
+        units::signed_bytes(freed_now.max(0))
+    )
+}
+
+fn frees(figures: &Figures) -> String {
+    let all = units::signed_bytes(figures.freed_bytes.saturating_add(figures.freed_later_bytes));
+    if figures.freed_later_bytes > 0 { format!("{all} later") } else { all }
+}
+
+fn what(action: &Action) -> String {
+    let Figures { packs, copied_bytes, .. } = action.figures;
+    match (action.heading.verb, &action.heading.to) {
+        (_, Some(tier)) => {
+            format!("{} to {tier}, copying {}", action.refs(), units::bytes(copied_bytes))
+        }
+        (Verb::Release, _) => count(packs, "pack"),
+        (Verb::Compact, _) => {
+            format!("{}, copying {}", count(packs, "pack"), units::bytes(copied_bytes))
+        }
+        (Verb::Sweep, _) => count(packs, "object"),
+        _ => action.refs(),
+    }
+}
+
+fn refusal(action: &Action) -> String {
+    let Figures { fees, saving_per_month, break_even, .. } = action.figures;
+    format!(
+        "declined to {} {}: {}. It would cost {} and save {} a month, breaking even {}",
+        action.heading.verb.as_str(),
+        what(action),
+        action.heading.declined.unwrap_or_default(),
+        units::usd(fees),
+        units::usd(saving_per_month),
+        break_even.map_or("never".into(), |time| format!("on {}", units::date(time))),
+    )
+}
+
+fn chores(plan: &Plan) -> Vec<String> {
+    let leases = plan.close.iter().map(|stale| {
+        format!(
+            "close the lease of `{}` by {}, silent since {}",
+            stale.lease.purpose,
+            stale.lease.owner,
+            units::time(stale.last_seen)
+        )
+    });
+    let (uploads, thawed) = plan.leftovers();
+    let others = [(uploads, "abandon", "unfinished upload"), (thawed, "delete", "thawed pack")];
+    leases
+        .chain(
+            others
+                .iter()
+                .filter(|(number, ..)| *number > 0)
+                .map(|(number, verb, noun)| format!("{verb} {}", count(*number, noun))),
+        )
+        .collect()
+}
+
+/// What the rules ask for and will not get.
+pub(in crate::commands) fn remarks(plan: &Plan) -> Vec<String> {
+    let mut whole = BTreeMap::<_, Vec<_>>::new();
+    plan.kept_whole.iter().for_each(|(version, reason)| {
+        whole.entry((&version.name, reason)).or_default().push(&**version)
+    });
+    let whole = whole.into_iter().map(|((_, reason), versions)| {
+        format!("kept whole: {}, because {reason}", some(&versions))
+    });
+    let bases = plan.bases.iter().map(|base| {
+        let dependants = Vec::from_iter(base.dependants.iter().map(|version| &**version));
+        format!(
+            "{} of {} cannot be freed: it is the base of {}",
+            units::bytes(base.bytes),
+            base.version,
+            some(&dependants)
+        )
+    });
+    whole.chain(bases).chain(plan.doubts.iter().cloned()).collect()
+}
+
+fn some(versions: &[&Version]) -> String {
+    let named = Vec::from_iter(versions.iter().take(NAMED_MAX).map(ToString::to_string)).join(", ");
+    match versions.len().saturating_sub(NAMED_MAX) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}

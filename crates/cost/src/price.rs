@@ -1,0 +1,238 @@
+//! What a price makes of bytes, time and requests.
+
+use std::collections::BTreeMap;
+
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp, ToSpan};
+use rust_decimal::Decimal;
+use tender_policy::{Month, PriceSheet, Step, ThawPrice};
+
+use crate::RequestCounts;
+
+const THIRTY_DAYS: SignedDuration = SignedDuration::from_hours(720);
+
+/// [`PriceSheet`] says what each field means.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Price {
+    pub title: String,
+    pub as_of: Option<Date>,
+    pub unverified: Option<String>,
+    pub provider: Option<String>,
+    pub(crate) unit: u64,
+    month: Month,
+    storage: Decimal,
+    /// In ascending order.
+    steps: Vec<Step>,
+    per_1000_writes: Decimal,
+    per_1000_lists: Decimal,
+    per_1000_reads: Decimal,
+    retrieval: Decimal,
+    egress: Decimal,
+    pub minimum_duration: SignedDuration,
+    minimum_size: u64,
+    overhead: u64,
+    overhead_online: u64,
+    online: Decimal,
+    pub thaws: BTreeMap<String, ThawPrice>,
+}
+
+/// Some objects of about one size.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Objects {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl std::ops::AddAssign for Objects {
+    fn add_assign(&mut self, other: Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Thaw {
+    pub usd: Decimal,
+    /// At most.
+    pub takes: SignedDuration,
+}
+
+impl Price {
+    /// For a month of 30 days, with no fee or minimum.
+    pub fn flat(title: &str, storage: Decimal, unit: u64) -> Self {
+        Self {
+            title: title.into(),
+            as_of: None,
+            unverified: None,
+            provider: None,
+            unit,
+            month: Month::Fixed(THIRTY_DAYS),
+            storage,
+            steps: Vec::new(),
+            per_1000_writes: Decimal::ZERO,
+            per_1000_lists: Decimal::ZERO,
+            per_1000_reads: Decimal::ZERO,
+            retrieval: Decimal::ZERO,
+            egress: Decimal::ZERO,
+            minimum_duration: SignedDuration::ZERO,
+            minimum_size: 0,
+            overhead: 0,
+            overhead_online: 0,
+            online: storage,
+            thaws: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn titled(&self, title: String) -> Self {
+        Self { title, ..self.clone() }
+    }
+
+    /// A new price of storage ends the volume steps of the old.
+    pub(crate) fn changed_by(mut self, sheet: &PriceSheet) -> Self {
+        macro_rules! take {
+            ($($field:ident),*) => {$(self.$field = sheet.$field.clone().unwrap_or(self.$field);)*};
+        }
+        take!(title, month, storage, retrieval, egress, online, overhead, overhead_online);
+        take!(per_1000_writes, per_1000_lists, per_1000_reads, minimum_duration, minimum_size);
+        if sheet.storage.is_some() || !sheet.steps.is_empty() {
+            self.steps.clone_from(&sheet.steps);
+            self.steps.sort_by_key(|step| step.above);
+        }
+        self.thaws.extend(sheet.thaw.clone());
+        Self {
+            as_of: sheet.as_of.or(self.as_of),
+            provider: sheet.provider.clone().or(self.provider),
+            unverified: sheet
+                .unverified
+                .clone()
+                .or(self.unverified)
+                .filter(|what| !what.is_empty()),
+            ..self
+        }
+    }
+
+    /// The price of the next byte, and of the last, in an account that holds this many.
+    pub fn at_volume(&self, bytes: u64) -> Self {
+        let step = self.steps.iter().rfind(|step| bytes > step.above);
+        Self {
+            storage: step.map_or(self.storage, |step| step.storage),
+            steps: Vec::new(),
+            ..self.clone()
+        }
+    }
+
+    /// For a place that is only taken to cost as much as this.
+    pub fn without_fees(&self) -> Self {
+        Self {
+            month: self.month,
+            as_of: self.as_of,
+            ..Self::flat(&self.title, self.storage, self.unit)
+        }
+    }
+
+    fn of_bytes(&self, bytes: u64, price: Decimal) -> Decimal {
+        Decimal::from(bytes) * price / Decimal::from(self.unit)
+    }
+
+    /// For one month, at the first volume step.
+    pub fn per_month(&self, Objects { count, bytes }: Objects) -> Decimal {
+        let each = |size: u64| count.saturating_mul(size);
+        let billed = bytes.max(each(self.minimum_size)).saturating_add(each(self.overhead));
+        self.of_bytes(billed, self.storage) + self.of_bytes(each(self.overhead_online), self.online)
+    }
+
+    pub fn per_tb_month(&self) -> Decimal {
+        self.of_bytes(1_000_000_000_000, self.storage)
+    }
+
+    /// For the time that they are there. What removing them early adds is apart.
+    pub fn of_holding(&self, objects: Objects, mut from: Timestamp, until: Timestamp) -> Decimal {
+        let mut months = Decimal::ZERO;
+        while from < until {
+            let end = match self.month {
+                Month::Calendar => month_around(from).map_or(until, |(_, end)| end.min(until)),
+                Month::Fixed(_) => until,
+            };
+            months += self.months(end.duration_since(from), from);
+            from = end;
+        }
+        self.per_month(objects).saturating_mul(months)
+    }
+
+    /// The rest of the minimum duration, for objects of this age.
+    pub fn of_removal(&self, objects: Objects, age: SignedDuration, now: Timestamp) -> Decimal {
+        match self.minimum_duration.saturating_sub(age.max(SignedDuration::ZERO)) {
+            left if left.is_positive() => {
+                self.per_month(objects).saturating_mul(self.months(left, now))
+            }
+            _ => Decimal::ZERO,
+        }
+    }
+
+    /// A duration, in months like the one at `time`.
+    pub(crate) fn months(&self, duration: SignedDuration, time: Timestamp) -> Decimal {
+        let month = match self.month {
+            Month::Fixed(length) => length,
+            Month::Calendar => {
+                month_around(time).map_or(THIRTY_DAYS, |(start, end)| end.duration_since(start))
+            }
+        };
+        Decimal::from(duration.as_millis()) / Decimal::from(month.as_millis())
+    }
+
+    pub fn of_requests(&self, RequestCounts { reads, writes, lists }: RequestCounts) -> Decimal {
+        let priced = [
+            (reads, self.per_1000_reads),
+            (writes, self.per_1000_writes),
+            (lists, self.per_1000_lists),
+        ];
+        priced.into_iter().map(|(count, price)| Decimal::from(count) * price).sum::<Decimal>()
+            / Decimal::ONE_THOUSAND
+    }
+
+    /// With `leaves`, the reader is outside the provider's network.
+    pub fn of_reading(&self, Objects { count, bytes }: Objects, leaves: bool) -> Decimal {
+        let egress = if leaves { self.egress } else { Decimal::ZERO };
+        self.of_requests(RequestCounts { reads: count, ..RequestCounts::default() })
+            + self.of_bytes(bytes, self.retrieval + egress)
+    }
+
+    /// With the readable copy, for `days`. `None` if it has no such speed.
+    pub fn of_thaw(
+        &self,
+        objects: Objects,
+        speed: &str,
+        days: u32,
+        now: Timestamp,
+    ) -> Option<Thaw> {
+        let thaw = self.thaws.get(speed)?;
+        let months = self.months(SignedDuration::from_hours(24 * i64::from(days)), now);
+        let requests = Decimal::from(objects.count) * thaw.per_1000 / Decimal::ONE_THOUSAND;
+        let copy = self.of_bytes(objects.bytes, self.online).saturating_mul(months);
+        Some(Thaw {
+            usd: self.of_bytes(objects.bytes, thaw.retrieval) + requests + copy,
+            takes: thaw.takes,
+        })
+    }
+}
+
+/// Its title, its date, and what of it is unverified.
+impl std::fmt::Display for Price {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let notes = [
+            self.as_of.map(|date| format!("prices of {date}")),
+            self.unverified.as_ref().map(|what| format!("unverified: {what}")),
+        ];
+        match Vec::from_iter(notes.into_iter().flatten()).join("; ") {
+            notes if notes.is_empty() => f.write_str(&self.title),
+            notes => write!(f, "{} ({notes})", self.title),
+        }
+    }
+}
+
+/// In UTC.
+fn month_around(time: Timestamp) -> Option<(Timestamp, Timestamp)> {
+    let start = time.to_zoned_datetime(TimeZone::UTC).first_of_month().ok()?.start_of_day().ok()?;
+    Some((start.timestamp(), start.checked_add(1.month()).ok()?.timestamp()))
+}

@@ -1,0 +1,113 @@
+//! The price of each of a pool's tiers, and their order from warm to cold.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use tender_policy::{HOME, Invalid, Settings, Tier};
+
+use crate::{Basis, Book, Price};
+
+const TB: u64 = 1_000_000_000_000;
+
+/// What a tier's URL and class show.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Site {
+    /// The entry in the book for that provider and class.
+    pub price_name: Option<&'static str>,
+    /// Whether it is also known to be in that entry's region.
+    pub is_listed: bool,
+    pub is_archive: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Priced {
+    pub tier: String,
+    pub price: Price,
+    /// Measured if the settings or the place say that this is its price, and nothing in it is unverified.
+    pub basis: Basis,
+    /// Nothing says what it costs, and the book's default stands in.
+    pub is_assumed: bool,
+    pub is_archive: bool,
+}
+
+/// Home first, then online tiers from dear to cheap, then archives likewise.
+#[derive(Debug, Clone)]
+pub struct Tariff(Vec<Priced>);
+
+impl Tariff {
+    /// `sites` has the tiers other than home.
+    pub fn of(
+        settings: &Settings,
+        home: Site,
+        sites: &BTreeMap<String, Site>,
+    ) -> Result<Self, Invalid> {
+        let book = Book::of(settings)?;
+        let price = |name: &str, tier: &Tier, site: Site| {
+            let listed = site.price_name.unwrap_or(Book::DEFAULT);
+            let price = match (&tier.price, tier.usd_per_tb_month) {
+                (Some(name), _) => {
+                    book.get(name.as_ref()).map_err(|cause| settings.fault(name, cause))?.clone()
+                }
+                (None, Some(usd)) => {
+                    Price::flat(&format!("${} per TB-month", usd.normalize()), usd, TB)
+                }
+                (None, None) => book.get(listed).map_err(Invalid)?.clone(),
+            };
+            let is_given = tier.price.is_some() || tier.usd_per_tb_month.is_some();
+            let is_sure = (is_given || site.is_listed) && price.unverified.is_none();
+            Ok::<_, Invalid>(Priced {
+                tier: name.into(),
+                price,
+                basis: if is_sure { Basis::Measured } else { Basis::Estimated },
+                is_assumed: !is_given && site.price_name.is_none(),
+                is_archive: site.is_archive,
+            })
+        };
+        let mut tiers =
+            vec![price(HOME, settings.tiers.get(HOME).unwrap_or(&Tier::default()), home)?];
+        for (name, tier) in settings.tiers.iter().filter(|(name, _)| name.as_ref() != HOME) {
+            let priced =
+                price(name.as_ref(), tier, sites.get(name.as_ref()).copied().unwrap_or_default())?;
+            if priced.is_assumed {
+                let cause = "this tier has no price; add usd_per_tb_month = 10, or a price from `tender settings prices`";
+                return Err(settings.fault(name, cause));
+            }
+            tiers.push(priced);
+        }
+        tiers[1..].sort_by_key(|priced| (priced.is_archive, Reverse(priced.price.per_tb_month())));
+        let tariff = Self(tiers);
+        let mut moves = settings.rules().flat_map(|rule| &rule.moves);
+        match moves.find(|each| each.unread_for.is_some() && tariff.get(each.to.as_ref()).is_archive) {
+            Some(each) => Err(settings.fault(
+                &each.to,
+                "readers without write access go unrecorded, so unread_for cannot archive; use after, or an online tier",
+            )),
+            None => Ok(tariff),
+        }
+    }
+
+    pub fn tiers(&self) -> &[Priced] {
+        &self.0
+    }
+
+    pub fn home(&self) -> &Priced {
+        &self.0[0]
+    }
+
+    /// From 0 for home, which also stands for a tier that the settings no longer have.
+    pub fn rank(&self, tier: &str) -> usize {
+        self.0.iter().position(|priced| priced.tier == tier).unwrap_or(0)
+    }
+
+    pub fn get(&self, tier: &str) -> &Priced {
+        &self.0[self.rank(tier)]
+    }
+
+    pub fn basis_of<'a>(&self, tiers: impl IntoIterator<Item = &'a str>) -> Basis {
+        let basis = |tier| match self.get(tier) {
+            priced if priced.tier == tier => priced.basis,
+            _ => Basis::Estimated,
+        };
+        tiers.into_iter().map(basis).max().unwrap_or(Basis::Measured)
+    }
+}

@@ -1,0 +1,165 @@
+//! A plan as its reader sees it: each action, the rule behind it, and what it frees, costs and saves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tender_cost::Decimal;
+use tender_pool::{Name, Version};
+
+/// In the order that they are done.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verb {
+    Prune,
+    Strip,
+    /// Expire paths in a run's output.
+    Trim,
+    /// End a version that is in the trash.
+    Expire,
+    /// These two are for space that no action of this plan is the cause of.
+    Release,
+    Compact,
+    Move,
+    Sweep,
+}
+
+/// What the versions or packs of one action have in common.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Heading {
+    pub verb: Verb,
+    pub name: Option<Name>,
+    pub rule: Arc<str>,
+    /// Where a move is to.
+    pub to: Option<String>,
+    /// Why it is not done, if it is not.
+    pub declined: Option<&'static str>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Figures {
+    pub packs: u64,
+    pub copied_bytes: u64,
+    /// By this tidy. It is negative where more is written than deleted.
+    pub freed_bytes: i64,
+    /// More, once what this tidy prunes has left the trash.
+    pub freed_later_bytes: i64,
+    pub fees: Decimal,
+    /// From then on.
+    pub saving_per_month: Decimal,
+    /// The last date on which some part of it will have repaid its fees.
+    pub break_even: Option<Timestamp>,
+    /// The tiers whose prices it used, by rank.
+    pub tiers: BTreeSet<usize>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Action {
+    pub heading: Heading,
+    /// Of the versions of its name.
+    pub numbers: BTreeSet<u64>,
+    pub figures: Figures,
+}
+
+impl Verb {
+    pub fn as_str(self) -> &'static str {
+        ["prune", "strip", "trim", "expire", "release", "compact", "move", "sweep"][self as usize]
+    }
+}
+
+impl Action {
+    /// Its versions, in short: `sft@1-7,9`.
+    pub fn refs(&self) -> String {
+        const RUNS_MAX: usize = 6;
+        let numbers = Vec::from_iter(self.numbers.iter().copied());
+        let mut runs = numbers.chunk_by(|a, b| a + 1 == *b);
+        let shown = runs.by_ref().take(RUNS_MAX).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        let (name, shown) =
+            (self.heading.name.as_ref().map_or("", Name::as_str), Vec::from_iter(shown).join(","));
+        match runs.flatten().count() {
+            0 => format!("{name}@{shown}"),
+            more => format!("{name}@{shown} and {more} more"),
+        }
+    }
+}
+
+impl Heading {
+    pub(crate) fn of_packs(verb: Verb, rule: &str) -> Self {
+        Self { verb, name: None, rule: rule.into(), to: None, declined: None }
+    }
+
+    pub(crate) fn of(verb: Verb, version: &Version, rule: &Arc<str>) -> Self {
+        Self {
+            verb,
+            name: Some(version.name.clone()),
+            rule: rule.clone(),
+            to: None,
+            declined: None,
+        }
+    }
+}
+
+impl Figures {
+    pub fn add(&mut self, other: &Self) {
+        self.packs += other.packs;
+        self.copied_bytes = self.copied_bytes.saturating_add(other.copied_bytes);
+        self.freed_bytes = self.freed_bytes.saturating_add(other.freed_bytes);
+        self.freed_later_bytes = self.freed_later_bytes.saturating_add(other.freed_later_bytes);
+        self.fees = self.fees.saturating_add(other.fees);
+        self.saving_per_month = self.saving_per_month.saturating_add(other.saving_per_month);
+        self.break_even = self.break_even.max(other.break_even);
+        self.tiers.extend(&other.tiers);
+    }
+
+    /// What these, which are for after the trash has expired, add to those for `now`.
+    pub(crate) fn beyond(self, now: &Self) -> Self {
+        Self {
+            freed_later_bytes: self.freed_bytes.saturating_sub(now.freed_bytes).max(0),
+            fees: (self.fees - now.fees).max(Decimal::ZERO),
+            saving_per_month: (self.saving_per_month - now.saving_per_month).max(Decimal::ZERO),
+            tiers: self.tiers,
+            ..Self::default()
+        }
+    }
+}
+
+/// Actions being gathered. Each is known by its place.
+#[derive(Debug, Default)]
+pub(crate) struct Actions {
+    places: BTreeMap<Heading, usize>,
+    pub(crate) all: Vec<Action>,
+}
+
+impl Actions {
+    pub(crate) fn place_of(&mut self, heading: Heading) -> usize {
+        if self.all.last().is_some_and(|last| last.heading == heading) {
+            return self.all.len() - 1;
+        }
+        *self.places.entry(heading).or_insert_with_key(|heading| {
+            self.all.push(Action {
+                heading: heading.clone(),
+                numbers: BTreeSet::new(),
+                figures: Figures::default(),
+            });
+            self.all.len() - 1
+        })
+    }
+
+    pub(crate) fn list(&mut self, heading: Heading, version: &Version) -> usize {
+        let place = self.place_of(heading);
+        self.all[place].numbers.insert(version.number);
+        place
+    }
+
+    pub(crate) fn credit(&mut self, heading: Heading, figures: &Figures) {
+        let place = self.place_of(heading);
+        self.all[place].figures.add(figures);
+    }
+
+    pub(crate) fn finish(mut self) -> Vec<Action> {
+        self.all.sort_by(|a, b| a.heading.cmp(&b.heading));
+        self.all
+    }
+}

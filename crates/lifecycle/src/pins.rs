@@ -1,0 +1,138 @@
+//! What holds a version whole, whatever the rules say: a tag, a reader, an adapter or a resume.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tender_policy::Stay;
+use tender_pool::{Attempt, Checkpoint, Held, History, Name, Outcome, State, Version, VersionId};
+
+/// The pins that reach across names.
+pub(crate) struct Pins<'a> {
+    state: &'a State,
+    open_runs: BTreeSet<&'a Name>,
+    /// These also stay warm.
+    in_use: BTreeSet<VersionId>,
+    needed: BTreeSet<VersionId>,
+}
+
+impl<'a> Pins<'a> {
+    pub(crate) fn of(state: &'a State) -> Self {
+        let open_runs =
+            BTreeSet::from_iter(state.leases.values().filter_map(|lease| lease.run.as_ref()));
+        let live = state.held().filter(|held| held.trashed_in.is_none());
+        let mut pins = Self {
+            state,
+            open_runs,
+            in_use: state.leases.values().flat_map(|lease| lease.reading.clone()).collect(),
+            needed: live.filter_map(|held| held.version.adapts.clone()).collect(),
+        };
+        for name in state.runs.keys() {
+            pins.pin_origin(name);
+        }
+        pins
+    }
+
+    /// A fork or a rollback needs what it began from while it runs, and until it can resume without it.
+    fn pin_origin(&mut self, run: &Name) -> Option<()> {
+        let lineage = self.last_attempt(run).filter(|_| !self.is_finished(run))?.lineage;
+        let began = self.state.runs.get(run)?.attempts.get(&lineage);
+        let origin = began.filter(|began| began.asked_from.is_some())?.origin()?;
+        let own = Vec::from_iter(self.state.names.get(run).into_iter().flat_map(History::live));
+        let records = || own.iter().filter_map(|version| version.checkpoint.as_ref());
+        let newest = records().rfind(|record| record.resumable && record.lineage == lineage);
+        let has_all = |newest: &Checkpoint| {
+            newest.companions.iter().all(|path| records().any(|own| own.path == *path))
+        };
+        if self.is_open(run) && self.last_attempt(run)?.number == lineage {
+            self.in_use.insert(origin.clone());
+        }
+        if !newest.is_some_and(has_all) {
+            let live = Vec::from_iter(
+                self.state.names.get(&origin.name)?.live().map(|version| &**version),
+            );
+            let at = live.iter().position(|version| version.number == origin.number)?;
+            self.needed.extend(companions(&live[..=at]).map(Version::id).chain([origin]));
+        }
+        Some(())
+    }
+
+    pub(crate) fn last_attempt(&self, run: &Name) -> Option<&'a Attempt> {
+        self.state.runs.get(run)?.attempts.values().next_back()
+    }
+
+    pub(crate) fn is_open(&self, run: &Name) -> bool {
+        self.open_runs.contains(run)
+    }
+
+    pub(crate) fn is_finished(&self, run: &Name) -> bool {
+        let outcome =
+            || self.state.runs.get(run)?.reports.get(&self.last_attempt(run)?.number)?.outcome;
+        !self.is_open(run) && outcome() == Some(Outcome::Succeeded)
+    }
+
+    /// By number, for a name's live versions, which come oldest first.
+    pub(crate) fn within(
+        &self,
+        name: &Name,
+        history: &History,
+        live: &[&Held],
+    ) -> BTreeMap<u64, Pin> {
+        let mut pins = BTreeMap::<u64, Pin>::new();
+        let mut pin = |number, stay: Stay, is_warm| {
+            let pin = pins.entry(number).or_insert(Pin { stay, is_warm });
+            *pin = Pin { stay: stay.max(pin.stay), is_warm: is_warm || pin.is_warm };
+        };
+        history.tags.values().for_each(|&number| pin(number, Stay::Lasting, false));
+        let [first, last] = [0, u64::MAX].map(|number| VersionId { name: name.clone(), number });
+        self.needed.range(&first..=&last).for_each(|id| pin(id.number, Stay::Unknown, false));
+        self.in_use.range(&first..=&last).for_each(|id| pin(id.number, Stay::Unknown, true));
+
+        // A resume puts back the newest of each series, with the checkpoints that that names.
+        let (mut points, versions) =
+            (BTreeMap::new(), Vec::from_iter(live.iter().map(|held| &*held.version)));
+        for (at, Held { version, twins, .. }) in live.iter().copied().enumerate() {
+            let Some(capture) = version.capture.as_ref().filter(|_| !version.is_stripped()) else {
+                continue;
+            };
+            for record in version.checkpoint.iter().chain(twins.iter().map(|twin| &twin.checkpoint))
+            {
+                points.insert((&capture.run, record.lineage, &record.series, false), at);
+                points.extend(
+                    record
+                        .resumable
+                        .then_some(((&capture.run, record.lineage, &record.series, true), at)),
+                );
+            }
+        }
+        for ((run, lineage, ..), at) in points {
+            let is_present = self.last_attempt(run).is_some_and(|last| last.lineage == lineage);
+            let stay =
+                if is_present && !self.is_finished(run) { Stay::Unknown } else { Stay::Lasting };
+            for version in companions(&versions[..=at]).chain([versions[at]]) {
+                pin(version.number, stay, is_present && self.is_open(run));
+            }
+        }
+        pins
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Pin {
+    pub(crate) stay: Stay,
+    /// Whether it must not be moved down.
+    pub(crate) is_warm: bool,
+}
+
+/// Those of the last of these versions: for each path, the last one that was there.
+fn companions<'v>(versions: &[&'v Version]) -> impl Iterator<Item = &'v Version> {
+    let paths = versions
+        .last()
+        .and_then(|last| last.checkpoint.as_ref())
+        .into_iter()
+        .flat_map(|record| &record.companions);
+    paths.filter_map(|path| {
+        let is_there = |version: &&Version| {
+            version.checkpoint.as_ref().is_some_and(|record| record.path == *path)
+        };
+        versions.iter().copied().rfind(is_there)
+    })
+}

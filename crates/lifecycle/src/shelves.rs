@@ -1,0 +1,271 @@
+//! From what becomes of each version to what becomes of each shelf, and whose action that is.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use tender_policy::{Move, Stay};
+use tender_pool::{ChunkSet, Pool, Result, Rework, Shelf, ShelfId, Version};
+
+use crate::actions::Actions;
+use crate::weigh::{Decision, Layer, Scales};
+use crate::{Figures, Heading, Plan, Terms, Verb};
+
+const COMPACTS: &str = "tidy.compact_above";
+
+/// What a version is to the shelves that it needs, once the plan is done.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Part<'a> {
+    Live(Resident<'a>),
+    /// In the trash already, and whether for longer than what is pruned now.
+    Trashed {
+        outlasts: bool,
+    },
+    /// Put there by this action.
+    Pruned(usize),
+    /// Ended by this action.
+    Gone(usize),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Resident<'a> {
+    pub(crate) version: &'a Version,
+    pub(crate) rank: usize,
+    pub(crate) moved_by: Option<&'a Move>,
+    pub(crate) used_in: u64,
+    pub(crate) stay: Stay,
+}
+
+/// Who needs each chunk.
+#[derive(Default)]
+pub(crate) struct Demand<'a> {
+    /// By the tier that they are meant for.
+    live: BTreeMap<usize, ChunkSet>,
+    trashed: ChunkSet,
+    /// What will still be in the trash when this plan's prunings leave it.
+    trashed_longer: ChunkSet,
+    notes: HashMap<ShelfId, Note<'a>>,
+}
+
+#[derive(Default)]
+struct Note<'a> {
+    /// For each tier, the first version that wants it, with the latest use and the longest stay of
+    /// all that do. The first is the one that stored the chunks, and a move is listed under it.
+    residents: Vec<Resident<'a>>,
+    /// Freed space is put down to the last action that lets go of the shelf.
+    gone: Option<usize>,
+    pruned: Option<usize>,
+}
+
+impl<'a> Demand<'a> {
+    pub(crate) fn add(&mut self, part: Part<'a>, needs: &ChunkSet) {
+        match part {
+            Part::Live(resident) => self.live.entry(resident.rank).or_default().absorb(needs),
+            Part::Trashed { outlasts: true } => [&mut self.trashed, &mut self.trashed_longer]
+                .into_iter()
+                .for_each(|set| set.absorb(needs)),
+            Part::Trashed { .. } | Part::Pruned(_) => self.trashed.absorb(needs),
+            Part::Gone(_) => {}
+        }
+        for (shelf, _) in needs.shelves() {
+            let note = self.notes.entry(shelf).or_default();
+            match part {
+                Part::Live(new) => match note.residents.iter_mut().find(|old| old.rank == new.rank)
+                {
+                    Some(old) => {
+                        (old.used_in, old.stay) =
+                            (old.used_in.max(new.used_in), old.stay.max(new.stay))
+                    }
+                    None => note.residents.push(new),
+                },
+                Part::Pruned(action) => note.pruned = Some(action),
+                Part::Gone(action) => note.gone = Some(action),
+                Part::Trashed { .. } => {}
+            }
+        }
+    }
+
+    /// Warmest first, so that a shared chunk stays as warm as its warmest user. The trash has no say.
+    fn layers(&self, shelf: ShelfId, is_later: bool, trash: Stay) -> Vec<Layer<'_>> {
+        let residents = self.notes.get(&shelf).map_or(&[][..], |note| &note.residents);
+        let live = self.live.iter().filter_map(|(&rank, chunks)| {
+            let Resident { used_in, stay, .. } =
+                *residents.iter().find(|resident| resident.rank == rank)?;
+            Some(Layer {
+                ordinals: chunks.on(shelf)?,
+                rank: (!is_later).then_some(rank),
+                used_in,
+                stay,
+            })
+        });
+        let trashed = if is_later { &self.trashed_longer } else { &self.trashed }.on(shelf);
+        live.chain(trashed.map(|ordinals| Layer { ordinals, rank: None, used_in: 0, stay: trash }))
+            .collect()
+    }
+}
+
+/// What becomes of a shelf that is not left alone.
+enum Outcome {
+    Released(Figures),
+    Decided(Vec<Decision>),
+    Unreadable(String),
+}
+
+pub(crate) struct Shelving<'a> {
+    pub(crate) pool: &'a Pool,
+    pub(crate) terms: &'a Terms,
+    pub(crate) scales: &'a Scales<'a>,
+    pub(crate) demand: &'a Demand<'a>,
+}
+
+impl Shelving<'_> {
+    /// With `is_narrow`, only the shelves of the versions that end are looked at.
+    pub(crate) fn plan(
+        &self,
+        pending: &BTreeSet<ShelfId>,
+        is_narrow: bool,
+        plan: &mut Plan,
+        actions: &mut Actions,
+    ) -> Result<()> {
+        let state = plan.state.clone();
+        let note = |shelf: &Shelf| self.demand.notes.get(&shelf.id);
+        let shelves = state.shelves.values().filter(|shelf| {
+            !pending.contains(&shelf.id)
+                && (!is_narrow || note(shelf).is_some_and(|note| note.gone.is_some()))
+        });
+        let mut so_far = HashMap::new();
+        self.each(shelves, false, |shelf, outcome| {
+            let freed = self.record(shelf, outcome, plan, actions);
+            so_far.extend(note(shelf).and_then(|note| note.pruned).map(|_| (shelf.id, freed)));
+        })?;
+        let awaited = state
+            .shelves
+            .values()
+            .filter(|shelf| !is_narrow && note(shelf).is_some_and(|note| note.pruned.is_some()));
+        self.each(awaited, true, |shelf, outcome| {
+            let mut later = Figures::default();
+            match outcome {
+                Outcome::Released(figures) => later = figures,
+                Outcome::Decided(decisions) => decisions
+                    .iter()
+                    .filter(|one| one.route.is_ok())
+                    .for_each(|one| later.add(&one.figures)),
+                Outcome::Unreadable(_) => {}
+            }
+            if let Some(action) = note(shelf).and_then(|note| note.pruned) {
+                actions.all[action]
+                    .figures
+                    .add(&later.beyond(&so_far.remove(&shelf.id).unwrap_or_default()));
+            }
+        })?;
+        // A delta is checked against its base as it moves, so it goes first.
+        plan.rework.sort_by_key(|(rework, _)| {
+            (rework.shelf.deltas == 0, std::cmp::Reverse(rework.shelf.id))
+        });
+        Ok(())
+    }
+
+    /// Those that need their tables read are done several at a time.
+    fn each<'s>(
+        &self,
+        shelves: impl Iterator<Item = &'s Arc<Shelf>>,
+        is_later: bool,
+        mut visit: impl FnMut(&Arc<Shelf>, Outcome),
+    ) -> Result<()> {
+        let decide = |shelf: &Shelf, layers: &[Layer<'_>]| {
+            Result::Ok(
+                self.scales
+                    .decide(shelf, layers)?
+                    .map_or_else(Outcome::Unreadable, Outcome::Decided),
+            )
+        };
+        let (mut slow, trash) = (Vec::new(), Stay::For(self.terms.settings.trash.keep));
+        for shelf in shelves {
+            match self.demand.layers(shelf.id, is_later, trash) {
+                layers if layers.is_empty() => {
+                    visit(shelf, Outcome::Released(self.scales.releasing(shelf)))
+                }
+                layers if self.scales.is_settled(shelf, &layers) => {}
+                layers if self.scales.reads_table(shelf, &layers) => slow.push((shelf, layers)),
+                layers => visit(shelf, decide(shelf, &layers)?),
+            }
+        }
+        self.pool.for_each(
+            slow,
+            |(shelf, layers)| Ok((shelf, decide(shelf, &layers)?)),
+            |(shelf, outcome)| {
+                visit(shelf, outcome);
+                Ok(())
+            },
+        )
+    }
+
+    /// Returns what it frees without moving.
+    fn record(
+        &self,
+        shelf: &Arc<Shelf>,
+        outcome: Outcome,
+        plan: &mut Plan,
+        actions: &mut Actions,
+    ) -> Figures {
+        let (note, mut freed) = (self.demand.notes.get(&shelf.id), Figures::default());
+        let mut credit = |verb, rule, figures: &Figures, actions: &mut Actions| {
+            freed.add(figures);
+            match note.and_then(|note| note.gone) {
+                Some(action) => actions.all[action].figures.add(figures),
+                None => actions.credit(Heading::of_packs(verb, rule), figures),
+            }
+        };
+        match outcome {
+            Outcome::Released(figures) => {
+                plan.release.push(shelf.clone());
+                plan.released.add(&figures);
+                credit(Verb::Release, "no version needs them", &figures, actions);
+            }
+            Outcome::Unreadable(cause) => {
+                plan.warnings.push(format!("shelf {} is left as it is: {cause}", shelf.id.0))
+            }
+            Outcome::Decided(decisions) => {
+                let (mut routes, mut copied_bytes) = (Vec::new(), 0);
+                for Decision { route, moved, figures } in decisions {
+                    let declined = route.as_ref().err().copied();
+                    match (moved.last(), declined) {
+                        (Some(&(layer, to)), _) => {
+                            let mut residents =
+                                Vec::from_iter(note.iter().flat_map(|note| &note.residents));
+                            residents.sort_by_key(|resident| resident.rank);
+                            let Some(resident) = residents.get(layer) else { continue };
+                            let action = actions.list(
+                                Heading { declined, ..self.heading(resident, to) },
+                                resident.version,
+                            );
+                            actions.all[action].figures.add(&figures);
+                        }
+                        (None, Some(_)) => actions.credit(
+                            Heading { declined, ..Heading::of_packs(Verb::Compact, COMPACTS) },
+                            &figures,
+                        ),
+                        (None, None) => {
+                            plan.compacted.add(&figures);
+                            credit(Verb::Compact, COMPACTS, &figures, actions);
+                        }
+                    }
+                    copied_bytes += if route.is_ok() { figures.copied_bytes } else { 0 };
+                    routes.extend(route.ok());
+                }
+                plan.rework.extend(
+                    (!routes.is_empty())
+                        .then(|| (Rework { shelf: shelf.clone(), routes }, copied_bytes)),
+                );
+            }
+        }
+        freed
+    }
+
+    fn heading(&self, resident: &Resident<'_>, to: usize) -> Heading {
+        let rule = resident.moved_by.map_or("no move is due".into(), Move::conditions);
+        Heading {
+            to: Some(self.terms.tariff.tiers()[to].tier.clone()),
+            ..Heading::of(Verb::Move, resident.version, &rule.into())
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Working out what a version loses when it is stripped, or when its old files expire.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use jiff::Timestamp;
+use tender_layouts::{File, ReadAt, strip, unstrippable};
+use tender_policy::Expire;
+use tender_pool::{Content, Error, Pool, Reduction, Result, StoredFile, Version};
+use tender_storage::ErrorKind;
+
+use crate::judge::{Judge, Verdict};
+
+/// What a checkpoint's listing may take in memory.
+const FILES_MAX: u64 = 100_000;
+
+pub(crate) enum Shrunk<T> {
+    To(T),
+    /// There is nothing to take out.
+    Same,
+    /// It is kept as it is, for this reason.
+    Whole(String),
+}
+
+/// Gives a version's reduction to `then`. One that cannot be read, there or here, is kept whole.
+pub(crate) fn shrink<T>(
+    pool: &Pool,
+    judge: &Judge<'_>,
+    (version, verdict): (&Version, &Verdict),
+    now: Timestamp,
+    then: impl FnOnce(&Reduction) -> Result<T>,
+) -> Result<Shrunk<T>> {
+    let reduction = match verdict {
+        Verdict::Strip(_) => stripping(pool, version),
+        _ => trimming(pool, version, &judge.expiries(&version.name), now),
+    };
+    let shrunk = reduction.and_then(|reduction| match reduction {
+        Shrunk::To(reduction) => then(&reduction).map(Shrunk::To),
+        Shrunk::Same => Ok(Shrunk::Same),
+        Shrunk::Whole(reason) => Ok(Shrunk::Whole(reason)),
+    });
+    match shrunk {
+        // Another tidy got there first.
+        Err(Error::Damaged(_)) if !pool.state().is_live(version) => Ok(Shrunk::Same),
+        Err(Error::Damaged(cause)) => {
+            Ok(Shrunk::Whole(format!("it is damaged ({cause}); run `tender verify --deep`")))
+        }
+        Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {
+            Ok(Shrunk::Whole("it is in an archive".into()))
+        }
+        Err(error) if error.storage_kind() == Some(ErrorKind::Invalid) => {
+            Ok(Shrunk::Whole(error.to_string()))
+        }
+        shrunk => shrunk,
+    }
+}
+
+fn stripping(pool: &Pool, version: &Version) -> Result<Shrunk<Reduction>> {
+    if let Some(reason) =
+        version.checkpoint.as_ref().and_then(|record| unstrippable(&record.layout))
+    {
+        return Ok(Shrunk::Whole(reason.into()));
+    }
+    if version.files > FILES_MAX {
+        return Ok(Shrunk::Whole(format!("it has over {FILES_MAX} files")));
+    }
+    let mut contents = BTreeMap::new();
+    for entry in pool.entries(version) {
+        let entry = entry?;
+        if let (Ok(path), Content::File(file)) = (String::from_utf8(entry.path), entry.content) {
+            contents.insert(path, file);
+        }
+    }
+    let files = Vec::from_iter(contents.iter().map(|(path, file)| File {
+        path: path.clone(),
+        size: file.size,
+        modified: None,
+        survey: None,
+    }));
+    let open = |file: &File| {
+        let content = contents.get(&file.path).ok_or(io::ErrorKind::NotFound)?;
+        Ok(Box::new(pool.open_file(content).map_err(io::Error::other)?) as Box<dyn ReadAt>)
+    };
+    Ok(match strip(&files, &open).map_err(StoredFile::cause)? {
+        Ok(stripping) => Shrunk::To(Reduction {
+            dropped: stripping.dropped.into_iter().map(String::into_bytes).collect(),
+            rewritten: stripping
+                .rewritten
+                .into_iter()
+                .map(|(path, splices)| (path.into_bytes(), splices))
+                .collect(),
+            is_strip: true,
+        }),
+        Err(reason) => Shrunk::Whole(reason),
+    })
+}
+
+/// A file is as old as its last change, and no older than its run.
+fn trimming(
+    pool: &Pool,
+    version: &Version,
+    expiries: &[&Expire],
+    now: Timestamp,
+) -> Result<Shrunk<Reduction>> {
+    let (state, mut reduction) = (pool.state(), Reduction::default());
+    let run = version.capture.as_ref().and_then(|capture| state.runs.get(&capture.run));
+    let began = run
+        .and_then(|run| run.attempts.values().next())
+        .map_or(version.time, |first| first.started);
+    let has_passed =
+        |expiry: &Expire, time| expiry.after.is_zero() || now.duration_since(time) >= expiry.after;
+    if expiries.iter().any(|expiry| has_passed(expiry, began)) {
+        for entry in pool.entries(version) {
+            let entry = entry?;
+            let (path, changed) = (
+                Path::new(OsStr::from_bytes(&entry.path)),
+                entry.modified.timestamp().unwrap_or(now),
+            );
+            if entry.file().is_some()
+                && expiries
+                    .iter()
+                    .any(|expiry| has_passed(expiry, changed.max(began)) && expiry.matches(path))
+            {
+                reduction.dropped.insert(entry.path);
+            }
+        }
+    }
+    Ok(if reduction.dropped.is_empty() { Shrunk::Same } else { Shrunk::To(reduction) })
+}

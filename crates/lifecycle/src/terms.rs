@@ -1,0 +1,84 @@
+//! Settings, checked against the stores and the price book.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use tender_cost::{Site, Tariff};
+use tender_policy::{HOME, Invalid, Settings, Spanned, Tier};
+use tender_pool::{Agreement, Pool, TierPlace};
+use tender_storage::{Class, Location};
+
+#[derive(Debug, Clone)]
+pub struct Terms {
+    pub settings: Settings,
+    pub tariff: Tariff,
+    places: BTreeMap<String, (Location, Option<Class>)>,
+}
+
+impl Terms {
+    pub fn new(pool: &Pool, settings: Settings) -> Result<Self, Invalid> {
+        let (mut places, mut sites) = (BTreeMap::new(), BTreeMap::new());
+        for (name, tier) in settings.tiers.iter().filter(|(name, _)| name.as_ref() != HOME) {
+            let Tier { url: Some(url), class, .. } = tier else { continue };
+            let location = locate(url.as_ref()).map_err(|cause| settings.fault(url, cause))?;
+            let named = |class: &Spanned<String>| {
+                location.class(class.as_ref()).map_err(|cause| settings.fault(class, cause))
+            };
+            let class = class.as_ref().map(named).transpose()?;
+            let priced = class.or(location.default_class());
+            let (price_name, is_archive) =
+                priced.map_or((None, false), |class| (class.price_name, class.is_archive));
+            // Its region is not known without asking.
+            sites.insert(name.as_ref().clone(), Site { price_name, is_listed: false, is_archive });
+            places.insert(name.as_ref().clone(), (location, class));
+        }
+        let listed = pool.list_price();
+        let home = Site {
+            price_name: listed.map(|listed| listed.name),
+            is_listed: listed.is_some_and(|listed| listed.is_of_its_region),
+            is_archive: false,
+        };
+        Ok(Self { tariff: Tariff::of(&settings, home, &sites)?, settings, places })
+    }
+
+    pub fn in_force(pool: &Pool) -> Result<Self, Invalid> {
+        let terms =
+            Settings::parse(&pool.state().settings).and_then(|settings| Self::new(pool, settings));
+        terms.map_err(|cause| {
+            Invalid(format!("the pool's settings may be from a newer Tender: {cause}"))
+        })
+    }
+
+    /// With `rehome`, tiers that belong to a pool elsewhere become this one's.
+    pub fn agreement(&self, pool: &Pool, rehome: bool) -> Agreement {
+        let state = pool.state();
+        let place = |(name, (location, class)): (&String, &(Location, Option<Class>))| {
+            let home = state.tiers.get(name).or(state.tiers.values().next()).filter(|_| !rehome);
+            let place = TierPlace {
+                url: location.to_string(),
+                class: class.map(|class| class.name.into()),
+                is_archive: class.is_some_and(|class| class.is_archive),
+                home: home.map_or_else(|| pool.identity(), |old| old.home.clone()),
+            };
+            (name.clone(), place)
+        };
+        Agreement {
+            text: self.settings.text.clone(),
+            tiers: self.places.iter().map(place).collect(),
+            records_reads: self.settings.records_reads(),
+        }
+    }
+
+    pub(crate) fn thaw_days(&self, tier: &str) -> u32 {
+        self.settings.tiers.get(tier).unwrap_or(&Tier::default()).thaw_days()
+    }
+}
+
+/// A path must mean the same to everyone, from any folder.
+fn locate(url: &str) -> Result<Location, String> {
+    let path = url.trim().trim_start_matches("file://");
+    if !path.contains("://") && !Path::new(path).is_absolute() {
+        return Err("a tier is shared, so write its folder's whole path, from /".into());
+    }
+    Location::parse(url.trim(), Path::new("/")).map_err(|error| error.to_string())
+}

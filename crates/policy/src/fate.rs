@@ -1,0 +1,229 @@
+//! What keep rules make of one lineage.
+//!
+//! Pruning what a rule lets go never changes what it keeps, so it gives the same result applied
+//! after each checkpoint as applied once at the end.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::Keep;
+use crate::keep::{Period, Term};
+
+const FIRST_MILESTONE: u64 = 1000;
+
+/// What a rule needs to know of a version.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Candidate<'a> {
+    pub step: Option<u64>,
+    pub saved: Timestamp,
+    pub age: SignedDuration,
+    pub is_resumable: bool,
+    /// How many of its weights are NaN or infinite, if they could be read.
+    pub nonfinite: Option<u64>,
+    pub metrics: Option<&'a BTreeMap<String, f64>>,
+    /// Set if something outside the rule holds it, whole.
+    pub pinned: Option<Stay>,
+}
+
+/// How long something that is kept can be expected to stay. The order is by length.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stay {
+    For(SignedDuration),
+    /// Until a later version outdoes it, which may be never.
+    Unknown,
+    /// No later version can push it out.
+    Lasting,
+}
+
+/// `None` is for a part that goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Fate {
+    pub weights: Option<Stay>,
+    pub optimizer: Option<Stay>,
+}
+
+/// The rules for one lineage. Without one, everything of that sort is kept.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Retention {
+    pub keep: Option<Keep>,
+    pub keep_optimizer: Option<Keep>,
+}
+
+impl Retention {
+    fn rules(&self) -> impl Iterator<Item = &Keep> {
+        self.keep.iter().chain(&self.keep_optimizer)
+    }
+
+    pub fn keeps_all(&self) -> bool {
+        self.rules().all(Keep::keeps_all)
+    }
+
+    pub fn needs_ages(&self) -> bool {
+        self.rules().any(Keep::needs_ages)
+    }
+
+    /// How many consecutive versions are sure to be held together, whole.
+    pub fn window(&self) -> usize {
+        self.rules().map(Keep::window).min().unwrap_or(usize::MAX)
+    }
+
+    /// One for each of a lineage's versions, which come oldest first. While it `is_growing`, its
+    /// pace so far tells how long its last few will stay.
+    pub fn fates(&self, lineage: &[Candidate<'_>], is_growing: bool) -> Vec<Fate> {
+        let all: Vec<_> = lineage.iter().enumerate().collect();
+        let resumable: Vec<_> = all.iter().filter(|(_, one)| one.is_resumable).copied().collect();
+        let pace = match lineage {
+            [.., before, newest] if is_growing => {
+                Some(newest.saved.duration_since(before.saved).abs())
+            }
+            _ => None,
+        };
+        let mut whole = Stays(lineage.iter().map(|one| one.pinned).collect());
+        let safeguarded = [&all, &resumable].map(|among| [among.last(), last_finite(among)]);
+        let briefly = pace.map_or(Stay::Unknown, Stay::For);
+        whole.keep(safeguarded.into_iter().flatten().flatten().map(|(at, _)| *at), briefly);
+        let mut weights = whole.clone();
+        match &self.keep {
+            Some(rule) => weights.apply(rule, &all, pace),
+            None => weights.keep(0..lineage.len(), Stay::Lasting),
+        }
+        match &self.keep_optimizer {
+            Some(rule) => whole.apply(rule, &resumable, pace),
+            None => whole.0.clone_from(&weights.0),
+        }
+        let fate = |((one, weights), optimizer): ((&Candidate<'_>, Option<Stay>), Option<Stay>)| {
+            let weights = weights.max(optimizer);
+            Fate { weights, optimizer: if one.is_resumable { optimizer } else { weights } }
+        };
+        lineage.iter().zip(weights.0).zip(whole.0).map(fate).collect()
+    }
+
+    /// Why a rule keeps versions that it has no way to judge.
+    pub fn doubt(&self, lineage: &[Candidate<'_>]) -> Option<String> {
+        self.rules().flat_map(|rule| &rule.0).find_map(|term| match term {
+            Term::Log | Term::Every(_) if lineage.iter().any(|one| one.step.is_none()) => {
+                Some(format!("`{term}` keeps every version that has no step"))
+            }
+            Term::Best { metric, count, .. }
+                if lineage.len() > *count
+                    && lineage.iter().all(|one| one.metric(metric).is_none()) =>
+            {
+                let known = lineage.last().and_then(|newest| newest.metrics).into_iter().flatten();
+                let hint = crate::did_you_mean(metric, known.map(|(name, _)| name.as_str()));
+                Some(format!("`{term}` keeps every version until one has that metric{hint}"))
+            }
+            _ => None,
+        })
+    }
+}
+
+impl Candidate<'_> {
+    fn metric(&self, name: &str) -> Option<f64> {
+        self.metrics?.get(name).copied()
+    }
+}
+
+/// A candidate, and its place in the lineage.
+type Placed<'a> = (usize, &'a Candidate<'a>);
+
+/// Some models hold infinities on purpose, in masks, so it is the newest with the fewest. Where
+/// weights cannot be read, it is the newest that still had a finite loss.
+fn last_finite<'a>(among: &'a [Placed<'a>]) -> Option<&'a Placed<'a>> {
+    let counted = among.iter().rev().filter(|(_, one)| one.nonfinite.is_some());
+    let has_loss = |(_, one): &&Placed<'_>| {
+        one.metrics.is_some_and(|metrics| metrics.keys().any(|name| name.contains("loss")))
+    };
+    counted.min_by_key(|(_, one)| one.nonfinite).or_else(|| among.iter().rfind(has_loss))
+}
+
+#[derive(Clone)]
+struct Stays(Vec<Option<Stay>>);
+
+impl Stays {
+    fn keep(&mut self, places: impl IntoIterator<Item = usize>, stay: Stay) {
+        places.into_iter().for_each(|at| self.0[at] = self.0[at].max(Some(stay)));
+    }
+
+    fn apply(&mut self, rule: &Keep, among: &[Placed<'_>], pace: Option<SignedDuration>) {
+        let places = || among.iter().map(|(at, _)| *at);
+        for term in &rule.0 {
+            match term {
+                Term::All => self.keep(places(), Stay::Lasting),
+                Term::Last(count) => {
+                    for (later, at) in places().rev().take(*count).enumerate() {
+                        let saves = i32::try_from(count - later).unwrap_or(i32::MAX);
+                        self.keep(
+                            [at],
+                            pace.map_or(Stay::Unknown, |pace| {
+                                Stay::For(pace.saturating_mul(saves))
+                            }),
+                        );
+                    }
+                }
+                Term::Log => self.first_in_each_span(among, milestone),
+                Term::Every(steps) => self.first_in_each_span(among, |step| step / steps),
+                Term::Per(period, count) => {
+                    let last: BTreeMap<_, _> =
+                        among.iter().map(|(at, one)| (period.number(one.saved), *at)).collect();
+                    for (later, &at) in
+                        last.values().rev().take(count.unwrap_or(usize::MAX)).enumerate()
+                    {
+                        let is_settled = later > 0 && count.is_none();
+                        self.keep([at], if is_settled { Stay::Lasting } else { Stay::Unknown });
+                    }
+                }
+                Term::Best { count, metric, is_rising } => {
+                    let sign = if *is_rising { -1.0 } else { 1.0 };
+                    let score = |(at, one): &Placed<'_>| Some((sign * one.metric(metric)?, *at));
+                    let mut scored: Vec<_> = among.iter().filter_map(score).collect();
+                    // A framework repeats its last evaluation in later saves, so the earliest wins a tie.
+                    scored.sort_by(|a, b| a.0.total_cmp(&b.0));
+                    self.keep(scored.iter().take(*count).map(|(_, at)| *at), Stay::Unknown);
+                    self.keep(places().filter(|_| scored.is_empty()), Stay::Unknown);
+                }
+                Term::Within(age) => {
+                    for (at, one) in among.iter().filter(|(_, one)| one.age < *age) {
+                        self.keep([*at], Stay::For(age.saturating_sub(one.age)));
+                    }
+                }
+            }
+        }
+    }
+
+    /// The lowest step in each span but the one numbered 0, since saves need not fall on a round step.
+    fn first_in_each_span(&mut self, among: &[Placed<'_>], span_of: impl Fn(u64) -> u64) {
+        let mut first = BTreeMap::new();
+        for &(at, one) in among {
+            match one.step {
+                None => self.keep([at], Stay::Lasting),
+                Some(step) => {
+                    let kept = first.entry(span_of(step)).or_insert((step, at));
+                    *kept = if step <= kept.0 { (step, at) } else { *kept };
+                }
+            }
+        }
+        self.keep(first.range(1..).map(|(_, (_, at))| *at), Stay::Lasting);
+    }
+}
+
+/// The greatest of 1, 2 and 5 times a power of ten that a step has reached, or 0 before the first.
+fn milestone(step: u64) -> u64 {
+    if step < FIRST_MILESTONE {
+        return 0;
+    }
+    let power = 10u64.pow(step.ilog10());
+    power * [5, 2].into_iter().find(|&digit| step / power >= digit).unwrap_or(1)
+}
+
+impl Period {
+    /// In UTC. Weeks start on Monday, and 1970 began on a Thursday.
+    fn number(self, time: Timestamp) -> i64 {
+        let hour = time.as_second().div_euclid(3600);
+        match self {
+            Self::Hour => hour,
+            Self::Day => hour.div_euclid(24),
+            Self::Week => (hour.div_euclid(24) + 3).div_euclid(7),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A `[[rule]]` in the settings: which versions it is for, and what it asks of them.
+
+use std::path::Path;
+
+use globset::{Glob, GlobMatcher};
+use jiff::SignedDuration;
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use crate::quantity::show_duration;
+use crate::typed::{duration, list, parsed};
+use crate::{Invalid, Keep, did_you_mean};
+
+const KINDS: [&str; 5] = ["dataset", "derived", "checkpoint", "model", "artifact"];
+const PATTERN_BYTES_MAX: usize = 1024;
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [[rule]] table")]
+pub struct Rule {
+    #[serde(deserialize_with = "list")]
+    name: Vec<Pattern>,
+    #[serde(deserialize_with = "list")]
+    kind: Vec<Kind>,
+    #[serde(deserialize_with = "keep")]
+    pub keep: Option<Keep>,
+    #[serde(deserialize_with = "keep")]
+    pub keep_optimizer: Option<Keep>,
+    #[serde(rename = "move", deserialize_with = "list")]
+    pub moves: Vec<Move>,
+    #[serde(deserialize_with = "list")]
+    pub expire: Vec<Expire>,
+}
+
+/// It is due once all of its conditions hold.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = r#"a table such as { to = "cool", after = "30d" }"#)]
+pub struct Move {
+    pub to: Spanned<String>,
+    #[serde(default, deserialize_with = "duration")]
+    pub after: Option<SignedDuration>,
+    #[serde(default, deserialize_with = "duration")]
+    pub unread_for: Option<SignedDuration>,
+    #[serde(default)]
+    pub finished: bool,
+}
+
+/// What a move needs to know of a version.
+#[derive(Debug, Clone, Copy)]
+pub struct Standing {
+    pub age: SignedDuration,
+    pub unread_for: SignedDuration,
+    /// Whether a run made it, and that run has succeeded.
+    pub is_finished: bool,
+}
+
+/// Files in a run's output that go when they are old.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = r#"a table such as { paths = "eval", after = "14d" }"#)]
+pub struct Expire {
+    #[serde(deserialize_with = "list")]
+    paths: Vec<Pattern>,
+    #[serde(deserialize_with = "duration")]
+    pub after: SignedDuration,
+}
+
+impl Rule {
+    pub fn matches_name(&self, name: &str) -> bool {
+        self.name.is_empty() || self.name.iter().any(|pattern| pattern.matches(name.as_ref()))
+    }
+
+    pub fn matches_kind(&self, kind: &str) -> bool {
+        self.kind.is_empty() || self.kind.iter().any(|own| own.0 == kind)
+    }
+
+    /// What is wrong with it, taken by itself.
+    pub(crate) fn fault(&self) -> Option<&'static str> {
+        let has_keep = self.keep.is_some() || self.keep_optimizer.is_some();
+        Some(match () {
+            _ if !has_keep && self.moves.is_empty() && self.expire.is_empty() => {
+                "this rule asks for nothing; give it keep, keep_optimizer, move or expire"
+            }
+            _ if self.keep.is_some() && self.name.is_empty() && self.kind.is_empty() => {
+                r#"this rule would prune datasets and models too; add kind = "checkpoint", or a name"#
+            }
+            _ if self.keep_optimizer.is_some() && !self.matches_kind("checkpoint") => {
+                r#"only checkpoints have optimizer state; write kind = "checkpoint", or remove keep_optimizer"#
+            }
+            _ if !self.expire.is_empty() && !self.matches_kind("artifact") => {
+                "expire is for a run's output, whose kind is artifact; put it in a rule of its own, with no kind"
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl Move {
+    pub fn is_due(&self, standing: Standing) -> bool {
+        let has_passed = |least: Option<SignedDuration>, time| {
+            least.is_none_or(|least| least.is_zero() || time >= least)
+        };
+        has_passed(self.after, standing.age)
+            && has_passed(self.unread_for, standing.unread_for)
+            && (standing.is_finished || !self.finished)
+    }
+
+    /// Empty if it has none.
+    pub fn conditions(&self) -> String {
+        let parts = [
+            self.finished.then(|| "finished".into()),
+            self.after.map(|age| format!("after {}", show_duration(age))),
+            self.unread_for.map(|time| format!("unread for {}", show_duration(time))),
+        ];
+        Vec::from_iter(parts.into_iter().flatten()).join(", ")
+    }
+}
+
+impl Expire {
+    pub fn matches(&self, path: &Path) -> bool {
+        self.paths.iter().any(|pattern| pattern.matches(path))
+    }
+
+    pub fn describe(&self) -> String {
+        let paths = Vec::from_iter(self.paths.iter().map(|pattern| pattern.0.glob().glob()));
+        format!("{} after {}", paths.join(" "), show_duration(self.after))
+    }
+}
+
+/// A glob, in which `*` also matches `/`. What it matches, it matches with all that is below.
+#[derive(Debug, Clone)]
+struct Pattern(GlobMatcher);
+
+impl Pattern {
+    fn matches(&self, path: &Path) -> bool {
+        path.ancestors().any(|part| part != "" && self.0.is_match(part))
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.glob() == other.0.glob()
+    }
+}
+
+impl<'de> Deserialize<'de> for Pattern {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        parsed(deserializer, |text| {
+            let text = text.trim().trim_start_matches("./").trim_end_matches('/');
+            if !(1..=PATTERN_BYTES_MAX).contains(&text.len()) {
+                return Err(Invalid(format!(
+                    "a pattern has 1 to {PATTERN_BYTES_MAX} bytes; write \"*\" for everything"
+                )));
+            }
+            // A set reports a pattern that is too complex, where a matcher would panic.
+            let glob =
+                Glob::new(text).and_then(|glob| globset::GlobSet::new([&glob]).map(|_| glob));
+            glob.map(|glob| Self(glob.compile_matcher()))
+                .map_err(|error| Invalid(error.to_string()))
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+struct Kind(&'static str);
+
+impl<'de> Deserialize<'de> for Kind {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        parsed(deserializer, |text| {
+            let known = KINDS.into_iter().find(|kind| kind.eq_ignore_ascii_case(text.trim()));
+            known.map(Self).ok_or_else(|| {
+                let (kinds, hint) = (KINDS.join(", "), did_you_mean(text, KINDS));
+                Invalid(format!("{text:?} is not a kind; write one of {kinds}{hint}"))
+            })
+        })
+    }
+}
+
+fn keep<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Keep>, D::Error> {
+    parsed(deserializer, str::parse::<Keep>)
+}

@@ -1,0 +1,162 @@
+//! Tiers and prices as they are written, in the settings and in the price book.
+
+use std::collections::BTreeMap;
+
+use jiff::SignedDuration;
+use jiff::civil::Date;
+use rust_decimal::Decimal;
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use crate::typed::{bytes, duration, list, parsed, usd};
+use crate::{Invalid, parse_bytes, parse_duration};
+
+/// The tier that is the pool itself.
+pub const HOME: &str = "home";
+
+const NAME_BYTES_MAX: usize = 64;
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [tier.NAME] table")]
+pub struct Tier {
+    pub url: Option<Spanned<String>>,
+    pub class: Option<Spanned<String>>,
+    /// A name in the price book.
+    pub price: Option<Spanned<String>>,
+    #[serde(deserialize_with = "usd")]
+    pub usd_per_tb_month: Option<Decimal>,
+    #[serde(deserialize_with = "duration")]
+    thaw_for: Option<SignedDuration>,
+}
+
+impl Tier {
+    /// How long a thawed copy stays readable.
+    pub fn thaw_days(&self) -> u32 {
+        self.thaw_for
+            .map_or(7, |time| (time.as_secs_f64() / 86_400.0).ceil().clamp(1.0, 30_000.0) as u32)
+    }
+
+    /// What is wrong with it, taken by itself.
+    pub(crate) fn fault(&self, name: &str) -> Option<&'static str> {
+        let is_plain =
+            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        Some(match () {
+            _ if !is_plain || !(1..=NAME_BYTES_MAX).contains(&name.len()) => {
+                "a tier's name has up to 64 letters, digits, '-' and '_'"
+            }
+            _ if name == HOME && (self.url.is_some() || self.class.is_some()) => {
+                "the home tier is the pool itself; give it only price or usd_per_tb_month"
+            }
+            _ if name != HOME && self.url.is_none() => {
+                r#"this tier has no place; add url = "/a/folder" or url = "s3://bucket/prefix""#
+            }
+            _ if self.price.is_some() && self.usd_per_tb_month.is_some() => {
+                "this tier has two prices; keep either price or usd_per_tb_month"
+            }
+            _ => return None,
+        })
+    }
+}
+
+/// An entry of the price book, or a change to one. What it leaves out comes from the entry `like`.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [price.NAME] table")]
+pub struct PriceSheet {
+    pub like: Option<Spanned<String>>,
+    pub title: Option<String>,
+    #[serde(deserialize_with = "date")]
+    pub as_of: Option<Date>,
+    /// Which of its figures no source has confirmed. Empty if all are.
+    pub unverified: Option<String>,
+    /// Bytes that leave it for a tier of another provider pay `egress`.
+    pub provider: Option<String>,
+    /// What `storage`, `retrieval` and `egress` are prices of.
+    #[serde(deserialize_with = "unit")]
+    pub unit: Option<u64>,
+    #[serde(deserialize_with = "month")]
+    pub month: Option<Month>,
+    #[serde(deserialize_with = "usd")]
+    pub storage: Option<Decimal>,
+    #[serde(deserialize_with = "list")]
+    pub steps: Vec<Step>,
+    #[serde(deserialize_with = "usd")]
+    pub per_1000_writes: Option<Decimal>,
+    #[serde(deserialize_with = "usd")]
+    pub per_1000_lists: Option<Decimal>,
+    #[serde(deserialize_with = "usd")]
+    pub per_1000_reads: Option<Decimal>,
+    #[serde(deserialize_with = "usd")]
+    pub retrieval: Option<Decimal>,
+    #[serde(deserialize_with = "usd")]
+    pub egress: Option<Decimal>,
+    #[serde(deserialize_with = "duration")]
+    pub minimum_duration: Option<SignedDuration>,
+    /// A smaller object is billed as if it had this size.
+    #[serde(deserialize_with = "bytes")]
+    pub minimum_size: Option<u64>,
+    /// Added to each object: at this price, and at the `online` one.
+    #[serde(deserialize_with = "bytes")]
+    pub overhead: Option<u64>,
+    #[serde(deserialize_with = "bytes")]
+    pub overhead_online: Option<u64>,
+    /// The price of a thawed copy, for a unit and a month.
+    #[serde(deserialize_with = "usd")]
+    pub online: Option<Decimal>,
+    /// By speed.
+    pub thaw: BTreeMap<String, ThawPrice>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Month {
+    Calendar,
+    Fixed(SignedDuration),
+}
+
+/// The price of what a month's volume has above a size.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = r#"a table such as { above = "50 TiB", storage = 0.022 }"#
+)]
+pub struct Step {
+    #[serde(deserialize_with = "bytes")]
+    pub above: u64,
+    #[serde(deserialize_with = "usd")]
+    pub storage: Decimal,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ThawPrice {
+    /// At most.
+    #[serde(deserialize_with = "duration")]
+    pub takes: SignedDuration,
+    #[serde(deserialize_with = "usd")]
+    pub retrieval: Decimal,
+    #[serde(deserialize_with = "usd")]
+    pub per_1000: Decimal,
+}
+
+fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Date>, D::Error> {
+    parsed(deserializer, |text| {
+        let date = text.trim().parse::<Date>();
+        date.map_err(|_| Invalid(format!("{text:?} is not a date; write one like 2026-09-28")))
+    })
+}
+
+fn unit<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    parsed(deserializer, |text| {
+        let bytes = parse_bytes(&format!("1{}", text.trim().trim_start_matches('1'))).ok();
+        bytes
+            .filter(|bytes| (1_000_000..=1 << 50).contains(bytes))
+            .ok_or_else(|| Invalid(format!("{text:?} is not a unit; write GB, GiB, TB or TiB")))
+    })
+}
+
+fn month<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Month>, D::Error> {
+    parsed(deserializer, |text| match parse_duration(text) {
+        _ if text.trim().eq_ignore_ascii_case("calendar") => Ok(Month::Calendar),
+        Ok(length) if (672..=744).contains(&length.as_hours()) => Ok(Month::Fixed(length)),
+        _ => Err(Invalid(format!(r#"{text:?} is not a month; write "calendar", "30d" or "730h""#))),
+    })
+}

@@ -1,0 +1,217 @@
+//! The stores that hold packs away from home, and thawing what is in an archive.
+//!
+//! A tier's objects lie under a prefix of this pool's own, with the keys that they would have at
+//! home. A marker there tells a tier that is not mounted from one that has lost its packs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use tender_storage::{Bytes, ErrorKind, Location, Store, Thaw, Warmth};
+
+use crate::{Error, HOME_TIER, ObjectId, Pool, Result, Shelf, ShelfId, State, TierPlace, Version};
+
+/// The folder, in a tier's place, that holds the tiers of all pools.
+pub(crate) const TIERS: &str = "tender-tiers";
+const MARKER_FOLDER: &str = "marker/";
+
+/// By name, with the place that each was opened for.
+pub(crate) type OpenTiers = BTreeMap<String, (TierPlace, Arc<dyn Store>)>;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ArchivedPack {
+    pub tier: String,
+    id: ObjectId,
+    pub bytes: u64,
+}
+
+impl State {
+    pub fn is_archive(&self, tier: &str) -> bool {
+        self.tiers.get(tier).is_some_and(|place| place.is_archive)
+    }
+
+    pub(crate) fn has_archived(&self, shelf: &Shelf) -> bool {
+        shelf.packs.iter().any(|span| self.is_archive(&span.tier))
+    }
+
+    pub(crate) fn has_packs_on(&self, tier: &str) -> bool {
+        self.shelves.values().flat_map(|shelf| &shelf.packs).any(|span| span.tier == tier)
+    }
+
+    /// A pack that no shelf names yet, or any more, is looked for at home.
+    pub(crate) fn tier_of(&self, shelf: ShelfId, pack: ObjectId) -> &str {
+        let mut spans = self
+            .shelves
+            .get(&shelf)
+            .filter(|_| !self.tiers.is_empty())
+            .into_iter()
+            .flat_map(|shelf| &shelf.packs);
+        spans
+            .find(|span| span.positions().contains(&pack.position()))
+            .map_or(HOME_TIER, |span| &span.tier)
+    }
+
+    /// Where a tier's objects are.
+    pub(crate) fn root_of(&self, name: &str, place: &TierPlace) -> Result<Location> {
+        let is_plain = |part: &str| {
+            part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        if !is_plain(name) || !is_plain(&self.pool) {
+            return Err(Error::Refused(format!("{name:?} is not a tier's name")));
+        }
+        Ok(Location::parse(&place.url, "/".as_ref())?
+            .join(&format!("{TIERS}/{}/{name}", self.pool)))
+    }
+}
+
+impl Pool {
+    /// This pool's place, spelt the same from every machine that reaches it by the same path or bucket.
+    pub fn identity(&self) -> String {
+        match self.location().folder() {
+            Some(folder) => folder.canonicalize().unwrap_or(folder.into()).display().to_string(),
+            None => self.location().describe(""),
+        }
+    }
+
+    /// A copy of a pool's files has its id and its tiers. It may read them, and must not change them.
+    pub fn check_owns(&self, tier: &str) -> Result<()> {
+        match self.state().tiers.get(tier).filter(|place| place.home != self.identity()) {
+            Some(TierPlace { home, .. }) => Err(Error::Refused(format!(
+                "the tier {tier} belongs to the pool at {home}; if this is that pool and no copy of it, run `tender settings apply` with --rehome"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn tier_store(&self, tier: &str) -> Result<Arc<dyn Store>> {
+        if tier == HOME_TIER {
+            return Ok(self.store().clone());
+        }
+        let state = self.state();
+        let place = state
+            .tiers
+            .get(tier)
+            .ok_or_else(|| Error::Missing(format!("there is no tier {tier}")))?;
+        // The lock is kept, since the other threads are about to ask for the same tier.
+        let mut open = self.open_tiers();
+        if let Some((_, store)) = open.get(tier).filter(|(opened, _)| opened == place) {
+            return Ok(store.clone());
+        }
+        let (store, is_marked) = self.open_tier(&state, tier, place)?;
+        if !is_marked {
+            let cause = format!(
+                "the tier {tier} is not there, so mount it, or give its new url in the settings"
+            );
+            return Err(tender_storage::Error::new(ErrorKind::Invalid, &place.url, cause).into());
+        }
+        open.insert(tier.into(), (place.clone(), store.clone()));
+        Ok(store)
+    }
+
+    pub(crate) fn store_of(&self, shelf: ShelfId, pack: ObjectId) -> Result<Arc<dyn Store>> {
+        self.tier_store(self.state().tier_of(shelf, pack))
+    }
+
+    pub(crate) fn is_archived(&self, shelf: ShelfId, pack: ObjectId) -> bool {
+        let state = self.state();
+        state.is_archive(state.tier_of(shelf, pack))
+    }
+
+    /// Also returns whether its marker is there. That is listed, since an archive cannot be read.
+    fn open_tier(
+        &self,
+        state: &State,
+        name: &str,
+        place: &TierPlace,
+    ) -> Result<(Arc<dyn Store>, bool)> {
+        let root = state.root_of(name, place)?;
+        let class = place.class.as_ref().map(|class| root.class(class)).transpose()?;
+        let (store, mut is_marked) = ((self.options().open_tier)(&root, class)?, false);
+        store.list(MARKER_FOLDER, "", &mut |_| is_marked = true)?;
+        Ok((store, is_marked))
+    }
+
+    /// Makes new tiers ready, which proves that each can be written in its class. One that has
+    /// packs must be found whole in its new place.
+    pub(crate) fn set_up_tiers(&self, tiers: &BTreeMap<String, TierPlace>) -> Result<()> {
+        let state = self.state();
+        for (name, place) in
+            tiers.iter().filter(|(name, place)| state.tiers.get(*name) != Some(place))
+        {
+            match self.open_tier(&state, name, place)? {
+                (_, true) => {}
+                (store, false) if state.has_packs_on(name) => {
+                    return Err(Error::Refused(format!(
+                        "the tier {name} has packs, and {} does not; copy them there first, or add a tier with another name",
+                        store.location()
+                    )));
+                }
+                (store, false) => {
+                    let text = format!(
+                        "The tier {name} of the Tender pool at {}. Do not delete it.\n",
+                        place.home
+                    );
+                    store.put(&format!("{MARKER_FOLDER}README"), vec![Bytes::from(text)])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The tiers that a version's data is on.
+    pub fn tiers_of(&self, version: &Version) -> Result<BTreeSet<String>> {
+        let (state, mut tiers) = (self.state(), BTreeSet::new());
+        if !state.tiers.is_empty() {
+            for (id, ordinals) in self.needed_by([version])?.shelves() {
+                let Some(shelf) = state.shelves.get(&id).filter(|shelf| !shelf.pages) else {
+                    continue;
+                };
+                match shelf.only_tier() {
+                    Some(tier) => _ = tiers.insert(tier.into()),
+                    None => tiers.extend(
+                        self.table(id)?.packs_with(ordinals).map(|(_, pack)| pack.tier.clone()),
+                    ),
+                }
+            }
+        }
+        Ok(if tiers.is_empty() { [HOME_TIER.into()].into() } else { tiers })
+    }
+
+    /// The packs in archives that a version needs, thawed or not.
+    pub fn archived_packs(&self, version: &Version) -> Result<Vec<ArchivedPack>> {
+        let (state, mut packs) = (self.state(), Vec::new());
+        if state.tiers.values().any(|place| place.is_archive) {
+            for (id, ordinals) in self.needed_by([version])?.shelves() {
+                if state.shelves.get(&id).is_some_and(|shelf| state.has_archived(shelf)) {
+                    let table = self.table(id)?;
+                    let archived =
+                        table.packs_with(ordinals).filter(|(_, pack)| state.is_archive(&pack.tier));
+                    packs.extend(archived.map(|(id, pack)| ArchivedPack {
+                        tier: pack.tier.clone(),
+                        id,
+                        bytes: pack.bytes,
+                    }));
+                }
+            }
+        }
+        Ok(packs)
+    }
+
+    pub fn warmth(&self, tier: &str, pack: ObjectId) -> Result<Warmth> {
+        Ok(self.tier_store(tier)?.warmth(&pack.pack_key())?)
+    }
+
+    /// One for each pack.
+    pub fn warmths(&self, packs: &[ArchivedPack]) -> Result<Vec<Warmth>> {
+        self.transfers().map(packs, |pack| self.warmth(&pack.tier, pack.id))
+    }
+
+    pub fn thaw<'a>(
+        &self,
+        packs: impl IntoIterator<Item = (&'a ArchivedPack, Thaw)>,
+    ) -> Result<()> {
+        let thaw = |(pack, thaw): (&ArchivedPack, Thaw)| {
+            Ok(self.tier_store(&pack.tier)?.thaw(&pack.id.pack_key(), thaw)?)
+        };
+        self.transfers().map(packs, thaw).map(drop)
+    }
+}

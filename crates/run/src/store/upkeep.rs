@@ -1,0 +1,88 @@
+//! Applying the rules to a run's own versions while it goes on. No failure here touches the job.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use jiff::SignedDuration;
+use tender_lifecycle::{Tending, Verb, overruns};
+use tender_pool::{Error, Name, Pool, Progress, Result};
+
+use super::finish::Brake;
+use crate::Observer;
+
+/// A look costs no request.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// The trash expires, and versions age, between checkpoints too.
+const IDLE_MAX: Duration = Duration::from_secs(600);
+/// A node's share of a checkpoint cannot be stored again, so what it may have shared must outlast its commit.
+const TRASH_FOR_SHARES: SignedDuration = SignedDuration::from_hours(1);
+
+pub(crate) struct Upkeep<'a> {
+    pool: &'a Pool,
+    run: &'a Name,
+    observer: &'a dyn Observer,
+    tending: Tending,
+    said: BTreeSet<String>,
+}
+
+impl<'a> Upkeep<'a> {
+    pub(crate) fn new(pool: &'a Pool, run: &'a Name, observer: &'a dyn Observer) -> Self {
+        Self { pool, run, observer, tending: Tending::new(run.clone()), said: BTreeSet::new() }
+    }
+
+    /// Tends after each commit, until `stop` is dropped or the brake applied.
+    pub(crate) fn work(&mut self, stop: &Receiver<()>, brake: &Brake, has_shares: bool) {
+        let captures =
+            |own: &Self| own.pool.state().runs.get(own.run).map(|run| run.captures.clone());
+        let (mut seen, mut last) = (captures(self), Instant::now());
+        while stop.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
+            let now = captures(self);
+            if now != seen || last.elapsed() >= IDLE_MAX {
+                (seen, last) = (now, Instant::now());
+                self.tend(brake, if has_shares { TRASH_FOR_SHARES } else { SignedDuration::ZERO });
+            }
+        }
+    }
+
+    pub(crate) fn tend(&mut self, brake: &Brake, trash_min: SignedDuration) {
+        match brake.govern(Arc::default()).and_then(|progress| self.try_tend(trash_min, &progress))
+        {
+            Ok(()) | Err(Error::Cancelled) => {}
+            Err(error) => {
+                self.warn_once("failure", &format!("the rules are not applied for now: {error}"))
+            }
+        }
+    }
+
+    fn try_tend(&mut self, trash_min: SignedDuration, progress: &Progress) -> Result<()> {
+        let (plan, done) = self.tending.tend(self.pool, trash_min, progress)?;
+        for action in plan
+            .actions
+            .iter()
+            .filter(|action| action.heading.verb == Verb::Prune && done.pruned > 0)
+        {
+            self.observer.note(&format!("pruned {} ({})", action.refs(), action.heading.rule));
+        }
+        done.replaced.iter().for_each(|replaced| self.observer.note(&replaced.to_string()));
+        for (version, reason) in &plan.kept_whole {
+            self.warn_once(reason, &format!("{version} is kept whole: {reason}"));
+        }
+        for warning in plan.doubts.iter().chain(&plan.warnings).chain(&done.warnings) {
+            self.warn_once(warning, warning);
+        }
+        for overrun in overruns(self.pool, &plan.terms.settings, Some(self.run))? {
+            if self.said.insert(format!("budget {}", overrun.prefix)) {
+                self.observer.overrun(&overrun);
+            }
+        }
+        Ok(())
+    }
+
+    fn warn_once(&mut self, topic: &str, message: &str) {
+        if self.said.insert(topic.into()) {
+            self.observer.warn(message);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The requests that `object_store` does not make, signed with its credentials and retried as its own are.
+
+use bytes::Bytes;
+use http::{Request, Response};
+use object_store::RetryConfig;
+use object_store::aws::{AmazonS3, AwsAuthorizer};
+use object_store::azure::{AzureAuthorizer, AzureCredential, MicrosoftAzure};
+use object_store::client::{HttpClient, HttpError};
+use object_store::path::Path;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// What a signature leaves as it is in a path.
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub(super) struct Signed {
+    pub(super) signer: Signer,
+    pub(super) http: HttpClient,
+    pub(super) bucket_url: String,
+}
+
+pub(super) enum Signer {
+    S3 { store: AmazonS3, region: String },
+    Azure { store: MicrosoftAzure, account: String },
+}
+
+impl Signed {
+    pub(super) fn url_of(&self, path: &Path) -> String {
+        format!("{}/{}", self.bucket_url, utf8_percent_encode(path.as_ref(), ESCAPED))
+    }
+
+    /// The same, with the token that lets Azure read it as the source of a copy.
+    pub(super) async fn source_url_of(&self, path: &Path) -> object_store::Result<String> {
+        let mut url = url::Url::parse(&self.url_of(path)).map_err(failed)?;
+        if let Signer::Azure { store, .. } = &self.signer
+            && let AzureCredential::SASToken(pairs) = &*store.credentials().get_credential().await?
+        {
+            url.query_pairs_mut().extend_pairs(pairs);
+        }
+        Ok(url.into())
+    }
+
+    /// Any answer of the server's is returned, once retrying has had its chance.
+    pub(super) async fn send(
+        &self,
+        request: http::Result<Request<Bytes>>,
+    ) -> object_store::Result<Response<Bytes>> {
+        let (request, RetryConfig { backoff, max_retries, .. }) =
+            (request.map_err(failed)?, super::transport::retry());
+        let (mut reply, mut pause) = (self.send_once(&request).await?, backoff.init_backoff);
+        for _ in 0..max_retries {
+            if reply
+                .as_ref()
+                .is_ok_and(|reply| !matches!(reply.status().as_u16(), 408 | 429 | 500 | 502..=504))
+            {
+                break;
+            }
+            tokio::time::sleep(pause).await;
+            (reply, pause) = (
+                self.send_once(&request).await?,
+                pause.mul_f64(backoff.base).min(backoff.max_backoff),
+            );
+        }
+        reply.map_err(failed)
+    }
+
+    /// The inner error is one that may pass.
+    async fn send_once(
+        &self,
+        request: &Request<Bytes>,
+    ) -> object_store::Result<Result<Response<Bytes>, HttpError>> {
+        let mut request = request.clone().map(Into::into);
+        match &self.signer {
+            Signer::S3 { store, region } => {
+                let credential = store.credentials().get_credential().await?;
+                AwsAuthorizer::new(&credential, "s3", region).try_authorize(&mut request, None)?;
+            }
+            Signer::Azure { store, account } => {
+                let credential = store.credentials().get_credential().await?;
+                AzureAuthorizer::new(&credential, account).try_authorize(&mut request)?;
+            }
+        }
+        Ok(async {
+            let (head, body) = self.http.execute(request).await?.into_parts();
+            Ok(Response::from_parts(head, body.bytes().await?))
+        }
+        .await)
+    }
+}
+
+/// An answer that is not the one hoped for, in the words that `explain` reads.
+pub(super) fn refusal(reply: &Response<Bytes>) -> object_store::Error {
+    failed(format!("status code: {}: {}", reply.status(), String::from_utf8_lossy(reply.body())))
+}
+
+pub(super) fn failed(
+    error: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+) -> object_store::Error {
+    object_store::Error::Generic { store: "bucket", source: error.into() }
+}

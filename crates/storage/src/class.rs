@@ -1,0 +1,138 @@
+//! Storage classes: what each provider calls them, and which must be thawed before they are read.
+
+use crate::{Error, ErrorKind, Location, Provider, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Class {
+    /// As the provider spells it.
+    pub name: &'static str,
+    /// Its entry in the price book.
+    pub price_name: Option<&'static str>,
+    pub is_archive: bool,
+}
+
+const fn online(name: &'static str, price_name: &'static str) -> Class {
+    Class { name, price_name: Some(price_name), is_archive: false }
+}
+
+const fn archive(name: &'static str, price_name: &'static str) -> Class {
+    Class { is_archive: true, ..online(name, price_name) }
+}
+
+const S3: [Class; 6] = [
+    online("STANDARD", "s3-standard"),
+    online("STANDARD_IA", "s3-standard-ia"),
+    online("ONEZONE_IA", "s3-onezone-ia"),
+    online("GLACIER_IR", "s3-glacier-ir"),
+    archive("GLACIER", "s3-glacier"),
+    archive("DEEP_ARCHIVE", "s3-deep-archive"),
+];
+/// Even Google's coldest answers at once.
+const GOOGLE: [Class; 4] = [
+    online("STANDARD", "gcs-standard"),
+    online("NEARLINE", "gcs-nearline"),
+    online("COLDLINE", "gcs-coldline"),
+    online("ARCHIVE", "gcs-archive"),
+];
+const AZURE: [Class; 4] = [
+    online("Hot", "azure-hot"),
+    online("Cool", "azure-cool"),
+    online("Cold", "azure-cold"),
+    archive("Archive", "azure-archive"),
+];
+const TENCENT: [Class; 4] = [
+    Class { price_name: None, ..S3[0] },
+    Class { price_name: None, ..S3[1] },
+    Class { name: "ARCHIVE", price_name: None, is_archive: true },
+    Class { price_name: None, ..S3[5] },
+];
+
+impl Location {
+    /// From hot to cold. A folder has none.
+    fn classes(&self) -> &'static [Class] {
+        let Self::Bucket(url) = self else { return &[] };
+        match url.provider {
+            Provider::S3 => &S3,
+            Provider::Google => &GOOGLE,
+            Provider::Azure => &AZURE,
+            Provider::Tencent => &TENCENT,
+        }
+    }
+
+    /// By the provider's name for it, in any case. `hot`, `cool` and `archive` work for all.
+    pub fn class(&self, typed: &str) -> Result<Class> {
+        let (classes, name) = (self.classes(), typed.trim().replace(['-', ' '], "_"));
+        let common = || match name.to_lowercase().as_str() {
+            "hot" => classes.first(),
+            "cool" => classes.get(1),
+            "archive" => classes.iter().find(|class| class.is_archive),
+            _ => None,
+        };
+        let own = classes.iter().find(|class| class.name.eq_ignore_ascii_case(&name));
+        own.or_else(common).copied().ok_or_else(|| {
+            let cause = match Vec::from_iter(classes.iter().map(|class| class.name)).join(", ") {
+                none if none.is_empty() => "a folder has no storage class; remove it".into(),
+                names => format!(
+                    "it is not a class of this store; write hot, cool, archive or one of {names}"
+                ),
+            };
+            Error::new(ErrorKind::Invalid, format_args!("{typed:?}"), cause)
+        })
+    }
+
+    /// The class of an object that is given none. Unknown for a server that is not the provider's own.
+    pub fn default_class(&self) -> Option<Class> {
+        let is_providers = matches!(self, Self::Bucket(url) if url.endpoint.is_none());
+        self.classes().first().copied().filter(|_| is_providers)
+    }
+}
+
+/// How near an archived object is to being readable.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Warmth {
+    Frozen,
+    Thawing,
+    Readable,
+}
+
+/// What to ask of an archive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Thaw {
+    pub speed: Speed,
+    /// How long it is to stay readable.
+    pub days: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Speed {
+    Expedited,
+    Standard,
+    Bulk,
+}
+
+impl Speed {
+    pub const ALL: [Self; 3] = [Self::Expedited, Self::Standard, Self::Bulk];
+
+    pub fn as_str(self) -> &'static str {
+        ["expedited", "standard", "bulk"][self as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_is_found_by_either_of_its_names() {
+        let class = |url: &str, typed| {
+            let class = Location::parse(url, "/".as_ref()).unwrap().class(typed);
+            class.map(|class| (class.name, class.is_archive)).map_err(|error| error.to_string())
+        };
+        assert_eq!(class("s3://b", "Standard-IA"), Ok(("STANDARD_IA", false)));
+        assert_eq!(class("s3://b", "archive"), Ok(("GLACIER", true)));
+        assert_eq!(class("gs://b", "archive"), Ok(("ARCHIVE", false)));
+        assert_eq!(class("az://b", "ARCHIVE"), Ok(("Archive", true)));
+        assert!(class("gs://b", "GLACIER").unwrap_err().contains("NEARLINE, COLDLINE"));
+        assert!(class("/folder", "cool").unwrap_err().contains("no storage class"));
+    }
+}
