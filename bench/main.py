@@ -36,6 +36,7 @@ PARTS = WITH_CORPUS | {
     "small-files": scale.small_files,
     "million-files": scale.million_files,
     "many-versions": scale.many_versions,
+    "planning": scale.planning,
     "petabyte": scale.petabyte,
 }
 # These slow down the loopback, or mount, in namespaces of their own.

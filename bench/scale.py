@@ -3,6 +3,7 @@
 import os
 import random
 import statistics
+from collections import Counter
 from pathlib import Path
 
 from rig import MIB, ROUNDS, Measured, Rig, example, medians, report
@@ -134,6 +135,22 @@ def many_versions(rig: Rig) -> None:
         label = f"100,000 versions, `{arguments[0]}`"
         report(f"{label}, most requests", max(counts), "≤ 25")
         report(f"{label}, seconds", statistics.median(times), "≤ 1", f"at most {max(times):.2f}")
+
+
+def planning(rig: Rig) -> None:
+    pool, settings = rig.pool(), rig.scratch / "settings.toml"
+    rig.run(example("scale"), "versions", pool)
+    tier = f'[tier.cool]\nurl = "{rig.pool()}"\nprice = "s3-standard-ia"\n'
+    rule = '[[rule]]\nkind = "checkpoint"\nmove = { to = "cool", after = "0" }\n'
+    for label, keep in (("pruning", 'keep = "last=5,log,best=2:loss,daily"'), ("moving", "")):
+        settings.write_text(f'tier.home.price = "s3-standard"\n{tier}{rule}{keep}')
+        rig.tender(pool, "settings", "apply", settings)
+        runs = [rig.tender(pool, "tidy", "--json") for _ in range(ROUNDS)]
+        actions = runs[0].json()["plan"]["actions"]
+        counts = Counter(action["action"] for action in actions for _ in action["refs"])
+        detail = f"{dict(counts)}, {max(run.peak_mib for run in runs):.0f} MiB"
+        seconds = statistics.median(run.seconds for run in runs)
+        report(f"100,000 versions, seconds to plan a `tidy`, {label}", seconds, "≤ 5", detail)
 
 
 def petabyte(rig: Rig) -> None:

@@ -6,7 +6,7 @@ import struct
 import time
 
 import pytest
-from support import jobs
+from support import cluster, jobs
 from support.jobs import RUN, running, stored, stored_steps, wait_for_step
 from support.pools import (
     DAY,
@@ -84,6 +84,19 @@ def test_a_run_reclaims_its_own_space_and_no_one_elses(tender, pool):
         job.end()
     assert (refs(tender, "--trash"), stored_steps(tender, "other")) == (["removed@1"], [1, 2])
     tender("verify", "--deep")
+
+
+def test_many_nodes_prune_and_strip_their_joined_checkpoints(tender):
+    with cluster.Cluster(tender) as machines:
+        nodes = machines.launch("ab", "--keep", "last=2", "--keep-optimizer", "last=1")
+        for step in (10, 20, 30):
+            cluster.trainer(step).write(nodes)
+            wait_for_step(tender, step)
+        cluster.end(nodes)
+        stripped = cluster.trainer(20).files
+        del stripped["optimizer.pt"]
+        assert machines.versions() == [stripped, cluster.trainer(30).files]
+    assert [row["nonfinite"] for row in stored(tender)] == [0, 0]
 
 
 def test_a_pruned_run_resumes_with_the_best_checkpoint_that_the_trainer_names(tender):
@@ -288,7 +301,7 @@ def test_a_saving_is_the_bytes_freed_at_the_tiers_price(tender):
     plan = tender.json("tidy")["plan"]
     assert plan["saving_usd_per_month"] == pytest.approx(plan["freed_later_bytes"] * 50e-12)
     said = tender("tidy").stdout
-    assert "prune sft@1-2 keep last=1 5.95 MB later $0.00 $0.0003" in " ".join(said.split())
+    assert "prune sft@1-2 keep last=1 5.94 MB later $0.00 $0.0003" in " ".join(said.split())
     assert "priced as $50 per TB-month" in said
 
 

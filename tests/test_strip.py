@@ -103,7 +103,7 @@ def test_a_lightning_checkpoint_strips_to_one_that_loads_and_will_not_resume(ten
     def fit(path=None):
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer, module = lightning.Trainer(accelerator="cpu", max_steps=1, **quiet), Module()
-        trainer.fit(module, [torch.randn(2, 300)], ckpt_path=path)
+        trainer.fit(module, torch.utils.data.DataLoader(torch.randn(2, 300)), ckpt_path=path)
         return trainer, module
 
     trainer, module = fit()

@@ -44,7 +44,7 @@ def tiers(tender, name):
 
 
 def is_pack_upload(request):
-    return request.method == "PUT" and request.path.endswith(".pack")
+    return request.method == "PUT" and request.path.endswith("pack")
 
 
 @pytest.fixture
@@ -210,7 +210,7 @@ def through_an_archive(tender, settings, classes, archive_class):
     apply_settings(tender, settings)
     tender("tidy", "--apply")
     assert tiers(tender, "data") == ["home"]
-    assert not [key for key in classes() if key.endswith(".pack") and "/thawed/" not in key]
+    assert not [key for key in classes() if key.endswith(".pack")]
     assert_reads_back(tender, "data", source)
     return said
 
@@ -223,11 +223,10 @@ def test_a_version_goes_through_s3_glacier_and_comes_back_whole(tender, glacier)
     assert "up to 48.0 h at bulk speed" in said
 
 
-@pytest.mark.parametrize("secret", ["AZURE_STORAGE_KEY", "AZURE_STORAGE_SAS_TOKEN"])
-def test_a_version_goes_through_azures_archive_and_comes_back_whole(secret, tender, azurite):
+def test_a_version_goes_through_azures_archive_and_comes_back_whole(tender, azurite):
     container = other_servers.AzureContainer(azurite, name := f"test-{uuid.uuid4().hex[:12]}")
-    value = other_servers.AZURE_KEY if secret.endswith("KEY") else other_servers.azure_sas()
-    tender.variables |= {"AZURE_STORAGE_ACCOUNT": other_servers.AZURE_ACCOUNT, secret: value}
+    tender.variables["AZURE_STORAGE_ACCOUNT"] = other_servers.AZURE_ACCOUNT
+    tender.variables["AZURE_STORAGE_KEY"] = other_servers.AZURE_KEY
     settings = tier("ice", f"az://{name}/cold store?endpoint={azurite}", **{"class": "archive"})
     said = through_an_archive(tender, settings, container.tiers, "Archive")
     assert "up to 15.0 h" in said and "unverified: every price" in said

@@ -13,11 +13,6 @@ HIT = "sub/hit.bin"
 
 
 @pytest.fixture
-def pool(tmp_path):
-    return tmp_path / "pool"
-
-
-@pytest.fixture
 def source(tender, tmp_path):
     """Stored as `data@1`."""
     folder = write(tmp_path / "source", FILES)

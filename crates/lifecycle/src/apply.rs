@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use tender_policy::HOME;
-use tender_pool::{Error, Lease, Pool, Precondition, Progress, Result, Rework, State, Version};
+use tender_pool::{Error, Lease, Pool, Precondition, Progress, Result, State, Version};
 use tender_storage::ErrorKind;
 
 use crate::Plan;
 use crate::judge::{Judge, Verdict};
+use crate::plan::Step;
 use crate::shrink::{Shrunk, shrink};
 
 /// What was done, which is less than the plan if the pool changed meanwhile.
@@ -56,7 +57,7 @@ pub fn apply(pool: &Pool, plan: &Plan, progress: &Progress) -> Result<Done> {
         failed: BTreeSet::new(),
     };
     pool.close_leases(&Vec::from_iter(plan.close.iter().map(|stale| stale.id)))?;
-    progress.start(plan.rework.iter().map(|(_, bytes)| bytes).sum());
+    progress.start(plan.rework.iter().map(|step| step.copied_bytes).sum());
     let changed = work.prune().and_then(|()| work.shrink()).and_then(|()| work.free());
     let closed = work.lease.take().map_or(Ok(()), Lease::close);
     changed.and(closed)?;
@@ -145,14 +146,14 @@ impl<'a> Work<'a> {
             pool.expire(&Vec::from_iter(plan.expire.iter().chain(unkept).cloned()))?;
         self.done.released =
             pool.release(&Vec::from_iter(plan.release.iter().map(|shelf| shelf.id)))?;
-        for (rework, bytes) in &plan.rework {
-            self.rework(rework)?;
-            self.progress.advance(*bytes)?;
+        for step in &plan.rework {
+            self.rework(step)?;
+            self.progress.advance(step.copied_bytes)?;
         }
         Ok(())
     }
 
-    fn rework(&mut self, rework: &'a Rework) -> Result<()> {
+    fn rework(&mut self, Step { rework, is_move, .. }: &'a Step) -> Result<()> {
         let (planned, shelf) = (&*self.plan.state, &rework.shelf);
         let from = BTreeSet::from_iter(shelf.packs.iter().map(|span| span.tier.as_str()));
         let to = BTreeSet::from_iter(
@@ -168,11 +169,7 @@ impl<'a> Work<'a> {
         match self.lease()?.rework(rework, planned) {
             Ok(Some(bytes)) => {
                 self.written += bytes;
-                *(if to.len() == 1 && to.is_subset(&from) && from.len() == 1 {
-                    &mut self.done.compacted
-                } else {
-                    &mut self.done.moved
-                }) += 1;
+                *(if !is_move { &mut self.done.compacted } else { &mut self.done.moved }) += 1;
             }
             Ok(None) | Err(Error::Conflict(Precondition::LeaseOpen)) => {}
             Err(Error::Damaged(cause)) => {
@@ -195,7 +192,7 @@ impl<'a> Work<'a> {
         let (pool, plan, mut swept) = (self.pool, self.plan, Vec::new());
         if plan.surveys.is_empty() {
             let shelves =
-                plan.release.iter().chain(plan.rework.iter().map(|(rework, _)| &rework.shelf));
+                plan.release.iter().chain(plan.rework.iter().map(|step| &step.rework.shelf));
             let objects = shelves.flat_map(|shelf| {
                 shelf.packs.iter().map(|span| span.first).chain([shelf.table.object])
             });

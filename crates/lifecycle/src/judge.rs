@@ -153,26 +153,31 @@ impl<'a> Judge<'a> {
                 }));
             }
             if let Some(run) = run.filter(|_| kind == Kind::Artifact.as_str()) {
-                self.judge_output(name, run, &retention, &mut judged[first..], |held| {
-                    pin_of(held).is_some()
-                });
+                self.judge_output(name, run, &mut judged[first..], |held| pin_of(held).is_some());
             }
         }
         judged
     }
 
     /// Under any rule, an attempt's snapshots of its output give way to its last.
+    pub(crate) fn drops_snapshots(&self, output: &Name, run: &Name) -> bool {
+        let keeps_all =
+            |name, kind: Kind| self.retention(name, (kind.as_str(), Some(run), 1)).keeps_all();
+        !(self.expiries(output).is_empty()
+            && keeps_all(output, Kind::Artifact)
+            && keeps_all(run, Kind::Checkpoint))
+    }
+
     fn judge_output(
         &self,
         name: &Name,
         run: &Name,
-        own: &Retention,
+
         judged: &mut [Judged<'a>],
         is_pinned: impl Fn(&Held) -> bool,
     ) {
         let expiries = self.expiries(name);
-        let of_checkpoints = self.retention(run, (Kind::Checkpoint.as_str(), Some(run), 1));
-        let has_rule = !(expiries.is_empty() && own.keeps_all() && of_checkpoints.keeps_all());
+        let has_rule = self.drops_snapshots(name, run);
         let rule = Vec::from_iter(expiries.iter().map(|expiry| expiry.describe())).join(", ");
         let (superseded, rule) =
             (Arc::<str>::from(SUPERSEDED), Arc::<str>::from(format!("expire {rule}")));

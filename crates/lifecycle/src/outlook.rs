@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tender_policy::{Candidate, Stay};
-use tender_pool::{Capture, Checkpoint, Draft, Name, Outlook, Pool, Version};
+use tender_pool::{Capture, Checkpoint, Draft, Kind, Name, Outlook, Pool, Version};
 
 use crate::Terms;
 use crate::ages::Ages;
@@ -28,6 +28,16 @@ pub fn outlook(
         return None;
     }
     let judge = Judge::new(&state, &terms, &ages);
+    if draft.kind == Kind::Artifact
+        && run.is_some_and(|run| judge.drops_snapshots(&draft.name, run))
+    {
+        return Some(Outlook {
+            anchor: None,
+            strips_anchor: false,
+            is_lasting: false,
+            permille: EXCESS_PERMILLE,
+        });
+    }
     let line = (draft.kind.as_str(), run, record.map_or(1, |record| record.lineage));
     let (retention, own) = (judge.retention(&draft.name, line), judge.name(&draft.name, drop));
     let lasts = |one: &Judged<'_>| one.fate.weights == Some(Stay::Lasting);

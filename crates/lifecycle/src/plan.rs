@@ -36,8 +36,7 @@ pub struct Plan {
     /// Shelves that no version needs.
     pub(crate) release: Vec<Arc<Shelf>>,
     pub released: Figures,
-    /// Each with the bytes that it copies.
-    pub(crate) rework: Vec<(Rework, u64)>,
+    pub(crate) rework: Vec<Step>,
     pub compacted: Figures,
     /// For each tier that can be reached, its garbage, and the uploads and thawed copies that are due to go.
     pub surveys: BTreeMap<String, Survey>,
@@ -48,6 +47,14 @@ pub struct Plan {
     pub doubts: Vec<String>,
     /// What is left alone because it cannot be read.
     pub warnings: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Step {
+    pub(crate) rework: Rework,
+    pub(crate) copied_bytes: u64,
+    /// Whether any of it changes tiers.
+    pub(crate) is_move: bool,
 }
 
 #[derive(Debug)]

@@ -7,6 +7,7 @@ use tender_policy::{Move, Stay};
 use tender_pool::{ChunkSet, Pool, Result, Rework, Shelf, ShelfId, Version};
 
 use crate::actions::Actions;
+use crate::plan::Step;
 use crate::weigh::{Decision, Layer, Scales};
 use crate::{Figures, Heading, Plan, Terms, Verb};
 
@@ -158,7 +159,7 @@ impl Shelving<'_> {
             }
         })?;
         // A delta is checked against its base as it moves, so it goes first.
-        plan.rework.sort_by_key(|(rework, _)| {
+        plan.rework.sort_by_key(|Step { rework, .. }| {
             (rework.shelf.deltas == 0, std::cmp::Reverse(rework.shelf.id))
         });
         Ok(())
@@ -225,7 +226,7 @@ impl Shelving<'_> {
                 plan.warnings.push(format!("shelf {} is left as it is: {cause}", shelf.id.0))
             }
             Outcome::Decided(decisions) => {
-                let (mut routes, mut copied_bytes) = (Vec::new(), 0);
+                let (mut routes, mut copied_bytes, mut is_move) = (Vec::new(), 0, false);
                 for Decision { route, moved, figures } in decisions {
                     let declined = route.as_ref().err().copied();
                     match (moved.last(), declined) {
@@ -250,12 +251,14 @@ impl Shelving<'_> {
                         }
                     }
                     copied_bytes += if route.is_ok() { figures.copied_bytes } else { 0 };
+                    is_move |= route.is_ok() && !moved.is_empty();
                     routes.extend(route.ok());
                 }
-                plan.rework.extend(
-                    (!routes.is_empty())
-                        .then(|| (Rework { shelf: shelf.clone(), routes }, copied_bytes)),
-                );
+                plan.rework.extend((!routes.is_empty()).then(|| Step {
+                    rework: Rework { shelf: shelf.clone(), routes },
+                    copied_bytes,
+                    is_move,
+                }));
             }
         }
         freed

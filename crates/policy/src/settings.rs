@@ -1,6 +1,7 @@
 //! The pool's settings: one TOML document, kept in the journal.
 
 use std::collections::BTreeMap;
+use std::marker::PhantomData;
 use std::str::FromStr;
 
 use jiff::SignedDuration;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use toml::Spanned;
 
 use crate::quantity::parse_share;
-use crate::typed::{bytes, duration, parsed};
+use crate::typed::{Tables, bytes, duration, parsed};
 use crate::{HOME, Invalid, PriceSheet, Rule, Tier, did_you_mean, parse_toml};
 
 /// Each is tried on every name in the pool.
@@ -21,7 +22,7 @@ pub struct Settings {
     pub deltas: Deltas,
     pub trash: Trash,
     pub tidy: Tidy,
-    #[serde(rename = "rule")]
+    #[serde(rename = "rule", deserialize_with = "rules")]
     pub rules: Vec<Spanned<Rule>>,
     #[serde(rename = "tier")]
     pub tiers: BTreeMap<Spanned<String>, Tier>,
@@ -210,6 +211,10 @@ fn deltas<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Deltas, D::Error
 
 fn share<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
     parsed(deserializer, parse_share)
+}
+
+fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Spanned<Rule>>, D::Error> {
+    deserializer.deserialize_seq(Tables(PhantomData, "each rule under [[rule]], with two brackets"))
 }
 
 fn budgets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, u64>, D::Error> {

@@ -65,11 +65,11 @@ impl Invalid {
 
 /// The end of a message about a mistyped word. Empty if no known word is like it.
 pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    const LIKENESS_MIN: f64 = 0.8;
-    let typed = typed.to_lowercase();
+    let typed = String::from_iter(typed.to_lowercase().chars().take(100));
     let scored =
-        known.into_iter().map(|word| (strsim::jaro_winkler(&typed, &word.to_lowercase()), word));
-    let nearest =
-        scored.filter(|(score, _)| *score >= LIKENESS_MIN).max_by(|a, b| a.0.total_cmp(&b.0));
+        known.into_iter().map(|word| (strsim::osa_distance(&typed, &word.to_lowercase()), word));
+    let nearest = scored
+        .filter(|(edits, word)| *edits <= (word.len() / 3).max(1))
+        .min_by_key(|(edits, _)| *edits);
     nearest.map(|(_, word)| format!("; did you mean `{word}`?")).unwrap_or_default()
 }

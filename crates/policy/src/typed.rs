@@ -76,3 +76,18 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
         }
     }
 }
+
+/// A list, with the words that say how to write one.
+pub(crate) struct Tables<T>(pub(crate) PhantomData<T>, pub(crate) &'static str);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Tables<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.1)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(items))
+    }
+}

@@ -1,7 +1,8 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
-use tender_pool::{Name, Pool, Ref};
+use tender_lifecycle::outlook;
+use tender_pool::{Deltas, Draft, Name, Pool, Ref};
 
 use super::ls;
 use super::settings::DeltasFlag;
@@ -26,8 +27,16 @@ impl Copy {
         let version = pool.state().resolve(&self.reference)?;
         let target = Pool::open(tender_storage::open(&locate(&self.to)?)?, context.options()?)?;
         let name = self.name.unwrap_or(self.reference.name);
-        let (deltas, bar) =
-            (DeltasFlag::default().in_force(&target), Bar::new(&format!("copying {version}")));
+        // Frames are sent as they are, so none can be weighed against what its base will cost there.
+        let is_ruled = outlook(
+            &target,
+            &Draft::new(name.clone(), version.kind),
+            None,
+            version.checkpoint.as_ref(),
+        )
+        .is_some();
+        let deltas = if is_ruled { Deltas::Off } else { DeltasFlag::default().in_force(&target) };
+        let bar = Bar::new(&format!("copying {version}"));
         let copy = || Ok(pool.copy(&version, &target, name, deltas, &bar.progress)?);
         let copied = super::thaw::reading(&pool, &version, false, copy)?;
         drop(bar);

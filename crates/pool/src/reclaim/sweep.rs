@@ -89,9 +89,21 @@ impl Pool {
         Ok(survey)
     }
 
-    /// Deletes a tier's garbage, and returns its count and size.
+    /// Deletes a tier's garbage, and returns its count and size. Thawed copies of it go too.
     pub fn sweep(&self, tier: &str) -> Result<(u64, u64)> {
-        self.sweep_folders(&*self.own_store(tier)?, &[OBJECTS.into()])
+        let (store, mut copies) = (self.own_store(tier)?, Vec::new());
+        let swept = self.sweep_folders(&*store, &[OBJECTS.into()])?;
+        if self.state().is_archive(tier) {
+            let named = self.state().named_objects();
+            let is_named = |key: &str| {
+                ObjectId::of_key(&key[THAWED.len()..])
+                    .is_none_or(|id| named.contains(&id.position()))
+            };
+            store.list(THAWED, "", &mut |copy| {
+                copies.extend(Some(copy.key).filter(|key| !is_named(key)))
+            })?;
+        }
+        self.transfers().map(copies, |key| Ok(store.delete(&key)?)).map(|_| swept)
     }
 
     /// The same at home, for some leases only, without listing the rest.

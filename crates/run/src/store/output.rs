@@ -9,6 +9,7 @@ use std::path::Path;
 use parking_lot::Mutex;
 use tender_codec::ReadAt;
 use tender_layouts::{Form, Verdict, is_by_product, is_tensors};
+use tender_lifecycle::outlook;
 use tender_pool::{
     Capture, Draft, Error, FolderSource, Item, ItemKind, Kind, LocalFile, Outcome, Progress,
     Result, Source, SourceFile, Stamp,
@@ -144,12 +145,13 @@ impl Output<'_> {
             !item.as_ref().is_ok_and(|item| matches!(item.kind, ItemKind::Folder))
         };
         let (source, name) = (&Growing { folder, out: &site.out }, record.run.join(OUTPUT)?);
-        let draft = &Draft {
+        let draft = Draft {
             capture: Some(capture),
             deltas: site.deltas,
             adapts: crate::adapter_in(pool, &site.out).flatten(),
             ..Draft::new(name.clone(), Kind::Artifact)
         };
+        let draft = &Draft { outlook: outlook(pool, &draft, Some(&record.run), None), ..draft };
         for tries in (1..=TRIES).take_while(|_| folder.items().any(|item| is_content(&item))) {
             let stored = tenancy.under_lease(|lease| match crew {
                 Some(crew) => crew.send_output(lease, &lease.put_part(source, draft, progress)?),
