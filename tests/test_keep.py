@@ -7,6 +7,8 @@ import time
 
 import pytest
 from support import cluster, jobs
+from support import proxy as faults
+from support.command import Tender
 from support.jobs import RUN, running, stored, stored_steps, wait_for_step
 from support.pools import (
     DAY,
@@ -96,7 +98,7 @@ def test_many_nodes_prune_and_strip_their_joined_checkpoints(tender):
         stripped = cluster.trainer(20).files
         del stripped["optimizer.pt"]
         assert machines.versions() == [stripped, cluster.trainer(30).files]
-    assert [row["nonfinite"] for row in stored(tender)] == [0, 0]
+    assert [row["nonfinite"]["nans"] for row in stored(tender)] == [0, 0]
 
 
 def test_a_pruned_run_resumes_with_the_best_checkpoint_that_the_trainer_names(tender):
@@ -182,8 +184,42 @@ def test_a_diverged_run_keeps_its_last_finite_checkpoint(tender):
                 files["model.safetensors"] = weights[:-4] + struct.pack("<f", float("nan"))
             job.write(files, f"checkpoint-{step}")
         assert "1 of its numbers" in job.end()
-    kept = [(row["step"], row["nonfinite"], row["resumable"]) for row in stored(tender)]
+    kept = [(row["step"], row["nonfinite"]["nans"], row["resumable"]) for row in stored(tender)]
     assert kept == [(2, 0, True), (5, 1, False), (6, 1, True)]
+
+
+def test_files_that_are_not_read_again_do_not_keep_an_old_count_of_nans(tender):
+    source = write(tender.folder / "model", {"config.json": "{}"})
+    os.utime(source / "config.json", (0, 0))
+    time.sleep(2.1)
+    for value in ["1", "nan", "1", "-inf"]:
+        weights = jobs.safetensors_file(value)[:-4] + struct.pack("<f", float(value))
+        tender("put", write(source, {"model.safetensors": weights}), "m", "--kind", "model")
+    counts = [tuple(row["nonfinite"].values()) for row in stored(tender, "m")]
+    assert counts == [(0, 0), (1, 0), (0, 0), (0, 1)]
+
+
+def test_the_best_that_a_put_checkpoint_names_is_kept(tender):
+    for step in (1, 2, 3):
+        folder = write(tender.folder / f"checkpoint-{step}", jobs.trainer_checkpoint(step, best=1))
+        tender("put", folder, RUN)
+    apply_settings(tender, rule("last=1"))
+    assert actions(tender.json("tidy")["plan"]) == [("prune", "sft@2")]
+
+
+def test_an_origin_is_held_while_a_fork_restores_it(tmp_path, proxy, bucket):
+    tender = Tender(tmp_path, TENDER_POOL=f"s3://{bucket}?endpoint={proxy.endpoint}")
+    tender("init")
+    train(tender, [10, 20], name="base")
+    apply_settings(tender, rule("last=1"))
+    plans = []
+    proxy.inject(
+        faults.hold(lambda: plans.append(tender.json("tidy", "--apply")["plan"])),
+        lambda request: request.method == "GET" and request.path.endswith(".pack"),
+        times=1,
+    )
+    tender(*jobs.run("--from", "base@1"), "false", status=1)
+    assert ([actions(plan) for plan in plans], refs(tender, "--trash")) == ([[]], [])
 
 
 def test_a_tag_saves_a_version_even_after_it_was_pruned(tender):
@@ -240,6 +276,10 @@ def test_the_base_model_of_a_kept_adapter_survives(named_by, tender):
         with running(tender, name="lora") as job:
             job.write(adapter, "step-5")
             job.end()
+    tender("init", "other")
+    assert "copy that first" in tender("copy", "lora", "--to", "other").stderr
+    tender("copy", "org/llama", "--to", "other", "--as", "llama")
+    assert tender.json("copy", "lora", "--to", "other")["adapts"] == "llama@1"
     put_model(3)
     apply_settings(tender, rule("last=1", kind="model"))
     assert actions(tender.json("tidy", "--apply")["plan"]) == [("prune", "org/llama@1")]

@@ -174,6 +174,25 @@ def test_a_container_is_cut_without_reading_its_weights(save, load, tender, pool
     assert again["added_bytes"] < first["bytes"] / 50
 
 
+def test_weights_that_lie_beside_an_optimizers_keys_stay(tender):
+    model, optimizer = trained(0)
+    weights, moments = model.state_dict(), optimizer.state_dict()
+    saved = {
+        "G": {"model": weights, **moments},
+        "D": {"state": {"model": weights}, "param_groups": []},
+    }
+    (tender.folder / "step-1").mkdir()
+    torch.save(saved | moments, tender.folder / "step-1/ckpt.pt")
+    for _ in range(2):
+        tender("put", "step-1", RUN)
+    apply_settings(tender, STRIP)
+    tender("tidy", "--apply")
+    left = torch.load(fetch(tender, "sft@3") / "ckpt.pt")
+    assert (list(left), list(left["G"])) == (["G", "D"], ["model"])
+    assert_equal(left["G"]["model"], weights)
+    assert_equal(left["D"]["state"]["model"], weights)
+
+
 def test_a_numbered_ref_never_changes_its_bytes(tender):
     sources = [put_checkpoint(tender, RUN, step) for step in (1, 2)]
     apply_settings(tender, STRIP)

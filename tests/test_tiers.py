@@ -285,7 +285,7 @@ def test_a_move_that_a_prune_would_overtake_is_declined_with_its_date(tender, gl
         plan = tender.json("tidy", "--apply")["plan"]
         [declined] = plan["declined"]
         assert (plan["actions"], declined["refs"]) == ([], ["sft@1"])
-        assert "prune it before" in declined["reason"]
+        assert "a rule will prune it" in declined["reason"]
         # Thirty days at 0.0125 are 16.3 at 0.023, and the requests add four more.
         days = datetime.date.fromisoformat(declined["break_even"]) - datetime.date.today()
         assert 18 <= days.days <= 23
@@ -293,6 +293,17 @@ def test_a_move_that_a_prune_would_overtake_is_declined_with_its_date(tender, gl
         job.end()
     tender("tidy", "--apply")
     assert [row["tiers"] for row in stored(tender)] == [["ia"], ["ia"]]
+
+
+def test_a_move_that_the_next_would_overtake_is_declined(tender, pool, disk, hdd):
+    put(tender, "data", {"a": noise(4 * SIZE)})
+    places = "tier.home.usd_per_tb_month = 20\n" + hdd + tier("ia", disk, price="s3-standard-ia")
+    apply_settings(tender, places + move("ia", 'after = "1d"') + move("hdd", 'after = "3d"'))
+    age(pool, 2 * DAY)
+    assert [one["to"] for one in tender.json("tidy", "--apply")["plan"]["declined"]] == ["ia"]
+    age(pool, 2 * DAY)
+    tender("tidy", "--apply")
+    assert tiers(tender, "data") == ["hdd"]
 
 
 def test_a_compaction_that_costs_more_than_it_saves_is_declined(tender, pool, disk):
@@ -362,7 +373,8 @@ def test_a_tier_that_is_not_mounted_is_not_taken_for_damage(tender, pool, disk, 
     assert "the tier hdd is left as it is" in tender("tidy", "--apply").stderr
     assert not disk.exists()
 
-    wrong = tier("hdd", tender.folder / "empty", usd_per_tb_month=8)
+    shutil.copytree(elsewhere, tender.folder / "half", ignore=shutil.ignore_patterns("*.pack"))
+    wrong = tier("hdd", tender.folder / "half", usd_per_tb_month=8)
     assert "copy them there first" in tender("settings", "apply", "-", input=wrong, status=1).stderr
     apply_settings(tender, tier("hdd", elsewhere, usd_per_tb_month=8))
     assert "a tier of it" in tender("get", "data@2", elsewhere, "--replace", status=1).stderr
@@ -373,18 +385,22 @@ def test_a_tier_that_is_not_mounted_is_not_taken_for_damage(tender, pool, disk, 
 
 def test_a_copy_of_a_pool_and_another_pool_leave_its_tier_alone(tender, pool, disk, hdd):
     source = put(tender, "data", {"a": noise(SIZE)})
+    shutil.copytree(pool, tender.folder / "earlier")
     apply_settings(tender, hdd + move("hdd"))
     tender("tidy", "--apply")
     shutil.copytree(pool, tender.folder / "copy")
     tender("init", "other")
-    for name in ("copy", "other"):
+    for name in ("earlier", "copy", "other"):
         tender("--pool", name, "settings", "apply", "-", input=hdd)
+        for _ in range(3):
+            tender("--pool", name, "put", source, "more")
         tender("--pool", name, "rm", "data@1", "--now", status=None)
         said = tender("--pool", name, "tidy", "--apply").stderr
         assert ("--rehome" in said) == (name == "copy")
     assert_reads_back(tender, "data", source)
 
-    tender.variables["TENDER_POOL"] = str(pool.rename(tender.folder / "moved"))
+    shutil.copytree(pool.rename(tender.folder / "backup"), pool)
+    assert "--rehome" in tender("tidy").stderr
     tender("settings", "apply", "-", "--rehome", input=hdd)
     tender("tidy", "--apply")
     assert stored_bytes(disk) == 0

@@ -227,9 +227,8 @@ class Pool:
         self.trash: set[tuple[str, int]] = set()
         self.tags: dict[tuple[str, str], int | None] = {}
         self.tables: dict[str, list[Slot | None]] = {}
-        self.id, self.tiers = "", dict[str, Record]()
+        self.tiers: dict[str, Record] = {}
         for entry in self.journal():
-            self.id = entry["pool"]
             for op in entry["ops"]:
                 [(name, fields)] = op.items()
                 known = self.fold(name, fields)
@@ -326,7 +325,7 @@ class Pool:
         """A tier that is a bucket, or is not mounted, is looked for inside the pool's folder."""
         if tier == "home":
             return self.root
-        below = Path("tender-tiers", self.id, tier)
+        below = Path("tender-tiers", f"{tier}-{self.tiers[tier]['id']}")
         place = Path(self.tiers[tier]["url"]) / below
         return place if place.is_dir() else self.root / below
 

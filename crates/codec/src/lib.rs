@@ -24,5 +24,5 @@ pub use element::Element;
 pub use frame::{BASES_MAX, Base, CHUNK_BYTES_MAX, Codec, Fit, FrameError};
 pub use hash::Hash;
 pub use likeness::{MARKS_MAX, TensorSample};
-pub use nonfinite::Floats;
+pub use nonfinite::{Floats, NonFinite};
 pub use read_at::ReadAt;

@@ -1,6 +1,27 @@
 //! Counting the NaNs and infinities in a file's tensors, a chunk at a time.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Element, Tensor};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NonFinite {
+    pub nans: u64,
+    pub infinities: u64,
+}
+
+impl NonFinite {
+    pub fn total(self) -> u64 {
+        self.nans.saturating_add(self.infinities)
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            nans: self.nans.saturating_add(other.nans),
+            infinities: self.infinities.saturating_add(other.infinities),
+        }
+    }
+}
 
 /// A file's tensors of 16-bit floats or wider. The 8-bit types disagree on what is not finite.
 #[derive(Debug, Default)]
@@ -18,35 +39,44 @@ impl Floats {
     }
 
     /// In the file's `bytes` from `offset`. An element that lies across either end is left out.
-    pub fn count_nonfinite(&self, offset: u64, bytes: &[u8]) -> u64 {
+    pub fn count_nonfinite(&self, offset: u64, bytes: &[u8]) -> NonFinite {
         let end = offset + bytes.len() as u64;
         let first = self.0.partition_point(|tensor| tensor.range.end <= offset);
-        let count = |Tensor { range, element }: &Tensor| {
+        let count_in = |Tensor { range, element }: &Tensor| {
             let skipped =
                 offset.saturating_sub(range.start).next_multiple_of(element.width() as u64);
             let (from, to) = (range.start + skipped - offset, range.end.min(end) - offset);
             let bytes = bytes.get(from as usize..to as usize).unwrap_or_default();
             match element {
-                Element::F16 => all_set::<2>(bytes, 0x7c00),
-                Element::Bf16 => all_set::<2>(bytes, 0x7f80),
-                Element::F32 => all_set::<4>(bytes, 0x7f80),
-                _ => all_set::<8>(bytes, 0x7ff0),
+                Element::F16 => count::<2>(bytes, 0x7c00),
+                Element::Bf16 => count::<2>(bytes, 0x7f80),
+                Element::F32 => count::<4>(bytes, 0x7f80),
+                _ => count::<8>(bytes, 0x7ff0),
             }
         };
-        self.0[first..].iter().take_while(|tensor| tensor.range.start < end).map(count).sum()
+        self.0[first..]
+            .iter()
+            .take_while(|tensor| tensor.range.start < end)
+            .map(count_in)
+            .fold(NonFinite::default(), NonFinite::plus)
     }
 }
 
-/// How many elements have every bit of the exponent set. It lies in their top two bytes.
-fn all_set<const WIDTH: usize>(bytes: &[u8], exponent: u16) -> u64 {
-    let is_set = |element: &[u8; WIDTH]| {
-        u16::from(
-            u16::from_le_bytes([element[WIDTH - 2], element[WIDTH - 1]]) & exponent == exponent,
-        )
-    };
+/// Such an element has every bit of its exponent set, and that lies in its top two bytes.
+fn count<const WIDTH: usize>(bytes: &[u8], exponent: u16) -> NonFinite {
+    let top = |element: &[u8; WIDTH]| u16::from_le_bytes([element[WIDTH - 2], element[WIDTH - 1]]);
+    let elements = bytes.as_chunks::<WIDTH>().0;
     // A narrow sum lets the compiler take many elements at a time.
-    let blocks = bytes.as_chunks::<WIDTH>().0.chunks(u16::MAX.into());
-    blocks.map(|block| u64::from(block.iter().map(is_set).sum::<u16>())).sum()
+    let in_block = |block: &[[u8; WIDTH]]| {
+        block.iter().map(|element| u16::from(top(element) & exponent == exponent)).sum::<u16>()
+    };
+    let total: u64 = elements.chunks(u16::MAX.into()).map(in_block).map(u64::from).sum();
+    let is_infinite = |element: &&[u8; WIDTH]| {
+        top(element) & 0x7fff == exponent && element[..WIDTH - 2].iter().all(|&byte| byte == 0)
+    };
+    let infinities =
+        if total == 0 { 0 } else { elements.iter().filter(is_infinite).count() as u64 };
+    NonFinite { nans: total - infinities, infinities }
 }
 
 #[cfg(test)]
@@ -71,8 +101,8 @@ mod tests {
         for cut in [0, 2, 4, 7, 19, 20, 37, 51] {
             let (before, after) = file.split_at(cut);
             assert_eq!(
-                floats.count_nonfinite(0, before) + floats.count_nonfinite(cut as u64, after),
-                4,
+                floats.count_nonfinite(0, before).plus(floats.count_nonfinite(cut as u64, after)),
+                NonFinite { nans: 2, infinities: 2 },
                 "{cut}"
             );
         }

@@ -125,7 +125,9 @@ impl Stripping {
         };
         let is_gathered =
             |file: &File| parent_of(&file.path).is_empty() && holds(&file.path) == Holds::Weights;
-        if folder.is_empty() || !files.iter().any(is_gathered) {
+        let is_alone = files.iter().filter(is_shard).all(|file| parent_of(&file.path) == folder);
+        if folder.is_empty() || folder.contains('/') || !is_alone || !files.iter().any(is_gathered)
+        {
             return Err("ZeRO stage 3 keeps its weights in the optimizer's shards".into());
         }
         self.dropped.extend([folder.into(), "latest".into()]);
@@ -233,6 +235,12 @@ mod tests {
             ["global_step5", "latest"]
         );
         assert_eq!(dropped(&[("mp_rank_00_model_states.pt", 1000), state]).unwrap(), [state.0]);
+        let critic = ("critic/global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt", 500);
+        assert!(
+            dropped(&[critic, model, state, ("model.safetensors", 1000)])
+                .unwrap_err()
+                .contains("ZeRO stage 3")
+        );
         assert!(dropped(&[("state.h5", 1000)]).unwrap_err().contains("cannot tell"));
     }
 }

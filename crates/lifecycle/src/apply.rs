@@ -138,12 +138,9 @@ impl<'a> Work<'a> {
     fn free(&mut self) -> Result<()> {
         let (pool, plan, state) = (self.pool, self.plan, self.pool.state());
         let unkept =
-            plan.sentenced.iter().filter(|_| plan.terms.settings.trash.for_pruned().is_zero());
-        let unkept = unkept
-            .filter_map(|(version, _)| state.find(&version.name, version.number))
-            .filter(|held| held.pruned_by.is_some());
-        self.done.expired =
-            pool.expire(&Vec::from_iter(plan.expire.iter().chain(unkept).cloned()))?;
+            plan.unkept.iter().filter_map(|version| state.find(&version.name, version.number));
+        let due = plan.expire.iter().chain(unkept.filter(|held| held.pruned_by.is_some()));
+        self.done.expired = pool.expire(&Vec::from_iter(due.cloned()), &plan.state)?;
         self.done.released =
             pool.release(&Vec::from_iter(plan.release.iter().map(|shelf| shelf.id)))?;
         for step in &plan.rework {

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use jiff::SignedDuration;
 use tender_policy::{Candidate, Expire, Fate, Keep, Move, Retention, Rule, Standing, Stay};
 use tender_pool::{Held, Kind, Name, State, Version};
 
@@ -30,6 +31,8 @@ pub(crate) struct Judged<'a> {
     pub(crate) fate: Fate,
     /// The coldest that is due.
     pub(crate) moved_by: Option<&'a Move>,
+    /// How soon a colder one will be.
+    moves_on_in: Option<SignedDuration>,
 }
 
 pub(crate) struct Judge<'a> {
@@ -87,7 +90,7 @@ impl<'a> Judge<'a> {
             saved: record.and_then(|record| record.written).unwrap_or(version.time),
             age: self.ages.of(held.stored_in),
             is_resumable: version.is_resumable(),
-            nonfinite: version.nonfinite,
+            nonfinite: version.nonfinite.map(|count| [count.nans, count.total()]),
             metrics: record.map(|record| &record.metrics),
             pinned: pin.map(|pin| pin.stay),
         }
@@ -137,20 +140,17 @@ impl<'a> Judge<'a> {
                     Fate { optimizer: None, .. } => Verdict::Strip(optimizer.clone()),
                     _ => Verdict::Keep,
                 };
-                judged.extend(place.iter().map(|&held| {
-                    Judged {
-                        held,
-                        verdict: if held == counted(place) {
-                            verdict.clone()
-                        } else {
-                            Verdict::Keep
-                        },
-                        fate,
-                        moved_by: self
-                            .due(held, &moves)
-                            .filter(|_| !pin_of(held).is_some_and(|pin| pin.is_warm)),
-                    }
-                }));
+                for &held in *place {
+                    let may_move = !pin_of(held).is_some_and(|pin| pin.is_warm);
+                    let (moved_by, moves_on_in) =
+                        self.due(held, if may_move { &moves } else { &[] });
+                    let verdict = if std::ptr::eq(held, counted(place)) {
+                        verdict.clone()
+                    } else {
+                        Verdict::Keep
+                    };
+                    judged.push(Judged { held, verdict, fate, moved_by, moves_on_in });
+                }
             }
             if let Some(run) = run.filter(|_| kind == Kind::Artifact.as_str()) {
                 self.judge_output(name, run, &mut judged[first..], |held| pin_of(held).is_some());
@@ -206,9 +206,10 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn due(&self, held: &Held, moves: &[&'a Move]) -> Option<&'a Move> {
+    /// The coldest move that is due, and how long it is until age alone makes a colder one so.
+    fn due(&self, held: &Held, moves: &[&'a Move]) -> (Option<&'a Move>, Option<SignedDuration>) {
         if moves.is_empty() {
-            return None;
+            return (None, None);
         }
         let standing = Standing {
             age: self.ages.of(held.stored_in),
@@ -220,13 +221,21 @@ impl<'a> Judge<'a> {
                 .as_ref()
                 .is_some_and(|capture| self.pins.is_finished(&capture.run)),
         };
-        let due = moves.iter().copied().filter(|each| each.is_due(standing));
-        due.max_by_key(|each| self.terms.tariff.rank(each.to.as_ref()))
+        let rank = |each: &&Move| self.terms.tariff.rank(each.to.as_ref());
+        let due = moves.iter().copied().filter(|each| each.is_due(standing)).max_by_key(rank);
+        let colder = moves.iter().filter(|each| Some(rank(each)) > due.as_ref().map(rank));
+        let awaited =
+            colder.filter(|each| each.is_due(Standing { age: SignedDuration::MAX, ..standing }));
+        (due, awaited.filter_map(|each| Some(each.after?.saturating_sub(standing.age))).min())
     }
 }
 
 impl Judged<'_> {
+    /// On the tier that it is meant for.
     pub(crate) fn stay(&self) -> Stay {
-        self.fate.weights.unwrap_or(Stay::Unknown)
+        self.fate
+            .weights
+            .unwrap_or(Stay::Unknown)
+            .min(self.moves_on_in.map_or(Stay::Lasting, Stay::For))
     }
 }

@@ -89,26 +89,26 @@ impl<'a> Pins<'a> {
         // A resume puts back the newest of each series, with the checkpoints that that names.
         let (mut points, versions) =
             (BTreeMap::new(), Vec::from_iter(live.iter().map(|held| &*held.version)));
-        for (at, Held { version, twins, .. }) in live.iter().copied().enumerate() {
-            let Some(capture) = version.capture.as_ref().filter(|_| !version.is_stripped()) else {
-                continue;
-            };
+        for (at, Held { version, twins, .. }) in
+            live.iter().copied().enumerate().filter(|(_, held)| !held.version.is_stripped())
+        {
+            let run = version.capture.as_ref().map(|capture| &capture.run);
             for record in version.checkpoint.iter().chain(twins.iter().map(|twin| &twin.checkpoint))
             {
-                points.insert((&capture.run, record.lineage, &record.series, false), at);
-                points.extend(
-                    record
-                        .resumable
-                        .then_some(((&capture.run, record.lineage, &record.series, true), at)),
-                );
+                // What is put by hand is one series, whatever its folders were called.
+                let series = (run, record.lineage, run.map(|_| &record.series));
+                points.insert((series, false), at);
+                points.extend(record.resumable.then_some(((series, true), at)));
             }
         }
-        for ((run, lineage, ..), at) in points {
-            let is_present = self.last_attempt(run).is_some_and(|last| last.lineage == lineage);
-            let stay =
-                if is_present && !self.is_finished(run) { Stay::Unknown } else { Stay::Lasting };
+        for (((run, lineage, _), _), at) in points {
+            let is_present = run.is_none_or(|run| {
+                self.last_attempt(run).is_some_and(|last| last.lineage == lineage)
+                    && !self.is_finished(run)
+            });
+            let stay = if is_present { Stay::Unknown } else { Stay::Lasting };
             for version in companions(&versions[..=at]).chain([versions[at]]) {
-                pin(version.number, stay, is_present && self.is_open(run));
+                pin(version.number, stay, is_present && run.is_some_and(|run| self.is_open(run)));
             }
         }
         pins

@@ -19,6 +19,9 @@ use crate::shrink::{Shrunk, shrink};
 use crate::weigh::{Scales, signed};
 use crate::{Action, Figures, Heading, HeldBase, Terms, Verb, bases};
 
+/// A node's share of a checkpoint cannot be stored again, so what it may have shared must outlast its commit.
+const TRASH_FOR_SHARES: SignedDuration = SignedDuration::from_hours(1);
+
 #[derive(Debug)]
 pub struct Plan {
     /// What it was made from.
@@ -31,6 +34,8 @@ pub struct Plan {
     pub close: Vec<Stale>,
     /// Versions to prune, strip or trim.
     pub(crate) sentenced: Vec<(Arc<Version>, Verdict)>,
+    /// Those of them that do not stay in the trash.
+    pub(crate) unkept: Vec<Arc<Version>>,
     /// Versions whose time in the trash is up.
     pub expire: Vec<Held>,
     /// Shelves that no version needs.
@@ -129,6 +134,7 @@ pub(crate) fn plan_within(
         actions: Vec::new(),
         close: Vec::new(),
         sentenced: Vec::new(),
+        unkept: Vec::new(),
         expire: Vec::new(),
         release: Vec::new(),
         released: Figures::default(),
@@ -301,7 +307,7 @@ impl<'a> Planner<'a> {
         for held in self.state.held().filter(|_| !matches!(self.scope, Scope::Rules)) {
             let Some(age) = held.trashed_in.map(|entry| self.ages.of(entry)) else { continue };
             let (version, is_pruned) = (&*held.version, held.pruned_by.is_some());
-            let left = if is_pruned { trash.for_pruned() } else { trash.keep } - age;
+            let left = if is_pruned { self.trash_for_pruned(version) } else { trash.keep } - age;
             // A run ends what it has pruned, and leaves what someone removed to a tidy.
             if left.is_positive()
                 || matches!(self.scope, Scope::Run(..)) && !(is_pruned && self.scope.has(version))
@@ -412,6 +418,22 @@ impl<'a> Planner<'a> {
         )
     }
 
+    fn trash_for_pruned(&self, version: &Version) -> SignedDuration {
+        let run = version
+            .capture
+            .as_ref()
+            .map(|capture| &capture.run)
+            .filter(|run| self.judge.pins.is_open(run));
+        let has_shares = run
+            .and_then(|run| self.judge.pins.last_attempt(run))
+            .is_some_and(|last| last.folders > 1);
+        self.terms.settings.trash.for_pruned().max(if has_shares {
+            TRASH_FOR_SHARES
+        } else {
+            SignedDuration::ZERO
+        })
+    }
+
     fn rank_of(&self, judged: &Judged<'_>) -> usize {
         judged.moved_by.map_or(0, |each| self.terms.tariff.rank(each.to.as_ref()))
     }
@@ -431,8 +453,9 @@ impl<'a> Planner<'a> {
             Verdict::Strip(rule) => (Verb::Strip, rule),
             Verdict::Trim(rule) => (Verb::Trim, rule),
         };
-        let (version, is_final) =
-            (&judged.held.version, self.terms.settings.trash.for_pruned().is_zero());
+        let version = &judged.held.version;
+        let is_final = self.trash_for_pruned(version).is_zero();
+        plan.unkept.extend(is_final.then(|| version.clone()));
         let action = self.actions.list(Heading::of(verb, version, rule), version);
         let figures = &mut self.actions.all[action].figures;
         if added_bytes > 0 {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use jiff::SignedDuration;
 use tender_pool::{Error, Name, Pool, Progress, Result, VersionId};
 
 use crate::plan::{Scope, plan_within};
@@ -19,15 +18,9 @@ impl Tending {
         Self { run, whole: BTreeSet::new() }
     }
 
-    /// What it prunes stays in the trash for at least `trash_min`. With nothing due, it writes nothing.
-    pub fn tend(
-        &mut self,
-        pool: &Pool,
-        trash_min: SignedDuration,
-        progress: &Progress,
-    ) -> Result<(Plan, Done)> {
-        let mut terms = Terms::in_force(pool).map_err(|cause| Error::Refused(cause.0))?;
-        terms.settings.trash.keep_pruned = Some(terms.settings.trash.for_pruned().max(trash_min));
+    /// With nothing due, it writes nothing.
+    pub fn tend(&mut self, pool: &Pool, progress: &Progress) -> Result<(Plan, Done)> {
+        let terms = Terms::in_force(pool).map_err(|cause| Error::Refused(cause.0))?;
         let plan = plan_within(
             pool,
             terms,

@@ -54,7 +54,9 @@ impl Terms {
         let state = pool.state();
         let place = |(name, (location, class)): (&String, &(Location, Option<Class>))| {
             let home = state.tiers.get(name).or(state.tiers.values().next()).filter(|_| !rehome);
+            let drawn = || format!("{:016x}", pool.options().environment.random());
             let place = TierPlace {
+                id: state.tiers.get(name).map_or_else(drawn, |old| old.id.clone()),
                 url: location.to_string(),
                 class: class.map(|class| class.name.into()),
                 is_archive: class.is_some_and(|class| class.is_archive),

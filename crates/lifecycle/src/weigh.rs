@@ -13,7 +13,7 @@ use crate::{Figures, Terms};
 
 const NEVER: &str = "it would never repay its fees";
 const TOO_SLOW: &str = "it would not repay its fees within tidy.pay_back_within";
-const TOO_BRIEF: &str = "a rule will prune it before it repays its fees";
+const TOO_BRIEF: &str = "a rule will prune it, or move it on, before it repays its fees";
 const FROZEN: &str = "it is in an archive; `tender thaw` it first";
 
 /// Chunks that some versions need, unless an earlier layer has them.

@@ -1,11 +1,16 @@
-//! Planning from a state that another tidy has overtaken.
+//! Planning from a state that has been overtaken.
 
 use std::sync::Arc;
 
-use tender_lifecycle::Terms;
+use tender_lifecycle::{Plan, Terms};
 use tender_pool::testing::{Files, TINY};
-use tender_pool::{Draft, Error, Kind, Options, Pool, Progress, Result, System};
+use tender_pool::{Agreement, Draft, Error, Kind, Options, Pool, Progress, Result, System};
 use tender_storage::Memory;
+
+fn plan(pool: &Pool) -> Result<Plan> {
+    let terms = Terms::in_force(pool).map_err(|invalid| Error::Refused(invalid.0))?;
+    tender_lifecycle::plan(pool, terms, jiff::Timestamp::now())
+}
 
 #[test]
 fn a_version_that_was_swept_meanwhile_is_not_taken_for_damage() -> Result<()> {
@@ -17,12 +22,29 @@ fn a_version_that_was_swept_meanwhile_is_not_taken_for_damage() -> Result<()> {
     let version = pool.put(&files, &Draft::new("name".parse()?, Kind::Dataset), progress)?;
     let stale = Pool::open(store, options)?;
 
-    let plan = |pool| {
-        let terms = Terms::in_force(pool).map_err(|invalid| Error::Refused(invalid.0))?;
-        tender_lifecycle::plan(pool, terms, jiff::Timestamp::now())
-    };
     pool.remove(&[version], true)?;
     tender_lifecycle::apply(&pool, &plan(&pool)?, progress)?;
     assert_eq!(tender_lifecycle::apply(&stale, &plan(&stale)?, progress)?.released, 0);
+    Ok(())
+}
+
+#[test]
+fn a_plan_expires_nothing_once_the_settings_have_changed() -> Result<()> {
+    let (store, progress) = (Arc::new(Memory::default()), &Progress::default());
+    let (pool, _) = Pool::init(store, Options::new(Arc::new(System(|_| {})), "test".into()))?;
+    let files = Files([(b"file".into(), b"text".into())].into());
+    pool.remove(
+        &[pool.put(&files, &Draft::new("name".parse()?, Kind::Dataset), progress)?],
+        false,
+    )?;
+    let due = plan(&pool)?;
+    assert_eq!(due.expire.len(), 1);
+
+    pool.apply_settings(&Agreement {
+        text: "trash.keep = '99999d'".into(),
+        ..Agreement::default()
+    })?;
+    let done = tender_lifecycle::apply(&pool, &due, progress)?;
+    assert_eq!((done.expired, done.released), (0, 0));
     Ok(())
 }

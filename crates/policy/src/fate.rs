@@ -19,8 +19,8 @@ pub struct Candidate<'a> {
     pub saved: Timestamp,
     pub age: SignedDuration,
     pub is_resumable: bool,
-    /// How many of its weights are NaN or infinite, if they could be read.
-    pub nonfinite: Option<u64>,
+    /// How many of its weights are NaN, and how many are that or infinite, if they could be read.
+    pub nonfinite: Option<[u64; 2]>,
     pub metrics: Option<&'a BTreeMap<String, f64>>,
     /// Set if something outside the rule holds it, whole.
     pub pinned: Option<Stay>,
@@ -80,7 +80,8 @@ impl Retention {
             _ => None,
         };
         let mut whole = Stays(lineage.iter().map(|one| one.pinned).collect());
-        let safeguarded = [&all, &resumable].map(|among| [among.last(), last_finite(among)]);
+        let safeguarded = [&all, &resumable]
+            .map(|among| [among.last(), last_finite(among, 0), last_finite(among, 1)]);
         let briefly = pace.map_or(Stay::Unknown, Stay::For);
         whole.keep(safeguarded.into_iter().flatten().flatten().map(|(at, _)| *at), briefly);
         let mut weights = whole.clone();
@@ -127,14 +128,16 @@ impl Candidate<'_> {
 /// A candidate, and its place in the lineage.
 type Placed<'a> = (usize, &'a Candidate<'a>);
 
-/// Some models hold infinities on purpose, in masks, so it is the newest with the fewest. Where
+/// Some models hold infinities on purpose, in masks, so it is the newest with the least of one count. Where
 /// weights cannot be read, it is the newest that still had a finite loss.
-fn last_finite<'a>(among: &'a [Placed<'a>]) -> Option<&'a Placed<'a>> {
+fn last_finite<'a>(among: &'a [Placed<'a>], count: usize) -> Option<&'a Placed<'a>> {
     let counted = among.iter().rev().filter(|(_, one)| one.nonfinite.is_some());
     let has_loss = |(_, one): &&Placed<'_>| {
         one.metrics.is_some_and(|metrics| metrics.keys().any(|name| name.contains("loss")))
     };
-    counted.min_by_key(|(_, one)| one.nonfinite).or_else(|| among.iter().rfind(has_loss))
+    counted
+        .min_by_key(|(_, one)| one.nonfinite.map(|counts| counts[count]))
+        .or_else(|| among.iter().rfind(has_loss))
 }
 
 #[derive(Clone)]

@@ -78,7 +78,7 @@ fn a_rule_that_cannot_judge_keeps_and_says_so() {
 fn a_diverged_run_keeps_its_last_finite_checkpoint_whole() {
     let counted = |counts: [u64; 5]| {
         counts.map(|count| Candidate {
-            nonfinite: Some(count),
+            nonfinite: Some([count / 9, count]),
             is_resumable: true,
             ..Candidate::default()
         })
@@ -86,6 +86,8 @@ fn a_diverged_run_keeps_its_last_finite_checkpoint_whole() {
     assert_eq!(fates("last=2", "last=1", &counted([0, 0, 9, 9, 9])), ".W.sW");
     // A mask holds infinities from the start.
     assert_eq!(fates("last=1", "", &counted([4, 4, 4, 900, 900])), "..W.W");
+    // Or gains one on the way.
+    assert_eq!(fates("last=1", "", &counted([0, 1, 1, 1, 900])), "W..WW");
 
     let (finite, lost) = (BTreeMap::from([("loss".to_owned(), 1.0)]), BTreeMap::new());
     let unreadable = [&finite, &finite, &lost, &lost]
@@ -134,7 +136,7 @@ proptest! {
         let (mut all, mut step, mut saved) = (Vec::new(), 0, Timestamp::UNIX_EPOCH);
         for ((steps, seconds, _, nonfinite, is_resumable), metrics) in saves.into_iter().zip(&metrics) {
             (step, saved) = (step + steps, saved + SignedDuration::from_secs(seconds));
-            all.push(Candidate { step: Some(step), saved, is_resumable, nonfinite: Some(nonfinite), metrics: Some(metrics), ..Candidate::default() });
+            all.push(Candidate { step: Some(step), saved, is_resumable, nonfinite: Some([nonfinite / 2, nonfinite]), metrics: Some(metrics), ..Candidate::default() });
         }
         let prune = |held: &mut Vec<Candidate<'_>>| {
             let now = held[held.len() - 1].saved;

@@ -54,6 +54,7 @@ pub use pool::Pool;
 pub use progress::Progress;
 pub use read::StoredFile;
 pub use reclaim::{PackUse, Rework, Route, Survey};
+pub use tender_codec::NonFinite;
 pub use tiers::ArchivedPack;
 pub use verify::{DamagedVersion, Verification};
 pub use versions::Agreement;

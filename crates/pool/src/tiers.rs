@@ -4,10 +4,14 @@
 //! home. A marker there tells a tier that is not mounted from one that has lost its packs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use rangemap::RangeSet;
 use tender_storage::{Bytes, ErrorKind, Location, Store, Thaw, Warmth};
 
+use crate::ids::OBJECTS;
+use crate::journal::JOURNAL;
 use crate::{Error, HOME_TIER, ObjectId, Pool, Result, Shelf, ShelfId, State, TierPlace, Version};
 
 /// The folder, in a tier's place, that holds the tiers of all pools.
@@ -49,27 +53,29 @@ impl State {
             .find(|span| span.positions().contains(&pack.position()))
             .map_or(HOME_TIER, |span| &span.tier)
     }
+}
 
-    /// Where a tier's objects are.
-    pub(crate) fn root_of(&self, name: &str, place: &TierPlace) -> Result<Location> {
-        let is_plain = |part: &str| {
-            part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-        };
-        if !is_plain(name) || !is_plain(&self.pool) {
-            return Err(Error::Refused(format!("{name:?} is not a tier's name")));
+impl TierPlace {
+    pub(crate) fn is_at(&self, other: &Self) -> bool {
+        (&self.id, &self.url, &self.class) == (&other.id, &other.url, &other.class)
+    }
+
+    /// Where its objects are.
+    pub(crate) fn root(&self, name: &str) -> Result<Location> {
+        let folder = format!("{name}-{}", self.id);
+        if !folder.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)) {
+            return Err(Error::Refused(format!("{folder:?} is not a tier's name")));
         }
-        Ok(Location::parse(&place.url, "/".as_ref())?
-            .join(&format!("{TIERS}/{}/{name}", self.pool)))
+        Ok(Location::parse(&self.url, "/".as_ref())?.join(&format!("{TIERS}/{folder}")))
     }
 }
 
 impl Pool {
-    /// This pool's place, spelt the same from every machine that reaches it by the same path or bucket.
+    /// What tells this pool from a copy of its files: its bucket and prefix, or its path and inode.
     pub fn identity(&self) -> String {
-        match self.location().folder() {
-            Some(folder) => folder.canonicalize().unwrap_or(folder.into()).display().to_string(),
-            None => self.location().describe(""),
-        }
+        let Some(folder) = self.location().folder() else { return self.location().describe("") };
+        let inode = folder.join(JOURNAL).metadata().map_or(0, |metadata| metadata.ino());
+        format!("{} (inode {inode})", folder.canonicalize().unwrap_or(folder.into()).display())
     }
 
     /// A copy of a pool's files has its id and its tiers. It may read them, and must not change them.
@@ -96,7 +102,7 @@ impl Pool {
         if let Some((_, store)) = open.get(tier).filter(|(opened, _)| opened == place) {
             return Ok(store.clone());
         }
-        let (store, is_marked) = self.open_tier(&state, tier, place)?;
+        let (store, is_marked) = self.open_tier(tier, place)?;
         if !is_marked {
             let cause = format!(
                 "the tier {tier} is not there, so mount it, or give its new url in the settings"
@@ -117,13 +123,8 @@ impl Pool {
     }
 
     /// Also returns whether its marker is there. That is listed, since an archive cannot be read.
-    fn open_tier(
-        &self,
-        state: &State,
-        name: &str,
-        place: &TierPlace,
-    ) -> Result<(Arc<dyn Store>, bool)> {
-        let root = state.root_of(name, place)?;
+    fn open_tier(&self, name: &str, place: &TierPlace) -> Result<(Arc<dyn Store>, bool)> {
+        let root = place.root(name)?;
         let class = place.class.as_ref().map(|class| root.class(class)).transpose()?;
         let (store, mut is_marked) = ((self.options().open_tier)(&root, class)?, false);
         store.list(MARKER_FOLDER, "", &mut |_| is_marked = true)?;
@@ -134,24 +135,23 @@ impl Pool {
     /// packs must be found whole in its new place.
     pub(crate) fn set_up_tiers(&self, tiers: &BTreeMap<String, TierPlace>) -> Result<()> {
         let state = self.state();
-        for (name, place) in
-            tiers.iter().filter(|(name, place)| state.tiers.get(*name) != Some(place))
+        for (name, place) in tiers
+            .iter()
+            .filter(|(name, place)| !state.tiers.get(*name).is_some_and(|old| old.is_at(place)))
         {
-            match self.open_tier(&state, name, place)? {
-                (_, true) => {}
-                (store, false) if state.has_packs_on(name) => {
-                    return Err(Error::Refused(format!(
-                        "the tier {name} has packs, and {} does not; copy them there first, or add a tier with another name",
-                        store.location()
-                    )));
-                }
-                (store, false) => {
-                    let text = format!(
-                        "The tier {name} of the Tender pool at {}. Do not delete it.\n",
-                        place.home
-                    );
-                    store.put(&format!("{MARKER_FOLDER}README"), vec![Bytes::from(text)])?;
-                }
+            let (store, is_marked) = self.open_tier(name, place)?;
+            if state.has_packs_on(name) && !(is_marked && has_all_packs(&*store, &state, name)?) {
+                return Err(Error::Refused(format!(
+                    "the tier {name} has packs that {} lacks; copy them there first, or add a tier with another name",
+                    store.location()
+                )));
+            }
+            if !is_marked {
+                let text = format!(
+                    "The tier {name} of the Tender pool at {}. Do not delete it.\n",
+                    place.home
+                );
+                store.put(&format!("{MARKER_FOLDER}README"), vec![Bytes::from(text)])?;
             }
         }
         Ok(())
@@ -214,4 +214,21 @@ impl Pool {
         };
         self.transfers().map(packs, thaw).map(drop)
     }
+}
+
+/// At their sizes.
+fn has_all_packs(store: &dyn Store, state: &State, tier: &str) -> Result<bool> {
+    let spans = || {
+        state
+            .shelves
+            .values()
+            .flat_map(|shelf| &shelf.packs)
+            .filter(|span| span.tier == tier && span.count > 0)
+    };
+    let (named, mut bytes) = (RangeSet::from_iter(spans().map(|span| span.positions())), 0);
+    store.list(OBJECTS, "", &mut |object| {
+        let is_named = |id: ObjectId| id.pack_key() == object.key && named.contains(&id.position());
+        bytes += if ObjectId::of_key(&object.key).is_some_and(is_named) { object.size } else { 0 };
+    })?;
+    Ok(bytes == spans().map(|span| span.bytes).sum::<u64>())
 }

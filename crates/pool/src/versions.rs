@@ -32,6 +32,7 @@ impl Agreement {
             let change = match self.tiers.get(name) {
                 None => "be removed",
                 Some(new) if new.class != old.class => "change its class",
+                Some(new) if new.id != old.id => "be set up again",
                 Some(_) => continue,
             };
             return Err(Error::Refused(format!(

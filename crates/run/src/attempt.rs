@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tender_pool::{Attempt, Error, PathContext, Pool, Result};
+use tender_pool::{Attempt, Error, Lease, PathContext, Pool, Result};
 use tender_storage::Requests;
 
 use crate::job::processes::Process;
@@ -140,11 +140,27 @@ impl Stage<'_> {
         // Each node refuses for itself what all would, so that none waits for another that has gone.
         let plan = Plan::of_launch(&pool.state(), launch)?;
         if launch.node.count == 1 {
-            return self.restore_and_start(spool, &plan.for_folder_of(left_by), None, uncounted);
+            // Many nodes have a lease by now. One alone needs it early only to hold on to an origin.
+            let begins_elsewhere = plan.lineage.is_none() && plan.from.is_some();
+            let early = begins_elsewhere.then(|| pool.open_run_lease(&launch.name)).transpose()?;
+            let begun =
+                self.restore_and_start(spool, &plan.for_folder_of(left_by), None, uncounted);
+            return begun.inspect_err(|_| _ = early.map(Lease::close));
         }
         let (crew, plan) = Muster { pool, launch, site, observer }.gather()?;
         self.restore_and_start(spool, &plan.for_folder_of(left_by), Some(crew.clone()), uncounted)
             .map_err(|error| crew.call_off(error))
+    }
+
+    /// Keeps a rule from pruning what a fork or a rollback is about to restore.
+    fn hold_origin(&self, plan: &Plan) -> Result<()> {
+        for kept in
+            plan.points.values().flat_map(|point| point.companions.iter().chain([&point.kept]))
+        {
+            self.pool.note_read(&kept.version, Some(&self.launch.name));
+            self.pool.state().resolve(&kept.version.to_string().parse()?)?;
+        }
+        Ok(())
     }
 
     fn restore_and_start(
@@ -166,6 +182,9 @@ impl Stage<'_> {
         let seat = crew.as_ref().map(|crew| crew.seat.clone());
         let (is_keeper, folders) =
             seat.as_ref().map_or((true, 1), |seat| (seat.is_keeper(), seat.folders()));
+        if launch.node.index == 0 && plan.lineage.is_none() {
+            self.hold_origin(plan)?;
+        }
         let claim = is_keeper.then(|| site.claim()).transpose()?;
         let resume = Resume {
             pool,

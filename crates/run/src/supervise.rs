@@ -4,7 +4,6 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::Duration;
 
-use jiff::SignedDuration;
 use signal_hook::consts::SIGINT;
 use tender_pool::{Error, Outcome, Report, Result};
 
@@ -218,7 +217,7 @@ impl<'a> Running<'a> {
         let upkeep = (launch.node.index == 0).then(|| {
             scope.spawn(move || {
                 let mut upkeep = Upkeep::new(pool, &launch.name, observer);
-                upkeep.work(&rounds, &self.upkeep_brake, self.storer.crew.is_some());
+                upkeep.work(&rounds, &self.upkeep_brake);
                 upkeep
             })
         });
@@ -247,7 +246,7 @@ impl<'a> Running<'a> {
         drop(stop);
         (!tends).then(|| self.upkeep_brake.apply());
         if let Some(mut upkeep) = thread.join().ok().filter(|_| tends) {
-            upkeep.tend(&self.brake, SignedDuration::ZERO);
+            upkeep.tend(&self.brake);
         }
     }
 

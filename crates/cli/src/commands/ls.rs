@@ -192,7 +192,7 @@ pub(super) fn stored_line(version: &Version) -> String {
         units::bytes(version.bytes),
         units::bytes(version.added_bytes),
     );
-    let remark = match version.nonfinite {
+    let remark = match version.nonfinite.map(|count| count.total()) {
         Some(count @ 1..) => format!("; {count} of its numbers are NaN or infinite"),
         _ => String::new(),
     };

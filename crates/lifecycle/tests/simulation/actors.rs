@@ -274,8 +274,7 @@ impl Actor<'_> {
         self.model.lock().acknowledge(&version);
         self.unstored = None;
         if self.world.setup.has_rules() && self.world.below(2) == 0 {
-            let (_, done) =
-                Tending::new(run()).tend(pool, SignedDuration::ZERO, &Progress::default())?;
+            let (_, done) = Tending::new(run()).tend(pool, &Progress::default())?;
             self.mark_if(done.pruned + done.replaced.len() > 0, "run pruned");
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tender_codec::Hash;
+use tender_codec::{Hash, NonFinite};
 use tender_storage::Requests;
 
 use crate::chunk_set::Stretch;
@@ -19,6 +19,8 @@ pub const HOME_TIER: &str = "home";
 /// Where a tier other than home is.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TierPlace {
+    /// Drawn at random when it is set up, so that no other pool, nor an earlier copy of this one, has its folder.
+    pub id: String,
     /// A bucket URL, or an absolute path.
     pub url: String,
     /// As the provider spells it.
@@ -149,7 +151,7 @@ pub struct Version {
     /// If it is what a rule left of another version, the number of the first of that line.
     pub origin: Option<u64>,
     /// How many of its weights are NaN or infinite, if it has any that could be read.
-    pub nonfinite: Option<u64>,
+    pub nonfinite: Option<NonFinite>,
     /// If it holds an adapter, the model that that needs.
     pub adapts: Option<VersionId>,
 }

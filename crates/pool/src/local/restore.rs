@@ -173,7 +173,7 @@ impl Pool {
 
     fn check_destination(&self, destination: &Path, restore: &Restore<'_>) -> Result<()> {
         let state = self.state();
-        let tiers = state.tiers.iter().filter_map(|(name, place)| state.root_of(name, place).ok());
+        let tiers = state.tiers.iter().filter_map(|(name, place)| place.root(name).ok());
         let own = tiers
             .chain([self.location().clone()])
             .filter_map(|place| place.folder()?.canonicalize().ok());

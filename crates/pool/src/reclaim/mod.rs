@@ -37,8 +37,9 @@ impl Pool {
         Ok(pruned)
     }
 
-    /// Ends versions that are still in the trash since the entry that `Held` gives. Returns how many.
-    pub fn expire(&self, versions: &[Held]) -> Result<usize> {
+    /// Ends versions that are still in the trash since the entry that `Held` gives, unless the
+    /// settings have changed since the state `planned`. Returns how many.
+    pub fn expire(&self, versions: &[Held], planned: &State) -> Result<usize> {
         let expiry = |Held { version, trashed_in, .. }: &Held| {
             Some(Op::Expire {
                 name: version.name.clone(),
@@ -46,22 +47,26 @@ impl Pool {
                 trashed_in: (*trashed_in)?,
             })
         };
-        self.write_those_allowed(&versions.iter().filter_map(expiry).collect::<Vec<_>>())
+        self.write_those_allowed(&versions.iter().filter_map(expiry).collect::<Vec<_>>(), |state| {
+            state.settings == planned.settings
+        })
     }
 
     /// Drops shelves that no version needs. Returns how many.
     pub fn release(&self, shelves: &[ShelfId]) -> Result<usize> {
         self.write_those_allowed(
             &shelves.iter().map(|&shelf| Op::ReleaseShelf { shelf }).collect::<Vec<_>>(),
+            |_| true,
         )
     }
 
     /// Writes independent changes in few entries, leaving out those whose precondition no longer holds.
-    fn write_those_allowed(&self, ops: &[Op]) -> Result<usize> {
+    fn write_those_allowed(&self, ops: &[Op], may_go_on: impl Fn(&State) -> bool) -> Result<usize> {
         let mut written = 0;
         for ops in ops.chunks(OPS_PER_ENTRY) {
             let mut count = 0;
             self.transact(|state| {
+                let ops = if may_go_on(state) { ops } else { &[] };
                 crate::journal::allowed(self, state, ops).inspect(|ops| count = ops.len())
             })?;
             written += count;

@@ -73,7 +73,7 @@ impl Fabricator {
             }),
             name,
             origin: None,
-            nonfinite: Some(0),
+            nonfinite: Some(Default::default()),
             adapts: None,
         };
         self.ops

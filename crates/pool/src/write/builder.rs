@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tender_codec::{CHUNK_BYTES_MAX, Element, Hash};
+use tender_codec::{CHUNK_BYTES_MAX, Element, Hash, NonFinite};
 use tender_storage::Bytes;
 
 use super::Catalogue;
@@ -63,7 +63,7 @@ pub(super) struct Built {
     pub(super) tensors: Option<PageRef>,
     pub(super) needs: Needs,
     pub(super) needed: ChunkSet,
-    pub(super) nonfinite: Option<u64>,
+    pub(super) nonfinite: Option<NonFinite>,
     /// See [`crate::Version::shelves`].
     pub(super) needed_shelves: Vec<ShelfId>,
     pub(super) files: u64,
@@ -87,7 +87,7 @@ pub(super) struct Builder<'a> {
     files: u64,
     bytes: u64,
     /// See [`crate::Version::nonfinite`].
-    pub(super) nonfinite: Option<u64>,
+    pub(super) nonfinite: Option<NonFinite>,
 }
 
 impl<'a> Builder<'a> {

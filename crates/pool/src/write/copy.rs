@@ -14,7 +14,10 @@ use crate::chunk_set::Stretch;
 use crate::pipeline::batches;
 use crate::read::{Fetched, Want};
 use crate::table::{Kin, Slot};
-use crate::{ChunkSet, Entry, Error, Name, Pool, Progress, Result, Role, ShelfId, Version};
+use crate::{
+    ChunkSet, Entry, Error, History, Name, Pool, Progress, Result, Role, ShelfId, Version,
+    VersionId,
+};
 
 impl Pool {
     /// Stores `version` of this pool in `target`, as the next version of `name`. Each chunk is
@@ -30,10 +33,33 @@ impl Pool {
         let draft = Draft {
             step: version.step,
             deltas,
+            adapts: version
+                .adapts
+                .as_ref()
+                .and_then(|base| self.counterpart(version, base, target)),
             checkpoint: version.checkpoint.clone(),
             ..Draft::new(name, version.kind)
         };
         target.store_alone("copy", &draft, &mut Copying { from: self, version, progress })
+    }
+
+    /// The newest version in `target` that looks like the base model of an adapter.
+    fn counterpart(&self, adapter: &Version, base: &VersionId, target: &Pool) -> Option<VersionId> {
+        let (base, there) =
+            (self.state().find(&base.name, base.number)?.version.clone(), target.state());
+        let is_alike = |other: &&Arc<Version>| {
+            (&other.sketch, other.files, other.bytes) == (&base.sketch, base.files, base.bytes)
+        };
+        let found = there
+            .names
+            .values()
+            .flat_map(History::live)
+            .filter(is_alike)
+            .max_by_key(|other| (other.name == base.name, other.number));
+        if found.is_none() {
+            self.warn(&format!("{adapter} needs {base}, which the other pool lacks; copy that first, or no rule there will know to keep it"));
+        }
+        found.map(|found| found.id())
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tender_codec::NonFinite;
 
 use super::builder::Builder;
 use super::index::Index;
@@ -23,7 +24,7 @@ pub struct Part {
     tensors: Option<PageRef>,
     shelves: Vec<Arc<Shelf>>,
     sketch: Vec<u32>,
-    nonfinite: Option<u64>,
+    nonfinite: Option<NonFinite>,
 }
 
 /// Parts whose manifests have been read and joined.
@@ -34,7 +35,7 @@ pub struct Parts {
     shelves: Vec<Arc<Shelf>>,
     fingerprints: Vec<u32>,
     catalogue: Catalogue,
-    nonfinite: Option<u64>,
+    nonfinite: Option<NonFinite>,
     /// The paths at which two parts have different files. The earlier part's is kept.
     pub clashes: Vec<String>,
 }
@@ -118,10 +119,7 @@ impl Lease {
             shelves,
             fingerprints: fingerprints.into_iter().collect(),
             catalogue,
-            nonfinite: parts
-                .iter()
-                .filter_map(|(_, part)| part.nonfinite)
-                .reduce(u64::saturating_add),
+            nonfinite: parts.iter().filter_map(|(_, part)| part.nonfinite).reduce(NonFinite::plus),
             clashes,
         })
     }

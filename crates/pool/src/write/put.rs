@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tender_codec::{Cut, Cutter, Floats, Hash, Outline};
+use tender_codec::{Cut, Cutter, Floats, Hash, NonFinite, Outline};
 
 use super::builder::Builder;
 use super::deltas::{Allowance, Coded, Kindred};
@@ -185,11 +185,11 @@ impl Filling for Put<'_> {
             |tasks| coder.work(tasks),
             |steps| steps.into_iter().try_for_each(&mut take),
         )?;
-        // Files that were not read are as they were in the previous version.
+        // Files go unread only if the previous version had none.
         let previous =
             has_unread.then(|| super::previous(&self.pool.state(), &self.draft.name)).flatten();
         builder.nonfinite =
-            coder.nonfinite.lock().max(previous.and_then(|previous| previous.nonfinite));
+            coder.nonfinite.lock().or(previous.and_then(|previous| previous.nonfinite));
         self.check_one_moment(census)
     }
 }
@@ -277,7 +277,7 @@ struct Coder<'a> {
     buffers: Mutex<Vec<Vec<u8>>>,
     has_weights: bool,
     /// See [`Version::nonfinite`].
-    nonfinite: Mutex<Option<u64>>,
+    nonfinite: Mutex<Option<NonFinite>>,
 }
 
 impl Coder<'_> {
@@ -308,7 +308,8 @@ impl Coder<'_> {
         let code = |bytes: &[u8], cut: Cut, opened: &Opened| {
             if !opened.floats.is_empty() {
                 let count = opened.floats.count_nonfinite(cut.offset, bytes);
-                *self.nonfinite.lock().get_or_insert(0) += count;
+                let sum = &mut *self.nonfinite.lock();
+                *sum = Some(sum.unwrap_or_default().plus(count));
             }
             self.kindred.code(&opened.path, cut, bytes, opened.role).map(Step::Chunk)
         };

@@ -7,13 +7,14 @@
 use std::fs;
 use std::iter::Peekable;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use tender_codec::Hash;
 
 use super::{Deltas, Draft, Item, ItemKind};
 
 use crate::manifest::path_order;
-use crate::{Content, Entry, FileContent, Name, Pool, Result};
+use crate::{Content, Entry, FileContent, Name, Pool, Result, Version};
 
 type Seal = [u8; 16];
 
@@ -55,7 +56,11 @@ impl<'a> Unchanged<'a> {
     pub(super) fn new(pool: &'a Pool, draft: &Draft, stamps: &Stamps) -> Option<Self> {
         let path = stamps.path.as_ref().filter(|_| !draft.reread)?;
         let seals = fs::read(path).ok().filter(|seals| !seals.is_empty())?;
-        let entries = pool.entries(&*super::previous(&pool.state(), &draft.name)?);
+        // Which files have the NaNs and infinities is not recorded, so they are all counted again.
+        let is_finite =
+            |version: &Arc<Version>| version.nonfinite.is_none_or(|count| count.total() == 0);
+        let entries =
+            pool.entries(&*super::previous(&pool.state(), &draft.name).filter(is_finite)?);
         let previous: Box<dyn Iterator<Item = Entry>> = Box::new(entries.filter_map(Result::ok));
         Some(Self { pool, deltas: draft.deltas, seals, previous: previous.peekable() })
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use jiff::SignedDuration;
 use tender_lifecycle::{Tending, Verb, overruns};
 use tender_pool::{Error, Name, Pool, Progress, Result};
 
@@ -16,8 +15,6 @@ use crate::Observer;
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// The trash expires, and versions age, between checkpoints too.
 const IDLE_MAX: Duration = Duration::from_secs(600);
-/// A node's share of a checkpoint cannot be stored again, so what it may have shared must outlast its commit.
-const TRASH_FOR_SHARES: SignedDuration = SignedDuration::from_hours(1);
 
 pub(crate) struct Upkeep<'a> {
     pool: &'a Pool,
@@ -33,7 +30,7 @@ impl<'a> Upkeep<'a> {
     }
 
     /// Tends after each commit, until `stop` is dropped or the brake applied.
-    pub(crate) fn work(&mut self, stop: &Receiver<()>, brake: &Brake, has_shares: bool) {
+    pub(crate) fn work(&mut self, stop: &Receiver<()>, brake: &Brake) {
         let captures =
             |own: &Self| own.pool.state().runs.get(own.run).map(|run| run.captures.clone());
         let (mut seen, mut last) = (captures(self), Instant::now());
@@ -41,14 +38,13 @@ impl<'a> Upkeep<'a> {
             let now = captures(self);
             if now != seen || last.elapsed() >= IDLE_MAX {
                 (seen, last) = (now, Instant::now());
-                self.tend(brake, if has_shares { TRASH_FOR_SHARES } else { SignedDuration::ZERO });
+                self.tend(brake);
             }
         }
     }
 
-    pub(crate) fn tend(&mut self, brake: &Brake, trash_min: SignedDuration) {
-        match brake.govern(Arc::default()).and_then(|progress| self.try_tend(trash_min, &progress))
-        {
+    pub(crate) fn tend(&mut self, brake: &Brake) {
+        match brake.govern(Arc::default()).and_then(|progress| self.try_tend(&progress)) {
             Ok(()) | Err(Error::Cancelled) => {}
             Err(error) => {
                 self.warn_once("failure", &format!("the rules are not applied for now: {error}"))
@@ -56,8 +52,8 @@ impl<'a> Upkeep<'a> {
         }
     }
 
-    fn try_tend(&mut self, trash_min: SignedDuration, progress: &Progress) -> Result<()> {
-        let (plan, done) = self.tending.tend(self.pool, trash_min, progress)?;
+    fn try_tend(&mut self, progress: &Progress) -> Result<()> {
+        let (plan, done) = self.tending.tend(self.pool, progress)?;
         for action in plan
             .actions
             .iter()

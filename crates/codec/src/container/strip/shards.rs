@@ -6,7 +6,22 @@ use super::{Recipe, Splice};
 use crate::pickle::{Editable, Id};
 
 /// Parts of an item's name that only an optimizer's state has.
-const TELLING: [&str; 4] = ["param_groups", "exp_avg", "exp_avg_sq", "momentum_buffer"];
+const TELLING: [&str; 4] = [GROUPS, "exp_avg", "exp_avg_sq", "momentum_buffer"];
+/// What PyTorch's optimizers keep for each parameter.
+const SLOTS: [&str; 11] = [
+    "step",
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "exp_inf",
+    "momentum_buffer",
+    "square_avg",
+    "acc_delta",
+    "row_var",
+    "col_var",
+    "variance",
+];
+const GROUPS: &str = "param_groups";
 const NAME_BYTES_MAX: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -28,11 +43,8 @@ impl StrippedIndex {
         let name_of = |id: Id| index.text(id).filter(|name| name.len() <= NAME_BYTES_MAX);
         let names =
             index.pairs(items).iter().map(|[key, _]| name_of(*key)).collect::<Option<Vec<_>>>()?;
-        let optimizers: BTreeSet<_> = names.iter().flat_map(|name| optimizer_roots(name)).collect();
-        let goes = |name: &str| {
-            let ends = name.match_indices('.').map(|(end, _)| end).chain([name.len()]);
-            ends.into_iter().any(|end| optimizers.contains(&name[..end]))
-        };
+        let roots: BTreeSet<_> = names.iter().filter_map(|name| optimizer_root(name)).collect();
+        let goes = |name: &str| is_optimizers(name, &roots);
 
         let (mut dropped, mut shards) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for mapping in [items].into_iter().chain(plans) {
@@ -67,24 +79,30 @@ impl StrippedIndex {
     }
 }
 
-/// The starts of the names of an optimizer's items, if this name shows that there is one: all that
-/// is under a key such as `optimizer`, or else the `state` and `param_groups` that stand together.
-fn optimizer_roots(name: &str) -> Vec<String> {
+/// Where an optimizer is, if this item's name shows that there is one: a key such as `optimizer`,
+/// or else its `param_groups`.
+fn optimizer_root(name: &str) -> Option<String> {
     let parts: Vec<_> = name.split('.').collect();
-    let Some(telling) = parts.iter().position(|part| TELLING.contains(part)) else {
-        return Vec::new();
-    };
+    let telling = parts.iter().position(|part| TELLING.contains(part))?;
     let is_named = |part: &&str| {
         let word = part.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
         ["optim", "optimizer", "optimizers"].contains(&word)
     };
-    match parts[..telling].iter().position(is_named) {
-        Some(at) => vec![parts[..=at].join(".")],
-        None if parts[telling] == "param_groups" => ["state", "param_groups"]
-            .map(|last| [&parts[..telling], &[last]].concat().join("."))
-            .into(),
-        None => Vec::new(),
-    }
+    let last = parts[..telling]
+        .iter()
+        .position(is_named)
+        .or((parts[telling] == GROUPS).then_some(telling))?;
+    Some(parts[..=last].join("."))
+}
+
+/// All that is under a root is. Of the `state` beside a root's groups, only what is named as a slot is.
+fn is_optimizers(name: &str, roots: &BTreeSet<String>) -> bool {
+    let is_slot = name.rsplit('.').next().is_some_and(|last| SLOTS.contains(&last));
+    name.match_indices('.').map(|(end, _)| end).chain([name.len()]).any(|end| {
+        let beside = name[..end].strip_suffix("state").filter(|_| is_slot);
+        roots.contains(&name[..end])
+            || beside.is_some_and(|parent| roots.contains(&format!("{parent}{GROUPS}")))
+    })
 }
 
 #[cfg(test)]
@@ -93,14 +111,21 @@ mod tests {
 
     #[test]
     fn an_optimizer_is_known_by_what_it_holds_and_not_by_its_name_alone() {
-        for (name, roots) in [
-            ("app.optim.state.fc.weight.exp_avg", &["app.optim"][..]),
-            ("optimizer_0.param_groups.0.lr", &["optimizer_0"]),
-            ("adam.param_groups.0.lr", &["adam.state", "adam.param_groups"]),
-            ("optimizer.fc.weight", &[]),
-            ("model.norm.exp_avg", &[]),
-        ] {
-            assert_eq!(optimizer_roots(name), roots, "{name}");
-        }
+        let going = [
+            "app.optim.state.fc.weight.exp_avg",
+            "app.optim.scale",
+            "optimizer_0.param_groups.0.lr",
+            "param_groups.0.lr",
+            "state.0.step",
+        ];
+        let staying = [
+            "optimizer.fc.weight",
+            "model.norm.exp_avg",
+            "state.model.fc.weight",
+            "other.state.step",
+        ];
+        let roots = going.iter().chain(&staying).filter_map(|name| optimizer_root(name)).collect();
+        assert_eq!(going.map(|name| is_optimizers(name, &roots)), [true; 5]);
+        assert_eq!(staying.map(|name| is_optimizers(name, &roots)), [false; 4]);
     }
 }

@@ -15,6 +15,10 @@ const ALIGNMENT: u64 = 64;
 const WRAPPERS_MAX: usize = 3;
 /// With this member, a reader may work out where each storage is instead of asking the directory.
 const PROMISE_OF_ORDER: &[u8] = b"/.format_version";
+const OPTIMIZER_KEYS: [&str; 2] = ["state", "param_groups"];
+/// How far the name of a parameter is looked for.
+const GROUPS_MAX: usize = 64;
+const PARAMETERS_MAX: usize = 4096;
 /// The version of zip that has 64-bit sizes.
 const ZIP64: u64 = 45;
 
@@ -80,11 +84,35 @@ fn strip(file: &dyn ReadAt) -> Parsed<StrippedTorch> {
     Ok(StrippedTorch::Rewritten(zip.finish()))
 }
 
-fn is_optimizer(pickle: &Editable<'_>, id: Id) -> bool {
-    ["state", "param_groups"].iter().all(|key| pickle.value_of(id, key).is_some())
+/// Whether a mapping has an optimizer's two keys, with its state by number or by the names that its groups list.
+fn has_optimizer(pickle: &Editable<'_>, id: Id) -> bool {
+    let [Some(state), Some(groups)] = OPTIMIZER_KEYS.map(|key| pickle.value_of(id, key)) else {
+        return false;
+    };
+    let mut named = pickle
+        .pairs(state)
+        .iter()
+        .filter(|[key, _]| pickle.pickle.get(key).count().is_none())
+        .take(1);
+    let lists =
+        pickle.parts(groups).take(GROUPS_MAX).filter_map(|group| pickle.value_of(group, "params"));
+    let mut listed = lists
+        .flat_map(|params| pickle.parts(params))
+        .take(PARAMETERS_MAX)
+        .filter_map(|name| pickle.text(name));
+    named.all(|[key, _]| listed.any(|name| Some(name) == pickle.text(*key)))
 }
 
-/// Each mapping and key whose value is an optimizer, a list of them, or a wrapper that is named as one.
+/// The same, with nothing beside them that could hold a tensor.
+fn is_optimizer(pickle: &Editable<'_>, id: Id) -> bool {
+    let is_own = |[key, value]: &[Id; 2]| {
+        pickle.text(*key).is_some_and(|key| OPTIMIZER_KEYS.contains(&key))
+            || pickle.parts(*value).next().is_none()
+    };
+    has_optimizer(pickle, id) && pickle.pairs(id).iter().all(is_own)
+}
+
+/// Each mapping and key whose value is an optimizer or part of one, a list of them, or a wrapper that is named as one.
 fn optimizer_entries(pickle: &Editable<'_>) -> Vec<(Id, Id)> {
     let among =
         |test: &dyn Fn(Id) -> bool| HashSet::<Id>::from_iter(pickle.ids().filter(|id| test(*id)));
@@ -95,16 +123,20 @@ fn optimizer_entries(pickle: &Editable<'_>) -> Vec<(Id, Id)> {
             && items.peek().is_some()
             && items.all(|item| optimizers.contains(&item))
     });
-    let mut wrappers = optimizers.clone();
+    let mut wrappers = among(&|id| has_optimizer(pickle, id));
     for _ in 0..WRAPPERS_MAX {
         wrappers.extend(among(&|id| pickle.parts(id).any(|part| wrappers.contains(&part))));
     }
     let (mut entries, mut unvisited, mut seen) = (Vec::new(), vec![pickle.root()], HashSet::new());
     while let Some(mapping) = unvisited.pop() {
+        let is_mixed = has_optimizer(pickle, mapping);
         for &[key, value] in pickle.pairs(mapping) {
+            let is_part =
+                is_mixed && pickle.text(key).is_some_and(|key| OPTIMIZER_KEYS.contains(&key));
             let is_named = ["optimizer", "optimizers", "optimizer_state_dict", "optimizer_states"]
                 .contains(&pickle.text(key).unwrap_or_default());
-            if optimizers.contains(&value)
+            if is_part
+                || optimizers.contains(&value)
                 || lists.contains(&value)
                 || is_named && wrappers.contains(&value)
             {
