@@ -112,8 +112,7 @@ def test_a_pruned_run_resumes_with_the_best_checkpoint_that_the_trainer_names(te
         assert sorted(os.listdir(tender.folder / "out")) == ["checkpoint-20", "checkpoint-40"]
         job.load(40)
         job.save(50)
-        job.end()
-    # A launch without the flag has no rule.
+        assert "this one ends that rule" in job.end()
     assert stored_steps(tender) == [20, 40, 50]
 
 
@@ -137,6 +136,7 @@ def test_a_runs_rule_adds_to_the_teams(tender):
     apply_settings(tender, rule("every=20"))
     train(tender, [10, 20, 30, 35, 38], "--keep", "last=2")
     assert stored_steps(tender) == [20, 35, 38]
+    assert "rule:    --keep last=2\n" in tender("status", RUN).stdout
 
 
 def test_each_lineage_and_each_series_keeps_its_own(tender):
@@ -183,7 +183,7 @@ def test_a_diverged_run_keeps_its_last_finite_checkpoint(tender):
                 weights = files["model.safetensors"]
                 files["model.safetensors"] = weights[:-4] + struct.pack("<f", float("nan"))
             job.write(files, f"checkpoint-{step}")
-        assert "1 of its numbers" in job.end()
+        assert "its weights have 1 NaN or infinite value" in job.end()
     kept = [(row["step"], row["nonfinite"]["nans"], row["resumable"]) for row in stored(tender)]
     assert kept == [(2, 0, True), (5, 1, False), (6, 1, True)]
 
@@ -283,6 +283,8 @@ def test_the_base_model_of_a_kept_adapter_survives(named_by, tender):
     put_model(3)
     apply_settings(tender, rule("last=1", kind="model"))
     assert actions(tender.json("tidy", "--apply")["plan"]) == [("prune", "org/llama@1")]
+    assert "base model of lora@1" in tender("rm", "org/llama@2").stderr
+    tender("undelete", "org/llama@2")
     tender("rm", "lora", "--all")
     assert actions(tender.json("tidy")["plan"]) == [("prune", "org/llama@2")]
 
@@ -306,16 +308,22 @@ def test_old_paths_expire_from_a_runs_output(tender, pool):
         job.write({"old.jsonl": files["eval/old.jsonl"], "new.jsonl": b"{}"}, "eval")
         job.write({"debug.log": files["a/debug.log"]}, "a")
         job.write({"README": files["README"]})
-        job.do(f"os.utime('eval/new.jsonl', (0, {time.time() + DAY}))")
+        job.do("os.utime('eval/old.jsonl', (0, 0))", "os.utime('a/debug.log', (0, 0))")
         job.end()
     settings = '[[rule]]\nname = "sft"\nexpire = {{ paths = ["eval/", "*.log"], after = "{}" }}'
     assert "would prune nothing" in apply_settings(tender, settings.format("14d"))
-    apply_settings(tender, settings.format("0.001s"))
+    # The run began 15 days ago, and stored its output just now.
+    for path in pool.glob("journal/*/*2.entry*"):
+        os.utime(path, (0, time.time() - 15 * DAY))
     assert actions(tidy_as_predicted(tender, pool)) == [("trim", "sft/output@1")]
     assert refs(tender, "sft/output") == ["sft/output@2"]
     left = jobs.fetch(tender, "sft/output")
     assert jobs.holds(left, {"README": b"kept", "eval/new.jsonl": b"{}"})
     assert stored_bytes(pool) < 5000
+    assert "a rule has left sft/output@2" in tender("get", "sft/output@1", "x", status=1).stderr
+    age(pool, 15 * DAY)
+    tender("tidy", "--apply")
+    assert jobs.holds(jobs.fetch(tender, "sft/output"), {"README": b"kept"})
 
 
 @pytest.mark.parametrize("trash", ["", NO_TRASH])

@@ -81,6 +81,8 @@ def test_a_dry_run_says_what_would_go_and_applies_nothing(tender, pool):
     said = tender("settings", "apply", "-", "--dry-run", input=RULE + 'keep = "last=1"').stdout
     assert "prune sft@1 keep last=1" in " ".join(said.split())
     assert snapshot(pool) == before
+    said = tender("settings", "apply", "-", input='\n[[rule]]\nname = "stf"\nkeep = "log"').stdout
+    assert "line 2 ([[rule]]): this rule matches nothing" in said
 
 
 def test_an_unverified_price_is_marked_wherever_it_is_used(tender):

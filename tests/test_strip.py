@@ -87,6 +87,7 @@ def test_a_distributed_run_of_two_ranks_strips_to_what_dcp_loads(tender):
 def test_a_lightning_checkpoint_strips_to_one_that_loads_and_will_not_resume(tender):
     jobs.need_modules("lightning")
     import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
 
     class Module(lightning.LightningModule):
         def __init__(self, width=300):
@@ -95,13 +96,15 @@ def test_a_lightning_checkpoint_strips_to_one_that_loads_and_will_not_resume(ten
             self.layer = torch.nn.Linear(width, width)
 
         def training_step(self, batch):
+            self.log("score", 0.25)
             return self.layer(batch).square().mean()
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
     def fit(path=None):
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        watching = ModelCheckpoint(tender.folder / "saves", monitor="score", every_n_train_steps=1)
+        quiet = {"logger": False, "callbacks": [watching], "enable_progress_bar": False}
         trainer, module = lightning.Trainer(accelerator="cpu", max_steps=1, **quiet), Module()
         trainer.fit(module, torch.utils.data.DataLoader(torch.randn(2, 300)), ckpt_path=path)
         return trainer, module
@@ -109,7 +112,7 @@ def test_a_lightning_checkpoint_strips_to_one_that_loads_and_will_not_resume(ten
     trainer, module = fit()
     trainer.save_checkpoint(tender.folder / "model.ckpt")
     for _ in range(2):
-        tender("put", "model.ckpt", RUN)
+        assert tender.json("put", "model.ckpt", RUN)["metrics"] == {"score": 0.25}
     apply_settings(tender, STRIP)
     tender("tidy", "--apply")
     stripped = fetch(tender, "sft@3") / "model.ckpt"

@@ -267,7 +267,7 @@ def test_a_thaw_that_takes_time_is_asked_for_once_and_waited_for(tender, glacier
         lambda exchange: (bodies.append(exchange.body), faults.forward(exchange)),
         lambda request: request.method == "POST",
     )
-    assert "is thawing" in tender("thaw", RUN, "--speed", "bulk").stdout
+    assert "is thawing" in tender("thaw", RUN, "--all", "--speed", "bulk").stdout
     assert "still thawing" in tender("get", RUN, "got", status=1).stderr
     assert "waiting for" in tender("thaw", RUN, "--wait").stderr
     [body] = bodies
@@ -372,6 +372,10 @@ def test_a_tier_that_is_not_mounted_is_not_taken_for_damage(tender, pool, disk, 
         assert "the tier hdd is not there" in tender(*command, status=1).stderr
     assert "the tier hdd is left as it is" in tender("tidy", "--apply").stderr
     assert not disk.exists()
+    assert "stored again" in tender("put", source, "rescued", "--base", "data@1").stderr
+    assert_reads_back(tender, "rescued", source)
+    unmounted = tier("new", disk / "tender", usd_per_tb_month=8) + hdd
+    assert "mount it" in tender("settings", "apply", "-", input=unmounted, status=1).stderr
 
     shutil.copytree(elsewhere, tender.folder / "half", ignore=shutil.ignore_patterns("*.pack"))
     wrong = tier("hdd", tender.folder / "half", usd_per_tb_month=8)

@@ -23,14 +23,19 @@ impl NonFinite {
     }
 }
 
-/// A file's tensors of 16-bit floats or wider. The 8-bit types disagree on what is not finite.
+/// A file's tensors of 16-bit floats or wider. The 8-bit types disagree on what is not finite,
+/// and a tensor of one element is as often a best score that starts at infinity.
 #[derive(Debug, Default)]
 pub struct Floats(Vec<Tensor>);
 
 impl Floats {
     /// `tensors` come from the file's [`Outline`](crate::Outline).
     pub fn among(tensors: &[Tensor]) -> Self {
-        let is_wide = |tensor: &&Tensor| tensor.element.is_float() && tensor.element != Element::F8;
+        let is_wide = |tensor: &&Tensor| {
+            tensor.element.is_float()
+                && tensor.element != Element::F8
+                && tensor.range.end - tensor.range.start > tensor.element.width() as u64
+        };
         Self(tensors.iter().filter(is_wide).cloned().collect())
     }
 

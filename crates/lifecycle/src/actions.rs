@@ -39,6 +39,8 @@ pub struct Heading {
 pub struct Figures {
     pub packs: u64,
     pub copied_bytes: u64,
+    /// Those of them that change tiers.
+    pub moved_bytes: u64,
     /// By this tidy. It is negative where more is written than deleted.
     pub freed_bytes: i64,
     /// More, once what this tidy prunes has left the trash.
@@ -105,6 +107,7 @@ impl Figures {
     pub fn add(&mut self, other: &Self) {
         self.packs += other.packs;
         self.copied_bytes = self.copied_bytes.saturating_add(other.copied_bytes);
+        self.moved_bytes = self.moved_bytes.saturating_add(other.moved_bytes);
         self.freed_bytes = self.freed_bytes.saturating_add(other.freed_bytes);
         self.freed_later_bytes = self.freed_later_bytes.saturating_add(other.freed_later_bytes);
         self.fees = self.fees.saturating_add(other.fees);

@@ -109,7 +109,7 @@ impl<'a> Work<'a> {
             let (lease, still) = (self.lease()?, |state: &State| {
                 plan.verdicts(state, [&**version].into_iter()) == [verdict.clone()]
             });
-            match shrink(pool, &judge, (version, verdict), plan.ages.now, |reduction| {
+            match shrink(pool, &judge, (version, verdict), |reduction| {
                 lease.reduce(version, reduction, rule, still)
             }) {
                 Ok(Shrunk::To((reduced, written))) => {

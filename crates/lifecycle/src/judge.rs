@@ -37,8 +37,8 @@ pub(crate) struct Judged<'a> {
 
 pub(crate) struct Judge<'a> {
     pub(crate) state: &'a State,
-    terms: &'a Terms,
-    ages: &'a Ages,
+    pub(crate) terms: &'a Terms,
+    pub(crate) ages: &'a Ages,
     pub(crate) pins: Pins<'a>,
 }
 

@@ -12,6 +12,7 @@ mod judge;
 mod outlook;
 mod pins;
 mod plan;
+mod planner;
 mod shelves;
 mod shrink;
 mod tend;

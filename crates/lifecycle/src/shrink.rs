@@ -6,9 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use jiff::Timestamp;
 use tender_layouts::{File, ReadAt, strip, unstrippable};
-use tender_policy::Expire;
 use tender_pool::{Content, Error, Pool, Reduction, Result, StoredFile, Version};
 use tender_storage::ErrorKind;
 
@@ -30,12 +28,11 @@ pub(crate) fn shrink<T>(
     pool: &Pool,
     judge: &Judge<'_>,
     (version, verdict): (&Version, &Verdict),
-    now: Timestamp,
     then: impl FnOnce(&Reduction) -> Result<T>,
 ) -> Result<Shrunk<T>> {
     let reduction = match verdict {
         Verdict::Strip(_) => stripping(pool, version),
-        _ => trimming(pool, version, &judge.expiries(&version.name), now),
+        _ => trimming(pool, version, judge),
     };
     let shrunk = reduction.and_then(|reduction| match reduction {
         Shrunk::To(reduction) => then(&reduction).map(Shrunk::To),
@@ -98,31 +95,26 @@ fn stripping(pool: &Pool, version: &Version) -> Result<Shrunk<Reduction>> {
     })
 }
 
-/// A file is as old as its last change, and no older than its run.
-fn trimming(
-    pool: &Pool,
-    version: &Version,
-    expiries: &[&Expire],
-    now: Timestamp,
-) -> Result<Shrunk<Reduction>> {
-    let (state, mut reduction) = (pool.state(), Reduction::default());
+/// A file is as old as its last change. It is no older than its run, and no younger than its version.
+fn trimming(pool: &Pool, version: &Version, judge: &Judge<'_>) -> Result<Shrunk<Reduction>> {
+    let (Judge { state, ages, .. }, mut reduction) = (judge, Reduction::default());
     let run = version.capture.as_ref().and_then(|capture| state.runs.get(&capture.run));
-    let began = run
-        .and_then(|run| run.attempts.values().next())
-        .map_or(version.time, |first| first.started);
-    let has_passed =
-        |expiry: &Expire, time| expiry.after.is_zero() || now.duration_since(time) >= expiry.after;
-    if expiries.iter().any(|expiry| has_passed(expiry, began)) {
+    let least = state
+        .find(&version.name, version.number)
+        .map(|held| ages.of(held.stored_in))
+        .unwrap_or_default();
+    let most = run.map_or(least, |run| ages.of(run.first_entry).max(least));
+    let expiries = Vec::from_iter(
+        judge.expiries(&version.name).into_iter().filter(|expiry| expiry.after <= most),
+    );
+    if !expiries.is_empty() {
         for entry in pool.entries(version) {
             let entry = entry?;
-            let (path, changed) = (
-                Path::new(OsStr::from_bytes(&entry.path)),
-                entry.modified.timestamp().unwrap_or(now),
-            );
+            let age =
+                entry.modified.timestamp().map_or(least, |changed| ages.since(changed).max(least));
+            let path = Path::new(OsStr::from_bytes(&entry.path));
             if entry.file().is_some()
-                && expiries
-                    .iter()
-                    .any(|expiry| has_passed(expiry, changed.max(began)) && expiry.matches(path))
+                && expiries.iter().any(|expiry| expiry.after <= age && expiry.matches(path))
             {
                 reduction.dropped.insert(entry.path);
             }

@@ -9,7 +9,7 @@ use tender_storage::{Speed, Thaw, Warmth};
 
 use crate::Terms;
 
-/// The packs that a version needs and that cannot be read yet.
+/// The packs that some versions need and that cannot be read yet.
 #[derive(Debug, Default)]
 pub struct Frozen(Vec<(ArchivedPack, Warmth)>);
 
@@ -27,8 +27,8 @@ pub struct Quote<'a> {
 }
 
 impl Frozen {
-    pub fn of(pool: &Pool, version: &Version) -> Result<Self> {
-        Self::among(pool, pool.archived_packs(version)?)
+    pub fn of<'a>(pool: &Pool, versions: impl IntoIterator<Item = &'a Version>) -> Result<Self> {
+        Self::among(pool, pool.archived_packs(versions)?)
     }
 
     fn among(pool: &Pool, packs: Vec<ArchivedPack>) -> Result<Self> {

@@ -307,6 +307,7 @@ impl<'a> Scales<'a> {
         let mut figures = Figures {
             packs: lot.objects.count,
             copied_bytes,
+            moved_bytes: moved.iter().map(|(layer, _)| lot.needed_bytes[*layer]).sum(),
             freed_bytes: signed(
                 lot.objects.bytes.saturating_sub(copied_bytes).saturating_mul(copies),
             ),

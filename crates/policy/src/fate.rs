@@ -227,6 +227,10 @@ impl Period {
             Self::Hour => hour,
             Self::Day => hour.div_euclid(24),
             Self::Week => (hour.div_euclid(24) + 3).div_euclid(7),
+            Self::Month => {
+                let date = jiff::tz::Offset::UTC.to_datetime(time);
+                i64::from(date.year()) * 12 + i64::from(date.month())
+            }
         }
     }
 }

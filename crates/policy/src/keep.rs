@@ -5,12 +5,12 @@ use std::str::FromStr;
 
 use jiff::SignedDuration;
 
-use crate::{Invalid, did_you_mean, parse_duration};
+use crate::quantity::{parse_age, show_duration};
+use crate::{Invalid, did_you_mean};
 
-const WORDS: [&str; 9] =
-    ["last", "log", "every", "hourly", "daily", "weekly", "best", "within", "all"];
-const FORMS: &str =
-    "last=N, log, every=STEPS, hourly, daily, weekly, best=N:METRIC:min, within=AGE or all";
+const WORDS: [&str; 10] =
+    ["last", "log", "every", "hourly", "daily", "weekly", "monthly", "best", "within", "all"];
+const FORMS: &str = "last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min, within=AGE or all";
 
 /// Words in a metric's name that say which way is better.
 const FALLING: [&str; 10] =
@@ -43,6 +43,7 @@ pub(crate) enum Period {
     Hour,
     Day,
     Week,
+    Month,
 }
 
 impl Keep {
@@ -134,13 +135,13 @@ impl FromStr for Term {
             "hourly" => per(Period::Hour),
             "daily" => per(Period::Day),
             "weekly" => per(Period::Week),
-            "within" => {
-                parse_duration(value.ok_or_else(|| write("within=AGE, such as within=7d"))?)
-                    .map(Self::Within)
-            }
+            "monthly" => per(Period::Month),
+            "within" => parse_age(value.ok_or_else(|| write("within=AGE, such as within=7d"))?)
+                .map(Self::Within),
             "best" => best(value.unwrap_or_default()),
+            "000" | "500" => Err(write("a large number with no comma in it")),
             _ if word.bytes().all(|byte| byte.is_ascii_digit()) => {
-                Err(write(&format!("last={word}, or a larger number with no comma in it")))
+                Err(write(&format!("last={word}")))
             }
             _ => Err(write(&format!("{FORMS}{}", did_you_mean(&word, WORDS)))),
         }
@@ -197,13 +198,13 @@ impl fmt::Display for Term {
             Self::Log => f.write_str("log"),
             Self::Every(steps) => write!(f, "every={steps}"),
             Self::Per(period, count) => {
-                f.write_str(["hourly", "daily", "weekly"][*period as usize])?;
+                f.write_str(["hourly", "daily", "weekly", "monthly"][*period as usize])?;
                 count.map_or(Ok(()), |count| write!(f, "={count}"))
             }
             Self::Best { count, metric, is_rising } => {
                 write!(f, "best={count}:{metric}:{}", if *is_rising { "max" } else { "min" })
             }
-            Self::Within(age) => write!(f, "within={}", crate::quantity::show_duration(*age)),
+            Self::Within(age) => write!(f, "within={}", show_duration(*age)),
         }
     }
 }
@@ -246,6 +247,7 @@ mod tests {
             ("best=3:neg_loss", "needs a direction"),
             ("best=loss", "best=N:METRIC:min"),
             ("within=7", "not a duration"),
+            ("within=3m", "write \"3 min\" or \"90d\""),
             (" , ", "empty"),
         ] {
             assert!(read(typed).contains(advice), "{typed}: {}", read(typed));

@@ -29,11 +29,23 @@ pub fn parse_duration(text: &str) -> Result<SignedDuration, Invalid> {
     duration.filter(|duration| !duration.is_negative()).ok_or_else(invalid)
 }
 
+/// A duration after which something is deleted. `3m` is refused, since its writer may mean months.
+pub(crate) fn parse_age(text: &str) -> Result<SignedDuration, Invalid> {
+    match split(text.trim()) {
+        Some((number, "m" | "M")) => Err(Invalid(format!(
+            "{text:?} could be minutes or months; write \"{number} min\" or \"{}d\"",
+            number * 30.0
+        ))),
+        _ => parse_duration(text),
+    }
+}
+
 /// In the largest unit that leaves nothing over.
 pub(crate) fn show_duration(duration: SignedDuration) -> String {
     let seconds = duration.as_secs();
     let mut units = [(86_400, "d"), (3600, "h"), (60, "min")].into_iter();
-    let (size, unit) = units.find(|(size, _)| seconds % size == 0).unwrap_or((1, "s"));
+    let (size, unit) =
+        units.find(|(size, _)| seconds >= *size && seconds % size == 0).unwrap_or((1, "s"));
     format!("{}{unit}", seconds / size)
 }
 

@@ -144,7 +144,8 @@ impl PartialEq for Pattern {
 impl<'de> Deserialize<'de> for Pattern {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         parsed(deserializer, |text| {
-            let text = text.trim().trim_start_matches("./").trim_end_matches('/');
+            let text =
+                text.trim().trim_start_matches("./").trim_start_matches('/').trim_end_matches('/');
             if !(1..=PATTERN_BYTES_MAX).contains(&text.len()) {
                 return Err(Invalid(format!(
                     "a pattern has 1 to {PATTERN_BYTES_MAX} bytes; write \"*\" for everything"

@@ -9,7 +9,8 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserial
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::{Invalid, parse_bytes, parse_duration, parse_usd};
+use crate::quantity::parse_age;
+use crate::{Invalid, parse_bytes, parse_usd};
 
 /// A bare number becomes text too, so that it gets the message about units. A list is joined by commas.
 pub(crate) fn parsed<'de, D: Deserializer<'de>, T, U: From<T>>(
@@ -28,7 +29,7 @@ pub(crate) fn parsed<'de, D: Deserializer<'de>, T, U: From<T>>(
 pub(crate) fn duration<'de, D: Deserializer<'de>, U: From<SignedDuration>>(
     deserializer: D,
 ) -> Result<U, D::Error> {
-    parsed(deserializer, parse_duration)
+    parsed(deserializer, parse_age)
 }
 
 pub(crate) fn bytes<'de, D: Deserializer<'de>, U: From<u64>>(

@@ -46,9 +46,9 @@ fn a_period_keeps_its_last_save() {
         saved: format!("2026-01-{time}Z").parse().unwrap(),
         ..Candidate::default()
     };
-    let kept =
-        ["hourly", "daily", "weekly", "daily=2"].map(|rule| fates(rule, "", &times.map(saved)));
-    assert_eq!(kept, [".WWWWWW", "..WW.WW", "...W..W", ".....WW"]);
+    let kept = ["hourly", "daily", "weekly", "daily=2", "monthly"]
+        .map(|rule| fates(rule, "", &times.map(saved)));
+    assert_eq!(kept, [".WWWWWW", "..WW.WW", "...W..W", ".....WW", "......W"]);
 }
 
 #[test]

@@ -119,14 +119,14 @@ impl Pool {
         slot.ok_or_else(|| Error::Damaged(format!("{address} is no longer held")))
     }
 
-    /// A chunk that a new version may rely on: held, undamaged and not archived, like its bases.
+    /// A chunk that a new version may rely on: held, undamaged and in reach, like its bases.
     pub(crate) fn usable(&self, address: Address) -> Result<Option<Slot>> {
         let Ok(slot) = catch_damage(self.slot(address))? else { return Ok(None) };
         Ok((self.is_at_hand(address, &slot) && self.has_bases(&slot)?).then_some(slot))
     }
 
     pub(crate) fn is_at_hand(&self, address: Address, slot: &Slot) -> bool {
-        !slot.damaged && !self.is_archived(address.shelf, slot.place.pack)
+        !slot.damaged && self.is_in_reach(address.shelf, slot.place.pack)
     }
 
     pub(crate) fn has_bases(&self, slot: &Slot) -> Result<bool> {

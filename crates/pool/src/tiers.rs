@@ -5,8 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
+use jiff::{SignedDuration, Timestamp};
 use rangemap::RangeSet;
 use tender_storage::{Bytes, ErrorKind, Location, Store, Thaw, Warmth};
 
@@ -18,8 +20,16 @@ use crate::{Error, HOME_TIER, ObjectId, Pool, Result, Shelf, ShelfId, State, Tie
 pub(crate) const TIERS: &str = "tender-tiers";
 const MARKER_FOLDER: &str = "marker/";
 
-/// By name, with the place that each was opened for.
-pub(crate) type OpenTiers = BTreeMap<String, (TierPlace, Arc<dyn Store>)>;
+/// A writer does not ask again this soon about a tier that it could not open.
+const OUT_OF_REACH_FOR: SignedDuration = SignedDuration::from_mins(10);
+
+/// By name.
+#[derive(Default)]
+pub(crate) struct OpenTiers {
+    /// Each with the place that it was opened for.
+    stores: BTreeMap<String, (TierPlace, Arc<dyn Store>)>,
+    failed: BTreeMap<String, Timestamp>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ArchivedPack {
@@ -99,7 +109,7 @@ impl Pool {
             .ok_or_else(|| Error::Missing(format!("there is no tier {tier}")))?;
         // The lock is kept, since the other threads are about to ask for the same tier.
         let mut open = self.open_tiers();
-        if let Some((_, store)) = open.get(tier).filter(|(opened, _)| opened == place) {
+        if let Some((_, store)) = open.stores.get(tier).filter(|(opened, _)| opened == place) {
             return Ok(store.clone());
         }
         let (store, is_marked) = self.open_tier(tier, place)?;
@@ -109,7 +119,7 @@ impl Pool {
             );
             return Err(tender_storage::Error::new(ErrorKind::Invalid, &place.url, cause).into());
         }
-        open.insert(tier.into(), (place.clone(), store.clone()));
+        open.stores.insert(tier.into(), (place.clone(), store.clone()));
         Ok(store)
     }
 
@@ -117,9 +127,27 @@ impl Pool {
         self.tier_store(self.state().tier_of(shelf, pack))
     }
 
-    pub(crate) fn is_archived(&self, shelf: ShelfId, pack: ObjectId) -> bool {
+    /// Whether a pack could be read now: it is not archived, and its tier is there.
+    pub(crate) fn is_in_reach(&self, shelf: ShelfId, pack: ObjectId) -> bool {
         let state = self.state();
-        state.is_archive(state.tier_of(shelf, pack))
+        let tier = state.tier_of(shelf, pack);
+        if tier == HOME_TIER || state.is_archive(tier) {
+            return tier == HOME_TIER;
+        }
+        let now = self.options().environment.now();
+        if self
+            .open_tiers()
+            .failed
+            .get(tier)
+            .is_some_and(|&then| now.duration_since(then).abs() < OUT_OF_REACH_FOR)
+        {
+            return false;
+        }
+        let Err(error) = self.tier_store(tier) else { return true };
+        if self.open_tiers().failed.insert(tier.into(), now).is_none() {
+            self.warn(&format!("what the tier {tier} holds is stored again, not shared: {error}"));
+        }
+        false
     }
 
     /// Also returns whether its marker is there. That is listed, since an archive cannot be read.
@@ -139,7 +167,18 @@ impl Pool {
             .iter()
             .filter(|(name, place)| !state.tiers.get(*name).is_some_and(|old| old.is_at(place)))
         {
-            let (store, is_marked) = self.open_tier(name, place)?;
+            let refused = |cause: &dyn std::fmt::Display| {
+                Error::Refused(format!("the tier {name} cannot be set up: {cause}"))
+            };
+            let above = Path::new(&place.url).parent().filter(|above| above.is_absolute());
+            if let Some(above) = above.filter(|above| !above.is_dir()) {
+                return Err(refused(&format_args!(
+                    "{} does not exist; mount it or make it",
+                    above.display()
+                )));
+            }
+            let (store, is_marked) =
+                self.open_tier(name, place).map_err(|error| refused(&error))?;
             if state.has_packs_on(name) && !(is_marked && has_all_packs(&*store, &state, name)?) {
                 return Err(Error::Refused(format!(
                     "the tier {name} has packs that {} lacks; copy them there first, or add a tier with another name",
@@ -151,7 +190,9 @@ impl Pool {
                     "The tier {name} of the Tender pool at {}. Do not delete it.\n",
                     place.home
                 );
-                store.put(&format!("{MARKER_FOLDER}README"), vec![Bytes::from(text)])?;
+                store
+                    .put(&format!("{MARKER_FOLDER}README"), vec![Bytes::from(text)])
+                    .map_err(|error| refused(&error))?;
             }
         }
         Ok(())
@@ -176,11 +217,14 @@ impl Pool {
         Ok(if tiers.is_empty() { [HOME_TIER.into()].into() } else { tiers })
     }
 
-    /// The packs in archives that a version needs, thawed or not.
-    pub fn archived_packs(&self, version: &Version) -> Result<Vec<ArchivedPack>> {
+    /// The packs in archives that some versions need, thawed or not.
+    pub fn archived_packs<'a>(
+        &self,
+        versions: impl IntoIterator<Item = &'a Version>,
+    ) -> Result<Vec<ArchivedPack>> {
         let (state, mut packs) = (self.state(), Vec::new());
         if state.tiers.values().any(|place| place.is_archive) {
-            for (id, ordinals) in self.needed_by([version])?.shelves() {
+            for (id, ordinals) in self.needed_by(versions)?.shelves() {
                 if state.shelves.get(&id).is_some_and(|shelf| state.has_archived(shelf)) {
                     let table = self.table(id)?;
                     let archived =

@@ -70,6 +70,21 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
 
 impl Stage<'_> {
     fn warn_of_set_up(&self) {
+        let (state, Launch { keep, keep_optimizer, node, .. }) = (self.pool.state(), self.launch);
+        if let Some((_, last)) =
+            admission::last_attempt(&state, self.launch).filter(|_| node.index == 0)
+        {
+            for (flag, old, new) in [
+                ("--keep", &last.keep, keep),
+                ("--keep-optimizer", &last.keep_optimizer, keep_optimizer),
+            ] {
+                if let Some(old) = old.as_ref().filter(|_| new.is_none()) {
+                    self.observer.note(&format!(
+                        "the last attempt had {flag} {old}, and this one ends that rule"
+                    ));
+                }
+            }
+        }
         let out = self.site.out.display();
         if let Some(folder) =
             self.pool.location().folder().filter(|folder| {

@@ -193,7 +193,9 @@ pub(super) fn stored_line(version: &Version) -> String {
         units::bytes(version.added_bytes),
     );
     let remark = match version.nonfinite.map(|count| count.total()) {
-        Some(count @ 1..) => format!("; {count} of its numbers are NaN or infinite"),
+        Some(count @ 1..) => {
+            format!("; its weights have {}", units::count(count, "NaN or infinite value"))
+        }
         _ => String::new(),
     };
     format!("stored {version}{step}: {files}, {size}, adding {added}{remark}")

@@ -1,3 +1,4 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -34,9 +35,21 @@ impl Rm {
         for reference in &self.references {
             versions.extend(self.select(&pool, reference)?);
         }
-        let mut seen = std::collections::BTreeSet::new();
+        let mut seen = BTreeSet::new();
         versions.retain(|version| seen.insert(version.to_string()));
         pool.remove(&versions, self.now)?;
+        let state = pool.state();
+        let adapters = state
+            .held()
+            .filter(|held| held.trashed_in.is_none())
+            .filter_map(|held| Some((held.version.adapts.as_ref()?, &held.version)));
+        for (base, adapter) in BTreeMap::from_iter(adapters) {
+            if let Some(base) = versions.iter().find(|version| version.id() == *base) {
+                terminal::warn(&format!(
+                    "{base} is the base model of {adapter}, which is of no use without it"
+                ));
+            }
+        }
         if context.json {
             let refs: Vec<_> = versions.iter().map(ToString::to_string).collect();
             return terminal::json(&json!({"removed": refs, "in_trash": !self.now}));

@@ -30,7 +30,7 @@ pub(crate) struct Run {
     /// The folder that the job writes its checkpoints to, and resumes from
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Which checkpoints to keep, from last=N, log, every=STEPS, hourly, daily, weekly, best=N:METRIC:min|max and within=AGE, joined by commas [default: all, unless the settings have a rule]
+    /// Which checkpoints to keep, from last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min|max and within=AGE, joined by commas [default: all, unless the settings have a rule]
     #[arg(long, value_name = "RULE")]
     keep: Vec<Keep>,
     /// Which of them keep their optimizer state; the others are stripped to their weights [default: all]

@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_cost::Book;
-use tender_lifecycle::{Overrun, Plan, Terms, overruns};
+use tender_lifecycle::{Heading, Overrun, Plan, Terms, overruns};
 use tender_policy::{Deltas as Choice, Settings as Agreed};
 use tender_pool::{Deltas, Pool, show_path};
 
@@ -82,15 +82,10 @@ fn apply(context: &Context, file: &Path, dry_run: bool, rehome: bool) -> Result<
 fn consequences(plan: &Plan) -> String {
     let mut table = Table::new(["THE RULES WOULD", "VERSIONS", "BY"]);
     for action in &plan.actions {
-        let (verb, to) = (
-            action.heading.verb.as_str(),
-            action.heading.to.iter().map(|tier| format!(" to {tier}")),
-        );
-        table.row([
-            format!("{verb}{}", String::from_iter(to)),
-            action.refs(),
-            action.heading.rule.to_string(),
-        ]);
+        let Heading { verb, to, rule, .. } = &action.heading;
+        // Some may be there already, or share their chunks with a warmer version.
+        let verb = to.as_ref().map_or(verb.as_str().into(), |tier| format!("assign to {tier}"));
+        table.row([verb, action.refs(), rule.to_string()]);
     }
     let table = match plan.actions.is_empty() {
         true if plan.terms.settings.rules.is_empty() => String::new(),

@@ -24,6 +24,8 @@ struct Row<'a> {
     command: &'a [String],
     git_commit: Option<&'a str>,
     nodes: u32,
+    keep: Option<&'a str>,
+    keep_optimizer: Option<&'a str>,
     resumed_from: Option<&'a str>,
     /// The newest stored checkpoint, and its step.
     checkpoint: Option<String>,
@@ -88,7 +90,15 @@ impl Status {
         let details = rows.iter().filter(|_| self.run.is_some()).map(|row| {
             let command = show_path(row.command.join(" ").as_bytes());
             let commit = show_path(row.git_commit.unwrap_or("unknown").as_bytes());
-            format!("\ncommand: {command}\ncommit:  {commit}\nnodes:   {}\n", row.nodes)
+            let flags = [("--keep", row.keep), ("--keep-optimizer", row.keep_optimizer)];
+            let rules = flags.map(|(flag, rule)| {
+                rule.map(|rule| format!("rule:    {flag} {}\n", show_path(rule.as_bytes())))
+            });
+            format!(
+                "\ncommand: {command}\ncommit:  {commit}\nnodes:   {}\n{}",
+                row.nodes,
+                String::from_iter(rules.into_iter().flatten())
+            )
         });
         terminal::print(&format!("{table}{}", String::from_iter(details)))
     }
@@ -123,6 +133,8 @@ fn row<'a>(
         command: &attempt.command,
         git_commit: attempt.git_commit.as_deref(),
         nodes: attempt.nodes,
+        keep: attempt.keep.as_deref(),
+        keep_optimizer: attempt.keep_optimizer.as_deref(),
         resumed_from: attempt.resumed_from.as_deref(),
         checkpoint: newest.map(ToString::to_string),
         step: newest.and_then(|version| version.step),

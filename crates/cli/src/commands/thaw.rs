@@ -5,9 +5,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_lifecycle::{Frozen, Quote, Terms};
-use tender_pool::{Pool, Ref, Version};
+use tender_pool::{Pool, Ref, Selector, Version};
 use tender_storage::{ErrorKind, Speed, Warmth};
 
+use super::Usage;
 use crate::context::Context;
 use crate::terminal::{self, say, units};
 
@@ -19,6 +20,9 @@ const PAUSE_MAX: Duration = Duration::from_secs(15 * 60);
 pub(crate) struct Thaw {
     #[arg(value_name = "REF")]
     reference: Ref,
+    /// Every version of the name and of the names below it, such as a whole run
+    #[arg(long)]
+    all: bool,
     #[arg(long, value_parser = speeds(), default_value = "standard")]
     speed: Speed,
     /// Return only when it can be read
@@ -38,8 +42,22 @@ fn speeds() -> impl TypedValueParser<Value = Speed> {
 impl Thaw {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let pool = context.open()?;
-        let (version, terms) = (pool.state().resolve(&self.reference)?, Terms::in_force(&pool)?);
-        let mut frozen = Frozen::of(&pool, &version)?;
+        let (state, terms, name) = (pool.state(), Terms::in_force(&pool)?, &self.reference.name);
+        let (version, versions) = match state.resolve(&self.reference) {
+            _ if self.all && self.reference.selector != Selector::Newest => {
+                return Err(Usage(format!("--all takes a name; write {name}")).into());
+            }
+            _ if self.all && state.names.keys().any(|own| own.is_within(name)) => {
+                let below = state.names.iter().filter(|(own, _)| own.is_within(name));
+                (
+                    format!("{name} --all"),
+                    below.flat_map(|(_, history)| history.live().cloned()).collect(),
+                )
+            }
+            one => one.map(|version| (version.to_string(), vec![version]))?,
+        };
+        let mut frozen = Frozen::of(&pool, versions.iter().map(|version| &**version))?;
+        let what = if self.all { name.to_string() } else { version.clone() };
         let quotes = match frozen.quote(&terms, self.speed, Timestamp::now()) {
             _ if frozen.bytes(Warmth::Frozen) == 0 => Vec::new(),
             _ if self.dry_run => offers(&frozen, &terms),
@@ -53,23 +71,22 @@ impl Thaw {
         let asked = frozen.bytes(Warmth::Frozen);
         if !context.json && asked > 0 {
             let doing = if self.dry_run { "is archived" } else { "is to be thawed" };
-            say!("{} of {version} {doing}. {}", units::bytes(asked), describe(&quotes))?;
+            say!("{} of {what} {doing}. {}", units::bytes(asked), describe(&quotes))?;
         }
         if !self.dry_run {
-            pool.note_read(&version, None);
             frozen = self.thaw(&pool, &terms, frozen)?;
         }
         let [frozen_bytes, thawing_bytes] =
             [Warmth::Frozen, Warmth::Thawing].map(|warmth| frozen.bytes(warmth));
         match () {
             _ if context.json => terminal::json(&json!({
-                "ref": version.to_string(),
+                "refs": Vec::from_iter(versions.iter().map(ToString::to_string)),
                 "readable": frozen.is_empty(),
                 "frozen_bytes": frozen_bytes,
                 "thawing_bytes": thawing_bytes,
                 "quotes": Vec::from_iter(quotes.iter().map(to_json)),
             })),
-            _ if frozen.is_empty() => say!("{version} can be read"),
+            _ if frozen.is_empty() => say!("{what} can be read"),
             _ if thawing_bytes > 0 => say!(
                 "{} is thawing; `tender thaw {version} --wait` returns when it is done",
                 units::bytes(thawing_bytes)
@@ -144,7 +161,7 @@ pub(super) fn reading<T>(
     read: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let refusal = || {
-        let frozen = Frozen::of(pool, version)?;
+        let frozen = Frozen::of(pool, [version])?;
         let [cold, thawing] = [Warmth::Frozen, Warmth::Thawing].map(|warmth| frozen.bytes(warmth));
         if cold > 0 {
             let offers = describe(&offers(&frozen, &Terms::in_force(pool)?));

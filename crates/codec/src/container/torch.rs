@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::zip::Member;
-use super::{HEADER_BYTES_MAX, Parsed, Tensor, read};
+use super::{HEADER_BYTES_MAX, Parsed, Tensor, read, read_uint};
 use crate::pickle::{Pickle, Value};
 use crate::{Element, ReadAt};
 
@@ -26,6 +26,8 @@ const STEP_KEYS: [&str; 10] = [
 /// Keeps what is recorded of a checkpoint small.
 const NUMBERS_MAX: usize = 64;
 
+const CALLBACKS_MAX: usize = 16;
+
 /// PyTorch numbers its storages.
 const KEY_BYTES_MAX: usize = 256;
 
@@ -38,7 +40,7 @@ pub struct TorchFacts {
     pub step: Option<u64>,
     /// The whole numbers at the top of the dictionary.
     pub counts: BTreeMap<String, u64>,
-    /// The finite floats there, and in a dictionary there whose key ends in `metrics`.
+    /// The finite floats there, and in a dictionary there whose key ends in `metrics`, and the scores that Lightning monitors.
     pub metrics: BTreeMap<String, f64>,
 }
 
@@ -68,7 +70,45 @@ pub(super) fn find_tensors(
             tensors.push(Tensor { range: member.range(file)?, element });
         }
     }
-    Ok(Some(pickle.as_ref().map(facts).unwrap_or_default()))
+    let Some(pickle) = pickle else { return Ok(Some(TorchFacts::default())) };
+    let mut facts = facts(&pickle);
+    for (name, key, offset) in monitored(&pickle) {
+        let storage = members.iter().find(|member| member.name == [stem, b"/data/", key].concat());
+        if let Some(storage) = storage.filter(|storage| offset < storage.size / 4) {
+            let score =
+                f32::from_bits(read_uint(file, storage.range(file)?.start + 4 * offset, 4)? as u32);
+            facts.metrics.extend(score.is_finite().then(|| (name.into(), score.into())));
+        }
+    }
+    Ok(Some(facts))
+}
+
+/// The metrics that Lightning's checkpoint callbacks watch. Each is an fp32 tensor of one element,
+/// given as its storage's key and its place there.
+fn monitored<'a>(pickle: &Pickle<'a>) -> Vec<(&'a str, &'a [u8], u64)> {
+    let score = |state: &Value<'a>| {
+        let (Value::Text(name), Value::Object { arguments: Some(tensor), .. }) =
+            (pickle.field(state, "monitor")?, pickle.field(state, "current_score")?)
+        else {
+            return None;
+        };
+        let Value::Persistent(storage) = pickle.item(tensor, 0)? else { return None };
+        let (Value::Global(b"FloatStorage"), Value::Text(key)) =
+            (pickle.item(storage, 1)?, pickle.item(storage, 2)?)
+        else {
+            return None;
+        };
+        (name.len().max(key.len()) <= KEY_BYTES_MAX).then_some((
+            str::from_utf8(name).ok()?,
+            *key,
+            pickle.item(tensor, 1)?.count()?,
+        ))
+    };
+    let callbacks = pickle
+        .field(pickle.root(), "callbacks")
+        .into_iter()
+        .flat_map(|callbacks| pickle.entries(callbacks));
+    callbacks.take(CALLBACKS_MAX).filter_map(|(_, state)| score(state)).collect()
 }
 
 /// Each storage's element type, by its key.

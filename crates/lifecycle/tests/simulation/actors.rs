@@ -106,7 +106,7 @@ fn at_rest(world: &Arc<World>) -> Options {
 pub(crate) fn read(pool: &Pool, version: &Version) -> Result<(Files, bool)> {
     match Files::read(pool, version) {
         Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {
-            Frozen::of(pool, version)?.start(
+            Frozen::of(pool, [version])?.start(
                 pool,
                 &Terms::in_force(pool).unwrap(),
                 Speed::Standard,

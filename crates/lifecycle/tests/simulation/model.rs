@@ -54,7 +54,7 @@ impl Model {
             found.insert(held.version.to_string(), held.version.step);
             let is_hot = held.version.name.as_str() == UNRULED
                 && !self.ever_removed.contains(&held.version.to_string());
-            if is_hot && !pool.archived_packs(&held.version).unwrap_or_default().is_empty() {
+            if is_hot && !pool.archived_packs([&*held.version]).unwrap_or_default().is_empty() {
                 self.violations.push(format!("{} is archived, by no rule", held.version));
             }
             match crate::actors::read(pool, &held.version) {

@@ -144,11 +144,19 @@ impl State {
             Ok(Some(version)) => Error::Missing(format!(
                 "{version} is in the trash; `tender undelete {version}` brings it back"
             )),
+            _ if let Some(left) = self.left_of(reference) => {
+                Error::Missing(format!("{reference} is gone; a rule has left {left} of it"))
+            }
             _ => Error::Missing(format!(
                 "{reference} does not exist; `tender ls {}` lists the versions",
                 reference.name
             )),
         })
+    }
+
+    fn left_of(&self, reference: &Ref) -> Option<&Arc<Version>> {
+        let Selector::Number(number) = reference.selector else { return None };
+        self.names.get(&reference.name)?.live().rfind(|version| version.origin == Some(number))
     }
 
     /// The newest match among the live versions, or among those in the trash.

@@ -57,6 +57,7 @@ fn with_figures(mut object: Value, figures: &Figures) -> Value {
     object["freed_bytes"] = figures.freed_bytes.into();
     object["freed_later_bytes"] = figures.freed_later_bytes.into();
     object["copied_bytes"] = figures.copied_bytes.into();
+    object["moved_bytes"] = figures.moved_bytes.into();
     object["fees_usd"] = figures.fees.as_f64().into();
     object["saving_usd_per_month"] = figures.saving_per_month.as_f64().into();
     object["break_even"] = figures.break_even.map(|time| time.strftime("%F").to_string()).into();

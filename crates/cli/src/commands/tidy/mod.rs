@@ -9,7 +9,7 @@ use tender_policy::parse_duration;
 
 use super::settings::warn_of_overrun;
 use crate::context::Context;
-use crate::terminal::{self, Bar, say};
+use crate::terminal::{self, Bar, say, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Tidy {
@@ -44,6 +44,13 @@ impl Tidy {
         warnings.for_each(|warning| terminal::warn(warning));
         let overruns = overruns(&pool, &plan.terms.settings, None)?;
         overruns.iter().for_each(warn_of_overrun);
+        let waiting = pool.state().held().filter(|held| held.trashed_in.is_some()).count();
+        if plan.is_empty() && waiting > 0 {
+            terminal::note(&format!(
+                "the trash holds {}; `tender tidy --empty-trash` shows what that would free",
+                units::count(waiting, "version")
+            ));
+        }
         let total = plan.total();
         match &done {
             _ if context.json => terminal::json(
@@ -53,17 +60,11 @@ impl Tidy {
             Some(done) => {
                 done.replaced.iter().try_for_each(|replaced| say!("{replaced}"))?;
                 match done.failures.is_empty() {
-                    true => say!(
-                        "freed {}",
-                        text::total(&total, done.freed_bytes.try_into().unwrap_or(i64::MAX))
-                    ),
+                    true => say!("{}", text::total(&total, Some(done.freed_bytes))),
                     false => Ok(()),
                 }
             }
-            None => say!(
-                "this would free {}; add --apply to do it",
-                text::total(&total, total.freed_bytes)
-            ),
+            None => say!("{}; add --apply to do it", text::total(&total, None)),
         }?;
         match done.iter().flat_map(|done| &done.failures).next() {
             Some(failure) => bail!("a tier failed, and the rest of the plan is done: {failure}"),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use rust_decimal::Decimal;
 use tender_lifecycle::{Action, Figures, Plan, Verb};
 use tender_pool::{Version, show_path};
 
@@ -48,16 +49,26 @@ pub(super) fn plan(plan: &Plan) -> String {
     text + &prices::footnotes(used.map(|(_, priced)| priced))
 }
 
-/// What follows "this would free".
-pub(super) fn total(total: &Figures, freed_now: i64) -> String {
+/// `done` is the bytes that were freed, if the plan was carried out.
+pub(super) fn total(total: &Figures, done: Option<u64>) -> String {
+    let (is_done, freed_now) =
+        (done.is_some(), done.and_then(|bytes| bytes.try_into().ok()).unwrap_or(total.freed_bytes));
     let later = match total.freed_later_bytes {
         0 => String::new(),
         bytes => format!(" now and {} as the trash expires", units::signed_bytes(bytes)),
     };
-    let (saving, fees) = (units::usd(total.saving_per_month), units::usd(total.fees));
+    let moved = match total.moved_bytes {
+        0 => String::new(),
+        bytes => {
+            format!(", and {} {}", if is_done { "moved" } else { "move" }, units::bytes(bytes))
+        }
+    };
+    let way = if total.saving_per_month < Decimal::ZERO { "costs" } else { "saves" };
+    let (monthly, fees) = (units::usd(total.saving_per_month.abs()), units::usd(total.fees));
+    let (verb, freed) =
+        (if is_done { "freed" } else { "this would free" }, units::signed_bytes(freed_now.max(0)));
     format!(
-        "{}{later}, saving about {saving} a month for {fees} in fees",
-        units::signed_bytes(freed_now.max(0))
+        "{verb} {freed}{later}{moved}. That {way} {monthly} a month, for {fees} in fees (estimated)"
     )
 }
 
@@ -83,11 +94,14 @@ fn what(action: &Action) -> String {
 
 fn refusal(action: &Action) -> String {
     let Figures { fees, saving_per_month, break_even, .. } = action.figures;
+    let (verb, reason) =
+        (action.heading.verb.as_str(), action.heading.declined.unwrap_or_default());
+    let refusal = format!("declined to {verb} {}: {reason}", what(action));
+    if saving_per_month <= Decimal::ZERO {
+        return format!("{refusal}. It would cost {} and save nothing", units::usd(fees));
+    }
     format!(
-        "declined to {} {}: {}. It would cost {} and save {} a month, breaking even {}",
-        action.heading.verb.as_str(),
-        what(action),
-        action.heading.declined.unwrap_or_default(),
+        "{refusal}. It would cost {} and save {} a month, breaking even {}",
         units::usd(fees),
         units::usd(saving_per_month),
         break_even.map_or("never".into(), |time| format!("on {}", units::date(time))),
