@@ -13,6 +13,9 @@ set_up() {
         touch "$stamp"
     fi
     cargo build --release --locked
-    export PATH="${CARGO_TARGET_DIR:-$PWD/target}/release:$PWD/.tools/python/bin:$PWD/.tools/servers/bin:$PWD/.tools/node_modules/.bin:$PATH"
+    local built="${CARGO_TARGET_DIR:-$PWD/target}/release"
+    # What a wheel would hold, without building the dependencies a second time for it.
+    ln -sf "$built/libtender_native.so" python/tender/_native.abi3.so
+    export PATH="$built:$PWD/.tools/python/bin:$PWD/.tools/servers/bin:$PWD/.tools/node_modules/.bin:$PATH"
     export HF_HUB_DISABLE_TELEMETRY=1 AWS_EC2_METADATA_DISABLED=true
 }

@@ -4,6 +4,7 @@ import uuid
 import pytest
 from support import other_servers, servers
 from support.command import Tender, need_program
+from support.jobs import need_modules
 from support.link import Link
 from support.proxy import Proxy
 
@@ -66,3 +67,25 @@ def remote(tmp_path, link, bucket):
     tender = Tender(tmp_path, TENDER_POOL=pool)
     tender("init")
     return tender
+
+
+@pytest.fixture
+def counted(tmp_path, proxy, bucket):
+    """Tender, with its pool behind the proxy."""
+    tender = Tender(tmp_path, TENDER_POOL=f"s3://{bucket}?endpoint={proxy.endpoint}")
+    tender("init")
+    return tender
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A small GPT-2, as `save_pretrained` writes it."""
+    need_modules("transformers")
+    import transformers
+
+    folder = tmp_path_factory.mktemp("model")
+    config = transformers.GPT2Config(
+        vocab_size=8000, n_positions=64, n_embd=256, n_layer=3, n_head=4
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder

@@ -27,6 +27,7 @@ impl<'a> Pins<'a> {
         };
         for name in state.runs.keys() {
             pins.pin_origin(name);
+            pins.pin_inputs(name);
         }
         pins
     }
@@ -53,6 +54,14 @@ impl<'a> Pins<'a> {
             self.needed.extend(companions(&live[..=at]).map(Version::id).chain([origin]));
         }
         Some(())
+    }
+
+    /// A run that has not finished will read the same versions when it is launched again.
+    fn pin_inputs(&mut self, run: &Name) {
+        let last = self.last_attempt(run).filter(|_| !self.is_finished(run));
+        let inputs =
+            last.into_iter().flat_map(|last| &last.inputs).map(|input| input.version.clone());
+        if self.is_open(run) { self.in_use.extend(inputs) } else { self.needed.extend(inputs) }
     }
 
     pub(crate) fn last_attempt(&self, run: &Name) -> Option<&'a Attempt> {

@@ -1,7 +1,7 @@
 //! Sets of chunks, kept as ranges of ordinals on each shelf.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Bound, Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -78,6 +78,11 @@ impl ChunkSet {
 
     pub fn shelves(&self) -> impl Iterator<Item = (ShelfId, &Ordinals)> {
         self.0.iter().map(|(&shelf, ordinals)| (shelf, ordinals))
+    }
+
+    pub(crate) fn shelves_after(&self, id: ShelfId) -> impl Iterator<Item = (ShelfId, &Ordinals)> {
+        let after = (Bound::Excluded(id), Bound::Unbounded);
+        self.0.range(after).map(|(&shelf, ordinals)| (shelf, ordinals))
     }
 
     pub(crate) fn stretches(&self) -> impl Iterator<Item = Stretch> {

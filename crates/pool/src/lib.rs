@@ -12,9 +12,11 @@
 //!
 //! This crate knows no price and no framework.
 
+mod cache;
 mod chunk_set;
 mod diff;
 mod error;
+mod feed;
 mod freed;
 mod ids;
 mod journal;
@@ -38,9 +40,11 @@ mod verify;
 mod versions;
 mod write;
 
+pub use cache::{ChunkRequest, Traffic};
 pub use chunk_set::{ChunkSet, Ordinals};
 pub use diff::{Change, Difference};
 pub use error::{DamagedFile, Error, PathContext, Result};
+pub use feed::{Feed, FeedFile, Feeds, Node, Parcel, Warmed};
 pub use freed::Freed;
 pub use ids::{LeaseId, ObjectId, ShelfId};
 pub use journal::records::*;
@@ -59,5 +63,6 @@ pub use tiers::ArchivedPack;
 pub use verify::{DamagedVersion, Verification};
 pub use versions::Agreement;
 pub use write::{
-    Deltas, Draft, Item, ItemKind, Outlook, Part, Parts, Reduction, Rehearsal, Source, SourceFile,
+    Deltas, Draft, Item, ItemKind, Outlook, Part, Parts, Reduction, Rehearsal, RemoteSource,
+    Source, SourceFile,
 };

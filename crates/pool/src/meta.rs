@@ -63,9 +63,20 @@ impl Pool {
         Ok(if_present(self.store().get(key))?.filter(|bytes| Hash::of(bytes) == pointer.hash))
     }
 
-    fn meta<T>(&self, pointer: &Pointer, decode: impl Fn(&[u8]) -> Option<T>) -> Result<T> {
+    /// `shelf` is the one that it describes, if it is a table.
+    fn meta<T>(
+        &self,
+        pointer: &Pointer,
+        shelf: Option<ShelfId>,
+        decode: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<T> {
+        if let Some(decoded) = self.cached_meta(pointer, shelf).and_then(|bytes| decode(&bytes)) {
+            return Ok(decoded);
+        }
         for key in pointer.keys() {
-            if let Some(decoded) = self.meta_copy(pointer, &key)?.and_then(|bytes| decode(&bytes)) {
+            let copy = self.meta_copy(pointer, &key)?;
+            copy.iter().for_each(|bytes| self.keep_meta(pointer, shelf, bytes));
+            if let Some(decoded) = copy.and_then(|bytes| decode(&bytes)) {
                 return Ok(decoded);
             }
         }
@@ -80,7 +91,7 @@ impl Pool {
         if let Some(table) = self.tables().tables.get(&shelf.table.hash) {
             return Ok(table.clone());
         }
-        let table = Arc::new(self.meta(&shelf.table, |bytes| {
+        let table = Arc::new(self.meta(&shelf.table, Some(shelf.id), |bytes| {
             Table::decode(bytes).filter(|table| table.shelf == shelf.id)
         })?);
         self.tables().insert(shelf.table.hash, table.clone());
@@ -100,12 +111,16 @@ impl Pool {
 
     /// A shelf's table, following the journal if a tidy has replaced it.
     pub(crate) fn table(&self, id: ShelfId) -> Result<Arc<Table>> {
+        self.shelf_and_table(id).map(|(_, table)| table)
+    }
+
+    pub(crate) fn shelf_and_table(&self, id: ShelfId) -> Result<(Arc<Shelf>, Arc<Table>)> {
         loop {
             let shelf = self.state().shelves.get(&id).cloned();
             let shelf =
                 shelf.ok_or_else(|| Error::Damaged(format!("shelf {} is no longer held", id.0)))?;
             if let Some(table) = self.table_unless_revised(&shelf)? {
-                return Ok(table);
+                return Ok((shelf, table));
             }
         }
     }
@@ -148,7 +163,7 @@ impl Pool {
                     return Ok(known.clone());
                 }
                 let read: Vec<_> =
-                    self.meta(pointer, |bytes| serde_json::from_slice(bytes).ok())?;
+                    self.meta(pointer, None, |bytes| serde_json::from_slice(bytes).ok())?;
                 let cache = &mut *self.tables();
                 if cache.stretches + read.len() <= CACHED_STRETCHES {
                     cache.stretches += read.len();

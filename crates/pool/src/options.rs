@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tender_codec::CutSizes;
-use tender_storage::{Class, Location, Store};
+use tender_storage::{Class, Location, Store, Zone};
 
 /// Time, randomness and the user's ear, passed in so that a simulation replays from its seed.
 pub trait Environment: Send + Sync {
@@ -29,7 +29,8 @@ impl Environment for System {
     }
 
     fn random(&self) -> u64 {
-        rand::random()
+        // A forked child has its parent's generator.
+        rand::random::<u64>() ^ u64::from(std::process::id()).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 
     fn warn(&self, message: &str) {
@@ -45,8 +46,11 @@ pub struct Options {
     pub environment: Arc<dyn Environment>,
     /// Who is writing, as the journal will name them.
     pub owner: String,
-    /// Where this machine keeps what lets a `put` skip work. Nothing in it is needed.
+    /// Where this machine keeps copies of stored data, and what lets a `put` skip work. Nothing in it is needed.
     pub cache: Option<PathBuf>,
+    /// The most that those copies may take. By default, half of the free space.
+    pub cache_bytes: Option<u64>,
+    pub zone: Option<Arc<Zone>>,
     pub limits: Limits,
     pub open_tier: Arc<OpenTier>,
     /// A precondition to leave unchecked, so that the simulation can show that it is needed.
@@ -60,6 +64,8 @@ impl Options {
             environment,
             owner,
             cache: None,
+            cache_bytes: None,
+            zone: None,
             limits: Limits::default(),
             open_tier: Arc::new(tender_storage::open_in_class),
             #[cfg(feature = "testing")]
@@ -80,7 +86,7 @@ pub struct Limits {
     pub transfer_threads: usize,
     pub cut: CutSizes,
     pub pack_bytes: usize,
-    /// The most that one job reads into memory.
+    /// The most that one job reads into memory, and the size of the cache's cells.
     pub read_bytes: usize,
     /// A full table is 1.4 MB, and a petabyte is 31,000 of them.
     pub shelf_chunks: usize,

@@ -6,18 +6,19 @@ use parking_lot::{Mutex, MutexGuard};
 use tender_codec::Codec;
 use tender_storage::{Bytes, ErrorKind, ListPrice, Location, Requests, Store};
 
+use crate::cache::Reading;
 use crate::journal::Folded;
 use crate::meta::TableCache;
 use crate::pipeline::Pipeline;
 use crate::tiers::OpenTiers;
-use crate::{Error, Options, Result, Shelf, State};
+use crate::{Error, Options, Result, Shelf, State, Traffic};
 
 /// Where `init` tries put-if-absent.
 const PROBES: &str = "tmp/";
 
 /// Cheap to clone, and safe to share between threads.
 #[derive(Clone)]
-pub struct Pool(Arc<Shared>);
+pub struct Pool(Arc<Shared>, Option<Arc<Reading>>);
 
 struct Shared {
     store: Arc<dyn Store>,
@@ -26,6 +27,7 @@ struct Shared {
     tables: Mutex<TableCache>,
     idle_codecs: Mutex<Vec<Codec>>,
     tiers: Mutex<OpenTiers>,
+    traffic: Traffic,
 }
 
 impl Pool {
@@ -65,9 +67,24 @@ impl Pool {
         Ok((pool, made))
     }
 
-    fn unread(store: Arc<dyn Store>, options: Options) -> Self {
-        let (folded, tables, idle_codecs, tiers) = Default::default();
-        Self(Arc::new(Shared { store, options, folded, tables, idle_codecs, tiers }))
+    pub(crate) fn unread(store: Arc<dyn Store>, options: Options) -> Self {
+        let (folded, tables, idle_codecs, tiers, traffic) = Default::default();
+        Self(Arc::new(Shared { store, options, folded, tables, idle_codecs, tiers, traffic }), None)
+    }
+
+    /// A handle at the same state with connections of its own, whose requests are counted apart.
+    pub fn reopen(&self) -> Result<Self> {
+        let other = Self::unread(tender_storage::open(self.location())?, self.options().clone());
+        other.folded().state = self.state();
+        Ok(other)
+    }
+
+    pub(crate) fn with_reading(&self, reading: Arc<Reading>) -> Self {
+        Self(self.0.clone(), Some(reading))
+    }
+
+    pub(crate) fn as_reader(&self) -> Option<&Reading> {
+        self.1.as_deref()
     }
 
     /// A handle for reading only, which also knows shelves that no entry names yet.
@@ -122,6 +139,10 @@ impl Pool {
         self.store().requests()
     }
 
+    pub fn traffic(&self) -> &Traffic {
+        &self.0.traffic
+    }
+
     pub fn options(&self) -> &Options {
         &self.0.options
     }
@@ -135,14 +156,14 @@ impl Pool {
     }
 
     pub(crate) fn tables(&self) -> MutexGuard<'_, TableCache> {
-        self.0.tables.lock()
+        self.as_reader().and_then(Reading::tables).unwrap_or(&self.0.tables).lock()
     }
 
     pub(crate) fn open_tiers(&self) -> MutexGuard<'_, OpenTiers> {
         self.0.tiers.lock()
     }
 
-    pub(crate) fn warn(&self, message: &str) {
+    pub fn warn(&self, message: &str) {
         self.options().environment.warn(message);
     }
 

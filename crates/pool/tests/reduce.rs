@@ -52,7 +52,7 @@ fn a_spliced_file_is_its_pieces_and_costs_what_was_rehearsed() -> Result<()> {
         assert!(!pool.state().is_live(&version) && reduced.origin == Some(1));
 
         let stored =
-            pool.entry(&reduced, b"cut")?.file().map(|file| pool.open_file(file)).transpose()?;
+            pool.find(&reduced, b"cut")?.file().map(|file| pool.open_file(file)).transpose()?;
         let start = dice.random_range(0..new.len());
         assert_eq!(
             stored.and_then(|file| file.read_vec(start as u64, new.len() - start).ok()),

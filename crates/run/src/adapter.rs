@@ -4,14 +4,14 @@ use std::io::Read;
 use std::path::Path;
 
 use tender_layouts::{ADAPTER_CONFIG, base_model_in};
-use tender_pool::{Kind, Pool, VersionId};
+use tender_pool::{Input, Kind, Pool, VersionId};
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
 /// Each named adapter has a folder, and only this many are looked in.
 const FOLDERS_MAX: usize = 64;
 
 /// `None` unless a folder, or one just inside it, holds an adapter. The inner one is its model, if the pool has that.
-pub fn adapter_in(pool: &Pool, folder: &Path) -> Option<Option<VersionId>> {
+pub fn adapter_in(pool: &Pool, folder: &Path, inputs: &[Input]) -> Option<Option<VersionId>> {
     let inside =
         std::fs::read_dir(folder).ok()?.flatten().take(FOLDERS_MAX).map(|entry| entry.path());
     let file = [folder.into()].into_iter().chain(inside).find_map(|folder| {
@@ -21,14 +21,24 @@ pub fn adapter_in(pool: &Pool, folder: &Path) -> Option<Option<VersionId>> {
     })?;
     let mut config = Vec::new();
     file.take(CONFIG_BYTES_MAX).read_to_end(&mut config).ok()?;
-    Some(base_of(pool, &config))
+    Some(base_of(pool, &config, inputs))
 }
 
-/// The version that this machine has in the folder that the config names, or else the newest
+/// The input or the version that this machine has in the folder that the config names, or else the newest
 /// model or checkpoint whose name is the same, or ends the same.
-pub(crate) fn base_of(pool: &Pool, config: &[u8]) -> Option<VersionId> {
+pub(crate) fn base_of(pool: &Pool, config: &[u8], inputs: &[Input]) -> Option<VersionId> {
     let (named, state) = (base_model_in(config)?, pool.state());
     let named = named.trim_end_matches('/');
+    // Only the folder above it is looked at, since it may be this process's own mount.
+    let whole = std::path::absolute(named).ok();
+    let whole =
+        whole.and_then(|whole| Some(whole.parent()?.canonicalize().ok()?.join(whole.file_name()?)));
+    if let Some(input) = inputs
+        .iter()
+        .find(|input| whole.as_ref().is_some_and(|whole| whole.starts_with(&input.path)))
+    {
+        return Some(input.version.clone());
+    }
     let by_name = |is_it: &dyn Fn(&str) -> bool| {
         let newest = state
             .names

@@ -19,7 +19,7 @@ use crate::store::finish::{Orphan, flush_all_but};
 use crate::store::output::OUTPUT;
 use crate::store::spool::{Record, Spool};
 use crate::store::tenancy::Tenancy;
-use crate::{Ended, Launch, Observer, supervise};
+use crate::{Ended, Launch, Observer, inputs, supervise};
 
 /// What stays the same from the launch to the end.
 #[derive(Clone, Copy)]
@@ -48,13 +48,10 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
     admission::check_owner(&pool.state(), launch, &pool.options().owner)?;
     fs::create_dir_all(&launch.out).at(&launch.out)?;
     fs::create_dir_all(&launch.spools).at(&launch.spools)?;
-    let site = &Site::new(
-        launch.out.canonicalize().at(&launch.out)?,
-        launch.layouts.clone(),
-        launch.deltas,
-        pool,
-        &launch.spools,
-    );
+    let out = launch.out.canonicalize().at(&launch.out)?;
+    let data = inputs::folders_of(&launch.data, &out)?;
+    let site = &Site::new(out, launch.layouts.clone(), launch.deltas, pool, &launch.spools)
+        .apart_from(data);
     site.check_outside_own_folders()?;
     let stage = Stage { pool, launch, site, observer };
     stage.warn_of_set_up();
@@ -194,6 +191,7 @@ impl Stage<'_> {
             observer
                 .note(&format!("attempt {lineage} has obeyed {flag} already, so this one resumes"));
         }
+        let inputs = inputs::choose(*self, plan)?;
         let seat = crew.as_ref().map(|crew| crew.seat.clone());
         let (is_keeper, folders) =
             seat.as_ref().map_or((true, 1), |seat| (seat.is_keeper(), seat.folders()));
@@ -237,6 +235,7 @@ impl Stage<'_> {
             accelerator_price: launch.accelerator_price.clone(),
             keep: launch.keep.clone(),
             keep_optimizer: launch.keep_optimizer.clone(),
+            inputs,
             ..Attempt::new(
                 launch.name.clone(),
                 pool.options().owner.clone(),

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use tender_layouts::Layouts;
 use tender_pool::{Deltas, Name, Ref};
 
+use crate::Data;
+
 /// Keeps an entry that names every node's shelves far below the journal's limit.
 const NODES_MAX: u32 = 8192;
 
@@ -17,6 +19,9 @@ const NODES_MAX: u32 = 8192;
 pub struct Launch {
     pub name: Name,
     pub out: PathBuf,
+    pub data: Vec<Data>,
+    /// Whether `data` is staged even where it could be mounted.
+    pub stage: bool,
     pub command: Vec<OsString>,
     pub layouts: Layouts,
     pub deltas: Deltas,

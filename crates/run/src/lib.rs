@@ -8,6 +8,7 @@
 mod adapter;
 mod attempt;
 mod capture;
+mod inputs;
 mod job;
 mod launch;
 mod nodes;
@@ -20,8 +21,9 @@ mod supervise;
 pub use adapter::adapter_in;
 pub use attempt::run;
 pub use capture::listing::{describe, role_of};
-pub use job::heed_signals_as_first_process;
+pub use inputs::Data;
 pub use job::witness::serve_if_witness;
+pub use job::{heed_signals_as_first_process, is_ignored};
 pub use launch::{Launch, Node, Start};
 pub use store::finish::flush;
 pub use store::spool::{Spooled, spooled};

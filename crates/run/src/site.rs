@@ -16,7 +16,7 @@ pub(crate) struct Site {
     pub(crate) out: PathBuf,
     pub(crate) layouts: Layouts,
     pub(crate) deltas: Deltas,
-    /// The pool, the cache and the spools.
+    /// The pool, the cache, the spools and the folders of `--data`.
     own: Vec<PathBuf>,
 }
 
@@ -38,6 +38,11 @@ impl Site {
         Self { out, layouts, deltas, own: own.collect() }
     }
 
+    pub(crate) fn apart_from(mut self, data: impl IntoIterator<Item = PathBuf>) -> Self {
+        self.own.extend(data);
+        self
+    }
+
     /// One that is only read.
     pub(crate) fn bare(out: PathBuf, layouts: Layouts) -> Self {
         Self { out, layouts, deltas: Deltas::default(), own: Vec::new() }
@@ -55,7 +60,10 @@ impl Site {
         };
         let is_environment =
             || ["pyvenv.cfg", "conda-meta"].iter().any(|mark| path.join(mark).exists());
-        name == b".git" || name.starts_with(b".env") || is_folder && (is_own() || is_environment())
+        tender_mount::is_staging_marker(path.file_name().unwrap_or_default())
+            || name == b".git"
+            || name.starts_with(b".env")
+            || is_folder && (is_own() || is_environment())
     }
 
     pub(crate) fn check_outside_own_folders(&self) -> Result<()> {

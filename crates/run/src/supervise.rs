@@ -1,5 +1,6 @@
 //! Running the job, with the threads that work beside it, and finishing after it.
 
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use crate::capture::capturer::Capturer;
 use crate::capture::events::{Events, Hint};
 use crate::capture::watch::{Taker, Watcher};
 use crate::capture::whole::Whole;
+use crate::inputs::Inputs;
 use crate::job::probe::Probe;
 use crate::job::processes::{Process, give_way};
 use crate::job::{Ending, Event, Exit, Job, not_started};
@@ -37,6 +39,8 @@ struct Running<'a> {
     probe: &'a Probe,
     uptake: &'a Uptake<'a>,
     storer: Storer<'a>,
+    /// Set just before the job starts.
+    inputs: OnceLock<Inputs>,
     /// Stop the work after the job, the snapshots of the output, and the rules.
     brake: Brake,
     snapshot_brake: Brake,
@@ -76,6 +80,7 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
         probe,
         uptake,
         storer,
+        inputs: OnceLock::new(),
         brake: Brake::default(),
         snapshot_brake: Brake::default(),
         upkeep_brake: Brake::default(),
@@ -116,7 +121,7 @@ impl<'a> Running<'a> {
         self.keep(record);
         Ok(std::thread::scope(|scope| {
             let mut helpers = self.spawn_helpers(scope, record, hint);
-            give_way();
+            give_way(&self.inputs().threads);
             helpers.watching =
                 watcher.map(|(watcher, events)| scope.spawn(move || watcher.watch(events, hints)));
             let hurry = || {
@@ -125,6 +130,7 @@ impl<'a> Running<'a> {
                 self.upkeep_brake.tap();
             };
             let exit = job.wait(self.stage.observer, hurry);
+            self.inputs().withdraw();
             let finishing = scope.spawn(move || {
                 let upkeep = helpers.upkeep.take();
                 let finished = self.finish(helpers, record, exit);
@@ -132,6 +138,7 @@ impl<'a> Running<'a> {
                     upkeep,
                     matches!(finished, Ok(true)) && exit.outcome != Outcome::Preempted,
                 );
+                self.outlast_guests(exit);
                 let _ = events.send(Event::Finished);
                 finished
             });
@@ -139,10 +146,25 @@ impl<'a> Running<'a> {
             if !job.wait_for_finish(
                 |signal| if signal == SIGINT { self.brake.apply() } else { hurry() },
             ) {
+                self.inputs().withdraw_now();
                 self.stage.observer.leave(&self.conclude(exit, Err(Error::Cancelled)).0);
             }
             self.conclude(exit, finishing.join().unwrap_or(Err(Error::Cancelled)))
         }))
+    }
+
+    fn inputs(&self) -> &Inputs {
+        self.inputs.get_or_init(Inputs::default)
+    }
+
+    /// Another job on this machine may be reading through this process's mounts.
+    fn outlast_guests(&self, exit: Exit) {
+        if exit.outcome != Outcome::Preempted && !self.inputs().withdraw() {
+            self.stage.observer.note("waiting for another job that reads the same --data folder");
+            while !self.brake.is_applied() && !self.inputs().withdraw() {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        }
     }
 
     fn taker(&self) -> Box<dyn Taker + 'a> {
@@ -178,6 +200,7 @@ impl<'a> Running<'a> {
 
     fn start(&self) -> Result<(Job, Sender<Event>)> {
         let Stage { launch, site, observer, .. } = self.stage;
+        let _ = self.inputs.set(Inputs::show(self.stage, &self.begun.attempt.inputs)?);
         let mut variables = self.probe.install(&site.out).unwrap_or_else(|error| {
             observer.warn(&format!("waits will not be measured: {error}"));
             Vec::new()
@@ -304,7 +327,8 @@ impl<'a> Running<'a> {
             waits: self
                 .probe
                 .waits(record.restore_micros, self.storer.backlog.tally().captured > 0),
-            requests: pool.requests() - self.begun.uncounted,
+            requests: pool.requests() - self.begun.uncounted + self.inputs().requests(),
+            reads: self.inputs().reads(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Folders and buckets behind one interface. This is the only crate that knows a cloud.
+//! Folders and buckets behind one interface. This is the only crate that knows a cloud, or the Hub.
 //!
 //! The interface blocks, and callers overlap requests with threads. Code above it therefore runs
 //! unchanged under a deterministic scheduler.
@@ -7,9 +7,13 @@ mod bucket;
 mod class;
 mod error;
 mod folder;
+mod hub;
 mod location;
 mod memory;
+mod origin;
 mod requests;
+mod web;
+mod zone;
 
 use std::io::Read;
 use std::ops::Range;
@@ -19,10 +23,13 @@ use bytes::Buf;
 pub use bytes::Bytes;
 pub use class::{Class, Speed, Thaw, Warmth};
 pub use error::{Error, ErrorKind, Result};
+pub use hub::{HubUrl, Repository};
 use jiff::Timestamp;
 pub use location::{BucketUrl, Location, Provider};
 pub use memory::Memory;
+pub use origin::{Origin, OriginFile};
 pub use requests::Requests;
+pub use zone::Zone;
 
 /// Where a store keeps the thawed copies that it does not expire by itself, under their own keys.
 pub const THAWED: &str = "thawed/";
@@ -124,4 +131,9 @@ pub fn open_in_class(location: &Location, class: Option<Class>) -> Result<Arc<dy
         Location::Folder(root) => Arc::new(folder::Folder::new(root)),
         Location::Bucket(url) => Arc::new(bucket::Bucket::open(url, class)?),
     })
+}
+
+/// The objects at a URL, as plain files.
+pub fn open_origin(url: &BucketUrl) -> Result<Box<dyn Origin>> {
+    Ok(Box::new(bucket::Objects::open(url)?))
 }

@@ -178,6 +178,10 @@ impl Endpoint {
         self.0.as_str().trim_end_matches('/')
     }
 
+    pub(crate) fn into_url(self) -> Url {
+        self.0
+    }
+
     pub(crate) fn is_encrypted(&self) -> bool {
         self.0.scheme() == "https"
     }

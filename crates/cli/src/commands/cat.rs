@@ -1,14 +1,11 @@
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use tender_pool::{Content, Entry, Error, Pool, Ref, Version, show_path};
+use tender_pool::{Entry, Error, Pool, Ref, Version};
 
 use crate::context::Context;
-
-/// As many as Linux follows.
-const LINKS_MAX: usize = 40;
 
 #[derive(clap::Args)]
 pub(crate) struct Cat {
@@ -28,10 +25,11 @@ fn ref_and_path(text: &str) -> Result<(Ref, Option<PathBuf>), Error> {
 
 impl Cat {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        let pool = context.open()?;
+        let pool = context.open_to_read()?;
         let version = pool.state().resolve(&self.reference.0)?;
+        let pool = pool.reading(&version);
         let entry = match self.path.or(self.reference.1) {
-            Some(path) => follow(&pool, &version, &path)?,
+            Some(path) => pool.find(&version, path.as_os_str().as_bytes())?,
             None => only_file(&pool, &version)?,
         };
         let (mut out, mut written) = (io::stdout().lock(), Ok(()));
@@ -57,31 +55,4 @@ fn only_file(pool: &Pool, version: &Version) -> Result<Entry> {
             version.files
         ),
     }
-}
-
-/// Follows a link for as long as it stays in the version.
-fn follow(pool: &Pool, version: &Version, path: &Path) -> Result<Entry> {
-    let mut next = path.to_owned();
-    for _ in 0..LINKS_MAX {
-        let mut plain = PathBuf::new();
-        for part in next.components() {
-            match part {
-                Component::Normal(name) => plain.push(name),
-                Component::CurDir => {}
-                Component::ParentDir if plain.pop() => {}
-                _ => bail!(
-                    "{} leads to {}, which is outside {version}",
-                    path.display(),
-                    show_path(next.as_os_str().as_bytes())
-                ),
-            }
-        }
-        match pool.entry(version, plain.as_os_str().as_bytes())? {
-            Entry { content: Content::Link(target), .. } => {
-                next = plain.with_file_name(std::ffi::OsStr::from_bytes(&target))
-            }
-            entry => return Ok(entry),
-        }
-    }
-    bail!("{} in {version} is a loop of links", path.display())
 }

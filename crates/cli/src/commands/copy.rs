@@ -1,12 +1,13 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
+use tender_client::locate;
 use tender_lifecycle::outlook;
 use tender_pool::{Deltas, Draft, Name, Pool, Ref};
 
 use super::ls;
 use super::settings::DeltasFlag;
-use crate::context::{Context, locate};
+use crate::context::Context;
 use crate::terminal::Bar;
 
 #[derive(clap::Args)]

@@ -13,10 +13,10 @@ pub(crate) struct Files {
 
 impl Files {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        let pool = context.open()?;
+        let pool = context.open_to_read()?;
         let version = pool.state().resolve(&self.reference)?;
         let (mut stream, mut failure) = (Stream::new(context.json), None);
-        for entry in pool.entries(&version) {
+        for entry in pool.reading(&version).entries(&version) {
             match entry {
                 Ok(entry) if entry.path.is_empty() => {}
                 Ok(entry) => stream.row(|| line(&entry), || to_json(&entry))?,

@@ -1,14 +1,12 @@
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::OsString;
 
 use anyhow::{Result, bail};
-use globset::{Glob, GlobSet};
+use globset::Glob;
 use serde_json::json;
-use tender_pool::{Occupied, Ref, Restore};
-use tender_storage::Location;
+use tender_client::{glob, locate};
+use tender_pool::Ref;
 
-use crate::context::{Context, locate};
+use crate::context::Context;
 use crate::terminal::{self, Bar, say, units};
 
 #[derive(clap::Args)]
@@ -29,43 +27,16 @@ pub(crate) struct Get {
     skip_damaged: bool,
 }
 
-fn glob(text: &str) -> Result<Glob, globset::Error> {
-    Glob::new(text.trim_start_matches("./").trim_end_matches('/'))
-}
-
 impl Get {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        let (pool, destination) = (context.open()?, locate(&self.destination)?);
+        let (pool, destination) = (context.open_to_read()?, locate(&self.destination)?);
         let version = pool.state().resolve(&self.reference)?;
-        let globs = GlobSet::new(&self.only)?;
-        let matches = |path: &[u8]| {
-            Path::new(OsStr::from_bytes(path))
-                .ancestors()
-                .any(|part| part != "" && globs.is_match(part))
-        };
-        let restore = Restore {
-            only: if self.only.is_empty() { None } else { Some(&matches) },
-            occupied: if self.replace { Occupied::Replace } else { Occupied::Refuse },
-            skip_damaged: self.skip_damaged,
-        };
-        let bar = Bar::new(&format!("getting {version}"));
-        let get = || {
-            Ok(match (&destination, pool.location()) {
-                (Location::Folder(folder), _) => {
-                    pool.get(&version, folder, &restore, &bar.progress)
-                }
-                (Location::Bucket(to), Location::Bucket(own)) if to.overlaps(own) => {
-                    bail!("{destination} overlaps the pool; choose another destination")
-                }
-                _ => pool.export(
-                    &version,
-                    &*tender_storage::open(&destination)?,
-                    &restore,
-                    &bar.progress,
-                ),
-            }?)
-        };
-        let restored = super::thaw::reading(&pool, &version, self.only.is_empty(), get)?;
+        let (bar, is_whole) = (Bar::new(&format!("getting {version}")), self.only.is_empty());
+        let Self { only, replace, skip_damaged, .. } = self;
+        let get =
+            tender_client::Get { destination: destination.clone(), only, replace, skip_damaged };
+        let get = || get.execute(&pool, &version, &bar.progress);
+        let restored = super::thaw::reading(&pool, &version, is_whole, get)?;
         drop(bar);
         if version.is_stripped() {
             terminal::note(&format!(

@@ -4,9 +4,10 @@ use std::io::Write;
 
 use anyhow::Result;
 use serde_json::json;
+use tender_client::{PROJECT_FILE, locate};
 use tender_pool::{PathContext, Pool};
 
-use crate::context::{Context, PROJECT_FILE, locate};
+use crate::context::Context;
 use crate::terminal::{self, say};
 
 #[derive(clap::Args)]

@@ -1,6 +1,7 @@
 use anyhow::Result;
-use serde_json::{Value, json};
-use tender_pool::{Freed, Held, History, Name, Pool, Ref, Selector, State, Version};
+use serde_json::json;
+use tender_client::version_json;
+use tender_pool::{Freed, Held, History, Name, Pool, Ref, Selector, Version};
 
 use super::Usage;
 use crate::context::Context;
@@ -103,7 +104,7 @@ fn list_versions(
     let rows = versions.iter().zip(&freed).zip(tiers);
     if context.json {
         let row = |((version, freed), tiers): ((&&Version, &Freed), _)| {
-            let mut row = to_json(state, version);
+            let mut row = version_json(state, version);
             row["tiers"] = json!(tiers);
             row["frees"] = match freed {
                 Freed::Measured(bytes) => json!({"bytes": bytes, "basis": "measured"}),
@@ -140,48 +141,10 @@ fn list_versions(
             },
             units::time(version.time),
             tiers.map_or("unknown".into(), |tiers| Vec::from_iter(tiers).join("+")),
-            tags(state, version).join(","),
+            state.tags_of(version).join(","),
         ]);
     }
     terminal::print(&table.to_string())
-}
-
-fn tags<'a>(state: &'a State, version: &Version) -> Vec<&'a str> {
-    state
-        .names
-        .get(&version.name)
-        .into_iter()
-        .flat_map(|history| history.tags_of(version.number))
-        .collect()
-}
-
-/// A version, as every command's JSON gives it.
-pub(super) fn to_json(state: &State, version: &Version) -> Value {
-    let checkpoint = version.checkpoint.as_ref();
-    let held = state.find(&version.name, version.number);
-    let twins = held.into_iter().flat_map(|held| &held.twins);
-    json!({
-        "ref": version.to_string(),
-        "kind": version.kind,
-        "step": version.step,
-        "bytes": version.bytes,
-        "resumable": version.is_resumable(),
-        "stripped": version.is_stripped(),
-        "origin": version.origin.map(|number| format!("{}@{number}", version.name)),
-        "nonfinite": version.nonfinite,
-        "adapts": version.adapts.as_ref().map(|base| format!("{}@{}", base.name, base.number)),
-        "pruned_by": held.and_then(|held| held.pruned_by.as_ref()),
-        "files": version.files,
-        "added_bytes": version.added_bytes,
-        "time": version.time,
-        "tags": tags(state, version),
-        "attempt": version.capture.as_ref().map(|capture| capture.attempt),
-        "layout": checkpoint.map(|checkpoint| &checkpoint.layout),
-        "path": checkpoint.map(|checkpoint| &checkpoint.path),
-        "lineage": checkpoint.map(|checkpoint| checkpoint.lineage),
-        "twins": Vec::from_iter(twins.map(|twin| &twin.checkpoint.path)),
-        "metrics": checkpoint.map(|checkpoint| checkpoint.metrics.clone()).unwrap_or_default(),
-    })
 }
 
 /// `stored NAME@3 (step 500): 7 files, 1.61 GB, adding 1.34 GB`.
@@ -207,7 +170,7 @@ pub(super) fn report_stored(context: &Context, pool: &Pool, version: &Version) -
     if !context.json {
         return say!("{}", stored_line(version));
     }
-    let mut result = to_json(&pool.state(), version);
+    let mut result = version_json(&pool.state(), version);
     result["requests"] = pool.requests().total().into();
     terminal::json(&result)
 }

@@ -9,10 +9,12 @@ mod flush;
 mod get;
 mod init;
 mod ls;
+mod mount;
 mod prices;
 mod put;
 mod rm;
 mod run;
+mod serve;
 mod settings;
 mod status;
 mod tag;
@@ -20,6 +22,7 @@ mod thaw;
 mod tidy;
 mod undelete;
 mod verify;
+mod warm;
 
 use std::process::ExitCode;
 
@@ -44,10 +47,16 @@ pub(crate) enum Command {
     Cost(cost::Cost),
     /// Make a pool in a folder or a bucket
     Init(init::Init),
-    /// Store a folder or a file as the next version of a name
+    /// Store a folder, a file, a bucket's objects or a Hub repository as the next version of a name
     Put(put::Put),
     /// Write a version to a folder or a bucket, as plain files
     Get(get::Get),
+    /// Show a version as a folder, fetching what is read
+    Mount(mount::Mount),
+    /// Fill this machine's cache with a version
+    Warm(warm::Warm),
+    /// Be a cache for other machines' Tenders and Hub clients
+    Serve(serve::Serve),
     /// List the names, or the versions of one
     Ls(ls::Ls),
     /// List the files of a version
@@ -85,6 +94,9 @@ impl Command {
             Self::Init(command) => command.execute(context),
             Self::Put(command) => command.execute(context),
             Self::Get(command) => command.execute(context),
+            Self::Mount(command) => command.execute(context),
+            Self::Warm(command) => command.execute(context),
+            Self::Serve(command) => command.execute(context),
             Self::Ls(command) => command.execute(context),
             Self::Files(command) => command.execute(context),
             Self::Cat(command) => command.execute(context),

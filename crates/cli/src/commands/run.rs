@@ -8,7 +8,7 @@ use anyhow::Result;
 use rust_decimal::Decimal;
 use tender_policy::{Invalid, Keep, parse_duration, parse_usd};
 use tender_pool::{Name, Pool, Progress, Ref, Version};
-use tender_run::{Ended, Launch, Node, Observer, Start};
+use tender_run::{Data, Ended, Launch, Node, Observer, Start};
 
 use super::settings::DeltasFlag;
 use super::{cost, ls};
@@ -30,6 +30,12 @@ pub(crate) struct Run {
     /// The folder that the job writes its checkpoints to, and resumes from
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// Show the job a version as a folder: mounted where FUSE works, and otherwise staged; may be repeated
+    #[arg(long, value_name = "REF:PATH")]
+    data: Vec<Data>,
+    /// Stage --data as ordinary files, even where FUSE works
+    #[arg(long, requires = "data")]
+    stage: bool,
     /// Which checkpoints to keep, from last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min|max and within=AGE, joined by commas [default: all, unless the settings have a rule]
     #[arg(long, value_name = "RULE")]
     keep: Vec<Keep>,
@@ -146,6 +152,8 @@ impl Run {
         let launch = Launch {
             name: self.name,
             out: self.out,
+            data: self.data,
+            stage: self.stage,
             command: self.command,
             layouts,
             deltas: self.deltas.in_force(&pool),

@@ -3,13 +3,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use tender_client::read_text;
 use tender_cost::Book;
 use tender_lifecycle::{Heading, Overrun, Plan, Terms, overruns};
 use tender_policy::{Deltas as Choice, Settings as Agreed};
 use tender_pool::{Deltas, Pool, show_path};
 
 use super::{prices, tidy};
-use crate::context::{Context, read_text};
+use crate::context::Context;
 use crate::terminal::{self, Table, say, units};
 
 #[derive(clap::Subcommand)]
@@ -131,20 +132,11 @@ pub(super) fn check_budgets(pool: &Pool, name: &tender_pool::Name) {
 pub(super) struct DeltasFlag {
     /// When to store differences from earlier data: where a cold read fetches no more than the files' size, wherever they are smaller, or never [default: the pool's setting, else auto]
     #[arg(long, value_name = "auto|max|off")]
-    deltas: Option<Choice>,
+    pub(super) deltas: Option<Choice>,
 }
 
 impl DeltasFlag {
-    /// Settings that cannot be read are no reason to leave data unstored.
     pub(super) fn in_force(self, pool: &Pool) -> Deltas {
-        let agreed = || {
-            let terms = Terms::in_force(pool).inspect_err(|error| terminal::warn(&error.0));
-            terms.map(|terms| terms.settings.deltas).unwrap_or_default()
-        };
-        match self.deltas.unwrap_or_else(agreed) {
-            Choice::Auto => Deltas::Auto,
-            Choice::Max => Deltas::Max,
-            Choice::Off => Deltas::Off,
-        }
+        tender_client::deltas_in_force(pool, self.deltas)
     }
 }

@@ -27,12 +27,21 @@ struct Row<'a> {
     keep: Option<&'a str>,
     keep_optimizer: Option<&'a str>,
     resumed_from: Option<&'a str>,
+    inputs: Vec<InputRow<'a>>,
     /// The newest stored checkpoint, and its step.
     checkpoint: Option<String>,
     step: Option<u64>,
     /// Captured on this machine and not stored yet.
     waiting: Vec<&'a String>,
     waiting_bytes: u64,
+}
+
+#[derive(Serialize)]
+struct InputRow<'a> {
+    r#ref: String,
+    path: &'a str,
+    /// As of the attempt's last report.
+    read_bytes: Option<u64>,
 }
 
 impl Status {
@@ -94,10 +103,14 @@ impl Status {
             let rules = flags.map(|(flag, rule)| {
                 rule.map(|rule| format!("rule:    {flag} {}\n", show_path(rule.as_bytes())))
             });
+            let inputs = row.inputs.iter().map(|InputRow { r#ref, path, read_bytes }| {
+                let read = read_bytes.map_or("an unknown amount".into(), units::bytes);
+                format!("data:    {ref} at {}; {read} read\n", show_path(path.as_bytes()))
+            });
             format!(
                 "\ncommand: {command}\ncommit:  {commit}\nnodes:   {}\n{}",
                 row.nodes,
-                String::from_iter(rules.into_iter().flatten())
+                String::from_iter(inputs.chain(rules.into_iter().flatten()))
             )
         });
         terminal::print(&format!("{table}{}", String::from_iter(details)))
@@ -115,7 +128,14 @@ fn row<'a>(
     let has_lease = state.leases.values().any(|lease| lease.run.as_ref() == Some(name));
     let local = spools().find(|spool| spool.attempt == attempt.number);
     let newest = state.names.get(name).and_then(|history| history.live().next_back());
+    let reads = run.reports.get(&attempt.number).map_or(&[][..], |report| &report.reads);
+    let inputs = attempt.inputs.iter().enumerate().map(|(index, input)| InputRow {
+        r#ref: input.version.to_string(),
+        path: &input.path,
+        read_bytes: reads.get(index).and_then(|read| read.bytes),
+    });
     Some(Row {
+        inputs: inputs.collect(),
         run: name,
         state: match (run.reports.get(&attempt.number).and_then(|report| report.outcome), local) {
             (Some(Outcome::Succeeded), _) => "succeeded",

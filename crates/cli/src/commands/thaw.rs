@@ -161,7 +161,11 @@ pub(super) fn reading<T>(
     read: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let refusal = || {
-        let frozen = Frozen::of(pool, [version])?;
+        let frozen = match Frozen::of(&pool.reading(version), [version]) {
+            // It may all be cached.
+            Err(error) if error.storage_kind() == Some(ErrorKind::Unreachable) => return Ok(()),
+            frozen => frozen?,
+        };
         let [cold, thawing] = [Warmth::Frozen, Warmth::Thawing].map(|warmth| frozen.bytes(warmth));
         if cold > 0 {
             let offers = describe(&offers(&frozen, &Terms::in_force(pool)?));
@@ -181,10 +185,7 @@ pub(super) fn reading<T>(
     if is_whole {
         refusal()?;
     }
-    pool.note_read(
-        version,
-        std::env::var("TENDER_RUN").ok().and_then(|run| run.parse().ok()).as_ref(),
-    );
+    pool.note_read(version, tender_client::calling_run().as_ref());
     read().map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
         Some(ErrorKind::Archived) => refusal().err().unwrap_or(error),
         _ => error,

@@ -1,7 +1,6 @@
 use anyhow::Result;
 use tender_pool::Ref;
 
-use super::ls;
 use crate::context::Context;
 use crate::terminal::{self, say};
 
@@ -27,7 +26,7 @@ impl Undelete {
             ));
         }
         if context.json {
-            terminal::json(&ls::to_json(&pool.state(), &version))
+            terminal::json(&tender_client::version_json(&pool.state(), &version))
         } else {
             say!("{version} is back")
         }

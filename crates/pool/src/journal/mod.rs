@@ -21,6 +21,7 @@ pub use state::{Held, History, OpenLease, Run, State};
 use summary::Trail;
 #[cfg(feature = "testing")]
 pub(crate) use summary::decode_summary;
+pub(crate) use summary::{pack_summary, unpack_summary};
 
 use crate::error::if_present;
 use crate::ids::MIRROR;
@@ -66,6 +67,12 @@ impl Pool {
         let head = self.state().head;
         // The listing starts with the last entry folded, to show that the journal still holds it.
         let listed = self.entry_times(head)?;
+        let is_gone = |folder: &std::path::Path| !folder.join(JOURNAL).exists();
+        if head > 0 && listed.is_empty() && self.location().folder().is_some_and(is_gone) {
+            let cause = "the pool's folder is gone, or is not mounted";
+            let kind = tender_storage::ErrorKind::Unreachable;
+            return Err(tender_storage::Error::new(kind, self.location(), cause).into());
+        }
         if head > 0 && !listed.contains_key(&head) {
             self.note_break(self.folded().broken.replace(head).is_none(), head);
         }

@@ -122,6 +122,18 @@ impl Kind {
     }
 }
 
+impl std::str::FromStr for Kind {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> crate::Result<Self> {
+        let found = Self::ALL.into_iter().find(|kind| kind.as_str() == text);
+        let all = Self::ALL.map(Self::as_str).join(", ");
+        found.ok_or_else(|| {
+            crate::Error::Refused(format!("{text:?} is not a kind; write one of {all}"))
+        })
+    }
+}
+
 /// An immutable tree of files under a name.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Version {
@@ -154,12 +166,23 @@ pub struct Version {
     pub nonfinite: Option<NonFinite>,
     /// If it holds an adapter, the model that that needs.
     pub adapts: Option<VersionId>,
+    /// The versions that it was made from.
+    #[serde(default)]
+    pub derived_from: Vec<VersionId>,
+    /// The URL that it was put from. One on the Hub ends in its commit.
+    pub source: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VersionId {
     pub name: Name,
     pub number: u64,
+}
+
+impl fmt::Display for VersionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.number)
+    }
 }
 
 impl Version {
@@ -175,6 +198,10 @@ impl Version {
     /// What its list of needs takes in the store, apart from any shelf.
     pub fn list_bytes(&self) -> u64 {
         self.needs.stored_bytes()
+    }
+
+    pub fn has_tensors(&self) -> bool {
+        self.tensors.is_some()
     }
 
     pub fn is_stripped(&self) -> bool {
@@ -321,6 +348,17 @@ pub struct Attempt {
     /// The rules for the run's checkpoints, from this attempt on.
     pub keep: Option<String>,
     pub keep_optimizer: Option<String>,
+    #[serde(default)]
+    pub inputs: Vec<Input>,
+}
+
+/// A version that an attempt was given to read. No rule prunes or moves it while the run is open.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Input {
+    pub version: VersionId,
+    /// The ref, and the folder that shows it, as they were typed.
+    pub asked: String,
+    pub path: String,
 }
 
 impl Attempt {
@@ -351,6 +389,7 @@ impl Attempt {
             accelerator_price: None,
             keep: None,
             keep_optimizer: None,
+            inputs: Vec::new(),
         }
     }
 }
@@ -367,6 +406,18 @@ pub struct Report {
     pub world_size: Option<u32>,
     pub waits: Waits,
     pub requests: Requests,
+    /// One for each of the attempt's inputs, once the job has started.
+    #[serde(default)]
+    pub reads: Vec<InputRead>,
+}
+
+/// What an attempt's nodes have read of an input, together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputRead {
+    /// Through a mount, or into staged files. `None` where only another job's mount was used.
+    pub bytes: Option<u64>,
+    /// How long the job's start waited for it to be staged.
+    pub staging_micros: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

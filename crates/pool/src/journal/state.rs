@@ -127,6 +127,11 @@ impl State {
         self.names.get(name).map_or(0, |history| history.last_number).saturating_add(1)
     }
 
+    pub fn tags_of(&self, version: &Version) -> Vec<&str> {
+        let history = self.names.get(&version.name);
+        history.into_iter().flat_map(|history| history.tags_of(version.number)).collect()
+    }
+
     pub fn is_live(&self, version: &Version) -> bool {
         self.find(&version.name, version.number).is_some_and(|held| held.trashed_in.is_none())
     }
@@ -285,8 +290,10 @@ impl State {
                     .entry(attempt.run.clone())
                     .or_insert_with(|| Run { first_entry, ..Run::default() });
                 run.attempts.insert(attempt.number, attempt.clone());
-                let VersionId { name, number } = attempt.origin()?;
-                self.find_mut(&name, number)?.used_in = head;
+                let inputs = attempt.inputs.iter().map(|input| input.version.clone());
+                for VersionId { name, number } in inputs.chain(attempt.origin()) {
+                    self.find_mut(&name, number).into_iter().for_each(|held| held.used_in = head);
+                }
             }
             Op::Report(report) => {
                 _ = self.runs.get_mut(&report.run)?.reports.insert(report.attempt, report.clone())

@@ -136,24 +136,25 @@ impl Pool {
         match self.store().get(key) {
             // If all of the pool is closed to this user, the journal will say so.
             Err(error) if error.kind == ErrorKind::Denied => Ok(None),
-            read => Ok(if_present(read)?.and_then(|bytes| decode(&bytes))),
+            read => Ok(if_present(read)?.and_then(|bytes| unpack_summary(&bytes))),
         }
     }
 
     fn write_object(&self, key: &str, value: &impl Serialize) -> Result<()> {
-        let packed =
-            postcard::to_stdvec(value).ok().and_then(|plain| zstd::bulk::compress(&plain, 1).ok());
-        packed.map_or(Ok(()), |packed| {
-            Ok(self.store().put(key, vec![Hash::of(&packed).0.to_vec().into(), packed.into()])?)
-        })
+        pack_summary(value).map_or(Ok(()), |parts| Ok(self.store().put(key, parts)?))
     }
+}
+
+pub(crate) fn pack_summary(value: &impl Serialize) -> Option<Vec<Bytes>> {
+    let packed = zstd::bulk::compress(&postcard::to_stdvec(value).ok()?, 1).ok()?;
+    Some(vec![Hash::of(&packed).0.to_vec().into(), packed.into()])
 }
 
 fn base_key(number: u64) -> String {
     format!("{FOLDER}{number:012}.base")
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+pub(crate) fn unpack_summary<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     let (_, packed) =
         bytes.split_first_chunk().filter(|(hash, packed)| Hash::of(packed).0 == **hash)?;
     let size = zstd::zstd_safe::get_frame_content_size(packed).ok()??;

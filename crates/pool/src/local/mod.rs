@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use compare::holds;
 pub(crate) use copies::Copies;
 pub use restore::{Occupied, Restore, Restored};
 pub use source::{FolderSource, LocalFile};

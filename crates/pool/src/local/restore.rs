@@ -145,6 +145,11 @@ impl Pool {
         Ok(restored)
     }
 
+    /// Whether an interrupted `get` has left something in a folder.
+    pub fn is_part_way(folder: &Path) -> bool {
+        folder.join(STAGING).exists()
+    }
+
     fn stage(
         &self,
         version: &Version,

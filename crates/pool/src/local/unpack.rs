@@ -168,18 +168,19 @@ impl Unpacker<'_> {
             }
         }
         let mut casualties = Casualties::new();
-        self.pool.fetch(missing, &mut |Want { slot, tag: (target, offset), .. }, fetched| {
-            match fetched {
-                Ok(fetched) => {
+        self.pool.read_chunks(
+            missing,
+            &mut |Want { slot, tag: (target, offset), .. }, fetched| match fetched {
+                Ok(chunk) => {
                     let file = target.open().at(&target.local)?;
-                    self.add(&target, &file, slot.size, || file.write_all_at(fetched.chunk, offset))
+                    self.add(&target, &file, slot.size, || file.write_all_at(chunk, offset))
                 }
                 Err(cause) => {
                     casualties.insert(target.path.clone(), cause);
                     Ok(())
                 }
-            }
-        })?;
+            },
+        )?;
         Ok(casualties)
     }
 

@@ -1,5 +1,6 @@
 //! A version's list of files: a tree of pages, in path order, each page a chunk.
 
+mod links;
 mod page;
 mod reader;
 mod writer;
@@ -9,11 +10,13 @@ use std::cmp::Ordering;
 use jiff::Timestamp;
 use tender_codec::Hash;
 
-pub(crate) use page::Page;
+pub(crate) use links::follow_links;
+pub(crate) use page::{Child, Page, is_safe};
 pub(crate) use writer::ManifestWriter;
 
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
+use crate::{Error, Result, Version};
 
 /// One file, folder or symbolic link.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -89,6 +92,16 @@ impl Entry {
             _ => None,
         }
     }
+
+    pub(crate) fn as_file(&self, version: &Version) -> Result<&FileContent> {
+        let other = || format!("{} in {version} is not a file", show_path(&self.path));
+        self.file().ok_or_else(|| Error::Refused(other()))
+    }
+
+    /// The last part of its path.
+    pub fn name(&self) -> &[u8] {
+        self.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+    }
 }
 
 /// Builds a [`FileContent`] from its chunks, in order.
@@ -116,6 +129,15 @@ impl FileBuilder {
                 role,
             }),
         }
+    }
+
+    /// Shows that the tables give the size and digest that the manifest committed.
+    pub(crate) fn check_against(self, file: &FileContent) -> Result<()> {
+        let rebuilt = self.finish();
+        if (rebuilt.size, rebuilt.digest) != (file.size, file.digest) {
+            return Err(Error::Damaged("its chunks are not the ones that were committed".into()));
+        }
+        Ok(())
     }
 
     pub(crate) fn finish(self) -> FileContent {

@@ -26,8 +26,8 @@ pub(crate) enum Page {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Child {
-    pub(super) first_path: Vec<u8>,
-    pub(super) page: PageRef,
+    pub(crate) first_path: Vec<u8>,
+    pub(crate) page: PageRef,
 }
 
 impl Page {
@@ -39,6 +39,27 @@ impl Page {
             _ => return None,
         };
         reader.end().and(page.first_path()).is_some().then_some(page)
+    }
+
+    /// `level` is unknown for the root.
+    pub(crate) fn decode_at(
+        bytes: &[u8],
+        child: &Child,
+        level: Option<u8>,
+    ) -> Result<Self, String> {
+        let page = Self::decode(bytes).filter(|page| page.is_at(child, level));
+        page.ok_or_else(|| "the page is malformed or has an unsafe path".into())
+    }
+
+    pub(crate) fn is_at(&self, child: &Child, level: Option<u8>) -> bool {
+        level.is_none_or(|level| {
+            level == self.level() && self.first_path() == Some(&child.first_path)
+        })
+    }
+
+    /// None, unless it is a leaf.
+    pub(crate) fn entries(&self) -> &[Entry] {
+        if let Self::Leaf(entries) = self { entries } else { &[] }
     }
 
     pub(super) fn encode(level: u8, count: usize, rows: &[u8]) -> Vec<u8> {
@@ -151,7 +172,7 @@ fn read_path(reader: &mut Reader<'_>) -> Option<Vec<u8>> {
 }
 
 /// Whether a path, joined to a folder, names something inside it.
-pub(super) fn is_safe(path: &[u8]) -> bool {
+pub(crate) fn is_safe(path: &[u8]) -> bool {
     let part_is_safe = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && !part.contains(&0);
     path.is_empty()
         || path.len() <= PATH_BYTES_MAX && path.split(|&byte| byte == b'/').all(part_is_safe)

@@ -60,18 +60,9 @@ impl Pool {
                 Err(cause) => pages[index] = Err(cause),
             }
         }
-        self.fetch(wants, &mut |want, fetched| {
+        self.read_chunks(wants, &mut |want, chunk| {
             let Unread { child, level } = &unread[want.tag];
-            let fits = |page: &Page| {
-                level.is_none_or(|level| {
-                    level == page.level() && page.first_path() == Some(&child.first_path)
-                })
-            };
-            pages[want.tag] = fetched.and_then(|fetched| {
-                Page::decode(fetched.chunk)
-                    .filter(fits)
-                    .ok_or_else(|| "the page is malformed or has an unsafe path".into())
-            });
+            pages[want.tag] = chunk.and_then(|chunk| Page::decode_at(chunk, child, *level));
             Ok(())
         })?;
         let name = |unread: &Unread, cause| {

@@ -23,6 +23,10 @@ pub(crate) struct Want<T> {
     pub(crate) tag: T,
 }
 
+/// Takes a chunk that matched its hash, or the cause of its damage.
+pub(crate) type Visit<'a, T> =
+    &'a mut dyn FnMut(Want<T>, std::result::Result<&[u8], String>) -> Result<()>;
+
 impl Want<()> {
     pub(crate) fn new(address: Address, slot: Slot) -> Self {
         Self { address, slot, tag: () }
@@ -52,11 +56,7 @@ impl Pool {
             let Want { address, slot, tag: (_, role) }: Want<(u64, Role)> = want?;
             rebuilt.push(address, &slot.hash, slot.size, role);
         }
-        let rebuilt = rebuilt.finish();
-        if (rebuilt.size, rebuilt.digest) != (file.size, file.digest) {
-            return Err(Error::Damaged("its chunks are not the ones that were committed".into()));
-        }
-        Ok(wants(file))
+        rebuilt.check_against(file).map(|()| wants(file))
     }
 
     /// The error for damage met while reading a version, unless the version was simply removed meanwhile.

@@ -1,7 +1,9 @@
 //! Reading one file from start to end.
 
+use super::Want;
+use crate::manifest::follow_links;
 use crate::pipeline::batches;
-use crate::{Entry, Error, Pool, Result, Version, show_path};
+use crate::{Entry, Error, Pool, Result, Version};
 
 impl Pool {
     /// Passes a file's bytes to `sink` in order, fetching ahead. It stops before any damaged byte.
@@ -11,33 +13,28 @@ impl Pool {
         entry: &Entry,
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let file = entry.file().ok_or_else(|| {
-            Error::Refused(format!("{} in {version} is not a file", show_path(&entry.path)))
-        })?;
-        let decode = |wants| {
-            let mut bytes = Vec::new();
-            self.fetch(wants, &mut |_, fetched| {
-                bytes.extend_from_slice(fetched.map_err(Error::Damaged)?.chunk);
-                Ok(())
-            })?;
-            Ok(bytes)
-        };
+        let file = entry.as_file(version)?;
         let read = self.chunks_of(file).and_then(|chunks| {
             let jobs =
                 batches(chunks, self.options().limits.read_bytes, |want| want.slot.size as usize);
-            self.downloads().run(jobs, decode, |bytes| sink(&bytes))
+            self.downloads().run(jobs, |wants| self.gather(wants), |bytes| sink(&bytes))
         });
         self.naming(version, &entry.path, read)
     }
 
-    /// The entry at a path, or an error that says how to find the right one.
-    pub fn entry(&self, version: &Version, path: &[u8]) -> Result<Entry> {
-        let missing = || {
-            Error::Missing(format!(
-                "{version} has no '{}'; `tender files {version}` lists what it has",
-                show_path(path)
-            ))
-        };
-        self.naming(version, b"", self.lookup(version, path))?.ok_or_else(missing)
+    /// The chunks, end to end.
+    pub(crate) fn gather<T>(&self, wants: Vec<Want<T>>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(wants.iter().map(|want| want.slot.size as usize).sum());
+        self.read_chunks(wants, &mut |_, chunk| {
+            bytes.extend_from_slice(chunk.map_err(Error::Damaged)?);
+            Ok(())
+        })?;
+        Ok(bytes)
+    }
+
+    /// The entry that a path leads to, through any links that stay in the version.
+    pub fn find(&self, version: &Version, path: &[u8]) -> Result<Entry> {
+        let lookup = |path: &[u8]| self.naming(version, b"", self.lookup(version, path));
+        follow_links(version, path, |path| Ok(lookup(path)?.map(Box::new))).map(|entry| *entry)
     }
 }

@@ -75,6 +75,8 @@ impl Fabricator {
             origin: None,
             nonfinite: Some(Default::default()),
             adapts: None,
+            derived_from: Vec::new(),
+            source: None,
         };
         self.ops
             .extend(shelves.into_iter().map(Op::AddShelf).chain([Op::Commit(Arc::new(version))]));

@@ -38,6 +38,7 @@ impl Pool {
                 .as_ref()
                 .and_then(|base| self.counterpart(version, base, target)),
             checkpoint: version.checkpoint.clone(),
+            source: version.source.clone(),
             ..Draft::new(name, version.kind)
         };
         target.store_alone("copy", &draft, &mut Copying { from: self, version, progress })

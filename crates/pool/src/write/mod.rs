@@ -8,6 +8,7 @@ pub(crate) mod packer;
 mod parts;
 mod put;
 mod reduce;
+mod remote;
 mod resume;
 mod sketch;
 mod source;
@@ -22,6 +23,7 @@ pub use deltas::{Deltas, Outlook};
 use index::Index;
 pub use parts::{Part, Parts};
 pub use reduce::{Reduction, Rehearsal};
+pub use remote::RemoteSource;
 use resume::UploadLog;
 pub use source::{Item, ItemKind, Source, SourceFile};
 
@@ -47,6 +49,9 @@ pub struct Draft {
     pub outlook: Option<Outlook>,
     /// See [`Version::adapts`].
     pub adapts: Option<VersionId>,
+    pub derived_from: Vec<VersionId>,
+    /// See [`Version::source`].
+    pub source: Option<String>,
     /// Read every file, even those that look unchanged since the last `put`.
     pub reread: bool,
     pub capture: Option<Capture>,
@@ -65,6 +70,8 @@ impl Draft {
             deltas: Deltas::Auto,
             outlook: None,
             adapts: None,
+            derived_from: Vec::new(),
+            source: None,
             reread: false,
             capture: None,
             checkpoint: None,
@@ -203,6 +210,8 @@ impl Lease {
             origin: None,
             nonfinite: built.nonfinite,
             adapts: draft.adapts.clone(),
+            derived_from: draft.derived_from.clone(),
+            source: draft.source.clone(),
         };
         self.pool().transact(|state| {
             let shelves = own.iter().filter_map(|id| state.shelves.get(id)).chain(built.unnamed());

@@ -84,7 +84,11 @@ impl Opened {
 
     /// A file that has shrunk fails to read, and the change is the cause to report.
     fn explain<T>(&self, read: std::io::Result<T>) -> Result<T> {
-        read.at(&self.name).or_else(|error| self.check_unchanged().and(Err(error)))
+        let read = read.map_err(std::io::Error::downcast::<tender_storage::Error>);
+        read.or_else(|error| match error {
+            Ok(remote) => Err(remote.into()),
+            Err(local) => self.check_unchanged().and(Err(local).at(&self.name)),
+        })
     }
 }
 
@@ -137,8 +141,10 @@ impl Filling for Put<'_> {
         let unchanged = unchanged();
         let mut planner =
             Planner { coder: &coder, items: self.source.items(), unchanged, cutting: None };
+        // A job's requests go one after another, so it gets few.
+        let request_weight = if self.source.is_remote() { 256 << 10 } else { 0 };
         let weight = |task: &Task| match task {
-            Task::Small(item) => item.size() as usize,
+            Task::Small(item) => (item.size() as usize).max(request_weight),
             Task::Cut(_, cut) => cut.length,
             Task::Pass(_) => 0,
         };
@@ -173,8 +179,8 @@ impl Filling for Put<'_> {
         };
         // Small files that are not in memory cost a seek or a round trip each, which only more threads hide.
         let limits = self.pool.options().limits;
-        let is_small =
-            self.glance.bytes / self.glance.items.max(1) < limits.cut.chunk_bytes as u64 / 4;
+        let small = limits.cut.chunk_bytes as u64 / if self.source.is_remote() { 1 } else { 4 };
+        let is_small = self.glance.bytes / self.glance.items.max(1) < small;
         let threads = if is_small && limits.compute_threads > 0 {
             limits.transfer_threads.max(limits.compute_threads)
         } else {

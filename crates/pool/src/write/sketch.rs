@@ -63,7 +63,8 @@ pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
     let worth_a_look = (largest.into_values().enumerate())
         .filter(|(rank, item)| *rank < FILES_SAMPLED || item.size() >= cut.base_bytes_min());
     let (mut found, mut listed, mut containers) = (BTreeSet::new(), Vec::new(), BTreeMap::new());
-    pool.computations().run(
+    let pipeline = if source.is_remote() { pool.transfers() } else { pool.computations() };
+    pipeline.run(
         worth_a_look.map(Ok),
         // A file that cannot be read here is reported when its turn comes.
         |(rank, item)| Ok((look(rank, &item).unwrap_or_default(), item)),

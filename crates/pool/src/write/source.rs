@@ -19,6 +19,11 @@ pub trait Source: Sync {
         None
     }
 
+    /// Whether each read is a request, so that more threads are worth while.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
     /// How messages name a path in this source.
     fn describe(&self, path: &[u8]) -> String;
 }

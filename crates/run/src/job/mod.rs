@@ -110,7 +110,7 @@ pub(crate) fn not_started(command: &[OsString], error: &io::Error) -> tender_poo
 }
 
 /// Whether the signal was ignored when Tender started, as under `nohup`.
-fn is_ignored(signal: &i32) -> bool {
+pub fn is_ignored(signal: &i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status
         .lines()

@@ -122,13 +122,19 @@ fn is_mapped(id: u32, root: &Path, inodes: &BTreeSet<u64>) -> bool {
 
 /// Makes the storer's threads, and all that they start, give way to the job. The main thread and the
 /// one that reads file events keep their priority, since a capture must be prompt.
-pub(crate) fn give_way() {
+pub(crate) fn give_way(feeders: &BTreeSet<u32>) {
     let Ok(niceness) = getpriority_process(None) else { return };
     let is_prompt = |thread: &u32| {
         let name = fs::read_to_string(format!("/proc/self/task/{thread}/comm")).unwrap_or_default();
-        *thread == std::process::id() || name.starts_with("notify")
+        *thread == std::process::id()
+            || feeders.contains(thread)
+            || ["notify", "feed", "fuser"].iter().any(|start| name.starts_with(start))
     };
-    for thread in numbers_in("/proc/self/task").filter(|thread| !is_prompt(thread)) {
+    for thread in threads().into_iter().filter(|thread| !is_prompt(thread)) {
         let _ = setpriority_process(Pid::from_raw(thread as i32), niceness + NICENESS);
     }
+}
+
+pub(crate) fn threads() -> BTreeSet<u32> {
+    numbers_in("/proc/self/task").collect()
 }

@@ -291,10 +291,9 @@ impl<'a> Assembler<'a> {
             }
         }
         let draft = Draft::new(stored.name_for(&twin.checkpoint)?, Kind::Checkpoint);
-        let adapts = parts
-            .read(ADAPTER_CONFIG)
-            .ok()
-            .and_then(|config| crate::adapter::base_of(pool, &config));
+        let adapts = parts.read(ADAPTER_CONFIG).ok().and_then(|config| {
+            crate::adapter::base_of(pool, &config, &self.record.inputs(&pool.state()))
+        });
         let draft = Draft {
             step,
             adapts,

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tender_pool::{Outcome, Report, Result, Waits};
+use tender_pool::{InputRead, Outcome, Report, Result, Waits};
 
 use super::radio::{BEAT, Status};
 use super::{Crew, Seat};
@@ -99,7 +99,15 @@ fn merged(all: Report, node: Option<Report>) -> Report {
         checkpoint_micros: all.waits.checkpoint_micros.max(node.waits.checkpoint_micros),
         restore_micros: all.waits.restore_micros.max(node.waits.restore_micros),
     };
+    let reads = all.reads.iter().enumerate().map(|(index, own)| match node.reads.get(index) {
+        Some(other) => InputRead {
+            bytes: own.bytes.into_iter().chain(other.bytes).reduce(u64::saturating_add),
+            staging_micros: own.staging_micros.max(other.staging_micros),
+        },
+        None => *own,
+    });
     Report {
+        reads: reads.collect(),
         outcome,
         waits,
         world_size: all.world_size.max(node.world_size),

@@ -86,8 +86,10 @@ impl Orphan<'_> {
     /// With `with_output` false, the output folder is left to a later attempt.
     pub(crate) fn finish(&self, with_output: bool) -> Result<()> {
         let Self { pool, spool, record, observer, .. } = *self;
+        let data = record.inputs(&pool.state()).into_iter().map(|input| input.path.into());
         let site =
-            &Site::new(record.out(), record.layouts.clone(), record.deltas, pool, self.spools);
+            &Site::new(record.out(), record.layouts.clone(), record.deltas, pool, self.spools)
+                .apart_from(data);
         let backlog = &Backlog::new(spool.captures(), Some(u64::MAX), observer);
         spool.held().into_iter().for_each(|held| backlog.push(held, false));
         // After anything but a clean end the machine may be about to go, so the newest is first.
@@ -175,6 +177,7 @@ impl Orphan<'_> {
             world_size: probe.world_size(),
             waits: probe.waits(record.restore_micros, true),
             requests: known.map(|report| report.requests).unwrap_or_default(),
+            reads: known.map(|report| report.reads.clone()).unwrap_or_default(),
         })
     }
 

@@ -148,7 +148,7 @@ impl Output<'_> {
         let draft = Draft {
             capture: Some(capture),
             deltas: site.deltas,
-            adapts: crate::adapter_in(pool, &site.out).flatten(),
+            adapts: crate::adapter_in(pool, &site.out, &record.inputs(&pool.state())).flatten(),
             ..Draft::new(name.clone(), Kind::Artifact)
         };
         let draft = &Draft { outlook: outlook(pool, &draft, Some(&record.run), None), ..draft };

@@ -53,6 +53,10 @@ pub(crate) struct Record {
 }
 
 impl Record {
+    pub(crate) fn inputs(&self, state: &tender_pool::State) -> Vec<tender_pool::Input> {
+        crate::inputs::of_attempt(state, &self.run, self.attempt)
+    }
+
     pub(crate) fn out(&self) -> PathBuf {
         OsString::from_vec(self.out.clone()).into()
     }

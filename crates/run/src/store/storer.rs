@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use tender_lifecycle::outlook;
 use tender_pool::{
-    Draft, Error, FolderSource, Form, Item, ItemKind, Kind, Precondition, Progress, Report, Result,
-    Source, SourceFile, Stamp, State, Twin, Version,
+    Draft, Error, FolderSource, Form, Input, Item, ItemKind, Kind, Precondition, Progress, Report,
+    Result, Source, SourceFile, Stamp, State, Twin, Version,
 };
 
 use super::backlog::Backlog;
 use super::spool::Held;
 use super::tenancy::Tenancy;
 use crate::capture::listing::role_of;
+use crate::inputs::{model_among, of_attempt};
 use crate::job::probe::Probe;
 use crate::nodes::Crew;
 use crate::resume::signposts;
@@ -86,12 +87,13 @@ impl Storer<'_> {
         let folder =
             &folder.with_roles(|file| role_of(&self.site.layouts, &held.checkpoint.path, file));
         let source = &AsCaptured { folder, held, out: &self.site.out };
+        let inputs = of_attempt(&pool.state(), &held.capture.run, held.capture.attempt);
         let draft = Draft {
             step: held.step,
-            base: forked_from(&pool.state(), held),
+            base: first_base(&pool.state(), held, &inputs),
             deltas: self.site.deltas,
             reread: true,
-            adapts: adapter_in(pool, &held.tree()).flatten(),
+            adapts: adapter_in(pool, &held.tree(), &inputs).flatten(),
             ..Draft::new(held.name.clone(), Kind::Checkpoint)
         };
         let draft = Draft {
@@ -142,11 +144,12 @@ impl Storer<'_> {
     }
 }
 
-/// The checkpoint that the attempt started from, until its name has a version of its own.
-fn forked_from(state: &State, held: &Held) -> Option<Arc<Version>> {
+/// The checkpoint that the attempt started from, or else the model that it reads, until its name has a version of its own.
+fn first_base(state: &State, held: &Held, inputs: &[Input]) -> Option<Arc<Version>> {
     let attempt = state.runs.get(&held.capture.run)?.attempts.get(&held.capture.attempt)?;
-    let origin = attempt.resumed_from.as_ref().filter(|_| state.history(&held.name).is_err())?;
-    state.resolve(&origin.parse().ok()?).ok()
+    state.history(&held.name).err()?;
+    let origin = || state.resolve(&attempt.resumed_from.as_ref()?.parse().ok()?).ok();
+    origin().or_else(|| model_among(state, inputs))
 }
 
 pub(crate) fn tell_of_twin(twin: &Twin, version: &Version, observer: &dyn Observer) {

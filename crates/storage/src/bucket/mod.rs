@@ -6,6 +6,7 @@ mod azure;
 mod explain;
 mod google;
 mod multipart;
+mod origin;
 mod signed;
 mod transport;
 
@@ -29,8 +30,10 @@ use crate::{
     BucketUrl, Class, Error, ErrorKind, ListPrice, Location, Object, Provider, Requests, Result,
     Store, Thaw, Unfinished, Warmth,
 };
+pub(crate) use origin::Objects;
 use signed::{Signed, Signer};
 use transport::Transport;
+pub(crate) use transport::{retry_patience, silence};
 
 /// Multipart uploads go in parts of at least this size, and S3 allows 10,000 of them.
 const PART_BYTES_MIN: u64 = 16 << 20;
@@ -243,9 +246,7 @@ impl Store for Bucket {
             if let Some(key) =
                 found.location.as_ref().strip_prefix(&self.prefix).filter(|key| *key > after)
             {
-                let modified = Timestamp::from_millisecond(found.last_modified.timestamp_millis())
-                    .unwrap_or_default();
-                visit(Object { key: key.into(), size: found.size, modified });
+                visit(Object { key: key.into(), size: found.size, modified: time_of(&found) });
             }
         }
         Ok(())
@@ -303,6 +304,10 @@ impl Read for Body<'_> {
     }
 }
 
+fn time_of(object: &object_store::ObjectMeta) -> Timestamp {
+    Timestamp::from_millisecond(object.last_modified.timestamp_millis()).unwrap_or_default()
+}
+
 fn read_up_to(key: &str, reader: &mut dyn Read, limit: u64) -> Result<Bytes> {
     let mut bytes = Vec::with_capacity(limit as usize);
     reader.take(limit).read_to_end(&mut bytes).map_err(|error| Error::from_io(key, &error))?;
@@ -310,7 +315,7 @@ fn read_up_to(key: &str, reader: &mut dyn Read, limit: u64) -> Result<Bytes> {
 }
 
 /// A variable's value, unless it is unset or blank.
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 

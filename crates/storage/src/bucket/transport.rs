@@ -52,13 +52,17 @@ fn seconds(name: &str, default: u64) -> Duration {
     )
 }
 
-fn silence() -> Duration {
+pub(crate) fn retry_patience() -> Duration {
+    seconds("TENDER_RETRY_SECONDS", RETRY_SECONDS)
+}
+
+pub(crate) fn silence() -> Duration {
     seconds("TENDER_TIMEOUT_SECONDS", SILENCE_SECONDS).max(Duration::from_secs(1))
 }
 
 /// Throttling, server errors, time-outs and cut bodies are retried, with jittered backoff.
 pub(super) fn retry() -> RetryConfig {
-    let patience = seconds("TENDER_RETRY_SECONDS", RETRY_SECONDS);
+    let patience = retry_patience();
     let max_backoff = (patience / 5).clamp(Duration::from_millis(200), Duration::from_secs(10));
     RetryConfig {
         backoff: BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff, base: 3.0 },

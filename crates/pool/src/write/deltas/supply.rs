@@ -31,6 +31,8 @@ pub(super) struct Supply<'a> {
     pool: &'a Pool,
     progress: &'a Progress,
     copies: Copies<'a>,
+    /// For bases that a mount has left in the node cache.
+    cells: Pool,
     /// Opened on first use.
     cache: OnceLock<Option<Cache>>,
     /// A write goes on without bases sooner than fail for them.
@@ -46,6 +48,7 @@ impl<'a> Supply<'a> {
             pool,
             progress,
             copies: Copies::new(pool),
+            cells: pool.peeking(),
             cache: OnceLock::new(),
             has_failed: false.into(),
             packs: Mutex::default(),
@@ -66,7 +69,9 @@ impl<'a> Supply<'a> {
             return self.fetch(base, None);
         }
         let cache = || self.cache.get_or_init(|| Cache::open(self.pool)).as_ref();
-        if let Some(bytes) = self.copies.read(base).or_else(|| cache()?.read(self.pool, base)) {
+        let fed = || self.cells.cached(&self.cells.cell_of(base.address).ok()?, base);
+        let local = self.copies.read(base).or_else(fed);
+        if let Some(bytes) = local.or_else(|| cache()?.read(self.pool, base)) {
             return self.is_in_pool(base).then_some(bytes);
         }
         let pays = saving * DOWNLOAD_PER_SAVED_MAX >= base.slot.place.length as usize;

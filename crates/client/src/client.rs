@@ -1,0 +1,209 @@
+//! Which pool to use, where this machine keeps things, and who is asking.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, anyhow};
+use serde::Deserialize;
+use tender_layouts::Layouts;
+use tender_policy::{TEXT_BYTES_MAX, decode_text, parse_bytes, parse_toml};
+use tender_pool::{Error, Options, PathContext, Pool, System};
+use tender_storage::{Location, Store, Zone};
+
+pub const PROJECT_FILE: &str = "tender.toml";
+
+/// Where to tell the user things.
+#[derive(Clone, Copy)]
+pub struct Voice {
+    pub note: fn(&str),
+    pub warn: fn(&str),
+}
+
+pub struct Client {
+    pool: Option<OsString>,
+    pub(crate) voice: Voice,
+}
+
+/// `tender.toml`. Its paths start from its own folder.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Project {
+    pool: Option<String>,
+    cache: Option<String>,
+    cache_size: Option<String>,
+    zone: Option<String>,
+    #[serde(default, rename = "layout")]
+    layouts: Layouts,
+    #[serde(skip)]
+    folder: PathBuf,
+}
+
+impl Client {
+    pub fn new(pool: Option<OsString>, voice: Voice) -> Self {
+        Self { pool, voice }
+    }
+
+    /// The pool that the user has named, if any.
+    fn named(&self) -> Result<Option<Location>> {
+        if let Some(text) = self.pool.clone().or_else(|| variable("TENDER_POOL")) {
+            return locate(&text).map(Some);
+        }
+        let project = Project::find()?;
+        let location = project.pool.map(|text| Location::parse(text, &project.folder)).transpose();
+        location.with_context(|| project.folder.join(PROJECT_FILE).display().to_string())
+    }
+
+    pub fn location(&self) -> Result<Location> {
+        match self.named()? {
+            Some(location) => Ok(location),
+            None => Ok(Location::Folder(
+                user_folder("XDG_DATA_HOME", ".local/share", "TENDER_POOL")?.join("pool"),
+            )),
+        }
+    }
+
+    pub fn open(&self) -> Result<Pool> {
+        self.open_by(Pool::open, self.options()?)
+    }
+
+    /// Goes on with what is cached if the pool is out of reach.
+    pub fn open_to_read(&self) -> Result<Pool> {
+        self.open_by(Pool::open_to_read, self.options()?)
+    }
+
+    /// A zone's server asks no other, which might be itself.
+    pub fn open_to_serve(&self) -> Result<Pool> {
+        self.open_by(Pool::open_to_read, Options { zone: None, ..self.options()? })
+    }
+
+    /// Only the default pool is made on first use: a mistyped location must not become an empty pool.
+    fn open_by(
+        &self,
+        open: fn(Arc<dyn Store>, Options) -> tender_pool::Result<Pool>,
+        options: Options,
+    ) -> Result<Pool> {
+        let (store, is_default) =
+            (tender_storage::open(&self.location()?)?, self.named()?.is_none());
+        match if is_default { Pool::open } else { open }(store.clone(), options.clone()) {
+            Err(Error::NoPool(_)) if is_default => {
+                (self.voice.note)(&format!("made a pool in {}", store.location()));
+                Ok(Pool::init(store, options)?.0)
+            }
+            opened => Ok(opened?),
+        }
+    }
+
+    pub fn options(&self) -> Result<Options> {
+        let names = ["TENDER_OWNER", "USER", "LOGNAME"];
+        let owner = names
+            .into_iter()
+            .find_map(variable)
+            .map(|name| name.to_string_lossy().trim().to_owned());
+        let owner = owner.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
+        let token =
+            variable("TENDER_ZONE_TOKEN").map(|token| token.to_string_lossy().trim().into());
+        Ok(Options {
+            cache: cache()?,
+            cache_bytes: setting(
+                "TENDER_CACHE_SIZE",
+                |project| project.cache_size,
+                |text| Ok(parse_bytes(text)?),
+            )?,
+            zone: setting(
+                "TENDER_ZONE",
+                |project| project.zone,
+                |url| Ok(Zone::new(url, token)?.into()),
+            )?,
+            ..Options::new(Arc::new(System(self.voice.warn)), owner)
+        })
+    }
+
+    pub fn layouts(&self) -> Result<Layouts> {
+        Ok(Project::find()?.layouts)
+    }
+
+    pub fn spools(&self) -> Result<PathBuf> {
+        match variable("TENDER_SPOOL") {
+            Some(folder) => Ok(std::path::absolute(folder)?),
+            None => {
+                Ok(user_folder("XDG_STATE_HOME", ".local/state", "TENDER_SPOOL")?.join("spool"))
+            }
+        }
+    }
+}
+
+impl Project {
+    /// The nearest, here or above.
+    fn find() -> Result<Self> {
+        let here = std::env::current_dir().unwrap_or_default();
+        let Some(folder) = here.ancestors().find(|folder| folder.join(PROJECT_FILE).is_file())
+        else {
+            return Ok(Self::default());
+        };
+        let path = folder.join(PROJECT_FILE);
+        let project = parse_toml(&read_text(&path)?).with_context(|| path.display().to_string())?;
+        Ok(Self { folder: folder.into(), ..project })
+    }
+}
+
+/// From a variable, or else from `tender.toml`.
+fn setting<T>(
+    name: &str,
+    field: fn(Project) -> Option<String>,
+    parse: impl FnOnce(&str) -> Result<T>,
+) -> Result<Option<T>> {
+    let (text, place) = match variable(name) {
+        Some(text) => (Some(text.to_string_lossy().into()), name.into()),
+        None => {
+            let project = Project::find()?;
+            let place = project.folder.join(PROJECT_FILE).display().to_string();
+            (field(project), place)
+        }
+    };
+    text.as_deref().map(parse).transpose().context(place)
+}
+
+fn cache() -> Result<Option<PathBuf>> {
+    if let Some(folder) = variable("TENDER_CACHE") {
+        return Ok(Some(std::path::absolute(folder)?));
+    }
+    let project = Project::find()?;
+    match project.cache {
+        Some(text) => match Location::parse(text, &project.folder)? {
+            Location::Folder(folder) => Ok(Some(folder)),
+            Location::Bucket(_) => Err(anyhow!(
+                "{}: the cache must be a folder",
+                project.folder.join(PROJECT_FILE).display()
+            )),
+        },
+        None => Ok(user_folder("XDG_CACHE_HOME", ".cache", "TENDER_CACHE").ok()),
+    }
+}
+
+/// A location typed on the command line.
+pub fn locate(text: &OsStr) -> Result<Location> {
+    Ok(Location::parse(text, &std::env::current_dir().unwrap_or_default())?)
+}
+
+/// A file that a person wrote, or standard input for `-`.
+pub fn read_text(path: &Path) -> Result<String> {
+    let reader: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(File::open(path).at(path)?) };
+    let mut bytes = Vec::new();
+    reader.take(TEXT_BYTES_MAX as u64 + 1).read_to_end(&mut bytes).at(path)?;
+    decode_text(&bytes).with_context(|| path.display().to_string())
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn user_folder(base: &str, under_home: &str, instead: &str) -> Result<PathBuf> {
+    let base = variable(base).map(PathBuf::from).filter(|base| base.is_absolute());
+    let base = base.or_else(|| Some(std::env::home_dir()?.join(under_home)));
+    base.map(|base| base.join("tender"))
+        .ok_or_else(|| anyhow!("this user has no home folder; set {instead}"))
+}

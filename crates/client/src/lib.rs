@@ -1,0 +1,12 @@
+//! What the command and the Python package share: which pool and cache to use, and `put` and `get`
+//! as users ask for them.
+
+mod client;
+mod get;
+mod json;
+mod put;
+
+pub use client::{Client, PROJECT_FILE, Voice, locate, read_text};
+pub use get::{Get, calling_run, glob};
+pub use json::version_json;
+pub use put::{Put, deltas_in_force};

@@ -1,0 +1,221 @@
+//! The file system: a version's entries, which cannot be changed, and beside them the overlay's.
+//!
+//! A version never changes, so the kernel may keep its names, attributes and pages for good. It is
+//! also told not to announce opens and closes, which leaves a warm read with no request at all.
+
+mod kernel;
+mod writes;
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use fuser::{Errno, FileAttr, INodeNo};
+use parking_lot::Mutex;
+use tender_pool::{Feed, FeedFile, Node};
+
+use crate::nodes::{Inode, Inodes, Thing, local_attributes, stored_attributes};
+use crate::overlay::Overlay;
+
+const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
+/// Someone may change the overlay's own folder.
+const BRIEFLY: Duration = Duration::from_secs(1);
+const WARNINGS_APART: Duration = Duration::from_secs(10);
+
+type Answer<T> = Result<T, Errno>;
+
+#[derive(Default)]
+pub(crate) struct Gauges {
+    pub(crate) bytes_read: AtomicU64,
+    pub(crate) has_ended: AtomicBool,
+}
+
+pub(crate) struct Files {
+    feed: Feed,
+    overlay: Overlay,
+    gauges: Arc<Gauges>,
+    inodes: Mutex<Inodes>,
+    /// By the handles of open folders.
+    listings: Mutex<HashMap<u64, Arc<Listing>>>,
+    handles: AtomicU64,
+    owner: (u32, u32),
+    opens: Opens,
+    warned: Mutex<Option<Instant>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Opens {
+    Answered,
+    /// And the kernel reads and writes the overlay's files by itself.
+    PassedThrough,
+    Unannounced,
+}
+
+struct Listing {
+    stored: Vec<Node>,
+    local: Vec<OsString>,
+}
+
+/// Something that has a name, and for how long the kernel may believe it.
+struct Found {
+    thing: Thing,
+    attributes: FileAttr,
+    valid_for: Duration,
+}
+
+impl Files {
+    pub(crate) fn new(
+        feed: Feed,
+        overlay: Overlay,
+        gauges: Arc<Gauges>,
+    ) -> tender_pool::Result<Self> {
+        let inodes = Mutex::new(Inodes::new(feed.find(b"")?));
+        let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let (listings, handles, warned) = Default::default();
+        let opens = Opens::Answered;
+        Ok(Self { feed, overlay, gauges, inodes, listings, handles, owner, opens, warned })
+    }
+
+    /// The reader sees only an I/O error, so the cause goes to whoever mounted.
+    fn told<T>(&self, result: tender_pool::Result<T>) -> Answer<T> {
+        result.map_err(|error| {
+            let warned = &mut *self.warned.lock();
+            if warned.is_none_or(|then| then.elapsed() > WARNINGS_APART) {
+                *warned = Some(Instant::now());
+                self.feed
+                    .pool()
+                    .warn(&format!("a read of {} failed: {error}", self.feed.version()));
+            }
+            Errno::EIO
+        })
+    }
+
+    fn inode(&self, number: INodeNo) -> Answer<Inode> {
+        self.inodes.lock().get(number).cloned().ok_or(Errno::ESTALE)
+    }
+
+    fn path_in(&self, folder: INodeNo, name: &OsStr) -> Answer<Vec<u8>> {
+        Ok(match self.inode(folder)?.thing.path() {
+            b"" => name.as_bytes().into(),
+            above => [above, name.as_bytes()].join(&b'/'),
+        })
+    }
+
+    fn stored(&self, node: Node) -> Found {
+        let number = self.inodes.lock().number_of_stored(&node);
+        let attributes = stored_attributes(number, &node, self.owner);
+        Found { thing: Thing::Stored(node), attributes, valid_for: FOR_GOOD }
+    }
+
+    fn local(&self, path: Vec<u8>) -> Answer<Found> {
+        let attributes = local_attributes(&self.overlay.metadata(&path)?)?;
+        Ok(Found { thing: Thing::Local(path), attributes, valid_for: BRIEFLY })
+    }
+
+    fn find(&self, path: Vec<u8>) -> Answer<Found> {
+        match self.told(self.feed.lookup(&path))? {
+            Some(node) => Ok(self.stored(node)),
+            None => self.local(path),
+        }
+    }
+
+    fn remember(&self, found: &Found) {
+        self.inodes.lock().remember(found.attributes.ino, found.thing.clone());
+    }
+
+    fn attributes(&self, number: INodeNo) -> Answer<(FileAttr, Duration)> {
+        match self.inode(number)? {
+            Inode { thing: Thing::Stored(node), .. } => {
+                Ok((stored_attributes(number, &node, self.owner), FOR_GOOD))
+            }
+            Inode { local: Some(file), .. } => Ok((local_attributes(&file.metadata()?)?, BRIEFLY)),
+            Inode { thing: Thing::Local(path), .. } => {
+                let attributes = self.local(path)?.attributes;
+                if attributes.ino == number {
+                    Ok((attributes, BRIEFLY))
+                } else {
+                    Err(Errno::ESTALE)
+                }
+            }
+        }
+    }
+
+    fn list(&self, folder: INodeNo) -> Answer<Listing> {
+        let thing = self.inode(folder)?.thing;
+        let stored = match &thing {
+            Thing::Stored(node) => self.told(self.feed.children(&node.path))?,
+            Thing::Local(_) => Vec::new(),
+        };
+        let mut local = self.overlay.children(thing.path());
+        local.retain(|name| {
+            stored.binary_search_by(|node| node.name().cmp(name.as_bytes())).is_err()
+        });
+        Ok(Listing { stored, local })
+    }
+
+    /// A folder's entries from an offset on, each with the offset of the next.
+    fn listed(
+        &self,
+        (folder, handle, offset): (INodeNo, u64, u64),
+        mut add: impl FnMut(u64, &OsStr, &Found) -> bool,
+    ) -> Answer<()> {
+        let known = self.listings.lock().get(&handle).cloned().filter(|_| offset > 0);
+        let listing = known.map_or_else(|| self.list(folder).map(Arc::new), Ok)?;
+        self.listings.lock().insert(handle, listing.clone());
+        let (Listing { stored, local }, (attributes, valid_for)) =
+            (&*listing, self.attributes(folder)?);
+        let itself = Found { thing: self.inode(folder)?.thing, attributes, valid_for };
+        for index in offset as usize..2 + stored.len() + local.len() {
+            let mut add =
+                |name: &[u8], found: &Found| add(index as u64 + 1, OsStr::from_bytes(name), found);
+            let is_full = match index.checked_sub(2) {
+                None => add(&b".."[..=index], &itself),
+                Some(at) if let Some(node) = stored.get(at) => {
+                    add(node.name(), &self.stored(node.clone()))
+                }
+                Some(at) => {
+                    let name = &local[at - stored.len()];
+                    let found = self.local(self.path_in(folder, name)?);
+                    found.is_ok_and(|found| add(name.as_bytes(), &found))
+                }
+            };
+            if is_full {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn open_stored(&self, number: INodeNo, node: &Node) -> Answer<Arc<FeedFile>> {
+        let file = Arc::new(self.told(self.feed.open(node))?);
+        match file
+            .is_large()
+            .then(|| self.inodes.lock())
+            .as_mut()
+            .and_then(|inodes| inodes.get(number))
+        {
+            Some(inode) => Ok(inode.stored.get_or_insert(file).clone()),
+            None => Ok(file),
+        }
+    }
+
+    fn open_local(&self, number: INodeNo) -> Answer<Arc<File>> {
+        match self.inode(number)? {
+            Inode { thing: Thing::Stored(_), .. } => Err(Errno::EROFS),
+            Inode { local: Some(file), .. } => Ok(file),
+            Inode { thing: Thing::Local(path), .. } => {
+                let file = self.overlay.open(&path)?;
+                let is_it = Inodes::number_of_local(&file.metadata()?) == number;
+                if is_it { Ok(file.into()) } else { Err(Errno::ESTALE) }
+            }
+        }
+    }
+
+    fn count_read(&self, bytes: usize) {
+        self.gauges.bytes_read.fetch_add(bytes as u64, Relaxed);
+    }
+}

@@ -1,0 +1,11 @@
+//! Showing a version as a folder: by FUSE where that works, and otherwise as ordinary files.
+
+mod files;
+mod mount;
+mod nodes;
+mod overlay;
+mod stage;
+mod table;
+
+pub use mount::{Guest, Mount, Occupant, Site};
+pub use stage::{Staged, is_staging_marker, stage};

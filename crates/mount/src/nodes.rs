@@ -1,0 +1,147 @@
+//! The inodes that the kernel knows.
+//!
+//! A stored entry's number is a hash of its path, so it is the same on every machine and in every
+//! mount. One in the overlay has its local number, which follows it through a rename.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use fuser::{BackingId, FileAttr, FileType, INodeNo};
+use tender_codec::Hash;
+use tender_pool::{Content, FeedFile, Node};
+
+const LOCAL: u64 = 1 << 62;
+/// Readers size their buffers by it.
+const BLOCK_BYTES: u32 = 128 << 10;
+
+#[derive(Clone)]
+pub(crate) enum Thing {
+    Stored(Node),
+    Local(Vec<u8>),
+}
+
+impl Thing {
+    pub(crate) fn path(&self) -> &[u8] {
+        match self {
+            Self::Stored(node) => &node.path,
+            Self::Local(path) => path,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Inode {
+    pub(crate) thing: Thing,
+    /// A large stored file, once it has been read.
+    pub(crate) stored: Option<Arc<FeedFile>>,
+    /// A local file that may have no name any more, or no leave to be opened again.
+    pub(crate) local: Option<Arc<File>>,
+    /// Every open of an inode must give the kernel the same one, or none.
+    pub(crate) backing: Option<Option<Arc<BackingId>>>,
+    lookups: u64,
+}
+
+pub(crate) struct Inodes(HashMap<u64, Inode>);
+
+fn inode(thing: Thing) -> Inode {
+    Inode { thing, stored: None, local: None, backing: None, lookups: 0 }
+}
+
+impl Inodes {
+    pub(crate) fn new(root: Node) -> Self {
+        Self([(INodeNo::ROOT.0, inode(Thing::Stored(root)))].into())
+    }
+
+    pub(crate) fn get(&mut self, number: INodeNo) -> Option<&mut Inode> {
+        self.0.get_mut(&number.0)
+    }
+
+    pub(crate) fn number_of_stored(&self, node: &Node) -> INodeNo {
+        let first = u64::from_le_bytes(Hash::of(&node.path).prefix()) % (LOCAL / 2) + 2;
+        let is_free =
+            |number: &u64| self.0.get(number).is_none_or(|known| known.thing.path() == node.path);
+        INodeNo((first..).find(is_free).unwrap_or(first))
+    }
+
+    pub(crate) fn number_of_local(found: &Metadata) -> INodeNo {
+        INodeNo(LOCAL | found.ino())
+    }
+
+    /// Counts a reply that gives the kernel this inode.
+    pub(crate) fn remember(&mut self, number: INodeNo, thing: Thing) -> &mut Inode {
+        let known = self.0.entry(number.0).or_insert_with(|| inode(thing.clone()));
+        (known.thing, known.lookups) = (thing, known.lookups + 1);
+        known
+    }
+
+    pub(crate) fn forget(&mut self, number: INodeNo, lookups: u64) {
+        let Some(known) = self.get(number).filter(|_| number != INodeNo::ROOT) else { return };
+        known.lookups = known.lookups.saturating_sub(lookups);
+        if known.lookups == 0 {
+            self.0.remove(&number.0);
+        }
+    }
+
+    pub(crate) fn rename(&mut self, moved: &Metadata, from: &[u8], to: &[u8]) {
+        let rename = |inode: &mut Inode| {
+            if let Thing::Local(path) = &mut inode.thing
+                && let Some(rest @ ([] | [b'/', ..])) = path.strip_prefix(from)
+            {
+                *path = [to, rest].concat();
+            }
+        };
+        match moved.is_dir() {
+            true => self.0.values_mut().for_each(rename),
+            false => self.get(Self::number_of_local(moved)).into_iter().for_each(rename),
+        }
+    }
+}
+
+pub(crate) fn kind_of(node: &Node) -> FileType {
+    match node.content {
+        Content::Folder => FileType::Directory,
+        Content::Link(_) => FileType::Symlink,
+        Content::File(_) => FileType::RegularFile,
+    }
+}
+
+/// Everything is the mounting user's, and folders are writable, for the overlay's sake.
+pub(crate) fn stored_attributes(number: INodeNo, node: &Node, (uid, gid): (u32, u32)) -> FileAttr {
+    let (size, mode) = match &node.content {
+        Content::Folder => (4096, node.mode | 0o700),
+        Content::Link(target) => (target.len() as u64, 0o777),
+        Content::File(file) => (file.size, node.mode | 0o400),
+    };
+    let whole = Duration::from_secs(node.modified.seconds.unsigned_abs());
+    let time = if node.modified.seconds < 0 {
+        UNIX_EPOCH.checked_sub(whole)
+    } else {
+        UNIX_EPOCH.checked_add(whole)
+    };
+    let nanos = Duration::from_nanos(node.modified.nanos.into());
+    let time: SystemTime = time.and_then(|time| time.checked_add(nanos)).unwrap_or(UNIX_EPOCH);
+    FileAttr {
+        ino: number,
+        size,
+        blocks: size.div_ceil(512),
+        atime: time,
+        mtime: time,
+        ctime: time,
+        crtime: time,
+        kind: kind_of(node),
+        perm: (mode & 0o1777) as u16,
+        nlink: 1,
+        uid,
+        gid,
+        rdev: 0,
+        blksize: BLOCK_BYTES,
+        flags: 0,
+    }
+}
+
+pub(crate) fn local_attributes(found: &Metadata) -> std::io::Result<FileAttr> {
+    Ok(FileAttr { ino: Inodes::number_of_local(found), ..found.try_into()? })
+}

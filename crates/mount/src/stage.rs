@@ -1,0 +1,170 @@
+//! Showing a version as ordinary files, where FUSE does not work.
+//!
+//! The files are copies, so a job that writes into them harms neither the cache nor the pool. They
+//! stay for the next job. A marker beside their folder says which version they are, and its lock
+//! makes the nodes that share the folder take turns.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, TryLockError};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tender_codec::Hash;
+use tender_pool::{
+    Content, Error, Occupied, PathContext, Pool, Progress, Restore, Result, Stamp, Version,
+    show_path,
+};
+
+const MARKER: &str = ".tender-staged";
+/// Each file wastes about half a block, and takes an inode.
+const BYTES_PER_FILE: u64 = 4096;
+
+/// While it is held, no other job here stages another version in its place.
+pub struct Staged {
+    pub bytes: u64,
+    pub was_there: bool,
+    _folder: File,
+}
+
+pub fn is_staging_marker(name: &OsStr) -> bool {
+    name.as_bytes().ends_with(MARKER.as_bytes())
+}
+
+/// Beside the folder, or else in the cache.
+fn open_marker(pool: &Pool, folder: &Path) -> Option<File> {
+    let name: OsString = [".".as_ref(), folder.file_name()?, MARKER.as_ref()].into_iter().collect();
+    let open = |path: PathBuf| {
+        fs::create_dir_all(path.parent()?).ok()?;
+        File::options().read(true).write(true).create(true).truncate(false).open(path).ok()
+    };
+    let elsewhere = format!("mounts/{:.24}{MARKER}", Hash::of(folder.as_os_str().as_bytes()));
+    open(folder.with_file_name(name))
+        .or_else(|| open(pool.options().cache.as_ref()?.join(elsewhere)))
+}
+
+/// `folder` exists, and has no link in its path.
+pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> Result<Staged> {
+    let (marker, mut text) = (open_marker(pool, folder), String::new());
+    marker
+        .iter()
+        .for_each(|mut marker| _ = marker.lock().and_then(|()| marker.read_to_string(&mut text)));
+    let in_use = File::open(folder).at(folder)?;
+    let heading = format!("{} {} ", pool.state().pool, in_use.metadata().at(folder)?.ino());
+    let marked = |text: &str| -> Option<Arc<Version>> {
+        let (name, number) = text.strip_prefix(&heading)?.trim_end().split_once('@')?;
+        Some(pool.state().find(&name.parse().ok()?, number.parse().ok()?)?.version.clone())
+    };
+    let has_files = fs::read_dir(folder).at(folder)?.next().is_some();
+    let was_there = match marked(&text).filter(|_| has_files) {
+        Some(old) if old.id() == version.id() => {
+            mend(pool, version, folder, progress).map(|()| true)?
+        }
+        old => {
+            if let Some(old) = old {
+                if matches!(in_use.try_lock(), Err(TryLockError::WouldBlock)) {
+                    let folder = folder.display();
+                    return Err(Error::Refused(format!(
+                        "another job is reading {old} in {folder}; give --data another folder"
+                    )));
+                }
+                marker.iter().for_each(|marker| _ = marker.set_len(0));
+                pool.reading(&old).remove_copy(&old, folder)?;
+            }
+            let (lacking, bytes) = lacking(pool, version, folder)?;
+            let reader = reader_for(pool, version, folder, bytes, lacking.len())?;
+            reader.get(version, folder, &Restore::default(), progress).map_err(
+                |error| match error {
+                    Error::Refused(ref cause)
+                        if let Some((fact, _)) = cause.split_once("; choose an empty") =>
+                    {
+                        Error::Refused(format!(
+                            "{fact}; remove that, or give --data another folder"
+                        ))
+                    }
+                    other => other,
+                },
+            )?;
+            false
+        }
+    };
+    let _ = in_use.lock_shared();
+    let line = format!("{heading}{version}\n");
+    marker.iter().for_each(|marker| {
+        _ = marker.set_len(0).and_then(|()| marker.write_all_at(line.as_bytes(), 0))
+    });
+    Ok(Staged { bytes: version.bytes, was_there, _folder: in_use })
+}
+
+/// Puts back what a job has changed or removed, and leaves what it has added.
+fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> Result<()> {
+    let (lacking, bytes) = lacking(pool, version, folder)?;
+    let Some(first) = lacking.first() else { return Ok(()) };
+    let others =
+        if lacking.len() > 1 { format!(" and {} more", lacking.len() - 1) } else { String::new() };
+    pool.warn(&format!(
+        "staging {}{others} again in {}: changed or removed since last time",
+        show_path(first),
+        folder.display()
+    ));
+    let only = |path: &[u8]| lacking.contains(path);
+    let restore = Restore { only: Some(&only), occupied: Occupied::Merge, ..Restore::default() };
+    reader_for(pool, version, folder, bytes, lacking.len())?
+        .get(version, folder, &restore, progress)
+        .map(drop)
+}
+
+/// The paths that are not there with their size and time, and their bytes.
+fn lacking(pool: &Pool, version: &Version, folder: &Path) -> Result<(BTreeSet<Vec<u8>>, u64)> {
+    let (mut paths, mut bytes, reader) = (BTreeSet::new(), 0, pool.reading(version));
+    for entry in reader.entries(version) {
+        let entry = entry?;
+        let local = folder.join(OsStr::from_bytes(&entry.path));
+        let is_there = fs::symlink_metadata(&local).is_ok_and(|found| match &entry.content {
+            Content::Folder => found.is_dir(),
+            Content::Link(target) => {
+                fs::read_link(&local).is_ok_and(|own| own.as_os_str().as_bytes() == target)
+            }
+            Content::File(file) => {
+                // Some file systems keep no fractions of a second.
+                let Stamp { size, modified } = Stamp::of(&found);
+                (size, modified.seconds) == (file.size, entry.modified.seconds)
+                    && [0, entry.modified.nanos].contains(&modified.nanos)
+            }
+        });
+        if !is_there {
+            bytes += entry.file().map_or(0, |file| file.size);
+            paths.insert(entry.path);
+        }
+    }
+    Ok((paths, bytes))
+}
+
+/// Checks the space. The cache is filled too, unless it would compete for that.
+fn reader_for(
+    pool: &Pool,
+    version: &Version,
+    folder: &Path,
+    bytes: u64,
+    files: usize,
+) -> Result<Pool> {
+    let disk = rustix::fs::statvfs(folder).at(folder)?;
+    let (free, needed) =
+        (disk.f_bavail.saturating_mul(disk.f_frsize), bytes + BYTES_PER_FILE * files as u64);
+    // What an interrupted try left has its space already.
+    if needed > free && disk.f_blocks > 0 && !Pool::is_part_way(folder) {
+        let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e9);
+        return Err(Error::Refused(format!(
+            "staging {version} needs {needed:.3} GB, and {} has {free:.3} GB free; free some, give --data another folder, or allow FUSE",
+            folder.display()
+        )));
+    }
+    let device =
+        |path: &Path| path.ancestors().find_map(|above| Some(fs::metadata(above).ok()?.dev()));
+    let shares_disk =
+        pool.options().cache.as_deref().is_none_or(|cache| device(cache) == device(folder));
+    if shares_disk && free / 3 < needed { Ok(pool.reading(version)) } else { pool.caching(version) }
+}

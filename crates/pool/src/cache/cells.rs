@@ -1,0 +1,180 @@
+//! Cells: a shelf's chunks in runs of a few megabytes, each fetched together and cached as one file.
+//!
+//! A file for each chunk would make a dataset of small files as slow to cache as to copy. A cell's
+//! file has a place for each of its chunks, decoded, and holes where nobody has wanted one.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use lru::LruCache;
+use tender_codec::Hash;
+
+use super::Key;
+use super::disk::touch;
+use crate::ids::Address;
+use crate::local::holds;
+use crate::read::Want;
+use crate::table::{Slot, Table};
+use crate::{ChunkSet, Error, Pool, Result, ShelfId};
+
+/// A shuffled pass needs every table of its version at hand. Each slot takes 80 bytes.
+const SLOTS_MAX: usize = 16 << 20;
+const TOUCH_EVERY_SECONDS: i64 = 60;
+
+struct Layout {
+    table: Arc<Table>,
+    /// Where each chunk would start if the shelf were one file, and then its end.
+    starts: Vec<u64>,
+    runs: Vec<Run>,
+}
+
+struct Run {
+    ordinals: Range<u32>,
+    key: Key,
+    touched: AtomicI64,
+}
+
+/// By the hash of their tables.
+pub(super) struct Layouts {
+    known: LruCache<Hash, Arc<Layout>>,
+    slots: usize,
+}
+
+impl Default for Layouts {
+    fn default() -> Self {
+        Self { known: LruCache::unbounded(), slots: 0 }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Cell {
+    layout: Arc<Layout>,
+    index: usize,
+}
+
+impl Layout {
+    fn new(table: Arc<Table>, family: u64, cell_bytes: u64) -> Self {
+        let (mut starts, mut runs, mut hashes, mut first) = (vec![0], Vec::new(), Vec::new(), 0);
+        let mut position = 0;
+        for (end, slot) in (1_u32..).zip(&table.slots) {
+            position += slot.as_ref().map_or(0, |slot| u64::from(slot.size));
+            starts.push(position);
+            hashes.push(slot.as_ref().map_or([0; 32], |slot| slot.hash.0));
+            if position - starts[first as usize] >= cell_bytes || end as usize == table.slots.len()
+            {
+                let hash = Hash::of_parts(&[&u32::to_le_bytes(first), hashes.as_flattened()]);
+                let key = Key { family, name: u128::from_le_bytes(hash.prefix()) };
+                runs.push(Run { ordinals: first..end, key, touched: AtomicI64::new(0) });
+                hashes.clear();
+                first = end;
+            }
+        }
+        Self { table, starts, runs }
+    }
+
+    fn cell(self: &Arc<Self>, ordinal: u32) -> Option<Cell> {
+        let index = self.runs.partition_point(|run| run.ordinals.end <= ordinal);
+        (index < self.runs.len()).then(|| Cell { layout: self.clone(), index })
+    }
+}
+
+impl Cell {
+    fn run(&self) -> &Run {
+        &self.layout.runs[self.index]
+    }
+
+    pub(crate) fn key(&self) -> Key {
+        self.run().key
+    }
+
+    pub(crate) fn shelf(&self) -> ShelfId {
+        self.layout.table.shelf
+    }
+
+    pub(crate) fn ordinals(&self) -> Range<u32> {
+        self.run().ordinals.clone()
+    }
+
+    pub(crate) fn contains(&self, address: Address) -> bool {
+        address.shelf == self.shelf() && self.ordinals().contains(&address.ordinal)
+    }
+
+    /// Of one of its chunks, in the whole shelf.
+    pub(crate) fn position(&self, ordinal: u32) -> u64 {
+        self.layout.starts[ordinal as usize]
+    }
+
+    pub(super) fn offset(&self, ordinal: u32) -> u64 {
+        self.position(ordinal) - self.position(self.ordinals().start)
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.offset(self.ordinals().end)
+    }
+
+    pub(crate) fn slot(&self, ordinal: u32) -> Result<&Slot> {
+        let address = Address { shelf: self.shelf(), ordinal };
+        self.layout.table.slot(ordinal).ok_or_else(|| not_held(address))
+    }
+
+    /// Those of its chunks that are in a set.
+    pub(crate) fn wants(&self, set: &ChunkSet) -> Vec<Want<()>> {
+        let (shelf, own) = (self.shelf(), self.ordinals());
+        let ranges = set.on(shelf).into_iter().flat_map(|ordinals| ordinals.overlapping(&own));
+        let ordinals = ranges.flat_map(|range| range.start.max(own.start)..range.end.min(own.end));
+        let want = |ordinal| {
+            Some(Want::new(Address { shelf, ordinal }, self.layout.table.slot(ordinal)?.clone()))
+        };
+        ordinals.filter_map(want).collect()
+    }
+
+    /// The next on its shelf to have a chunk in the set.
+    pub(crate) fn next(&self, set: &ChunkSet) -> Option<Self> {
+        let rest = self.ordinals().end..u32::MAX;
+        let first = set.on(self.shelf())?.overlapping(&rest).next()?.start.max(rest.start);
+        self.layout.cell(first)
+    }
+
+    /// Reads a chunk from the cell's file into `buffer`, if it is there.
+    pub(super) fn read(&self, file: &File, want: &Want<impl Sized>, buffer: &mut Vec<u8>) -> bool {
+        let is_there = holds(file, self.offset(want.address.ordinal), &want.slot, buffer);
+        let now = jiff::Timestamp::now().as_second();
+        if is_there && (now - self.run().touched.load(Relaxed)).abs() >= TOUCH_EVERY_SECONDS {
+            self.run().touched.store(now, Relaxed);
+            touch(file);
+        }
+        is_there
+    }
+}
+
+fn not_held(address: Address) -> Error {
+    Error::Damaged(format!("{address} is no longer held"))
+}
+
+impl Pool {
+    /// The cell that a chunk is in, unless its table has yet to be read.
+    pub(crate) fn known_cell(&self, address: Address) -> Option<Cell> {
+        let table = self.state().shelves.get(&address.shelf)?.table.hash;
+        self.as_reader()?.layouts.lock().known.get(&table)?.cell(address.ordinal)
+    }
+
+    pub(crate) fn cell_of(&self, address: Address) -> Result<Cell> {
+        if let Some(cell) = self.known_cell(address) {
+            return Ok(cell);
+        }
+        let (shelf, table) = self.shelf_and_table(address.shelf)?;
+        let cell_bytes = self.options().limits.read_bytes as u64;
+        let layout = Arc::new(Layout::new(table, self.family_of(shelf.id), cell_bytes));
+        if let Some(reading) = self.as_reader() {
+            let Layouts { known, slots } = &mut *reading.layouts.lock();
+            *slots += layout.starts.len();
+            *slots -= known.put(shelf.table.hash, layout.clone()).map_or(0, |old| old.starts.len());
+            while *slots > SLOTS_MAX {
+                *slots -= known.pop_lru().map_or(*slots, |(_, old)| old.starts.len());
+            }
+        }
+        layout.cell(address.ordinal).ok_or_else(|| not_held(address))
+    }
+}

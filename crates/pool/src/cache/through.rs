@@ -1,0 +1,155 @@
+//! Reading through the cache.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tender_codec::Hash;
+
+use super::disk::{Lock, touch};
+use super::{Cell, Key};
+use crate::read::{Visit, Want};
+use crate::{Pointer, Pool, Result, ShelfId};
+
+/// How long to wait for another process's fetch, before fetching the same.
+const FETCH_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Follows a cell's chunks in its file: which of them were last fetched in full. It only saves
+/// read-ahead from reading them to find out.
+type Seal = [u8; 16];
+
+fn seal_of(wants: &[Want<()>]) -> Seal {
+    let ordinals = Vec::from_iter(wants.iter().map(|want| want.address.ordinal.to_le_bytes()));
+    Hash::of(ordinals.as_flattened()).prefix()
+}
+
+impl Pool {
+    /// Visits chunks in order. Only trouble with the store is an error; damage goes to `visit`.
+    pub(crate) fn read_chunks<T>(&self, wants: Vec<Want<T>>, visit: Visit<'_, T>) -> Result<()> {
+        let Some(disk) = self.as_reader().and(self.disk()) else {
+            return self.fetch_chunks(wants, visit);
+        };
+        let (mut wants, mut uncached) = (wants.into_iter().peekable(), Vec::new());
+        while let Some(first) = wants.peek() {
+            // A tidy may have dropped it, and the pool has the words for that.
+            let Ok(cell) = self.cell_of(first.address) else { break };
+            let own = std::iter::from_fn(|| wants.next_if(|want| cell.contains(want.address)));
+            let own = Vec::from_iter(own);
+            match self
+                .admit(&cell)
+                .map(|file| (file, true))
+                .or_else(|| Some((disk.open(cell.key())?, false)))
+            {
+                Some((file, may_write)) => {
+                    self.fetch_chunks(std::mem::take(&mut uncached), visit)?;
+                    self.read_in(&cell, &file, may_write, own, visit)?;
+                }
+                None => uncached.extend(own),
+            }
+        }
+        uncached.extend(wants);
+        self.fetch_chunks(uncached, visit)
+    }
+
+    /// Returns whether the file now has them all.
+    fn read_in<T>(
+        &self,
+        cell: &Cell,
+        file: &File,
+        may_write: bool,
+        wants: Vec<Want<T>>,
+        visit: Visit<'_, T>,
+    ) -> Result<bool> {
+        let (mut buffer, mut missing, mut is_whole) = (Vec::new(), Vec::new(), true);
+        let mut fetch = |missing: Vec<Want<T>>, visit: Visit<'_, T>| {
+            self.fetch_chunks(missing, &mut |want, chunk| {
+                let offset = cell.offset(want.address.ordinal);
+                is_whole &= may_write
+                    && chunk.as_ref().is_ok_and(|chunk| self.write_in(file, offset, chunk));
+                visit(want, chunk)
+            })
+        };
+        let mut lock = None;
+        for want in wants {
+            let mut is_there = cell.read(file, &want, &mut buffer);
+            if !is_there && may_write && lock.is_none() {
+                // Whoever had the lock was fetching, most likely the same chunks.
+                lock = Some(Lock::take(file, FETCH_PATIENCE));
+                is_there = cell.read(file, &want, &mut buffer);
+            }
+            if is_there {
+                fetch(std::mem::take(&mut missing), visit)?;
+                self.traffic().cache.fetch_add(buffer.len() as u64, Relaxed);
+                visit(want, Ok(&buffer))?;
+            } else {
+                missing.push(want);
+            }
+        }
+        fetch(missing, visit).map(|()| is_whole)
+    }
+
+    fn write_in(&self, file: &File, offset: u64, bytes: &[u8]) -> bool {
+        let written = file.write_all_at(bytes, offset);
+        written
+            .inspect_err(|_| self.cache_claim().iter().for_each(|claim| claim.note_failure()))
+            .is_ok()
+    }
+
+    fn admit(&self, cell: &Cell) -> Option<File> {
+        self.disk()?.admit(cell.key(), cell.bytes() + size_of::<Seal>() as u64, self.cache_claim()?)
+    }
+
+    pub(crate) fn makes_room_for(&self, cell: &Cell) -> bool {
+        self.admit(cell).is_some()
+    }
+
+    /// Puts chunks of one cell in the cache, and returns whether they are all there. With no room, it fetches nothing.
+    pub(crate) fn fill(
+        &self,
+        cell: &Cell,
+        wants: Vec<Want<()>>,
+        visit: Visit<'_, ()>,
+    ) -> Result<bool> {
+        let (Some(file), seal) = (self.admit(cell), seal_of(&wants)) else { return Ok(false) };
+        let is_whole = self.read_in(cell, &file, true, wants, visit)?;
+        Ok(is_whole && self.write_in(&file, cell.bytes(), &seal))
+    }
+
+    pub(crate) fn seems_filled(&self, cell: &Cell, wants: &[Want<()>]) -> bool {
+        let (file, mut seal) =
+            (self.disk().and_then(|disk| disk.open(cell.key())), Seal::default());
+        file.is_some_and(|file| file.read_exact_at(&mut seal, cell.bytes()).is_ok())
+            && seal == seal_of(wants)
+    }
+
+    /// A chunk, if the cache has it. Any handle may ask.
+    pub(crate) fn cached(&self, cell: &Cell, want: &Want<()>) -> Option<Vec<u8>> {
+        let (file, mut bytes) = (self.disk()?.open(cell.key())?, Vec::new());
+        cell.read(&file, want, &mut bytes).then_some(())?;
+        self.traffic().cache.fetch_add(bytes.len() as u64, Relaxed);
+        Some(bytes)
+    }
+
+    fn meta_key(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Key {
+        let family = shelf.map_or(0, |shelf| self.family_of(shelf));
+        Key { family, name: u128::from_le_bytes(pointer.hash.prefix()) }
+    }
+
+    /// A table or a list of needs.
+    pub(crate) fn cached_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Option<Vec<u8>> {
+        let file =
+            self.as_reader()?.tables().and(self.disk())?.open(self.meta_key(pointer, shelf))?;
+        let mut bytes = Vec::new();
+        (&file).take(pointer.bytes).read_to_end(&mut bytes).ok()?;
+        (Hash::of(&bytes) == pointer.hash).then_some(bytes).inspect(|_| touch(&file))
+    }
+
+    pub(crate) fn keep_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>, bytes: &[u8]) {
+        let admit = || {
+            self.disk()?.admit(self.meta_key(pointer, shelf), pointer.bytes, self.cache_claim()?)
+        };
+        admit().inspect(|file| _ = self.write_in(file, 0, bytes));
+    }
+}

@@ -1,0 +1,55 @@
+//! `warm`: filling the cache with a version, for as long as there is room.
+
+use super::Feed;
+use crate::cache::Cell;
+use crate::ids::Address;
+use crate::{ChunkSet, Error, Progress, Result};
+
+/// In decoded bytes. A chunk that several files share counts once.
+#[derive(Debug, Default)]
+pub struct Warmed {
+    pub cached_bytes: u64,
+    pub uncached_bytes: u64,
+}
+
+impl Feed {
+    /// Chunks that are already there are checked, and fetched again if they are damaged.
+    pub fn warm(&self, progress: &Progress) -> Result<Warmed> {
+        let (pool, version) = (self.pool(), self.version());
+        // Reading the manifest and the tables caches them. Bases are left out, since chunks are cached decoded.
+        let (mut chunks, mut order) = (ChunkSet::default(), Vec::new());
+        for entry in pool.entries(version) {
+            let entry = pool.naming(version, b"", entry)?;
+            chunks.extend(
+                entry.file().iter().flat_map(|file| &file.extents).map(|extent| extent.chunks),
+            );
+        }
+        let firsts = chunks.shelves().filter_map(|(shelf, own)| Some((shelf, own.first()?.start)));
+        let first_cell = |(shelf, ordinal)| pool.cell_of(Address { shelf, ordinal });
+        for first in pool.naming(version, b"", pool.transfers().map(firsts, first_cell))? {
+            order.extend(std::iter::successors(Some(first), |cell| cell.next(&chunks)));
+        }
+        let bytes_of = |cell: &Cell| {
+            cell.wants(&chunks).iter().map(|want| u64::from(want.slot.size)).sum::<u64>()
+        };
+        progress.start(order.iter().map(bytes_of).sum());
+        let fill = |cell: Cell| {
+            let mut damage = None;
+            let is_cached = pool.fill(&cell, cell.wants(&chunks), &mut |want, chunk| {
+                damage = damage.take().or(chunk.err());
+                progress.advance(want.slot.size.into())
+            })?;
+            Ok((bytes_of(&cell), is_cached, damage))
+        };
+        let (mut warmed, mut damage) = (Warmed::default(), None);
+        pool.transfers().run(order.into_iter().map(Ok), fill, |(bytes, is_cached, cause)| {
+            *if is_cached { &mut warmed.cached_bytes } else { &mut warmed.uncached_bytes } += bytes;
+            damage = damage.take().or(cause);
+            Ok(())
+        })?;
+        let named = |cause| {
+            format!("{version} is damaged: {cause}; `tender verify --deep` names the files")
+        };
+        damage.map_or(Ok(warmed), |cause| Err(Error::Damaged(named(cause))))
+    }
+}

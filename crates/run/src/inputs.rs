@@ -1,0 +1,230 @@
+//! `--data`: choosing the versions that a job reads, and showing each as a folder.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tender_lifecycle::Frozen;
+use tender_mount::{Guest, Mount, Occupant, Site, Staged};
+use tender_pool::{
+    Error, Input, InputRead, Kind, Name, Pool, Progress, Ref, Result, Selector, State, Version,
+};
+use tender_storage::{Requests, Warmth};
+
+use crate::attempt::Stage;
+use crate::job::processes::threads;
+use crate::resume::admission::last_attempt;
+use crate::resume::plan::Plan;
+
+/// `REF:PATH`.
+#[derive(Debug, Clone)]
+pub struct Data {
+    reference: Ref,
+    path: String,
+}
+
+impl FromStr for Data {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let (reference, path) = (text.split_once(':').filter(|(_, path)| !path.trim().is_empty() && !path.starts_with("//")))
+            .ok_or("write a stored version and the folder that the job reads it from, as in fineweb@3:data/")?;
+        Ok(Self {
+            reference: reference.parse().map_err(|error: Error| error.to_string())?,
+            path: path.into(),
+        })
+    }
+}
+
+impl Data {
+    /// A shell leaves a `~` after the colon as it is.
+    pub(crate) fn folder(&self) -> Result<PathBuf> {
+        match (Path::new(&self.path).strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => Site::locate(&home.join(rest)),
+            _ => Site::locate(self.path.as_ref()),
+        }
+    }
+}
+
+/// The whole paths of the folders, once they are known not to clash.
+pub(crate) fn folders_of(data: &[Data], out: &Path) -> Result<Vec<PathBuf>> {
+    let folders = data.iter().map(Data::folder).collect::<Result<Vec<_>>>()?;
+    for (index, folder) in folders.iter().enumerate() {
+        let nests = |other: &PathBuf| other.starts_with(folder) || folder.starts_with(other);
+        let held = match () {
+            _ if out.starts_with(folder) => "--out",
+            _ if std::env::current_dir().is_ok_and(|here| here.starts_with(folder)) => {
+                "the current folder"
+            }
+            _ if folders[..index].iter().any(nests) => "another --data, or lies in one",
+            _ => continue,
+        };
+        return Err(Error::Refused(format!(
+            "{} holds {held}; give --data another folder",
+            data[index].path
+        )));
+    }
+    Ok(folders)
+}
+
+/// An attempt that resumes reads what the one before read, wherever its refs lead now.
+pub(crate) fn choose(
+    Stage { pool, launch, observer, .. }: Stage<'_>,
+    plan: &Plan,
+) -> Result<Vec<Input>> {
+    let state = pool.state();
+    let last = last_attempt(&state, launch).map(|(_, last)| last);
+    let before =
+        last.filter(|last| plan.lineage == Some(last.lineage)).map_or(&[][..], |last| &last.inputs);
+    let choose = |data: &Data| {
+        let (asked, now) = (data.reference.to_string(), state.resolve(&data.reference));
+        let version = match before.iter().find(|input| input.asked == asked) {
+            Some(Input { version: pinned, .. })
+                if !now.as_ref().is_ok_and(|now| now.id() == *pinned) =>
+            {
+                let reference =
+                    Ref { name: pinned.name.clone(), selector: Selector::Number(pinned.number) };
+                let version = state.resolve(&reference).map_err(|error| {
+                    Error::Missing(format!("this run has been reading {pinned}, so name another by its number if you want one: {error}"))
+                })?;
+                if let Some(now) = now.ok().filter(|_| launch.node.index == 0) {
+                    observer.note(&format!(
+                        "going on with {pinned}, as before; --data {now}:{} changes that",
+                        data.path
+                    ));
+                }
+                version
+            }
+            _ => now?,
+        };
+        let frozen = Frozen::of(pool, [&*version])?;
+        if frozen.bytes(Warmth::Frozen) + frozen.bytes(Warmth::Thawing) > 0 {
+            return Err(Error::Refused(format!(
+                "{version} is archived; `tender thaw {version} --wait` makes it readable"
+            )));
+        }
+        Ok(Input { version: version.id(), asked, path: data.folder()?.to_string_lossy().into() })
+    };
+    launch.data.iter().map(choose).collect()
+}
+
+pub(crate) fn of_attempt(state: &State, run: &Name, attempt: u32) -> Vec<Input> {
+    let attempt = state.runs.get(run).and_then(|run| run.attempts.get(&attempt));
+    attempt.map(|attempt| attempt.inputs.clone()).unwrap_or_default()
+}
+
+/// The model that a run's first checkpoint is likeliest to resemble.
+pub(crate) fn model_among(state: &State, inputs: &[Input]) -> Option<Arc<Version>> {
+    let held =
+        inputs.iter().filter_map(|input| state.find(&input.version.name, input.version.number));
+    let models = held.map(|held| &held.version).filter(|version| version.has_tensors());
+    models.min_by_key(|version| !matches!(version.kind, Kind::Model | Kind::Checkpoint)).cloned()
+}
+
+enum Shown {
+    Mounted(Mount),
+    Joined(#[expect(dead_code, reason = "held for its lock")] Guest),
+    Staged(Staged, Duration),
+}
+
+/// An attempt's inputs, for as long as its job may read them.
+#[derive(Default)]
+pub(crate) struct Inputs {
+    /// With connections of its own, so that no read waits behind an upload.
+    pool: Option<Pool>,
+    shown: Vec<Shown>,
+    /// The job waits for these, so they keep its priority.
+    pub(crate) threads: BTreeSet<u32>,
+}
+
+impl Inputs {
+    pub(crate) fn show(stage: Stage<'_>, inputs: &[Input]) -> Result<Self> {
+        let asked = stage.launch.data.iter().map(|data| data.reference.to_string());
+        if !asked.eq(inputs.iter().map(|input| input.asked.clone())) {
+            return Err(Error::Refused(
+                "node 0 was given other versions in --data; give every node the same".into(),
+            ));
+        }
+        if inputs.is_empty() {
+            return Ok(Self::default());
+        }
+        let (before, pool) = (threads(), stage.pool.reopen()?);
+        let shown = stage.launch.data.iter().zip(inputs).map(|(data, input)| {
+            let version = pool.state().resolve(&input.version.to_string().parse()?)?;
+            show(stage, &pool, &version, data)
+        });
+        let shown = shown.collect::<Result<_>>()?;
+        Ok(Self { pool: Some(pool), shown, threads: &threads() - &before })
+    }
+
+    pub(crate) fn requests(&self) -> Requests {
+        self.pool.as_ref().map(Pool::requests).unwrap_or_default()
+    }
+
+    pub(crate) fn reads(&self) -> Vec<InputRead> {
+        let read = |shown: &Shown| match shown {
+            Shown::Mounted(mount) => {
+                InputRead { bytes: Some(mount.bytes_read()), staging_micros: 0 }
+            }
+            Shown::Joined(_) => InputRead { bytes: None, staging_micros: 0 },
+            Shown::Staged(staged, time) => {
+                InputRead { bytes: Some(staged.bytes), staging_micros: time.as_micros() as u64 }
+            }
+        };
+        self.shown.iter().map(read).collect()
+    }
+
+    fn mounts(&self) -> impl Iterator<Item = &Mount> {
+        self.shown
+            .iter()
+            .filter_map(|shown| if let Shown::Mounted(mount) = shown { Some(mount) } else { None })
+    }
+
+    /// Unmounts all that no other job reads, and returns whether that is all.
+    pub(crate) fn withdraw(&self) -> bool {
+        self.mounts().filter(|mount| !mount.unmount_unless_shared()).count() == 0
+    }
+
+    pub(crate) fn withdraw_now(&self) {
+        self.mounts().for_each(Mount::unmount);
+    }
+}
+
+fn show(stage: Stage<'_>, pool: &Pool, version: &Arc<Version>, data: &Data) -> Result<Shown> {
+    let (Stage { launch, observer, .. }, path) = (stage, &data.path);
+    let site = Site::prepare(pool, version, &data.folder()?)?;
+    let reason = loop {
+        match site.occupant()? {
+            Occupant::Same => {
+                let Some(guest) = site.join()? else { continue };
+                observer.note(&format!("{version} is mounted at {path} already, by another Tender, which must outlast this job"));
+                return Ok(Shown::Joined(guest));
+            }
+            Occupant::Other => {
+                return Err(Error::Refused(format!(
+                    "another version is mounted at {path}; give --data another folder"
+                )));
+            }
+            _ if launch.stage => break "--stage was given".into(),
+            Occupant::Files => break "the folder is not empty".into(),
+            Occupant::Nothing => match site.mount(pool.feed(version.clone())?, None)? {
+                Ok(mount) => {
+                    observer.note(&format!("mounted {version} at {path}"));
+                    return Ok(Shown::Mounted(mount));
+                }
+                Err(cause) => break format!("FUSE does not work here: {cause}"),
+            },
+        }
+    };
+    let (progress, start) = (Arc::<Progress>::default(), Instant::now());
+    let shown = observer.show(&format!("staging {version}"), progress.clone());
+    let staged = tender_mount::stage(pool, version, &site.folder, &progress)?;
+    drop(shown);
+    observer.note(&match staged.was_there {
+        true => format!("{version} is staged in {path} already"),
+        false => format!("staged {version} in {path} as ordinary files, since {reason}"),
+    });
+    Ok(Shown::Staged(staged, start.elapsed()))
+}

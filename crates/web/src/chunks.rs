@@ -1,0 +1,30 @@
+//! Another Tender's request for chunks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_LENGTH;
+use axum::response::{IntoResponse, Response};
+use tender_pool::{ChunkRequest, Error, Ref, Selector, VersionId};
+
+use crate::reply::streamed;
+use crate::{Refusal, Route, Server};
+
+/// For how long a version may still be served after it is removed.
+const STALENESS: Duration = Duration::from_secs(60);
+
+pub(crate) fn answer(server: &Arc<Server>, body: &[u8]) -> Result<Response, Refusal> {
+    let request: ChunkRequest = serde_json::from_slice(body)
+        .map_err(|_| Refusal::new(StatusCode::BAD_REQUEST, "the request is not understood"))?;
+    if request.pool != server.feeds.pool().state().pool {
+        return Err(Error::Missing("this server is for another pool".into()).into());
+    }
+    let VersionId { name, number } = request.version.clone();
+    let reference = Ref { name, selector: Selector::Number(number) };
+    let version = server.feeds.ask(STALENESS, |state| state.resolve(&reference))?;
+    let parcel = server.feeds.of(&version)?.parcel(&request)?;
+    let length = [(CONTENT_LENGTH, parcel.bytes())];
+    let send = |sink: crate::reply::Sink<'_>| parcel.send(&mut |chunks| sink(chunks.into()));
+    Ok((length, streamed(server, Route::Chunks, send)).into_response())
+}

@@ -1,0 +1,76 @@
+//! `REPO/resolve/REVISION/PATH`: a file, or a range of it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::http::header::{
+    ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_RANGE, RANGE,
+};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use tender_pool::Feed;
+
+use super::{no_entry, tag_of};
+use crate::reply::streamed;
+use crate::{Refusal, Route, Server};
+
+const PIECE_BYTES: u64 = 1 << 20;
+
+/// `None` for a header that is to be ignored. An empty range cannot be met.
+fn range_of(header: &str, size: u64) -> Option<Range<u64>> {
+    match header.trim().strip_prefix("bytes=")?.split_once('-')? {
+        ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
+        (first, "") => Some(first.parse().ok()?..size),
+        (first, last) => {
+            let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
+            (first <= last).then_some(first..last.saturating_add(1).min(size))
+        }
+    }
+}
+
+pub(super) fn answer(
+    server: &Arc<Server>,
+    feed: &Feed,
+    path: &str,
+    head: &Parts,
+) -> Result<Response, Refusal> {
+    let node = feed.find(path.as_bytes())?;
+    let content = node.file().ok_or_else(|| no_entry(feed, "file", path))?;
+    let (size, tag) = (content.size, format!("\"{}\"", tag_of(content)));
+    let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+    let asked = text(RANGE).filter(|_| text(IF_RANGE).is_none_or(|known| known == tag));
+    let (status, range, part) = match asked.and_then(|header| range_of(header, size)) {
+        None => (StatusCode::OK, 0..size, None),
+        Some(range) if range.is_empty() => {
+            let whole = [(CONTENT_RANGE, format!("bytes */{size}"))];
+            return Ok((StatusCode::RANGE_NOT_SATISFIABLE, whole).into_response());
+        }
+        Some(range) => {
+            let part = format!("bytes {}-{}/{size}", range.start, range.end - 1);
+            (StatusCode::PARTIAL_CONTENT, range, Some([(CONTENT_RANGE, part)]))
+        }
+    };
+    let headers = [
+        (CONTENT_LENGTH, (range.end - range.start).to_string()),
+        (CONTENT_TYPE, "application/octet-stream".into()),
+        (ACCEPT_RANGES, "bytes".into()),
+        (ETAG, tag),
+    ];
+    if head.method == Method::HEAD {
+        return Ok((status, headers, part, Body::empty()).into_response());
+    }
+    let file = feed.open(&node)?;
+    let starts = range.clone().step_by(PIECE_BYTES as usize);
+    let mut reads = starts.map(move |start| file.read(start, PIECE_BYTES.min(range.end - start)));
+    // A failure at the start can still be told in words.
+    let first = reads.next().transpose()?.map(Ok);
+    let body = streamed(server, Route::Hub, |sink| {
+        first
+            .into_iter()
+            .chain(reads)
+            .try_for_each(|pieces| pieces?.into_iter().try_for_each(&mut *sink))
+    });
+    Ok((status, headers, part, body).into_response())
+}

@@ -1,0 +1,80 @@
+//! The zone's server: a read-only cache in front of a pool, for other Tenders and for Hub clients.
+
+mod chunks;
+mod gate;
+mod hub;
+mod metrics;
+mod reply;
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use metrics::{Metrics, Route};
+use reply::Refusal;
+use tender_pool::{Feeds, Pool};
+use tender_storage::Zone;
+use tokio::signal::unix::{SignalKind, signal};
+
+const BODY_BYTES_MAX: usize = 4 << 20;
+
+struct Server {
+    feeds: Feeds,
+    token: Option<String>,
+    metrics: Metrics,
+}
+
+/// Serves until it is interrupted or terminated.
+pub fn serve(pool: Pool, listener: TcpListener, token: Option<String>) -> io::Result<()> {
+    let server = Arc::new(Server { feeds: Feeds::new(pool), token, metrics: Metrics::default() });
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let router = Router::new().fallback(handle).with_state(server.clone());
+    let served = runtime.block_on(async {
+        listener.set_nonblocking(true)?;
+        let listener = tokio::net::TcpListener::from_std(listener)?
+            .tap_io(|stream| _ = stream.set_nodelay(true));
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        tokio::select! {
+            served = axum::serve(listener, router) => served,
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        }
+    });
+    // Clients resume, or turn to the pool. The pool's own runtime must not end on one of these threads.
+    runtime.shutdown_background();
+    std::mem::forget(server);
+    served
+}
+
+async fn handle(State(server): State<Arc<Server>>, request: Request) -> Response {
+    let route = match request.uri().path() {
+        Zone::ROUTE => Route::Chunks,
+        "/metrics" => Route::Metrics,
+        _ => Route::Hub,
+    };
+    let response = answer(server.clone(), route, request).await.into_response();
+    server.metrics.count(route, response.status());
+    response
+}
+
+async fn answer(server: Arc<Server>, route: Route, request: Request) -> Result<Response, Refusal> {
+    gate::check(server.token.as_deref(), request.headers())?;
+    let (head, body) = request.into_parts();
+    let body = axum::body::to_bytes(body, BODY_BYTES_MAX).await;
+    let body =
+        body.map_err(|_| Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the request is too large"))?;
+    let work = move || match (route, &head.method) {
+        (Route::Chunks, &Method::POST) => chunks::answer(&server, &body),
+        (Route::Metrics, &Method::GET) => Ok(server.metrics.page(server.feeds.pool())),
+        (Route::Hub, &Method::GET | &Method::HEAD) => hub::answer(&server, &head),
+        _ => Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this server only reads")),
+    };
+    let failed = |_| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the request failed");
+    tokio::task::spawn_blocking(work).await.map_err(failed)?
+}

@@ -1,0 +1,67 @@
+"""Mounts and zone servers that end with their `with` block, and a pool whose traffic is counted."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from support.command import need
+from support.servers import wait_until
+
+MIB = 1 << 20
+
+
+def need_fuse():
+    need(os.access("/dev/fuse", os.R_OK | os.W_OK), "FUSE")
+
+
+def is_mounted(folder):
+    """Even if its process is dead."""
+    escaped = str(folder).replace(" ", "\\040")
+    return f" {escaped} " in Path("/proc/self/mountinfo").read_text()
+
+
+@contextlib.contextmanager
+def mounted(tender, ref, *options, folder="mount", variables=None):
+    """Yields the folder. The command's log is `mount.log`."""
+    need_fuse()
+    folder, log = tender.folder / folder, tender.folder / "mount.log"
+    with log.open("w") as stream:
+        streams = {"stdout": stream, "stderr": stream}
+        process = tender.start("mount", ref, folder, *options, variables=variables, **streams)
+    try:
+        wait_until(lambda: "mounted" in log.read_text() or process.poll() is not None, "the mount")
+        assert process.poll() is None, log.read_text()
+        yield folder
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait(30)
+    assert process.returncode == 0, log.read_text()
+    assert not is_mounted(folder)
+
+
+@contextlib.contextmanager
+def served(tender, *options):
+    """Yields the server's URL. It has a cache of its own."""
+    own = {"TENDER_CACHE": str(tender.folder / "zone-cache")}
+    arguments = ("serve", "--listen", "127.0.0.1:0", "--json", *options)
+    with tender.start(*arguments, variables=own, stdout=subprocess.PIPE) as process:
+        try:
+            yield json.loads(process.stdout.readline())["url"]
+        finally:
+            process.terminate()
+
+
+def cache_of(tender):
+    return tender.home / ".cache" / "tender"
+
+
+def entries(tender):
+    """The cache's copies of stored data."""
+    return sorted((cache_of(tender) / "chunks").glob("*/*"))
+
+
+def is_pack(request):
+    return request.method == "GET" and request.path.endswith(".pack")

@@ -1,0 +1,159 @@
+"""`tender serve`, for other Tenders and for Hub clients."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from support import proxy as faults
+from support.feeds import MIB, is_pack, served
+from support.hub_fake import COMMIT, Hub
+from support.servers import free_port
+from support.trees import noise, snapshot, write
+
+FILES = {"big": noise(40 * MIB), "sub/a b.txt": b"0123456789", "empty": b""}
+
+
+def ask(url, path, method="GET", body=None, **headers):
+    connection = http.client.HTTPConnection(url.removeprefix("http://"))
+    connection.request(method, path, body, headers)
+    reply = connection.getresponse()
+    return reply.status, reply.read(), reply.headers
+
+
+def store(tender, name="org/set"):
+    source = write(tender.folder / "source", FILES)
+    tender("put", source, name)
+    return source
+
+
+def test_eight_clients_take_one_copy_from_the_bucket(counted, proxy):
+    source = store(counted)
+    with served(counted, "--token", "secret") as url:
+        proxy.reset()
+        zone = {"TENDER_ZONE": url, "TENDER_ZONE_TOKEN": "secret"}
+        clients = [counted.start("get", "org/set", f"got-{n}", variables=zone) for n in range(8)]
+        assert [client.wait() for client in clients] == [0] * 8
+        assert (
+            ask(url, "/org/set/resolve/main/big", Authorization="Bearer secret")[1] == FILES["big"]
+        )
+        assert proxy.downloaded() < 1.01 * 40 * MIB
+        metrics = ask(url, "/metrics", Authorization="Bearer secret")[1].decode()
+    assert all(snapshot(counted.folder / f"got-{n}") == snapshot(source) for n in range(8))
+    sent = re.search(r'^tender_sent_bytes_total\{route="chunks"\} (\d+)$', metrics, re.MULTILINE)
+    assert 8 * 40 * MIB <= int(sent[1]) < 8 * 41 * MIB
+
+
+def lie(exchange):
+    status, headers, body = exchange.ask_server()
+    exchange.reply(status, headers, body[:-1] + bytes([body[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(lie, "wrong bytes"), (faults.cut_reply, "broke off"), (faults.hang, "timed out")],
+)
+def test_a_client_turns_to_the_pool_when_the_server_fails(tender, fault, cause):
+    source = store(tender)
+    with served(tender) as url, faults.Proxy(url) as between:
+        between.inject(fault, skip=2)
+        zone = {"TENDER_ZONE": between.endpoint, "TENDER_TIMEOUT_SECONDS": "2"}
+        assert cause in tender("get", "org/set", "got", variables=zone).stderr
+    assert snapshot(tender.folder / "got") == snapshot(source)
+
+
+def test_a_client_turns_to_the_pool_when_the_server_is_gone_or_refuses(tender):
+    store(tender)
+    with served(tender, "--token", "secret") as url:
+        for zone, cause in (
+            (url, "TENDER_ZONE_TOKEN"),
+            (f"http://127.0.0.1:{free_port()}", "refused"),
+        ):
+            done = tender("cat", "org/set:big", variables={"TENDER_ZONE": zone}, text=False)
+            assert done.stdout == FILES["big"]
+            assert done.stderr.decode().count(cause) == 1
+
+
+def test_it_refuses_a_missing_token_and_paths_outside_a_version(tender, pool):
+    source = write(tender.folder / "source", FILES)
+    secret = write(tender.folder, {"secret": "x"}) / "secret"
+    for name, target in {"out": secret, "up": "../secret", "in": "sub"}.items():
+        (source / name).symlink_to(target)
+    tender("put", source, "org/set")
+    tender("put", secret, "other")
+    with served(tender, "--token", "secret") as url:
+        for path in ("/org/set/resolve/main/big", "/api/models/org/set", "/metrics", "/-/chunks/1"):
+            assert ask(url, path)[0] == ask(url, path, Authorization="Bearer wrong")[0] == 401
+    with served(tender) as url:
+        for path in ("../secret", "%2e%2e/secret", f"%2F{secret}", "out", "up", "sub", "nothing"):
+            assert ask(url, f"/org/set/resolve/main/{path}")[0] == 404, path
+        assert ask(url, "/org/set/resolve/main/in/a%20b.txt")[1] == FILES["sub/a b.txt"]
+        assert ask(url, "/org/set/resolve/main/big", "DELETE")[0] == 405
+        assert ask(url, "/org/set/resolve/main/big", Host="example.test")[0] == 403
+        first = json.loads(next(pool.rglob("*1.entry")).read_text().splitlines()[0])
+        asked = {"pool": first["pool"], "version": {"name": "other", "number": 1}}
+        status, said, _ = ask(
+            url, "/-/chunks/1", "POST", json.dumps({**asked, "chunks": [["2-0-0", 0, 1]]})
+        )
+        assert (status, said) == (404, b"other@1 has no such chunk\n")
+        assert ask(url, "/-/chunks/1", "POST", "{")[0] == 400
+    assert "set TENDER_ZONE_TOKEN" in tender("serve", "--listen", "0.0.0.0:0", status=2).stderr
+
+
+def test_ranges_and_revisions(tender):
+    with served(tender) as url:
+        assert ask(url, "/org/set/resolve/main/big")[2]["X-Error-Code"] == "RepoNotFound"
+        source = store(tender)
+        tender("tag", "org/set", "v1")
+        path = "/org/set/resolve/main/sub/a%20b.txt"
+        for asked, status, body in (
+            ("2-4", 206, b"234"),
+            ("7-", 206, b"789"),
+            ("-2", 206, b"89"),
+            ("8-99", 206, b"89"),
+            ("10-", 416, b""),
+            ("4-2", 200, b"0123456789"),
+        ):
+            assert ask(url, path, Range=f"bytes={asked}")[:2] == (status, body)
+        headers = ask(url, path, "HEAD")[2]
+        assert headers["Content-Length"] == "10"
+        assert ask(url, "/org/set/resolve/main/empty")[:2] == (200, b"")
+        tender("put", write(source, {"sub/a b.txt": "new"}), "org/set")
+        assert ask(url, path.replace("main", "2"))[1] == ask(url, path)[1] == b"new"
+        for revision in ("1", "v1", headers["X-Repo-Commit"]):
+            assert ask(url, f"/datasets{path.replace('main', revision)}")[1] == b"0123456789"
+        assert ask(url, path.replace("main", "9"))[2]["X-Error-Code"] == "RevisionNotFound"
+
+
+def test_it_serves_what_it_has_cached_with_the_pool_down(counted, proxy):
+    store(counted)
+    with served(counted) as url:
+        ask(url, "/org/set/resolve/main/big")
+        proxy.reset()
+        proxy.inject(faults.drop)
+        assert ask(url, "/org/set/resolve/main/big")[1] == FILES["big"]
+        assert proxy.answered(is_pack) == []
+
+
+LOAD = """
+import sys, torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM as Model
+folder, commit = sys.argv[1:]
+plain, loaded = (Model.from_pretrained(name).state_dict() for name in (folder, "org/repo"))
+assert plain.keys() == loaded.keys() and all(torch.equal(plain[key], loaded[key]) for key in plain)
+print(snapshot_download("org/repo", revision=commit, local_dir="snapshot"))
+"""
+
+
+def test_from_pretrained_loads_a_model_that_was_pulled_from_the_hub(tender, model):
+    files = {path.name: path.read_bytes() for path in model.iterdir()}
+    with Hub(files) as hub:
+        tender("put", "hf://org/repo", "base", variables={"HF_ENDPOINT": hub.endpoint})
+    with served(tender, "--token", "secret") as url:
+        own = {"HF_ENDPOINT": url, "HF_TOKEN": "secret", "HF_HOME": str(tender.folder / "hf")}
+        command = [sys.executable, "-c", LOAD, model, COMMIT]
+        subprocess.run(command, env={**tender.variables, **own}, cwd=tender.folder, check=True)
+    assert {name: (tender.folder / "snapshot" / name).read_bytes() for name in files} == files
