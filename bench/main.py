@@ -11,6 +11,7 @@ from pathlib import Path
 
 import checkpoints
 import deltas
+import feeding
 import jobs
 import scale
 from rig import Rig
@@ -35,6 +36,11 @@ PARTS = WITH_CORPUS | {
     "trainer": jobs.trainer,
     "small-files": scale.small_files,
     "million-files": scale.million_files,
+    "mount-large": feeding.large_file,
+    "mount-small": feeding.small_files,
+    "mount-million": feeding.million_files,
+    "accelerator": feeding.accelerator,
+    "serve": feeding.serving,
     "many-versions": scale.many_versions,
     "planning": scale.planning,
     "petabyte": scale.petabyte,

@@ -10,8 +10,10 @@ from rig import MIB, ROUNDS, Measured, Rig, example, medians, report
 from support import proxy
 
 
-def write_files(folder: Path, count: int, nested: bool) -> Path:
-    """Files of 2 to 12 KB that do not compress, as images do not. Returns one from the middle."""
+def write_files(
+    folder: Path, count: int, nested: bool, sizes: tuple[int, int] = (2_000, 12_000)
+) -> Path:
+    """Files that do not compress, as images do not. Returns one from the middle."""
     dice = random.Random(0)
     for index in range(count):
         path = (
@@ -19,7 +21,7 @@ def write_files(folder: Path, count: int, nested: bool) -> Path:
         )
         if index % 100 == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(dice.randbytes(dice.randint(2_000, 12_000)))
+        path.write_bytes(dice.randbytes(dice.randint(*sizes)))
         if index == count // 2:
             middle = path
     return middle

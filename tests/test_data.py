@@ -9,7 +9,16 @@ from pathlib import Path
 import pytest
 from support.command import Tender, need
 from support.feeds import MIB, is_mounted, need_fuse
-from support.jobs import NOT_STARTED, RUN, process_group, run, safetensors_file, stored
+from support.jobs import (
+    NOT_STARTED,
+    RUN,
+    holds,
+    process_group,
+    run,
+    safetensors_file,
+    stored,
+    trainer_checkpoint,
+)
 from support.namespaces import OWN_MOUNTS, inside
 from support.servers import wait_until
 from support.trees import noise, snapshot, write
@@ -74,6 +83,8 @@ def test_an_ordinary_user_without_fuse_gets_staged_files():
                 pack.unlink()
         said = tender(*job("true", "--again")).stderr
         assert "staging c.txt and 1 more again" in said
+        [harmed] = folder.glob(".data.tender-aside/*/train/a.bin")
+        assert harmed.read_bytes().endswith(b"harm\n")
         assert (folder / "data/index").read_text() == "i\n"
         (folder / "data/index").unlink()
         assert snapshot(folder / "data", metadata=False) == snapshot(source, metadata=False)
@@ -96,10 +107,22 @@ def test_staging_replaces_another_version_and_nothing_else(tender):
     tender(*job("true", "--stage", ref="data@1"))
     tender(*job("echo mine > data/notes", "--stage", ref="data@2", name="other"))
     said = tender(*job("true", "--stage", ref="data@1", name="third"), status=NOT_STARTED).stderr
-    assert "holds notes, which is not from data@1" in said
+    assert "holds notes, which is not from data@2" in said
+    assert (tender.folder / "data/d.txt").exists()
     (tender.folder / "data/notes").rename(tender.folder / "notes")
     tender(*job("true", "--stage", ref="data@2", name="third"))
     assert snapshot(tender.folder / "data") == snapshot(newer)
+
+
+def test_a_users_own_folder_is_never_changed(tender):
+    source = write(tender.folder / "data", FILES)
+    tender("put", source, "data")
+    store(tender, {"other": "x"}, "other")
+    assert "already" in tender(*job("true")).stderr
+    tender(*job("true", "--again", ref="other"), status=NOT_STARTED)
+    write(source, {"c.txt": "edited"})
+    assert "holds c.txt" in tender(*job("true", "--again"), status=NOT_STARTED).stderr
+    assert holds(source, {**FILES, "train/b.txt": b"one", "c.txt": b"edited"})
 
 
 def test_a_relaunch_reads_the_same_version_and_rules_leave_it(tender):
@@ -128,14 +151,12 @@ def test_a_model_that_is_read_is_the_base_of_the_first_checkpoint(tender):
     store(tender, {"model.safetensors": safetensors_file(0, weights)}, "base")
     weights[::4] = bytes(byte ^ 1 for byte in weights[::4])
     config = '{"base_model_name_or_path": "data"}'
-    saves = {
-        "step-1/model.safetensors": safetensors_file(0, weights),
-        "adapter_config.json": config,
-    }
-    write(tender.folder / "saves", saves)
+    saved = {**trainer_checkpoint(1), "model.safetensors": safetensors_file(0, weights)}
+    write(tender.folder / "saves/checkpoint-1", saved)
+    write(tender.folder / "saves", {"adapter_config.json": config})
     tender(*job("cp -r saves/* out", ref="base"))
     [checkpoint], [output] = stored(tender), stored(tender, f"{RUN}/output")
-    assert checkpoint["added_bytes"] < 0.2 * checkpoint["bytes"]
+    assert checkpoint["added_bytes"] < 0.5 * checkpoint["bytes"]
     assert output["adapts"] == "base@1"
 
 

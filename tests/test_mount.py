@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import random
+import resource
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import proxy as faults
 from support.feeds import MIB, entries, is_mounted, is_pack, mounted, need_fuse
-from support.jobs import safetensors_file
+from support.jobs import python, safetensors_file
 from support.servers import wait_until
 from support.trees import noise, snapshot, write
 
@@ -80,12 +81,14 @@ def test_it_fetches_what_is_read_and_each_byte_once(counted, proxy):
     with mounted(counted, "data") as mount:
         assert (mount / "a").read_text() == "small"
         assert proxy.downloaded(is_pack) < 14 * MIB
-        with open(mount / "big.safetensors", "rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        assert mapped[50 * MIB] == big[50 * MIB]
+        # In another process, since a page fault holds the GIL, and the proxy is in this one.
+        touch = "print(mmap.mmap(os.open(sys.argv[1], 0), 0, prot=mmap.PROT_READ)[50 << 20])"
+        touched = subprocess.check_output(
+            python(f"import mmap, os, sys; {touch}", mount / "big.safetensors")
+        )
+        assert int(touched) == big[50 * MIB]
         wait_until(lambda: proxy.downloaded(is_pack) >= 96 * MIB, "the rest of the weights")
-        assert mapped[:] == big
-        mapped.close()
+        assert (mount / "big.safetensors").read_bytes() == big
     assert proxy.downloaded(is_pack) < 96.1 * MIB
 
 
@@ -99,6 +102,15 @@ def test_small_files_in_any_order_take_few_requests(counted, proxy):
         with mounted(counted, "data", variables=own) as mount:
             assert all((mount / name).read_bytes() == files[name] for name in order)
         assert len(proxy.answered(is_pack)) < 40
+
+
+def test_without_a_cache_a_sample_fetches_only_itself(counted, proxy):
+    files = {f"{index:02}": noise(3 * MIB, index) for index in range(24)}
+    counted("put", write(counted.folder / "source", files), "data")
+    proxy.reset()
+    with mounted(counted, "data", variables={"TENDER_CACHE_SIZE": "0"}) as mount:
+        assert all((mount / name).read_bytes() == files[name] for name in sorted(files)[::-3])
+    assert proxy.downloaded(is_pack) < 1.3 * 8 * 3 * MIB
 
 
 def test_shuffled_passes_over_twice_the_cache_hit_half_the_time(counted, proxy):
@@ -165,6 +177,18 @@ def test_the_overlay_takes_what_loaders_write(tender, size):
         write(mount, {"train/note": "x"})
         assert sorted(os.listdir(train)) == ["note", "shard"]
     assert (tender.folder / "elsewhere/train/note").read_text() == "x"
+
+
+def test_a_stored_lock_file_is_taken_and_read_only_files_cost_no_descriptors(tender):
+    from filelock import FileLock
+
+    tender("put", write(tender.folder / "source", {"builder.lock": "", "a": "x"}), "data")
+    few = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))}
+    with mounted(tender, "data", **few) as mount, FileLock(mount / "builder.lock"):
+        for index in range(400):
+            with open(os.open(mount / str(index), os.O_CREAT | os.O_WRONLY, 0o444), "w") as file:
+                file.write("x")
+        assert (mount / "a").read_text() == "x"
 
 
 def test_with_the_pool_down_cached_files_are_read_and_others_fail(counted, proxy):

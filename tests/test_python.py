@@ -13,6 +13,7 @@ import tender as package
 from support import proxy as faults
 from support.feeds import MIB, is_pack
 from support.jobs import holds, need_modules
+from support.servers import free_port
 from support.trees import noise, write
 
 FILES = {"big": noise(20 * MIB), "sub/é.txt": "one\ntwo é\n".encode(), "sub/b@1.bin": b"b"}
@@ -33,8 +34,10 @@ def here(monkeypatch):
 
 
 def python(tender, code):
-    offline = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(Path(package.__file__).parents[1])}
-    variables = {**tender.variables, **offline, "HF_HOME": str(tender.folder / "hf")}
+    # `datasets` refuses every URL in its offline mode, so it is only kept from reporting its use.
+    quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    own = {"PYTHONPATH": str(Path(package.__file__).parents[1]), "HF_HOME": str(tender.home)}
+    variables = {**tender.variables, **quiet, **own}
     subprocess.run([sys.executable, "-c", code], env=variables, check=True, timeout=200)
 
 
@@ -78,12 +81,14 @@ def test_the_file_system_lists_globs_and_reads(tender, here):
     source = here(tender)
     (source / "sub/loop").symlink_to("..")
     (source / "alias").symlink_to("sub/b@1.bin")
+    (source / "sub-latest").symlink_to("sub")
     package.put(source, "team/set")
     tender("tag", "team/set", "v1")
     files = fsspec.filesystem("tender")
     assert (files.ls("", detail=False), files.ls("team", detail=False)) == (["team"], ["team/set"])
-    assert files.find("team/set@1") == sorted(f"team/set@1/{name}" for name in [*FILES, "alias"])
-    assert files.glob("tender://team/set@v1/**/*.txt") == ["team/set@v1/sub/é.txt"]
+    names = [*FILES, "alias", "sub-latest/é.txt", "sub-latest/b@1.bin"]
+    assert files.find("team/set@1") == sorted(f"team/set@1/{name}" for name in names)
+    assert files.glob("tender://team/set@v1/sub/*.txt") == ["team/set@v1/sub/é.txt"]
     assert files.cat("team/set/sub/b@1.bin") == files.cat("team/set/alias") == b"b"
     assert files.cat_file("team/set@1/big", 5, 9) == FILES["big"][5:9]
     assert files.size("team/set/big") == 20 * MIB
@@ -114,7 +119,7 @@ for streaming in (False, True):
     rows = datasets.load_dataset("parquet", **options)
     assert [row["n"] for row in rows] == list(range(2000))
 import torch
-loader = torch.utils.data.DataLoader(rows, num_workers=2, multiprocessing_context="fork", batch_size=100)
+loader = torch.utils.data.DataLoader(rows, 100, num_workers=2, multiprocessing_context="fork")
 assert sorted(n for batch in loader for n in batch["n"].tolist()) == list(range(2000))
 """
 
@@ -143,8 +148,10 @@ class Samples(torch.utils.data.Dataset):
     def __getitem__(self, index):
         self.shared.seek(index * 100_000)
         with fsspec.open(f"tender://set@1/{index}.bin") as file:
-            return file.read() == str(index).encode(), self.shared.read(9) == big[index * 100_000 :][:9]
-loader = torch.utils.data.DataLoader(Samples(), shuffle=True, num_workers=3, multiprocessing_context="fork", timeout=60)
+            is_right = file.read() == str(index).encode()
+        return is_right, self.shared.read(9) == big[index * 100_000 :][:9]
+options = {"shuffle": True, "num_workers": 3, "multiprocessing_context": "fork", "timeout": 60}
+loader = torch.utils.data.DataLoader(Samples(), **options)
 for epoch in range(3):
     assert sum(all(sample) for sample in loader) == 200
 assert Samples.shared.read() == big[3 << 20 :]

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support import proxy as faults
-from support.feeds import MIB, is_pack, served
+from support.feeds import MIB, cache_of, is_pack, served
 from support.hub_fake import COMMIT, Hub
 from support.servers import free_port
 from support.trees import noise, snapshot, write
@@ -44,6 +44,16 @@ def test_eight_clients_take_one_copy_from_the_bucket(counted, proxy):
     assert all(snapshot(counted.folder / f"got-{n}") == snapshot(source) for n in range(8))
     sent = re.search(r'^tender_sent_bytes_total\{route="chunks"\} (\d+)$', metrics, re.MULTILINE)
     assert 8 * 40 * MIB <= int(sent[1]) < 8 * 41 * MIB
+
+
+def test_a_client_may_share_the_servers_cache(tender):
+    store(tender)
+    with served(tender, cache=cache_of(tender)) as url:
+        # Neither waits for the other's lock, which would outlast this time-out.
+        done = tender(
+            "warm", "org/set", variables={"TENDER_ZONE": url, "TENDER_TIMEOUT_SECONDS": "10"}
+        )
+    assert done.stderr == ""
 
 
 def lie(exchange):

@@ -24,13 +24,13 @@ def is_mounted(folder):
 
 
 @contextlib.contextmanager
-def mounted(tender, ref, *options, folder="mount", variables=None):
+def mounted(tender, ref, *options, folder="mount", **more):
     """Yields the folder. The command's log is `mount.log`."""
     need_fuse()
     folder, log = tender.folder / folder, tender.folder / "mount.log"
     with log.open("w") as stream:
         streams = {"stdout": stream, "stderr": stream}
-        process = tender.start("mount", ref, folder, *options, variables=variables, **streams)
+        process = tender.start("mount", ref, folder, *options, **more, **streams)
     try:
         wait_until(lambda: "mounted" in log.read_text() or process.poll() is not None, "the mount")
         assert process.poll() is None, log.read_text()
@@ -43,9 +43,9 @@ def mounted(tender, ref, *options, folder="mount", variables=None):
 
 
 @contextlib.contextmanager
-def served(tender, *options):
-    """Yields the server's URL. It has a cache of its own."""
-    own = {"TENDER_CACHE": str(tender.folder / "zone-cache")}
+def served(tender, *options, cache="zone-cache"):
+    """Yields the server's URL."""
+    own = {"TENDER_CACHE": str(tender.folder / cache)}
     arguments = ("serve", "--listen", "127.0.0.1:0", "--json", *options)
     with tender.start(*arguments, variables=own, stdout=subprocess.PIPE) as process:
         try:

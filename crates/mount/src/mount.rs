@@ -51,7 +51,13 @@ pub struct Mount {
 
 /// A claim on another process's mount, which that keeps for as long as it can.
 pub struct Guest {
-    _root: File,
+    root: File,
+}
+
+impl Guest {
+    pub fn leave(&self) {
+        let _ = self.root.unlock();
+    }
 }
 
 fn is_dead(folder: &Path) -> bool {
@@ -132,7 +138,7 @@ impl Site {
     pub fn join(&self) -> Result<Option<Guest>> {
         let root = File::open(&self.folder).at(&self.folder)?;
         let _ = root.lock_shared();
-        Ok(matches!(self.occupant()?, Occupant::Same).then_some(Guest { _root: root }))
+        Ok(matches!(self.occupant()?, Occupant::Same).then_some(Guest { root }))
     }
 
     /// The inner error is why FUSE does not work here. By default the overlay is in the cache.
@@ -158,6 +164,7 @@ impl Site {
         ];
         let started = Session::new(files, &self.folder, &config).and_then(|session| {
             let gauges = gauges.clone();
+            gauges.notifier.get_or_init(|| session.notifier());
             std::thread::Builder::new().name("mount".into()).spawn(move || {
                 let _ = session.run();
                 gauges.has_ended.store(true, Relaxed);

@@ -3,7 +3,7 @@
 //! A stored entry's number is a hash of its path, so it is the same on every machine and in every
 //! mount. One in the overlay has its local number, which follows it through a rename.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -14,6 +14,8 @@ use tender_codec::Hash;
 use tender_pool::{Content, FeedFile, Node};
 
 const LOCAL: u64 = 1 << 62;
+/// Files held open that still have a name. The kernel does not say when it is done with one.
+const HELD_MAX: usize = 128;
 /// Readers size their buffers by it.
 const BLOCK_BYTES: u32 = 128 << 10;
 
@@ -44,7 +46,11 @@ pub(crate) struct Inode {
     lookups: u64,
 }
 
-pub(crate) struct Inodes(HashMap<u64, Inode>);
+pub(crate) struct Inodes {
+    known: HashMap<u64, Inode>,
+    /// Those whose files were last held open, oldest first.
+    held: VecDeque<INodeNo>,
+}
 
 fn inode(thing: Thing) -> Inode {
     Inode { thing, stored: None, local: None, backing: None, lookups: 0 }
@@ -52,17 +58,21 @@ fn inode(thing: Thing) -> Inode {
 
 impl Inodes {
     pub(crate) fn new(root: Node) -> Self {
-        Self([(INodeNo::ROOT.0, inode(Thing::Stored(root)))].into())
+        Self {
+            known: [(INodeNo::ROOT.0, inode(Thing::Stored(root)))].into(),
+            held: VecDeque::new(),
+        }
     }
 
     pub(crate) fn get(&mut self, number: INodeNo) -> Option<&mut Inode> {
-        self.0.get_mut(&number.0)
+        self.known.get_mut(&number.0)
     }
 
     pub(crate) fn number_of_stored(&self, node: &Node) -> INodeNo {
         let first = u64::from_le_bytes(Hash::of(&node.path).prefix()) % (LOCAL / 2) + 2;
-        let is_free =
-            |number: &u64| self.0.get(number).is_none_or(|known| known.thing.path() == node.path);
+        let is_free = |number: &u64| {
+            self.known.get(number).is_none_or(|known| known.thing.path() == node.path)
+        };
         INodeNo((first..).find(is_free).unwrap_or(first))
     }
 
@@ -72,16 +82,26 @@ impl Inodes {
 
     /// Counts a reply that gives the kernel this inode.
     pub(crate) fn remember(&mut self, number: INodeNo, thing: Thing) -> &mut Inode {
-        let known = self.0.entry(number.0).or_insert_with(|| inode(thing.clone()));
+        let known = self.known.entry(number.0).or_insert_with(|| inode(thing.clone()));
         (known.thing, known.lookups) = (thing, known.lookups + 1);
         known
+    }
+
+    pub(crate) fn hold(&mut self, number: INodeNo, open: impl FnOnce() -> Option<File>) {
+        let Some(inode) = self.get(number).filter(|inode| inode.local.is_none()) else { return };
+        inode.local = open().map(Arc::new);
+        self.held.push_back(number);
+        let oldest = (self.held.len() > HELD_MAX).then(|| self.held.pop_front()).flatten();
+        if let Some(inode) = oldest.and_then(|oldest| self.get(oldest)) {
+            inode.local.take_if(|file| file.metadata().is_ok_and(|found| found.nlink() > 0));
+        }
     }
 
     pub(crate) fn forget(&mut self, number: INodeNo, lookups: u64) {
         let Some(known) = self.get(number).filter(|_| number != INodeNo::ROOT) else { return };
         known.lookups = known.lookups.saturating_sub(lookups);
         if known.lookups == 0 {
-            self.0.remove(&number.0);
+            self.known.remove(&number.0);
         }
     }
 
@@ -94,7 +114,7 @@ impl Inodes {
             }
         };
         match moved.is_dir() {
-            true => self.0.values_mut().for_each(rename),
+            true => self.known.values_mut().for_each(rename),
             false => self.get(Self::number_of_local(moved)).into_iter().for_each(rename),
         }
     }

@@ -20,6 +20,7 @@ use tender_pool::{
 };
 
 const MARKER: &str = ".tender-staged";
+const ASIDE: &str = ".tender-aside";
 /// Each file wastes about half a block, and takes an inode.
 const BYTES_PER_FILE: u64 = 4096;
 
@@ -34,16 +35,19 @@ pub fn is_staging_marker(name: &OsStr) -> bool {
     name.as_bytes().ends_with(MARKER.as_bytes())
 }
 
+fn beside(folder: &Path, end: &str) -> PathBuf {
+    let name = [".".as_ref(), folder.file_name().unwrap_or_default(), end.as_ref()];
+    folder.with_file_name(OsString::from_iter(name))
+}
+
 /// Beside the folder, or else in the cache.
 fn open_marker(pool: &Pool, folder: &Path) -> Option<File> {
-    let name: OsString = [".".as_ref(), folder.file_name()?, MARKER.as_ref()].into_iter().collect();
     let open = |path: PathBuf| {
         fs::create_dir_all(path.parent()?).ok()?;
         File::options().read(true).write(true).create(true).truncate(false).open(path).ok()
     };
     let elsewhere = format!("mounts/{:.24}{MARKER}", Hash::of(folder.as_os_str().as_bytes()));
-    open(folder.with_file_name(name))
-        .or_else(|| open(pool.options().cache.as_ref()?.join(elsewhere)))
+    open(beside(folder, MARKER)).or_else(|| open(pool.options().cache.as_ref()?.join(elsewhere)))
 }
 
 /// `folder` exists, and has no link in its path.
@@ -56,53 +60,67 @@ pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress)
     let heading = format!("{} {} ", pool.state().pool, in_use.metadata().at(folder)?.ino());
     let marked = |text: &str| -> Option<Arc<Version>> {
         let (name, number) = text.strip_prefix(&heading)?.trim_end().split_once('@')?;
-        Some(pool.state().find(&name.parse().ok()?, number.parse().ok()?)?.version.clone())
+        let state = pool.state();
+        let held = state.find(&name.parse().ok()?, number.parse().ok()?)?;
+        held.trashed_in.is_none().then(|| held.version.clone())
     };
-    let has_files = fs::read_dir(folder).at(folder)?.next().is_some();
-    let was_there = match marked(&text).filter(|_| has_files) {
+    let mut inside = fs::read_dir(folder).at(folder)?.flatten();
+    let has_files = inside.any(|entry| entry.file_name() != "lost+found");
+    let old = marked(&text).filter(|_| has_files);
+    // Files that Tender did not put there stay their owner's, even if they are the version's.
+    let is_own = old.is_some() || !has_files || Pool::is_part_way(folder);
+    let mark = |line: &str| {
+        let write = |marker: &File| {
+            marker.set_len(0).and_then(|()| marker.write_all_at(line.as_bytes(), 0))
+        };
+        marker.iter().for_each(|marker| _ = write(marker))
+    };
+    let was_there = match old {
         Some(old) if old.id() == version.id() => {
             mend(pool, version, folder, progress).map(|()| true)?
         }
-        old => {
-            if let Some(old) = old {
-                if matches!(in_use.try_lock(), Err(TryLockError::WouldBlock)) {
-                    let folder = folder.display();
-                    return Err(Error::Refused(format!(
-                        "another job is reading {old} in {folder}; give --data another folder"
-                    )));
-                }
-                marker.iter().for_each(|marker| _ = marker.set_len(0));
-                pool.reading(&old).remove_copy(&old, folder)?;
+        Some(old) => {
+            if matches!(in_use.try_lock(), Err(TryLockError::WouldBlock)) {
+                return Err(Error::Refused(format!(
+                    "another job is reading {old} in {}; give --data another folder",
+                    folder.display()
+                )));
             }
+            let reader =
+                reader_for(pool, version, folder, version.bytes.saturating_sub(old.bytes), 0)?;
+            pool.remove_copy(&old, folder).map_err(reworded)?;
+            mark("");
+            reader.get(version, folder, &Restore::default(), progress).map(|_| false)?
+        }
+        None => {
             let (lacking, bytes) = lacking(pool, version, folder)?;
             let reader = reader_for(pool, version, folder, bytes, lacking.len())?;
-            reader.get(version, folder, &Restore::default(), progress).map_err(
-                |error| match error {
-                    Error::Refused(ref cause)
-                        if let Some((fact, _)) = cause.split_once("; choose an empty") =>
-                    {
-                        Error::Refused(format!(
-                            "{fact}; remove that, or give --data another folder"
-                        ))
-                    }
-                    other => other,
-                },
-            )?;
-            false
+            reader.get(version, folder, &Restore::default(), progress).map_err(reworded)?;
+            has_files && lacking.is_empty()
         }
     };
     let _ = in_use.lock_shared();
-    let line = format!("{heading}{version}\n");
-    marker.iter().for_each(|marker| {
-        _ = marker.set_len(0).and_then(|()| marker.write_all_at(line.as_bytes(), 0))
-    });
+    mark(&if is_own { format!("{heading}{version}\n") } else { String::new() });
     Ok(Staged { bytes: version.bytes, was_there, _folder: in_use })
 }
 
-/// Puts back what a job has changed or removed, and leaves what it has added.
+/// `get`'s advice is about its own flags.
+fn reworded(error: Error) -> Error {
+    match error {
+        Error::Refused(ref cause)
+            if let Some((fact, _)) = cause.split_once("; choose an empty") =>
+        {
+            Error::Refused(format!("{fact}; remove that, or give --data another folder"))
+        }
+        other => other,
+    }
+}
+
+/// Puts back what has been changed or removed, and leaves what has been added. Changed files are moved aside.
 fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> Result<()> {
     let (lacking, bytes) = lacking(pool, version, folder)?;
     let Some(first) = lacking.first() else { return Ok(()) };
+    let reader = reader_for(pool, version, folder, bytes, lacking.len())?;
     let others =
         if lacking.len() > 1 { format!(" and {} more", lacking.len() - 1) } else { String::new() };
     pool.warn(&format!(
@@ -110,11 +128,27 @@ fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> R
         show_path(first),
         folder.display()
     ));
+    let aside =
+        beside(folder, ASIDE).join(pool.options().environment.now().as_millisecond().to_string());
+    for path in lacking.iter().map(|path| Path::new(OsStr::from_bytes(path))) {
+        let (changed, kept) = (folder.join(path), aside.join(path));
+        if fs::symlink_metadata(&changed).is_ok() {
+            let moved = kept
+                .parent()
+                .map_or(Ok(()), fs::create_dir_all)
+                .and_then(|()| fs::rename(&changed, &kept));
+            moved.map_err(|error| {
+                Error::Refused(format!(
+                    "{} has changed, and cannot be moved aside ({error}); remove it",
+                    changed.display()
+                ))
+            })?;
+        }
+    }
+    aside.exists().then(|| pool.warn(&format!("the changed files are in {}", aside.display())));
     let only = |path: &[u8]| lacking.contains(path);
     let restore = Restore { only: Some(&only), occupied: Occupied::Merge, ..Restore::default() };
-    reader_for(pool, version, folder, bytes, lacking.len())?
-        .get(version, folder, &restore, progress)
-        .map(drop)
+    reader.get(version, folder, &restore, progress).map(drop)
 }
 
 /// The paths that are not there with their size and time, and their bytes.

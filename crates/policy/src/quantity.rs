@@ -73,7 +73,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, Invalid> {
         let power = ["", "k", "m", "g", "t", "p"].iter().position(|known| *known == prefix)?;
         Some((number * base.powi(power as i32)).round() as u64)
     });
-    bytes.ok_or_else(|| {
+    bytes.or((text.trim() == "0").then_some(0)).ok_or_else(|| {
         Invalid(format!(
             "{text:?} is not a size; write a number and a unit, such as \"500GB\" or \"1.5 TiB\""
         ))

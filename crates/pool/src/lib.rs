@@ -51,7 +51,7 @@ pub use journal::records::*;
 pub use journal::{Entry as JournalEntry, Held, History, Op, OpenLease, Precondition, Run, State};
 pub use lease::Lease;
 pub use local::{FolderSource, LocalFile, Occupied, Restore, Restored, Stamp, remove_tree};
-pub use manifest::{Content, Entry, FileContent, Mtime, Role, show_path};
+pub use manifest::{Content, Entry, FileContent, Mtime, Role, is_below, show_path};
 pub use names::{Name, Ref, Selector};
 pub use options::{Environment, Limits, Options, System};
 pub use pool::Pool;

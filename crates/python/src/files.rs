@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyIsADirectoryError, PyNotADirectoryError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tender_pool::{Content, Error, Feed, FeedFile, Node, show_path};
+use tender_pool::{Content, Error, Feed, FeedFile, Node, is_below, show_path};
 
 use crate::own::Own;
 use crate::raised;
@@ -55,7 +55,7 @@ impl View {
                 Ok(target)
                     if target.content == Content::Folder
                         && is_link
-                        && node.path.starts_with(&target.path) =>
+                        && is_below(&node.path, &target.path) =>
                 {
                     None
                 }

@@ -16,6 +16,8 @@ use pyo3::prelude::*;
 use tender_client::{Client, Get, Put, Voice, calling_run, glob, locate, version_json};
 use tender_pool::{Error, Feeds, Kind, Progress, Ref, Selector, State, Version, show_path};
 
+/// For the journal: longer than its retries take.
+const PATIENCE: Duration = Duration::from_secs(600);
 const SIGNALS_EVERY: Duration = Duration::from_millis(100);
 
 pyo3::import_exception!(tender._errors, NotFound);
@@ -93,7 +95,7 @@ impl Pool {
     #[new]
     fn new(py: Python<'_>, location: Option<PathBuf>) -> PyResult<Self> {
         let pool = py.detach(|| client(location.clone()).open_to_read()).map_err(raised)?;
-        Ok(Self { location, feeds: Own::new(Feeds::new(pool)) })
+        Ok(Self { location, feeds: Own::new(Feeds::new(pool, PATIENCE)) })
     }
 
     fn put(
@@ -188,8 +190,9 @@ impl Pool {
         let feed = py.detach(|| {
             let version =
                 self.resolve(reference, Duration::try_from_secs_f64(age).unwrap_or(Duration::MAX))?;
-            self.feeds.pool().note_read(&version, calling_run().as_ref());
-            self.feeds.of(&version)
+            self.feeds
+                .of(&version)
+                .inspect(|_| self.feeds.note_read(&version, calling_run().as_ref()))
         });
         feed.map(View::new).map_err(raised)
     }

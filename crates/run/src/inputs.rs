@@ -125,7 +125,7 @@ pub(crate) fn model_among(state: &State, inputs: &[Input]) -> Option<Arc<Version
 
 enum Shown {
     Mounted(Mount),
-    Joined(#[expect(dead_code, reason = "held for its lock")] Guest),
+    Joined(Guest),
     Staged(Staged, Duration),
 }
 
@@ -184,6 +184,12 @@ impl Inputs {
 
     /// Unmounts all that no other job reads, and returns whether that is all.
     pub(crate) fn withdraw(&self) -> bool {
+        // Two jobs may each be the other's guest.
+        for shown in &self.shown {
+            if let Shown::Joined(guest) = shown {
+                guest.leave();
+            }
+        }
         self.mounts().filter(|mount| !mount.unmount_unless_shared()).count() == 0
     }
 

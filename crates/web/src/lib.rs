@@ -21,6 +21,8 @@ use tender_pool::{Feeds, Pool};
 use tender_storage::Zone;
 use tokio::signal::unix::{SignalKind, signal};
 
+/// For the journal. A Hub client gives up on a request after ten seconds.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(3);
 const BODY_BYTES_MAX: usize = 4 << 20;
 
 struct Server {
@@ -31,7 +33,8 @@ struct Server {
 
 /// Serves until it is interrupted or terminated.
 pub fn serve(pool: Pool, listener: TcpListener, token: Option<String>) -> io::Result<()> {
-    let server = Arc::new(Server { feeds: Feeds::new(pool), token, metrics: Metrics::default() });
+    let server =
+        Arc::new(Server { feeds: Feeds::new(pool, PATIENCE), token, metrics: Metrics::default() });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let router = Router::new().fallback(handle).with_state(server.clone());
     let served = runtime.block_on(async {

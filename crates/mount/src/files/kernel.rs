@@ -239,8 +239,7 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let written =
-            self.open_local(number).and_then(|file| Ok(file.write_all_at(bytes, offset)?));
+        let written = self.write_to(number, offset, bytes);
         answer!(reply, written, |()| reply.written(bytes.len() as u32))
     }
 

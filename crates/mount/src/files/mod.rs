@@ -10,11 +10,11 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use fuser::{Errno, FileAttr, INodeNo};
+use fuser::{Errno, FileAttr, INodeNo, Notifier};
 use parking_lot::Mutex;
 use tender_pool::{Feed, FeedFile, Node};
 
@@ -32,6 +32,7 @@ type Answer<T> = Result<T, Errno>;
 pub(crate) struct Gauges {
     pub(crate) bytes_read: AtomicU64,
     pub(crate) has_ended: AtomicBool,
+    pub(crate) notifier: OnceLock<Notifier>,
 }
 
 pub(crate) struct Files {

@@ -3,10 +3,10 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::mpsc;
+use std::time::{Duration, SystemTime};
 
 use fuser::{Errno, INodeNo, TimeOrNow};
 
@@ -44,20 +44,31 @@ impl Files {
         let found =
             self.make(folder, name, |local| options.open(local).map(|file| made = Some(file)))?;
         // Its maker may write to it, whatever its mode.
-        if let Some(inode) =
-            self.inodes.lock().get(found.attributes.ino).filter(|_| mode & 0o600 != 0o600)
-        {
-            inode.local = made.map(Arc::new);
+        if let Some(file) = made.filter(|_| mode & 0o600 != 0o600) {
+            self.inodes.lock().hold(found.attributes.ino, || Some(file));
         }
         Ok(found)
+    }
+
+    pub(super) fn write_to(&self, number: INodeNo, offset: u64, bytes: &[u8]) -> Answer<()> {
+        let file = self.open_local(number).inspect_err(|_| self.drop_pages(number))?;
+        Ok(file.write_all_at(bytes, offset)?)
+    }
+
+    /// The kernel changes its own pages before it asks, and keeps them changed when it is refused.
+    /// Dropping one may have to wait for the reply, so another thread does it.
+    fn drop_pages(&self, number: INodeNo) {
+        let (notifier, (done, is_done)) = (self.gauges.notifier.get().cloned(), mpsc::channel());
+        let drop_all =
+            move || done.send(notifier.map(|notifier| notifier.inval_inode(number, 0, 0)));
+        let _ = std::thread::Builder::new().spawn(drop_all);
+        let _ = is_done.recv_timeout(Duration::from_millis(100));
     }
 
     /// Keeps a file within reach of whoever has it open, before it loses its name or its mode.
     fn hold(&self, path: &[u8]) {
         let Ok(found) = self.overlay.metadata(path) else { return };
-        if let Some(inode) = self.inodes.lock().get(Inodes::number_of_local(&found)) {
-            inode.local = inode.local.take().or_else(|| self.overlay.open(path).ok().map(Arc::new));
-        }
+        self.inodes.lock().hold(Inodes::number_of_local(&found), || self.overlay.open(path).ok());
     }
 
     pub(super) fn remove(
@@ -93,7 +104,14 @@ impl Files {
         number: INodeNo,
         (mode, size, modified): (Option<u32>, Option<u64>, Option<TimeOrNow>),
     ) -> Answer<()> {
-        let Thing::Local(path) = self.inode(number)?.thing else { return Err(Errno::EROFS) };
+        let path = match self.inode(number)?.thing {
+            Thing::Local(path) => path,
+            // A lock file that was stored with the data is truncated and given a mode as it is taken.
+            Thing::Stored(node) => {
+                let is_empty = node.file().is_some_and(|file| file.size == 0);
+                return if is_empty && size.unwrap_or(0) == 0 { Ok(()) } else { Err(Errno::EROFS) };
+            }
+        };
         if self.attributes(number)?.0.kind == fuser::FileType::Symlink {
             return Ok(());
         }

@@ -105,6 +105,12 @@ impl Disk<'_> {
         options().open(self.path(key)).ok()
     }
 
+    /// What those who ask a zone's server for an entry lock, in place of the entry. A few share each.
+    pub(super) fn zone_turn(self, key: Key) -> Option<File> {
+        let path = self.path(key).with_file_name(format!("turn{:x}", (key.name >> 8) % 16));
+        options().write(true).create(true).open(path).ok()
+    }
+
     /// The entry, open for writing, if it is there or there is room for it.
     pub(super) fn admit(self, key: Key, bytes: u64, claim: &Claim) -> Option<File> {
         if claim.failed.lock().is_some_and(|failed| failed.elapsed() < REST) {

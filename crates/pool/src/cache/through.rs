@@ -71,12 +71,16 @@ impl Pool {
                 visit(want, chunk)
             })
         };
+        // A zone's server may share this cache, and would wait for the lock of the client that waits for it.
+        let turn = (may_write && self.options().zone.is_some())
+            .then(|| self.disk()?.zone_turn(cell.key()))
+            .flatten();
         let mut lock = None;
         for want in wants {
             let mut is_there = cell.read(file, &want, &mut buffer);
             if !is_there && may_write && lock.is_none() {
                 // Whoever had the lock was fetching, most likely the same chunks.
-                lock = Some(Lock::take(file, FETCH_PATIENCE));
+                lock = Some(Lock::take(turn.as_ref().unwrap_or(file), FETCH_PATIENCE));
                 is_there = cell.read(file, &want, &mut buffer);
             }
             if is_there {

@@ -29,6 +29,8 @@ struct Stream {
     due: u64,
     last_read: u64,
     came_in_order: bool,
+    /// How many files it has begun.
+    files: u32,
 }
 
 /// The last used first.
@@ -59,6 +61,7 @@ impl Streams {
         &mut self,
         space: Space,
         (start, length): (u64, u64),
+        begins_file: bool,
         cell_bytes: u64,
         was_foreseen: impl FnOnce() -> bool,
     ) -> Guess {
@@ -72,11 +75,14 @@ impl Streams {
         let mut stream = found.unwrap_or_else(|| {
             let came_in_order = matches!(space, Space::File(_)) && start < near && was_foreseen();
             let credit = if came_in_order { self.momentum } else { 0 };
-            Stream { space, end: 0, credit, due: 0, last_read: 0, came_in_order }
+            Stream { space, end: 0, credit, due: 0, last_read: 0, came_in_order, files: 0 }
         });
         stream.end = stream.end.max(start + length);
         (stream.credit, stream.last_read) = (stream.credit + credit, self.reads);
-        let guess = if stream.credit >= near && stream.end >= stream.due {
+        stream.files = stream.files.saturating_add(begins_file.into());
+        // Reading one small file through says nothing about the next.
+        let has_order = matches!(space, Space::File(_)) || stream.files >= 3;
+        let guess = if has_order && stream.credit >= near && stream.end >= stream.due {
             (stream.due, self.momentum) = (stream.end + near, stream.credit);
             let is_live =
                 |other: &&Stream| other.credit >= near && self.reads - other.last_read < LIVE_READS;
@@ -108,8 +114,9 @@ mod tests {
 
     fn leads(starts: impl Iterator<Item = u64>) -> Vec<usize> {
         let mut streams = Streams::default();
-        let guesses =
-            starts.map(|start| streams.read(Space::File([0; 16]), (start, MIB), 8 * MIB, || false));
+        let guesses = starts.map(|start| {
+            streams.read(Space::File([0; 16]), (start, MIB), false, 8 * MIB, || false)
+        });
         let lead = |guess| if let Guess::Ahead { cells, .. } = guess { Some(cells) } else { None };
         guesses.filter_map(lead).collect()
     }

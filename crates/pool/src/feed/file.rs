@@ -110,9 +110,13 @@ impl FeedFile {
             true => (Space::File(self.digest), offset),
             false => (Space::Shelf(cell.shelf()), cell.position(ordinal) + offset - start),
         };
-        let guess =
-            (self.feed.0.streams.lock())
-                .read(space, (position, length), self.cell_bytes(), || loader.is_held(cell));
+        let guess = (self.feed.0.streams.lock()).read(
+            space,
+            (position, length),
+            offset == 0,
+            self.cell_bytes(),
+            || loader.is_held(cell),
+        );
         match guess {
             Guess::Ahead { cells, across_files } => {
                 // Small files come from the cache one by one, unless it has no room for them.

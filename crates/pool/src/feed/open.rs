@@ -8,35 +8,41 @@ use lru::LruCache;
 use parking_lot::{Condvar, Mutex};
 
 use super::Feed;
-use crate::{Pool, Result, State, Version, VersionId};
+use crate::{Name, Pool, Result, State, Version, VersionId};
 
 const OPEN_MAX: NonZeroUsize = NonZeroUsize::new(16).expect("not zero");
 /// A feed that has been idle this long starts afresh, and may then evict what others cached meanwhile.
 const IDLE: Duration = Duration::from_secs(600);
-/// How long a reader waits for the journal. With the pool down, it then goes on with what is cached.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// After a look at the journal has failed, nobody waits for another for this long.
+const DOWN_FOR: Duration = Duration::from_secs(60);
 
 pub struct Feeds {
     pool: Pool,
-    open: Mutex<LruCache<VersionId, (Feed, Instant)>>,
+    /// How long a reader waits for the journal, before it goes on with what is known.
+    patience: Duration,
+    open: Mutex<LruCache<VersionId, Opened>>,
     look: Arc<(Mutex<Look>, Condvar)>,
+}
+
+struct Opened {
+    feed: Feed,
+    used: Instant,
+    noted: Option<Instant>,
 }
 
 /// The last look at the journal.
 struct Look {
     began: Instant,
     is_over: bool,
-    has_failed: bool,
+    failed: Option<Instant>,
 }
 
 impl Feeds {
-    pub fn new(pool: Pool) -> Self {
-        let look = Look { began: Instant::now(), is_over: true, has_failed: false };
-        Self {
-            pool,
-            open: LruCache::new(OPEN_MAX).into(),
-            look: Arc::new((look.into(), Condvar::new())),
-        }
+    pub fn new(pool: Pool, patience: Duration) -> Self {
+        let look = Look { began: Instant::now(), is_over: true, failed: None };
+        let (open, look) =
+            (LruCache::new(OPEN_MAX).into(), Arc::new((look.into(), Condvar::new())));
+        Self { pool, patience, open, look }
     }
 
     pub fn pool(&self) -> &Pool {
@@ -54,22 +60,18 @@ impl Feeds {
 
     fn state(&self, age: Duration) -> Arc<State> {
         let (asked, mut look) = (Instant::now(), self.look.0.lock());
-        while asked.saturating_duration_since(look.began) > age || !look.is_over {
+        while age < Duration::MAX
+            && (asked.saturating_duration_since(look.began) > age || !look.is_over)
+        {
             if look.is_over {
                 (look.began, look.is_over) = (Instant::now(), false);
                 let (pool, shared) = (self.pool.clone(), self.look.clone());
-                let refresh = move || {
-                    let (has_failed, mut look) = (pool.refresh().is_err(), shared.0.lock());
-                    (look.is_over, look.has_failed) = (true, has_failed);
-                    shared.1.notify_all();
-                };
-                look.is_over = std::thread::Builder::new().spawn(refresh).is_err();
+                look.is_over =
+                    std::thread::Builder::new().spawn(move || refresh(&pool, &shared)).is_err();
             }
-            let deadline = look.began + PATIENCE;
-            if look.has_failed
-                || look.is_over
-                || self.look.1.wait_until(&mut look, deadline).timed_out()
-            {
+            let is_down = look.failed.is_some_and(|failed| failed.elapsed() < DOWN_FOR);
+            let deadline = look.began + self.patience;
+            if is_down || look.is_over || self.look.1.wait_until(&mut look, deadline).timed_out() {
                 break;
             }
         }
@@ -78,19 +80,41 @@ impl Feeds {
 
     pub fn of(&self, version: &Arc<Version>) -> Result<Feed> {
         let (mut open, now) = (self.open.lock(), Instant::now());
-        while open.peek_lru().is_some_and(|(_, (_, used))| now - *used > IDLE) {
+        while open.peek_lru().is_some_and(|(_, oldest)| now - oldest.used > IDLE) {
             open.pop_lru();
         }
-        let (feed, used) = open.try_get_or_insert_mut(version.id(), || {
-            self.pool.feed(version.clone()).map(|feed| (feed, now))
-        })?;
-        *used = now;
-        Ok(feed.clone())
+        if let Some(opened) = open.get_mut(&version.id()) {
+            opened.used = now;
+            return Ok(opened.feed.clone());
+        }
+        drop(open);
+        let opened = Opened { feed: self.pool.feed(version.clone())?, used: now, noted: None };
+        Ok(self.open.lock().get_or_insert(version.id(), || opened).feed.clone())
+    }
+
+    /// Like [`Pool::note_read`] for a version that is open, but it does not try again soon after it has failed.
+    pub fn note_read(&self, version: &Version, run: Option<&Name>) {
+        let mut open = self.open.lock();
+        let is_due = |opened: &&mut Opened| opened.noted.is_none_or(|noted| noted.elapsed() > IDLE);
+        if let Some(opened) = open.peek_mut(&version.id()).filter(is_due) {
+            opened.noted = Some(Instant::now());
+            drop(open);
+            self.pool.note_read(version, run);
+        }
     }
 
     /// See [`Feed::settle`].
     pub fn settle(&self) {
-        let feeds = Vec::from_iter(self.open.lock().iter().map(|(_, (feed, _))| feed.clone()));
+        let feeds = Vec::from_iter(self.open.lock().iter().map(|(_, opened)| opened.feed.clone()));
         feeds.iter().for_each(Feed::settle);
     }
+}
+
+fn refresh(pool: &Pool, (look, is_over): &(Mutex<Look>, Condvar)) {
+    let (failure, mut look) = (pool.refresh().err(), look.lock());
+    if let Some(error) = failure.as_ref().filter(|_| look.failed.is_none()) {
+        pool.warn(&format!("newer versions are unknown until the pool answers: {error}"));
+    }
+    (look.is_over, look.failed) = (true, failure.map(|_| Instant::now()));
+    is_over.notify_all();
 }

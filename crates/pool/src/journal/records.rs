@@ -356,7 +356,7 @@ pub struct Attempt {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Input {
     pub version: VersionId,
-    /// The ref, and the folder that shows it, as they were typed.
+    /// The ref as it was typed, and the whole path of the folder that shows it.
     pub asked: String,
     pub path: String,
 }

@@ -11,7 +11,7 @@ use super::join;
 use crate::error::catch_damage;
 use crate::pipeline::batches;
 use crate::table::Slot;
-use crate::{Content, Entry, Error, PathContext, Pool, Result, Version};
+use crate::{Content, Entry, Error, Pool, Result, Version};
 
 impl Pool {
     /// Whether everything in the version is in `folder` with the same content. Other things may be there too.
@@ -39,28 +39,6 @@ impl Pool {
         self.entries(version)
             .nth(1)
             .map_or(Ok(false), |entry| self.is_same(&entry?, file, &metadata))
-    }
-
-    /// Deletes from `folder` the files that are the same as the version's, and the folders that this empties.
-    pub fn remove_copy(&self, version: &Version, folder: &Path) -> Result<()> {
-        let mut folders = Vec::new();
-        for entry in self.entries(version).skip(1) {
-            let entry = entry?;
-            let local = join(folder, &entry.path);
-            // Nothing is removed through a link.
-            let is_inside = local
-                .parent()
-                .is_some_and(|above| above.canonicalize().is_ok_and(|real| real == above));
-            match fs::symlink_metadata(&local) {
-                Ok(found) if is_inside && found.is_dir() => folders.push(local),
-                Ok(found) if is_inside && self.is_same(&entry, &local, &found)? => {
-                    fs::remove_file(&local).at(&local)?
-                }
-                _ => {}
-            }
-        }
-        folders.iter().rev().for_each(|folder| _ = fs::remove_dir(folder));
-        Ok(())
     }
 
     pub(super) fn is_same(&self, entry: &Entry, local: &Path, metadata: &Metadata) -> Result<bool> {

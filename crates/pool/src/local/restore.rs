@@ -150,6 +150,15 @@ impl Pool {
         folder.join(STAGING).exists()
     }
 
+    /// Empties a folder, provided that all in it is shown to be the version's.
+    pub fn remove_copy(&self, version: &Version, folder: &Path) -> Result<()> {
+        let present = self.already_there(version, folder, &Restore::default())?;
+        present.iter().rev().map(|path| join(folder, path)).try_for_each(|local| {
+            let is_folder = fs::symlink_metadata(&local).is_ok_and(|found| found.is_dir());
+            if is_folder { fs::remove_dir(&local) } else { fs::remove_file(&local) }.at(&local)
+        })
+    }
+
     fn stage(
         &self,
         version: &Version,

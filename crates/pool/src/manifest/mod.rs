@@ -152,7 +152,7 @@ pub(crate) fn path_order(a: &[u8], b: &[u8]) -> Ordering {
 }
 
 /// Whether `path` lies somewhere inside `folder`.
-pub(crate) fn is_below(path: &[u8], folder: &[u8]) -> bool {
+pub fn is_below(path: &[u8], folder: &[u8]) -> bool {
     path.strip_prefix(folder)
         .is_some_and(|rest| rest.starts_with(b"/") || folder.is_empty() && !rest.is_empty())
 }
