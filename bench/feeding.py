@@ -102,11 +102,11 @@ class Far:
             }
             medians(rivals, 1)
             compare(f"A later epoch of {what} ÷ local disk", medians(rivals), target)
-        rivals = {
+        firsts: dict[str, Callable[[], float]] = {
             "mount": partial(first_pass, partial(self.mounted, "tender", cold=False)),
-            "local": partial(first_pass, partial(contextlib.nullcontext, local)),
+            "local": lambda: first_pass(lambda: contextlib.nullcontext(local)),
         }
-        compare("The same in a new mount, with neither in memory", medians(rivals, 3), "")
+        compare("The same in a new mount, with neither in memory", medians(firsts, 3), "")
 
 
 def compare(what: str, times: dict[str, float], target: str) -> None:

@@ -133,7 +133,7 @@ def test_a_full_or_unusable_cache_fails_no_read(tender):
     on_tiny("run", *job, variables={"TENDER_CACHE": "tiny"})
     assert snapshot(tender.folder / "staged") == snapshot(source)
     unusable = {"TENDER_CACHE": "/dev/null/cache"}
-    assert tender.json("warm", "data", variables=unusable)["cached_bytes"] == 0
+    assert "cannot be written" in tender("warm", "data", variables=unusable, status=1).stderr
 
 
 def test_a_bad_cache_size_is_named(tender):

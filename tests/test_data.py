@@ -48,6 +48,7 @@ def test_it_mounts_records_and_counts(tender):
     store(tender)
     done = tender(*job("cp data/train/a.bin copy && echo index > data/train/a.idx"))
     assert "mounted data@1 at data" in done.stderr
+    assert "what was written in --data is not stored" in done.stderr
     assert (tender.folder / "copy").read_bytes() == FILES["train/a.bin"]
     path = tender.folder / "data"
     assert inputs(tender) == [{"ref": "data@1", "path": str(path), "read_bytes": 3 * MIB}]
@@ -134,7 +135,8 @@ def test_a_relaunch_reads_the_same_version_and_rules_leave_it(tender):
     tender("tidy", "--apply")
     done = tender(*job("cat data/train/b.txt"))
     assert (done.stdout, "going on with data@1" in done.stderr) == ("one", True)
-    assert tender(*job("cat data/train/b.txt", "--again", ref="data@2")).stdout == "two"
+    done = tender(*job("cat data/train/b.txt", "--again", ref="data@2"))
+    assert (done.stdout, "the last attempt read data@1" in done.stderr) == ("two", True)
     tender("tidy", "--apply")
     assert [version["ref"] for version in stored(tender, "data")] == ["data@2"]
 
@@ -207,6 +209,7 @@ def test_nodes_read_one_version_and_their_reads_add_up(tender):
         (["data"], 2, "as in fineweb@3:data/"),
         (["s3://bucket/data"], 2, "as in fineweb@3:data/"),
         (["nothing:d"], NOT_STARTED, "nothing is stored as nothing"),
+        ([f"{RUN}:d"], NOT_STARTED, "choose another --name"),
         (["data:."], NOT_STARTED, "holds --out"),
         (["data:d", "data:d/e"], NOT_STARTED, "another --data"),
         (["data:mine"], NOT_STARTED, "holds file, which is not from data@1"),

@@ -38,7 +38,9 @@ def python(tender, code):
     quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
     own = {"PYTHONPATH": str(Path(package.__file__).parents[1]), "HF_HOME": str(tender.home)}
     variables = {**tender.variables, **quiet, **own}
-    subprocess.run([sys.executable, "-c", code], env=variables, check=True, timeout=200)
+    subprocess.run(
+        [sys.executable, "-c", code], env=variables, cwd=tender.folder, check=True, timeout=200
+    )
 
 
 def test_put_list_get_and_open(tender, here):
@@ -66,6 +68,8 @@ def test_errors_are_pythons_own_kinds(tender, here):
     package.put(here(tender), "set")
     for call, kind, cause in (
         (lambda: package.open("set", "nothing"), FileNotFoundError, "set@1 has no 'nothing'"),
+        (lambda: package.put(tender.folder / "typo", "a"), FileNotFoundError, "typo"),
+        (lambda: fsspec.filesystem("tender", pool="/typo").exists("a"), package.Error, "no pool"),
         (lambda: package.list("other"), package.NotFound, "nothing is stored as other"),
         (lambda: package.open("set", "sub"), IsADirectoryError, "is a folder"),
         (lambda: package.open("set", "big", "w"), ValueError, "only be read"),
@@ -88,7 +92,7 @@ def test_the_file_system_lists_globs_and_reads(tender, here):
     assert (files.ls("", detail=False), files.ls("team", detail=False)) == (["team"], ["team/set"])
     names = [*FILES, "alias", "sub-latest/é.txt", "sub-latest/b@1.bin"]
     assert files.find("team/set@1") == sorted(f"team/set@1/{name}" for name in names)
-    assert files.glob("tender://team/set@v1/sub/*.txt") == ["team/set@v1/sub/é.txt"]
+    assert files.glob("tender://team/set@v1/sub/*.txt") == ["team/set@1/sub/é.txt"]
     assert files.cat("team/set/sub/b@1.bin") == files.cat("team/set/alias") == b"b"
     assert files.cat_file("team/set@1/big", 5, 9) == FILES["big"][5:9]
     assert files.size("team/set/big") == 20 * MIB
@@ -118,6 +122,11 @@ for streaming in (False, True):
     options = {"data_files": "tender://rows@1/*.parquet", "split": "train", "streaming": streaming}
     rows = datasets.load_dataset("parquet", **options)
     assert [row["n"] for row in rows] == list(range(2000))
+for n in (1, 2):
+    open("a.csv", "w").write(f"n\\n{n}\\n")
+    tender.put("a.csv", "fresh")
+    newest = datasets.load_dataset("csv", data_files="tender://fresh/a.csv", split="train")
+    assert newest[0]["n"] == n
 import torch
 loader = torch.utils.data.DataLoader(rows, 100, num_workers=2, multiprocessing_context="fork")
 assert sorted(n for batch in loader for n in batch["n"].tolist()) == list(range(2000))

@@ -147,6 +147,15 @@ def test_it_serves_what_it_has_cached_with_the_pool_down(counted, proxy):
         assert proxy.answered(is_pack) == []
 
 
+def test_it_finds_a_new_name_as_soon_as_the_pool_is_back(tender, pool):
+    with served(tender) as url:
+        pool.rename(tender.folder / "away")
+        assert ask(url, "/api/models/org/set")[0] == 404
+        (tender.folder / "away").rename(pool)
+        store(tender)
+        assert ask(url, "/api/models/org/set")[0] == 200
+
+
 LOAD = """
 import sys, torch
 from huggingface_hub import snapshot_download

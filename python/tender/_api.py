@@ -102,5 +102,5 @@ def open(
     if mode not in ("rb", "r", "rt"):
         raise ValueError(f"a version can only be read, so the mode is 'rb' or 'r', not {mode!r}")
     location = _pools.locate(pool)
-    file = File(location, _pools.handle(pool, location).view(str(ref), 0), str(path))
+    file = File(location, _pools.handle(pool, location).view(str(ref), 0), str(path).lstrip("/"))
     return file if mode == "rb" else io.TextIOWrapper(file, encoding=encoding)

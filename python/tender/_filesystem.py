@@ -1,8 +1,9 @@
 """`tender://NAME@3/PATH`, for fsspec."""
 
+import contextlib
 import os
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NoReturn
 
 from fsspec import AbstractFileSystem
 
@@ -75,12 +76,32 @@ class TenderFileSystem(AbstractFileSystem):
             rows = [_info(name) for name in self._names_in(path)]
         return rows if detail else [row["name"] for row in rows]
 
+    def exists(self, path: str, **_: Any) -> bool:
+        """A pool that cannot be read is an error, and not an absence."""
+        try:
+            return bool(self.info(path))
+        except NotFound:
+            return False
+
+    def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
+        """The matches have the version's number, since `datasets` caches by URL alone."""
+        path = self._strip_protocol(path)
+        with contextlib.suppress(NotFound):
+            if found := self._find(path):
+                path = f"{found[0].ref}/{found[1]}"
+        return super().glob(path, maxdepth, **options)
+
+    def _refuse(self, path: str, *_: Any, **__: Any) -> NoReturn:
+        raise Error(f"tender://{path} can only be read; tender.put stores a new version")
+
+    mkdir = makedirs = rmdir = rm_file = cp_file = _refuse
+
     def modified(self, path: str) -> datetime:
         return datetime.fromtimestamp(self.info(path).get("mtime", 0), timezone.utc)
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> File:
         if mode != "rb":
-            raise Error(f"tender://{path} can only be read; tender.put stores a new version")
+            self._refuse(path)
         if found := self._find(path):
             return File(self._location, *found)
         self._names_in(path)

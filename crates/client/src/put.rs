@@ -63,6 +63,9 @@ impl Put {
                     Some(if url.is_dataset { Kind::Dataset } else { Kind::Model }),
                 )
             }
+            None if url.is_some_and(|url| url.starts_with("http")) => {
+                bail!("a web address cannot be stored; for the Hub, write hf://ORG/REPO")
+            }
             None => match url.map(|_| locate(&self.source)).transpose()? {
                 Some(Location::Bucket(url)) => {
                     if matches!(client.location()?, Location::Bucket(own) if own.overlaps(&url) && own.endpoint == url.endpoint)

@@ -191,8 +191,9 @@ impl Mount {
         self.gauges.has_ended.load(Relaxed)
     }
 
-    pub fn overlay(&self) -> &Path {
-        &self.overlay
+    /// `None` if nothing is in it.
+    pub fn overlay(&self) -> Option<&Path> {
+        self.overlay.read_dir().ok()?.next().map(|_| &*self.overlay)
     }
 
     fn is_uppermost(&self) -> bool {

@@ -76,9 +76,7 @@ pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress)
         marker.iter().for_each(|marker| _ = write(marker))
     };
     let was_there = match old {
-        Some(old) if old.id() == version.id() => {
-            mend(pool, version, folder, progress).map(|()| true)?
-        }
+        Some(old) if old.id() == version.id() => !mend(pool, version, folder, progress)?,
         Some(old) => {
             if matches!(in_use.try_lock(), Err(TryLockError::WouldBlock)) {
                 return Err(Error::Refused(format!(
@@ -117,9 +115,10 @@ fn reworded(error: Error) -> Error {
 }
 
 /// Puts back what has been changed or removed, and leaves what has been added. Changed files are moved aside.
-fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> Result<()> {
+/// Returns whether there was any.
+fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> Result<bool> {
     let (lacking, bytes) = lacking(pool, version, folder)?;
-    let Some(first) = lacking.first() else { return Ok(()) };
+    let Some(first) = lacking.first() else { return Ok(false) };
     let reader = reader_for(pool, version, folder, bytes, lacking.len())?;
     let others =
         if lacking.len() > 1 { format!(" and {} more", lacking.len() - 1) } else { String::new() };
@@ -148,7 +147,7 @@ fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> R
     aside.exists().then(|| pool.warn(&format!("the changed files are in {}", aside.display())));
     let only = |path: &[u8]| lacking.contains(path);
     let restore = Restore { only: Some(&only), occupied: Occupied::Merge, ..Restore::default() };
-    reader.get(version, folder, &restore, progress).map(drop)
+    reader.get(version, folder, &restore, progress).map(|_| true)
 }
 
 /// The paths that are not there with their size and time, and their bytes.

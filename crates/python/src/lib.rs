@@ -27,7 +27,10 @@ mod other {
 
 fn raised(error: impl Into<anyhow::Error>) -> PyErr {
     let error = error.into();
-    let is_missing = |error: &Error| matches!(error, Error::Missing(_));
+    let is_missing = |error: &Error| {
+        matches!(error, Error::Missing(_))
+            || error.storage_kind() == Some(tender_storage::ErrorKind::NotFound)
+    };
     match error.downcast_ref().is_some_and(is_missing) {
         true => NotFound::new_err(format!("{error:#}")),
         false => other::Error::new_err(format!("{error:#}")),

@@ -79,6 +79,12 @@ pub(crate) fn choose(
     let before =
         last.filter(|last| plan.lineage == Some(last.lineage)).map_or(&[][..], |last| &last.inputs);
     let choose = |data: &Data| {
+        if data.reference.name == launch.name {
+            return Err(Error::Refused(format!(
+                "the run's checkpoints would become versions of its input {}; choose another --name",
+                launch.name
+            )));
+        }
         let (asked, now) = (data.reference.to_string(), state.resolve(&data.reference));
         let version = match before.iter().find(|input| input.asked == asked) {
             Some(Input { version: pinned, .. })
@@ -99,6 +105,13 @@ pub(crate) fn choose(
             }
             _ => now?,
         };
+        let same_name =
+            || before.iter().map(|input| &input.version).filter(|old| old.name == version.name);
+        if let Some(old) =
+            same_name().next().filter(|_| !same_name().any(|old| *old == version.id()))
+        {
+            observer.warn(&format!("the last attempt read {old}, and this one reads {version}"));
+        }
         let frozen = Frozen::of(pool, [&*version])?;
         if frozen.bytes(Warmth::Frozen) + frozen.bytes(Warmth::Thawing) > 0 {
             return Err(Error::Refused(format!(
@@ -191,6 +204,11 @@ impl Inputs {
             }
         }
         self.mounts().filter(|mount| !mount.unmount_unless_shared()).count() == 0
+    }
+
+    /// The folders that hold what the job wrote in its mounts.
+    pub(crate) fn overlays(&self) -> impl Iterator<Item = &Path> {
+        self.mounts().filter_map(Mount::overlay)
     }
 
     pub(crate) fn withdraw_now(&self) {

@@ -131,6 +131,12 @@ impl<'a> Running<'a> {
             };
             let exit = job.wait(self.stage.observer, hurry);
             self.inputs().withdraw();
+            for overlay in self.inputs().overlays() {
+                self.stage.observer.note(&format!(
+                    "what was written in --data is not stored, and is in {}",
+                    overlay.display()
+                ));
+            }
             let finishing = scope.spawn(move || {
                 let upkeep = helpers.upkeep.take();
                 let finished = self.finish(helpers, record, exit);

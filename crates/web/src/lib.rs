@@ -23,6 +23,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// For the journal. A Hub client gives up on a request after ten seconds.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(3);
+const UNANSWERED: &str =
+    "this is a Tender cache, which answers only the Hub's downloads and listings, and /metrics";
 const BODY_BYTES_MAX: usize = 4 << 20;
 
 struct Server {
@@ -76,7 +78,7 @@ async fn answer(server: Arc<Server>, route: Route, request: Request) -> Result<R
         (Route::Chunks, &Method::POST) => chunks::answer(&server, &body),
         (Route::Metrics, &Method::GET) => Ok(server.metrics.page(server.feeds.pool())),
         (Route::Hub, &Method::GET | &Method::HEAD) => hub::answer(&server, &head),
-        _ => Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this server only reads")),
+        _ => Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, UNANSWERED)),
     };
     let failed = |_| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the request failed");
     tokio::task::spawn_blocking(work).await.map_err(failed)?

@@ -68,8 +68,7 @@ impl Mount {
         mount.unmount();
         let (read, traffic) = (mount.bytes_read(), pool.traffic());
         let fetched = traffic.zone_bytes() + traffic.pool_bytes();
-        let overlay = Some(mount.overlay())
-            .filter(|overlay| overlay.read_dir().is_ok_and(|mut inside| inside.next().is_some()));
+        let overlay = mount.overlay();
         if context.json {
             let reference = version.to_string();
             let overlay = overlay.map(|overlay| overlay.to_string_lossy());

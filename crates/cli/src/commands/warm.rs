@@ -23,11 +23,13 @@ impl Warm {
         let (cached, all) = (warmed.cached_bytes, warmed.cached_bytes + warmed.uncached_bytes);
         if cached < all {
             let cache = pool.options().cache.clone().unwrap_or("the cache".into());
-            terminal::warn(&format!(
+            let message = format!(
                 "{} has no room for the other {}, or cannot be written; TENDER_CACHE and TENDER_CACHE_SIZE set its place and size",
                 cache.display(),
                 units::bytes(warmed.uncached_bytes)
-            ));
+            );
+            anyhow::ensure!(cached > 0, message);
+            terminal::warn(&message);
         }
         if context.json {
             return terminal::json(&json!({

@@ -21,6 +21,8 @@ use crate::{ChunkSet, Error, Pool, Result, ShelfId};
 
 /// A shuffled pass needs every table of its version at hand. Each slot takes 80 bytes.
 const SLOTS_MAX: usize = 16 << 20;
+/// A smaller chunk is read sooner than asked about.
+const HOLE_CHECK_BYTES: u32 = 64 << 10;
 const TOUCH_EVERY_SECONDS: i64 = 60;
 
 struct Layout {
@@ -139,13 +141,23 @@ impl Cell {
 
     /// Reads a chunk from the cell's file into `buffer`, if it is there.
     pub(super) fn read(&self, file: &File, want: &Want<impl Sized>, buffer: &mut Vec<u8>) -> bool {
-        let is_there = holds(file, self.offset(want.address.ordinal), &want.slot, buffer);
+        let offset = self.offset(want.address.ordinal);
+        let is_hole = want.slot.size >= HOLE_CHECK_BYTES && is_hole(file, offset..offset + 1);
+        let is_there = !is_hole && holds(file, offset, &want.slot, buffer);
         let now = jiff::Timestamp::now().as_second();
         if is_there && (now - self.run().touched.load(Relaxed)).abs() >= TOUCH_EVERY_SECONDS {
             self.run().touched.store(now, Relaxed);
             touch(file);
         }
         is_there
+    }
+}
+
+/// Reading a hole and hashing its zeros would cost as much as a hit. False where the file system cannot say.
+pub(super) fn is_hole(file: &File, range: Range<u64>) -> bool {
+    match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(range.start)) {
+        Ok(data) => data >= range.end,
+        Err(error) => error == rustix::io::Errno::NXIO,
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tender_codec::Hash;
 
+use super::cells::is_hole;
 use super::disk::{Lock, touch};
 use super::{Cell, Key};
 use crate::read::{Visit, Want};
@@ -75,13 +76,14 @@ impl Pool {
         let turn = (may_write && self.options().zone.is_some())
             .then(|| self.disk()?.zone_turn(cell.key()))
             .flatten();
-        let mut lock = None;
+        let (mut lock, mut is_blank) = (None, is_hole(file, 0..cell.bytes()));
         for want in wants {
-            let mut is_there = cell.read(file, &want, &mut buffer);
+            let mut is_there = !is_blank && cell.read(file, &want, &mut buffer);
             if !is_there && may_write && lock.is_none() {
                 // Whoever had the lock was fetching, most likely the same chunks.
                 lock = Some(Lock::take(turn.as_ref().unwrap_or(file), FETCH_PATIENCE));
-                is_there = cell.read(file, &want, &mut buffer);
+                is_blank = is_hole(file, 0..cell.bytes());
+                is_there = !is_blank && cell.read(file, &want, &mut buffer);
             }
             if is_there {
                 fetch(std::mem::take(&mut missing), visit)?;

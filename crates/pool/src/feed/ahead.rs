@@ -67,9 +67,11 @@ impl Streams {
     ) -> Guess {
         // The kernel's requests come a little out of order.
         let (near, credit) = (cell_bytes / 4, length.max(cell_bytes / 64));
+        // Among small files, a shuffled pass must seldom seem to be in order.
+        let slack = if begins_file && matches!(space, Space::Shelf(_)) { near / 8 } else { near };
         self.reads += 1;
         let continued =
-            |stream: &Stream| stream.space == space && stream.end.abs_diff(start) <= near;
+            |stream: &Stream| stream.space == space && stream.end.abs_diff(start) <= slack;
         let found = self.streams.iter().position(continued).and_then(|at| self.streams.remove(at));
         let is_new = found.is_none();
         let mut stream = found.unwrap_or_else(|| {
@@ -81,7 +83,7 @@ impl Streams {
         (stream.credit, stream.last_read) = (stream.credit + credit, self.reads);
         stream.files = stream.files.saturating_add(begins_file.into());
         // Reading one small file through says nothing about the next.
-        let has_order = matches!(space, Space::File(_)) || stream.files >= 3;
+        let has_order = matches!(space, Space::File(_)) || stream.files >= 5;
         let guess = if has_order && stream.credit >= near && stream.end >= stream.due {
             (stream.due, self.momentum) = (stream.end + near, stream.credit);
             let is_live =

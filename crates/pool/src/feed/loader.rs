@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -38,10 +38,13 @@ struct Board {
     /// Every cell that was ever sent for, so that a guess is made once.
     seen: HashSet<Key>,
     chunks: LruCache<Hash, Bytes>,
-    /// Those in `soon` go first.
+    /// Chunks that are on their way without their cells.
+    alone: HashMap<Hash, Arc<OnceLock<Option<Bytes>>>>,
     soon: VecDeque<Job>,
+    /// These wait while any cell is on its way to memory, since a reader is about to want that.
     later: VecDeque<Job>,
     threads: usize,
+    holding: usize,
 }
 
 enum Job {
@@ -90,9 +93,19 @@ pub(super) struct Got {
 
 impl Loader {
     pub(super) fn new(pool: Pool, needs: ChunkSet) -> Arc<Self> {
-        let (filling, seen, soon, later) = Default::default();
+        let (filling, seen, alone, soon, later) = Default::default();
         let (held, chunks) = (LruCache::unbounded(), LruCache::new(CHUNKS_HELD));
-        let board = Mutex::new(Board { held, filling, seen, chunks, soon, later, threads: 0 });
+        let board = Mutex::new(Board {
+            held,
+            filling,
+            seen,
+            chunks,
+            alone,
+            soon,
+            later,
+            threads: 0,
+            holding: 0,
+        });
         Arc::new(Self { pool, needs, board })
     }
 
@@ -131,8 +144,22 @@ impl Loader {
                 return Ok(Got { bytes, was_missed: true });
             }
         }
-        let bytes = self.pool.gather(vec![want.clone()])?;
-        Ok(Got { bytes: self.hold(&want, bytes, used), was_missed: true })
+        Ok(Got { bytes: self.fetch_alone(&want, used)?, was_missed: true })
+    }
+
+    /// The kernel asks for the parts of a chunk at once, and one fetch answers them all.
+    fn fetch_alone(&self, want: &Want<()>, used: usize) -> Result<Bytes> {
+        let (hash, mut own) = (want.slot.hash, None);
+        let fetch =
+            || self.pool.gather(vec![want.clone()]).map(|bytes| self.hold(want, bytes, used));
+        let shared = self.board.lock().alone.entry(hash).or_default().clone();
+        let bytes = shared.get_or_init(|| {
+            let held = self.board.lock().chunks.get(&hash).cloned();
+            let bytes = held.or_else(|| own.insert(fetch()).as_ref().ok().cloned());
+            self.board.lock().alone.remove(&hash);
+            bytes
+        });
+        bytes.clone().map(Ok).or(own).unwrap_or_else(fetch)
     }
 
     fn hold(&self, want: &Want<()>, bytes: Vec<u8>, used: usize) -> Bytes {
@@ -172,6 +199,7 @@ impl Loader {
         let (cell, wants) = (&load.cell, load.cell.wants(&self.needs));
         load.arrivals.lock().unread_bytes =
             wants.iter().map(|want| u64::from(want.slot.size)).sum();
+        self.board.lock().holding += usize::from(load.holds);
         let visit = &mut |want: Want<()>, chunk: std::result::Result<&[u8], String>| {
             if let Some(chunk) = chunk.ok().filter(|_| load.holds) {
                 let bytes = Bytes::copy_from_slice(chunk);
@@ -186,6 +214,7 @@ impl Loader {
             _ => self.pool.fill(cell, wants, visit).map(drop),
         };
         let mut board = self.board.lock();
+        board.holding -= usize::from(load.holds);
         match (load.holds, done.is_ok()) {
             (true, true) => {}
             (true, false) => _ = board.held.pop(&cell.key()),
@@ -269,6 +298,9 @@ impl Loader {
                 match job {
                     Job::Load(load) => _ = load.begin().then(|| loader.carry_out(&load, true)),
                     Job::Fill(cell) => {
+                        // Threads left while the queue had to wait.
+                        let has_more = !loader.board.lock().later.is_empty();
+                        has_more.then(|| loader.spawn(None));
                         let load = loader.board.lock().send_for(&cell, false);
                         load.begin().then(|| loader.carry_out(&load, true));
                     }
@@ -282,8 +314,9 @@ impl Loader {
 
     fn next_job(&self, threads_max: usize) -> Option<Job> {
         let board = &mut *self.board.lock();
-        let job = (board.threads <= threads_max)
-            .then(|| board.soon.pop_front().or_else(|| board.later.pop_front()));
+        let job = (board.threads <= threads_max).then(|| {
+            board.soon.pop_front().or_else(|| board.later.pop_front_if(|_| board.holding == 0))
+        });
         let job = job.flatten();
         board.threads -= usize::from(job.is_none());
         job

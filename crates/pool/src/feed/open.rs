@@ -55,10 +55,11 @@ impl Feeds {
         age: Duration,
         question: impl Fn(&State) -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
-        question(&self.state(age)).or_else(|_| question(&self.state(Duration::ZERO)))
+        question(&self.state(age, false)).or_else(|_| question(&self.state(Duration::ZERO, true)))
     }
 
-    fn state(&self, age: Duration) -> Arc<State> {
+    /// One who `insists` waits even for a pool that has just been down.
+    fn state(&self, age: Duration, insists: bool) -> Arc<State> {
         let (asked, mut look) = (Instant::now(), self.look.0.lock());
         while age < Duration::MAX
             && (asked.saturating_duration_since(look.began) > age || !look.is_over)
@@ -71,7 +72,10 @@ impl Feeds {
             }
             let is_down = look.failed.is_some_and(|failed| failed.elapsed() < DOWN_FOR);
             let deadline = look.began + self.patience;
-            if is_down || look.is_over || self.look.1.wait_until(&mut look, deadline).timed_out() {
+            if is_down && !insists
+                || look.is_over
+                || self.look.1.wait_until(&mut look, deadline).timed_out()
+            {
                 break;
             }
         }

@@ -6,6 +6,7 @@ mod listing;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::Response;
 use percent_encoding::percent_decode_str;
@@ -13,7 +14,7 @@ use tender_codec::Hash;
 use tender_pool::{Feed, FileContent, History, Ref, State, Version};
 use tender_storage::HubUrl;
 
-use crate::{Refusal, Server};
+use crate::{Refusal, Server, UNANSWERED};
 
 const STALENESS: Duration = Duration::from_secs(1);
 
@@ -50,6 +51,13 @@ pub(crate) fn answer(server: &Arc<Server>, head: &Parts) -> Result<Response, Ref
             revision: "main",
             path: String::new(),
         });
+    }
+    if readings.is_empty()
+        || is_api
+            && parts.iter().skip(1).any(|part| ["refs", "commits"].contains(part))
+            && readings.len() == 1
+    {
+        return Err(Refusal::new(StatusCode::NOT_FOUND, UNANSWERED));
     }
     let (asked, version) = server.feeds.ask(STALENESS, |state| {
         let mut found = readings.iter().map(|asked| (asked, versions_of(state, &asked.repository)));
