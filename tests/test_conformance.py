@@ -182,8 +182,8 @@ def test_verify_finds_a_sound_pool_sound_and_deep_reads_it_all(tender, source):
     for found in shallow, deep:
         assert found["versions"] == 1
         assert found["damaged"] == found["repaired"] == found["problems"] == []
-    assert shallow["bytes_read"] == 0
-    assert deep["bytes_read"] >= len(FILES["weights.bin"])
+    assert shallow["read_bytes"] == 0
+    assert deep["read_bytes"] >= len(FILES["weights.bin"])
 
 
 def test_a_prefix_may_hold_spaces_and_unicode(store, source, tmp_path):

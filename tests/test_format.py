@@ -102,7 +102,7 @@ def test_the_reader_follows_chunks_that_compaction_moved(tender, pool, restore, 
         path.unlink()
     tender("put", source, "data")
     tender("rm", "data@1", "--now")
-    assert tender.json("tidy", "--apply")["done"]["compacted"] > 0
+    assert tender.json("tidy", "--apply")["done"]["compacted_shelves"] > 0
     assert "object" in reader.Pool(pool).resolve("data")["needs"]
     restore("data", tmp_path / "out")
     assert snapshot(tmp_path / "out") == snapshot(source)

@@ -5,74 +5,30 @@ job waits there until that save is stored.
 """
 
 import contextlib
-import json
 import os
-import random
 import re
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from support import jobs
 from support.command import Tender
+from support.frameworks import (
+    PATIENCE,
+    VARIABLES,
+    rendezvous,
+    rows,
+    script,
+    torchrun,
+    uninterrupted,
+    weights_in,
+    write_data,
+)
 from support.jobs import RUN, run, stored
-from support.servers import free_port, wait_until
-from trainers.task import SAVE_EVERY, STEPS, WIDTH, batch_file
+from support.servers import wait_until
+from trainers.task import SAVE_EVERY, STEPS, batch_file
 
 SAVES = list(range(SAVE_EVERY, STEPS + 1, SAVE_EVERY))
 BEFORE, AFTER = SAVES[:3], SAVES[3:]
-PATIENCE = 600
-VARIABLES = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "OMP_NUM_THREADS": "1",
-    "JAX_PLATFORMS": "cpu",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-}
-
-
-def script(name, *arguments):
-    return [sys.executable, Path(__file__).parent / "trainers" / name, *arguments]
-
-
-def torchrun(command, ranks=2):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
-    return [*launcher, *command[1:]]
-
-
-def rendezvous():
-    """Given as variables, so that the command is the same for every attempt."""
-    return {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
-
-
-def rows(step, rank=0):
-    generator = random.Random(f"{step} {rank}")
-    return json.dumps([[generator.random() for _ in range(WIDTH)] for _ in range(4)])
-
-
-def write_data(folder, after=0):
-    """Leaves out the batches up to a step, so that a job which starts before it fails."""
-    (folder / "data").mkdir(exist_ok=True)
-    for old in list((folder / "data").iterdir()):
-        old.unlink()
-    for step in range(after + 1, STEPS + 1):
-        for rank in range(2):
-            (folder / batch_file(step, rank)).write_text(rows(step, rank))
-
-
-def weights_in(printed):
-    (digest,) = re.findall(r"^weights (\w+)$", printed, re.MULTILINE)
-    return digest
-
-
-def uninterrupted(folder, command):
-    """The weights that the command ends with, without Tender."""
-    variables = Tender(folder, **VARIABLES, **rendezvous()).variables
-    write_data(folder)
-    options = {"cwd": folder, "env": variables, "timeout": PATIENCE}
-    return weights_in(subprocess.check_output(command, text=True, **options))
 
 
 class Attempt:
@@ -187,6 +143,7 @@ def check_survival(tender, command, weights=None, count=len):
     second = resume([tender], command, count)
     assert weights_in(second) == (weights or uninterrupted(tender.folder / "alone", command))
     assert complaints(first + second) == []
+    assert tender.json("cost", RUN)["waits"]["checkpoint"]["seconds"] > 0
 
 
 def check_newest_is_whole(tender):

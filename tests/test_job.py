@@ -26,6 +26,26 @@ def test_stdin_and_stdout_are_the_jobs_alone(tender):
     assert b"Bill for" in done.stderr
 
 
+def test_a_job_that_saves_elsewhere_is_told_so(tender):
+    assert "wrote nothing to --out" in tender(*run(), "touch", "model.pt").stderr
+    assert "wrote nothing" not in tender(*run(name="other"), "touch", "out/log").stderr
+
+
+def test_a_run_and_a_dataset_do_not_take_each_others_names(tender, tmp_path):
+    data = write(tmp_path / "data", {"rows": "text"})
+    tender("put", data, "rows")
+    refused = tender(*run(name="rows"), "touch", "started", status=69)
+    assert "rows is the name of a dataset" in refused.stderr
+    assert not (tmp_path / "started").exists()
+    jobs.train(tender, 10)
+    assert f"{RUN} is a run" in tender("put", data, RUN, status=1).stderr
+    assert jobs.stored_steps(tender) == [10]
+
+
+def test_flush_names_a_run_that_does_not_exist(tender):
+    assert "no run named absent" in tender("flush", "absent", status=1).stderr
+
+
 def test_arguments_reach_the_job_as_they_were_given(tender):
     arguments = ["--json", "--pool", "two words", "", "--", "$HOME", "--help"]
     done = tender(*run(), "printf", "[%s]", *arguments)

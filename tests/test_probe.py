@@ -67,11 +67,12 @@ def test_known_sleeps_show_in_the_right_wait_and_are_priced(tender, workers):
     job, bill = json.loads(done.stdout), tender.json("cost", RUN)
     seconds = {kind: wait["seconds"] for kind, wait in bill["waits"].items()}
     assert {wait["basis"] for wait in bill["waits"].values()} == {"measured"}
+    charged = sum({**seconds, "data": bill["waits"]["data"]["storage_seconds"]}.values())
     assert (0.2 if workers else 0.8) <= seconds["data"] <= job["data"]
     assert 1.0 <= seconds["checkpoint"] <= job["checkpoint"]
     # Tender's own part of the restore comes before the job begins.
     assert 0.3 <= seconds["restore"] <= job["restore"] + job["began"] - launched
-    assert idle_line(bill)["usd"] == pytest.approx(sum(seconds.values()) / 3600 * 8 * 2.5)
+    assert idle_line(bill)["usd"] == pytest.approx(charged / 3600 * 8 * 2.5)
     assert idle_line(bill)["basis"] == "estimated"
     assert bill["total_usd"] == pytest.approx(sum(line["usd"] for line in bill["lines"]))
 
@@ -83,7 +84,7 @@ def test_a_job_with_no_batches_has_an_unknown_data_wait_and_not_zero(tender):
     assert bill["waits"]["data"] == {**unknown, "storage_seconds": None}
     assert bill["waits"]["checkpoint"] == unknown
     assert (idle_line(bill)["usd"], idle_line(bill)["basis"]) == (None, "unknown")
-    assert re.search(r"on data +- +unknown", said)
+    assert re.search(r"on data from storage +- +unknown", said)
 
 
 def test_another_sitecustomize_still_runs_and_the_path_is_as_it_was(tender):
@@ -93,6 +94,24 @@ def test_another_sitecustomize_still_runs_and_the_path_is_as_it_was(tender):
     alone = subprocess.check_output(python(code), env={**tender.variables, **variables}, text=True)
     assert alone.startswith("theirs\nthem ")
     assert tender(*run(), *python(code), variables=variables).stdout == alone
+
+
+DELEGATING = """
+import sys
+class Finder:
+    def find_spec(self, *wanted):
+        others = (finder for finder in sys.meta_path if finder is not self)
+        return next(filter(None, (finder.find_spec(*wanted) for finder in others)), None)
+sys.meta_path.insert(1, Finder())
+import torch
+print(sum(type(finder).__name__ == "Hooker" for finder in sys.meta_path))
+"""
+
+
+def test_imports_work_in_a_run_inside_a_run_and_beside_a_finder_that_asks_the_others(tender):
+    torch = write(tender.folder / "site", {"torch.py": ""})
+    inner = ["tender", *run(name="trial", out="trial"), *python(DELEGATING)]
+    assert tender(*run(), *inner, variables={"PYTHONPATH": str(torch)}).stdout == "1\n"
 
 
 def test_the_probe_starts_no_thread_and_imports_no_framework(tender):

@@ -254,6 +254,15 @@ def small_disk(tmp_path):
         yield tender, Path(f"/proc/{holder.pid}/root{small}")
 
 
+def test_init_saves_again_only_the_pool_that_is_saved(tmp_path):
+    tender = Tender(tmp_path)
+    tender("init", "one", "--save")
+    saved = (tmp_path / "tender.toml").read_text()
+    tender("init", "one", "--save")
+    assert "tender.toml exists already" in tender("init", "two", "--save", status=1).stderr
+    assert (tmp_path / "tender.toml").read_text() == saved
+
+
 def test_a_full_pool_is_one_line_and_loses_nothing(small_disk, source, tmp_path):
     tender, _ = small_disk
     tender("init", "small/pool", "--save")

@@ -18,7 +18,7 @@ MISTAKES = [
     (RULE + 'keep = "last=3, last=5"', 3, "contradicts", "keep one"),
     (RULE + 'keep = ["all", "log"]', 3, "contradicts", "keep one"),
     (RULE + "keep = 5", 3, "not a rule", "last=5"),
-    (RULE + 'keep = "within=3 months"', 3, "not a duration", '"7d"'),
+    (RULE + 'keep = "within=3 moons"', 3, "not a duration", '"7d"'),
     (RULE + "keep = []", 3, "empty", "last=N"),
     ("\n" + RULE, 2, "asks for nothing", "keep"),
     ('[[rule]]\nkeep = "last=5"', 1, "datasets and models too", 'kind = "checkpoint"'),
@@ -39,7 +39,7 @@ MISTAKES = [
     ('[tier."../up"]\nurl = "/mnt/hdd"', 1, "tier's name", "letters"),
     ('[tier.c]\nurl = "s3://b"\nclass = "nearline"', 3, "not a class", "STANDARD_IA"),
     ('[tier.home]\nprice = "s3-standart"', 2, "no price", "did you mean `s3-standard`?"),
-    ('[tier.home]\nurl = "/mnt"', 1, "pool itself", "only price"),
+    ('[tier.home]\nurl = "/mnt"', 1, "pool itself", "only a price"),
     ("[price.s3-glacer]\nstorage = 0.003", 1, "new price", "did you mean `s3-glacier`?"),
     ('[price.b2]\nstorage = 0.006\nunit = "GB"', 1, "unit differs", "new name"),
     ('[budget]\n"team/" = "1.5 T"', 2, "not a size", '"500GB"'),
@@ -93,7 +93,7 @@ def test_an_unverified_price_is_marked_wherever_it_is_used(tender):
         put_checkpoint(tender, "sft", step)
     for text in [said, tender("cost").stdout, tender("tidy").stdout]:
         assert "unverified: every figure" in text
-    listed = {row["name"]: row for row in tender.json("settings", "prices")}
+    listed = {row["name"]: row for row in tender.json("settings", "prices")["storage"]}
     for row in [tender.json("cost", "r")["prices"][0], tender.json("tidy")["plan"]["prices"][0]]:
         assert row["unverified"] == listed["fsx-lustre-500"]["unverified"] == "every figure"
         assert row["basis"] == "estimated"

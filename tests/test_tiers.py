@@ -98,7 +98,7 @@ def test_versions_go_down_by_age_from_a_folder_to_minio_and_come_back(
     assert tender("tidy").stdout == "nothing to tidy\n"
     for number, source in enumerate(sources, 1):
         assert_reads_back(tender, f"data@{number}", source)
-    assert tender.json("verify", "--deep")["bytes_read"] > 3 * SIZE
+    assert tender.json("verify", "--deep")["read_bytes"] > 3 * SIZE
     subprocess.run([sys.executable, reader.__file__, pool, "data@2", disk / "read"], check=True)
     assert snapshot(disk / "read") == snapshot(sources[1])
 
@@ -197,7 +197,7 @@ def through_an_archive(tender, settings, classes, archive_class):
     assert not list(tender.folder.glob("*got*"))
     assert "is archived. A thaw" in tender("cat", "data", "a", status=1).stderr
     checked = tender.json("verify", "--deep")
-    assert (checked["damaged"], checked["bytes_archived"] > 26 * SIZE) == ([], True)
+    assert (checked["damaged"], checked["archived_bytes"] > 26 * SIZE) == ([], True)
     assert tender.json("thaw", "data", "--dry-run")["readable"] is False
     # A new version cannot lean on the archive.
     small = put(tender, "other", {"a": noise(SIZE)}, "--base", "data")
@@ -205,7 +205,7 @@ def through_an_archive(tender, settings, classes, archive_class):
 
     assert tender("thaw", "data", "--wait").stdout.endswith("data@1 can be read\n")
     assert_reads_back(tender, "data", source)
-    assert tender.json("verify", "--deep")["bytes_archived"] == 0
+    assert tender.json("verify", "--deep")["archived_bytes"] == 0
     assert tender.json("tidy", "--apply")["plan"]["actions"] == []
     apply_settings(tender, settings)
     tender("tidy", "--apply")
@@ -221,6 +221,8 @@ def test_a_version_goes_through_s3_glacier_and_comes_back_whole(tender, glacier)
     # 0.0242 GiB at 0.02, two requests at 0.10 a thousand, and three days at 0.023 a month.
     assert "A thaw for 3 days costs $0.00074 and up to 12.0 h at standard speed, or " in said
     assert "up to 48.0 h at bulk speed" in said
+    billed = {row["component"]: row for row in tender.json("cost", "--by", "component")["rows"]}
+    assert billed["retrieval"]["usd"] == pytest.approx(0.00074, rel=0.02)
 
 
 def test_a_version_goes_through_azures_archive_and_comes_back_whole(tender, azurite):

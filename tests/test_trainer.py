@@ -76,11 +76,10 @@ def test_the_bill_is_printed_and_has_every_wait(resumed):
     assert f"Bill for {RUN}, 2 attempts" in resumed.said
     bill = resumed.tender.json("cost", RUN)
     assert bill["total_usd"] == pytest.approx(sum(line["usd"] for line in bill["lines"]))
-    assert all(line["usd"] > 0 and line["basis"] == "estimated" for line in bill["lines"])
-    assert {"checkpoint_capacity", "requests", "idle_accelerators"} <= {
-        line["component"] for line in bill["lines"]
-    }
-    assert "storage_seconds" in bill["waits"]["data"]
+    charged = {line["component"]: line["basis"] for line in bill["lines"] if line["usd"] > 0}
+    expected = ("checkpoint_capacity", "requests", "idle_accelerators", "retention")
+    assert charged.items() >= dict.fromkeys(expected, "estimated").items()
+    assert bill["waits"]["data"]["storage_seconds"] <= bill["waits"]["data"]["seconds"]
     for kind in ("data", "checkpoint", "restore"):
         assert bill["waits"][kind]["seconds"] > 0
         # What the first attempt waited after its last stored checkpoint was lost with it.

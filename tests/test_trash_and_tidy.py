@@ -39,6 +39,18 @@ def test_a_bare_name_needs_all(tender):
     assert (refs(tender, "--trash"), refs(tender)) == (["data@1", "data@2"], ["data/other@1"])
 
 
+def test_all_below_a_slash_are_removed_and_a_dry_run_only_lists_them(tender):
+    for name in ["sweep", "sweep/a", "sweep/a", "sweep/b/c", "sweeper"]:
+        put(tender, name, {"a": "text"})
+    below = ["sweep/a@1", "sweep/a@2", "sweep/b/c@1"]
+    assert "--all" in tender("rm", "sweep/", status=2).stderr
+    assert "no name starts with swep/" in tender("rm", "swep/", "--all", status=1).stderr
+    assert tender.json("rm", "sweep/", "--all", "--now", "--dry-run")["removed"] == below
+    assert refs(tender, "sweep/a") == below[:2]
+    tender("rm", "sweep/", "--all")
+    assert (refs(tender, "--trash"), refs(tender)) == (below, ["sweep@1", "sweeper@1"])
+
+
 def test_one_wrong_ref_removes_nothing(tender):
     put(tender, "data", {"a": "text"})
     tender("rm", "data@1", "data@7", "--now", status=1)
@@ -118,7 +130,7 @@ def test_chunks_that_compacting_dropped_are_stored_again_when_they_return(tender
     source = put(tender, "data", files)
     put(tender, "data", {"stays": files["stays"]})
     tender("rm", "data@1", "--now")
-    assert tender.json("tidy", "--apply")["done"]["compacted"] == 1
+    assert tender.json("tidy", "--apply")["done"]["compacted_shelves"] == 1
     assert tender.json("put", source, "data")["added_bytes"] == pytest.approx(100_000, rel=0.05)
     assert_reads_back(tender, "data@3", source)
 

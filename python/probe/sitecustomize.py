@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 DATA, CHECKPOINT, RESTORE = "data", "checkpoint", "restore"
 # A load counts as a restore only if it reads from the output folder.
 LOAD = "load"
+# A loader's worker making a batch, and the part of the wait for data that is not decoding.
+FETCH, STORAGE = "fetch", "storage"
 
 # For each module, the functions in it that make the job wait.
 HOOKS = {
@@ -27,6 +29,10 @@ HOOKS = {
     "torch.utils.data.dataloader": {
         "DataLoader.__iter__": DATA,
         "_BaseDataLoaderIter.__next__": DATA,
+    },
+    "torch.utils.data._utils.fetch": {
+        "_MapDatasetFetcher.fetch": FETCH,
+        "_IterableDatasetFetcher.fetch": FETCH,
     },
     "safetensors.torch": {"save_file": CHECKPOINT, "save_model": CHECKPOINT, "load_file": LOAD},
     "transformers.trainer": {
@@ -37,17 +43,140 @@ HOOKS = {
         "Trainer._load_rng_state": RESTORE,
         "Trainer._load_best_model": RESTORE,
     },
+    "transformers.modeling_utils": {"PreTrainedModel.save_pretrained": CHECKPOINT},
     "accelerate.accelerator": {
         "Accelerator.save_state": CHECKPOINT,
         "Accelerator.load_state": RESTORE,
     },
     "peft.peft_model": {"PeftModel.save_pretrained": CHECKPOINT},
+    "peft.utils.save_and_load": {"load_peft_weights": LOAD},
+    "lightning.fabric.plugins.io.torch_io": {"TorchCheckpointIO.load_checkpoint": LOAD},
+    "lightning_fabric.plugins.io.torch_io": {"TorchCheckpointIO.load_checkpoint": LOAD},
     "lightning.pytorch.trainer.trainer": {"Trainer.save_checkpoint": CHECKPOINT},
     "pytorch_lightning.trainer.trainer": {"Trainer.save_checkpoint": CHECKPOINT},
     "torch.distributed.checkpoint.state_dict_saver": {"save": CHECKPOINT, "async_save": CHECKPOINT},
     "torch.distributed.checkpoint.state_dict_loader": {"load": RESTORE},
+    "orbax.checkpoint.checkpoint_manager": {
+        "CheckpointManager.save": CHECKPOINT,
+        "CheckpointManager.wait_until_finished": CHECKPOINT,
+        "CheckpointManager.restore": RESTORE,
+    },
+    "orbax.checkpoint._src.checkpointers.checkpointer": {
+        "Checkpointer.save": CHECKPOINT,
+        "Checkpointer.restore": LOAD,
+    },
+    "orbax.checkpoint._src.checkpointers.async_checkpointer": {
+        "AsyncCheckpointer.save": CHECKPOINT,
+        "AsyncCheckpointer.wait_until_finished": CHECKPOINT,
+    },
 }
 READING_BYTES = 256
+# A shorter wait, in seconds, is not worth asking the kernel or the workers about.
+SHORT = 0.0001
+
+
+class Stopwatch:
+    """Finds the time that a thread was blocked: neither computing nor queued for a core."""
+
+    def __init__(self) -> None:
+        self.descriptor: int | None = None
+        self.clock = time.thread_time
+        self.start = self.computed = 0.0
+        self.schedule = b""
+
+    def read_schedule(self) -> bytes:
+        try:
+            if self.descriptor is None:
+                self.descriptor = -1
+                self.descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+            return os.pread(self.descriptor, 64, 0) if self.descriptor >= 0 else b""
+        except OSError:
+            return b""
+
+    def begin(self) -> float:
+        self.schedule = self.read_schedule()
+        self.computed = self.clock()
+        self.start = time.monotonic()
+        return self.start
+
+    def blocked(self, end: float) -> float:
+        seconds = end - self.start
+        if seconds > SHORT:
+            seconds -= self.clock() - self.computed
+        if seconds <= SHORT:
+            return 0.0
+        before, after = self.schedule.split(), self.read_schedule().split()
+        queued = (int(after[1]) - int(before[1])) / 1e9 if len(before) == len(after) == 3 else 0
+        return max(seconds - queued, 0.0)
+
+
+class Workers:
+    """What each of a loader's workers tells the job: how long it was blocked in all, and last."""
+
+    def __init__(self, spool: str) -> None:
+        self.folder = os.path.join(spool, "workers")
+        self.own = 0.0
+        self.seen: dict[int, float] = {}
+        self.credit = 0.0
+
+    def tell(self, blocked: float) -> None:
+        self.own += blocked
+        overwrite(os.path.join(self.folder, str(os.getpid())), f"{self.own} {blocked}")
+
+    def ask(self, worker: int) -> tuple[float, float]:
+        try:
+            with open(os.path.join(self.folder, str(worker)), "rb", buffering=0) as file:
+                total, last = map(float, file.read(READING_BYTES).split())
+        except (OSError, ValueError):
+            return 0.0, 0.0
+        return total, last
+
+    def blame(self, workers: list[int], waited: float) -> float:
+        """The part of a wait that instant reads would have saved.
+
+        Workers read side by side, so each second that one is blocked delays the job by a share of
+        one. Reads that prefetch has hidden leave no more credit than one batch's.
+        """
+        if workers[0] not in self.seen:
+            self.forget_ended()
+            self.credit = float("inf")
+        longest = 0.0
+        for worker in workers:
+            total, last = self.ask(worker)
+            self.credit += max(total - self.seen.get(worker, 0.0), 0.0) / len(workers)
+            self.seen[worker], longest = total, max(longest, last)
+        self.credit = min(self.credit, longest)
+        blamed = min(self.credit, waited)
+        self.credit -= blamed
+        return blamed
+
+    def forget_ended(self) -> None:
+        for worker in list(self.seen):
+            try:
+                os.kill(worker, 0)
+            except OSError:
+                del self.seen[worker]
+                try:
+                    os.unlink(os.path.join(self.folder, str(worker)))
+                except OSError:
+                    pass
+
+
+def overwrite(path: str, text: str) -> None:
+    """In one write, so that a kill leaves it whole."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.write(descriptor, text.ljust(READING_BYTES).encode())
+        finally:
+            os.close(descriptor)
+    except OSError:
+        pass
+
+
+def is_worker() -> bool:
+    loader = sys.modules.get("torch.utils.data")
+    return bool(loader and loader.get_worker_info())
 
 
 class Meter:
@@ -64,32 +193,74 @@ class Meter:
         self.path = os.path.join(self.spool, "waits", name)
         self.mark = os.path.join(self.spool, "saving", name)
         self.seconds: dict[str, float] = {}
-        self.first = self.last = self.written = 0.0
-        self.busy = False
+        self.first = self.last = self.written = self.start = 0.0
+        self.busy = self.is_worker = False
+        self.stopwatch, self.workers = Stopwatch(), Workers(self.spool)
+        # The last loader that the wait under way has asked for a batch.
+        self.loader: Any = None
 
     def wrap(self, function: Callable[..., Any], kind: str) -> Callable[..., Any]:
         from functools import wraps
 
         @wraps(function)
         def timed(*arguments: Any, **keywords: Any) -> Any:
-            if self.busy or get_ident() != self.thread:
+            is_timed = self.begin(kind)
+            if kind == DATA and self.busy and get_ident() == self.thread:
+                self.loader = arguments[0] if arguments else None
+            if not is_timed:
                 return function(*arguments, **keywords)
-            self.busy = True
-            start = time.monotonic()
-            if kind == CHECKPOINT:
-                self.signal(os.mkdir)
             try:
                 return function(*arguments, **keywords)
             finally:
-                self.busy = False
-                if kind == CHECKPOINT:
-                    self.signal(os.rmdir)
-                try:
-                    self.count(kind, start, [*arguments[:1], *keywords.values()])
-                except Exception:
-                    pass
+                self.end(kind, (*arguments[:2], *keywords.values()) if kind == LOAD else ())
 
         return timed
+
+    def begin(self, kind: str) -> bool:
+        """Returns whether this is a wait that counts, which `end` must then follow.
+
+        `tender.waiting` calls these two, from a package that may be older or newer than this file.
+        """
+        if self.busy or get_ident() != self.thread:
+            return False
+        try:
+            if not self.seconds and not self.is_worker:
+                self.is_worker = is_worker()
+            # A worker waits in the background, and the job's wait for it is counted.
+            if self.is_worker != (kind == FETCH):
+                return False
+            if kind in (DATA, FETCH):
+                # Another thread may be the one that decodes, but PyTorch's spin when they are idle.
+                self.stopwatch.clock = (
+                    time.thread_time if "torch" in sys.modules else time.process_time
+                )
+                self.start = self.stopwatch.begin()
+            else:
+                self.start = time.monotonic()
+                if kind == CHECKPOINT:
+                    self.signal(os.mkdir)
+        except Exception:
+            return False
+        self.busy = True
+        return True
+
+    def end(self, kind: str, arguments: tuple[Any, ...] = ()) -> None:
+        end = time.monotonic()
+        self.busy = False
+        try:
+            if kind == CHECKPOINT:
+                self.signal(os.rmdir)
+            if kind == FETCH:
+                blocked = self.stopwatch.blocked(end)
+                if blocked:
+                    self.workers.tell(blocked)
+            elif kind != LOAD:
+                self.count(kind, end)
+            elif any(self.is_in_out(argument) for argument in arguments):
+                self.count(RESTORE, end)
+        except Exception:
+            pass
+        self.loader = None
 
     def signal(self, change: Callable[[str], None]) -> None:
         """Tender pauses its storing while the mark is there."""
@@ -98,24 +269,26 @@ class Meter:
         except OSError:
             pass
 
-    def count(self, kind: str, start: float, arguments: list[Any]) -> None:
-        end = time.monotonic()
-        if kind == LOAD:
-            if not any(self.is_in_out(argument) for argument in arguments):
-                return
-            kind = RESTORE
-        if not self.seconds:
-            loader = sys.modules.get("torch.utils.data")
-            if loader and loader.get_worker_info():
-                # A loader's worker waits in the background, and the job's wait for it is counted.
-                self.thread = 0
-                return
-            self.first = start
-        is_first = kind not in self.seconds
-        self.seconds[kind] = self.seconds.get(kind, 0.0) + end - start
+    def count(self, kind: str, end: float) -> None:
+        seconds, is_first = self.seconds, kind not in self.seconds
+        if not seconds:
+            self.first = self.start
+        seconds[kind] = seconds.get(kind, 0.0) + end - self.start
         self.last = end
+        if kind == DATA:
+            seconds[STORAGE] = seconds.get(STORAGE, 0.0) + self.storage_part(end)
         if is_first or kind != DATA or end - self.written > 0.25:
             self.write()
+
+    def storage_part(self, end: float) -> float:
+        blocked = self.stopwatch.blocked(end)
+        if not blocked or not (
+            getattr(self.loader, "_num_workers", 0) or getattr(self.loader, "num_workers", 0)
+        ):
+            return blocked
+        # Starting the workers is not reading.
+        workers = [worker.pid for worker in getattr(self.loader, "_workers", ())]
+        return self.workers.blame(workers, end - self.start) if workers else 0.0
 
     def is_in_out(self, argument: Any) -> bool:
         path = (
@@ -124,20 +297,11 @@ class Meter:
         return isinstance(path, (str, os.PathLike)) and os.path.realpath(path).startswith(self.out)
 
     def write(self) -> None:
-        """Overwrites this process's reading in one write, so that a kill leaves it whole."""
-        if not self.seconds:
-            return
-        self.written = self.last
-        fields = {"first": self.first, "last": self.last, **self.seconds}
-        text = "{" + ",".join(f'"{name}":{value:.6f}' for name, value in fields.items()) + "}"
-        try:
-            descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                os.write(descriptor, text.ljust(READING_BYTES).encode())
-            finally:
-                os.close(descriptor)
-        except OSError:
-            pass
+        if self.seconds:
+            self.written = self.last
+            fields = {"first": self.first, "last": self.last, **self.seconds}
+            text = ",".join(f'"{name}":{value:.6f}' for name, value in fields.items())
+            overwrite(self.path, "{" + text + "}")
 
 
 class Hooker:
@@ -145,17 +309,24 @@ class Hooker:
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
+        self.sought: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in HOOKS:
+        # Another finder may ask all the others too. Python's lock on a name keeps threads apart.
+        if name not in HOOKS or name in self.sought:
             return None
-        for finder in sys.meta_path:
-            if not isinstance(finder, Hooker) and hasattr(finder, "find_spec"):
-                spec = finder.find_spec(name, path, target)
+        self.sought.add(name)
+        try:
+            for finder in sys.meta_path:
+                spec = (
+                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                )
                 if spec is not None:
                     self.follow(spec.loader, name)
                     return spec
-        return None
+            return None
+        finally:
+            self.sought.discard(name)
 
     def follow(self, loader: Any, name: str) -> None:
         def exec_module(module: ModuleType) -> None:
@@ -192,11 +363,10 @@ def start() -> None:
     os.register_at_fork(after_in_child=meter.reset)
     atexit.register(meter.write)
     sys.meta_path.insert(0, Hooker(meter))
+    vars(sys)["_tender_meter"] = meter
     if os.environ.get("WORLD_SIZE"):
         # Tender then knows how many ranks' files make a checkpoint whole.
-        descriptor = os.open(os.path.join(meter.spool, "world"), os.O_WRONLY | os.O_CREAT, 0o666)
-        os.write(descriptor, os.environ["WORLD_SIZE"].ljust(READING_BYTES).encode())
-        os.close(descriptor)
+        overwrite(os.path.join(meter.spool, "world"), os.environ["WORLD_SIZE"])
 
 
 def run_hidden_sitecustomize() -> None:
@@ -214,7 +384,9 @@ def run_hidden_sitecustomize() -> None:
 
 
 try:
-    start()
+    # In a run inside a run, the inner probe comes first, and the variables are its own.
+    if not hasattr(sys, "_tender_meter"):
+        start()
 except Exception:
     pass
 run_hidden_sitecustomize()

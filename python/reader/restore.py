@@ -29,6 +29,7 @@ TYPES = {1: (1, 3, 15), FP16: (2, 10, 31), BF16: (2, 7, 255), FP32: (4, 23, 255)
 TYPES |= {6: (1, 0, 0), 7: (2, 0, 0), 8: (4, 0, 0), 9: (8, 0, 0)}
 # Known ops that do not bear on what a ref means or where its bytes are.
 IGNORED_OPS = {"open_lease", "close_lease", "read", "start_attempt", "report", "twin"}
+IGNORED_OPS |= {"meter", "thaw"}
 
 
 class Refusal(Exception):

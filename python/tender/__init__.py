@@ -9,7 +9,19 @@ import fsspec
 from ._api import Kind, Version, get, list, open, put
 from ._errors import Error, NotFound
 from ._filesystem import TenderFileSystem
+from ._waiting import waiting
 
-__all__ = ["Error", "Kind", "NotFound", "TenderFileSystem", "Version", "get", "list", "open", "put"]
+__all__ = [
+    "Error",
+    "Kind",
+    "NotFound",
+    "TenderFileSystem",
+    "Version",
+    "get",
+    "list",
+    "open",
+    "put",
+    "waiting",
+]
 
 fsspec.register_implementation("tender", TenderFileSystem, clobber=True)

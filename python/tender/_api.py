@@ -22,6 +22,7 @@ class Version:
     step: int | None
     files: int
     bytes: int
+    resumable: bool
     time: datetime
     tags: tuple[str, ...]
 
@@ -32,7 +33,7 @@ class Version:
 def _version(text: str) -> Version:
     row = json.loads(text)
     time = datetime.fromisoformat(row["time"][:19]).replace(tzinfo=timezone.utc)
-    plain = {key: row[key] for key in ("ref", "kind", "step", "files", "bytes")}
+    plain = {key: row[key] for key in ("ref", "kind", "step", "files", "bytes", "resumable")}
     return Version(**plain, time=time, tags=tuple(row["tags"]))
 
 
@@ -69,7 +70,9 @@ def get(
 
 
 def list(name: str | None = None, *, pool: StrPath | None = None) -> builtins.list[Version]:
-    """The versions of `name`, oldest first. With no name, the newest version of each."""
+    """The versions of `name`, oldest first. With no name, or a start of names that ends in `/`,
+    the newest version of each.
+    """
     return [_version(text) for text in _pools.handle(pool).versions(name)]
 
 

@@ -36,7 +36,7 @@ def mounted(tender, ref, *options, folder="mount", **more):
         assert process.poll() is None, log.read_text()
         yield folder
     finally:
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGTERM)
         process.wait(30)
     assert process.returncode == 0, log.read_text()
     assert not is_mounted(folder)

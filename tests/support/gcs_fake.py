@@ -1,6 +1,7 @@
-"""A fake of the part of Google Cloud Storage's XML API that Tender uses, held in memory.
+"""A fake of the part of Google Cloud Storage's XML and JSON APIs that Tender uses, held in memory.
 
-It follows https://cloud.google.com/storage/docs/xml-api/get-bucket-list and
+It follows https://cloud.google.com/storage/docs/xml-api/get-bucket-list,
+https://cloud.google.com/storage/docs/json_api/v1/objects/list and
 https://cloud.google.com/storage/docs/request-preconditions, and has not been compared with the
 real service. Multipart uploads are answered as S3 answers them.
 """
@@ -10,6 +11,7 @@ import dataclasses
 import email.utils
 import hashlib
 import itertools
+import json
 import re
 import time
 import urllib.parse
@@ -34,6 +36,15 @@ class Object:
 
     def headers(self):
         return {"ETag": self.etag, "x-goog-generation": self.generation}
+
+    def resource(self, name):
+        return {
+            "name": name,
+            "size": str(len(self.body)),
+            "storageClass": "STANDARD",
+            "md5Hash": base64.b64encode(hashlib.md5(self.body).digest()).decode(),
+            "timeCreated": time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(self.modified)),
+        }
 
 
 class Refusal(Exception):
@@ -69,14 +80,22 @@ class Call(Handler):
     def route(self, body):
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             raise Refusal(401, "AuthenticationRequired")
+        is_json = self.bucket == "storage"
+        if is_json:
+            self.bucket, _, self.key = self.key.removeprefix("v1/b/").partition("/")
         self.objects = self.server.buckets.get(self.bucket)
         if self.objects is None:
             raise Refusal(404, "NoSuchBucket")
+        if is_json:
+            found = self.list_as_json() if self.key == "o" else {"lifecycle": self.server.lifecycle}
+            return 200, {"Content-Type": "application/json"}, json.dumps(found).encode()
         if "uploadId" in self.query:
             return self.continue_upload(body)
         match self.command, bool(self.key):
             case "GET", False if self.query.get("list-type") == "2":
                 return self.list_objects()
+            case "GET", False if "uploads" in self.query:
+                return document("ListMultipartUploadsResult", elements(IsTruncated="false"))
             case "GET" | "HEAD", True:
                 return self.read()
             case "PUT", True:
@@ -84,7 +103,7 @@ class Call(Handler):
             case "POST", True if "uploads" in self.query:
                 return self.start_upload()
             case "DELETE", True:
-                self.find()
+                self.server.soft_deleted[self.key] = self.find()
                 del self.objects[self.key]
                 return (204,)
         raise Refusal(501, "NotImplemented")
@@ -131,6 +150,18 @@ class Call(Handler):
             content += f"<Contents>{fields}</Contents>"
         return document("ListBucketResult", content)
 
+    def list_as_json(self):
+        objects = self.server.soft_deleted if "softDeleted" in self.query else self.objects
+        prefix, names = self.query.get("prefix", ""), set()
+        for key in filter(lambda key: key.startswith(prefix), objects):
+            end = key.find("/", len(prefix)) + 1 if "delimiter" in self.query else 0
+            names.add(key[: end or None])
+        names = sorted(name for name in names if name > self.query.get("pageToken", ""))
+        page = names[:PAGE_KEYS]
+        found = {"prefixes": [name for name in page if name not in objects]}
+        found["items"] = [objects[name].resource(name) for name in page if name in objects]
+        return found | ({"nextPageToken": page[-1]} if len(names) > PAGE_KEYS else {})
+
     def start_upload(self):
         upload = uuid.uuid4().hex
         self.server.uploads[self.bucket, self.key, upload] = {}
@@ -171,3 +202,4 @@ class GcsFake(Server):
     def __init__(self):
         super().__init__(Call)
         self.buckets, self.uploads, self.generations = {}, {}, itertools.count(1)
+        self.soft_deleted, self.lifecycle = {}, {"rule": []}

@@ -73,10 +73,13 @@ class AzureContainer:
         self.url = f"{endpoint}/{name}"
         self.request("PUT", restype="container")
 
-    def request(self, method, path="", **query):
+    def request(self, method, path="", body=None, **query):
         url = f"{self.url}{urllib.parse.quote(path)}?{azure_sas()}&{urllib.parse.urlencode(query)}"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(urllib.request.Request(url, method=method), timeout=60) as response:
+        headers = {} if body is None else {"x-ms-blob-type": "BlockBlob", "Content-Type": "binary"}
+        with direct.open(
+            urllib.request.Request(url, body, headers, method=method), timeout=60
+        ) as response:
             return response.read()
 
     def keys(self):

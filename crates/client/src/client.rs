@@ -11,7 +11,9 @@ use serde::Deserialize;
 use tender_layouts::Layouts;
 use tender_policy::{TEXT_BYTES_MAX, decode_text, parse_bytes, parse_toml};
 use tender_pool::{Error, Options, PathContext, Pool, System};
-use tender_storage::{Location, Store, Zone};
+use tender_storage::{Location, Memory, Store, Zone};
+
+use crate::calling_run;
 
 pub const PROJECT_FILE: &str = "tender.toml";
 
@@ -47,10 +49,15 @@ impl Client {
     }
 
     /// The pool that the user has named, if any.
-    fn named(&self) -> Result<Option<Location>> {
+    pub fn named(&self) -> Result<Option<Location>> {
         if let Some(text) = self.pool.clone().or_else(|| variable("TENDER_POOL")) {
             return locate(&text).map(Some);
         }
+        self.saved()
+    }
+
+    /// The one in `tender.toml`.
+    pub fn saved(&self) -> Result<Option<Location>> {
         let project = Project::find()?;
         let location = project.pool.map(|text| Location::parse(text, &project.folder)).transpose();
         location.with_context(|| project.folder.join(PROJECT_FILE).display().to_string())
@@ -67,6 +74,18 @@ impl Client {
 
     pub fn open(&self) -> Result<Pool> {
         self.open_by(Pool::open, self.options()?)
+    }
+
+    /// Where the default pool is not made yet, an empty one in memory stands for it.
+    pub fn open_to_look(&self) -> Result<Pool> {
+        match self.named()?.is_none() && !self.location()?.folder().is_some_and(Path::exists) {
+            true => Ok(Pool::init(
+                Arc::new(Memory::default()),
+                Options::new(Arc::new(System(self.voice.warn)), String::new()),
+            )?
+            .0),
+            false => self.open(),
+        }
     }
 
     /// Goes on with what is cached if the pool is out of reach.
@@ -94,6 +113,7 @@ impl Client {
             }
             opened => Ok(opened?),
         }
+        .inspect(|pool| pool.work_for(calling_run()))
     }
 
     pub fn options(&self) -> Result<Options> {

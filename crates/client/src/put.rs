@@ -127,6 +127,16 @@ impl Put {
         let last = state.names.get(&self.name).and_then(|history| history.live().next_back());
         let is_checkpoint =
             self.step.is_some() || recognised.as_ref().is_some_and(|(_, found)| found.resumable);
+        if state.runs.contains_key(&self.name)
+            && self.kind.is_none()
+            && self.step.is_none()
+            && recognised.is_none()
+        {
+            bail!(
+                "{} is a run, and this is no checkpoint that Tender knows; choose another name, or add --kind",
+                self.name
+            );
+        }
         let kind = (self.kind.or(is_checkpoint.then_some(Kind::Checkpoint)))
             .or((!self.derived_from.is_empty()).then_some(Kind::Derived))
             .or(evident)

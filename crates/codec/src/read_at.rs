@@ -9,6 +9,11 @@ pub trait ReadAt: Send + Sync {
     /// Fills `buffer` from `offset`, or fails with [`io::ErrorKind::UnexpectedEof`].
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
 
+    /// Whether each read is a request, so that a parser should work out what it can instead.
+    fn is_far(&self) -> bool {
+        false
+    }
+
     /// Reads `length` bytes. A length past the end fails before anything is allocated.
     fn read_vec(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         if offset.checked_add(length as u64).is_none_or(|end| end > self.size()) {

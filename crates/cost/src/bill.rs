@@ -1,245 +1,286 @@
 //! A run's bill. Every figure says where it came from, and one that is unknown is never zero.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
+use jiff::SignedDuration;
 use rust_decimal::Decimal;
-use serde::Serialize;
 use tender_policy::HOME;
 
-use crate::{AttemptUsage, Holding, Purpose, RunUsage, Tariff};
+use crate::charge::Charge;
+use crate::rates::{CAPACITY, PREMIUM, less};
+use crate::{Accounts, Basis, Component, Money, Objects, Price, Waits};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Basis {
-    Measured,
-    Estimated,
-    Unknown,
-}
+const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Component {
-    CheckpointCapacity,
-    ArtifactCapacity,
-    Requests,
-    IdleAccelerators,
-}
+/// The lines of a run's bill, in order.
+const LINES: [Component; 13] = {
+    use Component::*;
+    [
+        DatasetCapacity,
+        DerivedCopies,
+        CheckpointCapacity,
+        ArtifactCapacity,
+        FastTierPremium,
+        ProvisionedThroughput,
+        Staff,
+        Requests,
+        Retrieval,
+        Egress,
+        EarlyDeletion,
+        IdleAccelerators,
+        Retention,
+    ]
+};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Line {
     pub component: Component,
     /// `None` when the basis is unknown.
-    pub usd: Option<Decimal>,
+    pub usd: Option<Money>,
     pub basis: Basis,
-    /// Bytes still held, requests made, or seconds waited.
-    pub quantity: Option<Decimal>,
+    /// Bytes held now or read, requests made, or seconds waited.
+    pub quantity: Option<f64>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Wait {
-    pub seconds: Option<Decimal>,
-    pub basis: Basis,
+/// A change that the rules will make to what is paid each month.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Relief {
+    pub after: SignedDuration,
+    pub saving_per_month: Decimal,
+    pub fees: Decimal,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Waits {
-    pub data: Wait,
-    pub checkpoint: Wait,
-    pub restore: Wait,
+/// What the rules will do, if the pool is tidied and nothing more is stored or read.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Outlook(pub Vec<Relief>);
+
+impl Outlook {
+    /// Over the next twelve months, less the fees.
+    pub fn saving(&self) -> Money {
+        let saving = |relief: &Relief| {
+            let left = Decimal::from(12 * YEAR.saturating_sub(relief.after).as_secs().max(0))
+                / Decimal::from(YEAR.as_secs());
+            Money::from(relief.saving_per_month.saturating_mul(left)) - relief.fees.into()
+        };
+        self.0.iter().map(saving).sum()
+    }
+
+    /// The next twelve months of what costs this much now.
+    pub fn year_of(&self, per_month: Money) -> Money {
+        (Money(per_month.0.saturating_mul(12)) - self.saving()).max(Money::ZERO)
+    }
+}
+
+/// What a run made, so far and for twelve months more: as it is stored, and as plain files at home with everything kept.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct PlainFiles {
+    pub bytes: u64,
+    pub usd: Money,
+    pub tender_usd: Money,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Bill {
     pub lines: Vec<Line>,
     pub waits: Waits,
-    /// What the bytes still held will cost each month from now on.
-    pub usd_per_month: Decimal,
-    /// The basis of that, and of every figure that depends on the store's price.
-    pub price_basis: Basis,
+    /// What the bytes that it still holds cost each month, before any rule.
+    pub usd_per_month: Money,
+    /// Its accelerators' whole time, the idle part included.
+    pub compute_usd: Option<Money>,
+    pub compute_basis: Basis,
+    pub plain: PlainFiles,
+    /// Those whose prices it uses.
+    pub tiers: BTreeSet<String>,
 }
 
 impl Bill {
-    /// What the run has cost up to `now`.
-    pub fn of(usage: &RunUsage, tariff: &Tariff, now: Timestamp) -> Self {
-        let (price, price_basis) = (&tariff.home().price, tariff.basis_of(usage.tiers()));
-        let price_of = |held: &Holding| &tariff.get(&held.tier).price;
-        let capacity = |component, purpose| {
-            let holdings = || usage.holdings.iter().filter(|holding| holding.purpose == purpose);
-            let usd = holdings()
-                .map(|held| {
-                    price_of(held).of_holding(held.objects, held.from, held.until.unwrap_or(now))
-                })
-                .sum();
-            let kept = holdings()
-                .filter(|held| held.until.is_none())
-                .map(|held| Decimal::from(held.objects.bytes))
-                .sum();
-            Line { component, usd: Some(usd), basis: price_basis, quantity: Some(kept) }
-        };
-        let wait = |of: fn(&AttemptUsage) -> Option<Duration>| {
-            let (seconds, basis) = usage.sum(|attempt| of(attempt).map(seconds));
-            Wait { seconds, basis }
-        };
-        let (requests_usd, requests_basis) =
-            usage.sum(|attempt| Some(price.of_requests(attempt.requests?)));
-        let (requests, _) = usage.sum(|attempt| {
-            attempt
-                .requests
-                .map(|made| [made.reads, made.writes, made.lists].map(Decimal::from).iter().sum())
-        });
-        let (idle_usd, idle_basis) = usage.sum(|attempt| {
-            waited(attempt)?.checked_mul(attempt.usd_per_hour?).map(|usd| usd / Decimal::from(3600))
-        });
-        let lines = vec![
-            capacity(Component::CheckpointCapacity, Purpose::Checkpoints),
-            capacity(Component::ArtifactCapacity, Purpose::Output),
-            Line {
-                component: Component::Requests,
-                usd: requests_usd,
-                basis: requests_basis.max(price_basis),
-                quantity: requests,
-            },
-            // The host's wait is an upper bound: an accelerator may still have had work queued.
-            Line {
-                component: Component::IdleAccelerators,
-                usd: idle_usd,
-                basis: idle_basis.max(Basis::Estimated),
-                quantity: usage.sum(waited).0,
-            },
-        ];
-        Self {
-            lines,
-            waits: Waits {
-                data: wait(|a| a.data_wait),
-                checkpoint: wait(|a| a.checkpoint_wait),
-                restore: wait(|a| a.restore_wait),
-            },
-            usd_per_month: usage
-                .holdings
-                .iter()
-                .filter(|held| held.until.is_none())
-                .map(|held| price_of(held).per_month(held.objects))
-                .sum(),
-            price_basis,
-        }
+    pub fn usd_of(&self, component: Component) -> Option<Money> {
+        self.lines.iter().find(|line| line.component == component)?.usd
     }
 
     /// The sum of the lines that are known.
-    pub fn total_usd(&self) -> Decimal {
-        self.lines.iter().filter_map(|line| line.usd).fold(Decimal::ZERO, Decimal::saturating_add)
-    }
-}
-
-impl RunUsage {
-    /// Those whose prices its bill uses.
-    pub fn tiers(&self) -> BTreeSet<&str> {
-        self.holdings.iter().map(|held| held.tier.as_str()).chain([HOME]).collect()
+    pub fn total_usd(&self) -> Money {
+        self.lines.iter().filter_map(|line| line.usd).sum()
     }
 
-    /// The sum over attempts. It is measured only if every attempt ended and knew its part.
-    fn sum(&self, part: impl Fn(&AttemptUsage) -> Option<Decimal>) -> (Option<Decimal>, Basis) {
-        let total = self.attempts.iter().filter_map(&part).reduce(Decimal::saturating_add);
-        let complete = self.attempts.iter().all(|attempt| attempt.ended && part(attempt).is_some());
-        (
-            total,
-            total.map_or(
-                Basis::Unknown,
-                |_| if complete { Basis::Measured } else { Basis::Estimated },
-            ),
-        )
-    }
-}
-
-/// The sum of an attempt's known waits. Tender times its own restore, which alone says nothing of the job.
-fn waited(attempt: &AttemptUsage) -> Option<Decimal> {
-    attempt.data_wait.or(attempt.checkpoint_wait)?;
-    [attempt.data_wait, attempt.checkpoint_wait, attempt.restore_wait]
-        .into_iter()
-        .flatten()
-        .map(seconds)
-        .reduce(|a, b| a + b)
-}
-
-fn seconds(duration: Duration) -> Decimal {
-    Decimal::from(duration.as_micros() as u64) / Decimal::from(1_000_000)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Book, Objects, RequestCounts, Site};
-
-    fn bill(usage: &RunUsage) -> Bill {
-        let home = Site { price_name: Some(Book::DEFAULT), is_listed: true, is_archive: false };
-        let tariff = Tariff::of(&Default::default(), home, &Default::default()).unwrap();
-        Bill::of(usage, &tariff, "2026-05-01T00:00Z".parse().unwrap())
-    }
-
-    fn shown(bill: &Bill) -> Vec<(Option<String>, Basis)> {
-        bill.lines
+    /// What the stores have charged for it so far: its row in a statement.
+    pub fn storage_usd(&self) -> Money {
+        self.lines
             .iter()
-            .map(|line| (line.usd.map(|usd| format!("{:.2}", usd.round_dp(2))), line.basis))
+            .filter(|line| line.component < Component::IdleAccelerators)
+            .filter_map(|line| line.usd)
+            .sum()
+    }
+
+    /// The idle time is in the compute already, and is not added again.
+    pub fn with_compute_usd(&self) -> Option<Money> {
+        Some(self.compute_usd? + self.storage_usd() + self.usd_of(Component::Retention)?)
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    lines: BTreeMap<Component, (Money, i128, Basis)>,
+    /// For the data that it made.
+    own: Money,
+    kept: BTreeMap<(u32, Component), Objects>,
+    monthly: Money,
+    tiers: BTreeSet<u32>,
+}
+
+impl Accounts<'_> {
+    /// One for each run, which comes with what the rules will do to its data.
+    pub fn bills(&self, runs: &[(u32, Outlook)]) -> Vec<Bill> {
+        let mut tallies = BTreeMap::from_iter(runs.iter().map(|(run, _)| (*run, Tally::default())));
+        self.charges(&[self.first, self.now], &mut |charge: Charge| {
+            if let Some(tally) = self.run_of(charge.payer).and_then(|run| tallies.get_mut(&run)) {
+                let (usd, quantity, basis) = tally.lines.entry(charge.component).or_default();
+                (*usd, *quantity, *basis) = (
+                    *usd + charge.usd,
+                    quantity.saturating_add(charge.quantity),
+                    charge.basis.max(*basis),
+                );
+                let tier = charge.tier.filter(|tier| (*tier as usize) < self.usage.tiers.len());
+                tally.tiers.extend(tier);
+                let is_shared =
+                    matches!(charge.component, Component::ProvisionedThroughput | Component::Staff);
+                tally.own += if charge.account == charge.payer && tier.is_some() && !is_shared {
+                    charge.usd
+                } else {
+                    Money::ZERO
+                };
+            }
+        });
+        let prices = self.marginal_prices();
+        for held in self.usage.holdings.iter().filter(|held| held.until.is_none()) {
+            let account = &self.usage.accounts[self.usage.lots[held.lot as usize].account as usize];
+            if let Some(tally) = account.run.and_then(|run| tallies.get_mut(&run)) {
+                *tally.kept.entry((held.tier, Component::of(account))).or_default() += held.objects;
+                tally.monthly += prices[held.tier as usize].per_month(held.objects).into();
+            }
+        }
+        runs.iter()
+            .filter_map(|(run, outlook)| Some(self.bill(*run, tallies.get(run)?, outlook, &prices)))
             .collect()
     }
 
-    fn attempt() -> AttemptUsage {
-        AttemptUsage {
-            ended: true,
-            requests: Some(RequestCounts { reads: 1_000_000, writes: 90_000, lists: 10_000 }),
-            // 12% of 504 hours, on 64 accelerators at $2.
-            data_wait: Some(Duration::from_secs(217_000)),
-            checkpoint_wait: Some(Duration::from_secs(700)),
-            restore_wait: Some(Duration::from_secs(28)),
-            usd_per_hour: Some(128.into()),
+    /// By tier, of all that is held now.
+    pub fn held(&self) -> Vec<Objects> {
+        let mut held = vec![Objects::default(); self.usage.tiers.len()];
+        self.usage
+            .holdings
+            .iter()
+            .filter(|one| one.until.is_none())
+            .for_each(|one| held[one.tier as usize] += one.objects);
+        held
+    }
+
+    /// What the whole pool costs each month as it stands, with the costs that do not depend on its size.
+    pub fn usd_per_month(&self) -> Money {
+        let of_tier = |(tier, objects): (&String, Objects)| {
+            let priced = self.prices.tier(tier, self.now);
+            let fixed = if self.prices.has_tier(tier, self.now) {
+                priced.throughput_per_month + priced.staff_per_month
+            } else {
+                Decimal::ZERO
+            };
+            Money::from(priced.price.per_month_in_steps(objects) + fixed)
+        };
+        self.usage.tiers.iter().zip(self.held()).map(of_tier).sum()
+    }
+
+    /// By tier, at the volume that each holds, as a tidy prices its savings.
+    fn marginal_prices(&self) -> Vec<Price> {
+        let price = |(tier, held): (&String, Objects)| {
+            self.prices.tier(tier, self.now).price.at_volume(held.bytes)
+        };
+        self.usage.tiers.iter().zip(self.held()).map(price).collect()
+    }
+
+    fn bill(&self, run: u32, tally: &Tally, outlook: &Outlook, prices: &[Price]) -> Bill {
+        let usage = &self.usage.runs[run as usize];
+        let (waits, retention) = (Waits::of(usage), outlook.year_of(tally.monthly));
+        let has_ended = usage.attempts.iter().all(|attempt| attempt.has_succeeded.is_some());
+        let so_far = if has_ended { Basis::Measured } else { Basis::Estimated };
+        let kept = |of: &dyn Fn(Component) -> bool| {
+            tally
+                .kept
+                .iter()
+                .filter(|((_, component), _)| of(*component))
+                .fold(0.0, |sum, (_, objects)| sum + objects.bytes as f64)
+        };
+        let line = |component: Component| {
+            let charged = tally.lines.get(&component).copied();
+            let (usd, quantity, basis) = charged.unwrap_or_default();
+            let (usd, basis, quantity) = match component {
+                Component::Retention => (Some(retention), Basis::Estimated, Some(kept(&|_| true))),
+                // The host's wait is an upper bound: an accelerator may still have had work queued.
+                Component::IdleAccelerators => (
+                    charged.map(|_| usd),
+                    Basis::Estimated,
+                    waits.charged().map(|time| time.as_secs_f64()),
+                ),
+                Component::Requests | Component::Retrieval | Component::Egress => {
+                    (Some(usd), basis.max(so_far), Some(quantity as f64))
+                }
+                Component::CheckpointCapacity | Component::ArtifactCapacity => {
+                    (Some(usd), basis, Some(kept(&|own| own == component)))
+                }
+                _ => (Some(usd), basis, None),
+            };
+            Line {
+                component,
+                usd,
+                basis: if usd.is_some() { basis } else { Basis::Unknown },
+                quantity,
+            }
+        };
+        let each = Vec::from_iter(
+            usage.attempts.iter().map(|attempt| self.price_of_time(attempt, attempt.wall())),
+        );
+        let compute_usd = each.iter().flatten().copied().reduce(|a, b| a + b);
+        let is_listed = usage.attempts.iter().any(|attempt| {
+            self.prices.accelerator(attempt).is_some_and(|price| price.listed_by.is_some())
+        });
+        Bill {
+            lines: LINES.map(line).into(),
+            waits,
+            usd_per_month: tally.monthly,
+            compute_usd,
+            compute_basis: match compute_usd {
+                None => Basis::Unknown,
+                Some(_) if is_listed || each.contains(&None) => Basis::Estimated,
+                Some(_) => so_far,
+            },
+            plain: PlainFiles {
+                tender_usd: tally.own + retention,
+                ..self.as_plain_files(&usage.plain, prices)
+            },
+            tiers: tally
+                .tiers
+                .iter()
+                .map(|tier| self.tier_name(*tier))
+                .chain([HOME])
+                .map(Into::into)
+                .collect(),
         }
     }
 
-    #[test]
-    fn a_run_is_billed_to_the_cent() {
-        let from = "2026-04-01T00:00Z".parse().unwrap();
-        let released = Some("2026-04-16T00:00Z".parse().unwrap());
-        let held = |purpose, bytes, until| Holding {
-            purpose,
-            tier: HOME.into(),
-            objects: Objects { count: 1, bytes },
-            from,
-            until,
+    fn as_plain_files(&self, saved: &[(crate::Millis, u64)], prices: &[Price]) -> PlainFiles {
+        let mut plain = PlainFiles::default();
+        let Some(home) = self.usage.tiers.iter().position(|tier| tier == HOME) else {
+            return plain;
         };
-        let holdings = vec![
-            held(Purpose::Checkpoints, 1000 << 30, None),
-            held(Purpose::Output, 100 << 30, released),
-        ];
-        let bill = bill(&RunUsage { holdings, attempts: vec![attempt()] });
-        let expected = [
-            ("23.00", Basis::Measured),
-            ("1.15", Basis::Measured),
-            ("0.90", Basis::Measured),
-            ("7741.44", Basis::Estimated),
-        ];
-        assert_eq!(shown(&bill), expected.map(|(usd, basis)| (Some(usd.into()), basis)));
-        assert_eq!(
-            (bill.total_usd().round_dp(2), bill.usd_per_month),
-            (Decimal::new(776_649, 2), 23.into())
-        );
-    }
-
-    #[test]
-    fn what_was_not_measured_is_unknown_and_not_zero() {
-        let bill =
-            bill(&RunUsage { attempts: vec![AttemptUsage::default()], ..RunUsage::default() });
-        assert_eq!(shown(&bill)[2..], [(None, Basis::Unknown), (None, Basis::Unknown)]);
-        assert_eq!(bill.waits.data, Wait { seconds: None, basis: Basis::Unknown });
-    }
-
-    #[test]
-    fn an_attempt_that_died_makes_the_sums_estimates() {
-        let attempts = vec![AttemptUsage { ended: false, ..attempt() }, attempt()];
-        let bill = bill(&RunUsage { attempts, ..RunUsage::default() });
-        assert_eq!(
-            bill.waits.checkpoint,
-            Wait { seconds: Some(1400.into()), basis: Basis::Estimated }
-        );
+        let (curve, price) = (self.curve(home), &prices[home]);
+        let now = curve.at(self.now);
+        for &(time, bytes) in saved {
+            let each = less(now, curve.at(time));
+            plain.bytes = plain.bytes.saturating_add(bytes);
+            plain.usd +=
+                Money(each[CAPACITY].saturating_add(each[PREMIUM]).saturating_mul(bytes.into()));
+        }
+        plain.usd += Outlook::default()
+            .year_of(price.per_month(Objects { count: 0, bytes: plain.bytes }).into());
+        plain
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use tender_policy::{Invalid, PriceSheet, Settings, Spanned, did_you_mean, parse_toml};
+use tender_policy::{
+    Invalid, PriceSheet, Settings, Spanned, did_you_mean, parse_bytes, parse_toml, parse_usd,
+};
 
 use crate::Price;
 
@@ -31,6 +33,25 @@ impl Book {
         self.0.get(name).ok_or_else(|| {
             let hint = did_you_mean(name, self.0.keys().map(String::as_str));
             format!("there is no price {name:?}; `tender settings prices` lists them{hint}")
+        })
+    }
+
+    /// A name in the book, or dollars a month for a size: `$23/TB`, `0.02/GiB-month`.
+    pub fn typed(&self, text: &str) -> Result<Price, String> {
+        let text = text.trim();
+        if !text.starts_with(|first: char| first.is_ascii_digit() || "$.-".contains(first)) {
+            return self.get(&text.to_lowercase()).cloned();
+        }
+        let flat = || {
+            let (usd, size) = text.split_once('/')?;
+            let size = size.trim().to_lowercase();
+            let size =
+                ["month", "mo"].iter().find_map(|end| size.strip_suffix(end)).unwrap_or(&size);
+            let unit = parse_bytes(&format!("1{}", size.trim_end_matches(['-', '/', ' ']))).ok()?;
+            Some(Price::flat(text, parse_usd(usd).ok()?, unit))
+        };
+        flat().ok_or_else(|| {
+            format!("{text:?} is not a price; write dollars a month for a size, such as 23/TB or 0.02/GiB, or a name such as s3-standard")
         })
     }
 

@@ -22,7 +22,8 @@ pub struct Side<'a> {
 /// beside the home tier.
 #[derive(Debug, Clone)]
 pub struct Change<'a> {
-    pub home: &'a Price,
+    /// `None` for plain objects, which have no journal to write.
+    pub home: Option<&'a Price>,
     pub old: Side<'a>,
     pub age: SignedDuration,
     pub new: Vec<Side<'a>>,
@@ -69,8 +70,9 @@ impl Change<'_> {
         if self.new.is_empty() {
             return Decimal::ZERO;
         }
-        let (source, mut fees) = (self.old.price, self.home.of_requests(BOOKKEEPING));
-        let leaves_home = source.provider != self.home.provider;
+        let source = self.old.price;
+        let mut fees = self.home.map_or(Decimal::ZERO, |home| home.of_requests(BOOKKEEPING));
+        let leaves_home = self.home.is_some_and(|home| source.provider != home.provider);
         fees += source.of_reading(Objects { bytes: 0, ..self.old.objects }, false);
         for Side { price, objects } in &self.new {
             let leaves = leaves_home || source.provider != price.provider;

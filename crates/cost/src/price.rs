@@ -6,9 +6,11 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, ToSpan};
 use rust_decimal::Decimal;
+use rust_decimal::prelude::ToPrimitive;
+use serde::{Deserialize, Serialize};
 use tender_policy::{Month, PriceSheet, Step, ThawPrice};
 
-use crate::RequestCounts;
+use crate::{Money, RequestCounts};
 
 const THIRTY_DAYS: SignedDuration = SignedDuration::from_hours(720);
 
@@ -30,7 +32,7 @@ pub struct Price {
     retrieval: Decimal,
     egress: Decimal,
     pub minimum_duration: SignedDuration,
-    minimum_size: u64,
+    pub minimum_size: u64,
     overhead: u64,
     overhead_online: u64,
     online: Decimal,
@@ -38,7 +40,7 @@ pub struct Price {
 }
 
 /// Some objects of about one size.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Objects {
     pub count: u64,
     pub bytes: u64,
@@ -58,7 +60,38 @@ pub struct Thaw {
     pub takes: SignedDuration,
 }
 
+/// A month of one object, in integers, for pricing millions of them.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Monthly {
+    per_byte: Money,
+    per_object: Money,
+    minimum_size: u64,
+}
+
+impl Monthly {
+    pub fn of(&self, bytes: u64) -> Money {
+        Money(self.per_byte.0.saturating_mul(bytes.max(self.minimum_size).into())) + self.per_object
+    }
+
+    /// What an object of this size pays for bytes that it does not have.
+    pub fn padding(&self, bytes: u64) -> Money {
+        self.of(bytes) - Money(self.per_byte.0.saturating_mul(bytes.into()))
+    }
+}
+
 impl Price {
+    /// At the mean price of an account that holds this many bytes.
+    pub fn monthly(&self, volume: u64) -> Monthly {
+        let storage = self.mean_at(volume);
+        let overheads = self.of_bytes(self.overhead, storage)
+            + self.of_bytes(self.overhead_online, self.online);
+        Monthly {
+            per_byte: self.of_bytes(1, storage).into(),
+            per_object: overheads.into(),
+            minimum_size: self.minimum_size,
+        }
+    }
+
     /// For a month of 30 days, with no fee or minimum.
     pub fn flat(title: &str, storage: Decimal, unit: u64) -> Self {
         Self {
@@ -82,6 +115,10 @@ impl Price {
             online: storage,
             thaws: BTreeMap::new(),
         }
+    }
+
+    pub(crate) fn per_tb(title: &str, storage: Decimal) -> Self {
+        Self::flat(title, storage, 1_000_000_000_000)
     }
 
     pub(crate) fn titled(&self, title: String) -> Self {
@@ -136,10 +173,48 @@ impl Price {
     }
 
     /// For one month, at the first volume step.
-    pub fn per_month(&self, Objects { count, bytes }: Objects) -> Decimal {
-        let each = |size: u64| count.saturating_mul(size);
-        let billed = bytes.max(each(self.minimum_size)).saturating_add(each(self.overhead));
-        self.of_bytes(billed, self.storage) + self.of_bytes(each(self.overhead_online), self.online)
+    pub fn per_month(&self, objects: Objects) -> Decimal {
+        let online = objects.count.saturating_mul(self.overhead_online);
+        self.of_bytes(self.padded_bytes(objects), self.storage) + self.of_bytes(online, self.online)
+    }
+
+    fn padded_bytes(&self, Objects { count, bytes }: Objects) -> u64 {
+        bytes
+            .max(count.saturating_mul(self.minimum_size))
+            .saturating_add(count.saturating_mul(self.overhead))
+    }
+
+    /// The bytes that cost as much as these objects, at the price of storage.
+    pub(crate) fn billed_bytes(&self, objects: Objects) -> u64 {
+        let online = match objects.count.saturating_mul(self.overhead_online) {
+            0 => None,
+            bytes => (Decimal::from(bytes) * self.online)
+                .checked_div(self.storage)
+                .and_then(|bytes| bytes.to_u64()),
+        };
+        self.padded_bytes(objects).saturating_add(online.unwrap_or(0))
+    }
+
+    /// For one month of an account that holds only these.
+    pub(crate) fn per_month_in_steps(&self, objects: Objects) -> Decimal {
+        let bytes = self.billed_bytes(objects);
+        self.of_bytes(bytes, self.mean_at(bytes))
+    }
+
+    /// The mean price of storage, in a month like the one at `time` that has this many byte-milliseconds.
+    pub(crate) fn mean_storage(&self, byte_millis: i128, time: Timestamp) -> Decimal {
+        let month = self.month_at(time).as_millis();
+        self.mean_at((byte_millis / month).clamp(0, u64::MAX.into()) as u64)
+    }
+
+    fn mean_at(&self, bytes: u64) -> Decimal {
+        let (mut mean, mut below) = (self.storage, self.storage);
+        for step in self.steps.iter().filter(|step| bytes > step.above) {
+            mean +=
+                (step.storage - below) * Decimal::from(bytes - step.above) / Decimal::from(bytes);
+            below = step.storage;
+        }
+        mean
     }
 
     pub fn per_tb_month(&self) -> Decimal {
@@ -172,13 +247,24 @@ impl Price {
 
     /// A duration, in months like the one at `time`.
     pub(crate) fn months(&self, duration: SignedDuration, time: Timestamp) -> Decimal {
-        let month = match self.month {
+        Decimal::from(duration.as_millis()) / Decimal::from(self.month_at(time).as_millis())
+    }
+
+    fn month_at(&self, time: Timestamp) -> SignedDuration {
+        match self.month {
             Month::Fixed(length) => length,
             Month::Calendar => {
                 month_around(time).map_or(THIRTY_DAYS, |(start, end)| end.duration_since(start))
             }
-        };
-        Decimal::from(duration.as_millis()) / Decimal::from(month.as_millis())
+        }
+    }
+
+    pub(crate) fn of_retrieval(&self, bytes: u64) -> Decimal {
+        self.of_bytes(bytes, self.retrieval)
+    }
+
+    pub fn of_egress(&self, bytes: u64) -> Decimal {
+        self.of_bytes(bytes, self.egress)
     }
 
     pub fn of_requests(&self, RequestCounts { reads, writes, lists }: RequestCounts) -> Decimal {

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use tender_policy::{HOME, Invalid, Settings, Tier};
+use jiff::civil::Date;
+use rust_decimal::Decimal;
+use tender_policy::{HOME, Invalid, Settings, Tier, did_you_mean};
 
-use crate::{Basis, Book, Price};
-
-const TB: u64 = 1_000_000_000_000;
+use crate::{Basis, Book, Price, listed_accelerators};
 
 /// What a tier's URL and class show.
 #[derive(Debug, Clone, Copy, Default)]
@@ -19,7 +19,7 @@ pub struct Site {
     pub is_archive: bool,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Priced {
     pub tier: String,
     pub price: Price,
@@ -28,6 +28,9 @@ pub struct Priced {
     /// Nothing says what it costs, and the book's default stands in.
     pub is_assumed: bool,
     pub is_archive: bool,
+    pub throughput_per_month: Decimal,
+    pub staff_per_month: Decimal,
+    pub since: Option<Date>,
 }
 
 /// Home first, then online tiers from dear to cheap, then archives likewise.
@@ -42,15 +45,14 @@ impl Tariff {
         sites: &BTreeMap<String, Site>,
     ) -> Result<Self, Invalid> {
         let book = Book::of(settings)?;
+        check_provider(settings, &book)?;
         let price = |name: &str, tier: &Tier, site: Site| {
             let listed = site.price_name.unwrap_or(Book::DEFAULT);
             let price = match (&tier.price, tier.usd_per_tb_month) {
                 (Some(name), _) => {
                     book.get(name.as_ref()).map_err(|cause| settings.fault(name, cause))?.clone()
                 }
-                (None, Some(usd)) => {
-                    Price::flat(&format!("${} per TB-month", usd.normalize()), usd, TB)
-                }
+                (None, Some(usd)) => self_hosted(usd, tier),
                 (None, None) => book.get(listed).map_err(Invalid)?.clone(),
             };
             let is_given = tier.price.is_some() || tier.usd_per_tb_month.is_some();
@@ -61,6 +63,9 @@ impl Tariff {
                 basis: if is_sure { Basis::Measured } else { Basis::Estimated },
                 is_assumed: !is_given && site.price_name.is_none(),
                 is_archive: site.is_archive,
+                throughput_per_month: tier.throughput_per_month.unwrap_or_default(),
+                staff_per_month: tier.staff_per_month.unwrap_or_default(),
+                since: tier.since,
             })
         };
         let mut tiers =
@@ -102,12 +107,34 @@ impl Tariff {
     pub fn get(&self, tier: &str) -> &Priced {
         &self.0[self.rank(tier)]
     }
+}
 
-    pub fn basis_of<'a>(&self, tiers: impl IntoIterator<Item = &'a str>) -> Basis {
-        let basis = |tier| match self.get(tier) {
-            priced if priced.tier == tier => priced.basis,
-            _ => Basis::Estimated,
-        };
-        tiers.into_iter().map(basis).max().unwrap_or(Basis::Measured)
+fn self_hosted(usd: Decimal, tier: &Tier) -> Price {
+    let all = usd * tier.redundancy.unwrap_or(Decimal::ONE)
+        + tier.licence_per_tb_month.unwrap_or_default();
+    let parts = [
+        tier.redundancy.map(|factor| format!(" × {} for redundancy", factor.normalize())),
+        tier.licence_per_tb_month.map(|usd| format!(" + ${} for licences", usd.normalize())),
+    ];
+    let sum = match String::from_iter(parts.into_iter().flatten()) {
+        parts if parts.is_empty() => parts,
+        parts => format!(": ${}{parts}", usd.normalize()),
+    };
+    Price::per_tb(&format!("${} per TB-month{sum}", all.normalize()), all)
+}
+
+/// A misspelt provider would charge egress on every read.
+fn check_provider(settings: &Settings, book: &Book) -> Result<(), Invalid> {
+    let Some(provider) = &settings.compute.provider else { return Ok(()) };
+    let listed = listed_accelerators().flat_map(|(_, prices)| prices.keys());
+    let known = listed.chain(book.0.values().flat_map(|price| &price.provider)).map(String::as_str);
+    let known = Vec::from_iter(std::collections::BTreeSet::from_iter(known.chain(["other"])));
+    if known.contains(&provider.as_ref().as_str()) {
+        return Ok(());
     }
+    let hint = did_you_mean(provider.as_ref(), known.iter().copied());
+    Err(settings.fault(
+        provider,
+        format!("this is not a provider; write one of {}{hint}", known.join(", ")),
+    ))
 }

@@ -1,51 +1,187 @@
-//! What a run used, in no currency.
+//! What was used, in no currency. Records name each other by their places in [`Usage`].
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use rust_decimal::Decimal;
+use serde::{Deserialize, Serialize};
 
 use crate::Objects;
 
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct RunUsage {
+/// Since 1970.
+pub type Millis = i64;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub tiers: Vec<String>,
+    pub accounts: Vec<Account>,
+    pub lots: Vec<Lot>,
     pub holdings: Vec<Holding>,
-    pub attempts: Vec<AttemptUsage>,
+    pub dealings: Vec<Dealing>,
+    pub runs: Vec<RunUsage>,
+}
+
+/// What one person has stored under one name.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Account {
+    /// Empty for what the pool itself needs.
+    pub name: String,
+    pub kind: Option<Stuff>,
+    pub owner: String,
+    /// The run that made it. Without one, those that read it pay.
+    pub run: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Stuff {
+    Dataset,
+    Derived,
+    Checkpoint,
+    Model,
+    Artifact,
+}
+
+impl Stuff {
+    pub fn as_str(self) -> &'static str {
+        ["dataset", "derived", "checkpoint", "model", "artifact"][self as usize]
+    }
+}
+
+/// Data that was stored together.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lot {
+    pub account: u32,
+    /// The versions that need it, numbered as readings number them. Not kept for a run's own.
+    pub sources: Vec<u32>,
 }
 
 /// Bytes kept for a stretch of time.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holding {
-    pub purpose: Purpose,
-    pub tier: String,
+    pub lot: u32,
+    pub tier: u32,
     pub objects: Objects,
-    pub from: Timestamp,
+    pub from: Millis,
     /// `None` while they are still kept.
-    pub until: Option<Timestamp>,
+    pub until: Option<Millis>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Checkpoints,
-    Output,
+/// What was asked of a tier.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dealing {
+    pub account: u32,
+    pub tier: u32,
+    pub time: Millis,
+    pub deal: Deal,
 }
 
-/// `None` is unknown throughout.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct AttemptUsage {
-    /// False if it is running or died, so that its figures stop at its last report.
-    pub ended: bool,
-    pub requests: Option<RequestCounts>,
-    pub data_wait: Option<Duration>,
-    pub checkpoint_wait: Option<Duration>,
-    pub restore_wait: Option<Duration>,
-    /// What all its accelerators together cost for an hour.
-    pub usd_per_hour: Option<Decimal>,
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Deal {
+    Requests { counts: RequestCounts, read_bytes: u64, written_bytes: u64 },
+    Thaw { objects: Objects, speed: String, days: u32 },
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestCounts {
     pub reads: u64,
     pub writes: u64,
     pub lists: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunUsage {
+    pub name: String,
+    pub attempts: Vec<AttemptUsage>,
+    /// The full size of what it saved, with when: all that plain files would hold.
+    pub plain: Vec<(Millis, u64)>,
+}
+
+/// `None` is unknown throughout.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct AttemptUsage {
+    /// The run's own, for this attempt's owner.
+    pub account: u32,
+    pub from: Millis,
+    /// If it is running or died, its figures stop at its last report.
+    pub has_succeeded: Option<bool>,
+    /// Whether it went on from the attempt before, and was no rollback or fresh start.
+    pub is_restart: bool,
+    pub nodes: u32,
+    pub accelerators: Option<u32>,
+    pub model: Option<String>,
+    /// For one accelerator for an hour, if the user gave it.
+    #[serde(with = "rust_decimal::serde::str_option")]
+    pub price: Option<Decimal>,
+    /// An attempt is `lead`, `staging`, `job` and `drain`, in that order.
+    pub lead: Duration,
+    pub staging: Duration,
+    pub job: Option<Duration>,
+    pub drain: Option<Duration>,
+    pub data_wait: Option<Duration>,
+    pub data_storage_wait: Option<Duration>,
+    pub checkpoint_wait: Option<Duration>,
+    pub restore_wait: Option<Duration>,
+    pub readings: Vec<Reading>,
+    pub fetched_bytes: u64,
+    pub saves: Saves,
+}
+
+/// What an attempt has read of one version.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    pub source: u32,
+    pub size: u64,
+    pub bytes: Option<u64>,
+    /// Of all copies.
+    pub staged_bytes: u64,
+}
+
+/// Those of an attempt's checkpoints that were stored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Saves {
+    pub count: u32,
+    pub bytes: u64,
+    /// How far into the job the last was written.
+    pub last: Duration,
+    /// The least and the greatest.
+    pub steps: Option<(u64, u64)>,
+}
+
+impl Usage {
+    /// For each tier, the bytes that a run or the whole pool held at each of some rising times.
+    pub fn held_at(&self, times: &[Millis], run: Option<u32>) -> Vec<Vec<u64>> {
+        let mut changes = vec![vec![0i128; times.len() + 1]; self.tiers.len()];
+        let owner =
+            |held: &Holding| self.accounts[self.lots[held.lot as usize].account as usize].run;
+        for held in self.holdings.iter().filter(|held| run.is_none() || owner(held) == run) {
+            let place = |time: Millis| times.partition_point(|own| *own < time);
+            let (own, bytes) = (&mut changes[held.tier as usize], i128::from(held.objects.bytes));
+            own[place(held.from)] += bytes;
+            own[held.until.map_or(times.len(), place)] -= bytes;
+        }
+        let levels = |changes: Vec<i128>| {
+            let levels = changes.into_iter().take(times.len()).scan(0, |level, change| {
+                *level += change;
+                Some((*level).clamp(0, u64::MAX.into()) as u64)
+            });
+            levels.collect()
+        };
+        changes.into_iter().map(levels).collect()
+    }
+}
+
+impl AttemptUsage {
+    /// How long it held its accelerators, as far as is known.
+    pub fn wall(&self) -> Duration {
+        let parts = [self.staging, self.job_or_least(), self.drain.unwrap_or_default()];
+        parts.into_iter().fold(self.lead, Duration::saturating_add)
+    }
+
+    pub fn job_or_least(&self) -> Duration {
+        self.job.unwrap_or_default().max(self.saves.last)
+    }
+
+    /// After `from`, however short it was.
+    pub fn until(&self) -> Millis {
+        self.from.saturating_add(self.wall().as_millis().try_into().unwrap_or(Millis::MAX).max(1))
+    }
 }

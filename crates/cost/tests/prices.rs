@@ -63,7 +63,7 @@ fn a_move_pays_for_leaving_early_and_for_leaving_the_provider() {
     let side = |price| Side { price, objects: THOUSAND_GIB };
     let worth = |to| {
         let change = Change {
-            home: &standard,
+            home: Some(&standard),
             old: side(&cool),
             age: SignedDuration::from_hours(240),
             new: vec![side(to)],

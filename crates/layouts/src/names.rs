@@ -13,6 +13,7 @@ const SIBLINGS: [&str; 6] = ["fold", "seed", "trial", "run", "task", "client"];
 const TEMPORARY: [&str; 3] = ["tmp", "temp", "partial"];
 
 /// A run of digits in a path.
+#[derive(Clone)]
 pub(crate) struct Number {
     pub(crate) at: Range<usize>,
     /// The letters before it, in lower case, past one `_`, `-` or `=`.
@@ -21,12 +22,20 @@ pub(crate) struct Number {
 
 impl Number {
     pub(crate) fn is_share(&self) -> bool {
-        SHARES.contains(&&*self.word)
+        self.follows(&SHARES)
+    }
+
+    pub(crate) fn is_progress(&self) -> bool {
+        self.follows(&PROGRESS)
+    }
+
+    pub(crate) fn follows(&self, words: &[&str]) -> bool {
+        words.contains(&&*self.word)
     }
 
     /// Whether the next save is likely to have another.
     pub(crate) fn moves_on(&self) -> bool {
-        !self.is_share() && !SIBLINGS.contains(&&*self.word)
+        !self.is_share() && !self.follows(&SIBLINGS)
     }
 }
 
@@ -51,8 +60,12 @@ pub(crate) fn number_between(name: &str, before: &str, after: &str) -> Option<u6
     digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-/// The number after a word for progress, or else the last whole one that stands apart. `resnet50.pt` has none.
 pub(crate) fn step_in(path: &str) -> Option<u64> {
+    path[step_number(path)?.at].parse().ok()
+}
+
+/// The number after a word for progress, or else the last whole one that stands apart. `resnet50.pt` has none.
+pub(crate) fn step_number(path: &str) -> Option<Number> {
     let numbers: Vec<_> = numbers_in(path).filter(Number::moves_on).collect();
     let stands_apart = |Number { at, .. }: &&Number| {
         let is_decimal = path[at.end..]
@@ -62,7 +75,7 @@ pub(crate) fn step_in(path: &str) -> Option<u64> {
     };
     let named =
         PROGRESS.iter().find_map(|word| numbers.iter().rfind(|number| number.word == *word));
-    path[named.or_else(|| numbers.iter().rfind(stands_apart))?.at.clone()].parse().ok()
+    named.or_else(|| numbers.iter().rfind(stands_apart)).cloned()
 }
 
 /// Lightning's `val_loss=0.41`.
@@ -79,7 +92,7 @@ pub(crate) fn metrics_in(name: &str) -> BTreeMap<String, f64> {
     name.match_indices('=').filter_map(metric).collect()
 }
 
-fn words(name: &str) -> impl Iterator<Item = String> {
+pub(crate) fn words(name: &str) -> impl Iterator<Item = String> {
     name.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty()).map(str::to_lowercase)
 }
 
@@ -93,13 +106,28 @@ pub(crate) fn is_checkpoints(name: &str) -> bool {
     is_stepped || name.ends_with(".ckpt") || name.contains(".orbax-checkpoint-tmp")
 }
 
+/// One of the files that weights are split into.
+pub struct Shard {
+    /// Its name, with `*` for its number.
+    pub pattern: String,
+    pub count: u64,
+}
+
+/// From a name such as `model-00002-of-00005.gguf`.
+pub fn shard_in(name: &str) -> Option<Shard> {
+    let (before, after) = name.rsplit_once("-of-")?;
+    let stem = before.trim_end_matches(|c: char| c.is_ascii_digit());
+    let count = after.split('.').next()?.parse().ok().filter(|_| stem.len() < before.len())?;
+    Some(Shard { pattern: format!("{stem}*-of-{after}"), count })
+}
+
 /// Whether it is named as something that will be renamed.
 pub fn is_temporary(name: &str) -> bool {
     name.split(|c: char| !c.is_alphanumeric()).any(|word| TEMPORARY.contains(&word))
         || name_of(name).starts_with(".tmp")
 }
 
-pub(crate) fn name_of(path: &str) -> &str {
+pub fn name_of(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
 
@@ -107,7 +135,7 @@ pub(crate) fn parent_of(path: &str) -> &str {
     path.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
 
-pub(crate) fn join(folder: &str, name: &str) -> String {
+pub fn join(folder: &str, name: &str) -> String {
     if folder.is_empty() { name.into() } else { format!("{folder}/{name}") }
 }
 

@@ -50,8 +50,8 @@ pub struct Figures {
     pub saving_per_month: Decimal,
     /// The last date on which some part of it will have repaid its fees.
     pub break_even: Option<Timestamp>,
-    /// The tiers whose prices it used, by rank.
-    pub tiers: BTreeSet<usize>,
+    /// The tiers whose prices it used, by rank, each with the bytes that it gains in the end.
+    pub tiers: BTreeMap<usize, i64>,
 }
 
 #[derive(Debug, Clone)]
@@ -113,11 +113,17 @@ impl Figures {
         self.fees = self.fees.saturating_add(other.fees);
         self.saving_per_month = self.saving_per_month.saturating_add(other.saving_per_month);
         self.break_even = self.break_even.max(other.break_even);
-        self.tiers.extend(&other.tiers);
+        other.tiers.iter().for_each(|(rank, bytes)| self.grow(*rank, *bytes));
+    }
+
+    pub(crate) fn grow(&mut self, rank: usize, bytes: i64) {
+        let own = self.tiers.entry(rank).or_default();
+        *own = own.saturating_add(bytes);
     }
 
     /// What these, which are for after the trash has expired, add to those for `now`.
-    pub(crate) fn beyond(self, now: &Self) -> Self {
+    pub(crate) fn beyond(mut self, now: &Self) -> Self {
+        now.tiers.iter().for_each(|(rank, bytes)| self.grow(*rank, bytes.saturating_neg()));
         Self {
             freed_later_bytes: self.freed_bytes.saturating_sub(now.freed_bytes).max(0),
             fees: (self.fees - now.fees).max(Decimal::ZERO),

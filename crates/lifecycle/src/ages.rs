@@ -1,6 +1,7 @@
 //! How long ago entries were written, from the store's timestamps to the tidier's clock.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use tender_pool::{Pool, Result};
@@ -8,7 +9,9 @@ use tender_pool::{Pool, Result};
 #[derive(Debug, Default)]
 pub(crate) struct Ages {
     pub(crate) now: Timestamp,
-    written: BTreeMap<u64, Timestamp>,
+    /// Earlier than `now` in a forecast.
+    present: Timestamp,
+    written: Option<Arc<BTreeMap<u64, Timestamp>>>,
 }
 
 impl Ages {
@@ -19,12 +22,28 @@ impl Ages {
         now: Timestamp,
     ) -> Result<Self> {
         let written = entries.min().map(|first| pool.entry_times(first)).transpose()?;
-        Ok(Self { now, written: written.unwrap_or_default() })
+        Ok(Self { now, present: now, written: written.map(Arc::new) })
+    }
+
+    /// Whether any time mattered.
+    pub(crate) fn is_read(&self) -> bool {
+        self.written.is_some()
+    }
+
+    pub(crate) fn later(&self, by: SignedDuration) -> Self {
+        Self {
+            now: self.now.checked_add(by).unwrap_or(self.now),
+            written: self.written.clone(),
+            ..*self
+        }
     }
 
     /// An entry that was not listed is taken to be new.
     pub(crate) fn time_of(&self, entry: u64) -> Timestamp {
-        self.written.get(&entry).copied().unwrap_or(self.now)
+        self.written
+            .as_ref()
+            .and_then(|written| written.get(&entry).copied())
+            .unwrap_or(self.present)
     }
 
     pub(crate) fn of(&self, entry: u64) -> SignedDuration {

@@ -15,12 +15,17 @@ use crate::shrink::{Shrunk, shrink};
 /// What was done, which is less than the plan if the pool changed meanwhile.
 #[derive(Debug, Default, Serialize)]
 pub struct Done {
+    #[serde(rename = "pruned_versions")]
     pub pruned: usize,
     pub replaced: Vec<Replaced>,
+    #[serde(rename = "expired_versions")]
     pub expired: usize,
     /// These three count shelves.
+    #[serde(rename = "released_shelves")]
     pub released: usize,
+    #[serde(rename = "compacted_shelves")]
     pub compacted: usize,
+    #[serde(rename = "moved_shelves")]
     pub moved: usize,
     pub deleted_objects: u64,
     /// Deleted, less what was written.

@@ -55,7 +55,7 @@ impl<'a> Judge<'a> {
         Self { state, terms, ages, pins: Pins::of(state) }
     }
 
-    fn rules(&self, name: &Name, kind: &str) -> impl Iterator<Item = &'a Rule> {
+    pub(crate) fn rules(&self, name: &Name, kind: &str) -> impl Iterator<Item = &'a Rule> {
         self.terms
             .settings
             .rules()

@@ -1,13 +1,16 @@
 //! Tidying a pool: first a [`Plan`], which changes nothing, then carrying that plan out.
 //!
 //! No lock is taken. A step whose precondition has lapsed by the time it is written is left out,
-//! and the next tidy looks again.
+//! and the next tidy looks again. Bills and advice make the same plans for days to come.
 
 mod actions;
+mod advice;
 mod ages;
 mod apply;
 mod bases;
+mod books;
 mod budget;
+mod forecast;
 mod judge;
 mod outlook;
 mod pins;
@@ -21,9 +24,12 @@ mod thaw;
 mod weigh;
 
 pub use actions::{Action, Figures, Heading, Verb};
+pub use advice::{Advice, Finding, Remedy, Topic};
 pub use apply::{Done, Replaced, apply};
 pub use bases::HeldBase;
+pub use books::Books;
 pub use budget::{Overrun, overruns};
+pub use forecast::Forecast;
 pub use outlook::outlook;
 pub use plan::{Plan, Stale, plan, preview};
 pub use tend::Tending;

@@ -68,6 +68,11 @@ impl<'a> Pins<'a> {
         self.state.runs.get(run)?.attempts.values().next_back()
     }
 
+    /// By a reader, an adapter or a run.
+    pub(crate) fn is_wanted(&self, version: &VersionId) -> bool {
+        self.in_use.contains(version) || self.needed.contains(version)
+    }
+
     pub(crate) fn is_open(&self, run: &Name) -> bool {
         self.open_runs.contains(run)
     }

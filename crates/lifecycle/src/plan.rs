@@ -10,6 +10,7 @@ use tender_pool::{
 };
 
 use crate::ages::Ages;
+use crate::forecast::Share;
 use crate::judge::{Judge, Verdict, line_of};
 use crate::{Action, Figures, HeldBase, Terms, planner};
 
@@ -91,12 +92,21 @@ pub(crate) enum Scope<'a> {
     Rules,
     /// A run's own versions, at home, but for some that are known to stay whole.
     Run(&'a Name, &'a BTreeSet<VersionId>),
+    /// Figures for the pool or for one run's shelves, with nothing listed and every tier in reach. It is never applied.
+    Forecast(Option<Share<'a>>),
 }
 
 impl Scope<'_> {
     pub(crate) fn has(self, version: &Version) -> bool {
-        let Self::Run(run, _) = self else { return true };
-        version.capture.as_ref().is_some_and(|capture| capture.run == *run)
+        match self {
+            Self::Run(run, _) => {
+                version.capture.as_ref().is_some_and(|capture| capture.run == *run)
+            }
+            Self::Forecast(Some((_, shelves))) => version
+                .known_shelves()
+                .is_none_or(|needed| needed.iter().any(|id| shelves.contains(id))),
+            _ => true,
+        }
     }
 }
 
@@ -117,7 +127,27 @@ pub(crate) fn plan_within(
     scope: Scope<'_>,
 ) -> Result<Plan> {
     let state = pool.state();
-    let ages = Ages::read(pool, dated_entries(&state, &terms, scope).into_iter(), now)?;
+    let ages = read_ages(pool, &state, &terms, scope, now)?;
+    plan_at(pool, state, terms, ages, scope)
+}
+
+pub(crate) fn read_ages(
+    pool: &Pool,
+    state: &State,
+    terms: &Terms,
+    scope: Scope<'_>,
+    now: Timestamp,
+) -> Result<Ages> {
+    Ages::read(pool, dated_entries(state, terms, scope).into_iter(), now)
+}
+
+pub(crate) fn plan_at(
+    pool: &Pool,
+    state: Arc<State>,
+    terms: Terms,
+    ages: Ages,
+    scope: Scope<'_>,
+) -> Result<Plan> {
     let mut plan = Plan {
         state: state.clone(),
         ages: Ages::default(),
@@ -175,13 +205,18 @@ fn dated_entries(state: &State, terms: &Terms, scope: Scope<'_>) -> Vec<u64> {
         let runs = state
             .runs
             .iter()
-            .filter(|(name, _)| !matches!(scope, Scope::Run(own, _) if own != *name));
+            .filter(|(name, _)| !matches!(scope, Scope::Run(own, _) | Scope::Forecast(Some((own, _))) if own != *name));
         entries.extend(runs.map(|(_, run)| run.first_entry));
     }
-    if !matches!(scope, Scope::Run(..)) {
-        let has_tiers =
-            terms.tariff.tiers().len() > 1 || !terms.tariff.home().price.minimum_duration.is_zero();
-        entries.extend(state.leases.keys().map(|lease| lease.0).chain(has_tiers.then_some(1)));
+    let has_tiers =
+        terms.tariff.tiers().len() > 1 || !terms.tariff.home().price.minimum_duration.is_zero();
+    match scope {
+        Scope::Run(..) => {}
+        Scope::Forecast(Some((_, shelves))) => {
+            entries.extend(shelves.first().map(|first| first.0.lease.0).filter(|_| has_tiers))
+        }
+        Scope::Forecast(None) => entries.extend(has_tiers.then_some(1)),
+        _ => entries.extend(state.leases.keys().map(|lease| lease.0).chain(has_tiers.then_some(1))),
     }
     entries
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use tender_cost::Objects;
 use tender_policy::HOME;
-use tender_pool::{ChunkSet, Pool, Result, ShelfId, State, Version};
+use tender_pool::{ChunkSet, Held, Pool, Result, ShelfId, State, Version};
 
 use crate::actions::Actions;
 use crate::ages::Ages;
@@ -51,7 +51,9 @@ impl<'a> Planner<'a> {
     fn fill(mut self, plan: &mut Plan) -> Result<()> {
         let pending = self.survey(plan)?;
         let scales = Scales::new(self.pool, self.state, self.terms, self.ages, |tier| {
-            tier == HOME || plan.surveys.contains_key(tier)
+            tier == HOME
+                || plan.surveys.contains_key(tier)
+                || matches!(self.scope, Scope::Forecast(_))
         });
         for (tier, survey) in &plan.surveys {
             let (count, bytes) = survey.garbage;
@@ -72,7 +74,9 @@ impl<'a> Planner<'a> {
         self.cast_live(&scales, plan, &mut cast)?;
 
         let ends_some = cast.stored.iter().any(|(_, part)| matches!(part, Part::Gone(_)));
-        if matches!(self.scope, Scope::Pool) || matches!(self.scope, Scope::Run(..)) && ends_some {
+        if matches!(self.scope, Scope::Pool | Scope::Forecast(_))
+            || matches!(self.scope, Scope::Run(..)) && ends_some
+        {
             let mut demand = Demand::default();
             self.pool
                 .needs_of_each(cast.stored.iter().map(|(version, _)| *version), |at, needs| {
@@ -81,8 +85,12 @@ impl<'a> Planner<'a> {
             cast.foreseen.iter().for_each(|(needs, part)| demand.add(*part, needs));
             let shelving =
                 Shelving { pool: self.pool, terms: self.terms, scales: &scales, demand: &demand };
+            let is_spared = |shelf: &ShelfId| {
+                pending.contains(shelf)
+                    || matches!(self.scope, Scope::Forecast(Some((_, own))) if !own.contains(shelf))
+            };
             shelving.plan(
-                &pending,
+                &is_spared,
                 matches!(self.scope, Scope::Run(..)),
                 plan,
                 &mut self.actions,
@@ -152,7 +160,12 @@ impl<'a> Planner<'a> {
     fn cast_trash(&mut self, scales: &Scales<'_>, plan: &mut Plan, cast: &mut Cast<'a>) {
         let trash = &self.terms.settings.trash;
         let rules = ["trash.keep", "trash.keep_pruned"].map(Arc::<str>::from);
-        for held in self.state.held().filter(|_| !matches!(self.scope, Scope::Rules)) {
+        let matters = |held: &&Held| match self.scope {
+            Scope::Rules => false,
+            Scope::Forecast(_) => held.trashed_in.is_some() && self.scope.has(&held.version),
+            _ => true,
+        };
+        for held in self.state.held().filter(matters) {
             let Some(age) = held.trashed_in.map(|entry| self.ages.of(entry)) else { continue };
             let (version, is_pruned) = (&*held.version, held.pruned_by.is_some());
             let left = if is_pruned { self.trash_for_pruned(version) } else { trash.keep } - age;
@@ -186,7 +199,7 @@ impl<'a> Planner<'a> {
                 judged.extend(
                     self.judge.name(name, |doubt| plan.doubts.push(format!("{name}: {doubt}"))),
                 );
-            } else {
+            } else if !matches!(self.scope, Scope::Forecast(_)) {
                 let live = history.versions.values().filter(|held| held.trashed_in.is_none());
                 cast.stored
                     .extend(live.map(|held| (&*held.version, Part::Trashed { outlasts: true })));

@@ -1,6 +1,6 @@
 //! From what becomes of each version to what becomes of each shelf, and whose action that is.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use tender_policy::{Move, Stay};
@@ -122,7 +122,7 @@ impl Shelving<'_> {
     /// With `is_narrow`, only the shelves of the versions that end are looked at.
     pub(crate) fn plan(
         &self,
-        pending: &BTreeSet<ShelfId>,
+        is_spared: &dyn Fn(&ShelfId) -> bool,
         is_narrow: bool,
         plan: &mut Plan,
         actions: &mut Actions,
@@ -130,7 +130,7 @@ impl Shelving<'_> {
         let state = plan.state.clone();
         let note = |shelf: &Shelf| self.demand.notes.get(&shelf.id);
         let shelves = state.shelves.values().filter(|shelf| {
-            !pending.contains(&shelf.id)
+            !is_spared(&shelf.id)
                 && (!is_narrow || note(shelf).is_some_and(|note| note.gone.is_some()))
         });
         let mut so_far = HashMap::new();
@@ -138,10 +138,11 @@ impl Shelving<'_> {
             let freed = self.record(shelf, outcome, plan, actions);
             so_far.extend(note(shelf).and_then(|note| note.pruned).map(|_| (shelf.id, freed)));
         })?;
-        let awaited = state
-            .shelves
-            .values()
-            .filter(|shelf| !is_narrow && note(shelf).is_some_and(|note| note.pruned.is_some()));
+        let awaited = state.shelves.values().filter(|shelf| {
+            !is_narrow
+                && !is_spared(&shelf.id)
+                && note(shelf).is_some_and(|note| note.pruned.is_some())
+        });
         self.each(awaited, true, |shelf, outcome| {
             let mut later = Figures::default();
             match outcome {

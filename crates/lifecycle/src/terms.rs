@@ -49,6 +49,11 @@ impl Terms {
         })
     }
 
+    /// Of the tiers other than home.
+    pub fn locations(&self) -> impl Iterator<Item = &Location> {
+        self.places.values().map(|(location, _)| location)
+    }
+
     /// With `rehome`, tiers that belong to a pool elsewhere become this one's.
     pub fn agreement(&self, pool: &Pool, rehome: bool) -> Agreement {
         let state = pool.state();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use tender_cost::{Decimal, Objects, Priced};
-use tender_pool::{ArchivedPack, Pool, Result, Version};
+use tender_pool::{ArchivedPack, Name, Pool, Result, Thawed, Version};
 use tender_storage::{Speed, Thaw, Warmth};
 
 use crate::Terms;
@@ -59,12 +59,29 @@ impl Frozen {
         self.0.iter().filter(move |(_, own)| *own == warmth).map(|(pack, _)| pack)
     }
 
-    /// `None` if the price of one of its tiers lists speeds, and not this one.
-    pub fn quote<'a>(&self, terms: &'a Terms, speed: Speed, now: Timestamp) -> Option<Quote<'a>> {
+    fn by_tier(&self) -> BTreeMap<&String, Objects> {
         let mut by_tier = BTreeMap::<_, Objects>::new();
         self.packs(Warmth::Frozen).for_each(|pack| {
             *by_tier.entry(&pack.tier).or_default() += Objects { count: 1, bytes: pack.bytes }
         });
+        by_tier
+    }
+
+    /// What [`Self::start`] asks for, as the bill needs it.
+    pub fn order(&self, name: &Name, terms: &Terms, speed: Speed) -> Vec<Thawed> {
+        let thawed = |(tier, Objects { count, bytes }): (&String, Objects)| Thawed {
+            name: name.clone(),
+            tier: tier.clone(),
+            speed: speed.as_str().into(),
+            days: terms.thaw_days(tier),
+            packs: count,
+            bytes,
+        };
+        self.by_tier().into_iter().map(thawed).collect()
+    }
+
+    /// `None` if the price of one of its tiers lists speeds, and not this one.
+    pub fn quote<'a>(&self, terms: &'a Terms, speed: Speed, now: Timestamp) -> Option<Quote<'a>> {
         let (usd, takes) = (Some(Decimal::ZERO), Some(SignedDuration::ZERO));
         let mut quote = Quote {
             speed,
@@ -74,7 +91,7 @@ impl Frozen {
             days: u32::MAX,
             prices: Vec::new(),
         };
-        for (tier, objects) in by_tier {
+        for (tier, objects) in self.by_tier() {
             let (priced, days, home) =
                 (terms.tariff.get(tier), terms.thaw_days(tier), terms.tariff.home());
             let thaw = priced.price.of_thaw(objects, speed.as_str(), days, now);

@@ -98,7 +98,7 @@ impl<'a> Scales<'a> {
             freed_bytes: signed(objects.bytes),
             fees: price.of_removal(objects, age, self.ages.now),
             saving_per_month: price.per_month(objects),
-            tiers: [rank].into(),
+            tiers: [(rank, -signed(objects.bytes))].into(),
             ..Figures::default()
         }
     }
@@ -109,7 +109,7 @@ impl<'a> Scales<'a> {
         Figures {
             freed_bytes: bytes,
             saving_per_month: saving * Decimal::from(bytes.signum()),
-            tiers: [0].into(),
+            tiers: [(0, bytes.saturating_neg())].into(),
             ..Figures::default()
         }
     }
@@ -292,7 +292,7 @@ impl<'a> Scales<'a> {
             _ => None,
         };
         let change = Change {
-            home: &self.prices[0],
+            home: Some(&self.prices[0]),
             old: side(lot.rank, lot.objects),
             age: self.ages.of(lot.newest.lease.0),
             new: copied
@@ -314,9 +314,12 @@ impl<'a> Scales<'a> {
             fees: worth.fees,
             saving_per_month: worth.saving_per_month,
             break_even: worth.break_even.filter(|_| worth.fees > Decimal::ZERO && copied_bytes > 0),
-            tiers: copied.keys().copied().chain([lot.rank]).collect(),
+            tiers: [(lot.rank, -signed(lot.objects.bytes.saturating_mul(copies)))].into(),
             ..Figures::default()
         };
+        copied
+            .iter()
+            .for_each(|(to, bytes)| figures.grow(*to, signed(bytes.saturating_mul(copies))));
         figures.add(&self.freeing_at_home(signed(lot.dead_table_bytes)));
 
         // Going up is for speed, and a price that is only assumed is no ground to refuse anything.

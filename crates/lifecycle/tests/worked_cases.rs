@@ -82,7 +82,7 @@ fn a_colder_class_costs_more_for_checkpoints_that_last_five_hours() {
     // Thirty days of the cool class are 16.3 of the standard one, and the requests add a little.
     let side = |price| Side { price, objects: Objects { count: 20_000, ..CHECKPOINT } };
     let change = Change {
-        home: standard,
+        home: Some(standard),
         old: side(standard),
         age: SignedDuration::ZERO,
         new: vec![side(cool)],

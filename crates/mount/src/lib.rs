@@ -7,5 +7,5 @@ mod overlay;
 mod stage;
 mod table;
 
-pub use mount::{Guest, Mount, Occupant, Site};
+pub use mount::{Guest, Mount, Occupant, Site, try_fuse};
 pub use stage::{Staged, is_staging_marker, stage};

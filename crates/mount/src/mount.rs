@@ -77,6 +77,13 @@ fn detach(folder: &Path) -> io::Result<()> {
     })
 }
 
+/// Mounts nothing on an empty folder, and unmounts it.
+pub fn try_fuse(folder: &Path) -> io::Result<()> {
+    struct Empty;
+    impl fuser::Filesystem for Empty {}
+    Session::new(Empty, folder, &Config::default()).map(drop)
+}
+
 impl Site {
     /// Makes the folder if it is missing, and clears a mount that a killed Tender left there.
     pub fn prepare(pool: &Pool, version: &Arc<Version>, folder: &Path) -> Result<Self> {

@@ -184,11 +184,10 @@ fn reader_for(
     bytes: u64,
     files: usize,
 ) -> Result<Pool> {
-    let disk = rustix::fs::statvfs(folder).at(folder)?;
-    let (free, needed) =
-        (disk.f_bavail.saturating_mul(disk.f_frsize), bytes + BYTES_PER_FILE * files as u64);
+    let free = tender_pool::free_bytes(folder).at(folder)?;
+    let needed = bytes + BYTES_PER_FILE * files as u64;
     // What an interrupted try left has its space already.
-    if needed > free && disk.f_blocks > 0 && !Pool::is_part_way(folder) {
+    if needed > free && !Pool::is_part_way(folder) {
         let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e9);
         return Err(Error::Refused(format!(
             "staging {version} needs {needed:.3} GB, and {} has {free:.3} GB free; free some, give --data another folder, or allow FUSE",

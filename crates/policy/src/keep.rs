@@ -66,6 +66,35 @@ impl Keep {
         self.0.iter().any(|term| matches!(term, Term::Within(_)))
     }
 
+    pub fn needs_times(&self) -> bool {
+        self.0.iter().any(|term| matches!(term, Term::Within(_) | Term::Per(..)))
+    }
+
+    pub fn needs_steps(&self) -> bool {
+        self.0.iter().any(|term| matches!(term, Term::Log | Term::Every(_)))
+    }
+
+    pub fn metrics(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|term| match term {
+            Term::Best { metric, .. } => Some(metric.as_str()),
+            _ => None,
+        })
+    }
+
+    /// Of evenly spaced saves: the share that it keeps for good, and the seconds for which it keeps them all.
+    pub fn spread(&self, steps_apart: f64, seconds_apart: f64) -> (f64, f64) {
+        let spread = |term: &Term| match term {
+            Term::All => (1.0, 0.0),
+            Term::Every(steps) => (steps_apart / *steps as f64, 0.0),
+            Term::Per(period, None) => {
+                (seconds_apart / 3600.0 / [1.0, 24.0, 168.0, 730.0][*period as usize], 0.0)
+            }
+            Term::Within(age) => (0.0, age.as_secs_f64()),
+            _ => (0.0, 0.0),
+        };
+        self.0.iter().map(spread).fold((0.0, 0.0), |a, b| (a.0.max(b.0).min(1.0), a.1.max(b.1)))
+    }
+
     /// How many consecutive versions it holds on to before it lets one go. It is 1 if any may
     /// outlive its neighbours, unless that can be told from its step.
     pub(crate) fn window(&self) -> usize {

@@ -1,5 +1,6 @@
 //! What a team has agreed on, and the decisions that follow. No I/O and no clock.
 
+mod compute;
 mod fate;
 mod keep;
 mod quantity;
@@ -9,10 +10,11 @@ mod text;
 mod tier;
 mod typed;
 
+pub use compute::Compute;
 pub use fate::{Candidate, Fate, Retention, Stay};
 pub use keep::Keep;
-pub use quantity::{parse_bytes, parse_duration, parse_usd};
-pub use rule::{Expire, Move, Rule, Standing};
+pub use quantity::{parse_age, parse_bytes, parse_duration, parse_usd, show_duration};
+pub use rule::{Expire, Move, Rule, Standing, as_pattern};
 pub use settings::{Deltas, Settings};
 pub use text::{Invalid, TEXT_BYTES_MAX, decode_text, did_you_mean, parse_toml};
 pub use tier::{HOME, Month, PriceSheet, Step, ThawPrice, Tier};

@@ -29,19 +29,25 @@ pub fn parse_duration(text: &str) -> Result<SignedDuration, Invalid> {
     duration.filter(|duration| !duration.is_negative()).ok_or_else(invalid)
 }
 
-/// A duration after which something is deleted. `3m` is refused, since its writer may mean months.
-pub(crate) fn parse_age(text: &str) -> Result<SignedDuration, Invalid> {
+/// A duration that may be long. A month is 30 days and a year 365, and `3m` is refused, since its
+/// writer may mean months.
+pub fn parse_age(text: &str) -> Result<SignedDuration, Invalid> {
     match split(text.trim()) {
         Some((number, "m" | "M")) => Err(Invalid(format!(
             "{text:?} could be minutes or months; write \"{number} min\" or \"{}d\"",
             number * 30.0
         ))),
-        _ => parse_duration(text),
+        Some((number, unit)) => match unit.to_lowercase().trim_end_matches('s') {
+            "month" | "mo" => parse_duration(&format!("{}d", number * 30.0)),
+            "year" | "yr" | "y" => parse_duration(&format!("{}d", number * 365.0)),
+            _ => parse_duration(text),
+        },
+        None => parse_duration(text),
     }
 }
 
 /// In the largest unit that leaves nothing over.
-pub(crate) fn show_duration(duration: SignedDuration) -> String {
+pub fn show_duration(duration: SignedDuration) -> String {
     let seconds = duration.as_secs();
     let mut units = [(86_400, "d"), (3600, "h"), (60, "min")].into_iter();
     let (size, unit) =
@@ -63,6 +69,12 @@ pub fn parse_usd(text: &str) -> Result<Decimal, Invalid> {
 
 /// `500GB`, `1.5 TB`, `500 GiB`. A GB is 10^9 bytes and a GiB is 2^30.
 pub fn parse_bytes(text: &str) -> Result<u64, Invalid> {
+    if let Some((number, unit @ ("Mb" | "Gb" | "Tb" | "Pb" | "Mib" | "Gib" | "Tib"))) =
+        split(text.trim())
+    {
+        let unit = unit.replace('b', "B");
+        return Err(Invalid(format!("{text:?} is in bits; for bytes, write \"{number} {unit}\"")));
+    }
     let bytes = split(text.trim()).and_then(|(number, unit)| {
         let unit = unit.to_lowercase();
         let prefix = unit.strip_suffix('b')?;
@@ -113,11 +125,19 @@ mod tests {
     }
 
     #[test]
+    fn an_age_may_be_in_months_or_years() {
+        for (text, days) in [("1mo", 30), ("6 Months", 180), ("1y", 365), ("2 weeks", 14)] {
+            assert_eq!(parse_age(text), Ok(SignedDuration::from_hours(24 * days)), "{text}");
+        }
+        assert!(parse_age("6m").is_err());
+    }
+
+    #[test]
     fn decimal_and_binary_sizes_differ() {
         assert_eq!(parse_bytes("1.5TB"), Ok(1_500_000_000_000));
         assert_eq!(parse_bytes("500 GiB"), Ok(500 << 30));
         assert_eq!(parse_bytes("12 b"), Ok(12));
-        for text in ["500", "5 G", "-1GB", "1,5GB", "1ib"] {
+        for text in ["500", "5 G", "-1GB", "1,5GB", "1ib", "5 Gb"] {
             assert!(parse_bytes(text).is_err(), "{text}");
         }
     }

@@ -125,6 +125,11 @@ impl Expire {
     }
 }
 
+/// The pattern that matches a name as it is spelt.
+pub fn as_pattern(name: &str) -> String {
+    globset::escape(name).replace('\\', "\\\\")
+}
+
 /// A glob, in which `*` also matches `/`. What it matches, it matches with all that is below.
 #[derive(Debug, Clone)]
 struct Pattern(GlobMatcher);

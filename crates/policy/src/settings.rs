@@ -10,7 +10,7 @@ use toml::Spanned;
 
 use crate::quantity::parse_share;
 use crate::typed::{Tables, bytes, duration, parsed};
-use crate::{HOME, Invalid, PriceSheet, Rule, Tier, did_you_mean, parse_toml};
+use crate::{Compute, HOME, Invalid, PriceSheet, Rule, Tier, did_you_mean, parse_toml};
 
 /// Each is tried on every name in the pool.
 const RULES_MAX: usize = 1000;
@@ -28,6 +28,7 @@ pub struct Settings {
     pub tiers: BTreeMap<Spanned<String>, Tier>,
     #[serde(rename = "price")]
     pub prices: BTreeMap<Spanned<String>, PriceSheet>,
+    pub compute: Compute,
     /// Stored bytes, by the start of names.
     #[serde(rename = "budget", deserialize_with = "budgets")]
     pub budgets: BTreeMap<String, u64>,
@@ -140,6 +141,10 @@ pay_back_within = "365d"
 # [tier.cool]
 # url = "s3://bucket/prefix"
 # class = "STANDARD_IA"
+
+# [compute]
+# provider = "aws"
+# usd_per_hour = { H100 = 2.50 }
 
 # [budget]
 # "team-a/" = "1.5TB"

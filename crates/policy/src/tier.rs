@@ -25,6 +25,19 @@ pub struct Tier {
     pub price: Option<Spanned<String>>,
     #[serde(deserialize_with = "usd")]
     pub usd_per_tb_month: Option<Decimal>,
+    /// For hardware of one's own: the raw bytes that each stored byte takes, and what its software costs.
+    #[serde(deserialize_with = "factor")]
+    pub redundancy: Option<Decimal>,
+    #[serde(deserialize_with = "usd")]
+    pub licence_per_tb_month: Option<Decimal>,
+    /// These two are paid whatever it holds.
+    #[serde(deserialize_with = "usd")]
+    pub staff_per_month: Option<Decimal>,
+    #[serde(deserialize_with = "usd")]
+    pub throughput_per_month: Option<Decimal>,
+    /// When its price began, if not when these settings were applied.
+    #[serde(deserialize_with = "date")]
+    pub since: Option<Date>,
     #[serde(deserialize_with = "duration")]
     thaw_for: Option<SignedDuration>,
 }
@@ -45,13 +58,18 @@ impl Tier {
                 "a tier's name has up to 64 letters, digits, '-' and '_'"
             }
             _ if name == HOME && (self.url.is_some() || self.class.is_some()) => {
-                "the home tier is the pool itself; give it only price or usd_per_tb_month"
+                "the home tier is the pool itself; give it only a price"
             }
             _ if name != HOME && self.url.is_none() => {
                 r#"this tier has no place; add url = "/a/folder" or url = "s3://bucket/prefix""#
             }
             _ if self.price.is_some() && self.usd_per_tb_month.is_some() => {
                 "this tier has two prices; keep either price or usd_per_tb_month"
+            }
+            _ if self.usd_per_tb_month.is_none()
+                && self.redundancy.or(self.licence_per_tb_month).is_some() =>
+            {
+                "redundancy and licence_per_tb_month are for a tier of your own; add usd_per_tb_month"
             }
             _ => return None,
         })
@@ -137,10 +155,20 @@ pub struct ThawPrice {
     pub per_1000: Decimal,
 }
 
-fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Date>, D::Error> {
+pub(crate) fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Date>, D::Error> {
     parsed(deserializer, |text| {
         let date = text.trim().parse::<Date>();
         date.map_err(|_| Invalid(format!("{text:?} is not a date; write one like 2026-09-28")))
+    })
+}
+
+fn factor<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Decimal>, D::Error> {
+    parsed(deserializer, |text| {
+        let factor =
+            Decimal::from_str_exact(text.trim().trim_end_matches(['x', 'X', '×']).trim_end()).ok();
+        factor.filter(|factor| (Decimal::ONE..=Decimal::TEN).contains(factor)).ok_or_else(|| {
+            Invalid(format!("{text:?} is not a factor from 1 to 10; write 3 for three copies, or 1.25 for 8+2 erasure coding"))
+        })
     })
 }
 

@@ -63,7 +63,7 @@ impl fmt::Display for Name {
     }
 }
 
-pub(crate) fn check_tag(tag: &str) -> Result<()> {
+pub fn check_tag(tag: &str) -> Result<()> {
     let allowed = |c: char| c.is_alphanumeric() || "-_.".contains(c);
     if tag.starts_with(char::is_alphabetic)
         && tag.chars().all(allowed)

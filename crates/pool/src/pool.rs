@@ -4,17 +4,16 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use tender_codec::Codec;
-use tender_storage::{Bytes, ErrorKind, ListPrice, Location, Requests, Store};
+use tender_storage::{ListPrice, Location, Requests, Store};
 
 use crate::cache::Reading;
 use crate::journal::Folded;
 use crate::meta::TableCache;
+use crate::meter::Meter;
 use crate::pipeline::Pipeline;
+use crate::probe::prove_put_if_absent;
 use crate::tiers::OpenTiers;
-use crate::{Error, Options, Result, Shelf, State, Traffic};
-
-/// Where `init` tries put-if-absent.
-const PROBES: &str = "tmp/";
+use crate::{Error, HOME_TIER, Options, Result, Shelf, State, Traffic};
 
 /// Cheap to clone, and safe to share between threads.
 #[derive(Clone)]
@@ -28,6 +27,7 @@ struct Shared {
     idle_codecs: Mutex<Vec<Codec>>,
     tiers: Mutex<OpenTiers>,
     traffic: Traffic,
+    meter: Arc<Mutex<Meter>>,
 }
 
 impl Pool {
@@ -60,7 +60,7 @@ impl Pool {
                 "{place} has an objects/ folder and no journal; choose an empty place"
             )));
         }
-        pool.prove_put_if_absent()?;
+        prove_put_if_absent(&**pool.store(), pool.options().environment.random())?;
         let made =
             pool.state().head == 0 && pool.append(&pool.seal(&State::default(), Vec::new())?)?;
         pool.refresh()?;
@@ -68,15 +68,27 @@ impl Pool {
     }
 
     pub(crate) fn unread(store: Arc<dyn Store>, options: Options) -> Self {
-        let (folded, tables, idle_codecs, tiers, traffic) = Default::default();
-        Self(Arc::new(Shared { store, options, folded, tables, idle_codecs, tiers, traffic }), None)
+        Self::metered(store, options, Arc::default())
     }
 
-    /// A handle at the same state with connections of its own, whose requests are counted apart.
+    fn metered(store: Arc<dyn Store>, options: Options, meter: Arc<Mutex<Meter>>) -> Self {
+        let (folded, tables, idle_codecs, tiers, traffic) = Default::default();
+        meter.lock().watch(HOME_TIER, &store);
+        Self(
+            Arc::new(Shared { store, options, folded, tables, idle_codecs, tiers, traffic, meter }),
+            None,
+        )
+    }
+
+    /// A handle at the same state with connections of its own.
     pub fn reopen(&self) -> Result<Self> {
-        let other = Self::unread(tender_storage::open(self.location())?, self.options().clone());
+        let other = self.sibling(tender_storage::open(self.location())?);
         other.folded().state = self.state();
         Ok(other)
+    }
+
+    fn sibling(&self, store: Arc<dyn Store>) -> Self {
+        Self::metered(store, self.options().clone(), self.0.meter.clone())
     }
 
     pub(crate) fn with_reading(&self, reading: Arc<Reading>) -> Self {
@@ -89,35 +101,12 @@ impl Pool {
 
     /// A handle for reading only, which also knows shelves that no entry names yet.
     pub(crate) fn foreseeing<'a>(&self, shelves: impl Iterator<Item = &'a Arc<Shelf>>) -> Self {
-        let (view, mut state) =
-            (Self::unread(self.store().clone(), self.options().clone()), self.state());
+        let (view, mut state) = (self.sibling(self.store().clone()), self.state());
         shelves.for_each(|shelf| {
             _ = Arc::make_mut(&mut state).shelves.entry(shelf.id).or_insert(shelf.clone())
         });
         view.folded().state = state;
         view
-    }
-
-    /// Some stores accept the condition and overwrite anyway, which would let two writers both win.
-    fn prove_put_if_absent(&self) -> Result<()> {
-        let key = format!("{PROBES}{:016x}.probe", self.options().environment.random());
-        let create = |text: &'static str| match self.store().create(&key, Bytes::from(text)) {
-            Err(error) if error.kind == ErrorKind::Exists => Ok(false),
-            other => other.map(|()| true),
-        };
-        let honoured = create("first")
-            .and_then(|_| Ok(!create("second")? && self.store().get(&key)? == "first"));
-        let _ = self.store().delete(&key);
-        let fault = match honoured {
-            Ok(true) => return Ok(()),
-            Ok(false) => "it let a second write replace the first".into(),
-            Err(error) if error.kind == ErrorKind::Other => error.to_string(),
-            Err(error) => return Err(error.into()),
-        };
-        let place = self.location();
-        Err(Error::Refused(format!(
-            "{place} cannot hold a pool, because it lacks put-if-absent ({fault}); choose another store"
-        )))
     }
 
     /// The state at the last entry that this handle has seen.
@@ -157,6 +146,10 @@ impl Pool {
 
     pub(crate) fn tables(&self) -> MutexGuard<'_, TableCache> {
         self.as_reader().and_then(Reading::tables).unwrap_or(&self.0.tables).lock()
+    }
+
+    pub(crate) fn meter(&self) -> MutexGuard<'_, Meter> {
+        self.0.meter.lock()
     }
 
     pub(crate) fn open_tiers(&self) -> MutexGuard<'_, OpenTiers> {

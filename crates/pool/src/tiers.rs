@@ -89,7 +89,7 @@ impl Pool {
     }
 
     /// A copy of a pool's files has its id and its tiers. It may read them, and must not change them.
-    pub fn check_owns(&self, tier: &str) -> Result<()> {
+    pub(crate) fn check_owns(&self, tier: &str) -> Result<()> {
         match self.state().tiers.get(tier).filter(|place| place.home != self.identity()) {
             Some(TierPlace { home, .. }) => Err(Error::Refused(format!(
                 "the tier {tier} belongs to the pool at {home}; if this is that pool and no copy of it, run `tender settings apply` with --rehome"
@@ -119,6 +119,7 @@ impl Pool {
             );
             return Err(tender_storage::Error::new(ErrorKind::Invalid, &place.url, cause).into());
         }
+        self.meter().watch(tier, &store);
         open.stores.insert(tier.into(), (place.clone(), store.clone()));
         Ok(store)
     }

@@ -148,18 +148,24 @@ impl Pool {
                 skip_damaged: false,
             };
             self.feeds.pool().note_read(&version, calling_run().as_ref());
-            get.execute(self.feeds.pool(), &version, progress).map(|_| self.described(&version))
+            get.execute(self.feeds.pool(), &version, progress)?;
+            self.feeds.pool().record_use(&version);
+            Ok(self.described(&version))
         })
     }
 
     /// Those of a name, oldest first. With no name, the newest of each.
     fn versions(&self, py: Python<'_>, name: Option<&str>) -> PyResult<Vec<String>> {
         let list = |state: &State| {
-            let versions = match name {
+            let versions = match name.filter(|name| !name.ends_with('/')) {
                 Some(name) => Vec::from_iter(state.history(&name.parse()?)?.live()),
-                None => Vec::from_iter(
-                    state.names.values().filter_map(|history| history.live().next_back()),
-                ),
+                None => {
+                    let below = state
+                        .names
+                        .iter()
+                        .filter(|(own, _)| own.as_str().starts_with(name.unwrap_or("")));
+                    Vec::from_iter(below.filter_map(|(_, history)| history.live().next_back()))
+                }
             };
             Ok::<_, Error>(
                 versions

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tender_pool::{Attempt, Error, Lease, PathContext, Pool, Result};
-use tender_storage::Requests;
 
 use crate::job::processes::Process;
 use crate::job::{check_program, provenance};
@@ -37,15 +36,14 @@ pub(crate) struct Begun {
     pub(crate) resumed: Resumed,
     pub(crate) tenancy: Arc<Tenancy>,
     pub(crate) crew: Option<Arc<Crew>>,
-    /// Requests that were made for earlier attempts.
-    pub(crate) uncounted: Requests,
     _claim: Option<Claim>,
 }
 
 /// Runs the job to its end. An error means that the job was not started.
 pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ended> {
     launch.name.join(OUTPUT)?;
-    admission::check_owner(&pool.state(), launch, &pool.options().owner)?;
+    pool.work_for(Some(launch.name.clone()));
+    admission::check_name(&pool.state(), launch, &pool.options().owner)?;
     fs::create_dir_all(&launch.out).at(&launch.out)?;
     fs::create_dir_all(&launch.spools).at(&launch.spools)?;
     let out = launch.out.canonicalize().at(&launch.out)?;
@@ -66,7 +64,7 @@ pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ende
 }
 
 impl Stage<'_> {
-    fn warn_of_set_up(&self) {
+    fn note_ended_rules(&self) {
         let (state, Launch { keep, keep_optimizer, node, .. }) = (self.pool.state(), self.launch);
         if let Some((_, last)) =
             admission::last_attempt(&state, self.launch).filter(|_| node.index == 0)
@@ -82,6 +80,9 @@ impl Stage<'_> {
                 }
             }
         }
+    }
+
+    fn warn_of_set_up(&self) {
         let out = self.site.out.display();
         if let Some(folder) =
             self.pool.location().folder().filter(|folder| {
@@ -148,19 +149,17 @@ impl Stage<'_> {
 
     fn begin(&self, spool: &Spool, left_by: Option<u32>) -> Result<Begun> {
         let Self { pool, launch, site, observer } = *self;
-        let uncounted = pool.requests();
         // Each node refuses for itself what all would, so that none waits for another that has gone.
         let plan = Plan::of_launch(&pool.state(), launch)?;
         if launch.node.count == 1 {
             // Many nodes have a lease by now. One alone needs it early only to hold on to an origin.
             let begins_elsewhere = plan.lineage.is_none() && plan.from.is_some();
             let early = begins_elsewhere.then(|| pool.open_run_lease(&launch.name)).transpose()?;
-            let begun =
-                self.restore_and_start(spool, &plan.for_folder_of(left_by), None, uncounted);
+            let begun = self.restore_and_start(spool, &plan.for_folder_of(left_by), None);
             return begun.inspect_err(|_| _ = early.map(Lease::close));
         }
         let (crew, plan) = Muster { pool, launch, site, observer }.gather()?;
-        self.restore_and_start(spool, &plan.for_folder_of(left_by), Some(crew.clone()), uncounted)
+        self.restore_and_start(spool, &plan.for_folder_of(left_by), Some(crew.clone()))
             .map_err(|error| crew.call_off(error))
     }
 
@@ -180,7 +179,6 @@ impl Stage<'_> {
         spool: &Spool,
         plan: &Plan,
         crew: Option<Arc<Crew>>,
-        uncounted: Requests,
     ) -> Result<Begun> {
         let (Self { pool, launch, site, observer }, started) = (*self, Instant::now());
         check_program(&launch.command, false)?;
@@ -210,6 +208,7 @@ impl Stage<'_> {
         };
         let resumed = if is_keeper { resume.prepare()? } else { Resumed::default() };
         check_program(&launch.command, is_keeper)?;
+        self.note_ended_rules();
         let restore_micros = started.elapsed().as_micros() as u64;
         spool.prepare(&site.out)?;
         let attempt = Attempt {
@@ -231,11 +230,13 @@ impl Stage<'_> {
             out: site.out.to_string_lossy().into(),
             nodes: launch.node.count,
             folders,
-            accelerators: launch.accelerators,
-            accelerator_price: launch.accelerator_price.clone(),
+            accelerators: launch.accelerators.count,
+            accelerator_type: launch.accelerators.model.clone(),
+            accelerator_price: launch.accelerators.price.clone(),
             keep: launch.keep.clone(),
             keep_optimizer: launch.keep_optimizer.clone(),
             inputs,
+            restore_micros,
             ..Attempt::new(
                 launch.name.clone(),
                 pool.options().owner.clone(),
@@ -267,6 +268,6 @@ impl Stage<'_> {
             report: None,
         };
         spool.write_record(&record)?;
-        Ok(Begun { attempt, record, resumed, tenancy, crew, uncounted, _claim: claim })
+        Ok(Begun { attempt, record, resumed, tenancy, crew, _claim: claim })
     }
 }

@@ -11,7 +11,7 @@ use tender_mount::{Guest, Mount, Occupant, Site, Staged};
 use tender_pool::{
     Error, Input, InputRead, Kind, Name, Pool, Progress, Ref, Result, Selector, State, Version,
 };
-use tender_storage::{Requests, Warmth};
+use tender_storage::Warmth;
 
 use crate::attempt::Stage;
 use crate::job::processes::threads;
@@ -41,10 +41,7 @@ impl FromStr for Data {
 impl Data {
     /// A shell leaves a `~` after the colon as it is.
     pub(crate) fn folder(&self) -> Result<PathBuf> {
-        match (Path::new(&self.path).strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => Site::locate(&home.join(rest)),
-            _ => Site::locate(self.path.as_ref()),
-        }
+        Site::locate(&tender_storage::from_home(self.path.as_ref()))
     }
 }
 
@@ -172,8 +169,9 @@ impl Inputs {
         Ok(Self { pool: Some(pool), shown, threads: &threads() - &before })
     }
 
-    pub(crate) fn requests(&self) -> Requests {
-        self.pool.as_ref().map(Pool::requests).unwrap_or_default()
+    pub(crate) fn fetched_bytes(&self) -> u64 {
+        let traffic = self.pool.as_ref().map(Pool::traffic);
+        traffic.map_or(0, |traffic| traffic.pool_bytes() + traffic.zone_bytes())
     }
 
     pub(crate) fn reads(&self) -> Vec<InputRead> {

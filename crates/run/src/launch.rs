@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tender_layouts::Layouts;
 use tender_pool::{Deltas, Name, Ref};
 
-use crate::Data;
+use crate::{Accelerators, Data};
 
 /// Keeps an entry that names every node's shelves far below the journal's limit.
 const NODES_MAX: u32 = 8192;
@@ -36,8 +36,7 @@ pub struct Launch {
     pub grace: Option<Duration>,
     /// The longest that a change to the job's other output waits to be stored. Zero leaves it to the end.
     pub output_every: Duration,
-    pub accelerators: Option<u32>,
-    pub accelerator_price: Option<String>,
+    pub accelerators: Accelerators,
     /// The folder that holds this machine's spools.
     pub spools: PathBuf,
     /// The most bytes that may wait in the spool. By default, half of the disk's free space.
@@ -72,7 +71,7 @@ impl FromStr for Node {
 }
 
 impl Node {
-    pub const ALONE: Self = Self { index: 0, count: 1 };
+    pub(crate) const ALONE: Self = Self { index: 0, count: 1 };
 
     fn new(index: &str, count: &str) -> Option<Self> {
         let (index, count) = (index.trim().parse().ok()?, count.trim().parse().ok()?);
@@ -119,7 +118,7 @@ pub(crate) fn is_restart_of(job: &str) -> bool {
         .is_some_and(|own| own == job && (is_requeued || variable("SLURM_JOB_ID") != Some(own)))
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 

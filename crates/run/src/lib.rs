@@ -5,6 +5,7 @@
 //! caller's passes on signals. Neither the first nor the last talks to the pool, so a slow pool
 //! delays neither the job nor the next capture.
 
+mod accelerators;
 mod adapter;
 mod attempt;
 mod capture;
@@ -18,13 +19,17 @@ mod site;
 mod store;
 mod supervise;
 
+pub use accelerators::Accelerators;
 pub use adapter::adapter_in;
 pub use attempt::run;
 pub use capture::listing::{describe, role_of};
 pub use inputs::Data;
+pub use job::processes::is_anyone_writing;
 pub use job::witness::serve_if_witness;
 pub use job::{heed_signals_as_first_process, is_ignored};
 pub use launch::{Launch, Node, Start};
+pub use resume::signposts::gather as gather_signposts;
+pub use series::{candidate_of, record_of, series_label};
 pub use store::finish::flush;
 pub use store::spool::{Spooled, spooled};
 use tender_pool::{Progress, Version};

@@ -12,6 +12,7 @@ use crate::store::output::{FIRST_OUTPUT, OUTPUT};
 
 /// Numbers leave this much room, since a checkpoint may be noticed after its successor.
 const STRIDE: u32 = 4096;
+const ASIDES: [&str; 4] = ["optim", "rng", "scheduler", "scaler"];
 /// Twins are saved within moments of each other.
 const TWINS_TRIED: usize = 4;
 
@@ -33,11 +34,7 @@ pub(crate) struct Stored {
     names: BTreeMap<String, Name>,
 }
 
-pub(crate) fn record_of(
-    candidate: &Candidate,
-    facts: Facts,
-    written: Option<Timestamp>,
-) -> Checkpoint {
+pub fn record_of(candidate: &Candidate, facts: Facts, written: Option<Timestamp>) -> Checkpoint {
     Checkpoint {
         layout: facts.layout,
         resumable: facts.resumable,
@@ -61,7 +58,7 @@ pub(crate) fn signpost_of(Pointer { name, target, is_link }: Pointer) -> Signpos
     Signpost { name, target, is_link }
 }
 
-pub(crate) fn candidate_of(record: &Checkpoint) -> Candidate {
+pub fn candidate_of(record: &Checkpoint) -> Candidate {
     let form = match record.form {
         tender_pool::Form::Folder => Form::Folder,
         tender_pool::Form::File => Form::File,
@@ -137,19 +134,23 @@ impl Stored {
         possible.into_iter().take(TWINS_TRIED).map(|kept| kept.version.clone()).collect()
     }
 
-    /// The first family has the run's name, and each later one a name below it.
+    /// The first family has the run's name, and each later one a name below it. A file that can
+    /// only go with a model is never the first.
     pub(crate) fn name_for(&mut self, record: &Checkpoint) -> Result<Name> {
         let family = family(&record.layout, &record.series);
         if let Some(name) = self.names.get(&family) {
             return Ok(name.clone());
         }
         let is_free = |name: &Name| !self.names.values().any(|taken| taken == name);
-        let mut name = self.run.clone();
+        let file = tender_layouts::name_of(&record.series).to_lowercase();
+        let is_aside = record.form == tender_pool::Form::File
+            && ASIDES.iter().any(|start| file.starts_with(start));
+        let mut name = if is_aside { self.run.join(OUTPUT)? } else { self.run.clone() };
         for clash in 1.. {
             if is_free(&name) && name != self.run.join(OUTPUT)? {
                 break;
             }
-            name = self.run.join(&label(&family, clash))?;
+            name = self.run.join(&series_label(&family, clash))?;
         }
         self.names.insert(family, name.clone());
         Ok(name)
@@ -234,7 +235,7 @@ impl Places {
 }
 
 /// `ema/weights_#.pt` is `ema-weights`.
-fn label(series: &str, clash: u32) -> String {
+pub fn series_label(series: &str, clash: u32) -> String {
     let stem = series
         .rsplit_once('.')
         .filter(|(_, end)| !end.contains('/'))
@@ -269,6 +270,7 @@ mod tests {
     fn each_series_keeps_a_name_of_its_own() {
         let mut stored = Stored::of(&State::default(), &"run".parse().unwrap());
         let series = [
+            "t/rng_state.pth",
             "checkpoint-#",
             "ema/weights_#.pt",
             "output.pt",
@@ -279,13 +281,18 @@ mod tests {
         ];
         let names = series.map(|series| {
             stored
-                .name_for(&Checkpoint { series: series.into(), ..Checkpoint::default() })
+                .name_for(&Checkpoint {
+                    series: series.into(),
+                    form: tender_pool::Form::File,
+                    ..Checkpoint::default()
+                })
                 .unwrap()
                 .to_string()
         });
         assert_eq!(
             names,
             [
+                "run/t-rng-state",
                 "run",
                 "run/ema-weights",
                 "run/output-2",

@@ -3,10 +3,10 @@
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{Scope, ScopedJoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use signal_hook::consts::SIGINT;
-use tender_pool::{Error, Outcome, Report, Result};
+use tender_pool::{Error, Outcome, Report, Result, Waits};
 
 use crate::attempt::{Begun, Stage};
 use crate::capture::capturer::Capturer;
@@ -39,8 +39,10 @@ struct Running<'a> {
     probe: &'a Probe,
     uptake: &'a Uptake<'a>,
     storer: Storer<'a>,
-    /// Set just before the job starts.
+    /// Set just before the job starts, and at its start and end.
     inputs: OnceLock<Inputs>,
+    began: OnceLock<Instant>,
+    ended: OnceLock<Instant>,
     /// Stop the work after the job, the snapshots of the output, and the rules.
     brake: Brake,
     snapshot_brake: Brake,
@@ -81,6 +83,8 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
         uptake,
         storer,
         inputs: OnceLock::new(),
+        began: OnceLock::new(),
+        ended: OnceLock::new(),
         brake: Brake::default(),
         snapshot_brake: Brake::default(),
         upkeep_brake: Brake::default(),
@@ -130,6 +134,7 @@ impl<'a> Running<'a> {
                 self.upkeep_brake.tap();
             };
             let exit = job.wait(self.stage.observer, hurry);
+            self.ended.get_or_init(Instant::now);
             self.inputs().withdraw();
             for overlay in self.inputs().overlays() {
                 self.stage.observer.note(&format!(
@@ -213,6 +218,7 @@ impl<'a> Running<'a> {
         });
         variables.push(("TENDER_RUN", launch.name.as_str().into()));
         variables.push(("TENDER_ATTEMPT", self.begun.attempt.number.to_string().into()));
+        self.began.get_or_init(Instant::now);
         Job::start(&launch.command, variables, launch.grace)
             .map_err(|error| not_started(&launch.command, &error))
     }
@@ -324,16 +330,18 @@ impl<'a> Running<'a> {
 
     fn report(&self, outcome: Option<Outcome>) -> Report {
         let (record, pool) = (&self.begun.record, self.stage.pool);
+        let (now, has_saved) = (Instant::now(), self.storer.backlog.tally().captured > 0);
+        let [began, ended] = [&self.began, &self.ended].map(|time| *time.get().unwrap_or(&now));
+        let drain_micros = outcome.map(|_| (now - ended).as_micros() as u64);
         Report {
             run: record.run.clone(),
             attempt: record.attempt,
             time: pool.options().environment.now(),
             outcome,
             world_size: self.probe.world_size(),
-            waits: self
-                .probe
-                .waits(record.restore_micros, self.storer.backlog.tally().captured > 0),
-            requests: pool.requests() - self.begun.uncounted + self.inputs().requests(),
+            job_micros: Some((ended - began).as_micros() as u64),
+            waits: Waits { drain_micros, ..self.probe.waits(record.restore_micros, has_saved) },
+            fetched_bytes: self.inputs().fetched_bytes(),
             reads: self.inputs().reads(),
         }
     }

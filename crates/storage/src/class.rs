@@ -47,16 +47,53 @@ const TENCENT: [Class; 4] = [
     Class { price_name: None, ..S3[5] },
 ];
 
+/// Those that a listing may show, and that no tier is written in. An inventory adds the access tier.
+const S3_LISTED: [Class; 7] = [
+    online("INTELLIGENT_TIERING", "s3-intelligent"),
+    online("INTELLIGENT_TIERING/FREQUENT", "s3-intelligent"),
+    online("INTELLIGENT_TIERING/INFREQUENT", "s3-intelligent-infrequent"),
+    online("INTELLIGENT_TIERING/ARCHIVE_INSTANT_ACCESS", "s3-intelligent-instant"),
+    archive("INTELLIGENT_TIERING/ARCHIVE", "s3-intelligent-archive"),
+    archive("INTELLIGENT_TIERING/DEEP_ARCHIVE", "s3-intelligent-deep"),
+    online("EXPRESS_ONEZONE", "s3-express"),
+];
+const GOOGLE_LISTED: [Class; 1] = [online("REGIONAL", "gcs-standard")];
+
+impl Class {
+    /// Whether a read would move an object to a dearer tier.
+    pub fn is_warmed_by_reading(&self) -> bool {
+        self.name.starts_with("INTELLIGENT_TIERING")
+    }
+}
+
+impl Provider {
+    /// From hot to cold.
+    pub fn classes(self) -> &'static [Class] {
+        match self {
+            Self::S3 => &S3,
+            Self::Google => &GOOGLE,
+            Self::Azure => &AZURE,
+            Self::Tencent => &TENCENT,
+        }
+    }
+
+    /// The class that a listing names.
+    pub fn listed_class(self, name: &str) -> Option<Class> {
+        let more = match self {
+            Self::S3 => &S3_LISTED[..],
+            Self::Google => &GOOGLE_LISTED,
+            _ => &[],
+        };
+        let mut all = self.classes().iter().chain(more);
+        all.find(|class| class.name.eq_ignore_ascii_case(name)).copied()
+    }
+}
+
 impl Location {
-    /// From hot to cold. A folder has none.
+    /// A folder has none.
     fn classes(&self) -> &'static [Class] {
         let Self::Bucket(url) = self else { return &[] };
-        match url.provider {
-            Provider::S3 => &S3,
-            Provider::Google => &GOOGLE,
-            Provider::Azure => &AZURE,
-            Provider::Tencent => &TENCENT,
-        }
+        url.provider.classes()
     }
 
     /// By the provider's name for it, in any case. `hot`, `cool` and `archive` work for all.

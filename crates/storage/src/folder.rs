@@ -66,6 +66,8 @@ impl Folder {
         let written = self.at(key, |path| {
             let mut file = making_parents(&temporary, &|| File::create_new(&temporary))?;
             fill(&mut file)?;
+            let length = file.stream_position()?;
+            self.requests.lock().written_bytes += length;
             file.sync_all()?;
             making_parents(path, &|| name(&temporary, path))?;
             sync_parent(path)
@@ -116,13 +118,13 @@ impl Store for Folder {
             }
             read => read,
         })
+        .inspect(|bytes| self.requests.lock().read_bytes += bytes.len() as u64)
     }
 
     fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
-        Ok(Box::new(BufReader::with_capacity(
-            READ_BYTES,
-            self.read(key, |path| open_range(path, &range))?,
-        )))
+        let file = self.read(key, |path| open_range(path, &range))?;
+        self.requests.lock().read_bytes += file.limit();
+        Ok(Box::new(BufReader::with_capacity(READ_BYTES, file)))
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {

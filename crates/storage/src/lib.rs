@@ -19,13 +19,14 @@ use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use bucket::{Census, Expiry, Hazard, Listed, Standing};
 use bytes::Buf;
 pub use bytes::Bytes;
 pub use class::{Class, Speed, Thaw, Warmth};
 pub use error::{Error, ErrorKind, Result};
 pub use hub::{HubUrl, Repository};
 use jiff::Timestamp;
-pub use location::{BucketUrl, Location, Provider};
+pub use location::{BucketUrl, Location, Provider, from_home};
 pub use memory::Memory;
 pub use origin::{Origin, OriginFile};
 pub use requests::Requests;

@@ -43,6 +43,14 @@ pub struct BucketUrl {
     pub profile: Option<String>,
 }
 
+/// Expands a first `~`, for a path that no shell has seen.
+pub fn from_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
+}
+
 impl Location {
     /// Reads a location as a user typed it. A relative path starts from `base`.
     pub fn parse(text: impl AsRef<OsStr>, base: &Path) -> Result<Self> {
@@ -58,11 +66,7 @@ impl Location {
                 return BucketUrl::parse(scheme, rest).map(Self::Bucket).map_err(invalid);
             }
         };
-        let path = match (path.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => base.join(path),
-        };
-        Ok(Self::Folder(path.components().collect()))
+        Ok(Self::Folder(base.join(from_home(path)).components().collect()))
     }
 
     pub fn folder(&self) -> Option<&Path> {
@@ -141,7 +145,7 @@ impl BucketUrl {
             && (self.prefix.starts_with(&other.prefix) || other.prefix.starts_with(&self.prefix))
     }
 
-    fn scheme(&self) -> &'static str {
+    pub fn scheme(&self) -> &'static str {
         SCHEMES.iter().find(|(_, provider)| *provider == self.provider).map_or("", |(name, _)| name)
     }
 }

@@ -1,4 +1,4 @@
-//! Counting requests in the classes that providers bill.
+//! Counting requests and bytes in the classes that providers bill.
 
 use std::ops::{Add, Sub};
 
@@ -10,11 +10,14 @@ pub struct Requests {
     pub reads: u64,
     pub writes: u64,
     pub lists: u64,
+    /// Of the bodies.
+    pub read_bytes: u64,
+    pub written_bytes: u64,
 }
 
 impl Requests {
     pub fn total(self) -> u64 {
-        self.reads + self.writes + self.lists
+        self.reads.saturating_add(self.writes).saturating_add(self.lists)
     }
 
     fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
@@ -22,6 +25,8 @@ impl Requests {
             reads: combine(self.reads, other.reads),
             writes: combine(self.writes, other.writes),
             lists: combine(self.lists, other.lists),
+            read_bytes: combine(self.read_bytes, other.read_bytes),
+            written_bytes: combine(self.written_bytes, other.written_bytes),
         }
     }
 }

@@ -1,10 +1,13 @@
-//! The zone's server: a read-only cache in front of a pool, for other Tenders and for Hub clients.
+//! Report pages, and the zone's server: a read-only cache in front of a pool, for other Tenders and
+//! for Hub clients, which also shows those pages live.
 
 mod chunks;
 mod gate;
 mod hub;
 mod metrics;
+pub mod page;
 mod reply;
+mod reports;
 
 use std::io;
 use std::net::TcpListener;
@@ -12,11 +15,13 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
+use axum::http::header::WWW_AUTHENTICATE;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use metrics::{Metrics, Route};
 use reply::Refusal;
+pub use reports::{Reporter, href_of_run};
 use tender_pool::{Feeds, Pool};
 use tender_storage::Zone;
 use tokio::signal::unix::{SignalKind, signal};
@@ -24,19 +29,26 @@ use tokio::signal::unix::{SignalKind, signal};
 /// For the journal. A Hub client gives up on a request after ten seconds.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(3);
 const UNANSWERED: &str =
-    "this is a Tender cache, which answers only the Hub's downloads and listings, and /metrics";
+    "this is a Tender cache, which answers only the Hub's downloads and listings, / and /metrics";
 const BODY_BYTES_MAX: usize = 4 << 20;
 
 struct Server {
     feeds: Feeds,
     token: Option<String>,
     metrics: Metrics,
+    /// A report folds the pool's whole history, so they are made one at a time.
+    reporter: parking_lot::Mutex<Reporter>,
 }
 
 /// Serves until it is interrupted or terminated.
-pub fn serve(pool: Pool, listener: TcpListener, token: Option<String>) -> io::Result<()> {
-    let server =
-        Arc::new(Server { feeds: Feeds::new(pool, PATIENCE), token, metrics: Metrics::default() });
+pub fn serve(
+    pool: Pool,
+    listener: TcpListener,
+    token: Option<String>,
+    reporter: Reporter,
+) -> io::Result<()> {
+    let (feeds, reporter) = (Feeds::new(pool, PATIENCE), reporter.into());
+    let server = Arc::new(Server { feeds, token, metrics: Metrics::default(), reporter });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let router = Router::new().fallback(handle).with_state(server.clone());
     let served = runtime.block_on(async {
@@ -61,15 +73,19 @@ async fn handle(State(server): State<Arc<Server>>, request: Request) -> Response
     let route = match request.uri().path() {
         Zone::ROUTE => Route::Chunks,
         "/metrics" => Route::Metrics,
+        "/" => Route::Reports,
         _ => Route::Hub,
     };
-    let response = answer(server.clone(), route, request).await.into_response();
+    let mut response = answer(server.clone(), route, request).await.into_response();
+    if response.status() == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(WWW_AUTHENTICATE, gate::challenge(route));
+    }
     server.metrics.count(route, response.status());
     response
 }
 
 async fn answer(server: Arc<Server>, route: Route, request: Request) -> Result<Response, Refusal> {
-    gate::check(server.token.as_deref(), request.headers())?;
+    gate::check(server.token.as_deref(), route, request.headers())?;
     let (head, body) = request.into_parts();
     let body = axum::body::to_bytes(body, BODY_BYTES_MAX).await;
     let body =
@@ -77,6 +93,7 @@ async fn answer(server: Arc<Server>, route: Route, request: Request) -> Result<R
     let work = move || match (route, &head.method) {
         (Route::Chunks, &Method::POST) => chunks::answer(&server, &body),
         (Route::Metrics, &Method::GET) => Ok(server.metrics.page(server.feeds.pool())),
+        (Route::Reports, &Method::GET | &Method::HEAD) => reports::answer(&server, &head.uri),
         (Route::Hub, &Method::GET | &Method::HEAD) => hub::answer(&server, &head),
         _ => Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, UNANSWERED)),
     };

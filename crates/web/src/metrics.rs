@@ -14,15 +14,16 @@ pub(crate) enum Route {
     Chunks,
     Hub,
     Metrics,
+    Reports,
 }
 
-const ROUTES: [&str; 3] = ["chunks", "hub", "metrics"];
+const ROUTES: [&str; 4] = ["chunks", "hub", "metrics", "reports"];
 
 #[derive(Default)]
 pub(crate) struct Metrics {
     /// By route and status.
     requests: Mutex<BTreeMap<(&'static str, u16), u64>>,
-    sent: [AtomicU64; 3],
+    sent: [AtomicU64; ROUTES.len()],
     broken: AtomicU64,
 }
 

@@ -50,9 +50,7 @@ impl IntoResponse for Refusal {
             ("x-content-type-options", "nosniff".into()),
         ];
         let code = self.code.map(|code| [("x-error-code", code)]);
-        let challenge =
-            (self.status == StatusCode::UNAUTHORIZED).then_some([("www-authenticate", "Bearer")]);
-        (self.status, headers, code, challenge, self.message + "\n").into_response()
+        (self.status, headers, code, self.message + "\n").into_response()
     }
 }
 

@@ -1,8 +1,8 @@
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 use tender_client::{PROJECT_FILE, locate};
 use tender_pool::{PathContext, Pool};
@@ -25,9 +25,16 @@ impl Init {
         let (pool, made) = Pool::init(tender_storage::open(&location)?, context.options()?)?;
         if self.save {
             let line = format!("pool = {}\n", toml::Value::from(location.to_string()));
-            File::create_new(PROJECT_FILE)
-                .and_then(|mut file| file.write_all(line.as_bytes()))
-                .at(PROJECT_FILE)?;
+            match File::create_new(PROJECT_FILE) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => ensure!(
+                    context.saved()? == Some(location.clone()),
+                    "the pool is ready, and {PROJECT_FILE} exists already; to use the pool, put this in it: {}",
+                    line.trim_end()
+                ),
+                made => {
+                    made.and_then(|mut file| file.write_all(line.as_bytes())).at(PROJECT_FILE)?
+                }
+            }
         }
         if context.json {
             return terminal::json(

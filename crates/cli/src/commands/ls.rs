@@ -72,7 +72,7 @@ fn list_names<'a>(
         let row = |(name, newest, versions): (&Name, &std::sync::Arc<Version>, usize)| json!({"name": name, "ref": newest.to_string(), "kind": newest.kind, "versions": versions, "bytes": newest.bytes, "time": newest.time});
         return terminal::json(&names.map(row).collect::<Vec<_>>());
     }
-    let mut table = Table::new(["NAME", "KIND", ">VERSIONS", ">NEWEST", "STORED"]);
+    let mut table = Table::new(["NAME", "KIND", ">VERSIONS", ">NEWEST SIZE", "STORED"]);
     for (name, newest, versions) in names {
         table.row([
             name.to_string(),

@@ -1,17 +1,24 @@
 //! A file for each command.
 
+mod adopt;
+mod advise;
+mod audit;
 mod cat;
+mod completions;
 mod copy;
 mod cost;
 mod diff;
+mod doctor;
 mod files;
 mod flush;
 mod get;
 mod init;
 mod ls;
 mod mount;
+mod plan;
 mod prices;
 mod put;
+mod report;
 mod rm;
 mod run;
 mod serve;
@@ -24,9 +31,11 @@ mod undelete;
 mod verify;
 mod warm;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use tender_pool::PathContext;
 
 use crate::context::Context;
 
@@ -35,16 +44,46 @@ use crate::context::Context;
 #[error("{0}")]
 pub(crate) struct Usage(String);
 
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
+/// Replaces a file only if it begins as the new text does, and so is an earlier one of its kind.
+fn write_own(file: &Path, text: &str) -> Result<()> {
+    let mark = text.get(..24).unwrap_or(text);
+    let is_foreign = file.is_file()
+        && tender_client::read_text(file)
+            .map_or(true, |old| !old.is_empty() && !old.starts_with(mark));
+    anyhow::ensure!(
+        !is_foreign,
+        "{} holds something else; remove it, or name another file",
+        file.display()
+    );
+    Ok(std::fs::write(file, text).at(file)?)
+}
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Run a training job: resume it, store its checkpoints, and print its bill
-    Run(run::Run),
+    Run(Box<run::Run>),
     /// Show runs, and the checkpoints that wait on this machine
     Status(status::Status),
     /// Store what an ended or killed run left on this machine
     Flush(flush::Flush),
-    /// Show what a run has cost
+    /// Show what a run, several runs or the whole pool has cost
     Cost(cost::Cost),
+    /// List what would cost less, with the rule or command for each
+    Advise(advise::Advise),
+    /// Write an HTML page on the pool, a run, an audit or a plan
+    Report(Box<report::Report>),
+    /// Show what a folder, a bucket or a listing costs, and what of it is waste
+    Audit(Box<audit::Audit>),
+    /// Store the runs, models and datasets of a folder or a bucket in the pool
+    Adopt(adopt::Adopt),
+    /// Work out what a run will need and cost, before it starts
+    Plan(Box<plan::Plan>),
+    /// Measure this machine, check its pool, and say what to fix
+    Doctor(doctor::Doctor),
     /// Make a pool in a folder or a bucket
     Init(init::Init),
     /// Store a folder, a file, a bucket's objects or a Hub repository as the next version of a name
@@ -55,7 +94,7 @@ pub(crate) enum Command {
     Mount(mount::Mount),
     /// Fill this machine's cache with a version
     Warm(warm::Warm),
-    /// Be a cache for other machines' Tenders and Hub clients
+    /// Be a cache for other machines' Tenders and Hub clients, and show reports live
     Serve(serve::Serve),
     /// List the names, or the versions of one
     Ls(ls::Ls),
@@ -82,15 +121,26 @@ pub(crate) enum Command {
     Tidy(tidy::Tidy),
     /// Make an archived version readable
     Thaw(thaw::Thaw),
+    /// Print completions for a shell
+    Completions(completions::Completions),
 }
 
 impl Command {
     pub(crate) fn execute(self, context: &Context) -> Result<ExitCode> {
         match self {
+            Self::Cat(_) | Self::Completions(_) if context.json => {
+                Err(Usage("this command has no JSON form".into()).into())
+            }
             Self::Run(command) => return Ok(command.execute(context)),
             Self::Status(command) => command.execute(context),
             Self::Flush(command) => command.execute(context),
             Self::Cost(command) => command.execute(context),
+            Self::Advise(command) => command.execute(context),
+            Self::Report(command) => command.execute(context),
+            Self::Audit(command) => command.execute(context),
+            Self::Adopt(command) => command.execute(context),
+            Self::Plan(command) => command.execute(context),
+            Self::Doctor(command) => command.execute(context),
             Self::Init(command) => command.execute(context),
             Self::Put(command) => command.execute(context),
             Self::Get(command) => command.execute(context),
@@ -109,6 +159,7 @@ impl Command {
             Self::Settings(command) => command.execute(context),
             Self::Tidy(command) => command.execute(context),
             Self::Thaw(command) => command.execute(context),
+            Self::Completions(command) => command.execute(),
         }
         .map(|()| ExitCode::SUCCESS)
     }

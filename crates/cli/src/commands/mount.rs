@@ -66,6 +66,7 @@ impl Mount {
             std::thread::sleep(LOOK_EVERY);
         }
         mount.unmount();
+        pool.record_use(&version);
         let (read, traffic) = (mount.bytes_read(), pool.traffic());
         let fetched = traffic.zone_bytes() + traffic.pool_bytes();
         let overlay = mount.overlay();

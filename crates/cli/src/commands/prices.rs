@@ -1,19 +1,35 @@
 //! Prices, as every command shows them.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use serde_json::{Value, json};
-use tender_cost::{Book, Price, Priced};
+use tender_cost::{Book, Decimal, Price, Priced, listed_accelerators};
+use tender_policy::Settings;
 
 use crate::terminal::{self, Table, units};
 
-pub(super) fn list(book: &Book, as_json: bool) -> Result<()> {
+pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
+    let book = Book::of(settings)?;
+    let own = settings.compute.usd_per_hour.iter();
+    let own = own.map(|(name, usd)| (name.as_str(), BTreeMap::from([("yours".to_owned(), *usd)])));
+    let accelerators =
+        own.chain(listed_accelerators().map(|(name, prices)| (name, prices.clone())));
     if as_json {
         let row = |(name, price): (&String, &Price)| {
             let mut row = of_price(price);
             row["name"] = name.as_str().into();
             row
         };
-        return terminal::json(&Vec::from_iter(book.0.iter().map(row)));
+        let hourly = |(name, prices): (&str, BTreeMap<String, Decimal>)| {
+            let prices = prices
+                .into_iter()
+                .map(|(provider, usd)| json!({"provider": provider, "usd_per_hour": usd.as_f64()}));
+            json!({"name": name, "prices": Value::from_iter(prices)})
+        };
+        return terminal::json(
+            &json!({"storage": Value::from_iter(book.0.iter().map(row)), "accelerators": Value::from_iter(accelerators.map(hourly))}),
+        );
     }
     let mut table =
         Table::new(["NAME", ">A TB-MONTH", ">MIN. DAYS", "AS OF", "TITLE", "UNVERIFIED"]);
@@ -27,7 +43,13 @@ pub(super) fn list(book: &Book, as_json: bool) -> Result<()> {
             price.unverified.clone().unwrap_or_default(),
         ]);
     }
-    terminal::print(&table.to_string())
+    let mut hourly = Table::new(["ACCELERATOR", "AN HOUR"]);
+    for (name, prices) in accelerators {
+        let prices =
+            prices.iter().map(|(provider, usd)| format!("{provider} {}", units::usd(*usd)));
+        hourly.row([name.into(), Vec::from_iter(prices).join(", ")]);
+    }
+    terminal::print(&format!("{table}\n{hourly}"))
 }
 
 fn of_price(price: &Price) -> Value {

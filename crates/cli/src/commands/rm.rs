@@ -11,33 +11,60 @@ use crate::terminal::{self, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Rm {
+    /// A version; or with --all a name, or the start of some names, ending in '/'
     #[arg(value_name = "REF", required = true)]
-    references: Vec<Ref>,
+    references: Vec<String>,
     /// Skip the trash, or take a version out of it. This cannot be undone
     #[arg(long)]
     now: bool,
     /// Remove every version of a bare name
     #[arg(long)]
     all: bool,
+    /// Show what would be removed, and change nothing
+    #[arg(long)]
+    dry_run: bool,
 }
 
 impl Rm {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        if let Some(bare) = self
-            .references
-            .iter()
-            .find(|reference| reference.selector == Selector::Newest && !self.all)
-        {
-            return Err(Usage(format!("{bare} is a name, not one version; write {bare}@NUMBER, or add --all to remove every version")).into());
+        let (starts, typed): (Vec<_>, Vec<_>) =
+            self.references.iter().map(|text| text.trim()).partition(|text| text.ends_with('/'));
+        let references = typed.into_iter().map(str::parse).collect::<Result<Vec<Ref>, _>>();
+        let mut references = references.map_err(|error| Usage(error.to_string()))?;
+        let bare = references.iter().filter(|reference| reference.selector == Selector::Newest);
+        let bare = bare.map(|bare| bare.name.as_str()).chain(starts.iter().copied()).next();
+        if let Some(bare) = bare.filter(|_| !self.all) {
+            return Err(Usage(format!("{bare} is a name, not one version; write {}@NUMBER, or add --all to remove every version", if bare.ends_with('/') { "NAME" } else { bare })).into());
         }
         let pool = context.open()?;
+        let before = pool.state();
+        for start in starts {
+            let names = before
+                .names
+                .iter()
+                .filter(|(name, own)| name.as_str().starts_with(start) && !own.versions.is_empty());
+            let below = Vec::from_iter(
+                names.map(|(name, _)| Ref { name: name.clone(), selector: Selector::Newest }),
+            );
+            anyhow::ensure!(
+                !below.is_empty(),
+                "no name starts with {start}; `tender ls` lists the names"
+            );
+            references.extend(below);
+        }
         let mut versions = Vec::new();
-        for reference in &self.references {
+        for reference in &references {
             versions.extend(self.select(&pool, reference)?);
         }
         let mut seen = BTreeSet::new();
         versions.retain(|version| seen.insert(version.to_string()));
-        pool.remove(&versions, self.now)?;
+        if !self.dry_run {
+            pool.remove(&versions, self.now)?;
+        }
+        for version in &versions {
+            let tags = before.tags_of(version).join(", ");
+            (!tags.is_empty()).then(|| terminal::warn(&format!("{version} is tagged {tags}")));
+        }
         let state = pool.state();
         let adapters = state
             .held()
@@ -52,9 +79,12 @@ impl Rm {
         }
         if context.json {
             let refs: Vec<_> = versions.iter().map(ToString::to_string).collect();
-            return terminal::json(&json!({"removed": refs, "in_trash": !self.now}));
+            return terminal::json(
+                &json!({"removed": refs, "in_trash": !self.now, "dry_run": self.dry_run}),
+            );
         }
         versions.iter().try_for_each(|version| match self.now {
+            _ if self.dry_run => say!("would remove {version}"),
             true => say!("removed {version}; `tender tidy --apply` frees its space"),
             false => {
                 say!("moved {version} to the trash; `tender undelete {version}` brings it back")

@@ -8,7 +8,7 @@ use anyhow::Result;
 use rust_decimal::Decimal;
 use tender_policy::{Invalid, Keep, parse_duration, parse_usd};
 use tender_pool::{Name, Pool, Progress, Ref, Version};
-use tender_run::{Data, Ended, Launch, Node, Observer, Start};
+use tender_run::{Accelerators, Data, Ended, Launch, Node, Observer, Start};
 
 use super::settings::DeltasFlag;
 use super::{cost, ls};
@@ -58,18 +58,21 @@ pub(crate) struct Run {
     #[arg(long, value_name = "I/N")]
     node: Option<Node>,
     /// How long to wait for the other nodes to start
-    #[arg(long, value_name = "TIME", value_parser = time, default_value = "15m")]
+    #[arg(long, value_name = "DURATION", value_parser = time, default_value = "15min")]
     join_timeout: Duration,
     /// Be gone this long after a signal, killing the job if it has not ended [default: no limit]
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "DURATION", value_parser = time)]
     grace: Option<Duration>,
     /// How often logs and other output are stored while the job runs; 0 for only at its end
-    #[arg(long, value_name = "TIME", value_parser = time, default_value = "10m")]
+    #[arg(long, value_name = "DURATION", value_parser = time, default_value = "10min")]
     output_every: Duration,
-    /// How many accelerators the job holds, on all its nodes [default: 1, if a price is given]
-    #[arg(long, value_name = "N")]
-    gpus: Option<u32>,
-    /// Dollars for one accelerator for one hour
+    /// How many accelerators the job holds, on all its nodes: 64, or 64xH100 [default: those that it can see]
+    #[arg(long, value_name = "N[xMODEL]", value_parser = gpus)]
+    gpus: Option<(u32, Option<String>)>,
+    /// Their model, such as H100, by which they are priced [default: as the driver says]
+    #[arg(long, value_name = "MODEL")]
+    gpu_type: Option<String>,
+    /// Dollars for one accelerator for one hour [default: from the settings, else the price book]
     #[arg(long, value_name = "USD", value_parser = parse_usd)]
     gpu_price: Option<Decimal>,
     /// The most that unstored checkpoints may take on this machine [default: half of the free space]
@@ -87,6 +90,13 @@ fn time(text: &str) -> Result<Duration, Invalid> {
     let is_bare = text.trim().parse::<f64>().is_ok();
     parse_duration(&format!("{}{}", text.trim(), if is_bare { "s" } else { "" }))
         .map(|time| time.unsigned_abs())
+}
+
+fn gpus(text: &str) -> Result<(u32, Option<String>), &'static str> {
+    let (count, model) = tender_plan::count_and_model(text.trim()).unzip();
+    let count =
+        count.unwrap_or(text).trim().parse().or(Err("write a count, such as 8 or 8xH100"))?;
+    Ok((count, model.map(|model| model.trim().into())))
 }
 
 fn status_of(ended: &Ended) -> u8 {
@@ -137,12 +147,13 @@ impl Run {
         };
         // A bill reads the journal, and the grace has no time for that.
         if ended.is_stored && node.index == 0 && !(has_deadline && ended.was_preempted) {
-            match cost::render(&pool, &name, context.json) {
+            match cost::after_run(&pool, &name, context.json) {
                 Ok(bill) => terminal::aside(&format!("\n{bill}")),
                 Err(error) => {
                     terminal::warn(&format!("no bill: {error:#}; try `tender cost {name}`"))
                 }
             }
+            pool.record_rest();
         }
         status_of(&ended).into()
     }
@@ -169,11 +180,12 @@ impl Run {
             join_timeout: self.join_timeout,
             grace: self.grace,
             output_every: self.output_every,
-            accelerators: self.gpus.or(self.gpu_price.map(|_| 1)),
-            accelerator_price: self
-                .gpu_price
-                .or(self.gpus.filter(|&gpus| gpus == 0).map(Decimal::from))
-                .map(|price| price.to_string()),
+            accelerators: Accelerators {
+                count: self.gpus.as_ref().map(|(count, _)| *count),
+                model: self.gpu_type.or(self.gpus.and_then(|(_, model)| model)),
+                price: self.gpu_price.map(|price| price.to_string()),
+            }
+            .completed(node),
             spools,
             spool_cap: self.spool_cap,
         };

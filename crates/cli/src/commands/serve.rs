@@ -42,7 +42,7 @@ impl Serve {
             true => say!("{}", json!({"url": url}))?,
             false => say!("serving {} at {url}", pool.location())?,
         }
-        Ok(tender_web::serve(pool, listener, token.map(Into::into))?)
+        Ok(tender_web::serve(pool, listener, token.map(Into::into), super::report::live)?)
     }
 
     fn address(&self, host: &str) -> Result<SocketAddr, Usage> {

@@ -4,7 +4,6 @@ use anyhow::{Context as _, Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_client::read_text;
-use tender_cost::Book;
 use tender_lifecycle::{Heading, Overrun, Plan, Terms, overruns};
 use tender_policy::{Deltas as Choice, Settings as Agreed};
 use tender_pool::{Deltas, Pool, show_path};
@@ -37,7 +36,7 @@ impl Settings {
         match self {
             Self::Apply { file, dry_run, rehome } => apply(context, &file, dry_run, rehome),
             Self::Prices => {
-                prices::list(&Book::of(&Terms::in_force(&context.open()?)?.settings)?, context.json)
+                prices::list(&Terms::in_force(&context.open_to_look()?)?.settings, context.json)
             }
             Self::Show if context.json => {
                 terminal::json(&to_json(&Terms::in_force(&context.open()?)?))

@@ -9,8 +9,8 @@ use crate::terminal::{self, Table, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Status {
-    /// [default: every run]
-    run: Option<Name>,
+    /// A run, or the start of some names, ending in '/' [default: every run]
+    run: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -47,7 +47,12 @@ struct InputRow<'a> {
 impl Status {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let location = context.location()?.to_string();
-        let is_wanted = |name: &Name| self.run.as_ref().is_none_or(|run| run == name);
+        let typed = self.run.as_deref().map(str::trim);
+        let is_wanted = |name: &Name| {
+            typed.is_none_or(|run| {
+                run == name.as_str() || run.ends_with('/') && name.as_str().starts_with(run)
+            })
+        };
         let mut spools = tender_run::spooled(&context.spools()?);
         spools.retain(|spool| spool.pool == location && is_wanted(&spool.run));
         let state = context.open().map(|pool| pool.state()).inspect_err(|_| {
@@ -73,7 +78,7 @@ impl Status {
             ">ATTEMPT",
             "OWNER",
             "STARTED",
-            "STORED",
+            "CHECKPOINT",
             ">STEP",
             "WAITING HERE",
         ]);
@@ -96,7 +101,7 @@ impl Status {
                 },
             ]);
         }
-        let details = rows.iter().filter(|_| self.run.is_some()).map(|row| {
+        let details = rows.iter().filter(|row| typed == Some(row.run.as_str())).map(|row| {
             let command = show_path(row.command.join(" ").as_bytes());
             let commit = show_path(row.git_commit.unwrap_or("unknown").as_bytes());
             let flags = [("--keep", row.keep), ("--keep-optimizer", row.keep_optimizer)];

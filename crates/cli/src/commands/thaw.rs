@@ -97,9 +97,11 @@ impl Thaw {
 
     /// Azure may drop a thaw that it had accepted, so what is still frozen is asked for again.
     fn thaw(&self, pool: &Pool, terms: &Terms, mut frozen: Frozen) -> Result<Frozen> {
-        let mut pause = FIRST_PAUSE;
+        let (mut pause, mut unrecorded) =
+            (FIRST_PAUSE, frozen.order(&self.reference.name, terms, self.speed));
         loop {
             frozen.start(pool, terms, self.speed)?;
+            pool.record_thaws(std::mem::take(&mut unrecorded));
             frozen = frozen.again(pool)?;
             if frozen.is_empty() || !self.wait {
                 return Ok(frozen);
@@ -186,7 +188,8 @@ pub(super) fn reading<T>(
         refusal()?;
     }
     pool.note_read(version, tender_client::calling_run().as_ref());
-    read().map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
+    let read = read().inspect(|_| pool.record_use(version));
+    read.map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
         Some(ErrorKind::Archived) => refusal().err().unwrap_or(error),
         _ => error,
     })

@@ -47,14 +47,14 @@ impl Verify {
             })?;
         }
         let depth = if self.deep {
-            format!("reading {}", units::bytes(found.bytes_read))
+            format!("reading {}", units::bytes(found.read_bytes))
         } else {
             "structure only".into()
         };
-        if found.bytes_archived > 0 {
+        if found.archived_bytes > 0 {
             say!(
                 "not read: {} in an archive; `tender thaw` a version to check its bytes",
-                units::bytes(found.bytes_archived)
+                units::bytes(found.archived_bytes)
             )?;
         }
         say!(

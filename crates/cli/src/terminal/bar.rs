@@ -17,6 +17,8 @@ const REDRAW: Duration = Duration::from_millis(100);
 const LOG_EVERY: Duration = Duration::from_secs(30);
 const TEMPLATE: &str =
     "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
+/// For work whose size is not known.
+const OPEN_TEMPLATE: &str = "{msg} {decimal_bytes} {elapsed}";
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -39,18 +41,29 @@ impl Bar {
             if !io::stderr().is_terminal() {
                 while outlasts(LOG_EVERY) {
                     let (done, total) = watched.position();
-                    super::note(&format!(
-                        "{label}: {} of {}",
-                        units::bytes(done),
-                        units::bytes(total)
-                    ));
+                    let of = if total > 0 {
+                        format!(" of {}", units::bytes(total))
+                    } else {
+                        String::new()
+                    };
+                    super::note(&match done.max(total) {
+                        0 => label.clone(),
+                        _ => format!("{label}: {}{of}", units::bytes(done)),
+                    });
                 }
             } else if outlasts(FIRST_DRAW) {
-                let style = ProgressStyle::with_template(TEMPLATE)
-                    .unwrap_or_else(|_| ProgressStyle::default_bar());
-                let bar = BARS.add(ProgressBar::no_length().with_style(style).with_message(label));
+                let style = |template| {
+                    ProgressStyle::with_template(template)
+                        .unwrap_or_else(|_| ProgressStyle::default_bar())
+                };
+                let bar = BARS.add(ProgressBar::no_length().with_message(label));
                 while outlasts(REDRAW) {
                     let (done, total) = watched.position();
+                    bar.set_style(style(match (done, total) {
+                        (0, 0) => "{msg} {elapsed}",
+                        (_, 0) => OPEN_TEMPLATE,
+                        _ => TEMPLATE,
+                    }));
                     bar.update(|state| {
                         state.set_len(total);
                         state.set_pos(done);

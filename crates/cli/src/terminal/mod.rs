@@ -1,6 +1,7 @@
 //! Writing to the terminal. A closed stream is never a panic.
 
 mod bar;
+mod sheet;
 mod table;
 pub(crate) mod units;
 
@@ -8,6 +9,7 @@ use std::io::{self, BufWriter, Write};
 
 pub(crate) use bar::Bar;
 use serde::Serialize;
+pub(crate) use sheet::{Cell, Sheet};
 pub(crate) use table::Table;
 use tender_pool::show_path;
 
@@ -97,4 +99,10 @@ pub(crate) fn with_path(
         }
     }
     object
+}
+
+/// As one word of a command that the user is to paste.
+pub(crate) fn for_shell(word: &str) -> String {
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "@/._-+:".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

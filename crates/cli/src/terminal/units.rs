@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use rust_decimal::{Decimal, RoundingStrategy};
+use tender_cost::Money;
 
 /// In powers of 1000, to three figures.
 pub(crate) fn bytes(count: u64) -> String {
@@ -31,13 +32,60 @@ pub(crate) fn usd(amount: Decimal) -> String {
     match amount.abs() {
         size if amount < Decimal::ZERO => format!("-{}", usd(size)),
         size if size.is_zero() || size >= Decimal::new(1, 2) => {
-            format!(
-                "${:.2}",
-                amount.round_dp_with_strategy(2, RoundingStrategy::MidpointAwayFromZero)
-            )
+            let rounded = amount.round_dp_with_strategy(2, RoundingStrategy::MidpointAwayFromZero);
+            format!("${}", grouped(&format!("{rounded:.2}")))
         }
         size if size < Decimal::new(1, 6) => "<$0.000001".into(),
         _ => format!("${}", amount.round_sf(2).unwrap_or(amount).normalize()),
+    }
+}
+
+/// For an estimate, which is no exact decimal. From $1,000 up it has no cents.
+pub(crate) fn dollars(amount: f64) -> String {
+    if (1000.0..1e18).contains(&amount) {
+        return format!("${}", grouped(&format!("{amount:.0}")));
+    }
+    usd(Decimal::try_from(amount).unwrap_or(Decimal::MAX).round_dp(9))
+}
+
+/// For a figure in large type, where cents would not fit.
+pub(crate) fn headline(amount: Money) -> String {
+    if amount.cents() >= 100_000 { dollars(amount.as_f64()) } else { money(amount) }
+}
+
+/// Puts commas between the thousands of a number.
+pub(crate) fn grouped(number: &str) -> String {
+    let (mut text, digits) = (number.to_owned(), number.find('.').unwrap_or(number.len()));
+    (1..digits).rev().skip(2).step_by(3).for_each(|at| text.insert(at, ','));
+    text
+}
+
+pub(crate) fn rate(bytes_per_second: f64) -> String {
+    format!("{}/s", bytes(bytes_per_second.ceil() as u64))
+}
+
+pub(crate) fn money(amount: Money) -> String {
+    match amount.as_decimal() {
+        none if none.is_zero() && amount > Money::ZERO => usd(Decimal::new(1, 12)),
+        amount => usd(amount),
+    }
+}
+
+/// Amounts in a column. Once their sum is a dollar, they are whole cents that add up to it.
+pub(crate) fn money_parts(parts: &[Money]) -> Vec<String> {
+    let is_small = parts.iter().copied().sum::<Money>().cents() < 100;
+    let shown = |(part, cents): (&Money, i64)| match cents {
+        _ if is_small => money(*part),
+        0 if *part > Money::ZERO => "<$0.01".into(),
+        _ => usd(Decimal::new(cents, 2)),
+    };
+    parts.iter().zip(Money::cents_of_parts(parts)).map(shown).collect()
+}
+
+pub(crate) fn percent(share: f64) -> String {
+    match share * 100.0 {
+        percent if percent > 0.0 && percent < 0.05 => "<0.1%".into(),
+        percent => format!("{percent:.1}%"),
     }
 }
 
@@ -45,7 +93,8 @@ pub(crate) fn seconds(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{seconds:.2} s"),
         ..7200.0 => format!("{:.1} min", seconds / 60.0),
-        _ => format!("{:.1} h", seconds / 3600.0),
+        ..259_200.0 => format!("{:.1} h", seconds / 3600.0),
+        _ => format!("{:.1} days", seconds / 86_400.0),
     }
 }
 
@@ -57,10 +106,19 @@ pub(crate) fn date(time: Timestamp) -> String {
     time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d").to_string()
 }
 
+pub(crate) fn dateline(remark: &str) -> String {
+    format!("As of {} UTC. {remark}", Timestamp::now().strftime("%Y-%m-%d %H:%M"))
+}
+
+pub(crate) fn capitalised(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
 /// `1 file`, `2 files`.
 pub(crate) fn count(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    format!("{} {noun}{}", grouped(&count.to_string()), if count == 1 { "" } else { "s" })
 }
 
 #[cfg(test)]
@@ -80,6 +138,6 @@ mod tests {
     fn a_small_cost_is_not_shown_as_zero() {
         let shown =
             ["0", "7741.445", "0.000123", "0.00000001"].map(|amount| usd(amount.parse().unwrap()));
-        assert_eq!(shown, ["$0.00", "$7741.45", "$0.00012", "<$0.000001"]);
+        assert_eq!(shown, ["$0.00", "$7,741.45", "$0.00012", "<$0.000001"]);
     }
 }

@@ -23,6 +23,8 @@ pub(super) struct Member {
     pub(super) size: u64,
     pub(super) flags: u16,
     pub(super) crc: u32,
+    /// Set where a read of each header would be a request, and PyTorch wrote the archive.
+    pub(super) is_aligned: bool,
 }
 
 pub(super) struct Archive {
@@ -34,10 +36,23 @@ pub(super) struct Archive {
 
 impl Member {
     pub(super) fn range(&self, file: &dyn ReadAt) -> Parsed<Range<u64>> {
+        if self.is_aligned {
+            return self.aligned_range();
+        }
         let header = read(file, self.header_offset, LOCAL_HEADER_BYTES)?;
         require(header.starts_with(b"PK\x03\x04"))?;
         let variable = field(&header, 26, 2)? + field(&header, 28, 2)?;
         span(self.header_offset + LOCAL_HEADER_BYTES + variable, self.size)
+    }
+
+    /// The same with no read, if PyTorch wrote it: it pads each header, with a field of its own, to 64 bytes.
+    fn aligned_range(&self) -> Parsed<Range<u64>> {
+        let wide = |number: u64, bytes: u64| if number >= IN_ZIP64_FIELD { bytes } else { 0 };
+        let zip64 = wide(self.size.max(self.header_offset), 4)
+            + wide(self.size, 16)
+            + wide(self.header_offset, 8);
+        let header = LOCAL_HEADER_BYTES + self.name.len() as u64 + 4 + zip64;
+        span((self.header_offset + header).next_multiple_of(64), self.size)
     }
 }
 
@@ -92,6 +107,13 @@ pub(super) fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<Archive> 
             has_compressed = true;
         }
     }
+    if let Some(first) = members.first().filter(|first| first.name.ends_with(b"/data.pkl"))
+        && file.is_far()
+        && archive_start == 0
+        && first.aligned_range()? == first.range(file)?
+    {
+        members.iter_mut().for_each(|member| member.is_aligned = true);
+    }
     // Members that overlap could have the same bytes parsed again and again.
     let claimed = members.iter().fold(0u64, |sum, member| sum.saturating_add(member.size));
     require(claimed <= offset).map(|()| Archive {
@@ -120,6 +142,7 @@ fn next_member(reader: &mut Reader<'_>) -> Parsed<Option<Member>> {
         size,
         flags,
         crc,
+        is_aligned: false,
     }))
 }
 

@@ -15,6 +15,10 @@ mod verl;
 use crate::evidence::{Judged, Stop, torn};
 use crate::names::{name_of, parent_of};
 use crate::{Candidate, Evidence, Facts, File, Form};
+pub(crate) use orbax::METADATA as ORBAX_METADATA;
+pub(crate) use plain::is_hinted;
+
+pub(crate) const PLAIN: &str = plain::LAYOUT.name;
 
 /// The first that recognises a candidate judges it, so those that wrap another's files come before it.
 pub(crate) const FRAMEWORKS: [Layout; 11] = [
@@ -72,6 +76,15 @@ pub(crate) fn siblings(candidate: &Candidate) -> Vec<String> {
 /// NeMo keeps one beside a checkpoint while it saves it, whatever is inside.
 fn unfinished_marks(name: &str) -> impl Iterator<Item = String> {
     name.strip_suffix(".ckpt").into_iter().chain([name]).map(|stem| format!("{stem}-unfinished"))
+}
+
+pub(crate) fn is_marked_unfinished(evidence: &Evidence<'_>) -> bool {
+    unfinished_marks(evidence.name()).any(|mark| evidence.sibling(&mark).is_some())
+}
+
+/// The layout that its names suggest.
+pub(crate) fn recognised(evidence: &Evidence<'_>) -> Option<&'static str> {
+    FRAMEWORKS.iter().find(|layout| (layout.recognises)(evidence)).map(|layout| layout.name)
 }
 
 pub(crate) fn judge(evidence: &Evidence<'_>) -> Judged {

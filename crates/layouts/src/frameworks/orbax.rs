@@ -17,7 +17,7 @@ pub(super) const LAYOUT: Layout = Layout {
     judge,
 };
 
-const METADATA: &str = "_CHECKPOINT_METADATA";
+pub(crate) const METADATA: &str = "_CHECKPOINT_METADATA";
 const COMMITTED: &str = "commit_success.txt";
 /// How Optax and Flax name an optimizer's state, as an item or as a key of a tree.
 const OPTIMIZER_WORDS: [&str; 4] = ["opt_state", "optimizer", "'mu'", "'trace'"];

@@ -41,7 +41,7 @@ const HINTS: [&str; 13] = [
 const EXPORTED: [&str; 4] =
     ["training_args.", "pytorch_model", "adapter_model.", "diffusion_pytorch_model"];
 
-pub(super) fn is_hinted(path: &str) -> bool {
+pub(crate) fn is_hinted(path: &str) -> bool {
     let path = path.to_lowercase();
     HINTS.iter().any(|hint| path.contains(hint))
 }

@@ -76,7 +76,7 @@ impl Model {
     /// What the journal shows to be pruned, and rightly so, may be gone.
     pub(crate) fn check_journal(&mut self, pool: &Pool) {
         let mut replay = Replay::default();
-        pool.read_journal(1..=pool.state().head, |entry| {
+        pool.read_journal(1..=pool.state().head, |entry, _| {
             for op in &entry.ops {
                 self.violations.extend(replay.apply(op));
                 if let Op::Prune { name, number, .. } = op {

@@ -60,6 +60,7 @@ impl Files {
 
 impl Filesystem for Files {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        self.feed.note_mounted();
         let _ = config.set_max_background(64);
         for flag in [
             InitFlags::FUSE_DO_READDIRPLUS,

@@ -7,6 +7,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
+use std::io::{self, IoSlice};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use rustix::fs::{OFlags, Timespec, Timestamps, UTIME_NOW};
+use rustix::io::ReadWriteFlags;
 
 const FOLDER: &str = "chunks";
 /// The sum of the entries' sizes, as text. It is raised before an entry is made, so a crash can
@@ -208,6 +210,25 @@ fn options() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).custom_flags(OFlags::NOFOLLOW.bits() as i32);
     options
+}
+
+/// Whether written bytes are worth keeping in the kernel's memory once they are on the disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Linger {
+    Yes,
+    No,
+}
+
+pub(super) fn write_at(file: &File, offset: u64, bytes: &[u8], linger: Linger) -> io::Result<()> {
+    // `RWF_DONTCACHE`. Linux before 6.14 refuses it, as do some file systems.
+    let flags = ReadWriteFlags::from_bits_retain(0x80);
+    let done = match linger {
+        Linger::No => {
+            rustix::io::pwritev2(file, &[IoSlice::new(bytes)], offset, flags).unwrap_or(0)
+        }
+        Linger::Yes => 0,
+    };
+    file.write_all_at(&bytes[done..], offset + done as u64)
 }
 
 /// An entry's time is when it was last used.

@@ -13,12 +13,12 @@ mod through;
 mod zone;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 pub(crate) use cells::Cell;
 use cells::Layouts;
 pub(crate) use disk::Key;
-use disk::{Claim, Disk};
+use disk::{Claim, Disk, Linger};
 use parking_lot::Mutex;
 pub use zone::ChunkRequest;
 
@@ -31,6 +31,8 @@ pub(crate) struct Reading {
     version: Option<VersionId>,
     /// Set if what is fetched is also kept.
     claim: Option<Claim>,
+    /// Set for a mount, where the kernel keeps its own copy of what is read.
+    pub(crate) is_mounted: AtomicBool,
     tables: Mutex<TableCache>,
     layouts: Mutex<Layouts>,
 }
@@ -103,6 +105,10 @@ impl Reading {
     /// Apart from a writer's, since these may have come from the cache.
     pub(crate) fn tables(&self) -> Option<&Mutex<TableCache>> {
         self.version.as_ref().map(|_| &self.tables)
+    }
+
+    fn linger(&self) -> Linger {
+        if self.is_mounted.load(Relaxed) { Linger::No } else { Linger::Yes }
     }
 
     fn of(version: &Version, claim: Option<Claim>) -> Arc<Self> {

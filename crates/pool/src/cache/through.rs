@@ -9,8 +9,8 @@ use std::time::Duration;
 use tender_codec::Hash;
 
 use super::cells::is_hole;
-use super::disk::{Lock, touch};
-use super::{Cell, Key};
+use super::disk::{Linger, Lock, touch, write_at};
+use super::{Cell, Key, Reading};
 use crate::read::{Visit, Want};
 use crate::{Pointer, Pool, Result, ShelfId};
 
@@ -24,6 +24,11 @@ type Seal = [u8; 16];
 fn seal_of(wants: &[Want<()>]) -> Seal {
     let ordinals = Vec::from_iter(wants.iter().map(|want| want.address.ordinal.to_le_bytes()));
     Hash::of(ordinals.as_flattened()).prefix()
+}
+
+fn seal_in(cell: &Cell, file: &File) -> Option<Seal> {
+    let mut seal = Seal::default();
+    file.read_exact_at(&mut seal, cell.bytes()).ok().map(|()| seal)
 }
 
 impl Pool {
@@ -45,7 +50,7 @@ impl Pool {
             {
                 Some((file, may_write)) => {
                     self.fetch_chunks(std::mem::take(&mut uncached), visit)?;
-                    self.read_in(&cell, &file, may_write, own, visit)?;
+                    self.read_in(&cell, &file, may_write.then_some(Linger::Yes), own, visit)?;
                 }
                 None => uncached.extend(own),
             }
@@ -54,12 +59,12 @@ impl Pool {
         self.fetch_chunks(uncached, visit)
     }
 
-    /// Returns whether the file now has them all.
+    /// Returns whether the file now has them all. It is written only if `writes` says how.
     fn read_in<T>(
         &self,
         cell: &Cell,
         file: &File,
-        may_write: bool,
+        writes: Option<Linger>,
         wants: Vec<Want<T>>,
         visit: Visit<'_, T>,
     ) -> Result<bool> {
@@ -67,11 +72,12 @@ impl Pool {
         let mut fetch = |missing: Vec<Want<T>>, visit: Visit<'_, T>| {
             self.fetch_chunks(missing, &mut |want, chunk| {
                 let offset = cell.offset(want.address.ordinal);
-                is_whole &= may_write
-                    && chunk.as_ref().is_ok_and(|chunk| self.write_in(file, offset, chunk));
+                is_whole &= (writes.zip(chunk.as_ref().ok()))
+                    .is_some_and(|(linger, chunk)| self.write_in(file, offset, chunk, linger));
                 visit(want, chunk)
             })
         };
+        let may_write = writes.is_some();
         // A zone's server may share this cache, and would wait for the lock of the client that waits for it.
         let turn = (may_write && self.options().zone.is_some())
             .then(|| self.disk()?.zone_turn(cell.key()))
@@ -96,9 +102,8 @@ impl Pool {
         fetch(missing, visit).map(|()| is_whole)
     }
 
-    fn write_in(&self, file: &File, offset: u64, bytes: &[u8]) -> bool {
-        let written = file.write_all_at(bytes, offset);
-        written
+    fn write_in(&self, file: &File, offset: u64, bytes: &[u8], linger: Linger) -> bool {
+        write_at(file, offset, bytes, linger)
             .inspect_err(|_| self.cache_claim().iter().for_each(|claim| claim.note_failure()))
             .is_ok()
     }
@@ -118,16 +123,42 @@ impl Pool {
         wants: Vec<Want<()>>,
         visit: Visit<'_, ()>,
     ) -> Result<bool> {
-        let (Some(file), seal) = (self.admit(cell), seal_of(&wants)) else { return Ok(false) };
-        let is_whole = self.read_in(cell, &file, true, wants, visit)?;
-        Ok(is_whole && self.write_in(&file, cell.bytes(), &seal))
+        self.admit(cell)
+            .map_or(Ok(false), |file| self.fill_in(cell, &file, Linger::Yes, wants, visit))
+    }
+
+    /// Visits chunks of one cell for a reader that is about to want them, and keeps them if there is room.
+    pub(crate) fn read_cell(
+        &self,
+        cell: &Cell,
+        wants: Vec<Want<()>>,
+        visit: Visit<'_, ()>,
+    ) -> Result<()> {
+        let linger = self.as_reader().map_or(Linger::Yes, Reading::linger);
+        match self.admit(cell) {
+            Some(file) => self.fill_in(cell, &file, linger, wants, visit).map(drop),
+            None => self.read_chunks(wants, visit),
+        }
+    }
+
+    fn fill_in(
+        &self,
+        cell: &Cell,
+        file: &File,
+        linger: Linger,
+        wants: Vec<Want<()>>,
+        visit: Visit<'_, ()>,
+    ) -> Result<bool> {
+        let seal = seal_of(&wants);
+        let is_whole = self.read_in(cell, file, Some(linger), wants, visit)?;
+        Ok(is_whole
+            && (seal_in(cell, file) == Some(seal)
+                || self.write_in(file, cell.bytes(), &seal, Linger::Yes)))
     }
 
     pub(crate) fn seems_filled(&self, cell: &Cell, wants: &[Want<()>]) -> bool {
-        let (file, mut seal) =
-            (self.disk().and_then(|disk| disk.open(cell.key())), Seal::default());
-        file.is_some_and(|file| file.read_exact_at(&mut seal, cell.bytes()).is_ok())
-            && seal == seal_of(wants)
+        let file = self.disk().and_then(|disk| disk.open(cell.key()));
+        file.is_some_and(|file| seal_in(cell, &file) == Some(seal_of(wants)))
     }
 
     /// A chunk, if the cache has it. Any handle may ask.
@@ -156,6 +187,41 @@ impl Pool {
         let admit = || {
             self.disk()?.admit(self.meta_key(pointer, shelf), pointer.bytes, self.cache_claim()?)
         };
-        admit().inspect(|file| _ = self.write_in(file, 0, bytes));
+        admit().inspect(|file| _ = self.write_in(file, 0, bytes, Linger::Yes));
+    }
+}
+
+#[cfg(all(test, feature = "testing"))]
+mod tests {
+    use std::sync::Arc;
+
+    use tender_storage::Memory;
+
+    use super::*;
+    use crate::testing::{Files, TINY};
+    use crate::{Draft, Kind, Options, Progress, System};
+
+    #[test]
+    fn a_cell_that_a_mount_has_read_is_cached_and_needs_no_filling() -> Result<()> {
+        let (cache, bytes) = (tempfile::tempdir().unwrap(), Vec::from_iter(0..200));
+        let options = Options::new(Arc::new(System(|_| {})), "test".into());
+        let options = Options { limits: TINY, cache: Some(cache.path().into()), ..options };
+        let (pool, _) = Pool::init(Arc::new(Memory::default()), options)?;
+        let files = Files([(b"file".into(), bytes.clone())].into());
+        let draft = Draft::new("name".parse()?, Kind::Dataset);
+        let version = pool.put(&files, &draft, &Progress::default())?;
+        let feed = pool.feed(version.clone())?;
+        feed.note_mounted();
+        let (pool, node) = (feed.pool(), feed.find(b"file")?);
+        let first = node.as_file(&version)?.extents[0].chunks.addresses().next().unwrap();
+        let cell = pool.cell_of(first)?;
+        let wants = cell.wants(&pool.needed_by([&*version])?);
+
+        assert!(!pool.seems_filled(&cell, &wants));
+        pool.read_cell(&cell, wants.clone(), &mut |_, _| Ok(()))?;
+        assert!(pool.seems_filled(&cell, &wants));
+        let cached = wants.iter().flat_map(|want| pool.cached(&cell, want).unwrap());
+        assert_eq!(Vec::from_iter(cached), bytes);
+        Ok(())
     }
 }

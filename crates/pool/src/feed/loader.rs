@@ -209,7 +209,7 @@ impl Loader {
             Ok(())
         };
         let done = match () {
-            _ if load.holds => self.pool.read_chunks(wants, visit),
+            _ if load.holds => self.pool.read_cell(cell, wants, visit),
             _ if is_guess && self.pool.seems_filled(cell, &wants) => Ok(()),
             _ => self.pool.fill(cell, wants, visit).map(drop),
         };

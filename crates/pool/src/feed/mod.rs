@@ -12,6 +12,7 @@ mod tree;
 mod warm;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ahead::Streams;
 pub use file::FeedFile;
@@ -54,6 +55,11 @@ impl Feed {
     /// A handle that reads this version through the cache, and fills it.
     pub fn pool(&self) -> &Pool {
         &self.0.loader.pool
+    }
+
+    /// Says that the kernel keeps what is read, so that the cache's copy need not take memory too.
+    pub fn note_mounted(&self) {
+        self.pool().as_reader().inspect(|reading| reading.is_mounted.store(true, Relaxed));
     }
 
     /// Drops the read-ahead that has not begun, and waits a little for the rest. Call it before a fork.

@@ -74,7 +74,13 @@ impl Pool {
     pub(crate) fn seal(&self, state: &State, ops: Vec<Op>) -> Result<Sealed> {
         let environment = &self.options().environment;
         let unique = || format!("{:016x}{:016x}", environment.random(), environment.random());
+        let meter = self.meter();
+        // The entry, its mirror and the summary.
+        let (run, used) = (meter.run.clone(), meter.unrecorded(2 + u64::from(is_summarised(&ops))));
+        drop(meter);
         Sealed::new(Entry {
+            run,
+            used,
             format: FORMAT,
             pool: if state.head == 0 { unique() } else { state.pool.clone() },
             number: state.head + 1,
@@ -93,10 +99,12 @@ impl Pool {
         if !self.claim(&key, sealed)? {
             return Ok(false);
         }
+        // Before the fold, after which another thread may seal the next.
+        self.meter().note_recorded(&sealed.entry.used);
         self.folded().fold(sealed.entry.number, Some(sealed));
         // The entry stands whatever happens next. `verify` writes a mirror that is missing.
         let _ = self.store().put(&(key + MIRROR), vec![sealed.bytes.clone()]);
-        if !matches!(sealed.entry.ops[..], [Op::OpenLease { .. }]) {
+        if is_summarised(&sealed.entry.ops) {
             let _ = self.write_summary();
         }
         Ok(true)
@@ -133,4 +141,9 @@ impl Pool {
         let environment = &self.options().environment;
         environment.sleep(Duration::from_millis(environment.random() % (8 << tries.min(6))));
     }
+}
+
+/// Another entry soon follows one that only opens a lease.
+fn is_summarised(ops: &[Op]) -> bool {
+    !matches!(ops, [Op::OpenLease { .. }])
 }

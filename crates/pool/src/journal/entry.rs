@@ -10,8 +10,8 @@ use tender_codec::Hash;
 use tender_storage::Bytes;
 
 use crate::{
-    Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, TierPlace, Twin,
-    Version,
+    Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, Thawed, TierPlace,
+    Twin, Used, Version,
 };
 
 pub(crate) const FORMAT: u32 = 1;
@@ -97,6 +97,9 @@ pub enum Op {
     },
     StartAttempt(Attempt),
     Report(Report),
+    /// These two are only for the bill. The second is written for its entry's `used`.
+    Thaw(Thawed),
+    Meter {},
 }
 
 impl Op {
@@ -143,6 +146,10 @@ pub struct Entry<O = Op> {
     /// By the writer's clock. Ages come from the store's clock instead.
     pub time: Timestamp,
     pub by: String,
+    /// The run that its writer works for, and what that has asked of the stores since its last entry.
+    pub run: Option<Name>,
+    #[serde(default)]
+    pub used: Used,
     pub features: Features,
     pub ops: Vec<O>,
 }
@@ -180,7 +187,8 @@ impl Sealed {
             )));
         }
         let Ok(raw) = serde_json::from_slice::<Entry<&RawValue>>(line) else { return Ok(None) };
-        let Entry { format, pool, number, previous, nonce, time, by, features, ops } = raw;
+        let Entry { format, pool, number, previous, nonce, time, by, run, used, features, ops } =
+            raw;
         features.check_readable()?;
         let mut known = Vec::with_capacity(ops.len());
         for op in ops {
@@ -195,7 +203,19 @@ impl Sealed {
                 }
             }
         }
-        let entry = Entry { format, pool, number, previous, nonce, time, by, features, ops: known };
+        let entry = Entry {
+            format,
+            pool,
+            number,
+            previous,
+            nonce,
+            time,
+            by,
+            run,
+            used,
+            features,
+            ops: known,
+        };
         Ok(Some(Self { entry, hash, bytes }))
     }
 }

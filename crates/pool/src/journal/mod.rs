@@ -113,17 +113,19 @@ impl Pool {
         Ok(times)
     }
 
-    /// Visits entries in order. Lost ones are left out.
+    /// Visits entries in order, each with its size. Lost ones are left out.
     pub fn read_journal(
         &self,
         numbers: RangeInclusive<u64>,
-        mut visit: impl FnMut(Entry),
+        mut visit: impl FnMut(Entry, u64),
     ) -> Result<()> {
         self.transfers().run(
             numbers.map(Ok),
             |number| self.read_entry(number),
             |found| {
-                found.into_iter().for_each(|(sealed, _)| visit(sealed.entry));
+                found
+                    .into_iter()
+                    .for_each(|(sealed, _)| visit(sealed.entry, sealed.bytes.len() as u64));
                 Ok(())
             },
         )

@@ -295,6 +295,7 @@ impl State {
                     self.find_mut(&name, number).into_iter().for_each(|held| held.used_in = head);
                 }
             }
+            Op::Thaw(_) | Op::Meter {} => {}
             Op::Report(report) => {
                 _ = self.runs.get_mut(&report.run)?.reports.insert(report.attempt, report.clone())
             }

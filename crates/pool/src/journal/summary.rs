@@ -97,6 +97,22 @@ impl Pool {
         }
     }
 
+    /// Another crate's fold of the journal, up to some entry, if one was kept and is of this history.
+    pub fn kept_fold<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(u64, T)>> {
+        let kept = self.read_summary::<(u64, Hash, T)>(&format!("{FOLDER}{name}"))?;
+        let Some((number, hash, fold)) = kept else { return Ok(None) };
+        let is_ours = self.read_entry(number)?.is_some_and(|(sealed, _)| sealed.hash == hash);
+        Ok(is_ours.then_some((number, fold)))
+    }
+
+    /// Keeps a fold of the entries up to `state`'s, for everyone. It is only a cache, so this cannot fail.
+    pub fn keep_fold(&self, name: &str, state: &State, fold: &impl Serialize) {
+        if self.folded().broken.is_none() && state.features.check_writable().is_ok() {
+            let _ =
+                self.write_object(&format!("{FOLDER}{name}"), &(state.head, state.head_hash, fold));
+        }
+    }
+
     fn write_base(&self, state: &State, every: u64) -> Result<()> {
         self.write_object(&base_key(state.head), state)?;
         self.write_object(HEAD, &Head::Since { base: state.head, entries: Vec::new() })?;

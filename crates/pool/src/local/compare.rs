@@ -5,13 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use tender_codec::Hash;
+use tender_codec::{Hash, ReadAt};
 
 use super::join;
 use crate::error::catch_damage;
 use crate::pipeline::batches;
 use crate::table::Slot;
-use crate::{Content, Entry, Error, Pool, Result, Version};
+use crate::{Content, Entry, Error, FileContent, LocalFile, Pool, Result, Version};
 
 impl Pool {
     /// Whether everything in the version is in `folder` with the same content. Other things may be there too.
@@ -54,13 +54,23 @@ impl Pool {
             }
             Content::File(_) => return Ok(false),
         };
-        let Ok(file) = File::open(local) else { return Ok(false) };
+        LocalFile::open(local).map_or(Ok(false), |file| self.is_content_of(content, &file))
+    }
+
+    /// Whether a stored file has these very bytes. Those that cannot be read differ.
+    pub fn is_content_of(&self, content: &FileContent, file: &dyn ReadAt) -> Result<bool> {
+        if content.size != file.size() {
+            return Ok(false);
+        }
         let jobs = batches(self.chunks_of(content)?, self.options().limits.read_bytes, |want| {
             want.slot.size as usize
         });
         let compare = |wants: Vec<crate::read::Want<(u64, _)>>| {
             let mut buffer = Vec::new();
-            let same = wants.iter().all(|want| holds(&file, want.tag.0, &want.slot, &mut buffer));
+            let same = wants.iter().all(|want| {
+                buffer.resize(want.slot.size as usize, 0);
+                file.read_at(want.tag.0, &mut buffer).is_ok() && Hash::of(&buffer) == want.slot.hash
+            });
             if same { Ok(()) } else { Err(Error::Damaged(String::new())) }
         };
         Ok(catch_damage(self.computations().run(jobs, compare, Ok))?.is_ok())

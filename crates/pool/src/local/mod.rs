@@ -63,3 +63,9 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         _ => fs::remove_file(path),
     }
 }
+
+/// What this user may still write. A file system that tells no size is taken to be endless.
+pub fn free_bytes(folder: &Path) -> io::Result<u64> {
+    let disk = rustix::fs::statvfs(folder)?;
+    Ok(if disk.f_blocks == 0 { u64::MAX } else { disk.f_bavail.saturating_mul(disk.f_frsize) })
+}

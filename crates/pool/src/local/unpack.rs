@@ -20,6 +20,7 @@ use crate::{Content, Entry, Error, Mtime, PathContext, Pool, Progress, Result};
 
 /// Chunks are sorted by pack within a window of this many requests' worth.
 const WINDOW_REQUESTS: usize = 16;
+const LAST_ROUND_PARTS: usize = 4;
 
 /// A pool is shared, and one user's file must not come back setuid for another.
 const FILE_MODE_BITS: u32 = 0o1777;
@@ -74,14 +75,27 @@ impl Unpacker<'_> {
         let limits = self.pool.options().limits;
         let window = WINDOW_REQUESTS * limits.pack_bytes;
         // A large version is read a pack at a time, and a small one in enough pieces to be read in parallel.
-        let request = (self.progress.position().1 as usize / (2 * WINDOW_REQUESTS))
-            .clamp(limits.read_bytes / 2, limits.pack_bytes);
+        let mut left = self.progress.position().1 as usize;
+        let request =
+            (left / (2 * WINDOW_REQUESTS)).clamp(limits.read_bytes / 2, limits.pack_bytes);
+        // Requests that share a link end together, and it is idle while they are decoded. So the last are small.
+        let last_round = if left > WINDOW_REQUESTS * limits.read_bytes {
+            limits.transfer_threads * request
+        } else {
+            0
+        };
+        let mut taper = |pieces: Vec<Piece>| {
+            let size = |piece: &Piece| piece.slot.size as usize;
+            left = left.saturating_sub(pieces.iter().map(size).sum());
+            let most = if left < last_round { request / LAST_ROUND_PARTS } else { usize::MAX };
+            Vec::from_iter(batches(pieces.into_iter().map(Ok), most, size))
+        };
         let jobs =
             batches(pieces, window, |piece| piece.slot.size as usize).flat_map(
                 |window| match window {
-                    Ok(window) => {
-                        self.pool.plan_requests(window, request).into_iter().map(Ok).collect()
-                    }
+                    Ok(window) => Vec::from_iter(
+                        self.pool.plan_requests(window, request).into_iter().flat_map(&mut taper),
+                    ),
                     Err(error) => vec![Err(error)],
                 },
             );

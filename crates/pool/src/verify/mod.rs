@@ -19,9 +19,9 @@ use shelves::Damage;
 pub struct Verification {
     pub versions: u64,
     /// Stored bytes that were read and matched against their hashes.
-    pub bytes_read: u64,
+    pub read_bytes: u64,
     /// Those that could not be, because they are in an archive and not thawed.
-    pub bytes_archived: u64,
+    pub archived_bytes: u64,
     pub damaged: Vec<DamagedVersion>,
     /// Copies that were missing or wrong and have been written again.
     pub repaired: Vec<String>,
@@ -43,7 +43,7 @@ impl Verification {
 
     fn absorb(&mut self, other: Self) {
         self.versions += other.versions;
-        self.bytes_read += other.bytes_read;
+        self.read_bytes += other.read_bytes;
         self.damaged.extend(other.damaged);
         self.repaired.extend(other.repaired);
         self.problems.extend(other.problems);

@@ -139,7 +139,7 @@ impl Pool {
         };
         let (mut damage, mut marks) = (Damage::new(), BTreeMap::<_, Marks>::new());
         self.transfers().run(requests, read, |(results, unread)| {
-            found.bytes_archived += unread;
+            found.archived_bytes += unread;
             progress.advance(unread)?;
             for (Want { address, slot, .. }, cause) in results {
                 if slot.damaged != cause.is_some() {
@@ -150,7 +150,7 @@ impl Pool {
                     ));
                 }
                 damage.extend(cause.map(|cause| (address, cause.into())));
-                found.bytes_read += u64::from(slot.place.length);
+                found.read_bytes += u64::from(slot.place.length);
                 progress.advance(slot.place.length.into())?;
             }
             Ok(())

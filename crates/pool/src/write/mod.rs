@@ -52,6 +52,8 @@ pub struct Draft {
     pub derived_from: Vec<VersionId>,
     /// See [`Version::source`].
     pub source: Option<String>,
+    /// When its files were made, if it is to be dated by that.
+    pub time: Option<jiff::Timestamp>,
     /// Read every file, even those that look unchanged since the last `put`.
     pub reread: bool,
     pub capture: Option<Capture>,
@@ -72,6 +74,7 @@ impl Draft {
             adapts: None,
             derived_from: Vec::new(),
             source: None,
+            time: None,
             reread: false,
             capture: None,
             checkpoint: None,
@@ -195,7 +198,7 @@ impl Lease {
             number: 0,
             kind: draft.kind,
             step: draft.step,
-            time: self.pool().options().environment.now(),
+            time: draft.time.unwrap_or_else(|| self.pool().options().environment.now()),
             lease: self.id(),
             files: built.files,
             bytes: built.bytes,

@@ -130,7 +130,7 @@ fn check_room(tree: &Path, bytes: u64) -> io::Result<()> {
 }
 
 pub(crate) fn free_bytes(folder: &Path) -> u64 {
-    rustix::fs::statvfs(folder).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    tender_pool::free_bytes(folder).unwrap_or(u64::MAX)
 }
 
 /// Returns whether the file stayed as it was listed.

@@ -25,6 +25,7 @@ struct Reading {
     first: f64,
     last: f64,
     data: Option<f64>,
+    storage: Option<f64>,
     checkpoint: Option<f64>,
     restore: Option<f64>,
 }
@@ -32,11 +33,9 @@ struct Reading {
 impl Probe {
     /// Writes the probe into the spool, and returns the variables that load it.
     pub(crate) fn install(&self, out: &Path) -> Result<Vec<(&'static str, OsString)>> {
-        let [code, readings, marks] =
-            ["probe", "waits", "saving"].map(|name| self.spool.join(name));
-        [&code, &readings, &marks]
-            .into_iter()
-            .try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
+        let folders = ["probe", "waits", "saving", "workers"].map(|name| self.spool.join(name));
+        folders.iter().try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
+        let [code, ..] = folders;
         fs::write(code.join("sitecustomize.py"), SOURCE).at(&code)?;
         let mut path = code.into_os_string();
         if let Some(rest) = std::env::var_os("PYTHONPATH").filter(|rest| !rest.is_empty()) {
@@ -86,6 +85,13 @@ impl Probe {
         readings
     }
 
+    /// From the first wait to the last: the least that the job ran for.
+    pub(crate) fn span_micros(&self) -> Option<u64> {
+        let readings = self.readings();
+        let last = readings.iter().map(|reading| reading.last).reduce(f64::max)?;
+        Some(((last - readings.first()?.first) * 1e6) as u64)
+    }
+
     /// `restore_micros` is Tender's own part of the restore. Saves that the probe did not see are
     /// unknown, and zero only if there were none.
     pub(crate) fn waits(&self, restore_micros: u64, has_saved: bool) -> Waits {
@@ -93,6 +99,8 @@ impl Probe {
         let micros = |of| total(&readings, of).map(|seconds| (seconds * 1e6) as u64);
         Waits {
             data_micros: micros(|reading| reading.data),
+            data_storage_micros: micros(|reading| reading.storage),
+            drain_micros: None,
             checkpoint_micros: micros(|reading| reading.checkpoint)
                 .or((!has_saved && !readings.is_empty()).then_some(0)),
             restore_micros: Some(restore_micros + micros(|reading| reading.restore).unwrap_or(0)),

@@ -93,7 +93,16 @@ pub(crate) fn descendants() -> Vec<Descendant> {
 
 /// Whether any process of the job has one of these files open to write, or mapped to write.
 pub(crate) fn is_being_written(root: &Path, inodes: &BTreeSet<u64>) -> bool {
-    descendants().into_iter().any(|Descendant { id, .. }| {
+    is_written_by(descendants().into_iter().map(|descendant| descendant.id), root, inodes)
+}
+
+/// The same, of every process on this machine that this user may look into.
+pub fn is_anyone_writing(root: &Path, inodes: &BTreeSet<u64>) -> bool {
+    is_written_by(numbers_in("/proc"), root, inodes)
+}
+
+fn is_written_by(mut ids: impl Iterator<Item = u32>, root: &Path, inodes: &BTreeSet<u64>) -> bool {
+    ids.any(|id| {
         let is_open = |descriptor| {
             let link = format!("/proc/{id}/fd/{descriptor}");
             // The link's own mode is the descriptor's. Only files under `root` are touched, since a dead mount would hang.

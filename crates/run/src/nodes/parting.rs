@@ -36,7 +36,10 @@ impl Crew {
 
     /// Says that this node has sent all that it has.
     pub(crate) fn sign_off(&self, report: Report) -> Result<()> {
-        self.post(|status| (status.report, status.is_drained) = (Some(report), true))
+        let used = self.tenancy.pool().unrecorded();
+        self.post(|status| {
+            (status.report, status.used, status.is_drained) = (Some(report), used, true)
+        })
     }
 
     /// For node 0: returns once the others have signed off. If its own job died theirs may hang, so
@@ -80,6 +83,7 @@ impl Crew {
         let others = self.hear(&self.others())?;
         let is_drained = others.iter().all(|(status, _)| status.is_drained || !status.is_keeper);
         let is_stored = is_stored && (is_drained || own.outcome != Some(Outcome::Succeeded));
+        others.iter().for_each(|(status, _)| self.tenancy.pool().absorb(&status.used));
         let report = others.into_iter().fold(own, |all, (status, _)| merged(all, status.report));
         self.tenancy.lease().report(&report, is_drained)?;
         self.post(|status| status.is_stored = Some(is_stored)).map(|()| is_stored)
@@ -96,6 +100,8 @@ fn merged(all: Report, node: Option<Report>) -> Report {
     let Some(node) = node else { return Report { outcome, ..all } };
     let waits = Waits {
         data_micros: all.waits.data_micros.max(node.waits.data_micros),
+        data_storage_micros: all.waits.data_storage_micros.max(node.waits.data_storage_micros),
+        drain_micros: all.waits.drain_micros,
         checkpoint_micros: all.waits.checkpoint_micros.max(node.waits.checkpoint_micros),
         restore_micros: all.waits.restore_micros.max(node.waits.restore_micros),
     };
@@ -111,7 +117,7 @@ fn merged(all: Report, node: Option<Report>) -> Report {
         outcome,
         waits,
         world_size: all.world_size.max(node.world_size),
-        requests: all.requests + node.requests,
+        fetched_bytes: all.fetched_bytes.saturating_add(node.fetched_bytes),
         ..all
     }
 }

@@ -38,6 +38,8 @@ pub(super) struct Status {
     pub(super) series: BTreeSet<String>,
     pub(super) ending: Option<Ending>,
     pub(super) report: Option<Report>,
+    /// What it has asked of the pool, for node 0 to record.
+    pub(super) used: tender_pool::Used,
     /// Whether all its shares and its output are in the pool.
     pub(super) is_drained: bool,
     /// Node 0's last word: whether the newest checkpoint is stored.

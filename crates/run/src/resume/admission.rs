@@ -1,6 +1,6 @@
 //! Whether a launch may start, and what has changed since the attempt before.
 
-use tender_pool::{Attempt, Error, Outcome, Result, Run, State};
+use tender_pool::{Attempt, Error, Kind, Outcome, Result, Run, State};
 
 use crate::{Launch, Observer};
 
@@ -16,7 +16,7 @@ pub(crate) fn outcome_of(run: &Run, attempt: &Attempt) -> Option<Outcome> {
     run.reports.get(&attempt.number)?.outcome
 }
 
-pub(crate) fn check_owner(state: &State, launch: &Launch, owner: &str) -> Result<()> {
+pub(crate) fn check_name(state: &State, launch: &Launch, owner: &str) -> Result<()> {
     match last_attempt(state, launch) {
         Some((_, last)) if last.owner != owner && !launch.start.take_over => {
             Err(Error::Refused(format!(
@@ -24,7 +24,19 @@ pub(crate) fn check_owner(state: &State, launch: &Launch, owner: &str) -> Result
                 launch.name, last.owner
             )))
         }
-        _ => Ok(()),
+        Some(_) => Ok(()),
+        None => {
+            let mut live = state.names.get(&launch.name).into_iter().flat_map(|own| own.live());
+            live.find(|own| matches!(own.kind, Kind::Dataset | Kind::Derived)).map_or(
+                Ok(()),
+                |own| {
+                    Err(Error::Refused(format!(
+                        "{} is the name of a dataset; choose another --name",
+                        own.name
+                    )))
+                },
+            )
+        }
     }
 }
 

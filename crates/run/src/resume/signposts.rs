@@ -40,7 +40,7 @@ pub(crate) fn beside(out: &Path, candidate: &Candidate) -> Vec<Signpost> {
 }
 
 /// Adds those that are beside it now to the ones that its layout gave.
-pub(crate) fn gather(out: &Path, candidate: &Candidate, signposts: &mut Vec<Signpost>) {
+pub fn gather(out: &Path, candidate: &Candidate, signposts: &mut Vec<Signpost>) {
     let mut found = beside(out, candidate);
     found.retain(|found| !signposts.iter().any(|known| known.name == found.name));
     signposts.extend(found);

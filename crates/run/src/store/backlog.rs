@@ -14,6 +14,8 @@ use crate::capture::hold::free_bytes;
 
 /// A checkpoint waits this long for the files and pointers that follow it, so that it is stored once.
 const SETTLE: Duration = Duration::from_millis(300);
+/// One this large is still being stored when that time is up, and can be superseded until then.
+const LARGE_BYTES: u64 = 128 << 20;
 /// When a checkpoint has waited this long, the pool is behind, and the newest goes first.
 const BEHIND: Duration = Duration::from_secs(30);
 /// Bounds the time that a job which saves faster than the pool takes will need to drain.
@@ -42,6 +44,8 @@ struct Queue {
     overtakings: u32,
     /// By series, the number of its last capture.
     newest: BTreeMap<String, u32>,
+    /// By series, whether anything has followed a capture. One that has not been stored is absent.
+    has_stragglers: BTreeMap<String, bool>,
     is_closed: bool,
     tally: Tally,
 }
@@ -75,6 +79,9 @@ impl<'a> Backlog<'a> {
         {
             progress.cancel();
             queue.is_superseded = true;
+        }
+        if replaces {
+            queue.has_stragglers.insert(held.checkpoint.series.clone(), true);
         }
         let at = queue.waiting.partition_point(|(other, _)| other.capture < held.capture);
         queue.tally.lost.remove(&held.checkpoint.series);
@@ -123,14 +130,19 @@ impl<'a> Backlog<'a> {
                 self.changed.wait(&mut queue);
                 continue;
             };
-            let ready =
-                queue.waiting[at].1 + if queue.newest_first { Duration::ZERO } else { SETTLE };
+            let ready = queue.waiting[at].1 + queue.settle(&queue.waiting[at].0);
             if Instant::now() >= ready {
                 return queue.begin(at);
             }
             self.changed.wait_until(&mut queue, ready);
         }
         None
+    }
+
+    /// Notes whether a capture has pointers, which a job writes after it.
+    pub(crate) fn note_stragglers(&self, held: &Held, has_any: bool) {
+        *self.queue.lock().has_stragglers.entry(held.checkpoint.series.clone()).or_default() |=
+            has_any;
     }
 
     /// The next of those that a closed backlog has left.
@@ -203,6 +215,16 @@ impl<'a> Backlog<'a> {
 }
 
 impl Queue {
+    /// The link would stand idle meanwhile, so a large one waits only if its series may need that.
+    fn settle(&self, held: &Held) -> Duration {
+        let is_prompt = self.has_stragglers.get(&held.checkpoint.series) == Some(&false);
+        match self.newest_first || is_prompt && held.share.is_none() && held.bytes() >= LARGE_BYTES
+        {
+            true => Duration::ZERO,
+            false => SETTLE,
+        }
+    }
+
     /// The oldest, or in a hurry the newest of the run's own name.
     fn next(&self) -> Option<usize> {
         if !(self.newest_first || self.waiting.first()?.1.elapsed() > BEHIND) {
@@ -317,6 +339,22 @@ mod tests {
 
     fn evicted(mut queue: Queue, cap: Option<u64>, free: u64) -> Vec<String> {
         queue.evict(cap, free).iter().map(Held::label).collect()
+    }
+
+    #[test]
+    fn only_a_large_save_of_a_series_that_nothing_follows_starts_at_once() {
+        let (small, _) = queue(&[("a1", true, &[])]).waiting.remove(0);
+        let stamps = vec![Stamp { size: LARGE_BYTES, modified: Default::default() }];
+        let large = Held { stamps, ..small.clone() };
+        for (known, held, expected) in [
+            (None, &large, SETTLE),
+            (Some(true), &large, SETTLE),
+            (Some(false), &small, SETTLE),
+            (Some(false), &large, Duration::ZERO),
+        ] {
+            let has_stragglers = BTreeMap::from_iter(known.map(|known| ("a".into(), known)));
+            assert_eq!(Queue { has_stragglers, ..Queue::default() }.settle(held), expected);
+        }
     }
 
     #[test]

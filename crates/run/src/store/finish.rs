@@ -86,6 +86,7 @@ impl Orphan<'_> {
     /// With `with_output` false, the output folder is left to a later attempt.
     pub(crate) fn finish(&self, with_output: bool) -> Result<()> {
         let Self { pool, spool, record, observer, .. } = *self;
+        pool.work_for(Some(record.run.clone()));
         let data = record.inputs(&pool.state()).into_iter().map(|input| input.path.into());
         let site =
             &Site::new(record.out(), record.layouts.clone(), record.deltas, pool, self.spools)
@@ -119,7 +120,7 @@ impl Orphan<'_> {
 
     fn finish_whole(&self, site: &Site, backlog: &Backlog<'_>, with_output: bool) -> Result<()> {
         let Self { pool, record, observer, .. } = *self;
-        let (before, brake) = (pool.requests(), &Brake::default());
+        let brake = &Brake::default();
         let tenancy = &Tenancy::new(pool.open_run_lease(&record.run)?, &record.run, None);
         let storer = Storer { tenancy, crew: None, site, backlog, observer };
         storer.drain(brake)?;
@@ -128,9 +129,7 @@ impl Orphan<'_> {
             storer.drain(brake)?;
             storer.store_last_output(record, brake)?;
         }
-        let mut report = self.report();
-        report.requests = report.requests + (pool.requests() - before);
-        tenancy.lease().report(&report, true)?;
+        tenancy.lease().report(&self.report(), true)?;
         pool.close_leases(&[record.lease])
     }
 
@@ -176,7 +175,8 @@ impl Orphan<'_> {
             outcome: None,
             world_size: probe.world_size(),
             waits: probe.waits(record.restore_micros, true),
-            requests: known.map(|report| report.requests).unwrap_or_default(),
+            job_micros: probe.span_micros().max(known.and_then(|report| report.job_micros)),
+            fetched_bytes: known.map_or(0, |report| report.fetched_bytes),
             reads: known.map(|report| report.reads.clone()).unwrap_or_default(),
         })
     }

@@ -195,6 +195,13 @@ impl Output<'_> {
             && folder.items().flatten().any(is_state)
         {
             observer.warn(&format!("no checkpoint was recognised, so all that the job wrote is stored as output in {name}; {ADVICE}"));
+        } else if stored.series.is_empty()
+            && crew.is_none()
+            && folder.items().flatten().all(|item| item.path.is_empty())
+        {
+            observer.warn(
+                "the job wrote nothing to --out, so nothing is stored; tell it to save there",
+            );
         }
         Ok(())
     }

@@ -83,6 +83,7 @@ impl Storer<'_> {
     fn store(&self, held: &Held, report: Option<Report>, progress: &Progress) -> Result<()> {
         let (pool, mut record) = (self.tenancy.pool(), held.checkpoint.clone());
         signposts::gather(&self.site.out, &candidate_of(&held.checkpoint), &mut record.signposts);
+        self.backlog.note_stragglers(held, !record.signposts.is_empty());
         let folder = FolderSource::new(&held.tree(), pool.options().environment.now())?;
         let folder =
             &folder.with_roles(|file| role_of(&self.site.layouts, &held.checkpoint.path, file));

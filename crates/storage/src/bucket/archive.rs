@@ -17,9 +17,8 @@ use crate::{Error, ErrorKind, Result, THAWED, Thaw, Warmth};
 impl Bucket {
     /// Where an object's bytes can be read, if anywhere.
     pub(super) fn readable_key(&self, key: &str) -> String {
-        let is_copied =
-            matches!(self.client.signed, Some(Signed { signer: Signer::Azure { .. }, .. }))
-                && self.class.is_some_and(|class| class.is_archive);
+        let is_copied = matches!(self.client.signed.signer, Signer::Azure { .. })
+            && self.class.is_some_and(|class| class.is_archive);
         if is_copied { format!("{THAWED}{key}") } else { key.into() }
     }
 
@@ -42,7 +41,7 @@ impl Bucket {
         let (path, size) =
             (self.path(key)?, parts.iter().map(|part| part.len() as u64).sum::<u64>());
         let digest = || parts.iter().fold(Md5::new(), Md5::chain_update).finalize();
-        if let Some(signed @ Signed { signer: Signer::Azure { .. }, .. }) = &self.client.signed {
+        if let signed @ Signed { signer: Signer::Azure { .. }, .. } = &self.client.signed {
             let headers = self.run(key, self.head(signed, &path))?.unwrap_or_default();
             return Ok(headers
                 .get("content-md5")
@@ -59,7 +58,10 @@ impl Bucket {
     }
 
     pub(super) fn ask_warmth(&self, key: &str) -> Result<Warmth> {
-        let Some(signed) = &self.client.signed else { return Ok(Warmth::Readable) };
+        let signed = &self.client.signed;
+        if matches!(signed.signer, Signer::Google { .. }) {
+            return Ok(Warmth::Readable);
+        }
         let readable = self.readable_key(key);
         let Some(headers) = self.run(key, self.head(signed, &self.path(&readable)?))? else {
             return match readable == key
@@ -103,10 +105,11 @@ impl Bucket {
     }
 
     pub(super) fn ask_thaw(&self, key: &str, Thaw { speed, days }: Thaw) -> Result<()> {
-        let Some(signed) = &self.client.signed else { return Ok(()) };
+        let signed = &self.client.signed;
         let (path, copy) = (self.path(key)?, self.path(&self.readable_key(key))?);
         self.run(key, async {
             let request = match signed.signer {
+                Signer::Google { .. } => return Ok(()),
                 Signer::S3 { .. } => {
                     let tier = format!("<Tier>{speed:?}</Tier>");
                     let body = format!(

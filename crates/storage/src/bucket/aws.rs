@@ -103,7 +103,7 @@ pub(super) async fn client(url: &BucketUrl, transport: &Transport) -> Result<Cli
         is_at_list_price: endpoint.is_none() && region == DEFAULT_REGION,
         store: Arc::new(store.clone()),
         checksummed: Some(checksummed),
-        signed: Some(Signed { signer: Signer::S3 { store, region }, http, bucket_url }),
+        signed: Signed { signer: Signer::S3 { store, region }, http, bucket_url },
     })
 }
 

@@ -70,7 +70,7 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     Ok(Client {
         store: Arc::new(store),
         checksummed: None,
-        signed: Some(Signed { signer, http, bucket_url: format!("{server}/{}", url.bucket) }),
+        signed: Signed { signer, http, bucket_url: format!("{server}/{}", url.bucket) },
         is_providers: !endpoint.is_some_and(|endpoint| endpoint.is_loopback()),
         is_at_list_price: false,
     })

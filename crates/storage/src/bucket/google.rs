@@ -3,8 +3,10 @@
 
 use std::sync::Arc;
 
+use object_store::client::HttpConnector;
 use object_store::gcp::GoogleCloudStorageBuilder;
 
+use super::signed::{Signed, Signer};
 use super::transport::{self, Transport};
 use super::{Client, unusable, variable};
 use crate::location::Endpoint;
@@ -14,9 +16,12 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     let endpoint = url.endpoint.clone().or_else(|| variable("STORAGE_EMULATOR_HOST"));
     let endpoint = endpoint.as_deref().map(Endpoint::parse).transpose()?;
     let is_providers = endpoint.is_none();
+    let options = transport::options(endpoint.as_ref());
+    let server = endpoint.as_ref().map_or("https://storage.googleapis.com", Endpoint::as_str);
+    let bucket_url = format!("{server}/{}", url.bucket);
     let mut builder = GoogleCloudStorageBuilder::from_env()
         .with_bucket_name(&url.bucket)
-        .with_client_options(transport::options(endpoint.as_ref()))
+        .with_client_options(options.clone())
         .with_retry(transport::retry())
         .with_http_connector(transport.clone());
     if let Some(endpoint) = &endpoint {
@@ -35,11 +40,13 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
         }
         None => {}
     }
-    let store = builder.build().map_err(|error| unusable(url, ErrorKind::Invalid, error))?;
+    let invalid = |error| unusable(url, ErrorKind::Invalid, error);
+    let (store, http) =
+        (builder.build().map_err(invalid)?, transport.connect(&options).map_err(invalid)?);
     Ok(Client {
-        store: Arc::new(store),
+        store: Arc::new(store.clone()),
         checksummed: None,
-        signed: None,
+        signed: Signed { signer: Signer::Google { store }, http, bucket_url },
         is_providers,
         is_at_list_price: false,
     })

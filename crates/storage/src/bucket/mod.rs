@@ -3,8 +3,11 @@
 mod archive;
 mod aws;
 mod azure;
+mod census;
 mod explain;
 mod google;
+mod hazards;
+mod lifecycle;
 mod multipart;
 mod origin;
 mod signed;
@@ -30,6 +33,9 @@ use crate::{
     BucketUrl, Class, Error, ErrorKind, ListPrice, Location, Object, Provider, Requests, Result,
     Store, Thaw, Unfinished, Warmth,
 };
+pub use census::{Census, Listed, Standing};
+pub use hazards::Hazard;
+pub use lifecycle::Expiry;
 pub(crate) use origin::Objects;
 use signed::{Signed, Signer};
 use transport::Transport;
@@ -57,7 +63,7 @@ struct Client {
     /// On S3, `store` guards each body with a signed SHA-256. This sends a CRC instead, which
     /// costs both ends a tenth as much, and which older servers ignore or refuse.
     checksummed: Option<object_store::aws::AmazonS3>,
-    signed: Option<Signed>,
+    signed: Signed,
     /// Whether it is the provider's own service, and whether in the region of the price book.
     is_providers: bool,
     is_at_list_price: bool,
@@ -255,7 +261,7 @@ impl Store for Bucket {
     /// Only S3 and its compatibles list unfinished uploads. Azure discards them after a week.
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
         match &self.client.signed {
-            Some(signed @ Signed { signer: Signer::S3 { .. }, .. }) => {
+            signed @ Signed { signer: Signer::S3 { .. }, .. } => {
                 self.run("", signed.unfinished(&self.prefix))
             }
             _ => Ok(Vec::new()),
@@ -263,7 +269,7 @@ impl Store for Bucket {
     }
 
     fn abandon(&self, upload: &Unfinished) -> Result<()> {
-        let Some(Signed { signer: Signer::S3 { store, .. }, .. }) = &self.client.signed else {
+        let Signer::S3 { store, .. } = &self.client.signed.signer else {
             return Ok(());
         };
         match self.run(&upload.key, store.abort_multipart(&self.path(&upload.key)?, &upload.id)) {

@@ -3,13 +3,16 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
 use http::{Request, StatusCode};
 use jiff::Timestamp;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
+use super::census::query;
 use super::signed::{Signed, failed, refusal};
-use crate::Unfinished;
+use crate::{Listed, Standing, Unfinished};
+
+const UPLOADS_AT_ONCE: usize = 32;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
@@ -26,59 +29,110 @@ struct Upload {
     key: String,
     upload_id: String,
     initiated: Timestamp,
+    #[serde(default)]
+    storage_class: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Parts {
+    is_truncated: bool,
+    next_part_number_marker: String,
+    part: Vec<Part>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Part {
+    size: u64,
 }
 
 impl Signed {
+    /// Listing uploads is a permission of its own, and a pool works without it.
     pub(super) async fn unfinished(&self, prefix: &str) -> object_store::Result<Vec<Unfinished>> {
-        let mut found = self.list_by(prefix).await?;
-        if found.is_empty() && !prefix.is_empty() {
-            // MinIO takes a prefix for a whole key. Given none, it lists the uploads of every bucket.
-            let keys: BTreeSet<_> =
-                self.list_by("").await?.into_iter().map(|upload| upload.key).collect();
-            for key in keys.iter().filter(|key| key.starts_with(prefix)) {
-                found.extend(self.list_by(key).await?);
-            }
-        }
-        let within = |Upload { key, upload_id, initiated }| {
+        let within = |Upload { key, upload_id, initiated, .. }| {
             Some(Unfinished {
                 key: key.strip_prefix(prefix)?.into(),
                 id: upload_id,
                 started: initiated,
             })
         };
-        Ok(found.into_iter().filter_map(within).collect())
+        Ok(self.uploads(prefix).await?.into_iter().flatten().filter_map(within).collect())
     }
 
-    async fn list_by(&self, prefix: &str) -> object_store::Result<Vec<Upload>> {
-        let (mut found, mut page) = (Vec::new(), Page::default());
+    /// Each with the size of its parts.
+    pub(super) async fn unfinished_sizes(&self, prefix: &str) -> object_store::Result<Vec<Listed>> {
+        let uploads = self.uploads(prefix).await?;
+        let uploads =
+            uploads.ok_or_else(|| failed("the store does not let these credentials list them"))?;
+        let sized = futures::stream::iter(uploads).map(async |upload| {
+            object_store::Result::<_>::Ok(self.size_of(&upload).await?.map(|size| Listed {
+                key: upload.key,
+                size,
+                modified: Some(upload.initiated),
+                class: upload.storage_class,
+                standing: Standing::Unfinished,
+                ..Listed::default()
+            }))
+        });
+        let sized: Vec<_> = sized.buffer_unordered(UPLOADS_AT_ONCE).try_collect().await?;
+        Ok(sized.into_iter().flatten().collect())
+    }
+
+    /// `None` if it has ended since it was listed.
+    async fn size_of(&self, upload: &Upload) -> object_store::Result<Option<u64>> {
+        let (mut size, mut parts) = (0u64, Parts::default());
         loop {
-            let parameters = [
-                ("prefix", prefix),
-                ("key-marker", &page.next_key_marker),
-                ("upload-id-marker", &page.next_upload_id_marker),
-            ];
-            let query: String = (parameters.into_iter().filter(|(_, value)| !value.is_empty()))
-                .map(|(name, value)| {
-                    format!("&{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC))
-                })
-                .collect();
-            page = self.page(&query).await?;
-            found.append(&mut page.upload);
-            if !page.is_truncated || page.next_key_marker.is_empty() {
-                return Ok(found);
+            let after = parts.next_part_number_marker;
+            let query =
+                query([("uploadId", &upload.upload_id[..]), ("part-number-marker", &after)]);
+            let url = self.url_of(&upload.key) + &query.replacen('&', "?", 1);
+            let reply = self.send(Request::get(url).body(Bytes::new())).await?;
+            parts = match reply.status() {
+                StatusCode::OK => quick_xml::de::from_reader(&reply.body()[..]).map_err(failed)?,
+                StatusCode::NOT_FOUND => return Ok(None),
+                _ => return Err(refusal(&reply)),
+            };
+            size = parts.part.iter().fold(size, |size, part| size.saturating_add(part.size));
+            if !parts.is_truncated || parts.next_part_number_marker == after {
+                return Ok(Some(size));
             }
         }
     }
 
-    async fn page(&self, query: &str) -> object_store::Result<Page> {
-        let reply = self
-            .send(Request::get(format!("{}?uploads={query}", self.bucket_url)).body(Bytes::new()))
-            .await?;
-        match reply.status() {
-            StatusCode::OK => quick_xml::de::from_reader(&reply.body()[..]).map_err(failed),
-            // Listing uploads is a permission of its own, and nothing else depends on it.
-            StatusCode::FORBIDDEN | StatusCode::NOT_IMPLEMENTED => Ok(Page::default()),
-            _ => Err(refusal(&reply)),
+    /// `None` if they may not be listed.
+    async fn uploads(&self, prefix: &str) -> object_store::Result<Option<Vec<Upload>>> {
+        let Some(mut found) = self.uploads_by(prefix).await? else { return Ok(None) };
+        if found.is_empty() && !prefix.is_empty() {
+            // MinIO takes a prefix for a whole key. Given none, it lists the uploads of every bucket.
+            let all = self.uploads_by("").await?.into_iter().flatten();
+            let keys: BTreeSet<_> = all.map(|upload| upload.key).collect();
+            for key in keys.iter().filter(|key| key.starts_with(prefix)) {
+                found.extend(self.uploads_by(key).await?.into_iter().flatten());
+            }
+        }
+        Ok(Some(found))
+    }
+
+    async fn uploads_by(&self, prefix: &str) -> object_store::Result<Option<Vec<Upload>>> {
+        let (mut found, mut page) = (Vec::new(), Page::default());
+        loop {
+            let query = query([
+                ("prefix", prefix),
+                ("key-marker", &page.next_key_marker),
+                ("upload-id-marker", &page.next_upload_id_marker),
+            ]);
+            let request = Request::get(format!("{}?uploads={query}", self.bucket_url));
+            let reply = self.send(request.body(Bytes::new())).await?;
+            page = match reply.status() {
+                StatusCode::OK => quick_xml::de::from_reader(&reply.body()[..]).map_err(failed)?,
+                StatusCode::FORBIDDEN | StatusCode::NOT_IMPLEMENTED => return Ok(None),
+                _ => return Err(refusal(&reply)),
+            };
+            found.append(&mut page.upload);
+            if !page.is_truncated || page.next_key_marker.is_empty() {
+                return Ok(Some(found));
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use object_store::RetryConfig;
 use object_store::aws::{AmazonS3, AwsAuthorizer};
 use object_store::azure::{AzureAuthorizer, AzureCredential, MicrosoftAzure};
 use object_store::client::{HttpClient, HttpError};
+use object_store::gcp::GoogleCloudStorage;
 use object_store::path::Path;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -21,11 +22,12 @@ pub(super) struct Signed {
 
 pub(super) enum Signer {
     S3 { store: AmazonS3, region: String },
+    Google { store: GoogleCloudStorage },
     Azure { store: MicrosoftAzure, account: String },
 }
 
 impl Signed {
-    pub(super) fn url_of(&self, path: &Path) -> String {
+    pub(super) fn url_of(&self, path: impl AsRef<str>) -> String {
         format!("{}/{}", self.bucket_url, utf8_percent_encode(path.as_ref(), ESCAPED))
     }
 
@@ -74,6 +76,11 @@ impl Signed {
             Signer::S3 { store, region } => {
                 let credential = store.credentials().get_credential().await?;
                 AwsAuthorizer::new(&credential, "s3", region).try_authorize(&mut request, None)?;
+            }
+            Signer::Google { store } => {
+                let bearer =
+                    format!("Bearer {}", store.credentials().get_credential().await?.bearer);
+                request.headers_mut().insert("authorization", bearer.parse().map_err(failed)?);
             }
             Signer::Azure { store, account } => {
                 let credential = store.credentials().get_credential().await?;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use http::header::IF_NONE_MATCH;
+use http::header::{CONTENT_LENGTH, IF_NONE_MATCH};
 use http::{HeaderValue, Method};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
@@ -111,6 +111,7 @@ impl Service {
 
     fn count(&self, request: &HttpRequest) {
         let mut requests = self.transport.requests.lock();
+        requests.written_bytes += request.body().content_length() as u64;
         match *request.method() {
             Method::GET if is_listing(request) => requests.lists += 1,
             Method::GET | Method::HEAD => requests.reads += 1,
@@ -147,17 +148,24 @@ impl HttpService for Service {
             self.transport.checks_crc.get_or_init(|| head.headers.contains_key(CRC));
         }
         if is_object {
+            let length =
+                head.headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
+            let mut requests = self.transport.requests.lock();
+            requests.read_bytes = requests.read_bytes.saturating_add(length.unwrap_or(0));
             return Ok(HttpResponse::from_parts(head, body));
         }
         let body = body
             .bytes()
             .await
             .map_err(|error| HttpError::new(HttpErrorKind::Interrupted, error))?;
+        self.transport.requests.lock().read_bytes += body.len() as u64;
         Ok(HttpResponse::from_parts(head, body.into()))
     }
 }
 
 fn is_listing(request: &HttpRequest) -> bool {
     let query = request.uri().query().unwrap_or_default();
-    ["list-type=", "comp=list", "uploads"].iter().any(|word| query.contains(word))
+    ["list-type=", "comp=list", "uploads", "versions=", "softDeleted="]
+        .iter()
+        .any(|word| query.contains(word))
 }

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use tender_lifecycle::{Terms, overruns};
-use tender_policy::parse_duration;
+use tender_policy::parse_age;
 
 use super::settings::warn_of_overrun;
 use crate::context::Context;
@@ -16,11 +16,14 @@ pub(crate) struct Tidy {
     /// Carry the plan out. Without this, it is only printed
     #[arg(long)]
     apply: bool,
+    /// Only print the plan, as without --apply
+    #[arg(long, conflicts_with = "apply")]
+    dry_run: bool,
     /// Expire everything in the trash, however recent, and what this tidy prunes
     #[arg(long)]
     empty_trash: bool,
     /// Take a writer for dead after this long a silence [default: from the settings]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_age)]
     abandoned_after: Option<SignedDuration>,
 }
 
@@ -39,7 +42,7 @@ impl Tidy {
             terminal::print(&text::plan(&plan))?;
         }
         let apply = || tender_lifecycle::apply(&pool, &plan, &Bar::new("tidying").progress);
-        let done = self.apply.then(apply).transpose()?;
+        let done = (self.apply && !self.dry_run).then(apply).transpose()?;
         let warnings = plan.warnings.iter().chain(done.iter().flat_map(|done| &done.warnings));
         warnings.for_each(|warning| terminal::warn(warning));
         let overruns = overruns(&pool, &plan.terms.settings, None)?;

@@ -42,10 +42,9 @@ pub(super) fn plan(plan: &Plan) -> String {
     {
         let _ = writeln!(text, "{}", show_path(line.as_bytes()));
     }
-    let used =
-        plan.terms.tariff.tiers().iter().enumerate().filter(|(rank, _)| {
-            plan.actions.iter().any(|action| action.figures.tiers.contains(rank))
-        });
+    let used = plan.terms.tariff.tiers().iter().enumerate().filter(|(rank, _)| {
+        plan.actions.iter().any(|action| action.figures.tiers.contains_key(rank))
+    });
     text + &prices::footnotes(used.map(|(_, priced)| priced))
 }
 

@@ -176,7 +176,14 @@ impl Zip {
         ]);
         self.recipe.add([b"PK\x03\x04", &header[..], name, &bytes].concat());
         self.list(
-            &Member { name: name.into(), header_offset: offset, size, flags: 0, crc },
+            &Member {
+                name: name.into(),
+                header_offset: offset,
+                size,
+                flags: 0,
+                crc,
+                is_aligned: false,
+            },
             offset,
         );
     }

@@ -150,9 +150,9 @@ impl Cache {
         let mut files: Vec<_> =
             fs::read_dir(&folder).ok()?.flatten().filter_map(describe).collect();
         files.sort();
-        let free = rustix::fs::statvfs(&folder).map(|disk| disk.f_bavail * disk.f_frsize).ok()?;
+        let free = crate::free_bytes(&folder).ok()?;
         let held: u64 = files.iter().map(|(_, bytes, _)| bytes).sum();
-        let mut room = CACHE_BYTES_MAX.min((free + held) / CACHE_SHARE);
+        let mut room = CACHE_BYTES_MAX.min(free.saturating_add(held) / CACHE_SHARE);
         for (age, bytes, path) in files {
             match room.checked_sub(bytes).filter(|_| age < CACHE_AGE_MAX) {
                 Some(left) => room = left,

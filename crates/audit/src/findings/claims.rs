@@ -1,0 +1,126 @@
+//! The files that findings have claimed, and what each claim frees.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use jiff::SignedDuration;
+use tender_cost::{Money, Objects};
+
+use super::{Entry, Finding, Findings, Rules, Waste};
+use crate::tree::Inode;
+use crate::{FileId, Sum, Survey, Tree};
+
+pub(super) struct Claims<'a> {
+    pub(super) survey: &'a Survey,
+    pub(super) tree: &'a Tree,
+    pub(super) rules: &'a Rules,
+    pub(super) findings: Findings,
+    entries: BTreeMap<Waste, Vec<Entry>>,
+    /// By file.
+    claimed: Vec<bool>,
+    /// How many of each file's names are claimed.
+    links: HashMap<Inode, u32>,
+}
+
+impl<'a> Claims<'a> {
+    pub(super) fn new(survey: &'a Survey, rules: &'a Rules) -> Self {
+        let (tree, (findings, entries, links)) = (&survey.tree, Default::default());
+        Self {
+            survey,
+            tree,
+            rules,
+            findings,
+            entries,
+            claimed: vec![false; tree.files.len()],
+            links,
+        }
+    }
+
+    pub(super) fn is_free(&self, id: FileId) -> bool {
+        !self.claimed[id as usize]
+    }
+
+    /// What it frees: nothing if it is claimed already, or has a name that is not.
+    pub(super) fn claim(&mut self, id: FileId) -> Sum {
+        if std::mem::replace(&mut self.claimed[id as usize], true) {
+            return Sum::default();
+        }
+        let is_last = self.tree.inode(id).is_none_or(|inode| {
+            let count = self.links.entry(inode).or_default();
+            *count += 1;
+            *count == inode.links
+        });
+        if !is_last || self.tree.file(id).is_link() {
+            return Sum { files: 1, ..Sum::default() };
+        }
+        let (tier, bytes) = (self.survey.tier_of(id), self.tree.allocated(id));
+        Sum {
+            files: 1,
+            bytes,
+            per_month: tier.marginal.of(bytes),
+            unpriced_bytes: if tier.price.is_none() { bytes } else { 0 },
+        }
+    }
+
+    pub(super) fn delete(&mut self, path: Vec<u8>, files: &[FileId], reason: String) -> Entry {
+        let to_delete = Vec::from_iter(files.iter().copied().filter(|&id| self.is_free(id)));
+        let sum = to_delete.iter().map(|&id| self.claim(id)).sum();
+        Entry {
+            path,
+            sum,
+            fees: self.early_fees(&to_delete),
+            reason,
+            to_delete,
+            ..Entry::default()
+        }
+    }
+
+    /// For the rest of a class's minimum duration.
+    fn early_fees(&self, files: &[FileId]) -> Money {
+        let mut young = BTreeMap::<(u8, i64), Objects>::new();
+        for &id in files {
+            let (file, days) =
+                (self.tree.file(id), self.age_of(self.tree.file(id).modified).as_hours() / 24);
+            if let Some(price) = &self.survey.tier_of(id).price
+                && days * 24 < price.minimum_duration.as_hours()
+            {
+                *young.entry((file.tier, days)).or_default() +=
+                    Objects { count: 1, bytes: file.size.max(price.minimum_size) };
+            }
+        }
+        let fee = |((tier, days), objects): ((u8, i64), Objects)| {
+            let price = self.survey.tiers[usize::from(tier)].price.as_ref()?;
+            Some(Money::from(price.of_removal(
+                objects,
+                SignedDuration::from_hours(24 * days),
+                self.survey.now,
+            )))
+        };
+        young.into_iter().filter_map(fee).sum()
+    }
+
+    pub(super) fn age_of(&self, seconds: u32) -> SignedDuration {
+        SignedDuration::from_secs((self.survey.now.as_second() - i64::from(seconds)).max(0))
+    }
+
+    pub(super) fn add(&mut self, waste: Waste, entry: Entry) {
+        if entry.sum.files > 0 || entry.sum.bytes > 0 {
+            self.entries.entry(waste).or_default().push(entry);
+        }
+    }
+
+    pub(super) fn finish(self) -> Findings {
+        let Self { mut findings, entries, .. } = self;
+        for (waste, mut entries) in entries {
+            entries.sort_by_key(|entry| Reverse((entry.sum.per_month, entry.sum.bytes)));
+            let sum: Sum = entries.iter().map(|entry| entry.sum).sum();
+            let fees = entries.iter().map(|entry| entry.fees).sum();
+            if sum.bytes > 0 || sum.per_month > Money::ZERO {
+                findings.found.push(Finding { waste, sum, fees, entries });
+            }
+        }
+        findings.found.sort_by_key(|finding| Reverse((finding.sum.per_month, finding.sum.bytes)));
+        findings.declined.sort_by_key(|declined| Reverse(declined.bytes));
+        findings
+    }
+}

@@ -1,0 +1,115 @@
+//! What is waste, and what removing or moving it would save.
+//!
+//! Findings claim files in turn, the surest first, so no byte is counted twice.
+
+mod checkpoints;
+mod claims;
+mod classes;
+mod duplicates;
+mod export;
+mod likeness;
+mod spared;
+mod unseen;
+
+use anyhow::Result;
+use claims::Claims;
+pub use classes::Declined;
+use jiff::SignedDuration;
+pub use spared::SETTLED;
+use tender_cost::{Money, Price};
+use tender_policy::Keep;
+
+use crate::{FileId, Sum, Survey, What};
+
+pub struct Rules {
+    pub keep: Keep,
+    pub keep_optimizer: Keep,
+    pub cold_after: SignedDuration,
+    /// Of the tier that cold data would move to, in place of the provider's next class.
+    pub cold_price: Option<Price>,
+    /// A move that takes longer to repay its fees is declined.
+    pub pay_back_within: SignedDuration,
+    /// How long deleted objects are kept, for a source that does not list them.
+    pub soft_delete: Option<SignedDuration>,
+    /// Whether suspected duplicates are read in full.
+    pub confirm: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Waste {
+    Torn,
+    OldCheckpoints,
+    OldOptimizer,
+    Caches,
+    HubCaches,
+    Duplicates,
+    Noncurrent,
+    SoftDeleted,
+    Unfinished,
+    SmallObjects,
+    Cold,
+}
+
+/// One checkpoint, copy or folder of a finding.
+#[derive(Debug, Default)]
+pub struct Entry {
+    pub path: Vec<u8>,
+    /// What would be freed or moved, and what that would save.
+    pub sum: Sum,
+    /// Paid once, to get the saving.
+    pub fees: Money,
+    pub reason: String,
+    /// Whether it is inferred or suspected, and was not seen.
+    pub is_estimated: bool,
+    /// What is kept in its place.
+    pub copy_of: Option<Vec<u8>>,
+    /// Empty unless deleting is all that it takes, and is safe now.
+    pub to_delete: Vec<FileId>,
+}
+
+#[derive(Debug)]
+pub struct Finding {
+    pub waste: Waste,
+    pub sum: Sum,
+    pub fees: Money,
+    /// The dearest first.
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// The dearest first.
+    pub found: Vec<Finding>,
+    /// The largest first.
+    pub declined: Vec<Declined>,
+    /// By tier, what soft delete is inferred to hold.
+    pub unlisted: Vec<(usize, Sum)>,
+    pub notes: Vec<String>,
+}
+
+impl Survey {
+    pub fn findings(&self, rules: &Rules) -> Result<Findings> {
+        self.threads.install(|| {
+            let mut claims = Claims::new(self, rules);
+            claims.claim_checkpoints();
+            for item in &self.items {
+                let (waste, reason) = match item.what {
+                    What::Cache(maker) => (Waste::Caches, format!("{maker} makes it again")),
+                    What::HubCache => (
+                        Waste::HubCaches,
+                        "it can be downloaded again, while the Hub has it".into(),
+                    ),
+                    _ => continue,
+                };
+                if !item.is_linked(&self.tree) {
+                    let entry = claims.delete(item.path(&self.tree), &item.files, reason);
+                    claims.add(waste, entry);
+                }
+            }
+            claims.claim_duplicates();
+            claims.claim_unseen();
+            claims.claim_by_class()?;
+            Ok(claims.finish())
+        })
+    }
+}

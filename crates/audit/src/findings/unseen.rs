@@ -1,0 +1,105 @@
+//! What a bucket bills for and does not show: older versions, deleted objects and unfinished uploads.
+
+use std::collections::BTreeMap;
+
+use jiff::SignedDuration;
+use tender_storage::Standing;
+
+use super::{Claims, Entry, Waste};
+use crate::{FileId, Format, Item, Sum};
+
+/// A run that has missed this many saves has stopped.
+const SAVES_MISSED_MAX: u32 = 3;
+
+impl Claims<'_> {
+    pub(super) fn claim_unseen(&mut self) {
+        let (tree, mut unseen) = (self.tree, BTreeMap::<_, Vec<FileId>>::new());
+        for (file, id) in tree.files.iter().zip(0..).filter(|(file, _)| !file.is_current()) {
+            unseen.entry((tree.source_of(file.folder), file.standing)).or_default().push(id);
+        }
+        for (&(source, standing), files) in &unseen {
+            let (waste, reason) = match standing {
+                Standing::SoftDeleted => (
+                    Waste::SoftDeleted,
+                    "deleted objects are billed until the bucket's policy lets them go",
+                ),
+                Standing::Unfinished => {
+                    (Waste::Unfinished, "the parts of an upload are billed until it is aborted")
+                }
+                _ => (
+                    Waste::Noncurrent,
+                    "what was overwritten or deleted is billed until a rule expires it",
+                ),
+            };
+            let entry =
+                self.delete(self.survey.sources[source].label().into(), files, reason.into());
+            self.add(waste, Entry { to_delete: Vec::new(), ..entry });
+        }
+        let Some(window) = self.rules.soft_delete else { return };
+        let listed = tree.files.iter().map(|file| file.modified).max().unwrap_or(0);
+        for lineage in self.survey.items.chunk_by(Item::is_related_to) {
+            let source = tree.source_of(lineage[0].folder);
+            if self.survey.sources[source].format != Format::Folder
+                && !unseen.contains_key(&(source, Standing::SoftDeleted))
+            {
+                self.infer_deleted(lineage, window, listed);
+            }
+        }
+    }
+
+    /// A run that keeps its last few deletes one checkpoint with each that it saves.
+    fn infer_deleted(
+        &mut self,
+        lineage: &[Item],
+        window: SignedDuration,
+        listed: u32,
+    ) -> Option<()> {
+        let mark = |item: &Item| {
+            let step = item.checkpoint().filter(|own| !own.is_torn())?.facts.step?;
+            Some((
+                step,
+                self.tree.newest(&item.files),
+                item.files.iter().map(|&id| self.tree.held(id)).sum::<u64>(),
+            ))
+        };
+        let marks = Vec::from_iter(lineage.iter().filter_map(mark));
+        let [.., (step_before, time_before, _), (step, time, bytes)] = marks[..] else {
+            return None;
+        };
+        let (stride, pace) = (step.checked_sub(step_before)?, time.checked_sub(time_before)?);
+        (stride > 0 && pace > 0 && (listed - time) / pace < SAVES_MISSED_MAX).then_some(())?;
+        let in_window = u64::try_from(window.as_secs()).ok()? / u64::from(pace);
+        // Those that it saved within the window before the first that is still there in an unbroken row.
+        let row = marks
+            .windows(2)
+            .rev()
+            .take_while(|pair| pair[1].0.checked_sub(pair[0].0) == Some(stride))
+            .count();
+        let gone = (step / stride).saturating_sub(marks.len().max(row + 1) as u64);
+        let (count, newest) = (in_window.min(gone), lineage.last()?);
+        let at = usize::from(self.tree.file(*newest.files.first()?).tier);
+        let (tier, bytes) = (&self.survey.tiers[at], bytes.saturating_mul(count));
+        (count > 0).then_some(())?;
+        let sum = Sum {
+            files: 0,
+            bytes,
+            per_month: tier.marginal.of(bytes),
+            unpriced_bytes: if tier.price.is_none() { bytes } else { 0 },
+        };
+        self.findings.unlisted.push((at, sum));
+        let reason = format!(
+            "it deletes a checkpoint with each save, and {count} of those are within the window"
+        );
+        self.add(
+            Waste::SoftDeleted,
+            Entry {
+                path: self.tree.shown_folder(newest.run?),
+                sum,
+                reason,
+                is_estimated: true,
+                ..Entry::default()
+            },
+        );
+        Some(())
+    }
+}

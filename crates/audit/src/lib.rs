@@ -1,0 +1,116 @@
+//! Surveying storage that is no pool. Nothing here changes what it looks at.
+//!
+//! `source` lists each place into one [`Tree`], `tiers` prices it, and `sort` divides it into
+//! [`Item`]s: checkpoints, models, datasets and caches. From that [`Survey`] come the [`Totals`],
+//! the [`Findings`], and the [`Estimate`] of what a pool would hold.
+
+mod estimate;
+mod findings;
+mod reach;
+mod sort;
+mod source;
+mod tiers;
+mod totals;
+mod tree;
+
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Result;
+pub use estimate::Estimate;
+pub use findings::{Declined, Entry, Finding, Findings, Rules, SETTLED, Waste};
+use jiff::Timestamp;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use reach::Allowance;
+pub use sort::{Checkpoint, Item, Kind, What};
+pub use source::{Format, Place, Source};
+use tender_cost::Price;
+use tender_layouts::Layouts;
+pub use tiers::Tier;
+pub use totals::{AGES, Sum, Totals};
+pub use tree::{File, FileId, FolderId, Tree};
+
+/// Most of them wait for a disk or a bucket.
+const THREADS_MIN: usize = 16;
+
+pub struct Options {
+    pub layouts: Layouts,
+    /// By storage class, in place of the list price.
+    pub class_prices: Vec<(String, Price)>,
+    /// The most that is read from files, for headers and samples.
+    pub read_bytes: u64,
+    /// Whether to read an object that a read moves to a dearer tier.
+    pub may_warm: bool,
+    pub now: Timestamp,
+}
+
+pub struct Survey {
+    pub tree: Tree,
+    pub sources: Vec<Source>,
+    pub tiers: Vec<Tier>,
+    /// Each current file is in one. Models and datasets come first, oldest first, and then each
+    /// run: its lineages in the order of their steps, and its output.
+    pub items: Vec<Item>,
+    /// What could not be seen.
+    pub notes: Vec<String>,
+    /// What has no price, or an assumed one.
+    pub price_notes: Vec<String>,
+    pub now: Timestamp,
+    /// By file.
+    kinds: Vec<Kind>,
+    allowance: Allowance,
+    may_warm: bool,
+    has_left_traces: AtomicBool,
+    threads: ThreadPool,
+}
+
+impl Survey {
+    /// `advance` is told of the bytes as they are listed.
+    pub fn of(
+        places: Vec<Place>,
+        options: &Options,
+        advance: &(dyn Fn(u64) + Sync),
+    ) -> Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = ThreadPoolBuilder::new().num_threads(cores.max(THREADS_MIN)).build()?;
+        let (mut builder, mut notes, mut sources) =
+            (tree::Builder::default(), Vec::new(), Vec::new());
+        for place in places {
+            let mut intake = source::Intake { builder: &mut builder, notes: &mut notes, advance };
+            let source = threads.install(|| Source::read(place, &sources, &mut intake))?;
+            sources.push(source);
+        }
+        let (tree, repeats) = threads.install(|| builder.finish());
+        notes.extend(
+            (repeats > 0)
+                .then(|| format!("{repeats} rows name a file again; each file is counted once")),
+        );
+        let (tiers, price_notes) = tiers::of(&tree, &sources, &options.class_prices)?;
+        let (items, kinds, allowance) = (Vec::new(), Vec::new(), Allowance::of(options.read_bytes));
+        let mut survey = Self {
+            tree,
+            sources,
+            tiers,
+            items,
+            notes,
+            price_notes,
+            now: options.now,
+            kinds,
+            allowance,
+            may_warm: options.may_warm,
+            has_left_traces: AtomicBool::new(false),
+            threads,
+        };
+        let headers = survey.allowance.share(0.75);
+        (survey.items, survey.kinds) =
+            survey.threads.install(|| sort::sort(&survey, &options.layouts, &headers));
+        survey.notes.extend(headers.ran_out().then(|| {
+            "the cap on reading was reached, so some checkpoints are unknown; raise --read".into()
+        }));
+        Ok(survey)
+    }
+
+    /// From files, so far.
+    pub fn bytes_read(&self) -> u64 {
+        self.allowance.spent()
+    }
+}

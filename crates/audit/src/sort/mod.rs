@@ -1,0 +1,309 @@
+//! Dividing a tree into items, and giving each file a kind.
+//!
+//! Each step takes files that no earlier one has: folders that a tool owns, checkpoints, models,
+//! datasets, and then what is left.
+
+mod checkpoints;
+mod datasets;
+mod models;
+mod names;
+mod owned;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use checkpoints::Checkpoint;
+use tender_layouts::{Condition, Form, Layouts, is_by_product};
+use tender_storage::Standing;
+
+use crate::reach::Allowance;
+use crate::{FileId, FolderId, Survey, Tree};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Dataset,
+    Derived,
+    Weights,
+    Optimizer,
+    /// The rest of a checkpoint, and files whose weights cannot be told from their optimizer state.
+    Checkpoint,
+    Model,
+    HubCache,
+    Cache,
+    Logs,
+    Pool,
+    Other,
+    Noncurrent,
+    SoftDeleted,
+    Unfinished,
+}
+
+impl Kind {
+    pub const ALL: [Self; 14] = {
+        use Kind::*;
+        [
+            Dataset,
+            Derived,
+            Weights,
+            Optimizer,
+            Checkpoint,
+            Model,
+            HubCache,
+            Cache,
+            Logs,
+            Pool,
+            Other,
+            Noncurrent,
+            SoftDeleted,
+            Unfinished,
+        ]
+    };
+}
+
+/// Files that belong together.
+#[derive(Debug)]
+pub struct Item {
+    pub what: What,
+    /// Its files are below this.
+    pub folder: FolderId,
+    /// Set unless it is named by its folder.
+    pub name: Option<Vec<u8>>,
+    /// In order.
+    pub files: Vec<FileId>,
+    /// The folder of the run that it is part of.
+    pub run: Option<FolderId>,
+}
+
+#[derive(Debug)]
+pub enum What {
+    Checkpoint(Box<Checkpoint>),
+    /// The rest of a run's folder.
+    Output,
+    Model,
+    Dataset,
+    Derived,
+    HubCache,
+    /// With what makes it again.
+    Cache(&'static str),
+    Pool,
+    Other,
+}
+
+impl Item {
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        match &self.what {
+            What::Checkpoint(checkpoint) => Some(checkpoint),
+            _ => None,
+        }
+    }
+
+    /// With its source's root.
+    pub fn path(&self, tree: &Tree) -> Vec<u8> {
+        match &self.name {
+            Some(name) => [&tree.full_folder(self.folder), &name[..]].concat(),
+            None => tree.shown_folder(self.folder),
+        }
+    }
+
+    /// Whether a symbolic link leads to it, or into it.
+    pub(crate) fn is_linked(&self, tree: &Tree) -> bool {
+        let span = match (&self.name, self.files.first(), self.files.last()) {
+            (Some(_), Some(&first), Some(&last)) => first..last + 1,
+            _ => tree.range_below(self.folder),
+        };
+        tree.is_linked_within(&self.files, span)
+    }
+
+    /// Whether `adopt` stores it.
+    pub fn is_adopted(&self) -> bool {
+        match &self.what {
+            What::Checkpoint(checkpoint) => checkpoint.condition == Condition::Whole,
+            what => matches!(what, What::Output | What::Model | What::Dataset | What::Derived),
+        }
+    }
+
+    /// Whether they are checkpoints of one lineage.
+    pub fn is_related_to(&self, other: &Self) -> bool {
+        let pair = self.checkpoint().zip(other.checkpoint());
+        pair.is_some_and(|(a, b)| (a.parent, &a.lineage) == (b.parent, &b.lineage))
+    }
+}
+
+struct Sorting<'a> {
+    tree: &'a Tree,
+    items: Vec<Item>,
+    /// By file. `None` until it is taken.
+    kinds: Vec<Option<Kind>>,
+    /// By folder: whether all that is below it has been taken.
+    closed: Vec<bool>,
+    /// The folders that hold checkpoints, and no other such folder.
+    runs: BTreeSet<FolderId>,
+    /// The folders that hold a checkpoint or a model, or are one.
+    landmarks: BTreeSet<FolderId>,
+}
+
+pub(crate) fn sort(
+    survey: &Survey,
+    layouts: &Layouts,
+    allowance: &Allowance,
+) -> (Vec<Item>, Vec<Kind>) {
+    let tree = &survey.tree;
+    let kinds = tree.files.iter().map(|file| match file.standing {
+        Standing::Current => None,
+        Standing::Noncurrent => Some(Kind::Noncurrent),
+        Standing::SoftDeleted => Some(Kind::SoftDeleted),
+        Standing::Unfinished => Some(Kind::Unfinished),
+    });
+    let (items, runs, landmarks) = Default::default();
+    let mut sorting = Sorting {
+        tree,
+        items,
+        kinds: kinds.collect(),
+        closed: vec![false; tree.folders.len()],
+        runs,
+        landmarks,
+    };
+    sorting.take_owned();
+    for (item, kinds) in checkpoints::find(survey, layouts, allowance, &sorting) {
+        item.files
+            .iter()
+            .zip(kinds)
+            .for_each(|(&id, kind)| sorting.kinds[id as usize] = Some(kind));
+        if item.checkpoint().is_some_and(|checkpoint| checkpoint.form == Form::Folder) {
+            sorting.close(item.folder);
+        }
+        sorting.landmarks.insert(item.folder);
+        sorting.items.push(item);
+    }
+    let runs = BTreeSet::from_iter(sorting.items.iter().filter_map(|item| item.run));
+    let is_innermost = |&&run: &&FolderId| runs.range(tree.subtree(run)).nth(1).is_none();
+    sorting.runs = runs.iter().filter(is_innermost).copied().collect();
+    sorting.take_models();
+    sorting.take_datasets();
+    sorting.take_rest();
+    let Sorting { mut items, kinds, .. } = sorting;
+    items.sort_by_cached_key(|item| {
+        let place = item.checkpoint().map(|own| (own.parent, own.lineage.clone(), own.place()));
+        let is_last = matches!(item.what, What::Output);
+        (
+            item.run,
+            is_last,
+            place.is_none(),
+            place,
+            tree.newest(&item.files),
+            item.files.first().copied(),
+        )
+    });
+    items
+        .chunk_by_mut(Item::is_related_to)
+        .for_each(|lineage| checkpoints::doubt_the_short(tree, lineage));
+    (items, kinds.into_iter().map(|kind| kind.unwrap_or(Kind::Other)).collect())
+}
+
+impl Sorting<'_> {
+    fn is_free(&self, id: FileId) -> bool {
+        self.kinds[id as usize].is_none()
+    }
+
+    fn free(&self, files: impl Iterator<Item = FileId>) -> Vec<FileId> {
+        files.filter(|&id| self.is_free(id)).collect()
+    }
+
+    fn close(&mut self, folder: FolderId) {
+        self.tree.subtree(folder).for_each(|below| self.closed[below as usize] = true);
+    }
+
+    fn is_open(&self, folder: FolderId) -> bool {
+        !self.closed[folder as usize]
+    }
+
+    fn run_around(&self, folder: FolderId) -> Option<FolderId> {
+        self.runs
+            .range(..=folder)
+            .next_back()
+            .copied()
+            .filter(|&run| self.tree.subtree(run).contains(&folder))
+    }
+
+    fn is_project(&self, folder: FolderId) -> bool {
+        names::PROJECTS.iter().any(|name| self.tree.find(folder, name.as_bytes()).is_some())
+    }
+
+    /// A project or a home that holds checkpoints is more than their run.
+    fn has_output(&self, run: FolderId) -> bool {
+        let is_telling = |child| [".git", ".ssh"].contains(&&*self.tree.folder_name(child));
+        !self.is_project(run) && !self.tree.children(run).any(is_telling)
+    }
+
+    fn has_landmark(&self, folder: FolderId) -> bool {
+        self.landmarks.range(self.tree.subtree(folder)).next().is_some()
+    }
+
+    fn take(
+        &mut self,
+        what: What,
+        kind: Kind,
+        folder: FolderId,
+        name: Option<Vec<u8>>,
+        mut files: Vec<FileId>,
+    ) {
+        if matches!(what, What::Model | What::Dataset | What::Derived) {
+            files.retain(|&id| !names::is_private(self.tree.name(id)));
+        }
+        files.iter().for_each(|&id| self.kinds[id as usize] = Some(kind));
+        if !files.is_empty() {
+            self.items.push(Item { what, folder, name, files, run: self.run_around(folder) });
+        }
+    }
+
+    fn take_folder(&mut self, what: What, kind: Kind, folder: FolderId) {
+        self.take(what, kind, folder, None, self.free(self.tree.below(folder)));
+        self.close(folder);
+    }
+
+    /// One item for each run, and one for each folder at the top of a source.
+    fn take_rest(&mut self) {
+        let (tree, mut rest, mut top) = (self.tree, BTreeMap::<_, Vec<FileId>>::new(), 0);
+        let runs =
+            BTreeSet::from_iter(self.runs.iter().copied().filter(|&run| self.has_output(run)));
+        for folder in tree.all_folders() {
+            if tree.folder(folder).parent.is_none_or(|parent| tree.folder(parent).parent.is_none())
+            {
+                top = folder;
+            }
+            let files = self.free(tree.own(folder));
+            if files.is_empty() {
+                continue;
+            }
+            let (run, holds_logs) =
+                (self.run_around(folder), names::holds_logs(tree.folder_path(folder)));
+            for &id in &files {
+                let name = tree.name_text(id);
+                self.kinds[id as usize] = Some(match () {
+                    _ if names::is_weights(&name) => Kind::Model,
+                    _ if holds_logs
+                        || names::is_log(&name)
+                        || run.is_some() && is_by_product(&name) =>
+                    {
+                        Kind::Logs
+                    }
+                    _ => Kind::Other,
+                });
+            }
+            let run = run.filter(|run| runs.contains(run));
+            for id in files {
+                let is_output = |_: &_| {
+                    !names::is_private(tree.name(id)) && !names::is_code(&tree.name_text(id))
+                };
+                let run = run.filter(is_output);
+                rest.entry((run.unwrap_or(top), run)).or_default().push(id);
+            }
+        }
+        self.items.extend(rest.into_iter().map(|((folder, run), files)| Item {
+            what: if run.is_some() { What::Output } else { What::Other },
+            folder,
+            name: None,
+            files,
+            run,
+        }));
+    }
+}

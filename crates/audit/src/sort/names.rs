@@ -1,0 +1,155 @@
+//! What the name of a file or a folder suggests, outside checkpoints.
+
+use tender_layouts::{Holds, holds};
+
+const DATA: &[&str] = &[
+    "parquet",
+    "arrow",
+    "jsonl",
+    "json",
+    "ndjson",
+    "csv",
+    "tsv",
+    "txt",
+    "xml",
+    "orc",
+    "avro",
+    "lance",
+    "mds",
+    "tar",
+    "tgz",
+    "gz",
+    "zst",
+    "zstd",
+    "xz",
+    "bz2",
+    "lz4",
+    "zip",
+    "warc",
+    "tfrecord",
+    "tfrecords",
+    "array_record",
+    "rec",
+    "mdb",
+    "beton",
+    "h5",
+    "hdf5",
+    "nc",
+    "jpg",
+    "jpeg",
+    "png",
+    "webp",
+    "bmp",
+    "tif",
+    "tiff",
+    "dcm",
+    "nii",
+    "wav",
+    "flac",
+    "mp3",
+    "ogg",
+    "opus",
+    "mp4",
+    "mkv",
+    "webm",
+    "avi",
+];
+/// What a program made from other data.
+const ARRAYS: &[&str] = &["bin", "idx", "npy", "npz", "pt", "pkl", "safetensors", "ds"];
+const DERIVED: &[&str] = &[
+    "tokenized",
+    "tokenised",
+    "tokens",
+    "processed",
+    "preprocessed",
+    "features",
+    "embeddings",
+    "latents",
+    "packed",
+    "shuffled",
+    "resized",
+    "filtered",
+    "deduped",
+    "derived",
+    "cache",
+    "cached",
+];
+const CONFIGS: &[&str] = &["config.json", "adapter_config.json", "params.json"];
+
+fn is_among(word: &str, among: &[&str]) -> bool {
+    among.iter().any(|known| word.eq_ignore_ascii_case(known))
+}
+
+fn extension(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(_, extension)| extension)
+}
+
+pub(super) fn is_array(name: &str) -> bool {
+    is_among(extension(name), ARRAYS)
+}
+
+pub(super) fn is_data(name: &str) -> bool {
+    let extension = extension(name);
+    is_among(extension, DATA) || is_array(name) || extension.starts_with("tfrecord-")
+}
+
+pub(super) fn is_weights(name: &str) -> bool {
+    match extension(name) {
+        "safetensors" | "gguf" | "onnx" | "pth" | "keras" | "msgpack" | "nemo" => true,
+        "bin" => holds(name) == Holds::Weights,
+        "pt" | "h5" | "ckpt" => ["model", "weights"].iter().any(|word| name.contains(word)),
+        _ => false,
+    }
+}
+
+/// What lies beside a model's weights.
+pub(super) fn is_config(name: &str) -> bool {
+    CONFIGS.contains(&name) || name.ends_with(".index.json")
+}
+
+pub(super) fn is_code(name: &str) -> bool {
+    is_among(extension(name), &["py", "ipynb", "sh", "sbatch"])
+}
+
+/// What a project or a home has at its top.
+pub(super) const PROJECTS: [&str; 5] =
+    ["pyproject.toml", "setup.py", "requirements.txt", ".bashrc", ".profile"];
+
+/// What holds keys, and must not reach a pool that a team shares.
+pub(super) fn is_private(name: &[u8]) -> bool {
+    [&b".env"[..], b".netrc", b".git-credentials", b"id_rsa", b"id_ed25519", b"credentials"]
+        .iter()
+        .any(|start| name.starts_with(start))
+        || name.ends_with(b".pem")
+        || name.ends_with(b".env")
+}
+
+pub(super) fn is_log(name: &str) -> bool {
+    is_among(extension(name), &["log", "out", "err", "wandb"]) || name.contains(".tfevents.")
+}
+
+pub(super) fn holds_logs(path: &[u8]) -> bool {
+    let mut parts = path.split(|byte| *byte == b'/').flat_map(str::from_utf8);
+    parts.any(|part| is_among(part, &["log", "logs", "wandb", "tensorboard", "tb_logs", "mlruns"]))
+}
+
+pub(super) fn is_derived(folder: &str) -> bool {
+    folder.split(|c: char| !c.is_alphabetic()).any(|word| is_among(word, DERIVED))
+}
+
+/// A folder that holds datasets, and is not one.
+pub(super) fn is_shelf(folder: &str) -> bool {
+    is_among(folder, &["data", "dataset", "datasets", "corpora"])
+}
+
+pub(super) fn is_split(folder: &str) -> bool {
+    is_among(folder, &["train", "training", "val", "valid", "validation", "dev", "test"])
+}
+
+/// A folder in which a run keeps its checkpoints, and which does not name the run.
+pub(super) fn is_for_checkpoints(folder: &str) -> bool {
+    is_among(
+        folder,
+        &["checkpoints", "checkpoint", "ckpt", "ckpts", "weights", "saves", "snapshots"],
+    )
+}

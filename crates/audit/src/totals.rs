@@ -1,0 +1,144 @@
+//! Bytes and dollars a month, by kind, tier, run, owner and age.
+
+use std::collections::BTreeMap;
+use std::ops::AddAssign;
+
+use tender_cost::Money;
+
+use crate::{FileId, FolderId, Kind, Survey};
+
+/// By the time since a file was written: a label, and the days that it is under.
+pub const AGES: [(&str, i64); 5] = [
+    ("under 7 days", 7),
+    ("7 to 30 days", 30),
+    ("30 to 90 days", 90),
+    ("90 days to a year", 365),
+    ("over a year", i64::MAX),
+];
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Sum {
+    pub files: u64,
+    pub bytes: u64,
+    /// Of the bytes that have a price.
+    pub per_month: Money,
+    pub unpriced_bytes: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Totals {
+    pub all: Sum,
+    /// Without older versions, deleted objects and unfinished uploads.
+    pub live: Sum,
+    pub kinds: BTreeMap<Kind, Sum>,
+    /// As [`Survey::tiers`].
+    pub tiers: Vec<Sum>,
+    pub runs: BTreeMap<FolderId, Sum>,
+    /// An unknown one has no name.
+    pub owners: Vec<(String, Sum)>,
+    /// As [`AGES`], and then what has no time.
+    pub ages: [Sum; AGES.len() + 1],
+}
+
+impl Sum {
+    /// `None` if none of it has a price.
+    pub fn known_per_month(&self) -> Option<Money> {
+        (self.unpriced_bytes == 0 || self.unpriced_bytes < self.bytes).then_some(self.per_month)
+    }
+
+    /// Moves some of its bytes, with their cost, to the result.
+    pub(crate) fn split_off(&mut self, bytes: u64) -> Self {
+        let bytes = bytes.min(self.bytes);
+        let per_month = self.per_month.times(bytes as f64 / self.bytes.max(1) as f64);
+        let part =
+            Self { files: 0, bytes, per_month, unpriced_bytes: self.unpriced_bytes.min(bytes) };
+        self.bytes -= bytes;
+        self.unpriced_bytes -= part.unpriced_bytes;
+        self.per_month = self.per_month - per_month;
+        part
+    }
+}
+
+impl AddAssign for Sum {
+    fn add_assign(&mut self, other: Self) {
+        self.files += other.files;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.per_month += other.per_month;
+        self.unpriced_bytes = self.unpriced_bytes.saturating_add(other.unpriced_bytes);
+    }
+}
+
+impl std::iter::Sum for Sum {
+    fn sum<I: Iterator<Item = Self>>(sums: I) -> Self {
+        sums.fold(Self::default(), |mut total, sum| {
+            total += sum;
+            total
+        })
+    }
+}
+
+impl Survey {
+    fn cost_of(&self, id: FileId) -> Sum {
+        let (file, tier, bytes) = (self.tree.file(id), self.tier_of(id), self.tree.held(id));
+        let per_month =
+            if file.is_link() || file.is_repeat() { Money::ZERO } else { tier.mean.of(bytes) };
+        Sum {
+            files: 1,
+            bytes,
+            per_month,
+            unpriced_bytes: if tier.price.is_none() { bytes } else { 0 },
+        }
+    }
+
+    pub fn sum_of(&self, files: &[FileId]) -> Sum {
+        files.iter().map(|&id| self.cost_of(id)).sum()
+    }
+
+    /// `unlisted` is what a tier is inferred to hold in soft delete.
+    pub fn totals(&self, unlisted: &[(usize, Sum)]) -> Totals {
+        let owners = self.tree.owners.iter().map(|name| (name.clone(), Sum::default())).collect();
+        let mut totals =
+            Totals { tiers: vec![Sum::default(); self.tiers.len()], owners, ..Totals::default() };
+        let mut kinds = [Sum::default(); Kind::ALL.len()];
+        for (file, id) in self.tree.files.iter().zip(0..) {
+            let sum = self.cost_of(id);
+            let days = (self.now.as_second() - i64::from(file.modified)) / 86_400;
+            let age =
+                AGES.iter().position(|(_, under)| days < *under).filter(|_| file.modified != 0);
+            kinds[self.kinds[id as usize] as usize] += sum;
+            totals.tiers[usize::from(file.tier)] += sum;
+            totals.owners[usize::from(file.owner)].1 += sum;
+            totals.ages[age.unwrap_or(AGES.len())] += sum;
+        }
+        for item in &self.items {
+            let sum = self.sum_of(&item.files);
+            totals.live += sum;
+            if let Some(run) = item.run {
+                *totals.runs.entry(run).or_default() += sum;
+            }
+            for &(id, bytes) in
+                item.checkpoint().iter().flat_map(|checkpoint| &checkpoint.optimizer_inside)
+            {
+                let bytes = self.cost_of(id).split_off(bytes);
+                let from = &mut kinds[self.kinds[id as usize] as usize];
+                (from.bytes, from.unpriced_bytes) =
+                    (from.bytes - bytes.bytes, from.unpriced_bytes - bytes.unpriced_bytes);
+                from.per_month = from.per_month - bytes.per_month;
+                kinds[Kind::Optimizer as usize] += bytes;
+            }
+        }
+        for &(tier, sum) in unlisted {
+            kinds[Kind::SoftDeleted as usize] += sum;
+            totals.tiers[tier] += sum;
+            totals.ages[AGES.len()] += sum;
+            match totals.owners.iter_mut().find(|(name, _)| name.is_empty()) {
+                Some((_, unknown)) => *unknown += sum,
+                None => totals.owners.push((String::new(), sum)),
+            }
+        }
+        totals.all = kinds.into_iter().sum();
+        totals.kinds =
+            Kind::ALL.into_iter().zip(kinds).filter(|(_, sum)| sum.files + sum.bytes > 0).collect();
+        totals
+    }
+}

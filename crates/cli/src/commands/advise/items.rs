@@ -1,0 +1,103 @@
+//! Findings on storage and on runs, as one ranked list.
+
+use std::cmp::Reverse;
+
+use jiff::SignedDuration;
+use tender_cost::{Loss, Money, losses, without_overlap};
+use tender_lifecycle::{Advice, Books, Finding};
+
+use super::wording;
+use crate::terminal::units;
+
+pub(crate) struct Advised {
+    /// The greatest first.
+    pub(crate) items: Vec<Item>,
+    pub(crate) advice: Advice,
+    /// With no overlap counted twice: of storage in the year to come, and of compute in the last.
+    pub(crate) saving: Money,
+    pub(crate) lost: Money,
+}
+
+#[derive(Clone, Copy)]
+enum About<'a> {
+    Storage(&'a Finding),
+    Time(&'a Loss),
+}
+
+/// A finding, in words.
+#[derive(Default)]
+pub(crate) struct Item {
+    pub(crate) kind: &'static str,
+    pub(crate) title: String,
+    pub(crate) evidence: String,
+    pub(crate) effort: &'static str,
+    /// What to do: in a sentence, and as TOML for the settings or as commands.
+    pub(crate) remedy: String,
+    pub(crate) rule: Option<String>,
+    pub(crate) commands: Vec<String>,
+    pub(crate) run: Option<String>,
+    pub(crate) refs: Vec<String>,
+    pub(crate) usd: Option<Money>,
+    /// By rank, from 1.
+    pub(crate) overlaps: Vec<usize>,
+}
+
+impl Item {
+    pub(super) fn period(&self) -> &'static str {
+        if self.run.is_some() { "last_12_months" } else { "next_12_months" }
+    }
+
+    pub(crate) fn worth(&self) -> String {
+        match (self.usd.map(units::money), &self.run) {
+            (Some(usd), None) => format!("saves {usd} over the next 12 months"),
+            (Some(usd), Some(_)) => format!("would have saved at most {usd}"),
+            (None, _) => "its accelerators have no price".into(),
+        }
+    }
+
+    pub(crate) fn code(&self) -> impl Iterator<Item = &str> {
+        let rule = self.rule.iter().flat_map(|rule| rule.lines());
+        rule.chain(self.commands.iter().map(String::as_str))
+    }
+}
+
+impl Advised {
+    pub(crate) fn of(
+        books: &Books<'_>,
+        unread_for: SignedDuration,
+        run: Option<u32>,
+    ) -> tender_pool::Result<Self> {
+        let name = run.map(|run| books.name_of(run)).transpose()?;
+        let (advice, mut losses) =
+            (books.advise(unread_for, name.as_ref())?, losses(&books.accounts()));
+        losses.retain(|loss| run.is_none_or(|run| run == loss.run));
+        let mut all = Vec::from_iter(
+            advice.findings.iter().map(About::Storage).chain(losses.iter().map(About::Time)),
+        );
+        all.sort_by_key(|about| match about {
+            About::Storage(finding) => Reverse((Some(finding.usd), 0)),
+            About::Time(loss) => Reverse((loss.usd, loss.seconds as u64)),
+        });
+        let item = |(at, about): (usize, &About<'_>)| {
+            let overlaps = |(other_at, other): &(usize, &About<'_>)| match (about, other) {
+                _ if *other_at == at => false,
+                (About::Storage(own), About::Storage(other)) => own.overlaps(other),
+                (About::Time(own), About::Time(other)) => own.overlaps(other),
+                _ => false,
+            };
+            let worded = match about {
+                About::Storage(finding) => wording::of_finding(finding, unread_for),
+                About::Time(loss) => {
+                    wording::of_loss(loss, &books.ledger.usage.runs[loss.run as usize].name)
+                }
+            };
+            Item {
+                overlaps: all.iter().enumerate().filter(overlaps).map(|(at, _)| at + 1).collect(),
+                ..worded
+            }
+        };
+        let items = Vec::from_iter(all.iter().enumerate().map(item));
+        let (saving, lost) = (advice.projected_usd - advice.advised_usd, without_overlap(&losses));
+        Ok(Self { items, advice, saving, lost })
+    }
+}

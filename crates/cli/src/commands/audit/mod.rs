@@ -1,0 +1,212 @@
+mod digest;
+mod files;
+mod json;
+mod page;
+mod text;
+mod wording;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use tender_audit::{Estimate, Findings, Options, Place, Rules, Survey, Totals};
+use tender_client::locate;
+use tender_cost::{Book, Price};
+use tender_policy::{Keep, Settings, parse_age, parse_bytes};
+use tender_storage::Location;
+
+use super::Usage;
+use crate::context::Context;
+use crate::terminal::{self, Bar};
+
+#[derive(clap::Args)]
+pub(crate) struct Audit {
+    #[command(flatten)]
+    scope: Scope,
+    /// Write the paths to delete: each ends in a zero byte, or as an array if FILE ends in .json
+    #[arg(long, value_name = "FILE", help_heading = "Acting on it")]
+    export: Option<PathBuf>,
+    /// The findings to export [default: torn,old_checkpoints,old_optimizer,caches]
+    #[arg(long = "export-only", value_name = "KIND", value_delimiter = ',', value_parser = wording::deletable, requires = "export", help_heading = "Acting on it")]
+    only: Vec<tender_audit::Waste>,
+    /// Write the bucket's lifecycle rules, with ones added for unfinished uploads and noncurrent versions
+    #[arg(long, value_name = "FILE", help_heading = "Acting on it")]
+    lifecycle: Option<PathBuf>,
+    /// The rules that the bucket has, as JSON, or `none` [default: asked of the bucket]
+    #[arg(long, value_name = "FILE", requires = "lifecycle", help_heading = "Acting on it")]
+    existing: Option<PathBuf>,
+    /// How long those rules let them stay
+    #[arg(long, value_name = "DURATION", value_parser = files::days, default_value = "7d", help_heading = "Acting on it")]
+    expire_after: u32,
+}
+
+/// What to look at, and what to take for waste.
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Scope {
+    /// A folder, a bucket URL, an inventory report or a saved listing; - reads one from standard input
+    #[arg(value_name = "PATH", required = true)]
+    sources: Vec<OsString>,
+    /// What a source costs: dollars a month, as in 145/TB, or a listed name such as s3-standard; may be repeated
+    #[arg(long, value_name = "[PATH=]PRICE")]
+    price: Vec<String>,
+    /// What a storage class costs; may be repeated
+    #[arg(long, value_name = "CLASS=PRICE", value_parser = class_price)]
+    class_price: Vec<(String, Price)>,
+    /// The checkpoints of each run that are not waste
+    #[arg(long, value_name = "RULE", default_value = "last=5,log")]
+    keep: Keep,
+    /// Those of them that need their optimizer state
+    #[arg(long, value_name = "RULE", default_value = "last=2")]
+    keep_optimizer: Keep,
+    /// Take data for cold after this long without a write or a known read
+    #[arg(long = "unread-for", value_name = "DURATION", value_parser = parse_age, default_value = "90d")]
+    cold_after: SignedDuration,
+    /// What the tier for cold data costs [default: the provider's next class]
+    #[arg(long, value_name = "PRICE", value_parser = price)]
+    cold_price: Option<Price>,
+    /// Decline a move that takes longer than this to repay its fees
+    #[arg(long, value_name = "DURATION", value_parser = parse_age, default_value = "365d")]
+    pay_back_within: SignedDuration,
+    /// How long the bucket keeps deleted objects, if its listing does not show them
+    #[arg(long, value_name = "DURATION", value_parser = parse_age)]
+    soft_delete: Option<SignedDuration>,
+    /// The most to read from files, for headers and samples; 0 reads none
+    #[arg(long, value_name = "SIZE", value_parser = cap, default_value = "4GB")]
+    read: u64,
+    /// Hash suspected duplicates in full, beyond --read
+    #[arg(long)]
+    confirm: bool,
+    /// How many rows each table shows
+    #[arg(long, value_name = "N", default_value = "5")]
+    top: usize,
+}
+
+/// All that an audit found.
+struct Report<'a> {
+    survey: &'a Survey,
+    totals: Totals,
+    findings: Findings,
+    estimate: Result<Estimate, &'static str>,
+}
+
+impl Report<'_> {
+    fn notes(&self) -> impl Iterator<Item = &str> {
+        const TRACES: &str = "reading other users' files renews their access times, so a later audit may not find them cold; keep this report, and use --read 0 or root to leave no trace";
+        let notes =
+            self.survey.notes.iter().chain(&self.survey.price_notes).chain(&self.findings.notes);
+        notes.map(String::as_str).chain(self.survey.has_left_traces().then_some(TRACES))
+    }
+}
+
+fn price(text: &str) -> Result<Price, String> {
+    Book::of(&Settings::default()).map_err(|error| error.0)?.typed(text)
+}
+
+fn class_price(text: &str) -> Result<(String, Price), String> {
+    let (class, typed) =
+        text.split_once('=').ok_or("write a class and its price, such as COLD=4/TB")?;
+    Ok((class.trim().into(), price(typed)?))
+}
+
+fn cap(text: &str) -> Result<u64, String> {
+    if text.trim() == "0" { Ok(0) } else { parse_bytes(text).map_err(|error| error.0) }
+}
+
+pub(super) fn survey(places: Vec<Place>, options: &Options) -> Result<Survey> {
+    let bar = Bar::new("listing");
+    Survey::of(places, options, &|bytes| _ = bar.progress.advance(bytes))
+}
+
+impl Audit {
+    pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let places = self.scope.places()?;
+        self.check_files(&places)?;
+        self.scope.look(places, context, |report| {
+            match context.json {
+                true => terminal::json(&json::of(report)),
+                false => terminal::print(&text::of(report, self.scope.top)),
+            }?;
+            self.write_files(report)
+        })
+    }
+}
+
+impl Scope {
+    pub(super) fn page(&self, context: &Context) -> Result<tender_web::page::Page> {
+        self.look(self.places()?, context, |report| Ok(page::of(report, self.top)))
+    }
+
+    pub(super) fn has_source(&self, file: &Path) -> bool {
+        self.sources.iter().any(|source| super::is_same_file(Path::new(source), file))
+    }
+
+    fn look<T>(
+        &self,
+        places: Vec<Place>,
+        context: &Context,
+        show: impl FnOnce(&Report<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let options = Options {
+            layouts: context.layouts()?,
+            class_prices: self.class_price.clone(),
+            read_bytes: self.read,
+            may_warm: false,
+            now: Timestamp::now(),
+        };
+        let survey = survey(places, &options)?;
+        let bar = Bar::new("sampling");
+        let findings = survey.findings(&Rules {
+            keep: self.keep.clone(),
+            keep_optimizer: self.keep_optimizer.clone(),
+            cold_after: self.cold_after,
+            cold_price: self.cold_price.clone(),
+            pay_back_within: self.pay_back_within,
+            soft_delete: self.soft_delete,
+            confirm: self.confirm,
+        })?;
+        let report = Report {
+            survey: &survey,
+            totals: survey.totals(&findings.unlisted),
+            findings,
+            estimate: survey.estimate(),
+        };
+        drop(bar);
+        show(&report)
+    }
+
+    fn places(&self) -> Result<Vec<Place>> {
+        let location = |text: &std::ffi::OsStr| (text != "-").then(|| locate(text)).transpose();
+        let place = |text: &OsString| Ok(Place { location: location(text)?, price: None });
+        let label = |location: &Option<Location>| {
+            location.as_ref().map(|own| own.describe("").trim_end_matches('/').to_owned())
+        };
+        let mut places = self.sources.iter().map(place).collect::<Result<Vec<_>>>()?;
+        let (own, common): (Vec<_>, Vec<_>) =
+            self.price.iter().partition(|text| text.contains('='));
+        if common.len() > 1 {
+            return Err(Usage("--price is given twice; say which source each is for, as in --price /scratch=145/TB".into()).into());
+        }
+        for text in common.into_iter().chain(own) {
+            let (source, typed) = text
+                .rsplit_once('=')
+                .map_or((None, &text[..]), |(source, typed)| (Some(source), typed));
+            let (typed, meant) = (
+                price(typed).map_err(Usage)?,
+                source.map(|source| location(source.as_ref())).transpose()?,
+            );
+            let mut chosen = places
+                .iter_mut()
+                .filter(|place| {
+                    meant.as_ref().is_none_or(|meant| label(meant) == label(&place.location))
+                })
+                .peekable();
+            if chosen.peek().is_none() {
+                return Err(Usage(format!("--price {text} names none of the sources")).into());
+            }
+            chosen.for_each(|place| place.price = Some(typed.clone()));
+        }
+        Ok(places)
+    }
+}

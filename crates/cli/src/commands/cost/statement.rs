@@ -1,0 +1,134 @@
+//! The pool's charges, summed by some keys.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde_json::{Map, Value, json};
+use tender_cost::{Key, Millis, Money, Row, Statement};
+use tender_lifecycle::Books;
+
+use super::{Format, amount, footnotes, number, pretty, prices_json, word};
+use crate::terminal::{Cell, Sheet, Table, units};
+
+pub(super) fn render(books: &Books<'_>, statement: &Statement, format: Format) -> Result<String> {
+    let Statement { keys, rows, total, unallocated, tiers } = statement;
+    let amounts = Vec::from_iter(rows.iter().map(|row| row.usd));
+    let with_cents = || rows.iter().zip(Money::cents_of_parts(&amounts));
+    match format {
+        Format::Json => {
+            let row = |(row, cents): (&Row, i64)| {
+                let mut object = labels_json(keys, &row.labels);
+                object.extend([
+                    ("usd".into(), number(row.usd).into()),
+                    ("cents".into(), cents.into()),
+                    ("basis".into(), word(row.basis).into()),
+                ]);
+                object.insert("idle_usd".into(), number(row.idle_usd).into());
+                object.extend(quantities(row).map(|(name, value)| (name.into(), value.into())));
+                Value::Object(object)
+            };
+            pretty(&json!({
+                "from": (!total.span.is_empty()).then(|| time(total.span.start)),
+                "until": (!total.span.is_empty()).then(|| time(total.span.end)),
+                "total_usd": number(total.usd),
+                "basis": total.basis,
+                "unallocated_usd": number(*unallocated),
+                "idle_usd": number(total.idle_usd),
+                "rows": Value::from_iter(with_cents().map(row)),
+                "prices": prices_json(books, tiers),
+            }))
+        }
+        Format::Table if total.span.is_empty() => {
+            Ok("The pool has no records from that time.\n".into())
+        }
+        Format::Table => {
+            let mut table = table_of(keys, &[">STORAGE", "", ">MEAN SIZE", ">IDLE"]);
+            let figures = |row: &Row, usd| {
+                [
+                    usd,
+                    word(row.basis).into(),
+                    units::bytes(row.mean_bytes()),
+                    row.idle_usd.map_or("-".into(), units::money),
+                ]
+            };
+            rows.iter().zip(units::money_parts(&amounts)).for_each(|(row, usd)| {
+                table.row(labels_text(keys, &row.labels).chain(figures(row, usd)))
+            });
+            table.row(total_label(keys).chain(figures(total, units::money(total.usd))));
+            let [from, until] = [total.span.start, (total.span.end - 1).max(total.span.start)]
+                .map(|at| time(at).strftime("%F"));
+            Ok(format!(
+                "{table}\nFrom {from} to {until}, in UTC. {} is unallocated: data that no run made or read that month, and the pool's upkeep.\n\
+                 IDLE is the most that accelerators lost to storage. It is paid as part of the compute bill.\n{}",
+                units::money(*unallocated),
+                footnotes(books, tiers)
+            ))
+        }
+        _ => {
+            let figures = ["usd", "cents", "basis", "idle_usd"]
+                .into_iter()
+                .chain(quantities(total).map(|(name, _)| name));
+            let mut sheet = Sheet::new(keys.iter().map(|key| key.as_str()).chain(figures))?;
+            for (row, cents) in with_cents() {
+                let figures = [
+                    amount(row.usd),
+                    Cell::of(Some(cents)),
+                    Cell::of(Some(word(row.basis))),
+                    amount(row.idle_usd),
+                ];
+                sheet.row(
+                    labels_csv(keys, &row.labels)
+                        .chain(figures)
+                        .chain(quantities(row).map(|(_, value)| Cell::of(Some(value)))),
+                )?;
+            }
+            sheet.finish()
+        }
+    }
+}
+
+fn quantities(row: &Row) -> [(&'static str, u64); 4] {
+    let count = |count: i128| count.try_into().unwrap_or(u64::MAX);
+    [
+        ("mean_bytes", row.mean_bytes()),
+        ("held_bytes", count(row.held_bytes)),
+        ("requests", count(row.requests)),
+        ("read_bytes", count(row.read_bytes)),
+    ]
+}
+
+pub(super) fn time(time: Millis) -> Timestamp {
+    Timestamp::from_millisecond(time).unwrap_or(Timestamp::MAX)
+}
+
+pub(super) fn table_of(keys: &[Key], figures: &[&str]) -> Table {
+    let headings = Vec::from_iter(keys.iter().map(|key| key.as_str().to_uppercase()));
+    Table::new(headings.iter().map(String::as_str).chain(figures.iter().copied()))
+}
+
+pub(super) fn total_label(keys: &[Key]) -> impl Iterator<Item = String> {
+    ["Total".into()].into_iter().chain(vec![String::new(); keys.len() - 1])
+}
+
+pub(super) fn labels_text(keys: &[Key], labels: &[Option<String>]) -> impl Iterator<Item = String> {
+    let absent = |key: &Key| {
+        if matches!(key, Key::Run | Key::Project | Key::Owner) { "(unallocated)" } else { "-" }
+    };
+    keys.iter().zip(labels).map(move |(key, label)| label.as_deref().unwrap_or(absent(key)).into())
+}
+
+pub(super) fn labels_json(keys: &[Key], labels: &[Option<String>]) -> Map<String, Value> {
+    keys.iter()
+        .zip(labels)
+        .map(|(key, label)| (key.as_str().into(), label.as_deref().into()))
+        .collect()
+}
+
+pub(super) fn labels_csv<'a>(
+    keys: &[Key],
+    labels: &'a [Option<String>],
+) -> impl Iterator<Item = Cell<'a>> {
+    keys.iter().zip(labels).map(|(key, label)| match key {
+        Key::Time(_) => Cell::of(label.as_ref()),
+        _ => Cell::named(label.as_deref()),
+    })
+}

@@ -1,0 +1,150 @@
+//! Shelves as bytes held on tiers, from one entry to another.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tender_cost::{Account, Holding, Lot, Objects};
+use tender_pool::{HOME_TIER, JournalEntry, LeaseId, Op, Shelf, ShelfId, Version};
+
+use crate::Ledger;
+
+/// A shelf that the pool still has.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Kept {
+    pub(crate) lot: u32,
+    /// Each with the lease that wrote its objects, which are therefore of one age.
+    holdings: Vec<(LeaseId, u32)>,
+}
+
+impl Ledger {
+    fn open_lot(&mut self, account: u32) -> u32 {
+        self.usage.lots.push(Lot { account, sources: Vec::new() });
+        self.usage.lots.len() as u32 - 1
+    }
+
+    fn hold(&mut self, lot: u32, tier: u32, objects: Objects) -> u32 {
+        self.usage.holdings.push(Holding { lot, tier, objects, from: self.time, until: None });
+        self.usage.holdings.len() as u32 - 1
+    }
+
+    pub(crate) fn add_shelf(&mut self, shelf: &Shelf, account: u32) {
+        if !self.shelves.contains_key(&shelf.id) {
+            let lot = self.open_lot(account);
+            self.pending.entry(shelf.id.0.lease).or_default().push(lot);
+            self.shelves.insert(shelf.id, Kept { lot, holdings: Vec::new() });
+        }
+        self.revise_shelf(shelf.id, Some(shelf));
+    }
+
+    /// Objects that stay keep their age, on which a minimum duration depends. Returns the shelf's account.
+    pub(crate) fn revise_shelf(&mut self, id: ShelfId, shelf: Option<&Shelf>) -> Option<u32> {
+        let Kept { lot, holdings: before } = self.shelves.remove(&id)?;
+        let (mut wanted, mut holdings) =
+            (shelf.map(|shelf| self.objects_of(shelf)).unwrap_or_default(), Vec::new());
+        for (lease, at) in before {
+            let held = self.usage.holdings[at as usize];
+            let left = wanted.entry((lease, held.tier)).or_default();
+            let stays = Objects {
+                count: held.objects.count.min(left.count),
+                bytes: held.objects.bytes.min(left.bytes),
+            };
+            *left = less(*left, stays);
+            let gone =
+                Holding { objects: less(held.objects, stays), until: Some(self.time), ..held };
+            if stays == Objects::default() {
+                self.usage.holdings[at as usize] = gone;
+                continue;
+            }
+            self.usage.holdings[at as usize].objects = stays;
+            self.usage.holdings.extend((stays != held.objects).then_some(gone));
+            holdings.push((lease, at));
+        }
+        for ((lease, tier), objects) in
+            wanted.into_iter().filter(|(_, objects)| *objects != Objects::default())
+        {
+            holdings.push((lease, self.hold(lot, tier, objects)));
+        }
+        self.shelves.extend(shelf.map(|_| (id, Kept { lot, holdings })));
+        Some(self.usage.lots[lot as usize].account)
+    }
+
+    /// By lease and tier, with its table, which is at home, and all mirrors.
+    fn objects_of(&mut self, shelf: &Shelf) -> BTreeMap<(LeaseId, u32), Objects> {
+        let table = Objects { count: 2, bytes: shelf.table.bytes.saturating_mul(2) };
+        let mut all = BTreeMap::from([((shelf.table.object.lease, self.tier(HOME_TIER)), table)]);
+        for span in &shelf.packs {
+            let (count, bytes) = (
+                u64::from(span.count) * shelf.pack_copies(),
+                span.bytes.saturating_mul(shelf.pack_copies()),
+            );
+            *all.entry((span.first.lease, self.tier(&span.tier))).or_default() +=
+                Objects { count, bytes };
+        }
+        all
+    }
+
+    /// Gives a version the shelves that were added for it, and tells those that readers pay for that it needs them.
+    pub(crate) fn assign_lots(
+        &mut self,
+        version: &Version,
+        entry: &JournalEntry,
+        account: u32,
+        source: u32,
+    ) {
+        // A `put` that goes on from an interrupted one closes that one's lease with its commit.
+        let closed = entry
+            .ops
+            .iter()
+            .filter_map(|op| if let Op::CloseLease { lease } = op { Some(*lease) } else { None });
+        for lot in
+            closed.chain([version.lease]).filter_map(|lease| self.pending.remove(&lease)).flatten()
+        {
+            self.usage.lots[lot as usize].account = account;
+        }
+        let (accounts, lots) = (&self.usage.accounts, &mut self.usage.lots);
+        let needed = match version.known_shelves() {
+            Some(shelves) => {
+                Vec::from_iter(shelves.iter().filter_map(|id| Some(self.shelves.get(id)?.lot)))
+            }
+            None if accounts[account as usize].run.is_some() => Vec::new(),
+            // Too many to be listed in the entry, and most likely all that its name has.
+            None => {
+                let is_named = |lot: &u32| {
+                    accounts[lots[*lot as usize].account as usize].name == version.name.as_str()
+                };
+                self.shelves.values().map(|kept| kept.lot).filter(is_named).collect()
+            }
+        };
+        for lot in needed {
+            let lot = &mut lots[lot as usize];
+            // A writer that died may have left it, under a lease that this commit does not close.
+            if accounts[lot.account as usize].kind.is_none() {
+                lot.account = account;
+            }
+            if accounts[lot.account as usize].run.is_none() && lot.sources.last() != Some(&source) {
+                lot.sources.push(source);
+            }
+        }
+    }
+
+    pub(crate) fn hold_list(&mut self, version: &Version, account: u32) -> Option<u32> {
+        let bytes = Some(version.list_bytes()).filter(|bytes| *bytes > 0)?;
+        let (lot, home) = (self.open_lot(account), self.tier(HOME_TIER));
+        Some(self.hold(lot, home, Objects { count: 2, bytes }))
+    }
+
+    /// With its mirror. A day's entries are one holding.
+    pub(crate) fn hold_entry(&mut self, bytes: u64) {
+        let at = self.journal.unwrap_or_else(|| {
+            let (account, home) = (self.account(Account::default()), self.tier(HOME_TIER));
+            let lot = self.open_lot(account);
+            self.hold(lot, home, Objects::default())
+        });
+        self.usage.holdings[at as usize].objects += Objects { count: 2, bytes: 2 * bytes };
+        self.journal = Some(at);
+    }
+}
+
+fn less(all: Objects, some: Objects) -> Objects {
+    Objects { count: all.count - some.count, bytes: all.bytes - some.bytes }
+}

@@ -1,0 +1,125 @@
+//! The same run with everything on one kind of storage, for each kind.
+
+use serde::Serialize;
+use tender_cost::Book;
+use tender_policy::{HOME, Invalid};
+
+use crate::DAY;
+use crate::input::Reader;
+use crate::play::play;
+use crate::scene::{Cost, Lustre, Scene, Tier};
+use crate::schedule::Schedules;
+
+#[derive(Debug, Serialize)]
+pub struct StorageOption {
+    pub option: &'static str,
+    pub title: &'static str,
+    pub price: String,
+    /// What is bought, or else the peak.
+    pub bytes: u64,
+    pub stall_seconds: f64,
+    pub interval_seconds: Option<f64>,
+    pub storage_usd: f64,
+    pub idle_usd: Option<f64>,
+    /// Those two, for the run's time.
+    pub total_usd: f64,
+    pub caveat: Option<&'static str>,
+}
+
+pub(crate) fn ranked(
+    scene: &Scene,
+    reader: &Reader<'_>,
+    schedules: &Schedules,
+) -> Result<Vec<StorageOption>, Invalid> {
+    if !scene.job.is_training {
+        return Ok(Vec::new());
+    }
+    let (number, home) = (|key: &str| reader.number(&format!("option.{key}")), &scene.tiers[0]);
+    let tier = |cost| Tier::new(HOME, cost, home.fill);
+    let own = |name: &str| Tier {
+        is_provisioned: true,
+        ..tier(Cost::PerTb(number(&format!("{name}.usd_per_tb_month"))))
+    };
+    let shared = |name: &str| {
+        let rate = number(&format!("{name}.rate"));
+        Tier { read: rate, write: rate, latency: number(&format!("{name}.latency")), ..own(name) }
+    };
+    let price = bucket_price(scene, reader);
+    let is_google = price.starts_with("gcs-");
+    let bucket = Tier {
+        per_node: number("bucket.rate"),
+        soft_delete: if home.soft_delete > 0.0 || reader.inputs.has("tier.home.soft_delete") {
+            home.soft_delete
+        } else {
+            f64::from(is_google) * 7.0 * DAY
+        },
+        ..tier(Cost::listed(&price, true)?)
+    };
+    let through_fuse = Tier {
+        latency: number("bucket.latency"),
+        per_save: number("bucket.per_save"),
+        ..bucket.clone()
+    };
+    let try_out = |option, title, tier: Tier, caveat| {
+        let mut scene = Scene { is_pooled: option == "tender", ..scene.clone() };
+        for item in &mut scene.items {
+            let is_on_each_node = tier.is_local && (item.read.is_some() || item.table == "model");
+            (item.tier, item.plain) = (
+                0,
+                item.plain
+                    + f64::from(is_on_each_node)
+                        * item.pull
+                        * (scene.job.nodes * scene.job.sweep - 1.0),
+            );
+        }
+        if let Some(saving) = &mut scene.saving {
+            (saving.tier, saving.tier_after, saving.stall) = (0, None, None);
+        }
+        (scene.tiers, scene.internet.egress, scene.job.provider) = (vec![tier], 0.0, None);
+        // One that is past a limit is no option.
+        let mut played = play(&mut scene, schedules).ok()?;
+        let (budget, held) = (&mut played.budget, &played.capacity.tiers[0]);
+        Some(StorageOption {
+            option,
+            title,
+            price: budget.prices.pop()?,
+            bytes: held.provisioned_bytes.unwrap_or(held.peak_bytes),
+            stall_seconds: played.pace.stall,
+            interval_seconds: Some(played.pace.interval).filter(|_| played.pace.count > 0.0),
+            storage_usd: budget.storage_usd,
+            idle_usd: budget.idle_usd,
+            total_usd: budget.storage_usd + budget.idle_usd.unwrap_or(0.0),
+            caveat,
+        })
+    };
+    let lustres = Lustre::SPEEDS.into_iter().filter_map(|speed| {
+        let name = format!("{}-lustre-{speed}", if is_google { "google" } else { "fsx" });
+        try_out("lustre", "Managed Lustre", tier(Cost::listed(&name, true).ok()?), None)
+    });
+    let options = [
+        try_out(
+            "nvme",
+            "Local NVMe",
+            Tier { is_local: true, ..own("nvme") },
+            Some("a lost node takes its checkpoints with it"),
+        ),
+        try_out("nfs", "NFS", shared("nfs"), None),
+        lustres.min_by(|a, b| a.total_usd.total_cmp(&b.total_usd)),
+        try_out("fuse", "A bucket through FUSE", through_fuse, None),
+        try_out("smr", "Shingled disks", shared("smr"), None),
+        try_out("tender", "A bucket with Tender", bucket, None),
+    ];
+    let mut options = Vec::from_iter(options.into_iter().flatten());
+    options.sort_by(|a, b| a.total_usd.total_cmp(&b.total_usd));
+    Ok(options)
+}
+
+/// The home tier's, if that is a bucket.
+pub(crate) fn bucket_price(scene: &Scene, reader: &Reader<'_>) -> String {
+    let default = match &scene.tiers[0].cost {
+        cost @ Cost::Listed { name, .. } if cost.is_bucket() => name,
+        Cost::Listed { name, .. } if name.starts_with("google") => "gcs-standard",
+        _ => Book::DEFAULT,
+    };
+    reader.text_or("option.bucket.price", default).to_lowercase()
+}

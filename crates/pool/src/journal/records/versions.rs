@@ -1,0 +1,227 @@
+//! Versions, and what is known of a checkpoint.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tender_codec::{Hash, NonFinite};
+
+use crate::chunk_set::Stretch;
+use crate::ids::Address;
+use crate::{LeaseId, Name, ShelfId};
+
+use super::*;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Dataset,
+    Derived,
+    Checkpoint,
+    Model,
+    Artifact,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] =
+        [Self::Dataset, Self::Derived, Self::Checkpoint, Self::Model, Self::Artifact];
+
+    pub fn as_str(self) -> &'static str {
+        ["dataset", "derived", "checkpoint", "model", "artifact"][self as usize]
+    }
+}
+
+impl std::str::FromStr for Kind {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> crate::Result<Self> {
+        let found = Self::ALL.into_iter().find(|kind| kind.as_str() == text);
+        let all = Self::ALL.map(Self::as_str).join(", ");
+        found.ok_or_else(|| {
+            crate::Error::Refused(format!("{text:?} is not a kind; write one of {all}"))
+        })
+    }
+}
+
+/// An immutable tree of files under a name.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    pub name: Name,
+    pub number: u64,
+    pub kind: Kind,
+    pub step: Option<u64>,
+    /// When it was stored, by its writer's clock, or when its files were written, if it was adopted.
+    pub time: Timestamp,
+    pub lease: LeaseId,
+    pub files: u64,
+    /// The sum of its files' sizes.
+    pub bytes: u64,
+    /// What storing it added to the pool.
+    pub added_bytes: u64,
+    pub(crate) root: PageRef,
+    pub(crate) needs: Needs,
+    /// The shelves in a list of needs that is an object, unless they are many.
+    #[serde(default)]
+    pub(crate) shelves: Vec<ShelfId>,
+    /// The catalogue of its tensors, by which a later version finds bases.
+    pub(crate) tensors: Option<PageRef>,
+    /// A few fingerprints of its content, by which a later `put` finds it worth comparing with.
+    pub(crate) sketch: Vec<u32>,
+    pub capture: Option<Capture>,
+    pub checkpoint: Option<Checkpoint>,
+    /// If it is what a rule left of another version, the number of the first of that line.
+    pub origin: Option<u64>,
+    /// How many of its weights are NaN or infinite, if it has any that could be read.
+    pub nonfinite: Option<NonFinite>,
+    /// If it holds an adapter, the model that that needs.
+    pub adapts: Option<VersionId>,
+    /// The versions that it was made from.
+    #[serde(default)]
+    pub derived_from: Vec<VersionId>,
+    /// The URL that it was put or adopted from. One on the Hub ends in its commit.
+    pub source: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct VersionId {
+    pub name: Name,
+    pub number: u64,
+}
+
+impl fmt::Display for VersionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.number)
+    }
+}
+
+impl Version {
+    pub fn id(&self) -> VersionId {
+        VersionId { name: self.name.clone(), number: self.number }
+    }
+
+    /// The number by which it is ordered.
+    pub fn place(&self) -> u64 {
+        self.origin.unwrap_or(self.number)
+    }
+
+    /// What its list of needs takes in the store, apart from any shelf.
+    pub fn list_bytes(&self) -> u64 {
+        self.needs.stored_bytes()
+    }
+
+    pub fn has_tensors(&self) -> bool {
+        self.tensors.is_some()
+    }
+
+    pub fn is_stripped(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.stripped)
+    }
+
+    /// The shelves that it needs, where those are known without a read. One may be repeated.
+    pub fn known_shelves(&self) -> Option<Vec<ShelfId>> {
+        match &self.needs {
+            Needs::Inline(stretches) => Some(stretches.iter().map(|stretch| stretch.0).collect()),
+            Needs::Object(_) => Some(self.shelves.clone()).filter(|shelves| !shelves.is_empty()),
+        }
+    }
+
+    pub fn is_resumable(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.resumable)
+    }
+}
+
+/// As a ref: `NAME@NUMBER`.
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.number)
+    }
+}
+
+/// A manifest page, or a catalogue. The hash ties the whole tree of pages to the entry that committed it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PageRef {
+    pub(crate) address: Address,
+    pub(crate) hash: Hash,
+}
+
+/// The chunks that a version needs: its pages, their chunks, and those chunks' bases.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Needs {
+    Inline(Vec<Stretch>),
+    /// The same list, as JSON, in an object.
+    Object(Pointer),
+}
+
+impl Needs {
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.pointer().map_or(0, |pointer| pointer.bytes.saturating_mul(2))
+    }
+
+    pub(crate) fn pointer(&self) -> Option<&Pointer> {
+        match self {
+            Self::Inline(_) => None,
+            Self::Object(pointer) => Some(pointer),
+        }
+    }
+}
+
+/// Which of an attempt's captures a version is. Captures order a run's versions; numbers only identify.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Capture {
+    pub run: Name,
+    pub attempt: u32,
+    pub number: u32,
+}
+
+/// What a framework's layout said about a checkpoint. The pool stores it and does not interpret it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub layout: String,
+    /// Whether it holds optimizer state as well as weights.
+    pub resumable: bool,
+    /// Whether a rule has taken that out of it.
+    #[serde(default)]
+    pub stripped: bool,
+    /// Where it lay in the job's output folder.
+    pub path: String,
+    pub form: Form,
+    /// When its last file was written.
+    pub written: Option<Timestamp>,
+    /// What its successors and predecessors have in common: its path without the step.
+    pub series: String,
+    /// The attempt that began its line of descent.
+    pub lineage: u32,
+    /// The paths of other checkpoints that the framework expects to find beside it.
+    pub companions: Vec<String>,
+    pub signposts: Vec<Signpost>,
+    pub metrics: BTreeMap<String, f64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Form {
+    /// The version's root is the folder at the checkpoint's path.
+    #[default]
+    Folder,
+    /// The version holds the one file at that path.
+    File,
+    /// The version holds files of the folder above that path, which ends in a pattern.
+    Files,
+}
+
+/// A small file or a link beside a checkpoint, by which the framework finds it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signpost {
+    pub name: String,
+    pub target: String,
+    pub is_link: bool,
+}
+
+/// A second save of a version's very bytes, under another path.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Twin {
+    pub capture: Capture,
+    pub checkpoint: Checkpoint,
+}
