@@ -1,6 +1,6 @@
 """Make the benchmark's corpus: about 10 GB of published weights and real checkpoints.
 
-    base/    bf16 and fp32 weights, as published
+    base/    bf16 and fp32 weights, and a small encoder, as published
     full/    three checkpoints of a fine-tune: fp32 weights and AdamW state
     bf16/    the weights of those three, as bf16
     dcp/     the last of them again, saved by torch.distributed.checkpoint
@@ -118,6 +118,11 @@ def save_both(model: Any, optimizer: torch.optim.Optimizer, out: Path, name: str
     export(model, torch.bfloat16, out / "bf16" / name)
 
 
+def save_encoder(folder: Path) -> None:
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(ENCODER, name), made(folder / name))
+
+
 def train_encoder(rows: Rows, is_new: bool, out: Path) -> None:
     """It learns to fill in masked tokens, at a constant rate after a short warm-up."""
     tokenizer: Any = AutoTokenizer.from_pretrained(ENCODER)
@@ -161,6 +166,7 @@ def make(corpus: Path) -> None:
     for dtype, model in PUBLISHED.items():
         weights = hf_hub_download(model, "model.safetensors")
         shutil.copyfile(weights, made(out / "base" / dtype / "model.safetensors"))
+    save_encoder(out / "base" / "encoder")
     rows = library_rows()
     tokens = save_text(rows, out / "text" / "v1")
     save_text(revision_of(rows), out / "text" / "v2")

@@ -9,10 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import auditing
+import billing
 import checkpoints
 import deltas
 import feeding
 import jobs
+import saving
 import scale
 from rig import Rig
 from support import servers
@@ -30,6 +33,8 @@ WITH_CORPUS: dict[str, Callable[[Rig], None]] = {
     "stall": checkpoints.stall,
     "memory": checkpoints.memory,
     "yielding": jobs.yielding,
+    "saving": saving.whole,
+    "estimate": auditing.estimate,
 }
 PARTS = WITH_CORPUS | {
     "idle": jobs.idle,
@@ -44,16 +49,22 @@ PARTS = WITH_CORPUS | {
     "many-versions": scale.many_versions,
     "planning": scale.planning,
     "petabyte": scale.petabyte,
+    "bill": billing.year,
+    "probe": billing.probe,
+    "plan": billing.plan,
+    "audit-folder": auditing.folder,
+    "audit-inventory": auditing.inventory,
+    "audit-bucket": auditing.bucket,
 }
 # These slow down the loopback, or mount, in namespaces of their own.
-APART = ("link", "trainer")
+APART = ("link", "trainer", "saving")
 PROGRAMS = ("minio", "s5cmd", "restic", "rclone", "s3fs", "time", "taskset", "unshare", "ip", "tc")
 
 
 def run_part(part: str, corpus: Path, scratch: Path) -> None:
     """Each part has a new server, and leaves nothing behind."""
     # A real pool's server does not take cores from the job.
-    niceness = 19 if part in ("stall", "yielding", "trainer") else 0
+    niceness = 19 if part in ("stall", "yielding", "trainer", "saving") else 0
     with (
         tempfile.TemporaryDirectory(dir=scratch) as folder,
         servers.minio(folder, niceness) as endpoint,
