@@ -1,0 +1,144 @@
+//! After the job: storing what is left, ending the attempt, and saying how it went.
+
+use std::sync::mpsc::Sender;
+use std::thread::ScopedJoinHandle;
+use std::time::Duration;
+
+use tender_pool::{Outcome, Report, Result};
+
+use super::Running;
+use super::helpers::Helpers;
+use crate::attempt::Stage;
+use crate::capture::events::Hint;
+use crate::job::{Ending, Exit};
+use crate::resume::plan::Plan;
+use crate::store::spool::Record;
+use crate::store::storer::Storer;
+use crate::store::upkeep::Upkeep;
+use crate::{Ended, list_some};
+
+impl<'a> Running<'a> {
+    /// Returns whether the other nodes' part of the newest checkpoint is stored too.
+    pub(super) fn finish(
+        &self,
+        helpers: Helpers<'_, 'a>,
+        record: &Record,
+        exit: Exit,
+    ) -> Result<bool> {
+        let (Storer { backlog, observer, .. }, report) =
+            (self.storer, || self.report(Some(exit.outcome)));
+        self.snapshot_brake.apply();
+        drop(helpers.snapshots.0);
+        let ending = self.crew().map_or(exit.ending(), |crew| crew.job_has_ended(exit.ending()));
+        let _ = helpers.hint.send(Hint::JobEnded(ending));
+        let _ = helpers.watching.map(ScopedJoinHandle::join);
+        (ending == Ending::Succeeded).then(|| self.uptake.conclude());
+        let seat = self.crew().map(|crew| crew.all_is_captured(ending, report()));
+        let record = &Record { report: Some(report()), seat, ..record.clone() };
+        self.keep(record);
+
+        let shown = backlog.close().map(|(held, progress)| {
+            let _ = self.brake.govern(progress.clone());
+            observer.show(&format!("storing {}", held.label()), progress)
+        });
+        let _ = helpers.storing.join();
+        drop(shown);
+        self.storer.drain(&self.brake)?;
+        let _ = helpers.snapshots.1.join();
+        if self.is_keeper() {
+            self.storer.store_last_output(record, &self.brake)?;
+        }
+        let Some(crew) = self.crew() else { return self.sign_off(report(), ending) };
+        crew.sign_off(report())?;
+        if crew.leads() {
+            crew.wait_for_sign_offs(ending, || self.brake.is_applied())?;
+        }
+        let mut assembler = helpers.assembling.and_then(|(stop, thread)| {
+            drop(stop);
+            thread.join().ok()
+        });
+        if !crew.leads() && !crew.is_late()? {
+            match crew
+                .wait_for_last_word(record, || ending == Ending::Died || self.brake.is_applied())?
+            {
+                None if ending != Ending::Died => {}
+                word => return Ok(word.unwrap_or(true)),
+            }
+        }
+        // Node 0, or another in its place if it has gone.
+        assembler = assembler.or(self.assembler());
+        assembler.map_or(Ok(()), |mut assembler| assembler.conclude())?;
+        crew.conclude(report(), backlog.tally().lost.is_empty())
+    }
+
+    /// Ends the attempt, when there is nothing to wait for.
+    pub(super) fn sign_off(&self, report: Report, ending: Ending) -> Result<bool> {
+        let Some(crew) = self.crew() else {
+            return self.begun.tenancy.lease().report(&report, true).map(|()| true);
+        };
+        crew.all_is_captured(ending, report.clone());
+        crew.sign_off(report.clone())?;
+        if crew.leads() { crew.conclude(report, true) } else { Ok(true) }
+    }
+
+    pub(super) fn conclude(&self, exit: Exit, finished: Result<bool>) -> (Ended, bool) {
+        let (Stage { pool, launch, observer, .. }, tally) =
+            (self.stage, self.storer.backlog.tally());
+        if !tally.skipped.is_empty() {
+            observer.warn(&format!("never stored: {}", list_some(&tally.skipped)));
+        }
+        match &finished {
+            Ok(true) => {}
+            Ok(false) => observer.warn("not every node's share of the last save is stored; run `tender flush` on each node"),
+            Err(error) => {
+                let waiting = self.spool.held().into_iter().map(|held| held.label()).chain(["the output".into()]);
+                observer.warn(&error.to_string());
+                observer.warn(&format!("not stored yet: {}; run `tender flush` on this machine", list_some(waiting)));
+            }
+        }
+        // A node that does not wait for node 0 cannot know.
+        if exit.outcome != Outcome::Succeeded
+            && (launch.node.index == 0 || exit.ending() == Ending::Stopped)
+        {
+            let plan = Plan::resuming(&pool.state(), &launch.name).unwrap_or_default();
+            let durable = match plan.main().map(|kept| (&kept.version, kept.version.step)) {
+                Some((version, Some(step))) => {
+                    format!("the last durable step is {step}, in {version}")
+                }
+                Some((version, None)) => format!("the last durable checkpoint is {version}"),
+                None => "no checkpoint is durable".into(),
+            };
+            let what = if exit.outcome == Outcome::Preempted { "was preempted" } else { "failed" };
+            observer.note(&format!("attempt {} {what}; {durable}", self.begun.attempt.number));
+        }
+        let is_stored = matches!(finished, Ok(true)) && tally.lost.is_empty();
+        (
+            Ended { code: exit.code, was_preempted: exit.outcome == Outcome::Preempted, is_stored },
+            finished.is_ok(),
+        )
+    }
+
+    /// With `tends`, the rules are applied once more. A machine that may be about to go leaves that to a tidy.
+    pub(super) fn end_upkeep(
+        &self,
+        upkeep: Option<(Sender<()>, ScopedJoinHandle<'_, Upkeep<'a>>)>,
+        tends: bool,
+    ) {
+        let Some((stop, thread)) = upkeep else { return };
+        drop(stop);
+        (!tends).then(|| self.upkeep_brake.apply());
+        if let Some(mut upkeep) = thread.join().ok().filter(|_| tends) {
+            upkeep.tend(&self.brake);
+        }
+    }
+
+    /// Another job on this machine may be reading through this process's mounts.
+    pub(super) fn outlast_guests(&self, exit: Exit) {
+        if exit.outcome != Outcome::Preempted && !self.inputs().withdraw() {
+            self.stage.observer.note("waiting for another job that reads the same --data folder");
+            while !self.brake.is_applied() && !self.inputs().withdraw() {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        }
+    }
+}
