@@ -1,6 +1,8 @@
 """Removing versions, the settings that say for how long they linger, and freeing their space."""
 
 import os
+import time
+from datetime import datetime
 
 import pytest
 from support.pools import DAY, age, apply_settings, assert_reads_back, put, refs, stored_bytes
@@ -70,6 +72,20 @@ def test_the_trash_keeps_a_version_as_long_as_the_settings_say(settings, days, t
     assert tender.json("tidy", "--apply")["plan"]["expire"] == ["data@1"]
     assert (refs(tender, "--trash"), stored_bytes(pool)) == ([], 0)
     tender("undelete", "data@1", status=1)
+
+
+def test_the_trash_says_until_when_it_keeps_the_removed_and_the_pruned(tender, pool):
+    for _ in range(3):
+        put(tender, "data", {"a": "text"})
+    tender("rm", "data@2")
+    age(pool, 2 * DAY)
+    apply_settings(tender, '[[rule]]\nname = "data"\nkeep = "last=1"')
+    tender("tidy", "--apply")
+    ends = [datetime.fromisoformat(row["kept_until"]) for row in tender.json("ls", "--trash")]
+    assert [round((end.timestamp() - time.time()) / DAY, 1) for end in ends] == [1, 5]
+    assert [row["kept_until"] for row in tender.json("ls", "data")] == [None]
+    heading, pruned, _ = tender("ls", "--trash", variables={"TZ": "UTC"}).stdout.splitlines()
+    assert heading.endswith("KEPT UNTIL") and pruned.endswith(f"{ends[0]:%Y-%m-%d %H:%M}")
 
 
 def test_what_settings_show_prints_can_be_edited_and_applied(tender, tmp_path):

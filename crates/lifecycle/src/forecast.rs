@@ -47,8 +47,7 @@ pub(crate) fn forecast(
             .flat_map(|(_, history)| history.versions.values())
             .filter(|held| held.trashed_in.is_some()),
     );
-    let trash_for =
-        |is_pruned| if is_pruned { settings.trash.for_pruned() } else { settings.trash.keep };
+    let trash_for = |is_pruned| settings.trash.keeps(is_pruned);
     let moves = settings
         .rules()
         .flat_map(|rule| &rule.moves)

@@ -21,6 +21,7 @@ mod shrink;
 mod tend;
 mod terms;
 mod thaw;
+mod trash;
 mod weigh;
 
 pub use actions::{Action, Figures, Heading, Verb};
@@ -35,3 +36,4 @@ pub use plan::{Plan, Stale, plan, preview};
 pub use tend::Tending;
 pub use terms::Terms;
 pub use thaw::{Frozen, Quote};
+pub use trash::kept_until;

@@ -94,6 +94,10 @@ impl Trash {
         self.keep_pruned.unwrap_or(self.keep.min(SignedDuration::from_hours(24)))
     }
 
+    pub fn keeps(&self, is_pruned: bool) -> SignedDuration {
+        if is_pruned { self.for_pruned() } else { self.keep }
+    }
+
     pub fn keep_nothing(&mut self) {
         *self = Self { keep: SignedDuration::ZERO, keep_pruned: None };
     }

@@ -1,6 +1,7 @@
 use anyhow::Result;
 use serde_json::json;
 use tender_client::version_json;
+use tender_lifecycle::kept_until;
 use tender_pool::{Freed, Held, History, Name, Pool, Ref, Selector, Version};
 
 use super::Usage;
@@ -11,7 +12,7 @@ use crate::terminal::{self, Table, say, units};
 pub(crate) struct Ls {
     /// A name or a ref; or the start of some names, ending in '/'
     name: Option<String>,
-    /// List what is in the trash instead
+    /// List what is in the trash instead, and until when it is kept
     #[arg(long)]
     trash: bool,
     /// Read whatever it takes to measure what removing each version would free
@@ -54,10 +55,10 @@ impl Ls {
                 } else {
                     state.resolve(reference)
                 }?;
-                return list_versions(context, &pool, &[&version], self.exact);
+                return list_versions(context, &pool, &[&version], &self);
             }
         };
-        list_versions(context, &pool, &versions, self.exact)
+        list_versions(context, &pool, &versions, &self)
     }
 }
 
@@ -89,7 +90,7 @@ fn list_versions(
     context: &Context,
     pool: &Pool,
     versions: &[&Version],
-    is_exact: bool,
+    &Ls { exact: is_exact, trash, .. }: &Ls,
 ) -> Result<()> {
     let (state, freed) = (&pool.state(), pool.freed_by(versions, is_exact)?);
     let mut tiers = Vec::new();
@@ -101,11 +102,12 @@ fn list_versions(
             Ok(())
         },
     )?;
-    let rows = versions.iter().zip(&freed).zip(tiers);
+    let rows = versions.iter().zip(&freed).zip(tiers).zip(kept_until(pool, versions)?);
     if context.json {
-        let row = |((version, freed), tiers): ((&&Version, &Freed), _)| {
+        let row = |(((version, freed), tiers), until): (((&&Version, &Freed), _), _)| {
             let mut row = version_json(state, version);
             row["tiers"] = json!(tiers);
+            row["kept_until"] = json!(until);
             row["frees"] = match freed {
                 Freed::Measured(bytes) => json!({"bytes": bytes, "basis": "measured"}),
                 Freed::Estimated(bytes) => json!({"bytes": bytes, "basis": "estimated"}),
@@ -118,10 +120,10 @@ fn list_versions(
     if !is_exact && !freed.iter().all(|freed| matches!(freed, Freed::Measured(_))) {
         terminal::note("a size after ~ is estimated; --exact measures them all");
     }
-    let mut table = Table::new([
-        "REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TIER", "TAGS",
-    ]);
-    for ((version, freed), tiers) in rows {
+    let headings =
+        ["REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TIER", "TAGS"];
+    let mut table = Table::new(headings.into_iter().chain(trash.then_some("KEPT UNTIL")));
+    for (((version, freed), tiers), until) in rows {
         let remark = match &version.checkpoint {
             Some(checkpoint) if checkpoint.stripped => " (stripped)",
             Some(checkpoint) if !checkpoint.resumable => " (weights)",
@@ -142,6 +144,7 @@ fn list_versions(
             units::time(version.time),
             tiers.map_or("unknown".into(), |tiers| Vec::from_iter(tiers).join("+")),
             state.tags_of(version).join(","),
+            until.map_or("unknown".into(), units::time),
         ]);
     }
     terminal::print(&table.to_string())
