@@ -168,6 +168,23 @@ def test_the_pool_is_the_flag_then_the_variable_then_the_nearest_file(source, tm
         assert names(tender, cwd=tmp_path / folder) == [pool]
 
 
+def test_a_malformed_url_is_a_wrong_command_line_wherever_it_is_typed(tender, source):
+    tender("put", source, "data")
+    for arguments in (
+        ["ls", "--pool", "s4://team"],
+        ["run", "--pool", "s4://team", "--name", "a", "--out", "out", "--", "true"],
+        ["init", "s4://team"],
+        ["put", "s4://team", "data"],
+        ["get", "data", "s4://team"],
+        ["copy", "data", "--to", "s4://team"],
+        ["audit", "s4://team"],
+        ["adopt", "s4://team"],
+    ):
+        assert "unknown scheme" in tender(*arguments, status=2).stderr
+    said = tender("ls", variables={"TENDER_POOL": "s4://team"}, status=1).stderr
+    assert "TENDER_POOL: 's4://team': unknown scheme" in said
+
+
 def test_the_default_pool_is_made_on_first_use(source, tmp_path):
     tender = Tender(tmp_path)
     default = tender.home / ".local/share/tender/pool"

@@ -90,10 +90,11 @@ def test_what_the_hub_refuses_is_explained(tender):
         )
         for url, cause in (
             ("hf://org/repo@v9", "no such revision"),
-            ("hf://org/repo/file.txt", "write hf://ORG/REPO"),
             ("hf://org/repo", "its name cannot be a file's"),
         ):
             assert cause in pull(tender, hub, url, status=1, HF_TOKEN="secret").stderr
+        for url in ("hf://org/repo/file.txt", f"{hub.endpoint}/org/repo"):
+            assert "write hf://ORG/REPO" in pull(tender, hub, url, status=2).stderr
     assert "still fails" in pull(tender, hub, status=1, TENDER_RETRY_SECONDS="0").stderr
 
 

@@ -9,6 +9,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tender_client::{Usage, locate};
 
 /// The system's allocator gives each large buffer back to the kernel, and a `get` then spends a
 /// fifth of its time in page faults.
@@ -35,7 +36,8 @@ fn main() -> ExitCode {
     }
     tender_run::heed_signals_as_first_process();
     let Arguments { command, pool, json } = Arguments::parse();
-    match command.execute(&context::Context::new(pool, json)) {
+    let located = pool.as_deref().map(locate).transpose();
+    match located.and_then(|_| command.execute(&context::Context::new(pool, json))) {
         Ok(code) => code,
         // The reader has what it wanted, as `head` does.
         Err(error)
@@ -47,7 +49,7 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             terminal::fail(&error);
-            ExitCode::from(if error.is::<commands::Usage>() { 2 } else { 1 })
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
         }
     }
 }

@@ -13,7 +13,7 @@ use tender_policy::{TEXT_BYTES_MAX, decode_text, parse_bytes, parse_toml};
 use tender_pool::{Error, Options, PathContext, Pool, System};
 use tender_storage::{Location, Memory, Store, Zone};
 
-use crate::calling_run;
+use crate::{Usage, calling_run};
 
 pub const PROJECT_FILE: &str = "tender.toml";
 
@@ -50,10 +50,11 @@ impl Client {
 
     /// The pool that the user has named, if any.
     pub fn named(&self) -> Result<Option<Location>> {
-        if let Some(text) = self.pool.clone().or_else(|| variable("TENDER_POOL")) {
-            return locate(&text).map(Some);
+        match (&self.pool, variable("TENDER_POOL")) {
+            (Some(text), _) => locate(text).map(Some),
+            (None, Some(text)) => from_here(&text).map(Some).context("TENDER_POOL"),
+            (None, None) => self.saved(),
         }
-        self.saved()
     }
 
     /// The one in `tender.toml`.
@@ -205,7 +206,11 @@ fn cache() -> Result<Option<PathBuf>> {
 
 /// A location typed on the command line.
 pub fn locate(text: &OsStr) -> Result<Location> {
-    Ok(Location::parse(text, &std::env::current_dir().unwrap_or_default())?)
+    Ok(from_here(text).map_err(|error| Usage(error.to_string()))?)
+}
+
+fn from_here(text: &OsStr) -> tender_storage::Result<Location> {
+    Location::parse(text, &std::env::current_dir().unwrap_or_default())
 }
 
 /// A file that a person wrote, or standard input for `-`.

@@ -10,3 +10,8 @@ pub use client::{Client, PROJECT_FILE, Voice, locate, read_text};
 pub use get::{Get, calling_run, glob};
 pub use json::version_json;
 pub use put::{Put, deltas_in_force};
+
+/// A mistake in the arguments that the command line's parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);

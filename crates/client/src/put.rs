@@ -15,7 +15,7 @@ use tender_pool::{
 };
 use tender_storage::{HubUrl, Location, Origin, Repository};
 
-use crate::{Client, locate};
+use crate::{Client, Usage, locate};
 
 pub struct Put {
     /// A path, or a URL.
@@ -55,7 +55,8 @@ impl Put {
             self.source.to_str().filter(|text| text.contains("://") && !Path::new(text).exists());
         let (origin, source, kind): (Box<dyn Origin>, _, _) = match url.and_then(HubUrl::parse) {
             Some(url) => {
-                let repository = Repository::open(&url?, Box::new(client.voice.note))?;
+                let url = url.map_err(|error| Usage(error.to_string()))?;
+                let repository = Repository::open(&url, Box::new(client.voice.note))?;
                 let url = repository.url().clone();
                 (
                     Box::new(repository),
@@ -64,7 +65,9 @@ impl Put {
                 )
             }
             None if url.is_some_and(|url| url.starts_with("http")) => {
-                bail!("a web address cannot be stored; for the Hub, write hf://ORG/REPO")
+                bail!(Usage(
+                    "a web address cannot be stored; for the Hub, write hf://ORG/REPO".into()
+                ))
             }
             None => match url.map(|_| locate(&self.source)).transpose()? {
                 Some(Location::Bucket(url)) => {

@@ -35,14 +35,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use tender_client::Usage;
 use tender_pool::PathContext;
 
 use crate::context::Context;
-
-/// A mistake in the command line that the parser cannot see.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct Usage(String);
 
 fn is_same_file(one: &Path, other: &Path) -> bool {
     one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
