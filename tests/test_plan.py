@@ -1,5 +1,6 @@
 """`tender plan` as people use it: flags, files, options, and plans beside real runs."""
 
+import itertools
 import json
 import re
 import sys
@@ -71,6 +72,27 @@ def test_ranges_bound_every_mix_of_their_ends(bare):
     ]
     found = [ends[end]["budget"]["idle_usd"] for end in ("low", "high")]
     assert found == pytest.approx([min(corners), max(corners)])
+
+
+def test_many_ranges_still_bound_the_total(bare):
+    """Rarer saves hold less and lose more work, so the total's ends are not those of storage."""
+    run = "model.parameters=70B; run.tokens=1.5T; run.gpus=512xH100; checkpoint.keep=all"
+    ranges = {
+        "checkpoint.every": ("4 h", "12 h"),
+        "run.utilisation": ("30%", "50%"),
+        "run.gpu_price": ("$2", "$3"),
+        "dataset.size": ("1 TB", "2 TB"),
+    }
+
+    def planned(values):
+        return plan(bare, run, *map("=".join, zip(ranges, values, strict=True)))
+
+    corners = [planned(ends)["budget"] for ends in itertools.product(*ranges.values())]
+    ends = planned(map(" to ".join, ranges.values()))["range"]
+    for figure in ("storage_usd", "storage_and_compute_usd"):
+        each = [corner[figure] for corner in corners]
+        found = [ends[end]["budget"][figure] for end in ("low", "high")]
+        assert found == pytest.approx([min(each), max(each)])
 
 
 def test_a_sweep_multiplies_checkpoints_and_not_the_dataset(bare):

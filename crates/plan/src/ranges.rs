@@ -14,7 +14,8 @@ use crate::{Figures, Flag, Inputs, flags};
 const CROSSED_MAX: usize = 3;
 const RANGES_MAX: usize = 16;
 /// With more, the ends that make each of these least and greatest.
-const HEADLINES: [&str; 3] = ["/budget/storage_usd", "/budget/total_usd", "/capacity/peak_bytes"];
+const HEADLINES: [&str; 3] =
+    ["/budget/storage_usd", "/budget/storage_and_compute_usd", "/capacity/peak_bytes"];
 
 /// Both have the shape of the plan's figures. Each number is its own least or greatest.
 #[derive(Debug, Serialize)]
@@ -42,6 +43,7 @@ impl Range {
             return Ok(None);
         }
         let middle = numbers(middle);
+        debug_assert!(HEADLINES.iter().all(|headline| middle.pointer(headline).is_some()));
         let mut range = Self { low: middle.clone(), high: middle.clone(), flags: Vec::new() };
         let mut try_out = |picks: Picks<'_>| {
             let mut scene = Scene::read(&Reader::new(inputs, &picks))?;
