@@ -123,6 +123,8 @@ def test_python(world):
     )
     (waiting, _) = blocks(ROOT / "docs/cost.md", "python")
     code = f"{first}{more}{second}batches = iter([1])\n{waiting}assert header == b'PAR1'"
+    # PyArrow's threads abort a process that exits before they have let go of its Python files.
+    code += "\nimport time; time.sleep(1)"
     variables = tender.variables | {"HF_ENDPOINT": f"http://127.0.0.1:{servers.free_port()}"}
     variables["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     subprocess.run(jobs.python(code), cwd=tender.folder, env=variables, check=True)
