@@ -30,9 +30,7 @@ impl Adoption<'_> {
     }
 
     pub(crate) fn url_of(&self, item: &Item) -> String {
-        let path =
-            [self.survey.tree.folder_path(item.folder), item.name.as_deref().unwrap_or_default()]
-                .concat();
+        let path = item.path_in_source(&self.survey.tree);
         format!("{}{}", self.root_url(), percent_encode(&path, ESCAPED))
     }
 

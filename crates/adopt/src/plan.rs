@@ -62,8 +62,7 @@ impl<'a> Adoption<'a> {
         );
         let mut names = Names { prefix, taken: known.values().cloned().collect(), known };
         let chosen = |item: &'a Item| {
-            let path =
-                [tree.folder_path(item.folder), item.name.as_deref().unwrap_or_default()].concat();
+            let path = item.path_in_source(tree);
             Some((item, kind_of(item)?))
                 .filter(|_| is_chosen(path.strip_suffix(b"/").unwrap_or(&path)))
         };
@@ -156,7 +155,8 @@ impl<'a> Adoption<'a> {
     fn successor_in(&self, name: &Name, item: &Item) -> Option<String> {
         let (state, step) = (self.pool.state(), item.checkpoint()?.facts.step);
         let newest = state.names.get(name)?.live().next_back()?;
-        let is_known = |version: &Arc<Version>| version.source.as_ref() == Some(&self.url_of(item));
+        let url = self.url_of(item);
+        let is_known = |version: &Arc<Version>| version.source.as_ref() == Some(&url);
         let is_later = newest.step > step
             && (newest.time.as_second() + SETTLED.as_secs()
                 >= self.survey.tree.newest(&item.files).into()
@@ -168,11 +168,7 @@ impl<'a> Adoption<'a> {
         let folder = self.survey.tree.folder_path(item.folder);
         match item.checkpoint() {
             Some(own) => lineage_key(folder, &own.candidate(), &own.facts.layout),
-            None => (
-                kind.as_str(),
-                [folder, item.name.as_deref().unwrap_or_default()].concat(),
-                String::new(),
-            ),
+            None => (kind.as_str(), item.path_in_source(&self.survey.tree), String::new()),
         }
     }
 

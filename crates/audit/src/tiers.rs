@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, anyhow};
-use tender_cost::{Book, Monthly, Price};
+use tender_cost::{Book, Money, Monthly, Price};
 use tender_policy::Settings;
 use tender_storage::{Class, Provider};
 
 use crate::tree::FileId;
-use crate::{Source, Survey, Tree};
+use crate::{Source, Sum, Survey, Tree};
 
 /// Where a listing does not say whose it is. No two of these price a name that the first has.
 const PROVIDERS: [Provider; 3] = [Provider::S3, Provider::Azure, Provider::Google];
@@ -30,6 +30,13 @@ pub struct Tier {
     /// What a file costs, and what is saved without it. They differ by the volume steps.
     pub(crate) mean: Monthly,
     pub(crate) marginal: Monthly,
+}
+
+impl Tier {
+    pub(crate) fn sum(&self, files: u64, bytes: u64, per_month: Money) -> Sum {
+        let unpriced_bytes = if self.price.is_none() { bytes } else { 0 };
+        Sum { files, bytes, per_month, unpriced_bytes }
+    }
 }
 
 pub(crate) fn book() -> Result<Book> {
@@ -110,6 +117,10 @@ pub(crate) fn of(
 }
 
 impl Survey {
+    pub fn has_assumed_price(&self) -> bool {
+        self.tiers.iter().any(|tier| tier.is_assumed)
+    }
+
     pub(crate) fn tier_of(&self, id: FileId) -> &Tier {
         &self.tiers[usize::from(self.tree.file(id).tier)]
     }

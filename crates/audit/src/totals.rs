@@ -82,12 +82,7 @@ impl Survey {
         let (file, tier, bytes) = (self.tree.file(id), self.tier_of(id), self.tree.held(id));
         let per_month =
             if file.is_link() || file.is_repeat() { Money::ZERO } else { tier.mean.of(bytes) };
-        Sum {
-            files: 1,
-            bytes,
-            per_month,
-            unpriced_bytes: if tier.price.is_none() { bytes } else { 0 },
-        }
+        tier.sum(1, bytes, per_month)
     }
 
     pub fn sum_of(&self, files: &[FileId]) -> Sum {

@@ -153,7 +153,7 @@ impl Accounts<'_> {
         });
         let prices = self.marginal_prices();
         for held in self.usage.holdings.iter().filter(|held| held.until.is_none()) {
-            let account = &self.usage.accounts[self.usage.lots[held.lot as usize].account as usize];
+            let account = self.usage.account_of(held.lot);
             if let Some(tally) = account.run.and_then(|run| tallies.get_mut(&run)) {
                 *tally.kept.entry((held.tier, Component::of(account))).or_default() += held.objects;
                 tally.monthly += prices[held.tier as usize].per_month(held.objects).into();

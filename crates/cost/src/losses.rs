@@ -185,17 +185,11 @@ fn interval(run: &RunUsage, waits: &Waits, pool: (f64, u32)) -> Option<(Waste, f
     let best = model.best_interval(stall);
     let [now, then] = [every, best].map(|interval| 1.0 + model.overhead(stall, interval));
     let seconds = wall * (1.0 - then / now);
-    let steps_apart = |attempt: &AttemptUsage| {
-        let (least, most) = attempt.saves.steps?;
-        (most - least)
-            .checked_div(u64::from(attempt.saves.count).checked_sub(1)?)
-            .filter(|steps| *steps > 0)
-    };
     let best_steps = run
         .attempts
         .iter()
         .rev()
-        .find_map(steps_apart)
+        .find_map(|attempt| attempt.saves.steps_apart())
         .map(|steps| (steps as f64 * best / every).ceil() as u64);
     let is_far = !(0.5..=2.0).contains(&(every / best))
         && seconds >= SECONDS_MIN.max(SHARE_LEFT / 2.0 * wall);

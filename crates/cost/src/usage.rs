@@ -146,12 +146,23 @@ pub struct Saves {
     pub steps: Option<(u64, u64)>,
 }
 
+impl Saves {
+    /// On average.
+    pub fn steps_apart(&self) -> Option<u64> {
+        let (least, most) = self.steps?;
+        (most - least).checked_div(u64::from(self.count).checked_sub(1)?).filter(|steps| *steps > 0)
+    }
+}
+
 impl Usage {
+    pub fn account_of(&self, lot: u32) -> &Account {
+        &self.accounts[self.lots[lot as usize].account as usize]
+    }
+
     /// For each tier, the bytes that a run or the whole pool held at each of some rising times.
     pub fn held_at(&self, times: &[Millis], run: Option<u32>) -> Vec<Vec<u64>> {
         let mut changes = vec![vec![0i128; times.len() + 1]; self.tiers.len()];
-        let owner =
-            |held: &Holding| self.accounts[self.lots[held.lot as usize].account as usize].run;
+        let owner = |held: &Holding| self.account_of(held.lot).run;
         for held in self.holdings.iter().filter(|held| run.is_none() || owner(held) == run) {
             let place = |time: Millis| times.partition_point(|own| *own < time);
             let (own, bytes) = (&mut changes[held.tier as usize], i128::from(held.objects.bytes));

@@ -103,10 +103,13 @@ impl Waits {
         self.by_cause[cause as usize]
     }
 
+    /// Whether the probe saw into the job.
+    pub fn are_seen(&self) -> bool {
+        [Cause::Data, Cause::Checkpoint].iter().any(|cause| self.on(*cause).time.is_some())
+    }
+
     /// The sum of the known waits. Tender times its own restore and drain, which alone say nothing of the job.
     pub fn charged(&self) -> Option<Duration> {
-        let is_seen =
-            [Cause::Data, Cause::Checkpoint].iter().any(|cause| self.on(*cause).time.is_some());
         let is_felt = [Cause::Staging, Cause::LostProgress]
             .iter()
             .any(|cause| self.on(*cause).time > Some(Duration::ZERO));
@@ -114,7 +117,7 @@ impl Waits {
             .iter()
             .filter_map(|wait| wait.time)
             .reduce(Duration::saturating_add)
-            .filter(|_| is_seen || is_felt)
+            .filter(|_| self.are_seen() || is_felt)
     }
 }
 

@@ -95,10 +95,7 @@ impl Ledger {
 
     /// Those that it pays for.
     pub fn shelves_of(&self, run: u32) -> BTreeSet<ShelfId> {
-        let is_own = |kept: &Kept| {
-            self.usage.accounts[self.usage.lots[kept.lot as usize].account as usize].run
-                == Some(run)
-        };
+        let is_own = |kept: &Kept| self.usage.account_of(kept.lot).run == Some(run);
         self.shelves.iter().filter(|(_, kept)| is_own(kept)).map(|(id, _)| *id).collect()
     }
 

@@ -59,6 +59,13 @@ impl<'a> Books<'a> {
         }
     }
 
+    pub fn only_run(&self, typed: &str) -> Result<u32> {
+        match self.runs(typed)?[..] {
+            [one] => Ok(one),
+            _ => Err(Error::Refused(format!("{typed} stands for several runs; name one"))),
+        }
+    }
+
     pub fn bills(&self, runs: &[u32]) -> Result<Vec<Bill>> {
         let foresee = |&run: &u32| Ok((run, self.forecast(Some(run))?.outlook));
         Ok(self.accounts().bills(&runs.iter().map(foresee).collect::<Result<Vec<_>>>()?))

@@ -16,7 +16,7 @@ pub fn kept_until(pool: &Pool, versions: &[&Version]) -> Result<Vec<Option<Times
     }));
     let entries = trashed.iter().flatten().map(|&(entry, _)| entry);
     let ages = Ages::read(pool, entries, pool.options().environment.now())?;
-    let terms = Terms::in_force(pool).ok();
+    let terms = ages.is_read().then(|| Terms::in_force(pool).ok()).flatten();
     let until = |(entry, is_pruned)| {
         let stay = terms.as_ref()?.settings.trash.keeps(is_pruned);
         ages.time_of(entry).saturating_add(stay).ok()

@@ -92,8 +92,7 @@ pub(crate) fn ranked(
             caveat,
         })
     };
-    let lustres = Lustre::SPEEDS.into_iter().filter_map(|speed| {
-        let name = format!("{}-lustre-{speed}", if is_google { "google" } else { "fsx" });
+    let lustres = Lustre::beside(&price).into_iter().filter_map(|name| {
         try_out("lustre", "Managed Lustre", tier(Cost::listed(&name, true).ok()?), None)
     });
     let options = [

@@ -79,11 +79,7 @@ impl Serving {
             * gib
             * (number("option.cache.usd_per_gib_hour") * MONTH_HOURS
                 + number("option.cache.fill_per_gib"));
-        let lustres = Lustre::SPEEDS.into_iter().filter_map(|speed| {
-            let name = format!(
-                "{}-lustre-{speed}",
-                if name.starts_with("gcs-") { "google" } else { "fsx" }
-            );
+        let lustres = Lustre::beside(&name).into_iter().filter_map(|name| {
             let (lustre, price): (_, Result<f64, Invalid>) = Lustre::of(&name)
                 .map(|lustre| (lustre, per_month(&name, lustre.size_for(bytes))))?;
             Some(option(

@@ -54,12 +54,7 @@ impl<'a> Claims<'a> {
             return Sum { files: 1, ..Sum::default() };
         }
         let (tier, bytes) = (self.survey.tier_of(id), self.tree.allocated(id));
-        Sum {
-            files: 1,
-            bytes,
-            per_month: tier.marginal.of(bytes),
-            unpriced_bytes: if tier.price.is_none() { bytes } else { 0 },
-        }
+        tier.sum(1, bytes, tier.marginal.of(bytes))
     }
 
     pub(super) fn delete(&mut self, path: Vec<u8>, files: &[FileId], reason: String) -> Entry {

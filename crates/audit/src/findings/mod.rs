@@ -87,6 +87,12 @@ pub struct Findings {
     pub notes: Vec<String>,
 }
 
+impl Findings {
+    pub fn sum(&self) -> Sum {
+        self.found.iter().map(|finding| finding.sum).sum()
+    }
+}
+
 impl Survey {
     pub fn findings(&self, rules: &Rules) -> Result<Findings> {
         self.threads.install(|| {

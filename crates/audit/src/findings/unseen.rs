@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use tender_storage::Standing;
 
 use super::{Claims, Entry, Waste};
-use crate::{FileId, Format, Item, Sum};
+use crate::{FileId, Format, Item};
 
 /// A run that has missed this many saves has stopped.
 const SAVES_MISSED_MAX: u32 = 3;
@@ -69,23 +69,12 @@ impl Claims<'_> {
         let (stride, pace) = (step.checked_sub(step_before)?, time.checked_sub(time_before)?);
         (stride > 0 && pace > 0 && (listed - time) / pace < SAVES_MISSED_MAX).then_some(())?;
         let in_window = u64::try_from(window.as_secs()).ok()? / u64::from(pace);
-        // Those that it saved within the window before the first that is still there in an unbroken row.
-        let row = marks
-            .windows(2)
-            .rev()
-            .take_while(|pair| pair[1].0.checked_sub(pair[0].0) == Some(stride))
-            .count();
-        let gone = (step / stride).saturating_sub(marks.len().max(row + 1) as u64);
+        let gone = (step / stride).saturating_sub(marks.len() as u64);
         let (count, newest) = (in_window.min(gone), lineage.last()?);
         let at = usize::from(self.tree.file(*newest.files.first()?).tier);
         let (tier, bytes) = (&self.survey.tiers[at], bytes.saturating_mul(count));
         (count > 0).then_some(())?;
-        let sum = Sum {
-            files: 0,
-            bytes,
-            per_month: tier.marginal.of(bytes),
-            unpriced_bytes: if tier.price.is_none() { bytes } else { 0 },
-        };
+        let sum = tier.sum(0, bytes, tier.marginal.of(bytes));
         self.findings.unlisted.push((at, sum));
         let reason = format!(
             "it deletes a checkpoint with each save, and {count} of those are within the window"

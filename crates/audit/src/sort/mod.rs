@@ -104,6 +104,11 @@ impl Item {
         }
     }
 
+    /// From its source's root. A folder's ends in `/`, unless it is that root.
+    pub fn path_in_source(&self, tree: &Tree) -> Vec<u8> {
+        [tree.folder_path(self.folder), self.name.as_deref().unwrap_or_default()].concat()
+    }
+
     /// Whether a symbolic link leads to it, or into it.
     pub(crate) fn is_linked(&self, tree: &Tree) -> bool {
         let span = match (&self.name, self.files.first(), self.files.last()) {

@@ -16,13 +16,13 @@ impl Flush {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let (pool, spools) = (context.open()?, context.spools()?);
         let finished = tender_run::flush(&pool, &spools, self.run.as_ref(), &Console)?;
+        let mut left = tender_run::spooled(&spools);
         if let Some(run) =
             self.run.as_ref().filter(|run| finished == 0 && !pool.state().runs.contains_key(*run))
         {
-            let is_here = tender_run::spooled(&spools).iter().any(|spool| spool.run == *run);
+            let is_here = left.iter().any(|spool| spool.run == *run);
             anyhow::ensure!(is_here, "there is no run named {run}; `tender status` lists the runs");
         }
-        let mut left = tender_run::spooled(&spools);
         left.retain(|spool| {
             !spool.waiting.is_empty() && self.run.as_ref().is_none_or(|run| spool.run == *run)
         });

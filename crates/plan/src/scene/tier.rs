@@ -59,7 +59,11 @@ pub(crate) struct Lustre {
 }
 
 impl Lustre {
-    pub(crate) const SPEEDS: [u32; 4] = [125, 250, 500, 1000];
+    /// The prices of those that a bucket's provider sells, by the name of the bucket's price.
+    pub(crate) fn beside(bucket: &str) -> [String; 4] {
+        let provider = if bucket.starts_with("gcs-") { "google" } else { "fsx" };
+        [125, 250, 500, 1000].map(|speed| format!("{provider}-lustre-{speed}"))
+    }
 
     pub(crate) fn of(price: &str) -> Option<Self> {
         let (provider, speed) = price.split_once("-lustre-")?;

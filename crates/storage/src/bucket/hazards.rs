@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// Classes whose objects must be restored before they are read.
-const ARCHIVES: [&str; 2] = ["GLACIER", "DEEP_ARCHIVE"];
+const ARCHIVES: [&str; 3] = ["GLACIER", "DEEP_ARCHIVE", "ARCHIVE"];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Hazard {
@@ -76,10 +76,7 @@ pub(super) fn of_s3(rules: &Value, is_versioned: bool, prefix: &str) -> Vec<Haza
         );
         let classes =
             list(&rule["Transitions"]).iter().filter_map(|each| each["StorageClass"].as_str());
-        hazards.extend(
-            classes
-                .map(|class| moves(&name, class, ARCHIVES.contains(&class) || class == "ARCHIVE")),
-        );
+        hazards.extend(classes.map(|class| moves(&name, class, ARCHIVES.contains(&class))));
     }
     let expires = rules.iter().any(|rule| !rule["NoncurrentVersionExpiration"].is_null());
     hazards.extend((is_versioned && !expires).then(versioned));

@@ -29,14 +29,14 @@ fn shown(survey: &Survey, path: &[u8]) -> String {
 }
 
 pub(super) fn summary(Report { survey, totals, findings, estimate }: &Report<'_>) -> Vec<String> {
-    let (all, waste) = (&totals.all, findings.found.iter().map(|finding| finding.sum).sum::<Sum>());
+    let (all, waste) = (&totals.all, findings.sum());
     let cost = match all.known_per_month().map(units::money) {
         None => "has no known price".into(),
         Some(usd) if all.unpriced_bytes > 0 => format!(
             "costs {usd} a month, and {} of it has no known price",
             units::bytes(all.unpriced_bytes)
         ),
-        Some(usd) if survey.tiers.iter().any(|tier| tier.is_assumed) => {
+        Some(usd) if survey.has_assumed_price() => {
             format!("costs {usd} a month, at an assumed price")
         }
         Some(usd) => format!("costs {usd} a month"),

@@ -11,7 +11,7 @@ use tender_pool::PathContext;
 use tender_storage::{Expiry, Location, Provider};
 
 use super::{Audit, Report, Usage, wording};
-use crate::terminal::{self, for_shell, units, with_path};
+use crate::terminal::{self, for_shell, pretty, units, with_path};
 
 const FOR_A_BUCKET: &str =
     "--lifecycle needs one bucket's URL as PATH, since its rules are for one prefix of one bucket";
@@ -56,7 +56,8 @@ impl Audit {
             let bytes = match file.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
                 true => pretty(&Value::from_iter(
                     paths.iter().map(|path| with_path(json!({}), "path", path)),
-                ))?,
+                ))?
+                .into_bytes(),
                 false => paths.iter().flat_map(|path| path.iter().copied().chain([0])).collect(),
             };
             std::fs::write(file, bytes).at(file)?;
@@ -139,8 +140,4 @@ impl Audit {
         terminal::note(&format!("wrote {}; to apply it: {command}", file.display()));
         Ok(())
     }
-}
-
-fn pretty(value: &Value) -> Result<Vec<u8>> {
-    Ok((serde_json::to_string_pretty(value)? + "\n").into())
 }

@@ -45,8 +45,7 @@ pub(super) fn of(report: &Report<'_>) -> Value {
         let under = AGES.get(at).map(|(_, days)| *days).filter(|days| *days < i64::MAX);
         with_sum(json!({"from_days": from, "under_days": under}), sum)
     };
-    let is_assumed = survey.tiers.iter().any(|tier| tier.is_assumed);
-    let avoidable: Money = findings.found.iter().map(|finding| finding.sum.per_month).sum();
+    let is_assumed = survey.has_assumed_price();
     json!({
         "total_bytes": totals.all.bytes,
         "live_bytes": totals.live.bytes,
@@ -54,7 +53,7 @@ pub(super) fn of(report: &Report<'_>) -> Value {
         "files": totals.all.files,
         "usd_per_month": usd(&totals.all),
         "live_usd_per_month": usd(&totals.live),
-        "avoidable_usd_per_month": avoidable.as_f64(),
+        "avoidable_usd_per_month": findings.sum().per_month.as_f64(),
         "read_bytes": survey.bytes_read(),
         "sources": Value::from_iter(survey.sources.iter().map(source)),
         "findings": Value::from_iter(findings.found.iter().map(|finding| of_finding(finding, is_assumed))),

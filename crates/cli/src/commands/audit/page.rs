@@ -48,8 +48,8 @@ pub(super) fn of(report: &Report<'_>, top: usize) -> Page {
 }
 
 fn figures(Report { survey, totals, findings, estimate }: &Report<'_>) -> Vec<Figure> {
-    let (all, waste) = (&totals.all, findings.found.iter().map(|finding| finding.sum).sum::<Sum>());
-    let basis = match survey.tiers.iter().any(|tier| tier.is_assumed) {
+    let (all, waste) = (&totals.all, findings.sum());
+    let basis = match survey.has_assumed_price() {
         _ if all.unpriced_bytes > 0 => {
             format!("{} has no known price", units::bytes(all.unpriced_bytes))
         }

@@ -8,10 +8,10 @@ use tender_client::read_text;
 use tender_cost::{Cause, Component};
 use tender_lifecycle::Books;
 
-use super::{Format, number, pretty};
+use super::{Format, number};
 use crate::commands::plan::{Measured, Scenario, size};
 use crate::context::Context;
-use crate::terminal::{Cell, Sheet, Table, units};
+use crate::terminal::{Cell, Sheet, Table, pretty, units};
 
 struct Row {
     figure: &'static str,

@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 use tender_cost::{Bill, Cause, Component, Line, Money, RunUsage, Wait};
 use tender_lifecycle::Books;
 
-use super::{Format, amount, footnotes, number, pretty, prices_json, word};
-use crate::terminal::{Cell, Sheet, Table, units};
+use super::{Format, amount, footnotes, number, prices_json, word};
+use crate::terminal::{Cell, Sheet, Table, pretty, units};
 
 type Billed<'a> = (&'a RunUsage, Bill);
 

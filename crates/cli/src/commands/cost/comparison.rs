@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use tender_cost::{Comparison, Money, Period, Shift, Statement};
 
 use super::statement::{labels_csv, labels_json, labels_text, table_of, time, total_label};
-use super::{Format, amount, number, pretty};
-use crate::terminal::{Sheet, units};
+use super::{Format, amount, number};
+use crate::terminal::{Sheet, pretty, units};
 
 const FIGURES: [&str; 5] = ["before_usd", "after_usd", "change_usd", "by_use_usd", "by_price_usd"];
 

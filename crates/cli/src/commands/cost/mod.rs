@@ -150,10 +150,6 @@ pub(super) fn after_run(pool: &Pool, run: &Name, as_json: bool) -> Result<String
     Ok(if as_json { format!("{}\n", bill.parse::<serde_json::Value>()?) } else { bill })
 }
 
-fn pretty(value: &serde_json::Value) -> Result<String> {
-    Ok(serde_json::to_string_pretty(value)? + "\n")
-}
-
 pub(super) fn word(basis: Basis) -> &'static str {
     ["measured", "estimated", "unknown"][basis as usize]
 }

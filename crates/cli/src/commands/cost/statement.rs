@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 use tender_cost::{Key, Millis, Money, Row, Statement};
 use tender_lifecycle::Books;
 
-use super::{Format, amount, footnotes, number, pretty, prices_json, word};
-use crate::terminal::{Cell, Sheet, Table, units};
+use super::{Format, amount, footnotes, number, prices_json, word};
+use crate::terminal::{Cell, Sheet, Table, pretty, units};
 
 pub(super) fn render(books: &Books<'_>, statement: &Statement, format: Format) -> Result<String> {
     let Statement { keys, rows, total, unallocated, tiers } = statement;

@@ -21,9 +21,7 @@ pub(crate) struct Measured<'a> {
 
 impl<'a> Measured<'a> {
     pub(crate) fn of(books: &'a Books<'a>, name: &str) -> Result<Self> {
-        let [run] = books.runs(name)?[..] else {
-            bail!("{name} stands for several runs; name one")
-        };
+        let run = books.only_run(name)?;
         let (all, Some(bill)) = (&books.ledger.usage, books.bills(&[run])?.pop()) else {
             bail!("{name} has no bill")
         };
@@ -33,7 +31,7 @@ impl<'a> Measured<'a> {
         // A lot that was moved or compacted is held again.
         let mut lots = BTreeMap::<u32, u64>::new();
         for held in &all.holdings {
-            let account = &all.accounts[all.lots[held.lot as usize].account as usize];
+            let account = all.account_of(held.lot);
             if account.run == Some(run) && account.kind == Some(Stuff::Checkpoint) {
                 lots.entry(held.lot).or_insert(held.objects.bytes);
             }
@@ -58,12 +56,8 @@ impl<'a> Measured<'a> {
             (self.wall_seconds - waits.charged().unwrap_or_default().as_secs_f64()).max(0.001);
         let each_save =
             |total: Option<f64>| total.filter(|_| self.saves > 0.0).map(|total| total / self.saves);
-        let steps = last.and_then(|last| {
-            let (least, most) = last.saves.steps?;
-            (most - least)
-                .checked_div(u64::from(last.saves.count).saturating_sub(1))
-                .filter(|steps| (1..=1_000_000_000).contains(steps))
-        });
+        let steps =
+            last.and_then(|last| last.saves.steps_apart()).filter(|steps| *steps <= 1_000_000_000);
         let readings = || self.usage.attempts.iter().flat_map(|attempt| &attempt.readings);
         let data: u64 = BTreeMap::from_iter(readings().map(|read| (read.source, read.size)))
             .into_values()

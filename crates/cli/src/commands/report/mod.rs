@@ -86,11 +86,7 @@ pub(super) fn live(pool: &Pool, run: Option<&str>) -> tender_pool::Result<Page> 
 
 fn of_pool(pool: &Pool, run: Option<&str>, is_live: bool) -> tender_pool::Result<Page> {
     let books = Books::open(pool)?;
-    let run = run.map(|name| match books.runs(name)?[..] {
-        [one] => Ok(one),
-        _ => Err(Error::Refused(format!("{name} stands for several runs; name one"))),
-    });
-    let run = run.transpose()?;
+    let run = run.map(|name| books.only_run(name)).transpose()?;
     let unread_for = parse_age(UNREAD_FOR).map_err(|cause| Error::Refused(cause.0))?;
     let subject = Subject { advised: Advised::of(&books, unread_for, run)?, books, run, is_live };
     match run {

@@ -80,10 +80,8 @@ fn thinned(saves: &[Save]) -> impl Iterator<Item = &Save> {
 /// They add up to the attempt's time, and each kind of wait to the bill's, as far as that fits.
 fn segments(attempt: &AttemptUsage, waits: &Waits, saves: &[Save]) -> Vec<Segment> {
     let wait = |cause| waits.on(cause).time.unwrap_or_default();
-    let is_seen =
-        [Cause::Data, Cause::Checkpoint].iter().any(|cause| waits.on(*cause).time.is_some());
     let lead = attempt.lead.min(wait(Cause::Restore));
-    let work = if is_seen { COMPUTING } else { UNSEEN };
+    let work = if waits.are_seen() { COMPUTING } else { UNSEEN };
     let mut parts = vec![
         (work, attempt.lead - lead),
         (Cause::Restore as usize, lead),
