@@ -1,7 +1,6 @@
 """A pool on MinIO, reached through a proxy that misbehaves and counts."""
 
 import datetime
-import functools
 import json
 import re
 import time
@@ -325,23 +324,13 @@ def test_cos_forbids_overwriting_on_every_create_and_on_nothing_else(
 
 def test_tidy_abandons_the_pools_old_unfinished_uploads_and_no_others(tender, minio, bucket):
     s3 = servers.s3_client(minio)
-    others = ["elsewhere/big.bin", "pool-2/objects/2/0-1.pack", "pool/someones/big.bin"]
-    uploads = {}
-    for key in ["pool/objects/2/0-1.pack", *others]:
-        uploads[key] = s3.create_multipart_upload(Bucket=bucket, Key=key)["UploadId"]
-        s3.upload_part(Bucket=bucket, Key=key, UploadId=uploads[key], PartNumber=1, Body=b"part")
-
-    def unfinished():
-        listed = functools.partial(s3.list_multipart_uploads, Bucket=bucket)
-        return [key for key in uploads if listed(Prefix=key).get("Uploads")]
-
-    try:
-        tender("tidy", "--apply")
-        assert unfinished() == list(uploads)
-        done = tender.json("tidy", "--apply", "--abandoned-after", "0")
-        assert done["plan"]["unfinished_uploads"] == 1
-        assert unfinished() == others
-    finally:
-        # MinIO would list them in the buckets of other tests too.
-        for key in unfinished():
-            s3.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=uploads[key])
+    others = {"elsewhere/big.bin", "pool-2/objects/2/0-1.pack", "pool/someones/big.bin"}
+    keys = {"pool/objects/2/0-1.pack", *others}
+    for key in keys:
+        upload = s3.create_multipart_upload(Bucket=bucket, Key=key)["UploadId"]
+        s3.upload_part(Bucket=bucket, Key=key, UploadId=upload, PartNumber=1, Body=b"part")
+    tender("tidy", "--apply")
+    assert servers.unfinished_uploads(s3, bucket) == keys
+    done = tender.json("tidy", "--apply", "--abandoned-after", "0")
+    assert done["plan"]["unfinished_uploads"] == 1
+    assert servers.unfinished_uploads(s3, bucket) == others

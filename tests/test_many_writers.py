@@ -131,4 +131,4 @@ def test_acknowledged_versions_survive_kills_and_tidies_and_no_garbage_remains(
     pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
     keys = pages.search("Contents[].Key")
     assert [key for key in keys if not key.startswith(("pool/journal/", "pool/summary/"))] == []
-    assert s3.list_multipart_uploads(Bucket=bucket).get("Uploads", []) == []
+    assert servers.unfinished_uploads(s3, bucket) == set()

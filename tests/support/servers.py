@@ -78,3 +78,13 @@ def minio(folder, niceness=0):
 def s3_client(endpoint):
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
     return boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
+
+
+def unfinished_uploads(s3, bucket):
+    """Their keys. Asked for no key, MinIO lists the uploads of every bucket."""
+
+    def keys(**only):
+        uploads = s3.list_multipart_uploads(Bucket=bucket, **only).get("Uploads", [])
+        return {upload["Key"] for upload in uploads}
+
+    return {key for key in keys() if keys(Prefix=key)}
