@@ -2,8 +2,7 @@
 //!
 //! [`Outline::of`] finds the tensors in a file without executing any of it, [`Cutter`] turns the
 //! outline into chunks, and [`Codec`] turns a chunk into a frame and back, by itself or against
-//! others. The crate does no I/O
-//! of its own: a file arrives as a [`ReadAt`].
+//! others. The crate does no I/O of its own: a file arrives as a [`ReadAt`].
 
 mod container;
 mod cut;
@@ -15,6 +14,7 @@ mod nonfinite;
 mod pickle;
 mod read_at;
 pub mod wire;
+pub mod worth;
 
 pub use container::{
     Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TorchFacts,

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tender_codec::worth::{CLEAR_COST, SAME_PLACE_BONUS};
 use tender_codec::{Element, Fit, Outline, Tensor};
 use tender_layouts::is_tensors;
 
@@ -17,8 +18,6 @@ const FILES_MAX: usize = 16;
 const PROBES_NEAR: usize = 128;
 const PROBES_FAR: usize = 3;
 const PROBE_ELEMENTS: usize = 128;
-/// Unrelated tensors cost 0.65 or more, so a search can stop here.
-pub(super) const CLEAR_COST: f32 = 0.45;
 
 /// Some of a tensor's elements.
 pub(super) struct Window {
@@ -146,9 +145,8 @@ impl<'a> Sampler<'a> {
                 } else {
                     Fit::best(probe, element, &bytes, 0).map(|fit| fit.cost)
                 };
-                // Chance makes some stranger look a little better than the tensor at the same place.
-                let bonus =
-                    if index == window.index && tree.name(file) == own_name { 0.08 } else { 0.0 };
+                let is_in_place = index == window.index && tree.name(file) == own_name;
+                let bonus = if is_in_place { SAME_PLACE_BONUS } else { 0.0 };
                 let Some(cost) = cost
                     .map(|cost| cost - bonus)
                     .filter(|&cost| best.is_none_or(|best| cost < best.cost))

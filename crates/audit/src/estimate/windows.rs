@@ -1,17 +1,17 @@
-//! What the pool would make of the bytes at one place.
-//!
-//! The limits are those by which a pool chooses deltas with `--deltas auto`.
+//! What the pool would make of the bytes at one place, with `--deltas auto`.
 
+use tender_codec::worth::{
+    CLEAR_COST, ROUNDING_COST_MAX, delta_bytes_max, overdraft, stale_bytes_max,
+};
 use tender_codec::{Base, Codec, CutSizes, Element, Fit, Hash, Tensor};
 
-use super::relatives::{CLEAR_COST, Counterpart, Window};
+use super::relatives::{Counterpart, Window};
 use super::{CHUNK_OVERHEAD, Place, Sampler};
 
 const TENSOR_WINDOW_BYTES: u64 = 128 << 10;
 const FAR_WINDOW_BYTES: u64 = 256 << 10;
 /// How many models and runs before its own a lineage's first checkpoint is compared with.
 const STRANGERS_MAX: usize = 12;
-const ROUNDING_COST_MAX: f32 = 0.57;
 
 /// Numbers, and their type.
 type Numbers = (Vec<u8>, Element);
@@ -144,9 +144,8 @@ fn last_of(codec: &mut Codec, history: &[Numbers]) -> Option<usize> {
         let delta = base.and_then(|(base, fetched)| {
             let delta = difference(codec, own, &history[base])?;
             let fresh = if base + 1 < at { difference(codec, own, &history[at - 1]) } else { None };
-            let limit =
-                (plain * 97 / 100).min(fresh.map_or(usize::MAX, |fresh| (plain + fresh) / 2));
-            (delta <= limit && delta + fetched <= size + size / 6).then_some(delta)
+            let limit = delta_bytes_max(plain).min(stale_bytes_max(plain, fresh));
+            (delta <= limit && delta + fetched <= size + overdraft(size)).then_some(delta)
         });
         stored = delta.unwrap_or(plain);
         base = if delta.is_some() { base } else { Some((at, plain)) };

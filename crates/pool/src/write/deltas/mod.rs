@@ -14,6 +14,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tender_codec::worth::{delta_bytes_max, overdraft, stale_bytes_max};
 use tender_codec::{Base, Cut, Fit, Hash};
 use tender_storage::Bytes;
 
@@ -32,13 +33,8 @@ use outlook::Terms;
 use roundings::Roundings;
 use supply::Supply;
 
-/// A delta is kept only if it takes at most this percentage of the plain frame.
-const PERCENT_MAX: usize = 97;
 /// Up to this percentage of the estimate, the plain frame is not made to compare with.
 const PERCENT_CLEAR: usize = 80;
-/// With `Auto`, a difference may cost a cold read one part in this many more than its chunk's size,
-/// if the chunks before it have spared that much. bf16 then still saves as much as it overdraws.
-const OVERDRAFT_PARTS: usize = 6;
 /// One mark in common may be chance.
 const MARKS_MIN: usize = 2;
 const PATCH_BASES_MAX: usize = 4;
@@ -184,7 +180,7 @@ impl<'a> Kindred<'a> {
             Some(delta) if is_clear(&delta) => (delta, None),
             delta => {
                 let (frame, kin) = code_plain()?;
-                match delta.filter(|delta| delta.frame.len() * 100 <= frame.len() * PERCENT_MAX) {
+                match delta.filter(|delta| delta.frame.len() <= delta_bytes_max(frame.len())) {
                     Some(delta) if overdraws(&delta) => (delta, Some((frame, kin))),
                     Some(delta) => (delta, None),
                     None => return Ok(coded(frame.clone(), kin, spare(&frame, 0).max(0), None)),
@@ -256,19 +252,18 @@ impl<'a> Kindred<'a> {
         permille: usize,
     ) -> Option<Delta> {
         // Samples run a little high, and are noisy.
-        let room = self.room(cut, offer.fetched.saturating_sub(cut.length / OVERDRAFT_PARTS));
+        let room = self.room(cut, offer.fetched.saturating_sub(overdraft(cut.length)));
         let slack = cut.length / 16;
         (offer.expected <= room + slack).then_some(())?;
         let estimate = self.pool.with_codec(|codec| codec.estimate(bytes, cut.element));
         // A rounding's drift from its base is stored twice: here, and in its master.
-        let worthwhile = if is_rounding { estimate / 2 } else { estimate * PERCENT_MAX / 100 };
-        // Halfway from a fresh delta to a plain frame, a new base repays itself in a few versions.
+        let worthwhile = if is_rounding { estimate / 2 } else { delta_bytes_max(estimate) };
         let limit = room
             .min(worthwhile)
             .min(estimate * permille / 1000)
-            .min(offer.fresh.map_or(usize::MAX, |fresh| (estimate + fresh) / 2));
+            .min(stale_bytes_max(estimate, offer.fresh));
         let is_hopeful =
-            |expected: usize| expected <= (limit + slack).min(estimate * PERCENT_MAX / 100);
+            |expected: usize| expected <= (limit + slack).min(delta_bytes_max(estimate));
         is_hopeful(offer.expected).then_some(())?;
         let (hash, size) = (offer.base.slot.hash, offer.base.slot.size as usize);
         let base = match &offer.in_source {

@@ -5,12 +5,10 @@
 
 use std::collections::HashMap;
 
+use tender_codec::worth::{CLEAR_COST, SAME_PLACE_BONUS};
+
 use super::catalogue::Listed;
 
-/// Unrelated tensors cost 0.65 or more, so a search can stop here.
-const CLEAR_COST: f32 = 0.45;
-/// What being at the same place in the same file is worth, against the noise of a sample.
-const SAME_PLACE_BONUS: f32 = 0.08;
 /// Tensors mostly come in the same order, so once the comparisons run out a search looks only this far.
 const NEARBY: usize = 64;
 const COMPARISONS_MIN: usize = 1 << 20;

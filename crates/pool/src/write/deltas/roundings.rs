@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tender_codec::worth::ROUNDING_COST_MAX;
 use tender_codec::{Cut, Element};
 
 use super::catalogue::{Catalogue, Listed};
@@ -17,8 +18,6 @@ use crate::write::builder::Builder;
 use crate::write::stamps::Unchanged;
 use crate::{Item, Result, Role};
 
-/// A master differs from its bf16 rounding in 16 bits of 32, and a sample adds a bit or two.
-const COST_MAX: f32 = 0.57;
 /// 40 MB of notes, for 200 GB of roundings.
 const CHUNKS_MAX: usize = 200_000;
 
@@ -43,7 +42,7 @@ impl Roundings {
             master.element() == Element::F32 && is_narrow(other)
         });
         let close = |(index, pair): (usize, Option<Pair>)| {
-            Some((index, pair.filter(|pair| pair.cost <= COST_MAX)?))
+            Some((index, pair.filter(|pair| pair.cost <= ROUNDING_COST_MAX)?))
         };
         Self { pairs: pairs.into_iter().enumerate().filter_map(close).collect(), ..Self::default() }
     }
