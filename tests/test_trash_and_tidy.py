@@ -37,7 +37,8 @@ def test_a_bare_name_needs_all(tender):
         put(tender, name, {"a": "text"})
     assert "--all" in tender("rm", "data", status=2).stderr
     assert refs(tender, "--trash") == []
-    tender("rm", "data", "--all")
+    assert tender("rm", "data", "data/", "--all", "--dry-run").stderr == ""
+    assert "`tender rm data/ --all` removes those" in tender("rm", "data", "--all").stderr
     assert (refs(tender, "--trash"), refs(tender)) == (["data@1", "data@2"], ["data/other@1"])
 
 
@@ -51,6 +52,15 @@ def test_all_below_a_slash_are_removed_and_a_dry_run_only_lists_them(tender):
     assert refs(tender, "sweep/a") == below[:2]
     tender("rm", "sweep/", "--all")
     assert (refs(tender, "--trash"), refs(tender)) == (below, ["sweep@1", "sweeper@1"])
+
+
+def test_thaw_takes_the_names_below_a_slash_as_rm_does(tender):
+    for name in ["sweep", "sweep/a", "sweeper"]:
+        put(tender, name, {"a": "text"})
+    assert "--all" in tender("thaw", "sweep/", status=2).stderr
+    assert "swep/" in tender("thaw", "swep/", "--all", status=1).stderr
+    assert tender.json("thaw", "sweep/", "--all")["refs"] == ["sweep/a@1"]
+    assert tender.json("thaw", "sweep", "--all")["refs"] == ["sweep@1", "sweep/a@1"]
 
 
 def test_one_wrong_ref_removes_nothing(tender):

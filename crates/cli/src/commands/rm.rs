@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::json;
-use tender_pool::{Pool, Ref, Selector, Version};
+use tender_pool::{Pool, Ref, Selector, State, Version};
 
 use super::Usage;
 use crate::context::Context;
@@ -77,6 +77,7 @@ impl Rm {
                 ));
             }
         }
+        note_names_below(&state, &references);
         if context.json {
             let refs: Vec<_> = versions.iter().map(ToString::to_string).collect();
             return terminal::json(
@@ -104,5 +105,23 @@ impl Rm {
         let trashed =
             |error| pool.resolve_trashed(reference).ok().filter(|_| self.now).ok_or(error);
         Ok(vec![state.resolve(reference).or_else(trashed)?])
+    }
+}
+
+/// A run's output and other series are names of their own, which its name does not remove.
+fn note_names_below(state: &State, references: &[Ref]) {
+    let bare = references.iter().filter(|reference| reference.selector == Selector::Newest);
+    let whole = BTreeSet::from_iter(bare.map(|bare| bare.name.as_str()));
+    let left = state.names.iter().filter(|(name, history)| {
+        !whole.contains(name.as_str()) && history.live().next().is_some()
+    });
+    let left = BTreeSet::from_iter(left.map(|(name, _)| name.as_str()));
+    for name in whole {
+        let start = format!("{name}/");
+        if left.range(start.as_str()..).next().is_some_and(|next| next.starts_with(&start)) {
+            terminal::note(&format!(
+                "the names below {name} stay; `tender rm {start} --all` removes those"
+            ));
+        }
     }
 }

@@ -1,11 +1,11 @@
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_lifecycle::{Frozen, Quote, Terms};
-use tender_pool::{Pool, Ref, Selector, Version};
+use tender_pool::{Name, Pool, Ref, Selector, Version};
 use tender_storage::{ErrorKind, Speed, Warmth};
 
 use super::Usage;
@@ -18,9 +18,10 @@ const PAUSE_MAX: Duration = Duration::from_secs(15 * 60);
 
 #[derive(clap::Args)]
 pub(crate) struct Thaw {
+    /// A version; or with --all a name, or the start of some names, ending in '/'
     #[arg(value_name = "REF")]
-    reference: Ref,
-    /// Every version of the name and of the names below it, such as a whole run
+    reference: String,
+    /// Every version of a name and of the names below it, such as a whole run
     #[arg(long)]
     all: bool,
     #[arg(long, value_parser = speeds(), default_value = "standard")]
@@ -41,23 +42,33 @@ fn speeds() -> impl TypedValueParser<Value = Speed> {
 
 impl Thaw {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
+        let typed = self.reference.trim();
+        let start = typed.strip_suffix('/');
+        let reference = start.unwrap_or(typed).parse::<Ref>();
+        let reference = reference.map_err(|error| Usage(error.to_string()))?;
+        let name = &reference.name;
+        if start.is_some() && !self.all {
+            return Err(Usage(format!("{typed} is not one version; add --all")).into());
+        }
+        if self.all && reference.selector != Selector::Newest {
+            return Err(Usage(format!("--all takes a name; write {name}")).into());
+        }
         let pool = context.open()?;
-        let (state, terms, name) = (pool.state(), Terms::in_force(&pool)?, &self.reference.name);
-        let (version, versions) = match state.resolve(&self.reference) {
-            _ if self.all && self.reference.selector != Selector::Newest => {
-                return Err(Usage(format!("--all takes a name; write {name}")).into());
-            }
-            _ if self.all && state.names.keys().any(|own| own.is_within(name)) => {
-                let below = state.names.iter().filter(|(own, _)| own.is_within(name));
-                (
-                    format!("{name} --all"),
-                    below.flat_map(|(_, history)| history.live().cloned()).collect(),
-                )
-            }
-            one => one.map(|version| (version.to_string(), vec![version]))?,
+        let (state, terms) = (pool.state(), Terms::in_force(&pool)?);
+        let (version, versions) = if self.all {
+            let is_meant = |own: &Name| own.is_within(name) && (start.is_none() || own != name);
+            let mut meant = state.names.iter().filter(|(own, _)| is_meant(own)).peekable();
+            ensure!(
+                meant.peek().is_some(),
+                "nothing is stored as {typed}; `tender ls` lists the names"
+            );
+            let versions = meant.flat_map(|(_, history)| history.live().cloned());
+            (format!("{typed} --all"), versions.collect())
+        } else {
+            state.resolve(&reference).map(|version| (version.to_string(), vec![version]))?
         };
         let mut frozen = Frozen::of(&pool, versions.iter().map(|version| &**version))?;
-        let what = if self.all { name.to_string() } else { version.clone() };
+        let what = if self.all { typed.to_string() } else { version.clone() };
         let quotes = match frozen.quote(&terms, self.speed, Timestamp::now()) {
             _ if frozen.bytes(Warmth::Frozen) == 0 => Vec::new(),
             _ if self.dry_run => offers(&frozen, &terms),
@@ -74,7 +85,7 @@ impl Thaw {
             say!("{} of {what} {doing}. {}", units::bytes(asked), describe(&quotes))?;
         }
         if !self.dry_run {
-            frozen = self.thaw(&pool, &terms, frozen)?;
+            frozen = self.thaw(&pool, &terms, name, frozen)?;
         }
         let [frozen_bytes, thawing_bytes] =
             [Warmth::Frozen, Warmth::Thawing].map(|warmth| frozen.bytes(warmth));
@@ -96,9 +107,8 @@ impl Thaw {
     }
 
     /// Azure may drop a thaw that it had accepted, so what is still frozen is asked for again.
-    fn thaw(&self, pool: &Pool, terms: &Terms, mut frozen: Frozen) -> Result<Frozen> {
-        let (mut pause, mut unrecorded) =
-            (FIRST_PAUSE, frozen.order(&self.reference.name, terms, self.speed));
+    fn thaw(&self, pool: &Pool, terms: &Terms, name: &Name, mut frozen: Frozen) -> Result<Frozen> {
+        let (mut pause, mut unrecorded) = (FIRST_PAUSE, frozen.order(name, terms, self.speed));
         loop {
             frozen.start(pool, terms, self.speed)?;
             pool.record_thaws(std::mem::take(&mut unrecorded));
