@@ -1,8 +1,10 @@
 //! The pool's charges over some time, summed by any keys, and one period against another.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+
+use foldhash::{HashMap, HashMapExt};
 
 use crate::charge::Charge;
 use crate::{Accounts, Basis, Component, Millis, Money, Period, Stuff, Unit};
@@ -200,7 +202,7 @@ impl<'a> Accounts<'a> {
         let mut rows = Vec::from_iter(sums.into_iter().map(finish));
         let mut total = Row { span: from..until, ..Row::default() };
         rows.iter().for_each(|row| total.add(row));
-        rows.sort_by(|a, b| {
+        rows.sort_unstable_by(|a, b| {
             (a.span.start, b.usd, &a.labels).cmp(&(b.span.start, a.usd, &b.labels))
         });
         Statement {

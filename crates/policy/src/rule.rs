@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use globset::{Glob, GlobMatcher};
+use globset::{Candidate, Glob, GlobMatcher};
 use jiff::SignedDuration;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
@@ -65,7 +65,7 @@ pub struct Expire {
 
 impl Rule {
     pub fn matches_name(&self, name: &str) -> bool {
-        self.name.is_empty() || self.name.iter().any(|pattern| pattern.matches(name.as_ref()))
+        self.name.is_empty() || any_matches(&self.name, name.as_ref())
     }
 
     pub fn matches_kind(&self, kind: &str) -> bool {
@@ -116,7 +116,7 @@ impl Move {
 
 impl Expire {
     pub fn matches(&self, path: &Path) -> bool {
-        self.paths.iter().any(|pattern| pattern.matches(path))
+        any_matches(&self.paths, path)
     }
 
     pub fn describe(&self) -> String {
@@ -134,10 +134,11 @@ pub fn as_pattern(name: &str) -> String {
 #[derive(Debug, Clone)]
 struct Pattern(GlobMatcher);
 
-impl Pattern {
-    fn matches(&self, path: &Path) -> bool {
-        path.ancestors().any(|part| part != "" && self.0.is_match(part))
-    }
+/// Taking a path apart costs more than a match, and a rule may have a hundred patterns.
+fn any_matches(patterns: &[Pattern], path: &Path) -> bool {
+    let mut parts =
+        path.ancestors().filter(|part| !part.as_os_str().is_empty()).map(Candidate::new);
+    parts.any(|part| patterns.iter().any(|pattern| pattern.0.is_match_candidate(&part)))
 }
 
 impl PartialEq for Pattern {

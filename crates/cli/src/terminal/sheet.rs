@@ -68,13 +68,11 @@ fn is_taken_for_more(name: &str) -> bool {
             || word.len() >= 3 && MONTHS.split(' ').any(|month| month.starts_with(&word))
     };
     let mut words = text.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
-    let (first, second) = (words.next(), words.next());
     name.starts_with(['\t', '\r'])
         || text.starts_with(['=', '+', '-', '@', '\'', '#', '＝', '＋', '－', '＠'])
         || ["true", "false"].iter().any(|truth| text.eq_ignore_ascii_case(truth))
-        || second.is_none()
-            && text.contains(|c: char| c.is_ascii_digit())
-            && first.is_none_or(is_of_a_number)
+        || text.contains(|c: char| c.is_ascii_digit())
+            && words.next().is_none_or(|word| words.next().is_none() && is_of_a_number(word))
 }
 
 #[cfg(test)]

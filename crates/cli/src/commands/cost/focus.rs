@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use serde_json::{Map, Value};
+use serde::Serializer;
 use tender_cost::{Key, Millis, Period, Row, Statement, Unit};
 use tender_lifecycle::Books;
 use tender_pool::Pool;
@@ -54,7 +54,7 @@ pub(super) fn print(books: &Books<'_>, pool: &Pool, statement: &Statement) -> Re
         let (times, mut sheet) = (Times::of(&rows[0].span), Sheet::continued());
         // A price of nothing is worth a row only for what takes space.
         for row in rows.iter().filter(|row| row.usd != Default::default() || row.byte_millis > 0) {
-            sheet.row(cells(books, account, &times, row).map(|(_, cell)| cell))?;
+            sheet.row(cells(books, account, &times, row).into_iter().map(|(_, cell)| cell))?;
         }
         terminal::print(&sheet.finish()?)?;
     }
@@ -87,9 +87,6 @@ fn cells<'a>(
         _ => (1.0, "Units"),
     };
     let tags = [("run", run), ("project", project), ("owner", owner), ("kind", kind)];
-    let tags = Map::from_iter(
-        tags.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))),
-    );
     let plain = |text: &'a str| Cell::Plain(text.into());
     let (usd, quantity) = (amount(row.usd), Cell::of(Some(quantity)));
     [
@@ -120,10 +117,19 @@ fn cells<'a>(
         ("ResourceId", Cell::named(name)),
         ("ResourceName", Cell::named(name)),
         ("ResourceType", Cell::of(name.and(kind))),
-        ("Tags", Cell::of((!tags.is_empty()).then_some(Value::Object(tags)))),
+        ("Tags", object(tags)),
         ("x_Run", Cell::named(run)),
         ("x_Tier", Cell::named(tier)),
         ("x_Component", plain(component)),
         ("x_Basis", plain(word(row.basis))),
     ]
+}
+
+/// As JSON, of those that have a value.
+fn object(fields: [(&str, Option<&str>); 4]) -> Cell<'static> {
+    let fields = fields.into_iter().filter_map(|(key, value)| Some((key, value?)));
+    let mut text = Vec::with_capacity(128);
+    let written = serde_json::Serializer::new(&mut text).collect_map(fields);
+    let text = written.ok().and(String::from_utf8(text).ok()).filter(|text| text != "{}");
+    text.map_or(Cell::Empty, |text| Cell::Plain(text.into()))
 }
