@@ -5,6 +5,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use tender_codec::Hash;
 use tender_storage::ErrorKind;
 
 use super::staging::{STAGING, Staging};
@@ -90,7 +91,7 @@ impl Pool {
         };
         let mut restored =
             Restored { files: version.files, bytes: version.bytes, damaged: Vec::new() };
-        let mut chosen = tender_codec::Hash::default();
+        let mut chosen = Hash::default();
         if restore.only.is_some() {
             restored = Restored::default();
             let mut matched = false;
@@ -101,13 +102,14 @@ impl Pool {
                 };
                 matched |= !entry.path.is_empty();
                 entry.file().into_iter().for_each(|file| restored.count(file.size));
-                chosen = tender_codec::Hash::of_parts(&[&chosen.0, &entry.path]);
+                chosen = Hash::of_parts(&[&chosen.0, &entry.path]);
             }
             restore.check_matched(version, matched)?;
         }
         progress.start(restored.bytes);
 
-        let staging = Staging::open(destination, &format!("{} {chosen}", version.root.hash))?;
+        let staging =
+            Staging::open(destination, Hash::of_parts(&[&version.root.hash.0, &chosen.0]))?;
         let mut folders = Vec::new();
         let entries = self.selected(version, restore).filter(|entry| match entry {
             Ok(entry) if entry.content == Content::Folder => {

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Read, Seek, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
+use tender_codec::Hash;
 
 use super::remove_tree;
 use crate::{Error, PathContext, Result};
@@ -14,6 +15,7 @@ use crate::{Error, PathContext, Result};
 /// Its name inside DEST, and the end of its name beside DEST.
 /// No version may hold such a name, or one `get` could steer the next.
 pub(super) const STAGING: &str = ".tender-partial";
+const LOCK: &str = "getting";
 
 pub(super) fn is_staging(path: &[u8]) -> bool {
     path.split(|&byte| byte == b'/').any(|part| part.ends_with(STAGING.as_bytes()))
@@ -28,7 +30,7 @@ pub(super) struct Staging {
 
 impl Staging {
     /// It is beside a DEST that does not exist, and inside one that does, which may be a mount point.
-    pub(super) fn open(destination: &Path, identity: &str) -> Result<Self> {
+    pub(super) fn open(destination: &Path, identity: Hash) -> Result<Self> {
         let folder = match destination.file_name().filter(|_| !destination.exists()) {
             Some(name) => destination.with_file_name(
                 [".".as_ref(), name, STAGING.as_ref()].into_iter().collect::<OsString>(),
@@ -39,8 +41,8 @@ impl Staging {
         if !fs::symlink_metadata(&folder).is_ok_and(|metadata| metadata.is_dir()) {
             DirBuilder::new().mode(0o700).create(&folder).at(&folder)?;
         }
-        let marker = folder.join("getting");
-        let mut lock = File::options()
+        let marker = folder.join(LOCK);
+        let lock = File::options()
             .read(true)
             .write(true)
             .create(true)
@@ -55,14 +57,17 @@ impl Staging {
                 destination.display()
             )));
         }
-        let mut found = Vec::new();
-        let resumed = lock.read_to_end(&mut found).is_ok() && found == identity.as_bytes();
+        // An empty file, since freeing a block can wait 50 ms for the disk to discard it.
+        let label = folder.join(identity.to_string());
+        let resumed = label.exists();
         if !resumed {
-            remove_tree(&folder.join("tree")).at(&folder)?;
-            lock.set_len(0)
-                .and_then(|()| lock.rewind())
-                .and_then(|()| lock.write_all(identity.as_bytes()))
-                .at(&marker)?;
+            for entry in fs::read_dir(&folder).at(&folder)? {
+                let entry = entry.at(&folder)?;
+                if entry.file_name() != LOCK {
+                    remove_tree(&entry.path()).at(&folder)?;
+                }
+            }
+            File::create_new(&label).at(&label)?;
         }
         Ok(Self { folder, resumed, _lock: lock })
     }
