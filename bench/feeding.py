@@ -89,12 +89,6 @@ class Far:
             return self.load(how, folder / path, *more)
 
     def warm(self, what: str, how: str, local: Path, path: str, target: str) -> None:
-        def first_pass(place: Callable[[], contextlib.AbstractContextManager[Path]]) -> float:
-            forget(local)
-            forget(self.rig.scratch / "cache")
-            with place() as folder:
-                return self.load(how, folder / path)
-
         with self.mounted("tender") as folder:
             rivals = {
                 name: partial(self.load, how, place / path)
@@ -102,6 +96,14 @@ class Far:
             }
             medians(rivals, 1)
             compare(f"A later epoch of {what} ÷ local disk", medians(rivals), target)
+
+    def remounted(self, how: str, local: Path, path: str) -> None:
+        def first_pass(place: Callable[[], contextlib.AbstractContextManager[Path]]) -> float:
+            forget(local)
+            forget(self.rig.scratch / "cache")
+            with place() as folder:
+                return self.load(how, folder / path)
+
         firsts: dict[str, Callable[[], float]] = {
             "mount": partial(first_pass, partial(self.mounted, "tender", cold=False)),
             "local": lambda: first_pass(lambda: contextlib.nullcontext(local)),
@@ -166,6 +168,7 @@ def large_file(rig: Rig) -> None:
             compare(f"Cold, 1.6 GB, {how} ÷ s5cmd's download", times, "≤ 1.25")
         report("Bytes fetched ÷ stored, at most", max(fetched), "≤ 1.01")
         place.warm("that file", "in-order", local, name, "≤ 1.25")
+        place.remounted("in-order", local, name)
 
 
 def small_files(rig: Rig) -> None:
@@ -187,6 +190,8 @@ def small_files(rig: Rig) -> None:
         rivals = {"rclone": peers["rclone"], "mount": times["mount"], "s3fs": peers["s3fs"]}
         compare("`rclone mount`'s time for it ÷ the mount's", rivals, "≥ 10")
         place.warm("those files", "epoch", local, "", "≤ 2")
+        place.remounted("epoch", local, "")
+        place.warm("them, opened with `buffering=0`", "unbuffered", local, "", "")
 
 
 def million_files(rig: Rig) -> None:

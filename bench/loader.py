@@ -36,9 +36,9 @@ def touch_pages(path: str, worker: int) -> None:
             mapped[start : start + (1 << 20) : mmap.PAGESIZE]
 
 
-def read_each(paths: list[str]) -> None:
+def read_each(paths: list[str], buffering: int) -> None:
     for path in paths:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=buffering) as file:
             file.read()
 
 
@@ -73,9 +73,10 @@ def main(how: str, path: str, rate: str = "") -> None:
     elif how == "mapped":
         workers = [forks.Process(target=touch_pages, args=(path, n)) for n in range(WORKERS)]
     else:
-        paths = files_in(path)
+        paths, buffering = files_in(path), 0 if how == "unbuffered" else -1
         workers = [
-            forks.Process(target=read_each, args=(paths[n::WORKERS],)) for n in range(WORKERS)
+            forks.Process(target=read_each, args=(paths[n::WORKERS], buffering))
+            for n in range(WORKERS)
         ]
     for worker in workers:
         worker.start()
