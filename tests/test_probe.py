@@ -144,12 +144,13 @@ def test_timed_functions_still_pickle_raise_and_work_when_the_probe_cannot_write
     assert jobs.stored_steps(tender) == [7]
 
 
-def test_the_probe_marks_a_save_for_as_long_as_it_lasts(tender):
+def test_the_probe_marks_a_save_for_as_long_as_it_lasts_with_no_block_to_free(tender):
     jobs.need_modules("torch")
     code = """
 import os, torch
 def marks():
-    return len(os.listdir(os.environ["TENDER_PROBE_SPOOL"] + "/saving"))
+    found = os.scandir(os.environ["TENDER_PROBE_SPOOL"] + "/saving")
+    return [mark.stat().st_size for mark in found]
 class Spy:
     def __reduce__(self):
         print(marks())
@@ -157,4 +158,4 @@ class Spy:
 torch.save(Spy(), "out/spy")
 print(marks())
 """
-    assert tender(*run(), *python(code)).stdout.split() == ["1", "0"]
+    assert tender(*run(), *python(code)).stdout.split() == ["[0]", "[]"]

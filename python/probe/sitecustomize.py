@@ -174,6 +174,11 @@ def overwrite(path: str, text: str) -> None:
         pass
 
 
+def touch(path: str) -> None:
+    """An empty file has no block. To free one, a save can wait 50 ms for the disk to discard it."""
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+
+
 def is_worker() -> bool:
     loader = sys.modules.get("torch.utils.data")
     return bool(loader and loader.get_worker_info())
@@ -238,7 +243,7 @@ class Meter:
             else:
                 self.start = time.monotonic()
                 if kind == CHECKPOINT:
-                    self.signal(os.mkdir)
+                    self.signal(touch)
         except Exception:
             return False
         self.busy = True
@@ -249,7 +254,7 @@ class Meter:
         self.busy = False
         try:
             if kind == CHECKPOINT:
-                self.signal(os.rmdir)
+                self.signal(os.unlink)
             if kind == FETCH:
                 blocked = self.stopwatch.blocked(end)
                 if blocked:
