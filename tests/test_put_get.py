@@ -96,6 +96,18 @@ def test_only_gets_what_matches_and_the_rest_can_follow(tender, source, tmp_path
     assert not (tmp_path / "x").exists()
 
 
+@pytest.mark.parametrize("typed", ["logs", "/logs", "./logs/", " logs "])
+def test_only_takes_a_pattern_as_a_rule_does(tender, source, tmp_path, typed):
+    tender("put", source, "data")
+    tender("get", "data", "got", "--only", typed)
+    assert [path.name for path in (tmp_path / "got").iterdir()] == ["logs"]
+
+
+def test_a_pattern_past_the_limit_is_refused(tender, source):
+    for command in (("get", "data", "got"), ("adopt", source)):
+        assert "1 to 1024 bytes" in tender(*command, "--only", "*a" * 30_000, status=2).stderr
+
+
 def test_a_ref_picks_by_number_step_or_tag(tender, tmp_path):
     for text, step in [("one", "500"), ("two", "500"), ("three", "900")]:
         tender("put", write(tmp_path / text, {"f": text}), "team/run", "--step", step)

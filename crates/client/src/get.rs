@@ -2,23 +2,18 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use anyhow::{Result, bail};
-use globset::{Glob, GlobSet};
+use tender_policy::Pattern;
 use tender_pool::{Name, Occupied, Pool, Progress, Restore, Restored, Version};
 use tender_storage::Location;
 
 pub struct Get {
     pub destination: Location,
     /// With none, everything.
-    pub only: Vec<Glob>,
+    pub only: Vec<Pattern>,
     pub replace: bool,
     pub skip_damaged: bool,
-}
-
-pub fn glob(text: &str) -> Result<Glob, globset::Error> {
-    Glob::new(text.trim_start_matches("./").trim_end_matches('/'))
 }
 
 /// The run whose job this process is part of.
@@ -28,13 +23,9 @@ pub fn calling_run() -> Option<Name> {
 
 impl Get {
     pub fn execute(&self, pool: &Pool, version: &Version, progress: &Progress) -> Result<Restored> {
-        let (pool, destination, globs) =
-            (pool.reading(version), &self.destination, GlobSet::new(&self.only)?);
-        let matches = |path: &[u8]| {
-            Path::new(OsStr::from_bytes(path))
-                .ancestors()
-                .any(|part| part != "" && globs.is_match(part))
-        };
+        let (pool, destination) = (pool.reading(version), &self.destination);
+        let matches =
+            |path: &[u8]| Pattern::any_matches(&self.only, OsStr::from_bytes(path).as_ref());
         let restore = Restore {
             only: if self.only.is_empty() { None } else { Some(&matches) },
             occupied: if self.replace { Occupied::Replace } else { Occupied::Refuse },

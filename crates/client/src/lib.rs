@@ -7,7 +7,7 @@ mod json;
 mod put;
 
 pub use client::{Client, PROJECT_FILE, Voice, locate, read_text};
-pub use get::{Get, calling_run, glob};
+pub use get::{Get, calling_run};
 pub use json::version_json;
 pub use put::{Put, deltas_in_force};
 

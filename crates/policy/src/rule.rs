@@ -2,17 +2,15 @@
 
 use std::path::Path;
 
-use globset::{Candidate, Glob, GlobMatcher};
 use jiff::SignedDuration;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use crate::quantity::show_duration;
 use crate::typed::{duration, list, parsed};
-use crate::{Invalid, Keep, did_you_mean};
+use crate::{Invalid, Keep, Pattern, did_you_mean};
 
 const KINDS: [&str; 5] = ["dataset", "derived", "checkpoint", "model", "artifact"];
-const PATTERN_BYTES_MAX: usize = 1024;
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a [[rule]] table")]
@@ -65,7 +63,7 @@ pub struct Expire {
 
 impl Rule {
     pub fn matches_name(&self, name: &str) -> bool {
-        self.name.is_empty() || any_matches(&self.name, name.as_ref())
+        self.name.is_empty() || Pattern::any_matches(&self.name, name.as_ref())
     }
 
     pub fn matches_kind(&self, kind: &str) -> bool {
@@ -116,53 +114,12 @@ impl Move {
 
 impl Expire {
     pub fn matches(&self, path: &Path) -> bool {
-        any_matches(&self.paths, path)
+        Pattern::any_matches(&self.paths, path)
     }
 
     pub fn describe(&self) -> String {
-        let paths = Vec::from_iter(self.paths.iter().map(|pattern| pattern.0.glob().glob()));
+        let paths = Vec::from_iter(self.paths.iter().map(Pattern::to_string));
         format!("{} after {}", paths.join(" "), show_duration(self.after))
-    }
-}
-
-/// The pattern that matches a name as it is spelt.
-pub fn as_pattern(name: &str) -> String {
-    globset::escape(name).replace('\\', "\\\\")
-}
-
-/// A glob, in which `*` also matches `/`. What it matches, it matches with all that is below.
-#[derive(Debug, Clone)]
-struct Pattern(GlobMatcher);
-
-/// Taking a path apart costs more than a match, and a rule may have a hundred patterns.
-fn any_matches(patterns: &[Pattern], path: &Path) -> bool {
-    let mut parts =
-        path.ancestors().filter(|part| !part.as_os_str().is_empty()).map(Candidate::new);
-    parts.any(|part| patterns.iter().any(|pattern| pattern.0.is_match_candidate(&part)))
-}
-
-impl PartialEq for Pattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.glob() == other.0.glob()
-    }
-}
-
-impl<'de> Deserialize<'de> for Pattern {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        parsed(deserializer, |text| {
-            let text =
-                text.trim().trim_start_matches("./").trim_start_matches('/').trim_end_matches('/');
-            if !(1..=PATTERN_BYTES_MAX).contains(&text.len()) {
-                return Err(Invalid(format!(
-                    "a pattern has 1 to {PATTERN_BYTES_MAX} bytes; write \"*\" for everything"
-                )));
-            }
-            // A set reports a pattern that is too complex, where a matcher would panic.
-            let glob =
-                Glob::new(text).and_then(|glob| globset::GlobSet::new([&glob]).map(|_| glob));
-            glob.map(|glob| Self(glob.compile_matcher()))
-                .map_err(|error| Invalid(error.to_string()))
-        })
     }
 }
 

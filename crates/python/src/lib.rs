@@ -13,7 +13,7 @@ use anyhow::anyhow;
 use files::View;
 use own::Own;
 use pyo3::prelude::*;
-use tender_client::{Client, Get, Put, Voice, calling_run, glob, locate, version_json};
+use tender_client::{Client, Get, Put, Voice, calling_run, locate, version_json};
 use tender_pool::{Error, Feeds, Kind, Progress, Ref, Selector, State, Version, show_path};
 
 /// For the journal: longer than its retries take.
@@ -140,7 +140,7 @@ impl Pool {
     ) -> PyResult<String> {
         interruptibly(py, |progress| {
             let version = self.resolve(reference, Duration::ZERO)?;
-            let only = only.iter().map(|text| glob(text)).collect::<Result<_, _>>()?;
+            let only = only.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
             let get = Get {
                 destination: locate(destination.as_os_str())?,
                 only,
@@ -160,10 +160,7 @@ impl Pool {
             let versions = match name.filter(|name| !name.ends_with('/')) {
                 Some(name) => Vec::from_iter(state.history(&name.parse()?)?.live()),
                 None => {
-                    let below = state
-                        .names
-                        .iter()
-                        .filter(|(own, _)| own.as_str().starts_with(name.unwrap_or("")));
+                    let below = state.names_under(name.unwrap_or(""));
                     Vec::from_iter(below.filter_map(|(_, history)| history.live().next_back()))
                 }
             };

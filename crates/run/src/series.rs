@@ -71,7 +71,7 @@ impl Stored {
     pub(crate) fn of(state: &State, run: &Name) -> Self {
         let mut stored = Self { run: run.clone(), series: BTreeMap::new(), names: BTreeMap::new() };
         for (name, history) in
-            state.names.range(run.clone()..).filter(|(name, _)| name.is_within(run))
+            state.names_under(run.as_str()).filter(|(name, _)| name.is_within(run))
         {
             for held in history.in_order() {
                 let (version, is_retired) =

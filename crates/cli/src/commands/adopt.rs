@@ -4,13 +4,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use globset::Glob;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_adopt::{Adoption, Planned, Verdict};
 use tender_audit::{Options, Place, Survey, What};
-use tender_client::{deltas_in_force, glob, locate};
+use tender_client::{deltas_in_force, locate};
 use tender_lifecycle::Terms;
+use tender_policy::Pattern;
 use tender_pool::{Name, Pool, show_path};
 
 use super::Usage;
@@ -28,8 +28,8 @@ pub(crate) struct Adopt {
     #[arg(long, value_name = "NAME", value_parser = |text: &str| text.trim().trim_end_matches('/').parse::<Name>())]
     prefix: Option<Name>,
     /// Only what is at or below a path that matches; may be repeated
-    #[arg(long, value_name = "GLOB", value_parser = glob)]
-    only: Vec<Glob>,
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<Pattern>,
     /// Delete each original that reads back from the pool and has not changed
     #[arg(long)]
     remove: bool,
@@ -70,10 +70,9 @@ impl Adopt {
         let survey =
             survey(vec![Place { location: Some(locate(&self.source)?), price: None }], &options)?;
         survey.notes.iter().for_each(|note| terminal::warn(note));
-        let only = Vec::from_iter(self.only.iter().map(Glob::compile_matcher));
         let is_chosen = |path: &[u8]| {
-            let above = || Path::new(OsStr::from_bytes(path)).ancestors();
-            only.is_empty() || only.iter().any(|glob| above().any(|path| glob.is_match(path)))
+            self.only.is_empty()
+                || Pattern::any_matches(&self.only, Path::new(OsStr::from_bytes(path)))
         };
         let (adoption, mut log) = (
             Adoption::new(&pool, &survey, &options.layouts)?,

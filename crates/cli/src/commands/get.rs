@@ -1,9 +1,9 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
-use globset::Glob;
 use serde_json::json;
-use tender_client::{glob, locate};
+use tender_client::locate;
+use tender_policy::Pattern;
 use tender_pool::Ref;
 
 use crate::context::Context;
@@ -17,8 +17,8 @@ pub(crate) struct Get {
     #[arg(value_name = "DEST")]
     destination: OsString,
     /// Only the files and folders that match, such as '*.safetensors'; may be repeated
-    #[arg(long, value_name = "GLOB", value_parser = glob)]
-    only: Vec<Glob>,
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<Pattern>,
     /// Delete whatever else is in DEST, once the version has arrived
     #[arg(long)]
     replace: bool,

@@ -29,7 +29,7 @@ impl Ls {
         let pool = context.open()?;
         let state = pool.state();
         let shown = |held: &&Held| held.trashed_in.is_some() == self.trash;
-        let below = state.names.iter().filter(|(name, _)| name.as_str().starts_with(text));
+        let below = state.names_under(text);
         let versions: Vec<&Version> = match &reference {
             None if !self.trash => return list_names(context, below),
             None => below

@@ -34,15 +34,14 @@ impl Rm {
         let bare = references.iter().filter(|reference| reference.selector == Selector::Newest);
         let bare = bare.map(|bare| bare.name.as_str()).chain(starts.iter().copied()).next();
         if let Some(bare) = bare.filter(|_| !self.all) {
-            return Err(Usage(format!("{bare} is a name, not one version; write {}@NUMBER, or add --all to remove every version", if bare.ends_with('/') { "NAME" } else { bare })).into());
+            let name = if bare.ends_with('/') { "NAME" } else { bare };
+            let advice = format!("write {name}@NUMBER, or add --all to remove every version");
+            return Err(Usage(format!("{bare} is a name, not one version; {advice}")).into());
         }
         let pool = context.open()?;
         let before = pool.state();
         for start in starts {
-            let names = before
-                .names
-                .iter()
-                .filter(|(name, own)| name.as_str().starts_with(start) && !own.versions.is_empty());
+            let names = before.names_under(start).filter(|(_, own)| !own.versions.is_empty());
             let below = Vec::from_iter(
                 names.map(|(name, _)| Ref { name: name.clone(), selector: Selector::Newest }),
             );
@@ -112,13 +111,10 @@ impl Rm {
 fn note_names_below(state: &State, references: &[Ref]) {
     let bare = references.iter().filter(|reference| reference.selector == Selector::Newest);
     let whole = BTreeSet::from_iter(bare.map(|bare| bare.name.as_str()));
-    let left = state.names.iter().filter(|(name, history)| {
-        !whole.contains(name.as_str()) && history.live().next().is_some()
-    });
-    let left = BTreeSet::from_iter(left.map(|(name, _)| name.as_str()));
-    for name in whole {
+    for name in &whole {
         let start = format!("{name}/");
-        if left.range(start.as_str()..).next().is_some_and(|next| next.starts_with(&start)) {
+        let mut others = state.names_under(&start).filter(|(own, _)| !whole.contains(own.as_str()));
+        if others.any(|(_, history)| history.live().next().is_some()) {
             terminal::note(&format!(
                 "the names below {name} stay; `tender rm {start} --all` removes those"
             ));

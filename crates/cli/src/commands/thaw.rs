@@ -56,8 +56,8 @@ impl Thaw {
         let pool = context.open()?;
         let (state, terms) = (pool.state(), Terms::in_force(&pool)?);
         let (version, versions) = if self.all {
-            let is_meant = |own: &Name| own.is_within(name) && (start.is_none() || own != name);
-            let mut meant = state.names.iter().filter(|(own, _)| is_meant(own)).peekable();
+            let mut meant =
+                state.names_under(typed).filter(|(own, _)| own.is_within(name)).peekable();
             ensure!(
                 meant.peek().is_some(),
                 "nothing is stored as {typed}; `tender ls` lists the names"

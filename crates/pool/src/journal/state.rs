@@ -4,6 +4,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -117,6 +118,12 @@ impl State {
     /// Every version, those in the trash included.
     pub fn held(&self) -> impl Iterator<Item = &Held> {
         self.names.values().flat_map(|history| history.versions.values())
+    }
+
+    /// The names that start with this text, in order.
+    pub fn names_under(&self, start: &str) -> impl Iterator<Item = (&Name, &History)> {
+        let from_start = self.names.range::<str, _>((Bound::Included(start), Bound::Unbounded));
+        from_start.take_while(move |(name, _)| name.as_str().starts_with(start))
     }
 
     pub fn find(&self, name: &Name, number: u64) -> Option<&Held> {
