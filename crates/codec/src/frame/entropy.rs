@@ -1,6 +1,7 @@
 //! Choosing, from a sample, how a run of bytes is entropy-coded, and doing it.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use zstd::zstd_safe::{self, CCtx, DCtx};
 
@@ -47,9 +48,15 @@ pub(super) fn width_of(bytes: &[u8]) -> Option<usize> {
 }
 
 fn bits_per_byte(counts: &[u32; 256]) -> f32 {
-    let total = counts.iter().sum::<u32>() as f32;
-    let shares = counts.iter().filter(|&&count| count > 0).map(|&count| count as f32 / total);
-    shares.map(|share| -share * share.log2()).sum()
+    fn weigh(count: usize) -> f32 {
+        count as f32 * (count.max(1) as f32).log2()
+    }
+    /// For a small file, 256 logarithms take as long as its hash.
+    static WEIGHTS: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(weigh));
+    let (weights, total) = (&*WEIGHTS, counts.iter().sum::<u32>() as usize);
+    let weight = |count: usize| weights.get(count).copied().unwrap_or_else(|| weigh(count));
+    let sum = counts.iter().map(|&count| weight(count as usize)).sum::<f32>();
+    (weigh(total) - sum) / total.max(1) as f32
 }
 
 #[derive(Default)]
@@ -109,5 +116,20 @@ impl Sample {
             flat_windows += usize::from(window.iter().all(|&byte| byte == window[0]));
         }
         Self { bits_per_byte: bits_per_byte(&counts), windows, flat_windows }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equally_common_values_have_the_bits_that_number_them() {
+        for (values, each, bits) in
+            [(0, 0, 0.), (1, 900, 0.), (2, 1024, 1.), (16, 255, 4.), (256, 8, 8.)]
+        {
+            let counts = std::array::from_fn(|value| if value < values { each } else { 0 });
+            assert!((bits_per_byte(&counts) - bits).abs() < 1e-3, "{values} values");
+        }
     }
 }

@@ -48,7 +48,10 @@ impl Stamp {
 }
 
 fn join(root: &Path, path: &[u8]) -> PathBuf {
-    if path.is_empty() { root.into() } else { root.join(OsStr::from_bytes(path)) }
+    let mut joined = PathBuf::with_capacity(root.as_os_str().len() + 1 + path.len());
+    joined.push(root);
+    joined.extend((!path.is_empty()).then(|| OsStr::from_bytes(path)));
+    joined
 }
 
 /// Removes a file or a tree, read-only folders included. It is no error if nothing is there.

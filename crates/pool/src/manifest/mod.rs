@@ -159,7 +159,7 @@ pub fn is_below(path: &[u8], folder: &[u8]) -> bool {
 
 /// A path as messages show it: on one line, with bytes that are not text written as `\xNN`.
 pub fn show_path(path: &[u8]) -> String {
-    let mut shown = String::new();
+    let mut shown = String::with_capacity(path.len());
     for piece in path.utf8_chunks() {
         for c in piece.valid().chars() {
             if c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }

@@ -1,8 +1,9 @@
 //! The chunks that one write can share: its own so far, and those of a few related versions.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use parking_lot::RwLock;
 use tender_codec::Hash;
 

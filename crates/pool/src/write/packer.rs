@@ -26,13 +26,9 @@ pub(crate) struct OpenPack {
 
 impl OpenPack {
     pub(crate) fn new(lease: &Lease, is_mirrored: bool) -> Self {
-        Self {
-            id: lease.next_id(),
-            bytes: MAGIC.len(),
-            is_mirrored,
-            parts: Vec::new(),
-            small: MAGIC.into(),
-        }
+        let mut small = Vec::with_capacity(PART_BYTES);
+        small.extend(MAGIC);
+        Self { id: lease.next_id(), bytes: MAGIC.len(), is_mirrored, parts: Vec::new(), small }
     }
 
     pub(crate) fn push(&mut self, frame: Bytes) -> Place {
@@ -50,7 +46,11 @@ impl OpenPack {
     }
 
     fn close_part(&mut self) {
-        if !self.small.is_empty() {
+        if self.small.len() > PART_BYTES / 8 * 7 {
+            let full = std::mem::replace(&mut self.small, Vec::with_capacity(PART_BYTES));
+            self.parts.push(full.into());
+        } else if !self.small.is_empty() {
+            // The buffer's spare room would be held for as long as the pack is.
             self.parts.push(Bytes::copy_from_slice(&self.small));
             self.small.clear();
         }
