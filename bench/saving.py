@@ -17,6 +17,8 @@ from rig import Rig, report, slow_loopback
 from support import servers
 
 LAST, EVERY = 2, 48
+# One job's stall can be twice the next one's.
+JOBS = 3
 # Eight accelerators at $2 an hour, and a year of S3 Standard.
 USD_PER_SECOND, USD_PER_BYTE = 8 * 2 / 3600, 12 * 0.023 / 2**30
 LARGE_RUN = "--model=30B --gpus=64xH100 --gpu-price=2 --duration=504h --every=1h"
@@ -141,11 +143,18 @@ def with_tender(rig: Rig, start: str) -> Way:
     return Way(saves, seconds, kept, held, peak)
 
 
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
 def whole(rig: Rig) -> None:
     slow_loopback()
     for start, title in (("published", "A fine-tune"), ("scratch", "From scratch")):
-        ways = [way(rig, start) for way in (straight, by_hand, with_tender)]
-        assert ways[1].kept == ways[2].kept, (ways[1].kept, ways[2].kept)
+        jobs = {straight: [straight(rig, start)], by_hand: [], with_tender: []}
+        for turn in range(JOBS):
+            for way in (by_hand, with_tender)[:: -1 if turn % 2 else 1]:
+                jobs[way].append(way(rig, start))
+            assert jobs[by_hand][-1].kept == jobs[with_tender][-1].kept, jobs
         for field, what, target, unit, size in (
             ("stall", "stall", "≤ 1.1", "s", 1),
             ("durable", "time to durable", "≤ 0.9", "s", 1),
@@ -154,10 +163,11 @@ def whole(rig: Rig) -> None:
             ("peak", "peak with the default trash", "", "GB", 1e9),
             ("usd", "dollars", "", "$", 1),
         ):
-            first, hand, own = (getattr(way, field) / size for way in ways)
-            detail = f"straight {first:.3g} {unit}, by hand {hand:.3g}, Tender {own:.3g}"
-            report(f"{title}: {what} ÷ by hand", own / hand, target, detail)
-    project(rig, ways[2].held / ways[1].held)
+            first, hand, own = ([getattr(it, field) / size for it in way] for way in jobs.values())
+            detail = f"straight {first[0]:.3g} {unit}, by hand {spread(hand)}, Tender {spread(own)}"
+            ratio = statistics.median(own) / statistics.median(hand)
+            report(f"{title}: {what} ÷ by hand", ratio, target, detail)
+    project(rig, jobs[with_tender][0].held / jobs[by_hand][0].held)
 
 
 def project(rig: Rig, stored_as: float) -> None:
