@@ -6,6 +6,7 @@ use crate::{Arguments, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct Completions {
+    /// The shell that will load them
     #[arg(ignore_case = true)]
     shell: Shell,
 }

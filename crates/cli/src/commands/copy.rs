@@ -12,7 +12,7 @@ use crate::terminal::Bar;
 
 #[derive(clap::Args)]
 pub(crate) struct Copy {
-    #[arg(value_name = "REF")]
+    #[arg(value_name = "REF", help = super::REF_HELP)]
     reference: Ref,
     /// The other pool
     #[arg(long, value_name = "POOL")]

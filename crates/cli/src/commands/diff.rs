@@ -7,7 +7,9 @@ use crate::terminal::{Stream, units, with_path};
 
 #[derive(clap::Args)]
 pub(crate) struct Diff {
+    #[arg(help = super::REF_HELP)]
     old: Ref,
+    /// Another, of any name
     new: Ref,
 }
 

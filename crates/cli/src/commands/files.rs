@@ -7,7 +7,7 @@ use crate::terminal::{Stream, units, with_path};
 
 #[derive(clap::Args)]
 pub(crate) struct Files {
-    #[arg(value_name = "REF")]
+    #[arg(value_name = "REF", help = super::REF_HELP)]
     reference: Ref,
 }
 

@@ -8,7 +8,7 @@ use crate::terminal::{self, say, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Flush {
-    /// [default: every run of this pool]
+    /// One run [default: every run of this pool]
     run: Option<Name>,
 }
 

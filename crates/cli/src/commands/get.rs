@@ -11,7 +11,7 @@ use crate::terminal::{self, Bar, say, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Get {
-    #[arg(value_name = "REF")]
+    #[arg(value_name = "REF", help = super::REF_HELP)]
     reference: Ref,
     /// A folder, or a bucket URL
     #[arg(value_name = "DEST")]

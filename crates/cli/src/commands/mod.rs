@@ -40,6 +40,8 @@ use tender_pool::PathContext;
 
 use crate::context::Context;
 
+const REF_HELP: &str = "A version: NAME for the newest, NAME@3, NAME@step=500 or NAME@TAG";
+
 fn is_same_file(one: &Path, other: &Path) -> bool {
     one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
 }

@@ -16,7 +16,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 #[derive(clap::Args)]
 #[command(after_help = "It runs until it is interrupted, or DIR is unmounted.")]
 pub(crate) struct Mount {
-    #[arg(value_name = "REF")]
+    #[arg(value_name = "REF", help = super::REF_HELP)]
     reference: Ref,
     /// An empty folder, made if it is missing
     #[arg(value_name = "DIR")]

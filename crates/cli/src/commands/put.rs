@@ -14,8 +14,9 @@ pub(crate) struct Put {
     /// A folder, a file, a bucket URL, or hf://ORG/REPO[@REVISION]
     #[arg(value_name = "PATH")]
     source: OsString,
+    /// What to keep it under. It may hold '/'
     name: Name,
-    /// [default: checkpoint for one that Tender recognises, derived with --derived-from, what the Hub calls it, else the last version's, else dataset]
+    /// What it is, for rules and bills [default: checkpoint for one that Tender recognises, derived with --derived-from, what the Hub calls it, else the last version's, else dataset]
     #[arg(long, value_parser = kinds())]
     kind: Option<Kind>,
     /// The training step that it is from

@@ -7,7 +7,7 @@ use crate::terminal::{self, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Tag {
-    #[arg(value_name = "REF")]
+    #[arg(value_name = "REF", help = super::REF_HELP)]
     reference: Ref,
     /// Starts with a letter. A tag that another version of the name has is moved
     #[arg(value_parser = tag)]

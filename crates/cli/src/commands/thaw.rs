@@ -24,6 +24,7 @@ pub(crate) struct Thaw {
     /// Every version of a name and of the names below it, such as a whole run
     #[arg(long)]
     all: bool,
+    /// A quicker thaw costs more
     #[arg(long, value_parser = speeds(), default_value = "standard")]
     speed: Speed,
     /// Return only when it can be read

@@ -7,7 +7,7 @@ use crate::terminal::{self, Bar, say, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Warm {
-    #[arg(value_name = "REF")]
+    #[arg(value_name = "REF", help = super::REF_HELP)]
     reference: Ref,
 }
 

@@ -24,6 +24,7 @@ pub(crate) struct Advise {
     /// How many findings a table shows
     #[arg(long, value_name = "N", default_value = "10")]
     top: usize,
+    /// How to print the findings
     #[arg(long, value_enum, ignore_case = true, conflicts_with = "json", default_value = "table")]
     format: Format,
 }
