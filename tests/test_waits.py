@@ -9,7 +9,8 @@ from support.jobs import RUN, python, run, running, wait_for_step
 from support.pools import apply_settings, put
 from support.trees import write
 
-BATCHES = 30
+# Enough that starting the workers, which can take 0.2 s, is a small part of the reads.
+BATCHES = 50
 # Each case is a job of its own inside one process, so that PyTorch is imported once: a fork under
 # the probe reports as a new process does. It gives the seconds of reading, decoding and computing
 # in a batch, and the workers.
@@ -64,8 +65,9 @@ def test_storage_is_charged_for_exposed_reads_and_not_for_hidden_ones_or_decodin
         map(json.loads, tender(*run(), *python(LOADER, json.dumps(CASES))).stdout.splitlines())
     )
     timed, probed = dict(lines[::2]), dict(zip(CASES, lines[1::2], strict=True))
+    # The job's own clock also counts the probe's work.
     for name, seconds in timed.items():
-        assert probed[name]["data"] == pytest.approx(seconds, rel=0.05, abs=0.02), name
+        assert probed[name]["data"] == pytest.approx(seconds, rel=0.05, abs=0.04), name
     storage = {name: reading["storage"] for name, reading in probed.items()}
     # The first batch has nothing to hide behind.
     assert storage["hidden"] < 0.15 * BATCHES * 0.04
