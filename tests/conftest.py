@@ -3,10 +3,12 @@ import uuid
 
 import pytest
 from support import other_servers, servers
+from support.cluster import LAYOUT, Cluster
 from support.command import Tender, need_program
 from support.jobs import need_modules
 from support.link import Link
 from support.proxy import Proxy
+from support.trees import write
 
 
 @pytest.fixture
@@ -20,6 +22,13 @@ def tender(tmp_path):
 @pytest.fixture
 def pool(tmp_path):
     return tmp_path / "pool"
+
+
+@pytest.fixture
+def cluster(tender):
+    write(tender.folder, {"tender.toml": LAYOUT})
+    with Cluster(tender) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

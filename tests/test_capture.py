@@ -166,6 +166,23 @@ def test_a_folder_written_over_unseen_is_not_stored_with_files_of_two_saves(tend
     assert len(stored(tender)) == 1 and holds(fetch(tender, RUN), files(1))
 
 
+def test_a_file_that_the_job_is_still_emptying_is_not_stored_empty(tender):
+    def files(step):
+        return {"model.pt": jobs.plain_checkpoint(step), "sampler.state": b"at %d" % step}
+
+    with running(tender) as job:
+        job.write(files(1), "checkpoint-0")
+        wait_until(lambda: stored(tender), "the first save")
+        with job.unwatched():
+            job.write({"model.pt": files(2)["model.pt"]}, "checkpoint-0")
+            job.begin_emptying(["sampler.state"], "checkpoint-0")
+        time.sleep(jobs.AWAY_SECONDS + jobs.LOOK_SECONDS)
+        job.write({"sampler.state": files(2)["sampler.state"]}, "checkpoint-0")
+        job.end()
+    versions = [fetch(tender, version["ref"]) for version in stored(tender)]
+    assert [(folder / "sampler.state").read_bytes() for folder in versions] == [b"at 1", b"at 2"]
+
+
 def test_weights_that_a_callback_saves_again_are_stored(tender):
     again = {"model.safetensors": jobs.safetensors_file("again")}
     with running(tender) as job:

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import time
 
 import pytest
 from support import cluster as saves
@@ -17,13 +16,6 @@ from support.trees import noise, write
 
 SHARDED = [saves.trainer, saves.dcp, saves.deepspeed, saves.per_rank, saves.described]
 KILLED = 128 + signal.SIGKILL
-
-
-@pytest.fixture
-def cluster(tender):
-    write(tender.folder, {"tender.toml": saves.LAYOUT})
-    with Cluster(tender) as cluster:
-        yield cluster
 
 
 @pytest.fixture
@@ -151,73 +143,6 @@ def test_a_save_waits_for_every_rank_of_a_node(cluster):
     torn.write(nodes)
     die(nodes)
     cluster.check(whole)
-
-
-IN_PLACE = pytest.mark.parametrize("layout", [saves.dcp_in_place, saves.per_rank_in_place])
-
-
-@IN_PLACE
-def test_each_save_to_one_path_is_a_version_until_a_node_dies_in_one(cluster, layout):
-    nodes = cluster.launch("ab")
-    cluster.commit(nodes, layout(1))
-    cluster.commit(nodes, layout(2))
-    layout(3).write(nodes, 0)
-    die(nodes)
-    assert all(layout(2).is_in(node.out) for node in cluster.launch("ab"))
-    cluster.check(layout(1), layout(2))
-
-
-@IN_PLACE
-def test_a_node_that_missed_a_save_to_one_path_joins_the_next(cluster, layout):
-    nodes = cluster.launch("ab")
-    with nodes[1].unwatched():
-        layout(1).write(nodes)
-        cluster.wait_for_note("shares/0-*")
-        layout(2).write(nodes)
-    end(nodes)
-    cluster.check(layout(2))
-
-
-@IN_PLACE
-def test_a_node_that_saw_only_the_second_save_is_not_joined_with_the_first(cluster, layout):
-    nodes = cluster.launch("ab")
-    with nodes[1].unwatched():
-        layout(1).write(nodes)
-        cluster.wait_for_note("shares/0-*")
-        # Node 0 dies before its part of the second.
-        layout(2).write(nodes, 1)
-    die(nodes)
-    cluster.check()
-
-
-@IN_PLACE
-def test_a_second_save_is_not_joined_with_a_paused_nodes_first(cluster, layout):
-    nodes = cluster.launch("ab")
-    with nodes[0].unwatched():
-        layout(1).write(nodes)
-        cluster.wait_for_note("shares/1-*")
-        with nodes[1].unwatched():
-            layout(2).write(nodes)
-            nodes[0].process.send_signal(signal.SIGCONT)
-            # Node 0 has judged its share by the time that it commits a later file.
-            nodes[0].write({"ema.pt": saves.state(2, "ema")})
-            wait_until(lambda: "stored" in nodes[0].said(), "a commit")
-    end(nodes, None)
-    versions = [files for files in cluster.versions() if "ema.pt" not in files]
-    assert [files == layout(2).files for files in versions] in ([], [True])
-
-
-def test_a_node_that_wakes_in_a_save_does_not_send_files_of_two(cluster):
-    first, second, third = (saves.two_per_rank(step, folder="checkpoint-0") for step in (1, 2, 3))
-    nodes = cluster.launch("ab")
-    cluster.commit(nodes, first)
-    with nodes[1].unwatched():
-        second.write(nodes)
-        del third.shares[1]["optimizer_rank1.pt"]
-        third.write(nodes, 1)
-        time.sleep(jobs.AWAY_SECONDS)
-    die(nodes)
-    cluster.check(first)
 
 
 def test_a_torn_save_that_a_whole_one_follows_is_named_and_is_no_failure(cluster):

@@ -24,6 +24,8 @@ RUN = "sft"
 NOT_STARTED, NOT_STORED = 69, 75
 # After a pause this long, Tender knows that it may have missed a save.
 AWAY_SECONDS = 1.2
+# A state that lasts this long is seen, and is too short to pass for the end of a save.
+LOOK_SECONDS = 0.3
 
 PUPPET = """
 import json, os, pathlib, shutil, sys, time
@@ -175,6 +177,16 @@ class Job:
         for name, data in files.items():
             statements.append(f"pathlib.Path({folder!r}, {name!r}).write_bytes({data!r})")
         self.do(*statements)
+
+    def begin_emptying(self, files, folder="."):
+        """Leaves files as they look while `open` frees their blocks: empty, with their old time."""
+        for name in files:
+            self.do(
+                f"path = pathlib.Path({folder!r}, {name!r})",
+                "old = path.stat()",
+                "os.truncate(path, 0)",
+                "os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))",
+            )
 
     def save(self, step, best=None):
         self.write(trainer_checkpoint(step, best), f"checkpoint-{step}")

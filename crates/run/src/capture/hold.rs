@@ -16,6 +16,9 @@ use super::listing::{Listed, Listing, Shape};
 use crate::job::processes::is_being_written;
 use crate::site::Site;
 
+/// `open` makes a file before the job has a descriptor for it, and a busy machine can stop it between the two.
+const OPENING: Duration = Duration::from_millis(100);
+
 pub(crate) enum Attempted<T, Why> {
     Held(T),
     Refused(Why),
@@ -57,8 +60,7 @@ impl Hold<'_> {
     ) -> io::Result<Attempted<T, Why>> {
         let listing = self.listing;
         // Files' times move in ticks. Once this has passed, any further write or delete shows in one.
-        let unsettled =
-            listing.items.iter().map(|item| time_to_settle(&item.stamp)).max().unwrap_or_default();
+        let unsettled = listing.items.iter().map(time_to_settle).max().unwrap_or_default();
         let settled = std::time::Instant::now() + unsettled;
         fs::create_dir_all(tree)?;
         let mut to_copy = Vec::new();
@@ -148,10 +150,29 @@ pub(crate) fn age_of(stamp: &Stamp) -> Duration {
     system_time(stamp.modified).elapsed().unwrap_or_default()
 }
 
-fn time_to_settle(stamp: &Stamp) -> Duration {
-    stamp.resolution().saturating_sub(age_of(stamp))
+fn time_to_settle(Listed { stamp, shape, .. }: &Listed) -> Duration {
+    let opening = if *shape == Shape::File && stamp.size == 0 { OPENING } else { Duration::ZERO };
+    stamp.resolution().max(opening).saturating_sub(age_of(stamp))
 }
 
 fn system_time(time: Mtime) -> SystemTime {
     time.timestamp().and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_file_that_is_empty_is_given_time_to_be_opened() {
+        let wait = |size, seconds| {
+            let stamp = Stamp { size, modified: Mtime { seconds, nanos: 1 } };
+            time_to_settle(&Listed { path: "a".into(), shape: Shape::File, inode: 1, stamp })
+        };
+        // A time to come has no age, however slowly the test runs.
+        let (old, new) = (1, i64::from(u32::MAX));
+        assert_eq!(wait(0, new), OPENING);
+        assert!(wait(1, new) < OPENING);
+        assert_eq!(wait(0, old), Duration::ZERO);
+    }
 }

@@ -2,6 +2,7 @@
 //! and no failure here reaches the job.
 
 pub(crate) mod capturer;
+mod emptying;
 pub(crate) mod events;
 pub(crate) mod hold;
 pub(crate) mod listing;

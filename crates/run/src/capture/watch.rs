@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use tender_layouts::{Candidate, Form, is_by_product};
 
+use super::emptying::Emptying;
 use super::events::{Events, Hint};
 use super::hold::age_of;
 use super::listing::{Listed, Listing, Shape};
@@ -59,10 +60,25 @@ pub(crate) trait Taker: Send {
     fn caught_up(&mut self) {}
 }
 
+/// What the taker was last shown of a candidate.
+struct Seen {
+    sighting: Sighting,
+    again: Again,
+    emptying: Emptying,
+    /// Whether a later listing, which was held back, came after the watcher had been away.
+    is_next_late: bool,
+}
+
+impl Seen {
+    fn new(sighting: Sighting, again: Again) -> Self {
+        Self { sighting, again, emptying: Emptying::default(), is_next_late: false }
+    }
+}
+
 pub(crate) struct Watcher<'a> {
     site: &'a Site,
     taker: Box<dyn Taker + 'a>,
-    seen: BTreeMap<String, (Sighting, Again)>,
+    seen: BTreeMap<String, Seen>,
     ending: Option<Ending>,
 }
 
@@ -77,7 +93,7 @@ impl<'a> Watcher<'a> {
                 is_late: false,
             };
             taker.inherit(&sighting);
-            Some((path, (sighting, Again::Never)))
+            Some((path, Seen::new(sighting, Again::Never)))
         };
         let seen = Scanner::new(site).scan("", |_| {}).into_iter().filter_map(inherit).collect();
         Self { site, taker, seen, ending: None }
@@ -116,11 +132,9 @@ impl<'a> Watcher<'a> {
             let is_poll = self.ending.is_some() || start >= next_poll;
             if is_poll {
                 due = scanner.scan("", |folder| events.watch(folder));
-                for (path, (sighting, _)) in
-                    self.seen.extract_if(.., |path, _| !due.contains_key(path))
-                {
+                for (path, seen) in self.seen.extract_if(.., |path, _| !due.contains_key(path)) {
                     events.forget(&self.site.out.join(&path));
-                    self.taker.forget(&sighting);
+                    self.taker.forget(&seen.sighting);
                 }
             }
             let changed = self.changed(due);
@@ -128,18 +142,23 @@ impl<'a> Watcher<'a> {
                 next_poll =
                     Instant::now() + (start.elapsed() * POLL_IDLENESS).clamp(POLL_MIN, POLL_MAX);
             }
-            changed
-                .into_iter()
-                .for_each(|(candidate, listing)| self.show(candidate, listing, is_late));
-            if !is_late && self.ending.is_none() && start.elapsed() < TICK {
+            let mut has_shown_all = true;
+            for (candidate, listing) in changed {
+                if self.holds_back(&candidate, &listing, is_late) {
+                    has_shown_all = false;
+                } else {
+                    self.show(candidate, listing, is_late);
+                }
+            }
+            if has_shown_all && !is_late && self.ending.is_none() && start.elapsed() < TICK {
                 self.taker.caught_up();
             }
         }
     }
 
     fn waiting_for(&self, wanted: Again) -> Candidates {
-        let waiting = self.seen.iter().filter(|(_, (_, again))| *again == wanted);
-        waiting.map(|(path, (sighting, _))| (path.clone(), sighting.candidate.clone())).collect()
+        let waiting = self.seen.iter().filter(|(_, seen)| seen.again == wanted);
+        waiting.map(|(path, seen)| (path.clone(), seen.sighting.candidate.clone())).collect()
     }
 
     /// Adds the candidates that a change at this path may concern. `None` if it concerns none.
@@ -156,7 +175,7 @@ impl<'a> Watcher<'a> {
                 || self
                     .seen
                     .get(*folder)
-                    .is_some_and(|(seen, _)| seen.candidate.form == Form::Folder)
+                    .is_some_and(|seen| seen.sighting.candidate.form == Form::Folder)
         };
         let mut above = path.match_indices('/').map(|(end, _)| &path[..end]);
         // What was written in a folder before the watch began has made no event.
@@ -180,8 +199,8 @@ impl<'a> Watcher<'a> {
             Listing::of(self.site, &candidate).ok().map(|listing| (candidate, listing))
         });
         let is_known = |(candidate, listing): &(Candidate, Listing)| {
-            self.seen.get(&candidate.path).is_some_and(|(seen, again)| {
-                seen.listing == *listing
+            self.seen.get(&candidate.path).is_some_and(|Seen { sighting, again, .. }| {
+                sighting.listing == *listing
                     && (*again == Again::Never
                         || *again == Again::OnAnyEvent && self.ending.is_none())
             })
@@ -193,8 +212,22 @@ impl<'a> Watcher<'a> {
         changed
     }
 
+    /// Whether the job may be in the middle of opening one of its files. If so, it is listed again soon.
+    fn holds_back(&mut self, candidate: &Candidate, listing: &Listing, is_late: bool) -> bool {
+        let Some(seen) = self.seen.get_mut(&candidate.path) else { return false };
+        let goes_on = self.ending.is_none()
+            && seen.emptying.goes_on(&seen.sighting.listing, listing, Instant::now());
+        if goes_on {
+            seen.again = Again::Soon;
+            seen.is_next_late |= is_late;
+        }
+        goes_on
+    }
+
     fn show(&mut self, candidate: Candidate, listing: Listing, is_late: bool) {
-        let sighting = match self.seen.remove(&candidate.path).map(|(seen, _)| seen) {
+        let seen = self.seen.remove(&candidate.path);
+        let is_late = is_late || seen.as_ref().is_some_and(|seen| seen.is_next_late);
+        let sighting = match seen.map(|seen| seen.sighting) {
             Some(seen) if seen.listing == listing => seen,
             seen => {
                 // A write that made no event is found only by a poll.
@@ -205,7 +238,7 @@ impl<'a> Watcher<'a> {
             }
         };
         let again = self.taker.look(&sighting, self.ending);
-        self.seen.insert(sighting.candidate.path.clone(), (sighting, again));
+        self.seen.insert(sighting.candidate.path.clone(), Seen::new(sighting, again));
     }
 }
 

@@ -66,6 +66,8 @@ struct Save {
     /// What was there when it began.
     stale: Vec<Listed>,
     began: Option<i128>,
+    /// Set if `began` may be the time of an earlier save, whose files this one was writing over.
+    is_date_doubtful: bool,
     /// When the save before it began.
     previous: Option<i128>,
     taken: Vec<Listed>,
@@ -78,6 +80,25 @@ struct Save {
     expected: Option<(Habit, u64)>,
 }
 
+impl Save {
+    /// The save that has begun to write over this one's files.
+    fn followed_by(self, listing: &Listing) -> Self {
+        let known = Vec::from_iter(self.stale.into_iter().chain(self.taken));
+        let paths = BTreeSet::from_iter(known.iter().map(|file| &file.path));
+        // A file that neither had may be the last of this save or the first of the next.
+        let may_be_mixed = listing.files().any(|file| {
+            !paths.contains(&file.path) && !is_temporary(&text(file)) && !is_by_product(&text(file))
+        });
+        let stale =
+            known.into_iter().filter(|file| listing.find(&file.path) == Some(file)).collect();
+        Self { stale, may_be_mixed, previous: self.began.or(self.previous), ..Self::default() }
+    }
+}
+
+fn text(file: &Listed) -> String {
+    file.path.to_string_lossy().into_owned()
+}
+
 impl Shares<'_> {
     fn take(
         &mut self,
@@ -85,15 +106,11 @@ impl Shares<'_> {
         Sighting { candidate, listing, is_late, since }: &Sighting,
         ending: Option<Ending>,
     ) -> io::Result<Again> {
-        let text = |file: &Listed| file.path.to_string_lossy().into_owned();
         let is_rewritten = |file: &Listed| {
             listing.find(&file.path).is_some_and(|now| now != file && now.shape == Shape::File)
         };
         if save.taken.iter().any(|file| is_rewritten(file) && !is_by_product(&text(file))) {
-            let stale =
-                std::mem::take(&mut save.stale).into_iter().chain(std::mem::take(&mut save.taken));
-            let stale = stale.filter(|file| listing.find(&file.path) == Some(file)).collect();
-            *save = Save { stale, previous: save.began.or(save.previous), ..Save::default() };
+            *save = std::mem::take(save).followed_by(listing);
         }
         let taken: BTreeSet<_> = save.taken.iter().map(|file| &file.path).collect();
         let stale: BTreeMap<_, _> = save.stale.iter().map(|file| (&file.path, file)).collect();
@@ -132,22 +149,19 @@ impl Shares<'_> {
         let is_reused = save.previous.is_some() || candidate.is_overwritten();
         save.may_be_mixed |= *is_late && is_reused && save.shares == 0 && new.len() > 1;
         let is_late = *is_late || save.may_be_mixed;
-        if let Some(began) = save.began.filter(|_| is_late && save.shares == 0) {
+        if save.shares == 0 && (save.began.is_none() || is_late || save.is_date_doubtful) {
+            let first = new.iter().map(|file| file.stamp).min_by_key(|stamp| stamp.modified);
+            let began = first.map_or(0, |stamp| nanos_of(stamp.modified) + correction);
             // What it was waiting to take may since have been written over.
-            self.crew.radio.tell(|status| {
-                status.saves.retain(|known| (&known.path, known.began) != (&candidate.path, began))
-            });
-            save.began = None;
-        }
-        if save.began.is_none() {
-            save.is_late = is_late;
-            let began = new
-                .iter()
-                .map(|file| nanos_of(file.stamp.modified) + correction)
-                .min()
-                .unwrap_or_default();
-            (save.began, save.expected) =
-                (Some(began), self.memory.habits.get(&announced.series).cloned());
+            if let Some(wrong) = save.began.replace(began).filter(|before| *before != began) {
+                let path = &candidate.path;
+                self.crew.radio.tell(|status| {
+                    status.saves.retain(|known| (&known.path, known.began) != (path, wrong))
+                });
+            }
+            save.is_late |= is_late;
+            save.is_date_doubtful = is_late || first.is_some_and(|stamp| stamp.size == 0);
+            save.expected = self.memory.habits.get(&announced.series).cloned();
         }
         (announced.began, announced.shares) = (save.began.unwrap_or_default(), save.shares + 1);
         self.crew.announce(announced.clone());
