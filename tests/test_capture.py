@@ -166,21 +166,53 @@ def test_a_folder_written_over_unseen_is_not_stored_with_files_of_two_saves(tend
     assert len(stored(tender)) == 1 and holds(fetch(tender, RUN), files(1))
 
 
-def test_a_file_that_the_job_is_still_emptying_is_not_stored_empty(tender):
-    def files(step):
-        return {"model.pt": jobs.plain_checkpoint(step), "sampler.state": b"at %d" % step}
+def with_a_sampler(step):
+    """Nothing in the sampler's file shows where it ends."""
+    return {"model.pt": jobs.plain_checkpoint(step), "sampler.state": b"at %d" % step}
 
+
+def test_a_file_that_the_job_is_still_emptying_is_not_stored_empty(tender):
     with running(tender) as job:
-        job.write(files(1), "checkpoint-0")
+        job.write(with_a_sampler(1), "checkpoint-0")
         wait_until(lambda: stored(tender), "the first save")
         with job.unwatched():
-            job.write({"model.pt": files(2)["model.pt"]}, "checkpoint-0")
+            job.write({"model.pt": jobs.plain_checkpoint(2)}, "checkpoint-0")
             job.begin_emptying(["sampler.state"], "checkpoint-0")
         time.sleep(jobs.AWAY_SECONDS + jobs.LOOK_SECONDS)
-        job.write({"sampler.state": files(2)["sampler.state"]}, "checkpoint-0")
+        job.write({"sampler.state": b"at 2"}, "checkpoint-0")
         job.end()
     versions = [fetch(tender, version["ref"]) for version in stored(tender)]
     assert [(folder / "sampler.state").read_bytes() for folder in versions] == [b"at 1", b"at 2"]
+
+
+@pytest.mark.parametrize("folder", ["checkpoint-1", "checkpoint-2"], ids=["in place", "new"])
+def test_a_job_that_dies_before_it_fills_a_file_resumes_from_the_save_before(tender, folder):
+    with running(tender) as job:
+        job.write(with_a_sampler(1), "checkpoint-1")
+        wait_until(lambda: stored(tender), "the first save")
+        job.write({"model.pt": jobs.plain_checkpoint(2)}, folder)
+        job.do(f"sampler = open('{folder}/sampler.state', 'w')")
+        time.sleep(jobs.PATIENCE_SECONDS)
+        # As an exception does, on its way out.
+        job.do("sampler.close()")
+        time.sleep(jobs.LOOK_SECONDS)
+        assert f"skipped {folder}: its sampler.state is empty" in job.die()
+    with running(tender) as job:
+        job.end()
+    assert [path.name for path in (tender.folder / "out").iterdir()] == ["checkpoint-1"]
+    assert holds(tender.folder / "out/checkpoint-1", with_a_sampler(1))
+    assert len(stored(tender)) == 1
+
+
+def test_a_file_that_a_save_leaves_empty_is_stored_so_while_the_job_goes_on(tender):
+    second = {**with_a_sampler(2), "sampler.state": b""}
+    with running(tender) as job:
+        job.write(with_a_sampler(1), "checkpoint-0")
+        wait_until(lambda: stored(tender), "the first save")
+        job.write(second, "checkpoint-0")
+        wait_until(lambda: len(stored(tender)) == 2, "the second save")
+        job.die()
+    assert holds(fetch(tender, RUN), second)
 
 
 def test_weights_that_a_callback_saves_again_are_stored(tender):

@@ -110,9 +110,38 @@ def test_a_save_is_not_dated_by_a_missed_one_that_it_is_emptying(cluster):
     cluster.check(first)
 
 
-def test_a_saves_last_file_that_is_first_seen_beside_the_next_save_is_not_part_of_it(cluster):
+@pytest.mark.parametrize("layout", [saves.dcp_in_place, saves.dcp])
+def test_a_node_that_dies_before_it_fills_a_file_leaves_the_save_before(cluster, layout):
+    first, second = map(layout, (1, 2))
+    first.shares[1]["sampler.state"] = b"at 1"
+    nodes = cluster.launch("ab")
+    cluster.commit(nodes, first)
+    second.write(nodes)
+    nodes[1].do(f"sampler = open('{second.folder}/sampler.state', 'w')")
+    time.sleep(jobs.PATIENCE_SECONDS)
+    nodes[1].do("sampler.close()")
+    time.sleep(jobs.LOOK_SECONDS)
+    die(nodes)
+    cluster.check(first)
+
+
+def test_a_file_that_a_node_leaves_empty_is_stored_so_while_the_job_goes_on(cluster):
+    first, second = map(saves.dcp_in_place, (1, 2))
+    first.shares[1]["sampler.state"], second.shares[1]["sampler.state"] = b"at 1", b""
+    nodes = cluster.launch("ab")
+    cluster.commit(nodes, first)
+    cluster.commit(nodes, second)
+    die(nodes)
+    cluster.check(first, second)
+
+
+@pytest.mark.parametrize("earlier", [[], [saves.dcp_in_place(0)]], ids=["first", "later"])
+def test_a_saves_last_file_that_is_seen_beside_the_next_save_is_not_part_of_it(cluster, earlier):
     first, second = map(saves.dcp_in_place, (1, 2))
     nodes, shard = cluster.launch("ab"), "__0_0.distcp"
+    for save in earlier:
+        cluster.commit(nodes, save)
+        wait_until(lambda: not cluster.notes("shares/*"), "its shares to be withdrawn")
     first.write(nodes, 1)
     nodes[0].write({shard: first.files[shard]}, first.folder)
     cluster.wait_for_note("shares/0-*")
@@ -124,4 +153,4 @@ def test_a_saves_last_file_that_is_first_seen_beside_the_next_save_is_not_part_o
     time.sleep(jobs.LOOK_SECONDS)
     nodes[0].write({".metadata": second.files[".metadata"]}, second.folder)
     end(nodes)
-    cluster.check(second)
+    cluster.check(*earlier, second)

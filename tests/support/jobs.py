@@ -26,6 +26,8 @@ NOT_STARTED, NOT_STORED = 69, 75
 AWAY_SECONDS = 1.2
 # A state that lasts this long is seen, and is too short to pass for the end of a save.
 LOOK_SECONDS = 0.3
+# A file that is unchanged for this long has outlasted every wait for more.
+PATIENCE_SECONDS = 6.5
 
 PUPPET = """
 import json, os, pathlib, shutil, sys, time

@@ -6,6 +6,8 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use tender_layouts::is_by_product;
+
 use super::listing::{Listed, Listing};
 use super::patience::QUIET;
 
@@ -25,8 +27,10 @@ impl Emptying {
             let wait = if old.stamp.modified == file.stamp.modified { FREEING_MAX } else { QUIET };
             (old.stamp.size > 0).then(|| (file.path.clone(), wait))
         };
+        let is_empty =
+            |file: &&Listed| file.stamp.size == 0 && !is_by_product(&file.path.to_string_lossy());
         let (paths, waits): (Vec<_>, Vec<_>) =
-            listing.files().filter(|file| file.stamp.size == 0).filter_map(emptied).unzip();
+            listing.files().filter(is_empty).filter_map(emptied).unzip();
         let since = self.0.take().filter(|(same, _)| *same == paths).map_or(now, |(_, at)| at);
         self.0 = waits.iter().any(|wait| now < since + *wait).then_some((paths, since));
         self.0.is_some()
@@ -53,7 +57,7 @@ mod tests {
 
     /// Whether each look, at its second, is put off.
     fn put_off<const N: usize>(looks: [(u64, &[(&str, u64, i64)]); N]) -> [bool; N] {
-        let before = listing(&[("a", 9, 1), ("b", 9, 1), ("marker", 0, 1)]);
+        let before = listing(&[("a", 9, 1), ("b", 9, 1), ("marker", 0, 1), ("run.log", 9, 1)]);
         let (mut emptying, start) = (Emptying::default(), Instant::now());
         looks.map(|(second, files)| {
             emptying.goes_on(&before, &listing(files), start + Duration::from_secs(second))
@@ -63,6 +67,11 @@ mod tests {
     #[test]
     fn a_file_that_never_had_bytes_is_believed_at_once() {
         assert_eq!(put_off([(0, &[("a", 5, 2), ("marker", 0, 2), ("new", 0, 2)])]), [false]);
+    }
+
+    #[test]
+    fn an_emptied_log_holds_nothing_up() {
+        assert_eq!(put_off([(0, &[("run.log", 0, 1)])]), [false]);
     }
 
     #[test]

@@ -65,13 +65,13 @@ struct Seen {
     sighting: Sighting,
     again: Again,
     emptying: Emptying,
-    /// Whether a later listing, which was held back, came after the watcher had been away.
-    is_next_late: bool,
+    /// A later one, which the taker has not been shown.
+    held_back: Option<Sighting>,
 }
 
 impl Seen {
     fn new(sighting: Sighting, again: Again) -> Self {
-        Self { sighting, again, emptying: Emptying::default(), is_next_late: false }
+        Self { sighting, again, emptying: Emptying::default(), held_back: None }
     }
 }
 
@@ -144,11 +144,7 @@ impl<'a> Watcher<'a> {
             }
             let mut has_shown_all = true;
             for (candidate, listing) in changed {
-                if self.holds_back(&candidate, &listing, is_late) {
-                    has_shown_all = false;
-                } else {
-                    self.show(candidate, listing, is_late);
-                }
+                has_shown_all &= self.show(candidate, listing, is_late);
             }
             if has_shown_all && !is_late && self.ending.is_none() && start.elapsed() < TICK {
                 self.taker.caught_up();
@@ -212,34 +208,45 @@ impl<'a> Watcher<'a> {
         changed
     }
 
-    /// Whether the job may be in the middle of opening one of its files. If so, it is listed again soon.
-    fn holds_back(&mut self, candidate: &Candidate, listing: &Listing, is_late: bool) -> bool {
-        let Some(seen) = self.seen.get_mut(&candidate.path) else { return false };
-        let goes_on = self.ending.is_none()
-            && seen.emptying.goes_on(&seen.sighting.listing, listing, Instant::now());
-        if goes_on {
-            seen.again = Again::Soon;
-            seen.is_next_late |= is_late;
-        }
-        goes_on
-    }
-
-    fn show(&mut self, candidate: Candidate, listing: Listing, is_late: bool) {
+    /// Returns false if it is held back, because the job may be in the middle of opening one of its files.
+    fn show(&mut self, candidate: Candidate, listing: Listing, was_away: bool) -> bool {
         let seen = self.seen.remove(&candidate.path);
-        let is_late = is_late || seen.as_ref().is_some_and(|seen| seen.is_next_late);
-        let sighting = match seen.map(|seen| seen.sighting) {
-            Some(seen) if seen.listing == listing => seen,
-            seen => {
-                // A write that made no event is found only by a poll.
-                let is_old = |file: &Listed| age_of(&file.stamp) > AWAY;
-                let is_late =
-                    is_late || listing.since(seen.as_ref().map(|seen| &seen.listing)).any(is_old);
-                Sighting { candidate, listing, since: Instant::now(), is_late }
+        let held_back = seen.as_ref().and_then(|seen| seen.held_back.as_ref());
+        let shown = seen.as_ref().map(|seen| &seen.sighting.listing);
+        let has_missed =
+            was_away || has_old_news(&listing, held_back.map(|held| &held.listing).or(shown));
+        let is_late = has_missed || held_back.is_some_and(|held| held.is_late);
+        let now = Instant::now();
+        let mut sighting = Sighting { candidate, listing, since: now, is_late };
+        if let Some(mut seen) = seen {
+            if has_missed {
+                // What is empty now may be so for another save than before.
+                seen.emptying = Emptying::default();
             }
-        };
+            let (path, shown) = (sighting.candidate.path.clone(), &seen.sighting.listing);
+            if self.ending.is_none() && seen.emptying.goes_on(shown, &sighting.listing, now) {
+                self.seen
+                    .insert(path, Seen { again: Again::Soon, held_back: Some(sighting), ..seen });
+                return false;
+            }
+            if *shown == sighting.listing {
+                sighting = seen.sighting;
+            }
+        }
         let again = self.taker.look(&sighting, self.ending);
         self.seen.insert(sighting.candidate.path.clone(), Seen::new(sighting, again));
+        true
     }
+}
+
+/// Whether a write since the look before is long past. One that made no event is found only by a poll.
+fn has_old_news(listing: &Listing, before: Option<&Listing>) -> bool {
+    // A file that is being emptied keeps its time, which is no news.
+    let is_emptying = |file: &Listed| {
+        let old = before.and_then(|before| before.find(&file.path));
+        file.stamp.size == 0 && old.is_some_and(|old| old.stamp.modified == file.stamp.modified)
+    };
+    listing.since(before).any(|file| age_of(&file.stamp) > AWAY && !is_emptying(file))
 }
 
 /// A folder that changed after its last write may be losing its files one by one.

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tender_layouts::{Candidate, Certainty, Facts, Form, Verdict};
 
 use super::capturer::Capturer;
 use super::hold::Attempted;
 use super::listing::{Belief, Listing};
-use super::patience::{Habit, LONG_QUIET, QUIET, patience};
+use super::patience::{Habit, LONG_QUIET, QUIET, cut_off, has_outlived, patience};
 use super::watch::{Again, Sighting, Taker, may_be_going};
 use crate::job::Ending;
 use crate::job::probe::Probe;
@@ -40,6 +40,8 @@ struct Known {
     is_inherited: bool,
     /// Set if it was written over unseen, so that its files may be of two saves until the job is seen to rest.
     may_be_mixed: bool,
+    /// When the job was last found writing to it.
+    last_busy: Option<Instant>,
     /// The habit that it fell short of, once its series has been given a lesser one.
     expected: Option<Habit>,
     /// What it had written when it looked finished, if it has not been captured since.
@@ -95,7 +97,7 @@ impl<'a> Whole<'a> {
         // A callback or another rank has added files to a checkpoint that was already captured.
         let has_grown = known.captured.as_ref().is_some_and(|before| before.is_within(listing));
         let before = if has_grown { &known.replaced } else { &known.captured };
-        let habit = Habit::of(listing.since(before.as_ref()).map(|file| &file.path));
+        let habit = Habit::of(listing.since(before.as_ref()));
         known.may_be_mixed |= *is_late
             && before.is_some()
             && !has_grown
@@ -116,6 +118,11 @@ impl<'a> Whole<'a> {
             let Verdict::Whole(facts @ Facts { certainty, .. }) = verdict else {
                 return Err(Doubt::NotWhole);
             };
+            if let Some(reason) = cut_off(certainty, &habit, expected)
+                && !has_outlived(ending, *since, known.last_busy)
+            {
+                return Err(ending.map_or(Doubt::Early, |_| Doubt::Lacking(reason)));
+            }
             match patience(certainty, &habit, expected, world) {
                 _ if quiet == Duration::MAX => Ok(facts),
                 // In a folder from an earlier attempt, new weights beside an old marker are a second save.
@@ -164,7 +171,10 @@ impl<'a> Whole<'a> {
             Attempted::Busy if ending.is_some() => {
                 return Err(io::Error::other("something is still writing to it"));
             }
-            Attempted::Busy => self.put_off(known, habit, candidate, None),
+            Attempted::Busy => {
+                known.last_busy = Some(Instant::now());
+                self.put_off(known, habit, candidate, None)
+            }
         })
     }
 
@@ -185,8 +195,7 @@ impl<'a> Whole<'a> {
 impl Taker for Whole<'_> {
     fn inherit(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
         if listing.glance(self.site, candidate, Belief::Nothing) != Some(Verdict::Unrecognised) {
-            self.habits
-                .insert(candidate.series(), Habit::of(listing.files().map(|file| &file.path)));
+            self.habits.insert(candidate.series(), Habit::of(listing.files()));
         }
         let known =
             Known { captured: Some(listing.clone()), is_inherited: true, ..Known::default() };

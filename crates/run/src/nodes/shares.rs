@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tender_layouts::{Facts, File, Form, Sibling, Survey, Verdict, is_by_product, is_temporary};
@@ -15,7 +16,7 @@ use super::{Announced, Crew, now};
 use crate::capture::capturer::Capturer;
 use crate::capture::hold::Attempted;
 use crate::capture::listing::{Belief, Listed, Listing, Shape, nanos_of, opener};
-use crate::capture::patience::{Habit, QUIET};
+use crate::capture::patience::{Habit, QUIET, has_outlived};
 use crate::capture::watch::{Again, Sighting, Taker};
 use crate::job::Ending;
 use crate::job::probe::Probe;
@@ -76,21 +77,34 @@ struct Save {
     is_late: bool,
     /// Set if it was written over unseen, so that its files may be of two saves until the job is seen to rest.
     may_be_mixed: bool,
+    /// When the job was last found writing to it.
+    last_busy: Option<Instant>,
     unchecked_bytes: u64,
     expected: Option<(Habit, u64)>,
 }
 
 impl Save {
+    /// The files and links that were written since it began, and are in none of its shares.
+    fn untaken<'a>(&self, listing: &'a Listing) -> Vec<&'a Listed> {
+        let taken: BTreeSet<_> = self.taken.iter().map(|file| &file.path).collect();
+        let stale: BTreeMap<_, _> = self.stale.iter().map(|file| (&file.path, file)).collect();
+        let is_new = |item: &&Listed| {
+            !taken.contains(&item.path)
+                && stale.get(&item.path) != Some(item)
+                && !is_temporary(&text(item))
+        };
+        listing.items.iter().filter(|item| item.shape != Shape::Folder).filter(is_new).collect()
+    }
+
     /// The save that has begun to write over this one's files.
     fn followed_by(self, listing: &Listing) -> Self {
-        let known = Vec::from_iter(self.stale.into_iter().chain(self.taken));
-        let paths = BTreeSet::from_iter(known.iter().map(|file| &file.path));
-        // A file that neither had may be the last of this save or the first of the next.
-        let may_be_mixed = listing.files().any(|file| {
-            !paths.contains(&file.path) && !is_temporary(&text(file)) && !is_by_product(&text(file))
-        });
-        let stale =
-            known.into_iter().filter(|file| listing.find(&file.path) == Some(file)).collect();
+        // A write to a file that this save has not had may be its last, or the first of the next.
+        let may_be_mixed = self
+            .untaken(listing)
+            .iter()
+            .any(|file| file.shape == Shape::File && !is_by_product(&text(file)));
+        let known = self.stale.into_iter().chain(self.taken);
+        let stale = known.filter(|file| listing.find(&file.path) == Some(file)).collect();
         Self { stale, may_be_mixed, previous: self.began.or(self.previous), ..Self::default() }
     }
 }
@@ -112,19 +126,7 @@ impl Shares<'_> {
         if save.taken.iter().any(|file| is_rewritten(file) && !is_by_product(&text(file))) {
             *save = std::mem::take(save).followed_by(listing);
         }
-        let taken: BTreeSet<_> = save.taken.iter().map(|file| &file.path).collect();
-        let stale: BTreeMap<_, _> = save.stale.iter().map(|file| (&file.path, file)).collect();
-        let is_new = |item: &&Listed| {
-            !taken.contains(&item.path)
-                && stale.get(&item.path) != Some(item)
-                && !is_temporary(&text(item))
-        };
-        let new: Vec<_> = listing
-            .items
-            .iter()
-            .filter(|item| item.shape != Shape::Folder)
-            .filter(is_new)
-            .collect();
+        let new = save.untaken(listing);
         let mut announced = Announced {
             path: candidate.path.clone(),
             series: candidate.series(),
@@ -183,7 +185,10 @@ impl Shares<'_> {
             siblings: Vec::new(),
         };
         piece.items.sort_by(|a, b| a.path.cmp(&b.path));
-        let habit = Habit::of(save.taken.iter().chain(piece.files()).map(|file| &file.path));
+        let habit = Habit::of(save.taken.iter().chain(piece.files()));
+        let may_be_cut_off =
+            save.expected.as_ref().is_some_and(|(before, _)| habit.unfilled(before).is_some())
+                && !has_outlived(ending, *since, save.last_busy);
         let unchecked = |files: &[File]| {
             let is_unchecked = |file: &&File| {
                 !file.survey.as_ref().is_some_and(|survey| survey.has_tensors)
@@ -215,6 +220,9 @@ impl Shares<'_> {
         };
         let (site, was_open) = (self.site, self.uptake.look());
         let judge = |root: &Path| {
+            if may_be_cut_off {
+                return Ok(Err(Again::Soon));
+            }
             let is_junk = candidate.form == Form::File
                 && piece.files().next().is_some()
                 && piece.judge(site, candidate, root, Belief::Nothing)? == Verdict::Unrecognised;
@@ -223,7 +231,11 @@ impl Shares<'_> {
                 file.survey.as_ref().is_some_and(|survey| survey.is_cut_short)
                     && !file.path.ends_with(".distcp")
             };
-            Ok(if is_junk || files.iter().any(is_cut_short) { Err(()) } else { Ok(files) })
+            Ok(if is_junk || files.iter().any(is_cut_short) {
+                Err(Again::OnAnyEvent)
+            } else {
+                Ok(files)
+            })
         };
         let describe = |files| {
             let mut record =
@@ -239,8 +251,11 @@ impl Shares<'_> {
                     held.share.as_ref().map_or(0, |share| unchecked(&share.files));
                 self.backlog.push(held, false)
             }
-            Attempted::Refused(()) => return Ok(Again::OnAnyEvent),
-            Attempted::Busy => return Ok(Again::Soon),
+            Attempted::Refused(again) => return Ok(again),
+            Attempted::Busy => {
+                save.last_busy = Some(Instant::now());
+                return Ok(Again::Soon);
+            }
         }
         save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());

@@ -8,7 +8,7 @@ use tender_pool::{Checkpoint, Entry, Mtime, Name, PathContext, Pool, Result, Sta
 use super::cannot_restore;
 use super::plan::{Plan, Point};
 use crate::capture::listing::{Belief, Listing};
-use crate::capture::patience::{Habit, patience};
+use crate::capture::patience::{Habit, cut_off, patience};
 use crate::capture::scan::Scanner;
 use crate::series::{Kept, Stored};
 use crate::site::Site;
@@ -267,8 +267,11 @@ impl Reconciler<'_> {
             .listing
             .files()
             .filter(|file| file.path.to_str().and_then(|path| old.get(path)) != Some(&file.stamp));
-        let (own, before) =
-            (Habit::of(new.map(|file| &file.path)), before.map(|_| Habit::of(old.keys())));
+        let sizes = old.iter().map(|(path, stamp)| (path, stamp.size));
+        let (own, before) = (Habit::of(new), before.map(|_| Habit::of_sizes(sizes)));
+        if let Some(reason) = cut_off(facts.certainty, &own, before.as_ref()) {
+            return Ok(Some(reason));
+        }
         Ok(
             match patience(facts.certainty, &own, before.as_ref(), self.plan.cut_short.unwrap_or(1))
             {
