@@ -44,7 +44,9 @@ mod tests {
     use tender_pool::{Mtime, Stamp};
 
     /// Each file's name, size and time.
-    fn listing(files: &[(&str, u64, i64)]) -> Listing {
+    type Files<'a> = &'a [(&'a str, u64, i64)];
+
+    fn listing(files: Files) -> Listing {
         let listed = |&(path, size, seconds): &(&str, u64, i64)| Listed {
             path: path.into(),
             shape: Shape::File,
@@ -56,7 +58,7 @@ mod tests {
     }
 
     /// Whether each look, at its second, is put off.
-    fn put_off<const N: usize>(looks: [(u64, &[(&str, u64, i64)]); N]) -> [bool; N] {
+    fn put_off<const N: usize>(looks: [(u64, Files); N]) -> [bool; N] {
         let before = listing(&[("a", 9, 1), ("b", 9, 1), ("marker", 0, 1), ("run.log", 9, 1)]);
         let (mut emptying, start) = (Emptying::default(), Instant::now());
         looks.map(|(second, files)| {
