@@ -1,5 +1,6 @@
 """What every part of the benchmark uses: a server, scratch space, a stopwatch and the report."""
 
+import contextlib
 import json
 import mmap
 import os
@@ -92,10 +93,16 @@ def warm_memory(size: int = 3 << 30) -> None:
     """Touches and frees memory, so that the next pages that the kernel hands out are ready.
 
     In a virtual machine, the first touch of a page that the host has taken back can triple the
-    time of whichever program happens to get it.
+    time of whichever program happens to get it. Small pages come from the gaps between huge ones,
+    which the page cache prefers, so both kinds are touched.
     """
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
         pass
+    # A kernel without huge pages refuses the advice.
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory, contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, size, 2 << 20):
+            memory[offset] = 1
 
 
 def slow_loopback() -> None:
