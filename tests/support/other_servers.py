@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hmac
+import os
 import socket
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def azurite():
     port = free_port()
     command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
     command += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
-    with serving(command, {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}):
+    with serving(command, os.environ | {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}):
         wait_until(lambda: listens(port), "Azurite", seconds=120)
         yield f"http://127.0.0.1:{port}/{AZURE_ACCOUNT}"
 

@@ -44,13 +44,13 @@ def answers(url):
 
 
 @contextlib.contextmanager
-def serving(command, variables=None):
+def serving(command, env=None):
     quiet = {
         "stdin": subprocess.DEVNULL,
         "stdout": subprocess.DEVNULL,
         "stderr": subprocess.DEVNULL,
     }
-    server = subprocess.Popen(command, env={**os.environ, **(variables or {})}, **quiet)
+    server = subprocess.Popen(command, env=env, **quiet)
     try:
         yield server
     finally:
@@ -70,7 +70,7 @@ def minio(folder, niceness=0):
         "MINIO_CALLHOME_ENABLE": "off",
     }
     command = ["minio", "server", "--address", address, "--certs-dir", f"{folder}/certs"]
-    with serving(["nice", "-n", str(niceness), *command, f"{folder}/data"], variables):
+    with serving(["nice", "-n", str(niceness), *command, f"{folder}/data"], os.environ | variables):
         wait_until(lambda: answers(f"http://{address}/minio/health/cluster"), "MinIO")
         yield f"http://{address}"
 
