@@ -1,4 +1,4 @@
-"""Tender's probe: times a job's waits on data, saves and restores.
+"""Tender's probe: times a job's waits on data, saves and restores, and tells when it trains.
 
 `tender run` puts this file first on PYTHONPATH. It starts no thread, loads no native code,
 imports no framework, and lets no fault of its own reach the job. It runs in Python 3.8 and later.
@@ -22,9 +22,12 @@ DATA, CHECKPOINT, RESTORE = "data", "checkpoint", "restore"
 LOAD = "load"
 # A loader's worker making a batch, and the part of the wait for data that is not decoding.
 FETCH, STORAGE = "fetch", "storage"
+# An optimizer step shows that the save before it has ended.
+OPTIMIZERS = "torch.optim.optimizer"
 
 # For each module, the functions in it that make the job wait.
-HOOKS = {
+HOOKS: dict[str, dict[str, str]] = {
+    OPTIMIZERS: {},
     "torch": {"save": CHECKPOINT, "load": LOAD},
     "torch.utils.data.dataloader": {
         "DataLoader.__iter__": DATA,
@@ -71,6 +74,11 @@ HOOKS = {
     },
 }
 READING_BYTES = 256
+# The keywords by which those functions are told where to save.
+DESTINATIONS = ("f", "filename", "filepath", "save_directory", "output_dir", "checkpoint_id")
+OUTSIDE_MAX = 16
+# A step is reported at most this often, in seconds.
+STEP_EVERY = 0.2
 # A shorter wait, in seconds, is not worth asking the kernel or the workers about.
 SHORT = 0.0001
 
@@ -179,6 +187,13 @@ def touch(path: str) -> None:
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
 
 
+def path_of(argument: Any) -> str:
+    """The whole path that an argument or an open file names, or else nothing."""
+    path = argument if isinstance(argument, os.PathLike) else getattr(argument, "name", argument)
+    is_path = isinstance(path, (str, os.PathLike)) and "://" not in str(path)
+    return os.path.abspath(path) if is_path else ""
+
+
 def is_worker() -> bool:
     loader = sys.modules.get("torch.utils.data")
     return bool(loader and loader.get_worker_info())
@@ -200,6 +215,8 @@ class Meter:
         self.seconds: dict[str, float] = {}
         self.first = self.last = self.written = self.start = 0.0
         self.busy = self.is_worker = False
+        self.stepped = 0.0
+        self.outside: set[str] = set()
         self.stopwatch, self.workers = Stopwatch(), Workers(self.spool)
         # The last loader that the wait under way has asked for a batch.
         self.loader: Any = None
@@ -209,6 +226,8 @@ class Meter:
 
         @wraps(function)
         def timed(*arguments: Any, **keywords: Any) -> Any:
+            if kind == CHECKPOINT:
+                self.note_destination(*arguments[1:2], *map(keywords.get, DESTINATIONS))
             is_timed = self.begin(kind)
             if kind == DATA and self.busy and get_ident() == self.thread:
                 self.loader = arguments[0] if arguments else None
@@ -296,10 +315,41 @@ class Meter:
         return self.workers.blame(workers, end - self.start) if workers else 0.0
 
     def is_in_out(self, argument: Any) -> bool:
-        path = (
-            argument if isinstance(argument, os.PathLike) else getattr(argument, "name", argument)
-        )
-        return isinstance(path, (str, os.PathLike)) and os.path.realpath(path).startswith(self.out)
+        """Also if it is reached by a link in the output folder."""
+        path = path_of(argument)
+        while path and path != os.path.dirname(path):
+            if os.path.join(os.path.realpath(path), "").startswith(self.out):
+                return True
+            path = os.path.dirname(path)
+        return False
+
+    def note_destination(self, *arguments: Any) -> None:
+        """Tells Tender of a save that it will not see."""
+        try:
+            for path in filter(None, map(path_of, arguments)):
+                is_new = path not in self.outside and len(self.outside) < OUTSIDE_MAX
+                if is_new and not path.startswith("/dev/null") and not self.is_in_out(path):
+                    self.outside.add(path)
+                    with open(os.path.join(self.spool, "outside"), "ab") as file:
+                        file.write(os.fsencode(path) + b"\0")
+        except Exception:
+            pass
+
+    def note_step(self, *_: Any) -> None:
+        # A compiled optimizer step traces its hooks, and must find nothing to do in this one.
+        compiler = sys.modules.get("torch.compiler")
+        if getattr(compiler, "is_compiling", bool)():
+            return
+        now = time.monotonic()
+        if now - self.stepped > STEP_EVERY:
+            self.stepped = now
+            path = os.path.join(self.spool, "stepped")
+            try:
+                touch(path)
+                os.utime(path)
+            except OSError:
+                pass
+
 
     def write(self) -> None:
         if self.seconds:
@@ -346,6 +396,8 @@ class Hooker:
             pass
 
     def hook(self, module: ModuleType) -> None:
+        if module.__name__ == OPTIMIZERS and hasattr(module, "register_optimizer_step_post_hook"):
+            module.register_optimizer_step_post_hook(self.meter.note_step)
         for path, kind in HOOKS[module.__name__].items():
             try:
                 owner_name, _, name = path.rpartition(".")

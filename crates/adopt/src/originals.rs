@@ -94,7 +94,7 @@ impl Originals {
     /// not look whole. A folder goes only if it is then empty, and never the source itself.
     pub(crate) fn delete(&self, source: &Location, mut items: Vec<Item>) -> Result<()> {
         items.sort_by_key(|item| match item.kind {
-            ItemKind::Link(_) => (0, 0),
+            ItemKind::Link(_) | ItemKind::Stored(_) => (0, 0),
             ItemKind::File { size, .. } => (0, size),
             ItemKind::Folder => (1, u64::MAX - item.path.len() as u64),
         });

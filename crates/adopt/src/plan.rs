@@ -198,7 +198,7 @@ impl<'a> Adoption<'a> {
                 break;
             }
             name = match item.checkpoint() {
-                Some(own) => base.join(&tender_run::series_label(&own.lineage, clash))?,
+                Some(own) => base.join(&tender_checkpoints::series_label(&own.lineage, clash))?,
                 None => format!("{base}-{}", clash + 1).parse()?,
             };
         }
@@ -227,7 +227,9 @@ fn kind_of(item: &Item) -> Option<Kind> {
 
 fn key_of_version(Adopted { version, folder, name }: &Adopted) -> Key {
     match &version.checkpoint {
-        Some(record) => lineage_key(folder, &tender_run::candidate_of(record), &record.layout),
+        Some(record) => {
+            lineage_key(folder, &tender_checkpoints::candidate_of(record), &record.layout)
+        }
         None => (version.kind.as_str(), [&folder[..], name].concat(), String::new()),
     }
 }

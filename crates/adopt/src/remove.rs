@@ -105,7 +105,9 @@ impl Adoption<'_> {
                 Some(originals.local(&item.path)?.symlink_metadata().ok()?.ino())
             }));
         ensure!(
-            !originals.folder().is_some_and(|root| tender_run::is_anyone_writing(root, &inodes)),
+            !originals
+                .folder()
+                .is_some_and(|root| tender_checkpoints::is_anyone_writing(root, &inodes)),
             "a process has it open to write"
         );
         self.pool.refresh()?;

@@ -47,7 +47,7 @@ impl Adoption<'_> {
         let mut draft = Draft {
             step: item.checkpoint().and_then(|own| own.facts.step),
             adapts: folder
-                .and_then(|folder| tender_run::adapter_in(self.pool, folder, &[]))
+                .and_then(|folder| tender_checkpoints::adapter_in(self.pool, folder, &[]))
                 .flatten(),
             source: Some(self.url_of(item)),
             time: time.map(|time| time.min(self.survey.now)),
@@ -59,7 +59,11 @@ impl Adoption<'_> {
             tender_lifecycle::outlook(self.pool, &draft, None, draft.checkpoint.as_ref());
         let own_path = draft.checkpoint.as_ref().map_or("", |record| &record.path);
         let role_of = |file: &[u8]| {
-            if has_roles { tender_run::role_of(self.layouts, own_path, file) } else { Role::Other }
+            if has_roles {
+                tender_checkpoints::role_of(self.layouts, own_path, file)
+            } else {
+                Role::Other
+            }
         };
         let source = originals.list(Timestamp::now(), role_of)?;
         Ok(match kind {
@@ -89,9 +93,9 @@ impl Adoption<'_> {
             companions: own.facts.companions.iter().map(|path| beside(path)).collect(),
             ..own.facts.clone()
         };
-        let mut record = tender_run::record_of(&candidate, facts, written);
+        let mut record = tender_checkpoints::record_of(&candidate, facts, written);
         if self.location.folder().is_some() && (own.parent.is_some() || own.form != Form::Folder) {
-            tender_run::gather_signposts(
+            tender_checkpoints::signposts::gather(
                 Path::new(OsStr::from_bytes(&tree.full_folder(run))),
                 &candidate,
                 &mut record.signposts,

@@ -12,6 +12,8 @@ pub fn version_json(state: &State, version: &Version) -> Value {
         "step": version.step,
         "bytes": version.bytes,
         "resumable": version.is_resumable(),
+        "save": version.capture.as_ref().zip(version.save()).map(|(capture, save)| format!("{}.{}", capture.attempt, save.id)),
+        "complete": state.is_closed(version),
         "stripped": version.is_stripped(),
         "origin": version.origin.map(|number| format!("{}@{number}", version.name)),
         "nonfinite": version.nonfinite,

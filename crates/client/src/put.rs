@@ -87,7 +87,11 @@ impl Put {
         let draft =
             foreseen(&pool, Draft { source: Some(source), ..self.draft(&pool, kind, None)? });
         let role_of = |file: &[u8]| {
-            if has_roles(&draft) { tender_run::role_of(&layouts, "", file) } else { Role::Other }
+            if has_roles(&draft) {
+                tender_checkpoints::role_of(&layouts, "", file)
+            } else {
+                Role::Other
+            }
         };
         let version = pool.put(&RemoteSource::new(origin, role_of)?, &draft, progress)?;
         Ok((pool, version))
@@ -102,14 +106,15 @@ impl Put {
     ) -> Result<(Pool, Arc<Version>)> {
         let source = FolderSource::new(path, Timestamp::now())?.following_links(self.follow_links);
         let (pool, layouts) = (open()?, client.layouts()?);
-        let draft = self.draft(&pool, None, tender_run::describe(path, layouts.clone()))?;
+        let draft = self.draft(&pool, None, tender_checkpoints::describe(path, layouts.clone()))?;
         let named = (draft.base.as_ref().filter(|base| base.name != self.name))
             .map(|base| base.adapts.clone().unwrap_or(base.id()));
-        let adapts = tender_run::adapter_in(&pool, path, &[]).and_then(|found| named.or(found));
+        let adapts =
+            tender_checkpoints::adapter_in(&pool, path, &[]).and_then(|found| named.or(found));
         let draft = foreseen(&pool, Draft { adapts, ..draft });
         let own_path = draft.checkpoint.as_ref().map_or("", |checkpoint| &checkpoint.path);
         let source = match has_roles(&draft) {
-            true => source.with_roles(|file| tender_run::role_of(&layouts, own_path, file)),
+            true => source.with_roles(|file| tender_checkpoints::role_of(&layouts, own_path, file)),
             false => source,
         };
         let own = own_folders(path, &pool, client)?;

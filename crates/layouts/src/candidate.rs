@@ -49,7 +49,8 @@ impl Candidate {
         number_between(name, before, after)
     }
 
-    fn moving_numbers(&self) -> impl Iterator<Item = Number> {
+    /// The numbers that may differ in its successor.
+    pub fn moving_numbers(&self) -> impl Iterator<Item = Number> {
         // A numbered folder's parents are as often a sweep's settings.
         let is_numbered = self.form == Form::Folder && numbers_in(self.name()).next().is_some();
         let kept = if is_numbered { self.parent().len() } else { 0 };

@@ -51,10 +51,15 @@ pub struct Survey {
     /// Whether it is, or begins as, a container that does not parse.
     pub is_cut_short: bool,
     pub has_tensors: bool,
-    pub(crate) torch: Option<TorchFacts>,
+    pub torch: Option<TorchFacts>,
 }
 
 impl Survey {
+    /// Whether it is a container whose content Tender can read.
+    pub(crate) fn is_tensor_file(&self) -> bool {
+        self.has_tensors || self.torch.is_some()
+    }
+
     pub fn of(file: &File, open: &Open<'_>) -> io::Result<Self> {
         const ZIP: &[u8] = b"PK\x03\x04";
         let signature = match file.path.rsplit_once('.').map_or("", |(_, extension)| extension) {
@@ -86,7 +91,7 @@ impl Survey {
 }
 
 /// The superblock states the file's end, and gets its last value when the file is closed.
-fn is_whole_hdf5(file: &dyn ReadAt) -> io::Result<bool> {
+pub(crate) fn is_whole_hdf5(file: &dyn ReadAt) -> io::Result<bool> {
     /// A new file's superblock, root group and reserved metadata.
     const EMPTY_BYTES: u64 = 2048;
     const SIGNATURE: &[u8] = b"\x89HDF\r\n\x1a\n";
@@ -250,7 +255,7 @@ impl Evidence<'_> {
 }
 
 /// Python writes `NaN` and `Infinity`, which JSON lacks. Each becomes a string of spaces.
-fn blank_non_finite(text: &mut [u8]) {
+pub(crate) fn blank_non_finite(text: &mut [u8]) {
     let (mut at, mut quoted) = (0, false);
     while let Some(&byte) = text.get(at) {
         let word = [&b"NaN"[..], b"Infinity", b"-Infinity"];

@@ -6,30 +6,40 @@
 
 mod candidate;
 mod described;
+mod end;
 mod evidence;
 mod frameworks;
 mod kept;
 mod names;
+mod purpose;
 mod roles;
 mod strip;
+mod unknown;
 
 use std::collections::BTreeMap;
 use std::io;
 
 pub use candidate::{Candidate, Form};
 pub use described::Described;
-use evidence::Stop;
+pub use end::{Content, End};
 pub use evidence::{Evidence, File, Open, Sibling, Survey};
+use evidence::{Judged, Stop};
 use frameworks::FRAMEWORKS;
 pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in};
-pub use frameworks::{family, may_be_begun};
+pub use frameworks::{family, may_be_begun, numbers_its_saves};
 pub use kept::Condition;
-use names::parent_of;
-pub use names::{Shard, is_temporary, join, name_of, shard_in};
+pub use names::{
+    Number, Shard, is_temporary, join, name_of, numbers_in, parent_of, shard_in, step_in, words,
+};
+pub use purpose::{
+    is_auxiliary, is_note, is_progress_note, is_result, may_hold_state, may_name_checkpoints,
+    occasion_of, training_folder, training_of,
+};
 pub use roles::{Holds, holds, is_by_product, is_tensors};
 use serde::{Deserialize, Serialize};
 pub use strip::{Stripping, strip, unstrippable};
-pub use tender_codec::ReadAt;
+pub use tender_codec::{ReadAt, TorchFacts};
+pub use unknown::{OVERRULED_LAYOUT, is_unknown};
 
 /// The built-in layouts, after those that a user has described.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -50,6 +60,8 @@ pub struct Facts {
     pub layout: String,
     pub certainty: Certainty,
     pub step: Option<u64>,
+    /// The step that the files themselves state, where the layout would otherwise go by the path.
+    pub inner_step: Option<u64>,
     /// Whether training can go on from it exactly: it has more than weights.
     pub resumable: bool,
     /// How many ranks were found to have written their share. Zero if it has no shares.
@@ -71,6 +83,8 @@ pub enum Certainty {
     Marked,
     /// Each file is whole, and nothing says that there are no more.
     Unmarked,
+    /// It is an export, or only what some framework writes first.
+    Begun,
     /// The model was written after the marker: by a callback, or as the start of a second save.
     Amended,
 }
@@ -118,12 +132,7 @@ impl Layouts {
             None if is_temporary(name_of(path)) => Err(Stop::Torn("it was never renamed".into())),
             None => frameworks::judge(evidence),
         };
-        match judged {
-            Ok(facts) => Ok(Verdict::Whole(facts)),
-            Err(Stop::Torn(reason)) => Ok(Verdict::Torn(reason)),
-            Err(Stop::Unrecognised) => Ok(Verdict::Unrecognised),
-            Err(Stop::Io(error)) => Err(error),
-        }
+        verdict_of(judged)
     }
 
     /// What a file of this checkpoint holds.
@@ -131,8 +140,22 @@ impl Layouts {
         self.described(checkpoint).and_then(|layout| layout.holds(file)).unwrap_or(holds(file))
     }
 
+    /// Whether a user has described the checkpoint at this path.
+    pub fn is_described(&self, path: &str) -> bool {
+        self.described(path).is_some()
+    }
+
     fn described(&self, path: &str) -> Option<&Described> {
         self.0.iter().find(|layout| layout.matches(path))
+    }
+}
+
+fn verdict_of(judged: Judged) -> io::Result<Verdict> {
+    match judged {
+        Ok(facts) => Ok(Verdict::Whole(facts)),
+        Err(Stop::Torn(reason)) => Ok(Verdict::Torn(reason)),
+        Err(Stop::Unrecognised) => Ok(Verdict::Unrecognised),
+        Err(Stop::Io(error)) => Err(error),
     }
 }
 

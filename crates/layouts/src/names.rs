@@ -6,27 +6,53 @@ use std::ops::Range;
 /// A number after one of these counts progress. The most specific come first.
 const PROGRESS: [&str; 10] =
     ["step", "steps", "ba", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt", "chkpt"];
+/// So does a number after one of these, though they do not make a folder a checkpoint.
+const MORE_PROGRESS: [&str; 8] =
+    ["epochs", "it", "iters", "iterations", "itr", "snapshot", "update", "updates"];
+/// And a number before one of these, as in `ppo_2048_steps.zip`.
+const UNITS: [&str; 5] = ["epochs", "iterations", "iters", "steps", "updates"];
 /// A number after one of these tells apart the shares of one save.
 const SHARES: [&str; 5] = ["rank", "shard", "part", "node", "worker"];
+/// After one of these, it tells apart the parts of one model.
+const PARTS: [&str; 8] = ["stage", "expert", "layer", "block", "pp", "tp", "gpu", "device"];
 /// And after one of these, trainings that go on side by side.
 const SIBLINGS: [&str; 6] = ["fold", "seed", "trial", "run", "task", "client"];
+/// A number after one of these is a score, which differs from save to save.
+const SCORES: [&str; 14] = [
+    "acc", "accuracy", "auc", "bleu", "dice", "fid", "loss", "map", "miou", "ppl", "psnr",
+    "reward", "score", "wer",
+];
 const TEMPORARY: [&str; 3] = ["tmp", "temp", "partial"];
 
 /// A run of digits in a path.
-#[derive(Clone)]
-pub(crate) struct Number {
-    pub(crate) at: Range<usize>,
-    /// The letters before it, in lower case, past one `_`, `-` or `=`.
+#[derive(Debug, Clone)]
+pub struct Number {
+    pub at: Range<usize>,
+    /// The letters before it, in lower case, past one `_`, `-`, `=` or `.`.
     word: String,
+    /// Set if what is around it shows it to be a step, though its word does not.
+    is_step_by_place: bool,
 }
 
 impl Number {
-    pub(crate) fn is_share(&self) -> bool {
+    pub fn word(&self) -> &str {
+        &self.word
+    }
+
+    pub fn is_score(&self) -> bool {
+        self.follows(&SCORES)
+    }
+
+    pub(crate) fn is_sibling(&self) -> bool {
+        self.follows(&SIBLINGS)
+    }
+
+    pub fn is_share(&self) -> bool {
         self.follows(&SHARES)
     }
 
-    pub(crate) fn is_progress(&self) -> bool {
-        self.follows(&PROGRESS)
+    pub fn is_progress(&self) -> bool {
+        self.follows(&PROGRESS) || self.follows(&MORE_PROGRESS) || self.is_step_by_place
     }
 
     pub(crate) fn follows(&self, words: &[&str]) -> bool {
@@ -34,24 +60,51 @@ impl Number {
     }
 
     /// Whether the next save is likely to have another.
-    pub(crate) fn moves_on(&self) -> bool {
-        !self.is_share() && !self.follows(&SIBLINGS)
+    pub fn moves_on(&self) -> bool {
+        self.is_step_by_place || !self.is_share() && !self.is_sibling() && !self.follows(&PARTS)
     }
 }
 
-pub(crate) fn numbers_in(path: &str) -> impl Iterator<Item = Number> {
+pub fn numbers_in(path: &str) -> impl Iterator<Item = Number> {
     let mut end = 0;
     std::iter::from_fn(move || {
         let start = end + path[end..].find(|c: char| c.is_ascii_digit())?;
         end = path[start..]
             .find(|c: char| !c.is_ascii_digit())
             .map_or(path.len(), |length| start + length);
-        let before = path[..start].strip_suffix(['_', '-', '=']).unwrap_or(&path[..start]);
-        Some(Number {
-            at: start..end,
-            word: before[before.trim_end_matches(char::is_alphabetic).len()..].to_lowercase(),
-        })
+        let before = path[..start].strip_suffix(['_', '-', '=', '.']).unwrap_or(&path[..start]);
+        let word = before[before.trim_end_matches(char::is_alphabetic).len()..].to_lowercase();
+        let is_step_by_place = has_unit(&path[end..])
+            || word == "batch" && before.contains("epoch")
+            || is_step_folder(path, start..end);
+        Some(Number { at: start..end, word, is_step_by_place })
     })
+}
+
+/// Whether what follows a number starts with a unit of progress that has no number of its own.
+fn has_unit(after: &str) -> bool {
+    let after = after.strip_prefix(['_', '-']).unwrap_or(after);
+    UNITS.iter().filter_map(|unit| after.strip_prefix(unit)).any(|rest| {
+        let rest = rest.strip_prefix(['_', '-', '=']).unwrap_or(rest);
+        !rest.starts_with(|c: char| c.is_ascii_digit())
+    })
+}
+
+/// `checkpoints/000100` and `checkpoints/2500`. Trials and ranks are numbered 0, 1, 2.
+fn is_step_folder(path: &str, at: Range<usize>) -> bool {
+    let digits = &path[at.clone()];
+    let is_padded = digits.len() >= 4 && digits.starts_with('0');
+    let is_round = (3..=7).contains(&digits.len()) && digits.ends_with('0');
+    (is_padded || is_round)
+        && (at.end == path.len() || path[at.end..].starts_with('/'))
+        && path[..at.start]
+            .strip_suffix('/')
+            .is_some_and(|parent| has_checkpoint_word(name_of(parent)))
+}
+
+pub(crate) fn has_checkpoint_word(text: &str) -> bool {
+    words(text)
+        .any(|word| ["checkpoint", "checkpoints", "chkpt", "ckpt", "ckpts"].contains(&&*word))
 }
 
 /// The digits that fill a name between `before` and `after`.
@@ -60,7 +113,7 @@ pub(crate) fn number_between(name: &str, before: &str, after: &str) -> Option<u6
     digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-pub(crate) fn step_in(path: &str) -> Option<u64> {
+pub fn step_in(path: &str) -> Option<u64> {
     path[step_number(path)?.at].parse().ok()
 }
 
@@ -75,6 +128,7 @@ pub(crate) fn step_number(path: &str) -> Option<Number> {
     };
     let named =
         PROGRESS.iter().find_map(|word| numbers.iter().rfind(|number| number.word == *word));
+    let named = named.or_else(|| numbers.iter().rfind(|number| number.is_progress()));
     named.or_else(|| numbers.iter().rfind(stands_apart)).cloned()
 }
 
@@ -92,7 +146,7 @@ pub(crate) fn metrics_in(name: &str) -> BTreeMap<String, f64> {
     name.match_indices('=').filter_map(metric).collect()
 }
 
-pub(crate) fn words(name: &str) -> impl Iterator<Item = String> {
+pub fn words(name: &str) -> impl Iterator<Item = String> {
     name.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty()).map(str::to_lowercase)
 }
 
@@ -131,7 +185,7 @@ pub fn name_of(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
 
-pub(crate) fn parent_of(path: &str) -> &str {
+pub fn parent_of(path: &str) -> &str {
     path.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
 

@@ -34,7 +34,7 @@ pub fn holds(path: &str) -> Holds {
     }
 }
 
-fn has_extension(path: &str, among: &[&str]) -> bool {
+pub(crate) fn has_extension(path: &str, among: &[&str]) -> bool {
     path.rsplit_once('.').is_some_and(|(_, extension)| {
         among.iter().any(|known| extension.eq_ignore_ascii_case(known))
     })

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::SignedDuration;
+use parking_lot::Mutex;
 use tender_policy::{Candidate, Expire, Fate, Keep, Move, Retention, Rule, Standing, Stay};
 use tender_pool::{Held, Kind, Name, State, Version};
 
 use crate::Terms;
 use crate::ages::Ages;
 use crate::pins::{Pin, Pins};
+use crate::saves::{Bound, Saves};
 
 const SUPERSEDED: &str = "superseded snapshot";
 
@@ -40,6 +42,24 @@ pub(crate) struct Judge<'a> {
     pub(crate) terms: &'a Terms,
     pub(crate) ages: &'a Ages,
     pub(crate) pins: Pins<'a>,
+    /// By run, worked out when first asked for.
+    saves: Mutex<BTreeMap<Name, Arc<Saves>>>,
+    bound: Mutex<BTreeMap<Name, Arc<Bound>>>,
+}
+
+/// The live versions of one line, as its rules alone would have them.
+struct Counted<'a> {
+    line: Line<'a>,
+    retention: Retention,
+    members: Vec<(&'a Held, Option<Pin>, Fate, Role)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Counted,
+    /// It has been undeleted, and what a rule left of it is still there.
+    Undeleted,
+    LeftOver,
 }
 
 /// Versions that one rule counts together: their kind, their run and their lineage.
@@ -52,7 +72,39 @@ pub(crate) fn line_of(version: &Version) -> Line<'_> {
 
 impl<'a> Judge<'a> {
     pub(crate) fn new(state: &'a State, terms: &'a Terms, ages: &'a Ages) -> Self {
-        Self { state, terms, ages, pins: Pins::of(state) }
+        Self {
+            state,
+            terms,
+            ages,
+            pins: Pins::of(state),
+            saves: Mutex::default(),
+            bound: Mutex::default(),
+        }
+    }
+
+    fn saves(&self, run: &Name) -> Arc<Saves> {
+        self.saves
+            .lock()
+            .entry(run.clone())
+            .or_insert_with(|| Arc::new(Saves::of(self.state, run)))
+            .clone()
+    }
+
+    /// What stays of a run's checkpoints, under all its names.
+    fn bound(&self, run: &Name) -> Arc<Bound> {
+        if let Some(bound) = self.bound.lock().get(run) {
+            return bound.clone();
+        }
+        let saves = self.saves(run);
+        let members = saves
+            .names()
+            .into_iter()
+            .flat_map(|name| self.count(name, drop))
+            .flat_map(|counted| counted.members);
+        let own = members.map(|(held, pin, fate, _)| (held.version.id(), (fate, pin.is_some())));
+        let bound = Arc::new(saves.bind(&own.collect()));
+        self.bound.lock().insert(run.clone(), bound.clone());
+        bound
     }
 
     pub(crate) fn rules(&self, name: &Name, kind: &str) -> impl Iterator<Item = &'a Rule> {
@@ -96,24 +148,42 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// Each live version of a name, oldest first in each line. `doubt` is told where a rule cannot judge.
-    pub(crate) fn name(&self, name: &Name, mut doubt: impl FnMut(String)) -> Vec<Judged<'a>> {
+    /// Applies a name's rules to each of its lines. `doubt` is told where a rule cannot judge.
+    fn count(&self, name: &Name, mut doubt: impl FnMut(String)) -> Vec<Counted<'a>> {
         let Some(history) = self.state.names.get(name) else { return Vec::new() };
         let live =
             Vec::from_iter(history.in_order().into_iter().filter(|held| held.trashed_in.is_none()));
-        let (pins, mut lines, mut judged) =
-            (self.pins.within(name, history, &live), BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        live.iter().for_each(|&held| lines.entry(line_of(&held.version)).or_default().push(held));
-        for (line @ (kind, run, lineage), members) in lines {
+        let saves_of = |(kind, run, _): Line<'_>| {
+            run.filter(|_| kind == Kind::Checkpoint.as_str()).map(|run| self.saves(run))
+        };
+        let mut pins = self.pins.within(name, history, &live);
+        let mut lines = BTreeMap::<_, Vec<_>>::new();
+        for &held in &live {
+            let (version, line) = (&held.version, line_of(&held.version));
+            let saves = saves_of(line);
+            if let Some((run, lineage)) =
+                line.1.zip(saves.as_ref().and_then(|saves| saves.points.get(&version.id())))
+            {
+                self.pins.for_resume(run, *lineage).add_to(&mut pins, version.number);
+            }
+            lines
+                .entry((line, saves.map_or(0, |saves| saves.line_of(version))))
+                .or_default()
+                .push(held);
+        }
+        let (mut all, mut doubted) = (Vec::new(), None);
+        for ((line @ (kind, run, lineage), _), members) in lines {
             // What a rule left of a version that has been undeleted is not counted beside it.
             let places =
                 Vec::from_iter(members.chunk_by(|a, b| a.version.place() == b.version.place()));
-            let pin_of = |held: &Held| pins.get(&held.version.number);
-            let counted = |place: &[&'a Held]| place[place.len() - 1];
-            let candidates = Vec::from_iter(
-                places.iter().map(|place| self.candidate(counted(place), pin_of(counted(place)))),
-            );
-            let retention = self.retention(name, line);
+            let (pin_of, saves) = (|held: &Held| pins.get(&held.version.number), saves_of(line));
+            let candidate = |place: &&[&'a Held]| {
+                let counted = place[place.len() - 1];
+                let own = self.candidate(counted, pin_of(counted));
+                saves.as_ref().map_or(own, |saves| saves.complete(&counted.version, own))
+            };
+            let (candidates, retention) =
+                (Vec::from_iter(places.iter().map(candidate)), self.retention(name, line));
             let is_growing = run.is_some_and(|run| {
                 self.pins.is_open(run)
                     && self.pins.last_attempt(run).is_some_and(|last| last.lineage == lineage)
@@ -121,6 +191,32 @@ impl<'a> Judge<'a> {
             if kind == Kind::Checkpoint.as_str() {
                 retention.doubt(&candidates).into_iter().for_each(&mut doubt);
             }
+            if let Some(saves) = saves
+                .as_ref()
+                .filter(|_| !retention.keeps_all() && doubted.replace(run) != Some(run))
+            {
+                saves.doubts(name).into_iter().for_each(&mut doubt);
+            }
+            let mut members = Vec::new();
+            for (place, fate) in places.iter().zip(retention.fates(&candidates, is_growing)) {
+                let own = if place.len() > 1 { Role::Undeleted } else { Role::Counted };
+                let role = |at: usize| if at + 1 == place.len() { own } else { Role::LeftOver };
+                members.extend(
+                    place
+                        .iter()
+                        .enumerate()
+                        .map(|(at, &held)| (held, pin_of(held).copied(), fate, role(at))),
+                );
+            }
+            all.push(Counted { line, retention, members });
+        }
+        all
+    }
+
+    /// Each live version of a name, oldest first in each line. `doubt` is told where a rule cannot judge.
+    pub(crate) fn name(&self, name: &Name, doubt: impl FnMut(String)) -> Vec<Judged<'a>> {
+        let mut judged = Vec::new();
+        for Counted { line: (kind, run, _), retention, members } in self.count(name, doubt) {
             let [keep, optimizer] =
                 [("keep", &retention.keep), ("keep_optimizer", &retention.keep_optimizer)].map(
                     |(key, rule)| {
@@ -130,30 +226,42 @@ impl<'a> Judge<'a> {
                     },
                 );
             let moves = Vec::from_iter(self.rules(name, kind).flat_map(|rule| &rule.moves));
-            let first = judged.len();
-            for (place, fate) in places.iter().zip(retention.fates(&candidates, is_growing)) {
+            let (bound, first) = (run.map(|run| self.bound(run)), judged.len());
+            for &(held, pin, own, role) in &members {
+                let fate = bound
+                    .as_ref()
+                    .and_then(|bound| bound.fates.get(&held.version.id()))
+                    .map_or(own, |fate| *fate);
                 let verdict = match fate {
+                    _ if role == Role::LeftOver => Verdict::Keep,
+                    // An optimizer's own file is all optimizer state.
+                    Fate { weights: None, .. }
+                        if own.weights.is_some() && !optimizer.is_empty() =>
+                    {
+                        Verdict::Prune(optimizer.clone())
+                    }
+                    Fate { weights: None, .. } if own.weights.is_some() => Verdict::Keep,
                     Fate { weights: None, .. } => Verdict::Prune(keep.clone()),
-                    Fate { optimizer: None, .. } if place.len() > 1 => {
+                    Fate { optimizer: None, .. }
+                        if optimizer.is_empty() || !held.version.is_resumable() =>
+                    {
+                        Verdict::Keep
+                    }
+                    Fate { optimizer: None, .. } if role == Role::Undeleted => {
                         Verdict::Prune(optimizer.clone())
                     }
                     Fate { optimizer: None, .. } => Verdict::Strip(optimizer.clone()),
                     _ => Verdict::Keep,
                 };
-                for &held in *place {
-                    let may_move = !pin_of(held).is_some_and(|pin| pin.is_warm);
-                    let (moved_by, moves_on_in) =
-                        self.due(held, if may_move { &moves } else { &[] });
-                    let verdict = if std::ptr::eq(held, counted(place)) {
-                        verdict.clone()
-                    } else {
-                        Verdict::Keep
-                    };
-                    judged.push(Judged { held, verdict, fate, moved_by, moves_on_in });
-                }
+                let (moved_by, moves_on_in) =
+                    self.due(held, if pin.is_some_and(|pin| pin.is_warm) { &[] } else { &moves });
+                judged.push(Judged { held, verdict, fate, moved_by, moves_on_in });
             }
-            if let Some(run) = run.filter(|_| kind == Kind::Artifact.as_str()) {
-                self.judge_output(name, run, &mut judged[first..], |held| pin_of(held).is_some());
+            if let Some((run, bound)) = run.zip(bound).filter(|_| kind == Kind::Artifact.as_str()) {
+                let pinned = members.iter().filter(|(_, pin, ..)| pin.is_some());
+                let pinned = Vec::from_iter(pinned.map(|(held, ..)| held.version.number));
+                let is_pinned = |held: &Held| pinned.contains(&held.version.number);
+                self.judge_output(name, run, &mut judged[first..], &bound, is_pinned);
             }
         }
         judged
@@ -172,8 +280,8 @@ impl<'a> Judge<'a> {
         &self,
         name: &Name,
         run: &Name,
-
         judged: &mut [Judged<'a>],
+        bound: &Bound,
         is_pinned: impl Fn(&Held) -> bool,
     ) {
         let expiries = self.expiries(name);
@@ -181,18 +289,23 @@ impl<'a> Judge<'a> {
         let rule = Vec::from_iter(expiries.iter().map(|expiry| expiry.describe())).join(", ");
         let (superseded, rule) =
             (Arc::<str>::from(SUPERSEDED), Arc::<str>::from(format!("expire {rule}")));
-        let mut later = None;
+        let (saves, mut later, mut later_snapshot) = (self.saves(run), None, None);
         for one in judged.iter_mut().rev() {
-            let capture = one.held.version.capture.as_ref();
+            let version = &one.held.version;
+            let (capture, is_snapshot) = (version.capture.as_ref(), version.output_of.is_none());
             // The job still has the files of the newest, and its next snapshot would bring them back.
-            let is_current = later.is_none() && self.pins.is_open(run);
+            let is_current = later_snapshot.is_none() && self.pins.is_open(run);
+            // What is stored with a save may have older logs than the snapshot before it.
+            let successor = if is_snapshot { later_snapshot } else { later };
             let is_superseded =
-                capture.zip(later).is_some_and(|(own, later): (_, &tender_pool::Capture)| {
+                capture.zip(successor).is_some_and(|(own, later): (_, &tender_pool::Capture)| {
                     own.attempt == later.attempt && own.number < later.number
                 });
+            let is_needed = saves.needs_output(version, bound);
             match one.verdict {
                 _ if is_pinned(one.held) => {}
-                Verdict::Keep if has_rule && is_superseded => {
+                Verdict::Prune(_) if is_needed => one.verdict = Verdict::Keep,
+                Verdict::Keep if has_rule && is_superseded && !is_needed => {
                     one.verdict = Verdict::Prune(superseded.clone())
                 }
                 Verdict::Keep if !expiries.is_empty() && !is_current => {
@@ -202,6 +315,7 @@ impl<'a> Judge<'a> {
             }
             if !is_superseded {
                 later = capture;
+                later_snapshot = capture.filter(|_| is_snapshot).or(later_snapshot);
             }
         }
     }

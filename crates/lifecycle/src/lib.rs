@@ -16,6 +16,7 @@ mod outlook;
 mod pins;
 mod plan;
 mod planner;
+mod saves;
 mod shelves;
 mod shrink;
 mod tend;

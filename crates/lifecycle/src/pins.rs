@@ -34,12 +34,13 @@ impl<'a> Pins<'a> {
 
     /// A fork or a rollback needs what it began from while it runs, and until it can resume without it.
     fn pin_origin(&mut self, run: &Name) -> Option<()> {
-        let lineage = self.last_attempt(run).filter(|_| !self.is_finished(run))?.lineage;
+        let lineage =
+            Some(tender_checkpoints::era_of(self.state, run)).filter(|_| !self.is_finished(run))?;
         let began = self.state.runs.get(run)?.attempts.get(&lineage);
         let origin = began.filter(|began| began.asked_from.is_some())?.origin()?;
         let own = Vec::from_iter(self.state.names.get(run).into_iter().flat_map(History::live));
         let records = || own.iter().filter_map(|version| version.checkpoint.as_ref());
-        let newest = records().rfind(|record| record.resumable && record.lineage == lineage);
+        let newest = records().rfind(|record| record.resumable && record.lineage >= lineage);
         let has_all = |newest: &Checkpoint| {
             newest.companions.iter().all(|path| records().any(|own| own.path == *path))
         };
@@ -91,41 +92,37 @@ impl<'a> Pins<'a> {
         live: &[&Held],
     ) -> BTreeMap<u64, Pin> {
         let mut pins = BTreeMap::<u64, Pin>::new();
-        let mut pin = |number, stay: Stay, is_warm| {
-            let pin = pins.entry(number).or_insert(Pin { stay, is_warm });
-            *pin = Pin { stay: stay.max(pin.stay), is_warm: is_warm || pin.is_warm };
-        };
+        let mut pin = |number, stay, is_warm| Pin { stay, is_warm }.add_to(&mut pins, number);
         history.tags.values().for_each(|&number| pin(number, Stay::Lasting, false));
         let [first, last] = [0, u64::MAX].map(|number| VersionId { name: name.clone(), number });
         self.needed.range(&first..=&last).for_each(|id| pin(id.number, Stay::Unknown, false));
         self.in_use.range(&first..=&last).for_each(|id| pin(id.number, Stay::Unknown, true));
 
-        // A resume puts back the newest of each series, with the checkpoints that that names.
-        let (mut points, versions) =
-            (BTreeMap::new(), Vec::from_iter(live.iter().map(|held| &*held.version)));
-        for (at, Held { version, twins, .. }) in
-            live.iter().copied().enumerate().filter(|(_, held)| !held.version.is_stripped())
-        {
-            let run = version.capture.as_ref().map(|capture| &capture.run);
-            for record in version.checkpoint.iter().chain(twins.iter().map(|twin| &twin.checkpoint))
-            {
-                // What is put by hand is one series, whatever its folders were called.
-                let series = (run, record.lineage, run.map(|_| &record.series));
-                points.insert((series, false), at);
-                points.extend(record.resumable.then_some(((series, true), at)));
-            }
-        }
-        for (((run, lineage, _), _), at) in points {
-            let is_present = run.is_none_or(|run| {
-                self.last_attempt(run).is_some_and(|last| last.lineage == lineage)
-                    && !self.is_finished(run)
-            });
-            let stay = if is_present { Stay::Unknown } else { Stay::Lasting };
+        // What is put by hand is one series, whatever its folders were called. A resume puts back
+        // its newest, with the checkpoints that that names.
+        let versions = Vec::from_iter(live.iter().map(|held| &*held.version));
+        let is_by_hand = |version: &&Version| {
+            version.capture.is_none() && version.checkpoint.is_some() && !version.is_stripped()
+        };
+        let newest = versions.iter().rposition(is_by_hand);
+        let resumable =
+            versions.iter().rposition(|version| is_by_hand(version) && version.is_resumable());
+        for at in newest.into_iter().chain(resumable) {
             for version in companions(&versions[..=at]).chain([versions[at]]) {
-                pin(version.number, stay, is_present && run.is_some_and(|run| self.is_open(run)));
+                pin(version.number, Stay::Unknown, false);
             }
         }
         pins
+    }
+
+    /// The pin of a checkpoint that a resume of this lineage would restore.
+    pub(crate) fn for_resume(&self, run: &Name, lineage: u32) -> Pin {
+        let is_present = self.last_attempt(run).is_some_and(|last| last.lineage <= lineage)
+            && !self.is_finished(run);
+        Pin {
+            stay: if is_present { Stay::Unknown } else { Stay::Lasting },
+            is_warm: is_present && self.is_open(run),
+        }
     }
 }
 
@@ -134,6 +131,14 @@ pub(crate) struct Pin {
     pub(crate) stay: Stay,
     /// Whether it must not be moved down.
     pub(crate) is_warm: bool,
+}
+
+impl Pin {
+    /// To a name's pins, which are by number. The stronger of two stays.
+    pub(crate) fn add_to(self, pins: &mut BTreeMap<u64, Self>, number: u64) {
+        let pin = pins.entry(number).or_insert(self);
+        *pin = Self { stay: self.stay.max(pin.stay), is_warm: self.is_warm || pin.is_warm };
+    }
 }
 
 /// Those of the last of these versions: for each path, the last one that was there.

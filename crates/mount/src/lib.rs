@@ -8,4 +8,4 @@ mod stage;
 mod table;
 
 pub use mount::{Guest, Mount, Occupant, Site, try_fuse};
-pub use stage::{Staged, is_staging_marker, stage};
+pub use stage::{Staged, stage};

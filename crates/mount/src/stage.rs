@@ -19,7 +19,7 @@ use tender_pool::{
     show_path,
 };
 
-const MARKER: &str = ".tender-staged";
+const MARKER: &str = tender_pool::STAGED_MARK;
 const ASIDE: &str = ".tender-aside";
 /// Each file wastes about half a block, and takes an inode.
 const BYTES_PER_FILE: u64 = 4096;
@@ -29,10 +29,6 @@ pub struct Staged {
     pub bytes: u64,
     pub was_there: bool,
     _folder: File,
-}
-
-pub fn is_staging_marker(name: &OsStr) -> bool {
-    name.as_bytes().ends_with(MARKER.as_bytes())
 }
 
 fn beside(folder: &Path, end: &str) -> PathBuf {

@@ -50,12 +50,15 @@ pub use feed::{Feed, FeedFile, Feeds, Node, Parcel, Warmed};
 pub use freed::Freed;
 pub use ids::{LeaseId, ObjectId, ShelfId};
 pub use journal::records::*;
-pub use journal::{Entry as JournalEntry, Held, History, Op, OpenLease, Precondition, Run, State};
+pub use journal::{
+    Entry as JournalEntry, Held, History, OUTPUT, Op, OpenLease, Precondition, Run, State,
+};
 pub use lease::Lease;
 pub use local::{
-    FolderSource, LocalFile, Occupied, Restore, Restored, Stamp, free_bytes, remove_tree,
+    FolderSource, LocalFile, Occupied, Restore, Restored, STAGED_MARK, Stamp, free_bytes,
+    remove_tree,
 };
-pub use manifest::{Content, Entry, FileContent, Mtime, Role, is_below, show_path};
+pub use manifest::{Content, Entry, FileContent, Mtime, Role, is_below, path_order, show_path};
 pub use meter::Used;
 pub use names::{Name, Ref, Selector, check_tag};
 pub use options::{Environment, Limits, Options, System};

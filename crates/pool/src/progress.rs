@@ -1,8 +1,8 @@
 //! How far a long operation has come, readable from another thread.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use crate::{Error, Result};
 
@@ -12,7 +12,7 @@ type Question = Box<dyn Fn() -> bool + Send + Sync>;
 pub struct Progress {
     total: AtomicU64,
     done: AtomicU64,
-    cancelled: AtomicBool,
+    cancelled: Arc<AtomicBool>,
     must_wait: OnceLock<Question>,
     is_hurried: OnceLock<Question>,
 }
@@ -26,6 +26,10 @@ impl Progress {
     /// Makes the operation fail with [`Error::Cancelled`] at its next step.
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
+    }
+
+    pub(crate) fn cancellation(&self) -> Arc<AtomicBool> {
+        self.cancelled.clone()
     }
 
     /// Makes each step wait until `pause` returns false. It is `pause` that sleeps.

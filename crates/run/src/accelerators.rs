@@ -4,20 +4,10 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use crate::Node;
-use crate::launch::variable;
+use crate::launch::{Accelerators, Node, variable};
 
 /// A driver that is stuck must not keep the job from starting.
 const PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Accelerators {
-    /// On all nodes.
-    pub count: Option<u32>,
-    pub model: Option<String>,
-    /// Dollars for one for an hour, as a decimal.
-    pub price: Option<String>,
-}
 
 impl Accelerators {
     /// Looks on this machine for what the user has not said. The other nodes are taken to be like it.

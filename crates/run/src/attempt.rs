@@ -5,45 +5,34 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tender_pool::{Attempt, Error, Lease, PathContext, Pool, Result};
+use tender_checkpoints::Site;
+use tender_pool::{Attempt, Error, Lease, OUTPUT, PathContext, Pool, Result};
 
+use crate::inputs;
 use crate::job::processes::Process;
 use crate::job::{check_program, provenance};
-use crate::launch::job_name;
-use crate::nodes::{Crew, Muster};
+use crate::launch::{Launch, job_name};
+use crate::nodes::crew::Crew;
+use crate::nodes::muster::Muster;
+use crate::observer::{Ended, Observer};
+use crate::resume::admission;
 use crate::resume::plan::Plan;
-use crate::resume::{Resume, Resumed, admission};
-use crate::site::{Claim, Site};
-use crate::store::finish::{Orphan, flush_all_but};
-use crate::store::output::OUTPUT;
+use crate::resume::prepare::{Resume, Resumed};
+use crate::stage::Stage;
+use crate::store::orphan::{Orphan, flush_all_but};
 use crate::store::spool::{Record, Spool};
 use crate::store::tenancy::Tenancy;
-use crate::{Ended, Launch, Observer, inputs, supervise};
-
-/// What stays the same from the launch to the end.
-#[derive(Clone, Copy)]
-pub(crate) struct Stage<'a> {
-    pub(crate) pool: &'a Pool,
-    pub(crate) launch: &'a Launch,
-    pub(crate) site: &'a Site,
-    pub(crate) observer: &'a dyn Observer,
-}
-
-/// An attempt that the journal has, and whose job has not started.
-pub(crate) struct Begun {
-    pub(crate) attempt: Attempt,
-    pub(crate) record: Record,
-    pub(crate) resumed: Resumed,
-    pub(crate) tenancy: Arc<Tenancy>,
-    pub(crate) crew: Option<Arc<Crew>>,
-    _claim: Option<Claim>,
-}
+use crate::supervise;
+use crate::supervise::running::Begun;
 
 /// Runs the job to its end. An error means that the job was not started.
 pub fn run(pool: &Pool, launch: &Launch, observer: &dyn Observer) -> Result<Ended> {
     launch.name.join(OUTPUT)?;
     pool.work_for(Some(launch.name.clone()));
     admission::check_name(&pool.state(), launch, &pool.options().owner)?;
+    let absolute =
+        launch.out.canonicalize().or_else(|_| std::path::absolute(&launch.out)).at(&launch.out)?;
+    admission::check_unrelated(pool, launch, &absolute)?;
     fs::create_dir_all(&launch.out).at(&launch.out)?;
     fs::create_dir_all(&launch.spools).at(&launch.spools)?;
     let out = launch.out.canonicalize().at(&launch.out)?;
@@ -182,12 +171,11 @@ impl Stage<'_> {
     ) -> Result<Begun> {
         let (Self { pool, launch, site, observer }, started) = (*self, Instant::now());
         check_program(&launch.command, false)?;
-        if let Some(lineage) = plan.lineage.filter(|_| {
+        if let Some(era) = plan.lineage.map(|_| plan.era).filter(|_| {
             launch.node.index == 0 && (launch.start.fresh || launch.start.from.is_some())
         }) {
             let flag = if launch.start.from.is_some() { "--from" } else { "--fresh" };
-            observer
-                .note(&format!("attempt {lineage} has obeyed {flag} already, so this one resumes"));
+            observer.note(&format!("attempt {era} has obeyed {flag} already, so this one resumes"));
         }
         let inputs = inputs::choose(*self, plan)?;
         let seat = crew.as_ref().map(|crew| crew.seat.clone());
@@ -212,10 +200,10 @@ impl Stage<'_> {
         let restore_micros = started.elapsed().as_micros() as u64;
         spool.prepare(&site.out)?;
         let attempt = Attempt {
-            resumed_from: plan
-                .from
-                .clone()
-                .filter(|from| resumed.points.iter().any(|kept| kept.version.to_string() == *from)),
+            resumed_from: plan.from.clone().filter(|from| {
+                plan.lineage.is_none() && plan.points.is_empty()
+                    || resumed.points.iter().any(|kept| kept.version.to_string() == *from)
+            }),
             lineage: plan.lineage.unwrap_or(0),
             asked_from: launch
                 .start
@@ -225,6 +213,7 @@ impl Stage<'_> {
                 .map(ToString::to_string),
             asked_fresh: launch.start.fresh && plan.lineage.is_none(),
             job: job_name(),
+            process: Process::own_name(),
             command: provenance::masked(&launch.command),
             git_commit: (launch.node.index == 0).then(provenance::git_commit).flatten(),
             out: site.out.to_string_lossy().into(),

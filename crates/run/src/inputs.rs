@@ -2,48 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tender_lifecycle::Frozen;
 use tender_mount::{Guest, Mount, Occupant, Site, Staged};
 use tender_pool::{
-    Error, Input, InputRead, Kind, Name, Pool, Progress, Ref, Result, Selector, State, Version,
+    Error, Input, InputRead, Kind, Pool, Progress, Ref, Result, Selector, State, Version,
 };
 use tender_storage::Warmth;
 
-use crate::attempt::Stage;
 use crate::job::processes::threads;
+use crate::launch::Data;
 use crate::resume::admission::last_attempt;
 use crate::resume::plan::Plan;
-
-/// `REF:PATH`.
-#[derive(Debug, Clone)]
-pub struct Data {
-    reference: Ref,
-    path: String,
-}
-
-impl FromStr for Data {
-    type Err = String;
-
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
-        let (reference, path) = (text.split_once(':').filter(|(_, path)| !path.trim().is_empty() && !path.starts_with("//")))
-            .ok_or("write a stored version and the folder that the job reads it from, as in fineweb@3:data/")?;
-        Ok(Self {
-            reference: reference.parse().map_err(|error: Error| error.to_string())?,
-            path: path.into(),
-        })
-    }
-}
-
-impl Data {
-    /// A shell leaves a `~` after the colon as it is.
-    pub(crate) fn folder(&self) -> Result<PathBuf> {
-        Site::locate(&tender_storage::from_home(self.path.as_ref()))
-    }
-}
+use crate::stage::Stage;
 
 /// The whole paths of the folders, once they are known not to clash.
 pub(crate) fn folders_of(data: &[Data], out: &Path) -> Result<Vec<PathBuf>> {
@@ -73,8 +46,9 @@ pub(crate) fn choose(
 ) -> Result<Vec<Input>> {
     let state = pool.state();
     let last = last_attempt(&state, launch).map(|(_, last)| last);
-    let before =
-        last.filter(|last| plan.lineage == Some(last.lineage)).map_or(&[][..], |last| &last.inputs);
+    let before = last
+        .filter(|last| plan.lineage.is_some() && last.lineage >= plan.era)
+        .map_or(&[][..], |last| &last.inputs);
     let choose = |data: &Data| {
         if data.reference.name == launch.name {
             return Err(Error::Refused(format!(
@@ -118,11 +92,6 @@ pub(crate) fn choose(
         Ok(Input { version: version.id(), asked, path: data.folder()?.to_string_lossy().into() })
     };
     launch.data.iter().map(choose).collect()
-}
-
-pub(crate) fn of_attempt(state: &State, run: &Name, attempt: u32) -> Vec<Input> {
-    let attempt = state.runs.get(run).and_then(|run| run.attempts.get(&attempt));
-    attempt.map(|attempt| attempt.inputs.clone()).unwrap_or_default()
 }
 
 /// The model that a run's first checkpoint is likeliest to resemble.

@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tender_layouts::Layouts;
-use tender_pool::{Deltas, Name, Ref};
-
-use crate::{Accelerators, Data};
+use tender_pool::{Deltas, Error, Name, Ref};
 
 /// Keeps an entry that names every node's shelves far below the journal's limit.
 const NODES_MAX: u32 = 8192;
@@ -41,6 +39,42 @@ pub struct Launch {
     pub spools: PathBuf,
     /// The most bytes that may wait in the spool. By default, half of the disk's free space.
     pub spool_cap: Option<u64>,
+}
+
+/// `REF:PATH`.
+#[derive(Debug, Clone)]
+pub struct Data {
+    pub(crate) reference: Ref,
+    pub(crate) path: String,
+}
+
+impl FromStr for Data {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (reference, path) = (text.split_once(':').filter(|(_, path)| !path.trim().is_empty() && !path.starts_with("//")))
+            .ok_or("write a stored version and the folder that the job reads it from, as in fineweb@3:data/")?;
+        Ok(Self {
+            reference: reference.parse().map_err(|error: Error| error.to_string())?,
+            path: path.into(),
+        })
+    }
+}
+
+impl Data {
+    /// A shell leaves a `~` after the colon as it is.
+    pub(crate) fn folder(&self) -> tender_pool::Result<PathBuf> {
+        tender_mount::Site::locate(&tender_storage::from_home(self.path.as_ref()))
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Accelerators {
+    /// On all nodes.
+    pub count: Option<u32>,
+    pub model: Option<String>,
+    /// Dollars for one for an hour, as a decimal.
+    pub price: Option<String>,
 }
 
 /// Where to go on from. By default that is the run's newest checkpoint.

@@ -18,6 +18,7 @@ mod zone;
 use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub use bucket::{Census, Expiry, Hazard, Listed, Standing};
 use bytes::Buf;
@@ -78,6 +79,11 @@ pub trait Store: Send + Sync {
 
     /// Writes the parts, end to end, as one object.
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()>;
+
+    /// Like `put`, but it may fail early once `cancelled` is set. The object may then exist or not.
+    fn put_unless(&self, key: &str, parts: Vec<Bytes>, _cancelled: &AtomicBool) -> Result<()> {
+        self.put(key, parts)
+    }
 
     /// Whether the object has exactly these bytes. A bucket goes by its checksums where it can,
     /// since reading a cold class back costs money or is impossible.

@@ -9,6 +9,8 @@ use tender_pool::Ref;
 use crate::context::Context;
 use crate::terminal::{self, Bar, say, units};
 
+const FELLOWS_SHOWN: usize = 6;
+
 #[derive(clap::Args)]
 pub(crate) struct Get {
     #[arg(value_name = "REF", help = super::REF_HELP)]
@@ -41,6 +43,22 @@ impl Get {
         if version.is_stripped() {
             terminal::note(&format!(
                 "{version} is stripped: it loads as a model, and has no optimizer state to resume with"
+            ));
+        }
+        let state = pool.state();
+        if version.nans() > 0 {
+            let finite = state
+                .last_finite_before(&version)
+                .map(|finite| format!("; {finite} is the last that is finite"));
+            terminal::warn(&format!("{version} has NaN weights{}", finite.unwrap_or_default()));
+        }
+        let fellows =
+            Vec::from_iter(state.saved_with(&version).into_iter().map(ToString::to_string));
+        if !fellows.is_empty() && version.checkpoint.is_some() {
+            let more = if fellows.len() > FELLOWS_SHOWN { " and more" } else { "" };
+            terminal::note(&format!(
+                "{version} was saved with {}{more}",
+                fellows[..fellows.len().min(FELLOWS_SHOWN)].join(", ")
             ));
         }
         if context.json {

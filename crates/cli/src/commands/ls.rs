@@ -125,6 +125,8 @@ fn list_versions(
     let mut table = Table::new(headings.into_iter().chain(trash.then_some("KEPT UNTIL")));
     for (((version, freed), tiers), until) in rows {
         let remark = match &version.checkpoint {
+            _ if version.nans() > 0 => " (NaN)",
+            _ if !state.is_closed(version) => " (incomplete)",
             Some(checkpoint) if checkpoint.stripped => " (stripped)",
             Some(checkpoint) if !checkpoint.resumable => " (weights)",
             _ => "",

@@ -1,7 +1,7 @@
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde::Serialize;
-use tender_pool::{Name, Outcome, Run, State, show_path};
+use tender_pool::{Name, Outcome, Ref, Run, Selector, State, show_path};
 use tender_run::Spooled;
 
 use crate::context::Context;
@@ -28,9 +28,12 @@ struct Row<'a> {
     keep_optimizer: Option<&'a str>,
     resumed_from: Option<&'a str>,
     inputs: Vec<InputRow<'a>>,
-    /// The newest stored checkpoint, and its step.
+    /// The version that the run's name means, and its step.
     checkpoint: Option<String>,
     step: Option<u64>,
+    /// Whether that has NaN weights, and if so the last before it that has none.
+    diverged: bool,
+    last_finite: Option<String>,
     /// Captured on this machine and not stored yet.
     waiting: Vec<&'a String>,
     waiting_bytes: u64,
@@ -89,7 +92,8 @@ impl Status {
                 row.attempt.to_string(),
                 row.owner.into(),
                 units::time(row.started),
-                row.checkpoint.clone().unwrap_or("-".into()),
+                row.checkpoint.clone().unwrap_or("-".into())
+                    + if row.diverged { " (NaN)" } else { "" },
                 row.step.map_or("-".into(), |step| step.to_string()),
                 match row.waiting.len() {
                     0 => "-".into(),
@@ -112,10 +116,11 @@ impl Status {
                 let read = read_bytes.map_or("an unknown amount".into(), units::bytes);
                 format!("data:    {ref} at {}; {read} read\n", show_path(path.as_bytes()))
             });
+            let finite = row.last_finite.iter().map(|finite| format!("NaN:     the newest checkpoint has NaN weights; a relaunch goes back to {finite}\n"));
             format!(
                 "\ncommand: {command}\ncommit:  {commit}\nnodes:   {}\n{}",
                 row.nodes,
-                String::from_iter(inputs.chain(rules.into_iter().flatten()))
+                String::from_iter(inputs.chain(rules.into_iter().flatten()).chain(finite))
             )
         });
         terminal::print(&format!("{table}{}", String::from_iter(details)))
@@ -132,7 +137,7 @@ fn row<'a>(
     let spools = || spools.iter().filter(move |spool| spool.run == *name);
     let has_lease = state.leases.values().any(|lease| lease.run.as_ref() == Some(name));
     let local = spools().find(|spool| spool.attempt == attempt.number);
-    let newest = state.names.get(name).and_then(|history| history.live().next_back());
+    let newest = state.resolve(&Ref { name: name.clone(), selector: Selector::Newest }).ok();
     let reads = run.reports.get(&attempt.number).map_or(&[][..], |report| &report.reads);
     let inputs = attempt.inputs.iter().enumerate().map(|(index, input)| InputRow {
         r#ref: input.version.to_string(),
@@ -161,7 +166,12 @@ fn row<'a>(
         keep: attempt.keep.as_deref(),
         keep_optimizer: attempt.keep_optimizer.as_deref(),
         resumed_from: attempt.resumed_from.as_deref(),
-        checkpoint: newest.map(ToString::to_string),
+        checkpoint: newest.as_ref().map(ToString::to_string),
+        diverged: newest.as_ref().is_some_and(|version| version.nans() > 0),
+        last_finite: newest
+            .as_ref()
+            .and_then(|version| state.last_finite_before(version))
+            .map(ToString::to_string),
         step: newest.and_then(|version| version.step),
         waiting: spools().flat_map(|spool| &spool.waiting).collect(),
         waiting_bytes: spools().map(|spool| spool.bytes).sum(),

@@ -29,7 +29,7 @@ pub(super) fn is_state(name: &str) -> bool {
         && name.ends_with(".bin")
 }
 
-fn is_telling(name: &str) -> bool {
+pub(super) fn is_telling(name: &str) -> bool {
     is_rank_file(name) || is_state(name) || is_custom(name)
 }
 

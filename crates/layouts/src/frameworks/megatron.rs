@@ -9,7 +9,8 @@ use crate::{Evidence, Facts, Holds, Pointer, holds};
 pub(super) const LAYOUT: Layout =
     Layout { name: "megatron", tells: |_, _| false, recognises, judge };
 
-pub(super) const TRACKER: &str = "latest_checkpointed_iteration.txt";
+pub(crate) const TRACKER: &str = "latest_checkpointed_iteration.txt";
+const METADATA: &str = "metadata.json";
 
 pub(super) fn tracker(step: u64) -> Pointer {
     Pointer { name: TRACKER.into(), target: step.to_string(), is_link: false }
@@ -30,7 +31,11 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     let legacy = evidence.files.iter().filter(|file| file.path.starts_with("mp_rank_"));
     let last = match legacy.max_by_key(|file| file.modified) {
         Some(last) => last,
-        None => evidence.need("metadata.json")?,
+        // `torch_dist` closes with it. `fsdp_dtensor` and `torch_dcp` are bare DCP.
+        None if evidence.file("common.pt").or(evidence.file(METADATA)).is_some() => {
+            evidence.need(METADATA)?
+        }
+        None => evidence.need(".metadata")?,
     };
     evidence.need_pointer(TRACKER, &step.to_string(), last)?;
     evidence.need_ranks(0, |path| path.strip_prefix("mp_rank_")?.get(..2)?.parse().ok())?;

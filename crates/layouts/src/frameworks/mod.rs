@@ -15,6 +15,7 @@ mod verl;
 use crate::evidence::{Judged, Stop, torn};
 use crate::names::{name_of, parent_of};
 use crate::{Candidate, Evidence, Facts, File, Form};
+pub(crate) use megatron::TRACKER;
 pub(crate) use orbax::METADATA as ORBAX_METADATA;
 pub(crate) use plain::is_hinted;
 
@@ -112,6 +113,13 @@ pub fn may_be_begun(candidate: &Candidate, files: &[File]) -> bool {
         Form::Folder => files.iter().all(|file| trainer::is_exported(name_of(&file.path))),
         _ => files.iter().all(|file| file.size == 0 && plain::is_hinted(&file.path)),
     }
+}
+
+/// Whether a layout vouches that the number in a checkpoint's name counts its saves. The others
+/// take any name that a script gives them.
+pub fn numbers_its_saves(layout: &str) -> bool {
+    const ANY_NAME: [&str; 7] = [PLAIN, "", "accelerate", "dcp", "keras", "lightning", "peft"];
+    !ANY_NAME.contains(&layout) && !crate::is_unknown(layout)
 }
 
 /// What the series that are stored under one name have in common. Some frameworks save one model

@@ -150,6 +150,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     if !is_checkpoint {
         return Err(Stop::Unrecognised);
     }
+    facts.inner_step = facts.step;
     facts.step = if *form == Form::Folder {
         evidence.step().or(facts.step)
     } else {

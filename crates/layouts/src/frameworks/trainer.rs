@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Layout;
+use super::{Layout, accelerate, dcp};
 use crate::evidence::{Judged, torn};
 use crate::names::{join, name_of, number_between};
 use crate::{Certainty, Evidence, Facts, File, Holds, holds};
@@ -45,7 +45,7 @@ struct State {
 }
 
 pub(super) fn is_exported(name: &str) -> bool {
-    EXPORT.iter().any(|start| name.starts_with(start))
+    name == ARGUMENTS || EXPORT.iter().any(|start| name.starts_with(start))
 }
 
 pub(super) fn is_named(name: &str) -> bool {
@@ -58,9 +58,16 @@ fn rank_of(path: &str) -> Option<u64> {
 
 /// Other tools use the same folder names, and none of them writes these.
 fn recognises(evidence: &Evidence<'_>) -> bool {
+    let is_trainers = |path: &str| {
+        [MARKER, INCOMPLETE].contains(&path)
+            || rank_of(path).is_some()
+            || path.starts_with("pytorch_model_fsdp") && !evidence.has(accelerate::is_telling)
+    };
+    // `save_model` writes the arguments too, and nothing that a resume needs.
+    let has_state = |path: &str| path.starts_with("global_step") || path.starts_with("optimizer");
     is_named(evidence.name())
-        && evidence
-            .has(|path| [MARKER, INCOMPLETE, ARGUMENTS].contains(&path) || rank_of(path).is_some())
+        && (evidence.has(is_trainers)
+            || evidence.file(ARGUMENTS).is_some() && evidence.has(has_state))
 }
 
 /// Whole weights alone may be another script's export. Less than that is a save that was cut short.
@@ -87,6 +94,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     // Ranks write theirs with no barrier before the marker.
     let ranks = evidence.need_ranks(evidence.world.max(2), rank_of)?;
     let state: State = evidence.json(marker)?;
+    dcp::need_shards(evidence)?;
     evidence.need_intact()?;
     evidence.need_indexed_shards()?;
 

@@ -1,10 +1,11 @@
-//! verl: `global_step_N/`, with a folder for each role, and `data.pt` once those are saved.
+//! verl: `global_step_N/`, and in it `data.pt` once the shards are saved. Its RL trainers have a
+//! folder for each role. Its SFT trainers have none, and may write a `data_R.pt` for each replica.
 
 use std::collections::BTreeSet;
 
 use super::{Layout, dcp, megatron};
 use crate::evidence::{Judged, torn};
-use crate::names::{number_between, parent_of};
+use crate::names::number_between;
 use crate::{Certainty, Evidence, Facts, Holds, holds};
 
 pub(super) const LAYOUT: Layout = Layout { name: "verl", tells: |_, _| false, recognises, judge };
@@ -24,17 +25,37 @@ fn share_of(path: &str) -> Option<(&str, usize, u64)> {
 
 fn recognises(evidence: &Evidence<'_>) -> bool {
     step_of(evidence.name()).is_some()
-        && evidence
-            .has(|path| path == MARKER || path.starts_with("actor/") || path.starts_with("critic/"))
+        && evidence.has(|path| {
+            path == MARKER || is_roles(path) || share_of(path).is_some() || is_engines(path)
+        })
+}
+
+fn is_roles(path: &str) -> bool {
+    path.starts_with("actor/") || path.starts_with("critic/")
+}
+
+/// Where the Megatron engine puts its shards.
+fn is_engines(path: &str) -> bool {
+    path.starts_with("dist_ckpt/") || path.starts_with("model/dist_ckpt/")
+}
+
+fn replica_of(path: &str) -> Option<u64> {
+    number_between(path, "data_", ".pt")
 }
 
 fn judge(evidence: &Evidence<'_>) -> Judged {
-    let marker = evidence.need(MARKER)?;
-    // Rotation removes the roles' folders and leaves the rest.
-    if !evidence.has(|path| path.starts_with("actor/")) {
+    let marker = evidence.need(MARKER).or_else(|no_marker| match evidence.file("data_0.pt") {
+        Some(first) => evidence.need_ranks(0, replica_of).map(|_| first),
+        None => Err(no_marker),
+    })?;
+    // Rotation removes the weights and leaves the rest.
+    let is_weights = |path: &str| {
+        path.starts_with("actor/") || path.starts_with("model_world_size") || is_engines(path)
+    };
+    if !evidence.has(is_weights) {
         return torn("it has no actor");
     }
-    evidence.need_before(marker, |path| share_of(path).is_some() && !parent_of(path).is_empty())?;
+    evidence.need_before(marker, |path| share_of(path).is_some() && is_roles(path))?;
     let kinds: BTreeSet<_> = evidence
         .files
         .iter()
@@ -50,7 +71,8 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     evidence.need_intact()?;
     let step = step_of(evidence.name());
     Ok(Facts {
-        certainty: Certainty::Proven,
+        // Replicas write theirs with no barrier, and nothing says how many there are.
+        certainty: if marker.path == MARKER { Certainty::Proven } else { Certainty::Unmarked },
         step,
         resumable: facts.resumable || evidence.has(|path| holds(path) == Holds::Optimizer),
         pointers: Vec::from_iter(step.map(megatron::tracker)),

@@ -2,9 +2,11 @@
 
 mod append;
 mod entry;
+mod newest;
 mod preconditions;
 pub(crate) mod records;
 mod state;
+pub use newest::OUTPUT;
 mod summary;
 
 use std::collections::BTreeMap;

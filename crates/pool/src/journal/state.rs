@@ -152,6 +152,11 @@ impl State {
 
     /// The live version that a ref means.
     pub fn resolve(&self, reference: &Ref) -> Result<Arc<Version>> {
+        if reference.selector == Selector::Newest
+            && let Some(state) = self.newest_state(&reference.name)
+        {
+            return Ok(state.clone());
+        }
         self.select(reference, false)?.ok_or_else(|| match self.select(reference, true) {
             Ok(Some(version)) => Error::Missing(format!(
                 "{version} is in the trash; `tender undelete {version}` brings it back"

@@ -16,8 +16,8 @@ use crate::error::if_present;
 use crate::{Pool, Result};
 
 /// The number changes with any type inside [`State`], so that clients of two ages keep theirs apart.
-const FOLDER: &str = "summary/1/";
-const HEAD: &str = "summary/1/head";
+const FOLDER: &str = "summary/2/";
+const HEAD: &str = "summary/2/head";
 const TRAIL_BYTES_MAX: usize = 4 << 20;
 const DECODED_BYTES_MAX: usize = 2 << 30;
 

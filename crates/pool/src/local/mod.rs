@@ -25,6 +25,9 @@ pub use source::{FolderSource, LocalFile};
 
 use crate::Mtime;
 
+/// How the name ends of the file beside a staged folder, which says what that holds.
+pub const STAGED_MARK: &str = ".tender-staged";
+
 /// What a write to a file changes, and a new link to it or an unlink does not.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {

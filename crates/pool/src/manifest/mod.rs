@@ -146,7 +146,7 @@ impl FileBuilder {
 }
 
 /// Part by part, so that a folder's contents come straight after it.
-pub(crate) fn path_order(a: &[u8], b: &[u8]) -> Ordering {
+pub fn path_order(a: &[u8], b: &[u8]) -> Ordering {
     let rank = |&byte: &u8| if byte == b'/' { 0 } else { byte };
     a.iter().map(rank).cmp(b.iter().map(rank))
 }

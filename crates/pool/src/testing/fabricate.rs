@@ -72,6 +72,7 @@ impl Fabricator {
                 ..Checkpoint::default()
             }),
             name,
+            output_of: None,
             origin: None,
             nonfinite: Some(Default::default()),
             adapts: None,

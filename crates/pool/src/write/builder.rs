@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tender_codec::{CHUNK_BYTES_MAX, Element, Hash, NonFinite};
 use tender_storage::Bytes;
@@ -113,6 +114,10 @@ impl<'a> Builder<'a> {
             bytes: 0,
             nonfinite: None,
         }
+    }
+
+    pub(super) fn abandon_uploads_when(&mut self, cancelled: Arc<AtomicBool>) {
+        self.shelver.uploads.cancelled = cancelled;
     }
 
     pub(super) fn index(&self) -> Arc<Index> {

@@ -29,8 +29,8 @@ pub use source::{Item, ItemKind, Source, SourceFile};
 
 use crate::table::Slot;
 use crate::{
-    Capture, Checkpoint, Error, Kind, Lease, Name, Op, Pool, Precondition, Report, Result, ShelfId,
-    State, Version, VersionId,
+    Capture, Checkpoint, Error, Kind, Lease, Name, Op, Pool, Precondition, Report, Result, Save,
+    ShelfId, State, Version, VersionId,
 };
 
 /// Each rebuild follows a tidy that dropped a shared chunk at just the wrong moment.
@@ -58,6 +58,8 @@ pub struct Draft {
     pub reread: bool,
     pub capture: Option<Capture>,
     pub checkpoint: Option<Checkpoint>,
+    /// See [`Version::output_of`].
+    pub output_of: Option<Save>,
     /// Recorded in the same entry, so that what an attempt measured outlives its machine.
     pub report: Option<Report>,
 }
@@ -78,6 +80,7 @@ impl Draft {
             reread: false,
             capture: None,
             checkpoint: None,
+            output_of: None,
             report: None,
         }
     }
@@ -210,6 +213,7 @@ impl Lease {
             sketch,
             capture: draft.capture.clone(),
             checkpoint: draft.checkpoint.clone(),
+            output_of: draft.output_of.clone(),
             origin: None,
             nonfinite: built.nonfinite,
             adapts: draft.adapts.clone(),

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use tender_storage::{Bytes, ErrorKind, Store};
@@ -63,16 +64,18 @@ pub(crate) struct Uploads<'a> {
     /// Set if they are not for the home tier.
     tier: Option<Arc<dyn Store>>,
     running: VecDeque<JoinHandle<tender_storage::Result<()>>>,
+    /// Once it is set, those in flight give up the link.
+    pub(crate) cancelled: Arc<AtomicBool>,
 }
 
 impl<'a> Uploads<'a> {
     pub(crate) fn new(lease: &'a Lease) -> Self {
-        Self { lease, tier: None, running: VecDeque::new() }
+        Self { lease, tier: None, running: VecDeque::new(), cancelled: Arc::default() }
     }
 
     /// To a tier, which must then show that it holds each pack.
     pub(crate) fn checked(lease: &'a Lease, tier: Arc<dyn Store>) -> Self {
-        Self { lease, tier: Some(tier), running: VecDeque::new() }
+        Self { lease, tier: Some(tier), running: VecDeque::new(), cancelled: Arc::default() }
     }
 
     pub(crate) fn is_full(&self, pack: &OpenPack) -> bool {
@@ -91,8 +94,9 @@ impl<'a> Uploads<'a> {
         let pool = self.lease.pool();
         let (store, is_checked) =
             (self.tier.as_ref().unwrap_or(pool.store()).clone(), self.tier.is_some());
+        let cancelled = self.cancelled.clone();
         let upload = move || {
-            store.put(&key, parts.clone())?;
+            store.put_unless(&key, parts.clone(), &cancelled)?;
             if is_checked && !store.holds(&key, &parts)? {
                 let cause =
                     "the store does not show that it holds what was sent, so the original is kept";
@@ -122,10 +126,11 @@ impl<'a> Uploads<'a> {
         while let Some(oldest) = self.running.front()
             && (self.running.len() > running || oldest.is_finished())
         {
-            self.running
-                .pop_front()
-                .map_or(Ok(Ok(())), JoinHandle::join)
-                .map_err(|_| Error::Cancelled)??;
+            let uploaded = self.running.pop_front().map_or(Ok(Ok(())), JoinHandle::join);
+            match uploaded.map_err(|_| Error::Cancelled)? {
+                Err(_) if self.cancelled.load(Ordering::Relaxed) => return Err(Error::Cancelled),
+                uploaded => uploaded?,
+            }
         }
         Ok(())
     }

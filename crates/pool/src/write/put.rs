@@ -13,7 +13,8 @@ use super::stamps::{Stamps, Unchanged};
 use super::{Draft, Filling, Item, ItemKind, Source, SourceFile};
 use crate::pipeline::{Pipeline, batches};
 use crate::{
-    Content, Entry, Error, Kind, Lease, PathContext, Pool, Progress, Result, Role, Version,
+    Content, Entry, Error, FileContent, Kind, Lease, PathContext, Pool, Progress, Result, Role,
+    Version,
 };
 
 impl Pool {
@@ -26,6 +27,16 @@ impl Pool {
     ) -> Result<Arc<Version>> {
         let mut put = Put::new(self, source, draft, progress)?;
         self.store_alone("put", draft, &mut put).inspect(|version| put.remember(version))
+    }
+
+    /// Whether every chunk of a stored file is still there for a new version to use.
+    pub fn can_share(&self, file: &FileContent) -> Result<bool> {
+        for address in file.extents.iter().flat_map(|extent| extent.chunks.addresses()) {
+            if self.usable(address)?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
@@ -117,6 +128,7 @@ impl Filling for Put<'_> {
 
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
         self.progress.start(self.glance.bytes);
+        builder.abandon_uploads_when(self.progress.cancellation());
         builder.catalogue(&self.glance.catalogue)?;
         let unchanged = || Unchanged::new(self.pool, self.draft, &self.stamps);
         let mut kindred = Kindred::new(
@@ -128,7 +140,8 @@ impl Filling for Put<'_> {
             self.progress,
         );
         kindred.store_roundings(builder, unchanged)?;
-        let has_weights = matches!(self.draft.kind, Kind::Checkpoint | Kind::Model);
+        let has_weights = matches!(self.draft.kind, Kind::Checkpoint | Kind::Model)
+            || self.draft.output_of.is_some();
         let (buffers, nonfinite) = Default::default();
         let coder = Coder {
             pool: self.pool,
@@ -192,6 +205,7 @@ impl Filling for Put<'_> {
             |steps| steps.into_iter().try_for_each(&mut take),
         )?;
         // Files go unread only if the previous version had none.
+        let has_unread = has_unread && self.draft.output_of.is_none();
         let previous =
             has_unread.then(|| super::previous(&self.pool.state(), &self.draft.name)).flatten();
         builder.nonfinite =
@@ -252,6 +266,7 @@ impl Planner<'_> {
         let known = match &item.kind {
             ItemKind::Folder => Some(Content::Folder),
             ItemKind::Link(target) => Some(Content::Link(target.clone())),
+            ItemKind::Stored(content) => Some(Content::File(content.clone())),
             ItemKind::File { .. } => self
                 .unchanged
                 .as_mut()

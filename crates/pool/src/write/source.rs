@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use tender_codec::{Hash, ReadAt};
 
-use crate::{Mtime, Result, Role};
+use crate::{FileContent, Mtime, Result, Role};
 
 /// A tree of files.
 pub trait Source: Sync {
@@ -51,6 +51,8 @@ pub enum ItemKind {
         /// Something that will differ if the file is written again. `None` if that cannot be promised.
         stamp: Option<Hash>,
     },
+    /// A file whose bytes the pool has already. See [`crate::Pool::can_share`].
+    Stored(FileContent),
 }
 
 /// Tells whether two listings had the same files, with the same sizes and times.

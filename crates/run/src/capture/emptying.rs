@@ -6,10 +6,9 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use tender_checkpoints::{Listed, Listing};
 use tender_layouts::is_by_product;
-
-use super::listing::{Listed, Listing};
-use super::patience::QUIET;
+use tender_saves::QUIET;
 
 /// Freeing takes a fraction of a second for each GiB.
 const FREEING_MAX: Duration = Duration::from_secs(60);
@@ -39,8 +38,8 @@ impl Emptying {
 
 #[cfg(test)]
 mod tests {
-    use super::super::listing::Shape;
     use super::*;
+    use tender_checkpoints::Shape;
     use tender_pool::{Mtime, Stamp};
 
     /// Each file's name, size and time.

@@ -6,15 +6,15 @@ use std::sync::mpsc::Sender;
 
 use notify::event::EventKindMask;
 use notify::{RecommendedWatcher, RecursiveMode, Watcher as _};
-
-use crate::job::Ending;
+use tender_saves::Ending;
 
 /// Folders beyond this many are only polled: the kernel's watches are shared.
 const WATCHES_MAX: usize = 2000;
 
 pub(crate) enum Hint {
     Changed(PathBuf),
-    JobEnded(Ending),
+    /// With whether a signal ended it.
+    JobEnded(Ending, bool),
 }
 
 /// The kernel's file events, where it has them.

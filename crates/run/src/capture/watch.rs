@@ -1,22 +1,21 @@
-//! The watcher: noticing each change to a candidate, and showing it to whoever takes hold of them.
+//! The watcher: noticing each change to a piece of a save, and showing it to whoever takes hold of them.
 //!
 //! File events make it prompt and polling makes it right, since events are lost on network file
 //! systems and under load.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use tender_layouts::{Candidate, Form, is_by_product};
+use tender_checkpoints::{Candidates, Listed, Listing, Scanner, Shape, Site};
+use tender_layouts::{Candidate, Form, is_by_product, may_hold_state};
+use tender_saves::{Again, Ending};
 
 use super::emptying::Emptying;
 use super::events::{Events, Hint};
-use super::hold::age_of;
-use super::listing::{Listed, Listing, Shape};
-use super::scan::{Candidates, Scanner};
-use crate::job::Ending;
-use crate::site::Site;
+use super::hold::{age_of, time_to_settle};
+use crate::job::processes::written_by_job;
 
 const POLL_MIN: Duration = Duration::from_millis(100);
 const POLL_MAX: Duration = Duration::from_secs(120);
@@ -25,6 +24,10 @@ const POLL_IDLENESS: u32 = 400;
 
 /// The watcher wakes at least this often.
 const TICK: Duration = Duration::from_millis(500);
+/// A save that waits for more is looked at often for this long, which outlasts every timed wait.
+const PROMPT_FOR: Duration = Duration::from_secs(6);
+/// An unfinished piece that nothing happens to is shown again this often.
+const STALLED_EVERY: Duration = Duration::from_secs(5);
 /// If it has not looked for this long, it was paused or busy.
 const AWAY: Duration = Duration::from_secs(1);
 
@@ -38,26 +41,55 @@ pub(crate) struct Sighting {
     pub(crate) is_late: bool,
 }
 
-/// When a sighting must be shown again, even if it has not changed.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Again {
-    Never,
-    Soon,
-    /// It is unfinished, and may be finished by a file that makes no event of its own.
-    OnAnyEvent,
+/// One round of the watcher's.
+pub(crate) struct Look<'a> {
+    pub(crate) ending: Option<Ending>,
+    pub(crate) was_killed: bool,
+    /// Whether it is at the whole folder.
+    pub(crate) is_poll: bool,
+    pub(crate) began: SystemTime,
+    /// Whether the job is alive, and all that it has written so far has been shown.
+    pub(crate) is_caught_up: bool,
+    /// The output folder, and where its links lead.
+    roots: &'a [PathBuf],
+    /// The inodes that the job had open to write, once the files of these listings had settled.
+    open: Option<BTreeSet<u64>>,
+    listed: Instant,
+    unsettled: Duration,
+}
+
+impl Look<'_> {
+    /// Whether the job has a listed file open to write. If not, any later write will change its time.
+    pub(crate) fn is_open(&mut self, inode: u64) -> bool {
+        let open = self.open.get_or_insert_with(|| {
+            std::thread::sleep(self.unsettled.saturating_sub(self.listed.elapsed()));
+            written_by_job(self.roots)
+        });
+        open.contains(&inode)
+    }
+}
+
+/// What a taker asks of the next look.
+#[derive(Default)]
+pub(crate) struct Wish {
+    pub(crate) look_soon: bool,
+    pub(crate) poll_now: bool,
 }
 
 pub(crate) trait Taker: Send {
+    /// Whether it is also shown the files that are not named like checkpoints.
+    fn follows_loose_files(&self) -> bool;
+
     /// It was there before the job.
     fn inherit(&mut self, sighting: &Sighting);
 
-    fn look(&mut self, sighting: &Sighting, ending: Option<Ending>) -> Again;
+    fn look(&mut self, sighting: &Sighting, look: &mut Look<'_>) -> Again;
 
     /// It has gone.
     fn forget(&mut self, sighting: &Sighting);
 
-    /// The job is alive, and all that it has written so far has been shown.
-    fn caught_up(&mut self) {}
+    /// All that has changed has been shown.
+    fn end_look(&mut self, look: &Look<'_>) -> Wish;
 }
 
 /// What the taker was last shown of a candidate.
@@ -80,11 +112,15 @@ pub(crate) struct Watcher<'a> {
     taker: Box<dyn Taker + 'a>,
     seen: BTreeMap<String, Seen>,
     ending: Option<Ending>,
+    was_killed: bool,
+    /// The output folder, and where its links lead.
+    roots: Vec<PathBuf>,
 }
 
 impl<'a> Watcher<'a> {
     /// What is in the folder now is shown to the taker only if it changes.
     pub(crate) fn new(site: &'a Site, mut taker: Box<dyn Taker + 'a>) -> Self {
+        let found = Scanner::new(site).with_loose(taker.follows_loose_files()).scan("", |_| {});
         let inherit = |(path, candidate): (String, Candidate)| {
             let sighting = Sighting {
                 listing: Listing::of(site, &candidate).ok()?,
@@ -95,35 +131,49 @@ impl<'a> Watcher<'a> {
             taker.inherit(&sighting);
             Some((path, Seen::new(sighting, Again::Never)))
         };
-        let seen = Scanner::new(site).scan("", |_| {}).into_iter().filter_map(inherit).collect();
-        Self { site, taker, seen, ending: None }
+        let seen = found.into_iter().filter_map(inherit).collect();
+        Self { site, taker, seen, ending: None, was_killed: false, roots: vec![site.out.clone()] }
     }
 
-    /// Returns once the job has ended and its last saves are captured.
-    pub(crate) fn watch(mut self, mut events: Events, hints: Receiver<Hint>) {
-        let mut scanner = Scanner::new(self.site);
+    /// Returns once the job has ended and its last saves are captured. It calls `on_wake` at least twice a second.
+    pub(crate) fn watch(
+        mut self,
+        mut events: Events,
+        hints: Receiver<Hint>,
+        mut on_wake: impl FnMut(bool),
+    ) {
+        let mut scanner = Scanner::new(self.site).with_loose(self.taker.follows_loose_files());
         let (mut next_poll, mut last_wake, mut back) = (Instant::now(), Instant::now(), None);
+        let (mut wish, mut last_change, mut last_stir) =
+            (Wish::default(), Instant::now(), Instant::now());
         while self.ending.is_none() {
             let mut due = self.waiting_for(Again::Soon);
+            let is_prompt = !due.is_empty() || wish.look_soon && last_change.elapsed() < PROMPT_FOR;
             let pause = next_poll.saturating_duration_since(Instant::now());
-            let first =
-                match hints.recv_timeout(pause.min(if due.is_empty() { TICK } else { POLL_MIN })) {
-                    Err(RecvTimeoutError::Disconnected) => Some(Hint::JobEnded(Ending::Died)),
-                    hint => hint.ok(),
-                };
+            let first = match hints.recv_timeout(pause.min(if is_prompt { POLL_MIN } else { TICK }))
+            {
+                Err(RecvTimeoutError::Disconnected) => Some(Hint::JobEnded(Ending::Died, true)),
+                hint => hint.ok(),
+            };
             let mut is_stirred = false;
             for hint in first.into_iter().chain(hints.try_iter().take(10_000)) {
                 match hint {
                     Hint::Changed(path) => {
                         is_stirred |= self.follow(&path, &mut events, &mut due).is_some()
                     }
-                    Hint::JobEnded(ending) => self.ending = Some(ending),
+                    Hint::JobEnded(ending, was_killed) => {
+                        (self.ending, self.was_killed) = (Some(ending), was_killed)
+                    }
                 }
             }
-            due.extend(
-                is_stirred.then(|| self.waiting_for(Again::OnAnyEvent)).into_iter().flatten(),
-            );
-            let start = Instant::now();
+            let is_overdue = last_stir.elapsed() > STALLED_EVERY;
+            if is_stirred || is_overdue {
+                due.extend(self.waiting_for(Again::OnAnyEvent));
+            }
+            let (start, began) = (Instant::now(), SystemTime::now());
+            if is_overdue {
+                last_stir = start;
+            }
             if start - std::mem::replace(&mut last_wake, start) > AWAY {
                 back = Some(start);
             }
@@ -131,25 +181,65 @@ impl<'a> Watcher<'a> {
             let is_late = back.is_some_and(|back| back.elapsed() < TICK);
             let is_poll = self.ending.is_some() || start >= next_poll;
             if is_poll {
-                due = scanner.scan("", |folder| events.watch(folder));
-                for (path, seen) in self.seen.extract_if(.., |path, _| !due.contains_key(path)) {
-                    events.forget(&self.site.out.join(&path));
-                    self.taker.forget(&seen.sighting);
-                }
+                due = self.poll(&mut scanner, &mut events);
             }
-            let changed = self.changed(due);
+            let changed = self.changed(due, is_overdue);
             if is_poll {
                 next_poll =
                     Instant::now() + (start.elapsed() * POLL_IDLENESS).clamp(POLL_MIN, POLL_MAX);
             }
-            let mut has_shown_all = true;
+            let roots = self.roots.clone();
+            let mut look = Look {
+                ending: self.ending,
+                was_killed: self.was_killed,
+                is_poll,
+                began,
+                is_caught_up: !is_late && self.ending.is_none(),
+                roots: &roots,
+                open: None,
+                listed: Instant::now(),
+                unsettled: changed
+                    .iter()
+                    .map(|(_, listing)| time_to_settle(listing))
+                    .max()
+                    .unwrap_or_default(),
+            };
             for (candidate, listing) in changed {
-                has_shown_all &= self.show(candidate, listing, is_late);
+                last_change = start;
+                look.is_caught_up &= self.show(candidate, listing, is_late, &mut look);
             }
-            if has_shown_all && !is_late && self.ending.is_none() && start.elapsed() < TICK {
-                self.taker.caught_up();
+            look.is_caught_up &= start.elapsed() < TICK;
+            wish = self.taker.end_look(&look);
+            if wish.poll_now {
+                next_poll = Instant::now();
+            }
+            on_wake(self.ending.is_some());
+        }
+    }
+
+    /// Everything in the folder. The taker is told of what has gone.
+    fn poll(&mut self, scanner: &mut Scanner<'_>, events: &mut Events) -> Candidates {
+        let mut found = scanner.scan("", |folder| events.watch(folder));
+        self.roots =
+            [&self.site.out].into_iter().chain(scanner.linked_folders()).cloned().collect();
+        let mut gone =
+            Vec::from_iter(self.seen.extract_if(.., |path, _| !found.contains_key(path)));
+        // Rotation shows in the order in which a job deletes.
+        gone.sort_by_key(|(_, seen)| seen.sighting.listing.written());
+        for (path, seen) in gone {
+            let local = self.site.out.join(&path);
+            let is_only_left_out = self.site.is_loose(&seen.sighting.candidate)
+                && seen.again != Again::Never
+                && local.is_file();
+            if is_only_left_out {
+                found.insert(path.clone(), seen.sighting.candidate.clone());
+                self.seen.insert(path, seen);
+            } else {
+                events.forget(&local);
+                self.taker.forget(&seen.sighting);
             }
         }
+        found
     }
 
     fn waiting_for(&self, wanted: Again) -> Candidates {
@@ -158,16 +248,23 @@ impl<'a> Watcher<'a> {
     }
 
     /// Adds the candidates that a change at this path may concern. `None` if it concerns none.
-    fn follow(&self, local: &Path, events: &mut Events, due: &mut Candidates) -> Option<()> {
+    fn follow(&mut self, local: &Path, events: &mut Events, due: &mut Candidates) -> Option<()> {
         let (site, layouts) = (self.site, &self.site.layouts);
         let path =
             local.strip_prefix(&site.out).ok()?.to_str().filter(|path| !is_by_product(path))?;
-        let is_folder = local.symlink_metadata().is_ok_and(|found| found.is_dir());
+        let found = local.symlink_metadata().ok();
+        let linked = found
+            .as_ref()
+            .filter(|found| found.is_symlink())
+            .and_then(|_| site.linked_folder(local));
+        let is_folder = found.is_some_and(|found| found.is_dir()) || linked.is_some();
+        self.roots.extend(linked);
+        let follows_loose = self.taker.follows_loose_files();
         if site.excludes(local, is_folder) {
             return None;
         }
         let is_candidate = |folder: &&str| {
-            layouts.is_named_folder(folder)
+            layouts.is_saved_folder(folder)
                 || self
                     .seen
                     .get(*folder)
@@ -175,22 +272,32 @@ impl<'a> Watcher<'a> {
         };
         let mut above = path.match_indices('/').map(|(end, _)| &path[..end]);
         // What was written in a folder before the watch began has made no event.
-        let mut scan = |folder| Scanner::new(site).scan(folder, |folder| events.watch(folder));
+        let mut scan = |folder| {
+            Scanner::new(site).with_loose(follows_loose).scan(folder, |folder| events.watch(folder))
+        };
         let one = |candidate: Candidate| (candidate.path.clone(), candidate);
         match above.clone().find(is_candidate) {
             Some(folder) => {
                 due.extend([one(Candidate { path: folder.into(), form: Form::Folder })]);
-                is_folder.then(|| events.watch(local));
+                if is_folder {
+                    events.watch(local);
+                }
             }
             None if layouts.is_telling(path) => due.extend(scan(above.next_back()?)),
             None if is_folder => due.extend(scan(path)),
-            None => due.extend(layouts.file(path).map(one)),
+            None => {
+                let loose = || {
+                    Some(Candidate { path: path.into(), form: Form::File })
+                        .filter(|_| follows_loose && may_hold_state(path))
+                };
+                due.extend(layouts.saved_file(path).or_else(loose).map(one))
+            }
         }
         Some(())
     }
 
     /// Those that need a look, in the order that they were written.
-    fn changed(&self, candidates: Candidates) -> Vec<(Candidate, Listing)> {
+    fn changed(&self, candidates: Candidates, with_stalled: bool) -> Vec<(Candidate, Listing)> {
         let listed = candidates.into_values().filter_map(|candidate| {
             Listing::of(self.site, &candidate).ok().map(|listing| (candidate, listing))
         });
@@ -198,18 +305,29 @@ impl<'a> Watcher<'a> {
             self.seen.get(&candidate.path).is_some_and(|Seen { sighting, again, .. }| {
                 sighting.listing == *listing
                     && (*again == Again::Never
-                        || *again == Again::OnAnyEvent && self.ending.is_none())
+                        || *again == Again::OnAnyEvent && self.ending.is_none() && !with_stalled)
             })
         };
         let mut changed: Vec<_> = listed.filter(|found| !is_known(found)).collect();
-        changed.sort_by_key(|(candidate, listing)| (listing.written(), candidate.path.len()));
+        changed.sort_by_key(|(candidate, listing)| {
+            (
+                listing.written().or(listing.items.first().map(|item| item.stamp.modified)),
+                candidate.path.len(),
+            )
+        });
         // One that may be going waits until its successor, if it has one, is known.
         changed.sort_by_key(|(_, listing)| may_be_going(listing));
         changed
     }
 
     /// Returns false if it is held back, because the job may be in the middle of opening one of its files.
-    fn show(&mut self, candidate: Candidate, listing: Listing, was_away: bool) -> bool {
+    fn show(
+        &mut self,
+        candidate: Candidate,
+        listing: Listing,
+        was_away: bool,
+        look: &mut Look<'_>,
+    ) -> bool {
         let seen = self.seen.remove(&candidate.path);
         let held_back = seen.as_ref().and_then(|seen| seen.held_back.as_ref());
         let shown = seen.as_ref().map(|seen| &seen.sighting.listing);
@@ -233,7 +351,7 @@ impl<'a> Watcher<'a> {
                 sighting = seen.sighting;
             }
         }
-        let again = self.taker.look(&sighting, self.ending);
+        let again = self.taker.look(&sighting, look);
         self.seen.insert(sighting.candidate.path.clone(), Seen::new(sighting, again));
         true
     }
@@ -250,7 +368,7 @@ fn has_old_news(listing: &Listing, before: Option<&Listing>) -> bool {
 }
 
 /// A folder that changed after its last write may be losing its files one by one.
-pub(crate) fn may_be_going(listing: &Listing) -> bool {
+fn may_be_going(listing: &Listing) -> bool {
     let folders = listing.items.iter().filter(|item| item.shape == Shape::Folder);
     folders.map(|folder| folder.stamp.modified).max() > listing.written()
 }

@@ -1,6 +1,7 @@
 //! The job's processes: starting them, passing signals on, and waiting for the last. They share
 //! Tender's terminal, streams and process group.
 
+pub(crate) mod outside;
 pub(crate) mod probe;
 pub(crate) mod processes;
 pub(crate) mod provenance;
@@ -22,9 +23,10 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 use tender_pool::Outcome;
+use tender_saves::Ending;
 use witness::Witness;
 
-use crate::{Observer, list_some};
+use crate::observer::{Observer, list_some};
 
 const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 /// How often to look for descendants, once the job's first process has ended.
@@ -62,18 +64,12 @@ pub(crate) struct Exit {
     pub(crate) outcome: Outcome,
 }
 
-/// What the way a job ended says about its last save.
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
-)]
-pub(crate) enum Ending {
-    Succeeded,
-    /// It was signalled, and exited with 0.
-    Stopped,
-    Died,
-}
-
 impl Exit {
+    /// Whether a signal ended it, as a shell's status tells that.
+    pub(crate) fn was_killed(self) -> bool {
+        self.code > 128
+    }
+
     pub(crate) fn ending(self) -> Ending {
         match self {
             Self { outcome: Outcome::Succeeded, .. } => Ending::Succeeded,

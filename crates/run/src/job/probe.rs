@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Deserialize;
 use tender_pool::{PathContext, Result, Waits};
 
 use super::processes::Process;
-use crate::store::spool::read_json;
+use crate::json::read_json;
 
 const SOURCE: &str = include_str!("../../../../python/probe/sitecustomize.py");
 
@@ -61,6 +62,24 @@ impl Probe {
     /// Whether a process of the job is inside a save, or died in one.
     pub(crate) fn has_unfinished_save(&self) -> bool {
         self.savers().next().is_some()
+    }
+
+    /// How long ago the job last took an optimizer step, to within a fraction of a second.
+    pub(crate) fn since_step(&self) -> Option<Duration> {
+        Some(
+            fs::metadata(self.spool.join("stepped"))
+                .ok()?
+                .modified()
+                .ok()?
+                .elapsed()
+                .unwrap_or_default(),
+        )
+    }
+
+    /// The paths outside the output folder that the job has saved to, oldest first.
+    pub(crate) fn saved_outside(&self) -> Vec<PathBuf> {
+        let text = fs::read_to_string(self.spool.join("outside")).unwrap_or_default();
+        text.split_terminator('\0').map(Into::into).collect()
     }
 
     /// The `WORLD_SIZE` of the last process that started with one.

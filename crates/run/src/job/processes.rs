@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, getpriority_process, setpriority_process};
 use serde::{Deserialize, Serialize};
+use tender_checkpoints::{numbered_entries, written_by};
 
 /// A thread this much nicer gets a tenth of a core that the job also wants.
 const NICENESS: i32 = 10;
@@ -26,23 +26,34 @@ impl Process {
         Some(Self { id, started: format!("{} {}", boot.trim(), fields.split(' ').nth(19)?) })
     }
 
+    /// This process, in words that [`Self::is_named_alive`] reads on any machine.
+    pub(crate) fn own_name() -> Option<String> {
+        let own = Self::of(fs::read_link("/proc/self").ok()?.to_str()?.parse().ok()?)?;
+        Some(format!("{} {} {}", own.id, namespace()?, own.started))
+    }
+
+    /// `None` if that process was on another machine, or in another container.
+    pub(crate) fn is_named_alive(name: &str) -> Option<bool> {
+        let own = Self::own_name()?;
+        let place = |name: &str| Vec::from_iter(name.split(' ').skip(1).take(2).map(String::from));
+        let [id, _, started] = Vec::from_iter(name.splitn(3, ' '))[..] else { return None };
+        Some(Self { id: id.parse().ok()?, started: started.into() }.is_alive())
+            .filter(|_| place(name) == place(&own))
+    }
+
     pub(crate) fn is_alive(&self) -> bool {
         Self::of(self.id).as_ref() == Some(self)
     }
+}
+
+fn namespace() -> Option<String> {
+    fs::read_link("/proc/self/ns/pid").ok()?.into_os_string().into_string().ok()
 }
 
 /// The fields after the command's name, from the state on.
 fn status_of(id: u32) -> Option<String> {
     let status = fs::read(format!("/proc/{id}/stat")).ok()?;
     Some(String::from_utf8_lossy(&status).rsplit_once(") ")?.1.into())
-}
-
-fn numbers_in(folder: impl AsRef<Path>) -> impl Iterator<Item = u32> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// A living process below Tender.
@@ -68,7 +79,7 @@ pub(crate) fn descendants() -> Vec<Descendant> {
         return Vec::new();
     }
     let (mut children, own) = (BTreeMap::<u32, Vec<Descendant>>::new(), std::process::id());
-    for (id, fields) in numbers_in("/proc").filter_map(|id| Some((id, status_of(id)?))) {
+    for (id, fields) in numbered_entries("/proc").filter_map(|id| Some((id, status_of(id)?))) {
         let field = |index| {
             fields.split(' ').nth(index).and_then(|field| field.parse::<u64>().ok()).unwrap_or(0)
         };
@@ -91,42 +102,9 @@ pub(crate) fn descendants() -> Vec<Descendant> {
     found
 }
 
-/// Whether any process of the job has one of these files open to write, or mapped to write.
-pub(crate) fn is_being_written(root: &Path, inodes: &BTreeSet<u64>) -> bool {
-    is_written_by(descendants().into_iter().map(|descendant| descendant.id), root, inodes)
-}
-
-/// The same, of every process on this machine that this user may look into.
-pub fn is_anyone_writing(root: &Path, inodes: &BTreeSet<u64>) -> bool {
-    is_written_by(numbers_in("/proc"), root, inodes)
-}
-
-fn is_written_by(mut ids: impl Iterator<Item = u32>, root: &Path, inodes: &BTreeSet<u64>) -> bool {
-    ids.any(|id| {
-        let is_open = |descriptor| {
-            let link = format!("/proc/{id}/fd/{descriptor}");
-            // The link's own mode is the descriptor's. Only files under `root` are touched, since a dead mount would hang.
-            fs::symlink_metadata(&link).is_ok_and(|link| link.mode() & 0o200 != 0)
-                && fs::read_link(&link).is_ok_and(|target| target.starts_with(root))
-                && fs::metadata(&link).is_ok_and(|file| inodes.contains(&file.ino()))
-        };
-        numbers_in(format!("/proc/{id}/fd")).any(is_open) || is_mapped(id, root, inodes)
-    })
-}
-
-fn is_mapped(id: u32, root: &Path, inodes: &BTreeSet<u64>) -> bool {
-    let maps = fs::read(format!("/proc/{id}/maps")).unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().any(|line| {
-        let mut fields = line.splitn(6, ' ');
-        fields.nth(1).is_some_and(|access| access.contains('w') && access.ends_with('s'))
-            && fields
-                .nth(2)
-                .and_then(|inode| inode.parse().ok())
-                .is_some_and(|inode| inodes.contains(&inode))
-            && fields
-                .next()
-                .is_some_and(|path| path.trim_start().starts_with(&*root.to_string_lossy()))
-    })
+/// The inodes of the files under these folders that any process of the job has open or mapped to write.
+pub(crate) fn written_by_job(roots: &[PathBuf]) -> BTreeSet<u64> {
+    written_by(descendants().into_iter().map(|descendant| descendant.id), roots)
 }
 
 /// Makes the storer's threads, and all that they start, give way to the job. The main thread and the
@@ -145,5 +123,5 @@ pub(crate) fn give_way(feeders: &BTreeSet<u32>) {
 }
 
 pub(crate) fn threads() -> BTreeSet<u32> {
-    numbers_in("/proc/self/task").collect()
+    numbered_entries("/proc/self/task").collect()
 }

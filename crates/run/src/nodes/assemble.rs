@@ -5,19 +5,25 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tender_layouts::{ADAPTER_CONFIG, Candidate, Facts, Layouts, Verdict, is_tensors};
-use tender_pool::{Capture, Draft, Error, Form, Kind, Lease, Part, Precondition, Result, Twin};
+use tender_checkpoints::{Naming, Stored, base_of, candidate_of, record_of};
+use tender_layouts::{
+    ADAPTER_CONFIG, Candidate, Facts, Layouts, OVERRULED_LAYOUT, Verdict, is_tensors, step_in,
+};
+use tender_pool::{
+    Capture, Draft, Error, Form, Kind, Lease, OUTPUT, Part, Precondition, Result, Save as Binding,
+    Twin,
+};
+use tender_saves::Ending;
 
+use super::crew::{Crew, Sent, folder_of};
+use super::notes::{OUTPUTS, POLL_MIN, SHARES, decode};
 use super::radio::BEAT;
 use super::save::{Save, saves_in};
-use super::{Crew, OUTPUTS, POLL_MIN, SHARES, Sent, decode};
-use crate::job::Ending;
-use crate::series::{Places, Stored, candidate_of, record_of};
+use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT, Places};
+use crate::observer::{Observer, list_some};
 use crate::store::backlog::Backlog;
-use crate::store::output::{FIRST_OUTPUT, LAST_OUTPUT, OTHER_NODES, OUTPUT};
 use crate::store::spool::Record;
 use crate::store::storer::tell_of_twin;
-use crate::{Observer, list_some};
 
 /// A save that is still not whole this long after a later one was committed never will be.
 const HOPELESS_AFTER: Duration = Duration::from_secs(1800);
@@ -107,12 +113,38 @@ impl<'a> Assembler<'a> {
                     candidate.path
                 ))
             } else if has_succeeded && !is_outdone {
-                self.backlog.lose(candidate.path.clone(), candidate.series(), &reason)
+                self.store_as_it_is(&candidate, &reason)?
             } else {
                 self.backlog.skip(candidate.path, &reason)
             }
         }
         self.join_outputs(LAST_OUTPUT)
+    }
+
+    /// A job that has succeeded has finished its last save, whatever a layout says. Its files are
+    /// stored, as no place to resume from.
+    fn store_as_it_is(&self, candidate: &Candidate, reason: &str) -> Result<()> {
+        let saves = saves_in(&self.sent);
+        let Some(save) = saves.iter().rfind(|save| save.record().path == candidate.path) else {
+            return Ok(());
+        };
+        let facts = Facts {
+            layout: OVERRULED_LAYOUT.into(),
+            step: step_in(&candidate.path),
+            ..Facts::default()
+        };
+        match self.crew.tenancy.under_lease(|lease| self.commit(lease, save, facts.clone(), false))
+        {
+            Ok(_) => self.observer.warn(&format!(
+                "{} is stored, and will not be resumed from: {reason}",
+                candidate.path
+            )),
+            Err(Error::Conflict(_) | Error::Damaged(_)) => {
+                self.backlog.skip(candidate.path.clone(), reason)
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 
     /// Returns each save that is still open, why, and whether a later one is stored.
@@ -147,7 +179,7 @@ impl<'a> Assembler<'a> {
         }
         let stored = Stored::of(&pool.state(), &self.record.run);
         for (save, reason) in unsettled {
-            let mut later = stored.series.get(&save.record().series).into_iter().flatten();
+            let mut later = stored.in_series(&save.record().series);
             let later =
                 later.find(|kept| self.is_own(&kept.capture) && kept.record.written > save.began());
             let age = later.map(|kept| {
@@ -170,12 +202,7 @@ impl<'a> Assembler<'a> {
     fn settle(&mut self, save: &Save<'_>) -> Result<Standing> {
         let (record, node) = (save.record(), save.shares[0].node);
         let stored = Stored::of(&self.crew.tenancy.pool().state(), &self.record.run);
-        let mut own = stored
-            .series
-            .get(&record.series)
-            .into_iter()
-            .flatten()
-            .filter(|kept| self.is_own(&kept.capture));
+        let mut own = stored.in_series(&record.series).filter(|kept| self.is_own(&kept.capture));
         let has_series = own.clone().next().is_some();
         // What follows a commit is a pointer that has moved on, or a file that came too late.
         let is_late = save.shares.iter().all(|sent| sent.share.index > 0);
@@ -236,7 +263,11 @@ impl<'a> Assembler<'a> {
             return Ok(Standing::Open(format!("node {node} did not finish its share")));
         }
         loop {
-            match self.crew.tenancy.under_lease(|lease| self.commit(lease, save, facts.clone())) {
+            match self
+                .crew
+                .tenancy
+                .under_lease(|lease| self.commit(lease, save, facts.clone(), true))
+            {
                 // A `flush` on another node has committed something, perhaps this.
                 Err(Error::Conflict(Precondition::CaptureIsNew)) => {}
                 Err(Error::Conflict(Precondition::NeedsHeld)) => {
@@ -258,7 +289,13 @@ impl<'a> Assembler<'a> {
     }
 
     /// Returns the tensor files that the nodes disagree on.
-    fn commit(&self, lease: &Lease, save: &Save<'_>, facts: Facts) -> Result<Vec<String>> {
+    fn commit(
+        &self,
+        lease: &Lease,
+        save: &Save<'_>,
+        facts: Facts,
+        is_whole: bool,
+    ) -> Result<Vec<String>> {
         let (Record { run, attempt, .. }, pool) = (self.record, lease.pool());
         let parts =
             lease.join_parts(&Vec::from_iter(save.shares.iter().map(|sent| ("", &sent.part))))?;
@@ -271,17 +308,18 @@ impl<'a> Assembler<'a> {
                 record.signposts.push(signpost.clone());
             }
         }
-        let mut stored = Stored::of(&state, run);
-        if stored.all().any(|kept| {
+        let stored = Stored::of(&state, run);
+        if stored.kept.iter().any(|kept| {
             self.is_own(&kept.capture)
                 && (&kept.record.path, kept.record.written) == (&record.path, record.written)
         }) {
             return Ok(Vec::new());
         }
-        let twin = Twin {
-            capture: Places::of(&state, run, *attempt).take(&record, step)?,
-            checkpoint: record,
-        };
+        let capture = Places::of(&state, run, *attempt).take(&record, step)?;
+        if !is_whole {
+            record.save = Some(Binding { id: capture.number, size: 1, ..Binding::default() });
+        }
+        let twin = Twin { capture, checkpoint: record };
         let bytes =
             save.shares.iter().flat_map(|sent| &sent.share.files).map(|file| file.size).sum();
         for version in stored.possible_twins(*attempt, &twin.checkpoint, bytes) {
@@ -290,10 +328,12 @@ impl<'a> Assembler<'a> {
                 return Ok(Vec::new());
             }
         }
-        let draft = Draft::new(stored.name_for(&twin.checkpoint)?, Kind::Checkpoint);
-        let adapts = parts.read(ADAPTER_CONFIG).ok().and_then(|config| {
-            crate::adapter::base_of(pool, &config, &self.record.inputs(&pool.state()))
-        });
+        let draft =
+            Draft::new(Naming::of(&stored).name_for(&twin.checkpoint, *attempt)?, Kind::Checkpoint);
+        let adapts = parts
+            .read(ADAPTER_CONFIG)
+            .ok()
+            .and_then(|config| base_of(pool, &config, &self.record.inputs(&pool.state())));
         let draft = Draft {
             step,
             adapts,
@@ -323,10 +363,7 @@ impl<'a> Assembler<'a> {
         let notes = lease
             .read_notes(&Vec::from_iter(keepers.iter().map(|node| format!("{OUTPUTS}/{node}"))))?;
         let outputs: Vec<Option<Part>> = notes.into_iter().map(decode).collect();
-        let folders =
-            Vec::from_iter(keepers.iter().map(|&node| {
-                if node == 0 { String::new() } else { format!("{OTHER_NODES}/{node}") }
-            }));
+        let folders = Vec::from_iter(keepers.iter().map(|&node| folder_of(node)));
         let parts = Vec::from_iter(
             folders
                 .iter()

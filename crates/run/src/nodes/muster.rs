@@ -9,19 +9,21 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
+use tender_checkpoints::{KEEPER_MARK, Site};
 use tender_pool::{Attempt, Error, Lease, LeaseId, PathContext, Pool, Result, remove_tree};
 
-use super::{Crew, Radio, Seat, Status, decode, encode, now, pauses, status_name};
-use crate::launch::job_name;
+use super::crew::Crew;
+use super::notes::{CLOCK_ERROR_NANOS, decode, encode, now, pauses};
+use super::radio::{Radio, status_name};
+use super::seat::Seat;
+use super::status::Status;
+use crate::launch::{Launch, job_name};
+use crate::observer::{Observer, list_some};
 use crate::resume::plan::Plan;
-use crate::site::{KEEPER_MARK, Site};
 use crate::store::tenancy::Tenancy;
-use crate::{Launch, Observer, list_some};
 
 const CALL: &str = "call";
 const ROSTER: &str = "roster";
-/// A store's times are whole seconds, so clocks that differ by less than this are taken to agree.
-pub(super) const CLOCK_ERROR_NANOS: i128 = 2_000_000_000;
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Call {

@@ -3,10 +3,12 @@
 use std::time::Instant;
 
 use tender_pool::{InputRead, Outcome, Report, Result, Waits};
+use tender_saves::Ending;
 
-use super::radio::{BEAT, Status};
-use super::{Crew, Seat};
-use crate::job::Ending;
+use super::crew::Crew;
+use super::radio::BEAT;
+use super::seat::Seat;
+use super::status::Status;
 use crate::store::spool::Record;
 
 impl Crew {

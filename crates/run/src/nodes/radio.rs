@@ -1,15 +1,14 @@
 //! Each node's status: posting this one's every few seconds, and hearing the others'.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use serde::{Deserialize, Serialize};
-use tender_pool::{Lease, Report, Result};
+use tender_pool::{Lease, Result};
 
-use super::{decode, encode};
-use crate::job::Ending;
+use super::notes::{decode, encode};
+use super::status::Status;
 use crate::store::tenancy::Tenancy;
 
 pub(super) const BEAT: Duration = Duration::from_secs(5);
@@ -17,44 +16,6 @@ pub(super) const BEAT: Duration = Duration::from_secs(5);
 const QUICK_BEATS: u32 = 3;
 /// A node whose status has not changed for this long is taken for dead.
 const SILENCE: Duration = Duration::from_secs(20);
-
-/// All that a node tells the others about itself. Each note replaces the one before.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct Status {
-    /// Tells this process from an earlier one with the same number.
-    pub(super) nonce: u64,
-    pub(super) beat: u64,
-    pub(super) is_keeper: bool,
-    pub(super) is_ready: bool,
-    /// Why its job cannot start.
-    pub(super) refusal: Option<String>,
-    /// Set by node 0 once all are ready.
-    pub(super) attempt: Option<u32>,
-    /// Until this time its job was alive and in no save, and all that it had written is in `saves`.
-    pub(super) quiet_until: i128,
-    /// The last few, oldest first.
-    pub(super) saves: VecDeque<Announced>,
-    /// Those that it has ever had a share of.
-    pub(super) series: BTreeSet<String>,
-    pub(super) ending: Option<Ending>,
-    pub(super) report: Option<Report>,
-    /// What it has asked of the pool, for node 0 to record.
-    pub(super) used: tender_pool::Used,
-    /// Whether all its shares and its output are in the pool.
-    pub(super) is_drained: bool,
-    /// Node 0's last word: whether the newest checkpoint is stored.
-    pub(super) is_stored: Option<bool>,
-}
-
-/// A save that a node has seen begin.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Announced {
-    pub(super) path: String,
-    pub(super) series: String,
-    pub(super) began: i128,
-    /// How many shares of it the node has or is waiting to take.
-    pub(super) shares: u32,
-}
 
 /// This node's voice, and what it has heard from the others.
 pub(super) struct Radio {

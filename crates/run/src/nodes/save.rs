@@ -5,15 +5,15 @@ use std::io;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use tender_checkpoints::candidate_of;
 use tender_codec::ReadAt;
 use tender_layouts::{Evidence, Facts, File, Layouts, Verdict};
 use tender_pool::{Checkpoint, Error, Form, Result};
+use tender_saves::{Ending, QUIET};
 
+use super::crew::{Crew, Sent};
 use super::pairing::{Sighted, pair};
-use super::{Crew, Sent, Status};
-use crate::capture::patience::QUIET;
-use crate::job::Ending;
-use crate::series::candidate_of;
+use super::status::Status;
 
 /// A node that has written nothing this long after the first save of a series is taken to have no share in it.
 const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
@@ -51,7 +51,7 @@ impl Save<'_> {
             let bytes = lease.join_parts(&[("", part)]).and_then(|parts| parts.read(&file.path));
             Ok(Box::new(bytes.map_err(io::Error::other)?) as Box<dyn ReadAt>)
         };
-        let judged = layouts.judge(&Evidence {
+        let judged = layouts.judge_saved(&Evidence {
             candidate: &candidate_of(self.record()),
             files: &Vec::from_iter(files.values().map(|(file, _)| File::clone(file))),
             siblings: Some(&Vec::from_iter(siblings.into_values().flatten().cloned())),

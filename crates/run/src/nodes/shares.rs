@@ -8,41 +8,24 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-use tender_layouts::{Facts, File, Form, Sibling, Survey, Verdict, is_by_product, is_temporary};
+use tender_checkpoints::{Belief, Listed, Listing, Shape, Site, nanos_of, opener};
+use tender_layouts::{
+    Candidate, Facts, File, Form, Sibling, Survey, Verdict, is_by_product, is_temporary,
+};
+use tender_pool::Checkpoint;
+use tender_saves::{Again, Ending, Habit, QUIET, has_outlived};
 
-use super::muster::CLOCK_ERROR_NANOS;
-use super::{Announced, Crew, now};
+use super::crew::Crew;
+use super::notes::{CLOCK_ERROR_NANOS, now};
+use super::share::Share;
+use super::status::Announced;
 use crate::capture::capturer::Capturer;
-use crate::capture::hold::Attempted;
-use crate::capture::listing::{Belief, Listed, Listing, Shape, nanos_of, opener};
-use crate::capture::patience::{Habit, QUIET, has_outlived};
-use crate::capture::watch::{Again, Sighting, Taker};
-use crate::job::Ending;
+use crate::capture::hold::is_change;
+use crate::capture::watch::{Look, Sighting, Taker, Wish};
 use crate::job::probe::Probe;
 use crate::resume::uptake::Uptake;
-use crate::site::Site;
 use crate::store::backlog::Backlog;
-
-/// Some of one node's files of one save.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Share {
-    /// With the node and the path, it names the save. See `pairing::Sighted` for these three.
-    pub(crate) began: i128,
-    pub(super) gap: Option<i128>,
-    pub(super) error: i128,
-    /// Among this node's shares of the save, from 0.
-    pub(super) index: u32,
-    /// When it was taken.
-    pub(super) taken: i128,
-    pub(super) files: Vec<File>,
-    pub(super) siblings: Vec<Sibling>,
-    /// Whether an earlier save to its path may have gone unseen.
-    pub(super) is_late: bool,
-    /// Whether the node has now written all that it did in the save before. `None` if that shows nothing.
-    pub(super) is_as_before: Option<bool>,
-    pub(super) world: usize,
-}
+use crate::store::held::Held;
 
 pub(crate) struct Shares<'a> {
     pub(crate) site: &'a Site,
@@ -118,8 +101,9 @@ impl Shares<'_> {
         &mut self,
         save: &mut Save,
         Sighting { candidate, listing, is_late, since }: &Sighting,
-        ending: Option<Ending>,
+        look: &mut Look<'_>,
     ) -> io::Result<Again> {
+        let ending = look.ending;
         let is_rewritten = |file: &Listed| {
             listing.find(&file.path).is_some_and(|now| now != file && now.shape == Shape::File)
         };
@@ -185,10 +169,15 @@ impl Shares<'_> {
             siblings: Vec::new(),
         };
         piece.items.sort_by(|a, b| a.path.cmp(&b.path));
-        let habit = Habit::of(save.taken.iter().chain(piece.files()));
+        let habit = Habit::of(
+            save.taken.iter().chain(piece.files()).map(|file| (text(file), file.stamp.size)),
+        );
         let may_be_cut_off =
             save.expected.as_ref().is_some_and(|(before, _)| habit.unfilled(before).is_some())
-                && !has_outlived(ending, *since, save.last_busy);
+                && !has_outlived(
+                    ending,
+                    save.last_busy.map_or(*since, |busy| busy.max(*since)).elapsed(),
+                );
         let unchecked = |files: &[File]| {
             let is_unchecked = |file: &&File| {
                 !file.survey.as_ref().is_some_and(|survey| survey.has_tensors)
@@ -218,50 +207,64 @@ impl Shares<'_> {
                 .collect(),
             world: self.probe.least_world(),
         };
-        let (site, was_open) = (self.site, self.uptake.look());
-        let judge = |root: &Path| {
-            if may_be_cut_off {
-                return Ok(Err(Again::Soon));
-            }
-            let is_junk = candidate.form == Form::File
-                && piece.files().next().is_some()
-                && piece.judge(site, candidate, root, Belief::Nothing)? == Verdict::Unrecognised;
-            let files = surveyed(&piece, root)?;
-            let is_cut_short = |file: &File| {
-                file.survey.as_ref().is_some_and(|survey| survey.is_cut_short)
-                    && !file.path.ends_with(".distcp")
-            };
-            Ok(if is_junk || files.iter().any(is_cut_short) {
-                Err(Again::OnAnyEvent)
-            } else {
-                Ok(files)
-            })
-        };
-        let describe = |files| {
-            let mut record =
-                listing.record(candidate, Facts { resumable: true, ..Facts::default() });
-            record.lineage =
-                self.uptake.lineage_after_saving(&record.series, was_open).unwrap_or(0);
-            (None, record, Some(share(files)))
-        };
-        let must_copy = candidate.is_overwritten() || save.previous.is_some();
-        match self.capturer.hold(candidate, &piece, must_copy, judge, describe)? {
-            Attempted::Held(held) => {
-                save.unchecked_bytes =
-                    held.share.as_ref().map_or(0, |share| unchecked(&share.files));
-                self.backlog.push(held, false)
-            }
-            Attempted::Refused(again) => return Ok(again),
-            Attempted::Busy => {
-                save.last_busy = Some(Instant::now());
-                return Ok(Again::Soon);
-            }
+        let was_open = self.uptake.look();
+        if piece.files().any(|file| look.is_open(file.inode)) {
+            save.last_busy = Some(Instant::now());
+            return Ok(Again::Soon);
         }
+        if may_be_cut_off {
+            return Ok(Again::Soon);
+        }
+        let is_junk = candidate.form == Form::File
+            && piece.files().next().is_some()
+            && piece.judge(self.site, candidate, &piece.root, Belief::Nothing)?
+                == Verdict::Unrecognised;
+        let files = surveyed(&piece, &piece.root)?;
+        let is_cut_short = |file: &File| {
+            file.survey.as_ref().is_some_and(|survey| survey.is_cut_short)
+                && !file.path.ends_with(".distcp")
+        };
+        if is_junk || files.iter().any(is_cut_short) {
+            return Ok(Again::OnAnyEvent);
+        }
+        let (unchecked_bytes, share) = (unchecked(&files), share(files));
+        let mut record = listing.record(candidate, Facts { resumable: true, ..Facts::default() });
+        record.lineage = self.uptake.lineage_after_saving(candidate, None, was_open).unwrap_or(0);
+        if !self.queue(
+            candidate,
+            &piece,
+            candidate.is_overwritten() || save.previous.is_some(),
+            record,
+            share,
+        )? {
+            save.last_busy = Some(Instant::now());
+            return Ok(Again::Soon);
+        }
+        save.unchecked_bytes = unchecked_bytes;
         save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());
         save.may_be_mixed = false;
         self.memory.habits.insert(announced.series, (habit, save.unchecked_bytes));
         Ok(Again::OnAnyEvent)
+    }
+
+    /// Returns false if the files have changed since they were listed.
+    fn queue(
+        &mut self,
+        candidate: &Candidate,
+        piece: &Listing,
+        must_copy: bool,
+        record: Checkpoint,
+        share: Share,
+    ) -> io::Result<bool> {
+        let capturer = &mut self.capturer;
+        let Some(taken) = capturer.take(candidate, piece, must_copy)? else { return Ok(false) };
+        let name = capturer.name_for(&record).map_err(io::Error::other)?;
+        let capture = capturer.places.take(&record, None).map_err(io::Error::other)?;
+        let held = Held { share: Some(share), ..capturer.capture(taken, name, capture, record) };
+        held.seal();
+        self.backlog.push(vec![held], false);
+        Ok(true)
     }
 
     fn is_last_of_series(&self, save: &Announced) -> bool {
@@ -281,6 +284,10 @@ fn surveyed(piece: &Listing, root: &Path) -> io::Result<Vec<File>> {
 }
 
 impl Taker for Shares<'_> {
+    fn follows_loose_files(&self) -> bool {
+        false
+    }
+
     fn inherit(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
         self.memory.saves.insert(
             candidate.path.clone(),
@@ -288,10 +295,13 @@ impl Taker for Shares<'_> {
         );
     }
 
-    fn look(&mut self, sighting: &Sighting, ending: Option<Ending>) -> Again {
+    fn look(&mut self, sighting: &Sighting, look: &mut Look<'_>) -> Again {
         let path = &sighting.candidate.path;
         let mut save = self.memory.saves.remove(path).unwrap_or_default();
-        let again = self.take(&mut save, sighting, ending).unwrap_or_else(|error| {
+        let again = self.take(&mut save, sighting, look).unwrap_or_else(|error| {
+            if is_change(&error) || look.ending.is_none() {
+                return Again::Soon;
+            }
             self.backlog.lose(
                 path.clone(),
                 sighting.candidate.series(),
@@ -309,11 +319,12 @@ impl Taker for Shares<'_> {
         if again == Again::OnAnyEvent && !is_newest { Again::Never } else { again }
     }
 
-    fn caught_up(&mut self) {
-        if !self.probe.is_saving() {
+    fn end_look(&mut self, look: &Look<'_>) -> Wish {
+        if look.is_caught_up && !self.probe.is_saving() {
             self.crew.radio.status.lock().quiet_until =
                 now(self.crew.tenancy.pool()) + self.crew.seat.correction;
         }
+        Wish::default()
     }
 
     fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {

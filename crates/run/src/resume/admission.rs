@@ -1,8 +1,17 @@
 //! Whether a launch may start, and what has changed since the attempt before.
 
-use tender_pool::{Attempt, Error, Kind, Outcome, Result, Run, State};
+use jiff::{SignedDuration, Timestamp};
+use tender_pool::{Attempt, Error, Kind, Lease, Outcome, Pool, Result, Run, State};
 
-use crate::{Launch, Observer};
+use crate::job::processes::Process;
+use crate::job::provenance;
+use crate::launch::{Launch, job_name};
+use crate::observer::Observer;
+
+/// The note in which a running attempt says, each minute, what time it is.
+const ALIVE: &str = "alive";
+/// An attempt on another machine that has said nothing for this long is taken for dead.
+const SILENCE: SignedDuration = SignedDuration::from_mins(3);
 
 pub(crate) fn last_attempt<'a>(
     state: &'a State,
@@ -38,6 +47,45 @@ pub(crate) fn check_name(state: &State, launch: &Launch, owner: &str) -> Result<
             )
         }
     }
+}
+
+/// Two people who pick one name must not resume from each other's checkpoints, or prune them. A
+/// relaunch has the same command, the same folder or the same job, and is never refused.
+pub(crate) fn check_unrelated(pool: &Pool, launch: &Launch, out: &std::path::Path) -> Result<()> {
+    let state = pool.state();
+    let Some((run, last)) = last_attempt(&state, launch) else { return Ok(()) };
+    let is_related = last.command == provenance::masked(&launch.command)
+        || last.out == out.to_string_lossy()
+        || last.job.is_some() && last.job == job_name();
+    if is_related
+        || launch.start.take_over
+        || outcome_of(run, last).is_some()
+        || !is_alive(pool, &state, last)?
+    {
+        return Ok(());
+    }
+    Err(Error::Refused(format!(
+        "{} is still running as another job, which {} started in {}; choose another --name, or add --take-over",
+        launch.name, last.owner, last.out
+    )))
+}
+
+fn is_alive(pool: &Pool, state: &State, attempt: &Attempt) -> Result<bool> {
+    let mut leases =
+        state.leases.iter().filter(|(_, lease)| lease.run.as_ref() == Some(&attempt.run));
+    let Some((&lease, _)) = leases.next() else { return Ok(false) };
+    if let Some(is_alive) = attempt.process.as_deref().and_then(Process::is_named_alive) {
+        return Ok(is_alive);
+    }
+    let said = pool
+        .read_note(lease, ALIVE)?
+        .and_then(|note| std::str::from_utf8(&note).ok()?.parse::<Timestamp>().ok());
+    Ok(pool.options().environment.now().duration_since(said.unwrap_or(attempt.started)) < SILENCE)
+}
+
+/// Call it each minute while the job runs. One that is missed does no harm.
+pub(crate) fn say_alive(lease: &Lease) {
+    let _ = lease.post(ALIVE, lease.pool().options().environment.now().to_string().into());
 }
 
 /// A trainer that resumes a finished run may train past its end, and rotate its last checkpoint away.

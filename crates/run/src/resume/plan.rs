@@ -1,23 +1,30 @@
 //! Choosing where an attempt goes on from. It depends on the pool alone, so it is the same for every node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tender_layouts::family;
-use tender_pool::{Attempt, Error, Form, Name, Outcome, Ref, Result, State};
+use tender_checkpoints::{Kept, OutputChoice, Outputs, Stored, era_of};
+use tender_pool::{Attempt, Error, Form, Name, Outcome, Ref, Result, State, Version};
+use tender_saves::{History, Skip};
 
 use super::admission::{check_unfinished, last_attempt, outcome_of};
-use crate::Launch;
-use crate::launch::is_restart_of;
-use crate::series::{Kept, Stored};
+use crate::launch::{Launch, is_restart_of};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Plan {
     /// `None` to begin a new one.
     pub(crate) lineage: Option<u32>,
-    /// By series.
+    /// See [`era_of`].
+    pub(crate) era: u32,
+    /// By strand.
     pub(crate) points: BTreeMap<String, Point>,
+    /// The checkpoints of each point's save, oldest save first.
+    pub(crate) saves: Vec<Vec<Kept>>,
+    /// Newer checkpoints that are passed over because their saves have NaN weights.
+    pub(crate) diverged: Vec<Kept>,
+    pub(crate) output: OutputChoice,
     /// The ref of the point that stands for them all.
     pub(crate) from: Option<String>,
     /// Whether an unstored checkpoint in the output folder may be of another lineage.
@@ -25,6 +32,8 @@ pub(crate) struct Plan {
     pub(crate) run_began: Option<Timestamp>,
     /// If the attempt before may have stopped in a save, the least number of ranks that it had.
     pub(crate) cut_short: Option<usize>,
+    /// When the attempt before ended, if it succeeded.
+    pub(crate) succeeded: Option<Timestamp>,
     /// Whether some attempt's nodes each had a folder with only their share of a checkpoint.
     pub(crate) is_scattered: bool,
 }
@@ -32,13 +41,25 @@ pub(crate) struct Plan {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Point {
     pub(crate) kept: Kept,
+    /// The checkpoints that it, or a pointer of its save, names.
     pub(crate) companions: Vec<Kept>,
+    /// Whether its save has optimizer state anywhere.
+    pub(crate) is_resumable: bool,
+}
+
+/// What is chosen from one run's checkpoints.
+#[derive(Default)]
+struct Choice {
+    points: BTreeMap<String, Point>,
+    saves: Vec<Vec<Kept>>,
+    diverged: Vec<Kept>,
+    output: OutputChoice,
 }
 
 impl Plan {
     pub(crate) fn of_launch(state: &State, launch: &Launch) -> Result<Self> {
         let (start, last) = (&launch.start, last_attempt(state, launch));
-        let began = last.and_then(|(run, last)| run.attempts.get(&last.lineage));
+        let began = last.and_then(|(run, _)| run.attempts.get(&era_of(state, &launch.name)));
         let asked = start.from.as_ref().map(ToString::to_string);
         // A scheduler starts a job again with the flags that it had, and must not undo its progress.
         let is_repeated = began.filter(|began| began.asked_from == asked).is_some_and(|began| {
@@ -52,61 +73,61 @@ impl Plan {
             check_unfinished(state, launch)?;
             return Self::resuming(state, &launch.name);
         }
-        let origin = start.from.as_ref().map(|from| origin_points(state, from)).transpose()?;
-        let (from, points) =
-            origin.map_or_else(Default::default, |(from, points)| (Some(from), points));
+        let origin = start.from.as_ref().map(|from| state.resolve(from)).transpose()?;
+        let mut choice = origin
+            .as_ref()
+            .map(|origin| Choice::at(state, origin))
+            .transpose()?
+            .unwrap_or_default();
+        // The files of the saves that are being left behind must go too.
+        for output in Outputs::of(state, &launch.name, 0).0 {
+            for file in output.output_of.iter().flat_map(|save| &save.files) {
+                choice.output.undone.entry(tender_saves::series_of(file)).or_default();
+            }
+        }
+        let from = origin.map(|origin| origin.to_string());
         Ok(Self {
             lineage: None,
             from,
             may_find_strangers: true,
-            ..Self::with(state, &launch.name, points)
+            ..Self::with(state, &launch.name, choice)
         })
     }
 
-    /// From the newest checkpoints of the run's present lineage, or else from where that began.
+    /// From the newest saves since the run was last told where to start, or else from that start.
     pub(crate) fn resuming(state: &State, name: &Name) -> Result<Self> {
-        let (stored, attempts) =
-            (Stored::of(state, name), state.runs.get(name).map(|run| &run.attempts));
-        let newest = stored
-            .all()
-            .filter(|kept| !kept.is_retired && kept.capture.is_some())
-            .max_by_key(|kept| &kept.capture);
-        let last = attempts.and_then(|attempts| attempts.values().next_back());
+        let (stored, era) = (Stored::of(state, name), era_of(state, name));
+        let attempt = |number: u32| state.runs.get(name)?.attempts.get(&number);
+        let last = state.runs.get(name).and_then(|run| run.attempts.values().next_back());
+        let newest = stored.kept.iter().rfind(|kept| !kept.is_retired() && kept.capture.is_some());
         let lineage =
             last.map_or(1, |last| last.lineage).max(newest.map_or(1, |kept| kept.record.lineage));
-        let began = attempts.and_then(|attempts| attempts.get(&lineage));
-        let lineage_began = began
-            .filter(|began| began.number > 1 || began.asked_fresh || began.asked_from.is_some())
-            .map(|began| began.started);
+        let is_told =
+            |began: &&Attempt| began.number > 1 || began.asked_fresh || began.asked_from.is_some();
+        let era_began = attempt(era).filter(is_told).map(|began| began.started);
         let is_descendant = |kept: &Kept| match kept.capture {
-            Some(_) => kept.record.lineage == lineage,
-            None => Some(kept.version.time) > lineage_began,
+            Some(_) => kept.record.lineage >= era,
+            None => Some(kept.version.time) > era_began,
         };
-        let mut points = newest_of_each(&stored, is_descendant);
-        let is_stripped = |kept: &&Kept| {
-            kept.record.stripped && is_descendant(kept) && state.is_live(&kept.version)
-        };
-        if let Some(kept) = stored.all().filter(is_stripped).last().filter(|_| points.is_empty()) {
+        let history = &stored.history(state);
+        let mut choice =
+            Choice::of(state, &stored, history, |at| is_descendant(&stored.kept[at]), false);
+        choice.choose_output(state, &stored, history, Outputs::of(state, name, era));
+        let is_stripped =
+            |kept: &&Kept| kept.record.stripped && is_descendant(kept) && !kept.is_trashed;
+        if let Some(kept) =
+            stored.kept.iter().rfind(is_stripped).filter(|_| choice.points.is_empty())
+        {
             return Err(Error::Refused(format!(
                 "{name} has only stripped checkpoints left, such as {}, and those cannot be resumed; `tender undelete` a whole one, or start over with --fresh",
                 kept.version
             )));
         }
-        if let Some(Attempt { asked_from: Some(_), resumed_from: Some(origin), .. }) = began {
-            match origin_points(state, &origin.parse()?) {
-                Ok((_, inherited)) => {
-                    for (series, kept) in inherited {
-                        points
-                            .entry(series)
-                            .and_modify(|own| {
-                                if kept.record.resumable && !own.record.resumable {
-                                    *own = kept.clone()
-                                }
-                            })
-                            .or_insert(kept);
-                    }
-                }
-                Err(error) if points.is_empty() => {
+        if let Some(Attempt { asked_from: Some(_), resumed_from: Some(origin), .. }) = attempt(era)
+        {
+            match state.resolve(&origin.parse()?).and_then(|origin| Choice::at(state, &origin)) {
+                Ok(inherited) => choice.inherit(inherited),
+                Err(error) if choice.points.is_empty() && choice.output.saves.is_empty() => {
                     return Err(Error::Refused(format!(
                         "{name} goes on from {origin}, but {error}; or choose another start with --from or --fresh"
                     )));
@@ -114,48 +135,48 @@ impl Plan {
                 Err(_) => {}
             }
         }
-        let main = points.values().max_by_key(|kept| {
-            (kept.version.name == *name, kept.record.resumable, order_of(kept, name))
+        let main = choice.points.values().map(|point| &point.kept).max_by_key(|kept| {
+            let rank = tender_saves::rank_of(&kept.record.path, kept.record.resumable);
+            (kept.version.name == *name, rank, order_of(kept, name))
         });
         let from = main.map(|kept| kept.version.to_string());
         Ok(Self {
             lineage: Some(lineage),
+            era,
             from,
-            may_find_strangers: lineage_began.is_some(),
-            ..Self::with(state, name, points)
+            may_find_strangers: attempt(lineage).filter(is_told).is_some(),
+            ..Self::with(state, name, choice)
         })
     }
 
-    fn with(state: &State, name: &Name, points: BTreeMap<String, Kept>) -> Self {
+    fn with(
+        state: &State,
+        name: &Name,
+        Choice { mut points, saves, diverged, output }: Choice,
+    ) -> Self {
         let run = state.runs.get(name);
         let attempts = || run.into_iter().flat_map(|run| run.attempts.values());
         let last = run.zip(attempts().next_back());
-        let cut_short = last
-            .filter(|(run, last)| outcome_of(run, last) != Some(Outcome::Succeeded))
-            .map(|(run, last)| {
-                run.reports
-                    .get(&last.number)
-                    .and_then(|report| report.world_size)
-                    .unwrap_or(1)
-                    .max(last.nodes) as usize
-            });
+        let has_succeeded =
+            last.is_some_and(|(run, last)| outcome_of(run, last) == Some(Outcome::Succeeded));
+        let report = last.and_then(|(run, last)| run.reports.get(&last.number));
+        let world = report.and_then(|report| report.world_size).unwrap_or(1);
         // What was saved in a folder before that showed itself to be a checkpoint is part of it.
-        let folders: Vec<_> = points
-            .values()
-            .filter(|kept| kept.record.form == Form::Folder)
-            .map(|kept| format!("{}/", kept.record.path))
-            .collect();
-        let outermost = points
-            .into_iter()
-            .filter(|(_, kept)| !folders.iter().any(|folder| kept.record.path.starts_with(folder)));
+        let folders = points.values().filter(|point| point.kept.record.form == Form::Folder);
+        let folders = Vec::from_iter(folders.map(|point| format!("{}/", point.kept.record.path)));
+        points.retain(|_, point| {
+            !folders.iter().any(|folder| point.kept.record.path.starts_with(folder))
+        });
         Self {
-            points: outermost
-                .map(|(series, kept)| {
-                    (series, Point { companions: companions_of(state, &kept), kept })
-                })
-                .collect(),
+            points,
+            saves,
+            diverged,
+            output,
             run_began: attempts().next().map(|first| first.started),
-            cut_short,
+            cut_short: last
+                .filter(|_| !has_succeeded)
+                .map(|(_, last)| world.max(last.nodes) as usize),
+            succeeded: report.filter(|_| has_succeeded).map(|report| report.time),
             is_scattered: attempts().any(|attempt| attempt.folders > 1),
             ..Self::default()
         }
@@ -163,11 +184,8 @@ impl Plan {
 
     /// For a folder whose last job, which Tender did not see end, was of the lineage `left_by`.
     pub(crate) fn for_folder_of(self, left_by: Option<u32>) -> Self {
-        Self {
-            may_find_strangers: left_by
-                .map_or(self.may_find_strangers, |left_by| Some(left_by) != self.lineage),
-            ..self
-        }
+        let is_other = |left_by: u32| self.lineage.is_none() || left_by < self.era;
+        Self { may_find_strangers: left_by.map_or(self.may_find_strangers, is_other), ..self }
     }
 
     pub(crate) fn main(&self) -> Option<&Kept> {
@@ -178,12 +196,158 @@ impl Plan {
     }
 }
 
+impl Choice {
+    fn of(
+        state: &State,
+        stored: &Stored,
+        history: &History,
+        may_be: impl Fn(usize) -> bool,
+        is_asked: bool,
+    ) -> Self {
+        let (resume, kept) =
+            (history.resume(may_be, is_asked), |at: usize| stored.kept[at].clone());
+        let mut choice = Self::default();
+        for &at in &resume.points {
+            let mut companions = Vec::from_iter(history.needs(at).into_iter().map(kept));
+            let missing = history.members[at]
+                .targets
+                .iter()
+                .filter(|path| companions.iter().all(|kept| kept.record.path != **path));
+            let inherited = Vec::from_iter(
+                missing.filter_map(|path| from_origin(state, &stored.kept[at], path)),
+            );
+            companions.extend(inherited);
+            let is_resumable =
+                history.fellows(at).iter().any(|fellow| history.members[*fellow].is_resumable);
+            choice.points.insert(
+                history.strand_name(at).into(),
+                Point { kept: kept(at), companions, is_resumable },
+            );
+        }
+        let saves = BTreeSet::from_iter(resume.points.iter().map(|at| history.fellows(*at)));
+        choice.saves =
+            saves.into_iter().map(|save| save.iter().copied().map(kept).collect()).collect();
+        let diverged = resume.skipped.iter().filter(|(_, skip)| *skip == Skip::Diverged);
+        choice.diverged = diverged.map(|(at, _)| kept(*at)).collect();
+        choice
+    }
+
+    /// A save with its twins, and the run's other strands as they were at that point.
+    fn at(state: &State, origin: &Version) -> Result<Self> {
+        let stored = Stored::of(state, run_of(origin));
+        let history = &stored.history(state);
+        let of_save = origin
+            .capture
+            .as_ref()
+            .zip(origin.output_of.as_ref())
+            .map(|(capture, save)| (capture.attempt, save.id));
+        let own = stored.kept.iter().position(|kept| {
+            *kept.version == *origin || of_save.is_some() && kept.save() == of_save
+        });
+        if own.is_none() && origin.output_of.is_none() {
+            return Err(Error::Refused(format!(
+                "{origin} is not a checkpoint that Tender recognises, so it has no place in --out; `tender get` it where the job expects it"
+            )));
+        }
+        if own.is_some_and(|own| {
+            stored.kept[own].record.stripped
+                || stored.kept[own].record.save.is_some() && !history.is_whole(own)
+        }) {
+            return Err(Error::Refused(format!(
+                "{origin} is stripped of its optimizer state, or of other parts of its save, so it cannot be resumed; `tender get` it and load it as a model"
+            )));
+        }
+        let is_of_its_time = |at: usize| match own {
+            Some(own) => *stored.kept[at].version == *origin || history.is_of_its_time(at, own),
+            None => {
+                stored.kept[at].version.time <= origin.time
+                    && stored.kept[at].capture < origin.capture
+            }
+        };
+        let mut choice = Self::of(state, &stored, history, is_of_its_time, true);
+        let save = own.and_then(|own| stored.kept[own].save());
+        let mut outputs = Outputs::of(state, run_of(origin), 0).0;
+        outputs.retain(|output| output.output_of.is_some() && state.is_closed(output));
+        let is_own = |output: &Arc<Version>| {
+            let own = output.capture.as_ref().zip(output.output_of.as_ref());
+            **output == *origin || own.map(|(capture, own)| (capture.attempt, own.id)) == save
+        };
+        let last = outputs
+            .iter()
+            .rposition(is_own)
+            .or(outputs.iter().rposition(|output| output.time <= origin.time));
+        outputs.truncate(last.map_or(0, |last| last + 1));
+        for output in outputs {
+            let files = output.output_of.iter().flat_map(|save| &save.files);
+            choice
+                .output
+                .undone
+                .extend(files.map(|file| (tender_saves::series_of(file), Some(output.clone()))));
+            choice.output.saves = vec![output];
+        }
+        Ok(choice)
+    }
+
+    fn choose_output(
+        &mut self,
+        state: &State,
+        stored: &Stored,
+        history: &History,
+        outputs: Outputs,
+    ) {
+        self.output = outputs.choose_for(state, stored, history);
+        // A link may have been made after the last checkpoint was stored.
+        let at_path = |path: &String| {
+            stored.kept.iter().rfind(|kept| !kept.is_retired() && kept.record.path == *path)
+        };
+        let is_diverged =
+            |kept: &&Kept| self.diverged.iter().any(|other| other.capture == kept.capture);
+        let named =
+            self.output.targets().iter().filter_map(at_path).filter(|kept| !is_diverged(kept));
+        let named = Vec::from_iter(named.cloned());
+        if let Some(point) = self.points.values_mut().max_by_key(|point| point.kept.capture.clone())
+        {
+            let is_no_later = |kept: &Kept| kept.capture < point.kept.capture;
+            point.companions.extend(Vec::from_iter(named.into_iter().filter(is_no_later)));
+        }
+    }
+
+    /// Adds what a fork or a rollback began from, wherever the run has nothing better of its own yet.
+    fn inherit(&mut self, origin: Self) {
+        let mut is_used = false;
+        for (strand, point) in origin.points {
+            let is_same = |own: &Point| own.kept.record.path == point.kept.record.path;
+            let own =
+                self.points.get(&strand).or_else(|| self.points.values().find(|own| is_same(own)));
+            let is_better = |own: &Point| {
+                let [new, old] =
+                    [own, &point].map(|point| point.kept.version.nonfinite.map(|count| count.nans));
+                point.kept.record.resumable && !own.kept.record.resumable
+                    || old == Some(0) && new > Some(0)
+            };
+            if own.is_none_or(is_better) {
+                self.points.retain(|_, own| !is_same(own));
+                let replaced = self.points.insert(strand, point).map(|own| own.kept);
+                self.diverged.extend(replaced.filter(|kept| kept.version.nans() > 0));
+                is_used = true;
+            }
+        }
+        if is_used {
+            self.saves.splice(..0, origin.saves);
+        }
+        if self.output.saves.is_empty() {
+            self.output.undone.extend(origin.output.undone);
+            self.output.saves = origin.output.saves;
+        }
+    }
+}
+
 /// Another run's checkpoints come before this one's own.
 pub(super) fn order_of<'a>(kept: &'a Kept, run: &Name) -> impl Ord + use<'a> {
     kept.capture.as_ref().map(|capture| (capture.run == *run, capture))
 }
 
-fn run_of(kept: &tender_pool::Version) -> &Name {
+fn run_of(kept: &Version) -> &Name {
     kept.capture.as_ref().map_or(&kept.name, |capture| &capture.run)
 }
 
@@ -191,66 +355,12 @@ fn is_runs(state: &State, reference: &Ref, run: &Name) -> bool {
     state.resolve(reference).map_or(reference.name == *run, |version| run_of(&version) == run)
 }
 
-/// For each series, the newest that can be resumed from, or else the newest.
-fn newest_of_each(stored: &Stored, may_be: impl Fn(&Kept) -> bool) -> BTreeMap<String, Kept> {
-    let choose = |(series, all): (&String, &Vec<Kept>)| {
-        let newest_first = || all.iter().rev().filter(|kept| !kept.is_retired && may_be(kept));
-        Some((
-            series.clone(),
-            newest_first().find(|kept| kept.record.resumable).or(newest_first().next())?.clone(),
-        ))
+/// The last checkpoint that was at a path in the run that a point's own run forked.
+fn from_origin(state: &State, point: &Kept, path: &str) -> Option<Kept> {
+    let began = state.runs.get(run_of(&point.version))?.attempts.get(&point.record.lineage)?;
+    let origin = state.resolve(&began.resumed_from.as_ref()?.parse().ok()?).ok()?;
+    let is_it = |kept: &Kept| {
+        !kept.is_retired() && kept.record.path == path && kept.capture <= origin.capture
     };
-    stored.series.iter().filter_map(choose).collect()
-}
-
-/// A checkpoint with its twins, and the other series of its run as they were at that point.
-fn origin_points(state: &State, reference: &Ref) -> Result<(String, BTreeMap<String, Kept>)> {
-    let origin = state.resolve(reference)?;
-    let Some(record) = &origin.checkpoint else {
-        return Err(Error::Refused(format!(
-            "{origin} is not a checkpoint that Tender recognises, so it has no place in --out; `tender get` it where the job expects it"
-        )));
-    };
-    if record.stripped {
-        return Err(Error::Refused(format!(
-            "{origin} is stripped of its optimizer state, so it cannot be resumed; `tender get` it and load it as a model"
-        )));
-    }
-    let own = family(&record.layout, &record.series);
-    let is_of_its_time = |kept: &Kept| {
-        let is_no_later = match (kept.version.step, origin.step) {
-            (Some(step), Some(limit)) => step <= limit,
-            _ => kept.capture <= origin.capture,
-        };
-        let is_other = family(&kept.record.layout, &kept.record.series) != own;
-        kept.version == origin
-            || is_other
-                && is_no_later
-                && kept.record.lineage == record.lineage
-                && origin.capture.is_some()
-    };
-    Ok((origin.to_string(), newest_of_each(&Stored::of(state, run_of(&origin)), is_of_its_time)))
-}
-
-/// Each is the last that was at its path before the point: in the point's run, or in the one that that forked.
-fn companions_of(state: &State, point: &Kept) -> Vec<Kept> {
-    if point.record.companions.is_empty() {
-        return Vec::new();
-    }
-    let run = run_of(&point.version);
-    let began = state.runs.get(run).and_then(|run| run.attempts.get(&point.record.lineage));
-    let origin =
-        began.and_then(|began| state.resolve(&began.resumed_from.as_ref()?.parse().ok()?).ok());
-    let sources = [Some(&point.version), origin.as_ref()].into_iter().flatten();
-    let sources: Vec<_> =
-        sources.map(|version| (Stored::of(state, run_of(version)), &version.capture)).collect();
-    let find = |path: &String| {
-        sources.iter().find_map(|(stored, limit)| {
-            let there = stored.all().filter(|kept| {
-                !kept.is_retired && kept.record.path == *path && kept.capture <= **limit
-            });
-            there.last().cloned()
-        })
-    };
-    point.record.companions.iter().filter_map(find).collect()
+    Stored::of(state, run_of(&origin)).kept.into_iter().rfind(is_it)
 }

@@ -1,16 +1,16 @@
 //! Whether the job opens what was restored. Most scripts resume only if they are told to, and
-//! otherwise start from nothing without a word.
+//! otherwise start from nothing without a word. Others fail to load it, and start again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
+use tender_checkpoints::{Kept, Listing, Site, candidate_of};
+use tender_layouts::{Candidate, Facts, training_of};
 
-use crate::Observer;
-use crate::capture::listing::Listing;
+use super::prepare::Resumed;
 use crate::job::probe::Probe;
-use crate::series::{Kept, candidate_of};
-use crate::site::Site;
+use crate::observer::Observer;
 
 /// The largest files of each checkpoint are watched, up to this many.
 const FILES_MAX: usize = 256;
@@ -19,7 +19,8 @@ pub(crate) struct Uptake<'a> {
     observer: &'a dyn Observer,
     probe: &'a Probe,
     attempt: u32,
-    series: BTreeSet<String>,
+    /// By series and training, the restored checkpoints that have had no successor yet.
+    points: Mutex<BTreeMap<(String, String), Kept>>,
     /// The ref of what was restored.
     from: String,
     state: Mutex<State>,
@@ -29,6 +30,7 @@ enum State {
     Watching(Opens),
     /// The job has opened it, or that cannot be known.
     Settled,
+    /// The job has not gone on from it.
     Ignored,
 }
 
@@ -36,7 +38,8 @@ impl<'a> Uptake<'a> {
     /// Call it once Tender has finished reading the restored files, and before the job starts.
     pub(crate) fn new(
         site: &Site,
-        points: &[Kept],
+        resumed: &Resumed,
+        watches_opens: bool,
         from: &str,
         attempt: u32,
         probe: &'a Probe,
@@ -49,13 +52,22 @@ impl<'a> Uptake<'a> {
                 files.into_iter().take(FILES_MAX).map(|file| listing.root.join(&file.path)),
             )
         };
-        let listings =
-            points.iter().filter_map(|kept| Listing::of(site, &candidate_of(&kept.record)).ok());
-        let files: Vec<_> = listings.flat_map(files_of).collect();
-        let state =
-            Opens::of(&files).filter(|_| !files.is_empty()).map_or(State::Settled, State::Watching);
-        let series = points.iter().map(|kept| kept.record.series.clone()).collect();
-        Self { observer, probe, attempt, series, from: from.into(), state: Mutex::new(state) }
+        let listings = resumed
+            .points
+            .iter()
+            .filter_map(|kept| Listing::of(site, &candidate_of(&kept.record)).ok());
+        let mut files: Vec<_> = listings.flat_map(files_of).collect();
+        let is_watched = watches_opens && !files.is_empty();
+        let saved = resumed.files.iter().take(FILES_MAX).map(|file| site.out.join(file));
+        files.extend(saved.filter(|file| file.is_file()));
+        let state = if is_watched {
+            Opens::of(&files).map_or(State::Settled, State::Watching)
+        } else {
+            State::Settled
+        };
+        let by_kind = |kept: &Kept| (kind_of(&candidate_of(&kept.record)), kept.clone());
+        let points = Mutex::new(resumed.points.iter().map(by_kind).collect());
+        Self { observer, probe, attempt, points, from: from.into(), state: Mutex::new(state) }
     }
 
     /// False if the job has not opened it so far.
@@ -69,30 +81,49 @@ impl<'a> Uptake<'a> {
         matches!(*state, State::Settled)
     }
 
-    /// A job that saves a successor without having opened it has begun a lineage of its own.
-    /// `was_open` is what [`Self::look`] said before Tender read the successor.
-    pub(crate) fn lineage_after_saving(&self, series: &str, was_open: bool) -> Option<u32> {
-        if !was_open && self.series.contains(series) {
-            self.warn("saved a new checkpoint");
+    /// A job that saves a successor without having opened it, or at an earlier step, has begun a
+    /// lineage of its own. `was_open` is what [`Self::look`] said before Tender read the successor.
+    pub(crate) fn lineage_after_saving(
+        &self,
+        new: &Candidate,
+        facts: Option<&Facts>,
+        was_open: bool,
+    ) -> Option<u32> {
+        if let Some(Kept { version, record, .. }) = self.points.lock().remove(&kind_of(new)) {
+            let steps = version.step.zip(facts.and_then(|facts| facts.step));
+            let goes_back = |(old, step): &(u64, u64)| {
+                tender_saves::goes_back((&candidate_of(&record), *old), (new, *step))
+            };
+            if !was_open {
+                self.warn("it saved a new checkpoint and never opened the restored");
+            } else if let Some((old, step)) = steps.filter(goes_back) {
+                self.warn(&format!(
+                    "it went back from step {old} to step {step}, after it was given"
+                ));
+            }
         }
-        matches!(*self.state.lock(), State::Ignored).then_some(self.attempt)
+        if matches!(*self.state.lock(), State::Ignored) { Some(self.attempt) } else { None }
     }
 
     /// Call it once the job has succeeded.
     pub(crate) fn conclude(&self) {
         if !self.look() {
-            self.warn("finished");
+            self.warn("it finished and never opened the restored");
         }
     }
 
     fn warn(&self, what: &str) {
         if !matches!(std::mem::replace(&mut *self.state.lock(), State::Ignored), State::Ignored) {
             self.observer.warn(&format!(
-                "THE JOB DID NOT RESUME: it {what} and never opened the restored {0}; make the script resume from its output folder, then launch with --from {0}",
+                "THE JOB DID NOT RESUME: {what} {0}; make the script resume from its output folder, then launch with --from {0}",
                 self.from
             ));
         }
     }
+}
+
+fn kind_of(candidate: &Candidate) -> (String, String) {
+    (candidate.series(), training_of(&candidate.path))
 }
 
 /// The kernel's record of who opens some files, whatever their language.

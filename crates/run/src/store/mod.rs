@@ -1,10 +1,18 @@
-//! From the spool to the pool: checkpoints first, then the rest of the output.
+//! From the spool to the pool: saves first, then the rest of the output.
 
 pub(crate) mod backlog;
-pub(crate) mod finish;
+pub(crate) mod brake;
+mod compose;
+pub(crate) mod held;
+pub(crate) mod orphan;
 pub(crate) mod output;
-pub(crate) mod snapshots;
+mod queue;
+pub(crate) mod settled;
+mod snapshots;
+mod sorted;
 pub(crate) mod spool;
+pub(crate) mod sqlite;
 pub(crate) mod storer;
 pub(crate) mod tenancy;
+mod tree;
 pub(crate) mod upkeep;

@@ -1,178 +1,140 @@
 //! `RUN/output`: everything in the output folder that is not a checkpoint, a secret or a tool's own.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
-use std::fs::{File, Metadata};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tender_codec::ReadAt;
-use tender_layouts::{Form, Verdict, is_by_product, is_tensors};
+use tender_checkpoints::{Site, Stored, adapter_in};
 use tender_lifecycle::outlook;
 use tender_pool::{
-    Capture, Draft, Error, FolderSource, Item, ItemKind, Kind, LocalFile, Outcome, Progress,
-    Result, Source, SourceFile, Stamp,
+    Capture, Draft, Error, FolderSource, Item, ItemKind, Kind, OUTPUT, Outcome, Progress, Report,
+    Result, Source, Version, remove_tree,
 };
 
+use super::compose::{Composer, entries_before, is_unseen};
+use super::held::Held;
+use super::settled::{Settled, View};
+use super::sorted::Sorted;
 use super::spool::Record;
-use super::storer::Storer;
-use crate::capture::listing::{Belief, Listing};
-use crate::capture::scan::Scanner;
-use crate::list_some;
-use crate::series::Stored;
-use crate::site::Site;
+use super::tenancy::Tenancy;
+use super::tree::{Tree, is_log};
+use crate::capture::places::LAST_OUTPUT;
+use crate::nodes::crew::{Crew, folder_of};
+use crate::observer::{Observer, list_some};
 
-pub(crate) const OUTPUT: &str = "output";
-/// Where `RUN/output` has the output of the nodes that do not share node 0's folder.
-pub(crate) const OTHER_NODES: &str = "other-nodes";
-/// The output's captures are numbered above every checkpoint's.
-pub(crate) const FIRST_OUTPUT: u32 = 0xf000_0000;
-pub(crate) const LAST_OUTPUT: u32 = u32::MAX - 1;
-/// A logger that outlives the job may still be writing.
-const TRIES: u32 = 5;
-
-/// The candidates in the output folder, by what becomes of them.
-#[derive(Default)]
-pub(super) struct Sorted {
-    /// Paths that are no part of the output.
-    checkpoints: BTreeSet<Vec<u8>>,
-    torn: Vec<String>,
-    /// Stored as output, though they are named like checkpoints.
-    unrecognised: Vec<String>,
-}
-
-impl Sorted {
-    /// While the job runs, nothing is opened, and whatever might be a checkpoint is left out.
-    pub(super) fn while_running(site: &Site) -> Self {
-        let mut sorted = Self::default();
-        for candidate in Scanner::new(site).scan("", |_| {}).into_values() {
-            let Ok(listing) = Listing::of(site, &candidate) else { continue };
-            if listing.files().any(|file| !is_by_product(&file.path.to_string_lossy())) {
-                sorted
-                    .checkpoints
-                    .extend(listing.members(&candidate).into_iter().map(String::into_bytes));
-            }
-        }
-        sorted
-    }
-
-    /// A job that has succeeded is in no save, so what looks torn then is of some layout that Tender does not know.
-    fn at_the_end(site: &Site, stored: &Stored, is_whole_job: bool) -> Self {
-        let mut sorted = Self::default();
-        for (path, candidate) in Scanner::everything(site, stored.series.keys()) {
-            let Ok(listing) = Listing::of(site, &candidate) else { continue };
-            let series = stored.series.get(&candidate.series());
-            let is_stored =
-                series.is_some_and(|series| series.iter().any(|kept| kept.record.path == path));
-            let is_only_logs = candidate.form == Form::Folder
-                && listing.files().next().is_some()
-                && listing.files().all(|file| is_by_product(&file.path.to_string_lossy()));
-            match listing
-                .judge(site, &candidate, &listing.root, Belief::Siblings)
-                .unwrap_or(Verdict::Unrecognised)
-            {
-                _ if is_only_logs => continue,
-                Verdict::Whole(_) => {}
-                _ if is_stored && !candidate.is_overwritten() => {}
-                Verdict::Unrecognised if series.is_none() || is_whole_job => {
-                    sorted.unrecognised.extend((candidate.form == Form::Folder).then_some(path));
-                    continue;
-                }
-                Verdict::Torn(reason) if is_whole_job && series.is_none() => {
-                    sorted.unrecognised.push(format!("{path} ({reason})"));
-                    continue;
-                }
-                _ => sorted.torn.push(path),
-            }
-            sorted
-                .checkpoints
-                .extend(listing.members(&candidate).into_iter().map(String::into_bytes));
-        }
-        sorted
-    }
-
-    /// `on_excluded` is told of each secret and each tool's folder.
-    pub(super) fn keeps(
-        &self,
-        site: &Site,
-        path: &[u8],
-        metadata: &Metadata,
-        on_excluded: impl Fn(),
-    ) -> bool {
-        let is_excluded = site.excludes(&site.out.join(OsStr::from_bytes(path)), metadata.is_dir());
-        is_excluded.then(on_excluded);
-        !is_excluded && !self.checkpoints.contains(path)
-    }
-}
+/// Each try leaves out one more file that changed while it was being read.
+const TRIES: u32 = 12;
 
 pub(crate) struct Output<'a> {
-    pub(crate) storer: &'a Storer<'a>,
+    pub(crate) tenancy: &'a Tenancy,
+    /// Set if the nodes have several folders, and this one's output is a part.
+    pub(crate) crew: Option<&'a Crew>,
+    pub(crate) site: &'a Site,
     pub(crate) record: &'a Record,
+    pub(crate) settled: &'a Settled,
+    /// A folder in the spool, for copies of files that are in use.
+    pub(crate) scratch: PathBuf,
+    pub(crate) observer: &'a dyn Observer,
 }
 
 impl Output<'_> {
-    /// Stores the output folder as this capture, unless it holds nothing else or that is stored already.
-    pub(crate) fn store(&self, number: u32, progress: &Progress) -> Result<()> {
-        let (Storer { tenancy, crew, site, observer, .. }, record) = (*self.storer, self.record);
-        let (pool, is_last) = (tenancy.pool(), number == LAST_OUTPUT);
-        let capture = Capture { run: record.run.clone(), attempt: record.attempt, number };
-        if !site.out.is_dir() || crew.is_none() && pool.state().has_committed(&capture) {
-            return Ok(());
-        }
-        let stored = Stored::of(&pool.state(), &record.run);
-        let has_succeeded =
-            record.report.as_ref().is_some_and(|report| report.outcome == Some(Outcome::Succeeded));
-        let sorted = match is_last {
-            true => Sorted::at_the_end(site, &stored, has_succeeded && crew.is_none()),
-            false => Sorted::while_running(site),
-        };
-        let (skipped, restless) = (Mutex::new(BTreeSet::new()), Mutex::new(BTreeSet::new()));
-        let folder = &FolderSource::new(&site.out, pool.options().environment.now())?.keeping(
-            |path, metadata| {
-                let is_unfinished = || {
-                    restless
-                        .lock()
-                        .contains(&site.out.join(OsStr::from_bytes(path)).to_string_lossy()[..])
-                        || is_new_tensors(path, metadata)
-                };
-                sorted.keeps(site, path, metadata, || {
-                    _ = skipped.lock().insert(String::from_utf8_lossy(path).into_owned())
-                }) && (is_last || !is_unfinished())
-            },
-        );
-        let is_content = |item: &Result<Item>| {
-            !item.as_ref().is_ok_and(|item| matches!(item.kind, ItemKind::Folder))
-        };
-        let (source, name) = (&Growing { folder, out: &site.out }, record.run.join(OUTPUT)?);
+    fn composer<'a>(
+        &'a self,
+        view: &'a View,
+        capture: &'a Capture,
+        has_succeeded: bool,
+    ) -> Composer<'a> {
+        let (pool, inside) =
+            (self.tenancy.pool(), self.crew.map(|crew| folder_of(crew.seat.node.index)));
+        let before = entries_before(pool, capture, inside.unwrap_or_default().as_bytes());
+        let (extras, withheld) = Default::default();
+        Composer { pool, site: self.site, view, capture, has_succeeded, before, extras, withheld }
+    }
+
+    fn draft(&self, capture: &Capture) -> Result<Draft> {
+        let (pool, record) = (self.tenancy.pool(), self.record);
         let draft = Draft {
-            capture: Some(capture),
-            deltas: site.deltas,
-            adapts: crate::adapter_in(pool, &site.out, &record.inputs(&pool.state())).flatten(),
-            ..Draft::new(name.clone(), Kind::Artifact)
+            capture: Some(capture.clone()),
+            deltas: self.site.deltas,
+            adapts: adapter_in(pool, &self.site.out, &record.inputs(&pool.state())).flatten(),
+            ..Draft::new(record.run.join(OUTPUT)?, Kind::Artifact)
         };
-        let draft = &Draft { outlook: outlook(pool, &draft, Some(&record.run), None), ..draft };
-        for tries in (1..=TRIES).take_while(|_| folder.items().any(|item| is_content(&item))) {
-            let stored = tenancy.under_lease(|lease| match crew {
-                Some(crew) => crew.send_output(lease, &lease.put_part(source, draft, progress)?),
-                None => lease
-                    .put(source, draft, progress)
-                    .map(|version| _ = is_last.then(|| observer.stored(&version))),
-            });
-            match stored {
-                Err(Error::Changed(path)) if tries < TRIES => _ = restless.lock().insert(path),
-                stored => {
-                    stored?;
-                    break;
-                }
+        Ok(Draft { outlook: outlook(pool, &draft, Some(&record.run), None), ..draft })
+    }
+
+    /// Calls `store` until no file changes under it. It is given those that have.
+    fn try_until_still<T>(&self, store: impl Fn(&BTreeSet<Vec<u8>>) -> Result<T>) -> Result<T> {
+        let (mut restless, mut tries) = (BTreeSet::new(), 0);
+        let start = format!("{}/", self.site.out.display());
+        loop {
+            tries += 1;
+            let stored = store(&restless);
+            match &stored {
+                Err(Error::Changed(path))
+                    if tries < TRIES
+                        && restless.insert(path.strip_prefix(&start).unwrap_or(path).into()) => {}
+                _ => return stored,
             }
         }
-        if !is_last {
+    }
+
+    /// Stores the files of a save that are no checkpoints, in a version that has all else as it was.
+    pub(crate) fn store_saved(
+        &self,
+        held: &Held,
+        report: Option<Report>,
+        progress: &Progress,
+    ) -> Result<()> {
+        let view = &self.settled.view();
+        let draft = &Draft {
+            output_of: held.checkpoint.save.clone(),
+            report,
+            reread: true,
+            ..self.draft(&held.capture)?
+        };
+        let version = self.try_until_still(|restless| {
+            let mut composer = self.composer(view, &held.capture, false);
+            if !composer.add_held(held) {
+                return Err(Error::Changed(held.label()));
+            }
+            composer.add_saved(restless)?;
+            composer.carry_the_rest()?;
+            composer.carry_deleted()?;
+            let tree = &Tree::new(None, composer.extras, &self.site.out);
+            self.tenancy.under_lease(|lease| lease.put(tree, draft, progress))
+        })?;
+        if held.is_only_output() && !held.files.iter().all(|file| tender_layouts::is_note(file)) {
+            self.observer.stored(&version);
+        }
+        Ok(())
+    }
+
+    /// Stores the output folder as it is, while the job runs.
+    pub(crate) fn store_snapshot(&self, progress: &Progress) -> Result<()> {
+        let (number, view) = (self.settled.next_output(), &self.settled.view());
+        self.store(number, view, &Sorted::while_running(self.site, view), false, progress).map(drop)
+    }
+
+    /// Stores it once the job has ended, unless that is done already, and says what was left out.
+    pub(crate) fn store_last(&self, outcome: Option<Outcome>, progress: &Progress) -> Result<()> {
+        let Self { tenancy, crew, site, record, observer, .. } = *self;
+        let state = tenancy.pool().state();
+        let capture =
+            Capture { run: record.run.clone(), attempt: record.attempt, number: LAST_OUTPUT };
+        if !site.out.is_dir() || crew.is_none() && state.has_committed(&capture) {
             return Ok(());
         }
-        folder.warnings().iter().for_each(|warning| observer.warn(warning));
-        if !skipped.lock().is_empty() {
-            observer.note(&format!("{name} skips {}", list_some(skipped.lock().iter())));
+        let (stored, has_succeeded) =
+            (Stored::of(&state, &record.run), outcome == Some(Outcome::Succeeded));
+        let sorted = &Sorted::at_the_end(site, &stored, has_succeeded && crew.is_none());
+        let found =
+            self.store(LAST_OUTPUT, &self.settled.view(), sorted, has_succeeded, progress)?;
+        found.version.iter().for_each(|version| observer.stored(version));
+        found.warnings.iter().for_each(|warning| observer.warn(warning));
+        let name = record.run.join(OUTPUT)?;
+        if !found.excluded.is_empty() {
+            observer.note(&format!("{name} skips {}", list_some(&found.excluded)));
         }
         if !sorted.torn.is_empty() && crew.is_none() {
             observer.note(&format!(
@@ -180,88 +142,104 @@ impl Output<'_> {
                 list_some(&sorted.torn)
             ));
         }
-        const ADVICE: &str = "to resume from checkpoints, describe their layout in tender.toml";
-        let is_state = |item: Item| {
-            matches!(item.kind, ItemKind::File { size: 1.., .. }) && !is_log(&item.path)
-        };
+        const ADVICE: &str =
+            "to list and prune them as checkpoints, describe their layout in tender.toml";
+        let has_no_checkpoint = stored.kept.is_empty() && crew.is_none();
         if !sorted.unrecognised.is_empty() {
+            let paths = list_some(&sorted.unrecognised);
             observer.warn(&format!(
-                "stored as output in {name}, because no known layout matches: {}; {ADVICE}",
-                list_some(&sorted.unrecognised)
+                "stored as output in {name}, because no known layout matches: {paths}; {ADVICE}"
             ));
-        } else if stored.series.is_empty()
-            && sorted.checkpoints.is_empty()
-            && crew.is_none()
-            && folder.items().flatten().any(is_state)
-        {
-            observer.warn(&format!("no checkpoint was recognised, so all that the job wrote is stored as output in {name}; {ADVICE}"));
-        } else if stored.series.is_empty()
-            && crew.is_none()
-            && folder.items().flatten().all(|item| item.path.is_empty())
-        {
+        } else if has_no_checkpoint && sorted.checkpoints.is_empty() && found.has_state {
+            observer.warn(&format!(
+                "no checkpoint was recognised, so the job's files are stored as output in {name}, and restored from there; {ADVICE}"
+            ));
+        } else if has_no_checkpoint && found.is_empty {
             observer.warn(
                 "the job wrote nothing to --out, so nothing is stored; tell it to save there",
             );
         }
         Ok(())
     }
+
+    fn store(
+        &self,
+        number: u32,
+        view: &View,
+        sorted: &Sorted,
+        has_succeeded: bool,
+        progress: &Progress,
+    ) -> Result<Found> {
+        let Self { tenancy, crew, site, record, .. } = *self;
+        let capture = &Capture { run: record.run.clone(), attempt: record.attempt, number };
+        let (draft, scratch) = (&self.draft(capture)?, &self.scratch.join(number.to_string()));
+        let now = tenancy.pool().options().environment.now();
+        let found = self.try_until_still(|restless| {
+            let mut composer = self.composer(view, capture, has_succeeded);
+            composer.add_saved(restless)?;
+            restless.iter().try_for_each(|path| composer.carry(path).map(drop))?;
+            let excluded = Mutex::new(BTreeSet::new());
+            let walk = |withheld: BTreeSet<Vec<u8>>| {
+                let excluded = &excluded;
+                FolderSource::new(&site.out, now).map(|folder| {
+                    folder.keeping(move |path, metadata| {
+                        let note = || {
+                            _ = excluded.lock().insert(String::from_utf8_lossy(path).into_owned())
+                        };
+                        sorted.keeps(site, path, metadata, note)
+                            && !withheld.contains(path)
+                            && !is_unseen(view, path, metadata)
+                    })
+                })
+            };
+            let _ = remove_tree(scratch);
+            composer.check_recent(walk(composer.withheld.clone())?.items().flatten(), scratch)?;
+            composer.carry_deleted()?;
+            let folder = &walk(composer.withheld)?;
+            let tree = &Tree::new(Some(folder), composer.extras, &site.out);
+            let is_state = |item: Item| {
+                matches!(item.kind, ItemKind::File { size: 1.., .. } | ItemKind::Stored(_))
+                    && !is_log(&item.path)
+            };
+            let mut found = Found {
+                is_empty: tree.items().nth(1).is_none(),
+                has_state: tree.items().flatten().any(is_state),
+                ..Found::default()
+            };
+            if tree
+                .items()
+                .any(|item| !item.is_ok_and(|item| matches!(item.kind, ItemKind::Folder)))
+            {
+                found.version = tenancy.under_lease(|lease| match crew {
+                    Some(crew) => crew
+                        .send_output(lease, &lease.put_part(tree, draft, progress)?)
+                        .map(|()| None),
+                    None => lease.put(tree, draft, progress).map(Some),
+                })?;
+            }
+            let is_followed = |warning: &String| {
+                warning
+                    .split_once(':')
+                    .is_some_and(|(link, _)| site.linked_folder(&site.out.join(link)).is_some())
+            };
+            found.warnings =
+                folder.warnings().into_iter().filter(|warning| !is_followed(warning)).collect();
+            found.excluded = excluded.lock().clone();
+            Ok(found)
+        });
+        let _ = remove_tree(scratch);
+        found
+    }
 }
 
-fn is_log(path: &[u8]) -> bool {
-    let path = String::from_utf8_lossy(path);
-    is_by_product(&path) || [".txt", ".out", ".err", ".wandb"].iter().any(|end| path.ends_with(end))
-}
-
-/// It may be half of a save, in a layout that Tender does not know.
-fn is_new_tensors(path: &[u8], metadata: &Metadata) -> bool {
-    const SETTLED: std::time::Duration = std::time::Duration::from_secs(10);
-    is_tensors(&String::from_utf8_lossy(path))
-        && metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age < SETTLED))
-}
-
-/// A folder whose logs may grow while they are read. Each is stored as far as it went when it was listed.
-struct Growing<'a> {
-    folder: &'a FolderSource<'a>,
-    out: &'a Path,
-}
-
-struct Log(LocalFile);
-
-impl Source for Growing<'_> {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
-        self.folder.items()
-    }
-
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
-        let log = is_log(&item.path)
-            .then(|| File::open(self.out.join(OsStr::from_bytes(&item.path))).ok())
-            .flatten();
-        match (log, &item.kind) {
-            (Some(file), &ItemKind::File { size, .. }) => Ok(Box::new(Log(LocalFile {
-                file,
-                stamp: Stamp { size, modified: item.modified },
-            }))),
-            _ => self.folder.open(item),
-        }
-    }
-
-    fn describe(&self, path: &[u8]) -> String {
-        self.folder.describe(path)
-    }
-}
-
-impl ReadAt for Log {
-    fn size(&self) -> u64 {
-        self.0.size()
-    }
-
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> std::io::Result<()> {
-        self.0.read_at(offset, buffer)
-    }
-}
-
-impl SourceFile for Log {
-    fn is_unchanged(&self) -> bool {
-        self.0.is_unchanged() || self.0.file.metadata().is_ok_and(|now| now.len() > self.size())
-    }
+/// What storing the output folder came across.
+#[derive(Default)]
+struct Found {
+    version: Option<Arc<Version>>,
+    warnings: Vec<String>,
+    /// Secrets, and tools' own folders.
+    excluded: BTreeSet<String>,
+    is_empty: bool,
+    /// Whether it has anything but logs.
+    has_state: bool,
 }

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use tender_checkpoints::Site;
 use tender_pool::{FolderSource, ItemKind, Progress, Source};
 
-use super::finish::Brake;
-use super::output::{FIRST_OUTPUT, Output, Sorted};
+use super::backlog::Backlog;
+use super::brake::Brake;
+use super::output::Output;
+use super::settled::View;
+use super::sorted::Sorted;
 use crate::job::probe::Probe;
-use crate::site::Site;
 
 /// Jobs fail early more often than late, so the pause starts at this and doubles.
 const FIRST_PAUSE: Duration = Duration::from_secs(15);
@@ -25,31 +28,35 @@ impl Output<'_> {
         &self,
         every: Duration,
         probe: &Probe,
+        backlog: &Backlog<'_>,
         stop: Receiver<()>,
         brake: &Brake,
     ) {
-        let site = self.storer.site;
-        let (mut pause, (found, mut cost, files)) = (FIRST_PAUSE.min(every), look(site));
+        let look = || look(self.site, &self.settled.view());
+        let (mut pause, (found, mut cost, files)) = (FIRST_PAUSE.min(every), look());
         // A large folder that the job leaves as it found it can wait for the end.
         let mut stored = (files > FILES_MANY).then_some(found);
-        for number in FIRST_OUTPUT.. {
+        loop {
             if stop.recv_timeout(pause.max(cost * IDLENESS)) != Err(RecvTimeoutError::Timeout) {
                 return;
             }
             pause = every.min(pause * 2);
             let Ok(progress) = brake.govern(Arc::new(Progress::default())) else { return };
-            let (is_busy, probe) = (self.storer.backlog.business(), probe.clone());
+            let (is_busy, probe) = (backlog.business(), probe.clone());
             progress.hold_back(move || {
                 let waits = is_busy() || probe.is_saving();
-                waits.then(|| std::thread::sleep(HELD_BACK)).is_some()
+                if waits {
+                    std::thread::sleep(HELD_BACK);
+                }
+                waits
             });
             if progress.advance(0).is_err() {
                 continue;
             }
-            let (now, took, _) = look(site);
+            let (now, took, _) = look();
             cost = took;
             // A failure is not worth a word: the next snapshot makes up for it, and the last one is reported.
-            if Some(now) != stored && self.store(number, &progress).is_ok() {
+            if Some(now) != stored && self.store_snapshot(&progress).is_ok() {
                 stored = Some(now);
             }
         }
@@ -57,10 +64,11 @@ impl Output<'_> {
 }
 
 /// Something that differs if any file of the output does, how long it took to find, and the count of files.
-fn look(site: &Site) -> (u64, Duration, usize) {
+fn look(site: &Site, view: &View) -> (u64, Duration, usize) {
     let mut files = 0;
     let (start, mut hasher, sorted) =
-        (Instant::now(), DefaultHasher::new(), Sorted::while_running(site));
+        (Instant::now(), DefaultHasher::new(), Sorted::while_running(site, view));
+    view.changes.hash(&mut hasher);
     if let Ok(folder) = FolderSource::new(&site.out, Default::default()) {
         for item in folder
             .keeping(|path, metadata| sorted.keeps(site, path, metadata, || {}))

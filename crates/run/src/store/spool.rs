@@ -1,7 +1,6 @@
-//! The spool: captured checkpoints on this machine that are not stored yet.
+//! The spool: captured saves on this machine that are not stored yet.
 //!
-//! One folder serves one run in one output folder, and whoever holds its lock works on it. A
-//! capture counts once its `capture.json` exists, so a crash leaves it whole or absent.
+//! One folder serves one run in one output folder, and whoever holds its lock works on it.
 
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
@@ -9,20 +8,17 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 use tender_layouts::Layouts;
-use tender_pool::{
-    Capture, Checkpoint, Deltas, LeaseId, Name, PathContext, Pool, Report, Result, Stamp,
-    remove_tree,
-};
+use tender_pool::{Deltas, LeaseId, Name, PathContext, Pool, Report, Result, remove_tree};
 
+use super::held::Held;
 use crate::job::processes::Process;
-use crate::nodes::{Seat, Share};
+use crate::json::{read_json, write_json};
+use crate::nodes::seat::Seat;
 
 const RECORD: &str = "run.json";
-const CAPTURE: &str = "capture.json";
 const CAPTURES: &str = "captures";
 
 pub(crate) struct Spool {
@@ -54,55 +50,12 @@ pub(crate) struct Record {
 
 impl Record {
     pub(crate) fn inputs(&self, state: &tender_pool::State) -> Vec<tender_pool::Input> {
-        crate::inputs::of_attempt(state, &self.run, self.attempt)
+        let attempt = state.runs.get(&self.run).and_then(|run| run.attempts.get(&self.attempt));
+        attempt.map(|attempt| attempt.inputs.clone()).unwrap_or_default()
     }
 
     pub(crate) fn out(&self) -> PathBuf {
         OsString::from_vec(self.out.clone()).into()
-    }
-}
-
-/// A checkpoint held in the spool.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Held {
-    #[serde(skip)]
-    pub(crate) folder: PathBuf,
-    pub(crate) name: Name,
-    pub(crate) capture: Capture,
-    pub(crate) step: Option<u64>,
-    pub(crate) checkpoint: Checkpoint,
-    /// Set if it is some of one node's files, and not the whole.
-    pub(crate) share: Option<Share>,
-    /// In path order. A hard link is open to the job's writes, and these show one.
-    pub(crate) stamps: Vec<Stamp>,
-}
-
-impl Held {
-    pub(crate) fn tree(&self) -> PathBuf {
-        self.folder.join("tree")
-    }
-
-    pub(crate) fn bytes(&self) -> u64 {
-        self.stamps.iter().map(|stamp| stamp.size).sum()
-    }
-
-    /// How messages name it.
-    pub(crate) fn label(&self) -> String {
-        match self.step {
-            Some(step) if self.checkpoint.path == self.checkpoint.series => {
-                format!("{} at step {step}", self.checkpoint.path)
-            }
-            _ => self.checkpoint.path.clone(),
-        }
-    }
-
-    pub(crate) fn seal(&self) -> Result<()> {
-        write_json(&self.folder.join(CAPTURE), self)
-    }
-
-    /// What cannot be removed now goes with the spool.
-    pub(crate) fn release(&self) {
-        let _ = fs::remove_file(self.folder.join(CAPTURE)).and_then(|()| remove_tree(&self.folder));
     }
 }
 
@@ -164,6 +117,11 @@ impl Spool {
         self.folder.join(CAPTURES)
     }
 
+    /// For copies that are needed only while they are being stored.
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.captures().join("scratch")
+    }
+
     pub(crate) fn record(&self) -> Option<Record> {
         read_json(&self.folder.join(RECORD))
     }
@@ -209,10 +167,8 @@ fn held_in(spool: &Path) -> Vec<Held> {
         .flatten()
         .flatten()
         .map(|entry| entry.path());
-    let mut held: Vec<_> = folders
-        .filter_map(|folder| read_json(&folder.join(CAPTURE)).map(|held| Held { folder, ..held }))
-        .collect();
-    held.sort_by_key(|held| held.capture.clone());
+    let mut held: Vec<_> = folders.filter_map(Held::read).collect();
+    held.sort_by_key(|held| (held.order, held.capture.number));
     held
 }
 
@@ -253,15 +209,4 @@ pub fn spooled(spools: &Path) -> Vec<Spooled> {
         .collect();
     found.sort_by_key(|spool| (spool.run.clone(), spool.attempt));
     found
-}
-
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
-}
-
-fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    let temporary = path.with_extension("new");
-    fs::write(&temporary, serde_json::to_vec(value).at(path)?)
-        .and_then(|()| fs::rename(&temporary, path))
-        .at(path)
 }

@@ -1,39 +1,33 @@
 //! Moving captures from the spool to the pool.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use tender_checkpoints::{Stored, adapter_in, candidate_of, role_of, signposts};
 use tender_lifecycle::outlook;
 use tender_pool::{
-    Draft, Error, FolderSource, Form, Input, Item, ItemKind, Kind, Precondition, Progress, Report,
-    Result, Source, SourceFile, Stamp, State, Twin, Version,
+    Draft, Error, FolderSource, Form, Input, Item, Kind, Outcome, Precondition, Progress, Report,
+    Result, Source, SourceFile, State, Twin, Version, show_path,
 };
 
 use super::backlog::Backlog;
-use super::spool::Held;
-use super::tenancy::Tenancy;
-use crate::capture::listing::role_of;
-use crate::inputs::{model_among, of_attempt};
+use super::brake::Brake;
+use super::held::{Held, stamp_of, stamps_of};
+use super::output::Output;
+use crate::inputs::model_among;
 use crate::job::probe::Probe;
-use crate::nodes::Crew;
-use crate::resume::signposts;
-use crate::series::{Stored, candidate_of};
-use crate::site::Site;
-use crate::{Observer, adapter_in};
+use crate::observer::Observer;
 
 const RETRY_MIN: Duration = Duration::from_secs(1);
 const RETRY_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Storer<'a> {
-    pub(crate) tenancy: &'a Tenancy,
-    /// Set if the nodes have several folders, and this one's captures are shares.
-    pub(crate) crew: Option<&'a Crew>,
-    pub(crate) site: &'a Site,
+    pub(crate) output: &'a Output<'a>,
     pub(crate) backlog: &'a Backlog<'a>,
-    pub(crate) observer: &'a dyn Observer,
 }
 
 impl Storer<'_> {
@@ -47,7 +41,7 @@ impl Storer<'_> {
                 Err(Error::Cancelled) => {}
                 Err(error) => {
                     if retry == RETRY_MIN {
-                        self.observer.warn(&format!(
+                        self.output.observer.warn(&format!(
                             "{} waits in the spool, and Tender keeps trying: {error}",
                             held.label()
                         ));
@@ -57,6 +51,27 @@ impl Storer<'_> {
                 }
             }
         }
+    }
+
+    /// Stores what a closed backlog has left.
+    pub(crate) fn drain(&self, brake: &Brake) -> Result<()> {
+        while let Some((held, progress)) = self.backlog.take_rest() {
+            let _ = brake.govern(progress.clone());
+            let _shown =
+                self.output.observer.show(&format!("storing {}", held.label()), progress.clone());
+            match self.take_turn(&held, None, &progress) {
+                // It has made way for a later one.
+                Err(Error::Cancelled) if !brake.is_applied() => {}
+                stored => stored?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn store_last_output(&self, outcome: Option<Outcome>, brake: &Brake) -> Result<()> {
+        let progress = brake.govern(Arc::default())?;
+        let _shown = self.output.observer.show("storing the output", progress.clone());
+        self.output.store_last(outcome, &progress)
     }
 
     /// Stores one that was taken from the backlog, and tells the user its fate. After an error it waits there again.
@@ -81,28 +96,52 @@ impl Storer<'_> {
     }
 
     fn store(&self, held: &Held, report: Option<Report>, progress: &Progress) -> Result<()> {
-        let (pool, mut record) = (self.tenancy.pool(), held.checkpoint.clone());
-        signposts::gather(&self.site.out, &candidate_of(&held.checkpoint), &mut record.signposts);
+        if held.is_output {
+            let is_stored = self.output.tenancy.pool().state().has_committed(&held.capture);
+            return if is_stored {
+                Ok(())
+            } else {
+                self.output.store_saved(held, report, progress)
+            };
+        }
+        let (pool, mut record) = (self.output.tenancy.pool(), held.checkpoint.clone());
+        signposts::gather(
+            &self.output.site.out,
+            &candidate_of(&held.checkpoint),
+            &mut record.signposts,
+        );
         self.backlog.note_stragglers(held, !record.signposts.is_empty());
-        let folder = FolderSource::new(&held.tree(), pool.options().environment.now())?;
-        let folder =
-            &folder.with_roles(|file| role_of(&self.site.layouts, &held.checkpoint.path, file));
-        let source = &AsCaptured { folder, held, out: &self.site.out };
-        let inputs = of_attempt(&pool.state(), &held.capture.run, held.capture.attempt);
+        let root = if held.is_borrowed { held.origin(&self.output.site.out) } else { held.tree() };
+        if !root.is_dir() {
+            return Err(Error::Changed(held.label()));
+        }
+        // The job's own folder may have gained files since, and may hold others that are no part of it.
+        let files = BTreeSet::from_iter(&held.files);
+        let folder = FolderSource::new(&root, pool.options().environment.now())?.keeping(
+            |path, metadata| {
+                !held.is_borrowed
+                    || files.contains(&show_path(path))
+                    || held.checkpoint.form == Form::Folder && !metadata.is_file()
+            },
+        );
+        let folder = &folder
+            .with_roles(|file| role_of(&self.output.site.layouts, &held.checkpoint.path, file));
+        let source = &AsCaptured { folder, held, out: &self.output.site.out };
+        let inputs = self.output.record.inputs(&pool.state());
         let draft = Draft {
             step: held.step,
             base: first_base(&pool.state(), held, &inputs),
-            deltas: self.site.deltas,
+            deltas: self.output.site.deltas,
             reread: true,
-            adapts: adapter_in(pool, &held.tree(), &inputs).flatten(),
+            adapts: adapter_in(pool, &root, &inputs).flatten(),
             ..Draft::new(held.name.clone(), Kind::Checkpoint)
         };
         let draft = Draft {
             outlook: outlook(pool, &draft, Some(&held.capture.run), Some(&record)),
             ..draft
         };
-        if let (Some(crew), Some(share)) = (self.crew, &held.share) {
-            return self.tenancy.under_lease(|lease| {
+        if let (Some(crew), Some(share)) = (self.output.crew, &held.share) {
+            return self.output.tenancy.under_lease(|lease| {
                 crew.send(lease, share, &record, lease.put_part(source, &draft, progress)?)
             });
         }
@@ -112,8 +151,11 @@ impl Storer<'_> {
         let stored = Stored::of(&pool.state(), &held.capture.run);
         let twin = Twin { capture: held.capture.clone(), checkpoint: record };
         for version in stored.possible_twins(held.capture.attempt, &twin.checkpoint, held.bytes()) {
-            if self.is_copy(held, &version)? && pool.add_twin(&version, &twin)? {
-                tell_of_twin(&twin, &version, self.observer);
+            if !held.is_borrowed
+                && self.is_copy(held, &version)?
+                && pool.add_twin(&version, &twin)?
+            {
+                tell_of_twin(&twin, &version, self.output.observer);
                 return Ok(());
             }
         }
@@ -123,13 +165,14 @@ impl Storer<'_> {
             report,
             ..draft
         };
-        self.tenancy
+        self.output
+            .tenancy
             .under_lease(|lease| lease.put(source, &draft, progress))
-            .map(|version| self.observer.stored(&version))
+            .map(|version| self.output.observer.stored(&version))
     }
 
     fn is_copy(&self, held: &Held, version: &Version) -> Result<bool> {
-        let (pool, tree) = (self.tenancy.pool(), held.tree());
+        let (pool, tree) = (self.output.tenancy.pool(), held.tree());
         let is_copy = match held.checkpoint.form {
             Form::File => {
                 pool.is_copied_as(version, &tree.join(candidate_of(&held.checkpoint).name()))
@@ -173,19 +216,6 @@ fn while_saving(is_urgent: impl Fn() -> bool, probe: Probe, bytes: u64) -> impl 
         }
         waits
     }
-}
-
-fn stamp_of(item: &Item) -> Option<Stamp> {
-    match item.kind {
-        ItemKind::File { size, .. } => Some(Stamp { size, modified: item.modified }),
-        _ => None,
-    }
-}
-
-/// Of the files in a folder, in path order.
-pub(crate) fn stamps_of(folder: &Path) -> Result<Vec<Stamp>> {
-    let source = FolderSource::new(folder, Default::default())?;
-    source.items().filter_map(|item| item.map(|item| stamp_of(&item)).transpose()).collect()
 }
 
 /// A held tree, which fails to list unless each file is as it was captured. The pool then checks

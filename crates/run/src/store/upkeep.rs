@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use tender_lifecycle::{Tending, Verb, overruns};
 use tender_pool::{Error, Name, Pool, Progress, Result};
 
-use super::finish::Brake;
-use crate::Observer;
+use super::brake::Brake;
+use crate::observer::Observer;
 
 /// A look costs no request.
 const LOOK_EVERY: Duration = Duration::from_millis(500);

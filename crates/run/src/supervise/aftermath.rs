@@ -5,17 +5,17 @@ use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
 use tender_pool::{Outcome, Report, Result};
+use tender_saves::Ending;
 
-use super::Running;
 use super::helpers::Helpers;
-use crate::attempt::Stage;
+use super::running::Running;
 use crate::capture::events::Hint;
-use crate::job::{Ending, Exit};
+use crate::job::Exit;
+use crate::observer::{Ended, list_some};
 use crate::resume::plan::Plan;
+use crate::stage::Stage;
 use crate::store::spool::Record;
-use crate::store::storer::Storer;
 use crate::store::upkeep::Upkeep;
-use crate::{Ended, list_some};
 
 impl<'a> Running<'a> {
     /// Returns whether the other nodes' part of the newest checkpoint is stored too.
@@ -25,14 +25,16 @@ impl<'a> Running<'a> {
         record: &Record,
         exit: Exit,
     ) -> Result<bool> {
-        let (Storer { backlog, observer, .. }, report) =
-            (self.storer, || self.report(Some(exit.outcome)));
+        let (backlog, observer) = (self.storer.backlog, self.stage.observer);
+        let report = || self.report(Some(exit.outcome));
         self.snapshot_brake.apply();
         drop(helpers.snapshots.0);
         let ending = self.crew().map_or(exit.ending(), |crew| crew.job_has_ended(exit.ending()));
-        let _ = helpers.hint.send(Hint::JobEnded(ending));
+        let _ = helpers.hint.send(Hint::JobEnded(ending, exit.was_killed()));
         let _ = helpers.watching.map(ScopedJoinHandle::join);
-        (ending == Ending::Succeeded).then(|| self.uptake.conclude());
+        if ending == Ending::Succeeded {
+            self.uptake.conclude();
+        }
         let seat = self.crew().map(|crew| crew.all_is_captured(ending, report()));
         let record = &Record { report: Some(report()), seat, ..record.clone() };
         self.keep(record);
@@ -46,7 +48,7 @@ impl<'a> Running<'a> {
         self.storer.drain(&self.brake)?;
         let _ = helpers.snapshots.1.join();
         if self.is_keeper() {
-            self.storer.store_last_output(record, &self.brake)?;
+            self.storer.store_last_output(Some(exit.outcome), &self.brake)?;
         }
         let Some(crew) = self.crew() else { return self.sign_off(report(), ending) };
         crew.sign_off(report())?;
@@ -88,6 +90,7 @@ impl<'a> Running<'a> {
             observer.warn(&format!("never stored: {}", list_some(&tally.skipped)));
         }
         match &finished {
+            Ok(true) if !tally.lost.is_empty() => observer.warn("once the cause is gone, `tender flush` on this machine stores it"),
             Ok(true) => {}
             Ok(false) => observer.warn("not every node's share of the last save is stored; run `tender flush` on each node"),
             Err(error) => {
@@ -106,6 +109,9 @@ impl<'a> Running<'a> {
                     format!("the last durable step is {step}, in {version}")
                 }
                 Some((version, None)) => format!("the last durable checkpoint is {version}"),
+                None if let Some(output) = plan.output.saves.last() => {
+                    format!("the last durable save is in {output}")
+                }
                 None => "no checkpoint is durable".into(),
             };
             let what = if exit.outcome == Outcome::Preempted { "was preempted" } else { "failed" };
@@ -114,7 +120,7 @@ impl<'a> Running<'a> {
         let is_stored = matches!(finished, Ok(true)) && tally.lost.is_empty();
         (
             Ended { code: exit.code, was_preempted: exit.outcome == Outcome::Preempted, is_stored },
-            finished.is_ok(),
+            finished.is_ok() && tally.lost.is_empty(),
         )
     }
 
@@ -126,7 +132,9 @@ impl<'a> Running<'a> {
     ) {
         let Some((stop, thread)) = upkeep else { return };
         drop(stop);
-        (!tends).then(|| self.upkeep_brake.apply());
+        if !tends {
+            self.upkeep_brake.apply();
+        }
         if let Some(mut upkeep) = thread.join().ok().filter(|_| tends) {
             upkeep.tend(&self.brake);
         }

@@ -4,14 +4,12 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::Duration;
 
-use super::Running;
-use crate::attempt::Stage;
+use super::running::Running;
 use crate::capture::events::Hint;
-use crate::nodes::Assembler;
-use crate::resume::admission::warn_of_world_size;
+use crate::nodes::assemble::Assembler;
+use crate::resume::admission::{say_alive, warn_of_world_size};
+use crate::stage::Stage;
 use crate::store::output::Output;
-use crate::store::spool::Record;
-use crate::store::storer::Storer;
 use crate::store::upkeep::Upkeep;
 
 const TICK: Duration = Duration::from_secs(10);
@@ -33,7 +31,6 @@ impl<'a> Running<'a> {
     pub(super) fn spawn_helpers<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        record: &'scope Record,
         hint: Sender<Hint>,
     ) -> Helpers<'scope, 'a> {
         let ([(ticking, ticks), (snapping, snaps), (assembling, passes), (tending, rounds)], every) =
@@ -41,9 +38,10 @@ impl<'a> Running<'a> {
         scope.spawn(move || self.tick(ticks));
         let snapshots = scope.spawn(move || {
             if self.is_keeper() && !every.is_zero() {
-                Output { storer: &self.storer, record }.store_periodically(
+                self.storer.output.store_periodically(
                     every,
                     self.probe,
+                    self.storer.backlog,
                     snaps,
                     &self.snapshot_brake,
                 );
@@ -79,7 +77,8 @@ impl<'a> Running<'a> {
     }
 
     pub(super) fn assembler(&self) -> Option<Assembler<'a>> {
-        let Storer { crew, site, backlog, observer, .. } = self.storer;
+        let (&Output { crew, site, observer, .. }, backlog) =
+            (self.storer.output, self.storer.backlog);
         crew.map(|crew| Assembler::new(crew, &self.begun.record, &site.layouts, backlog, observer))
     }
 
@@ -109,8 +108,13 @@ impl<'a> Running<'a> {
             }
             // Not on this thread, which must not outlast the grace.
             if ticks.is_multiple_of(TICKS_PER_HEARTBEAT) {
-                let lease = self.begun.tenancy.lease();
-                std::thread::spawn(move || lease.keep_alive());
+                let (lease, leads) = (self.begun.tenancy.lease(), launch.node.index == 0);
+                std::thread::spawn(move || {
+                    lease.keep_alive();
+                    if leads {
+                        say_alive(&lease);
+                    }
+                });
             }
         }
     }

@@ -16,6 +16,7 @@ mod transport;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -147,6 +148,12 @@ impl Bucket {
     }
 }
 
+async fn until_set(flag: &AtomicBool) {
+    while !flag.load(Ordering::Relaxed) {
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    }
+}
+
 impl Store for Bucket {
     fn location(&self) -> &Location {
         &self.location
@@ -176,11 +183,24 @@ impl Store for Bucket {
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
+        self.put_unless(key, parts, &AtomicBool::new(false))
+    }
+
+    fn put_unless(&self, key: &str, parts: Vec<Bytes>, cancelled: &AtomicBool) -> Result<()> {
         let (path, body) = (self.path(key)?, PutPayload::from_iter(parts));
         let class =
             Attributes::from_iter(self.class.map(|class| (Attribute::StorageClass, class.name)));
         let send = |store: &dyn ObjectStore| {
-            self.run(key, store.put_opts(&path, body.clone(), class.clone().into())).map(drop)
+            let request = store.put_opts(&path, body.clone(), class.clone().into());
+            let request = async {
+                tokio::select! {
+                    sent = request => sent.map(Some),
+                    () = until_set(cancelled) => Ok(None),
+                }
+            };
+            self.run(key, request)?.map(drop).ok_or_else(|| {
+                Error::new(ErrorKind::Other, self.location.describe(key), "it was cancelled")
+            })
         };
         match (&self.client.checksummed, self.transport.checks_crc()) {
             (Some(store), Some(true)) => return send(store),

@@ -52,17 +52,19 @@ pub enum Shape {
     Due,
     Weights,
     Whole,
+    Diverged,
 }
 
 impl Shape {
-    const ALL: [Self; 4] = [Self::Whole, Self::Weights, Self::Due, Self::Gone];
+    const ALL: [Self; 5] = [Self::Whole, Self::Weights, Self::Diverged, Self::Due, Self::Gone];
 
     pub fn name(self) -> &'static str {
-        ["removed", "due to be pruned", "weights kept", "kept whole"][self as usize]
+        ["removed", "due to be pruned", "weights kept", "kept whole", "kept, with NaN weights"]
+            [self as usize]
     }
 
     fn class(self) -> &'static str {
-        ["gone", "due c1", "weights c2", "whole c0"][self as usize]
+        ["gone", "due c1", "weights c2", "whole c0", "whole c3"][self as usize]
     }
 }
 

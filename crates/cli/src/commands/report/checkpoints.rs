@@ -31,6 +31,7 @@ pub(super) fn kept(subject: &Subject<'_>, runs: impl Iterator<Item = u32>) -> Re
         for version in state.names.get(&name).into_iter().flat_map(|history| history.live()) {
             let shape = match version.is_resumable() && !stripped.contains(&version.number) {
                 _ if pruned.contains(&version.number) => Shape::Due,
+                _ if version.nans() > 0 => Shape::Diverged,
                 true => Shape::Whole,
                 false => Shape::Weights,
             };

@@ -27,6 +27,9 @@ pub struct Attempt {
     pub asked_fresh: bool,
     /// The scheduler's name for the job, which a restart keeps.
     pub job: Option<String>,
+    /// Its `tender run` process, by which a launch on the same machine can tell that it has ended.
+    #[serde(default)]
+    pub process: Option<String>,
     /// With secrets masked.
     pub command: Vec<String>,
     pub git_commit: Option<String>,
@@ -76,6 +79,7 @@ impl Attempt {
             asked_from: None,
             asked_fresh: false,
             job: None,
+            process: None,
             command: Vec::new(),
             git_commit: None,
             out: String::new(),

@@ -70,6 +70,9 @@ pub struct Version {
     pub(crate) sketch: Vec<u32>,
     pub capture: Option<Capture>,
     pub checkpoint: Option<Checkpoint>,
+    /// If it is a run's output that was stored with a save, that save.
+    #[serde(default)]
+    pub output_of: Option<Save>,
     /// If it is what a rule left of another version, the number of the first of that line.
     pub origin: Option<u64>,
     /// How many of its weights are NaN or infinite, if it has any that could be read.
@@ -124,6 +127,15 @@ impl Version {
             Needs::Inline(stretches) => Some(stretches.iter().map(|stretch| stretch.0).collect()),
             Needs::Object(_) => Some(self.shelves.clone()).filter(|shelves| !shelves.is_empty()),
         }
+    }
+
+    /// The save that it is a checkpoint or the output of.
+    pub fn save(&self) -> Option<&Save> {
+        self.checkpoint.as_ref().map_or(self.output_of.as_ref(), |record| record.save.as_ref())
+    }
+
+    pub fn nans(&self) -> u64 {
+        self.nonfinite.map_or(0, |count| count.nans)
     }
 
     pub fn is_resumable(&self) -> bool {
@@ -197,6 +209,39 @@ pub struct Checkpoint {
     pub companions: Vec<String>,
     pub signposts: Vec<Signpost>,
     pub metrics: BTreeMap<String, f64>,
+    /// `None` if it was stored by itself: by `put`, by several nodes, or by Tender 0.1.
+    #[serde(default)]
+    pub save: Option<Save>,
+    /// `None` if no job was watched writing it.
+    #[serde(default)]
+    pub numbering: Option<Numbering>,
+}
+
+/// What binds the checkpoints and output files that a job wrote together. Each of them has it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Save {
+    /// The number of its first capture, which names it within its attempt.
+    pub id: u32,
+    /// How many checkpoints it has.
+    pub size: u32,
+    /// The number of the capture that is committed last. Until then it is no place to resume
+    /// from, and with 0 it never is.
+    pub closing: u32,
+    /// The paths of its files in the run's output.
+    pub files: Vec<String>,
+    /// The paths of the checkpoints that the job's links and pointer files named at that moment.
+    pub targets: Vec<String>,
+}
+
+/// What the job has shown the numbers in a checkpoint's path to mean. Bit 0 is the first number.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Numbering {
+    /// These change from a checkpoint to the one that supersedes it.
+    pub counting: u64,
+    /// These tell separate things apart.
+    pub separating: u64,
+    /// If its folder is a new launch's, the line of checkpoints that it continues.
+    pub continues: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

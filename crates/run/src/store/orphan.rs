@@ -1,77 +1,27 @@
-//! Emptying a spool once its job has ended: at the end of `run`, or later by `flush` or the next `run`.
+//! Emptying a spool whose own process has gone, for `flush` or the next `run`.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tender_pool::{Error, Name, Outcome, PathContext, Pool, Progress, Report, Result};
+use tender_checkpoints::Site;
+use tender_pool::{Name, Outcome, Pool, Report, Result};
 
 use super::backlog::Backlog;
-use super::output::{LAST_OUTPUT, Output};
+use super::brake::Brake;
+use super::output::Output;
+use super::settled::{Settled, Standing};
 use super::spool::{Record, Spool, spooled};
 use super::storer::Storer;
 use super::tenancy::Tenancy;
-use crate::Observer;
 use crate::capture::capturer::Capturer;
+use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT};
+use crate::capture::publish::Publisher;
 use crate::job::probe::Probe;
-use crate::nodes::{Assembler, Crew};
+use crate::nodes::assemble::Assembler;
+use crate::nodes::crew::Crew;
+use crate::observer::Observer;
 use crate::resume::plan::Plan;
 use crate::resume::reconcile::Reconciler;
-use crate::site::Site;
-
-/// Lets another thread stop the work.
-#[derive(Default)]
-pub(crate) struct Brake(Mutex<(bool, Arc<Progress>)>);
-
-impl Brake {
-    pub(crate) fn apply(&self) {
-        let mut state = self.0.lock();
-        state.0 = true;
-        state.1.cancel();
-    }
-
-    /// Stops only what is under way.
-    pub(crate) fn tap(&self) {
-        self.0.lock().1.cancel();
-    }
-
-    pub(crate) fn is_applied(&self) -> bool {
-        self.0.lock().0
-    }
-
-    /// Puts `progress` under this brake, and fails if it is applied already.
-    pub(crate) fn govern(&self, progress: Arc<Progress>) -> Result<Arc<Progress>> {
-        let mut state = self.0.lock();
-        state.1 = progress.clone();
-        if state.0 {
-            progress.cancel();
-            return Err(Error::Cancelled);
-        }
-        Ok(progress)
-    }
-}
-
-impl Storer<'_> {
-    /// Stores what a closed backlog has left.
-    pub(crate) fn drain(&self, brake: &Brake) -> Result<()> {
-        while let Some((held, progress)) = self.backlog.take_rest() {
-            let _ = brake.govern(progress.clone());
-            let _shown = self.observer.show(&format!("storing {}", held.label()), progress.clone());
-            match self.take_turn(&held, None, &progress) {
-                // It has made way for a later one.
-                Err(Error::Cancelled) if !brake.is_applied() => {}
-                stored => stored?,
-            }
-        }
-        Ok(())
-    }
-
-    pub(crate) fn store_last_output(&self, record: &Record, brake: &Brake) -> Result<()> {
-        let progress = brake.govern(Arc::default())?;
-        let _shown = self.observer.show("storing the output", progress.clone());
-        Output { storer: self, record }.store(LAST_OUTPUT, &progress)
-    }
-}
 
 /// A spool whose own process has gone.
 pub(crate) struct Orphan<'a> {
@@ -91,8 +41,8 @@ impl Orphan<'_> {
         let site =
             &Site::new(record.out(), record.layouts.clone(), record.deltas, pool, self.spools)
                 .apart_from(data);
-        let backlog = &Backlog::new(spool.captures(), Some(u64::MAX), observer);
-        spool.held().into_iter().for_each(|held| backlog.push(held, false));
+        let backlog = &Backlog::new(&site.out, spool.captures(), Some(u64::MAX), observer);
+        backlog.push(spool.held(), false);
         // After anything but a clean end the machine may be about to go, so the newest is first.
         if record.report.as_ref().is_none_or(|report| report.outcome == Some(Outcome::Preempted)) {
             backlog.hurry();
@@ -122,12 +72,28 @@ impl Orphan<'_> {
         let Self { pool, record, observer, .. } = *self;
         let brake = &Brake::default();
         let tenancy = &Tenancy::new(pool.open_run_lease(&record.run)?, &record.run, None);
-        let storer = Storer { tenancy, crew: None, site, backlog, observer };
+        let settled = &Settled::new(self.last_output());
+        let output = &Output {
+            tenancy,
+            crew: None,
+            site,
+            record,
+            settled,
+            scratch: self.spool.scratch(),
+            observer,
+        };
+        let storer = Storer { output, backlog };
         storer.drain(brake)?;
         if with_output {
-            self.adopt(site, backlog)?;
+            self.adopt(site, backlog, settled)?;
             storer.drain(brake)?;
-            storer.store_last_output(record, brake)?;
+            storer.store_last_output(self.outcome(), brake)?;
+        }
+        if let Some(series) = backlog.tally().lost.first() {
+            return Err(tender_pool::Error::Refused(format!(
+                "{series} in {} still cannot be stored",
+                site.out.display()
+            )));
         }
         tenancy.lease().report(&self.report(), true)?;
         pool.close_leases(&[record.lease])
@@ -150,13 +116,20 @@ impl Orphan<'_> {
             }
             return Ok(());
         };
-        let (storer, brake) = (
-            Storer { tenancy: &crew.tenancy, crew: Some(crew), site, backlog, observer },
-            &Brake::default(),
-        );
+        let (tenancy, settled) = (&*crew.tenancy, &Settled::new(None));
+        let output = &Output {
+            tenancy,
+            crew: Some(crew),
+            site,
+            record,
+            settled,
+            scratch: self.spool.scratch(),
+            observer,
+        };
+        let (storer, brake) = (Storer { output, backlog }, &Brake::default());
         storer.drain(brake)?;
         if with_output {
-            storer.store_last_output(record, brake)?;
+            storer.store_last_output(self.outcome(), brake)?;
         }
         crew.sign_off(self.report())?;
         let mut assembler = Assembler::new(crew, record, &site.layouts, backlog, observer);
@@ -181,28 +154,43 @@ impl Orphan<'_> {
         })
     }
 
-    /// Captures what the job saved after its Tender had died.
-    fn adopt(&self, site: &Site, backlog: &Backlog<'_>) -> Result<()> {
+    fn outcome(&self) -> Option<Outcome> {
+        self.record.report.as_ref()?.outcome
+    }
+
+    /// The highest capture of the output that the attempt made while its job ran.
+    fn last_output(&self) -> Option<u32> {
+        let state = self.pool.state();
+        let committed =
+            state.runs.get(&self.record.run).and_then(|run| run.captures.get(&self.record.attempt));
+        let committed =
+            committed.into_iter().flat_map(|numbers| numbers.iter()).map(|numbers| numbers.end - 1);
+        let held = self.spool.held().into_iter().map(|held| held.capture.number);
+        committed.chain(held).filter(|number| (FIRST_OUTPUT..LAST_OUTPUT).contains(number)).max()
+    }
+
+    /// Captures the saves in the output folder that the attempt's own process did not.
+    fn adopt(&self, site: &Site, backlog: &Backlog<'_>, settled: &Settled) -> Result<()> {
         let Self { pool, record, .. } = *self;
-        let plan = Plan::resuming(&pool.state(), &record.run)
-            .ok()
-            .filter(|plan| plan.lineage == Some(record.lineage));
-        let Some(plan) = plan.filter(|_| record.report.is_none() && site.out.is_dir()) else {
+        let plan = Plan::resuming(&pool.state(), &record.run).ok();
+        let Some(mut plan) = plan.filter(|plan| plan.era <= record.lineage && site.out.is_dir())
+        else {
             return Ok(());
         };
-        let mut capturer = Capturer::new(site, &pool.state(), self.spool, record);
-        for found in (Reconciler {
-            pool,
-            run: &record.run,
-            site,
-            plan: &plan.for_folder_of(Some(record.lineage)),
-            may_adopt: true,
-        })
-        .reconcile()?
-        .adopted
-        {
-            backlog.push(capturer.adopt(&found).at(site.out.join(&found.path))?, false);
+        if self.outcome() == Some(Outcome::Succeeded) {
+            plan.cut_short = None;
         }
+        let lineage = plan.lineage.unwrap_or(record.lineage).min(record.attempt);
+        let plan = &plan.for_folder_of(Some(record.lineage));
+        let mut reconciled =
+            Reconciler { pool, run: &record.run, site, plan, may_adopt: true }.reconcile()?;
+        for (path, _) in &reconciled.stale_files {
+            settled.set(path, Standing::Saved { stamp: None, output: FIRST_OUTPUT });
+        }
+        let mut capturer = Capturer::new(site, &pool.state(), self.spool, record);
+        capturer.lineage = lineage;
+        Publisher::new(site, backlog, settled, capturer)
+            .adopt(&reconciled.adopted, &mut reconciled.grouper);
         Ok(())
     }
 }

@@ -5,51 +5,45 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use tender_layouts::Layouts;
+use tender_layouts::{Candidate, Form, Layouts};
 use tender_pool::{Deltas, Error, Pool, Result};
 
 /// How the folder begins with which nodes find out whether they share an output folder.
-pub(crate) const KEEPER_MARK: &str = ".tender-keeper-";
+pub const KEEPER_MARK: &str = ".tender-keeper-";
 
-pub(crate) struct Site {
+pub struct Site {
     /// With no symbolic link above it.
-    pub(crate) out: PathBuf,
-    pub(crate) layouts: Layouts,
-    pub(crate) deltas: Deltas,
+    pub out: PathBuf,
+    pub layouts: Layouts,
+    pub deltas: Deltas,
     /// The pool, the cache, the spools and the folders of `--data`.
     own: Vec<PathBuf>,
 }
 
 /// A lock on an output folder, which writes nothing in it.
-pub(crate) struct Claim {
+pub struct Claim {
     _folder: Option<File>,
 }
 
 impl Site {
-    pub(crate) fn new(
-        out: PathBuf,
-        layouts: Layouts,
-        deltas: Deltas,
-        pool: &Pool,
-        spools: &Path,
-    ) -> Self {
+    pub fn new(out: PathBuf, layouts: Layouts, deltas: Deltas, pool: &Pool, spools: &Path) -> Self {
         let own = [pool.location().folder(), pool.options().cache.as_deref(), Some(spools)];
         let own = own.into_iter().flatten().map(|path| path.canonicalize().unwrap_or(path.into()));
         Self { out, layouts, deltas, own: own.collect() }
     }
 
-    pub(crate) fn apart_from(mut self, data: impl IntoIterator<Item = PathBuf>) -> Self {
+    pub fn apart_from(mut self, data: impl IntoIterator<Item = PathBuf>) -> Self {
         self.own.extend(data);
         self
     }
 
     /// One that is only read.
-    pub(crate) fn bare(out: PathBuf, layouts: Layouts) -> Self {
+    pub fn bare(out: PathBuf, layouts: Layouts) -> Self {
         Self { out, layouts, deltas: Deltas::default(), own: Vec::new() }
     }
 
     /// Whether a path in it is neither watched nor stored.
-    pub(crate) fn excludes(&self, path: &Path, is_folder: bool) -> bool {
+    pub fn excludes(&self, path: &Path, is_folder: bool) -> bool {
         let name = path.file_name().unwrap_or_default().as_bytes();
         let is_own = || {
             [".tender-partial", ".tender-spool", ".tender-aside"]
@@ -60,13 +54,37 @@ impl Site {
         };
         let is_environment =
             || ["pyvenv.cfg", "conda-meta"].iter().any(|mark| path.join(mark).exists());
-        tender_mount::is_staging_marker(path.file_name().unwrap_or_default())
+        name.ends_with(tender_pool::STAGED_MARK.as_bytes())
             || name == b".git"
             || name.starts_with(b".env")
             || is_folder && (is_own() || is_environment())
     }
 
-    pub(crate) fn check_outside_own_folders(&self) -> Result<()> {
+    /// Where a link in it leads, if that is a folder elsewhere which the job may be saving into.
+    pub fn linked_folder(&self, link: &Path) -> Option<PathBuf> {
+        let target = link.canonicalize().ok()?;
+        let is_related = |other: &PathBuf| target.starts_with(other) || other.starts_with(&target);
+        let is_ours = is_related(&self.out) || self.own.iter().any(|own| target.starts_with(own));
+        Some(target.clone())
+            .filter(|_| !is_ours && target.is_dir() && !self.excludes(&target, true))
+    }
+
+    /// The link that a path in it is reached by, if any: the path itself, or a folder above it.
+    pub fn link_above(&self, path: &str) -> Option<PathBuf> {
+        let local = self.out.join(path);
+        let inside = local.ancestors().take_while(|above| *above != self.out);
+        inside
+            .filter(|above| above.is_symlink() && (*above != local || above.is_dir()))
+            .last()
+            .map(Into::into)
+    }
+
+    /// Whether a file is watched as part of the job's saves, though it is not named like a checkpoint.
+    pub fn is_loose(&self, candidate: &Candidate) -> bool {
+        candidate.form == Form::File && self.layouts.saved_file(&candidate.path).is_none()
+    }
+
+    pub fn check_outside_own_folders(&self) -> Result<()> {
         if self.own.iter().any(|own| self.out.starts_with(own)) {
             let out = self.out.display();
             return Err(Error::Refused(format!(
@@ -76,7 +94,7 @@ impl Site {
         Ok(())
     }
 
-    pub(crate) fn claim(&self) -> Result<Claim> {
+    pub fn claim(&self) -> Result<Claim> {
         let folder = File::open(&self.out).ok();
         if folder
             .as_ref()
@@ -91,7 +109,7 @@ impl Site {
     }
 
     /// Whether the folder is on the same local disk.
-    pub(crate) fn shares_a_disk_with(&self, folder: &Path) -> bool {
+    pub fn shares_a_disk_with(&self, folder: &Path) -> bool {
         /// NFS, Lustre, CephFS, GPFS, BeeGFS, WekaFS, SMB and FUSE, which may outlive this machine.
         const REMOTE: [u32; 8] = [
             0x6969,

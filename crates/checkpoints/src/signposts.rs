@@ -7,12 +7,12 @@ use std::path::Path;
 use tender_layouts::{Candidate, Pointer, is_pointers_name, repoint};
 use tender_pool::Signpost;
 
-use crate::series::signpost_of;
+use crate::records::signpost_of;
 
 const TEXT_BYTES_MAX: u64 = 4096;
 
 /// What is at a path, if it could be one.
-pub(crate) fn read(folder: &Path, name: &str) -> Option<Pointer> {
+pub fn read(folder: &Path, name: &str) -> Option<Pointer> {
     let path = folder.join(name);
     let metadata = fs::symlink_metadata(&path).ok()?;
     let target = match metadata.is_symlink() {
@@ -26,7 +26,7 @@ pub(crate) fn read(folder: &Path, name: &str) -> Option<Pointer> {
 }
 
 /// Those beside a checkpoint that lead into its series, as they would be if they led to it.
-pub(crate) fn beside(out: &Path, candidate: &Candidate) -> Vec<Signpost> {
+pub fn beside(out: &Path, candidate: &Candidate) -> Vec<Signpost> {
     let folder = out.join(candidate.parent());
     let names = fs::read_dir(&folder)
         .into_iter()
@@ -56,17 +56,14 @@ fn fill_blanks(folder: &Path, signposts: &mut [Signpost]) {
     }
 }
 
-pub(crate) fn is_in_place(folder: &Path, wanted: &Signpost) -> bool {
+pub fn is_in_place(folder: &Path, wanted: &Signpost) -> bool {
     read(folder, &wanted.name).is_some_and(|found| {
         found.is_link == wanted.is_link && found.target.trim() == wanted.target.trim()
     })
 }
 
 /// Nothing may be there.
-pub(crate) fn write(
-    folder: &Path,
-    Signpost { name, target, is_link }: &Signpost,
-) -> io::Result<()> {
+pub fn write(folder: &Path, Signpost { name, target, is_link }: &Signpost) -> io::Result<()> {
     match is_link {
         true => std::os::unix::fs::symlink(target, folder.join(name)),
         false => {

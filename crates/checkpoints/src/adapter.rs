@@ -26,7 +26,7 @@ pub fn adapter_in(pool: &Pool, folder: &Path, inputs: &[Input]) -> Option<Option
 
 /// The input or the version that this machine has in the folder that the config names, or else the newest
 /// model or checkpoint whose name is the same, or ends the same.
-pub(crate) fn base_of(pool: &Pool, config: &[u8], inputs: &[Input]) -> Option<VersionId> {
+pub fn base_of(pool: &Pool, config: &[u8], inputs: &[Input]) -> Option<VersionId> {
     let (named, state) = (base_model_in(config)?, pool.state());
     let named = named.trim_end_matches('/');
     // Only the folder above it is looked at, since it may be this process's own mount.

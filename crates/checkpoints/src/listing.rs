@@ -5,14 +5,11 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use tender_codec::ReadAt;
-use tender_layouts::{
-    Candidate, Evidence, Facts, File, Form, Holds, Layouts, Open, Sibling, Verdict,
-};
-use tender_pool::{Checkpoint, LocalFile, Mtime, Role, Stamp};
+use tender_codec::{Floats, Outline, ReadAt};
+use tender_layouts::{Candidate, Evidence, Facts, File, Form, Holds, Open, Sibling, Verdict};
+use tender_pool::{Checkpoint, LocalFile, Mtime, Stamp};
 
-use super::scan::Scanner;
-use crate::series::record_of;
+use crate::records::record_of;
 use crate::site::Site;
 
 /// Far above any framework's checkpoint on one node.
@@ -20,24 +17,24 @@ const FILES_MAX: usize = 100_000;
 const SIBLING_BYTES_MAX: u64 = 4096;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Listing {
+pub struct Listing {
     /// The candidate's folder, or the one that holds its files.
-    pub(crate) root: PathBuf,
+    pub root: PathBuf,
     /// By path, so a folder comes before what is in it. A candidate's own folder has the empty path.
-    pub(crate) items: Vec<Listed>,
-    pub(crate) siblings: Vec<Sibling>,
+    pub items: Vec<Listed>,
+    pub siblings: Vec<Sibling>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Listed {
-    pub(crate) path: PathBuf,
-    pub(crate) shape: Shape,
-    pub(crate) inode: u64,
-    pub(crate) stamp: Stamp,
+pub struct Listed {
+    pub path: PathBuf,
+    pub shape: Shape,
+    pub inode: u64,
+    pub stamp: Stamp,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Shape {
+pub enum Shape {
     Folder,
     File,
     Link,
@@ -45,7 +42,7 @@ pub(crate) enum Shape {
 
 /// What is believed beside the files' own bytes.
 #[derive(Clone, Copy)]
-pub(crate) enum Belief {
+pub enum Belief {
     Nothing,
     /// The pointers and marks beside it. Its times may be those of a copy.
     Siblings,
@@ -56,7 +53,7 @@ pub(crate) enum Belief {
 }
 
 impl Listing {
-    pub(crate) fn of(site: &Site, candidate: &Candidate) -> io::Result<Self> {
+    pub fn of(site: &Site, candidate: &Candidate) -> io::Result<Self> {
         let root: PathBuf = site.out.join(candidate.root()).components().collect();
         let mut listing = Self { root, items: Vec::new(), siblings: Vec::new() };
         // Read first, so that a pointer never seems to vouch for files older than itself.
@@ -82,7 +79,7 @@ impl Listing {
         listing.items.sort_by(|a, b| a.path.cmp(&b.path));
         match (candidate.form, listing.items.first().map(|first| first.shape)) {
             (Form::Folder, Some(Shape::Folder))
-            | (Form::File, Some(Shape::File))
+            | (Form::File, Some(Shape::File | Shape::Link))
             | (Form::Files, Some(_)) => Ok(listing),
             _ => Err(io::ErrorKind::NotFound.into()),
         }
@@ -90,11 +87,19 @@ impl Listing {
 
     fn add(&mut self, path: PathBuf) -> io::Result<()> {
         let local: PathBuf = self.root.join(&path).components().collect();
-        let mut metadata = fs::symlink_metadata(&local)?;
+        // The candidate's own folder may be reached by a link.
+        let stat = || {
+            if path.as_os_str().is_empty() {
+                fs::metadata(&local)
+            } else {
+                fs::symlink_metadata(&local)
+            }
+        };
+        let mut metadata = stat()?;
         if metadata.is_dir() {
             fs::read_dir(&local)?.try_for_each(|entry| self.add(path.join(entry?.file_name())))?;
             // After its contents, so that its time shows a delete that they may reflect.
-            metadata = fs::symlink_metadata(&local)?;
+            metadata = stat()?;
         }
         if self.items.len() >= FILES_MAX {
             return Err(io::Error::other(format!("it has over {FILES_MAX} files")));
@@ -105,21 +110,21 @@ impl Listing {
         Ok(())
     }
 
-    pub(crate) fn files(&self) -> impl Iterator<Item = &Listed> {
+    pub fn files(&self) -> impl Iterator<Item = &Listed> {
         self.items.iter().filter(|item| item.shape == Shape::File)
     }
 
     /// The time of the latest write to any file.
-    pub(crate) fn written(&self) -> Option<Mtime> {
+    pub fn written(&self) -> Option<Mtime> {
         self.files().map(|file| file.stamp.modified).max()
     }
 
     /// Whether each of its files is in `other`, unchanged.
-    pub(crate) fn is_within(&self, other: &Self) -> bool {
+    pub fn is_within(&self, other: &Self) -> bool {
         self.files().all(|file| other.find(&file.path) == Some(file))
     }
 
-    pub(crate) fn find(&self, path: &Path) -> Option<&Listed> {
+    pub fn find(&self, path: &Path) -> Option<&Listed> {
         self.items
             .binary_search_by(|item| item.path.as_path().cmp(path))
             .ok()
@@ -127,16 +132,13 @@ impl Listing {
     }
 
     /// Its files that `before` does not have as they are now.
-    pub(crate) fn since<'a>(
-        &'a self,
-        before: Option<&'a Self>,
-    ) -> impl Iterator<Item = &'a Listed> {
+    pub fn since<'a>(&'a self, before: Option<&'a Self>) -> impl Iterator<Item = &'a Listed> {
         self.files()
             .filter(move |file| before.is_none_or(|before| before.find(&file.path) != Some(file)))
     }
 
     /// The paths in the output folder that make it up.
-    pub(crate) fn members(&self, candidate: &Candidate) -> Vec<String> {
+    pub fn members(&self, candidate: &Candidate) -> Vec<String> {
         let names = self
             .items
             .iter()
@@ -151,7 +153,7 @@ impl Listing {
     }
 
     /// With `in_order`, the files' times are taken for the order in which the job wrote them.
-    pub(crate) fn for_layout(&self, in_order: bool) -> Vec<File> {
+    pub fn for_layout(&self, in_order: bool) -> Vec<File> {
         let file = |Listed { path, stamp, .. }: &Listed| {
             let modified = in_order.then(|| nanos_of(stamp.modified));
             Some(File { path: path.to_str()?.into(), size: stamp.size, modified, survey: None })
@@ -160,32 +162,59 @@ impl Listing {
     }
 
     /// Judges the files as they are under `root`: the listing's own, or a copy's.
-    pub(crate) fn judge(
+    pub fn judge(
         &self,
         site: &Site,
         candidate: &Candidate,
         root: &Path,
         belief: Belief,
     ) -> io::Result<Verdict> {
-        self.judge_with(site, candidate, &opener(root), belief)
+        self.show(candidate, &opener(root), belief, |evidence| site.layouts.judge_saved(evidence))
+    }
+
+    /// The same, as if no built-in layout knew it.
+    pub fn judge_without_layout(&self, site: &Site, candidate: &Candidate) -> io::Result<Verdict> {
+        let judge = |evidence: &Evidence<'_>| site.layouts.judge_without_layout(evidence);
+        self.show(candidate, &opener(&self.root), Belief::Siblings, judge)
+    }
+
+    /// Whether any of its weights is NaN. It reads them all.
+    pub fn has_nans(&self, site: &Site, candidate: &Candidate) -> io::Result<bool> {
+        const BLOCK_BYTES: u64 = 4 << 20;
+        for listed in self.files() {
+            if site.layouts.holds(&candidate.path, &listed.path.to_string_lossy())
+                == Holds::Optimizer
+            {
+                continue;
+            }
+            let file = LocalFile::open(&self.root.join(&listed.path))?;
+            let tensors = Outline::of(&file)?.tensors;
+            let floats = Floats::among(&tensors);
+            for range in tensors.iter().map(|tensor| &tensor.range).filter(|_| !floats.is_empty()) {
+                for start in range.clone().step_by(BLOCK_BYTES as usize) {
+                    let block =
+                        file.read_vec(start, BLOCK_BYTES.min(range.end - start) as usize)?;
+                    if floats.count_nonfinite(start, &block).nans > 0 {
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+        Ok(false)
     }
 
     /// The verdict that names and times give, if they are enough. It reads no file.
-    pub(crate) fn glance(
-        &self,
-        site: &Site,
-        candidate: &Candidate,
-        belief: Belief,
-    ) -> Option<Verdict> {
-        self.judge_with(site, candidate, &|_| Err(io::ErrorKind::WouldBlock.into()), belief).ok()
+    pub fn glance(&self, site: &Site, candidate: &Candidate, belief: Belief) -> Option<Verdict> {
+        let refuse = &|_: &File| Err(io::ErrorKind::WouldBlock.into());
+        self.show(candidate, refuse, belief, |evidence| site.layouts.judge_saved(evidence)).ok()
     }
 
-    fn judge_with(
+    pub(crate) fn show(
         &self,
-        site: &Site,
         candidate: &Candidate,
         open: &Open<'_>,
         belief: Belief,
+        judge: impl FnOnce(&Evidence<'_>) -> io::Result<Verdict>,
     ) -> io::Result<Verdict> {
         let world = if let Belief::Job { world } = belief { Some(world) } else { None };
         let timed = |sibling: &Sibling| Sibling {
@@ -193,7 +222,7 @@ impl Listing {
             ..sibling.clone()
         };
         let siblings: Vec<_> = self.siblings.iter().map(timed).collect();
-        site.layouts.judge(&Evidence {
+        judge(&Evidence {
             candidate,
             files: &self.for_layout(world.is_some()),
             siblings: (!matches!(belief, Belief::Nothing)).then_some(&siblings),
@@ -203,16 +232,16 @@ impl Listing {
     }
 
     /// What is stored with it.
-    pub(crate) fn record(&self, candidate: &Candidate, facts: Facts) -> Checkpoint {
+    pub fn record(&self, candidate: &Candidate, facts: Facts) -> Checkpoint {
         record_of(candidate, facts, self.written().and_then(Mtime::timestamp))
     }
 }
 
-pub(crate) fn opener(root: &Path) -> impl Fn(&File) -> io::Result<Box<dyn ReadAt>> {
+pub fn opener(root: &Path) -> impl Fn(&File) -> io::Result<Box<dyn ReadAt>> {
     move |file| Ok(Box::new(LocalFile::open(&root.join(&file.path))?) as Box<dyn ReadAt>)
 }
 
-pub(crate) fn nanos_of(time: Mtime) -> i128 {
+pub fn nanos_of(time: Mtime) -> i128 {
     i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos)
 }
 
@@ -231,27 +260,4 @@ fn shape_of(metadata: &Metadata) -> Option<Shape> {
         (metadata.is_symlink(), Shape::Link),
     ];
     shapes.into_iter().find_map(|(is, shape)| is.then_some(shape))
-}
-
-/// The step and the record of a file or folder that is a whole checkpoint.
-pub fn describe(path: &Path, layouts: Layouts) -> Option<(Option<u64>, Checkpoint)> {
-    let path = path.canonicalize().ok()?;
-    let (site, name) = (&Site::bare(path.parent()?.into(), layouts), path.file_name()?.to_str()?);
-    let candidate =
-        if path.is_dir() { Scanner::new(site).claim(name) } else { site.layouts.file(name) };
-    let candidate = candidate.filter(|candidate| candidate.path == name)?;
-    let listing = Listing::of(site, &candidate).ok()?;
-    match listing.judge(site, &candidate, &listing.root, Belief::Nothing).ok()? {
-        Verdict::Whole(facts) => Some((facts.step, listing.record(&candidate, facts))),
-        _ => None,
-    }
-}
-
-/// The role of the chunks of a file of the checkpoint at this path.
-pub fn role_of(layouts: &Layouts, checkpoint: &str, file: &[u8]) -> Role {
-    match layouts.holds(checkpoint, &String::from_utf8_lossy(file)) {
-        Holds::Weights => Role::Weights,
-        Holds::Optimizer => Role::Optimizer,
-        Holds::Other => Role::Other,
-    }
 }

@@ -1,0 +1,105 @@
+//! The links and small files in which a job names the checkpoints that it means to keep.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use tender_layouts::{may_name_checkpoints, name_of, parent_of, training_folder};
+
+/// Ray Train's list of a thousand checkpoints, with their metrics, is smaller.
+const TEXT_BYTES_MAX: u64 = 4 << 20;
+
+enum Pointer {
+    /// Where a link leads, from the output folder.
+    Path(PathBuf),
+    /// Every part of every path in a text.
+    Names(BTreeSet<String>),
+}
+
+/// By path in the output folder.
+#[derive(Default)]
+pub struct Pointers(BTreeMap<String, Pointer>);
+
+impl Pointers {
+    /// Takes note of what is at this path now.
+    pub fn read(&mut self, out: &Path, path: &str) {
+        match read(out, path) {
+            Some(pointer) => self.0.insert(path.into(), pointer),
+            None => self.0.remove(path),
+        };
+    }
+
+    /// Those of these checkpoints that the pointer at this path names.
+    pub fn targets_of<'a>(&self, path: &str, checkpoints: &'a BTreeSet<String>) -> Vec<&'a String> {
+        let is_named = |checkpoint: &&String| match self.0.get(path) {
+            Some(Pointer::Path(target)) => target.starts_with(checkpoint),
+            Some(Pointer::Names(names)) => {
+                names.contains(name_of(checkpoint))
+                    && Path::new(checkpoint).starts_with(parent_of(path))
+            }
+            None => false,
+        };
+        checkpoints.iter().filter(is_named).collect()
+    }
+
+    /// Those that any pointer names, other than the pointers of another trial than this path's.
+    pub fn targets_beside(&self, path: &str, checkpoints: &BTreeSet<String>) -> Vec<String> {
+        let own = self.0.keys().filter(|pointer| path.starts_with(training_folder(pointer)));
+        let targets =
+            BTreeSet::from_iter(own.flat_map(|pointer| self.targets_of(pointer, checkpoints)));
+        targets.into_iter().cloned().collect()
+    }
+}
+
+fn read(out: &Path, path: &str) -> Option<Pointer> {
+    let local = out.join(path);
+    let metadata = fs::symlink_metadata(&local).ok()?;
+    if metadata.is_symlink() {
+        let mut target = PathBuf::new();
+        for part in local.with_file_name(fs::read_link(&local).ok()?).components() {
+            match part {
+                Component::ParentDir => _ = target.pop(),
+                part => target.push(part),
+            }
+        }
+        // A link may spell the output folder by another of its names.
+        let spelt_otherwise = || Some(local.canonicalize().ok()?.strip_prefix(out).ok()?.into());
+        return target
+            .strip_prefix(out)
+            .ok()
+            .map(Into::into)
+            .or_else(spelt_otherwise)
+            .map(Pointer::Path);
+    }
+    if !may_name_checkpoints(path) || !metadata.is_file() || metadata.len() > TEXT_BYTES_MAX {
+        return None;
+    }
+    let text = fs::read_to_string(&local).ok()?;
+    let names = text.split(|c: char| c.is_whitespace() || "/\"',:[]{}".contains(c));
+    Some(Pointer::Names(names.map(Into::into).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_and_pointer_files_name_checkpoints_and_logs_do_not() {
+        let out = tempfile::tempdir().unwrap();
+        let out = out.path();
+        fs::create_dir(out.join("saves")).unwrap();
+        std::os::unix::fs::symlink("../saves/step_1/model.pt", out.join("saves/chosen.pt"))
+            .unwrap();
+        fs::write(out.join("best.json"), r#"{"path": "/old/out/saves/step_2"}"#).unwrap();
+        fs::write(out.join("history.json"), r#"["step_3"]"#).unwrap();
+        let mut pointers = Pointers::default();
+        ["saves/chosen.pt", "best.json", "history.json"]
+            .iter()
+            .for_each(|path| pointers.read(out, path));
+        let checkpoints = [1, 2, 3, 20].map(|step| format!("saves/step_{step}")).into();
+        assert_eq!(
+            pointers.targets_beside("saves/step_20", &checkpoints),
+            ["saves/step_1", "saves/step_2"]
+        );
+    }
+}

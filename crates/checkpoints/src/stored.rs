@@ -1,0 +1,163 @@
+//! A run's stored checkpoints, in the order in which they were saved.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tender_pool::{Capture, Checkpoint, Name, Outcome, State, Version};
+use tender_saves::{Binding, History, Member};
+
+use crate::outputs::{Outputs, nans_in};
+use crate::records::{candidate_of, numbering_of};
+
+/// Twins are saved within moments of each other.
+const TWINS_TRIED: usize = 4;
+
+/// One stored checkpoint, or one twin of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Kept {
+    pub version: Arc<Version>,
+    pub record: Checkpoint,
+    pub capture: Option<Capture>,
+    pub is_trashed: bool,
+}
+
+impl Kept {
+    pub fn is_twin(&self) -> bool {
+        self.capture != self.version.capture
+    }
+
+    /// Whether it is in the trash, or stripped, and so no place to resume from.
+    pub fn is_retired(&self) -> bool {
+        self.is_trashed || self.version.is_stripped()
+    }
+
+    /// Its attempt, and the id of its save in that.
+    pub fn save(&self) -> Option<(u32, u32)> {
+        let capture = self.capture.as_ref()?;
+        Some((capture.attempt, self.record.save.as_ref().map_or(capture.number, |save| save.id)))
+    }
+}
+
+pub struct Stored {
+    pub run: Name,
+    /// Oldest first.
+    pub kept: Vec<Kept>,
+}
+
+/// The last of a run's attempts that was told where to start. Nothing from before it is resumed.
+pub fn era_of(state: &State, run: &Name) -> u32 {
+    let mut attempts = state.runs.get(run).into_iter().flat_map(|run| run.attempts.values());
+    attempts
+        .rfind(|attempt| attempt.asked_fresh || attempt.asked_from.is_some())
+        .map_or(1, |attempt| attempt.number)
+}
+
+impl Stored {
+    pub fn of(state: &State, run: &Name) -> Self {
+        let mut kept = Vec::new();
+        for (name, history) in
+            state.names_under(run.as_str()).filter(|(name, _)| name.is_within(run))
+        {
+            // One that was put by hand follows the capture that it was put after.
+            let mut after = None;
+            for held in history.in_order() {
+                let version = &held.version;
+                let is_own = name == run
+                    || version.capture.as_ref().is_some_and(|capture| capture.run == *run);
+                let Some(record) = version.checkpoint.as_ref().filter(|_| is_own) else { continue };
+                after = version.capture.as_ref().or(after);
+                let twins = held.twins.iter().map(|twin| (&twin.checkpoint, Some(&twin.capture)));
+                for (record, capture) in
+                    [(record, version.capture.as_ref())].into_iter().chain(twins)
+                {
+                    let is_trashed = held.trashed_in.is_some();
+                    let own = Kept {
+                        version: version.clone(),
+                        record: record.clone(),
+                        capture: capture.cloned(),
+                        is_trashed,
+                    };
+                    kept.push((capture.or(after), own));
+                }
+            }
+        }
+        kept.sort_by_key(|(order, _)| *order);
+        Self { run: run.clone(), kept: kept.into_iter().map(|(_, kept)| kept).collect() }
+    }
+
+    pub fn in_series<'a>(
+        &'a self,
+        series: &'a str,
+    ) -> impl DoubleEndedIterator<Item = &'a Kept> + Clone {
+        self.kept.iter().filter(move |kept| kept.record.series == series)
+    }
+
+    /// Its members are `kept`, in the same order.
+    pub fn history(&self, state: &State) -> History {
+        let outputs = Outputs::of(state, &self.run, 0).0;
+        let nans = BTreeMap::from_iter(outputs.iter().filter_map(|output| {
+            Some((
+                (output.capture.as_ref()?.attempt, output.output_of.as_ref()?.id),
+                nans_in(output)?,
+            ))
+        }));
+        let reports = state.runs.get(&self.run).map(|run| &run.reports);
+        let member = |kept: &Kept| {
+            let Kept { version, record, capture, .. } = kept;
+            let binding =
+                record.save.as_ref().zip(capture.as_ref()).map(|(save, capture)| Binding {
+                    id: save.id,
+                    size: save.size,
+                    is_closed: state
+                        .has_committed(&Capture { number: save.closing, ..capture.clone() }),
+                    output_nans: nans.get(&(capture.attempt, save.id)).copied(),
+                });
+            let attempt = capture.as_ref().map(|capture| capture.attempt);
+            let report = attempt.and_then(|attempt| reports?.get(&attempt));
+            Member {
+                candidate: candidate_of(record),
+                layout: record.layout.clone(),
+                step: version.step,
+                attempt,
+                lineage: record.lineage,
+                is_resumable: record.resumable,
+                is_intact: !kept.is_retired(),
+                nans: version.nonfinite.map(|count| count.nans),
+                binding,
+                numbering: record.numbering.clone().map(numbering_of),
+                targets: record
+                    .companions
+                    .iter()
+                    .chain(record.save.iter().flat_map(|save| &save.targets))
+                    .cloned()
+                    .collect(),
+                has_succeeded: report
+                    .is_some_and(|report| report.outcome == Some(Outcome::Succeeded)),
+            }
+        };
+        History::new(self.kept.iter().map(member).collect())
+    }
+
+    /// Versions of this attempt and this size in other series, nearest in time first.
+    pub fn possible_twins(
+        &self,
+        attempt: u32,
+        record: &Checkpoint,
+        bytes: u64,
+    ) -> Vec<Arc<Version>> {
+        let is_possible = |kept: &&Kept| {
+            kept.capture.as_ref().is_some_and(|capture| capture.attempt == attempt)
+                && !kept.is_twin()
+                && !kept.is_retired()
+                && kept.version.bytes == bytes
+                && kept.record.form == record.form
+                && kept.record.series != record.series
+        };
+        let mut possible: Vec<_> = self.kept.iter().filter(is_possible).collect();
+        possible.sort_by_key(|kept| {
+            kept.record.written.zip(record.written).map(|(a, b)| a.duration_since(b).abs())
+        });
+        possible.into_iter().take(TWINS_TRIED).map(|kept| kept.version.clone()).collect()
+    }
+}

@@ -1,0 +1,163 @@
+//! A run's checkpoints as saves: which of them a rule counts together, and which stay with each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tender_checkpoints::{Kept, Outputs, Stored, era_of};
+use tender_policy::{Candidate, Fate, Stay};
+use tender_pool::{Name, State, Version, VersionId};
+use tender_saves::{History, Vote};
+
+pub(crate) struct Saves {
+    stored: Stored,
+    history: History,
+    /// By version: its place in the history, and the line that it is counted in.
+    places: BTreeMap<VersionId, (usize, usize)>,
+    /// What a resume of each lineage would restore, with that lineage.
+    pub(crate) points: BTreeMap<VersionId, u32>,
+    /// The versions of the output that a resume would take files from.
+    outputs: BTreeSet<VersionId>,
+}
+
+/// What stays of a run once each save stays or goes as one.
+#[derive(Default)]
+pub(crate) struct Bound {
+    pub(crate) fates: BTreeMap<VersionId, Fate>,
+    /// By attempt and id.
+    kept_saves: BTreeSet<(u32, u32)>,
+}
+
+impl Saves {
+    pub(crate) fn of(state: &State, run: &Name) -> Self {
+        let stored = Stored::of(state, run);
+        let history = stored.history(state);
+        let id = |at: usize| stored.kept[at].version.id();
+        let lines = history.lines(&counted(&stored)).into_iter().enumerate();
+        let places =
+            lines.flat_map(|(line, members)| members.into_iter().map(move |at| (at, line)));
+        let places = places.map(|(at, line)| (id(at), (at, line))).collect();
+        let mut points = BTreeMap::from_iter(
+            history.resume_points().into_iter().map(|at| (id(at), history.members[at].lineage)),
+        );
+        let choice =
+            Outputs::of(state, run, era_of(state, run)).choose_for(state, &stored, &history);
+        for path in choice.targets() {
+            let named =
+                stored.kept.iter().rfind(|kept| !kept.is_retired() && kept.record.path == *path);
+            points.extend(named.map(|kept| (kept.version.id(), kept.record.lineage)));
+        }
+        let outputs = choice
+            .undone
+            .values()
+            .flatten()
+            .chain(choice.saves.last())
+            .map(|output| output.id())
+            .collect();
+        Self { stored, history, places, points, outputs }
+    }
+
+    /// Only the versions of one line supersede each other.
+    pub(crate) fn line_of(&self, version: &Version) -> usize {
+        self.places.get(&version.id()).map_or(usize::MAX, |(_, line)| *line)
+    }
+
+    /// The names that its checkpoints are stored under.
+    pub(crate) fn names(&self) -> BTreeSet<&Name> {
+        self.places.keys().map(|id| &id.name).collect()
+    }
+
+    /// The other checkpoints of a version's save.
+    pub(crate) fn fellows(&self, version: &Version) -> impl Iterator<Item = &Kept> {
+        let own = self.places.get(&version.id()).map(|(at, _)| *at);
+        let all = own.into_iter().flat_map(|at| self.history.fellows(at));
+        all.filter(move |at| Some(**at) != own).map(|at| &self.stored.kept[*at])
+    }
+
+    /// An optimizer's file has no step or metrics of its own, so it is judged by those of its save.
+    pub(crate) fn complete<'a>(
+        &'a self,
+        version: &Version,
+        mut candidate: Candidate<'a>,
+    ) -> Candidate<'a> {
+        for Kept { version, record, .. } in self.fellows(version) {
+            candidate.step = candidate.step.or(version.step);
+            if candidate.metrics.is_none_or(BTreeMap::is_empty) {
+                candidate.metrics = Some(&record.metrics);
+            }
+        }
+        candidate
+    }
+
+    /// From each version's own fate, and whether it is pinned.
+    pub(crate) fn bind(&self, own: &BTreeMap<VersionId, (Fate, bool)>) -> Bound {
+        let fate_of = |kept: &Kept| own.get(&kept.version.id()).filter(|_| !kept.is_trashed);
+        let vote = |kept: &Kept| {
+            Some(match fate_of(kept).filter(|_| !kept.is_twin())? {
+                (_, true) => Vote::Pinned,
+                (Fate { optimizer: Some(_), .. }, _) => Vote::Whole,
+                (Fate { weights: Some(_), .. }, _) => Vote::Weights,
+                _ => Vote::Nothing,
+            })
+        };
+        let votes = self.history.spread(&Vec::from_iter(self.stored.kept.iter().map(vote)));
+        let mut bound = Bound::default();
+        for (at, (kept, vote)) in self.stored.kept.iter().zip(votes).enumerate() {
+            let Some((own, _)) = fate_of(kept) else { continue };
+            let fellows = self
+                .history
+                .fellows(at)
+                .iter()
+                .map(|at| &self.stored.kept[*at])
+                .filter(|kept| !kept.is_twin());
+            let longest =
+                fellows.filter_map(|kept| fate_of(kept)?.0.weights).max().unwrap_or(Stay::Unknown);
+            let weights = Some(own.weights.map_or(longest, |own| own.max(longest)))
+                .filter(|_| vote >= Vote::Weights);
+            let optimizer =
+                own.optimizer.or(Some(Stay::Unknown.min(longest))).filter(|_| vote >= Vote::Whole);
+            let fate = bound
+                .fates
+                .entry(kept.version.id())
+                .or_insert(Fate { weights: None, optimizer: None });
+            *fate = Fate {
+                weights: fate.weights.max(weights),
+                optimizer: fate.optimizer.max(optimizer),
+            };
+            bound.kept_saves.extend(kept.save().filter(|_| vote >= Vote::Weights));
+        }
+        bound
+    }
+
+    /// Whether a version of the output has files that a kept save, or a resume, needs.
+    pub(crate) fn needs_output(&self, output: &Version, bound: &Bound) -> bool {
+        let save = output.capture.as_ref().zip(output.output_of.as_ref());
+        self.outputs.contains(&output.id())
+            || save.is_some_and(|(capture, save)| {
+                bound.kept_saves.contains(&(capture.attempt, save.id))
+            })
+    }
+
+    /// Why a keep rule leaves some of a name's checkpoints alone, and what would let it act.
+    pub(crate) fn doubts(&self, name: &Name) -> Vec<String> {
+        let own = Vec::from_iter(
+            counted(&self.stored)
+                .into_iter()
+                .filter(|at| self.stored.kept[*at].version.name == *name),
+        );
+        let doubt = |pattern: String| {
+            format!(
+                "nothing shows that each {pattern} replaces the one before, so all are kept; if it does, put this in tender.toml: [[layout]] pattern = {pattern:?}"
+            )
+        };
+        self.history.unproven(&own).into_iter().map(doubt).collect()
+    }
+}
+
+/// The live versions that the run's own job stored.
+fn counted(stored: &Stored) -> Vec<usize> {
+    let is_counted = |kept: &Kept| {
+        !kept.is_trashed
+            && !kept.is_twin()
+            && kept.capture.as_ref().is_some_and(|capture| capture.run == stored.run)
+    };
+    (0..stored.kept.len()).filter(|at| is_counted(&stored.kept[*at])).collect()
+}

@@ -1,0 +1,83 @@
+//! What a bare name means when a job stored its versions: the newest that training can go on from.
+
+use std::sync::Arc;
+
+use super::State;
+use crate::{Capture, Name, Outcome, Version};
+
+/// The name, below a run's, of everything that it wrote other than checkpoints.
+pub const OUTPUT: &str = "output";
+
+impl State {
+    /// Whether all that was saved with a version has been committed too.
+    pub fn is_closed(&self, version: &Version) -> bool {
+        version.capture.as_ref().zip(version.save()).is_none_or(|(capture, save)| {
+            self.has_committed(&Capture { number: save.closing, ..capture.clone() })
+        })
+    }
+
+    /// If a version has NaN weights, the last before it under its name that has none.
+    pub fn last_finite_before(&self, version: &Version) -> Option<&Arc<Version>> {
+        let earlier = self
+            .names
+            .get(&version.name)?
+            .live()
+            .take_while(|other| other.number != version.number);
+        let is_finite = |other: &&Arc<Version>| {
+            other.nonfinite.is_some_and(|count| count.nans == 0) && self.is_closed(other)
+        };
+        earlier.filter(is_finite).last().filter(|_| version.nans() > 0)
+    }
+
+    /// The other versions that were saved together with one.
+    pub fn saved_with(&self, version: &Version) -> Vec<&Arc<Version>> {
+        let Some((capture, save)) = version.capture.as_ref().zip(version.save()) else {
+            return Vec::new();
+        };
+        let is_fellow = |other: &&Arc<Version>| {
+            other.name != version.name
+                && other.save().is_some_and(|own| own.id == save.id)
+                && other
+                    .capture
+                    .as_ref()
+                    .is_some_and(|own| (&own.run, own.attempt) == (&capture.run, capture.attempt))
+        };
+        self.names_under(capture.run.as_str())
+            .flat_map(|(_, history)| history.live())
+            .filter(is_fellow)
+            .collect()
+    }
+
+    /// `None` unless a job stored the name's newest version, or the name is a run's and has none.
+    pub(super) fn newest_state(&self, name: &Name) -> Option<&Arc<Version>> {
+        let live = Vec::from_iter(self.names.get(name).into_iter().flat_map(|own| own.live()));
+        let Some(last) = live.last() else { return self.saved_output(name) };
+        let run = self.runs.get(&last.capture.as_ref()?.run)?;
+        let lineage = last.checkpoint.as_ref()?.lineage;
+        let mut closed = live.iter().rev().copied().filter(|version| self.is_closed(version));
+        let newest = closed.clone().next()?;
+        // A finished run's last save is its result, even if that has only weights.
+        let outcome =
+            run.reports.get(run.attempts.keys().next_back()?).and_then(|last| last.outcome);
+        if outcome == Some(Outcome::Succeeded) || newest.capture.is_none() {
+            return Some(newest);
+        }
+        let resumable = closed.find(|version| {
+            version.checkpoint.as_ref().is_some_and(|own| own.resumable && own.lineage == lineage)
+        });
+        resumable.or(Some(newest))
+    }
+
+    /// A run whose saves have no checkpoint that could stand for it has its state in its output.
+    fn saved_output(&self, run: &Name) -> Option<&Arc<Version>> {
+        if self.history(run).is_ok() || !self.runs.contains_key(run) {
+            return None;
+        }
+        let outputs = Vec::from_iter(self.names.get(&run.join(OUTPUT).ok()?)?.live());
+        let last_save = outputs.iter().rposition(|output| output.output_of.is_some())?;
+        if self.is_closed(outputs[last_save]) {
+            return outputs.last().copied();
+        }
+        outputs[..last_save].iter().copied().rfind(|output| self.is_closed(output))
+    }
+}

@@ -1,0 +1,260 @@
+//! Binding the pieces of a save that has ended, and queueing them to be stored.
+//!
+//! The output's files are committed first and the checkpoint with the run's name last, so that a
+//! save counts only once all of it is in the pool.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+
+use tender_checkpoints::{Listing, Pointers, Site, numbering_record};
+use tender_layouts::{Candidate, Facts, is_progress_note};
+use tender_pool::{Capture, Checkpoint, Name, OUTPUT, Result, Save, Stamp};
+use tender_saves::{Ended, Fate, Grouper, rank_of};
+
+use super::capturer::Capturer;
+use super::hold::Taken;
+use crate::store::backlog::Backlog;
+use crate::store::held::Held;
+use crate::store::settled::{Settled, Standing};
+
+/// A piece that has been taken hold of.
+pub(crate) struct Piece {
+    pub(crate) candidate: Candidate,
+    pub(crate) taken: Taken,
+    /// Its step and its record, if it is a checkpoint.
+    pub(crate) checkpoint: Option<(Option<u64>, Checkpoint)>,
+    /// That of a file or a link which is no checkpoint.
+    pub(crate) stamp: Option<Stamp>,
+    pub(crate) is_note: bool,
+}
+
+impl Piece {
+    pub(crate) fn new(
+        candidate: &Candidate,
+        listing: &Listing,
+        taken: Taken,
+        facts: Option<&Facts>,
+        lineage: u32,
+    ) -> Self {
+        let checkpoint = facts.map(|facts| {
+            (facts.step, Checkpoint { lineage, ..listing.record(candidate, facts.clone()) })
+        });
+        let stamp = listing.items.first().map(|item| item.stamp).filter(|_| facts.is_none());
+        Self { candidate: candidate.clone(), taken, checkpoint, stamp, is_note: false }
+    }
+}
+
+/// What has been queued of one save.
+#[derive(Default)]
+struct Queued {
+    id: Option<u32>,
+    checkpoints: BTreeSet<String>,
+    has_output: bool,
+}
+
+pub(crate) struct Publisher<'a> {
+    site: &'a Site,
+    backlog: &'a Backlog<'a>,
+    settled: &'a Settled,
+    pub(crate) capturer: Capturer<'a>,
+    pub(super) pointers: Pointers,
+    /// The paths of the checkpoints that are on the disk.
+    pub(super) checkpoints: BTreeSet<String>,
+    /// Files that are the first of their kind, and so cannot displace a better one.
+    pub(super) firsts: BTreeSet<String>,
+    /// By the grouper's id.
+    queued: BTreeMap<u64, Queued>,
+}
+
+impl<'a> Publisher<'a> {
+    pub(crate) fn new(
+        site: &'a Site,
+        backlog: &'a Backlog<'a>,
+        settled: &'a Settled,
+        capturer: Capturer<'a>,
+    ) -> Self {
+        let (pointers, checkpoints, firsts, queued) = Default::default();
+        Self { site, backlog, settled, capturer, pointers, checkpoints, firsts, queued }
+    }
+
+    /// The saves come oldest first.
+    pub(crate) fn publish<T>(&mut self, mut saves: Vec<Ended<Piece>>, grouper: &mut Grouper<T>) {
+        for ended in &mut saves {
+            self.drop_unusable(ended);
+        }
+        // Names go by rank, so that they never depend on which file was seen first.
+        let mut records = Vec::from_iter(
+            saves
+                .iter()
+                .flat_map(|ended| &ended.pieces)
+                .filter_map(|(_, piece)| Some(&piece.checkpoint.as_ref()?.1)),
+        );
+        records.sort_by_key(|record| std::cmp::Reverse(rank_of(&record.path, record.resumable)));
+        for record in records {
+            let _ = self.capturer.name_for(record);
+        }
+        for ended in saves {
+            let labels = Vec::from_iter(ended.pieces.iter().map(|(path, _)| path.clone()));
+            if let Err(error) = self.queue(ended, grouper) {
+                labels.into_iter().for_each(|label| self.backlog.skip(label, &error.to_string()));
+            }
+        }
+    }
+
+    /// Leaves only what is to be stored with the save.
+    fn drop_unusable(&self, ended: &mut Ended<Piece>) {
+        let is_only_notes = ended.pieces.iter().all(|(_, piece)| piece.is_note)
+            && !self.queued.contains_key(&ended.id);
+        let is_urgent = |path: &str| {
+            is_progress_note(path) || !self.pointers.targets_of(path, &self.checkpoints).is_empty()
+        };
+        let can_wait = is_only_notes && !ended.pieces.iter().any(|(path, _)| is_urgent(path));
+        ended.pieces.retain(|(path, piece)| {
+            let leave_to_snapshot = || {
+                self.settled.set(
+                    path,
+                    Standing::Saved { stamp: piece.stamp, output: self.settled.last_output() },
+                )
+            };
+            match (&ended.fate, &piece.checkpoint) {
+                (Fate::Whole, _) if !can_wait => return true,
+                (Fate::Whole, _) => leave_to_snapshot(),
+                (Fate::Partial, Some(_)) => return !piece.candidate.is_overwritten(),
+                (Fate::Partial, None) if !piece.candidate.is_overwritten() => leave_to_snapshot(),
+                (Fate::CutShort(reason), Some(_)) => self.backlog.skip(path.clone(), reason),
+                (Fate::CutShort(_), None) if self.firsts.contains(path) => leave_to_snapshot(),
+                (Fate::CutShort(reason), None) if !piece.is_note => {
+                    self.backlog.skip(path.clone(), reason)
+                }
+                _ => {}
+            }
+            false
+        });
+    }
+
+    fn queue<T>(&mut self, ended: Ended<Piece>, grouper: &mut Grouper<T>) -> Result<()> {
+        let Some((first, _)) = ended.pieces.first() else { return Ok(()) };
+        let targets = self.pointers.targets_beside(first, &self.checkpoints);
+        let (mut held, mut loose) = (Vec::new(), Vec::new());
+        for (_, mut piece) in ended.pieces {
+            let Some((step, mut record)) = piece.checkpoint.take() else {
+                loose.push(piece);
+                continue;
+            };
+            record.numbering = Some(numbering_record(grouper.numbering_of(&piece.candidate, step)));
+            let (name, capture) =
+                (self.capturer.name_for(&record)?, self.capturer.places.take(&record, step)?);
+            held.push(Held { step, ..self.capturer.capture(piece.taken, name, capture, record) });
+        }
+        let main = held
+            .iter()
+            .enumerate()
+            .max_by_key(|(_, held)| held.name == held.capture.run)
+            .map(|(at, _)| at);
+        let first = held.first().map(|first| first.capture.number);
+        let main = main.map(|at| held.remove(at));
+        held.extend(main);
+        if !loose.is_empty() {
+            let output = self.gather(loose, self.capturer.run.join(OUTPUT)?);
+            held.insert(0, output);
+        }
+        let queued = self.queued.entry(ended.id).or_default();
+        let replaces = matches!(&held[..], [only] if !queued.has_output && queued.checkpoints.iter().eq([&only.checkpoint.path]));
+        queued.has_output |= held[0].is_output;
+        queued.checkpoints.extend(
+            held.iter().filter(|held| !held.is_output).map(|held| held.checkpoint.path.clone()),
+        );
+        let id = *queued.id.get_or_insert(first.unwrap_or(held[0].capture.number));
+        let last = held[held.len() - 1].capture.number;
+        let save = Save {
+            id,
+            size: queued.checkpoints.len() as u32,
+            closing: if ended.fate == Fate::Whole { last } else { 0 },
+            ..Save::default()
+        };
+        for held in &mut held {
+            let files = if held.is_output { held.files.clone() } else { Vec::new() };
+            let targets = if held.is_output || held.capture.number == last {
+                targets.clone()
+            } else {
+                Vec::new()
+            };
+            held.checkpoint.save = Some(Save { files, targets, ..save.clone() });
+            held.order = first.unwrap_or(self.capturer.places.last());
+            held.seal();
+        }
+        self.backlog.push(held, replaces);
+        Ok(())
+    }
+
+    /// One capture for a save's files that are no checkpoints. Any that cannot be moved into it is borrowed.
+    fn gather(&mut self, pieces: Vec<Piece>, name: Name) -> Held {
+        let number = self.settled.next_output();
+        let mut all = Taken {
+            folder: self.capturer.new_folder(),
+            is_borrowed: false,
+            files: Vec::new(),
+            stamps: Vec::new(),
+        };
+        for Piece { candidate, taken, stamp, .. } in pieces {
+            let (from, to) = (
+                taken.folder.join("tree").join(candidate.name()),
+                all.folder.join("tree").join(&candidate.path),
+            );
+            let _ =
+                to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(from, &to));
+            self.settled.set(&candidate.path, Standing::Saved { stamp, output: number });
+            all.stamps.extend(fs::symlink_metadata(to).ok().map(|held| Stamp::of(&held)).or(stamp));
+            all.files.push(candidate.path);
+        }
+        let capture =
+            Capture { run: self.capturer.run.clone(), attempt: self.capturer.attempt, number };
+        Held { is_output: true, ..self.capturer.capture(all, name, capture, Checkpoint::default()) }
+    }
+
+    /// Queues saves that are in the output folder and that no watcher saw.
+    pub(crate) fn adopt<T>(
+        &mut self,
+        saves: &[Ended<(Candidate, Option<Facts>)>],
+        grouper: &mut Grouper<T>,
+    ) {
+        let mut taken = Vec::new();
+        for (at, save) in saves.iter().enumerate() {
+            let mut ended = Ended {
+                id: u64::MAX - at as u64,
+                fate: save.fate.clone(),
+                pieces: Vec::new(),
+                time: save.time,
+            };
+            for (path, (candidate, facts)) in &save.pieces {
+                let piece = Listing::of(self.site, candidate).and_then(|listing| {
+                    let taken =
+                        self.capturer.take(candidate, &listing, candidate.is_overwritten())?;
+                    let taken = taken.ok_or_else(|| {
+                        std::io::Error::other("it changed while it was being read")
+                    })?;
+                    Ok(Piece::new(
+                        candidate,
+                        &listing,
+                        taken,
+                        facts.as_ref(),
+                        self.capturer.lineage,
+                    ))
+                });
+                match piece {
+                    Ok(piece) => ended.pieces.push((path.clone(), piece)),
+                    Err(error) => {
+                        self.backlog.lose(
+                            path.clone(),
+                            candidate.series(),
+                            &format!("it could not be captured: {error}"),
+                        );
+                        ended.fate = Fate::Partial;
+                    }
+                }
+            }
+            taken.push(ended);
+        }
+        self.publish(taken, grouper);
+    }
+}

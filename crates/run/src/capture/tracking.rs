@@ -1,0 +1,322 @@
+//! Showing the tracker what the watcher sees, where one folder holds all of each save.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::time::{Instant, SystemTime};
+
+use tender_checkpoints::{Belief, Listed, Listing, Shape, Site, nanos_of, signposts};
+use tender_layouts::{
+    Candidate, Content, End, Facts, Form, Verdict, is_note, is_pointers_name, parent_of,
+};
+use tender_pool::LocalFile;
+use tender_saves::{Again, Disk, Job, Reading, SeenFile, Tracker};
+
+use super::hold::is_change;
+use super::publish::{Piece, Publisher};
+use super::watch::{Look, Sighting, Taker, Wish};
+use crate::job::probe::Probe;
+use crate::resume::uptake::Uptake;
+use crate::store::backlog::Backlog;
+use crate::store::settled::{Settled, Standing};
+
+pub(crate) struct Tracking<'a> {
+    pub(crate) site: &'a Site,
+    pub(crate) backlog: &'a Backlog<'a>,
+    pub(crate) settled: &'a Settled,
+    pub(crate) probe: &'a Probe,
+    pub(crate) uptake: &'a Uptake<'a>,
+    pub(crate) publisher: Publisher<'a>,
+    pub(crate) tracker: Tracker<Piece>,
+    pub(crate) started: Instant,
+    /// The forms of the checkpoints on the disk, and the pieces that something has kept from being read.
+    pub(crate) forms: BTreeMap<String, Form>,
+    pub(crate) troubled: BTreeSet<String>,
+}
+
+fn seen(item: &Listed) -> SeenFile {
+    let Listed { path, inode, stamp, .. } = item;
+    SeenFile {
+        path: path.to_string_lossy().into(),
+        size: stamp.size,
+        inode: *inode,
+        modified: nanos_of(stamp.modified),
+    }
+}
+
+impl Tracking<'_> {
+    fn job(&self, look: &Look<'_>) -> Job {
+        let now = self.started.elapsed();
+        let has_died = look.ending.is_some();
+        Job {
+            now,
+            is_full_look: look.is_poll,
+            stepped: self.probe.since_step().map(|age| now.saturating_sub(age)),
+            is_saving: if has_died {
+                self.probe.has_unfinished_save()
+            } else {
+                self.probe.is_saving()
+            },
+            world: self.probe.least_world(),
+            ending: look.ending,
+            was_killed: look.was_killed,
+        }
+    }
+
+    fn for_tracker(
+        &self,
+        Sighting { candidate, listing, is_late, .. }: &Sighting,
+    ) -> tender_saves::Sighting {
+        let is_file = |item: &&Listed| item.shape == Shape::File || candidate.form == Form::File;
+        let mut files = Vec::from_iter(listing.items.iter().filter(is_file).map(seen));
+        files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        let folders = listing.items.iter().filter(|item| item.shape == Shape::Folder);
+        let mut beside = DefaultHasher::new();
+        listing
+            .siblings
+            .iter()
+            .for_each(|sibling| (&sibling.name, &sibling.text, sibling.modified).hash(&mut beside));
+        tender_saves::Sighting {
+            candidate: candidate.clone(),
+            is_loose: self.site.is_loose(candidate),
+            files,
+            folder_modified: folders.map(|folder| nanos_of(folder.stamp.modified)).max(),
+            beside: beside.finish(),
+            is_late: *is_late,
+        }
+    }
+
+    /// Whether it is a `latest` or the like, which is recorded with the checkpoint beside it.
+    fn is_signpost(&self, candidate: &Candidate) -> bool {
+        if !is_pointers_name(candidate.name()) || !self.site.is_loose(candidate) {
+            return false;
+        }
+        let Some(pointer) =
+            signposts::read(&self.site.out.join(candidate.parent()), candidate.name())
+        else {
+            return false;
+        };
+        let mut beside =
+            self.forms.iter().filter(|(path, _)| parent_of(path) == candidate.parent());
+        pointer.target.trim().is_empty()
+            || beside.any(|(path, form)| {
+                let checkpoint = Candidate { path: path.clone(), form: *form };
+                let led = |pointer| tender_layouts::repoint(pointer, &checkpoint).is_some();
+                led(pointer.clone()) || checkpoint.form == Form::Files && pointer.is_link
+            })
+    }
+
+    fn note_checkpoint(&mut self, candidate: &Candidate) {
+        if !self.site.is_loose(candidate) {
+            self.forms.insert(candidate.path.clone(), candidate.form);
+            self.publisher.checkpoints.insert(candidate.path.clone());
+        }
+    }
+
+    fn after_error(&mut self, candidate: &Candidate, error: &io::Error, look: &Look<'_>) -> Again {
+        let path = &candidate.path;
+        if is_change(error) {
+            return Again::Soon;
+        }
+        if look.ending.is_some() {
+            self.backlog.lose(
+                path.clone(),
+                candidate.series(),
+                &format!("it could not be captured: {error}"),
+            );
+        } else if self.troubled.insert(path.clone()) {
+            self.backlog.warn(&format!(
+                "{path} cannot be captured for now, and Tender keeps trying: {error}"
+            ));
+        }
+        Again::OnAnyEvent
+    }
+}
+
+impl Taker for Tracking<'_> {
+    fn follows_loose_files(&self) -> bool {
+        true
+    }
+
+    fn inherit(&mut self, sighting: &Sighting) {
+        let Sighting { candidate, listing, .. } = sighting;
+        let shown = self.for_tracker(sighting);
+        self.note_checkpoint(candidate);
+        let mut verdict = None;
+        if shown.is_loose {
+            let stamp = listing.items.first().map(|item| item.stamp);
+            self.settled.inherit(&candidate.path, stamp);
+            self.publisher.pointers.read(&self.site.out, &candidate.path);
+        } else {
+            verdict = listing.glance(self.site, candidate, Belief::Nothing);
+        }
+        self.tracker.inherit(&shown, verdict);
+    }
+
+    fn look(&mut self, sighting: &Sighting, look: &mut Look<'_>) -> Again {
+        let (candidate, path) = (&sighting.candidate, &sighting.candidate.path);
+        self.note_checkpoint(candidate);
+        if self.is_signpost(candidate) {
+            self.tracker.grouper.withdraw(path);
+            self.settled.set(path, Standing::Live);
+            return Again::Never;
+        }
+        let (shown, job) = (self.for_tracker(sighting), self.job(look));
+        let (site, was_open) = (self.site, self.uptake.look());
+        let belief = Belief::Job { world: job.world };
+        let mut disk = OnDisk {
+            site,
+            sighting,
+            look,
+            belief,
+            uptake: self.uptake,
+            was_open,
+            publisher: &mut self.publisher,
+            is_text: false,
+            is_loose: shown.is_loose,
+        };
+        let standing = self.tracker.look(&mut disk, &shown, &job);
+        let is_loose = disk.is_loose;
+        match standing {
+            Err(error) => self.after_error(candidate, &error, look),
+            Ok(tender_saves::Standing::Unchanged) => Again::Never,
+            Ok(tender_saves::Standing::Ignored) => {
+                self.settled.set(path, Standing::Live);
+                Again::Never
+            }
+            Ok(tender_saves::Standing::Held { has_predecessor }) => {
+                if has_predecessor {
+                    self.publisher.firsts.remove(path)
+                } else {
+                    self.publisher.firsts.insert(path.clone())
+                };
+                if is_loose {
+                    self.settled.unsettle(path)
+                } else {
+                    self.settled.forget(path)
+                }
+                Again::Never
+            }
+            Ok(tender_saves::Standing::Unfinished { again, reason, has_predecessor }) => {
+                match (is_loose, has_predecessor) {
+                    (true, true) => self.settled.unsettle(path),
+                    (true, false) => self.settled.set(path, Standing::Live),
+                    (false, _) => self.settled.forget(path),
+                }
+                if let Some(reason) = reason.filter(|_| look.ending.is_some()) {
+                    self.backlog.skip(path.clone(), &reason);
+                }
+                again
+            }
+        }
+    }
+
+    fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {
+        let path = &candidate.path;
+        self.forms.remove(path);
+        self.publisher.checkpoints.remove(path);
+        self.publisher.pointers.read(&self.site.out, path);
+        self.settled.note_gone(path);
+        if let Some(reason) = self.tracker.forget(candidate) {
+            self.backlog.skip(path.clone(), reason);
+        }
+    }
+
+    fn end_look(&mut self, look: &Look<'_>) -> Wish {
+        let job = self.job(look);
+        let grouper = &mut self.tracker.grouper;
+        let ended = grouper.advance(&job);
+        self.publisher.publish(ended, grouper);
+        if look.is_poll {
+            self.settled
+                .note_full_look(look.ending.map_or(Some(look.began), |_| None::<SystemTime>));
+        }
+        Wish { look_soon: grouper.is_waiting(), poll_now: grouper.wants_full_look() }
+    }
+}
+
+/// The piece that the tracker is looking at.
+struct OnDisk<'a, 'b, 'c> {
+    site: &'a Site,
+    sighting: &'a Sighting,
+    look: &'a mut Look<'c>,
+    belief: Belief,
+    uptake: &'a Uptake<'b>,
+    /// Whether the job had opened what was restored, before Tender read this.
+    was_open: bool,
+    publisher: &'a mut Publisher<'b>,
+    is_text: bool,
+    /// Whether it has turned out to be no checkpoint.
+    is_loose: bool,
+}
+
+impl OnDisk<'_, '_, '_> {
+    fn listing(&self) -> &Listing {
+        &self.sighting.listing
+    }
+
+    fn is_link(&self) -> bool {
+        self.listing().items[0].shape == Shape::Link
+    }
+}
+
+impl Disk for OnDisk<'_, '_, '_> {
+    type Hold = Piece;
+
+    fn judge(&mut self, reading: Reading) -> io::Result<Verdict> {
+        let Sighting { candidate, listing, .. } = self.sighting;
+        match reading {
+            Reading::Names => listing
+                .glance(self.site, candidate, self.belief)
+                .ok_or(io::ErrorKind::WouldBlock.into()),
+            Reading::Files => listing.judge(self.site, candidate, &listing.root, self.belief),
+            Reading::WithoutLayout => listing.judge_without_layout(self.site, candidate),
+        }
+    }
+
+    fn is_open(&mut self, file: &SeenFile) -> bool {
+        self.look.is_open(file.inode)
+    }
+
+    fn content(&mut self, file: &SeenFile) -> io::Result<Content> {
+        let listed = self
+            .listing()
+            .items
+            .iter()
+            .find(|item| item.inode == file.inode && item.path.to_string_lossy() == file.path);
+        let content = match listed.filter(|_| !self.is_link()) {
+            Some(listed) => {
+                Content::of(&file.path, &LocalFile::open(&self.listing().root.join(&listed.path))?)?
+            }
+            None => Content { end: End::Reached, is_text: true, is_database: false },
+        };
+        self.is_text = content.is_text;
+        Ok(content)
+    }
+
+    fn hold(&mut self, facts: Option<&Facts>, must_copy: bool) -> io::Result<Option<Piece>> {
+        let Sighting { candidate, listing, .. } = self.sighting;
+        let Some(taken) = self.publisher.capturer.take(candidate, listing, must_copy)? else {
+            return Ok(None);
+        };
+        let lineage = facts.and_then(|facts| {
+            self.uptake.lineage_after_saving(candidate, Some(facts), self.was_open)
+        });
+        let piece = Piece::new(
+            candidate,
+            listing,
+            taken,
+            facts,
+            lineage.unwrap_or(self.publisher.capturer.lineage),
+        );
+        self.is_loose = facts.is_none();
+        if self.is_loose {
+            self.publisher.pointers.read(&self.site.out, &candidate.path);
+            self.publisher.checkpoints.remove(&candidate.path);
+        }
+        Ok(Some(Piece {
+            is_note: self.is_loose && (self.is_text || is_note(&candidate.path)),
+            ..piece
+        }))
+    }
+}

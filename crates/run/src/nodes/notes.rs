@@ -1,0 +1,39 @@
+//! Writing, reading and waiting for the notes that nodes leave each other.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tender_pool::{Error, Pool, Result};
+
+/// The folders of notes that hold the shares of saves, and each keeper's output.
+pub(super) const SHARES: &str = "shares";
+pub(super) const OUTPUTS: &str = "outputs";
+pub(super) const POLL_MIN: Duration = Duration::from_millis(50);
+const POLL_MAX: Duration = Duration::from_secs(2);
+/// A store's times are whole seconds, so clocks that differ by less than this are taken to agree.
+pub(super) const CLOCK_ERROR_NANOS: i128 = 2_000_000_000;
+
+pub(super) fn encode(note: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(note).map_err(|error| {
+        Error::Refused(format!("a note to the other nodes cannot be written: {error}"))
+    })
+}
+
+pub(super) fn decode<T: DeserializeOwned>(note: Option<impl AsRef<[u8]>>) -> Option<T> {
+    serde_json::from_slice(note?.as_ref()).ok()
+}
+
+/// Pauses that start short and grow.
+pub(super) fn pauses() -> impl FnMut() {
+    let mut pause = POLL_MIN;
+    move || {
+        std::thread::sleep(pause);
+        pause = POLL_MAX.min(pause * 5 / 4);
+    }
+}
+
+/// In nanoseconds, by this node's own clock.
+pub(super) fn now(pool: &Pool) -> i128 {
+    pool.options().environment.now().as_nanosecond()
+}

@@ -1,0 +1,32 @@
+//! One node's place in an attempt.
+
+use serde::{Deserialize, Serialize};
+
+use super::status::Status;
+use crate::launch::Node;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub(crate) node: Node,
+    /// Of the lease.
+    pub(super) purpose: String,
+    pub(super) keepers: Vec<u32>,
+    /// Nanoseconds that turn this node's clock into node 0's. Zero if they agree as far as the store can tell.
+    pub(super) correction: i128,
+    /// Set once its job has ended.
+    pub(super) last_status: Option<Status>,
+}
+
+impl Seat {
+    pub(crate) fn is_keeper(&self) -> bool {
+        self.keepers.contains(&self.node.index)
+    }
+
+    pub(crate) fn is_scattered(&self) -> bool {
+        self.keepers.len() > 1
+    }
+
+    pub(crate) fn folders(&self) -> u32 {
+        self.keepers.len() as u32
+    }
+}

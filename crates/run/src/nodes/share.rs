@@ -1,0 +1,23 @@
+//! Some of one node's files of one save.
+
+use serde::{Deserialize, Serialize};
+use tender_layouts::{File, Sibling};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Share {
+    /// With the node and the path, it names the save. See `pairing::Sighted` for these three.
+    pub(crate) began: i128,
+    pub(super) gap: Option<i128>,
+    pub(super) error: i128,
+    /// Among this node's shares of the save, from 0.
+    pub(super) index: u32,
+    /// When it was taken.
+    pub(super) taken: i128,
+    pub(super) files: Vec<File>,
+    pub(super) siblings: Vec<Sibling>,
+    /// Whether an earlier save to its path may have gone unseen.
+    pub(super) is_late: bool,
+    /// Whether the node has now written all that it did in the save before. `None` if that shows nothing.
+    pub(super) is_as_before: Option<bool>,
+    pub(super) world: usize,
+}

@@ -1,0 +1,39 @@
+//! What a run tells its user.
+
+use tender_pool::{Progress, Version};
+
+#[derive(Debug)]
+pub struct Ended {
+    /// The job's exit status, or 128 and the signal that ended it.
+    pub code: u8,
+    pub was_preempted: bool,
+    /// Whether its newest checkpoint and its output are in the pool.
+    pub is_stored: bool,
+}
+
+/// The user's view of a run.
+pub trait Observer: Sync {
+    fn note(&self, message: &str);
+    fn warn(&self, message: &str);
+    fn stored(&self, version: &Version);
+    fn overrun(&self, overrun: &tender_lifecycle::Overrun);
+    /// Shows `progress` until the result is dropped. Never called while the job has the terminal.
+    fn show(&self, label: &str, progress: std::sync::Arc<Progress>) -> Box<dyn Send>;
+    /// Ends the process, since the grace is over and a request to the pool cannot be called back.
+    fn leave(&self, ended: &Ended) -> !;
+}
+
+/// The first few of some names, for a message.
+pub(crate) fn list_some(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const SHOWN: usize = 12;
+    let mut names = names.into_iter();
+    let shown: Vec<_> = names
+        .by_ref()
+        .take(SHOWN)
+        .map(|name| tender_pool::show_path(name.as_ref().as_bytes()))
+        .collect();
+    match names.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

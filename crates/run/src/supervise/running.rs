@@ -1,0 +1,141 @@
+//! What the threads beside a job share.
+
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use tender_checkpoints::{Claim, Stored};
+use tender_pool::{Attempt, Outcome, Report, Result, Waits};
+use tender_saves::Tracker;
+
+use crate::capture::capturer::Capturer;
+use crate::capture::publish::Publisher;
+use crate::capture::tracking::Tracking;
+use crate::capture::watch::Taker;
+use crate::inputs::Inputs;
+use crate::job::probe::Probe;
+use crate::job::{Event, Job, not_started};
+use crate::nodes::crew::Crew;
+use crate::nodes::shares::Shares;
+use crate::resume::prepare::Resumed;
+use crate::resume::uptake::Uptake;
+use crate::stage::Stage;
+use crate::store::brake::Brake;
+use crate::store::spool::{Record, Spool};
+use crate::store::storer::Storer;
+use crate::store::tenancy::Tenancy;
+
+/// An attempt that the journal has, and whose job has not started.
+pub(crate) struct Begun {
+    pub(crate) attempt: Attempt,
+    pub(crate) record: Record,
+    pub(crate) resumed: Resumed,
+    pub(crate) tenancy: Arc<Tenancy>,
+    pub(crate) crew: Option<Arc<Crew>>,
+    pub(crate) _claim: Option<Claim>,
+}
+
+pub(super) struct Running<'a> {
+    pub(super) stage: Stage<'a>,
+    pub(super) spool: &'a Spool,
+    pub(super) begun: &'a Begun,
+    pub(super) probe: &'a Probe,
+    pub(super) uptake: &'a Uptake<'a>,
+    pub(super) storer: Storer<'a>,
+    /// Set just before the job starts, and at its start and end.
+    pub(super) inputs: OnceLock<Inputs>,
+    pub(super) began: OnceLock<Instant>,
+    pub(super) ended: OnceLock<Instant>,
+    /// Stop the work after the job, the snapshots of the output, and the rules.
+    pub(super) brake: Brake,
+    pub(super) snapshot_brake: Brake,
+    pub(super) upkeep_brake: Brake,
+}
+
+impl<'a> Running<'a> {
+    pub(super) fn crew(&self) -> Option<&'a Crew> {
+        self.begun.crew.as_deref()
+    }
+
+    pub(super) fn is_keeper(&self) -> bool {
+        self.crew().is_none_or(|crew| crew.seat.is_keeper())
+    }
+
+    pub(super) fn inputs(&self) -> &Inputs {
+        self.inputs.get_or_init(Inputs::default)
+    }
+
+    /// It has queued the saves that were adopted.
+    pub(super) fn taker(&self) -> Box<dyn Taker + 'a> {
+        let (Stage { pool, site, .. }, Storer { backlog, output }) = (self.stage, self.storer);
+        let (state, &Self { probe, uptake, begun, .. }) = (pool.state(), self);
+        let capturer = Capturer::new(site, &state, self.spool, &begun.record);
+        if let Some(crew) = output.crew {
+            return Box::new(Shares {
+                site,
+                crew,
+                backlog,
+                probe,
+                uptake,
+                capturer,
+                memory: Default::default(),
+            });
+        }
+        let mut tracker = Tracker::new(&Stored::of(&state, &begun.record.run).history(&state));
+        begun.resumed.usual.iter().for_each(|save| save.teach(&mut tracker.grouper));
+        let mut publisher = Publisher::new(site, backlog, output.settled, capturer);
+        publisher.adopt(&begun.resumed.adopted, &mut tracker.grouper);
+        let (settled, started, (forms, troubled)) =
+            (output.settled, Instant::now(), Default::default());
+        Box::new(Tracking {
+            site,
+            backlog,
+            settled,
+            probe,
+            uptake,
+            publisher,
+            tracker,
+            started,
+            forms,
+            troubled,
+        })
+    }
+
+    pub(super) fn start(&self) -> Result<(Job, Sender<Event>)> {
+        let Stage { launch, site, observer, .. } = self.stage;
+        let _ = self.inputs.set(Inputs::show(self.stage, &self.begun.attempt.inputs)?);
+        let mut variables = self.probe.install(&site.out).unwrap_or_else(|error| {
+            observer.warn(&format!("waits will not be measured: {error}"));
+            Vec::new()
+        });
+        variables.push(("TENDER_RUN", launch.name.as_str().into()));
+        variables.push(("TENDER_ATTEMPT", self.begun.attempt.number.to_string().into()));
+        self.began.get_or_init(Instant::now);
+        Job::start(&launch.command, variables, launch.grace)
+            .map_err(|error| not_started(&launch.command, &error))
+    }
+
+    pub(super) fn keep(&self, record: &Record) {
+        if let Err(error) = self.spool.write_record(record) {
+            self.stage.observer.warn(&error.to_string());
+        }
+    }
+
+    pub(super) fn report(&self, outcome: Option<Outcome>) -> Report {
+        let (record, pool) = (&self.begun.record, self.stage.pool);
+        let (now, has_saved) = (Instant::now(), self.storer.backlog.tally().captured > 0);
+        let [began, ended] = [&self.began, &self.ended].map(|time| *time.get().unwrap_or(&now));
+        let drain_micros = outcome.map(|_| (now - ended).as_micros() as u64);
+        Report {
+            run: record.run.clone(),
+            attempt: record.attempt,
+            time: pool.options().environment.now(),
+            outcome,
+            world_size: self.probe.world_size(),
+            job_micros: Some((ended - began).as_micros() as u64),
+            waits: Waits { drain_micros, ..self.probe.waits(record.restore_micros, has_saved) },
+            fetched_bytes: self.inputs().fetched_bytes(),
+            reads: self.inputs().reads(),
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! A run's stored checkpoints, sorted into saves and strands.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tender_layouts::{Candidate, is_auxiliary, occasion_of, training_of};
+
+use crate::numbering::{Learner, Numbering, Numbers, Recent};
+
+/// The weights that an optimizer was saved for are among this many checkpoints before it.
+const NEIGHBOURS: usize = 64;
+
+/// One stored checkpoint, or one twin of it.
+#[derive(Debug, Clone)]
+pub struct Member {
+    pub candidate: Candidate,
+    pub layout: String,
+    pub step: Option<u64>,
+    /// `None` if no job stored it.
+    pub attempt: Option<u32>,
+    pub lineage: u32,
+    pub is_resumable: bool,
+    /// False once it is in the trash, or stripped.
+    pub is_intact: bool,
+    /// How many of its weights are NaN, if they could be read.
+    pub nans: Option<u64>,
+    pub binding: Option<Binding>,
+    pub numbering: Option<Numbering>,
+    /// The paths of the checkpoints that it, or a pointer of its save, names.
+    pub targets: Vec<String>,
+    /// Whether its attempt ended in success.
+    pub has_succeeded: bool,
+}
+
+/// What was recorded of a checkpoint's save.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Binding {
+    /// Within its attempt.
+    pub id: u32,
+    /// How many checkpoints the save has.
+    pub size: u32,
+    /// Whether all of them were committed.
+    pub is_closed: bool,
+    /// How many weights in the save's output files are NaN, if any could be read.
+    pub output_nans: Option<u64>,
+}
+
+/// Members are known by their places in `members`.
+#[derive(Default)]
+pub struct History {
+    /// Oldest first.
+    pub members: Vec<Member>,
+    /// By [`Numbers::family`].
+    numberings: BTreeMap<String, Numbering>,
+    strand_names: Vec<String>,
+    /// For each member: its strand, its save, and the series that it would be of without evidence.
+    pub(super) strand: Vec<usize>,
+    pub(super) save: Vec<usize>,
+    pub(super) kin: Vec<usize>,
+    pub(super) numbers: Vec<Numbers>,
+    /// The members of each save.
+    pub(super) saves: Vec<Vec<usize>>,
+    /// By path, the intact members that were there.
+    at_path: BTreeMap<String, Vec<usize>>,
+    /// Saves with no record, which are taken to lack a checkpoint that the one before had.
+    lacking: BTreeSet<usize>,
+}
+
+/// Gives each distinct key the next number.
+fn number<K: Ord>(known: &mut BTreeMap<K, usize>, key: K) -> usize {
+    let next = known.len();
+    *known.entry(key).or_insert(next)
+}
+
+impl History {
+    pub fn new(members: Vec<Member>) -> Self {
+        let numbers = Vec::from_iter(members.iter().map(|member| Numbers::of(&member.candidate)));
+        let series = Vec::from_iter(numbers.iter().map(Numbers::family));
+        let mut history =
+            Self { numberings: learn(&members, &series, &numbers), ..Self::default() };
+        let (mut strands, mut kins) = (BTreeMap::new(), BTreeMap::new());
+        for ((member, series), numbers) in members.iter().zip(&series).zip(&numbers) {
+            let numbering = &history.numberings[series];
+            let continues = member.numbering.as_ref().and_then(|own| own.continues.clone());
+            // What is put by hand is one line, whatever its folders were called.
+            let strand = match member.attempt {
+                Some(_) => continues
+                    .clone()
+                    .unwrap_or_else(|| numbers.strand(numbering, &member.layout, member.step)),
+                None => member.candidate.series(),
+            };
+            let kin = continues.map_or_else(
+                || (numbers.key(numbering), training_of(&member.candidate.path)),
+                |strand| (strand, String::new()),
+            );
+            history.kin.push(number(&mut kins, kin));
+            let at = number(&mut strands, strand.clone());
+            history.strand_names.extend(Some(strand).filter(|_| at == history.strand_names.len()));
+            history.strand.push(at);
+        }
+        // A strand that several launches share is of one kin.
+        let mut first_kin = BTreeMap::new();
+        for (strand, kin) in history.strand.iter().zip(&mut history.kin) {
+            *kin = *first_kin.entry(strand).or_insert(*kin);
+        }
+        for (at, member) in members.iter().enumerate().filter(|(_, member)| member.is_intact) {
+            history.at_path.entry(member.candidate.path.clone()).or_default().push(at);
+        }
+        (history.members, history.numbers) = (members, numbers);
+        history.find_saves();
+        history
+    }
+
+    fn find_saves(&mut self) {
+        let (mut recorded, mut latest) =
+            (BTreeMap::new(), BTreeMap::<_, (usize, Option<usize>)>::new());
+        for at in 0..self.members.len() {
+            let (member, next) = (&self.members[at], self.saves.len());
+            let path = &member.candidate.path;
+            let save = match (member.binding, member.step.zip(member.attempt)) {
+                (Some(binding), _) => *recorded.entry((member.attempt, binding.id)).or_insert(next),
+                // Where no save was recorded, checkpoints in a row with one step are taken for one.
+                (None, Some((step, attempt))) if occasion_of(path).is_none() => {
+                    let (last, before) =
+                        latest.entry((attempt, training_of(path))).or_insert((next, None));
+                    let is_fellow = |other: &usize| {
+                        self.members[*other].step == Some(step)
+                            && self.strand[*other] != self.strand[at]
+                    };
+                    if self.saves.get(*last).is_some_and(|others| !others.iter().all(is_fellow)) {
+                        *before = Some(std::mem::replace(last, next));
+                    }
+                    *last
+                }
+                _ => next,
+            };
+            self.saves.extend(Some(Vec::new()).filter(|_| save == next));
+            self.saves[save].push(at);
+            self.save.push(save);
+        }
+        for (last, before) in latest.into_values() {
+            let strands = |save: usize| {
+                BTreeSet::from_iter(self.saves[save].iter().map(|at| self.strand[*at]))
+            };
+            let is_cut_short = !self.members[self.saves[last][0]].has_succeeded
+                && before.map(strands).is_some_and(|before| {
+                    before.len() > strands(last).len() && before.is_superset(&strands(last))
+                });
+            self.lacking.extend(Some(last).filter(|_| is_cut_short));
+        }
+    }
+
+    pub(crate) fn numberings(&self) -> &BTreeMap<String, Numbering> {
+        &self.numberings
+    }
+
+    /// The path that a member shares with those that it supersedes, with `#` for what differs.
+    pub fn strand_name(&self, at: usize) -> &str {
+        &self.strand_names[self.strand[at]]
+    }
+
+    /// The strand that a checkpoint which is not stored would belong to.
+    pub fn strand_of(&self, candidate: &Candidate, layout: &str, step: Option<u64>) -> String {
+        let series = candidate.series();
+        let is_beside = |member: &&Member| {
+            member.candidate.parent() == candidate.parent() && member.candidate.series() == series
+        };
+        let heirs =
+            self.members.iter().rev().filter(|member| {
+                member.numbering.as_ref().is_some_and(|own| own.continues.is_some())
+            });
+        let continued =
+            heirs.filter(is_beside).find_map(|member| member.numbering.as_ref()?.continues.clone());
+        let numbering =
+            self.numberings.get(&Numbers::of(candidate).family()).cloned().unwrap_or_default();
+        continued.unwrap_or_else(|| Numbers::of(candidate).strand(&numbering, layout, step))
+    }
+
+    /// Oldest first.
+    pub(crate) fn newest_of_each_strand(&self) -> BTreeSet<usize> {
+        let newest =
+            BTreeMap::from_iter(self.strand.iter().enumerate().map(|(at, strand)| (strand, at)));
+        newest.into_values().collect()
+    }
+
+    /// The members of a member's save, itself among them.
+    pub fn fellows(&self, at: usize) -> &[usize] {
+        &self.saves[self.save[at]]
+    }
+
+    /// Whether all of a member's save was committed, whatever has become of it since.
+    pub fn is_closed(&self, at: usize) -> bool {
+        self.members[at]
+            .binding
+            .map_or(!self.lacking.contains(&self.save[at]), |binding| binding.is_closed)
+    }
+
+    /// Whether all of a member's save is there to be restored.
+    pub fn is_whole(&self, at: usize) -> bool {
+        let fellows = self.fellows(at).iter().map(|at| &self.members[*at]);
+        let size = fellows
+            .clone()
+            .filter_map(|member| member.binding)
+            .filter(|binding| binding.is_closed)
+            .map(|binding| binding.size)
+            .max();
+        let intact = BTreeSet::from_iter(
+            fellows.filter(|member| member.is_intact).map(|member| &member.candidate.path),
+        );
+        self.members[at].is_intact
+            && self.is_closed(at)
+            && intact.len() >= size.unwrap_or(1) as usize
+    }
+
+    /// How many of the weights of a member's save are NaN, if any could be read.
+    pub fn nans(&self, at: usize) -> Option<u64> {
+        let fellows = self.fellows(at).iter().map(|at| &self.members[*at]);
+        let weights = fellows.clone().filter(|member| !is_auxiliary(&member.candidate.path));
+        let output = fellows.filter_map(|member| member.binding?.output_nans).max();
+        weights.filter_map(|member| member.nans).chain(output).reduce(u64::saturating_add)
+    }
+
+    /// The members that one needs beside it: what it names, and the weights that an optimizer was
+    /// saved for. Each is the last that was at its path by then.
+    pub fn needs(&self, at: usize) -> Vec<usize> {
+        let own = &self.members[at];
+        let end = self.fellows(at).last().map_or(at, |last| *last);
+        let earlier = || (0..=end).rev().filter(|other| self.members[*other].is_intact);
+        let is_at =
+            |path: &String| self.at_path.get(path)?.iter().copied().rfind(|other| *other <= end);
+        let mut needs = Vec::from_iter(own.targets.iter().filter_map(is_at));
+        let path = &own.candidate.path;
+        if own.step.is_some() && self.fellows(at).len() == 1 && is_auxiliary(path) {
+            let is_weights = |other: &usize| {
+                let Member { candidate, step, lineage, .. } = &self.members[*other];
+                (*step, *lineage) == (own.step, own.lineage)
+                    && !is_auxiliary(&candidate.path)
+                    && !candidate.is_overwritten()
+                    && training_of(&candidate.path) == training_of(path)
+            };
+            needs.extend(earlier().take(NEIGHBOURS).find(is_weights));
+        }
+        needs.retain(|other| *other != at);
+        needs
+    }
+}
+
+/// What was recorded, and what can be learnt from the checkpoints that have no record.
+fn learn(
+    members: &[Member],
+    series: &[String],
+    numbers: &[Numbers],
+) -> BTreeMap<String, Numbering> {
+    let mut learners = BTreeMap::<_, Learner>::new();
+    for ((member, series), numbers) in members.iter().zip(series).zip(numbers) {
+        let learner = learners.entry(series).or_default();
+        match &member.numbering {
+            Some(recorded) => {
+                learner.numbering.counting |= recorded.counting;
+                learner.numbering.separating |= recorded.separating;
+            }
+            // A step that is in the path may have been taken from there, which shows nothing.
+            None => {
+                let inner_step =
+                    member.step.filter(|step| member.is_resumable || !numbers.has(*step));
+                learner.note(Recent { numbers: numbers.clone(), time: 0, inner_step }, true);
+            }
+        }
+    }
+    learners.into_iter().map(|(series, learner)| (series.clone(), learner.numbering)).collect()
+}

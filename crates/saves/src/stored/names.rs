@@ -1,0 +1,27 @@
+//! Which of a run's series has the best claim to the run's own name.
+
+use tender_layouts::{is_auxiliary, name_of, occasion_of, words};
+
+/// The order is by the strength of the claim.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    /// An optimizer or the like, which never has the name.
+    Auxiliary,
+    /// A best model, a moving average or an export: it is not where training has got to.
+    Aside,
+    Weights,
+    Resumable,
+}
+
+pub fn rank_of(path: &str, is_resumable: bool) -> Rank {
+    let is_average = words(path).any(|word| word == "ema" || word == "swa");
+    if is_auxiliary(name_of(path)) {
+        Rank::Auxiliary
+    } else if occasion_of(path).is_some() || is_average && !is_resumable {
+        Rank::Aside
+    } else if is_resumable {
+        Rank::Resumable
+    } else {
+        Rank::Weights
+    }
+}

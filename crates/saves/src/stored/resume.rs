@@ -1,0 +1,116 @@
+//! Choosing what a resume restores: the newest sound save of each thing being trained.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tender_layouts::is_unknown;
+
+use super::history::History;
+
+/// Why a newer checkpoint is passed over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Skip {
+    /// Some of its save was never stored, or has been removed.
+    Incomplete,
+    Diverged,
+    WeightsOnly,
+}
+
+#[derive(Debug, Default)]
+pub struct Resume {
+    /// One member of each strand, oldest first.
+    pub points: Vec<usize>,
+    /// The members that are newer than their strand's point, or that leave it with none.
+    pub skipped: Vec<(usize, Skip)>,
+}
+
+impl History {
+    /// Chooses among the members that `may_be` allows. With `is_asked`, the user has named the last
+    /// of them, so NaN is no reason to go back.
+    pub fn resume(&self, may_be: impl Fn(usize) -> bool, is_asked: bool) -> Resume {
+        let allowed = Vec::from_iter(
+            (0..self.members.len()).filter(|&at| self.members[at].is_intact && may_be(at)),
+        );
+        let mut skips = BTreeMap::new();
+        // Even without evidence that they supersede each other, a job looks for the highest number.
+        for kin in group(&allowed, &self.kin).values() {
+            let whole = Vec::from_iter(kin.iter().copied().filter(|&at| self.is_whole(at)));
+            let finite = whole.iter().copied().rfind(|&at| self.nans(at) == Some(0));
+            for &at in kin {
+                let has_diverged =
+                    finite.is_some_and(|finite| finite < at) && self.nans(at) > Some(0);
+                if whole
+                    .last()
+                    .map_or(self.members[at].binding.is_some() && !self.is_closed(at), |last| {
+                        *last < at
+                    })
+                {
+                    skips.insert(at, Skip::Incomplete);
+                } else if has_diverged && !is_asked {
+                    skips.insert(at, Skip::Diverged);
+                }
+            }
+        }
+        let strands = group(&allowed, &self.strand);
+        for strand in strands.values() {
+            let sound = || strand.iter().copied().filter(|at| !skips.contains_key(at));
+            if let Some(resumable) = sound()
+                .rfind(|&at| has_optimizer(&self.members[at].layout, self.members[at].is_resumable))
+            {
+                let later = Vec::from_iter(
+                    sound().filter(|&at| at > resumable && !self.members[at].is_resumable),
+                );
+                skips.extend(later.into_iter().map(|at| (at, Skip::WeightsOnly)));
+            }
+        }
+        // A save is passed over as a whole. What joined one late and was never stored spoils nothing.
+        for (at, skip) in skips.clone().into_iter().filter(|(at, _)| self.is_closed(*at)) {
+            for &fellow in self.fellows(at) {
+                skips.entry(fellow).or_insert(skip);
+            }
+        }
+        let mut resume = Resume::default();
+        for strand in strands.values() {
+            let mut sound = strand.iter().copied().filter(|at| !skips.contains_key(at));
+            let point = sound.clone().rfind(|&at| self.is_whole(at)).or(sound.next_back());
+            resume.points.extend(point);
+            let later = strand.iter().filter(|&&at| Some(at) > point);
+            resume.skipped.extend(later.filter_map(|at| Some((*at, *skips.get(at)?))));
+        }
+        // Where two strands have a checkpoint at one path, only the later can be restored.
+        resume.points.sort_unstable_by(|a, b| b.cmp(a));
+        let mut paths = BTreeSet::new();
+        resume.points.retain(|&at| paths.insert(&self.members[at].candidate.path));
+        resume.points.reverse();
+        resume.skipped.sort_unstable_by_key(|(at, _)| *at);
+        resume
+    }
+
+    /// Whether a member was there when another was saved, as a rollback to that other needs.
+    pub fn is_of_its_time(&self, at: usize, origin: usize) -> bool {
+        let (own, other) = (&self.members[at], &self.members[origin]);
+        if self.save[at] == self.save[origin] {
+            return true;
+        }
+        let end = self.fellows(origin).last().map_or(origin, |last| *last);
+        let is_fellows =
+            self.fellows(origin).iter().any(|fellow| self.kin[*fellow] == self.kin[at]);
+        let is_no_later = match own.step.zip(other.step) {
+            Some((step, limit)) if !is_fellows => {
+                step <= limit && (at < end || own.attempt == other.attempt)
+            }
+            _ => at < end,
+        };
+        is_no_later && own.lineage == other.lineage && other.attempt.is_some()
+    }
+}
+
+/// A checkpoint in a format that Tender cannot read is only presumed to be resumable.
+pub fn has_optimizer(layout: &str, is_resumable: bool) -> bool {
+    is_resumable && !is_unknown(layout)
+}
+
+pub(super) fn group(members: &[usize], by: &[usize]) -> BTreeMap<usize, Vec<usize>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    members.iter().for_each(|&at| groups.entry(by[at]).or_default().push(at));
+    groups
+}

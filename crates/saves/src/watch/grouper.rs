@@ -1,0 +1,469 @@
+//! Sorting the pieces that a job writes into saves.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tender_layouts::{
+    Candidate, Certainty, Facts, family, is_auxiliary, is_unknown, numbers_in, numbers_its_saves,
+    occasion_of, step_in, training_of,
+};
+
+use super::job::{Job, QUIET, nanos};
+use super::save::{Ended, Entry, Fate, Part, Save, Status};
+use super::team::{Context, Team};
+use super::usual::Usual;
+use crate::numbering::{Launches, Learner, Numbering, Numbers, Recent};
+use crate::stored::history::History;
+
+/// A new kind of piece may join any of this many teams that were written last.
+const RECENT_TEAMS: usize = 8;
+
+/// One write of a checkpoint, or of another file.
+#[derive(Debug, Clone, Copy)]
+pub struct Piece<'a> {
+    pub candidate: &'a Candidate,
+    /// When it was last written, in nanoseconds.
+    pub time: i128,
+    /// `None` unless it is a finished checkpoint.
+    pub facts: Option<&'a Facts>,
+    pub is_note: bool,
+    /// Whether nothing in its last file shows that the file is all there.
+    pub is_unchecked: bool,
+    /// Whether the job has a file of it open to write.
+    pub is_open: bool,
+}
+
+/// `T` is whatever the caller has of a finished piece.
+pub struct Grouper<T> {
+    /// By [`Numbers::family`].
+    learners: BTreeMap<String, Learner>,
+    launches: Launches,
+    teams: Vec<Team<T>>,
+    /// By key and training.
+    team_of: BTreeMap<(String, String), usize>,
+    /// By path, the pieces that are unfinished, and each one's key.
+    unfinished: BTreeMap<String, String>,
+    /// By path, the save that each piece was last reported with.
+    published: BTreeMap<String, (u64, Fate)>,
+    /// The last is the latest.
+    recent: Vec<usize>,
+    waiting: BTreeSet<usize>,
+    ended: Vec<Ended<T>>,
+    look: u64,
+    last_id: u64,
+}
+
+impl<T> Default for Grouper<T> {
+    fn default() -> Self {
+        let (learners, launches, teams, team_of, unfinished, published, recent, waiting, ended) =
+            Default::default();
+        Self {
+            learners,
+            launches,
+            teams,
+            team_of,
+            unfinished,
+            published,
+            recent,
+            waiting,
+            ended,
+            look: 1,
+            last_id: 0,
+        }
+    }
+}
+
+impl<T> Grouper<T> {
+    /// Takes up what earlier attempts learnt about the numbers in paths.
+    pub fn recall(&mut self, history: &History) {
+        for (series, numbering) in history.numberings() {
+            self.learners.entry(series.clone()).or_default().numbering = numbering.clone();
+        }
+        for at in history.newest_of_each_strand() {
+            let member = &history.members[at];
+            let is_heir = member.numbering.as_ref().is_some_and(|own| own.continues.is_some());
+            self.launches.add(
+                history.strand_name(at),
+                member.candidate.clone(),
+                member.step,
+                is_heir,
+            );
+        }
+    }
+
+    /// These pieces are a save that the job resumes from, so its next will be like them.
+    pub fn expect(&mut self, pieces: &[Piece<'_>]) {
+        let job = &Job::default();
+        let mut entries = Vec::new();
+        for piece in pieces {
+            let key = self.note_numbers(piece, true, job);
+            entries.push(Entry {
+                first_look: 0,
+                look: 0,
+                ..self.entry(piece, key, Status::Published, job)
+            });
+        }
+        let Some(path) = entries.first().map(|first| first.path.clone()) else { return };
+        // Twice, since the save that a job resumes from is not usually its first.
+        let (mut save, mut usual) = (Save::new(0, entries), Usual::default());
+        for id in [u64::MAX, 0] {
+            save.id = id;
+            usual.learn(&save);
+        }
+        self.add_team(Team::new(training_of(&path), occasion_of(&path), usual));
+    }
+
+    /// What has been learnt about a checkpoint's path, to be stored with it.
+    pub fn numbering_of(&mut self, candidate: &Candidate, step: Option<u64>) -> Numbering {
+        let learnt = self
+            .learners
+            .get(&Numbers::of(candidate).family())
+            .map(|learner| learner.numbering.clone());
+        Numbering {
+            continues: self.launches.continued_by(candidate, step),
+            ..learnt.unwrap_or_default()
+        }
+    }
+
+    /// The job has begun a piece, or is still writing it.
+    pub fn begin(&mut self, piece: &Piece<'_>, job: &Job) {
+        self.write(piece, Status::Unfinished, false, job);
+    }
+
+    /// With `amends`, the job has added files to a checkpoint that was finished before.
+    pub fn finish(&mut self, piece: &Piece<'_>, hold: T, amends: bool, job: &Job) {
+        self.write(piece, Status::Held(hold), amends, job);
+    }
+
+    /// A piece that was begun is no part of any save after all.
+    pub fn withdraw(&mut self, path: &str) {
+        self.take_unfinished(path);
+    }
+
+    /// The job has deleted a piece that was never held, so its save cannot be whole.
+    pub fn lose(&mut self, path: &str) {
+        let Some((at, entry, Some(id))) = self.take_unfinished(path) else { return };
+        if let Some(save) = self.teams[at].saves.iter_mut().find(|save| save.id == id) {
+            save.entries.push(Entry {
+                status: Status::Published,
+                time: entry.began,
+                is_open: false,
+                ..entry
+            });
+            save.has_lost = true;
+        }
+    }
+
+    /// What is held of a folder has turned out to be only the start of its save.
+    pub(super) fn spoil(&mut self, path: &str) {
+        let saves = self
+            .waiting
+            .iter()
+            .flat_map(|at| self.teams[*at].saves.iter().map(move |save| (*at, save)));
+        let has_it =
+            |save: &Save<T>| save.entries.iter().any(|entry| entry.path == path && entry.is_held());
+        let found =
+            Vec::from_iter(saves.filter(|(_, save)| has_it(save)).map(|(at, save)| (at, save.id)));
+        for (at, id) in found {
+            self.teams[at]
+                .saves
+                .iter_mut()
+                .filter(|save| save.id == id)
+                .for_each(|save| save.has_lost = true);
+        }
+    }
+
+    /// The job has deleted a piece.
+    pub fn forget(&mut self, candidate: &Candidate) {
+        self.withdraw(&candidate.path);
+        self.published.remove(&candidate.path);
+        if let Some(learner) = self.learners.get_mut(&Numbers::of(candidate).family()) {
+            learner.forget(&candidate.path);
+        }
+    }
+
+    /// Whether the piece at this path has been written over and over with nothing but other notes.
+    pub(super) fn is_chatter(&self, candidate: &Candidate) -> bool {
+        const WRITES_MIN: u32 = 3;
+        let Some(learner) = self.learners.get(&Numbers::of(candidate).family()) else {
+            return false;
+        };
+        let key = Numbers::of(candidate).key(&learner.numbering);
+        let team = self
+            .team_of
+            .get(&(key.clone(), training_of(&candidate.path)))
+            .map(|at| &self.teams[*at]);
+        team.is_some_and(|team| {
+            !team.has_state()
+                && team.usual.places.get(&key).is_some_and(|place| place.saves >= WRITES_MIN)
+        })
+    }
+
+    /// Whether a look should follow soon, even if nothing changes.
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Whether the next look should be at the whole folder.
+    pub fn wants_full_look(&self) -> bool {
+        let is_lacking = |team: &Team<T>| {
+            let mut unsettled =
+                team.saves.iter().filter(|save| save.closed.is_some() && !save.is_done);
+            unsettled.any(|save| {
+                !save.entries.iter().any(Entry::is_unfinished)
+                    && !team.usual.lacking(save).is_empty()
+            })
+        };
+        self.waiting.iter().any(|at| is_lacking(&self.teams[*at]))
+    }
+
+    /// Ends a look. Returns the saves that have ended, oldest first.
+    pub fn advance(&mut self, job: &Job) -> Vec<Ended<T>> {
+        let mut due = std::mem::take(&mut self.waiting);
+        due.extend(&self.recent);
+        while let Some(at) = due.pop_first() {
+            let known = self.teams.len();
+            self.with_team(at, job, |team, context| team.advance(context));
+            due.extend(known..self.teams.len());
+        }
+        self.waiting.retain(|at| self.teams[*at].is_waiting());
+        self.look += 1;
+        self.ended.sort_by_key(|ended| ended.time);
+        for Ended { id, fate, pieces, .. } in &self.ended {
+            self.published
+                .extend(pieces.iter().map(|(path, _)| (path.clone(), (*id, fate.clone()))));
+        }
+        std::mem::take(&mut self.ended)
+    }
+
+    fn write(&mut self, piece: &Piece<'_>, status: Status<T>, amends: bool, job: &Job) {
+        let path = &piece.candidate.path;
+        let is_new_write = !amends && !self.unfinished.contains_key(path);
+        let key = self.note_numbers(piece, is_new_write, job);
+        let mut entry = self.entry(piece, key.clone(), status, job);
+        let slot = (key.clone(), training_of(path));
+        let mut old = self.take_unfinished(path);
+        if let Some(&at) = self.team_of.get(&slot).filter(|_| amends && old.is_none()) {
+            old = self.teams[at].remove(path, |_| true).map(|(entry, save)| (at, entry, save));
+        }
+        if amends
+            && old.is_none()
+            && let Some((id, fate)) = self.published.get(path).cloned()
+        {
+            return self.ended.extend(Save::new(id, vec![entry]).publish(fate));
+        }
+        if entry.is_unfinished() {
+            self.unfinished.insert(path.clone(), key.clone());
+        }
+        let mut place = None;
+        if let Some((at, old, save)) = old {
+            (entry.began, entry.first_look) = (old.began.min(entry.time), old.first_look);
+            entry.has_overlapped = old.has_overlapped;
+            if old.time == entry.time && (entry.is_unfinished() || !entry.is_unchecked) && !amends {
+                (entry.seen, entry.look) = (old.seen, old.look);
+            }
+            // A checkpoint that is whole by itself shows only once it is finished that it stands alone.
+            let is_known = amends || !self.teams[at].disowns(&entry, save);
+            if is_known {
+                place = Some((at, save));
+            } else {
+                self.team_of.remove(&slot);
+            }
+        }
+        let (at, save) = place.unwrap_or_else(|| (self.team_for(&entry, &slot, job), None));
+        self.team_of.insert(slot, at);
+        self.recent.retain(|other| *other != at);
+        self.recent.drain(..self.recent.len().saturating_sub(RECENT_TEAMS - 1));
+        self.recent.push(at);
+        self.with_team(at, job, |team, context| match save {
+            Some(save) => team.put_back(entry, save, context),
+            None => team.insert(entry, context),
+        });
+    }
+
+    fn take_unfinished(&mut self, path: &str) -> Option<(usize, Entry<T>, Option<u64>)> {
+        let key = self.unfinished.remove(path)?;
+        let at = *self.team_of.get(&(key, training_of(path)))?;
+        self.waiting.insert(at);
+        self.teams[at].remove(path, Entry::is_unfinished).map(|(entry, save)| (at, entry, save))
+    }
+
+    fn entry(&self, piece: &Piece<'_>, key: String, status: Status<T>, job: &Job) -> Entry<T> {
+        let path = &piece.candidate.path;
+        let is_sufficient = |facts: &&Facts| {
+            facts.resumable
+                && !is_unknown(&facts.layout)
+                && matches!(
+                    facts.certainty,
+                    Certainty::Proven | Certainty::Marked | Certainty::Amended
+                )
+                && !is_auxiliary(path)
+        };
+        let part = match piece.facts.filter(is_sufficient) {
+            Some(_) => Part::Sufficient,
+            None if piece.is_note => Part::Note,
+            None => Part::State,
+        };
+        let family = piece.facts.filter(is_sufficient).map(|facts| family(&facts.layout, &key));
+        // Any other number in a path may be a date or a size.
+        let is_step = piece
+            .facts
+            .is_some_and(|facts| facts.inner_step.is_some() || numbers_its_saves(&facts.layout))
+            || numbers_in(path).any(|number| number.is_progress());
+        Entry {
+            path: path.clone(),
+            family: family.filter(|family| *family != key),
+            key,
+            status,
+            part,
+            step: piece.facts.map_or_else(|| step_in(path), |facts| facts.step).filter(|_| is_step),
+            is_in_place: piece.candidate.is_overwritten(),
+            is_unchecked: piece.is_unchecked,
+            is_open: piece.is_open,
+            began: piece.time,
+            time: piece.time,
+            seen: job.now,
+            first_look: self.look,
+            look: self.look,
+            has_overlapped: false,
+        }
+    }
+
+    fn team_for(&mut self, entry: &Entry<T>, slot: &(String, String), job: &Job) -> usize {
+        let ((key, training), occasion) = (slot, occasion_of(&entry.path));
+        let is_fellow = |team: &Team<T>| team.training == *training && team.occasion == occasion;
+        if let Some(&at) = self.team_of.get(slot) {
+            self.take_in_forerunners(at, entry, job);
+            return at;
+        }
+        let willing = self
+            .recent
+            .iter()
+            .filter(|at| is_fellow(&self.teams[**at]) && self.teams[**at].accepts(entry));
+        let preference =
+            |at: &&usize| (self.teams[**at].has_state(), self.teams[**at].usual.places.is_empty());
+        if let Some(&at) = willing.max_by_key(preference) {
+            return at;
+        }
+        // Each trial of a sweep, and each of a job's numbered folders, is saved as the last one was.
+        let others = self
+            .team_of
+            .range((key.clone(), String::new())..)
+            .take_while(|((other, _), _)| other == key);
+        let mut usual = Usual::default();
+        if let Some(model) = others.map(|(_, at)| *at).max().map(|at| &self.teams[at]) {
+            usual = model.usual.clone();
+            model.saves.last().into_iter().for_each(|save| usual.learn(save));
+            let is_free =
+                |key: &String| !self.team_of.contains_key(&(key.clone(), training.clone()));
+            usual.places.retain(|key, _| key.contains('#') && is_free(key));
+        }
+        self.add_team(Team::new(training.clone(), occasion, usual))
+    }
+
+    /// New kinds of piece that were written just before a team's next save began are part of it.
+    fn take_in_forerunners(&mut self, at: usize, entry: &Entry<T>, job: &Job) {
+        let own = &self.teams[at];
+        let begins = own.saves.last().is_none_or(|save| save.find(&entry.key).is_some());
+        let is_forerunner = |other: &&usize| {
+            let team = &self.teams[**other];
+            let is_close = |new: &Entry<T>| {
+                new.is_held() && (0..nanos(QUIET)).contains(&(entry.began - new.time))
+            };
+            **other != at
+                && (&team.training, team.occasion) == (&own.training, own.occasion)
+                && team.usual.places.is_empty()
+                && team.has_state()
+                && matches!(&team.saves[..], [save] if save.entries.iter().all(is_close))
+        };
+        let Some(&other) =
+            self.recent.iter().rfind(is_forerunner).filter(|_| begins && entry.is_state())
+        else {
+            return;
+        };
+        let entries =
+            Vec::from_iter(self.teams[other].saves.drain(..).flat_map(|save| save.entries));
+        self.team_of.values_mut().filter(|team| **team == other).for_each(|team| *team = at);
+        self.with_team(at, job, |team, context| team.begin_with(entries, context));
+    }
+
+    fn add_team(&mut self, team: Team<T>) -> usize {
+        let at = self.teams.len();
+        for key in team.keys() {
+            self.team_of.insert((key.clone(), team.training.clone()), at);
+        }
+        self.waiting.insert(at);
+        self.teams.push(team);
+        at
+    }
+
+    fn with_team(
+        &mut self,
+        at: usize,
+        job: &Job,
+        change: impl FnOnce(&mut Team<T>, &mut Context<'_, T>),
+    ) {
+        let (last_id, ended) = (&mut self.last_id, &mut self.ended);
+        let mut context = Context { job, look: self.look, last_id, ended, new_teams: Vec::new() };
+        change(&mut self.teams[at], &mut context);
+        self.waiting.insert(at);
+        context.new_teams.into_iter().for_each(|team| _ = self.add_team(team));
+    }
+
+    /// Learns from a piece's path, and returns its key.
+    fn note_numbers(&mut self, piece: &Piece<'_>, is_new_write: bool, job: &Job) -> String {
+        let numbers = Numbers::of(piece.candidate);
+        let learner = self.learners.entry(numbers.family()).or_default();
+        let (before, inner_step) =
+            (learner.numbering.clone(), piece.facts.and_then(|facts| facts.inner_step));
+        learner
+            .note(Recent { numbers: numbers.clone(), time: piece.time, inner_step }, is_new_write);
+        let key = numbers.key(&learner.numbering);
+        if learner.numbering.separating != before.separating && key != numbers.key(&before) {
+            self.tell_parts_apart(piece, &numbers.key(&before), job);
+        }
+        key
+    }
+
+    /// What were taken for one piece's successive writes have turned out to be the parts of one save.
+    fn tell_parts_apart(&mut self, piece: &Piece<'_>, old_key: &str, job: &Job) {
+        let (learner, form) =
+            (&self.learners[&Numbers::of(piece.candidate).family()], piece.candidate.form);
+        let key_of = |path: &str| {
+            Numbers::of(&Candidate { path: path.into(), form }).key(&learner.numbering)
+        };
+        let (own, slots) = (
+            training_of(&piece.candidate.path),
+            self.team_of.range((old_key.to_owned(), String::new())..),
+        );
+        let slots = Vec::from_iter(
+            slots
+                .take_while(|((key, _), _)| key == old_key)
+                .filter(|((_, training), _)| *training == own)
+                .map(|(slot, at)| (slot.clone(), *at)),
+        );
+        for (slot, at) in slots {
+            let mut earlier = Vec::new();
+            for Recent { numbers, time, .. } in learner.recent.iter().rev().skip(1) {
+                let candidate = &Candidate { path: numbers.path.clone(), form };
+                if training_of(&candidate.path) == slot.1 {
+                    let written = Piece { candidate, time: *time, ..*piece };
+                    let entry =
+                        self.entry(&written, key_of(&candidate.path), Status::Published, job);
+                    earlier.push(Entry { step: None, ..entry });
+                }
+            }
+            self.teams[at].rename((old_key, &key_of(&piece.candidate.path)), key_of, earlier);
+            self.team_of.remove(&slot);
+            for key in self.teams[at].keys() {
+                self.team_of.insert((key.clone(), slot.1.clone()), at);
+            }
+        }
+        for (path, key) in self
+            .unfinished
+            .iter_mut()
+            .filter(|(path, key)| *key == old_key && training_of(path) == own)
+        {
+            *key = key_of(path);
+        }
+    }
+}

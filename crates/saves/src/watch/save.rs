@@ -1,0 +1,139 @@
+//! A save in the making: the pieces that have been seen of it so far.
+
+use std::time::Duration;
+
+/// How much a piece amounts to by itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Part {
+    /// Settings, a counter or a link.
+    Note,
+    State,
+    /// A checkpoint with both weights and optimizer state.
+    Sufficient,
+}
+
+pub(super) enum Status<T> {
+    Unfinished,
+    Held(T),
+    Published,
+}
+
+/// One write of a piece.
+pub(super) struct Entry<T> {
+    pub(super) path: String,
+    /// What it shares with its counterparts in other saves.
+    pub(super) key: String,
+    pub(super) status: Status<T>,
+    pub(super) part: Part,
+    pub(super) step: Option<u64>,
+    /// Set where a framework saves one model under several names, each in its own time.
+    pub(super) family: Option<String>,
+    pub(super) is_in_place: bool,
+    /// Whether nothing in its last file shows that the file is all there.
+    pub(super) is_unchecked: bool,
+    pub(super) is_open: bool,
+    /// The file times at which it was first seen, and last written.
+    pub(super) began: i128,
+    pub(super) time: i128,
+    /// When the watcher last saw it change.
+    pub(super) seen: Duration,
+    /// The looks at which it was first seen, and last changed.
+    pub(super) first_look: u64,
+    pub(super) look: u64,
+    /// Whether another piece of its save was being written at the same time.
+    pub(super) has_overlapped: bool,
+}
+
+impl<T> Entry<T> {
+    pub(super) fn is_unfinished(&self) -> bool {
+        matches!(self.status, Status::Unfinished)
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        matches!(self.status, Status::Held(_))
+    }
+
+    pub(super) fn is_state(&self) -> bool {
+        self.part > Part::Note
+    }
+}
+
+pub(super) struct Save<T> {
+    pub(super) id: u64,
+    pub(super) entries: Vec<Entry<T>>,
+    /// The look and the time at which the job was seen to begin the next.
+    pub(super) closed: Option<(u64, Duration)>,
+    /// Set once it is closed, and nothing more will be decided about it.
+    pub(super) is_done: bool,
+    /// Whether the job has taken an optimizer step since its last write.
+    pub(super) has_stepped: bool,
+    /// Whether the job deleted a finished piece of it before that was held.
+    pub(super) has_lost: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Fate {
+    Whole,
+    /// The job finished it, but wrote over some of it before Tender saw that. What is left is worth
+    /// storing, and is no place to resume from.
+    Partial,
+    /// With the reason.
+    CutShort(String),
+}
+
+/// The pieces of a save that have not been reported before. More may follow under the same id.
+#[derive(Debug)]
+pub struct Ended<T> {
+    pub id: u64,
+    pub fate: Fate,
+    /// Each one's path and hold, in the order in which they were written.
+    pub pieces: Vec<(String, T)>,
+    /// When the last of them was.
+    pub time: i128,
+}
+
+impl<T> Save<T> {
+    pub(super) fn new(id: u64, entries: Vec<Entry<T>>) -> Self {
+        Self { id, entries, closed: None, is_done: false, has_stepped: false, has_lost: false }
+    }
+
+    pub(super) fn find(&self, key: &str) -> Option<usize> {
+        self.entries.iter().position(|entry| entry.key == key)
+    }
+
+    pub(super) fn finished(&self) -> impl Iterator<Item = &Entry<T>> + Clone {
+        self.entries.iter().filter(|entry| !entry.is_unfinished())
+    }
+
+    pub(super) fn has_held(&self) -> bool {
+        self.entries.iter().any(Entry::is_held)
+    }
+
+    /// What the best of its finished pieces amounts to.
+    pub(super) fn part(&self) -> Option<Part> {
+        self.finished().map(|entry| entry.part).max()
+    }
+
+    pub(super) fn began(&self) -> Option<i128> {
+        self.entries.iter().map(|entry| entry.began).min()
+    }
+
+    /// When the watcher last saw a piece of it finished.
+    pub(super) fn seen(&self) -> Duration {
+        self.finished().map(|entry| entry.seen).max().unwrap_or_default()
+    }
+
+    /// Reports the pieces that are held.
+    pub(super) fn publish(&mut self, fate: Fate) -> Option<Ended<T>> {
+        let fate = if fate == Fate::Whole && self.has_lost { Fate::Partial } else { fate };
+        self.entries.sort_by_key(|entry| entry.time);
+        let (mut pieces, mut time) = (Vec::new(), 0);
+        for entry in self.entries.iter_mut().filter(|entry| entry.is_held()) {
+            if let Status::Held(hold) = std::mem::replace(&mut entry.status, Status::Published) {
+                pieces.push((entry.path.clone(), hold));
+                time = entry.time;
+            }
+        }
+        if pieces.is_empty() { None } else { Some(Ended { id: self.id, fate, pieces, time }) }
+    }
+}

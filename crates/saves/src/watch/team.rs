@@ -1,0 +1,459 @@
+//! The kinds of piece that a job always writes together, and their saves.
+//!
+//! A piece that is written a second time begins the team's next save. A team starts as all that the
+//! job wrote in one burst, and is split whenever the job goes on without some of it.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tender_layouts::{is_auxiliary, name_of, parent_of};
+
+use super::job::{Job, LONG_QUIET, QUIET, nanos};
+use super::save::{Ended, Entry, Fate, Part, Save};
+use super::usual::Usual;
+use super::verdict::fate_of;
+use crate::numbering::shape_of;
+
+/// No job pauses longer than this between two files of a save.
+const PAUSE_MAX: Duration = Duration::from_secs(600);
+
+pub(super) struct Team<T> {
+    /// The training that it belongs to.
+    pub(super) training: String,
+    /// Set if its pieces are named as ones that come only sometimes.
+    pub(super) occasion: Option<&'static str>,
+    pub(super) usual: Usual,
+    /// Oldest first. All but the last are closed.
+    pub(super) saves: Vec<Save<T>>,
+    /// Notes that were written again, which either begin the next save or belong to none.
+    early: Vec<Entry<T>>,
+}
+
+/// What a team needs from, and leaves to, whoever has all the teams.
+pub(super) struct Context<'a, T> {
+    pub(super) job: &'a Job,
+    pub(super) look: u64,
+    pub(super) last_id: &'a mut u64,
+    pub(super) ended: &'a mut Vec<Ended<T>>,
+    /// Those that have been split off.
+    pub(super) new_teams: Vec<Team<T>>,
+}
+
+impl<T> Context<'_, T> {
+    fn new_save(&mut self, entries: Vec<Entry<T>>) -> Save<T> {
+        *self.last_id += 1;
+        Save::new(*self.last_id, entries)
+    }
+}
+
+/// The same file in another folder, as an actor's and a critic's are, or two trials'.
+fn is_lookalike(a: &str, b: &str) -> bool {
+    parent_of(a) != parent_of(b) && shape_of(name_of(a)) == shape_of(name_of(b))
+}
+
+impl<T> Team<T> {
+    pub(super) fn new(training: String, occasion: Option<&'static str>, usual: Usual) -> Self {
+        Self { training, occasion, usual, saves: Vec::new(), early: Vec::new() }
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &Entry<T>> {
+        self.saves.iter().flat_map(|save| &save.entries).chain(&self.early)
+    }
+
+    pub(super) fn keys(&self) -> BTreeSet<&String> {
+        self.usual.places.keys().chain(self.entries().map(|entry| &entry.key)).collect()
+    }
+
+    pub(super) fn has_state(&self) -> bool {
+        self.usual.places.values().any(|place| place.part > Part::Note)
+            || self.entries().any(Entry::is_state)
+    }
+
+    /// Whether it has something that only a later look can settle.
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.early.is_empty()
+            || self
+                .saves
+                .iter()
+                .any(|save| save.has_held() || save.closed.is_some() && !save.is_done)
+    }
+
+    /// The save that a write at this time belongs to, if it is not a repeat.
+    fn save_at(&self, time: i128) -> Option<usize> {
+        let last = self.saves.len().checked_sub(1)?;
+        let is_before = self.saves[last].began().is_some_and(|began| time < began);
+        Some(if is_before && last > 0 && !self.saves[last - 1].is_done { last - 1 } else { last })
+    }
+
+    /// Whether a kind of piece that has not been seen before belongs to this team's latest save.
+    pub(super) fn accepts(&self, new: &Entry<T>) -> bool {
+        let Some(save) = self.save_at(new.time).map(|at| &self.saves[at]) else { return false };
+        let time_of = |entry: &Entry<T>| if entry.is_open { entry.began } else { entry.time };
+        let Some(last) = save.entries.iter().map(time_of).max().filter(|_| !save.is_done) else {
+            return false;
+        };
+        let pause = (new.began - last).max(0);
+        let (is_close, part) = (pause < nanos(QUIET), save.part());
+        let has_unfinished =
+            save.entries.iter().any(|entry| entry.is_unfinished() && entry.is_state());
+        let steps = || save.entries.iter().filter_map(|entry| entry.step.zip(new.step));
+        let has_same_step = steps().any(|(own, new)| own == new);
+        let has_other_step = !has_same_step && steps().next().is_some();
+        if new.family.is_some() && save.entries.iter().any(|entry| entry.family == new.family) {
+            return false;
+        }
+        if part <= Some(Part::Note) && !has_unfinished {
+            return is_close && save.has_held();
+        }
+        // What comes with every save comes with the first, so this is the next trial's.
+        let is_first = self.usual.places.is_empty() || save.closed.is_some();
+        let has_lookalike = save.entries.iter().any(|entry| is_lookalike(&entry.path, &new.path));
+        if has_lookalike && !is_first && !has_same_step {
+            return false;
+        }
+        if new.part >= Part::Sufficient
+            && has_other_step
+            && (has_unfinished || part >= Some(Part::Sufficient))
+        {
+            return is_close && !has_unfinished;
+        }
+        if is_close {
+            return true;
+        }
+        let has_state = save.entries.iter().any(|entry| entry.is_state() && !entry.is_open);
+        if save.has_stepped || pause > nanos(PAUSE_MAX) || !has_state {
+            return false;
+        }
+        let is_sufficient = part >= Some(Part::Sufficient);
+        if !new.is_state() {
+            is_first && !is_sufficient
+        } else if has_lookalike {
+            has_same_step || is_first && !has_other_step
+        } else {
+            has_same_step || is_first || !is_sufficient && is_auxiliary(&new.path)
+        }
+    }
+
+    /// Whether a new kind of piece, which joined a save before it was finished, is no part of it after all.
+    pub(super) fn disowns(&self, new: &Entry<T>, save: Option<u64>) -> bool {
+        let Some(save) = self.saves.iter().find(|own| Some(own.id) == save) else { return false };
+        let earlier = || save.entries.iter().filter(|entry| entry.began <= new.began);
+        let is_stranger = |entry: &Entry<T>| {
+            let is_far = entry.is_unfinished() || new.began - entry.time >= nanos(QUIET);
+            entry.step.zip(new.step).is_some_and(|(own, new)| own != new)
+                && is_far
+                && (entry.part >= Part::Sufficient || entry.is_unfinished() && entry.is_state())
+        };
+        new.part >= Part::Sufficient
+            && !self.usual.places.contains_key(&new.key)
+            && earlier().any(|entry| {
+                new.family.is_some() && entry.family == new.family || is_stranger(entry)
+            })
+    }
+
+    /// Takes out the entry of a piece that was unfinished, or was written again as one save.
+    pub(super) fn remove(
+        &mut self,
+        path: &str,
+        is_it: impl Fn(&Entry<T>) -> bool,
+    ) -> Option<(Entry<T>, Option<u64>)> {
+        let is_it = |entry: &Entry<T>| entry.path == path && is_it(entry);
+        if let Some(at) = self.early.iter().position(is_it) {
+            return Some((self.early.remove(at), None));
+        }
+        self.saves.iter_mut().rev().find_map(|save| {
+            let at = save.entries.iter().position(is_it)?;
+            Some((save.entries.remove(at), Some(save.id)))
+        })
+    }
+
+    /// Puts an entry back in the save that it was taken from, unless it has since become a later write.
+    pub(super) fn put_back(&mut self, entry: Entry<T>, id: u64, context: &mut Context<'_, T>) {
+        let Some(at) = self.saves.iter().position(|save| save.id == id) else {
+            return self.insert(entry, context);
+        };
+        let next = self.saves.get(at + 1);
+        let is_later = entry.is_in_place
+            && next.is_some_and(|next| {
+                next.find(&entry.key).is_none()
+                    && next.began().is_some_and(|began| began < entry.time)
+            });
+        if is_later {
+            self.saves[at].has_lost = true;
+            self.insert(entry, context)
+        } else {
+            self.add_to(at, entry)
+        }
+    }
+
+    fn add_to(&mut self, at: usize, mut entry: Entry<T>) {
+        let save = &mut self.saves[at];
+        if entry.is_unfinished() && entry.is_state() {
+            let look = entry.look;
+            let is_beside = |other: &&mut Entry<T>| {
+                other.is_unfinished()
+                    && other.is_state()
+                    && other.look == look
+                    && other.first_look < look
+            };
+            for other in save.entries.iter_mut().filter(is_beside) {
+                (other.has_overlapped, entry.has_overlapped) = (true, true);
+            }
+        }
+        (save.has_stepped, save.is_done) = (false, save.is_done && !entry.is_held());
+        save.entries.push(entry);
+        if save.closed.is_some() {
+            self.usual.learn(save);
+        }
+    }
+
+    pub(super) fn insert(&mut self, new: Entry<T>, context: &mut Context<'_, T>) {
+        let last = self.saves.len().wrapping_sub(1);
+        let at = self.save_at(new.time).filter(|&at| self.saves[at].find(&new.key).is_none());
+        let at = at.filter(|&at| at != last || self.saves[at].closed.is_none());
+        if let Some(at) = at {
+            if new.is_state() && at == last {
+                self.dismiss_early(context);
+            }
+            return self.add_to(at, new);
+        }
+        let Some(save) = self.saves.last().filter(|save| save.closed.is_none()) else {
+            return self.saves.push(context.new_save(vec![new]));
+        };
+        let Some(old) = save.find(&new.key) else { return self.add_to(last, new) };
+        let stale = self.usual.stale(save);
+        let is_replaced = stale.iter().any(|(entry, witness)| {
+            entry.key == new.key
+                && (self.usual.is_on_time(witness, &new)
+                    || new.step.is_some() && new.step == witness.step)
+        });
+        if is_replaced {
+            let keys = BTreeSet::from_iter(stale.iter().map(|(entry, _)| entry.key.clone()));
+            let is_old = |entry: &mut Entry<T>| entry.key == new.key || keys.contains(&entry.key);
+            let old = self.saves[last].entries.extract_if(.., is_old).collect();
+            let closed = Some((context.look, context.job.now));
+            self.saves.insert(last, Save { closed, has_lost: true, ..context.new_save(old) });
+            return self.add_to(last + 1, new);
+        }
+        if !new.is_state() && self.has_state() {
+            return self.repeat_note(old, new, context);
+        }
+        // Where steps are known, they may show that this save's last pieces are the next one's first.
+        let is_ahead = |entry: &&Entry<T>| {
+            let old = &save.entries[old];
+            entry.step == new.step
+                && old.step.is_some()
+                && old.step < new.step
+                && old.time <= entry.time
+                && entry.key != new.key
+        };
+        let start = save.entries.iter().filter(is_ahead).map(|entry| entry.time).min();
+        let is_next = |entry: &mut Entry<T>| {
+            start.is_some_and(|start| entry.time >= start) && entry.key != new.key
+        };
+        let mut next = Vec::from_iter(self.saves[last].entries.extract_if(.., is_next));
+        next.push(new);
+        self.begin_with(next, context);
+    }
+
+    /// Closes the latest save, and begins the next.
+    pub(super) fn begin_with(&mut self, mut entries: Vec<Entry<T>>, context: &mut Context<'_, T>) {
+        if let Some(save) = self.saves.last_mut().filter(|save| save.closed.is_none()) {
+            save.closed = Some((context.look, context.job.now));
+            self.usual.learn(save);
+        }
+        entries.append(&mut self.early);
+        self.saves.push(context.new_save(entries));
+    }
+
+    /// Gives each piece that had one key its own. `earlier` has that key's writes, newest first.
+    pub(super) fn rename(
+        &mut self,
+        (old, new): (&str, &str),
+        key_of: impl Fn(&str) -> String,
+        earlier: Vec<Entry<T>>,
+    ) {
+        let place = self.usual.places.remove(old);
+        let entries =
+            self.saves.iter_mut().flat_map(|save| &mut save.entries).chain(&mut self.early);
+        entries.filter(|entry| entry.key == old).for_each(|entry| entry.key = key_of(&entry.path));
+        if earlier.iter().all(|entry| entry.key == new) {
+            return self.usual.places.extend(place.map(|place| (new.into(), place)));
+        }
+        let Some((last, before)) = self.saves.split_last_mut() else { return };
+        // They were taken for saves of their own, and those that still wait can join their fellows.
+        for save in before.iter_mut().rev().filter(|save| !save.is_done) {
+            if save.entries.iter().any(|entry| last.find(&entry.key).is_some()) {
+                break;
+            }
+            last.entries.append(&mut save.entries);
+        }
+        for entry in earlier {
+            if last.find(&entry.key).is_none() {
+                last.entries.push(entry);
+            }
+        }
+    }
+
+    fn repeat_note(&mut self, old: usize, new: Entry<T>, context: &mut Context<'_, T>) {
+        let last = self.saves.len() - 1;
+        let save = &self.saves[last];
+        let is_latest = save.entries.iter().all(|entry| entry.time <= save.entries[old].time);
+        let has_state = save.entries.iter().any(Entry::is_state);
+        if let Some(at) = self.early.iter().position(|early| early.key == new.key) {
+            self.early[at] = new;
+            self.dismiss_early(context);
+        } else if is_latest
+            && has_state
+            && save.entries[old].is_held()
+            && new.began - save.entries[old].time < nanos(QUIET)
+        {
+            self.saves[last].entries[old] = new;
+        } else {
+            self.early.push(new);
+        }
+    }
+
+    /// Notes that are written in their own time go to teams of their own.
+    fn dismiss_early(&mut self, context: &mut Context<'_, T>) {
+        for entry in std::mem::take(&mut self.early) {
+            self.usual.places.remove(&entry.key);
+            for save in &mut self.saves {
+                let old = Vec::from_iter(save.entries.extract_if(.., |old| old.key == entry.key));
+                let ended = context.new_save(old).publish(Fate::Whole);
+                context.ended.extend(ended);
+            }
+            let mut team = Self::new(self.training.clone(), self.occasion, Usual::default());
+            team.saves.push(context.new_save(vec![entry]));
+            context.new_teams.push(team);
+        }
+    }
+
+    /// Publishes each save that has ended.
+    pub(super) fn advance(&mut self, context: &mut Context<'_, T>) {
+        let job = context.job;
+        self.settle_early(context);
+        let mut may_learn_more = false;
+        for at in 0..self.saves.len() {
+            if self.saves[at].closed.is_some() {
+                may_learn_more |= !self.saves[at].is_done && !self.settle_closed(at, context);
+                continue;
+            }
+            let save = &mut self.saves[at];
+            if !save.entries.iter().any(Entry::is_unfinished) && job.has_stepped_since(save.seen())
+            {
+                save.has_stepped = true;
+            }
+            if save.has_held() && (!may_learn_more || job.ending.is_some()) {
+                let fate = fate_of(save, &self.usual, self.occasion.is_some(), job);
+                context.ended.extend(fate.and_then(|fate| save.publish(fate)));
+            }
+        }
+        let last = self.saves.last().map(|save| save.id);
+        self.saves.retain(|save| {
+            !save.is_done || Some(save.id) == last || save.entries.iter().any(Entry::is_unfinished)
+        });
+    }
+
+    fn settle_early(&mut self, context: &mut Context<'_, T>) {
+        let (job, usual) = (context.job, &self.usual);
+        let Some(seen) = self.early.iter().map(|entry| entry.seen).max() else { return };
+        let first_state = usual
+            .places
+            .values()
+            .filter(|place| place.part > Part::Note)
+            .map(|place| place.offset)
+            .min();
+        let current = self.saves.last();
+        let leads = self.early.iter().all(|entry| {
+            let place = usual.places.get(&entry.key);
+            let is_in_current = current.is_some_and(|save| {
+                let own = save.find(&entry.key).map(|at| save.entries[at].time);
+                save.entries.iter().all(|other| !other.is_state() || Some(other.time) >= own)
+            });
+            is_in_current && place.is_none_or(|place| Some(place.offset) <= first_state)
+        });
+        let is_regular = self.early.iter().all(|entry| usual.places.contains_key(&entry.key));
+        let is_early = job.since(seen) < LONG_QUIET || leads && is_regular;
+        if job.has_succeeded()
+            || job.has_gone_on_since(seen)
+            || !is_early
+            || job.ending.is_some() && !leads
+        {
+            self.dismiss_early(context);
+        } else if job.ending.is_some() {
+            let reason = "the job ended before the rest of the save began".into();
+            let ended =
+                context.new_save(std::mem::take(&mut self.early)).publish(Fate::CutShort(reason));
+            context.ended.extend(ended);
+        }
+    }
+
+    /// Returns false if the team may yet learn from this save what the next should have.
+    fn settle_closed(&mut self, at: usize, context: &mut Context<'_, T>) -> bool {
+        let (job, save) = (context.job, &self.saves[at]);
+        let (look, time) = save.closed.unwrap_or_default();
+        let is_over = job.ending.is_some();
+        let mut unfinished =
+            save.entries.iter().filter(|entry| entry.is_unfinished() && entry.is_state());
+        let awaited = unfinished.clone().find(|entry| self.usual.places.contains_key(&entry.key));
+        if awaited.is_some() && !is_over {
+            return true;
+        }
+        let lacking = self.usual.lacking(save);
+        // The last piece of this save may have been written just after the watcher looked for it.
+        let has_seen_all = job.is_full_look && context.look > look;
+        if !is_over
+            && (unfinished.next().is_some() && job.since(time) <= LONG_QUIET + QUIET
+                || !lacking.is_empty() && !has_seen_all)
+        {
+            return false;
+        }
+        let was_hurried = save.entries.iter().any(|entry| entry.look + 1 >= look);
+        let was_missed = |key: &str| {
+            let mut later = self.saves[at + 1..].iter().flat_map(|save| &save.entries);
+            was_hurried && later.any(|entry| entry.key == key && entry.first_look <= look)
+        };
+        let is_partial =
+            awaited.is_some() || save.has_lost || lacking.iter().any(|lack| was_missed(lack.key));
+        let absent = lacking.iter().filter(|lack| !was_missed(lack.key));
+        let absent = BTreeSet::from_iter(absent.map(|lack| lack.key.to_owned()));
+        if !absent.is_empty() && save.finished().next().is_some() && !is_partial {
+            self.split(at, &absent, context);
+        }
+        let save = &mut self.saves[at];
+        save.is_done = true;
+        context.ended.extend(save.publish(if is_partial { Fate::Partial } else { Fate::Whole }));
+        true
+    }
+
+    /// The job has gone on without these kinds of piece, so they are not part of every save.
+    fn split(&mut self, at: usize, absent: &BTreeSet<String>, context: &mut Context<'_, T>) {
+        // Trials that go at their own pace part by folder, so that each keeps all its files.
+        let next = self
+            .saves
+            .get(at + 1)
+            .and_then(|next| next.entries.iter().find(|entry| entry.is_state()));
+        let own = next.map(|entry| entry.key.clone()).unwrap_or_default();
+        let keys = Vec::from_iter(self.keys().into_iter().cloned());
+        let trials = keys.iter().filter(|key| is_lookalike(key, &own));
+        let trials = BTreeSet::from_iter(trials.map(|key| parent_of(key)));
+        let is_by_folder = absent.iter().all(|key| trials.contains(parent_of(key)));
+        let leaves = |key: &str| {
+            absent.contains(key)
+                || is_by_folder && absent.iter().any(|gone| parent_of(gone) == parent_of(key))
+        };
+        let mut other = Self::new(self.training.clone(), self.occasion, self.usual.clone());
+        other.usual.places.retain(|key, _| leaves(key));
+        self.usual.places.retain(|key, _| !leaves(key));
+        let lists =
+            self.saves[at..].iter_mut().map(|save| &mut save.entries).chain([&mut self.early]);
+        let mut moved = Vec::new();
+        for entries in lists {
+            moved.extend(entries.extract_if(.., |entry| leaves(&entry.key)));
+        }
+        moved.sort_by_key(|entry| entry.time);
+        moved.into_iter().for_each(|entry| other.insert(entry, context));
+        context.new_teams.push(other);
+    }
+}

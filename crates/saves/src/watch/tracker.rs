@@ -1,0 +1,137 @@
+//! Following a job's output folder, look by look.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use tender_layouts::{Candidate, Verdict, is_note, is_progress_note, may_name_checkpoints};
+
+use super::grouper::{Grouper, Piece};
+use super::job::Job;
+use super::pieces::{Again, DELETED, Disk, Known, Look, Outcome, Series};
+use super::sighting::Sighting;
+use crate::stored::history::History;
+
+/// What a look has made of a piece.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Standing {
+    /// It is as it was when it was last held, or before the job.
+    Unchanged,
+    /// It is no part of any save: a log, a database, or a folder with no checkpoint in it.
+    Ignored,
+    Unfinished {
+        again: Again,
+        /// Why, if the user should be told when the job ends with it so.
+        reason: Option<String>,
+        /// Whether an earlier write of its kind is known, which it must not displace.
+        has_predecessor: bool,
+    },
+    /// The grouper will report it with its save.
+    Held { has_predecessor: bool },
+}
+
+/// `H` is the caller's hold on a piece.
+pub struct Tracker<H> {
+    pub grouper: Grouper<H>,
+    /// By path.
+    known: BTreeMap<String, Known>,
+    series: BTreeMap<String, Series>,
+}
+
+impl<H> Tracker<H> {
+    /// For a job that goes on from what earlier attempts stored.
+    pub fn new(history: &History) -> Self {
+        let mut tracker =
+            Self { grouper: Grouper::default(), known: BTreeMap::new(), series: BTreeMap::new() };
+        tracker.grouper.recall(history);
+        tracker
+    }
+
+    /// The piece was there before the job, so the job's next will be like it. `verdict` is what its
+    /// names show, if they are enough. One that is torn and was left in place proves its layout wrong.
+    pub fn inherit(&mut self, sighting: &Sighting, verdict: Option<Verdict>) {
+        if verdict != Some(Verdict::Unrecognised) {
+            let series = self.series.entry(sighting.candidate.series()).or_default();
+            series.inherit(sighting);
+            series.is_layout_wrong |= matches!(verdict, Some(Verdict::Torn(_)));
+        }
+        self.known.insert(sighting.candidate.path.clone(), Known::inherited(&sighting.files));
+    }
+
+    /// Call it for each piece that may have changed, in the order of their times, and then end the
+    /// look with [`Grouper::advance`]. After an error the piece counts as unfinished.
+    pub fn look(
+        &mut self,
+        disk: &mut impl Disk<Hold = H>,
+        sighting: &Sighting,
+        job: &Job,
+    ) -> io::Result<Standing> {
+        let candidate = &sighting.candidate;
+        let path = &candidate.path;
+        let is_plain_note = !is_progress_note(path) && !may_name_checkpoints(path);
+        let is_ignored = self.known.get(path).is_some_and(|known| known.is_ignored);
+        if is_ignored || sighting.is_loose && is_plain_note && self.grouper.is_chatter(candidate) {
+            self.grouper.withdraw(path);
+            return Ok(Standing::Ignored);
+        }
+        let known = self.known.entry(path.clone()).or_default();
+        let series = self.series.entry(candidate.series()).or_default();
+        let (has_predecessor, was_layout_wrong) = (series.habit.is_some(), series.is_layout_wrong);
+        if known.captured.as_deref().is_some_and(|held| sighting.has_finished_and_replaced(held)) {
+            self.grouper.spoil(path);
+        }
+        let mut outcome = Look { disk, sighting, known, series, job }.settle();
+        if series.is_layout_wrong != was_layout_wrong
+            && let Ok(Outcome::Unfinished(again, _)) = &mut outcome
+        {
+            *again = Again::Soon;
+        }
+        let begun = Piece {
+            candidate,
+            time: sighting.time(),
+            facts: None,
+            is_note: sighting.is_loose && is_note(path),
+            is_unchecked: false,
+            is_open: known.last_open == job.now,
+        };
+        // Files that are added to a finished checkpoint begin no new save.
+        let is_growing = known.captured.as_ref().is_some_and(|held| {
+            !held.is_empty() && held.iter().all(|file| file.is_among(&sighting.files))
+        });
+        if matches!(outcome, Err(_) | Ok(Outcome::Unfinished(..))) && !is_growing {
+            self.grouper.begin(&begun, job);
+        }
+        Ok(match outcome? {
+            Outcome::Unchanged => {
+                self.grouper.withdraw(path);
+                Standing::Unchanged
+            }
+            Outcome::Ignored => {
+                self.grouper.withdraw(path);
+                Standing::Ignored
+            }
+            Outcome::Unfinished(again, reason) => {
+                Standing::Unfinished { again, reason, has_predecessor }
+            }
+            Outcome::Held { hold, facts, is_note, is_unchecked, amends } => {
+                let piece =
+                    Piece { facts: facts.as_ref(), is_note, is_unchecked, is_open: false, ..begun };
+                self.grouper.finish(&piece, hold, amends, job);
+                Standing::Held { has_predecessor }
+            }
+        })
+    }
+
+    /// The piece has gone. Returns why it is not stored, if it looked finished and was never held.
+    pub fn forget(&mut self, candidate: &Candidate) -> Option<&'static str> {
+        let known = self.known.remove(&candidate.path)?;
+        if known.captured.is_some() {
+            self.grouper.forget(candidate);
+        } else if known.owed.is_some() {
+            self.grouper.lose(&candidate.path);
+        } else {
+            self.grouper.withdraw(&candidate.path);
+        }
+        self.series.entry(candidate.series()).or_default().habit = Some(known.owed?);
+        Some(DELETED)
+    }
+}

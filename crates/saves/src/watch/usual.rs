@@ -1,0 +1,135 @@
+//! What a job's saves usually have, and in what order.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::job::{QUIET, nanos};
+use super::save::{Entry, Part, Save};
+
+/// One kind of piece.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Place {
+    /// Nanoseconds from the first piece of the save to this one.
+    pub(super) offset: i128,
+    pub(super) part: Part,
+    /// How many saves have had it.
+    pub(super) saves: u32,
+    last_save: u64,
+    /// Whether its step was that of the other pieces.
+    shares_step: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Usual {
+    /// By key.
+    pub(super) places: BTreeMap<String, Place>,
+    /// Set once the order has been seen to vary, as it does when ranks write side by side.
+    is_racy: bool,
+}
+
+/// A usual piece that a save does not have.
+pub(super) struct Lack<'a> {
+    pub(super) key: &'a str,
+    pub(super) place: Place,
+    /// Whether its turn is still to come.
+    pub(super) follows: bool,
+    /// Whether it came so close to another piece that the two may change places.
+    pub(super) is_close: bool,
+}
+
+impl Usual {
+    /// It may be told of the same save again, when that has gained a piece.
+    pub(super) fn learn<T>(&mut self, save: &Save<T>) {
+        // A file that stays open may be a database or a memory map, which no save waits for.
+        let closed = || save.entries.iter().filter(|entry| !entry.is_open);
+        let Some(start) = closed().map(|entry| entry.time).min() else { return };
+        let is_full = self.lacking(save).is_empty();
+        self.is_racy |= save.finished().filter(|entry| entry.has_overlapped).count() > 1
+            || is_full && !self.is_in_order(save);
+        let mut steps = BTreeMap::<u64, usize>::new();
+        closed().filter_map(|entry| entry.step).for_each(|step| {
+            *steps.entry(step).or_default() += 1;
+        });
+        for entry in closed() {
+            let shares_step = entry.step.is_some_and(|step| steps[&step] > 1);
+            let (offset, part) = (entry.time - start, entry.part);
+            let new = Place { offset, part, saves: 1, last_save: save.id, shares_step };
+            let place = self.places.entry(entry.key.clone()).or_insert(new);
+            if std::mem::replace(&mut place.last_save, save.id) != save.id {
+                place.saves += 1;
+                place.shares_step &= shares_step || !is_full;
+            } else if place.saves == 1 {
+                place.shares_step = shares_step;
+            }
+            if is_full {
+                (place.offset, place.part) = (offset, part);
+            }
+        }
+    }
+
+    /// Neither finished nor begun.
+    pub(super) fn lacking<T>(&self, save: &Save<T>) -> Vec<Lack<'_>> {
+        let present = BTreeSet::from_iter(save.entries.iter().map(|entry| &*entry.key));
+        let offsets =
+            Vec::from_iter(present.iter().filter_map(|key| Some(self.places.get(*key)?.offset)));
+        let latest = offsets.iter().max();
+        let absent = self.places.iter().filter(|(key, _)| !present.contains(&***key));
+        let lack = |(key, place): (_, &Place)| Lack {
+            key: String::as_str(key),
+            place: *place,
+            follows: self.is_racy || latest.is_none_or(|latest| place.offset >= *latest),
+            is_close: offsets.iter().any(|offset| (offset - place.offset).abs() < nanos(QUIET)),
+        };
+        absent.map(lack).collect()
+    }
+
+    fn placed<'a, T>(&self, save: &'a Save<T>) -> Vec<(Place, &'a Entry<T>)> {
+        let placed =
+            save.entries.iter().filter_map(|entry| Some((*self.places.get(&entry.key)?, entry)));
+        let mut placed = Vec::from_iter(placed);
+        placed.sort_by_key(|(place, entry)| (place.offset, entry.time));
+        placed
+    }
+
+    fn is_in_order<T>(&self, save: &Save<T>) -> bool {
+        self.placed(save).is_sorted_by_key(|(_, entry)| entry.time)
+    }
+
+    /// The pieces that belong to an earlier save than the others, because the watcher missed the
+    /// write that went with them. Each comes with the piece that shows it.
+    pub(super) fn stale<'a, T>(&self, save: &'a Save<T>) -> Vec<(&'a Entry<T>, &'a Entry<T>)> {
+        let placed = self.placed(save);
+        let stepped =
+            || placed.iter().filter(|(place, entry)| place.shares_step && entry.step.is_some());
+        let newest = stepped().map(|(_, entry)| *entry).max_by_key(|entry| entry.step);
+        let (mut stale, mut latest) = (Vec::new(), None::<&Entry<T>>);
+        for group in placed.chunk_by(|(a, _), (b, _)| a.offset == b.offset) {
+            for (place, entry) in group
+                .iter()
+                .filter(|(_, entry)| entry.is_held() || entry.is_unfinished() && !entry.is_open)
+            {
+                let by_step = newest.filter(|_| place.shares_step && entry.step.is_some());
+                let witness = match (by_step, latest) {
+                    (Some(newest), _) if newest.step > entry.step => Some(newest),
+                    (Some(_), Some(earlier)) if earlier.step == entry.step => None,
+                    (_, Some(earlier)) if earlier.time > entry.time && !self.is_racy => {
+                        Some(earlier).filter(|earlier| {
+                            earlier.first_look <= entry.look && !entry.has_overlapped
+                        })
+                    }
+                    _ => None,
+                };
+                stale.extend(witness.map(|witness| (*entry, witness)));
+            }
+            let times = group.iter().map(|(_, entry)| *entry).chain(latest);
+            latest = times.max_by_key(|entry| entry.time);
+        }
+        stale
+    }
+
+    /// Whether `new` follows `witness` about as soon as it usually does.
+    pub(super) fn is_on_time<T>(&self, witness: &Entry<T>, new: &Entry<T>) -> bool {
+        let offset = |entry: &Entry<T>| self.places.get(&entry.key).map_or(0, |place| place.offset);
+        let usual = (offset(new) - offset(witness)).max(0);
+        witness.is_unfinished() || new.began - witness.time <= 4 * usual + nanos(QUIET)
+    }
+}
