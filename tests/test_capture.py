@@ -1,9 +1,11 @@
 """What `tender run` stores is whole, and nothing that the pool does holds up the job."""
 
+import contextlib
 import hashlib
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -306,18 +308,26 @@ def test_storing_goes_on_when_the_pool_comes_back(remote, link):
     assert_whole(remote, [10])
 
 
-def test_a_full_spool_keeps_the_newest_and_names_what_it_skipped(remote, link):
+def test_a_full_spool_skips_and_names_only_what_the_job_has_deleted(remote, link):
     with running(remote, "--spool-cap", "1kB") as job:
         link.flowing.clear()
         job.save(10)
         assert link.has_stalled.wait(60)
-        for step in (20, 30, 40):
+        for step in (20, 30):
             job.save(step)
-        wait_until(lambda: "skipped checkpoint-30" in job.said(), "the spool to overflow")
+            wait_until(partial(is_in_spool, remote, f"checkpoint-{step}"), "the capture")
+        job.delete(20)
+        job.save(40)
+        job.wait_until_said("skipped checkpoint-20")
         link.flowing.set()
         said = job.end()
-    assert "never stored: checkpoint-20, checkpoint-30\n" in said
-    assert_whole(remote, [10, 40])
+    assert "never stored: checkpoint-20\n" in said
+    assert_whole(remote, [10, 30, 40])
+
+
+def is_in_spool(tender, path):
+    with contextlib.suppress(FileNotFoundError):
+        return any(path in found.read_text() for found in tender.home.rglob("capture.json"))
 
 
 def test_flush_stores_what_tender_held_when_it_was_killed(remote, link):

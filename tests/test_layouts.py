@@ -219,14 +219,22 @@ def test_a_scripts_own_pointer_leads_to_the_resume_point(tender, is_link):
     assert target(launch_on_a_new_machine(tender) / "latest") == "ckpt_20.pt"
 
 
-@pytest.mark.parametrize("folder", ["checkpoint-10", "agents"])
-def test_what_no_layout_matches_is_stored_as_output_with_a_warning(tender, folder):
+def test_what_is_not_named_for_a_step_is_stored_as_output_with_a_warning(tender):
     with running(tender) as job:
-        job.write({"agent.msgpack": noise(4096)}, folder)
+        job.write({"agent.msgpack": noise(4096)}, "agents")
         said = job.end()
     assert "stored as output" in said and "tender.toml" in said
     assert stored(tender) == []
-    assert holds(fetch(tender, f"{RUN}/output"), {f"{folder}/agent.msgpack": noise(4096)})
+    for ref in (f"{RUN}/output", RUN):
+        assert holds(fetch(tender, ref), {"agents/agent.msgpack": noise(4096)})
+
+
+def test_a_folder_named_for_a_step_is_a_checkpoint_whatever_is_in_it(tender):
+    with running(tender) as job:
+        job.write({"agent.msgpack": noise(4096)}, "checkpoint-10")
+        job.end()
+    assert column(tender, "step", "layout") == [(10, "files")]
+    assert holds(launch_on_a_new_machine(tender) / "checkpoint-10", {"agent.msgpack": noise(4096)})
 
 
 def test_put_recognises_a_whole_checkpoint(tender):

@@ -29,6 +29,10 @@ impl Pointers {
         };
     }
 
+    pub fn forget(&mut self, path: &str) {
+        self.0.remove(path);
+    }
+
     /// Those of these checkpoints that the pointer at this path names.
     pub fn targets_of<'a>(&self, path: &str, checkpoints: &'a BTreeSet<String>) -> Vec<&'a String> {
         let is_named = |checkpoint: &&String| match self.0.get(path) {

@@ -44,6 +44,16 @@ impl Candidate {
         }
     }
 
+    /// Whether a path in the output folder is it, or is in it.
+    pub fn contains(&self, path: &str) -> bool {
+        match self.form {
+            Form::Folder => path
+                .strip_prefix(&self.path)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/')),
+            _ => parent_of(path) == self.parent() && self.owns(name_of(path)),
+        }
+    }
+
     pub(crate) fn rank_of(&self, name: &str) -> Option<u64> {
         let (before, after) = self.name().rsplit_once('*')?;
         number_between(name, before, after)

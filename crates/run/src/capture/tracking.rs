@@ -1,13 +1,14 @@
 //! Showing the tracker what the watcher sees, where one folder holds all of each save.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::time::{Instant, SystemTime};
 
 use tender_checkpoints::{Belief, Listed, Listing, Shape, Site, nanos_of, signposts};
 use tender_layouts::{
-    Candidate, Content, End, Facts, Form, Verdict, is_note, is_pointers_name, parent_of,
+    Candidate, Content, End, Facts, Form, Verdict, is_note, is_pointers_name, join, name_of,
+    parent_of,
 };
 use tender_pool::LocalFile;
 use tender_saves::{Again, Disk, Job, Reading, SeenFile, Tracker};
@@ -29,8 +30,9 @@ pub(crate) struct Tracking<'a> {
     pub(crate) publisher: Publisher<'a>,
     pub(crate) tracker: Tracker<Piece>,
     pub(crate) started: Instant,
-    /// The forms of the checkpoints on the disk, and the pieces that something has kept from being read.
-    pub(crate) forms: BTreeMap<String, Form>,
+    /// The checkpoints on the disk that are some of a folder's files.
+    pub(crate) spread: Vec<Candidate>,
+    /// The pieces that something has kept from being read.
     pub(crate) troubled: BTreeSet<String>,
 }
 
@@ -78,7 +80,7 @@ impl Tracking<'_> {
             .for_each(|sibling| (&sibling.name, &sibling.text, sibling.modified).hash(&mut beside));
         tender_saves::Sighting {
             candidate: candidate.clone(),
-            is_loose: self.site.is_loose(candidate),
+            is_loose: self.is_loose(candidate, listing),
             files,
             folder_modified: folders.map(|folder| nanos_of(folder.stamp.modified)).max(),
             beside: beside.finish(),
@@ -86,31 +88,46 @@ impl Tracking<'_> {
         }
     }
 
-    /// Whether it is a `latest` or the like, which is recorded with the checkpoint beside it.
-    fn is_signpost(&self, candidate: &Candidate) -> bool {
-        if !is_pointers_name(candidate.name()) || !self.site.is_loose(candidate) {
-            return false;
-        }
-        let Some(pointer) =
-            signposts::read(&self.site.out.join(candidate.parent()), candidate.name())
-        else {
-            return false;
-        };
-        let mut beside =
-            self.forms.iter().filter(|(path, _)| parent_of(path) == candidate.parent());
-        pointer.target.trim().is_empty()
-            || beside.any(|(path, form)| {
-                let checkpoint = Candidate { path: path.clone(), form: *form };
-                let led = |pointer| tender_layouts::repoint(pointer, &checkpoint).is_some();
-                led(pointer.clone()) || checkpoint.form == Form::Files && pointer.is_link
-            })
+    fn is_loose(&self, candidate: &Candidate, listing: &Listing) -> bool {
+        self.site.is_loose(candidate)
+            || candidate.form == Form::File && listing.files().next().is_none()
     }
 
-    fn note_checkpoint(&mut self, candidate: &Candidate) {
-        if !self.site.is_loose(candidate) {
-            self.forms.insert(candidate.path.clone(), candidate.form);
-            self.publisher.checkpoints.insert(candidate.path.clone());
+    /// Whether a loose file is a `latest` or the like, which is recorded with the checkpoint beside it.
+    fn is_signpost(&self, path: &str) -> bool {
+        let (layouts, parent, name) = (&self.site.layouts, parent_of(path), name_of(path));
+        let pointer = Some(name)
+            .filter(|name| is_pointers_name(name))
+            .and_then(|name| signposts::read(&self.site.out.join(parent), name));
+        let Some(pointer) = pointer else { return false };
+        let target = &join(parent, name_of(pointer.target.trim().trim_end_matches('/')));
+        let is_checkpoint = layouts.is_saved_folder(target)
+            || layouts.saved_file(target).is_some()
+            || self.publisher.checkpoints.contains(target);
+        is_checkpoint && self.site.out.join(target).exists() || pointer.target.trim().is_empty()
+    }
+
+    /// Returns false if the tracker is not to be shown it.
+    fn admit(&mut self, Sighting { candidate, listing, .. }: &Sighting) -> bool {
+        let path = &candidate.path;
+        if !self.is_loose(candidate, listing) {
+            if self.publisher.checkpoints.insert(path.clone()) && candidate.form != Form::File {
+                self.settled.forget_all(|other| candidate.contains(other));
+                self.spread
+                    .extend(Some(candidate.clone()).filter(|_| candidate.form == Form::Files));
+            }
+            return true;
         }
+        if self.spread.iter().any(|checkpoint| checkpoint.contains(path)) {
+            self.settled.forget_one(path);
+        } else if self.is_signpost(path) {
+            self.settled.set(path, Standing::Live);
+        } else {
+            return true;
+        }
+        self.tracker.grouper.withdraw(path);
+        self.publisher.pointers.forget(path);
+        false
     }
 
     fn after_error(&mut self, candidate: &Candidate, error: &io::Error, look: &Look<'_>) -> Again {
@@ -140,8 +157,10 @@ impl Taker for Tracking<'_> {
 
     fn inherit(&mut self, sighting: &Sighting) {
         let Sighting { candidate, listing, .. } = sighting;
+        if !self.admit(sighting) {
+            return;
+        }
         let shown = self.for_tracker(sighting);
-        self.note_checkpoint(candidate);
         let mut verdict = None;
         if shown.is_loose {
             let stamp = listing.items.first().map(|item| item.stamp);
@@ -155,10 +174,7 @@ impl Taker for Tracking<'_> {
 
     fn look(&mut self, sighting: &Sighting, look: &mut Look<'_>) -> Again {
         let (candidate, path) = (&sighting.candidate, &sighting.candidate.path);
-        self.note_checkpoint(candidate);
-        if self.is_signpost(candidate) {
-            self.tracker.grouper.withdraw(path);
-            self.settled.set(path, Standing::Live);
+        if !self.admit(sighting) {
             return Again::Never;
         }
         let (shown, job) = (self.for_tracker(sighting), self.job(look));
@@ -193,7 +209,7 @@ impl Taker for Tracking<'_> {
                 if is_loose {
                     self.settled.unsettle(path)
                 } else {
-                    self.settled.forget(path)
+                    self.settled.forget_one(path)
                 }
                 Again::Never
             }
@@ -201,7 +217,7 @@ impl Taker for Tracking<'_> {
                 match (is_loose, has_predecessor) {
                     (true, true) => self.settled.unsettle(path),
                     (true, false) => self.settled.set(path, Standing::Live),
-                    (false, _) => self.settled.forget(path),
+                    (false, _) => self.settled.forget_one(path),
                 }
                 if let Some(reason) = reason.filter(|_| look.ending.is_some()) {
                     self.backlog.skip(path.clone(), &reason);
@@ -213,7 +229,7 @@ impl Taker for Tracking<'_> {
 
     fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {
         let path = &candidate.path;
-        self.forms.remove(path);
+        self.spread.retain(|checkpoint| checkpoint != candidate);
         self.publisher.checkpoints.remove(path);
         self.publisher.pointers.read(&self.site.out, path);
         self.settled.note_gone(path);

@@ -253,10 +253,8 @@ impl<'a> Watcher<'a> {
         let path =
             local.strip_prefix(&site.out).ok()?.to_str().filter(|path| !is_by_product(path))?;
         let found = local.symlink_metadata().ok();
-        let linked = found
-            .as_ref()
-            .filter(|found| found.is_symlink())
-            .and_then(|_| site.linked_folder(local));
+        let is_link = found.as_ref().is_some_and(|found| found.is_symlink());
+        let linked = if is_link { site.linked_folder(local) } else { None };
         let is_folder = found.is_some_and(|found| found.is_dir()) || linked.is_some();
         self.roots.extend(linked);
         let follows_loose = self.taker.follows_loose_files();
@@ -290,7 +288,7 @@ impl<'a> Watcher<'a> {
                     Some(Candidate { path: path.into(), form: Form::File })
                         .filter(|_| follows_loose && may_hold_state(path))
                 };
-                due.extend(layouts.saved_file(path).or_else(loose).map(one))
+                due.extend(layouts.saved_file(path).filter(|_| !is_link).or_else(loose).map(one))
             }
         }
         Some(())

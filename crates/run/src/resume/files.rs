@@ -61,6 +61,7 @@ impl Fetcher<'_> {
                     })
                     && !path_of(path).starts_with(OTHER_NODES)
                     && !leads_to_point
+                    && !plan.has(&text)
                     && database.is_none_or(|database| !out.join(path_of(database)).exists())
                     && fs::symlink_metadata(local)
                         .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)

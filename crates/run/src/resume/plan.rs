@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tender_checkpoints::{Kept, OutputChoice, Outputs, Stored, era_of};
+use tender_checkpoints::{Kept, OutputChoice, Outputs, Stored, candidate_of, era_of};
+use tender_layouts::{name_of, parent_of};
 use tender_pool::{Attempt, Error, Form, Name, Outcome, Ref, Result, State, Version};
 use tender_saves::{History, Skip};
 
@@ -186,6 +187,16 @@ impl Plan {
     pub(crate) fn for_folder_of(self, left_by: Option<u32>) -> Self {
         let is_other = |left_by: u32| self.lineage.is_none() || left_by < self.era;
         Self { may_find_strangers: left_by.map_or(self.may_find_strangers, is_other), ..self }
+    }
+
+    /// Whether a path is restored with one of its checkpoints, as a file of that or a pointer to it.
+    pub(super) fn has(&self, path: &str) -> bool {
+        self.points.values().any(|Point { kept, .. }| {
+            let (candidate, signposts) = (candidate_of(&kept.record), &kept.record.signposts);
+            candidate.contains(path)
+                || parent_of(path) == candidate.parent()
+                    && signposts.iter().any(|signpost| signpost.name == name_of(path))
+        })
     }
 
     pub(crate) fn main(&self) -> Option<&Kept> {

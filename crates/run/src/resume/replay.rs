@@ -44,6 +44,7 @@ impl Written {
             is_note: *is_note,
             is_unchecked: false,
             is_open: false,
+            looks_whole: false,
         }
     }
 }
@@ -111,6 +112,7 @@ impl<'a> Replay<'a> {
                 let Ok(path) = String::from_utf8(entry.path.clone()) else { continue };
                 if series.contains(&series_of(&path))
                     && plan.output.source_of(&path) == Some(version)
+                    && !plan.has(&path)
                 {
                     stored.insert(path, entry);
                 }
@@ -174,6 +176,12 @@ impl<'a> Replay<'a> {
     pub(super) fn add(&mut self, local: &Local, is_finished: bool) {
         let made = || local.listing.items.first().map(|item| item.stamp.modified);
         let time = local.listing.written().or_else(made).map_or(0, nanos_of);
+        // They come in the order of their steps, which a clock that was set back does not change.
+        let before =
+            self.written.last().filter(|last| last.candidate.series() == local.candidate.series());
+        let time = before
+            .filter(|last| is_finished && last.is_finished)
+            .map_or(time, |last| time.max(last.time + 1));
         let facts = local.facts().filter(|_| is_finished).cloned();
         self.written.push(Written {
             candidate: local.candidate.clone(),

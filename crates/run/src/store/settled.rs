@@ -77,8 +77,13 @@ impl Settled {
     }
 
     /// It has turned out to be a checkpoint.
-    pub(crate) fn forget(&self, path: &str) {
+    pub(crate) fn forget_one(&self, path: &str) {
         self.0.lock().files.remove(path);
+    }
+
+    /// These have turned out to be parts of one.
+    pub(crate) fn forget_all(&self, is_it: impl Fn(&str) -> bool) {
+        self.0.lock().files.retain(|path, _| !is_it(path));
     }
 
     pub(crate) fn note_gone(&self, path: &str) {

@@ -85,7 +85,7 @@ impl<'a> Running<'a> {
         begun.resumed.usual.iter().for_each(|save| save.teach(&mut tracker.grouper));
         let mut publisher = Publisher::new(site, backlog, output.settled, capturer);
         publisher.adopt(&begun.resumed.adopted, &mut tracker.grouper);
-        let (settled, started, (forms, troubled)) =
+        let (settled, started, (spread, troubled)) =
             (output.settled, Instant::now(), Default::default());
         Box::new(Tracking {
             site,
@@ -96,7 +96,7 @@ impl<'a> Running<'a> {
             publisher,
             tracker,
             started,
-            forms,
+            spread,
             troubled,
         })
     }

@@ -30,6 +30,8 @@ pub struct Piece<'a> {
     pub is_unchecked: bool,
     /// Whether the job has a file of it open to write.
     pub is_open: bool,
+    /// Set if it is unfinished only because more of it may come.
+    pub looks_whole: bool,
 }
 
 /// `T` is whatever the caller has of a finished piece.
@@ -150,6 +152,16 @@ impl<T> Grouper<T> {
                 ..entry
             });
             save.has_lost = true;
+        }
+    }
+
+    /// What were taken for pieces by themselves have turned out to be the first files of this checkpoint.
+    pub(super) fn absorb(&mut self, checkpoint: &Candidate) {
+        let is_inside = |path: &str| path != checkpoint.path && checkpoint.contains(path);
+        self.unfinished.retain(|path, _| !is_inside(path));
+        for at in self.recent.clone() {
+            let keys = self.teams[at].remove_all(is_inside);
+            self.team_of.retain(|(key, _), team| *team != at || !keys.contains(key));
         }
     }
 
@@ -319,6 +331,7 @@ impl<T> Grouper<T> {
             is_in_place: piece.candidate.is_overwritten(),
             is_unchecked: piece.is_unchecked,
             is_open: piece.is_open,
+            looks_whole: piece.looks_whole,
             began: piece.time,
             time: piece.time,
             seen: job.now,

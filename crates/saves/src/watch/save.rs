@@ -32,6 +32,8 @@ pub(super) struct Entry<T> {
     /// Whether nothing in its last file shows that the file is all there.
     pub(super) is_unchecked: bool,
     pub(super) is_open: bool,
+    /// Set if it is unfinished only because more of it may come.
+    pub(super) looks_whole: bool,
     /// The file times at which it was first seen, and last written.
     pub(super) began: i128,
     pub(super) time: i128,

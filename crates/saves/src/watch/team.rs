@@ -167,6 +167,16 @@ impl<T> Team<T> {
         })
     }
 
+    /// Forgets the pieces at some paths altogether. Returns their keys.
+    pub(super) fn remove_all(&mut self, is_it: impl Fn(&str) -> bool) -> BTreeSet<String> {
+        let lists = self.saves.iter_mut().map(|save| &mut save.entries).chain([&mut self.early]);
+        let removed = lists
+            .flat_map(|entries| Vec::from_iter(entries.extract_if(.., |entry| is_it(&entry.path))));
+        let keys = BTreeSet::from_iter(removed.map(|entry| entry.key));
+        self.usual.places.retain(|key, _| !keys.contains(key));
+        keys
+    }
+
     /// Puts an entry back in the save that it was taken from, unless it has since become a later write.
     pub(super) fn put_back(&mut self, entry: Entry<T>, id: u64, context: &mut Context<'_, T>) {
         let Some(at) = self.saves.iter().position(|save| save.id == id) else {

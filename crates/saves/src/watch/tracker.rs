@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use tender_layouts::{Candidate, Verdict, is_note, is_progress_note, may_name_checkpoints};
+use tender_layouts::{Candidate, Form, Verdict, is_note, is_progress_note, may_name_checkpoints};
 
 use super::grouper::{Grouper, Piece};
 use super::job::Job;
@@ -73,6 +73,9 @@ impl<H> Tracker<H> {
             self.grouper.withdraw(path);
             return Ok(Standing::Ignored);
         }
+        if candidate.form != Form::File && !self.known.contains_key(path) {
+            self.grouper.absorb(candidate);
+        }
         let known = self.known.entry(path.clone()).or_default();
         let series = self.series.entry(candidate.series()).or_default();
         let (has_predecessor, was_layout_wrong) = (series.habit.is_some(), series.is_layout_wrong);
@@ -92,6 +95,7 @@ impl<H> Tracker<H> {
             is_note: sighting.is_loose && is_note(path),
             is_unchecked: false,
             is_open: known.last_open == job.now,
+            looks_whole: matches!(outcome, Ok(Outcome::Unfinished(Again::Soon, Some(_)))),
         };
         // Files that are added to a finished checkpoint begin no new save.
         let is_growing = known.captured.as_ref().is_some_and(|held| {

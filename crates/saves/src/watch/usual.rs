@@ -39,8 +39,9 @@ pub(super) struct Lack<'a> {
 impl Usual {
     /// It may be told of the same save again, when that has gained a piece.
     pub(super) fn learn<T>(&mut self, save: &Save<T>) {
-        // A file that stays open may be a database or a memory map, which no save waits for.
-        let closed = || save.entries.iter().filter(|entry| !entry.is_open);
+        // What stays open or torn may never be finished, and no save must come to wait for that.
+        let closed =
+            || save.entries.iter().filter(|entry| !entry.is_unfinished() || entry.looks_whole);
         let Some(start) = closed().map(|entry| entry.time).min() else { return };
         let is_full = self.lacking(save).is_empty();
         self.is_racy |= save.finished().filter(|entry| entry.has_overlapped).count() > 1
