@@ -157,7 +157,7 @@ def test_a_model_that_is_read_is_the_base_of_the_first_checkpoint(tender):
     write(tender.folder / "saves/checkpoint-1", saved)
     write(tender.folder / "saves", {"adapter_config.json": config})
     tender(*job("cp -r saves/* out", ref="base"))
-    [checkpoint], [output] = stored(tender), stored(tender, f"{RUN}/output")
+    [checkpoint], [*_, output] = stored(tender), stored(tender, f"{RUN}/output")
     assert checkpoint["added_bytes"] < 0.5 * checkpoint["bytes"]
     assert output["adapts"] == "base@1"
 

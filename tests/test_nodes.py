@@ -320,10 +320,11 @@ def test_a_node_that_restarts_while_they_gather_still_keeps_its_folder(cluster):
     cluster.check(saves.trainer(10, 3))
 
 
-def test_a_last_save_that_is_not_whole_fails_every_node_that_succeeded(cluster):
+def test_a_succeeded_jobs_last_save_is_stored_as_incomplete_if_it_is_not_whole(cluster):
     nodes = cluster.launch("ab")
     saves.dcp(10).write(nodes, 0)
-    assert "__1_0.distcp" in end(nodes, NOT_STORED)[0]
+    assert "will not be resumed from: it has no __1_0.distcp" in end(nodes)[0]
+    assert [version["complete"] for version in jobs.stored(cluster.tender)] == [False]
     cluster.check()
 
 

@@ -315,7 +315,7 @@ def test_ctrl_c_after_the_job_has_ended_leaves_a_hung_pool(remote, link):
 
 
 @pytest.mark.parametrize("others", [{}, {"ema.pt": 1}], ids=["alone", "before another series"])
-def test_a_newest_checkpoint_that_is_spoilt_before_it_is_stored_gives_75(remote, link, others):
+def test_a_newest_checkpoint_that_is_spoilt_before_it_is_stored_is_named(remote, link, others):
     with running(remote) as job:
         link.flowing.clear()
         job.save(10)
@@ -326,7 +326,8 @@ def test_a_newest_checkpoint_that_is_spoilt_before_it_is_stored_gives_75(remote,
         link.flowing.set()
         job.wait_until_said("wrote over it")
         job.write({name: jobs.plain_checkpoint(step) for name, step in others.items()})
-        said = job.end(jobs.NOT_STORED)
+        # Not 75, since `flush` could do nothing about it.
+        said = job.end()
     assert "never stored: checkpoint-20" in said
     assert stored_steps(remote) == [10]
 

@@ -1,14 +1,13 @@
 """Each framework's saves, stopped after every write: only whole ones are stored or resumed from."""
 
 import contextlib
-import os
 import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 from support import jobs
-from support.jobs import RUN
+from support.jobs import RUN, read
 from support.replays import REPLAYS, Script, files_at
 from support.servers import wait_until
 
@@ -37,15 +36,6 @@ def make(job, writes):
 
 def completed(writes):
     return [write.completes for write in writes if write.completes]
-
-
-def read(folder):
-    """Files as bytes, and links as strings."""
-    return {
-        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_symlink() or path.is_file()
-    }
 
 
 class Pool:

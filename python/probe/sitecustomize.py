@@ -350,7 +350,6 @@ class Meter:
             except OSError:
                 pass
 
-
     def write(self) -> None:
         if self.seconds:
             self.written = self.last

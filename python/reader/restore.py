@@ -226,6 +226,7 @@ class Pool:
         self.shelves: dict[str, Record] = {}
         self.versions: dict[tuple[str, int], Record] = {}
         self.trash: set[tuple[str, int]] = set()
+        self.captures: set[tuple[str, int, int]] = set()
         self.tags: dict[tuple[str, str], int | None] = {}
         self.tables: dict[str, list[Slot | None]] = {}
         self.tiers: dict[str, Record] = {}
@@ -280,6 +281,8 @@ class Pool:
             self.shelves.pop(fields["shelf"], None)
         elif op == "commit":
             self.versions[fields["name"], fields["number"]] = fields
+            if capture := fields.get("capture"):
+                self.captures.add((capture["run"], capture["attempt"], capture["number"]))
         elif op == "tag":
             self.tags[fields["name"], fields["tag"]] = fields.get("number")
         elif op == "settings":
@@ -294,14 +297,24 @@ class Pool:
             return op in IGNORED_OPS
         return True
 
+    def is_closed(self, version: Record) -> bool:
+        """Whether all that was saved with it has been committed too."""
+        save = (version.get("checkpoint") or {}).get("save") or version.get("output_of")
+        capture = version.get("capture")
+        if not (save and capture):
+            return True
+        return (capture["run"], capture["attempt"], save["closing"]) in self.captures
+
     def resolve(self, ref: str) -> Record:
         name, _, selector = ref.partition("@")
         by_number = [self.versions[key] for key in sorted(self.versions) if key[0] == name]
         by_number.sort(key=lambda v: (v.get("origin") or v["number"], -v["number"]))
         captured = [version for version in by_number if version.get("capture")]
         captured.sort(key=lambda v: [v["capture"][key] for key in ("run", "attempt", "number")])
-        for place in reversed(by_number):
-            version = captured.pop() if place.get("capture") else place
+        ordered = [captured.pop() if place.get("capture") else place for place in by_number[::-1]]
+        if not selector:
+            ordered.sort(key=self.is_closed, reverse=True)
+        for version in ordered:
             number = version["number"]
             selectors = ("", str(number), f"step={version.get('step')}")
             matches = selector in selectors or self.tags.get((name, selector)) == number

@@ -193,8 +193,8 @@ class Cluster(contextlib.ExitStack):
         return run
 
     def versions(self):
-        """The files of each stored checkpoint, oldest first."""
-        return [self.files(version["ref"]) for version in jobs.stored(self.tender)]
+        """The files of each checkpoint that is stored complete, oldest first."""
+        return [self.files(row["ref"]) for row in jobs.stored(self.tender) if row["complete"]]
 
     def files(self, ref):
         folder = jobs.fetch(self.tender, ref)

@@ -249,3 +249,19 @@ def train(tender, *steps, best=None, name=RUN):
         for step in steps:
             job.save(step, best)
         return job.end()
+
+
+def read(folder):
+    """Files as bytes, and links as strings."""
+    return {
+        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_symlink() or path.is_file()
+    }
+
+
+def on_a_new_machine(tender, *options):
+    """What a job finds in its output folder when only the pool is left, and Tender's messages."""
+    lose_machine(tender)
+    said = tender(*run(*options), "false", status=1).stderr
+    return read(tender.folder / "out"), said

@@ -324,6 +324,13 @@ def megatron_distributed(script, step):
 
 
 @replay("megatron", world=2)
+def megatron_fsdp(script, step):
+    """`fsdp_dtensor` and `torch_dcp` are bare DCP, with no `metadata.json`."""
+    save_shards(script, f"iter_{step:07}")
+    finish_megatron(script, f"iter_{step:07}")
+
+
+@replay("megatron", world=2)
 def megatron_legacy(script, step):
     for rank in RANKS:
         folder = f"iter_{step:07}/mp_rank_{rank:02}"
@@ -371,6 +378,28 @@ def verl(script, step):
     script.save(f"{folder}/data.pt", _num_yielded=step)
     script.whole(folder, step, pointers={TRACKER: tracker})
     script.write(TRACKER, tracker)
+
+
+def save_verl_sft(script, step, loaders):
+    folder, tracker = f"global_step_{step}", b"%d" % step
+    for rank in RANKS:
+        for kind in ("model", "optim", "extra_state"):
+            value = OPTIMIZER if kind == "optim" else {kind: {}}
+            script.save(f"{folder}/{kind}_world_size_2_rank_{rank}.pt", **value)
+    for loader in loaders:
+        script.save(f"{folder}/{loader}", _num_yielded=step)
+    script.whole(folder, step, pointers={TRACKER: tracker})
+    script.write(TRACKER, tracker)
+
+
+@replay("verl")
+def verl_sft(script, step):
+    save_verl_sft(script, step, ["data.pt"])
+
+
+@replay("verl", has_marker=False)
+def verl_sft_replicas(script, step):
+    save_verl_sft(script, step, [f"data_{rank}.pt" for rank in RANKS])
 
 
 def finish_composer(script, path, target):

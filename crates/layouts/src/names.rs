@@ -119,7 +119,8 @@ pub fn step_in(path: &str) -> Option<u64> {
 
 /// The number after a word for progress, or else the last whole one that stands apart. `resnet50.pt` has none.
 pub(crate) fn step_number(path: &str) -> Option<Number> {
-    let numbers: Vec<_> = numbers_in(path).filter(Number::moves_on).collect();
+    let numbers: Vec<_> =
+        numbers_in(path).filter(|number| number.moves_on() && !is_in_date(path, number)).collect();
     let stands_apart = |Number { at, .. }: &&Number| {
         let is_decimal = path[at.end..]
             .strip_prefix('.')
@@ -130,6 +131,20 @@ pub(crate) fn step_number(path: &str) -> Option<Number> {
         PROGRESS.iter().find_map(|word| numbers.iter().rfind(|number| number.word == *word));
     let named = named.or_else(|| numbers.iter().rfind(|number| number.is_progress()));
     named.or_else(|| numbers.iter().rfind(stands_apart)).cloned()
+}
+
+/// Whether a number is part of a stamp such as Ray's `checkpoint_2026-05-04_09-30-10.52`.
+fn is_in_date(path: &str, number: &Number) -> bool {
+    const DATE: &[u8] = b"0000-00-00";
+    let before = path[..number.at.start]
+        .trim_end_matches(|c: char| c.is_ascii_digit() || "-_.:".contains(c));
+    let is_date = |text: &[u8]| {
+        text.iter()
+            .zip(DATE)
+            .all(|(own, date)| own == date || own.is_ascii_digit() && *date == b'0')
+    };
+    let starts = number.at.start + 1 - before.len();
+    path.as_bytes()[before.len()..].windows(DATE.len()).take(starts).any(is_date)
 }
 
 /// Lightning's `val_loss=0.41`.
@@ -208,6 +223,13 @@ mod tests {
             "model_rank_3.pt",
         ];
         assert_eq!(paths.map(step_in), [Some(700), Some(2), Some(12), None, Some(20), None]);
+    }
+
+    #[test]
+    fn a_date_is_no_step() {
+        let paths =
+            ["checkpoint_2026-05-04_09-30-10.52", "2026-05-04/ckpt_7.pt", "7_2026-05-04.pt"];
+        assert_eq!(paths.map(step_in), [None, Some(7), Some(7)]);
     }
 
     #[test]

@@ -90,6 +90,7 @@ fn is_stepped_file(path: &str) -> bool {
     });
     is_stepped
         && shard_in(name).is_none()
+        && !name.ends_with("-unfinished")
         && !(name.starts_with('.') || is_temporary(path) || is_by_product(path) || is_note(path))
         && !has_extension(name, &["done", "out", "err", "parquet", "arrow", "wandb"])
 }

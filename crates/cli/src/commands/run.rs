@@ -51,7 +51,7 @@ pub(crate) struct Run {
     /// Go on with a run that has finished
     #[arg(long)]
     again: bool,
-    /// Become the owner of someone else's run
+    /// Take a run that is someone else's, or that another job is still running
     #[arg(long)]
     take_over: bool,
     /// This node's number, from 0, and the count of nodes [default: from Slurm, torchrun or SkyPilot, else 0/1]
@@ -75,7 +75,7 @@ pub(crate) struct Run {
     /// Dollars for one accelerator for one hour [default: from the settings, else the price book]
     #[arg(long, value_name = "USD", value_parser = parse_usd)]
     gpu_price: Option<Decimal>,
-    /// The most that unstored checkpoints may take on this machine [default: half of the free space]
+    /// The most room that copies of unstored saves may take on this machine [default: half of the free space]
     #[arg(long, value_name = "SIZE", value_parser = tender_policy::parse_bytes)]
     spool_cap: Option<u64>,
     #[command(flatten)]

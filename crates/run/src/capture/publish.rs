@@ -93,12 +93,25 @@ impl<'a> Publisher<'a> {
         for record in records {
             let _ = self.capturer.name_for(record);
         }
+        let saves =
+            Vec::from_iter(saves.into_iter().flat_map(|ended| self.put_newcomers_last(ended)));
         for ended in saves {
             let labels = Vec::from_iter(ended.pieces.iter().map(|(path, _)| path.clone()));
             if let Err(error) = self.queue(ended, grouper) {
                 labels.into_iter().for_each(|label| self.backlog.skip(label, &error.to_string()));
             }
         }
+    }
+
+    /// Files that no earlier save had, such as a final model, do not hold up the checkpoints beside them.
+    fn put_newcomers_last(&self, mut ended: Ended<Piece>) -> Vec<Ended<Piece>> {
+        let is_new = |(path, _): &(String, Piece)| self.firsts.contains(path);
+        if !ended.pieces.iter().all(|piece| is_new(piece) == piece.1.checkpoint.is_none()) {
+            return vec![ended];
+        }
+        let pieces = Vec::from_iter(ended.pieces.extract_if(.., |piece| is_new(piece)));
+        let newcomers = Ended { id: ended.id, fate: ended.fate.clone(), pieces, time: ended.time };
+        vec![ended, newcomers]
     }
 
     /// Leaves only what is to be stored with the save.
@@ -119,8 +132,8 @@ impl<'a> Publisher<'a> {
             match (&ended.fate, &piece.checkpoint) {
                 (Fate::Whole, _) if !can_wait => return true,
                 (Fate::Whole, _) => leave_to_snapshot(),
-                (Fate::Partial, Some(_)) => return !piece.candidate.is_overwritten(),
-                (Fate::Partial, None) if !piece.candidate.is_overwritten() => leave_to_snapshot(),
+                (Fate::Partial, Some(_)) => return ended.fate.stores(&piece.candidate),
+                (Fate::Partial, None) if ended.fate.stores(&piece.candidate) => leave_to_snapshot(),
                 (Fate::CutShort(reason), Some(_)) => self.backlog.skip(path.clone(), reason),
                 (Fate::CutShort(_), None) if self.firsts.contains(path) => leave_to_snapshot(),
                 (Fate::CutShort(reason), None) if !piece.is_note => {

@@ -10,7 +10,7 @@ use tender_layouts::{
     Candidate, Content, End, Facts, Form, Verdict, is_note, is_pointers_name, join, name_of,
     parent_of,
 };
-use tender_pool::LocalFile;
+use tender_pool::{LocalFile, Stamp};
 use tender_saves::{Again, Disk, Job, Reading, SeenFile, Tracker};
 
 use super::hold::is_change;
@@ -233,7 +233,9 @@ impl Taker for Tracking<'_> {
         self.publisher.checkpoints.remove(path);
         self.publisher.pointers.read(&self.site.out, path);
         self.settled.note_gone(path);
-        if let Some(reason) = self.tracker.forget(candidate) {
+        if let Some(reason) =
+            self.tracker.forget(candidate, &Job { now: self.started.elapsed(), ..Job::default() })
+        {
             self.backlog.skip(path.clone(), reason);
         }
     }
@@ -302,7 +304,11 @@ impl Disk for OnDisk<'_, '_, '_> {
             .find(|item| item.inode == file.inode && item.path.to_string_lossy() == file.path);
         let content = match listed.filter(|_| !self.is_link()) {
             Some(listed) => {
-                Content::of(&file.path, &LocalFile::open(&self.listing().root.join(&listed.path))?)?
+                let path = self.listing().root.join(&listed.path);
+                let content = Content::of(&file.path, &LocalFile::open(&path)?)?;
+                // A file that was listed half-written must not pass for a finished write.
+                let has_changed = Stamp::of(&std::fs::metadata(path)?) != listed.stamp;
+                Content { end: if has_changed { End::Missing } else { content.end }, ..content }
             }
             None => Content { end: End::Reached, is_text: true, is_database: false },
         };

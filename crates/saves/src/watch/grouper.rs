@@ -185,8 +185,14 @@ impl<T> Grouper<T> {
     }
 
     /// The job has deleted a piece.
-    pub fn forget(&mut self, candidate: &Candidate) {
+    pub fn forget(&mut self, candidate: &Candidate, job: &Job) {
         self.withdraw(&candidate.path);
+        for &at in &self.recent {
+            if let Some(key) = self.teams[at].drop_passing_note(&candidate.path, job) {
+                self.team_of.remove(&(key, self.teams[at].training.clone()));
+                self.waiting.insert(at);
+            }
+        }
         self.published.remove(&candidate.path);
         if let Some(learner) = self.learners.get_mut(&Numbers::of(candidate).family()) {
             learner.forget(&candidate.path);
@@ -348,24 +354,42 @@ impl<T> Grouper<T> {
             self.take_in_forerunners(at, entry, job);
             return at;
         }
-        let willing = self
-            .recent
-            .iter()
-            .filter(|at| is_fellow(&self.teams[**at]) && self.teams[**at].accepts(entry));
-        let preference =
-            |at: &&usize| (self.teams[**at].has_state(), self.teams[**at].usual.places.is_empty());
-        if let Some(&at) = willing.max_by_key(preference) {
-            return at;
-        }
         // Each trial of a sweep, and each of a job's numbered folders, is saved as the last one was.
         let others = self
             .team_of
             .range((key.clone(), String::new())..)
             .take_while(|((other, _), _)| other == key);
+        let model = others.map(|(_, at)| *at).max().map(|at| &self.teams[at]);
+        let is_like_model = |team: &Team<T>| {
+            model.is_none_or(|model| {
+                model.usual.places.is_empty()
+                    || team.usual.places.is_empty()
+                    || !model.keys().is_disjoint(&team.keys())
+            })
+        };
+        // The same file in another folder may be another trial's, which keeps to its own folder.
+        let lookalike = self.recent.iter().find_map(|at| self.teams[*at].lookalike_of(key));
+        let is_at_home = |team: &Team<T>| {
+            lookalike.is_none_or(|other| {
+                let home = folder_apart(key, other);
+                team.lookalike_of(key).is_some()
+                    || team.keys().iter().any(|own| own.starts_with(home))
+            })
+        };
+        let willing = self.recent.iter().filter(|at| {
+            let team = &self.teams[**at];
+            is_fellow(team) && team.accepts(entry) && is_like_model(team) && is_at_home(team)
+        });
+        let preference =
+            |at: &&usize| (self.teams[**at].has_state(), self.teams[**at].usual.places.is_empty());
+        if let Some(&at) = willing.max_by_key(preference) {
+            return at;
+        }
         let mut usual = Usual::default();
-        if let Some(model) = others.map(|(_, at)| *at).max().map(|at| &self.teams[at]) {
+        if let Some(model) = model {
             usual = model.usual.clone();
             model.saves.last().into_iter().for_each(|save| usual.learn(save));
+            usual.is_borrowed = true;
             let is_free =
                 |key: &String| !self.team_of.contains_key(&(key.clone(), training.clone()));
             usual.places.retain(|key, _| key.contains('#') && is_free(key));
@@ -396,7 +420,7 @@ impl<T> Grouper<T> {
         let entries =
             Vec::from_iter(self.teams[other].saves.drain(..).flat_map(|save| save.entries));
         self.team_of.values_mut().filter(|team| **team == other).for_each(|team| *team = at);
-        self.with_team(at, job, |team, context| team.begin_with(entries, context));
+        self.with_team(at, job, |team, context| team.take_in(entries, context));
     }
 
     fn add_team(&mut self, team: Team<T>) -> usize {
@@ -479,4 +503,10 @@ impl<T> Grouper<T> {
             *key = key_of(path);
         }
     }
+}
+
+/// The start of a path, up to and with the first folder that another path does not have.
+fn folder_apart<'a>(path: &'a str, other: &str) -> &'a str {
+    let mut folders = path.match_indices('/').map(|(end, _)| &path[..=end]);
+    folders.find(|folder| !other.starts_with(folder)).unwrap_or_default()
 }

@@ -398,7 +398,8 @@ impl<D: Disk> Look<'_, D> {
         self.known.rounds.settle(&sighting.files);
         (self.known.expected, self.known.may_be_mixed, self.known.begun) = (None, false, None);
         let is_note = facts.is_none()
-            && (is_note(&candidate.path) || last.is_some_and(|(_, content)| content.is_text));
+            && (is_note(&candidate.path)
+                || last.is_some_and(|(file, content)| content.is_text || file.size == 0));
         Ok(Outcome::Held {
             hold,
             facts,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tender_layouts::Candidate;
+
 /// How much a piece amounts to by itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Part {
@@ -65,6 +67,8 @@ pub(super) struct Save<T> {
     pub(super) entries: Vec<Entry<T>>,
     /// The look and the time at which the job was seen to begin the next.
     pub(super) closed: Option<(u64, Duration)>,
+    /// The file time at which the next began.
+    pub(super) next_began: Option<i128>,
     /// Set once it is closed, and nothing more will be decided about it.
     pub(super) is_done: bool,
     /// Whether the job has taken an optimizer step since its last write.
@@ -83,6 +87,17 @@ pub enum Fate {
     CutShort(String),
 }
 
+impl Fate {
+    /// Whether a piece of such a save is stored. Part of a save must not be stored over a whole one's files.
+    pub fn stores(&self, piece: &Candidate) -> bool {
+        match self {
+            Self::Whole => true,
+            Self::Partial => !piece.is_overwritten(),
+            Self::CutShort(_) => false,
+        }
+    }
+}
+
 /// The pieces of a save that have not been reported before. More may follow under the same id.
 #[derive(Debug)]
 pub struct Ended<T> {
@@ -96,7 +111,15 @@ pub struct Ended<T> {
 
 impl<T> Save<T> {
     pub(super) fn new(id: u64, entries: Vec<Entry<T>>) -> Self {
-        Self { id, entries, closed: None, is_done: false, has_stepped: false, has_lost: false }
+        Self {
+            id,
+            entries,
+            closed: None,
+            next_began: None,
+            is_done: false,
+            has_stepped: false,
+            has_lost: false,
+        }
     }
 
     pub(super) fn find(&self, key: &str) -> Option<usize> {

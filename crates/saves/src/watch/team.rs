@@ -6,11 +6,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tender_layouts::{is_auxiliary, name_of, parent_of};
+use tender_layouts::{is_auxiliary, is_note, name_of, parent_of};
 
 use super::job::{Job, LONG_QUIET, QUIET, nanos};
 use super::save::{Ended, Entry, Fate, Part, Save};
-use super::usual::Usual;
+use super::usual::{Lack, Usual, says_the_step};
 use super::verdict::fate_of;
 use crate::numbering::shape_of;
 
@@ -64,6 +64,10 @@ impl<T> Team<T> {
         self.usual.places.keys().chain(self.entries().map(|entry| &entry.key)).collect()
     }
 
+    pub(super) fn lookalike_of(&self, key: &str) -> Option<&String> {
+        self.keys().into_iter().find(|own| is_lookalike(own, key))
+    }
+
     pub(super) fn has_state(&self) -> bool {
         self.usual.places.values().any(|place| place.part > Part::Note)
             || self.entries().any(Entry::is_state)
@@ -106,7 +110,8 @@ impl<T> Team<T> {
             return is_close && save.has_held();
         }
         // What comes with every save comes with the first, so this is the next trial's.
-        let is_first = self.usual.places.is_empty() || save.closed.is_some();
+        let is_first = self.usual.places.is_empty()
+            || save.closed.is_some() && self.usual.places.values().all(|place| place.saves <= 1);
         let has_lookalike = save.entries.iter().any(|entry| is_lookalike(&entry.path, &new.path));
         if has_lookalike && !is_first && !has_same_step {
             return false;
@@ -177,20 +182,34 @@ impl<T> Team<T> {
         keys
     }
 
+    /// A note that the job deletes as soon as it has saved, such as a lock, is no part of the save.
+    pub(super) fn drop_passing_note(&mut self, path: &str, job: &Job) -> Option<String> {
+        let save = self.saves.last_mut().filter(|save| save.closed.is_none())?;
+        let at = save.entries.iter().position(|entry| entry.path == path && !entry.is_state())?;
+        // Numbered counters go by rotation instead.
+        if is_note(path) && name_of(&save.entries[at].key).contains('#') {
+            return None;
+        }
+        let changed = save.entries.iter().map(|entry| entry.seen).max()?;
+        if job.since(changed) >= LONG_QUIET {
+            return None;
+        }
+        let key = save.entries.remove(at).key;
+        self.usual.places.remove(&key);
+        Some(key)
+    }
+
     /// Puts an entry back in the save that it was taken from, unless it has since become a later write.
     pub(super) fn put_back(&mut self, entry: Entry<T>, id: u64, context: &mut Context<'_, T>) {
         let Some(at) = self.saves.iter().position(|save| save.id == id) else {
             return self.insert(entry, context);
         };
-        let next = self.saves.get(at + 1);
-        let is_later = entry.is_in_place
-            && next.is_some_and(|next| {
-                next.find(&entry.key).is_none()
-                    && next.began().is_some_and(|began| began < entry.time)
-            });
+        let next = self.saves.get(at + 1).filter(|next| next.find(&entry.key).is_none());
+        let next_began = self.saves[at].next_began.or(next.and_then(Save::began));
+        let is_later = entry.is_in_place && next_began.is_some_and(|began| began < entry.time);
         if is_later {
             self.saves[at].has_lost = true;
-            self.insert(entry, context)
+            self.insert(Entry { began: entry.time, ..entry }, context)
         } else {
             self.add_to(at, entry)
         }
@@ -213,6 +232,7 @@ impl<T> Team<T> {
         (save.has_stepped, save.is_done) = (false, save.is_done && !entry.is_held());
         save.entries.push(entry);
         if save.closed.is_some() {
+            save.has_lost |= self.usual.is_jumbled(save);
             self.usual.learn(save);
         }
     }
@@ -222,7 +242,10 @@ impl<T> Team<T> {
         let at = self.save_at(new.time).filter(|&at| self.saves[at].find(&new.key).is_none());
         let at = at.filter(|&at| at != last || self.saves[at].closed.is_none());
         if let Some(at) = at {
-            if new.is_state() && at == last {
+            if new.is_state() && at == last && self.usual.is_past(&new, &self.saves[at].entries) {
+                return self.begin_with(vec![new], context);
+            }
+            if new.is_state() && at == last && !self.early.iter().any(|note| self.is_racing(note)) {
                 self.dismiss_early(context);
             }
             return self.add_to(at, new);
@@ -239,7 +262,13 @@ impl<T> Team<T> {
         });
         if is_replaced {
             let keys = BTreeSet::from_iter(stale.iter().map(|(entry, _)| entry.key.clone()));
-            let is_old = |entry: &mut Entry<T>| entry.key == new.key || keys.contains(&entry.key);
+            let next = stale.iter().map(|(_, witness)| witness.time).min();
+            let is_old = |entry: &mut Entry<T>| {
+                let is_left = !entry.is_state()
+                    && Some(entry.time) < next
+                    && self.usual.is_past(&new, std::slice::from_ref(entry));
+                entry.key == new.key || keys.contains(&entry.key) || is_left
+            };
             let old = self.saves[last].entries.extract_if(.., is_old).collect();
             let closed = Some((context.look, context.job.now));
             self.saves.insert(last, Save { closed, has_lost: true, ..context.new_save(old) });
@@ -266,12 +295,34 @@ impl<T> Team<T> {
         self.begin_with(next, context);
     }
 
+    /// Takes new kinds of piece that came just before the next save. What comes with every save
+    /// comes with the first, so they are that one's if they were close to it.
+    pub(super) fn take_in(&mut self, mut entries: Vec<Entry<T>>, context: &mut Context<'_, T>) {
+        if let Some(first) = self.saves.last_mut().filter(|_| self.usual.places.is_empty())
+            && let Some(end) = first.entries.iter().map(|entry| entry.time).max()
+            && entries.iter().all(|entry| entry.began - end < nanos(QUIET))
+        {
+            return first.entries.append(&mut entries);
+        }
+        self.begin_with(entries, context);
+    }
+
     /// Closes the latest save, and begins the next.
-    pub(super) fn begin_with(&mut self, mut entries: Vec<Entry<T>>, context: &mut Context<'_, T>) {
+    fn begin_with(&mut self, mut entries: Vec<Entry<T>>, context: &mut Context<'_, T>) {
         if let Some(save) = self.saves.last_mut().filter(|save| save.closed.is_none()) {
             save.closed = Some((context.look, context.job.now));
+            save.next_began = entries.iter().map(|entry| entry.began).min();
+            save.has_lost |= self.usual.is_jumbled(save);
             self.usual.learn(save);
         }
+        // A note that follows its save's state is left from a save that the watcher missed.
+        let is_left = |note: &mut Entry<T>| {
+            self.usual.is_fast()
+                && entries.iter().any(|entry| self.usual.is_past(entry, std::slice::from_ref(note)))
+        };
+        let left = Vec::from_iter(self.early.extract_if(.., is_left));
+        let ended = context.new_save(left).publish(Fate::Partial);
+        context.ended.extend(ended);
         entries.append(&mut self.early);
         self.saves.push(context.new_save(entries));
     }
@@ -311,17 +362,29 @@ impl<T> Team<T> {
         let is_latest = save.entries.iter().all(|entry| entry.time <= save.entries[old].time);
         let has_state = save.entries.iter().any(Entry::is_state);
         if let Some(at) = self.early.iter().position(|early| early.key == new.key) {
-            self.early[at] = new;
-            self.dismiss_early(context);
+            let old = std::mem::replace(&mut self.early[at], new);
+            if self.is_racing(&old) {
+                let ended = context.new_save(vec![old]).publish(Fate::Partial);
+                context.ended.extend(ended);
+            } else {
+                self.dismiss_early(context);
+            }
         } else if is_latest
             && has_state
             && save.entries[old].is_held()
+            && save.entries[old].path == new.path
             && new.began - save.entries[old].time < nanos(QUIET)
         {
             self.saves[last].entries[old] = new;
         } else {
             self.early.push(new);
         }
+    }
+
+    /// Whether a counter came so soon after the team's state that a save between them may have been missed.
+    fn is_racing(&self, note: &Entry<T>) -> bool {
+        let is_close = |entry: &Entry<T>| entry.is_state() && note.time - entry.time < nanos(QUIET);
+        says_the_step(&note.key) && self.entries().any(is_close)
     }
 
     /// Notes that are written in their own time go to teams of their own.
@@ -359,9 +422,12 @@ impl<T> Team<T> {
                 context.ended.extend(fate.and_then(|fate| save.publish(fate)));
             }
         }
-        let last = self.saves.last().map(|save| save.id);
+        // A save that is not settled needs those after it, which show what the watcher missed.
+        let (last, mut is_needed) = (self.saves.last().map(|save| save.id), false);
         self.saves.retain(|save| {
-            !save.is_done || Some(save.id) == last || save.entries.iter().any(Entry::is_unfinished)
+            let is_awaited = save.entries.iter().any(Entry::is_unfinished);
+            is_needed |= !save.is_done && !is_awaited;
+            is_needed || is_awaited || !save.is_done || Some(save.id) == last
         });
     }
 
@@ -420,13 +486,14 @@ impl<T> Team<T> {
             return false;
         }
         let was_hurried = save.entries.iter().any(|entry| entry.look + 1 >= look);
-        let was_missed = |key: &str| {
+        let was_missed = |lack: &Lack<'_>| {
             let mut later = self.saves[at + 1..].iter().flat_map(|save| &save.entries);
-            was_hurried && later.any(|entry| entry.key == key && entry.first_look <= look)
+            was_hurried
+                && (lack.says_the_step()
+                    || later.any(|entry| entry.key == lack.key && entry.first_look <= look))
         };
-        let is_partial =
-            awaited.is_some() || save.has_lost || lacking.iter().any(|lack| was_missed(lack.key));
-        let absent = lacking.iter().filter(|lack| !was_missed(lack.key));
+        let is_partial = awaited.is_some() || save.has_lost || lacking.iter().any(was_missed);
+        let absent = lacking.iter().filter(|lack| !was_missed(lack));
         let absent = BTreeSet::from_iter(absent.map(|lack| lack.key.to_owned()));
         if !absent.is_empty() && save.finished().next().is_some() && !is_partial {
             self.split(at, &absent, context);

@@ -126,10 +126,10 @@ impl<H> Tracker<H> {
     }
 
     /// The piece has gone. Returns why it is not stored, if it looked finished and was never held.
-    pub fn forget(&mut self, candidate: &Candidate) -> Option<&'static str> {
+    pub fn forget(&mut self, candidate: &Candidate, job: &Job) -> Option<&'static str> {
         let known = self.known.remove(&candidate.path)?;
         if known.captured.is_some() {
-            self.grouper.forget(candidate);
+            self.grouper.forget(candidate, job);
         } else if known.owed.is_some() {
             self.grouper.lose(&candidate.path);
         } else {

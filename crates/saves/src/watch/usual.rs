@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tender_layouts::{is_progress_note, name_of};
+
 use super::job::{QUIET, nanos};
 use super::save::{Entry, Part, Save};
 
@@ -24,6 +26,10 @@ pub(super) struct Usual {
     pub(super) places: BTreeMap<String, Place>,
     /// Set once the order has been seen to vary, as it does when ranks write side by side.
     is_racy: bool,
+    /// Set while the order is another trial's, and so not to be relied on.
+    pub(super) is_borrowed: bool,
+    /// The least time from the start of one save to that of the next, in nanoseconds.
+    period: Option<i128>,
 }
 
 /// A usual piece that a save does not have.
@@ -36,6 +42,17 @@ pub(super) struct Lack<'a> {
     pub(super) is_close: bool,
 }
 
+impl Lack<'_> {
+    pub(super) fn says_the_step(&self) -> bool {
+        self.place.part == Part::Note && says_the_step(self.key)
+    }
+}
+
+/// Whether a note is named as one that a resume reads its place from.
+pub(super) fn says_the_step(key: &str) -> bool {
+    is_progress_note(key) || name_of(key).contains('#')
+}
+
 impl Usual {
     /// It may be told of the same save again, when that has gained a piece.
     pub(super) fn learn<T>(&mut self, save: &Save<T>) {
@@ -43,9 +60,14 @@ impl Usual {
         let closed =
             || save.entries.iter().filter(|entry| !entry.is_unfinished() || entry.looks_whole);
         let Some(start) = closed().map(|entry| entry.time).min() else { return };
-        let is_full = self.lacking(save).is_empty();
+        let is_full = self.lacking(save).is_empty() && !save.has_lost;
+        let period =
+            save.next_began.zip(save.began()).map(|(next, began)| next - began).filter(|_| is_full);
+        self.period = self.period.into_iter().chain(period).min();
         self.is_racy |= save.finished().filter(|entry| entry.has_overlapped).count() > 1
-            || is_full && !self.is_in_order(save);
+            || is_full && self.has_order() && !self.is_in_order(save);
+        let is_model = is_full || self.is_borrowed && !save.has_lost;
+        self.is_borrowed &= !is_model;
         let mut steps = BTreeMap::<u64, usize>::new();
         closed().filter_map(|entry| entry.step).for_each(|step| {
             *steps.entry(step).or_default() += 1;
@@ -61,10 +83,53 @@ impl Usual {
             } else if place.saves == 1 {
                 place.shares_step = shares_step;
             }
-            if is_full {
+            if is_model {
                 (place.offset, place.part) = (offset, part);
             }
         }
+    }
+
+    fn has_order(&self) -> bool {
+        !self.is_racy && !self.is_borrowed
+    }
+
+    /// Whether the job saves so often that the watcher may miss a write.
+    pub(super) fn is_fast(&self) -> bool {
+        self.period.is_some_and(|period| period < nanos(QUIET))
+    }
+
+    /// Whether a piece comes after its turn in a save, and so belongs to the next.
+    pub(super) fn is_past<T>(&self, new: &Entry<T>, save: &[Entry<T>]) -> bool {
+        let Some(own) = self.places.get(&new.key).filter(|_| self.has_order()) else {
+            return false;
+        };
+        let least = if self.is_fast() { 1 } else { nanos(QUIET) };
+        save.iter().any(|entry| {
+            let is_later = |place: &Place| place.offset - own.offset >= least;
+            entry.time < new.began
+                && !entry.is_unfinished()
+                && entry.step.zip(new.step).is_none_or(|(old, new)| old != new)
+                && self.places.get(&entry.key).is_some_and(is_later)
+        })
+    }
+
+    /// Whether a fast job's save seems to be parts of two, of which the watcher
+    /// missed the rest: its pieces are out of order, or one came most of a round later than usual.
+    pub(super) fn is_jumbled<T>(&self, save: &Save<T>) -> bool {
+        let mut placed = self.placed(save);
+        placed.retain(|(_, entry)| !entry.is_unfinished());
+        let is_odd = |pair: &[(Place, &Entry<T>)]| {
+            let [(first_place, first), (place, entry)] = pair else { return false };
+            let delay = (entry.time - first.time) - (place.offset - first_place.offset);
+            let is_unwatched =
+                first.look.abs_diff(entry.first_look) <= 1 || entry.first_look < first.look;
+            (first.is_in_place || entry.is_in_place)
+                && !entry.has_overlapped
+                && is_unwatched
+                && (entry.time < first.time && place.offset > first_place.offset
+                    || self.period.is_some_and(|period| delay > period / 2))
+        };
+        self.is_fast() && self.has_order() && placed.windows(2).any(is_odd)
     }
 
     /// Neither finished nor begun.
@@ -112,7 +177,7 @@ impl Usual {
                 let witness = match (by_step, latest) {
                     (Some(newest), _) if newest.step > entry.step => Some(newest),
                     (Some(_), Some(earlier)) if earlier.step == entry.step => None,
-                    (_, Some(earlier)) if earlier.time > entry.time && !self.is_racy => {
+                    (_, Some(earlier)) if earlier.time > entry.time && self.has_order() => {
                         Some(earlier).filter(|earlier| {
                             earlier.first_look <= entry.look && !entry.has_overlapped
                         })

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use tender_layouts::{is_progress_note, name_of};
-
 use super::job::{Job, LONG_QUIET, QUIET};
 use super::save::{Entry, Fate, Part, Save};
 use super::usual::{Lack, Usual};
@@ -97,8 +95,7 @@ fn doubt_of_lack(lack: &Lack<'_>, part: Part) -> Option<Doubt> {
     let (lasts, is_fatal) = if is_note && !lack.follows {
         return None;
     } else if is_note && !is_regular {
-        let says_the_step = is_progress_note(lack.key) || name_of(lack.key).contains('#');
-        (Some(LONG_QUIET), part > Part::Note && (says_the_step || !is_sufficient))
+        (Some(LONG_QUIET), part > Part::Note && (lack.says_the_step() || !is_sufficient))
     } else if lack.follows {
         // A rank that hangs in a save is killed only minutes later, so no pause is long enough.
         (None, true)

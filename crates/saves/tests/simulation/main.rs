@@ -2,7 +2,7 @@
 //!
 //! `trainer` draws a job's habits and lists its writes, `watcher` plays them to the tracker and
 //! stores what that reports, and `oracle` judges the resume by nothing but what the job wrote.
-//! `TENDER_SCHEDULES` sets how many are run, and `TENDER_SEED` runs one and prints it.
+//! `TENDER_SCHEDULES=FIRST..END` chooses the seeds. A range of one is printed as it runs.
 #![allow(clippy::unwrap_used)]
 
 mod oracle;
@@ -10,14 +10,16 @@ mod store;
 mod trainer;
 mod watcher;
 
+use std::ops::Range;
+
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use store::Binding;
 
-const SCHEDULES: u64 = 4000;
-
-fn variable(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|value| value.parse().unwrap())
+fn seeds() -> Range<u64> {
+    let range = std::env::var("TENDER_SCHEDULES").unwrap_or("0..4000".into());
+    let (first, end) = range.split_once("..").expect("TENDER_SCHEDULES is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 fn simulate(seed: u64, binding: Binding, is_told: bool) -> Result<oracle::Checked, String> {
@@ -33,18 +35,19 @@ fn simulate(seed: u64, binding: Binding, is_told: bool) -> Result<oracle::Checke
 
 #[test]
 fn a_resume_gets_one_finished_save_and_rules_take_only_what_is_superseded() {
-    if let Some(seed) = variable("TENDER_SEED") {
-        simulate(seed, Binding::Saves, true).unwrap();
+    let seeds = seeds();
+    let schedules = seeds.end - seeds.start;
+    if schedules == 1 {
+        simulate(seeds.start, Binding::Saves, true).unwrap();
         return;
     }
-    let schedules = variable("TENDER_SCHEDULES").unwrap_or(SCHEDULES);
     let threads = std::thread::available_parallelism().unwrap().get();
     let work = |first: u64| {
         let (mut failures, mut checked) = (Vec::new(), oracle::Checked::default());
-        for seed in (first..schedules).step_by(threads) {
+        for seed in (seeds.start + first..seeds.end).step_by(threads) {
             match simulate(seed, Binding::Saves, false) {
                 Ok(one) => checked.add(one),
-                Err(fault) => failures.push(format!("TENDER_SEED={seed}: {fault}")),
+                Err(fault) => failures.push(format!("seed {seed}: {fault}")),
             }
         }
         (failures, checked)
@@ -59,7 +62,7 @@ fn a_resume_gets_one_finished_save_and_rules_take_only_what_is_superseded() {
         }
     });
     println!("{schedules} schedules: {checked:?}");
-    let first = failures[..failures.len().min(12)].join("\n");
+    let first = failures[..failures.len().min(40)].join("\n");
     assert!(failures.is_empty(), "{} of {schedules} failed:\n{first}", failures.len());
     // A change to the trainers must not leave the oracle with nothing to judge.
     assert!(checked.resumes > schedules / 2 && checked.cut_saves > schedules / 8, "{checked:?}");

@@ -75,9 +75,15 @@ impl Store {
         }
     }
 
-    pub(crate) fn publish(&mut self, ended: Ended<Hold>, grouper: &mut Grouper<Hold>, now: u64) {
+    pub(crate) fn publish(
+        &mut self,
+        mut ended: Ended<Hold>,
+        grouper: &mut Grouper<Hold>,
+        now: u64,
+    ) {
         let is_bound = self.binding == Binding::Saves;
-        if matches!(ended.fate, Fate::CutShort(_)) && is_bound {
+        ended.pieces.retain(|(_, hold)| ended.fate.stores(&hold.candidate) || !is_bound);
+        if ended.pieces.is_empty() {
             return;
         }
         let (members, loose): (Vec<_>, Vec<_>) =

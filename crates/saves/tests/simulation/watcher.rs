@@ -192,7 +192,7 @@ impl Watcher<'_> {
     fn look(&mut self, now: u64, is_late: bool) {
         self.job.now = Duration::from_millis(now);
         for candidate in self.gone.drain(..) {
-            self.tracker.forget(&candidate);
+            self.tracker.forget(&candidate, &self.job);
         }
         let mut due = Vec::from_iter(
             std::mem::take(&mut self.due).into_iter().filter(|path| self.pieces.contains_key(path)),

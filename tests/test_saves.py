@@ -1,0 +1,371 @@
+"""What a job writes in one burst is stored, pruned and restored as one, whatever it is called."""
+
+import json
+import pickle
+import signal
+import time
+
+import pytest
+from support import jobs
+from support.jobs import (
+    RUN,
+    fetch,
+    on_a_new_machine,
+    plain_checkpoint,
+    running,
+    safetensors_file,
+    stored,
+    stored_steps,
+    torch_file,
+    trainer_checkpoint,
+)
+from support.replays import OPTIMIZER, TRACKER, Script, save_megatron_shards, save_shards
+from support.servers import wait_until
+from support.trees import noise, write
+
+# Longer than the pause after which a job that the probe cannot see has finished a save.
+TRAINING_SECONDS = 2.5
+
+
+def below(folder, files):
+    return {f"{folder}/{name}": data for name, data in files.items()}
+
+
+def put(job, files):
+    """Writes files in order. A string is a link."""
+    for name, data in files.items():
+        statements = [f"path = pathlib.Path({name!r})", "os.makedirs(path.parent, exist_ok=True)"]
+        if isinstance(data, str):
+            statements += ["path.unlink(missing_ok=True)", f"path.symlink_to({data!r})"]
+        else:
+            statements.append(f"path.write_bytes({data!r})")
+        job.do(*statements)
+
+
+def save_each(job, saves):
+    for files in saves:
+        put(job, files)
+        time.sleep(TRAINING_SECONDS)
+
+
+def weights_and_optimizer(step):
+    return {
+        f"net/pass.{step:03}.pt": torch_file({"model": {}, "epoch": step}, step),
+        f"net/pass.{step:03}.opt.pt": torch_file({"optimizer": OPTIMIZER}, -step),
+    }
+
+
+def files_side_by_side(step):
+    return {
+        "model.pt": torch_file({"weight": None}, step),
+        "optimizer.pt": torch_file(OPTIMIZER, -step),
+    }
+
+
+def actor_and_critic(step):
+    files = {}
+    for role in ("policy", "value"):
+        tag = f"{role}/global_step{step}"
+        counts = {"global_steps": step, "dp_world_size": 1, "mp_world_size": 1}
+        files[f"{tag}/mp_rank_00_model_states.pt"] = torch_file({"module": {}, **counts}, tag)
+        shard = torch_file({"optimizer_state_dict": OPTIMIZER}, f"optimizer {tag}")
+        files[f"{tag}/zero_pp_rank_0_mp_rank_00_optim_states.pt"] = shard
+        files[f"{role}/latest"] = b"global_step%d" % step
+    return files
+
+
+def export_and_recipe_state(step):
+    return {
+        f"epoch_{step}/model-00001-of-00001.safetensors": safetensors_file(step),
+        f"epoch_{step}/config.json": b'{"model_type": "llama"}',
+        "recipe_state/recipe_state.pt": torch_file({"optimizer": OPTIMIZER}, step),
+    }
+
+
+def safetensors_only(step):
+    folder = f"checkpoints/{step:06}"
+    return {
+        f"{folder}/pretrained_model/model.safetensors": safetensors_file(step),
+        f"{folder}/training_state/training_step.json": b'{"step": %d}' % step,
+        f"{folder}/training_state/optimizer_state.safetensors": safetensors_file(-step),
+        "checkpoints/last": f"{step:06}",
+    }
+
+
+def pickles(step):
+    return {
+        name: pickle.dumps([noise(100, f"{name} {step} {row}") for row in range(200)])
+        for name in ("agent.pkl", "buffer.pkl")
+    }
+
+
+def unknown_format(step):
+    return {f"snapshot_{step}/{name}": noise(20_000, f"{name} {step}") for name in ("a.q", "b.q")}
+
+
+SHAPES = [
+    weights_and_optimizer,
+    files_side_by_side,
+    actor_and_critic,
+    export_and_recipe_state,
+    safetensors_only,
+    pickles,
+    unknown_format,
+]
+
+
+def assert_resumes_from(found, whole, torn):
+    assert {name: found.get(name) for name in whole} == whole
+    assert not [name for name in torn if name not in whole and name in found]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_save_that_was_cut_short_gives_way_to_the_whole_one_before(tender, shape):
+    third = list(shape(3).items())
+    torn = dict(third[: len(third) // 2])
+    with running(tender, "--keep", "last=1") as job:
+        save_each(job, [shape(1), shape(2), torn])
+        job.process.send_signal(signal.SIGTERM)
+        job.wait_until_gone()
+        job.end(None)
+    tender(*jobs.run(), "false", status=1)
+    assert_resumes_from(jobs.read(tender.folder / "out"), shape(2), torn)
+    assert_resumes_from(on_a_new_machine(tender)[0], shape(2), torn)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_save_outlives_a_power_cut_that_comes_before_any_snapshot(tender, shape):
+    with running(tender) as job:
+        save_each(job, [shape(1), shape(2)])
+        time.sleep(TRAINING_SECONDS)
+        job.crash()
+    assert_resumes_from(on_a_new_machine(tender)[0], shape(2), {})
+
+
+def test_a_pickle_that_a_kill_tore_is_not_resumed_from(tender):
+    def save(step):
+        return below(f"step_{step}", files_side_by_side(step) | pickles(step))
+
+    torn = save(3)
+    torn["step_3/buffer.pkl"] = torn["step_3/buffer.pkl"][:7000]
+    with running(tender) as job:
+        save_each(job, [save(1), save(2)])
+        put(job, torn)
+        job.die()
+    assert on_a_new_machine(tender)[0] == save(2)
+
+
+def test_a_torn_file_in_the_output_does_not_replace_the_whole_one(tender):
+    whole = {"state.pkl": pickles(1)["agent.pkl"]}
+    with running(tender) as job:
+        save_each(job, [whole])
+        put(job, {"state.pkl": pickles(2)["agent.pkl"][:7000]})
+        job.die()
+    assert on_a_new_machine(tender)[0] == whole
+
+
+def test_quick_saves_over_one_folder_are_never_mixed(tender):
+    saves = [files_side_by_side(step) for step in range(1, 13)]
+    with running(tender) as job:
+        for files in saves:
+            job.write({"model.pt": files["model.pt"]}, "last.ckpt")
+            time.sleep(0.35)
+            job.write({"optimizer.pt": files["optimizer.pt"]}, "last.ckpt")
+        job.end()
+    versions = [jobs.read(fetch(tender, version["ref"])) for version in stored(tender)]
+    assert versions[-1] == saves[-1]
+    assert all(files in saves for files in versions)
+
+
+@pytest.mark.parametrize(
+    "path", ["2026-05-04/09-30-00/{}/checkpoint.pt", "trial_{}/ckpt.pt", "model_{}.pt"]
+)
+def test_things_that_differ_by_a_number_alone_supersede_nothing(tender, path):
+    value = {"epoch": 5, "optimizer": OPTIMIZER}
+    saves = [{path.format(number): torch_file(value, number)} for number in range(3)]
+    with running(tender, "--keep", "last=1") as job:
+        save_each(job, saves)
+        job.die()
+    assert on_a_new_machine(tender, "--keep", "last=1")[0] == saves[0] | saves[1] | saves[2]
+
+
+def test_a_rule_that_lacks_evidence_names_the_layout_that_settles_it(tender):
+    def attempt(name):
+        with running(tender, "--keep", "last=1", name=name, out=name) as job:
+            save_each(job, [{f"net_{n}.pt": torch_file({"model": {}}, n)} for n in range(1, 4)])
+            return job.end()
+
+    assert attempt("unsure").count('[[layout]] pattern = "net_{step}.pt"') == 1
+    assert len(stored(tender, "unsure")) == 3
+    write(tender.folder, {"tender.toml": '[[layout]]\npattern = "net_{step}.pt"\n'})
+    assert "[[layout]]" not in attempt("sure")
+    assert stored_steps(tender, "sure") == [3]
+
+
+def test_what_a_link_leads_to_is_kept_and_restored(tender):
+    saves = [{f"ckpt_{step}.pth": plain_checkpoint(step)} for step in (10, 20, 30)]
+    saves[0]["ckpt_best.pth"] = "ckpt_10.pth"
+    with running(tender, "--keep", "last=1") as job:
+        save_each(job, saves)
+        job.die()
+    assert stored_steps(tender) == [10, 30]
+    assert on_a_new_machine(tender, "--keep", "last=1")[0] == saves[0] | saves[2]
+
+
+def test_steps_that_go_backwards_do_not_prune_the_progress_before(tender):
+    for steps in ([80_000, 90_000], [1, 2, 3]):
+        with running(tender, "--keep", "last=2") as job:
+            job.do("[path.read_bytes() for path in pathlib.Path().iterdir()]")
+            for step in steps:
+                job.write({f"ckpt_{step}.pt": plain_checkpoint(step)})
+                jobs.wait_for_step(tender, step)
+            said = job.die()
+    assert "went back from step 90000 to step 1" in said
+    assert 90_000 in stored_steps(tender)
+
+
+@pytest.mark.parametrize("order", [["ckpt.pt", "best.pt"], ["best.pt", "ckpt.pt"]])
+def test_the_best_model_never_takes_the_runs_name(tender, order):
+    files = {name: torch_file({"step": 1, "optimizer": OPTIMIZER}, name) for name in order}
+    with running(tender) as job:
+        job.write(files)
+        job.end()
+    assert jobs.read(fetch(tender, RUN)) == {"ckpt.pt": files["ckpt.pt"]}
+
+
+@pytest.mark.parametrize(
+    "folders", [["v0-20260504-093000", "v1-20260505-071500"], ["version_0", "version_1"]]
+)
+def test_a_new_folder_for_each_launch_continues_the_run(tender, folders):
+    for folder, steps in zip(folders, [(10, 20), (30, 40)], strict=True):
+        with running(tender) as job:
+            job.do("[path.read_bytes() for path in pathlib.Path().glob('*/*/*')]")
+            for step in steps:
+                job.write(trainer_checkpoint(step), f"{folder}/checkpoint-{step}")
+            job.process.send_signal(signal.SIGTERM)
+            job.wait_until_gone()
+            said = job.end(None)
+        assert f"last durable step is {steps[-1]}" in said
+        assert jobs.holds(fetch(tender, RUN), trainer_checkpoint(steps[-1]))
+        assert tender("status", RUN).stdout.splitlines()[1].split()[-2:] == [str(steps[-1]), "-"]
+        jobs.lose_machine(tender)
+
+
+def test_a_diverged_run_goes_back_to_its_last_finite_save(tender):
+    def save(step):
+        files = trainer_checkpoint(step)
+        if step > 20:
+            files["model.safetensors"] = files["model.safetensors"][:-8] + b"\0\0\xc0\x7f" * 2
+        return below(f"checkpoint-{step}", files)
+
+    with running(tender, "--keep", "last=2") as job:
+        for step in (10, 20, 30, 40, 50):
+            put(job, save(step))
+            jobs.wait_for_step(tender, step)
+        job.die()
+    for command in (["ls", RUN], ["status", RUN], ["report", RUN, "-o", "-"]):
+        assert "NaN" in tender(*command).stdout, command
+    assert "NaN" in tender("get", f"{RUN}@step=50", "got").stderr
+    found, said = on_a_new_machine(tender)
+    assert found == save(20)
+    assert "the run diverged" in said
+    assert on_a_new_machine(tender, "--from", f"{RUN}@step=50")[0] == save(50)
+
+
+def test_an_unrelated_job_cannot_take_the_name_of_one_that_is_alive(tender):
+    other = [*jobs.run("--keep", "last=1", out="elsewhere"), "false"]
+    with running(tender) as job:
+        for step in (10, 20):
+            job.save(step)
+        jobs.wait_for_step(tender, 20)
+        assert "still running as another job" in tender(*other, status=jobs.NOT_STARTED).stderr
+        assert stored_steps(tender) == [10, 20]
+        job.crash()
+    assert "resuming from" in tender(*other, status=1).stderr
+
+
+def test_models_that_the_trainer_exports_as_checkpoints_are_stored(tender):
+    def export(step):
+        names = ("config.json", "model.safetensors", "training_args.bin")
+        return below(f"checkpoint-{step}", {name: trainer_checkpoint(step)[name] for name in names})
+
+    with running(tender) as job:
+        save_each(job, [export(10), export(20)])
+        job.die()
+    assert "moved" not in tender(*jobs.run(), "false", status=1).stderr
+    assert_resumes_from(on_a_new_machine(tender)[0], export(20), {})
+
+
+def test_a_layout_that_calls_every_finished_save_torn_is_overruled(tender):
+    def save(step):
+        files = trainer_checkpoint(step)
+        del files["trainer_state.json"]
+        return below(f"checkpoint-{step}", files)
+
+    with running(tender) as job:
+        save_each(job, [save(step) for step in (10, 20, 30)])
+        jobs.wait_for_step(tender, 30)
+        job.die()
+    assert_resumes_from(on_a_new_machine(tender)[0], save(30), {})
+
+
+def test_a_sharded_trainer_save_waits_for_its_state(tender):
+    script = Script("checkpoint-10/")
+    for folder in ("pytorch_model_fsdp_0", "optimizer_0"):
+        save_shards(script, folder)
+    closing = list(trainer_checkpoint(10).items())[-3:]
+    with running(tender) as job:
+        put(job, script.disk)
+        time.sleep(TRAINING_SECONDS)
+        assert stored(tender) == []
+        job.write(dict(closing), "checkpoint-10")
+        job.die()
+    [version] = stored(tender)
+    assert "trainer_state.json" in tender("files", version["ref"]).stdout
+
+
+def test_megatron_bridges_train_state_is_part_of_the_save(tender):
+    def save(step):
+        script = Script(step=step)
+        save_megatron_shards(script, f"iter_{step:07}")
+        script.save(f"iter_{step:07}/train_state.pt", step=step)
+        script.copy(f"iter_{step:07}/train_state.pt", "latest_train_state.pt")
+        return script.disk | {TRACKER: b"%d" % step}
+
+    with running(tender) as job:
+        save_each(job, [save(100), save(200)])
+        job.die()
+    assert [row["name"] for row in tender.json("ls") if row["kind"] == "checkpoint"] == [RUN]
+    assert on_a_new_machine(tender)[0] == save(200)
+
+
+def test_rays_list_of_checkpoints_comes_back_with_the_newest(tender):
+    def save(step):
+        folder = f"checkpoint_2026-05-04_09-30-{step:02}.000000"
+        listed = {"checkpoint_results": [{"checkpoint_dir_name": folder}]}
+        return {
+            f"{folder}/state.pt": plain_checkpoint(step),
+            "checkpoint_manager_snapshot.json": json.dumps(listed).encode(),
+        }
+
+    with running(tender) as job:
+        save_each(job, [save(10), save(20)])
+        wait_until(lambda: 20 in stored_steps(tender), "the second save")
+        job.crash()
+    assert_resumes_from(on_a_new_machine(tender)[0], save(20), {})
+
+
+def test_restored_files_keep_their_order_by_ctime(tender):
+    saves = [{f"lora/style_{step:09}.safetensors": safetensors_file(step)} for step in range(8)]
+    with running(tender) as job:
+        for step, files in enumerate(saves):
+            put(job, files | {"lora/optimizer.pt": torch_file(OPTIMIZER, step)})
+            time.sleep(0.3)
+        time.sleep(TRAINING_SECONDS)
+        job.die()
+    on_a_new_machine(tender)
+    files = sorted((tender.folder / "out/lora").glob("*.safetensors"))
+    assert files[-1].name == "style_000000007.safetensors"
+    for clock in ("st_ctime_ns", "st_mtime_ns"):
+        times = [getattr(file.stat(), clock) for file in files]
+        assert times == sorted(set(times)), clock
