@@ -164,6 +164,29 @@ def test_a_torn_file_in_the_output_does_not_replace_the_whole_one(tender):
     assert on_a_new_machine(tender)[0] == whole
 
 
+@pytest.mark.parametrize("name", ["state.msgpack", "net/{}.params"])
+def test_a_file_in_an_unknown_format_that_a_power_cut_tore_is_not_adopted(tender, name):
+    first, second, third = ({name.format(step): noise(6000, step)} for step in (1, 2, 3))
+    with running(tender) as job:
+        save_each(job, [first, second])
+        wait_until(lambda: len(stored(tender, f"{RUN}/output")) == 2, "two saves")
+        with job.unwatched():
+            put(job, {path: data[:3000] for path, data in third.items()})
+            job.crash()
+    tender(*jobs.run(), "false", status=1)
+    assert jobs.read(tender.folder / "out") == first | second
+
+
+def test_a_copy_that_only_some_saves_have_is_not_waited_for(tender):
+    saves = [{"latest.pt": plain_checkpoint(step)} for step in (1, 2, 3)]
+    saves[1]["epoch_2.pt"] = torch_file({"step": 2, "optimizer": OPTIMIZER}, "copy")
+    with running(tender) as job:
+        save_each(job, saves)
+        jobs.wait_for_step(tender, 3)
+        job.crash()
+    assert on_a_new_machine(tender)[0] == saves[1] | saves[2]
+
+
 def test_quick_saves_over_one_folder_are_never_mixed(tender):
     saves = [files_side_by_side(step) for step in range(1, 13)]
     with running(tender) as job:

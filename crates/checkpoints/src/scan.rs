@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use tender_layouts::{Candidate, Form, may_hold_state, name_of};
+use tender_layouts::{Candidate, Form, is_by_product, may_hold_state, name_of};
 
 use crate::site::Site;
 
@@ -135,10 +135,9 @@ impl<'a> Scanner<'a> {
             let child = if path.is_empty() { name } else { format!("{path}/{name}") };
             is_told = is_told || layouts.is_telling(&child);
             let candidate = if kind.is_file() { layouts.saved_file(&child) } else { None };
-            let is_loose =
-                self.finds_loose && (kind.is_file() || kind.is_symlink()) && may_hold_state(&child);
-            let is_wanted = candidate.is_some() || is_loose || kind.is_dir() || kind.is_symlink();
-            if !is_wanted || self.site.excludes(&entry.path(), kind.is_dir()) {
+            let is_loose = self.finds_loose && !is_by_product(&child);
+            let is_wanted = candidate.is_some() || kind.is_dir() || kind.is_symlink();
+            if is_wanted && self.site.excludes(&entry.path(), kind.is_dir()) {
                 continue;
             }
             let target = if kind.is_symlink() && !is_linked {
@@ -152,13 +151,17 @@ impl<'a> Scanner<'a> {
                 folder.linked.push((child, target));
             } else if kind.is_dir() {
                 folder.below.push(child);
-            } else if is_loose {
+            } else if is_loose && (kind.is_file() || kind.is_symlink()) {
                 loose.entry(tender_saves::shape_of(name_of(&child))).or_default().push(child);
             }
         }
+        // This is asked last, since a dataset has many files and few of them are reached.
+        let is_followed = |path: &String| {
+            may_hold_state(path) && !self.site.excludes(&self.site.out.join(path), false)
+        };
         for mut series in loose.into_values() {
             series.sort_unstable_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
-            let highest = series.into_iter().take(LOOSE_IN_SERIES_MAX);
+            let highest = series.into_iter().filter(is_followed).take(LOOSE_IN_SERIES_MAX);
             folder.loose.extend(highest.map(|path| Candidate { path, form: Form::File }));
         }
         // A trainer exports its last model into the folder that holds its checkpoints.

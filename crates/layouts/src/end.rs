@@ -8,8 +8,9 @@ use tender_codec::{Outline, ReadAt};
 use crate::evidence::{blank_non_finite, is_whole_hdf5};
 use crate::roles::has_extension;
 
-/// A program writes this much in one call, so a kill leaves all of it or none.
-const ONE_WRITE_BYTES: u64 = 4096;
+/// A program writes this much text, or a counter this small, in one call, so a kill leaves all of it or none.
+const TEXT_BYTES: u64 = 4096;
+const COUNTER_BYTES: u64 = 256;
 const JSON_BYTES_MAX: u64 = 16 << 20;
 const HEAD_BYTES: u64 = 512;
 
@@ -34,8 +35,9 @@ impl Content {
         let head = file.read_vec(0, file.size().min(HEAD_BYTES) as usize)?;
         let is_text = head.iter().all(|byte| *byte >= b' ' || byte.is_ascii_whitespace())
             && head.utf8_chunks().nth(1).is_none();
+        let one_write = if is_text { TEXT_BYTES } else { COUNTER_BYTES };
         let end = match end_of(path, &head, file)? {
-            End::Unknown if (1..=ONE_WRITE_BYTES).contains(&file.size()) => End::Reached,
+            End::Unknown if (1..=one_write).contains(&file.size()) => End::Reached,
             end => end,
         };
         Ok(Self { end, is_text, is_database: head.starts_with(b"SQLite format 3\0") })
@@ -99,7 +101,11 @@ fn end_of_pickle(path: &str, file: &dyn ReadAt) -> io::Result<End> {
         | [.., b'q', _, b'.']
         | [b'r', _, _, _, _, b'.'] => End::Reached,
         [.., b'.'] => End::Unknown,
-        _ if has_extension(path, &["pkl", "pickle"]) && !is_older_torch(file)? => End::Missing,
+        _ if has_extension(path, &["pkl", "pickle", "pdparams", "pdopt"])
+            && !is_older_torch(file)? =>
+        {
+            End::Missing
+        }
         _ => End::Unknown,
     })
 }
@@ -131,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_format_that_shows_no_end_is_not_called_whole_or_cut() {
-        assert_eq!(end("agent.msgpack", &[&[7; 5000]]), End::Unknown);
+        assert_eq!(end("agent.msgpack", &[&[7; 3000]]), End::Unknown);
         assert_eq!(end("old.pkl", &[b"\x80\x02\x8a\x0al\xfc\x9cF", &[7; 5000]]), End::Unknown);
     }
 }

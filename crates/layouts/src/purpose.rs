@@ -121,6 +121,9 @@ pub fn may_hold_state(path: &str) -> bool {
     const NEVER: [&str; 12] = [
         "arrow", "done", "err", "ipynb", "lock", "md", "out", "parquet", "pid", "py", "sh", "wandb",
     ];
+    if is_by_product(path) {
+        return false;
+    }
     let name = name_of(path);
     let is_log =
         first_word_among(name, &["log", "logs", "stderr", "stdout"]).is_some() && !is_tensors(name);
@@ -128,7 +131,6 @@ pub fn may_hold_state(path: &str) -> bool {
         || ["-unfinished", "-journal", "-wal", "-shm"].iter().any(|end| name.ends_with(end));
     !(is_log
         || is_mark
-        || is_by_product(path)
         || is_temporary(path)
         || is_result(path)
         || has_extension(name, &NEVER)

@@ -30,13 +30,11 @@ impl Layouts {
         if self.is_described(path) {
             return self.file(path);
         }
-        // Megatron-Bridge's copy of its newest checkpoint's counters.
-        if is_result(path) || name_of(path) == "latest_train_state.pt" {
-            return None;
-        }
-        self.file(path).or_else(|| {
-            is_stepped_file(path).then(|| Candidate { path: path.into(), form: Form::File })
-        })
+        let stepped =
+            || is_stepped_file(path).then(|| Candidate { path: path.into(), form: Form::File });
+        // That is Megatron-Bridge's copy of its newest checkpoint's counters.
+        let is_copy = name_of(path) == "latest_train_state.pt";
+        self.file(path).or_else(stepped).filter(|_| !is_copy && !is_result(path))
     }
 
     /// Like [`Self::is_named_folder`], for a job's output folder.
@@ -72,6 +70,9 @@ impl Layouts {
 }
 
 fn is_stepped_file(path: &str) -> bool {
+    if is_by_product(path) {
+        return false;
+    }
     let name = name_of(path);
     let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
     let start = path.len() - name.len();
@@ -91,7 +92,7 @@ fn is_stepped_file(path: &str) -> bool {
     is_stepped
         && shard_in(name).is_none()
         && !name.ends_with("-unfinished")
-        && !(name.starts_with('.') || is_temporary(path) || is_by_product(path) || is_note(path))
+        && !(name.starts_with('.') || is_temporary(path) || is_note(path))
         && !has_extension(name, &["done", "out", "err", "parquet", "arrow", "wandb"])
 }
 

@@ -3,15 +3,19 @@
 //! A number counts saves only on evidence: a word such as `step` before it, a layout, a step inside
 //! the files that rises with it, or the job's own deleting of the oldest.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
-use tender_layouts::{Candidate, Form, numbers_its_saves, parent_of, training_folder, words};
+use tender_layouts::{
+    Candidate, Form, numbers_its_saves, occasion_of, parent_of, training_folder, words,
+};
 
 /// Enough for the files of one save that differ only by a number.
 const RECENT_MAX: usize = 1024;
-/// A bare number that rises with the step inside for this many saves in a row counts them.
-const RISES_MIN: u32 = 2;
+/// A number that rises with the step inside counts saves once both have risen evenly this many times
+/// in a row, or unevenly that many. Three folds' best epochs rise by chance one time in six.
+const EVEN_RISES_MIN: usize = 2;
+const RISES_MIN: usize = 5;
 
 /// What a job has shown about one series. Bit 0 of a mask is the first number that may move.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -151,7 +155,9 @@ pub(crate) struct Recent {
 pub(crate) struct Learner {
     pub(crate) numbering: Numbering,
     pub(crate) recent: VecDeque<Recent>,
-    rises: u32,
+    /// By how much the number and the step have risen at each of the last writes.
+    rises: Vec<(u64, u64)>,
+    last_risen: String,
     /// How many of the oldest the job has deleted, in order.
     rotated: usize,
     /// The last of those, if it had no successor yet.
@@ -238,14 +244,23 @@ impl Learner {
         } else if moved == 0 {
             known.separating |= (bare | folders) & !known.counting;
         } else if step > old_step && numbers.values(unworded).gt(old.numbers.values(unworded)) {
-            self.rises += 1;
-            let mut pairs = old.numbers.values(unworded).zip(numbers.values(unworded));
-            let is_the_step = pairs.any(|pair| is_in_proportion(pair, (old_step, step)));
-            if is_the_step || self.rises >= RISES_MIN && unworded & folders == 0 {
+            let pairs = Vec::from_iter(old.numbers.values(unworded).zip(numbers.values(unworded)));
+            let is_the_step = pairs.iter().any(|&(old, new)| {
+                old.abs_diff(old_step) <= 1 && new.wrapping_sub(old) == step - old_step
+            });
+            // The same write is compared again whenever it changes.
+            self.rises.truncate(self.rises.len() - usize::from(self.last_risen == numbers.path));
+            self.rises.push((pairs[0].1.wrapping_sub(pairs[0].0), step - old_step));
+            self.last_risen.clone_from(&numbers.path);
+            let even = self.rises.iter().rev().take_while(|rise| Some(*rise) == self.rises.last());
+            let is_steady = even.count() >= EVEN_RISES_MIN
+                || self.rises.len() >= RISES_MIN && unworded & folders == 0;
+            if is_the_step || is_steady && occasion_of(&numbers.path).is_none() {
                 known.counting |= moved;
+                self.rises.drain(..self.rises.len().saturating_sub(RISES_MIN));
             }
         } else {
-            self.rises = 0;
+            (self.rises, self.last_risen) = Default::default();
         }
     }
 
@@ -266,14 +281,6 @@ impl Learner {
             }
         }
     }
-}
-
-/// Whether two numbers are the steps, or count the saves or epochs that those are.
-fn is_in_proportion((old, new): (u64, u64), (old_step, step): (u64, u64)) -> bool {
-    let (old, new, old_step, step) =
-        (u128::from(old), u128::from(new), u128::from(old_step), u128::from(step));
-    let is_off_by_one = old.abs_diff(old_step) == 1 && new + old_step == step + old;
-    is_off_by_one || [0, 1].iter().any(|first| (old + first) * step == (new + first) * old_step)
 }
 
 /// A path without its digits, which the checkpoints of every launch and trial share.
@@ -318,6 +325,8 @@ pub(crate) struct Launches {
     earlier: Vec<(String, Candidate, Option<u64>)>,
     /// By series and folder.
     continued: BTreeMap<(String, String), Option<String>>,
+    /// The strands that this launch has continued. Any more folders that it makes are a sweep's.
+    taken: BTreeSet<String>,
 }
 
 impl Launches {
@@ -336,10 +345,10 @@ impl Launches {
     /// The strand that a checkpoint continues: one whose steps it goes on from, in a folder that
     /// differs only by a date or a version. A folder's first checkpoint settles it.
     pub(crate) fn continued_by(&mut self, new: &Candidate, step: Option<u64>) -> Option<String> {
-        if self.earlier.is_empty() {
+        if self.earlier.is_empty() || occasion_of(&new.path).is_some() {
             return None;
         }
-        let is_continued = |(_, old, old_step): &&(String, Candidate, Option<u64>)| {
+        let is_like = |(_, old, _): &&(String, Candidate, Option<u64>)| {
             let mut folders = old.parent().split('/').zip(new.parent().split('/'));
             let name =
                 |one: &Candidate| Candidate { path: one.name().into(), form: one.form }.series();
@@ -347,10 +356,16 @@ impl Launches {
                 && shape_of(old.parent()) == shape_of(new.parent())
                 && name(old) == name(new)
                 && folders.all(|(old, new)| old == new || is_launch(new))
-                && old_step.zip(step).is_some_and(|(old, new)| old < new)
         };
         let place = (new.series(), new.parent().into());
-        let found = || self.earlier.iter().rfind(is_continued).map(|(strand, ..)| strand.clone());
+        let newest = self.earlier.iter().rfind(is_like).filter(|(strand, _, old_step)| {
+            old_step.zip(step).is_some_and(|(old, new)| old < new) && !self.taken.contains(strand)
+        });
+        let found = || {
+            newest
+                .map(|(strand, ..)| strand.clone())
+                .inspect(|strand| _ = self.taken.insert(strand.clone()))
+        };
         self.continued.entry(place).or_insert_with(found).clone()
     }
 }
@@ -366,7 +381,6 @@ fn is_launch(folder: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
 
     use super::*;
 
@@ -388,6 +402,10 @@ mod tests {
         BTreeSet::from_iter(learner.recent.iter().map(strand)).len()
     }
 
+    fn stepped(writes: &[(&str, u64)]) -> usize {
+        strands(&Vec::from_iter(writes.iter().map(|(path, step)| (*path, Some(*step)))))
+    }
+
     fn bare(paths: &[&str]) -> usize {
         strands(&Vec::from_iter(paths.iter().map(|path| (*path, None))))
     }
@@ -399,16 +417,19 @@ mod tests {
         assert_eq!(bare(&["ckpt_1_0.95.pt", "ckpt_2_0.97.pt"]), 1);
         assert_eq!(bare(&["net_5.pt", "net_9.pt", "-net_5.pt"]), 1);
         assert_eq!(bare(&["net_5.pt", "-net_5.pt", "net_9.pt"]), 1);
-        assert_eq!(strands(&[("net_1.pt", Some(500)), ("net_2.pt", Some(1000))]), 1);
+        assert_eq!(stepped(&[("net_1.pt", 500), ("net_2.pt", 1000), ("net_3.pt", 1500)]), 1);
         assert_eq!(strands(&[("100/a.pt", Some(100)), ("200/a.pt", Some(200))]), 1);
     }
 
     #[test]
     fn trials_sizes_and_results_are_separate() {
         assert_eq!(bare(&["net_64.pt", "net_128.pt"]), 2);
+        assert_eq!(stepped(&[("net_64.pt", 1000), ("net_128.pt", 2000), ("net_256.pt", 3000)]), 3);
+        assert_eq!(stepped(&[("net_0.pt", 7), ("net_1.pt", 12), ("net_2.pt", 19)]), 3);
+        assert_eq!(stepped(&[("best_0.pt", 10), ("best_1.pt", 20), ("best_2.pt", 30)]), 3);
         assert_eq!(bare(&["net64_step1.pt", "net64_step2.pt", "net128_step3.pt"]), 2);
         assert_eq!(bare(&["lr1/ckpt_1.pt", "lr2/ckpt_2.pt"]), 2);
-        assert_eq!(strands(&[("0/a.pt", Some(5)), ("1/a.pt", Some(7)), ("2/a.pt", Some(9))]), 3);
+        assert_eq!(strands(&[("0/a.pt", Some(5)), ("1/a.pt", Some(7)), ("2/a.pt", Some(12))]), 3);
         assert_eq!(strands(&[("0/a.pt", Some(1)), ("0/a.pt", Some(5)), ("1/a.pt", Some(10))]), 2);
     }
 
@@ -423,5 +444,15 @@ mod tests {
         assert!(!continues("v0-20260301/ckpt_20.pt", "v1-20260302/ckpt_10.pt", 10));
         assert!(!continues("20260301/0/ckpt.pt", "20260302/1/ckpt.pt", 30));
         assert!(!continues("lr0.000001/ckpt.pt", "lr0.000002/ckpt.pt", 30));
+        assert!(!continues("20260301/best.pt", "20260302/best.pt", 30));
+    }
+
+    #[test]
+    fn only_one_of_a_launchs_folders_continues_a_strand() {
+        let mut launches = Launches::default();
+        launches.add("old", file("20260301/ckpt.pt"), Some(20), false);
+        let paths = ["20260302/ckpt.pt", "20260303/ckpt.pt", "20260302/ckpt.pt"];
+        let continued = paths.map(|path| launches.continued_by(&file(path), Some(30)).is_some());
+        assert_eq!(continued, [true, false, true]);
     }
 }

@@ -16,6 +16,8 @@ pub(super) struct Place {
     /// How many saves have had it.
     pub(super) saves: u32,
     last_save: u64,
+    /// Whether a save before its first went without it.
+    pub(super) is_late: bool,
     /// Whether its step was that of the other pieces.
     shares_step: bool,
 }
@@ -66,16 +68,19 @@ impl Usual {
         self.period = self.period.into_iter().chain(period).min();
         self.is_racy |= save.finished().filter(|entry| entry.has_overlapped).count() > 1
             || is_full && self.has_order() && !self.is_in_order(save);
+        let is_own = !self.is_borrowed;
         let is_model = is_full || self.is_borrowed && !save.has_lost;
         self.is_borrowed &= !is_model;
         let mut steps = BTreeMap::<u64, usize>::new();
         closed().filter_map(|entry| entry.step).for_each(|step| {
             *steps.entry(step).or_default() += 1;
         });
+        let is_earlier = |place: &Place| place.saves > 1 || place.last_save != save.id;
+        let is_late = is_own && self.places.values().any(is_earlier);
         for entry in closed() {
             let shares_step = entry.step.is_some_and(|step| steps[&step] > 1);
             let (offset, part) = (entry.time - start, entry.part);
-            let new = Place { offset, part, saves: 1, last_save: save.id, shares_step };
+            let new = Place { offset, part, saves: 1, last_save: save.id, is_late, shares_step };
             let place = self.places.entry(entry.key.clone()).or_insert(new);
             if std::mem::replace(&mut place.last_save, save.id) != save.id {
                 place.saves += 1;

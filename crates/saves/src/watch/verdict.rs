@@ -96,6 +96,8 @@ fn doubt_of_lack(lack: &Lack<'_>, part: Part) -> Option<Doubt> {
         return None;
     } else if is_note && !is_regular {
         (Some(LONG_QUIET), part > Part::Note && (lack.says_the_step() || !is_sufficient))
+    } else if lack.follows && lack.place.is_late && !is_regular {
+        (Some(if is_sufficient { QUIET } else { LONG_QUIET }), !is_sufficient)
     } else if lack.follows {
         // A rank that hangs in a save is killed only minutes later, so no pause is long enough.
         (None, true)
