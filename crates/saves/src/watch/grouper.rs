@@ -8,7 +8,7 @@ use tender_layouts::{
 };
 
 use super::job::{Job, QUIET, nanos};
-use super::save::{Ended, Entry, Fate, Part, Save, Status};
+use super::save::{Ended, Entry, Fate, Part, Partials, Save, Status};
 use super::team::{Context, Team};
 use super::usual::Usual;
 use crate::numbering::{Launches, Learner, Numbering, Numbers, Recent};
@@ -50,6 +50,7 @@ pub struct Grouper<T> {
     recent: Vec<usize>,
     waiting: BTreeSet<usize>,
     ended: Vec<Ended<T>>,
+    partials: Partials<T>,
     look: u64,
     last_id: u64,
 }
@@ -68,6 +69,7 @@ impl<T> Default for Grouper<T> {
             recent,
             waiting,
             ended,
+            partials: Partials(Vec::new()),
             look: 1,
             last_id: 0,
         }
@@ -245,6 +247,7 @@ impl<T> Grouper<T> {
         }
         self.waiting.retain(|at| self.teams[*at].is_waiting());
         self.look += 1;
+        self.ended = self.partials.sift(std::mem::take(&mut self.ended), job);
         self.ended.sort_by_key(|ended| ended.time);
         for Ended { id, fate, pieces, .. } in &self.ended {
             self.published

@@ -1,8 +1,12 @@
 //! A save in the making: the pieces that have been seen of it so far.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tender_layouts::Candidate;
+use tender_layouts::{Candidate, training_of};
+
+use super::job::Job;
+use crate::numbering::shape_of;
 
 /// How much a piece amounts to by itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,6 +111,35 @@ pub struct Ended<T> {
     pub pieces: Vec<(String, T)>,
     /// When the last of them was.
     pub time: i128,
+}
+
+/// Partial saves that no whole one has followed. A job takes the highest number that it finds, so
+/// until then they must not be stored.
+pub(super) struct Partials<T>(pub(super) Vec<Ended<T>>);
+
+impl<T> Partials<T> {
+    /// Takes the saves that have ended, and returns those that can be reported.
+    pub(super) fn sift(&mut self, mut ended: Vec<Ended<T>>, job: &Job) -> Vec<Ended<T>> {
+        self.0.extend(ended.extract_if(.., |save| save.fate == Fate::Partial));
+        let kinds = |save: &Ended<T>| {
+            BTreeSet::from_iter(
+                save.pieces.iter().map(|(path, _)| (shape_of(path), training_of(path))),
+            )
+        };
+        let is_followed = |partial: &mut Ended<T>| {
+            let mut later = ended.iter().filter(|save| {
+                save.fate == Fate::Whole && save.time > partial.time && save.id > partial.id
+            });
+            job.has_succeeded() || later.any(|save| !kinds(save).is_disjoint(&kinds(partial)))
+        };
+        let followed = Vec::from_iter(self.0.extract_if(.., is_followed));
+        ended.extend(followed);
+        if job.ending.is_some() {
+            let fate = Fate::CutShort("the job wrote over some of its save".into());
+            ended.extend(self.0.drain(..).map(|save| Ended { fate: fate.clone(), ..save }));
+        }
+        ended
+    }
 }
 
 impl<T> Save<T> {

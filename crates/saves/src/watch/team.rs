@@ -51,6 +51,10 @@ fn is_lookalike(a: &str, b: &str) -> bool {
     parent_of(a) != parent_of(b) && shape_of(name_of(a)) == shape_of(name_of(b))
 }
 
+fn is_below(path: &str, folder: &str) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
+}
+
 impl<T> Team<T> {
     pub(super) fn new(training: String, occasion: Option<&'static str>, usual: Usual) -> Self {
         Self { training, occasion, usual, saves: Vec::new(), early: Vec::new() }
@@ -125,7 +129,8 @@ impl<T> Team<T> {
         if is_close {
             return true;
         }
-        let has_state = save.entries.iter().any(|entry| entry.is_state() && !entry.is_open);
+        let has_state =
+            save.entries.iter().any(|entry| entry.is_state() && (is_first || !entry.is_open));
         if save.has_stepped || pause > nanos(PAUSE_MAX) || !has_state {
             return false;
         }
@@ -206,12 +211,14 @@ impl<T> Team<T> {
         };
         let next = self.saves.get(at + 1).filter(|next| next.find(&entry.key).is_none());
         let next_began = self.saves[at].next_began.or(next.and_then(Save::began));
-        let is_later = entry.is_in_place && next_began.is_some_and(|began| began < entry.time);
-        if is_later {
+        let began = entry.began;
+        let entry = Entry { began: entry.time, ..entry };
+        let is_past = self.usual.is_fast() && self.usual.is_past(&entry, &self.saves[at].entries);
+        if entry.is_in_place && (is_past || next_began.is_some_and(|next| next < entry.time)) {
             self.saves[at].has_lost = true;
-            self.insert(Entry { began: entry.time, ..entry }, context)
+            self.insert(entry, context)
         } else {
-            self.add_to(at, entry)
+            self.add_to(at, Entry { began, ..entry })
         }
     }
 
@@ -275,7 +282,7 @@ impl<T> Team<T> {
             return self.add_to(last + 1, new);
         }
         if !new.is_state() && self.has_state() {
-            return self.repeat_note(old, new, context);
+            return self.repeat_note(new, context);
         }
         // Where steps are known, they may show that this save's last pieces are the next one's first.
         let is_ahead = |entry: &&Entry<T>| {
@@ -356,28 +363,35 @@ impl<T> Team<T> {
         }
     }
 
-    fn repeat_note(&mut self, old: usize, new: Entry<T>, context: &mut Context<'_, T>) {
-        let last = self.saves.len() - 1;
-        let save = &self.saves[last];
-        let is_latest = save.entries.iter().all(|entry| entry.time <= save.entries[old].time);
-        let has_state = save.entries.iter().any(Entry::is_state);
-        if let Some(at) = self.early.iter().position(|early| early.key == new.key) {
-            let old = std::mem::replace(&mut self.early[at], new);
-            if self.is_racing(&old) {
-                let ended = context.new_save(vec![old]).publish(Fate::Partial);
-                context.ended.extend(ended);
-            } else {
-                self.dismiss_early(context);
-            }
-        } else if is_latest
-            && has_state
-            && save.entries[old].is_held()
-            && save.entries[old].path == new.path
-            && new.began - save.entries[old].time < nanos(QUIET)
-        {
-            self.saves[last].entries[old] = new;
+    fn repeat_note(&mut self, new: Entry<T>, context: &mut Context<'_, T>) {
+        let Some(at) = self.early.iter().position(|early| early.key == new.key) else {
+            return self.early.push(new);
+        };
+        let old = std::mem::replace(&mut self.early[at], new);
+        if self.is_racing(&old) {
+            let ended = context.new_save(vec![old]).publish(Fate::Partial);
+            context.ended.extend(ended);
         } else {
-            self.early.push(new);
+            self.dismiss_early(context);
+        }
+    }
+
+    /// A save's last note that is written again at once is still that save's. It takes a whole look
+    /// to show that no state was written in between.
+    fn take_corrections(&mut self) {
+        let Some(save) = self.saves.last_mut().filter(|save| save.closed.is_none()) else { return };
+        for new in std::mem::take(&mut self.early) {
+            let is_corrected = |old: &Entry<T>| {
+                old.path == new.path
+                    && old.is_held()
+                    && new.began - old.time < nanos(QUIET)
+                    && save.entries.iter().any(Entry::is_state)
+                    && save.entries.iter().all(|entry| entry.time <= old.time)
+            };
+            match save.entries.iter().position(is_corrected) {
+                Some(old) => save.entries[old] = new,
+                None => self.early.push(new),
+            }
         }
     }
 
@@ -405,6 +419,7 @@ impl<T> Team<T> {
     /// Publishes each save that has ended.
     pub(super) fn advance(&mut self, context: &mut Context<'_, T>) {
         let job = context.job;
+        self.take_corrections();
         self.settle_early(context);
         let mut may_learn_more = false;
         for at in 0..self.saves.len() {
@@ -485,7 +500,8 @@ impl<T> Team<T> {
         {
             return false;
         }
-        let was_hurried = save.entries.iter().any(|entry| entry.look + 1 >= look);
+        let was_hurried =
+            self.usual.is_fast() || save.entries.iter().any(|entry| entry.look + 1 >= look);
         let was_missed = |lack: &Lack<'_>| {
             let mut later = self.saves[at + 1..].iter().flat_map(|save| &save.entries);
             was_hurried
@@ -518,7 +534,10 @@ impl<T> Team<T> {
         let is_by_folder = absent.iter().all(|key| trials.contains(parent_of(key)));
         let leaves = |key: &str| {
             absent.contains(key)
-                || is_by_folder && absent.iter().any(|gone| parent_of(gone) == parent_of(key))
+                || is_by_folder
+                    && absent.iter().any(|gone| {
+                        parent_of(gone) == parent_of(key) || is_below(key, parent_of(gone))
+                    })
         };
         let mut other = Self::new(self.training.clone(), self.occasion, self.usual.clone());
         other.usual.places.retain(|key, _| leaves(key));

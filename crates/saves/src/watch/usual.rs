@@ -62,14 +62,21 @@ impl Usual {
         let closed =
             || save.entries.iter().filter(|entry| !entry.is_unfinished() || entry.looks_whole);
         let Some(start) = closed().map(|entry| entry.time).min() else { return };
-        let is_full = self.lacking(save).is_empty() && !save.has_lost;
-        let period =
-            save.next_began.zip(save.began()).map(|(next, began)| next - began).filter(|_| is_full);
+        let is_awaited = |entry: &Entry<T>| {
+            entry.is_unfinished() && !entry.looks_whole && self.places.contains_key(&entry.key)
+        };
+        let is_sound = !save.has_lost && !save.entries.iter().any(is_awaited);
+        let is_full = is_sound && self.lacking(save).is_empty();
+        let period = save
+            .next_began
+            .zip(save.began())
+            .map(|(next, began)| next - began)
+            .filter(|_| is_sound);
         self.period = self.period.into_iter().chain(period).min();
         self.is_racy |= save.finished().filter(|entry| entry.has_overlapped).count() > 1
-            || is_full && self.has_order() && !self.is_in_order(save);
+            || is_full && self.has_order() && !self.is_fast() && !self.is_in_order(save);
         let is_own = !self.is_borrowed;
-        let is_model = is_full || self.is_borrowed && !save.has_lost;
+        let is_model = is_full || self.is_borrowed && is_sound;
         self.is_borrowed &= !is_model;
         let mut steps = BTreeMap::<u64, usize>::new();
         closed().filter_map(|entry| entry.step).for_each(|step| {
@@ -95,7 +102,7 @@ impl Usual {
     }
 
     fn has_order(&self) -> bool {
-        !self.is_racy && !self.is_borrowed
+        !self.is_racy && (!self.is_borrowed || self.is_fast())
     }
 
     /// Whether the job saves so often that the watcher may miss a write.
@@ -119,7 +126,7 @@ impl Usual {
     }
 
     /// Whether a fast job's save seems to be parts of two, of which the watcher
-    /// missed the rest: its pieces are out of order, or one came most of a round later than usual.
+    /// missed the rest: its pieces are out of order, or one came much later than usual.
     pub(super) fn is_jumbled<T>(&self, save: &Save<T>) -> bool {
         let mut placed = self.placed(save);
         placed.retain(|(_, entry)| !entry.is_unfinished());
@@ -132,7 +139,7 @@ impl Usual {
                 && !entry.has_overlapped
                 && is_unwatched
                 && (entry.time < first.time && place.offset > first_place.offset
-                    || self.period.is_some_and(|period| delay > period / 2))
+                    || self.period.is_some_and(|period| delay > period / 4))
         };
         self.is_fast() && self.has_order() && placed.windows(2).any(is_odd)
     }
@@ -184,7 +191,8 @@ impl Usual {
                     (Some(_), Some(earlier)) if earlier.step == entry.step => None,
                     (_, Some(earlier)) if earlier.time > entry.time && self.has_order() => {
                         Some(earlier).filter(|earlier| {
-                            earlier.first_look <= entry.look && !entry.has_overlapped
+                            let is_around = !earlier.is_in_place && earlier.began < entry.time;
+                            earlier.first_look <= entry.look && !entry.has_overlapped && !is_around
                         })
                     }
                     _ => None,

@@ -53,6 +53,7 @@ pub(crate) struct Store {
     checkpoints: Vec<Checkpoint>,
     outputs: Vec<Output>,
     paths_by_save: BTreeMap<u64, BTreeSet<String>>,
+    left: Vec<(String, Hold)>,
     now: u64,
     pub(crate) pruned: Vec<Copy>,
 }
@@ -70,6 +71,7 @@ impl Store {
             checkpoints,
             outputs,
             paths_by_save,
+            left: Vec::new(),
             now: 0,
             pruned,
         }
@@ -86,8 +88,16 @@ impl Store {
         if ended.pieces.is_empty() {
             return;
         }
-        let (members, loose): (Vec<_>, Vec<_>) =
+        let (members, mut loose): (Vec<_>, Vec<_>) =
             ended.pieces.into_iter().partition(|(_, hold)| hold.facts.is_some());
+        // The other files of a partial save go into the pool with their successors.
+        if ended.fate == Fate::Partial && is_bound {
+            self.left.append(&mut loose);
+        }
+        let kind =
+            |(_, hold): &(String, Hold)| (hold.files[0].origin.training, hold.files[0].origin.role);
+        let kinds = Vec::from_iter(loose.iter().map(kind));
+        loose.extend(self.left.extract_if(.., |left| kinds.contains(&kind(left))));
         let paths = self.paths_by_save.entry(ended.id).or_default();
         paths.extend(members.iter().map(|(path, _)| path.clone()));
         let (size, start) = (paths.len() as u32, self.busy_until.max(now));

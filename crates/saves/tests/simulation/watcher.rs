@@ -241,6 +241,12 @@ pub(crate) fn watch(
     random: &mut SmallRng,
     is_told: bool,
 ) -> Store {
+    // The pool is slow enough for a kill to come between two commits, and never falls far behind.
+    const BACKLOG_MAX: u64 = 8 * SECOND;
+    let commits =
+        schedule.actions.iter().filter(|(_, action)| matches!(action, Action::Close(_))).count()
+            as u64
+            * 2;
     let mut watcher = Watcher {
         layouts: Layouts::default(),
         pieces: BTreeMap::new(),
@@ -248,7 +254,11 @@ pub(crate) fn watch(
         stalled: BTreeSet::new(),
         gone: Vec::new(),
         tracker: Tracker::new(&History::default()),
-        store: Store::new(binding, schedule.keep_last, random.random_range(1..300)),
+        store: Store::new(
+            binding,
+            schedule.keep_last,
+            random.random_range(1..300).min(BACKLOG_MAX / (commits + 1)),
+        ),
         job: Job { is_full_look: true, world: 1, ..Job::default() },
         schedule,
         is_told,
