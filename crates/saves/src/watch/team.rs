@@ -532,13 +532,15 @@ impl<T> Team<T> {
         let trials = keys.iter().filter(|key| is_lookalike(key, &own));
         let trials = BTreeSet::from_iter(trials.map(|key| parent_of(key)));
         let is_by_folder = absent.iter().all(|key| trials.contains(parent_of(key)));
-        let leaves = |key: &str| {
-            absent.contains(key)
-                || is_by_folder
-                    && absent.iter().any(|gone| {
-                        parent_of(gone) == parent_of(key) || is_below(key, parent_of(gone))
-                    })
+        let is_beside = |key: &str| {
+            absent
+                .iter()
+                .map(|gone| parent_of(gone))
+                .any(|gone| gone == parent_of(key) || is_below(key, gone))
         };
+        // Something must stay, or the new team would be split in the same way for ever.
+        let is_by_folder = is_by_folder && !keys.iter().all(|key| is_beside(key));
+        let leaves = |key: &str| absent.contains(key) || is_by_folder && is_beside(key);
         let mut other = Self::new(self.training.clone(), self.occasion, self.usual.clone());
         other.usual.places.retain(|key, _| leaves(key));
         self.usual.places.retain(|key, _| !leaves(key));
