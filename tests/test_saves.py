@@ -367,13 +367,13 @@ def test_rays_list_of_checkpoints_comes_back_with_the_newest(tender):
         folder = f"checkpoint_2026-05-04_09-30-{step:02}.000000"
         listed = {"checkpoint_results": [{"checkpoint_dir_name": folder}]}
         return {
-            f"{folder}/state.pt": plain_checkpoint(step),
+            f"{folder}/state.pt": torch_file({"optimizer": OPTIMIZER}, step),
             "checkpoint_manager_snapshot.json": json.dumps(listed).encode(),
         }
 
     with running(tender) as job:
         save_each(job, [save(10), save(20)])
-        wait_until(lambda: 20 in stored_steps(tender), "the second save")
+        wait_until(lambda: len(stored(tender)) == 2, "the second save")
         job.crash()
     assert_resumes_from(on_a_new_machine(tender)[0], save(20), {})
 

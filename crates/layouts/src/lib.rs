@@ -29,7 +29,8 @@ pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in};
 pub use frameworks::{family, may_be_begun, numbers_its_saves};
 pub use kept::Condition;
 pub use names::{
-    Number, Shard, is_temporary, join, name_of, numbers_in, parent_of, shard_in, step_in, words,
+    Number, Shard, is_dated, is_temporary, join, name_of, numbers_in, parent_of, shard_in, step_in,
+    words,
 };
 pub use purpose::{
     is_auxiliary, is_note, is_progress_note, is_result, may_hold_state, may_name_checkpoints,

@@ -133,6 +133,11 @@ pub(crate) fn step_number(path: &str) -> Option<Number> {
     named.or_else(|| numbers.iter().rfind(stands_apart)).cloned()
 }
 
+/// Whether a name has a date in it.
+pub fn is_dated(name: &str) -> bool {
+    numbers_in(name).any(|number| is_in_date(name, &number))
+}
+
 /// Whether a number is part of a stamp such as Ray's `checkpoint_2026-05-04_09-30-10.52`.
 fn is_in_date(path: &str, number: &Number) -> bool {
     const DATE: &[u8] = b"0000-00-00";

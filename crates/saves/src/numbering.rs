@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use tender_layouts::{
-    Candidate, Form, numbers_its_saves, occasion_of, parent_of, training_folder, words,
+    Candidate, Form, is_dated, name_of, numbers_its_saves, occasion_of, parent_of, training_folder,
+    words,
 };
 
 /// Enough for the files of one save that differ only by a number.
@@ -225,7 +226,8 @@ impl Learner {
         let steps = old.inner_step.zip(new.inner_step);
         if numbers.of_sort(Sort::Progress) != 0 {
             if numbers.progress().eq(old.numbers.progress()) {
-                if steps.is_none_or(|(old, new)| old == new) {
+                // Two that differ by their time of day are two saves, and not the parts of one.
+                if steps.is_none_or(|(old, new)| old == new) && !is_dated(name_of(&numbers.path)) {
                     known.separating |= moved & bare & !known.counting;
                 }
             } else if numbers.progress().gt(old.numbers.progress()) && moved & known.separating == 0

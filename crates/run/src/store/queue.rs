@@ -55,7 +55,8 @@ impl Queue {
                 held.order,
                 held.is_only_output(),
                 held.is_closing(),
-                !held.is_output,
+                // A save's output goes before its checkpoints, unless it was added to a save that had ended.
+                held.is_output == held.is_closing(),
                 held.capture.number,
             )
         };
