@@ -255,7 +255,9 @@ impl Learner {
             self.rises.push((pairs[0].1.wrapping_sub(pairs[0].0), step - old_step));
             self.last_risen.clone_from(&numbers.path);
             let even = self.rises.iter().rev().take_while(|rise| Some(*rise) == self.rises.last());
-            let is_steady = even.count() >= EVEN_RISES_MIN
+            // Numbered folders are more often trials, so theirs must also be in proportion to the step.
+            let may_count = unworded & folders == 0 || is_in_proportion(pairs[0], (old_step, step));
+            let is_steady = even.count() >= EVEN_RISES_MIN && may_count
                 || self.rises.len() >= RISES_MIN && unworded & folders == 0;
             if is_the_step || is_steady && occasion_of(&numbers.path).is_none() {
                 known.counting |= moved;
@@ -283,6 +285,12 @@ impl Learner {
             }
         }
     }
+}
+
+/// Whether two numbers count, from 0 or from 1, the saves or epochs that these steps are.
+fn is_in_proportion((old, new): (u64, u64), (old_step, step): (u64, u64)) -> bool {
+    let [old, new, old_step, step] = [old, new, old_step, step].map(u128::from);
+    [0, 1].iter().any(|first| (old + first) * step == (new + first) * old_step)
 }
 
 /// A path without its digits, which the checkpoints of every launch and trial share.
@@ -431,7 +439,7 @@ mod tests {
         assert_eq!(stepped(&[("best_0.pt", 10), ("best_1.pt", 20), ("best_2.pt", 30)]), 3);
         assert_eq!(bare(&["net64_step1.pt", "net64_step2.pt", "net128_step3.pt"]), 2);
         assert_eq!(bare(&["lr1/ckpt_1.pt", "lr2/ckpt_2.pt"]), 2);
-        assert_eq!(strands(&[("0/a.pt", Some(5)), ("1/a.pt", Some(7)), ("2/a.pt", Some(12))]), 3);
+        assert_eq!(strands(&[("0/a.pt", Some(5)), ("1/a.pt", Some(7)), ("2/a.pt", Some(9))]), 3);
         assert_eq!(strands(&[("0/a.pt", Some(1)), ("0/a.pt", Some(5)), ("1/a.pt", Some(10))]), 2);
     }
 
