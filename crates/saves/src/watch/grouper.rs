@@ -372,19 +372,21 @@ impl<T> Grouper<T> {
         };
         // The same file in another folder may be another trial's, which keeps to its own folder.
         let lookalike = self.recent.iter().find_map(|at| self.teams[*at].lookalike_of(key));
+        let home = lookalike.map(|other| folder_apart(key, other));
         let is_at_home = |team: &Team<T>| {
-            lookalike.is_none_or(|other| {
-                let home = folder_apart(key, other);
-                team.lookalike_of(key).is_some()
-                    || team.keys().iter().any(|own| own.starts_with(home))
-            })
+            home.is_some_and(|home| team.keys().iter().any(|own| own.starts_with(home)))
+        };
+        let may_join = |team: &Team<T>| {
+            home.is_none() || is_at_home(team) || team.lookalike_of(key).is_some()
         };
         let willing = self.recent.iter().filter(|at| {
             let team = &self.teams[**at];
-            is_fellow(team) && team.accepts(entry) && is_like_model(team) && is_at_home(team)
+            is_fellow(team) && team.accepts(entry) && is_like_model(team) && may_join(team)
         });
-        let preference =
-            |at: &&usize| (self.teams[**at].has_state(), self.teams[**at].usual.places.is_empty());
+        let preference = |at: &&usize| {
+            let team = &self.teams[**at];
+            (team.has_state(), is_at_home(team), team.usual.places.is_empty())
+        };
         if let Some(&at) = willing.max_by_key(preference) {
             return at;
         }

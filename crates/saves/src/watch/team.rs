@@ -213,7 +213,7 @@ impl<T> Team<T> {
         let next_began = self.saves[at].next_began.or(next.and_then(Save::began));
         let began = entry.began;
         let entry = Entry { began: entry.time, ..entry };
-        let is_past = self.usual.is_fast() && self.usual.is_past(&entry, &self.saves[at].entries);
+        let is_past = self.usual.is_fast && self.usual.is_past(&entry, &self.saves[at].entries);
         if entry.is_in_place && (is_past || next_began.is_some_and(|next| next < entry.time)) {
             self.saves[at].has_lost = true;
             self.insert(entry, context)
@@ -324,7 +324,7 @@ impl<T> Team<T> {
         }
         // A note that follows its save's state is left from a save that the watcher missed.
         let is_left = |note: &mut Entry<T>| {
-            self.usual.is_fast()
+            self.usual.is_fast
                 && entries.iter().any(|entry| self.usual.is_past(entry, std::slice::from_ref(note)))
         };
         let left = Vec::from_iter(self.early.extract_if(.., is_left));
@@ -501,7 +501,7 @@ impl<T> Team<T> {
             return false;
         }
         let was_hurried =
-            self.usual.is_fast() || save.entries.iter().any(|entry| entry.look + 1 >= look);
+            self.usual.is_fast || save.entries.iter().any(|entry| entry.look + 1 >= look);
         let was_missed = |lack: &Lack<'_>| {
             let mut later = self.saves[at + 1..].iter().flat_map(|save| &save.entries);
             was_hurried

@@ -32,6 +32,8 @@ pub(super) struct Usual {
     pub(super) is_borrowed: bool,
     /// The least time from the start of one save to that of the next, in nanoseconds.
     period: Option<i128>,
+    /// Whether the job saves so often that the watcher may miss a write.
+    pub(super) is_fast: bool,
 }
 
 /// A usual piece that a save does not have.
@@ -67,14 +69,11 @@ impl Usual {
         };
         let is_sound = !save.has_lost && !save.entries.iter().any(is_awaited);
         let is_full = is_sound && self.lacking(save).is_empty();
-        let period = save
-            .next_began
-            .zip(save.began())
-            .map(|(next, began)| next - began)
-            .filter(|_| is_sound);
-        self.period = self.period.into_iter().chain(period).min();
+        let period = save.next_began.zip(save.began()).map(|(next, began)| next - began);
+        self.is_fast |= period.is_some_and(|period| period < nanos(QUIET));
+        self.period = self.period.into_iter().chain(period.filter(|_| is_sound)).min();
         self.is_racy |= save.finished().filter(|entry| entry.has_overlapped).count() > 1
-            || is_full && self.has_order() && !self.is_fast() && !self.is_in_order(save);
+            || is_full && self.has_order() && !self.is_fast && !self.is_in_order(save);
         let is_own = !self.is_borrowed;
         let is_model = is_full || self.is_borrowed && is_sound;
         self.is_borrowed &= !is_model;
@@ -102,20 +101,17 @@ impl Usual {
     }
 
     fn has_order(&self) -> bool {
-        !self.is_racy && (!self.is_borrowed || self.is_fast())
+        !self.is_racy && (!self.is_borrowed || self.is_fast)
     }
 
-    /// Whether the job saves so often that the watcher may miss a write.
-    pub(super) fn is_fast(&self) -> bool {
-        self.period.is_some_and(|period| period < nanos(QUIET))
-    }
+    
 
     /// Whether a piece comes after its turn in a save, and so belongs to the next.
     pub(super) fn is_past<T>(&self, new: &Entry<T>, save: &[Entry<T>]) -> bool {
         let Some(own) = self.places.get(&new.key).filter(|_| self.has_order()) else {
             return false;
         };
-        let least = if self.is_fast() { 1 } else { nanos(QUIET) };
+        let least = if self.is_fast { 1 } else { nanos(QUIET) };
         save.iter().any(|entry| {
             let is_later = |place: &Place| place.offset - own.offset >= least;
             entry.time < new.began
@@ -141,7 +137,7 @@ impl Usual {
                 && (entry.time < first.time && place.offset > first_place.offset
                     || self.period.is_some_and(|period| delay > period / 4))
         };
-        self.is_fast() && self.has_order() && placed.windows(2).any(is_odd)
+        self.is_fast && self.has_order() && placed.windows(2).any(is_odd)
     }
 
     /// Neither finished nor begun.
