@@ -10,7 +10,8 @@ use crate::roles::has_extension;
 
 /// A program writes this much text, or a counter this small, in one call, so a kill leaves all of it or none.
 const TEXT_BYTES: u64 = 4096;
-const COUNTER_BYTES: u64 = 256;
+/// A file no larger than this is taken for a counter or a marker, and no state.
+pub const COUNTER_BYTES: u64 = 256;
 const JSON_BYTES_MAX: u64 = 16 << 20;
 const HEAD_BYTES: u64 = 512;
 

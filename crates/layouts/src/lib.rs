@@ -21,7 +21,7 @@ use std::io;
 
 pub use candidate::{Candidate, Form};
 pub use described::Described;
-pub use end::{Content, End};
+pub use end::{COUNTER_BYTES, Content, End};
 pub use evidence::{Evidence, File, Open, Sibling, Survey};
 use evidence::{Judged, Stop};
 use frameworks::FRAMEWORKS;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tender_checkpoints::{Listed, Listing, Scanner, Site, candidate_of, nanos_of};
 use tender_layouts::{
-    Candidate, Certainty, Content, End, Facts, Form, is_by_product, is_note, is_progress_note,
+    COUNTER_BYTES, Candidate, Certainty, Content, End, Facts, Form, is_by_product, is_note,
+    is_progress_note,
 };
 use tender_pool::{Entry, LocalFile, Pool, Result, Stamp};
 use tender_saves::{
@@ -151,7 +152,7 @@ impl<'a> Replay<'a> {
             let id = (capture.attempt, save.id);
             for (path, entry) in save.files.iter().filter_map(|path| stored.get_key_value(path)) {
                 let is_note =
-                    is_note(path) || entry.file().is_none_or(|file| file.size <= NOTE_BYTES);
+                    is_note(path) || entry.file().is_none_or(|file| file.size <= COUNTER_BYTES);
                 let written = Written {
                     candidate: file_at(path),
                     facts: None,
@@ -323,9 +324,6 @@ impl<'a> Replay<'a> {
         Ok(Replayed { saves, stale_files, grouper, usual: self.usual })
     }
 }
-
-/// A stored file no larger than this is taken for a counter or a marker.
-const NOTE_BYTES: u64 = 256;
 
 /// Why a checkpoint's own files show it to be unfinished, where its layout cannot tell. `new` are those
 /// that differ from `old`, the files of the last whole one.

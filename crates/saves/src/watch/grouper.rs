@@ -376,9 +376,8 @@ impl<T> Grouper<T> {
         let is_at_home = |team: &Team<T>| {
             home.is_some_and(|home| team.keys().iter().any(|own| own.starts_with(home)))
         };
-        let may_join = |team: &Team<T>| {
-            home.is_none() || is_at_home(team) || team.lookalike_of(key).is_some()
-        };
+        let may_join =
+            |team: &Team<T>| home.is_none() || is_at_home(team) || team.lookalike_of(key).is_some();
         let willing = self.recent.iter().filter(|at| {
             let team = &self.teams[**at];
             is_fellow(team) && team.accepts(entry) && is_like_model(team) && may_join(team)

@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tender_layouts::{Candidate, Certainty, is_by_product, is_note, is_result, is_temporary};
+use tender_layouts::{
+    COUNTER_BYTES, Candidate, Certainty, is_by_product, is_note, is_result, is_temporary,
+};
 
 use super::job::{Ending, LONG_QUIET, QUIET};
 
@@ -92,9 +94,9 @@ pub fn patience(
     let lacking: Vec<_> = before.into_iter().flat_map(|before| own.lacks(before)).collect();
     let is_state = |file: &&&String| {
         file.contains('.') && !is_note(file) && !is_result(file)
-            || before
-                .and_then(|before| before.names.get(**file))
-                .is_some_and(|(_, size)| *size > NOTE_BYTES && !is_note(file) && !is_result(file))
+            || before.and_then(|before| before.names.get(**file)).is_some_and(|(_, size)| {
+                *size > COUNTER_BYTES && !is_note(file) && !is_result(file)
+            })
     };
     match (certainty, lacking.iter().find(is_state)) {
         (Certainty::Proven, _) => Ok(Duration::ZERO),
@@ -109,6 +111,3 @@ pub fn patience(
         _ => Ok(Duration::ZERO),
     }
 }
-
-/// A file with no extension that is no larger than this is a marker, and no state.
-const NOTE_BYTES: u64 = 256;

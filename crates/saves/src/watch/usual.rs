@@ -75,7 +75,8 @@ impl Usual {
         self.is_racy |= save.finished().filter(|entry| entry.has_overlapped).count() > 1
             || is_full && self.has_order() && !self.is_fast && !self.is_in_order(save);
         let is_own = !self.is_borrowed;
-        let is_model = is_full || self.is_borrowed && is_sound;
+        // What a fast job's save lacks may only have been missed, so the borrowed order stands.
+        let is_model = is_full || self.is_borrowed && is_sound && !self.is_fast;
         self.is_borrowed &= !is_model;
         let mut steps = BTreeMap::<u64, usize>::new();
         closed().filter_map(|entry| entry.step).for_each(|step| {
@@ -103,8 +104,6 @@ impl Usual {
     fn has_order(&self) -> bool {
         !self.is_racy && (!self.is_borrowed || self.is_fast)
     }
-
-    
 
     /// Whether a piece comes after its turn in a save, and so belongs to the next.
     pub(super) fn is_past<T>(&self, new: &Entry<T>, save: &[Entry<T>]) -> bool {
