@@ -46,7 +46,9 @@ pub fn base_of(pool: &Pool, config: &[u8], inputs: &[Input]) -> Option<VersionId
             .filter(|(name, _)| is_it(name.as_str()))
             .filter_map(|(_, history)| history.live().next_back());
         newest
-            .min_by_key(|version| !matches!(version.kind, Kind::Model | Kind::Checkpoint))
+            .max_by_key(|version| {
+                (matches!(version.kind, Kind::Model | Kind::Checkpoint), version.time)
+            })
             .cloned()
     };
     let found = pool.version_in(Path::new(named)).or_else(|| by_name(&|name| name == named));

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use tender_layouts::{Candidate, Form, Layouts};
+use tender_layouts::{Candidate, Form, Layouts, is_secret};
 use tender_pool::{Deltas, Error, Pool, Result};
 
 /// How the folder begins with which nodes find out whether they share an output folder.
@@ -45,6 +45,7 @@ impl Site {
     /// Whether a path in it is neither watched nor stored.
     pub fn excludes(&self, path: &Path, is_folder: bool) -> bool {
         let name = path.file_name().unwrap_or_default().as_bytes();
+        let parent = path.parent().and_then(Path::file_name).unwrap_or_default();
         let is_own = || {
             [".tender-partial", ".tender-spool", ".tender-aside"]
                 .iter()
@@ -56,7 +57,7 @@ impl Site {
             || ["pyvenv.cfg", "conda-meta"].iter().any(|mark| path.join(mark).exists());
         name.ends_with(tender_pool::STAGED_MARK.as_bytes())
             || name == b".git"
-            || name.starts_with(b".env")
+            || is_secret(&parent.to_string_lossy(), &String::from_utf8_lossy(name), is_folder)
             || is_folder && (is_own() || is_environment())
     }
 

@@ -11,8 +11,9 @@ use serde::Deserialize;
 use tender_layouts::Layouts;
 use tender_policy::{TEXT_BYTES_MAX, decode_text, parse_bytes, parse_toml};
 use tender_pool::{Error, Options, PathContext, Pool, System};
-use tender_storage::{Location, Memory, Store, Zone};
+use tender_storage::{Location, Memory, Store, Zone, create_private_folder};
 
+use crate::privacy::{is_for_a_group, named_cache, private};
 use crate::{Usage, calling_run};
 
 pub const PROJECT_FILE: &str = "tender.toml";
@@ -105,8 +106,9 @@ impl Client {
         open: fn(Arc<dyn Store>, Options) -> tender_pool::Result<Pool>,
         options: Options,
     ) -> Result<Pool> {
-        let (store, is_default) =
-            (tender_storage::open(&self.location()?)?, self.named()?.is_none());
+        let (location, is_default) = (self.location()?, self.named()?.is_none());
+        self.make_private_if_default(&location)?;
+        let store = tender_storage::open(&location)?;
         match if is_default { Pool::open } else { open }(store.clone(), options.clone()) {
             Err(Error::NoPool(_)) if is_default => {
                 (self.voice.note)(&format!("made a pool in {}", store.location()));
@@ -115,6 +117,18 @@ impl Client {
             opened => Ok(opened?),
         }
         .inspect(|pool| pool.work_for(calling_run()))
+    }
+
+    /// Nobody chose to share the default pool, unless they have set it up for a group.
+    pub fn make_private_if_default(&self, location: &Location) -> Result<()> {
+        let default =
+            user_folder("XDG_DATA_HOME", ".local/share", "").ok().map(|own| own.join("pool"));
+        match location.folder().filter(|folder| Some(*folder) == default.as_deref()) {
+            Some(folder) if !is_for_a_group(folder) => {
+                Ok(create_private_folder(folder).at(folder)?)
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn options(&self) -> Result<Options> {
@@ -189,18 +203,18 @@ fn setting<T>(
 
 fn cache() -> Result<Option<PathBuf>> {
     if let Some(folder) = variable("TENDER_CACHE") {
-        return Ok(Some(std::path::absolute(folder)?));
+        return Ok(named_cache(&std::path::absolute(folder)?));
     }
     let project = Project::find()?;
     match project.cache {
         Some(text) => match Location::parse(text, &project.folder)? {
-            Location::Folder(folder) => Ok(Some(folder)),
+            Location::Folder(folder) => Ok(named_cache(&folder)),
             Location::Bucket(_) => Err(anyhow!(
                 "{}: the cache must be a folder",
                 project.folder.join(PROJECT_FILE).display()
             )),
         },
-        None => Ok(user_folder("XDG_CACHE_HOME", ".cache", "TENDER_CACHE").ok()),
+        None => Ok(user_folder("XDG_CACHE_HOME", ".cache", "TENDER_CACHE").ok().and_then(private)),
     }
 }
 

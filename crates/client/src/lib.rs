@@ -4,6 +4,7 @@
 mod client;
 mod get;
 mod json;
+mod privacy;
 mod put;
 
 pub use client::{Client, PROJECT_FILE, Voice, locate, read_text};

@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use tender_lifecycle::Terms;
 use tender_policy::Deltas as Choice;
 use tender_pool::{
-    Checkpoint, Deltas, Draft, FolderSource, Kind, Name, Pool, Progress, Ref, RemoteSource, Role,
-    Version,
+    Checkpoint, Deltas, Draft, FolderSource, Kind, Links, Name, Pool, Progress, Ref, RemoteSource,
+    Role, Version,
 };
 use tender_storage::{HubUrl, Location, Origin, Repository};
 
@@ -104,7 +104,8 @@ impl Put {
         open: impl FnOnce() -> Result<Pool>,
         progress: &Progress,
     ) -> Result<(Pool, Arc<Version>)> {
-        let source = FolderSource::new(path, Timestamp::now())?.following_links(self.follow_links);
+        let links = if self.follow_links { Links::All } else { Links::ToHubBlobs };
+        let source = FolderSource::new(path, Timestamp::now())?.following(links);
         let (pool, layouts) = (open()?, client.layouts()?);
         let draft = self.draft(&pool, None, tender_checkpoints::describe(path, layouts.clone()))?;
         let named = (draft.base.as_ref().filter(|base| base.name != self.name))
@@ -181,7 +182,6 @@ fn own_folders(path: &Path, pool: &Pool, client: &Client) -> Result<Vec<(u64, u6
     for (what, folder) in
         [("pool", pool.location().folder()), ("cache", pool.options().cache.as_deref())]
     {
-        let _ = folder.filter(|_| what == "cache").map(std::fs::create_dir_all);
         match folder.and_then(|folder| Path::canonicalize(folder).ok()) {
             Some(folder) if folder == root => {
                 bail!("{} is the {what} itself; choose another folder", path.display())

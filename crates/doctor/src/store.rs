@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tender_pool::{Error, Options, PROBES, Pool};
-use tender_storage::{Bytes, Census, ErrorKind, Location, Store};
+use tender_storage::{Bytes, ErrorKind, Harm, Location, Store};
 
 use crate::{Doctor, Status, noise};
 
@@ -43,7 +43,7 @@ impl Doctor<'_> {
     }
 
     fn probe(&mut self, store: &Arc<dyn Store>, random: u64) {
-        match tender_pool::prove_put_if_absent(&**store, random) {
+        match tender_pool::prove_put_if_absent(&**store, random, true) {
             Err(Error::Storage(error)) if error.kind == ErrorKind::Denied => {
                 return self.record(
                     "write",
@@ -111,26 +111,28 @@ impl Doctor<'_> {
 
     /// Of the home tier or of another.
     pub fn check_rules(&mut self, location: &Location) {
-        let Location::Bucket(url) = location else { return };
-        let by_hand = "make sure that none deletes or archives what is in it";
-        match Census::open(url).and_then(|census| census.hazards(&url.prefix)) {
-            Err(error) => self.record(
-                "bucket_rules",
-                Status::Unknown,
-                format!("the rules cannot be read, so {by_hand}: {error}"),
-            ),
-            Ok(None) => self.record(
-                "bucket_rules",
-                Status::Unknown,
-                format!("the rules of {location} belong to its account; {by_hand}"),
-            ),
-            Ok(Some(hazards)) if hazards.is_empty() => {
-                self.record("bucket_rules", Status::Ok, format!("none harms {location}"))
-            }
-            Ok(Some(hazards)) => hazards.into_iter().for_each(|hazard| {
-                let status = if hazard.is_destructive { Status::Failed } else { Status::Warning };
-                self.record("bucket_rules", status, format!("{location}: {}", hazard.message));
-            }),
+        if location.folder().is_some() {
+            return;
+        }
+        let unknown = |cause: &dyn std::fmt::Display| {
+            format!(
+                "the rules of {location} cannot be read, so make sure that none deletes or archives what is in it: {cause}"
+            )
+        };
+        let sample = tender_pool::first_entry_key();
+        let rules = match tender_storage::open(location).and_then(|store| store.own_rules(&sample))
+        {
+            Ok(rules) => rules,
+            Err(error) => return self.record("bucket_rules", Status::Unknown, unknown(&error)),
+        };
+        if let Some(cause) = &rules.unread {
+            self.record("bucket_rules", Status::Unknown, unknown(cause));
+        } else if rules.hazards.is_empty() {
+            self.record("bucket_rules", Status::Ok, format!("none harms {location}"));
+        }
+        for hazard in rules.hazards {
+            let status = if hazard.harm == Harm::Costs { Status::Warning } else { Status::Failed };
+            self.record("bucket_rules", status, format!("{location}: {}", hazard.message));
         }
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tender_cost::{Account, Holding, Lot, Objects};
+use tender_cost::{Account, Holding, Lot, Millis, Objects};
 use tender_pool::{HOME_TIER, JournalEntry, LeaseId, Op, Shelf, ShelfId, Version};
+use tender_storage::AfterDelete;
 
-use crate::Ledger;
+use crate::{DAY, Ledger};
 
 /// A shelf that the pool still has.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -25,6 +26,32 @@ impl Ledger {
     fn hold(&mut self, lot: u32, tier: u32, objects: Objects) -> u32 {
         self.usage.holdings.push(Holding { lot, tier, objects, from: self.time, until: None });
         self.usage.holdings.len() as u32 - 1
+    }
+
+    /// Ends a holding whose objects were deleted at this time, once its bucket lets go of them.
+    pub(crate) fn delete(&mut self, at: u32, time: Millis) {
+        let held = &mut self.usage.holdings[at as usize];
+        let tier = &self.usage.tiers[held.tier as usize];
+        match self.after_delete.get(tier).copied().unwrap_or_default() {
+            AfterDelete::Gone => held.until = Some(time),
+            AfterDelete::KeptDays(days) => {
+                held.until = Some(self.time.max(time + Millis::from(days) * DAY))
+            }
+            AfterDelete::KeptForGood => self.undeleted.push((at, time)),
+        }
+    }
+
+    /// A new rule also expires the older versions that a bucket has kept so far. Suspending versioning does not.
+    pub(crate) fn note_after_delete(&mut self, tiers: &BTreeMap<String, AfterDelete>) {
+        self.after_delete = tiers.clone();
+        for (at, time) in std::mem::take(&mut self.undeleted) {
+            let tier = &self.usage.tiers[self.usage.holdings[at as usize].tier as usize];
+            if tiers.contains_key(tier) {
+                self.delete(at, time)
+            } else {
+                self.undeleted.push((at, time))
+            }
+        }
     }
 
     pub(crate) fn add_shelf(&mut self, shelf: &Shelf, account: u32) {
@@ -49,14 +76,15 @@ impl Ledger {
                 bytes: held.objects.bytes.min(left.bytes),
             };
             *left = less(*left, stays);
-            let gone =
-                Holding { objects: less(held.objects, stays), until: Some(self.time), ..held };
             if stays == Objects::default() {
-                self.usage.holdings[at as usize] = gone;
+                self.delete(at, self.time);
                 continue;
             }
             self.usage.holdings[at as usize].objects = stays;
-            self.usage.holdings.extend((stays != held.objects).then_some(gone));
+            if stays != held.objects {
+                self.usage.holdings.push(Holding { objects: less(held.objects, stays), ..held });
+                self.delete(self.usage.holdings.len() as u32 - 1, self.time);
+            }
             holdings.push((lease, at));
         }
         for ((lease, tier), objects) in
@@ -74,7 +102,7 @@ impl Ledger {
         let mut all = BTreeMap::from([((shelf.table.object.lease, self.tier(HOME_TIER)), table)]);
         for span in &shelf.packs {
             let (count, bytes) = (
-                u64::from(span.count) * shelf.pack_copies(),
+                span.objects() * shelf.pack_copies(),
                 span.bytes.saturating_mul(shelf.pack_copies()),
             );
             *all.entry((span.first.lease, self.tier(&span.tier))).or_default() +=

@@ -14,14 +14,14 @@ use tender_pool::{
     HOME_TIER, JournalEntry, Kind, LeaseId, Name, Op, Pool, Result, ShelfId, Thawed, Version,
     VersionId,
 };
-use tender_storage::Requests;
+use tender_storage::{AfterDelete, Requests};
 
 use crate::attempts::Clock;
 pub use crate::attempts::Save;
 use crate::holdings::Kept;
 
 /// The number changes with any type inside [`Ledger`], and with what the fold makes of an entry.
-const KEPT_AS: &str = "ledger-2";
+const KEPT_AS: &str = "ledger-3";
 const DAY: Millis = 86_400_000;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -38,6 +38,10 @@ pub struct Ledger {
     sources: u32,
     /// For each attempt of each run.
     clocks: Vec<Vec<Clock>>,
+    /// The tiers whose buckets keep what is deleted.
+    after_delete: BTreeMap<String, AfterDelete>,
+    /// The holdings that a bucket keeps for good, each with when it was deleted.
+    undeleted: Vec<(u32, Millis)>,
     /// The holding that today's entries add to.
     journal: Option<u32>,
     #[serde(skip)]
@@ -156,7 +160,7 @@ impl Ledger {
             }
             Op::Expire { name, number, .. } | Op::Remove { name, number } => {
                 let list = self.versions.get_mut(name)?.remove(number)?.list?;
-                self.usage.holdings[list as usize].until = Some(self.time);
+                self.delete(list, self.time);
             }
             Op::Settings { text, tiers, .. } => {
                 // An empty tier may have fixed costs.
@@ -164,6 +168,7 @@ impl Ledger {
                 self.settings.push((self.time, text.clone()));
                 self.index.open.clear();
             }
+            Op::Meter { after_delete: Some(tiers) } => self.note_after_delete(tiers),
             Op::StartAttempt(attempt) => self.start_attempt(attempt, entry),
             Op::Report(report) => _ = self.report(report),
             Op::Thaw(Thawed { name, tier, speed, days, packs, bytes }) => {

@@ -136,6 +136,10 @@ impl Store for Counting {
         self.inner.list(prefix, after, &mut visit)
     }
 
+    fn stat(&self, key: &str) -> Result<tender_storage::Stat> {
+        self.inner.stat(key)
+    }
+
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
         self.inner.put(key, parts)
     }

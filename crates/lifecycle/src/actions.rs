@@ -45,6 +45,8 @@ pub struct Figures {
     pub freed_bytes: i64,
     /// More, once what this tidy prunes has left the trash.
     pub freed_later_bytes: i64,
+    /// Deleted, and not freed, because the bucket keeps it by versioning or soft delete.
+    pub kept_bytes: i64,
     pub fees: Decimal,
     /// From then on.
     pub saving_per_month: Decimal,
@@ -110,6 +112,7 @@ impl Figures {
         self.moved_bytes = self.moved_bytes.saturating_add(other.moved_bytes);
         self.freed_bytes = self.freed_bytes.saturating_add(other.freed_bytes);
         self.freed_later_bytes = self.freed_later_bytes.saturating_add(other.freed_later_bytes);
+        self.kept_bytes = self.kept_bytes.saturating_add(other.kept_bytes);
         self.fees = self.fees.saturating_add(other.fees);
         self.saving_per_month = self.saving_per_month.saturating_add(other.saving_per_month);
         self.break_even = self.break_even.max(other.break_even);
@@ -126,6 +129,7 @@ impl Figures {
         now.tiers.iter().for_each(|(rank, bytes)| self.grow(*rank, bytes.saturating_neg()));
         Self {
             freed_later_bytes: self.freed_bytes.saturating_sub(now.freed_bytes).max(0),
+            kept_bytes: self.kept_bytes.saturating_sub(now.kept_bytes).max(0),
             fees: (self.fees - now.fees).max(Decimal::ZERO),
             saving_per_month: (self.saving_per_month - now.saving_per_month).max(Decimal::ZERO),
             tiers: self.tiers,

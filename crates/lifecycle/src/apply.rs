@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use tender_policy::HOME;
-use tender_pool::{Error, Lease, Pool, Precondition, Progress, Result, State, Version};
+use tender_pool::{
+    Error, Lease, PackUse, Pool, Precondition, Progress, Protected, Result, Rework, Route, State,
+    TIDY, Version,
+};
 use tender_storage::ErrorKind;
 
 use crate::Plan;
@@ -27,9 +30,16 @@ pub struct Done {
     pub compacted: usize,
     #[serde(rename = "moved_shelves")]
     pub moved: usize,
+    #[serde(rename = "packs_given_parity")]
+    pub protected: usize,
     pub deleted_objects: u64,
     /// Deleted, less what was written.
     pub freed_bytes: u64,
+    /// Deleted, and not freed, because the bucket keeps it.
+    pub kept_bytes: u64,
+    /// Set if a run's keys may not delete. What it let go of is left for a tidy to sweep.
+    #[serde(skip)]
+    pub is_delete_refused: bool,
     pub warnings: Vec<String>,
     /// Tiers that failed. The rest of the plan was still done.
     pub failures: Vec<String>,
@@ -59,15 +69,25 @@ pub fn apply(pool: &Pool, plan: &Plan, progress: &Progress) -> Result<Done> {
         lease: None,
         done: Done::default(),
         written: 0,
+        swept: 0,
         failed: BTreeSet::new(),
     };
     pool.close_leases(&Vec::from_iter(plan.close.iter().map(|stale| stale.id)))?;
-    progress.start(plan.rework.iter().map(|step| step.copied_bytes).sum());
-    let changed = work.prune().and_then(|()| work.shrink()).and_then(|()| work.free());
-    let closed = work.lease.take().map_or(Ok(()), Lease::close);
-    changed.and(closed)?;
+    progress.start(
+        plan.rework.iter().map(|step| step.copied_bytes).sum::<u64>() + plan.without_parity.1,
+    );
+    let changed = work.change();
+    changed.and(work.close_lease())?;
     work.sweep()?;
-    Ok(work.done)
+    if !plan.surveys.is_empty() && pool.location().folder().is_some() {
+        // The disk may still be full, and then the next tidy does it.
+        let _ = pool.return_mirrors();
+    }
+    Ok(Done { freed_bytes: work.swept.saturating_sub(work.written), ..work.done })
+}
+
+fn is_full(error: &Error) -> bool {
+    error.storage_kind() == Some(ErrorKind::Full)
 }
 
 struct Work<'a> {
@@ -78,10 +98,11 @@ struct Work<'a> {
     lease: Option<Lease>,
     done: Done,
     written: u64,
-    failed: BTreeSet<&'a str>,
+    swept: u64,
+    failed: BTreeSet<String>,
 }
 
-impl<'a> Work<'a> {
+impl Work<'_> {
     /// Another tidy may have taken this one for dead, and closed the last.
     fn lease(&mut self) -> Result<&Lease> {
         let is_open = |lease: &Lease| self.pool.state().leases.contains_key(&lease.id());
@@ -89,8 +110,51 @@ impl<'a> Work<'a> {
             .lease
             .take()
             .filter(is_open)
-            .map_or_else(|| self.pool.open_lease("tidy", None), Ok)?;
+            .map_or_else(|| self.pool.open_lease(TIDY, None), Ok)?;
         Ok(self.lease.insert(lease))
+    }
+
+    fn close_lease(&mut self) -> Result<()> {
+        self.lease.take().map_or(Ok(()), Lease::close)
+    }
+
+    fn change(&mut self) -> Result<()> {
+        self.prune()?;
+        let shrunk = self.shrink();
+        self.unless_full(shrunk, "stripping")?;
+        self.free()?;
+        let protected = self.add_parity();
+        self.unless_full(protected, "adding parity")
+    }
+
+    /// A step that needs room must not keep the others from making some.
+    fn unless_full(&mut self, done: Result<()>, step: &str) -> Result<()> {
+        match done {
+            Err(error) if is_full(&error) => {
+                self.done.warnings.push(format!("{step} is left for the next tidy: {error}"));
+                Ok(())
+            }
+            done => done,
+        }
+    }
+
+    fn add_parity(&mut self) -> Result<()> {
+        let (plan, progress) = (self.plan, self.progress);
+        for &shelf in &plan.unprotected {
+            match self.lease()?.add_parity(shelf, progress) {
+                Ok(Protected { packs, added_bytes, problems }) => {
+                    self.done.protected += packs;
+                    self.written += added_bytes;
+                    let warning =
+                        |cause| format!("shelf {} has a pack without parity: {cause}", shelf.0);
+                    self.done.warnings.extend(problems.first().map(warning));
+                }
+                Err(Error::Conflict(_)) => {}
+                Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     fn prune(&mut self) -> Result<()> {
@@ -149,20 +213,54 @@ impl<'a> Work<'a> {
         self.done.released =
             pool.release(&Vec::from_iter(plan.release.iter().map(|shelf| shelf.id)))?;
         for step in &plan.rework {
-            self.rework(step)?;
+            match self.rework(step, &step.rework) {
+                Err(error) if is_full(&error) => self.rework_in_pieces(step)?,
+                reworked => reworked?,
+            }
             self.progress.advance(step.copied_bytes)?;
         }
         Ok(())
     }
 
-    fn rework(&mut self, Step { rework, is_move, .. }: &'a Step) -> Result<()> {
+    /// For a disk with no room for all that a shelf keeps. The packs that hold nothing go first, and
+    /// then one at a time, emptiest first. Each is deleted before the next is begun.
+    fn rework_in_pieces(&mut self, step: &Step) -> Result<()> {
+        let (pool, id) = (self.pool, step.rework.shelf.id);
+        let mut pieces = Vec::new();
+        for route in &step.rework.routes {
+            let kept = Vec::from_iter(route.kept.iter().map(|(_, ordinals)| ordinals));
+            let mut uses = pool.pack_use(&step.rework.shelf, &kept)?.unwrap_or_default();
+            uses.retain(|used| route.packs.as_ref().is_none_or(|packs| packs.contains(&used.pack)));
+            let needed = |used: &PackUse| used.needed_bytes.iter().sum::<u64>();
+            uses.sort_by_key(needed);
+            pieces.extend(uses.chunk_by(|_, next| needed(next) == 0).map(|group| {
+                let packs = Some(group.iter().map(|used| used.pack).collect());
+                (needed(&group[0]), Route { packs, ..route.clone() })
+            }));
+        }
+        pieces.sort_by_key(|(needed, _)| *needed);
+        for (_, route) in pieces {
+            // What a try that did not fit has left can be deleted only once its lease is closed.
+            self.close_lease()?;
+            self.sweep()?;
+            let Some(shelf) = pool.state().shelves.get(&id).cloned() else { break };
+            let reworked = self.rework(step, &Rework { shelf, routes: vec![route] });
+            if reworked.as_ref().is_err_and(is_full) {
+                return self.unless_full(reworked, &format!("compacting shelf {}", id.0));
+            }
+            reworked?;
+        }
+        Ok(())
+    }
+
+    fn rework(&mut self, Step { is_move, .. }: &Step, rework: &Rework) -> Result<()> {
         let (planned, shelf) = (&*self.plan.state, &rework.shelf);
         let from = BTreeSet::from_iter(shelf.packs.iter().map(|span| span.tier.as_str()));
         let to = BTreeSet::from_iter(
             rework.routes.iter().flat_map(|route| &route.kept).map(|(tier, _)| tier.as_str()),
         );
         let others = Vec::from_iter(from.union(&to).copied().filter(|tier| *tier != HOME));
-        if others.iter().any(|tier| self.failed.contains(tier)) {
+        if others.iter().any(|tier| self.failed.contains(*tier)) {
             return Ok(());
         }
         let left = |cause: &dyn std::fmt::Display| {
@@ -182,7 +280,7 @@ impl<'a> Work<'a> {
             }
             Err(error @ Error::Storage(_)) if !others.is_empty() => {
                 self.done.failures.push(error.to_string());
-                self.failed.extend(others);
+                self.failed.extend(others.into_iter().map(String::from));
             }
             Err(error) => return Err(error),
         }
@@ -198,18 +296,25 @@ impl<'a> Work<'a> {
             let objects = shelves.flat_map(|shelf| {
                 shelf.packs.iter().map(|span| span.first).chain([shelf.table.object])
             });
-            swept.push(pool.sweep_leases(&objects.map(|object| object.lease).collect())?);
+            match pool.sweep_leases(&objects.map(|object| object.lease).collect()) {
+                Err(error) if error.storage_kind() == Some(ErrorKind::Denied) => {
+                    self.done.is_delete_refused = true
+                }
+                count => swept.push((HOME, count?)),
+            }
         }
         for (tier, survey) in &plan.surveys {
             match pool.sweep(tier).and_then(|count| pool.abandon(tier, survey).map(|()| count)) {
-                Ok(count) => swept.push(count),
+                Ok(count) => swept.push((tier, count)),
                 Err(error) if tier == HOME => return Err(error),
                 Err(error) => self.done.failures.push(error.to_string()),
             }
         }
-        self.done.deleted_objects = swept.iter().map(|(objects, _)| objects).sum();
-        self.done.freed_bytes =
-            swept.iter().map(|(_, bytes)| bytes).sum::<u64>().saturating_sub(self.written);
+        for (tier, (objects, bytes)) in swept {
+            self.done.deleted_objects += objects;
+            let is_kept = plan.terms.after_delete.contains_key(tier);
+            *(if is_kept { &mut self.done.kept_bytes } else { &mut self.swept }) += bytes;
+        }
         Ok(())
     }
 }

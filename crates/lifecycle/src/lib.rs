@@ -33,7 +33,7 @@ pub use books::Books;
 pub use budget::{Overrun, overruns};
 pub use forecast::Forecast;
 pub use outlook::outlook;
-pub use plan::{Plan, Stale, plan, preview};
+pub use plan::{Plan, Stale, plan, plan_to_apply, preview};
 pub use tend::Tending;
 pub use terms::Terms;
 pub use thaw::{Frozen, Quote};

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use tender_policy::{Rule, Spanned};
 use tender_pool::{
-    Held, LeaseId, Name, OpenLease, Pool, Result, Rework, Shelf, State, Survey, Version, VersionId,
+    Held, LeaseId, Name, OpenLease, Pool, Result, Rework, Shelf, ShelfId, State, Survey, Version,
+    VersionId,
 };
 
 use crate::ages::Ages;
@@ -35,6 +36,9 @@ pub struct Plan {
     pub released: Figures,
     pub(crate) rework: Vec<Step>,
     pub compacted: Figures,
+    /// The shelves with packs that should have parity and do not, and the count and size of those packs.
+    pub(crate) unprotected: Vec<ShelfId>,
+    pub without_parity: (u64, u64),
     /// For each tier that can be reached, its garbage, and the uploads and thawed copies that are due to go.
     pub surveys: BTreeMap<String, Survey>,
     /// Versions that a rule would strip, each with the reason that it cannot.
@@ -80,7 +84,10 @@ impl Plan {
 
     pub fn is_empty(&self) -> bool {
         let is_declined = |action: &Action| action.heading.declined.is_some();
-        self.close.is_empty() && self.actions.iter().all(is_declined) && self.leftovers() == (0, 0)
+        self.close.is_empty()
+            && self.actions.iter().all(is_declined)
+            && self.leftovers() == (0, 0)
+            && self.unprotected.is_empty()
     }
 }
 
@@ -113,6 +120,20 @@ impl Scope<'_> {
 /// Only reads. Ages run from the store's timestamps to `now`.
 pub fn plan(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
     plan_within(pool, terms, now, Scope::Pool)
+}
+
+/// A plan that is to be carried out. A clock that is fast would end the trash early, so ages run
+/// only up to the store's own time.
+pub fn plan_to_apply(pool: &Pool, terms: Terms) -> Result<Plan> {
+    let now = pool.options().environment.now();
+    let first = plan(pool, terms.clone(), now)?;
+    if first.is_empty() {
+        return Ok(first);
+    }
+    match pool.clock_lead()? {
+        SignedDuration::ZERO => Ok(first),
+        lead => plan(pool, terms, now - lead),
+    }
 }
 
 /// The versions that some settings would prune, strip, trim and move. It has no figures.
@@ -161,6 +182,8 @@ pub(crate) fn plan_at(
         released: Figures::default(),
         rework: Vec::new(),
         compacted: Figures::default(),
+        unprotected: Vec::new(),
+        without_parity: (0, 0),
         surveys: BTreeMap::new(),
         kept_whole: Vec::new(),
         bases: Vec::new(),

@@ -108,9 +108,32 @@ impl<'a> Planner<'a> {
                 cast.stored.iter().map(|(version, part)| (*version, stays(version, part))),
             );
             plan.bases = bases::held(self.pool, self.state, &versions)?;
+            self.find_unprotected(plan);
         }
         plan.actions = self.actions.finish();
         Ok(())
+    }
+
+    /// A shelf with known damage waits until that is healed.
+    fn find_unprotected(&self, plan: &mut Plan) {
+        let released = BTreeSet::from_iter(plan.release.iter().map(|shelf| shelf.id));
+        let shelves = self.state.shelves.values();
+        for shelf in
+            shelves.filter(|own| !own.pages && own.damaged == 0 && !released.contains(&own.id))
+        {
+            for span in shelf.packs.iter().filter(|span| !span.has_parity) {
+                if self.pool.wants_parity(&span.tier)
+                    && plan.surveys.contains_key(&span.tier)
+                    && !self.state.is_archive(&span.tier)
+                {
+                    plan.unprotected.push(shelf.id);
+                    let (packs, bytes) = plan.without_parity;
+                    plan.without_parity =
+                        (packs + u64::from(span.count), bytes.saturating_add(span.bytes));
+                }
+            }
+        }
+        plan.unprotected.dedup();
     }
 
     /// Returns the shelves that a living writer has yet to commit.

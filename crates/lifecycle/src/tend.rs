@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use jiff::SignedDuration;
 use tender_pool::{Error, Name, Pool, Progress, Result, VersionId};
 
 use crate::plan::{Scope, plan_within};
@@ -11,24 +12,32 @@ pub struct Tending {
     run: Name,
     /// Versions that have been found not to strip.
     whole: BTreeSet<VersionId>,
+    /// See [`Pool::clock_lead`]. It is asked for once, before anything is first done by age.
+    clock_lead: Option<SignedDuration>,
+    /// Once a delete has been refused, versions are only moved to the trash.
+    may_delete: bool,
 }
 
 impl Tending {
     pub fn new(run: Name) -> Self {
-        Self { run, whole: BTreeSet::new() }
+        Self { run, whole: BTreeSet::new(), clock_lead: None, may_delete: true }
     }
 
     /// With nothing due, it writes nothing.
     pub fn tend(&mut self, pool: &Pool, progress: &Progress) -> Result<(Plan, Done)> {
         let terms = Terms::in_force(pool).map_err(|cause| Error::Refused(cause.0))?;
-        let plan = plan_within(
-            pool,
-            terms,
-            pool.options().environment.now(),
-            Scope::Run(&self.run, &self.whole),
-        )?;
+        let now = pool.options().environment.now() - self.clock_lead.unwrap_or_default();
+        let mut plan = plan_within(pool, terms, now, Scope::Run(&self.run, &self.whole))?;
+        if !plan.is_empty() && plan.ages.is_read() && self.clock_lead.is_none() {
+            self.clock_lead = Some(pool.clock_lead()?);
+            return self.tend(pool, progress);
+        }
         self.whole.extend(plan.kept_whole.iter().map(|(version, _)| version.id()));
+        if !self.may_delete {
+            (plan.expire, plan.unkept, plan.release, plan.rework) = Default::default();
+        }
         let done = if plan.is_empty() { Done::default() } else { apply(pool, &plan, progress)? };
+        self.may_delete &= !done.is_delete_refused;
         Ok((plan, done))
     }
 }

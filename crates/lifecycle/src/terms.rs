@@ -6,12 +6,14 @@ use std::path::Path;
 use tender_cost::{Site, Tariff};
 use tender_policy::{HOME, Invalid, Settings, Spanned, Tier};
 use tender_pool::{Agreement, Pool, TierPlace};
-use tender_storage::{Class, Location};
+use tender_storage::{AfterDelete, Class, Location};
 
 #[derive(Debug, Clone)]
 pub struct Terms {
     pub settings: Settings,
     pub tariff: Tariff,
+    /// The tiers whose buckets keep what is deleted.
+    pub after_delete: BTreeMap<String, AfterDelete>,
     places: BTreeMap<String, (Location, Option<Class>)>,
 }
 
@@ -38,7 +40,15 @@ impl Terms {
             is_listed: listed.is_some_and(|listed| listed.is_of_its_region),
             is_archive: false,
         };
-        Ok(Self { tariff: Tariff::of(&settings, home, &sites)?, settings, places })
+        for (name, _) in settings.tiers.iter().filter(|(_, tier)| tier.parity == Some(false)) {
+            let place = places.get(name.as_ref()).map_or(pool.location(), |(place, _)| place);
+            if place.folder().is_some() {
+                return Err(settings
+                    .fault(name, "a folder's packs always have parity; remove parity = false"));
+            }
+        }
+        let after_delete = pool.state().after_delete.clone();
+        Ok(Self { tariff: Tariff::of(&settings, home, &sites)?, after_delete, settings, places })
     }
 
     pub fn in_force(pool: &Pool) -> Result<Self, Invalid> {
@@ -69,10 +79,12 @@ impl Terms {
             };
             (name.clone(), place)
         };
+        let with_parity = self.settings.tiers.iter().filter(|(_, tier)| tier.parity == Some(true));
         Agreement {
             text: self.settings.text.clone(),
             tiers: self.places.iter().map(place).collect(),
             records_reads: self.settings.records_reads(),
+            parity: with_parity.map(|(name, _)| name.as_ref().clone()).collect(),
         }
     }
 

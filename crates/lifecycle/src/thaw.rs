@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use tender_cost::{Decimal, Objects, Priced};
-use tender_pool::{ArchivedPack, Name, Pool, Result, Thawed, Version};
+use tender_pool::{Archived, Name, Pool, Result, Search, Thawed, Version};
 use tender_storage::{Speed, Thaw, Warmth};
 
 use crate::Terms;
 
 /// The packs that some versions need and that cannot be read yet.
 #[derive(Debug, Default)]
-pub struct Frozen(Vec<(ArchivedPack, Warmth)>);
+pub struct Frozen(Vec<(Archived, Warmth)>);
 
 /// For those that are not thawing already.
 #[derive(Debug, Clone)]
@@ -27,11 +27,11 @@ pub struct Quote<'a> {
 }
 
 impl Frozen {
-    pub fn of<'a>(pool: &Pool, versions: impl IntoIterator<Item = &'a Version>) -> Result<Self> {
-        Self::among(pool, pool.archived_packs(versions)?)
+    pub fn of(pool: &Pool, versions: &[&Version], search: Search) -> Result<Self> {
+        Self::among(pool, pool.maybe_archived(versions, search)?)
     }
 
-    fn among(pool: &Pool, packs: Vec<ArchivedPack>) -> Result<Self> {
+    fn among(pool: &Pool, packs: Vec<Archived>) -> Result<Self> {
         let warmths = pool.warmths(&packs)?;
         Ok(Self(
             packs
@@ -55,7 +55,7 @@ impl Frozen {
         self.packs(warmth).map(|pack| pack.bytes).sum()
     }
 
-    fn packs(&self, warmth: Warmth) -> impl Iterator<Item = &ArchivedPack> {
+    fn packs(&self, warmth: Warmth) -> impl Iterator<Item = &Archived> {
         self.0.iter().filter(move |(_, own)| *own == warmth).map(|(pack, _)| pack)
     }
 

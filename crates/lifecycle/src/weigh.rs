@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use tender_cost::{Change, Decimal, Objects, Price, Side};
 use tender_policy::Stay;
 use tender_pool::{ObjectId, Ordinals, PackUse, Pool, Result, Route, Shelf, State};
-use tender_storage::Warmth;
+use tender_storage::{AfterDelete, Warmth};
 
 use crate::ages::Ages;
 use crate::{Figures, Terms};
@@ -14,6 +14,7 @@ use crate::{Figures, Terms};
 const NEVER: &str = "it would never repay its fees";
 const TOO_SLOW: &str = "it would not repay its fees within tidy.pay_back_within";
 const TOO_BRIEF: &str = "a rule will prune it, or move it on, before it repays its fees";
+const KEPT: &str = "the bucket keeps what is deleted, so a copy would only add to the bill";
 const FROZEN: &str = "it is in an archive; `tender thaw` it first";
 
 /// Chunks that some versions need, unless an earlier layer has them.
@@ -94,23 +95,49 @@ impl<'a> Scales<'a> {
     /// For objects that are deleted from a tier, this long after they were written.
     pub(crate) fn deleting(&self, rank: usize, objects: Objects, age: SignedDuration) -> Figures {
         let price = &self.prices[rank];
-        Figures {
+        let mut figures = Figures {
             freed_bytes: signed(objects.bytes),
             fees: price.of_removal(objects, age, self.ages.now),
             saving_per_month: price.per_month(objects),
             tiers: [(rank, -signed(objects.bytes))].into(),
             ..Figures::default()
-        }
+        };
+        figures.add(&self.kept_by_bucket(rank, objects));
+        figures
     }
 
     /// For tables and the like, which are at home. Negative bytes are added.
     pub(crate) fn freeing_at_home(&self, bytes: i64) -> Figures {
-        let saving = self.prices[0].per_month(Objects { count: 0, bytes: bytes.unsigned_abs() });
-        Figures {
+        let objects = Objects { count: 0, bytes: bytes.unsigned_abs() };
+        let mut figures = Figures {
             freed_bytes: bytes,
-            saving_per_month: saving * Decimal::from(bytes.signum()),
+            saving_per_month: self.prices[0].per_month(objects) * Decimal::from(bytes.signum()),
             tiers: [(0, bytes.saturating_neg())].into(),
             ..Figures::default()
+        };
+        if bytes > 0 {
+            figures.add(&self.kept_by_bucket(0, objects));
+        }
+        figures
+    }
+
+    fn after_delete(&self, rank: usize) -> AfterDelete {
+        let tier = &self.terms.tariff.tiers()[rank].tier;
+        self.terms.after_delete.get(tier).copied().unwrap_or_default()
+    }
+
+    /// What versioning or soft delete takes back of the figures for deleting some objects.
+    fn kept_by_bucket(&self, rank: usize, objects: Objects) -> Figures {
+        let (bytes, monthly) = (signed(objects.bytes), self.prices[rank].per_month(objects));
+        let kept = Figures { freed_bytes: -bytes, kept_bytes: bytes, ..Figures::default() };
+        match self.after_delete(rank) {
+            AfterDelete::Gone => Figures::default(),
+            AfterDelete::KeptDays(days) => {
+                Figures { fees: monthly.saturating_mul(days.into()) / Decimal::from(30), ..kept }
+            }
+            AfterDelete::KeptForGood => {
+                Figures { saving_per_month: -monthly, tiers: [(rank, bytes)].into(), ..kept }
+            }
         }
     }
 
@@ -321,11 +348,11 @@ impl<'a> Scales<'a> {
             .iter()
             .for_each(|(to, bytes)| figures.grow(*to, signed(bytes.saturating_mul(copies))));
         figures.add(&self.freeing_at_home(signed(lot.dead_table_bytes)));
+        figures.add(&self.kept_by_bucket(lot.rank, side(lot.rank, lot.objects).objects));
 
         // Going up is for speed, and a price that is only assumed is no ground to refuse anything.
-        let is_optional = copied_bytes > 0
-            && moved.iter().all(|(_, to)| *to > lot.rank)
-            && !tiers[lot.rank].is_assumed;
+        let is_for_saving = copied_bytes > 0 && moved.iter().all(|(_, to)| *to > lot.rank);
+        let is_optional = is_for_saving && !tiers[lot.rank].is_assumed;
         let payback = worth.break_even.map(|date| date.duration_since(now));
         let declined = match payback {
             _ if copied_bytes > 0
@@ -333,6 +360,9 @@ impl<'a> Scales<'a> {
                 && self.pool.warmth(&tiers[lot.rank].tier, lot.newest)? != Warmth::Readable =>
             {
                 Some(FROZEN)
+            }
+            _ if is_for_saving && self.after_delete(lot.rank) == AfterDelete::KeptForGood => {
+                Some(KEPT)
             }
             _ if !is_optional
                 || worth.fees.is_zero() && worth.saving_per_month >= Decimal::ZERO =>

@@ -1,5 +1,6 @@
 //! Mounting and unmounting, and finding what is at a folder already.
 
+use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -13,6 +14,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use tender_codec::Hash;
 use tender_pool::{Error, Feed, PathContext, Pool, Result, Version};
+use tender_storage::create_private_folder;
 
 use crate::files::{Files, Gauges};
 use crate::overlay::Overlay;
@@ -67,7 +69,11 @@ fn is_dead(folder: &Path) -> bool {
 /// The mount leaves the tree at once, and ends when its last file is closed.
 fn detach(folder: &Path) -> io::Result<()> {
     rustix::mount::unmount(folder, UnmountFlags::DETACH).or_else(|error| {
-        for helper in ["fusermount3", "fusermount"] {
+        // Wherever `fuser` may have found the one that mounted, since a job's PATH may lack them.
+        let usual = ["", "/bin/", "/sbin/", "/usr/bin/"].into_iter().flat_map(|folder| {
+            ["fusermount3", "fusermount"].map(|name| OsString::from(format!("{folder}{name}")))
+        });
+        for helper in std::env::var_os("FUSERMOUNT_PATH").into_iter().chain(usual) {
             let _ = Command::new(helper).arg("-uzq").arg(folder).stderr(Stdio::null()).status();
             if mounted_at(folder).is_none() {
                 return Ok(());
@@ -94,7 +100,7 @@ impl Site {
         let cache = pool.options().cache.clone();
         let cache = cache.unwrap_or_else(|| std::env::temp_dir().join(format!("tender-{user}")));
         let own = cache.join(format!("mounts/{user}-{name:.24}"));
-        let lock = fs::create_dir_all(&own).and_then(|()| File::create(own.join("lock"))).ok();
+        let lock = create_private_folder(&own).and_then(|()| File::create(own.join("lock"))).ok();
         lock.iter().for_each(|lock| _ = lock.lock());
         while mounted_at(&folder).is_some() && is_dead(&folder) {
             detach(&folder).at(&folder)?;
@@ -171,7 +177,7 @@ impl Site {
         ];
         let started = Session::new(files, &self.folder, &config).and_then(|session| {
             let gauges = gauges.clone();
-            gauges.notifier.get_or_init(|| session.notifier());
+
             std::thread::Builder::new().name("mount".into()).spawn(move || {
                 let _ = session.run();
                 gauges.has_ended.store(true, Relaxed);

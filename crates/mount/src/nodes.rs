@@ -1,7 +1,8 @@
 //! The inodes that the kernel knows.
 //!
 //! A stored entry's number is a hash of its path, so it is the same on every machine and in every
-//! mount. One in the overlay has its local number, which follows it through a rename.
+//! mount. One in the overlay has its local number, which follows it through a rename. A stored file
+//! that is copied to the overlay keeps its number for as long as the kernel knows it.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{File, Metadata};
@@ -43,6 +44,8 @@ pub(crate) struct Inode {
     pub(crate) local: Option<Arc<File>>,
     /// Every open of an inode must give the kernel the same one, or none.
     pub(crate) backing: Option<Option<Arc<BackingId>>>,
+    /// The local number of its copy in the overlay, if it was a stored file.
+    copy: Option<u64>,
     lookups: u64,
 }
 
@@ -50,10 +53,12 @@ pub(crate) struct Inodes {
     known: HashMap<u64, Inode>,
     /// Those whose files were last held open, oldest first.
     held: VecDeque<INodeNo>,
+    /// By their local numbers, the files that keep a stored file's.
+    copies: HashMap<u64, INodeNo>,
 }
 
 fn inode(thing: Thing) -> Inode {
-    Inode { thing, stored: None, local: None, backing: None, lookups: 0 }
+    Inode { thing, stored: None, local: None, backing: None, copy: None, lookups: 0 }
 }
 
 impl Inodes {
@@ -61,6 +66,7 @@ impl Inodes {
         Self {
             known: [(INodeNo::ROOT.0, inode(Thing::Stored(root)))].into(),
             held: VecDeque::new(),
+            copies: HashMap::new(),
         }
     }
 
@@ -76,14 +82,31 @@ impl Inodes {
         INodeNo((first..).find(is_free).unwrap_or(first))
     }
 
-    pub(crate) fn number_of_local(found: &Metadata) -> INodeNo {
-        INodeNo(LOCAL | found.ino())
+    pub(crate) fn number_of_local(&self, found: &Metadata) -> INodeNo {
+        self.copies.get(&found.ino()).copied().unwrap_or(INodeNo(LOCAL | found.ino()))
+    }
+
+    pub(crate) fn local_attributes(&self, found: &Metadata) -> std::io::Result<FileAttr> {
+        Ok(FileAttr { ino: self.number_of_local(found), ..found.try_into()? })
+    }
+
+    /// A stored file is this file in the overlay from now on.
+    pub(crate) fn note_copy(&mut self, number: INodeNo, copy: &Metadata) {
+        let Some(known) = self.get(number) else { return };
+        (known.thing, known.stored) = (Thing::Local(known.thing.path().into()), None);
+        // The kernel has its pages already, and cannot also pass it through.
+        (known.copy, known.backing) = (Some(copy.ino()), Some(None));
+        self.copies.insert(copy.ino(), number);
     }
 
     /// Counts a reply that gives the kernel this inode.
     pub(crate) fn remember(&mut self, number: INodeNo, thing: Thing) -> &mut Inode {
         let known = self.known.entry(number.0).or_insert_with(|| inode(thing.clone()));
-        (known.thing, known.lookups) = (thing, known.lookups + 1);
+        // A lookup that raced with the copying may still have found the stored file.
+        if known.copy.is_none() || matches!(thing, Thing::Local(_)) {
+            known.thing = thing;
+        }
+        known.lookups += 1;
         known
     }
 
@@ -101,7 +124,8 @@ impl Inodes {
         let Some(known) = self.get(number).filter(|_| number != INodeNo::ROOT) else { return };
         known.lookups = known.lookups.saturating_sub(lookups);
         if known.lookups == 0 {
-            self.known.remove(&number.0);
+            let copy = self.known.remove(&number.0).and_then(|known| known.copy);
+            copy.inspect(|copy| _ = self.copies.remove(copy));
         }
     }
 
@@ -115,7 +139,7 @@ impl Inodes {
         };
         match moved.is_dir() {
             true => self.known.values_mut().for_each(rename),
-            false => self.get(Self::number_of_local(moved)).into_iter().for_each(rename),
+            false => self.get(self.number_of_local(moved)).into_iter().for_each(rename),
         }
     }
 }
@@ -160,8 +184,4 @@ pub(crate) fn stored_attributes(number: INodeNo, node: &Node, (uid, gid): (u32, 
         blksize: BLOCK_BYTES,
         flags: 0,
     }
-}
-
-pub(crate) fn local_attributes(found: &Metadata) -> std::io::Result<FileAttr> {
-    Ok(FileAttr { ino: Inodes::number_of_local(found), ..found.try_into()? })
 }

@@ -128,9 +128,8 @@ fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> R
     for path in lacking.iter().map(|path| Path::new(OsStr::from_bytes(path))) {
         let (changed, kept) = (folder.join(path), aside.join(path));
         if fs::symlink_metadata(&changed).is_ok() {
-            let moved = kept
-                .parent()
-                .map_or(Ok(()), fs::create_dir_all)
+            let moved = tender_storage::create_private_folder(&beside(folder, ASIDE))
+                .and_then(|()| kept.parent().map_or(Ok(()), fs::create_dir_all))
                 .and_then(|()| fs::rename(&changed, &kept));
             moved.map_err(|error| {
                 Error::Refused(format!(

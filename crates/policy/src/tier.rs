@@ -21,6 +21,8 @@ const NAME_BYTES_MAX: usize = 64;
 pub struct Tier {
     pub url: Option<Spanned<String>>,
     pub class: Option<Spanned<String>>,
+    /// Whether packs in a bucket get parity, as those in a folder always do.
+    pub parity: Option<bool>,
     /// A name in the price book.
     pub price: Option<Spanned<String>>,
     #[serde(deserialize_with = "usd")]
@@ -58,7 +60,7 @@ impl Tier {
                 "a tier's name has up to 64 letters, digits, '-' and '_'"
             }
             _ if name == HOME && (self.url.is_some() || self.class.is_some()) => {
-                "the home tier is the pool itself; give it only a price"
+                "the home tier is the pool itself; give it no url or class"
             }
             _ if name != HOME && self.url.is_none() => {
                 r#"this tier has no place; add url = "/a/folder" or url = "s3://bucket/prefix""#

@@ -40,6 +40,8 @@ pub enum Error {
     Conflict(Precondition),
     #[error("{0}: it changed while it was being read; try again when nothing is writing to it")]
     Changed(String),
+    #[error("parity could not be computed: {0}")]
+    Parity(#[from] reed_solomon_simd::Error),
     #[error("stopped before it was finished")]
     Cancelled,
 }
@@ -86,6 +88,15 @@ pub(crate) fn catch_damage<T>(result: Result<T>) -> Result<std::result::Result<T
     match result {
         Err(Error::Damaged(cause)) => Ok(Err(cause)),
         other => other.map(Ok),
+    }
+}
+
+/// `None` for what is damaged or archived, which a writer can do without.
+pub(crate) fn if_readable<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Damaged(_)) => Ok(None),
+        Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => Ok(None),
+        other => other.map(Some),
     }
 }
 

@@ -37,6 +37,15 @@ impl ObjectId {
         self.key("pack")
     }
 
+    pub(crate) fn parity_key(self) -> String {
+        self.key("parity")
+    }
+
+    /// Whether a key is one of those that a pack's span counts the bytes of.
+    pub(crate) fn is_stored_at(self, key: &str, has_parity: bool) -> bool {
+        key == self.pack_key() || has_parity && key == self.parity_key()
+    }
+
     pub(crate) fn meta_key(self) -> String {
         self.key("meta")
     }
@@ -45,12 +54,13 @@ impl ObjectId {
         format!("{}{}-{}.{kind}", self.lease.folder(), self.writer, self.counter)
     }
 
-    /// The object that a key holds or mirrors. `None` for a key that Tender would not have written.
+    /// The object that a key holds, mirrors or is the parity of. `None` for a key that Tender would not have written.
     pub(crate) fn of_key(key: &str) -> Option<Self> {
         let (lease, rest) = LeaseId::of_key(key)?;
         let id = Self::parse(&format!("{}-{}", lease.0, rest.split_once('.')?.0))?;
         let original = key.strip_suffix(MIRROR).unwrap_or(key);
-        (original == id.pack_key() || original == id.meta_key()).then_some(id)
+        (original == id.pack_key() || original == id.meta_key() || key == id.parity_key())
+            .then_some(id)
     }
 
     /// A number on which one writer's objects are consecutive.
@@ -60,7 +70,7 @@ impl ObjectId {
             | u128::from(self.counter)
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let (lease, rest) = text.split_once('-')?;
         let (writer, counter) = rest.split_once('-')?;
         Some(Self {

@@ -147,8 +147,10 @@ impl Lease {
     /// Stores a table, and returns the record that an entry needs to name it.
     pub(crate) fn write_table(&self, mut table: Table) -> Result<Arc<Shelf>> {
         table.forget_unused_packs();
+        let own = table.packs.iter_mut().filter(|(id, _)| id.lease == self.id && !table.pages);
+        own.for_each(|(_, pack)| pack.has_parity |= self.pool.wants_parity(&pack.tier));
         let shelf = table.record(self.write_meta(table.encode())?);
-        self.pool.tables().insert(shelf.table.hash, Arc::new(table));
+        self.pool.tables().insert(&shelf.table, Arc::new(table));
         Ok(Arc::new(shelf))
     }
 

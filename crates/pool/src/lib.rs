@@ -12,10 +12,13 @@
 //!
 //! This crate knows no price and no framework.
 
+mod buckets;
 mod cache;
 mod chunk_set;
+mod commands;
 mod diff;
 mod error;
+mod examine;
 mod feed;
 mod freed;
 mod ids;
@@ -28,20 +31,24 @@ mod meter;
 mod names;
 mod notes;
 mod options;
+mod parity;
 mod pipeline;
 mod pool;
 mod probe;
 mod progress;
 mod read;
 mod reclaim;
+mod suspects;
 mod table;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod thaw;
 mod tiers;
 mod verify;
 mod versions;
 mod write;
 
+pub use buckets::{Buckets, first_entry_key};
 pub use cache::{ChunkRequest, Traffic};
 pub use chunk_set::{ChunkSet, Ordinals};
 pub use diff::{Change, Difference};
@@ -51,11 +58,11 @@ pub use freed::Freed;
 pub use ids::{LeaseId, ObjectId, ShelfId};
 pub use journal::records::*;
 pub use journal::{
-    Entry as JournalEntry, Held, History, OUTPUT, Op, OpenLease, Precondition, Run, State,
+    Entry as JournalEntry, Held, History, OUTPUT, Op, OpenLease, Precondition, Run, State, TIDY,
 };
 pub use lease::Lease;
 pub use local::{
-    FolderSource, LocalFile, Occupied, Restore, Restored, STAGED_MARK, Stamp, free_bytes,
+    FolderSource, Links, LocalFile, Occupied, Restore, Restored, STAGED_MARK, Stamp, free_bytes,
     remove_tree,
 };
 pub use manifest::{Content, Entry, FileContent, Mtime, Role, is_below, path_order, show_path};
@@ -66,9 +73,9 @@ pub use pool::Pool;
 pub use probe::{PROBES, prove_put_if_absent};
 pub use progress::Progress;
 pub use read::StoredFile;
-pub use reclaim::{PackUse, Rework, Route, Survey};
+pub use reclaim::{PackUse, Protected, Rework, Route, Survey};
 pub use tender_codec::NonFinite;
-pub use tiers::ArchivedPack;
+pub use thaw::{Archived, Search};
 pub use verify::{DamagedVersion, Verification};
 pub use versions::Agreement;
 pub use write::{

@@ -10,10 +10,10 @@ use tender_codec::Hash;
 use tender_storage::Bytes;
 
 use crate::chunk_set::Stretch;
-use crate::error::{catch_damage, if_present};
+use crate::error::{catch_damage, if_present, if_readable};
 use crate::ids::{Address, MIRROR};
 use crate::table::{Kin, Slot, Table};
-use crate::{ChunkSet, Error, Needs, Pointer, Pool, Result, Shelf, ShelfId, Version};
+use crate::{ChunkSet, Error, Needs, ObjectId, Pointer, Pool, Result, Shelf, ShelfId, Version};
 
 /// A slot takes 72 bytes, so this is 48 MiB.
 const CACHED_SLOTS: usize = 21 * 32_768;
@@ -23,7 +23,8 @@ const CACHED_STRETCHES: usize = 1 << 20;
 const TABLE_OVERHEAD: usize = 16;
 
 pub(crate) struct TableCache {
-    tables: LruCache<Hash, Arc<Table>>,
+    /// Two records may point to equal bytes and differ in parity, so the object is part of the key.
+    tables: LruCache<(ObjectId, Hash), Arc<Table>>,
     slots: usize,
     /// Never evicted: a tidy reads them all, in the same order, before each entry.
     needs: HashMap<Hash, Vec<Stretch>>,
@@ -37,13 +38,14 @@ impl Default for TableCache {
 }
 
 impl TableCache {
-    pub(crate) fn insert(&mut self, hash: Hash, table: Arc<Table>) {
+    pub(crate) fn insert(&mut self, pointer: &Pointer, table: Arc<Table>) {
         let weight = |table: &Table| {
             let with_kin = table.held().filter(|(_, slot)| slot.kin != Kin::default()).count();
             table.slots.len() + 2 * with_kin + TABLE_OVERHEAD
         };
         self.slots += weight(&table);
-        self.slots -= self.tables.put(hash, table).map_or(0, |twin| weight(&twin));
+        self.slots -=
+            self.tables.put((pointer.object, pointer.hash), table).map_or(0, |twin| weight(&twin));
         while self.slots > CACHED_SLOTS && self.tables.len() > 1 {
             self.slots -= self.tables.pop_lru().map_or(0, |(_, oldest)| weight(&oldest));
         }
@@ -88,13 +90,13 @@ impl Pool {
 
     /// The table that this record of the shelf points to.
     pub(crate) fn table_of(&self, shelf: &Shelf) -> Result<Arc<Table>> {
-        if let Some(table) = self.tables().tables.get(&shelf.table.hash) {
+        if let Some(table) = self.tables().tables.get(&(shelf.table.object, shelf.table.hash)) {
             return Ok(table.clone());
         }
         let table = Arc::new(self.meta(&shelf.table, Some(shelf.id), |bytes| {
-            Table::decode(bytes).filter(|table| table.shelf == shelf.id)
+            Some(Table::decode(bytes).filter(|table| table.shelf == shelf.id)?.described_by(shelf))
         })?);
-        self.tables().insert(shelf.table.hash, table.clone());
+        self.tables().insert(&shelf.table, table.clone());
         Ok(table)
     }
 
@@ -136,7 +138,7 @@ impl Pool {
 
     /// A chunk that a new version may rely on: held, undamaged and in reach, like its bases.
     pub(crate) fn usable(&self, address: Address) -> Result<Option<Slot>> {
-        let Ok(slot) = catch_damage(self.slot(address))? else { return Ok(None) };
+        let Some(slot) = if_readable(self.slot(address))? else { return Ok(None) };
         Ok((self.is_at_hand(address, &slot) && self.has_bases(&slot)?).then_some(slot))
     }
 
@@ -146,8 +148,8 @@ impl Pool {
 
     pub(crate) fn has_bases(&self, slot: &Slot) -> Result<bool> {
         for &base in slot.kin.bases() {
-            if !catch_damage(self.slot(base))?
-                .is_ok_and(|slot| self.is_at_hand(base, &slot) && !slot.is_delta())
+            if !if_readable(self.slot(base))?
+                .is_some_and(|slot| self.is_at_hand(base, &slot) && !slot.is_delta())
             {
                 return Ok(false);
             }

@@ -99,7 +99,7 @@ impl Pool {
 
     /// For what a process has asked since its last entry.
     pub fn record_rest(&self) {
-        self.mention(vec![Op::Meter {}]);
+        self.mention(vec![Op::Meter { after_delete: None }]);
     }
 
     pub fn record_thaws(&self, thaws: Vec<Thawed>) {
@@ -108,7 +108,7 @@ impl Pool {
         }
     }
 
-    fn mention(&self, ops: Vec<Op>) {
+    pub(crate) fn mention(&self, ops: Vec<Op>) {
         let mut races = 0..RACES_MAX;
         let _ = self.transact(|_| Ok(races.next().map(|_| ops.clone()).unwrap_or_default()));
     }

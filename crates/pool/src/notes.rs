@@ -18,7 +18,7 @@ fn key_of(lease: LeaseId, name: &str) -> String {
 
 impl Pool {
     pub fn read_note(&self, lease: LeaseId, name: &str) -> Result<Option<Bytes>> {
-        if_present(self.store().get(&key_of(lease, name)))
+        Ok(if_present(self.store().get(&key_of(lease, name)))?.filter(|note| !note.is_empty()))
     }
 }
 
@@ -37,13 +37,19 @@ impl Lease {
     pub fn notes(&self, folder: &str) -> Result<Vec<Object>> {
         let (mut found, start) = (Vec::new(), key_of(self.id(), "").len());
         self.pool().store().list(&key_of(self.id(), &format!("{folder}/")), "", &mut |object| {
-            found.push(Object { key: object.key[start..].into(), ..object })
+            if object.size > 0 {
+                found.push(Object { key: object.key[start..].into(), ..object })
+            }
         })?;
         Ok(found)
     }
 
+    /// Keys that may not delete empty each note instead, and an empty note counts as none.
     pub fn withdraw(&self, names: &[String]) -> Result<()> {
-        let delete = |name: &String| Ok(self.pool().store().delete(&key_of(self.id(), name))?);
+        let delete = |name: &String| match self.pool().store().delete(&key_of(self.id(), name)) {
+            Err(error) if error.kind == ErrorKind::Denied => self.post(name, Vec::new()),
+            deleted => Ok(deleted?),
+        };
         self.pool().transfers().map(names, delete).map(drop)
     }
 

@@ -1,11 +1,13 @@
 //! A handle on a pool: making one, opening one, and what the other modules share.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use tender_codec::Codec;
 use tender_storage::{ListPrice, Location, Requests, Store};
 
+use crate::buckets::check_fit;
 use crate::cache::Reading;
 use crate::journal::Folded;
 use crate::meta::TableCache;
@@ -13,7 +15,7 @@ use crate::meter::Meter;
 use crate::pipeline::Pipeline;
 use crate::probe::prove_put_if_absent;
 use crate::tiers::OpenTiers;
-use crate::{Error, HOME_TIER, Options, Result, Shelf, State, Traffic};
+use crate::{Error, HOME_TIER, ObjectId, Options, Result, Shelf, State, Traffic};
 
 /// Cheap to clone, and safe to share between threads.
 #[derive(Clone)]
@@ -26,6 +28,7 @@ struct Shared {
     tables: Mutex<TableCache>,
     idle_codecs: Mutex<Vec<Codec>>,
     tiers: Mutex<OpenTiers>,
+    suspected: Mutex<BTreeSet<ObjectId>>,
     traffic: Traffic,
     meter: Arc<Mutex<Meter>>,
 }
@@ -60,7 +63,10 @@ impl Pool {
                 "{place} has an objects/ folder and no journal; choose an empty place"
             )));
         }
-        prove_put_if_absent(&**pool.store(), pool.options().environment.random())?;
+        let Options { environment, limits, .. } = pool.options();
+        let random = environment.random();
+        prove_put_if_absent(&**pool.store(), random, limits.transfer_threads > 0)?;
+        check_fit(&**pool.store(), random)?;
         let made =
             pool.state().head == 0 && pool.append(&pool.seal(&State::default(), Vec::new())?)?;
         pool.refresh()?;
@@ -72,10 +78,20 @@ impl Pool {
     }
 
     fn metered(store: Arc<dyn Store>, options: Options, meter: Arc<Mutex<Meter>>) -> Self {
-        let (folded, tables, idle_codecs, tiers, traffic) = Default::default();
+        let (folded, tables, idle_codecs, tiers, suspected, traffic) = Default::default();
         meter.lock().watch(HOME_TIER, &store);
         Self(
-            Arc::new(Shared { store, options, folded, tables, idle_codecs, tiers, traffic, meter }),
+            Arc::new(Shared {
+                store,
+                options,
+                folded,
+                tables,
+                idle_codecs,
+                tiers,
+                suspected,
+                traffic,
+                meter,
+            }),
             None,
         )
     }
@@ -154,6 +170,11 @@ impl Pool {
 
     pub(crate) fn open_tiers(&self) -> MutexGuard<'_, OpenTiers> {
         self.0.tiers.lock()
+    }
+
+    /// The packs in which this handle has found damage.
+    pub(crate) fn suspected(&self) -> MutexGuard<'_, BTreeSet<ObjectId>> {
+        self.0.suspected.lock()
     }
 
     pub fn warn(&self, message: &str) {

@@ -13,7 +13,8 @@ use tender_codec::{BASES_MAX, CHUNK_BYTES_MAX, Hash, MARKS_MAX};
 
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
-use crate::{HOME_TIER, ObjectId, Ordinals, PackSpan, Pointer, Shelf, ShelfId};
+use crate::read::Want;
+use crate::{HOME_TIER, ObjectId, Ordinals, PackSpan, Pointer, Shelf, ShelfId, parity};
 
 const MAGIC: &[u8; 8] = b"TNDRTABL";
 const SLOTS_MAX: usize = 1 << 20;
@@ -41,7 +42,7 @@ pub(crate) struct Slot {
     pub(crate) hash: Hash,
     pub(crate) size: u32,
     pub(crate) place: Place,
-    /// Set by `verify`. No new version may rely on the chunk until it is healed.
+    /// Set by whoever finds it so. No new version may rely on the chunk until it is healed.
     pub(crate) damaged: bool,
     pub(crate) kin: Kin,
 }
@@ -97,6 +98,14 @@ impl Kin {
 pub(crate) struct Pack {
     pub(crate) tier: String,
     pub(crate) bytes: u64,
+    /// The shelf's record says this, and the stored table does not.
+    pub(crate) has_parity: bool,
+}
+
+impl Pack {
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.bytes + if self.has_parity { parity::size(self.bytes) } else { 0 }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -148,6 +157,11 @@ impl Table {
         ids.into_iter().filter_map(|id| Some((id, self.packs.get(&id)?)))
     }
 
+    pub(crate) fn wants_in(&self, pack: ObjectId) -> impl Iterator<Item = Want<()>> {
+        let inside = self.held().filter(move |(_, slot)| slot.place.pack == pack);
+        inside.map(|(address, slot)| Want::new(address, slot.clone()))
+    }
+
     /// Adds a chunk whose frame is the last so far in a new pack.
     pub(crate) fn push(&mut self, slot: Slot) -> Address {
         self.extend_pack(slot.place);
@@ -174,7 +188,7 @@ impl Table {
     fn extend_pack(&mut self, place: Place) {
         self.packs
             .entry(place.pack)
-            .or_insert_with(|| Pack { tier: HOME_TIER.into(), bytes: 0 })
+            .or_insert_with(|| Pack { tier: HOME_TIER.into(), bytes: 0, has_parity: false })
             .bytes = place.range().end;
     }
 
@@ -183,18 +197,36 @@ impl Table {
         self.packs.retain(|pack, _| used.contains(pack));
     }
 
+    /// Takes from the journal's record which packs have parity.
+    pub(crate) fn described_by(mut self, shelf: &Shelf) -> Self {
+        for span in shelf.packs.iter().filter(|span| span.has_parity) {
+            let packs = self.packs.range_mut(span.first..);
+            let own = packs.take_while(|(id, _)| span.positions().contains(&id.position()));
+            own.for_each(|(_, pack)| pack.has_parity = true);
+        }
+        self
+    }
+
     /// The journal's record of the shelf, once this table is stored at `pointer`.
     pub(crate) fn record(&self, pointer: Pointer) -> Shelf {
         let mut packs = Vec::<PackSpan>::new();
-        for (&id, Pack { tier, bytes }) in &self.packs {
+        for (&id, pack @ &Pack { ref tier, has_parity, .. }) in &self.packs {
+            let bytes = pack.stored_bytes();
             match packs.last_mut() {
-                Some(span) if span.positions().end == id.position() && span.tier == *tier => {
+                Some(span)
+                    if span.positions().end == id.position()
+                        && (&span.tier, span.has_parity) == (tier, has_parity) =>
+                {
                     span.count += 1;
                     span.bytes += bytes;
                 }
-                _ => {
-                    packs.push(PackSpan { tier: tier.clone(), first: id, count: 1, bytes: *bytes })
-                }
+                _ => packs.push(PackSpan {
+                    tier: tier.clone(),
+                    first: id,
+                    count: 1,
+                    bytes,
+                    has_parity,
+                }),
             }
         }
         Shelf {
@@ -239,7 +271,7 @@ impl Table {
         let packs = reader.list(SLOTS_MAX, |reader| {
             let id = ObjectId::read(reader)?;
             let tier = String::from_utf8(reader.bytes()?.into()).ok()?;
-            Some((id, Pack { tier, bytes: reader.uint::<u32>()?.into() }))
+            Some((id, Pack { tier, bytes: reader.uint::<u32>()?.into(), has_parity: false }))
         })?;
 
         table.slots = reader.list(SLOTS_MAX, |reader| {

@@ -1,4 +1,4 @@
-//! The stores that hold packs away from home, and thawing what is in an archive.
+//! The stores that hold packs away from home.
 //!
 //! A tier's objects lie under a prefix of this pool's own, with the keys that they would have at
 //! home. A marker there tells a tier that is not mounted from one that has lost its packs.
@@ -9,9 +9,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use rangemap::RangeSet;
-use tender_storage::{Bytes, ErrorKind, Location, Store, Thaw, Warmth};
+use rangemap::RangeMap;
+use tender_storage::{Bytes, ErrorKind, Location, Store, create_private_folder, is_private};
 
+use crate::buckets::check_fit;
 use crate::ids::OBJECTS;
 use crate::journal::JOURNAL;
 use crate::{Error, HOME_TIER, ObjectId, Pool, Result, Shelf, ShelfId, State, TierPlace, Version};
@@ -19,6 +20,7 @@ use crate::{Error, HOME_TIER, ObjectId, Pool, Result, Shelf, ShelfId, State, Tie
 /// The folder, in a tier's place, that holds the tiers of all pools.
 pub(crate) const TIERS: &str = "tender-tiers";
 const MARKER_FOLDER: &str = "marker/";
+pub(crate) const MARKER: &str = "marker/README";
 
 /// A writer does not ask again this soon about a tier that it could not open.
 const OUT_OF_REACH_FOR: SignedDuration = SignedDuration::from_mins(10);
@@ -29,13 +31,6 @@ pub(crate) struct OpenTiers {
     /// Each with the place that it was opened for.
     stores: BTreeMap<String, (TierPlace, Arc<dyn Store>)>,
     failed: BTreeMap<String, Timestamp>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ArchivedPack {
-    pub tier: String,
-    id: ObjectId,
-    pub bytes: u64,
 }
 
 impl State {
@@ -68,6 +63,10 @@ impl State {
 impl TierPlace {
     pub(crate) fn is_at(&self, other: &Self) -> bool {
         (&self.id, &self.url, &self.class) == (&other.id, &other.url, &other.class)
+    }
+
+    pub(crate) fn is_folder(&self) -> bool {
+        self.url.starts_with('/')
     }
 
     /// Where its objects are.
@@ -187,13 +186,18 @@ impl Pool {
                 )));
             }
             if !is_marked {
+                check_fit(&*store, self.options().environment.random())
+                    .map_err(|error| refused(&error))?;
+                if let Some(folder) = store.location().folder()
+                    && self.location().folder().is_some_and(is_private)
+                {
+                    create_private_folder(folder).map_err(|error| refused(&error))?;
+                }
                 let text = format!(
                     "The tier {name} of the Tender pool at {}. Do not delete it.\n",
                     place.home
                 );
-                store
-                    .put(&format!("{MARKER_FOLDER}README"), vec![Bytes::from(text)])
-                    .map_err(|error| refused(&error))?;
+                store.put(MARKER, vec![Bytes::from(text)]).map_err(|error| refused(&error))?;
             }
         }
         Ok(())
@@ -217,48 +221,6 @@ impl Pool {
         }
         Ok(if tiers.is_empty() { [HOME_TIER.into()].into() } else { tiers })
     }
-
-    /// The packs in archives that some versions need, thawed or not.
-    pub fn archived_packs<'a>(
-        &self,
-        versions: impl IntoIterator<Item = &'a Version>,
-    ) -> Result<Vec<ArchivedPack>> {
-        let (state, mut packs) = (self.state(), Vec::new());
-        if state.tiers.values().any(|place| place.is_archive) {
-            for (id, ordinals) in self.needed_by(versions)?.shelves() {
-                if state.shelves.get(&id).is_some_and(|shelf| state.has_archived(shelf)) {
-                    let table = self.table(id)?;
-                    let archived =
-                        table.packs_with(ordinals).filter(|(_, pack)| state.is_archive(&pack.tier));
-                    packs.extend(archived.map(|(id, pack)| ArchivedPack {
-                        tier: pack.tier.clone(),
-                        id,
-                        bytes: pack.bytes,
-                    }));
-                }
-            }
-        }
-        Ok(packs)
-    }
-
-    pub fn warmth(&self, tier: &str, pack: ObjectId) -> Result<Warmth> {
-        Ok(self.tier_store(tier)?.warmth(&pack.pack_key())?)
-    }
-
-    /// One for each pack.
-    pub fn warmths(&self, packs: &[ArchivedPack]) -> Result<Vec<Warmth>> {
-        self.transfers().map(packs, |pack| self.warmth(&pack.tier, pack.id))
-    }
-
-    pub fn thaw<'a>(
-        &self,
-        packs: impl IntoIterator<Item = (&'a ArchivedPack, Thaw)>,
-    ) -> Result<()> {
-        let thaw = |(pack, thaw): (&ArchivedPack, Thaw)| {
-            Ok(self.tier_store(&pack.tier)?.thaw(&pack.id.pack_key(), thaw)?)
-        };
-        self.transfers().map(packs, thaw).map(drop)
-    }
 }
 
 /// At their sizes.
@@ -270,9 +232,14 @@ fn has_all_packs(store: &dyn Store, state: &State, tier: &str) -> Result<bool> {
             .flat_map(|shelf| &shelf.packs)
             .filter(|span| span.tier == tier && span.count > 0)
     };
-    let (named, mut bytes) = (RangeSet::from_iter(spans().map(|span| span.positions())), 0);
+    let (named, mut bytes) =
+        (RangeMap::from_iter(spans().map(|span| (span.positions(), span.has_parity))), 0);
     store.list(OBJECTS, "", &mut |object| {
-        let is_named = |id: ObjectId| id.pack_key() == object.key && named.contains(&id.position());
+        let is_named = |id: ObjectId| {
+            named
+                .get(&id.position())
+                .is_some_and(|&has_parity| id.is_stored_at(&object.key, has_parity))
+        };
         bytes += if ObjectId::of_key(&object.key).is_some_and(is_named) { object.size } else { 0 };
     })?;
     Ok(bytes == spans().map(|span| span.bytes).sum::<u64>())

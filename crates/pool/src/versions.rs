@@ -1,6 +1,6 @@
 //! Changes that touch only the catalogue: tags, the trash, reads, settings and a run's attempts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::SignedDuration;
@@ -23,6 +23,8 @@ pub struct Agreement {
     pub text: String,
     pub tiers: BTreeMap<String, TierPlace>,
     pub records_reads: bool,
+    /// The tiers in buckets whose packs get parity.
+    pub parity: BTreeSet<String>,
 }
 
 impl Agreement {
@@ -113,7 +115,7 @@ impl Pool {
 
     /// The caller has checked the text.
     pub fn apply_settings(&self, agreement: &Agreement) -> Result<()> {
-        let Agreement { text, tiers, records_reads } = agreement.clone();
+        let Agreement { text, tiers, records_reads, parity } = agreement.clone();
         agreement.check(&self.state())?;
         self.set_up_tiers(&tiers)?;
         let before = self.state();
@@ -131,6 +133,7 @@ impl Pool {
                 text: text.clone(),
                 tiers: tiers.clone(),
                 records_reads,
+                parity: parity.clone(),
             })))
         })
         .map(drop)

@@ -10,7 +10,7 @@ use tender_pool::{Attempt, Error, Lease, OUTPUT, PathContext, Pool, Result};
 
 use crate::inputs;
 use crate::job::processes::Process;
-use crate::job::{check_program, provenance};
+use crate::job::{check_program, provenance, secrets};
 use crate::launch::{Launch, job_name};
 use crate::nodes::crew::Crew;
 use crate::nodes::muster::Muster;
@@ -214,7 +214,7 @@ impl Stage<'_> {
             asked_fresh: launch.start.fresh && plan.lineage.is_none(),
             job: job_name(),
             process: Process::own_name(),
-            command: provenance::masked(&launch.command),
+
             git_commit: (launch.node.index == 0).then(provenance::git_commit).flatten(),
             out: site.out.to_string_lossy().into(),
             nodes: launch.node.count,
@@ -232,6 +232,10 @@ impl Stage<'_> {
                 pool.options().environment.now(),
             )
         };
+        let command = secrets::masked(&launch.command);
+        if launch.node.index == 0 {
+            pool.keep_command(&attempt, &command);
+        }
         let (attempt, tenancy) = match &crew {
             Some(crew) => (crew.start_together(attempt)?, crew.tenancy.clone()),
             None => pool.start_attempt(attempt).map(|(attempt, lease)| {
@@ -239,7 +243,7 @@ impl Stage<'_> {
             })?,
         };
         if launch.node.index == 0 && resumed.has_checkpoint() {
-            admission::warn_of_changes(&pool.state(), &attempt, observer);
+            admission::warn_of_changes(pool, &attempt, &command, observer);
         }
         let record = Record {
             pool: pool.state().pool.clone(),

@@ -83,7 +83,7 @@ pub(crate) fn choose(
         {
             observer.warn(&format!("the last attempt read {old}, and this one reads {version}"));
         }
-        let frozen = Frozen::of(pool, [&*version])?;
+        let frozen = Frozen::of(pool, &[&*version], tender_pool::Search::ArchiveTiers)?;
         if frozen.bytes(Warmth::Frozen) + frozen.bytes(Warmth::Thawing) > 0 {
             return Err(Error::Refused(format!(
                 "{version} is archived; `tender thaw {version} --wait` makes it readable"

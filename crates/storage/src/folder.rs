@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
-use crate::{Error, ErrorKind, Location, Object, Requests, Result, Store, Unfinished};
+use crate::{Error, ErrorKind, Location, Object, Requests, Result, Stat, Store, Unfinished};
 
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_SUFFIX: &str = ".unfinished";
@@ -125,6 +125,13 @@ impl Store for Folder {
         let file = self.read(key, |path| open_range(path, &range))?;
         self.requests.lock().read_bytes += file.limit();
         Ok(Box::new(BufReader::with_capacity(READ_BYTES, file)))
+    }
+
+    fn stat(&self, key: &str) -> Result<Stat> {
+        // Opening a file makes NFS ask its server, where `stat` may answer from a cache.
+        let found = self.read(key, |path| File::open(path)?.metadata())?;
+        let written = found.modified().ok().and_then(|time| time.try_into().ok());
+        Ok(Stat { size: found.len(), written, is_archived: false })
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {

@@ -11,6 +11,7 @@ mod hub;
 mod location;
 mod memory;
 mod origin;
+mod private;
 mod requests;
 mod web;
 mod zone;
@@ -20,7 +21,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-pub use bucket::{Census, Expiry, Hazard, Listed, Standing};
+pub use bucket::{AfterDelete, BucketRules, Census, Expiry, Harm, Hazard, Listed, Standing};
 use bytes::Buf;
 pub use bytes::Bytes;
 pub use class::{Class, Speed, Thaw, Warmth};
@@ -30,6 +31,7 @@ use jiff::Timestamp;
 pub use location::{BucketUrl, Location, Provider, from_home};
 pub use memory::Memory;
 pub use origin::{Origin, OriginFile};
+pub use private::{create_private_folder, is_private};
 pub use requests::Requests;
 pub use zone::Zone;
 
@@ -51,6 +53,16 @@ pub struct Object {
     pub size: u64,
     /// By the store's clock.
     pub modified: Timestamp,
+}
+
+/// What a store says of one object, without reading it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stat {
+    pub size: u64,
+    /// When it was last written, if it is a file, which can change in place.
+    pub written: Option<Timestamp>,
+    /// Whether it is in an archive class, thawed or not.
+    pub is_archived: bool,
 }
 
 /// What a writer began and never finished: a multipart upload, or a folder's temporary file.
@@ -76,6 +88,8 @@ pub trait Store: Send + Sync {
     fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
         Ok(Box::new(self.get_range(key, range)?.reader()))
     }
+
+    fn stat(&self, key: &str) -> Result<Stat>;
 
     /// Writes the parts, end to end, as one object.
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()>;
@@ -121,6 +135,12 @@ pub trait Store: Send + Sync {
 
     /// Requests made through this handle so far, retries included.
     fn requests(&self) -> Requests;
+
+    /// What a bucket does to objects by itself. Keys that may not read its settings get what the
+    /// object at `sample` shows of them.
+    fn own_rules(&self, _sample: &str) -> Result<BucketRules> {
+        Ok(BucketRules::default())
+    }
 
     fn list_price(&self) -> Option<ListPrice> {
         None

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use crate::{Error, ErrorKind, Location, Object, Requests, Result, Store, Unfinished};
+use crate::{Error, ErrorKind, Location, Object, Requests, Result, Stat, Store, Unfinished};
 
 /// Its clock stands still until it is set.
 pub struct Memory {
@@ -61,6 +61,12 @@ impl Store for Memory {
         let bytes = self.get(key)?;
         let within = |offset: u64| offset.min(bytes.len() as u64) as usize;
         Ok(bytes.slice(within(range.start)..within(range.end)))
+    }
+
+    fn stat(&self, key: &str) -> Result<Stat> {
+        let size = self.get(key)?.len() as u64;
+        let written = self.inner.lock().objects.get(key).map(|(_, time)| *time);
+        Ok(Stat { size, written, is_archived: false })
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use reqwest::blocking::{Client, ClientBuilder};
 
+pub(crate) const USER_AGENT: &str = concat!("tender/", env!("CARGO_PKG_VERSION"));
 const CONNECT: Duration = Duration::from_secs(3);
 
 /// It follows no redirect, so that a token goes nowhere by itself.
 pub(crate) fn client() -> ClientBuilder {
     Client::builder()
-        .user_agent(concat!("tender/", env!("CARGO_PKG_VERSION")))
+        .user_agent(USER_AGENT)
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT)
         .timeout(crate::bucket::silence())

@@ -1,14 +1,51 @@
 //! Who may ask.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, OnceLock};
 
+use axum::extract::connect_info::Connected;
 use axum::http::header::{AUTHORIZATION, HOST};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::serve::IncomingStream;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use tender_codec::Hash;
+use tokio::net::TcpListener;
 
-use crate::{Refusal, Route};
+use crate::{Refusal, Route, peer};
+
+pub enum Audience {
+    /// The user who started the server.
+    Owner,
+    LocalUsers,
+    /// Whoever shows this token.
+    Bearers(String),
+}
+
+/// The other end of one connection.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    /// Its address, and the server's.
+    ends: Option<(SocketAddr, SocketAddr)>,
+    is_owner: Arc<OnceLock<bool>>,
+}
+
+impl Connected<IncomingStream<'_, TcpListener>> for Caller {
+    fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
+        let _ = stream.io().set_nodelay(true);
+        let ends = stream.io().local_addr().ok().map(|own| (*stream.remote_addr(), own));
+        Self { ends, is_owner: Arc::default() }
+    }
+}
+
+impl Caller {
+    fn is_owner(&self) -> bool {
+        *self.is_owner.get_or_init(|| {
+            let user = self.ends.and_then(|(caller, own)| peer::user_at(caller, own));
+            user == Some(rustix::process::geteuid().as_raw())
+        })
+    }
+}
 
 /// A browser can ask a person only for a password.
 pub(crate) fn challenge(route: Route) -> HeaderValue {
@@ -30,9 +67,18 @@ fn token_in(authorization: &str, route: Route) -> Option<String> {
     }
 }
 
-pub(crate) fn check(token: Option<&str>, route: Route, headers: &HeaderMap) -> Result<(), Refusal> {
+pub(crate) fn check(
+    audience: &Audience,
+    caller: &Caller,
+    route: Route,
+    headers: &HeaderMap,
+) -> Result<(), Refusal> {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let Some(token) = token else {
+    if matches!(audience, Audience::Owner) && !caller.is_owner() {
+        let cause = "this server answers only the user who started it; start it with a token, or with --all-users";
+        return Err(Refusal::new(StatusCode::FORBIDDEN, cause));
+    }
+    let Audience::Bearers(token) = audience else {
         // A web page can point its own name at this machine, and then read what that name serves.
         let is_local = text(HOST).parse::<Authority>().is_ok_and(|authority| {
             let host = authority.host().trim_matches(['[', ']']);

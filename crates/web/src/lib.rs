@@ -6,6 +6,7 @@ mod gate;
 mod hub;
 mod metrics;
 pub mod page;
+mod peer;
 mod reply;
 mod reports;
 
@@ -14,12 +15,15 @@ use std::net::TcpListener;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::header::WWW_AUTHENTICATE;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use axum::serve::ListenerExt;
+
+pub use gate::Audience;
+use gate::Caller;
 use metrics::{Metrics, Route};
+pub use peer::can_tell_users;
 use reply::Refusal;
 pub use reports::{Reporter, href_of_run};
 use tender_pool::{Feeds, Pool};
@@ -34,7 +38,7 @@ const BODY_BYTES_MAX: usize = 4 << 20;
 
 struct Server {
     feeds: Feeds,
-    token: Option<String>,
+    audience: Audience,
     metrics: Metrics,
     /// A report folds the pool's whole history, so they are made one at a time.
     reporter: parking_lot::Mutex<Reporter>,
@@ -44,17 +48,19 @@ struct Server {
 pub fn serve(
     pool: Pool,
     listener: TcpListener,
-    token: Option<String>,
+    audience: Audience,
     reporter: Reporter,
 ) -> io::Result<()> {
     let (feeds, reporter) = (Feeds::new(pool, PATIENCE), reporter.into());
-    let server = Arc::new(Server { feeds, token, metrics: Metrics::default(), reporter });
+    let server = Arc::new(Server { feeds, audience, metrics: Metrics::default(), reporter });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let router = Router::new().fallback(handle).with_state(server.clone());
+    let router = Router::new()
+        .fallback(handle)
+        .with_state(server.clone())
+        .into_make_service_with_connect_info::<Caller>();
     let served = runtime.block_on(async {
         listener.set_nonblocking(true)?;
-        let listener = tokio::net::TcpListener::from_std(listener)?
-            .tap_io(|stream| _ = stream.set_nodelay(true));
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         tokio::select! {
@@ -69,14 +75,18 @@ pub fn serve(
     served
 }
 
-async fn handle(State(server): State<Arc<Server>>, request: Request) -> Response {
+async fn handle(
+    State(server): State<Arc<Server>>,
+    ConnectInfo(caller): ConnectInfo<Caller>,
+    request: Request,
+) -> Response {
     let route = match request.uri().path() {
         Zone::ROUTE => Route::Chunks,
         "/metrics" => Route::Metrics,
         "/" => Route::Reports,
         _ => Route::Hub,
     };
-    let mut response = answer(server.clone(), route, request).await.into_response();
+    let mut response = answer(server.clone(), &caller, route, request).await.into_response();
     if response.status() == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(WWW_AUTHENTICATE, gate::challenge(route));
     }
@@ -84,8 +94,13 @@ async fn handle(State(server): State<Arc<Server>>, request: Request) -> Response
     response
 }
 
-async fn answer(server: Arc<Server>, route: Route, request: Request) -> Result<Response, Refusal> {
-    gate::check(server.token.as_deref(), route, request.headers())?;
+async fn answer(
+    server: Arc<Server>,
+    caller: &Caller,
+    route: Route,
+    request: Request,
+) -> Result<Response, Refusal> {
+    gate::check(&server.audience, caller, route, request.headers())?;
     let (head, body) = request.into_parts();
     let body = axum::body::to_bytes(body, BODY_BYTES_MAX).await;
     let body =

@@ -251,8 +251,8 @@ impl Sorting<'_> {
         name: Option<Vec<u8>>,
         mut files: Vec<FileId>,
     ) {
-        if matches!(what, What::Model | What::Dataset | What::Derived) {
-            files.retain(|&id| !names::is_private(self.tree.name(id)));
+        if matches!(what, What::Model | What::Dataset | What::Derived | What::Checkpoint(_)) {
+            files.retain(|&id| !self.tree.is_secret(id));
         }
         files.iter().for_each(|&id| self.kinds[id as usize] = Some(kind));
         if !files.is_empty() {
@@ -296,9 +296,7 @@ impl Sorting<'_> {
             }
             let run = run.filter(|run| runs.contains(run));
             for id in files {
-                let is_output = |_: &_| {
-                    !names::is_private(tree.name(id)) && !names::is_code(&tree.name_text(id))
-                };
+                let is_output = |_: &_| !tree.is_secret(id) && !names::is_code(&tree.name_text(id));
                 let run = run.filter(is_output);
                 rest.entry((run.unwrap_or(top), run)).or_default().push(id);
             }

@@ -115,15 +115,6 @@ pub(super) fn is_code(name: &str) -> bool {
 pub(super) const PROJECTS: [&str; 5] =
     ["pyproject.toml", "setup.py", "requirements.txt", ".bashrc", ".profile"];
 
-/// What holds keys, and must not reach a pool that a team shares.
-pub(super) fn is_private(name: &[u8]) -> bool {
-    [&b".env"[..], b".netrc", b".git-credentials", b"id_rsa", b"id_ed25519", b"credentials"]
-        .iter()
-        .any(|start| name.starts_with(start))
-        || name.ends_with(b".pem")
-        || name.ends_with(b".env")
-}
-
 pub(super) fn is_log(name: &str) -> bool {
     is_among(extension(name), &["log", "out", "err", "wandb"]) || name.contains(".tfevents.")
 }

@@ -132,6 +132,12 @@ impl Tree {
         [&folder[self.folder(top).path.len()..], self.name(id)].concat()
     }
 
+    /// Whether it holds keys, and so belongs to nothing that is adopted.
+    pub fn is_secret(&self, id: FileId) -> bool {
+        let folder = &self.folder(self.file(id).folder).path;
+        tender_layouts::is_secret_path(&lossy(&[folder, self.name(id)].concat()))
+    }
+
     /// With its source's root, and ending in `/` unless it is empty.
     pub fn full_folder(&self, id: FolderId) -> Vec<u8> {
         let Folder { source, path, .. } = self.folder(id);

@@ -53,6 +53,18 @@ struct Log {
     failures: u64,
 }
 
+fn note_secrets(survey: &Survey) {
+    const NAMED_MAX: usize = 10;
+    let files = survey.items.iter().flat_map(|item| &item.files);
+    let mut secrets = files.filter(|&&id| survey.tree.is_secret(id));
+    let named = secrets.by_ref().take(NAMED_MAX).map(|&id| show_path(&survey.tree.full_path(id)));
+    let named = Vec::from_iter(named).join(", ");
+    let more = if secrets.next().is_some() { " and more" } else { "" };
+    if !named.is_empty() {
+        terminal::note(&format!("skipping files that may hold keys: {named}{more}"));
+    }
+}
+
 impl Adopt {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         if self.remove && context.named()?.is_none() {
@@ -80,6 +92,7 @@ impl Adopt {
         );
         let plan = adoption.plan(self.prefix.as_ref(), &is_chosen)?;
         adoption.doubts(&plan).iter().for_each(|doubt| terminal::warn(doubt));
+        note_secrets(&survey);
         self.store(&pool, &survey, &adoption, &plan, &mut log)?;
         if self.remove {
             self.remove(&survey, &adoption, &plan, &is_chosen, &mut log)?;

@@ -68,6 +68,7 @@ impl Get {
                 "files": restored.files,
                 "bytes": restored.bytes,
                 "damaged": restored.damaged,
+            "kept": restored.kept,
             }))?;
         } else if restored.damaged.is_empty() {
             say!(
@@ -76,15 +77,24 @@ impl Get {
                 units::bytes(restored.bytes)
             )?;
         }
-        restored
-            .damaged
-            .iter()
-            .for_each(|file| terminal::warn(&format!("{} is damaged: {}", file.path, file.cause)));
+        for file in &restored.damaged {
+            let left = if restored.kept.contains(&file.path) {
+                "; the copy that was there already is kept, and may not be this version's"
+            } else if file.is_manifest() && replace {
+                "; nothing that was there already is deleted"
+            } else {
+                ""
+            };
+            terminal::warn(&format!("{} is damaged: {}{left}", file.path, file.cause));
+        }
         if !restored.damaged.is_empty() {
-            bail!(
-                "{destination} has the rest of {version}, without {}",
-                units::count(restored.damaged.len(), "damaged file")
-            );
+            let damaged = units::count(restored.damaged.len(), "damaged file");
+            match restored.kept.len() {
+                0 => bail!("{destination} has the rest of {version}, without {damaged}"),
+                kept => bail!(
+                    "{destination} has the rest of {version}. Of {damaged}, it keeps its earlier copy of {kept}"
+                ),
+            }
         }
         Ok(())
     }

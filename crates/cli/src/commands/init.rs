@@ -22,7 +22,11 @@ pub(crate) struct Init {
 impl Init {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let location = self.url.map_or_else(|| context.location(), |url| locate(&url))?;
+        context.make_private_if_default(&location)?;
         let (pool, made) = Pool::init(tender_storage::open(&location)?, context.options()?)?;
+        let buckets = pool.look_at_buckets();
+        buckets.dangers.iter().for_each(|danger| terminal::warn(danger));
+        pool.record_buckets(&buckets);
         if self.save {
             let line = format!("pool = {}\n", toml::Value::from(location.to_string()));
             match File::create_new(PROJECT_FILE) {

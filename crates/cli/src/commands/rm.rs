@@ -7,7 +7,7 @@ use tender_pool::{Pool, Ref, Selector, State, Version};
 
 use super::Usage;
 use crate::context::Context;
-use crate::terminal::{self, say};
+use crate::terminal::{self, say, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Rm {
@@ -20,6 +20,9 @@ pub(crate) struct Rm {
     /// Remove every version of a bare name
     #[arg(long)]
     all: bool,
+    /// Remove no version, and erase the commands that these runs have recorded
+    #[arg(long, conflicts_with_all = ["now", "all"])]
+    commands: bool,
     /// Show what would be removed, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -27,6 +30,9 @@ pub(crate) struct Rm {
 
 impl Rm {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
+        if self.commands {
+            return self.erase_commands(context);
+        }
         let (starts, typed): (Vec<_>, Vec<_>) =
             self.references.iter().map(|text| text.trim()).partition(|text| text.ends_with('/'));
         let references = typed.into_iter().map(str::parse).collect::<Result<Vec<Ref>, _>>();
@@ -89,6 +95,41 @@ impl Rm {
             false => {
                 say!("moved {version} to the trash; `tender undelete {version}` brings it back")
             }
+        })
+    }
+
+    fn erase_commands(&self, context: &Context) -> Result<()> {
+        let pool = context.open()?;
+        let (state, mut erased) = (pool.state(), BTreeMap::new());
+        for typed in self.references.iter().map(|text| text.trim()) {
+            let is_meant =
+                |name: &str| name == typed || typed.ends_with('/') && name.starts_with(typed);
+            let runs =
+                Vec::from_iter(state.runs.iter().filter(|(name, _)| is_meant(name.as_str())));
+            anyhow::ensure!(
+                !runs.is_empty(),
+                "there is no run named {typed}; `tender status` lists the runs"
+            );
+            for (name, run) in runs {
+                *erased.entry(name).or_insert(0) += pool.erase_commands(name, self.dry_run)?;
+                if run.attempts.values().any(|attempt| !attempt.command.is_empty()) {
+                    terminal::warn(&format!(
+                        "an earlier Tender wrote commands of {name} in the journal, which cannot be edited; replace any secret in them"
+                    ));
+                }
+            }
+        }
+        if pool.look_at_buckets().after_delete.contains_key(tender_pool::HOME_TIER) {
+            terminal::warn(
+                "the bucket keeps what is deleted; remove the older versions under commands/ too",
+            );
+        }
+        if context.json {
+            return terminal::json(&json!({"erased_commands": erased, "dry_run": self.dry_run}));
+        }
+        let verb = if self.dry_run { "would erase" } else { "erased" };
+        erased.iter().try_for_each(|(run, count)| {
+            say!("{verb} {} of {run}", units::count(*count, "command"))
         })
     }
 

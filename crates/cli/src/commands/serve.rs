@@ -2,6 +2,7 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use tender_web::Audience;
 
 use super::Usage;
 use crate::context::Context;
@@ -17,6 +18,9 @@ pub(crate) struct Serve {
     /// What clients must show, as TENDER_ZONE_TOKEN or HF_TOKEN
     #[arg(long, env = "TENDER_ZONE_TOKEN", hide_env_values = true)]
     token: Option<String>,
+    /// Without a token, answer every user of this machine, and not only you
+    #[arg(long)]
+    all_users: bool,
 }
 
 impl Serve {
@@ -34,6 +38,15 @@ impl Serve {
             );
             return Err(Usage(cause).into());
         }
+        let audience = match token {
+            Some(token) => Audience::Bearers(token.into()),
+            None if self.all_users => Audience::LocalUsers,
+            None if tender_web::can_tell_users() => Audience::Owner,
+            None => {
+                let cause = "this system does not say which user is asking; set TENDER_ZONE_TOKEN, or add --all-users";
+                return Err(Usage(cause.into()).into());
+            }
+        };
         let pool = context.open_to_serve()?;
         let listener =
             TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
@@ -42,7 +55,7 @@ impl Serve {
             true => say!("{}", json!({"url": url}))?,
             false => say!("serving {} at {url}", pool.location())?,
         }
-        Ok(tender_web::serve(pool, listener, token.map(Into::into), super::report::live)?)
+        Ok(tender_web::serve(pool, listener, audience, super::report::live)?)
     }
 
     fn address(&self, host: &str) -> Result<SocketAddr, Usage> {

@@ -20,8 +20,8 @@ struct Row<'a> {
     attempt: u32,
     owner: &'a str,
     started: Timestamp,
-    /// With secrets masked.
-    command: &'a [String],
+    /// With secrets masked. Empty if it has been erased.
+    command: Vec<String>,
     git_commit: Option<&'a str>,
     nodes: u32,
     keep: Option<&'a str>,
@@ -58,7 +58,7 @@ impl Status {
         };
         let mut spools = tender_run::spooled(&context.spools()?);
         spools.retain(|spool| spool.pool == location && is_wanted(&spool.run));
-        let state = context.open().map(|pool| pool.state()).inspect_err(|_| {
+        let pool = context.open().inspect_err(|_| {
             for spool in spools.iter().filter(|spool| !spool.waiting.is_empty()) {
                 terminal::note(&format!(
                     "{} has {} waiting on this machine",
@@ -67,11 +67,19 @@ impl Status {
                 ));
             }
         })?;
+        let state = pool.state();
         let runs = state.runs.iter().filter(|(name, _)| is_wanted(name));
-        let rows: Vec<_> = runs.filter_map(|(name, run)| row(&state, name, run, &spools)).collect();
+        let mut rows: Vec<_> =
+            runs.filter_map(|(name, run)| row(&state, name, run, &spools)).collect();
         if let Some(run) = self.run.as_ref().filter(|_| rows.is_empty()) {
             bail!("there is no run named {run}; `tender status` lists the runs");
         }
+        let shown = rows.iter_mut().filter(|row| context.json || typed == Some(row.run.as_str()));
+        let read_command = |row: &mut Row<'_>| {
+            pool.command_of(&state.runs[row.run].attempts[&row.attempt])
+                .map(|command| row.command = command)
+        };
+        pool.for_each(shown, read_command, Ok)?;
         if context.json {
             return terminal::json(&rows);
         }
@@ -106,7 +114,7 @@ impl Status {
             ]);
         }
         let details = rows.iter().filter(|row| typed == Some(row.run.as_str())).map(|row| {
-            let command = show_path(row.command.join(" ").as_bytes());
+            let command = if row.command.is_empty() { "erased".into() } else { show_path(row.command.join(" ").as_bytes()) };
             let commit = show_path(row.git_commit.unwrap_or("unknown").as_bytes());
             let flags = [("--keep", row.keep), ("--keep-optimizer", row.keep_optimizer)];
             let rules = flags.map(|(flag, rule)| {
@@ -160,7 +168,7 @@ fn row<'a>(
         attempt: attempt.number,
         owner: &attempt.owner,
         started: attempt.started,
-        command: &attempt.command,
+        command: Vec::new(),
         git_commit: attempt.git_commit.as_deref(),
         nodes: attempt.nodes,
         keep: attempt.keep.as_deref(),

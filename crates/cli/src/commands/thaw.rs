@@ -5,7 +5,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_lifecycle::{Frozen, Quote, Terms};
-use tender_pool::{Name, Pool, Ref, Selector, Version};
+use tender_pool::{Name, Pool, Ref, Search, Selector, Version};
 use tender_storage::{ErrorKind, Speed, Warmth};
 
 use super::Usage;
@@ -68,7 +68,8 @@ impl Thaw {
         } else {
             state.resolve(&reference).map(|version| (version.to_string(), vec![version]))?
         };
-        let mut frozen = Frozen::of(&pool, versions.iter().map(|version| &**version))?;
+        let wanted = Vec::from_iter(versions.iter().map(|version| &**version));
+        let mut frozen = Frozen::of(&pool, &wanted, Search::Everything)?;
         let what = if self.all { typed.to_string() } else { version.clone() };
         let quotes = match frozen.quote(&terms, self.speed, Timestamp::now()) {
             _ if frozen.bytes(Warmth::Frozen) == 0 => Vec::new(),
@@ -86,7 +87,17 @@ impl Thaw {
             say!("{} of {what} {doing}. {}", units::bytes(asked), describe(&quotes))?;
         }
         if !self.dry_run {
-            frozen = self.thaw(&pool, &terms, name, frozen)?;
+            // A list of needs that was archived hides the packs, so a second round may follow the first.
+            for _ in 0..2 {
+                if frozen.is_empty() {
+                    break;
+                }
+                frozen = self.thaw(&pool, &terms, name, frozen)?;
+                if !frozen.is_empty() || wanted.iter().all(|version| version.list_bytes() == 0) {
+                    break;
+                }
+                frozen = Frozen::of(&pool, &wanted, Search::Everything)?;
+            }
         }
         let [frozen_bytes, thawing_bytes] =
             [Warmth::Frozen, Warmth::Thawing].map(|warmth| frozen.bytes(warmth));
@@ -173,8 +184,8 @@ pub(super) fn reading<T>(
     is_whole: bool,
     read: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let refusal = || {
-        let frozen = match Frozen::of(&pool.reading(version), [version]) {
+    let refusal = |search| {
+        let frozen = match Frozen::of(&pool.reading(version), &[version], search) {
             // It may all be cached.
             Err(error) if error.storage_kind() == Some(ErrorKind::Unreachable) => return Ok(()),
             frozen => frozen?,
@@ -196,12 +207,12 @@ pub(super) fn reading<T>(
         }
     };
     if is_whole {
-        refusal()?;
+        refusal(Search::ArchiveTiers)?;
     }
     pool.note_read(version, tender_client::calling_run().as_ref());
     let read = read().inspect(|_| pool.record_use(version));
     read.map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
-        Some(ErrorKind::Archived) => refusal().err().unwrap_or(error),
+        Some(ErrorKind::Archived) => refusal(Search::Everything).err().unwrap_or(error),
         _ => error,
     })
 }

@@ -8,13 +8,14 @@ use jiff::SignedDuration;
 use parking_lot::Mutex;
 use tender_lifecycle::{Done, Frozen, Plan, Tending, Terms};
 use tender_policy::Settings;
-use tender_pool::testing::{Files, TINY, codecs_in};
+use tender_pool::testing::{Files, TINY, codecs_in, named_keys};
 use tender_pool::{
     Attempt, Capture, Checkpoint, Deltas, Draft, Kind, Lease, Options, Pool, Progress, Result,
-    Version,
+    Search, Version,
 };
 use tender_storage::{ErrorKind, Speed, Store};
 
+use crate::harm::{rot, sabotage};
 use crate::model::Model;
 use crate::stock::{EDITIONS, OPTIMIZER, RULES, STOCK, stock};
 use crate::tier::{TIERS, Tier};
@@ -31,7 +32,8 @@ pub(crate) struct Outcome {
 pub(crate) fn simulate(setup: Setup) -> Outcome {
     let (world, model, caches) =
         (&World::new(setup), &Mutex::new(Model::default()), tempfile::tempdir().unwrap());
-    let (pool, _) = Pool::init(world.memory.clone(), at_rest(world)).unwrap();
+    let (home, options) = at_rest(world);
+    let (pool, _) = Pool::init(home, options).unwrap();
     if setup.has_rules() {
         let terms = Terms::new(&pool, Settings::parse(RULES).unwrap()).unwrap();
         pool.apply_settings(&terms.agreement(&pool, false)).unwrap();
@@ -75,38 +77,41 @@ fn leave_sparse_packs(world: &World, pool: &Pool, model: &mut Model) -> Result<(
     let whole = put(files.clone())?;
     files.0.retain(|_, _| world.below(2) == 0);
     let part = put(files)?;
-    model.acknowledge(&part);
+    model.acknowledge(&part, 0);
     pool.remove(&[whole], true)
 }
 
-fn options(
+/// The home tier, and the options that lead to the others.
+fn connect(
     world: &World,
     process: Arc<Process>,
     store: Arc<dyn Store>,
     cache: Option<&Path>,
-) -> Options {
-    Options {
+) -> (Arc<Tier>, Options) {
+    let home = Arc::new(Tier::home(store, world.memory.clone()));
+    let others = home.clone();
+    let options = Options {
         limits: TINY,
         waived: world.setup.waived,
         cache: cache.map(Into::into),
         open_tier: Arc::new(move |location, class| {
-            let is_archive = class.is_some_and(|class| class.is_archive);
-            Ok(Arc::new(Tier { inner: store.clone(), location: location.clone(), is_archive }))
+            Ok(Arc::new(others.away(location, class.is_some_and(|class| class.is_archive))))
         }),
         ..Options::new(process, "actor".into())
-    }
+    };
+    (home, options)
 }
 
 /// With no faults and no turns.
-fn at_rest(world: &Arc<World>) -> Options {
-    options(world, Process::new(world, 0), world.memory.clone(), None)
+fn at_rest(world: &Arc<World>) -> (Arc<Tier>, Options) {
+    connect(world, Process::new(world, 0), world.memory.clone(), None)
 }
 
 /// Thaws it first, if it must.
 pub(crate) fn read(pool: &Pool, version: &Version) -> Result<(Files, bool)> {
     match Files::read(pool, version) {
         Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {
-            Frozen::of(pool, [version])?.start(
+            Frozen::of(pool, &[version], Search::Everything)?.start(
                 pool,
                 &Terms::in_force(pool).unwrap(),
                 Speed::Standard,
@@ -131,15 +136,18 @@ fn tidy(pool: &Pool, is_hasty: bool, empties_trash: bool) -> Result<(Plan, Done)
 
 /// What is stored must read back, before and after a tidy; and once it is all removed, nothing may remain.
 fn settle(world: &Arc<World>, model: &mut Model) -> Result<()> {
-    let open = || Pool::open(world.memory.clone(), at_rest(world));
+    let open = || {
+        let (home, options) = at_rest(world);
+        Pool::open(home, options)
+    };
     model.check_journal(&open()?);
     model.check_pool(&open()?);
     tidy(&open()?, true, true)?;
     let pool = open()?;
     model.check_journal(&pool);
     model.check_pool(&pool);
-    let found = pool.verify(None, false, &Progress::default())?;
-    if !found.is_sound() && !model.has_rot
+    let found = pool.verify(None, !model.rotted.is_empty(), &Progress::default())?;
+    if !found.is_sound() && model.sabotages == 0
         || found.repaired.iter().any(|repaired| repaired == "the summary")
     {
         model.violations.push(format!("{found:?}"));
@@ -195,15 +203,9 @@ impl Actor<'_> {
         }
         (self.process, self.attempt) = (None, None);
         let process = Process::new(self.world, self.number);
-        let pool = Pool::open(
-            process.clone(),
-            options(
-                self.world,
-                process.clone(),
-                process.clone(),
-                (1..=2).contains(&self.number).then_some(cache),
-            ),
-        )?;
+        let cache = (1..=2).contains(&self.number).then_some(cache);
+        let (home, options) = connect(self.world, process.clone(), process.clone(), cache);
+        let pool = Pool::open(home, options)?;
         Ok(self.process.insert((process, pool)).1.clone())
     }
 
@@ -235,11 +237,30 @@ impl Actor<'_> {
         self.model.lock().offered[draft.step.unwrap() as usize].clone()
     }
 
+    /// What has been lost or archived is no reason for a write to fail.
+    fn store(&self, put: impl FnOnce() -> Result<Arc<Version>>) -> Result<()> {
+        let sabotages = self.model.lock().sabotages;
+        let stored = put();
+        let mut model = self.model.lock();
+        match &stored {
+            Ok(version) => model.acknowledge(version, sabotages),
+            Err(error)
+                if error.storage_kind() == Some(ErrorKind::Archived)
+                    && sabotages == model.sabotages =>
+            {
+                model.violations.push(format!("a write failed: {error}"))
+            }
+            Err(_) => {}
+        }
+        drop(model);
+        self.mark_if(stored.is_ok() && sabotages > 0, "stored after sabotage");
+        stored.map(drop)
+    }
+
     fn put(&self, pool: &Pool) -> Result<()> {
         let draft = self.offer(["a", "b"][self.world.below(2) as usize]);
         let was_damaged = self.damaged(pool);
-        let version = pool.put(&self.files_of(&draft), &draft, &Progress::default())?;
-        self.model.lock().acknowledge(&version);
+        self.store(|| pool.put(&self.files_of(&draft), &draft, &Progress::default()))?;
         self.mark_if(self.damaged(pool) < was_damaged, "damage healed");
         Ok(())
     }
@@ -270,8 +291,7 @@ impl Actor<'_> {
             }
         };
         self.unstored = Some(draft.clone());
-        let version = lease.put(&self.files_of(&draft), &draft, &Progress::default())?;
-        self.model.lock().acknowledge(&version);
+        self.store(|| lease.put(&self.files_of(&draft), &draft, &Progress::default()))?;
         self.unstored = None;
         if self.world.setup.has_rules() && self.world.below(2) == 0 {
             let (_, done) = Tending::new(run()).tend(pool, &Progress::default())?;
@@ -308,6 +328,7 @@ impl Actor<'_> {
     }
 
     fn read(&self, pool: &Pool) -> Result<()> {
+        self.harm(pool);
         let Some(version) = self.any_live(pool)? else { return Ok(()) };
         pool.note_read(&version, None);
         let (read, was_frozen) = read(pool, &version)?;
@@ -318,37 +339,30 @@ impl Actor<'_> {
             self.mark_if(codec == 3, "difference read");
             self.mark_if(codec == 4, "patch read");
         }
-        let rots = self.world.setup.seed % 8 == 7 && self.rot();
-        if rots || self.world.below(4) == 0 {
-            let found = pool.verify(
-                Some(Vec::from_iter(pool.state().held().map(|held| held.version.clone()))),
-                rots,
-                &Progress::default(),
-            )?;
+        if self.world.below(4) == 0 {
+            let versions = Vec::from_iter(pool.state().held().map(|held| held.version.clone()));
+            let found =
+                pool.verify(Some(versions), self.world.below(2) == 0, &Progress::default())?;
+            self.mark_if(found.repaired.iter().any(|key| key.ends_with(".pack")), "pack repaired");
             let mut model = self.model.lock();
-            if !found.damaged.is_empty() && !model.has_rot {
+            if !found.damaged.is_empty() && model.sabotages == 0 {
                 model.violations.push(format!("{found:?}"));
             }
         }
         Ok(())
     }
 
-    /// Flips a bit in some pack.
-    fn rot(&self) -> bool {
-        let (memory, mut packs) = (&self.world.memory, Vec::new());
-        memory
-            .list("objects/", "", &mut |object| {
-                packs.extend(object.key.ends_with(".pack").then_some(object.key))
-            })
-            .unwrap();
-        let Some(key) = packs.get(self.world.below(packs.len().max(1) as u64) as usize) else {
-            return false;
-        };
-        let mut bytes = memory.get(key).unwrap().to_vec();
-        let at = self.world.below(bytes.len() as u64);
-        bytes[at as usize] ^= 1;
-        self.model.lock().has_rot = true;
-        memory.put(key, vec![bytes.into()]).is_ok()
+    /// One schedule in eight has rot, and three have worse.
+    fn harm(&self, pool: &Pool) {
+        match self.world.setup.seed % 8 {
+            _ if self.world.setup.is_calm || self.world.setup.hounds_the_run => {}
+            7 => self.mark_if(rot(self.world, self.model), "rot"),
+            2 | 3 | 5 if self.world.below(3) == 0 => {
+                let done = sabotage(self.world, self.model, &named_keys(&pool.state()));
+                done.into_iter().for_each(|done| self.mark_if(true, done));
+            }
+            _ => {}
+        }
     }
 
     fn tidy(&self, pool: &Pool) -> Result<()> {
@@ -358,7 +372,7 @@ impl Actor<'_> {
             self.world.below(3) > 0,
         )?;
         let mut model = self.model.lock();
-        if !model.has_rot {
+        if model.sabotages == 0 {
             let is_expected =
                 |warning: &&String| warning.contains("no answer") || warning.contains("archive");
             model.violations.extend(
@@ -374,6 +388,7 @@ impl Actor<'_> {
         drop(model);
         self.mark_if(!plan.close.is_empty(), "lease closed");
         self.mark_if(done.compacted > 0, "compaction");
+
         self.mark_if(done.released > 0, "release");
         self.mark_if(done.pruned > 0, "prune");
         self.mark_if(!done.replaced.is_empty(), "strip");

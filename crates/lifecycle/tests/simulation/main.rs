@@ -7,6 +7,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod actors;
+mod harm;
 mod model;
 mod stock;
 mod tier;
@@ -52,6 +53,13 @@ fn no_schedule_loses_data_or_leaves_garbage() {
         "move",
         "move up",
         "thaw",
+        "rot",
+        "pack repaired",
+        "pack deleted",
+        "pack archived",
+        "table deleted",
+        "rot without parity",
+        "stored after sabotage",
     ] {
         assert!(seeds().count() < 400 || marks.contains_key(rare), "no schedule had a {rare}");
     }
@@ -99,6 +107,7 @@ needed! {
     it_fails_if_a_closed_lease_may_name_objects: LeaseOpen,
     it_fails_if_a_pack_may_be_named_twice: NamedOnce,
     it_fails_if_a_commit_may_need_dropped_chunks: NeedsHeld,
+    it_fails_if_a_commit_may_share_lost_packs: SharedIsThere,
     it_fails_if_a_capture_may_commit_twice: CaptureIsNew,
     it_fails_if_an_undeleted_version_may_expire: StillInTrash,
     it_fails_if_needed_chunks_may_be_dropped: Unneeded,

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tender_lifecycle::Frozen;
 use tender_pool::testing::Files;
-use tender_pool::{Error, Name, Op, Pool, Version};
+use tender_pool::{Error, Name, Op, Pool, Search, Version};
 
 use crate::stock::{LAST, OPTIMIZER, UNRULED};
 
@@ -17,13 +18,30 @@ pub(crate) struct Model {
     pub(crate) may_be_gone: BTreeSet<String>,
     /// Those too that have been undeleted. The trash has no say in where its chunks are.
     pub(crate) ever_removed: BTreeSet<String>,
-    /// Whether a pack was corrupted, after which damage may be named. It may never be returned as data.
-    pub(crate) has_rot: bool,
+    /// How often an object has been ruined. After that damage may be named, and may never be returned as data.
+    pub(crate) sabotages: u64,
+    /// The versions whose writers began after the last of those, which must read back all the same.
+    sound: BTreeSet<(Name, u64)>,
+    /// The packs that have rotted within the reach of their parity.
+    pub(crate) rotted: BTreeSet<String>,
     pub(crate) violations: Vec<String>,
 }
 
 impl Model {
-    pub(crate) fn acknowledge(&mut self, version: &Version) {
+    pub(crate) fn note_sabotage(&mut self) {
+        self.sabotages += 1;
+        self.sound.clear();
+    }
+
+    pub(crate) fn may_be_damaged(&self, version: &Version) -> bool {
+        self.sabotages > 0 && !self.sound.contains(&(version.name.clone(), version.place()))
+    }
+
+    /// `sabotages` is their count when its writer began.
+    pub(crate) fn acknowledge(&mut self, version: &Version, sabotages: u64) {
+        if sabotages == self.sabotages {
+            self.sound.insert((version.name.clone(), version.place()));
+        }
         if self.acknowledged.insert(version.to_string(), version.step).is_some() {
             self.violations.push(format!("{version} was given to two writers"));
         }
@@ -33,7 +51,7 @@ impl Model {
     pub(crate) fn check_error(&mut self, error: &Error) {
         match error {
             Error::Storage(_) | Error::Conflict(_) | Error::Missing(_) => {}
-            Error::Damaged(_) | Error::DamagedFiles { .. } if self.has_rot => {}
+            Error::Damaged(_) | Error::DamagedFiles { .. } if self.sabotages > 0 => {}
             _ => self.violations.push(error.to_string()),
         }
     }
@@ -54,12 +72,17 @@ impl Model {
             found.insert(held.version.to_string(), held.version.step);
             let is_hot = held.version.name.as_str() == UNRULED
                 && !self.ever_removed.contains(&held.version.to_string());
-            if is_hot && !pool.archived_packs([&*held.version]).unwrap_or_default().is_empty() {
+            let archived =
+                pool.maybe_archived(&[&held.version], Search::ArchiveTiers).unwrap_or_default();
+            let frozen = Frozen::of(pool, &[&held.version], Search::Everything);
+            let is_frozen = !frozen.is_ok_and(|frozen| frozen.is_empty());
+            if is_hot && !self.may_be_damaged(&held.version) && (is_frozen || !archived.is_empty())
+            {
                 self.violations.push(format!("{} is archived, by no rule", held.version));
             }
             match crate::actors::read(pool, &held.version) {
                 Ok((read, _)) => self.check_read(&held.version, &read),
-                Err(Error::DamagedFiles { .. }) if self.has_rot => {}
+                Err(Error::DamagedFiles { .. }) if self.may_be_damaged(&held.version) => {}
                 Err(error) => self.violations.push(error.to_string()),
             }
         }

@@ -1,26 +1,61 @@
-//! A tier: a corner of the same memory, with the same faults, which may have to be thawed.
+//! A tier: a corner of the same memory, with the same faults, whose objects may have to be thawed.
 
 use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
 use tender_storage::{
-    Bytes, Error, ErrorKind, Location, Object, Requests, Result, Store, Thaw, Unfinished, Warmth,
+    Bytes, Error, ErrorKind, Location, Memory, Object, Requests, Result, Stat, Store, Thaw,
+    Unfinished, Warmth,
 };
 
 pub(crate) const TIERS: &str = "tiers/";
+/// An object has been archived behind Tender's back while its key is under this too.
+pub(crate) const ARCHIVED: &str = "archived/";
 /// An archived object is readable while its key is under this too.
 const THAWS: &str = "thaws/";
 
 pub(crate) struct Tier {
-    pub(crate) inner: Arc<dyn Store>,
-    pub(crate) location: Location,
-    pub(crate) is_archive: bool,
+    inner: Arc<dyn Store>,
+    /// The same objects, with no faults and no turns.
+    memory: Arc<Memory>,
+    location: Location,
+    root: String,
+    is_archive: bool,
 }
 
 impl Tier {
+    pub(crate) fn home(inner: Arc<dyn Store>, memory: Arc<Memory>) -> Self {
+        Self {
+            location: inner.location().clone(),
+            inner,
+            memory,
+            root: String::new(),
+            is_archive: false,
+        }
+    }
+
+    pub(crate) fn away(&self, location: &Location, is_archive: bool) -> Self {
+        let (inner, memory) = (self.inner.clone(), self.memory.clone());
+        Self {
+            inner,
+            memory,
+            location: location.clone(),
+            root: format!("{TIERS}{}", location.describe("")),
+            is_archive,
+        }
+    }
+
     fn key(&self, key: &str) -> String {
-        format!("{TIERS}{}", self.location.describe(key))
+        format!("{}{key}", self.root)
+    }
+
+    fn is_under(&self, folder: &str, key: &str) -> bool {
+        self.memory.get(&format!("{folder}{}", self.key(key))).is_ok()
+    }
+
+    fn is_archived(&self, key: &str) -> bool {
+        self.is_archive || self.is_under(ARCHIVED, key)
     }
 
     fn readable(&self, key: &str) -> Result<String> {
@@ -45,7 +80,12 @@ impl Store for Tier {
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
-        self.inner.put(&self.key(key), parts)
+        self.inner.put(&self.key(key), parts)?;
+        self.memory.delete(&format!("{ARCHIVED}{}", self.key(key)))
+    }
+
+    fn stat(&self, key: &str) -> Result<Stat> {
+        Ok(Stat { is_archived: self.is_archived(key), ..self.inner.stat(&self.key(key))? })
     }
 
     fn holds(&self, key: &str, parts: &[Bytes]) -> Result<bool> {
@@ -53,12 +93,10 @@ impl Store for Tier {
     }
 
     fn warmth(&self, key: &str) -> Result<Warmth> {
-        match self.is_archive.then(|| self.inner.get(&format!("{THAWS}{}", self.key(key)))) {
-            None | Some(Ok(_)) => Ok(Warmth::Readable),
-            Some(Err(error)) if error.kind == ErrorKind::NotFound => {
-                self.inner.get(&self.key(key)).map(|_| Warmth::Frozen)
-            }
-            Some(Err(error)) => Err(error),
+        if self.is_archived(key) && !self.is_under(THAWS, key) {
+            self.inner.stat(&self.key(key)).map(|_| Warmth::Frozen)
+        } else {
+            Ok(Warmth::Readable)
         }
     }
 

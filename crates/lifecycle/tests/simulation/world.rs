@@ -14,7 +14,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tender_pool::{Environment, Precondition};
 use tender_storage::{
-    Bytes, Error, ErrorKind, Location, Memory, Object, Requests, Result, Store, Unfinished,
+    Bytes, Error, ErrorKind, Location, Memory, Object, Requests, Result, Stat, Store, Unfinished,
 };
 
 pub(crate) const ACTORS: usize = 7;
@@ -267,6 +267,10 @@ impl Store for Process {
 
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         self.read(key, |memory| memory.get_range(key, range))
+    }
+
+    fn stat(&self, key: &str) -> Result<Stat> {
+        self.read(key, |memory| memory.stat(key))
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The file system: a version's entries, which cannot be changed, and beside them the overlay's.
+//! The file system: a version's entries, and beside them or in their place the overlay's.
 //!
 //! A version never changes, so the kernel may keep its names, attributes and pages for good. It is
 //! also told not to announce opens and closes, which leaves a warm read with no request at all.
@@ -6,19 +6,19 @@
 mod kernel;
 mod writes;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use fuser::{Errno, FileAttr, INodeNo, Notifier};
-use parking_lot::Mutex;
+use fuser::{Errno, FileAttr, INodeNo};
+use parking_lot::{Mutex, RwLock};
 use tender_pool::{Feed, FeedFile, Node};
 
-use crate::nodes::{Inode, Inodes, Thing, local_attributes, stored_attributes};
+use crate::nodes::{Inode, Inodes, Thing, stored_attributes};
 use crate::overlay::Overlay;
 
 const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -32,7 +32,6 @@ type Answer<T> = Result<T, Errno>;
 pub(crate) struct Gauges {
     pub(crate) bytes_read: AtomicU64,
     pub(crate) has_ended: AtomicBool,
-    pub(crate) notifier: OnceLock<Notifier>,
 }
 
 pub(crate) struct Files {
@@ -40,6 +39,10 @@ pub(crate) struct Files {
     overlay: Overlay,
     gauges: Arc<Gauges>,
     inodes: Mutex<Inodes>,
+    /// The stored paths that have been removed or replaced. The next mount has the version whole again.
+    hidden: RwLock<HashSet<Vec<u8>>>,
+    /// Held while a stored file is copied to the overlay.
+    copying: Mutex<()>,
     /// By the handles of open folders.
     listings: Mutex<HashMap<u64, Arc<Listing>>>,
     handles: AtomicU64,
@@ -76,9 +79,21 @@ impl Files {
     ) -> tender_pool::Result<Self> {
         let inodes = Mutex::new(Inodes::new(feed.find(b"")?));
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let (listings, handles, warned) = Default::default();
+        let (hidden, copying, listings, handles, warned) = Default::default();
         let opens = Opens::Answered;
-        Ok(Self { feed, overlay, gauges, inodes, listings, handles, owner, opens, warned })
+        Ok(Self {
+            feed,
+            overlay,
+            gauges,
+            inodes,
+            hidden,
+            copying,
+            listings,
+            handles,
+            owner,
+            opens,
+            warned,
+        })
     }
 
     /// The reader sees only an I/O error, so the cause goes to whoever mounted.
@@ -113,12 +128,25 @@ impl Files {
     }
 
     fn local(&self, path: Vec<u8>) -> Answer<Found> {
-        let attributes = local_attributes(&self.overlay.metadata(&path)?)?;
+        let found = self.overlay.metadata(&path)?;
+        let attributes = self.inodes.lock().local_attributes(&found)?;
         Ok(Found { thing: Thing::Local(path), attributes, valid_for: BRIEFLY })
     }
 
+    /// The version's entry at a path, unless that has been removed or replaced.
+    fn shown(&self, path: &[u8]) -> Answer<Option<Node>> {
+        if self.hidden.read().contains(path) { Ok(None) } else { self.told(self.feed.lookup(path)) }
+    }
+
+    fn shown_in(&self, folder: &[u8]) -> Answer<Vec<Node>> {
+        let mut children = self.told(self.feed.children(folder))?;
+        let hidden = self.hidden.read();
+        children.retain(|node| !hidden.contains(&node.path[..]));
+        Ok(children)
+    }
+
     fn find(&self, path: Vec<u8>) -> Answer<Found> {
-        match self.told(self.feed.lookup(&path))? {
+        match self.shown(&path)? {
             Some(node) => Ok(self.stored(node)),
             None => self.local(path),
         }
@@ -133,7 +161,9 @@ impl Files {
             Inode { thing: Thing::Stored(node), .. } => {
                 Ok((stored_attributes(number, &node, self.owner), FOR_GOOD))
             }
-            Inode { local: Some(file), .. } => Ok((local_attributes(&file.metadata()?)?, BRIEFLY)),
+            Inode { local: Some(file), .. } => {
+                Ok((self.inodes.lock().local_attributes(&file.metadata()?)?, BRIEFLY))
+            }
             Inode { thing: Thing::Local(path), .. } => {
                 let attributes = self.local(path)?.attributes;
                 if attributes.ino == number {
@@ -148,7 +178,7 @@ impl Files {
     fn list(&self, folder: INodeNo) -> Answer<Listing> {
         let thing = self.inode(folder)?.thing;
         let stored = match &thing {
-            Thing::Stored(node) => self.told(self.feed.children(&node.path))?,
+            Thing::Stored(node) => self.shown_in(&node.path)?,
             Thing::Local(_) => Vec::new(),
         };
         let mut local = self.overlay.children(thing.path());
@@ -210,7 +240,7 @@ impl Files {
             Inode { local: Some(file), .. } => Ok(file),
             Inode { thing: Thing::Local(path), .. } => {
                 let file = self.overlay.open(&path)?;
-                let is_it = Inodes::number_of_local(&file.metadata()?) == number;
+                let is_it = self.inodes.lock().number_of_local(&file.metadata()?) == number;
                 if is_it { Ok(file.into()) } else { Err(Errno::ESTALE) }
             }
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tender_storage::ErrorKind;
 
 use super::entry::{FORMAT, Features};
+use super::room::makes_smaller;
 use super::{Entry, Op, Sealed, State, key_of, preconditions};
 use crate::error::{catch_damage, if_present};
 use crate::ids::MIRROR;
@@ -34,7 +35,11 @@ impl Pool {
                 Ok(ops) => {
                     let sealed = self.seal(&state, ops)?;
                     drop(state);
-                    if self.append(&sealed)? {
+                    let append = || self.append(&sealed);
+                    let is_smaller = makes_smaller(&sealed.entry.ops);
+                    let has_won =
+                        if is_smaller { self.with_room(Vec::new(), append) } else { append() };
+                    if has_won? {
                         return Ok(sealed.entry.number);
                     }
                     self.back_off(race);

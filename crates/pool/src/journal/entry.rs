@@ -1,13 +1,13 @@
 //! One journal entry: a line of JSON, then a line with that line's hash.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tender_codec::Hash;
-use tender_storage::Bytes;
+use tender_storage::{AfterDelete, Bytes};
 
 use crate::{
     Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, Thawed, TierPlace,
@@ -94,12 +94,19 @@ pub enum Op {
         tiers: BTreeMap<String, TierPlace>,
         #[serde(default)]
         records_reads: bool,
+        /// The tiers in buckets whose packs get parity.
+        #[serde(default)]
+        parity: BTreeSet<String>,
     },
     StartAttempt(Attempt),
     Report(Report),
     /// These two are only for the bill. The second is written for its entry's `used`.
     Thaw(Thawed),
-    Meter {},
+    Meter {
+        /// By tier, what its bucket keeps of what is deleted from here on.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        after_delete: Option<BTreeMap<String, AfterDelete>>,
+    },
 }
 
 impl Op {

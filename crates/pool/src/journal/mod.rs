@@ -5,6 +5,7 @@ mod entry;
 mod newest;
 mod preconditions;
 pub(crate) mod records;
+mod room;
 mod state;
 pub use newest::OUTPUT;
 mod summary;
@@ -19,6 +20,7 @@ pub use entry::{Entry, Op};
 pub(crate) use entry::{JOURNAL, Sealed, key_of, number_of};
 pub use preconditions::Precondition;
 pub(crate) use preconditions::allowed;
+pub use room::TIDY;
 pub use state::{Held, History, OpenLease, Run, State};
 use summary::Trail;
 #[cfg(feature = "testing")]

@@ -21,6 +21,10 @@ pub enum Precondition {
     /// A writer finds a chunk already stored; its last user is removed and a tidy drops it, or archives it; the writer commits.
     #[error("a chunk that the version shares was dropped, archived or found damaged")]
     NeedsHeld,
+    /// A lifecycle rule deletes a pack, or a disk loses it; a writer shares its chunks, and commits.
+    /// The writer asks the store about this one, since the journal cannot know.
+    #[error("a pack that the version shares is lost")]
+    SharedIsThere,
     /// A commit lands and its reply is lost; the capture is stored again.
     #[error("this capture is already stored")]
     CaptureIsNew,

@@ -3,7 +3,7 @@
 //! It grows with versions and shelves, not with packs, chunks or files.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
+use tender_storage::AfterDelete;
 
 use super::entry::{Entry, Features, Op, Sealed};
 use crate::{
@@ -29,6 +30,10 @@ pub struct State {
     pub settings: String,
     /// Those other than home.
     pub tiers: BTreeMap<String, TierPlace>,
+    /// The tiers in buckets whose packs get parity.
+    pub parity: BTreeSet<String>,
+    /// The tiers whose buckets were last seen to keep what is deleted.
+    pub after_delete: BTreeMap<String, AfterDelete>,
     /// The entry since which reads have been recorded, while they are.
     pub reads_since: Option<u64>,
     pub leases: BTreeMap<LeaseId, OpenLease>,
@@ -288,7 +293,8 @@ impl State {
                 history.versions.remove(number);
                 history.tags.retain(|_, tagged| tagged != number);
             }
-            Op::Settings { text, tiers, records_reads } => {
+            Op::Settings { text, tiers, records_reads, parity } => {
+                self.parity.clone_from(parity);
                 (self.settings, self.tiers) = (text.clone(), tiers.clone());
                 self.reads_since = self.reads_since.or(Some(head)).filter(|_| *records_reads);
             }
@@ -307,7 +313,8 @@ impl State {
                     self.find_mut(&name, number).into_iter().for_each(|held| held.used_in = head);
                 }
             }
-            Op::Thaw(_) | Op::Meter {} => {}
+            Op::Meter { after_delete } => self.after_delete = after_delete.clone()?,
+            Op::Thaw(_) => {}
             Op::Report(report) => {
                 _ = self.runs.get_mut(&report.run)?.reports.insert(report.attempt, report.clone())
             }

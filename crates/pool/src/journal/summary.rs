@@ -16,8 +16,8 @@ use crate::error::if_present;
 use crate::{Pool, Result};
 
 /// The number changes with any type inside [`State`], so that clients of two ages keep theirs apart.
-const FOLDER: &str = "summary/2/";
-const HEAD: &str = "summary/2/head";
+const FOLDER: &str = "summary/3/";
+const HEAD: &str = "summary/3/head";
 const TRAIL_BYTES_MAX: usize = 4 << 20;
 const DECODED_BYTES_MAX: usize = 2 << 30;
 
@@ -151,7 +151,7 @@ impl Pool {
     fn read_summary<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         match self.store().get(key) {
             // If all of the pool is closed to this user, the journal will say so.
-            Err(error) if error.kind == ErrorKind::Denied => Ok(None),
+            Err(error) if matches!(error.kind, ErrorKind::Denied | ErrorKind::Archived) => Ok(None),
             read => Ok(if_present(read)?.and_then(|bytes| unpack_summary(&bytes))),
         }
     }

@@ -2,6 +2,7 @@
 
 mod compare;
 mod copies;
+mod mapping;
 mod restore;
 mod source;
 mod staging;
@@ -22,6 +23,7 @@ pub(crate) use compare::holds;
 pub(crate) use copies::Copies;
 pub use restore::{Occupied, Restore, Restored};
 pub use source::{FolderSource, LocalFile};
+pub use walk::Links;
 
 use crate::Mtime;
 

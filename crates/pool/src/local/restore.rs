@@ -9,8 +9,8 @@ use tender_codec::Hash;
 use tender_storage::ErrorKind;
 
 use super::staging::{STAGING, Staging};
-use super::unpack::{Unpacker, set_modified};
-use super::walk::Walk;
+use super::unpack::{Casualties, Unpacker, set_modified};
+use super::walk::{Links, Walk};
 use super::{join, remove_tree};
 use crate::manifest::{is_below, path_order};
 use crate::{
@@ -44,6 +44,8 @@ pub struct Restored {
     pub files: u64,
     pub bytes: u64,
     pub damaged: Vec<DamagedFile>,
+    /// The damaged files of which the destination already had a copy. It is left as it was, and is not checked.
+    pub kept: Vec<String>,
 }
 
 impl Restore<'_> {
@@ -90,7 +92,7 @@ impl Pool {
             _ => BTreeSet::new(),
         };
         let mut restored =
-            Restored { files: version.files, bytes: version.bytes, damaged: Vec::new() };
+            Restored { files: version.files, bytes: version.bytes, ..Restored::default() };
         let mut chosen = Hash::default();
         if restore.only.is_some() {
             restored = Restored::default();
@@ -119,8 +121,8 @@ impl Pool {
             Ok(entry) => !present.contains(&entry.path),
             Err(_) => true,
         });
-        match self.stage(version, entries, &staging, restore, progress) {
-            Ok(damaged) => restored.damaged = damaged,
+        let casualties = match self.stage(version, entries, &staging, restore, progress) {
+            Ok(casualties) => casualties,
             // What arrived is kept for the next try, unless that would fail the same way or the disk is full.
             Err(error)
                 if matches!(error, Error::Cancelled)
@@ -129,8 +131,24 @@ impl Pool {
                 return Err(error);
             }
             Err(error) => return staging.discard().and(Err(error)),
+        };
+        // With part of the manifest lost, any file there may be one that could not be delivered.
+        let mut replaces =
+            restore.occupied == Occupied::Replace && !casualties.contains_key(&b""[..]);
+        for path in casualties.keys().filter(|path| has_file(destination, path)) {
+            restored.kept.push(show_path(path));
+            replaces = replaces
+                && fs::hard_link(join(destination, path), join(&staging.tree(), path)).is_ok();
         }
-        staging.publish(destination, restore.occupied == Occupied::Replace)?;
+        restored.damaged = damaged_files(casualties);
+        for folder in folders.iter_mut().filter(|folder| folder.path.is_empty() || !replaces) {
+            // A folder that is there already is opened to nobody new.
+            let found = fs::symlink_metadata(join(destination, &folder.path))
+                .ok()
+                .filter(fs::Metadata::is_dir);
+            folder.mode &= found.map_or(u32::MAX, |found| found.permissions().mode() | !0o077);
+        }
+        staging.publish(destination, replaces)?;
         for Entry { path, mode, modified, .. } in folders.iter().rev() {
             if path.is_empty() && existed && restore.occupied == Occupied::Merge {
                 continue;
@@ -168,7 +186,7 @@ impl Pool {
         staging: &Staging,
         restore: &Restore<'_>,
         progress: &Progress,
-    ) -> Result<Vec<DamagedFile>> {
+    ) -> Result<Casualties> {
         let root = &staging.tree();
         let casualties = self.naming(
             version,
@@ -178,12 +196,10 @@ impl Pool {
         for path in casualties.keys().filter(|path| !path.is_empty()) {
             remove_tree(&join(root, path)).at(root)?;
         }
-        let damaged: Vec<_> =
-            casualties.into_iter().map(|(path, cause)| DamagedFile::new(&path, cause)).collect();
-        if damaged.is_empty() || restore.skip_damaged {
-            Ok(damaged)
+        if casualties.is_empty() || restore.skip_damaged {
+            Ok(casualties)
         } else {
-            Err(self.blame(version, damaged))
+            Err(self.blame(version, damaged_files(casualties)))
         }
     }
 
@@ -222,7 +238,7 @@ impl Pool {
         let mut present = BTreeSet::new();
         // All of the version is welcome, so that one part of it can be got after another.
         let mut entries = self.entries(version).peekable();
-        for found in Walk::new(destination, false, &|path, _| {
+        for found in Walk::new(destination, Links::None, &|path, _| {
             path != STAGING.as_bytes() && path != b"lost+found"
         })
         .skip(1)
@@ -273,4 +289,15 @@ impl Pool {
             above.drain(..due).map(Ok).collect::<Vec<_>>().into_iter().chain(chosen)
         })
     }
+}
+
+fn damaged_files(casualties: Casualties) -> Vec<DamagedFile> {
+    casualties.into_iter().map(|(path, cause)| DamagedFile::new(&path, cause)).collect()
+}
+
+/// Whether a file or a link is at a path in the folder, with no link on the way to it.
+fn has_file(folder: &Path, path: &[u8]) -> bool {
+    let local = join(folder, path);
+    fs::symlink_metadata(&local).is_ok_and(|found| !found.is_dir())
+        && local.parent().is_some_and(|above| above.canonicalize().is_ok_and(|real| real == above))
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tender_codec::{Hash, ReadAt};
 
 use super::staging::is_staging;
-use super::walk::Walk;
+use super::walk::{Links, Walk};
 use super::{Stamp, join};
 use crate::{
     Error, Item, ItemKind, Mtime, PathContext, Result, Role, Source, SourceFile, show_path,
@@ -27,7 +27,7 @@ pub struct FolderSource<'a> {
     root: PathBuf,
     /// Set when the source is one file.
     only: Option<Vec<u8>>,
-    follow_links: bool,
+    links: Links,
     keep: Box<Keep<'a>>,
     role: Box<RoleOf<'a>>,
     started: Timestamp,
@@ -62,7 +62,7 @@ impl<'a> FolderSource<'a> {
         Ok(Self {
             root,
             only,
-            follow_links: false,
+            links: Links::None,
             keep,
             role,
             started: now,
@@ -70,9 +70,9 @@ impl<'a> FolderSource<'a> {
         })
     }
 
-    /// Stores what symbolic links lead to, instead of the links.
-    pub fn following_links(self, follow_links: bool) -> Self {
-        Self { follow_links, ..self }
+    /// Stores what these symbolic links lead to, instead of the links.
+    pub fn following(self, links: Links) -> Self {
+        Self { links, ..self }
     }
 
     /// Leaves out each path that `keep` refuses, and all below it.
@@ -163,7 +163,7 @@ impl<'a> FolderSource<'a> {
 impl Source for FolderSource<'_> {
     fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
         let Some(name) = &self.only else {
-            let walk = Walk::new(&self.root, self.follow_links, &*self.keep);
+            let walk = Walk::new(&self.root, self.links, &*self.keep);
             return Box::new(walk.filter_map(|found| {
                 found.and_then(|(path, metadata)| self.item(path, &metadata)).transpose()
             }));
@@ -228,6 +228,10 @@ impl ReadAt for LocalFile {
 }
 
 impl SourceFile for LocalFile {
+    fn will_show_changes(&self) -> bool {
+        super::mapping::will_show_changes(&self.file)
+    }
+
     fn is_unchanged(&self) -> bool {
         self.file.metadata().is_ok_and(|metadata| Stamp::of(&metadata) == self.stamp)
     }

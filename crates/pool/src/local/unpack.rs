@@ -1,9 +1,9 @@
 //! Writing entries into a folder: requests, decoding and writing overlap, in whatever order is cheapest.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ use crate::{Content, Entry, Error, Mtime, PathContext, Pool, Progress, Result};
 /// Chunks are sorted by pack within a window of this many requests' worth.
 const WINDOW_REQUESTS: usize = 16;
 const LAST_ROUND_PARTS: usize = 4;
+const BLOCK_BYTES: usize = 4096;
 
 /// A pool is shared, and one user's file must not come back setuid for another.
 const FILE_MODE_BITS: u32 = 0o1777;
@@ -42,6 +43,7 @@ struct Target {
     local: PathBuf,
     mode: u32,
     modified: Mtime,
+    size: u64,
     /// Locked for each write. The kernel would make a second writer wait too, but spinning.
     bytes_left: Mutex<u64>,
 }
@@ -50,7 +52,7 @@ type Piece = Want<(Arc<Target>, u64)>;
 type Pieces<'a> = Box<dyn Iterator<Item = Result<Piece>> + 'a>;
 
 impl Unpacker<'_> {
-    /// Folders are left writable, for the caller to finish. Links are made last, so that nothing is written through one.
+    /// Folders are left writable and private, for the caller to finish. Links are made last, so that nothing is written through one.
     pub(super) fn unpack(
         &self,
         entries: impl Iterator<Item = Result<Entry>>,
@@ -58,7 +60,7 @@ impl Unpacker<'_> {
         let (mut unplanned, mut casualties, mut links) =
             (Casualties::new(), Casualties::new(), Vec::new());
         let mut last_folder = PathBuf::new();
-        fs::create_dir_all(self.root).at(self.root)?;
+        create_folders(self.root)?;
         let pieces = entries.flat_map(|entry| {
             let path = entry.as_ref().map(|entry| entry.path.clone()).unwrap_or_default();
             match catch_damage(
@@ -130,7 +132,7 @@ impl Unpacker<'_> {
         let local = join(self.root, &entry.path);
         let folder = local.parent().filter(|_| entry.content != Content::Folder).unwrap_or(&local);
         if folder.as_os_str() != last_folder.as_os_str() {
-            fs::create_dir_all(folder).at(folder)?;
+            create_folders(folder)?;
             *last_folder = folder.into();
         }
         let file = match entry.content {
@@ -150,11 +152,12 @@ impl Unpacker<'_> {
             local,
             mode: entry.mode,
             modified: entry.modified,
+            size: file.size,
             bytes_left: file.size.into(),
         });
         // Reserving the blocks at once makes each write cheaper. Not every file system can.
         #[cfg(target_os = "linux")]
-        if file.size > self.pool.options().limits.read_bytes as u64 {
+        if file.size > self.pool.options().limits.read_bytes as u64 && self.is_dense(&file)? {
             let _ = target.open().map(|local| {
                 rustix::fs::fallocate(local, rustix::fs::FallocateFlags::KEEP_SIZE, 0, file.size)
             });
@@ -169,6 +172,18 @@ impl Unpacker<'_> {
                 tag: (target.clone(), tag.0),
             })
         })))
+    }
+
+    /// Whether no large chunk of a file shrank enough to be mostly zeros.
+    #[cfg(target_os = "linux")]
+    fn is_dense(&self, file: &crate::FileContent) -> Result<bool> {
+        for want in self.pool.chunks_of(file)? {
+            let slot = want?.slot;
+            if slot.size >= 256 << 10 && slot.place.length < slot.size / 5 * 3 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn write(&self, pieces: Vec<Piece>) -> Result<Casualties> {
@@ -187,7 +202,9 @@ impl Unpacker<'_> {
             &mut |Want { slot, tag: (target, offset), .. }, fetched| match fetched {
                 Ok(chunk) => {
                     let file = target.open().at(&target.local)?;
-                    self.add(&target, &file, slot.size, || file.write_all_at(chunk, offset))
+                    self.add(&target, &file, slot.size, || {
+                        write_sparse(&file, chunk, offset, self.resumed)
+                    })
                 }
                 Err(cause) => {
                     casualties.insert(target.path.clone(), cause);
@@ -229,9 +246,40 @@ impl Target {
     }
 
     fn finish(&self, file: &File) -> io::Result<()> {
+        // It may end in a hole.
+        if self.size >= BLOCK_BYTES as u64 && file.metadata()?.len() != self.size {
+            file.set_len(self.size)?;
+        }
         file.set_permissions(Permissions::from_mode(self.mode & FILE_MODE_BITS))?;
         Ok(rustix::fs::futimens(file, &timestamps(self.modified))?)
     }
+}
+
+/// Leaves a hole for each whole block of zeros. With `may_be_written`, the file may have other bytes there.
+fn write_sparse(file: &File, chunk: &[u8], offset: u64, may_be_written: bool) -> io::Result<()> {
+    const ZEROS: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
+    let is_blank = |at: usize, length: usize| {
+        let mut there = ZEROS;
+        !may_be_written
+            || file.read_at(&mut there[..length], offset + at as u64).is_ok() && there == ZEROS
+    };
+    let (mut unwritten, mut at) = (0, 0);
+    while at < chunk.len() {
+        // Chunks are not cut at blocks, so a block of zeros may lie in two of them.
+        let length = (BLOCK_BYTES - (offset as usize + at) % BLOCK_BYTES).min(chunk.len() - at);
+        let is_hole = chunk[at..at + length] == ZEROS[..length]
+            && offset as usize + chunk.len() >= BLOCK_BYTES;
+        if is_hole && is_blank(at, length) {
+            file.write_all_at(&chunk[unwritten..at], offset + unwritten as u64)?;
+            unwritten = at + length;
+        }
+        at += length;
+    }
+    file.write_all_at(&chunk[unwritten..], offset + unwritten as u64)
+}
+
+fn create_folders(folder: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).at(folder)
 }
 
 /// Of the link itself, if it is one.

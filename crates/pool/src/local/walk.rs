@@ -9,9 +9,26 @@ use std::path::Path;
 use super::join;
 use crate::{Error, PathContext, Result};
 
+/// Which symbolic links a walk follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Links {
+    None,
+    /// Those by which a snapshot in a Hugging Face cache names its files, unless the cache is walked too.
+    ToHubBlobs,
+    All,
+}
+
+/// The file that `REPO/snapshots/COMMIT/NAME` stands for, in `REPO/blobs`, if that is outside the root.
+fn hub_blob(root: &Path, link: &Path) -> Option<Metadata> {
+    let (blob, root) = (link.canonicalize().ok()?, root.canonicalize().ok()?);
+    let repository = blob.parent().filter(|blobs| blobs.ends_with("blobs"))?.parent()?;
+    let is_snapshot = root.starts_with(repository.join("snapshots"));
+    fs::metadata(&blob).ok().filter(|found| is_snapshot && found.is_file())
+}
+
 pub(super) struct Walk<'a> {
     root: &'a Path,
-    follow_links: bool,
+    links: Links,
     /// Says whether to visit a path, and so anything below it.
     keep: &'a dyn Fn(&[u8], &Metadata) -> bool,
     open: Vec<OpenFolder>,
@@ -31,22 +48,28 @@ struct OpenFolder {
 impl<'a> Walk<'a> {
     pub(super) fn new(
         root: &'a Path,
-        follow_links: bool,
+        links: Links,
         keep: &'a dyn Fn(&[u8], &Metadata) -> bool,
     ) -> Self {
-        Self { root, follow_links, keep, open: Vec::new(), started: false }
+        Self { root, links, keep, open: Vec::new(), started: false }
     }
 
     fn visit(&mut self, path: Vec<u8>) -> Result<Option<(Vec<u8>, Metadata)>> {
         let local = join(self.root, &path);
-        let followed =
-            (self.follow_links || path.is_empty()).then(|| fs::metadata(&local).ok()).flatten();
+        let followed = (self.links == Links::All || path.is_empty())
+            .then(|| fs::metadata(&local).ok())
+            .flatten();
         let metadata = match followed.map_or_else(|| fs::symlink_metadata(&local), Ok) {
             // It was listed and has gone, as temporary files do.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound && !path.is_empty() => {
                 return Ok(None);
             }
             metadata => metadata.at(&local)?,
+        };
+        let metadata = if metadata.is_symlink() && self.links == Links::ToHubBlobs {
+            hub_blob(self.root, &local).unwrap_or(metadata)
+        } else {
+            metadata
         };
         if !path.is_empty() && !(self.keep)(&path, &metadata) {
             return Ok(None);

@@ -14,10 +14,10 @@ const TOO_LARGE: &str = "its bases are too large";
 
 /// Each base's hash and bytes, or the cause of its damage.
 #[derive(Default)]
-pub(super) struct Bases(BTreeMap<Address, std::result::Result<(Hash, Vec<u8>), String>>);
+pub(crate) struct Bases(BTreeMap<Address, std::result::Result<(Hash, Vec<u8>), String>>);
 
 impl Bases {
-    pub(super) fn of(&self, slot: &Slot) -> std::result::Result<Vec<Base<'_>>, String> {
+    pub(crate) fn of(&self, slot: &Slot) -> std::result::Result<Vec<Base<'_>>, String> {
         let base = |address| match self.0.get(address) {
             Some(Ok((hash, bytes))) => Ok(Base { hash: *hash, bytes }),
             Some(Err(cause)) => Err(format!("it is coded against damaged data: {cause}")),
@@ -35,7 +35,7 @@ impl Bases {
 
 impl Pool {
     /// How many of the first chunks have bases that fit in memory together, and those bases.
-    pub(super) fn bases_of_first<T>(&self, wants: &VecDeque<Want<T>>) -> Result<(usize, Bases)> {
+    pub(crate) fn bases_of_first<T>(&self, wants: &VecDeque<Want<T>>) -> Result<(usize, Bases)> {
         let (mut bases, mut wanted) = (Bases::default(), BTreeMap::new());
         let (mut count, mut bytes) = (0, 0);
         for want in wants {

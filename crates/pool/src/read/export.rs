@@ -9,7 +9,8 @@ use tender_storage::{Bytes, Store};
 use crate::journal::{JOURNAL, number_of};
 use crate::tiers::TIERS;
 use crate::{
-    Content, Entry, Error, Occupied, Pool, Progress, Restore, Restored, Result, Version, show_path,
+    Content, DamagedFile, Entry, Error, Occupied, Pool, Progress, Restore, Restored, Result,
+    Version, show_path,
 };
 
 impl Pool {
@@ -40,7 +41,8 @@ impl Pool {
             )));
         }
         progress.start(version.bytes);
-        let (mut restored, mut large) = (Restored::default(), Vec::new());
+        let (mut restored, mut large, mut replaced) =
+            (Restored::default(), Vec::new(), BTreeSet::new());
         let small = self.entries(version).filter_map(|entry| {
             let entry = match self.naming(version, b"", entry) {
                 Ok(entry) if !restore.selects(&entry.path) => return None,
@@ -54,7 +56,9 @@ impl Pool {
                 ));
             }
             let size = entry.file()?.size;
-            others.remove(&*String::from_utf8_lossy(&entry.path));
+            if others.remove(&*String::from_utf8_lossy(&entry.path)) && restore.skip_damaged {
+                replaced.insert(show_path(&entry.path));
+            }
             restored.count(size);
             if size <= self.options().limits.read_bytes as u64 {
                 return Some(Ok(entry));
@@ -75,9 +79,12 @@ impl Pool {
         };
         self.downloads().run(small.map(Ok), upload, &mut note)?;
         large.iter().try_for_each(|entry| note(self.upload(version, entry, target, progress)))?;
+        // With part of the manifest lost, any object there may be one that could not be delivered.
+        let is_listed = !damaged.iter().any(DamagedFile::is_manifest);
+        restored.kept = damaged.iter().filter_map(|file| replaced.take(&file.path)).collect();
         restored.damaged = damaged;
         restore.check_matched(version, restored.files > 0)?;
-        if restore.occupied == Occupied::Replace {
+        if restore.occupied == Occupied::Replace && is_listed {
             self.transfers().map(others, |key| Ok(target.delete(&key)?))?;
         }
         Ok(restored)

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::io::{self, Read};
 
 use tender_codec::{Base, Codec};
-use tender_storage::ErrorKind;
+use tender_storage::{Bytes, ErrorKind};
 
 use super::Want;
 use super::bases::Bases;
 use crate::error::catch_damage;
 use crate::ids::MIRROR;
 use crate::table::{Place, Slot};
-use crate::{Pool, Result};
+use crate::{ObjectId, Pool, Result};
 
 /// Unwanted bytes between two frames are fetched too, up to this many: they cost less than a request.
 const GAP_BYTES_MAX: u64 = 512 << 10;
@@ -72,22 +72,26 @@ impl Pool {
         wants: Vec<Want<T>>,
         visit: &mut dyn FnMut(Want<T>, Opened<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut wants = VecDeque::from(wants);
+        let (mut wants, mut repaired) = (VecDeque::from(wants), None);
         while !wants.is_empty() {
             let (count, bases) = self.bases_of_first(&wants)?;
             let mut group: VecDeque<_> = wants.drain(..count).collect();
             while !group.is_empty() {
-                self.with_codec(|codec| self.fetch_first(&mut group, &bases, codec, visit))?;
+                self.with_codec(|codec| {
+                    self.fetch_first(&mut group, &bases, &mut repaired, codec, visit)
+                })?;
             }
         }
         Ok(())
     }
 
     /// Makes one request, and takes the chunks that it has settled off the front of `wants`.
+    /// `repaired` is the last pack that was damaged, as its parity has it.
     fn fetch_first<T>(
         &self,
         wants: &mut VecDeque<Want<T>>,
         bases: &Bases,
+        repaired: &mut Option<(ObjectId, Option<Bytes>)>,
         codec: &mut Codec,
         visit: &mut dyn FnMut(Want<T>, Opened<'_>) -> Result<()>,
     ) -> Result<()> {
@@ -119,14 +123,22 @@ impl Pool {
                 }
                 Err(cause) => cause,
             };
-            let mirrored = if self.holds_pages(want.address.shelf) {
-                alone(&format!("{key}{MIRROR}"))?
+            let (own_bases, is_page) = (bases.of(&slot).ok(), self.holds_pages(want.address.shelf));
+            let spare = if is_page {
+                alone(&format!("{key}{MIRROR}"))?.ok()
+            } else if own_bases.is_some() {
+                if repaired.as_ref().is_none_or(|(pack, _)| *pack != first.pack) {
+                    let bytes = self.repaired_pack(&*store, want.address.shelf, first.pack)?;
+                    *repaired = Some((first.pack, bytes));
+                }
+                let pack = repaired.as_ref().and_then(|(_, pack)| pack.as_ref());
+                pack.map(|pack| pack.slice(pack.len().min(slot.place.offset as usize)..))
             } else {
-                Err(CUT_SHORT)
+                None
             };
-            let opened =
-                open_frame(codec, &key, mirrored.as_deref().map_err(|cause| *cause), &slot, &[])
-                    .map_err(|_| cause);
+            let (spare, spare_bases) = (spare.as_deref().ok_or(CUT_SHORT), own_bases.as_deref());
+            let opened = open_frame(codec, &key, spare, &slot, spare_bases.unwrap_or_default())
+                .map_err(|_| cause);
             // A tidy may have moved the chunk, and its neighbours, since the table was read.
             if opened.is_err() && !std::mem::replace(&mut refreshed, true) {
                 self.refresh()?;
@@ -136,6 +148,18 @@ impl Pool {
                 return wants
                     .iter_mut()
                     .try_for_each(|want| self.current_slot(want).map(|slot| want.slot = slot));
+            }
+            // Damage in a base has been noted for the base's own pack.
+            let is_held = || self.slot(want.address).is_ok_and(|now| !now.damaged);
+            if own_bases.is_some()
+                && (opened.is_err() || !is_page)
+                && is_held()
+                && self.suspect(first.pack)
+                && opened.is_ok()
+            {
+                self.warn(&format!(
+                    "{key} is damaged, and was read with its parity; `tender verify` repairs it"
+                ));
             }
             visit(want, opened)?;
             if streamed.is_none() {

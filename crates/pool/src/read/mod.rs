@@ -74,11 +74,14 @@ impl Pool {
     }
 }
 
+const MANIFEST: &str = "(manifest)";
+
 impl DamagedFile {
+    pub fn is_manifest(&self) -> bool {
+        self.path == MANIFEST
+    }
+
     pub(crate) fn new(path: &[u8], cause: String) -> Self {
-        Self {
-            path: if path.is_empty() { "(manifest)".into() } else { crate::show_path(path) },
-            cause,
-        }
+        Self { path: if path.is_empty() { MANIFEST.into() } else { crate::show_path(path) }, cause }
     }
 }

@@ -1,9 +1,11 @@
 //! The steps that free space. Each is safe beside any writer, reader or other tidier, because it
 //! takes effect only through an entry whose preconditions hold. What to do is decided elsewhere.
 
+mod protect;
 mod rework;
 mod sweep;
 
+pub use protect::Protected;
 pub use rework::{PackUse, Rework, Route};
 pub use sweep::Survey;
 

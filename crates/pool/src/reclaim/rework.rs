@@ -20,8 +20,9 @@ use crate::{
 pub struct PackUse {
     pub pack: ObjectId,
     pub tier: String,
+    /// With its parity.
     pub bytes: u64,
-    /// For each set of chunks that was asked about, the frames that are in it and in no earlier one.
+    /// For each set of chunks that was asked about, the frames that are in it and in no earlier one, with their share of the parity.
     pub needed_bytes: Vec<u64>,
     /// What its other chunks take in the table and its mirror.
     pub dead_table_bytes: u64,
@@ -58,7 +59,16 @@ impl Pool {
         };
         let mut uses = BTreeMap::from_iter(table.packs.iter().map(|(&pack, listed)| {
             let (tier, needed_bytes) = (listed.tier.clone(), vec![0; sets.len()]);
-            (pack, PackUse { pack, tier, bytes: listed.bytes, needed_bytes, dead_table_bytes: 0 })
+            (
+                pack,
+                PackUse {
+                    pack,
+                    tier,
+                    bytes: listed.stored_bytes(),
+                    needed_bytes,
+                    dead_table_bytes: 0,
+                },
+            )
         }));
         for (address, slot) in table.held() {
             let Some(used) = uses.get_mut(&slot.place.pack) else { continue };
@@ -66,6 +76,11 @@ impl Pool {
                 Some(set) => used.needed_bytes[set] += u64::from(slot.place.length),
                 None => used.dead_table_bytes += 2 * slot.table_bytes(),
             }
+        }
+        for (used, pack) in uses.values_mut().zip(table.packs.values()) {
+            used.needed_bytes.iter_mut().for_each(|needed| {
+                *needed = needed.saturating_mul(pack.stored_bytes()) / pack.bytes.max(1)
+            });
         }
         Ok(Ok(uses.into_values().collect()))
     }
@@ -145,9 +160,20 @@ impl Lease {
         pool.read_back(&table, |slot| {
             is_fresh(&slot.place.pack) && table.tier_of(slot) == HOME_TIER
         })?;
-        let copied: u64 =
-            table.packs.iter().filter(|(id, _)| is_fresh(id)).map(|(_, pack)| pack.bytes).sum();
-        let revised = self.write_table(table)?;
+        // Nothing needs a pack that is dropped without a copy, so on a full disk its parity can go first.
+        table.forget_unused_packs();
+        let dropped = before.packs.iter().filter(|(id, pack)| {
+            pack.tier == HOME_TIER && pack.has_parity && !table.packs.contains_key(id)
+        });
+        let revised = if table.packs.keys().any(is_fresh) {
+            self.write_table(table)?
+        } else {
+            let spares = dropped.map(|(id, _)| id.parity_key()).collect();
+            pool.with_room(spares, || self.write_table(table.clone()))?
+        };
+        let table = pool.table_of(&revised)?;
+        let fresh = table.packs.iter().filter(|(id, _)| is_fresh(id));
+        let copied: u64 = fresh.map(|(_, pack)| pack.stored_bytes()).sum();
         pool.transact(|state| {
             if leaves_home {
                 let is_used =
@@ -171,7 +197,7 @@ impl Lease {
         let (pool, mut rewrite) = (self.pool(), Rewrite::new(table.pages));
         let mut uploads = match tier {
             HOME_TIER => Uploads::new(self),
-            _ => Uploads::checked(self, pool.own_store(tier)?),
+            _ => Uploads::checked(self, tier)?,
         };
         let frames_of = |wants| {
             let mut frames = Vec::new();

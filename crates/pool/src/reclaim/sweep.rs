@@ -93,6 +93,14 @@ impl Pool {
     pub fn sweep(&self, tier: &str) -> Result<(u64, u64)> {
         let (store, mut copies) = (self.own_store(tier)?, Vec::new());
         let swept = self.sweep_folders(&*store, &[OBJECTS.into()])?;
+        if tier == HOME_TIER {
+            let (suspects, state) = (self.suspects()?, self.state());
+            let named = state.named_objects();
+            let gone = suspects
+                .into_iter()
+                .filter(|pack| state.has_closed(pack.lease) && !named.contains(&pack.position()));
+            gone.for_each(|pack| self.clear_suspect(pack));
+        }
         if self.state().is_archive(tier) {
             let named = self.state().named_objects();
             let is_named = |key: &str| {
@@ -143,7 +151,7 @@ impl Pool {
         self.transfers().map(&survey.thawed, |copy| Ok(store.delete(&copy.key)?)).map(drop)
     }
 
-    pub(super) fn own_store(&self, tier: &str) -> Result<std::sync::Arc<dyn Store>> {
+    pub(crate) fn own_store(&self, tier: &str) -> Result<std::sync::Arc<dyn Store>> {
         self.check_owns(tier).and_then(|()| self.tier_store(tier))
     }
 }

@@ -121,8 +121,13 @@ impl Fabricator {
             return self.lease.write_table(table);
         }
         let bytes = u64::from(slots) * u64::from(CHUNK_BYTES);
-        let span =
-            PackSpan { tier: HOME_TIER.into(), first: packs[0], count: packs.len() as u32, bytes };
+        let span = PackSpan {
+            tier: HOME_TIER.into(),
+            first: packs[0],
+            count: packs.len() as u32,
+            bytes,
+            has_parity: false,
+        };
         let table = Pointer {
             object: self.lease.next_id(),
             hash: self.any_hash(),

@@ -10,7 +10,8 @@ pub use fabricate::Fabricator;
 use tender_codec::{CutSizes, Hash, ReadAt};
 
 use crate::{
-    Content, Item, ItemKind, Limits, Mtime, Pool, Result, Role, Source, SourceFile, Version,
+    Content, Item, ItemKind, Limits, Mtime, ObjectId, Pool, Result, Role, Source, SourceFile,
+    State, Version,
 };
 
 /// So small that a few kilobytes cross every boundary, and all on the caller's thread.
@@ -45,6 +46,13 @@ impl Files {
         }
         Ok(files)
     }
+}
+
+/// The keys of the packs and tables that shelves name.
+pub fn named_keys(state: &State) -> Vec<String> {
+    let spans = state.shelves.values().flat_map(|shelf| &shelf.packs);
+    let packs = spans.flat_map(|span| span.ids().map(ObjectId::pack_key));
+    packs.chain(state.shelves.values().map(|shelf| shelf.table.object.meta_key())).collect()
 }
 
 /// The first byte of each frame of a version's files.

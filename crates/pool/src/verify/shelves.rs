@@ -8,16 +8,14 @@ use tender_storage::{Bytes, ErrorKind};
 
 use super::Verification;
 use crate::error::{catch_damage, if_present};
+use crate::examine::{Examined, Marks};
 use crate::ids::{Address, MIRROR, OBJECTS};
-use crate::read::{Want, open_frame};
-use crate::table::{Place, Slot};
-use crate::{ChunkSet, ObjectId, Ordinals, Pool, Progress, Result, Shelf, ShelfId};
+use crate::read::open_frame;
+use crate::table::{Slot, Table};
+use crate::{ChunkSet, ObjectId, Ordinals, PackSpan, Pool, Progress, Result, Shelf, ShelfId};
 
 /// Each damaged chunk, with the cause.
 pub(super) type Damage = BTreeMap<Address, Arc<str>>;
-
-/// Chunks whose mark is wrong: the ordinal, the place that was read, and whether it was damaged.
-type Marks = Vec<(u32, Place, bool)>;
 
 impl Pool {
     pub(super) fn verify_shelves(
@@ -39,21 +37,28 @@ impl Pool {
         };
         self.transfers().map(&shelves, copies)?.into_iter().for_each(|more| found.absorb(more));
 
-        let mut to_read = shelves;
+        let (mut to_read, suspects) = (shelves, self.suspects()?);
         if !deep {
             let listed = self.listed_pack_bytes(to_read.iter().map(|(shelf, _)| *shelf))?;
             let is_short = |shelf: &Shelf| {
                 listed.get(&shelf.id) != Some(&shelf.packs.iter().map(|span| span.bytes).sum())
             };
-            to_read.retain(|(shelf, _)| shelf.damaged > 0 || is_short(shelf));
+            let has_suspect = |span: &PackSpan| {
+                let next = suspects.range(span.first..).next();
+                next.is_some_and(|pack| span.positions().contains(&pack.position()))
+            };
+            to_read.retain(|(shelf, _)| {
+                shelf.damaged > 0 || is_short(shelf) || shelf.packs.iter().any(has_suspect)
+            });
         }
         progress
             .start(to_read.iter().flat_map(|(shelf, _)| &shelf.packs).map(|span| span.bytes).sum());
-        let (damage, marks) = self.read_shelves(&to_read, progress, found)?;
-        if let Err(error) = self.record(&marks) {
-            found.problems.push(format!(
+        let (damage, marks, settled) = self.read_shelves(&to_read, &suspects, progress, found)?;
+        match self.record(&marks) {
+            Ok(()) => settled.into_iter().for_each(|pack| self.clear_suspect(pack)),
+            Err(error) => found.problems.push(format!(
                 "what was found could not be recorded, so a later `put` may not heal it: {error}"
-            ));
+            )),
         }
         Ok(damage)
     }
@@ -84,15 +89,19 @@ impl Pool {
         shelves: impl Iterator<Item = &'a Shelf>,
     ) -> Result<BTreeMap<ShelfId, u64>> {
         let spans = shelves.flat_map(|shelf| {
-            shelf.packs.iter().map(|span| (span.positions(), (shelf.id, span.tier.as_str())))
+            shelf
+                .packs
+                .iter()
+                .map(|span| (span.positions(), (shelf.id, span.tier.as_str(), span.has_parity)))
         });
         let owners: RangeMap<_, _> = spans.filter(|(positions, _)| !positions.is_empty()).collect();
         let mut listed = BTreeMap::new();
-        for tier in BTreeSet::from_iter(owners.iter().map(|(_, (_, tier))| *tier)) {
+        for tier in BTreeSet::from_iter(owners.iter().map(|(_, (_, tier, _))| *tier)) {
             self.tier_store(tier)?.list(OBJECTS, "", &mut |object| {
-                let pack = ObjectId::of_key(&object.key).filter(|id| id.pack_key() == object.key);
-                if let Some(&(shelf, _)) =
-                    pack.and_then(|id| owners.get(&id.position())).filter(|(_, own)| *own == tier)
+                if let Some(pack) = ObjectId::of_key(&object.key)
+                    && let Some(&(shelf, own, has_parity)) = owners.get(&pack.position())
+                    && own == tier
+                    && pack.is_stored_at(&object.key, has_parity)
                 {
                     *listed.entry(shelf).or_default() += object.size;
                 }
@@ -101,78 +110,71 @@ impl Pool {
         Ok(listed)
     }
 
+    /// Also returns the suspects that need no note any more.
     fn read_shelves(
         &self,
         shelves: &[(&Shelf, &Ordinals)],
+        suspects: &BTreeSet<ObjectId>,
         progress: &Progress,
         found: &mut Verification,
-    ) -> Result<(Damage, BTreeMap<ShelfId, Marks>)> {
-        let requests =
-            shelves.iter().flat_map(|(shelf, needed)| match catch_damage(self.table(shelf.id)) {
-                Ok(Ok(table)) => {
-                    let chunks =
-                        table.held().filter(|(address, _)| needed.contains(&address.ordinal));
-                    let wants = chunks.map(|(address, slot)| Want::new(address, slot.clone()));
-                    self.plan_requests(wants.collect(), self.options().limits.pack_bytes)
-                        .into_iter()
-                        .map(Ok)
-                        .collect()
-                }
+    ) -> Result<(Damage, Marks, Vec<ObjectId>)> {
+        let packs =
+            shelves.iter().flat_map(|&(shelf, needed)| match catch_damage(self.table(shelf.id)) {
+                Ok(Ok(table)) => Vec::from_iter(
+                    table.packs_with(needed).map(|(pack, _)| Ok((table.clone(), pack, needed))),
+                ),
                 // The files that need the table will say that it is lost.
                 Ok(Err(_)) => Vec::new(),
                 Err(error) => vec![Err(error)],
             });
-        let read = |wants: Vec<Want<()>>| {
-            let (mut results, mut unread) = (
-                Vec::new(),
-                wants.iter().map(|want| u64::from(want.slot.place.length)).sum::<u64>(),
-            );
-            let fetched = self.fetch(wants, &mut |want, fetched| {
-                unread = unread.saturating_sub(want.slot.place.length.into());
-                results.push((want, fetched.err()));
-                Ok(())
-            });
-            match fetched {
+        let read = |(table, pack, needed): (Arc<Table>, ObjectId, &Ordinals)| {
+            let is_chosen = |ordinal| needed.contains(&ordinal) || suspects.contains(&pack);
+            let wants =
+                Vec::from_iter(table.wants_in(pack).filter(|want| is_chosen(want.address.ordinal)));
+            let bytes: u64 = wants.iter().map(|want| u64::from(want.slot.place.length)).sum();
+            let mut examined = Examined::default();
+            let read = if table.packs.get(&pack).is_some_and(|pack| pack.has_parity)
+                || suspects.contains(&pack)
+            {
+                self.examine(&table, pack, is_chosen).map(|whole| examined = whole)
+            } else {
+                self.plan_requests(wants, usize::MAX / 2).into_iter().try_for_each(|wants| {
+                    self.fetch(wants, &mut |want, fetched| {
+                        examined.chunks.push((want, fetched.err()));
+                        Ok(())
+                    })
+                })
+            };
+            match read {
                 Err(error) if error.storage_kind() != Some(ErrorKind::Archived) => Err(error),
-                _ => Ok((results, unread)),
+                _ => Ok((pack, bytes, examined)),
             }
         };
-        let (mut damage, mut marks) = (Damage::new(), BTreeMap::<_, Marks>::new());
-        self.transfers().run(requests, read, |(results, unread)| {
-            found.archived_bytes += unread;
-            progress.advance(unread)?;
-            for (Want { address, slot, .. }, cause) in results {
-                if slot.damaged != cause.is_some() {
-                    marks.entry(address.shelf).or_default().push((
-                        address.ordinal,
-                        slot.place,
-                        cause.is_some(),
-                    ));
-                }
-                damage.extend(cause.map(|cause| (address, cause.into())));
-                found.read_bytes += u64::from(slot.place.length);
-                progress.advance(slot.place.length.into())?;
+        let (mut damage, mut marks, mut settled) = (Damage::new(), Marks::default(), Vec::new());
+        self.downloads().run(packs, read, |(pack, bytes, examined)| {
+            let mut unread = bytes;
+            for (want, cause) in examined.chunks {
+                marks.note(&want, cause.is_some());
+                damage.extend(cause.map(|cause| (want.address, cause.into())));
+                found.read_bytes += u64::from(want.slot.place.length);
+                unread = unread.saturating_sub(want.slot.place.length.into());
             }
-            Ok(())
+            if suspects.contains(&pack) && unread == 0 && examined.problems.is_empty() {
+                settled.push(pack);
+            }
+            found.archived_bytes += unread;
+            found.repaired.extend(examined.repaired);
+            found.problems.extend(examined.problems);
+            progress.advance(bytes)
         })?;
-        Ok((damage, marks))
+        Ok((damage, marks, settled))
     }
 
-    fn record(&self, marks: &BTreeMap<ShelfId, Marks>) -> Result<()> {
+    fn record(&self, marks: &Marks) -> Result<()> {
         if marks.is_empty() {
             return Ok(());
         }
         let lease = self.open_lease("verify", None)?;
-        for (&shelf, marks) in marks {
-            lease.revise(shelf, |table| {
-                for &(ordinal, place, damaged) in marks {
-                    // A chunk that has moved since it was read has a new frame.
-                    if let Some(slot) = table.slot_mut(ordinal).filter(|slot| slot.place == place) {
-                        slot.damaged = damaged;
-                    }
-                }
-            })?;
-        }
-        lease.close()
+        lease.record(marks).and_then(|()| lease.close())
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use tender_codec::Hash;
 
 use super::Deltas;
-use crate::error::catch_damage;
+use crate::error::if_readable;
 use crate::ids::Address;
 use crate::table::{Slot, Table};
 use crate::{Pool, Result, ShelfId, Version};
@@ -32,7 +32,7 @@ struct Inner {
     marked: HashMap<u32, Spot>,
     /// Each with whether the chunks that point here are deltas.
     shelves: Vec<(ShelfId, bool)>,
-    /// Chunks anywhere in the pool that `verify` found damaged, which this write may be able to heal.
+    /// Chunks anywhere in the pool that were found damaged, which this write may be able to heal.
     damaged: HashMap<Hash, BTreeSet<Address>>,
 }
 
@@ -73,7 +73,7 @@ impl Index {
             Result::Ok(is_usable)
         };
         for version in related {
-            let Ok(needed) = catch_damage(pool.needed_by([&**version]))? else { continue };
+            let Some(needed) = if_readable(pool.needed_by([&**version]))? else { continue };
             // A delta would keep alive what someone has asked to remove.
             let offers_bases = deltas != Deltas::Off && state.is_live(version);
             index.add_tables(pool, needed.shelves().map(|(shelf, _)| shelf), |table| {
@@ -106,7 +106,7 @@ impl Index {
     ) -> Result<()> {
         pool.downloads().run(
             shelves.into_iter().take_while(|_| !self.is_full()).map(Ok),
-            |shelf| catch_damage(pool.table(shelf)),
+            |shelf| if_readable(pool.table(shelf)),
             |table| table.iter().try_for_each(|table| add(table)),
         )
     }

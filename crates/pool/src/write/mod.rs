@@ -10,6 +10,7 @@ mod put;
 mod reduce;
 mod remote;
 mod resume;
+mod shared;
 mod sketch;
 mod source;
 mod stamps;
@@ -33,7 +34,7 @@ use crate::{
     ShelfId, State, Version, VersionId,
 };
 
-/// Each rebuild follows a tidy that dropped a shared chunk at just the wrong moment.
+/// Each rebuild follows the loss of a shared pack, or a tidy that dropped a shared chunk at just the wrong moment.
 const REBUILDS_MAX: u32 = 4;
 
 /// Everything about a version that its files do not say.
@@ -161,7 +162,9 @@ impl Lease {
             let mut finished = log.abandoned_leases(&pool.state());
             finished.remove(&self.id());
             finished.extend(then_close.then_some(self.id()));
-            match self.commit(draft, &built, &own, sketch::of(filling.fingerprints()), &finished) {
+            let sketch = sketch::of(filling.fingerprints());
+            let checked = self.check_shared(&built);
+            match checked.and_then(|()| self.commit(draft, &built, &own, sketch, &finished)) {
                 Err(Error::Conflict(Precondition::NeedsHeld)) if rebuilds < REBUILDS_MAX => {
                     self.add_shelves(built.unnamed())?
                 }

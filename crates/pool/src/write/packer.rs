@@ -9,7 +9,7 @@ use tender_storage::{Bytes, ErrorKind, Store};
 
 use crate::ids::MIRROR;
 use crate::table::Place;
-use crate::{Error, Lease, ObjectId, Result};
+use crate::{Error, HOME_TIER, Lease, ObjectId, Result, parity};
 
 const MAGIC: &[u8] = b"TNDRPACK";
 
@@ -63,19 +63,24 @@ pub(crate) struct Uploads<'a> {
     lease: &'a Lease,
     /// Set if they are not for the home tier.
     tier: Option<Arc<dyn Store>>,
-    running: VecDeque<JoinHandle<tender_storage::Result<()>>>,
+    adds_parity: bool,
+    running: VecDeque<JoinHandle<Result<()>>>,
     /// Once it is set, those in flight give up the link.
     pub(crate) cancelled: Arc<AtomicBool>,
 }
 
 impl<'a> Uploads<'a> {
     pub(crate) fn new(lease: &'a Lease) -> Self {
-        Self { lease, tier: None, running: VecDeque::new(), cancelled: Arc::default() }
+        let adds_parity = lease.pool().wants_parity(HOME_TIER);
+        Self { lease, tier: None, adds_parity, running: VecDeque::new(), cancelled: Arc::default() }
     }
 
     /// To a tier, which must then show that it holds each pack.
-    pub(crate) fn checked(lease: &'a Lease, tier: Arc<dyn Store>) -> Self {
-        Self { lease, tier: Some(tier), running: VecDeque::new(), cancelled: Arc::default() }
+    pub(crate) fn checked(lease: &'a Lease, tier: &str) -> Result<Self> {
+        let (pool, mut uploads) = (lease.pool(), Self::new(lease));
+        (uploads.tier, uploads.adds_parity) =
+            (Some(pool.own_store(tier)?), pool.wants_parity(tier));
+        Ok(uploads)
     }
 
     pub(crate) fn is_full(&self, pack: &OpenPack) -> bool {
@@ -85,12 +90,13 @@ impl<'a> Uploads<'a> {
     pub(crate) fn start(&mut self, mut pack: OpenPack) -> Result<()> {
         pack.close_part();
         if pack.is_mirrored {
-            self.upload(pack.id.pack_key() + MIRROR, pack.parts.clone())?;
+            self.upload(pack.id.pack_key() + MIRROR, pack.parts.clone(), None)?;
         }
-        self.upload(pack.id.pack_key(), pack.parts)
+        let parity_key = (self.adds_parity && !pack.is_mirrored).then(|| pack.id.parity_key());
+        self.upload(pack.id.pack_key(), pack.parts, parity_key)
     }
 
-    fn upload(&mut self, key: String, parts: Vec<Bytes>) -> Result<()> {
+    fn upload(&mut self, key: String, parts: Vec<Bytes>, parity_key: Option<String>) -> Result<()> {
         let pool = self.lease.pool();
         let (store, is_checked) =
             (self.tier.as_ref().unwrap_or(pool.store()).clone(), self.tier.is_some());
@@ -104,13 +110,18 @@ impl<'a> Uploads<'a> {
                     ErrorKind::Other,
                     store.location().describe(&key),
                     cause,
-                ));
+                )
+                .into());
+            }
+            // Second, since parity that is older than its pack is not trusted.
+            if let Some(key) = parity_key {
+                store.put_unless(&key, vec![parity::encode(&parts)?], &cancelled)?;
             }
             Ok(())
         };
         match pool.options().limits.transfer_threads / 2 {
             _ if self.lease.is_rehearsal => Ok(()),
-            0 => Ok(upload()?),
+            0 => upload(),
             most => self
                 .wait_until(most - 1)
                 .map(|()| self.running.push_back(std::thread::spawn(upload))),

@@ -11,10 +11,11 @@ use super::builder::Builder;
 use super::index::Index;
 use super::put::Put;
 use super::resume::UploadLog;
-use super::{Catalogue, Draft, Filling, Source, related, sketch};
+use super::{Catalogue, Draft, Filling, REBUILDS_MAX, Source, related, sketch};
 use crate::manifest::path_order;
 use crate::{
-    Content, Entry, Error, Lease, PageRef, Pool, Progress, Result, Shelf, Version, show_path,
+    Content, Entry, Error, Lease, PageRef, Pool, Precondition, Progress, Result, Shelf, Version,
+    show_path,
 };
 
 /// Files that are durable, and that no entry names yet. They last as long as their lease is open.
@@ -52,15 +53,18 @@ impl Lease {
         // The part cannot be made again when the whole is committed, so it must not share what has gone.
         pool.refresh()?;
         let mut put = Put::new(pool, source, draft, progress)?;
-        let index = Index::load(
-            pool,
-            &BTreeSet::new(),
-            &related(&pool.state(), draft, put.fingerprints()),
-            draft.deltas,
-        )?;
-        let mut builder = Builder::new(self, Arc::new(index), &mut log);
-        put.fill(&mut builder)?;
-        let built = builder.finish()?;
+        let mut rebuilds = 0..REBUILDS_MAX;
+        let built = loop {
+            let related = related(&pool.state(), draft, put.fingerprints());
+            let index = Index::load(pool, &BTreeSet::new(), &related, draft.deltas)?;
+            let mut builder = Builder::new(self, Arc::new(index), &mut log);
+            put.fill(&mut builder)?;
+            let built = builder.finish()?;
+            match self.check_shared(&built) {
+                Err(Error::Conflict(Precondition::NeedsHeld)) if rebuilds.next().is_some() => {}
+                checked => break checked.map(|()| built)?,
+            }
+        };
         Ok(Part {
             root: built.root,
             tensors: built.tensors,

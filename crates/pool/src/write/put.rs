@@ -262,7 +262,7 @@ impl Planner<'_> {
                     .map(|(item, opened, _)| Task::Pass(Step::File(item, Some(opened)))),
             });
         }
-        let Some(item) = self.items.next().transpose()? else { return Ok(None) };
+        let Some(mut item) = self.items.next().transpose()? else { return Ok(None) };
         let known = match &item.kind {
             ItemKind::Folder => Some(Content::Folder),
             ItemKind::Link(target) => Some(Content::Link(target.clone())),
@@ -280,7 +280,7 @@ impl Planner<'_> {
                 Ok(Some(Task::Small(item)))
             }
             None => {
-                let opened = self.coder.open(&item)?;
+                let opened = self.coder.open(&mut item)?;
                 let (cutter, floats) =
                     opened.explain(self.coder.cutter(&*opened.file, opened.role))?;
                 self.cutting = Some((item, Arc::new(Opened { floats, ..opened }), cutter));
@@ -302,9 +302,14 @@ struct Coder<'a> {
 }
 
 impl Coder<'_> {
-    fn open(&self, item: &Item) -> Result<Opened> {
+    /// Takes away the item's stamp if that cannot be relied on.
+    fn open(&self, item: &mut Item) -> Result<Opened> {
+        let file = self.source.open(item)?;
+        if let ItemKind::File { stamp, .. } = &mut item.kind {
+            stamp.take_if(|_| !file.will_show_changes());
+        }
         Ok(Opened {
-            file: self.source.open(item)?,
+            file,
             path: item.path.clone(),
             name: self.source.describe(&item.path),
             role: item.role(),
@@ -342,8 +347,8 @@ impl Coder<'_> {
                     cut,
                     &opened,
                 )?),
-                Task::Small(item) => {
-                    let opened = self.open(&item)?;
+                Task::Small(mut item) => {
+                    let opened = self.open(&mut item)?;
                     let file = read(&opened, 0, item.size() as usize, &mut buffer)?;
                     opened.check_unchanged()?;
                     let (mut cutter, floats) = opened.explain(self.cutter(&file, opened.role))?;

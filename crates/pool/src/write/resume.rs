@@ -72,6 +72,8 @@ impl UploadLog {
             if sizes.remove(&id.pack_key()) == Some(pack.bytes) && !state.has_named(id) {
                 let table = open.get_or_insert_with(|| Table::new(ShelfId(lease.next_id())));
                 moves.reshelve(&logged, first, table);
+                let has_parity = sizes.contains_key(&id.parity_key());
+                table.packs.entry(id).and_modify(|pack| pack.has_parity = has_parity);
                 let full =
                     open.take_if(|table| table.slots.len() >= pool.options().limits.shelf_chunks);
                 shelves.extend(full.map(|table| lease.write_table(table)).transpose()?);

@@ -31,6 +31,11 @@ pub trait Source: Sync {
 pub trait SourceFile: ReadAt {
     /// Whether the file is still as it was listed. Asked after its last byte is read.
     fn is_unchanged(&self) -> bool;
+
+    /// Whether its stamp will differ after any later change. Asked before its first byte is read.
+    fn will_show_changes(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Debug, Clone)]

@@ -18,8 +18,11 @@ use crate::{Content, Entry, FileContent, Name, Pool, Result, Version};
 
 type Seal = [u8; 16];
 
+/// It changes with the conditions under which a file gets a seal, so that none made under weaker ones matches.
+const SEALS: &[u8] = b"2";
+
 fn seal(stamp: &Hash, file: &FileContent) -> Seal {
-    Hash::of_parts(&[&stamp.0, &file.digest]).prefix()
+    Hash::of_parts(&[SEALS, &stamp.0, &file.digest]).prefix()
 }
 
 /// The seals of the files being stored now.

@@ -5,6 +5,7 @@ pub(crate) mod outside;
 pub(crate) mod probe;
 pub(crate) mod processes;
 pub(crate) mod provenance;
+pub(crate) mod secrets;
 pub(crate) mod witness;
 
 use std::ffi::OsString;

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use tender_pool::{Attempt, Error, Kind, Lease, Outcome, Pool, Result, Run, State};
 
 use crate::job::processes::Process;
-use crate::job::provenance;
+use crate::job::secrets;
 use crate::launch::{Launch, job_name};
 use crate::observer::Observer;
 
@@ -54,12 +54,12 @@ pub(crate) fn check_name(state: &State, launch: &Launch, owner: &str) -> Result<
 pub(crate) fn check_unrelated(pool: &Pool, launch: &Launch, out: &std::path::Path) -> Result<()> {
     let state = pool.state();
     let Some((run, last)) = last_attempt(&state, launch) else { return Ok(()) };
-    let is_related = last.command == provenance::masked(&launch.command)
-        || last.out == out.to_string_lossy()
-        || last.job.is_some() && last.job == job_name();
+    let is_related =
+        last.out == out.to_string_lossy() || last.job.is_some() && last.job == job_name();
     if is_related
         || launch.start.take_over
         || outcome_of(run, last).is_some()
+        || pool.command_of(last)? == secrets::masked(&launch.command)
         || !is_alive(pool, &state, last)?
     {
         return Ok(());
@@ -104,7 +104,13 @@ pub(crate) fn check_unfinished(state: &State, launch: &Launch) -> Result<()> {
 }
 
 /// For an attempt that goes on from a checkpoint of the same run.
-pub(crate) fn warn_of_changes(state: &State, new: &Attempt, observer: &dyn Observer) {
+pub(crate) fn warn_of_changes(
+    pool: &Pool,
+    new: &Attempt,
+    command: &[String],
+    observer: &dyn Observer,
+) {
+    let state = pool.state();
     let earlier =
         state.runs.get(&new.run).and_then(|run| run.attempts.range(..new.number).next_back());
     let Some((number, old)) = earlier else { return };
@@ -121,8 +127,10 @@ pub(crate) fn warn_of_changes(state: &State, new: &Attempt, observer: &dyn Obser
         new.out.clone(),
         "; paths inside the checkpoint may be stale",
     );
-    let [was, is] = differing(&old.command, &new.command);
-    warn("command", was, is, "");
+    if let Some(earlier) = pool.command_of(old).ok().filter(|earlier| !earlier.is_empty()) {
+        let [was, is] = differing(&earlier, command);
+        warn("command", was, is, "");
+    }
     let size = |attempt: &Attempt| match attempt
         .accelerators
         .filter(|_| old.accelerators.and(new.accelerators).is_some())

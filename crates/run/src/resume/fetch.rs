@@ -86,9 +86,8 @@ impl Fetcher<'_> {
             .chain(linked)
         {
             let to = aside.join(time).join(path);
-            failure = to
-                .parent()
-                .map_or(Ok(()), fs::create_dir_all)
+            failure = tender_storage::create_private_folder(&aside)
+                .and_then(|()| to.parent().map_or(Ok(()), fs::create_dir_all))
                 .and_then(|()| fs::rename(&from, &to));
             if failure.is_ok() {
                 self.observer.warn(&format!("moved {path} to {}: {reason}", to.display()));

@@ -84,7 +84,9 @@ impl Composer<'_> {
     /// Keeps the copy that the version before had, if there is one.
     pub(super) fn carry(&mut self, path: &[u8]) -> Result<bool> {
         self.withheld.insert(path.into());
-        let Some(entry) = self.before.get(path).filter(|entry| entry.content != Content::Folder)
+        let is_secret = tender_layouts::is_secret_path(&String::from_utf8_lossy(path));
+        let Some(entry) =
+            self.before.get(path).filter(|entry| entry.content != Content::Folder && !is_secret)
         else {
             return Ok(false);
         };

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 use tender_layouts::Layouts;
 use tender_pool::{Deltas, LeaseId, Name, PathContext, Pool, Report, Result, remove_tree};
+use tender_storage::create_private_folder;
 
 use super::held::Held;
 use crate::job::processes::Process;
@@ -77,7 +78,7 @@ impl Spool {
     pub(crate) fn lock(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join("lock");
         loop {
-            fs::create_dir_all(folder).at(folder)?;
+            create_private_folder(folder).at(folder)?;
             let lock = File::options().append(true).create(true).open(&path).at(&path)?;
             // A file system without locks is no reason to refuse.
             if let Err(TryLockError::WouldBlock) = lock.try_lock() {
@@ -101,7 +102,7 @@ impl Spool {
         let beside = out.with_file_name(name);
         let is_better = mount_of(&self.folder) != mount_of(out)
             && out.parent().and_then(mount_of) == mount_of(out);
-        if is_better && fs::create_dir_all(&beside).is_ok() {
+        if is_better && create_private_folder(&beside).is_ok() {
             std::os::unix::fs::symlink(&beside, &captures).at(&captures)
         } else {
             fs::create_dir_all(&captures).at(&captures)

@@ -15,6 +15,8 @@ use crate::observer::Observer;
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// The trash expires, and versions age, between checkpoints too.
 const IDLE_MAX: Duration = Duration::from_secs(600);
+/// A look at a bucket's rules costs two requests.
+const BUCKETS_EVERY: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Upkeep<'a> {
     pool: &'a Pool,
@@ -22,11 +24,19 @@ pub(crate) struct Upkeep<'a> {
     observer: &'a dyn Observer,
     tending: Tending,
     said: BTreeSet<String>,
+    looked_at_buckets: Option<Instant>,
 }
 
 impl<'a> Upkeep<'a> {
     pub(crate) fn new(pool: &'a Pool, run: &'a Name, observer: &'a dyn Observer) -> Self {
-        Self { pool, run, observer, tending: Tending::new(run.clone()), said: BTreeSet::new() }
+        Self {
+            pool,
+            run,
+            observer,
+            tending: Tending::new(run.clone()),
+            said: BTreeSet::new(),
+            looked_at_buckets: None,
+        }
     }
 
     /// Tends after each commit, until `stop` is dropped or the brake applied.
@@ -35,12 +45,23 @@ impl<'a> Upkeep<'a> {
             |own: &Self| own.pool.state().runs.get(own.run).map(|run| run.captures.clone());
         let (mut seen, mut last) = (captures(self), Instant::now());
         while stop.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
+            if self.looked_at_buckets.is_none_or(|then| then.elapsed() >= BUCKETS_EVERY) {
+                self.look_at_buckets();
+            }
             let now = captures(self);
             if now != seen || last.elapsed() >= IDLE_MAX {
                 (seen, last) = (now, Instant::now());
                 self.tend(brake);
             }
         }
+    }
+
+    /// Someone may add a lifecycle rule at any time.
+    fn look_at_buckets(&mut self) {
+        self.looked_at_buckets = Some(Instant::now());
+        let buckets = self.pool.look_at_buckets();
+        buckets.dangers.iter().for_each(|danger| self.warn_once(danger, danger));
+        self.pool.record_buckets(&buckets);
     }
 
     pub(crate) fn tend(&mut self, brake: &Brake) {
@@ -53,7 +74,13 @@ impl<'a> Upkeep<'a> {
     }
 
     fn try_tend(&mut self, progress: &Progress) -> Result<()> {
+        if self.looked_at_buckets.is_none() {
+            self.look_at_buckets();
+        }
         let (plan, done) = self.tending.tend(self.pool, progress)?;
+        if done.is_delete_refused {
+            self.observer.note("these keys may not delete, so what is pruned stays until a `tender tidy --apply` with keys that may");
+        }
         for action in plan
             .actions
             .iter()

@@ -2,6 +2,7 @@
 //!
 //! S3 thaws an object in place, for some days. Azure would do so for good, and charge for leaving
 //! the archive early, so there a thaw is a hot copy under `thawed/`, which a tidy deletes in time.
+//! What Azure has archived by a rule of its own is read from its usual key, and so is thawed in place.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,8 +12,45 @@ use md5::{Digest, Md5};
 use object_store::ObjectStoreExt;
 
 use super::Bucket;
-use super::signed::{Signed, Signer, refusal};
-use crate::{Error, ErrorKind, Result, THAWED, Thaw, Warmth};
+use super::signed::{Signer, refusal};
+use crate::{Error, ErrorKind, Result, Stat, THAWED, Thaw, Warmth};
+
+/// Set on an object that S3's Intelligent-Tiering has moved to one of its archives.
+const TIERED_ARCHIVE: &str = "x-amz-archive-status";
+
+pub(super) struct Headers(HeaderMap);
+
+impl Headers {
+    /// Empty if there is none.
+    pub(super) fn text(&self, name: &str) -> &str {
+        self.0.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    }
+
+    /// Google's `ARCHIVE` answers at once, and so does not count.
+    fn is_archived(&self) -> bool {
+        let classes = ["x-amz-storage-class", "x-cos-storage-class"].map(|name| self.text(name));
+        classes.iter().any(|class| *class == "GLACIER" || class.contains("ARCHIVE"))
+            || !self.text(TIERED_ARCHIVE).is_empty()
+            || self.text("x-ms-access-tier") == "Archive"
+    }
+
+    fn warmth(&self) -> Warmth {
+        let restore = [self.text("x-amz-restore"), self.text("x-cos-restore")].concat();
+        let copy = self.text("x-ms-copy-status");
+        if restore.contains("ongoing-request=\"true\"")
+            || self.text("x-ms-archive-status").contains("pending")
+            || copy == "pending"
+        {
+            Warmth::Thawing
+        } else if matches!(copy, "failed" | "aborted")
+            || self.is_archived() && !restore.contains("ongoing-request=\"false\"")
+        {
+            Warmth::Frozen
+        } else {
+            Warmth::Readable
+        }
+    }
+}
 
 impl Bucket {
     /// Where an object's bytes can be read, if anywhere.
@@ -22,18 +60,32 @@ impl Bucket {
         if is_copied { format!("{THAWED}{key}") } else { key.into() }
     }
 
-    /// `None` if the object does not exist.
-    async fn head(
-        &self,
-        signed: &Signed,
-        path: &object_store::path::Path,
-    ) -> object_store::Result<Option<HeaderMap>> {
-        let reply = signed.send(Request::head(signed.url_of(path)).body(Bytes::new())).await?;
-        match reply.status() {
-            StatusCode::OK => Ok(Some(reply.into_parts().0.headers)),
-            StatusCode::NOT_FOUND => Ok(None),
-            _ => Err(refusal(&reply)),
-        }
+    /// An object's headers, or `None` if it does not exist.
+    pub(super) fn head(&self, key: &str) -> Result<Option<Headers>> {
+        let (signed, path) = (&self.client.signed, self.path(key)?);
+        self.run(key, async {
+            let reply = signed.send(Request::head(signed.url_of(path)).body(Bytes::new())).await?;
+            match reply.status() {
+                StatusCode::OK => Ok(Some(Headers(reply.into_parts().0.headers))),
+                StatusCode::NOT_FOUND => Ok(None),
+                _ => Err(refusal(&reply)),
+            }
+        })
+    }
+
+    fn missing(&self, key: &str) -> Error {
+        Error::new(ErrorKind::NotFound, self.location.describe(key), "no such object")
+    }
+
+    pub(super) fn ask_stat(&self, key: &str) -> Result<Stat> {
+        let headers = self.head(key)?.ok_or_else(|| self.missing(key))?;
+        // Google gives no Content-Length for an object that it may transcode.
+        let sizes = ["x-goog-stored-content-length", "content-length"];
+        let size =
+            sizes.iter().find_map(|name| headers.text(name).parse().ok()).ok_or_else(|| {
+                Error::new(ErrorKind::Other, self.location.describe(key), "the store gave no size")
+            })?;
+        Ok(Stat { size, written: None, is_archived: headers.is_archived() })
     }
 
     /// Whether the store's own account of an object shows that it has these bytes.
@@ -41,11 +93,10 @@ impl Bucket {
         let (path, size) =
             (self.path(key)?, parts.iter().map(|part| part.len() as u64).sum::<u64>());
         let digest = || parts.iter().fold(Md5::new(), Md5::chain_update).finalize();
-        if let signed @ Signed { signer: Signer::Azure { .. }, .. } = &self.client.signed {
-            let headers = self.run(key, self.head(signed, &path))?.unwrap_or_default();
-            return Ok(headers
-                .get("content-md5")
-                .is_some_and(|own| *own == BASE64_STANDARD.encode(digest())));
+        if matches!(self.client.signed.signer, Signer::Azure { .. }) {
+            let is_same =
+                |own: Headers| own.text("content-md5") == BASE64_STANDARD.encode(digest());
+            return Ok(self.head(key)?.is_some_and(is_same));
         }
         let found = self.run(key, self.client.store.head(&path))?;
         let is_digest = |tag: &str| {
@@ -58,68 +109,40 @@ impl Bucket {
     }
 
     pub(super) fn ask_warmth(&self, key: &str) -> Result<Warmth> {
-        let signed = &self.client.signed;
-        if matches!(signed.signer, Signer::Google { .. }) {
+        if matches!(self.client.signed.signer, Signer::Google { .. }) {
             return Ok(Warmth::Readable);
         }
         let readable = self.readable_key(key);
-        let Some(headers) = self.run(key, self.head(signed, &self.path(&readable)?))? else {
-            return match readable == key
-                || self.run(key, self.head(signed, &self.path(key)?))?.is_none()
-            {
-                true => Err(Error::new(
-                    ErrorKind::NotFound,
-                    self.location.describe(key),
-                    "no such object",
-                )),
-                false => Ok(Warmth::Frozen),
-            };
-        };
-        let has = |name: &str, text: &str| {
-            headers
-                .get(name)
-                .and_then(|value| value.to_str().ok())
-                .is_some_and(|value| value.contains(text))
-        };
-        let is_archived = ["x-amz-storage-class", "x-cos-storage-class"].iter().any(|name| {
-            headers.get(*name).is_some_and(|class| class == "GLACIER") || has(name, "ARCHIVE")
-        });
-        let is_restoring = |state: &str| {
-            ["x-amz-restore", "x-cos-restore"]
-                .iter()
-                .any(|name| has(name, &format!("ongoing-request=\"{state}\"")))
-        };
-        Ok(match () {
-            _ if is_restoring("true")
-                || has("x-ms-archive-status", "pending")
-                || has("x-ms-copy-status", "pending") =>
-            {
-                Warmth::Thawing
-            }
-            _ if has("x-ms-copy-status", "failed") || has("x-ms-copy-status", "aborted") => {
-                Warmth::Frozen
-            }
-            _ if is_archived && !is_restoring("false") => Warmth::Frozen,
-            _ => Warmth::Readable,
-        })
+        match self.head(&readable)? {
+            Some(headers) => Ok(headers.warmth()),
+            None if readable != key && self.head(key)?.is_some() => Ok(Warmth::Frozen),
+            None => Err(self.missing(key)),
+        }
     }
 
     pub(super) fn ask_thaw(&self, key: &str, Thaw { speed, days }: Thaw) -> Result<()> {
         let signed = &self.client.signed;
         let (path, copy) = (self.path(key)?, self.path(&self.readable_key(key))?);
-        self.run(key, async {
-            let request = match signed.signer {
+        // Intelligent-Tiering brings an object back for good, and refuses a number of days.
+        let is_for_good = self.class.is_none()
+            && self.head(key)?.is_some_and(|own| !own.text(TIERED_ARCHIVE).is_empty());
+        self.run(key, async { let request = match signed.signer {
                 Signer::Google { .. } => return Ok(()),
                 Signer::S3 { .. } => {
-                    let tier = format!("<Tier>{speed:?}</Tier>");
+                    let days = if is_for_good { String::new() } else { format!("<Days>{days}</Days>") };
+let tier = format!("<Tier>{speed:?}</Tier>");
                     let body = format!(
-                        "<RestoreRequest><Days>{days}</Days><GlacierJobParameters>{tier}</GlacierJobParameters></RestoreRequest>"
+                        "<RestoreRequest>{days}<GlacierJobParameters>{tier}</GlacierJobParameters></RestoreRequest>"
                     );
                     Request::post(signed.url_of(&path) + "?restore=")
                         .header("content-type", "application/xml")
                         .header("content-md5", BASE64_STANDARD.encode(Md5::digest(&body)))
                         .body(body.into())
                 }
+                Signer::Azure { .. } if copy == path => Request::put(signed.url_of(&path) + "?comp=tier")
+                    .header("x-ms-access-tier", "Hot")
+                    .header("content-length", "0")
+                    .body(Bytes::new()),
                 Signer::Azure { .. } => Request::put(signed.url_of(&copy))
                     .header("x-ms-copy-source", signed.source_url_of(&path).await?)
                     .header("x-ms-access-tier", "Hot")

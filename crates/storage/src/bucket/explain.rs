@@ -7,7 +7,8 @@ use object_store::client::HttpError;
 use crate::{Error, ErrorKind, Location};
 
 const NO_BUCKET: [&str; 2] = ["NoSuchBucket", "ContainerNotFound"];
-const WRONG_CREDENTIALS: [&str; 8] = [
+pub(super) const WRONG_CREDENTIALS: [&str; 9] = [
+    "TokenRefreshRequired",
     "InvalidAccessKeyId",
     "SignatureDoesNotMatch",
     "ExpiredToken",
@@ -62,7 +63,16 @@ pub(super) fn explain(location: &Location, key: &str, error: &object_store::Erro
 }
 
 pub(super) fn is_past_the_end(error: &object_store::Error) -> bool {
-    status(&error.to_string()) == Some(416)
+    status_of(error) == Some(416)
+}
+
+pub(super) fn status_of(error: &object_store::Error) -> Option<u16> {
+    status(&error.to_string())
+}
+
+/// The code in the body of a store's refusal.
+pub(super) fn code_in(body: &[u8]) -> &str {
+    str::from_utf8(body).ok().and_then(|text| element(text, "Code")).unwrap_or_default()
 }
 
 /// `object_store` keeps the status in a private type, and shows it only as text.

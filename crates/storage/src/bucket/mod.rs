@@ -2,6 +2,7 @@
 
 mod archive;
 mod aws;
+mod aws_keys;
 mod azure;
 mod census;
 mod explain;
@@ -10,8 +11,10 @@ mod hazards;
 mod lifecycle;
 mod multipart;
 mod origin;
+mod rules;
 mod signed;
 mod transport;
+mod upload;
 
 use std::io::{self, Read};
 use std::ops::Range;
@@ -32,10 +35,10 @@ use tokio::runtime::Runtime;
 
 use crate::{
     BucketUrl, Class, Error, ErrorKind, ListPrice, Location, Object, Provider, Requests, Result,
-    Store, Thaw, Unfinished, Warmth,
+    Stat, Store, Thaw, Unfinished, Warmth,
 };
 pub use census::{Census, Listed, Standing};
-pub use hazards::Hazard;
+pub use hazards::{AfterDelete, BucketRules, Harm, Hazard};
 pub use lifecycle::Expiry;
 pub(crate) use origin::Objects;
 use signed::{Signed, Signer};
@@ -182,6 +185,10 @@ impl Store for Bucket {
         Ok(Box::new(Body { runtime: &self.runtime, pieces, current: Bytes::new() }))
     }
 
+    fn stat(&self, key: &str) -> Result<Stat> {
+        self.ask_stat(key)
+    }
+
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
         self.put_unless(key, parts, &AtomicBool::new(false))
     }
@@ -300,6 +307,10 @@ impl Store for Bucket {
 
     fn requests(&self) -> Requests {
         self.transport.requests()
+    }
+
+    fn own_rules(&self, sample: &str) -> Result<BucketRules> {
+        self.ask_rules(sample)
     }
 
     fn list_price(&self) -> Option<ListPrice> {

@@ -51,10 +51,7 @@ impl Signed {
             (request.map_err(failed)?, super::transport::retry());
         let (mut reply, mut pause) = (self.send_once(&request).await?, backoff.init_backoff);
         for _ in 0..max_retries {
-            if reply
-                .as_ref()
-                .is_ok_and(|reply| !matches!(reply.status().as_u16(), 408 | 429 | 500 | 502..=504))
-            {
+            if reply.as_ref().is_ok_and(|reply| !super::transport::may_pass(reply)) {
                 break;
             }
             tokio::time::sleep(pause).await;

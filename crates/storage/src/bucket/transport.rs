@@ -1,10 +1,11 @@
 //! The HTTP layer under every provider: time-outs, retries and the count of requests.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, IF_NONE_MATCH};
-use http::{HeaderValue, Method};
+use http::{HeaderValue, Method, Response, StatusCode};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
     ReqwestConnector,
@@ -12,7 +13,9 @@ use object_store::client::{
 use object_store::{BackoffConfig, ClientOptions, RetryConfig};
 use parking_lot::Mutex;
 
-use super::variable;
+use super::aws_keys::Keys;
+use super::explain::{WRONG_CREDENTIALS, code_in};
+use super::{upload, variable};
 use crate::location::Endpoint;
 use crate::{Provider, Requests};
 
@@ -20,20 +23,27 @@ const CRC: &str = "x-amz-checksum-crc64nvme";
 const RETRY_SECONDS: u64 = 20;
 const SILENCE_SECONDS: u64 = 30;
 
-/// A large upload is silent until it ends, so it gets a second for each this many bytes instead.
-/// With ten in flight, that suits any link of 5 Mbit/s or more.
-const UPLOAD_BYTES_PER_SECOND: usize = 64 << 10;
-
 #[derive(Debug, Clone)]
 pub(super) struct Transport {
     provider: Provider,
     requests: Arc<Mutex<Requests>>,
     checks_crc: Arc<OnceLock<bool>>,
+    keys: Arc<OnceLock<Arc<Keys>>>,
 }
 
 impl Transport {
     pub(super) fn new(provider: Provider) -> Self {
-        Self { provider, requests: Arc::default(), checks_crc: Arc::default() }
+        Self {
+            provider,
+            requests: Arc::default(),
+            checks_crc: Arc::default(),
+            keys: Arc::default(),
+        }
+    }
+
+    /// A request whose keys are refused is then sent again, if there are newer ones.
+    pub(super) fn renew_with(&self, keys: Arc<Keys>) {
+        self.keys.get_or_init(|| keys);
     }
 
     /// Whether the server checks a body against its CRC, once a reply has shown it.
@@ -84,6 +94,7 @@ impl HttpConnector for Transport {
             transport: self.clone(),
             options: options.clone(),
             clients: Default::default(),
+            uploaders: Default::default(),
         }))
     }
 }
@@ -92,21 +103,73 @@ impl HttpConnector for Transport {
 struct Service {
     transport: Transport,
     options: ClientOptions,
-    /// By whether the request is large, then whether it is encrypted. Each is made on first use,
-    /// because loading the system's certificates takes longer than most commands.
-    clients: [[OnceLock<HttpClient>; 2]; 2],
+    /// Each is by whether the request is encrypted, and is made on first use, because loading the
+    /// system's certificates takes longer than most commands.
+    clients: [OnceLock<HttpClient>; 2],
+    uploaders: [OnceLock<reqwest::Client>; 2],
+}
+
+enum Reply {
+    /// An object, which is read as it arrives. `object_store` resumes one that is cut.
+    Streamed(HttpResponse),
+    Whole(Response<Bytes>),
+}
+
+fn made_once<T>(
+    slot: &OnceLock<T>,
+    make: impl FnOnce() -> Result<T, HttpError>,
+) -> Result<&T, HttpError> {
+    match slot.get() {
+        Some(made) => Ok(made),
+        None => make().map(|made| slot.get_or_init(|| made)),
+    }
 }
 
 impl Service {
-    fn client(&self, large: bool, encrypted: bool) -> object_store::Result<&HttpClient> {
-        let slot = &self.clients[usize::from(large)][usize::from(encrypted)];
-        if let Some(client) = slot.get() {
-            return Ok(client);
+    async fn send(&self, request: HttpRequest) -> Result<Reply, HttpError> {
+        let is_encrypted = request.uri().scheme_str() == Some("https");
+        if request.body().content_length() >= upload::PIECE_BYTES {
+            return self.send_large(request, is_encrypted).await.map(Reply::Whole);
         }
-        let options = self.options.clone().with_no_system_certificates(!encrypted);
-        let options = if large { options } else { options.with_read_timeout(silence()) };
-        let client = ReqwestConnector::default().connect(&options)?;
-        Ok(slot.get_or_init(|| client))
+        let client = made_once(&self.clients[usize::from(is_encrypted)], || {
+            let options = self.options.clone().with_no_system_certificates(!is_encrypted);
+            let made = ReqwestConnector::default().connect(&options.with_read_timeout(silence()));
+            made.map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))
+        })?;
+        self.count(&request);
+        let is_object = request.method() == Method::GET && !is_listing(&request);
+        let response = tokio::time::timeout(silence(), client.execute(request)).await;
+        let response = response.map_err(|late| HttpError::new(HttpErrorKind::Timeout, late))??;
+        if is_object && response.status().is_success() {
+            return Ok(Reply::Streamed(response));
+        }
+        let (head, body) = response.into_parts();
+        let body = body.bytes().await;
+        let body = body.map_err(|error| HttpError::new(HttpErrorKind::Interrupted, error))?;
+        Ok(Reply::Whole(Response::from_parts(head, body)))
+    }
+
+    /// `object_store` retries only until a deadline, which one slow try can pass. So it is left the
+    /// failures that come quickly, and the others are retried here.
+    async fn send_large(
+        &self,
+        request: HttpRequest,
+        is_encrypted: bool,
+    ) -> Result<Response<Bytes>, HttpError> {
+        let client =
+            made_once(&self.uploaders[usize::from(is_encrypted)], || upload::client(is_encrypted))?;
+        let (start, [first, others @ ..]) =
+            (Instant::now(), upload::patiences(request.body().content_length()));
+        self.count(&request);
+        let mut reply = upload::send(client, request.clone(), first).await;
+        for patience in others {
+            if start.elapsed() < silence() || reply.as_ref().is_ok_and(|reply| !may_pass(reply)) {
+                break;
+            }
+            self.count(&request);
+            reply = upload::send(client, request.clone(), patience).await;
+        }
+        reply
     }
 
     fn count(&self, request: &HttpRequest) {
@@ -124,7 +187,6 @@ impl Service {
 #[async_trait::async_trait]
 impl HttpService for Service {
     async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        self.count(&request);
         if self.transport.provider == Provider::Tencent
             && request.headers().contains_key(IF_NONE_MATCH)
         {
@@ -132,35 +194,51 @@ impl HttpService for Service {
                 .headers_mut()
                 .insert("x-cos-forbid-overwrite", HeaderValue::from_static("true"));
         }
-        let extra =
-            Duration::from_secs((request.body().content_length() / UPLOAD_BYTES_PER_SECOND) as u64);
-        let client = self
-            .client(!extra.is_zero(), request.uri().scheme_str() == Some("https"))
-            .map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
         let has_crc = request.headers().contains_key(CRC);
-        // `object_store` resumes an object's body that is cut, but gives up on any other.
-        let is_object = request.method() == Method::GET && !is_listing(&request);
-        let response = tokio::time::timeout(silence() + extra, client.execute(request)).await;
-        let (head, body) = response
-            .map_err(|elapsed| HttpError::new(HttpErrorKind::Timeout, elapsed))??
-            .into_parts();
-        if has_crc && matches!(head.status.as_u16(), 200 | 400 | 403 | 501) {
-            self.transport.checks_crc.get_or_init(|| head.headers.contains_key(CRC));
+        let mut reply = self.send(request.clone()).await?;
+        if matches!(&reply, Reply::Whole(reply) if refuses_keys(reply))
+            && let Some(keys) = self.transport.keys.get()
+            && let Some(signed) = keys.sign_anew(request).await
+        {
+            reply = self.send(signed).await?;
         }
-        if is_object {
-            let length =
-                head.headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
-            let mut requests = self.transport.requests.lock();
-            requests.read_bytes = requests.read_bytes.saturating_add(length.unwrap_or(0));
-            return Ok(HttpResponse::from_parts(head, body));
+        let (response, length) = match reply {
+            Reply::Streamed(response) => {
+                let length = response.headers().get(CONTENT_LENGTH);
+                let length = length.and_then(|it| it.to_str().ok()?.parse().ok());
+                (response, length.unwrap_or(0))
+            }
+            Reply::Whole(mut response) => {
+                if is_timeout(&response) {
+                    *response.status_mut() = StatusCode::REQUEST_TIMEOUT;
+                }
+                let length = response.body().len() as u64;
+                (response.map(Into::into), length)
+            }
+        };
+        if has_crc && matches!(response.status().as_u16(), 200 | 400 | 403 | 501) {
+            self.transport.checks_crc.get_or_init(|| response.headers().contains_key(CRC));
         }
-        let body = body
-            .bytes()
-            .await
-            .map_err(|error| HttpError::new(HttpErrorKind::Interrupted, error))?;
-        self.transport.requests.lock().read_bytes += body.len() as u64;
-        Ok(HttpResponse::from_parts(head, body.into()))
+        let mut requests = self.transport.requests.lock();
+        requests.read_bytes = requests.read_bytes.saturating_add(length);
+        Ok(response)
     }
+}
+
+/// S3 answers a body that stalls with a 400, where others send the 408 that clients retry.
+fn is_timeout(reply: &Response<Bytes>) -> bool {
+    reply.status() == StatusCode::BAD_REQUEST && code_in(reply.body()) == "RequestTimeout"
+}
+
+/// Whether the same request may succeed later.
+pub(super) fn may_pass(reply: &Response<Bytes>) -> bool {
+    matches!(reply.status().as_u16(), 408 | 429 | 500 | 502..=504) || is_timeout(reply)
+}
+
+/// The refusal of a `HEAD` has no body to say why.
+fn refuses_keys(reply: &Response<Bytes>) -> bool {
+    matches!(reply.status().as_u16(), 400 | 401 | 403)
+        && (reply.body().is_empty() || WRONG_CREDENTIALS.contains(&code_in(reply.body())))
 }
 
 fn is_listing(request: &HttpRequest) -> bool {

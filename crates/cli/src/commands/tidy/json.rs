@@ -29,6 +29,7 @@ pub(super) fn plan(plan: &Plan) -> Value {
         "release": {"packs": plan.released.packs, "bytes": plan.released.freed_bytes},
         "compact": {"packs": plan.compacted.packs, "bytes": plan.compacted.freed_bytes},
         "sweep": {"objects": garbage().map(|(count, _)| count).sum::<u64>(), "bytes": garbage().map(|(_, bytes)| bytes).sum::<u64>()},
+        "add_parity": {"packs": plan.without_parity.0, "bytes": plan.without_parity.1},
         "unfinished_uploads": unfinished,
         "thawed_packs": thawed,
         "prices": Vec::from_iter(plan.terms.tariff.tiers().iter().map(prices::of_tier)),
@@ -56,6 +57,7 @@ pub(in crate::commands) fn action(Action { heading, numbers, .. }: &Action) -> V
 fn with_figures(mut object: Value, figures: &Figures) -> Value {
     object["freed_bytes"] = figures.freed_bytes.into();
     object["freed_later_bytes"] = figures.freed_later_bytes.into();
+    object["kept_by_bucket_bytes"] = figures.kept_bytes.into();
     object["copied_bytes"] = figures.copied_bytes.into();
     object["moved_bytes"] = figures.moved_bytes.into();
     object["fees_usd"] = figures.fees.as_f64().into();

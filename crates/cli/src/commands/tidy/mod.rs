@@ -37,12 +37,20 @@ impl Tidy {
         if self.empty_trash {
             settings.trash.keep_nothing();
         }
-        let plan = tender_lifecycle::plan(&pool, terms, Timestamp::now())?;
+        let buckets = pool.look_at_buckets();
+        buckets.dangers.iter().for_each(|danger| terminal::warn(danger));
+        terms.after_delete = buckets.after_delete.clone();
+        let plan = if self.apply {
+            pool.record_buckets(&buckets);
+            tender_lifecycle::plan_to_apply(&pool, terms)?
+        } else {
+            tender_lifecycle::plan(&pool, terms, Timestamp::now())?
+        };
         if !context.json {
             terminal::print(&text::plan(&plan))?;
         }
         let apply = || tender_lifecycle::apply(&pool, &plan, &Bar::new("tidying").progress);
-        let done = (self.apply && !self.dry_run).then(apply).transpose()?;
+        let done = self.apply.then(apply).transpose()?;
         let warnings = plan.warnings.iter().chain(done.iter().flat_map(|done| &done.warnings));
         warnings.for_each(|warning| terminal::warn(warning));
         let overruns = overruns(&pool, &plan.terms.settings, None)?;
@@ -57,7 +65,7 @@ impl Tidy {
         let total = plan.total();
         match &done {
             _ if context.json => terminal::json(
-                &json!({"plan": json::plan(&plan), "done": done, "over_budget": overruns}),
+                &json!({"plan": json::plan(&plan), "done": done, "over_budget": overruns, "bucket_dangers": buckets.dangers}),
             ),
             _ if plan.is_empty() => say!("nothing to tidy"),
             Some(done) => {

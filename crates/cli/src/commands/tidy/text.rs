@@ -66,8 +66,15 @@ pub(super) fn total(total: &Figures, done: Option<u64>) -> String {
     let (monthly, fees) = (units::usd(total.saving_per_month.abs()), units::usd(total.fees));
     let (verb, freed) =
         (if is_done { "freed" } else { "this would free" }, units::signed_bytes(freed_now.max(0)));
+    let kept = match total.kept_bytes {
+        ..=0 => String::new(),
+        bytes => format!(
+            " The bucket's versioning or soft delete still holds {}, which is billed.",
+            units::signed_bytes(bytes)
+        ),
+    };
     format!(
-        "{verb} {freed}{later}{moved}. That {way} {monthly} a month, for {fees} in fees (estimated)"
+        "{verb} {freed}{later}{moved}.{kept} That {way} {monthly} a month, for {fees} in fees (estimated)"
     )
 }
 
@@ -116,7 +123,7 @@ fn chores(plan: &Plan) -> Vec<String> {
             units::time(stale.last_seen)
         )
     });
-    let (uploads, thawed) = plan.leftovers();
+    let ((uploads, thawed), (packs, bytes)) = (plan.leftovers(), plan.without_parity);
     let others = [(uploads, "abandon", "unfinished upload"), (thawed, "delete", "thawed pack")];
     leases
         .chain(
@@ -125,6 +132,9 @@ fn chores(plan: &Plan) -> Vec<String> {
                 .filter(|(number, ..)| *number > 0)
                 .map(|(number, verb, noun)| format!("{verb} {}", count(*number, noun))),
         )
+        .chain((packs > 0).then(|| {
+            format!("add parity to {}, reading {}", count(packs, "pack"), units::bytes(bytes))
+        }))
         .collect()
 }
 

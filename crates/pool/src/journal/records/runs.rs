@@ -30,7 +30,7 @@ pub struct Attempt {
     /// Its `tender run` process, by which a launch on the same machine can tell that it has ended.
     #[serde(default)]
     pub process: Option<String>,
-    /// With secrets masked.
+    /// Empty unless the first release wrote it. See [`crate::Pool::command_of`].
     pub command: Vec<String>,
     pub git_commit: Option<String>,
     /// The output folder.

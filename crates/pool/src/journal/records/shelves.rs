@@ -88,10 +88,23 @@ pub struct PackSpan {
     pub tier: String,
     pub first: ObjectId,
     pub count: u32,
+    /// With their parity.
     pub bytes: u64,
+    #[serde(default)]
+    pub has_parity: bool,
 }
 
 impl PackSpan {
+    pub(crate) fn ids(&self) -> impl Iterator<Item = ObjectId> {
+        (0..self.count)
+            .map(|at| ObjectId { counter: self.first.counter.wrapping_add(at), ..self.first })
+    }
+
+    /// How many objects one copy of them is.
+    pub fn objects(&self) -> u64 {
+        u64::from(self.count) * (1 + u64::from(self.has_parity))
+    }
+
     pub(crate) fn positions(&self) -> Range<u128> {
         self.first.position()..self.first.position() + u128::from(self.count)
     }

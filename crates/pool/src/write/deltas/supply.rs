@@ -1,9 +1,7 @@
 //! Getting a base's bytes: from a copy on this machine, from the cache, or else from the pool.
 //!
-//! A delta is only as sound as the pool's own copy of its base. A bucket checks its bytes but can
-//! lose a pack, so each pack is asked for once. A folder's bytes can rot, and are free to read.
+//! A delta is only as sound as the pool's own copy of its base, which is checked before the commit.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -11,12 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
-use tender_storage::ErrorKind;
-
 use crate::local::Copies;
 use crate::read::Want;
-use crate::{HOME_TIER, ObjectId, Pool, Progress};
+use crate::{HOME_TIER, Pool, Progress};
 
 /// Egress to the internet costs about four months of storage, so a download pays back within a
 /// year, even there, if it saves a third of its size.
@@ -37,9 +32,6 @@ pub(super) struct Supply<'a> {
     cache: OnceLock<Option<Cache>>,
     /// A write goes on without bases sooner than fail for them.
     has_failed: AtomicBool,
-    /// For each pack that a base is in, whether it is there to its end.
-    packs: Mutex<BTreeMap<ObjectId, bool>>,
-    has_warned: AtomicBool,
 }
 
 impl<'a> Supply<'a> {
@@ -51,8 +43,6 @@ impl<'a> Supply<'a> {
             cells: pool.peeking(),
             cache: OnceLock::new(),
             has_failed: false.into(),
-            packs: Mutex::default(),
-            has_warned: false.into(),
         }
     }
 
@@ -72,7 +62,7 @@ impl<'a> Supply<'a> {
         let fed = || self.cells.cached(&self.cells.cell_of(base.address).ok()?, base);
         let local = self.copies.read(base).or_else(fed);
         if let Some(bytes) = local.or_else(|| cache()?.read(self.pool, base)) {
-            return self.is_in_pool(base).then_some(bytes);
+            return Some(bytes);
         }
         let pays = saving * DOWNLOAD_PER_SAVED_MAX >= base.slot.place.length as usize;
         (pays && !self.progress.is_hurried()).then(|| self.fetch(base, cache()))?
@@ -82,48 +72,14 @@ impl<'a> Supply<'a> {
         (!self.has_failed.load(Relaxed)).then_some(())?;
         let mut bytes = None;
         let fetched = self.pool.fetch(vec![base.clone()], &mut |_, fetched| {
-            match fetched {
-                Ok(fetched) => {
-                    cache.iter().for_each(|cache| cache.write(base, fetched.frame));
-                    bytes = Some(fetched.chunk.into());
-                }
-                Err(cause) => self.warn(base, &cause),
+            if let Ok(fetched) = fetched {
+                cache.iter().for_each(|cache| cache.write(base, fetched.frame));
+                bytes = Some(fetched.chunk.into());
             }
             Ok(())
         });
         self.has_failed.fetch_or(fetched.is_err(), Relaxed);
         bytes
-    }
-
-    fn is_in_pool(&self, base: &Want<()>) -> bool {
-        let pack = base.slot.place.pack;
-        let ask = || {
-            let end = self.pool.table(base.address.shelf).ok()?.packs.get(&pack)?.bytes;
-            let last = self.pool.store().get_range(&pack.pack_key(), end.checked_sub(1)?..end);
-            match last.map(|last| last.len()).map_err(|error| error.kind) {
-                Ok(1) => return Some(()),
-                Ok(_) | Err(ErrorKind::NotFound) => {
-                    self.warn(base, &format!("{} is missing or cut short", pack.pack_key()))
-                }
-                Err(_) => self.has_failed.store(true, Relaxed),
-            }
-            None
-        };
-        // The lock is kept, since the other threads are about to ask for the same pack.
-        let packs = &mut *self.packs.lock();
-        *packs.entry(pack).or_insert_with(|| !self.has_failed.load(Relaxed) && ask().is_some())
-    }
-
-    /// Unless a tidy has taken the base.
-    fn warn(&self, base: &Want<()>, cause: &str) {
-        let now = self.pool.refresh().and_then(|_| self.pool.slot(base.address));
-        if now.is_ok_and(|slot| slot.place == base.slot.place)
-            && !self.has_warned.swap(true, Relaxed)
-        {
-            self.pool.warn(&format!(
-                "an earlier version is damaged: {cause}; run `tender verify --deep`"
-            ));
-        }
     }
 }
 

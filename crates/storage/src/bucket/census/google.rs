@@ -67,7 +67,7 @@ pub(super) async fn lifecycle(signed: &Signed) -> object_store::Result<Value> {
     Ok(bucket(signed).await?.get("lifecycle").cloned().unwrap_or_else(|| json!({"rule": []})))
 }
 
-pub(super) async fn bucket(signed: &Signed) -> object_store::Result<Value> {
+pub(in crate::bucket) async fn bucket(signed: &Signed) -> object_store::Result<Value> {
     let url = resource(signed) + "?fields=lifecycle,versioning,softDeletePolicy";
     serde_json::from_slice(&signed.fetch(Request::get(url)).await?).map_err(failed)
 }

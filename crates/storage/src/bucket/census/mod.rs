@@ -1,7 +1,7 @@
 //! Everything that a bucket is billed for, under the keys that it really has. It only reads.
 
 mod azure;
-mod google;
+pub(super) mod google;
 mod s3;
 
 use std::ops::Range;
@@ -15,7 +15,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 use super::explain::explain;
-use super::hazards::{self, Hazard};
+
 use super::signed::{Signed, Signer, refusal};
 use super::{Bucket, lifecycle};
 use crate::origin::changed;
@@ -168,30 +168,6 @@ impl Census {
                 Signer::Google { .. } => google::lifecycle(signed).await.map(Some),
                 Signer::Azure { .. } => Ok(None),
             }
-        })
-    }
-
-    /// What of the bucket's own would harm a pool at `prefix`. `None` on Azure, as for the rules.
-    pub fn hazards(&self, prefix: &str) -> Result<Option<Vec<Hazard>>> {
-        let signed = &self.0.client.signed;
-        self.0.run("", async {
-            Ok(match signed.signer {
-                Signer::S3 { .. } => {
-                    let rules = lifecycle::of_s3(signed).await?;
-                    // Some stores have no versioning to ask about.
-                    let versioning = signed
-                        .fetch(http::Request::get(format!("{}?versioning=", signed.bucket_url)))
-                        .await;
-                    let is_versioned = versioning.is_ok_and(|xml| {
-                        String::from_utf8_lossy(&xml).contains("<Status>Enabled<")
-                    });
-                    Some(hazards::of_s3(&rules, is_versioned, prefix))
-                }
-                Signer::Google { .. } => {
-                    Some(hazards::of_google(&google::bucket(signed).await?, prefix))
-                }
-                Signer::Azure { .. } => None,
-            })
         })
     }
 }

@@ -1,0 +1,45 @@
+//! The command that each attempt ran. It may hold a secret that masking missed, so it is kept in an
+//! object that can be deleted, and not in the journal, which can never be edited.
+
+use tender_codec::Hash;
+
+use crate::error::if_present;
+use crate::{Attempt, Name, Pool, Result};
+
+fn folder_of(run: &Name) -> String {
+    format!("commands/{:.32}/", Hash::of(run.as_str().as_bytes()))
+}
+
+/// An attempt has no number until its entry is written, and its command must be there by then.
+fn key_of(attempt: &Attempt) -> String {
+    format!("{}{}.json", folder_of(&attempt.run), attempt.started.as_nanosecond())
+}
+
+impl Pool {
+    /// A command is only for people to read, so a failure is no reason to stop a job.
+    pub fn keep_command(&self, attempt: &Attempt, command: &[String]) {
+        let json = serde_json::to_vec(command).unwrap_or_default();
+        if let Err(error) = self.store().put(&key_of(attempt), vec![json.into()]) {
+            self.warn(&format!("the command is not recorded: {error}"));
+        }
+    }
+
+    /// Empty if it has been erased.
+    pub fn command_of(&self, attempt: &Attempt) -> Result<Vec<String>> {
+        if !attempt.command.is_empty() {
+            return Ok(attempt.command.clone());
+        }
+        let json = if_present(self.store().get(&key_of(attempt)))?;
+        Ok(json.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default())
+    }
+
+    /// Returns how many the run had.
+    pub fn erase_commands(&self, run: &Name, is_dry_run: bool) -> Result<usize> {
+        let mut keys = Vec::new();
+        self.store().list(&folder_of(run), "", &mut |object| keys.push(object.key))?;
+        if !is_dry_run {
+            self.transfers().map(&keys, |key| Ok(self.store().delete(key)?))?;
+        }
+        Ok(keys.len())
+    }
+}

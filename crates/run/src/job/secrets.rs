@@ -1,0 +1,335 @@
+//! Masking the secrets in a command, by the names that introduce them and by their own shapes.
+//!
+//! The arguments are read as one text, so that a script after `sh -c` is treated like the rest.
+
+use std::ffi::OsString;
+use std::ops::Range;
+
+const MASK: &str = "***";
+/// Between arguments, none of which can hold it.
+const BREAK: char = '\0';
+const COMMAND_BYTES_MAX: usize = 8192;
+
+/// The last word of an option, variable or key that holds a secret.
+const LAST_WORDS: [&str; 14] = [
+    "key",
+    "keys",
+    "token",
+    "pass",
+    "pw",
+    "auth",
+    "authorization",
+    "sig",
+    "signature",
+    "bearer",
+    "pat",
+    "dsn",
+    "cookie",
+    "creds",
+];
+/// These make a name a secret's wherever they are in it, as in `secret_key_base`.
+const ANY_WORDS: [&str; 10] = [
+    "secret",
+    "password",
+    "passwd",
+    "pwd",
+    "passphrase",
+    "credential",
+    "credentials",
+    "apikey",
+    "webhook",
+    "accesskey",
+];
+/// The same, run together with the word before, as in `PGPASSWORD`.
+const ENDS: [&str; 8] =
+    ["password", "passwd", "token", "secret", "apikey", "accesskey", "secretkey", "accountkey"];
+/// The last word of a name whose value only says where something is, or which it is.
+const HARMLESS_WORDS: [&str; 13] = [
+    "file", "path", "dir", "name", "id", "revision", "rev", "commit", "sha", "hash", "checkout",
+    "py", "sh",
+];
+/// How the tokens of well-known services begin.
+const TOKEN_STARTS: [&str; 27] = [
+    "hf_",
+    "api_org_",
+    "sk-",
+    "sk_live_",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "ghu_",
+    "github_pat_",
+    "glpat-",
+    "AKIA",
+    "ASIA",
+    "AKID",
+    "AIza",
+    "ya29.",
+    "eyJ",
+    "xoxb-",
+    "xoxp-",
+    "xapp-",
+    "wandb_v1_",
+    "nvapi-",
+    "gsk_",
+    "r8_",
+    "pypi-",
+    "dckr_pat_",
+    "tskey-",
+    "hvs.",
+];
+const TOKEN_BYTES_MIN: usize = 20;
+const HEX_BYTES_MIN: usize = 32;
+/// A shorter value in the environment would mask ordinary words.
+const VALUE_BYTES_MIN: usize = 8;
+
+pub(crate) fn masked(command: &[OsString]) -> Vec<String> {
+    // The shell's `PWD` is a folder.
+    let is_secret = |name: &str| names_a_secret(name) && !matches!(name, "PWD" | "OLDPWD");
+    let known = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_secret));
+    let known = known.filter_map(|(_, value)| value.into_string().ok());
+    let known = Vec::from_iter(known.filter(|value| value.len() >= VALUE_BYTES_MIN));
+    let arguments = Vec::from_iter(command.iter().map(|argument| argument.to_string_lossy()));
+    let mut text = arguments.join(&BREAK.to_string());
+    // Enough more than is kept that a secret at the cut is still seen whole.
+    text.truncate(text.floor_char_boundary(4 * COMMAND_BYTES_MAX));
+    let mut text = mask(&text, &known);
+    if text.len() > COMMAND_BYTES_MAX {
+        text.replace_range(text.floor_char_boundary(COMMAND_BYTES_MAX).., "…");
+    }
+    text.split(BREAK).map(String::from).collect()
+}
+
+fn mask(text: &str, known: &[String]) -> String {
+    let known = known
+        .iter()
+        .flat_map(|secret| text.match_indices(secret).map(|(at, _)| at..at + secret.len()));
+    let words = runs_of(text, |c| c.is_alphanumeric() || "_-.".contains(c));
+    let introduced = words.iter().filter_map(|word| introduced_by(text, word.clone()));
+    let prefixed = words.iter().filter(|word| has_token_start(&text[(*word).clone()])).cloned();
+    let addresses = text.match_indices("://").flat_map(|(at, _)| secrets_in_url(text, at + 3));
+    let mut hidden = Vec::from_iter(
+        known.chain(introduced).chain(prefixed).chain(addresses).chain(random_runs(text)),
+    );
+    hidden.retain(|range| !range.is_empty());
+    hidden.sort_by_key(|range| range.start);
+    let (mut masked, mut end) = (String::new(), 0);
+    for range in hidden {
+        if range.start > end || masked.is_empty() {
+            masked += &text[end..range.start];
+            masked += MASK;
+        }
+        end = end.max(range.end);
+    }
+    masked + &text[end..]
+}
+
+fn runs_of(text: &str, belongs: impl Fn(char) -> bool) -> Vec<Range<usize>> {
+    let start_of = |run: &str| run.as_ptr() as usize - text.as_ptr() as usize;
+    let runs = text.split(|c| !belongs(c)).filter(|run| !run.is_empty());
+    runs.map(|run| start_of(run)..start_of(run) + run.len()).collect()
+}
+
+/// In lower case. `apiKey` is two.
+fn words_in(name: &str) -> Vec<String> {
+    let parts = name.as_bytes().split(|byte| !byte.is_ascii_alphabetic());
+    let words = parts
+        .flat_map(|part| part.chunk_by(|a, b| !(a.is_ascii_lowercase() && b.is_ascii_uppercase())));
+    words.map(|word| String::from_utf8_lossy(word).to_lowercase()).collect()
+}
+
+fn is_harmless(name: &str) -> bool {
+    words_in(name).last().is_some_and(|last| HARMLESS_WORDS.contains(&last.as_str()))
+}
+
+fn names_a_secret(name: &str) -> bool {
+    let words = words_in(name);
+    let is_last = |last: &String| {
+        LAST_WORDS.contains(&last.as_str()) || ENDS.iter().any(|end| last.ends_with(end))
+    };
+    words.last().is_some_and(is_last)
+        || !is_harmless(name) && words.iter().any(|word| ANY_WORDS.contains(&word.as_str()))
+}
+
+/// The value that starts here: a whole argument, what is in quotes, or else up to a separator.
+fn value_at(text: &str, start: usize) -> Range<usize> {
+    let until = |start: usize, ends: &[char]| {
+        start..start + text[start..].find(ends).unwrap_or(text.len() - start)
+    };
+    match text[start..].chars().next() {
+        _ if text[..start].ends_with(BREAK) => until(start, &[BREAK]),
+        Some(quote @ ('"' | '\'')) => until(start + 1, &[quote, BREAK]),
+        _ => until(start, &[' ', '\t', '\n', '&', ';', '"', '\'', BREAK]),
+    }
+}
+
+/// The secret that a word says comes next.
+fn introduced_by(text: &str, at: Range<usize>) -> Option<Range<usize>> {
+    let (before, word, after) = (&text[..at.start], &text[at.clone()], &text[at.end..]);
+    let value_after = |gap: &str| value_at(text, text.len() - gap.len());
+    let next = Some(after.trim_start_matches([' ', '\t', BREAK]))
+        .filter(|next| next.len() < after.len() && !next.starts_with("--"))
+        .map(value_after);
+    let needs_password =
+        || ["sshpass", "login", "mysql", "psql"].iter().any(|program| before.contains(program));
+    match word {
+        "login" => next.filter(|value| !text[value.clone()].starts_with('-')),
+        "Bearer" => next,
+        "Basic" | "Token" => next.filter(|_| before.trim_end().ends_with(':')),
+        "-u" | "--user" | "--proxy-user" => {
+            let pair = next.or_else(|| after.strip_prefix('=').map(value_after))?;
+            Some(pair.start + text[pair.clone()].find(':')? + 1..pair.end)
+        }
+        "-p" => next.filter(|_| needs_password()),
+        _ if word.starts_with("-p") && before.contains("mysql") => {
+            Some(at.start + 2..value_at(text, at.start).end)
+        }
+        _ if !names_a_secret(word) => None,
+        _ => {
+            let begins_argument =
+                matches!(before.trim_end_matches('+').chars().next_back(), None | Some(BREAK));
+            // An option's value is all the rest of its argument. A variable's may be the start of a script.
+            if begins_argument && after.starts_with('=') && word.contains(char::is_lowercase) {
+                return Some(at.end + 1..at.end + after.find(BREAK).unwrap_or(after.len()));
+            }
+            let unquoted = after.trim_start_matches(['"', '\'']).trim_start_matches(' ');
+            if unquoted.starts_with(['=', ':']) {
+                let value = value_after(unquoted.trim_start_matches([' ', '=', ':']));
+                return Some(value)
+                    .filter(|value| !matches!(&text[value.clone()], "Bearer" | "Basic" | "Token"));
+            }
+            // `--key VALUE`, and a configuration's `WANDB.API_KEY VALUE`.
+            let is_a_name = word.contains(['-', '_', '.']) || !word.contains(char::is_lowercase);
+            next.filter(|_| is_a_name && !before.ends_with(['/', '=', '$']))
+        }
+    }
+}
+
+fn has_token_start(word: &str) -> bool {
+    let is_script = word.rsplit_once('.').is_some_and(|(_, extension)| extension.len() <= 5);
+    word.len() >= TOKEN_BYTES_MIN
+        && !is_script
+        && TOKEN_STARTS.iter().any(|start| word.starts_with(start))
+}
+
+/// A user and password, and the path of a webhook. `start` is just after the `://`.
+fn secrets_in_url(text: &str, start: usize) -> impl Iterator<Item = Range<usize>> {
+    let rest = text[start..].split([' ', '\t', '\n', '"', '\'', BREAK]).next().unwrap_or_default();
+    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+    // A password may hold `/` and `@`, since people do not escape them.
+    let has_password = authority.split('@').next().is_some_and(|user| user.contains(':'));
+    let login = if has_password { rest } else { authority }.rfind('@');
+    let is_webhook = rest.contains("hook") || path.starts_with("bot") && path.contains(':');
+    let path =
+        (is_webhook && !path.is_empty()).then(|| start + authority.len() + 1..start + rest.len());
+    login.map(|end| start..start + end).into_iter().chain(path)
+}
+
+/// Keys with no name and no known start: long runs of hexadecimal or of base 64.
+fn random_runs(text: &str) -> Vec<Range<usize>> {
+    let is_hex_key = |run: &Range<usize>| {
+        let (digits, before) = (&text[run.clone()], &text[..run.start]);
+        let name = before.trim_end_matches([' ', '=', ':', BREAK]).rsplit([' ', BREAK]).next();
+        // A commit looks the same, and is told by its place in a path or by its name.
+        digits.len() >= HEX_BYTES_MIN
+            && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+            && !before.ends_with(['/', '@'])
+            && !name.is_some_and(|name| is_harmless(name) && !name.contains('.'))
+    };
+    let mut runs = runs_of(text, |c| c.is_ascii_alphanumeric());
+    runs.retain(|run| is_hex_key(run) || is_random(&text[run.clone()]));
+    let encoded = runs_of(text, |c| c.is_ascii_alphanumeric() || "+/-_".contains(c));
+    runs.extend(
+        encoded
+            .into_iter()
+            .filter(|run| run.len() >= HEX_BYTES_MIN && is_random(&text[run.clone()])),
+    );
+    runs
+}
+
+/// Random letters and digits step up to a capital, or to or from a digit, at nearly half of their places. Names do far less often.
+fn is_random(run: &str) -> bool {
+    let bytes = run.as_bytes();
+    let share = |is_it: fn(&u8) -> bool| {
+        bytes.iter().filter(|byte| is_it(byte)).count() * 100 / bytes.len()
+    };
+    let is_change = |pair: &&[u8]| {
+        pair.iter().all(u8::is_ascii_alphanumeric)
+            && (pair[0].is_ascii_digit() != pair[1].is_ascii_digit()
+                || pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase())
+    };
+    bytes.len() >= TOKEN_BYTES_MIN
+        && share(u8::is_ascii_uppercase) >= 22
+        && share(u8::is_ascii_lowercase) >= 15
+        && share(u8::is_ascii_alphanumeric) >= 87
+        && bytes.windows(2).filter(is_change).count() * 4 >= bytes.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With `|` between arguments.
+    fn shown(command: &str) -> String {
+        mask(&command.replace('|', "\0"), &["from-the-env".into()]).replace(BREAK, "|")
+    }
+
+    #[test]
+    fn a_secret_is_masked_by_its_name() {
+        for (command, expected) in [
+            ("--hub_token|two words|--max_tokens|9", "--hub_token|***|--max_tokens|9"),
+            (
+                "--api-key=a b|+wandb.apiKey=c|--use_auth_token|--lr|3",
+                "--api-key=***|+wandb.apiKey=***|--use_auth_token|--lr|3",
+            ),
+            (
+                "HF_TOKEN='a b' python t.py --password x --lr 3",
+                "HF_TOKEN='***' python t.py --password *** --lr 3",
+            ),
+            (
+                r#"{"secret": "x", "n": 1}|Authorization: Bearer abc"#,
+                r#"{"secret": "***", "n": 1}|Authorization: Bearer ***"#,
+            ),
+            ("-H|Authorization: Basic bWU6cHc=", "-H|Authorization: Basic ***"),
+            (
+                "--db-pwd|x|--secret_key_base=y|--opts|WANDB.API_KEY|z|LR|3",
+                "--db-pwd|***|--secret_key_base=***|--opts|WANDB.API_KEY|***|LR|3",
+            ),
+            ("wandb login abc && curl -u me:pw x", "wandb login *** && curl -u me:*** x"),
+            ("docker|login|-u|me|-p|pw", "docker|login|-u|me|-p|***"),
+            ("mysql -phunter2 db; from-the-env!", "mysql -p*** db; ***!"),
+        ] {
+            assert_eq!(shown(command), expected);
+        }
+    }
+
+    #[test]
+    fn a_secret_is_masked_by_its_shape() {
+        for (command, expected) in [
+            (
+                "postgresql://me:a/b@c@db/x|s3://b/k?sig=x&v=1",
+                "postgresql://***@db/x|s3://b/k?sig=***&v=1",
+            ),
+            ("--to|https://hooks.example/services/T0/B0/x", "--to|https://hooks.example/***"),
+            ("t.py|hf_abcdefghijklmnopqrstuvwxyz", "t.py|***"),
+            ("t.py|0123456789abcdef0123456789abcdef01234567", "t.py|***"),
+            ("--x|q7Zr/2LmPd+Vk9TnXa4HsYw1BcE/uGj6NoRf8KiD", "--x|***"),
+            ("--x=Hq3vT8nWz1KdR5yLp0XaB7mCe", "--x=***"),
+        ] {
+            assert_eq!(shown(command), expected);
+        }
+    }
+
+    #[test]
+    fn an_ordinary_command_is_left_alone() {
+        for command in [
+            "python|-u|hf_train_on_everything.py|--tokenizer|gpt2|--secret_file|a.txt|-p|3",
+            "--model|HuggingFaceTB/SmolLM2-135M-Instruct|--b|meta-llama/Meta-Llama-3.1-8B-Instruct",
+            "--m|Qwen/Qwen2.5-VL-72B-Instruct-GPTQ-Int4|--c|GPT2ForSequenceClassification",
+            "--revision|0123456789abcdef0123456789abcdef01234567|hf://org/repo@main",
+            "/cache/snapshots/0123456789abcdef0123456789abcdef01234567/config.json|MASTER=http://n1:29500/x",
+        ] {
+            assert_eq!(shown(command), command);
+        }
+    }
+}
