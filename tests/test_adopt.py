@@ -9,6 +9,7 @@ import pytest
 from support import jobs, servers
 from support.audits import age, files_in, size_of, trainer_run, upload
 from support.command import Tender
+from support.damage import drop_parity
 from support.jobs import fetch, plain_checkpoint, python, safetensors_file, stored_steps
 from support.proxy import hang
 from support.servers import wait_until
@@ -165,7 +166,7 @@ def test_an_original_stays_if_the_pool_cannot_give_it_back(tender, pool, lab):
     tender("adopt", lab, "--only", "data")
     tender("warm", "data/wiki")
     pack = max(files_in(pool), key=lambda path: path.stat().st_size)
-    pack.chmod(0o644)
+    drop_parity(pool)
     with open(pack, "r+b") as file:
         file.seek(50_000)
         file.write(b"rot")

@@ -89,7 +89,8 @@ def test_runs_share_what_they_read_and_own_what_they_made(team):
     )
     assert line(a, "derived_copies")["usd"] == pytest.approx(0.25 * 0.6 * 40 / 30, rel=0.02)
     assert line(b, "derived_copies")["usd"] == 0
-    assert line(a, "retention")["usd"] == pytest.approx(0.35 * 0.6 * 12, rel=0.02)
+    # Each small pack has a whole sector of parity.
+    assert line(a, "retention")["usd"] == pytest.approx(0.358 * 0.6 * 12, rel=0.02)
     assert a["total_usd"] == pytest.approx(a["one_off_usd"] + line(a, "retention")["usd"])
     assert a["compute"]["storage_share"] == pytest.approx(a["storage_usd"] / a["compute"]["usd"])
 

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from support import forge, jobs, servers
 from support import proxy as faults
 from support.command import Tender
+from support.damage import drop_parity
 from support.forge import Forgery, reader
 from support.trees import noise, snapshot, write
 
@@ -83,6 +84,7 @@ class Shelf:
 
     def spoil(self, ref):
         """Flips a bit in its largest frame."""
+        drop_parity(self.pool)
         slot = max(forge.slots(self.pool, ref), key=lambda slot: slot.length)
         path = self.pool / reader.object_key(slot.pack, "pack")
         data = bytearray(path.read_bytes())

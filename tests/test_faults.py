@@ -1,5 +1,6 @@
 """A pool on MinIO, reached through a proxy that misbehaves and counts."""
 
+import contextlib
 import datetime
 import json
 import re
@@ -296,6 +297,42 @@ def test_keys_from_a_process_are_fetched_again_when_they_expire(tender, proxy, m
     assert (used[0], set(used[1:])) == (first["AccessKeyId"], {second["AccessKeyId"]})
 
 
+def test_keys_that_are_rotated_in_a_profile_are_read_again(tender, proxy, minio, large):
+    def profile(keys):
+        return (
+            f"[team]\naws_access_key_id = {keys['AccessKeyId']}\n"
+            f"aws_secret_access_key = {keys['SecretAccessKey']}\n"
+            f"aws_session_token = {keys['SessionToken']}\n"
+        )
+
+    first, second = temporary_keys(minio), temporary_keys(minio)
+    use_profile(tender, {"credentials": profile(first)})
+
+    def rotate_and_refuse(exchange):
+        write(tender.home / ".aws", {"new": profile(second)})
+        with contextlib.suppress(FileNotFoundError):
+            (tender.home / ".aws/new").replace(tender.home / ".aws/credentials")
+        exchange.refuse(400, "ExpiredToken")
+
+    def has_expired(request):
+        return key_of(request) == first["AccessKeyId"] and any(map(large_write, proxy.requests))
+
+    expired = proxy.inject(rotate_and_refuse, has_expired)
+    tender("put", large, "data")
+    assert expired.hits > 0
+    assert_reads_back(tender, "data", large)
+
+
+@pytest.mark.parametrize(
+    "fault", [faults.hang, faults.refuse(400, "RequestTimeout")], ids=["hang", "RequestTimeout"]
+)
+def test_a_full_pack_that_stalls_is_sent_again(tender, proxy, large, fault):
+    stalled = proxy.inject(fault, lambda request: request.uploaded > 20_000_000, 2)
+    tender("put", large, "data", variables={"TENDER_TIMEOUT_SECONDS": "2"}, timeout=100)
+    assert stalled.hits == 2
+    assert_reads_back(tender, "data", large)
+
+
 def test_a_credential_process_that_fails_is_one_line(tender):
     config = "[profile team]\ncredential_process = echo the login is over >&2; exit 1\n"
     use_profile(tender, {"config": config})
@@ -318,7 +355,7 @@ def test_cos_forbids_overwriting_on_every_create_and_on_nothing_else(
     tender("put", source, "data")
     writes = [request for request in proxy.requests if request.method == "PUT"]
     creates = [request for request in writes if request.path.endswith((".entry", ".probe"))]
-    assert len(creates) == 5
+    assert len(creates) == 3 + 6 * 17, "three entries, and six races with a late writer each"
     assert [r for r in writes if r.headers["x-cos-forbid-overwrite"] == "true"] == creates
 
 

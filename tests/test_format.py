@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import forge
+from support.damage import drop_parity
 from support.forge import Forgery, reader
 from support.trees import noise, snapshot, write
 
@@ -153,6 +154,7 @@ def test_mirrors_stand_in_for_entries_tables_and_pages(pool, stored, get, tmp_pa
 
 
 def test_a_flipped_bit_fails_naming_the_file_and_leaves_none_of_it(pool, stored, get, tmp_path):
+    drop_parity(pool)
     flip(max(pool.glob("objects/*/*.pack"), key=lambda pack: pack.stat().st_size), 1000)
     assert "b/c" in get("data", tmp_path / "out", status=1).stderr
     assert not (tmp_path / "out/b/c").exists()

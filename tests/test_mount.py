@@ -6,12 +6,15 @@ import mmap
 import os
 import random
 import resource
+import shutil
 import subprocess
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import proxy as faults
+from support.damage import drop_parity
 from support.feeds import MIB, entries, is_mounted, is_pack, mounted, need_fuse
 from support.jobs import python, safetensors_file
 from support.servers import wait_until
@@ -155,19 +158,6 @@ def test_the_overlay_takes_what_loaders_write(tender, size):
         (train / "twin").unlink()
         (train / "alias").symlink_to("shard")
         assert (train / "alias").read_bytes() == noise(size)
-
-        def overwrite():
-            with open(train / "shard", "r+b", buffering=0) as file:
-                file.write(b"no")
-
-        for change in (
-            overwrite,
-            (train / "shard").unlink,
-            lambda: (train / "shard").write_bytes(b""),
-            lambda: (train / "labels.cache").rename(train / "shard"),
-        ):
-            with pytest.raises(OSError, match="Read-only"):
-                change()
         assert (train / "shard").read_bytes() == noise(size)
     with mounted(tender, "data") as mount:
         assert sorted(os.listdir(train)) == ["alias", "cache", "labels.cache", "shard"]
@@ -177,6 +167,41 @@ def test_the_overlay_takes_what_loaders_write(tender, size):
         write(mount, {"train/note": "x"})
         assert sorted(os.listdir(train)) == ["note", "shard"]
     assert (tender.folder / "elsewhere/train/note").read_text() == "x"
+
+
+@pytest.mark.parametrize("size", [100, 12 * MIB], ids=["small", "large"])
+def test_a_job_replaces_stored_files_and_the_next_mount_has_the_version(tender, size):
+    names = ["removed", "renewed", "rewritten", "edited", "mapped", "replaced", "moved", "sub/a"]
+    stored = {name: noise(size, name) for name in names}
+    source = write(tender.folder / "source", stored)
+    tender("put", source, "data")
+    for _ in range(2):
+        with mounted(tender, "data") as mount:
+            assert snapshot(mount) == snapshot(source)
+            with open(mount / "renewed", "rb") as before:
+                (mount / "removed").unlink()
+                (mount / "renewed").unlink()
+                write(mount, {"renewed": "1", "rewritten": "2", "temporary": "3"})
+                assert before.read() == stored["renewed"]
+            with open(mount / "edited", "r+b") as file:
+                file.write(b"4")
+            with open(mount / "mapped", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+                mapped[0:1] = b"5"
+                mapped.flush()
+            os.replace(mount / "temporary", mount / "replaced")
+            os.replace(mount / "moved", mount / "edited.old")
+            with pytest.raises(OSError, match="not empty"):
+                (mount / "sub").rmdir()
+            shutil.rmtree(mount / "sub")
+            expected = {"renewed": b"1", "rewritten": b"2", "replaced": b"3"}
+            expected["edited"] = b"4" + stored["edited"][1:]
+            expected["mapped"] = b"5" + stored["mapped"][1:]
+            expected["edited.old"] = stored["moved"]
+            # Past the second for which the kernel believes the overlay's names.
+            for pause in (0, 1.2):
+                time.sleep(pause)
+                assert {path.name: path.read_bytes() for path in mount.iterdir()} == expected
+            (mount / "edited.old").unlink()
 
 
 def test_a_stored_lock_file_is_taken_and_read_only_files_cost_no_descriptors(tender):
@@ -219,6 +244,7 @@ def test_damage_in_the_cache_is_mended_and_in_the_pool_is_named(tender, pool):
     spoil(entries(tender))
     with mounted(tender, "data") as mount:
         assert (mount / "a").read_bytes() == files["a"]
+    drop_parity(pool)
     spoil([*entries(tender), *pool.rglob("*.pack")])
     with mounted(tender, "data") as mount:
         with pytest.raises(OSError, match="Input/output"):

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 from support import cluster as saves
@@ -11,6 +12,7 @@ from support import proxy as faults
 from support.cluster import Cluster, die, end, preempt, started
 from support.command import Tender
 from support.jobs import NOT_STORED, RUN
+from support.pools import apply_settings
 from support.servers import wait_until
 from support.trees import noise, write
 
@@ -377,7 +379,7 @@ def test_a_second_save_to_one_path_outlasts_an_outage(remote, proxy):
     remote.check(saves.dcp_in_place(1), saves.dcp_in_place(2))
 
 
-def test_other_nodes_output_is_stored_and_only_node_0s_is_restored(cluster):
+def test_each_node_gets_its_own_output_back(cluster):
     nodes = cluster.launch("abc")
     nodes[0].write({"train.log": b"zero"})
     nodes[2].write({"train.log": b"two"})
@@ -386,8 +388,53 @@ def test_other_nodes_output_is_stored_and_only_node_0s_is_restored(cluster):
         "train.log": b"zero",
         "other-nodes/2/train.log": b"two",
     }
-    nodes = cluster.launch("de", "--again")
-    assert [os.listdir(node.out) for node in nodes] == [["train.log"], []]
+    nodes = cluster.launch("def", "--again")
+    expected = [{"train.log": b"zero"}, {}, {"train.log": b"two"}]
+    assert [jobs.read(node.out) for node in nodes] == expected
+
+
+def one_name_in_a_folder(step):
+    save = saves.dcp(step)
+    for node, share in enumerate(save.shares):
+        share["sampler.pt"] = saves.state(step, f"sampler {node}")
+    return save
+
+
+def one_numbered_file(step):
+    return saves.Save(".", [{f"ckpt_{step}.pt": saves.state(step, node)} for node in range(2)])
+
+
+def one_file_in_place(step):
+    return saves.Save(".", [{"ckpt.pt": saves.state(step, node)} for node in range(2)])
+
+
+@pytest.mark.parametrize("save", [one_name_in_a_folder, one_numbered_file, one_file_in_place])
+def test_each_node_gets_back_its_own_file_from_a_path_that_they_share(cluster, tender, save):
+    apply_settings(tender, 'trash.keep_pruned = "0"')
+    nodes = cluster.launch("ab", "--keep", "last=1")
+    for step in (10, 20):
+        cluster.commit(nodes, save(step))
+        jobs.wait_for_step(tender, step, f"{RUN}/other-nodes")
+        time.sleep(1)
+    end(nodes)
+    nodes = cluster.launch("cd", "--again")
+    for node, share in zip(nodes, save(20).shares, strict=True):
+        assert saves.Save(save(20).folder, [share]).is_in(node.out)
+    end(nodes)
+    tender("tidy", "--apply")
+    assert jobs.stored_steps(tender, f"{RUN}/other-nodes") == [20]
+
+
+def test_a_file_that_is_written_once_stays_in_each_later_save(cluster):
+    first, second = saves.dcp_in_place(1), saves.dcp_in_place(2)
+    first.shares[0] = {"settings.json": b"{}", **first.shares[0]}
+    nodes = cluster.launch("ab")
+    cluster.commit(nodes, first)
+    time.sleep(1)
+    second.write(nodes)
+    end(nodes)
+    second.shares[0]["settings.json"] = b"{}"
+    cluster.check(first, second)
 
 
 def test_there_is_one_bill_and_the_longest_wait_counts(cluster):

@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 from support import proxy as faults
 from support.command import Tender, need, need_program
+from support.feeds import need_fuse
+from support.pools import stored_bytes
 from support.servers import wait_until
 from support.trees import noise, snapshot, write
 
@@ -306,6 +308,29 @@ def test_a_full_pool_is_one_line_and_loses_nothing(small_disk, source, tmp_path)
     assert snapshot(tmp_path / "got") == snapshot(source)
 
 
+def fill(folder):
+    with open(folder / "filler", "ab", buffering=0) as file, pytest.raises(OSError, match="space"):
+        while True:
+            file.write(bytes(4096))
+
+
+def test_a_pool_on_a_full_disk_can_be_made_smaller(small_disk, tmp_path):
+    tender, small = small_disk
+    tender("init", "small/pool", "--save")
+    kept = write(tmp_path / "kept", {"a": noise(600_000)})
+    tender("put", write(tmp_path / "both", {"a": noise(600_000), "b": noise(600_000, 1)}), "data")
+    tender("put", kept, "data")
+    tender("put", write(tmp_path / "other", {"c": noise(1_000_000, 2)}), "other")
+    fill(small)
+    for ref in ("other@1", "data@1"):
+        tender("rm", ref, "--now")
+    tender("tidy", "--apply")
+    assert stored_bytes(small / "pool") < 650_000
+    assert tender.json("verify", "--deep")["repaired"] == [], "the mirrors are back already"
+    tender("get", "data", "got")
+    assert snapshot(tmp_path / "got") == snapshot(kept)
+
+
 def test_a_full_destination_is_one_line_and_keeps_what_was_there(small_disk, tmp_path):
     tender, small = small_disk
     tender("init", "pool", "--save")
@@ -359,6 +384,24 @@ def test_two_users_share_a_setgid_pool(as_user):
     run(BOB, "rm", "data", "--all", "--now")
     run(BOB, "tidy", "--apply")
     assert list((folder / "pool/objects").rglob("*.*")) == []
+
+
+def test_a_mount_is_undone_though_the_path_has_no_fusermount(as_user):
+    need_fuse()
+    need_program("fusermount3")
+    _, folder = as_user
+    # A container's FUSE device is often root's alone, so the test has its own, as a host has it.
+    script = f"""
+        mkdir dev && mount -t tmpfs tmpfs dev && mknod -m 666 dev/fuse c 10 229
+        mount --bind dev/fuse /dev/fuse
+        setpriv --reuid nobody --regid {TEAM} --clear-groups \\
+            env -i PATH={folder} HOME={folder}/nobody TENDER_POOL={folder}/pool \\
+            tender run --name r --out out --data data:in -- /bin/cat /proc/mounts > during
+        cat /proc/mounts > after
+    """
+    subprocess.run(["unshare", "--mount", "sh", "-ec", script], cwd=folder, check=True)
+    assert f"{folder}/in fuse" in (folder / "during").read_text()
+    assert f"{folder}/in " not in (folder / "after").read_text()
 
 
 def test_reading_needs_no_write_access(as_user):

@@ -326,8 +326,9 @@ def test_a_compaction_that_costs_more_than_it_saves_is_declined(tender, pool, di
     # What is left of the year is owed whether it goes or stays.
     tender("rm", "data@2", "--now")
     age(pool, 65 * DAY)
+    held = stored_bytes(disk)
     fees = tender.json("tidy", "--apply")["plan"]["fees_usd"]
-    assert fees == pytest.approx(4 * SIZE / 2**30 * 0.0012 * 300 * 24 / 730, rel=0.001)
+    assert fees == pytest.approx(held / 2**30 * 0.0012 * 300 * 24 / 730, rel=0.001)
 
 
 @pytest.mark.parametrize(

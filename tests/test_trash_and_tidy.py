@@ -1,6 +1,7 @@
 """Removing versions, the settings that say for how long they linger, and freeing their space."""
 
 import os
+import re
 import time
 from datetime import datetime
 
@@ -106,6 +107,21 @@ def test_what_settings_show_prints_can_be_edited_and_applied(tender, tmp_path):
     assert tender.json("settings", "show")["trash"]["keep_seconds"] == 1.5 * DAY
 
 
+def test_a_fast_clock_does_not_empty_the_trash(counted, proxy):
+    """The proxy shows a store whose clock is a year behind this machine's."""
+
+    def a_year_ago(exchange):
+        status, headers, body = exchange.ask_server()
+        body = re.sub(rb"(?<=<LastModified>)\d{4}", lambda year: b"%d" % (int(year[0]) - 1), body)
+        exchange.reply(status, headers, body)
+
+    proxy.inject(a_year_ago, lambda request: "list-type=2" in request.path)
+    put(counted, "data", {"a": "x"})
+    counted("rm", "data@1")
+    assert counted.json("tidy", "--apply")["done"]["expired_versions"] == 0
+    counted("undelete", "data@1")
+
+
 def test_the_plan_changes_nothing_and_is_what_apply_does(tender, pool):
     shared = {"shared": noise(300_000)}
     put(tender, "sparse", {**shared, "dead": noise(400_000, 1)})
@@ -122,7 +138,7 @@ def test_the_plan_changes_nothing_and_is_what_apply_does(tender, pool):
     assert "add --apply" in tender("tidy").stdout
     assert snapshot(pool) == before
     assert plan["expire"] == ["gone@1"]
-    assert plan["release"]["bytes"] == pytest.approx(200_000, rel=0.02)
+    assert plan["release"]["bytes"] == pytest.approx(200_000 + 4096, rel=0.02), "with its parity"
     assert plan["compact"]["bytes"] == pytest.approx(400_000, rel=0.02)
     assert (plan["sweep"], plan["unfinished_uploads"]) == ({"objects": 1, "bytes": 50_000}, 1)
 
@@ -130,7 +146,7 @@ def test_the_plan_changes_nothing_and_is_what_apply_does(tender, pool):
     assert result["plan"] == plan
     assert result["done"]["freed_bytes"] == size - stored_bytes(pool)
     # The plan leaves out the few bytes by which a rewritten table shrinks.
-    assert result["done"]["freed_bytes"] == pytest.approx(plan["freed_bytes"], abs=2000)
+    assert 0 <= result["done"]["freed_bytes"] - plan["freed_bytes"] < 3000
     assert list(pool.glob("tmp/*")) == []
     assert tender("tidy").stdout == "nothing to tidy\n"
     assert_reads_back(tender, "sparse@2", kept)

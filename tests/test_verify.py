@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 from support import servers
+from support.damage import drop_parity, pack_of
 from support.trees import noise, snapshot, write
 
-# Noise is stored as it is, so a file's bytes can be found in its pack.
 FILES = {"first.bin": noise(100_000), "sub/hit.bin": noise(100_000, 1), "z.bin": noise(100_000, 2)}
 HIT = "sub/hit.bin"
 
@@ -18,11 +18,6 @@ def source(tender, tmp_path):
     folder = write(tmp_path / "source", FILES)
     tender("put", folder, "data")
     return folder
-
-
-def pack_of(pool, content):
-    [pack] = [path for path in pool.rglob("*.pack") if content[5000:5064] in path.read_bytes()]
-    return pack
 
 
 def flip(path, offset=None):
@@ -41,6 +36,7 @@ def delete(path):
 
 def damage(pool, content=FILES[HIT]):
     pack = pack_of(pool, content)
+    drop_parity(pool)
     flip(pack, pack.read_bytes().index(content[5000:5064]))
 
 
@@ -240,7 +236,7 @@ def test_a_manifest_survives_the_loss_of_either_copy(copy, harm, tender, pool, s
 
 
 def test_what_a_disk_cannot_read_is_damage_and_closes_nothing_else(tender, pool, source):
-    for path in (pool / "summary/2/head", max(pool.rglob("*.entry")), pack_of(pool, FILES[HIT])):
+    for path in (pool / "summary/3/head", max(pool.rglob("*.entry")), pack_of(pool, FILES[HIT])):
         spoil(path)
     assert [version["ref"] for version in tender.json("ls", "data")] == ["data@1"]
     assert f"data@1 {HIT}" in tender("verify", "--deep", status=1).stdout
@@ -250,6 +246,6 @@ def test_a_summary_from_a_copy_of_the_pool_is_not_believed(tender, pool, source,
     shutil.copytree(pool, tmp_path / "twin")
     tender("put", write(tmp_path / "ours", {"file": noise(100, 5)}), "ours")
     tender("put", source, "theirs", "--pool", "twin")
-    shutil.copy(tmp_path / "twin/summary/2/head", pool / "summary/2/head")
+    shutil.copy(tmp_path / "twin/summary/3/head", pool / "summary/3/head")
     tender("tidy", "--apply")
     assert tender("cat", "ours", text=False).stdout == noise(100, 5)

@@ -28,8 +28,7 @@ FP16, BF16, FP32 = 2, 3, 4
 TYPES = {1: (1, 3, 15), FP16: (2, 10, 31), BF16: (2, 7, 255), FP32: (4, 23, 255), 5: (8, 52, 255)}
 TYPES |= {6: (1, 0, 0), 7: (2, 0, 0), 8: (4, 0, 0), 9: (8, 0, 0)}
 # Known ops that do not bear on what a ref means or where its bytes are.
-IGNORED_OPS = {"open_lease", "close_lease", "read", "start_attempt", "report", "twin"}
-IGNORED_OPS |= {"meter", "thaw"}
+IGNORED_OPS = {"open_lease", "close_lease", "read", "twin", "meter", "thaw"}
 
 
 class Refusal(Exception):
@@ -227,6 +226,8 @@ class Pool:
         self.versions: dict[tuple[str, int], Record] = {}
         self.trash: set[tuple[str, int]] = set()
         self.captures: set[tuple[str, int, int]] = set()
+        # By run, its last attempt and whether that has succeeded.
+        self.finished: dict[str, tuple[int, bool]] = {}
         self.tags: dict[tuple[str, str], int | None] = {}
         self.tables: dict[str, list[Slot | None]] = {}
         self.tiers: dict[str, Record] = {}
@@ -283,6 +284,12 @@ class Pool:
             self.versions[fields["name"], fields["number"]] = fields
             if capture := fields.get("capture"):
                 self.captures.add((capture["run"], capture["attempt"], capture["number"]))
+        elif op == "start_attempt":
+            self.finished[fields["run"]] = (fields["number"], False)
+        elif op == "report":
+            if self.finished.get(fields["run"], (0, False))[0] == fields["attempt"]:
+                succeeded = fields.get("outcome") == "succeeded"
+                self.finished[fields["run"]] = (fields["attempt"], succeeded)
         elif op == "tag":
             self.tags[fields["name"], fields["tag"]] = fields.get("number")
         elif op == "settings":
@@ -305,6 +312,20 @@ class Pool:
             return True
         return (capture["run"], capture["attempt"], save["closing"]) in self.captures
 
+    def resumable_first(self, newest_first: list[Record]) -> list[Record]:
+        """Until a run succeeds, its name means the last checkpoint that it can resume from."""
+        newest = newest_first[0] if newest_first else {}
+        capture, record = newest.get("capture"), newest.get("checkpoint")
+        if not (capture and record) or self.finished.get(capture["run"], (0, True))[1]:
+            return newest_first
+
+        def can_resume(version: Record) -> bool:
+            own = version.get("checkpoint") or {}
+            is_in_line = own.get("lineage") == record["lineage"]
+            return is_in_line and bool(own["resumable"]) and self.is_closed(version)
+
+        return sorted(newest_first, key=can_resume, reverse=True)
+
     def resolve(self, ref: str) -> Record:
         name, _, selector = ref.partition("@")
         by_number = [self.versions[key] for key in sorted(self.versions) if key[0] == name]
@@ -313,7 +334,9 @@ class Pool:
         captured.sort(key=lambda v: [v["capture"][key] for key in ("run", "attempt", "number")])
         ordered = [captured.pop() if place.get("capture") else place for place in by_number[::-1]]
         if not selector:
+            ordered = [own for own in ordered if (name, own["number"]) not in self.trash]
             ordered.sort(key=self.is_closed, reverse=True)
+            ordered = self.resumable_first(ordered)
         for version in ordered:
             number = version["number"]
             selectors = ("", str(number), f"step={version.get('step')}")

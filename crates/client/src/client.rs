@@ -132,6 +132,15 @@ impl Client {
     }
 
     pub fn options(&self) -> Result<Options> {
+        let cache =
+            cache_place()?.and_then(
+                |(folder, is_named)| if is_named { named_cache(&folder) } else { private(folder) },
+            );
+        Ok(Options { cache, ..self.options_to_look()? })
+    }
+
+    /// For a command that puts nothing in the cache, which is therefore not made.
+    pub fn options_to_look(&self) -> Result<Options> {
         let names = ["TENDER_OWNER", "USER", "LOGNAME"];
         let owner = names
             .into_iter()
@@ -141,7 +150,7 @@ impl Client {
         let token =
             variable("TENDER_ZONE_TOKEN").map(|token| token.to_string_lossy().trim().into());
         Ok(Options {
-            cache: cache()?,
+            cache: cache_place()?.map(|(folder, _)| folder),
             cache_bytes: setting(
                 "TENDER_CACHE_SIZE",
                 |project| project.cache_size,
@@ -201,20 +210,23 @@ fn setting<T>(
     text.as_deref().map(parse).transpose().context(place)
 }
 
-fn cache() -> Result<Option<PathBuf>> {
+/// With whether the user has named it.
+fn cache_place() -> Result<Option<(PathBuf, bool)>> {
     if let Some(folder) = variable("TENDER_CACHE") {
-        return Ok(named_cache(&std::path::absolute(folder)?));
+        return Ok(Some((std::path::absolute(folder)?, true)));
     }
     let project = Project::find()?;
     match project.cache {
         Some(text) => match Location::parse(text, &project.folder)? {
-            Location::Folder(folder) => Ok(named_cache(&folder)),
+            Location::Folder(folder) => Ok(Some((folder, true))),
             Location::Bucket(_) => Err(anyhow!(
                 "{}: the cache must be a folder",
                 project.folder.join(PROJECT_FILE).display()
             )),
         },
-        None => Ok(user_folder("XDG_CACHE_HOME", ".cache", "TENDER_CACHE").ok().and_then(private)),
+        None => Ok(user_folder("XDG_CACHE_HOME", ".cache", "TENDER_CACHE")
+            .ok()
+            .map(|folder| (folder, false))),
     }
 }
 

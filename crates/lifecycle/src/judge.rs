@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 use parking_lot::Mutex;
+use tender_checkpoints::{has_its_checkpoint, run_of_node_files};
 use tender_policy::{Candidate, Expire, Fate, Keep, Move, Retention, Rule, Standing, Stay};
 use tender_pool::{Held, Kind, Name, State, Version};
 
@@ -15,6 +16,7 @@ use crate::pins::{Pin, Pins};
 use crate::saves::{Bound, Saves};
 
 const SUPERSEDED: &str = "superseded snapshot";
+const ORPHANED: &str = "its checkpoint is gone";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Verdict {
@@ -233,6 +235,13 @@ impl<'a> Judge<'a> {
                     .and_then(|bound| bound.fates.get(&held.version.id()))
                     .map_or(own, |fate| *fate);
                 let verdict = match fate {
+                    _ if run_of_node_files(&held.version).is_some() => {
+                        if has_its_checkpoint(self.state, &held.version) {
+                            Verdict::Keep
+                        } else {
+                            Verdict::Prune(ORPHANED.into())
+                        }
+                    }
                     _ if role == Role::LeftOver => Verdict::Keep,
                     // An optimizer's own file is all optimizer state.
                     Fate { weights: None, .. }

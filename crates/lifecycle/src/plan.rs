@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use tender_checkpoints::run_of_node_files;
 use tender_policy::{Rule, Spanned};
 use tender_pool::{
     Held, LeaseId, Name, OpenLease, Pool, Result, Rework, Shelf, ShelfId, State, Survey, Version,
@@ -108,6 +109,7 @@ impl Scope<'_> {
         match self {
             Self::Run(run, _) => {
                 version.capture.as_ref().is_some_and(|capture| capture.run == *run)
+                    || run_of_node_files(version) == Some(run.as_str())
             }
             Self::Forecast(Some((_, shelves))) => version
                 .known_shelves()

@@ -305,6 +305,9 @@ impl<'a> Scales<'a> {
         let mut copied = BTreeMap::<usize, u64>::new();
         used()
             .for_each(|layer| *copied.entry(bound[layer]).or_default() += lot.needed_bytes[layer]);
+        for (&rank, bytes) in &mut copied {
+            *bytes = self.pool.bytes_with_parity(&tiers[rank].tier, *bytes);
+        }
         let pack_bytes = self.pool.options().limits.pack_bytes as u64;
         let side = |rank: usize, Objects { count, bytes }| Side {
             price: &self.prices[rank],

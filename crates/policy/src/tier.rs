@@ -60,7 +60,7 @@ impl Tier {
                 "a tier's name has up to 64 letters, digits, '-' and '_'"
             }
             _ if name == HOME && (self.url.is_some() || self.class.is_some()) => {
-                "the home tier is the pool itself; give it no url or class"
+                "the home tier is the pool itself; give it only a price, or parity"
             }
             _ if name != HOME && self.url.is_none() => {
                 r#"this tier has no place; add url = "/a/folder" or url = "s3://bucket/prefix""#

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use jiff::SignedDuration;
 use tender_storage::{AfterDelete, BucketRules, Bytes, Harm, Store};
 
 use crate::journal::key_of;
@@ -67,22 +66,6 @@ impl Pool {
         }
         found.after_delete.retain(|_, kept| *kept != AfterDelete::Gone);
         found
-    }
-
-    /// How far this machine's clock is ahead of the store's, if that is more than a few minutes.
-    pub fn clock_lead(&self) -> Result<SignedDuration> {
-        const TOLERATED: SignedDuration = SignedDuration::from_mins(5);
-        let environment = &self.options().environment;
-        let (key, mut written) = (format!("{PROBES}{:016x}.clock", environment.random()), None);
-        let before = environment.now();
-        self.store().put(&key, Vec::new())?;
-        let listed = self.store().list(PROBES, "", &mut |object| {
-            written = written.or((object.key == key).then_some(object.modified))
-        });
-        let _ = self.store().delete(&key);
-        listed?;
-        let lead = written.map(|written| before.duration_since(written));
-        Ok(lead.filter(|lead| *lead > TOLERATED).unwrap_or_default())
     }
 
     /// Tells the bill what the buckets keep of what is deleted from now on, if that has changed.

@@ -80,6 +80,11 @@ impl Pool {
         is_folder || state.parity.contains(tier)
     }
 
+    /// About what this many bytes of new packs take on a tier, with any parity.
+    pub fn bytes_with_parity(&self, tier: &str, bytes: u64) -> u64 {
+        if bytes > 0 && self.wants_parity(tier) { bytes + parity::size(bytes) } else { bytes }
+    }
+
     /// Whether a pack has parity, and has not been written to since that was made.
     pub(crate) fn is_protected(
         &self,

@@ -15,6 +15,7 @@
 mod buckets;
 mod cache;
 mod chunk_set;
+mod clock;
 mod commands;
 mod diff;
 mod error;

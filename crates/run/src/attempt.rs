@@ -192,7 +192,7 @@ impl Stage<'_> {
             plan,
             observer,
             may_adopt: folders == 1,
-            with_output: launch.node.index == 0,
+            node: launch.node.index,
         };
         let resumed = if is_keeper { resume.prepare()? } else { Resumed::default() };
         check_program(&launch.command, is_keeper)?;

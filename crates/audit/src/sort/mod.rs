@@ -168,11 +168,14 @@ pub(crate) fn sort(
         landmarks,
     };
     sorting.take_owned();
-    for (item, kinds) in checkpoints::find(survey, layouts, allowance, &sorting) {
-        item.files
-            .iter()
-            .zip(kinds)
-            .for_each(|(&id, kind)| sorting.kinds[id as usize] = Some(kind));
+    for (mut item, kinds) in checkpoints::find(survey, layouts, allowance, &sorting) {
+        for (&id, kind) in item.files.iter().zip(kinds).filter(|(id, _)| !tree.is_secret(**id)) {
+            sorting.kinds[id as usize] = Some(kind);
+        }
+        item.files.retain(|&id| !tree.is_secret(id));
+        if item.files.is_empty() {
+            continue;
+        }
         if item.checkpoint().is_some_and(|checkpoint| checkpoint.form == Form::Folder) {
             sorting.close(item.folder);
         }
@@ -251,7 +254,7 @@ impl Sorting<'_> {
         name: Option<Vec<u8>>,
         mut files: Vec<FileId>,
     ) {
-        if matches!(what, What::Model | What::Dataset | What::Derived | What::Checkpoint(_)) {
+        if matches!(what, What::Model | What::Dataset | What::Derived) {
             files.retain(|&id| !self.tree.is_secret(id));
         }
         files.iter().for_each(|&id| self.kinds[id as usize] = Some(kind));

@@ -33,7 +33,7 @@ impl Doctor {
         doctor.measure_disk(&std::path::absolute(&self.dir)?);
         doctor.measure_codec();
         doctor.check_fuse();
-        if let Some(pool) = doctor.check_store(&location, context.options()?) {
+        if let Some(pool) = doctor.check_store(&location, context.options_to_look()?) {
             match Terms::in_force(&pool) {
                 Ok(terms) => terms.locations().for_each(|tier| doctor.check_rules(tier)),
                 Err(cause) => doctor.record("settings", Status::Failed, cause),

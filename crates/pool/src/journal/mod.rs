@@ -25,7 +25,7 @@ pub use state::{Held, History, OpenLease, Run, State};
 use summary::Trail;
 #[cfg(feature = "testing")]
 pub(crate) use summary::decode_summary;
-pub(crate) use summary::{pack_summary, unpack_summary};
+pub(crate) use summary::{SUMMARIES, pack_summary, unpack_summary};
 
 use crate::error::if_present;
 use crate::ids::MIRROR;

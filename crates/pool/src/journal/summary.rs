@@ -16,7 +16,7 @@ use crate::error::if_present;
 use crate::{Pool, Result};
 
 /// The number changes with any type inside [`State`], so that clients of two ages keep theirs apart.
-const FOLDER: &str = "summary/3/";
+pub(crate) const SUMMARIES: &str = "summary/3/";
 const HEAD: &str = "summary/3/head";
 const TRAIL_BYTES_MAX: usize = 4 << 20;
 const DECODED_BYTES_MAX: usize = 2 << 30;
@@ -99,7 +99,7 @@ impl Pool {
 
     /// Another crate's fold of the journal, up to some entry, if one was kept and is of this history.
     pub fn kept_fold<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(u64, T)>> {
-        let kept = self.read_summary::<(u64, Hash, T)>(&format!("{FOLDER}{name}"))?;
+        let kept = self.read_summary::<(u64, Hash, T)>(&format!("{SUMMARIES}{name}"))?;
         let Some((number, hash, fold)) = kept else { return Ok(None) };
         let is_ours = self.read_entry(number)?.is_some_and(|(sealed, _)| sealed.hash == hash);
         Ok(is_ours.then_some((number, fold)))
@@ -108,8 +108,8 @@ impl Pool {
     /// Keeps a fold of the entries up to `state`'s, for everyone. It is only a cache, so this cannot fail.
     pub fn keep_fold(&self, name: &str, state: &State, fold: &impl Serialize) {
         if self.folded().broken.is_none() && state.features.check_writable().is_ok() {
-            let _ =
-                self.write_object(&format!("{FOLDER}{name}"), &(state.head, state.head_hash, fold));
+            let _ = self
+                .write_object(&format!("{SUMMARIES}{name}"), &(state.head, state.head_hash, fold));
         }
     }
 
@@ -142,8 +142,8 @@ impl Pool {
     fn bases(&self) -> Result<Vec<u64>> {
         let mut bases = Vec::new();
         let number =
-            |key: &str| key.strip_prefix(FOLDER)?.strip_suffix(".base")?.parse::<u64>().ok();
-        self.store().list(FOLDER, "", &mut |object| bases.extend(number(&object.key)))?;
+            |key: &str| key.strip_prefix(SUMMARIES)?.strip_suffix(".base")?.parse::<u64>().ok();
+        self.store().list(SUMMARIES, "", &mut |object| bases.extend(number(&object.key)))?;
         bases.sort_unstable();
         Ok(bases)
     }
@@ -167,7 +167,7 @@ pub(crate) fn pack_summary(value: &impl Serialize) -> Option<Vec<Bytes>> {
 }
 
 fn base_key(number: u64) -> String {
-    format!("{FOLDER}{number:012}.base")
+    format!("{SUMMARIES}{number:012}.base")
 }
 
 pub(crate) fn unpack_summary<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {

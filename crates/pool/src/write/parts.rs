@@ -1,7 +1,7 @@
 //! One version from several writers. Each stores its own files under a shared lease and writes no
 //! entry. Whoever has all the parts joins their manifests, and commits the whole in one entry.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,6 @@ use super::{Catalogue, Draft, Filling, REBUILDS_MAX, Source, related, sketch};
 use crate::manifest::path_order;
 use crate::{
     Content, Entry, Error, Lease, PageRef, Pool, Precondition, Progress, Result, Shelf, Version,
-    show_path,
 };
 
 /// Files that are durable, and that no entry names yet. They last as long as their lease is open.
@@ -37,8 +36,8 @@ pub struct Parts {
     fingerprints: Vec<u32>,
     catalogue: Catalogue,
     nonfinite: Option<NonFinite>,
-    /// The paths at which two parts have different files. The earlier part's is kept.
-    pub clashes: Vec<String>,
+    /// Whether two parts have different files at one path. The earlier part's is kept.
+    pub has_clashes: bool,
 }
 
 impl Lease {
@@ -91,12 +90,10 @@ impl Lease {
         let listed = self.unless_swept(view.transfers().map(parts, read))?;
         let mut entries: Vec<_> = listed.into_iter().flatten().flatten().collect();
         entries.sort_by(|a, b| path_order(&a.path, &b.path));
-        let mut clashes = Vec::new();
+        let mut has_clashes = false;
         entries.dedup_by(|later, kept| {
             let digest = |entry: &Entry| entry.file().map(|file| file.digest);
-            if later.path == kept.path && digest(later) != digest(kept) {
-                clashes.push(show_path(&kept.path));
-            }
+            has_clashes |= later.path == kept.path && digest(later) != digest(kept);
             // What lies below a folder needs it to be one.
             if later.path == kept.path && later.content == Content::Folder {
                 (kept.content, kept.modified) =
@@ -104,7 +101,7 @@ impl Lease {
             }
             later.path == kept.path
         });
-        clashes.dedup();
+
         let fingerprints: BTreeSet<_> =
             parts.iter().flat_map(|(_, part)| &part.sketch).copied().collect();
         let mut catalogue = Catalogue::default();
@@ -124,7 +121,7 @@ impl Lease {
             fingerprints: fingerprints.into_iter().collect(),
             catalogue,
             nonfinite: parts.iter().filter_map(|(_, part)| part.nonfinite).reduce(NonFinite::plus),
-            clashes,
+            has_clashes,
         })
     }
 }
@@ -145,6 +142,49 @@ fn placed(folder: &str, entry: Entry) -> Vec<Entry> {
 }
 
 impl Parts {
+    /// Leaves only the files that `version` has with other content, at their paths less the first
+    /// folder. Returns whether there are any.
+    pub fn keep_those_unlike(&mut self, version: &Version) -> Result<bool> {
+        let mut stored = BTreeMap::new();
+        for entry in self.view.entries(version) {
+            let entry = entry?;
+            stored.extend(entry.file().map(|file| file.digest).map(|digest| (entry.path, digest)));
+        }
+        let differs = |entry: &Entry| {
+            let inside = entry.path.splitn(2, |byte| *byte == b'/').nth(1)?;
+            Some(*stored.get(inside)? != entry.file()?.digest)
+        };
+        self.entries
+            .retain(|entry| entry.content == Content::Folder || differs(entry) == Some(true));
+        (self.catalogue, self.nonfinite) = (Catalogue::default(), None);
+        Ok(self.entries.iter().any(|entry| entry.file().is_some()))
+    }
+
+    /// Adds the chosen files of an earlier version, where no part has their paths.
+    pub fn carry(&mut self, earlier: &Version, is_chosen: impl Fn(&[u8]) -> bool) -> Result<()> {
+        let place = |entries: &[Entry], path: &[u8]| {
+            entries.binary_search_by(|own| path_order(&own.path, path))
+        };
+        for entry in self.view.entries(earlier) {
+            let entry = entry?;
+            let Some(file) = entry.file().filter(|_| is_chosen(&entry.path)) else { continue };
+            let folder = entry
+                .path
+                .iter()
+                .rposition(|byte| *byte == b'/')
+                .map_or(&[][..], |end| &entry.path[..end]);
+            let has_folder = place(&self.entries, folder)
+                .is_ok_and(|at| self.entries[at].content == Content::Folder);
+            if let Err(at) = place(&self.entries, &entry.path)
+                && has_folder
+                && self.view.can_share(file)?
+            {
+                self.entries.insert(at, entry);
+            }
+        }
+        Ok(())
+    }
+
     /// The whole of a small file.
     pub fn read(&self, path: &str) -> Result<Vec<u8>> {
         let found =

@@ -72,7 +72,7 @@ impl Lease {
         // A tidy may only have moved it.
         if pool.slot(want.address).is_ok_and(|slot| slot.damaged) {
             pool.warn(&format!(
-                "an earlier version is damaged: {cause}; what this one has of it is stored again, and `tender verify` says what else is lost"
+                "an earlier version is damaged: {cause}; what this one has of it is stored again, and `tender verify --deep` says what else is lost"
             ));
         }
         Err(Error::Conflict(Precondition::NeedsHeld))

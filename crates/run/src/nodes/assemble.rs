@@ -5,20 +5,20 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tender_checkpoints::{Naming, Stored, base_of, candidate_of, record_of};
+use tender_checkpoints::{Naming, OTHER_NODES, Stored, base_of, candidate_of, record_of};
 use tender_layouts::{
-    ADAPTER_CONFIG, Candidate, Facts, Layouts, OVERRULED_LAYOUT, Verdict, is_tensors, step_in,
+    ADAPTER_CONFIG, Candidate, Facts, Layouts, OVERRULED_LAYOUT, Verdict, step_in,
 };
 use tender_pool::{
     Capture, Draft, Error, Form, Kind, Lease, OUTPUT, Part, Precondition, Result, Save as Binding,
-    Twin,
+    Twin, Version,
 };
 use tender_saves::Ending;
 
 use super::crew::{Crew, Sent, folder_of};
-use super::notes::{OUTPUTS, POLL_MIN, SHARES, decode};
+use super::notes::{OUTPUTS, POLL_MIN, SHARES, decode, now};
 use super::radio::BEAT;
-use super::save::{Save, saves_in};
+use super::save::{NO_SHARE_AFTER, Save, saves_in};
 use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT, Places};
 use crate::observer::{Observer, list_some};
 use crate::store::backlog::Backlog;
@@ -39,9 +39,10 @@ pub(crate) struct Assembler<'a> {
     sent: BTreeMap<String, Sent>,
     /// By the notes that were judged.
     verdicts: BTreeMap<Vec<String>, Verdict>,
-    /// For a series of single files, the node whose copies are kept.
+    /// For a series of single files, the node whose copies are the checkpoints.
     owners: BTreeMap<String, u32>,
     warned: BTreeSet<String>,
+    is_concluding: bool,
     /// The nodes' outputs, as they were last committed.
     outputs: Vec<Option<Part>>,
 }
@@ -62,7 +63,19 @@ impl<'a> Assembler<'a> {
         observer: &'a dyn Observer,
     ) -> Self {
         let (sent, verdicts, owners, warned, outputs) = Default::default();
-        Self { crew, record, layouts, backlog, observer, sent, verdicts, owners, warned, outputs }
+        Self {
+            crew,
+            record,
+            layouts,
+            backlog,
+            observer,
+            sent,
+            verdicts,
+            owners,
+            warned,
+            is_concluding: false,
+            outputs,
+        }
     }
 
     /// Works until `stop` is dropped, and outlasts any failure of the pool.
@@ -94,6 +107,7 @@ impl<'a> Assembler<'a> {
 
     /// The last pass. It names each save that is not whole.
     pub(crate) fn conclude(&mut self) -> Result<()> {
+        self.is_concluding = true;
         let open = self.pass()?;
         let keepers = self.crew.hear(&self.crew.seat.keepers)?;
         let has_succeeded =
@@ -226,14 +240,20 @@ impl<'a> Assembler<'a> {
             );
             return Ok(Standing::Settled);
         }
-        if record.form == Form::File
-            && *self.owners.entry(record.series.clone()).or_insert(node) != node
-        {
-            self.warn_once(
-                [&record.series],
-                "is saved on several nodes, and only one node's is kept",
-            );
-            return Ok(Standing::Settled);
+        if record.form == Form::File {
+            let is_owner = *self.owners.entry(record.series.clone()).or_insert(node) == node;
+            let own = stored.in_series(&record.series).filter(|kept| self.is_own(&kept.capture));
+            if let Some(fellow) = save.fellow_among(own) {
+                self.keep_node_files(save, &fellow.version)?;
+                return Ok(Standing::Settled);
+            }
+            let now = now(self.crew.tenancy.pool()) + self.crew.seat.correction;
+            if !is_owner
+                && !self.is_concluding
+                && now - first.taken < NO_SHARE_AFTER.as_nanos() as i128
+            {
+                return Ok(Standing::Open("another node may have saved to the same path".into()));
+            }
         }
         let is_in_a_row = |(at, sent): (usize, &&Sent)| {
             sent.share.index == 0
@@ -277,27 +297,43 @@ impl<'a> Assembler<'a> {
                 Err(error @ (Error::Conflict(_) | Error::Damaged(_))) => {
                     return Ok(Standing::Open(error.to_string()));
                 }
-                committed => {
-                    self.warn_once(
-                        &committed?,
-                        "differs between nodes, and only the first node's is kept",
-                    );
-                    return Ok(Standing::Settled);
-                }
+                committed => return committed.map(|()| Standing::Settled),
             }
         }
     }
 
-    /// Returns the tensor files that the nodes disagree on.
-    fn commit(
-        &self,
-        lease: &Lease,
-        save: &Save<'_>,
-        facts: Facts,
-        is_whole: bool,
-    ) -> Result<Vec<String>> {
+    /// Stores the files of a save that differ from those which its checkpoint has at their paths.
+    fn keep_node_files(&self, save: &Save<'_>, checkpoint: &Version) -> Result<()> {
+        let folders = Vec::from_iter(save.shares.iter().map(|sent| sent.node.to_string()));
+        let parts = Vec::from_iter(
+            folders.iter().zip(&save.shares).map(|(folder, sent)| (&**folder, &sent.part)),
+        );
+        let draft = Draft {
+            step: checkpoint.step,
+            derived_from: vec![checkpoint.id()],
+            ..Draft::new(self.record.run.join(OTHER_NODES)?, Kind::Artifact)
+        };
+        let kept = self.crew.tenancy.under_lease(|lease| {
+            let mut parts = lease.join_parts(&parts)?;
+            parts
+                .keep_those_unlike(checkpoint)?
+                .then(|| lease.commit_parts(&parts, &draft))
+                .transpose()
+        });
+        match kept {
+            Err(Error::Conflict(_) | Error::Damaged(_)) => {
+                self.observer.warn(&format!(
+                    "{checkpoint} lacks some nodes' own copies of its files: {LOST_DATA}"
+                ));
+                Ok(())
+            }
+            kept => kept.map(drop),
+        }
+    }
+
+    fn commit(&self, lease: &Lease, save: &Save<'_>, facts: Facts, is_whole: bool) -> Result<()> {
         let (Record { run, attempt, .. }, pool) = (self.record, lease.pool());
-        let parts =
+        let mut parts =
             lease.join_parts(&Vec::from_iter(save.shares.iter().map(|sent| ("", &sent.part))))?;
         let (state, step) = (pool.state(), facts.step);
         let mut record = record_of(&candidate_of(save.record()), facts, save.began());
@@ -313,7 +349,13 @@ impl<'a> Assembler<'a> {
             self.is_own(&kept.capture)
                 && (&kept.record.path, kept.record.written) == (&record.path, record.written)
         }) {
-            return Ok(Vec::new());
+            return Ok(());
+        }
+        let unchanged = save.unchanged();
+        let before =
+            stored.kept.iter().rfind(|kept| kept.record.path == record.path && !kept.is_retired());
+        if let Some(before) = before.filter(|_| !unchanged.is_empty()) {
+            parts.carry(&before.version, |path| unchanged.contains(path))?;
         }
         let capture = Places::of(&state, run, *attempt).take(&record, step)?;
         if !is_whole {
@@ -323,9 +365,12 @@ impl<'a> Assembler<'a> {
         let bytes =
             save.shares.iter().flat_map(|sent| &sent.share.files).map(|file| file.size).sum();
         for version in stored.possible_twins(*attempt, &twin.checkpoint, bytes) {
-            if parts.are_copied_in(&version)? && pool.add_twin(&version, &twin)? {
+            if !parts.has_clashes
+                && parts.are_copied_in(&version)?
+                && pool.add_twin(&version, &twin)?
+            {
                 tell_of_twin(&twin, &version, self.observer);
-                return Ok(Vec::new());
+                return Ok(());
             }
         }
         let draft =
@@ -341,12 +386,9 @@ impl<'a> Assembler<'a> {
             checkpoint: Some(twin.checkpoint),
             ..draft
         };
-        self.observer.stored(&*lease.commit_parts(&parts, &draft)?);
-        Ok(parts
-            .clashes
-            .into_iter()
-            .filter(|path| is_tensors(path) && path != "training_args.bin")
-            .collect())
+        let version = lease.commit_parts(&parts, &draft)?;
+        self.observer.stored(&version);
+        if parts.has_clashes { self.keep_node_files(save, &version) } else { Ok(()) }
     }
 
     fn warn_once<'p>(&mut self, paths: impl IntoIterator<Item = &'p String>, fault: &str) {

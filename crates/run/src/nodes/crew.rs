@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tender_checkpoints::OTHER_NODES;
 use tender_pool::{Checkpoint, Lease, Part, Pool, Result};
 use tender_saves::Ending;
 
@@ -13,9 +14,6 @@ use super::share::Share;
 use super::status::{Announced, Status};
 use crate::store::spool::Record;
 use crate::store::tenancy::Tenancy;
-
-/// Where `RUN/output` has the output of the nodes that do not share node 0's folder.
-pub(crate) const OTHER_NODES: &str = "other-nodes";
 
 /// Where in `RUN/output` a keeper's output is.
 pub(crate) fn folder_of(node: u32) -> String {

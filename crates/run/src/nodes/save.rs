@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tender_checkpoints::candidate_of;
+use tender_checkpoints::{Kept, candidate_of};
 use tender_codec::ReadAt;
 use tender_layouts::{Evidence, Facts, File, Layouts, Verdict};
 use tender_pool::{Checkpoint, Error, Form, Result};
@@ -16,7 +16,7 @@ use super::pairing::{Sighted, pair};
 use super::status::Status;
 
 /// A node that has written nothing this long after the first save of a series is taken to have no share in it.
-const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
+pub(super) const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
 /// Shares that began this close are of one save, unless a node says that it was away.
 const TOGETHER: Duration = Duration::from_millis(200);
 
@@ -34,6 +34,35 @@ impl Save<'_> {
     /// With the path, it tells this save from any other of the attempt.
     pub(super) fn began(&self) -> Option<Timestamp> {
         Timestamp::from_nanosecond(self.shares[0].share.began).ok()
+    }
+
+    /// The files of the save before that each node still had, untouched, when it sent its last share.
+    pub(super) fn unchanged(&self) -> BTreeSet<&[u8]> {
+        let lasts = self.shares.chunk_by(|a, b| a.node == b.node).filter_map(<[_]>::last);
+        lasts.flat_map(|sent| &sent.share.unchanged).map(String::as_bytes).collect()
+    }
+
+    /// For a single file: the checkpoint that another node saved to the same path at about the same time.
+    pub(super) fn fellow_among<'k>(
+        &self,
+        stored: impl Iterator<Item = &'k Kept>,
+    ) -> Option<&'k Kept> {
+        let (record, share) = (self.record(), &self.shares[0].share);
+        let first = if candidate_of(record).is_overwritten() {
+            NO_SHARE_AFTER.as_nanos() as i128
+        } else {
+            i128::MAX
+        };
+        let reach = share.gap.map_or(first, |gap| gap / 2);
+        let apart = |kept: &'k Kept| {
+            Some(((kept.record.written?.as_nanosecond() - share.began).abs(), kept))
+        };
+        let near = stored
+            .filter(|kept| kept.record.path == record.path && !kept.is_twin())
+            .filter_map(apart);
+        near.filter(|(apart, _)| *apart < reach)
+            .min_by_key(|(apart, _)| *apart)
+            .map(|(_, kept)| kept)
     }
 
     pub(super) fn judge(&self, crew: &Crew, layouts: &Layouts) -> Result<Verdict> {

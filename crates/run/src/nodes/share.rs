@@ -14,6 +14,9 @@ pub(crate) struct Share {
     /// When it was taken.
     pub(super) taken: i128,
     pub(super) files: Vec<File>,
+    /// The files of an earlier save to its path that were still there, and had not been written again.
+    #[serde(default)]
+    pub(super) unchanged: Vec<String>,
     pub(super) siblings: Vec<Sibling>,
     /// Whether an earlier save to its path may have gone unseen.
     pub(super) is_late: bool,

@@ -92,6 +92,13 @@ impl Save {
     }
 }
 
+/// A file with a number in its path may be another rank's shard, which a restore has brought here.
+fn is_written_once(file: &Listed, listing: &Listing) -> bool {
+    file.shape == Shape::File
+        && listing.find(&file.path) == Some(file)
+        && !text(file).contains(|c: char| c.is_ascii_digit())
+}
+
 fn text(file: &Listed) -> String {
     file.path.to_string_lossy().into_owned()
 }
@@ -200,6 +207,12 @@ impl Shares<'_> {
             index: save.shares,
             taken: now(self.crew.tenancy.pool()) + correction,
             files,
+            unchanged: save
+                .stale
+                .iter()
+                .filter(|file| is_written_once(file, listing))
+                .map(text)
+                .collect(),
             siblings: listing
                 .siblings
                 .iter()

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use tender_checkpoints::OTHER_NODES;
 use tender_pool::{
     Content, Entry, Occupied, PathContext, Restore, Result, Stamp, Version, remove_tree,
 };
@@ -14,7 +15,7 @@ use tender_saves::series_of;
 
 use super::fetch::{Fetcher, STAGING, cannot_restore};
 use super::plan::Plan;
-use crate::nodes::crew::OTHER_NODES;
+
 use crate::store::sqlite::SIDECARS;
 
 fn path_of(bytes: &[u8]) -> &Path {

@@ -7,6 +7,7 @@ pub(crate) mod admission;
 mod fetch;
 mod files;
 mod local;
+mod node_files;
 mod order;
 pub(crate) mod plan;
 pub(crate) mod prepare;

@@ -25,7 +25,7 @@ pub(crate) struct Resume<'a> {
     pub(crate) observer: &'a dyn Observer,
     /// See [`Reconciler::may_adopt`].
     pub(crate) may_adopt: bool,
-    pub(crate) with_output: bool,
+    pub(crate) node: u32,
 }
 
 #[derive(Default)]
@@ -51,10 +51,14 @@ impl Resume<'_> {
     }
 
     pub(crate) fn prepare(&self) -> Result<Resumed> {
-        let Self { pool, run, site, plan, may_adopt, with_output, .. } = *self;
+        let Self { pool, run, site, plan, may_adopt, node, .. } = *self;
         let fetcher = self.fetcher();
         // First, since an earlier release stored in the output some of what are checkpoints now.
-        let mut files = if with_output { fetcher.restore_output(plan, None)? } else { Vec::new() };
+        let mut files = match &plan.output.newest {
+            Some(output) if node > 0 => fetcher.restore_node_output(output, node)?,
+            _ if node > 0 => Vec::new(),
+            _ => fetcher.restore_output(plan, None)?,
+        };
         let Reconciled {
             aside, stale_files, adopted, usual, mut points, newer, mut missing, ..
         } = Reconciler { pool, run, site, plan, may_adopt }.reconcile()?;
@@ -67,13 +71,21 @@ impl Resume<'_> {
         missing.sort_by(|a, b| order_of(a, run).cmp(&order_of(b, run)));
         points.sort_by(|a, b| order_of(&a.kept, run).cmp(&order_of(&b.kept, run)));
         self.restore(&missing)?;
+        let in_place = points
+            .iter()
+            .map(|point| &point.kept)
+            .filter(|kept| !missing.iter().any(|own| own.version == kept.version));
+        missing
+            .iter()
+            .chain(in_place)
+            .try_for_each(|kept| fetcher.restore_node_files(kept, node))?;
         let saves = plan.output.saves.iter().filter_map(|output| output.output_of.as_ref());
         let saved = Vec::from_iter(saves.flat_map(|save| save.files.clone()));
         let series = BTreeSet::from_iter(saved.iter().map(|path| tender_saves::series_of(path)));
         let displaced = BTreeSet::from_iter(
             moved.keys().filter(|path| series.contains(&tender_saves::series_of(path))),
         );
-        if with_output && !displaced.is_empty() {
+        if node == 0 && !displaced.is_empty() {
             files.extend(fetcher.restore_output(plan, Some(&displaced))?);
         }
         self.announce(&points, &newer, &adopted);
@@ -141,7 +153,7 @@ impl Resume<'_> {
             .output
             .saves
             .last()
-            .filter(|_| points.is_empty() && adopted.is_empty() && self.with_output);
+            .filter(|_| points.is_empty() && adopted.is_empty() && self.node == 0);
         if let Some((output, save)) =
             last_save.and_then(|output| Some((output, output.output_of.as_ref()?)))
         {

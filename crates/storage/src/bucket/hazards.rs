@@ -53,7 +53,7 @@ impl AfterDelete {
 
 pub(super) fn deletes(rule: &str) -> Hazard {
     let message = format!(
-        "the lifecycle rule {rule} expires objects by age, which destroys data that newer versions need; remove it, or keep it off this prefix"
+        "the lifecycle rule {rule} deletes by age, which destroys data that newer versions need; remove it, or keep it off this prefix"
     );
     Hazard { harm: Harm::LosesData, message }
 }

@@ -51,6 +51,9 @@ impl Tidy {
         }
         let apply = || tender_lifecycle::apply(&pool, &plan, &Bar::new("tidying").progress);
         let done = self.apply.then(apply).transpose()?;
+        if done.is_some() && !plan.is_empty() && pool.location().folder().is_none() {
+            pool.record_rest();
+        }
         let warnings = plan.warnings.iter().chain(done.iter().flat_map(|done| &done.warnings));
         warnings.for_each(|warning| terminal::warn(warning));
         let overruns = overruns(&pool, &plan.terms.settings, None)?;

@@ -32,6 +32,7 @@ pub(super) struct Supply<'a> {
     cache: OnceLock<Option<Cache>>,
     /// A write goes on without bases sooner than fail for them.
     has_failed: AtomicBool,
+    has_warned: AtomicBool,
 }
 
 impl<'a> Supply<'a> {
@@ -43,6 +44,7 @@ impl<'a> Supply<'a> {
             cells: pool.peeking(),
             cache: OnceLock::new(),
             has_failed: false.into(),
+            has_warned: false.into(),
         }
     }
 
@@ -72,9 +74,21 @@ impl<'a> Supply<'a> {
         (!self.has_failed.load(Relaxed)).then_some(())?;
         let mut bytes = None;
         let fetched = self.pool.fetch(vec![base.clone()], &mut |_, fetched| {
-            if let Ok(fetched) = fetched {
-                cache.iter().for_each(|cache| cache.write(base, fetched.frame));
-                bytes = Some(fetched.chunk.into());
+            match fetched {
+                Ok(fetched) => {
+                    cache.iter().for_each(|cache| cache.write(base, fetched.frame));
+                    bytes = Some(fetched.chunk.into());
+                }
+                // A base that a tidy has taken is not suspected.
+                Err(cause)
+                    if self.pool.suspected().contains(&base.slot.place.pack)
+                        && !self.has_warned.swap(true, Relaxed) =>
+                {
+                    self.pool.warn(&format!(
+                        "an earlier version is damaged: {cause}; run `tender verify --deep`"
+                    ))
+                }
+                Err(_) => {}
             }
             Ok(())
         });

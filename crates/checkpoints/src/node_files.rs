@@ -1,0 +1,38 @@
+//! The files that nodes saved at the same path as another node did, with other content.
+//!
+//! A checkpoint has one node's copy. The others are a version of `RUN/other-nodes`, under each node's
+//! number, that is derived from the checkpoint and lasts as long as it does.
+
+use std::sync::Arc;
+
+use tender_pool::{Kind, Name, State, Version};
+
+/// It is also the folder of `RUN/output` that has the output of the nodes that do not share node 0's.
+pub const OTHER_NODES: &str = "other-nodes";
+
+/// The run whose nodes' own files a version holds, if it is one of those.
+pub fn run_of_node_files(version: &Version) -> Option<&str> {
+    let run = version.name.as_str().strip_suffix(OTHER_NODES)?.strip_suffix('/')?;
+    let is_of_run = |name: &Name| {
+        name.as_str().strip_prefix(run).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    };
+    let is_derived =
+        matches!(&version.derived_from[..], [checkpoint] if is_of_run(&checkpoint.name));
+    (version.kind == Kind::Artifact && is_derived).then_some(run)
+}
+
+/// Whether the checkpoint that such a version goes with is held, or what a rule has left of it.
+pub fn has_its_checkpoint(state: &State, node_files: &Version) -> bool {
+    node_files.derived_from.iter().any(|checkpoint| {
+        let mut held =
+            state.names.get(&checkpoint.name).into_iter().flat_map(|own| own.versions.values());
+        held.any(|held| held.version.place() == checkpoint.number)
+    })
+}
+
+/// Those that go with a checkpoint.
+pub fn node_files_of<'a>(state: &'a State, checkpoint: &Version) -> Vec<&'a Arc<Version>> {
+    let name = checkpoint.capture.as_ref().and_then(|capture| capture.run.join(OTHER_NODES).ok());
+    let live = name.and_then(|name| state.names.get(&name)).into_iter().flat_map(|own| own.live());
+    live.filter(|version| version.derived_from == [checkpoint.id()]).collect()
+}
