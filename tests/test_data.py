@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
+from support import proxy as faults
 from support.command import Tender, need
 from support.feeds import MIB, is_mounted, need_fuse
 from support.jobs import (
@@ -185,6 +188,26 @@ def test_a_relaunch_after_a_kill_clears_the_stale_mount(tender):
     assert is_mounted(tender.folder / "data")
     done = tender(*job("cat data/c.txt"))
     assert (done.stdout, "stale" in done.stderr) == ("same", True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGXCPU])
+@pytest.mark.parametrize("has_started", [False, True])
+def test_a_signal_leaves_no_mount(counted, proxy, number, has_started):
+    need_fuse()
+    for name in ("first", "second"):
+        counted("put", write(counted.folder / name, {"a": noise(5000, name)}), name)
+    options, folder = ["--data", "first:one"], counted.folder / "one"
+    if not has_started:
+        # A folder that has files is staged, and the job waits for that.
+        write(counted.folder / "two", {"a": noise(5000, "second")})
+        options += ["--data", "second:two"]
+        proxy.inject(faults.hold(lambda: time.sleep(3)), lambda _: is_mounted(folder))
+    job = ["sh", "-c", "touch started; exec sleep 60"]
+    with counted.start(*run(*options), *job) as process:
+        wait_until(lambda: is_mounted(folder), "the mount")
+        wait_until(lambda: (counted.folder / "started").exists() == has_started, "the job")
+        process.send_signal(number)
+    assert (is_mounted(folder), (counted.folder / "started").exists()) == (False, has_started)
 
 
 def test_nodes_read_one_version_and_their_reads_add_up(tender):

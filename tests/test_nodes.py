@@ -437,6 +437,23 @@ def test_a_file_that_is_written_once_stays_in_each_later_save(cluster):
     cluster.check(first, second)
 
 
+def test_a_nodes_own_file_that_is_written_once_stays_its_own(cluster):
+    first, second = saves.dcp_in_place(1), saves.dcp_in_place(2)
+    plans = [b'{"shards": [0]}', b'{"shards": [1]}']
+    first.shares = [
+        {"plan.json": plan, **own} for plan, own in zip(plans, first.shares, strict=True)
+    ]
+    nodes = cluster.launch("ab")
+    cluster.commit(nodes, first)
+    time.sleep(1)
+    second.write(nodes)
+    end(nodes)
+    nodes = cluster.launch("cd", "--again")
+    assert [(node.out / "ckpt/plan.json").read_bytes() for node in nodes] == plans
+    assert all(second.is_in(node.out) for node in nodes)
+    end(nodes)
+
+
 def test_there_is_one_bill_and_the_longest_wait_counts(cluster):
     nodes = cluster.launch("abc", "--gpus", "24", "--gpu-price", "2")
     for node, (data, saving) in zip(nodes, [(100, 30), (300, 10), (200, 20)], strict=True):

@@ -88,7 +88,7 @@ def test_get_opens_no_folder_that_is_there(tender, how):
     tender("put", "open", "data")
     tender("get", "data", "mine", *how)
     assert mode(tender.folder / "mine") == 0o700
-    assert how or mode(tender.folder / "mine/sub") == 0o700
+    assert mode(tender.folder / "mine/sub") == 0o700
 
 
 def test_run_and_adopt_skip_the_same_key_files_and_name_them(tender, tmp_path):
@@ -110,6 +110,19 @@ def test_run_and_adopt_skip_the_same_key_files_and_name_them(tender, tmp_path):
         file["path"] for row in tender.json("ls") for file in tender.json("files", row["ref"])
     }
     assert ("train.log" in adopted, adopted & {*KEYS, "hf_token.txt"}) == (True, set())
+
+
+def test_key_files_inside_a_checkpoint_are_skipped_and_stay_through_a_resume(tender):
+    keys = dict.fromkeys([".netrc", ".aws/credentials", "code/.env"], b"dummy secret")
+    with jobs.running(tender) as job:
+        job.write(keys | jobs.trainer_checkpoint(1), "checkpoint-1")
+        said = job.end()
+    assert "checkpoint-1/.netrc" in said
+    for row in tender.json("ls"):
+        assert not {file["path"] for file in tender.json("files", row["ref"])} & {*keys, ".aws"}
+    assert jobs.holds(jobs.fetch(tender, jobs.RUN), jobs.trainer_checkpoint(1))
+    tender(*jobs.run("--again"), "true")
+    assert jobs.holds(tender.folder / "out/checkpoint-1", keys | jobs.trainer_checkpoint(1))
 
 
 def test_a_command_is_masked_is_not_in_the_journal_and_can_be_erased(tender, pool):

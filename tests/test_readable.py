@@ -3,13 +3,16 @@
 import mmap
 import os
 import shutil
+import subprocess
+import sys
 import time
 
 import pytest
 from support import jobs, servers
-from support.command import Tender
+from support.command import Tender, need
 from support.damage import drop_parity, pack_of, rot
-from support.pools import apply_settings, assert_reads_back, put, stored_bytes
+from support.namespaces import OWN_MOUNTS
+from support.pools import apply_settings, assert_reads_back, put, refs, stored_bytes
 from support.trees import noise, snapshot, write
 
 SECTOR = 4096
@@ -121,6 +124,52 @@ def test_a_run_goes_on_storing_whole_checkpoints_after_its_shelves_are_purged(te
     assert jobs.holds(jobs.fetch(tender, jobs.RUN), {**frozen, **jobs.trainer_checkpoint(2)})
 
 
+def test_a_copy_of_a_checkpoint_whose_pack_is_lost_is_stored_again(tender, pool):
+    content = jobs.torch_file({"step": 10, "optimizer": {"param_groups": []}}, 1, 100_000)
+    with jobs.running(tender) as job:
+        job.write({"ckpt_10.pt": content})
+        jobs.wait_for_step(tender, 10)
+        pack_of(pool, content).unlink()
+        job.write({"last.pt": content})
+        job.end()
+    assert tender("cat", jobs.RUN, text=False).stdout == content
+
+
+def test_a_manifest_that_has_rotted_with_its_mirror_is_not_shared(tender, pool):
+    source = put(tender, "data", {"a": SHARED})
+    [mirror] = pool.rglob("*.pack.mirror")
+    flip(mirror)
+    flip(mirror.with_suffix(""))
+    tender("put", source, "other")
+    assert_reads_back(tender, "other", source)
+
+
+def test_a_rule_keeps_the_last_sound_checkpoint_beside_a_damaged_one(tender, pool):
+    for step in (1, 2, 3):
+        put(tender, "model", {"a": noise(100_000, step)})
+    pack_of(pool, noise(100_000, 3)).unlink()
+    tender("verify", "--deep", status=1)
+    apply_settings(tender, '[[rule]]\nname = "model"\nkeep = "last=1"')
+    tender("tidy", "--apply")
+    assert refs(tender, "model") == ["model@2", "model@3"]
+    put(tender, "model", {"a": noise(100_000, 4)})
+    tender("tidy", "--apply")
+    assert refs(tender, "model") == ["model@4"]
+
+
+def test_adopt_does_not_call_a_damaged_version_stored(tender, pool, tmp_path):
+    lab = write(tmp_path / "lab", {"data/wiki/train.parquet": SHARED})
+    for path in lab.rglob("*"):
+        os.utime(path, (0, 1e9))
+    tender("adopt", lab)
+    pack_of(pool, SHARED).unlink()
+    tender("verify", "--deep", status=1)
+    done = tender("adopt", lab, status=1)
+    assert "which is damaged" in done.stdout + done.stderr
+    tender("put", lab / "data/wiki", "any")
+    assert "already stored" in tender("adopt", lab).stdout
+
+
 def test_tidy_adds_parity_to_older_packs_unless_they_are_damaged(tmp_path, minio, bucket):
     """A pool that is copied out of a bucket has none."""
     tender = Tender(tmp_path, TENDER_POOL=f"s3://{bucket}?endpoint={minio}")
@@ -169,6 +218,30 @@ def test_a_file_that_is_changed_through_a_mapping_is_read_again(tender, tmp_path
             time.sleep(0.05)
             tender("put", source, "data")
             assert tender("cat", "data", text=False).stdout == mapped[:]
+
+
+def test_so_is_one_on_a_containers_own_disk_whose_descriptor_is_closed(tender):
+    code = """
+import ctypes, os, subprocess, time
+file = os.open("disk/tokens.bin", os.O_RDWR | os.O_CREAT)
+os.ftruncate(file, 4096)
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+address = libc.mmap(None, ctypes.c_size_t(4096), 3, 1, file, ctypes.c_long(0))
+os.close(file)
+for letter in b"AB":
+    ctypes.memset(address, letter, 4096)
+    time.sleep(2.1)
+    subprocess.run(["tender", "put", "disk", "data"], check=True)
+"""
+    script = (
+        "mkdir lower upper work disk && mount -t overlay"
+        ' -o lowerdir=lower,upperdir=upper,workdir=work overlay disk || exit 77; exec "$0" -c "$1"'
+    )
+    command = [*OWN_MOUNTS.split(), "sh", "-c", script, sys.executable, code]
+    done = subprocess.run(command, cwd=tender.folder, env=tender.variables)
+    need(done.returncode != 77, "overlayfs in a user namespace")
+    assert tender("cat", "data@2").stdout == "B" * 4096
 
 
 def test_skip_damaged_keeps_a_local_copy_of_what_it_cannot_deliver(tender, pool):

@@ -177,7 +177,11 @@ class Job:
     def write(self, files, folder="."):
         statements = [f"os.makedirs({folder!r}, exist_ok=True)"]
         for name, data in files.items():
-            statements.append(f"pathlib.Path({folder!r}, {name!r}).write_bytes({data!r})")
+            statements += [
+                f"path = pathlib.Path({folder!r}, {name!r})",
+                "path.parent.mkdir(parents=True, exist_ok=True)",
+                f"path.write_bytes({data!r})",
+            ]
         self.do(*statements)
 
     def begin_emptying(self, files, folder="."):

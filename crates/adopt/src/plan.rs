@@ -98,10 +98,17 @@ impl<'a> Adoption<'a> {
                 refusals.insert(self.key_of(item, kind), error.to_string());
             }
         }
+        let damaged = self.pool.marked_damaged(&self.pool.state())?;
         let verdict = |item: &Item, kind| {
             let key = self.key_of(item, kind);
             if let Some(at) = held_as(item) {
-                return Verdict::Stored(adopted[at as usize].version.to_string());
+                let version = &adopted[at as usize].version;
+                if damaged.contains(&version.id()) {
+                    return Verdict::Refuse(format!(
+                        "it is stored as {version}, which is damaged; a `tender put` of it, under any name, heals that"
+                    ));
+                }
+                return Verdict::Stored(version.to_string());
             }
             match (
                 item.files.iter().find_map(|&id| self.survey.out_of_reach(id)),

@@ -6,7 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tender_codec::{Floats, Outline, ReadAt};
-use tender_layouts::{Candidate, Evidence, Facts, File, Form, Holds, Open, Sibling, Verdict};
+use tender_layouts::{
+    Candidate, Evidence, Facts, File, Form, Holds, Open, Sibling, Verdict, is_secret,
+};
 use tender_pool::{Checkpoint, LocalFile, Mtime, Stamp};
 
 use crate::records::record_of;
@@ -23,6 +25,8 @@ pub struct Listing {
     /// By path, so a folder comes before what is in it. A candidate's own folder has the empty path.
     pub items: Vec<Listed>,
     pub siblings: Vec<Sibling>,
+    /// The files and folders of keys in it, which are not among its items.
+    pub secrets: Vec<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,7 +59,8 @@ pub enum Belief {
 impl Listing {
     pub fn of(site: &Site, candidate: &Candidate) -> io::Result<Self> {
         let root: PathBuf = site.out.join(candidate.root()).components().collect();
-        let mut listing = Self { root, items: Vec::new(), siblings: Vec::new() };
+        let mut listing =
+            Self { root, items: Vec::new(), siblings: Vec::new(), secrets: Vec::new() };
         // Read first, so that a pointer never seems to vouch for files older than itself.
         let beside = site.out.join(candidate.parent());
         listing.siblings.extend(
@@ -96,6 +101,16 @@ impl Listing {
             }
         };
         let mut metadata = stat()?;
+        let name_of =
+            |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if is_secret(
+            &path.parent().map(name_of).unwrap_or_default(),
+            &name_of(&path),
+            metadata.is_dir(),
+        ) {
+            self.secrets.push(path);
+            return Ok(());
+        }
         if metadata.is_dir() {
             fs::read_dir(&local)?.try_for_each(|entry| self.add(path.join(entry?.file_name())))?;
             // After its contents, so that its time shows a delete that they may reflect.

@@ -24,9 +24,9 @@ const FILES: [&str; 21] = [
     // The Hub's, wherever `HF_HOME` is.
     "token",
     "stored_tokens",
-    ".token",
-    ".hf_token",
-    "hf_token.txt",
+    ".modal.toml",
+    ".my.cnf",
+    ".dockercfg",
 ];
 const STARTS: [&str; 6] = [".env", ".netrc.", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
 const EXTENSIONS: [&str; 7] = ["env", "pem", "p12", "pfx", "ppk", "jks", "keytab"];
@@ -41,6 +41,33 @@ const WORDS: [&str; 7] = [
     "api_key",
 ];
 const SETTINGS: [&str; 8] = ["", "json", "yaml", "yml", "toml", "ini", "cfg", "conf"];
+/// A file of text or settings that is named for one of these alone, or for a service and one of these.
+const KINDS: [&str; 8] =
+    ["token", "key", "api_key", "apikey", "secret", "secrets", "creds", "password"];
+const SERVICES: [&str; 14] = [
+    "hf",
+    "huggingface",
+    "wandb",
+    "github",
+    "openai",
+    "aws",
+    "gcp",
+    "sa",
+    "db",
+    "api",
+    "access",
+    "auth",
+    "secret",
+    "private",
+];
+
+/// `idx_to_token.json` and `key.txt` are a vocabulary's, and `key.json` is a service account's.
+fn is_named_for_a_key(stem: &str, extension: &str) -> bool {
+    let stem = stem.trim_start_matches('.').replace('-', "_");
+    let of_service = stem.split_once('_').filter(|(service, _)| SERVICES.contains(service));
+    of_service.is_some_and(|(_, kind)| KINDS.contains(&kind))
+        || KINDS.contains(&&*stem) && (stem != "key" || extension == "json")
+}
 
 /// Whether a path is one by its own name. `parent` is the name of the folder that it is in.
 pub fn is_secret(parent: &str, name: &str, is_folder: bool) -> bool {
@@ -61,6 +88,8 @@ pub fn is_secret(parent: &str, name: &str, is_folder: bool) -> bool {
         || EXTENSIONS.contains(&extension)
         || extension == "key" && !is_seed
         || SETTINGS.contains(&extension) && WORDS.iter().any(|word| stem.contains(word))
+        || (SETTINGS.contains(&extension) || extension == "txt")
+            && is_named_for_a_key(stem, extension)
 }
 
 /// Whether a file is one, or lies in a folder that is. The path's parts are joined by `/`.
@@ -77,10 +106,11 @@ mod tests {
     #[test]
     fn keys_are_told_from_a_jobs_own_files() {
         let keys = ".netrc a/.git-credentials .ssh/config .aws/sso/cache/1.json tls/server.key Server.PEM prod.env \
-            .env.local hf/token .config/gcloud/x.db gcp-service-account.json credentials id_ed25519";
+            .env.local hf/token .config/gcloud/x.db gcp-service-account.json credentials id_ed25519 .hf-token .token token.txt \
+            hf_token.txt api_key.txt wandb_key.txt secret.yaml secrets.txt sa-key.json key.json creds.json .my.cnf";
         assert_eq!(keys.split(' ').find(|path| !is_secret_path(path)), None);
         let own = "tokenizer.json tokens.txt token/0.bin rng.key credentials_classifier.pt credentials/a.txt \
-            env.yaml special_tokens_map.json gh/log.txt";
+            env.yaml special_tokens_map.json gh/log.txt idx_to_token.json answer_key.json key.txt";
         assert_eq!(own.split(' ').find(|path| is_secret_path(path)), None);
     }
 }

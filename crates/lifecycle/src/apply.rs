@@ -40,6 +40,9 @@ pub struct Done {
     /// Set if a run's keys may not delete. What it let go of is left for a tidy to sweep.
     #[serde(skip)]
     pub is_delete_refused: bool,
+    /// Set if a step was left for lack of room on the disk.
+    #[serde(skip)]
+    pub has_lacked_room: bool,
     pub warnings: Vec<String>,
     /// Tiers that failed. The rest of the plan was still done.
     pub failures: Vec<String>,
@@ -132,6 +135,7 @@ impl Work<'_> {
         match done {
             Err(error) if is_full(&error) => {
                 self.done.warnings.push(format!("{step} is left for the next tidy: {error}"));
+                self.done.has_lacked_room = true;
                 Ok(())
             }
             done => done,
@@ -326,7 +330,8 @@ impl Plan {
         state: &State,
         versions: impl Iterator<Item = &'v Version>,
     ) -> Vec<Verdict> {
-        let (judge, mut by_name) = (Judge::new(state, &self.terms, &self.ages), BTreeMap::new());
+        let judge = Judge::new(state, &self.terms, &self.ages).knowing(&self.damaged);
+        let mut by_name = BTreeMap::new();
         let verdict = |version: &'v Version| {
             let judged: &BTreeMap<_, _> = by_name.entry(&version.name).or_insert_with(|| {
                 judge

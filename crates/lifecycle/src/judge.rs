@@ -1,14 +1,14 @@
 //! What the rules make of the live versions of one state. It reads nothing from the pool, so it
 //! can be asked again about the very state that an entry will follow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::SignedDuration;
 use parking_lot::Mutex;
 use tender_checkpoints::{has_its_checkpoint, run_of_node_files};
 use tender_policy::{Candidate, Expire, Fate, Keep, Move, Retention, Rule, Standing, Stay};
-use tender_pool::{Held, Kind, Name, State, Version};
+use tender_pool::{Held, Kind, Name, State, Version, VersionId};
 
 use crate::Terms;
 use crate::ages::Ages;
@@ -44,6 +44,7 @@ pub(crate) struct Judge<'a> {
     pub(crate) terms: &'a Terms,
     pub(crate) ages: &'a Ages,
     pub(crate) pins: Pins<'a>,
+    damaged: BTreeSet<VersionId>,
     /// By run, worked out when first asked for.
     saves: Mutex<BTreeMap<Name, Arc<Saves>>>,
     bound: Mutex<BTreeMap<Name, Arc<Bound>>>,
@@ -79,9 +80,27 @@ impl<'a> Judge<'a> {
             terms,
             ages,
             pins: Pins::of(state),
+            damaged: BTreeSet::new(),
             saves: Mutex::default(),
             bound: Mutex::default(),
         }
+    }
+
+    /// A damaged version supersedes nothing, so each line keeps its newest that is not one of these.
+    pub(crate) fn knowing(self, damaged: &BTreeSet<VersionId>) -> Self {
+        Self { damaged: damaged.clone(), ..self }
+    }
+
+    /// In a line that has damage: its newest sound version, and its newest sound and resumable one.
+    fn fallbacks(&self, line: &[&Held]) -> Vec<u64> {
+        let is_damaged = |version: &&Version| self.damaged.contains(&version.id());
+        let versions = || line.iter().map(|held| &*held.version);
+        if self.damaged.is_empty() || !versions().any(|version| is_damaged(&version)) {
+            return Vec::new();
+        }
+        let sound = || versions().filter(|version| !is_damaged(version));
+        let newest = [sound().next_back(), sound().rfind(|version| version.is_resumable())];
+        newest.into_iter().flatten().map(|version| version.number).collect()
     }
 
     fn saves(&self, run: &Name) -> Arc<Saves> {
@@ -172,6 +191,9 @@ impl<'a> Judge<'a> {
                 .entry((line, saves.map_or(0, |saves| saves.line_of(version))))
                 .or_default()
                 .push(held);
+        }
+        for number in lines.values().flat_map(|line| self.fallbacks(line)) {
+            Pin { stay: Stay::Unknown, is_warm: false }.add_to(&mut pins, number);
         }
         let (mut all, mut doubted) = (Vec::new(), None);
         for ((line @ (kind, run, lineage), _), members) in lines {

@@ -21,6 +21,7 @@ pub struct Plan {
     /// What it was made from.
     pub(crate) state: Arc<State>,
     pub(crate) ages: Ages,
+    pub(crate) damaged: BTreeSet<VersionId>,
     pub terms: Terms,
     /// Those that are declined too.
     pub actions: Vec<Action>,
@@ -174,6 +175,7 @@ pub(crate) fn plan_at(
     let mut plan = Plan {
         state: state.clone(),
         ages: Ages::default(),
+        damaged: pool.marked_damaged(&state)?,
         terms: terms.clone(),
         actions: Vec::new(),
         close: Vec::new(),
@@ -192,7 +194,8 @@ pub(crate) fn plan_at(
         doubts: Vec::new(),
         warnings: Vec::new(),
     };
-    planner::fill(pool, &Judge::new(&state, &terms, &ages), scope, &mut plan)?;
+    let judge = Judge::new(&state, &terms, &ages).knowing(&plan.damaged);
+    planner::fill(pool, &judge, scope, &mut plan)?;
     if matches!(scope, Scope::Rules) {
         let is_idle = |rule: &&Spanned<Rule>| {
             let mut named =

@@ -7,5 +7,5 @@ mod overlay;
 mod stage;
 mod table;
 
-pub use mount::{Guest, Mount, Occupant, Site, try_fuse};
+pub use mount::{Guest, Mount, Occupant, Site, try_fuse, unmount_all_and};
 pub use stage::{Staged, stage};

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fuser::{Config, MountOption, Session};
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use tender_codec::Hash;
@@ -24,6 +25,9 @@ use crate::table::{SUBTYPE, mounted_at};
 const THREADS: usize = 16;
 /// The kernel's own read-ahead: a chunk, where its default is an eighth of one.
 const READ_AHEAD_KIB: &str = "1024";
+
+/// The folder and device of each mount that this process has made. It is held while one is being made.
+static MADE: Mutex<Vec<(PathBuf, Option<String>)>> = Mutex::new(Vec::new());
 
 /// A folder that is to show a version. While this is held, no other Tender here mounts on it.
 pub struct Site {
@@ -81,6 +85,17 @@ fn detach(folder: &Path) -> io::Result<()> {
         }
         Err(error.into())
     })
+}
+
+/// Undoes this process's mounts, and lets it make no other until `end` returns.
+pub fn unmount_all_and(end: impl FnOnce()) {
+    let made = MADE.lock();
+    for (folder, device) in made.iter().rev() {
+        if mounted_at(folder).map(|listed| listed.device) == *device {
+            let _ = detach(folder);
+        }
+    }
+    end();
 }
 
 /// Mounts nothing on an empty folder, and unmounts it.
@@ -175,6 +190,7 @@ impl Site {
             MountOption::Subtype(SUBTYPE.into()),
             MountOption::NoAtime,
         ];
+        let mut made = MADE.lock();
         let started = Session::new(files, &self.folder, &config).and_then(|session| {
             let gauges = gauges.clone();
 
@@ -185,6 +201,7 @@ impl Site {
         });
         Ok(started.map(|_| {
             let device = mounted_at(&self.folder).map(|listed| listed.device);
+            made.push((self.folder.clone(), device.clone()));
             // Only root may.
             let setting = |device| format!("/sys/class/bdi/{device}/read_ahead_kb");
             device.iter().for_each(|device| _ = fs::write(setting(device), READ_AHEAD_KIB));
@@ -232,5 +249,6 @@ impl Mount {
 impl Drop for Mount {
     fn drop(&mut self) {
         self.unmount();
+        MADE.lock().retain(|(_, device)| *device != self.device);
     }
 }

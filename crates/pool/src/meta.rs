@@ -2,7 +2,7 @@
 //!
 //! Each is stored twice and known by its hash, since losing one would cost far more than its size.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use lru::LruCache;
@@ -13,7 +13,10 @@ use crate::chunk_set::Stretch;
 use crate::error::{catch_damage, if_present, if_readable};
 use crate::ids::{Address, MIRROR};
 use crate::table::{Kin, Slot, Table};
-use crate::{ChunkSet, Error, Needs, ObjectId, Pointer, Pool, Result, Shelf, ShelfId, Version};
+use crate::{
+    ChunkSet, Error, Needs, ObjectId, Pointer, Pool, Result, Shelf, ShelfId, State, Version,
+    VersionId,
+};
 
 /// A slot takes 72 bytes, so this is 48 MiB.
 const CACHED_SLOTS: usize = 21 * 32_768;
@@ -194,6 +197,32 @@ impl Pool {
         let mut needed = ChunkSet::default();
         self.visit_needs(versions, |_, stretches| needed.extend(stretches))?;
         Ok(needed)
+    }
+
+    /// The live versions that need a chunk which is marked as damaged. In a sound pool it reads nothing.
+    pub fn marked_damaged(&self, state: &State) -> Result<BTreeSet<VersionId>> {
+        let mut marked = ChunkSet::default();
+        for shelf in state.shelves.values().filter(|shelf| shelf.damaged > 0) {
+            let Some(table) = if_readable(self.table(shelf.id))? else { continue };
+            for (address, _) in table.held().filter(|(_, slot)| slot.damaged) {
+                marked.insert(Stretch::of(address));
+            }
+        }
+        let mut damaged = BTreeSet::new();
+        if marked.is_empty() {
+            return Ok(damaged);
+        }
+        let may_need = |version: &&Arc<Version>| {
+            let is_marked = |id: &ShelfId| marked.on(*id).is_some();
+            version.known_shelves().is_none_or(|shelves| shelves.iter().any(is_marked))
+        };
+        for version in state.names.values().flat_map(|own| own.live()).filter(may_need) {
+            let needs = if_readable(self.needed_by([&**version]))?;
+            if needs.is_none_or(|needs| !needs.shared_with(&marked).is_empty()) {
+                damaged.insert(version.id());
+            }
+        }
+        Ok(damaged)
     }
 
     /// Calls `visit` with each version's place among them and what it needs, in no particular order.

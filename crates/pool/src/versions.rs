@@ -161,8 +161,11 @@ impl Pool {
         }
     }
 
-    /// Adds a twin to a version. Returns false, having written nothing, unless the version is live.
+    /// Adds a twin to a version. Returns false, having written nothing, unless the version is live and intact.
     pub fn add_twin(&self, version: &Version, twin: &Twin) -> Result<bool> {
+        if !self.is_intact(version)? {
+            return Ok(false);
+        }
         let mut is_live = false;
         self.transact(|state| {
             is_live = still_live(state, version).is_ok();

@@ -130,6 +130,8 @@ impl Inputs {
             return Ok(Self::default());
         }
         let (before, pool) = (threads(), stage.pool.reopen()?);
+        crate::job::unmount_at_signals()
+            .map_err(|error| Error::Refused(format!("signals cannot be caught: {error}")))?;
         let shown = stage.launch.data.iter().zip(inputs).map(|(data, input)| {
             let version = pool.state().resolve(&input.version.to_string().parse()?)?;
             show(stage, &pool, &version, data)

@@ -21,7 +21,7 @@ mod supervise;
 
 pub use attempt::run;
 pub use job::witness::serve_if_witness;
-pub use job::{heed_signals_as_first_process, is_ignored};
+pub use job::{PASSED_ON, heed_signals_as_first_process, is_ignored};
 pub use launch::{Accelerators, Data, Launch, Node, Start};
 pub use observer::{Ended, Observer};
 pub use store::orphan::flush;

@@ -110,7 +110,7 @@ pub(crate) enum Command {
     Rm(rm::Rm),
     /// Bring a version back from the trash
     Undelete(undelete::Undelete),
-    /// Check that what is stored can be read, and name what cannot
+    /// Check that what is stored can be read, repair what can be, and name the rest
     Verify(verify::Verify),
     /// Show or change what the team has agreed on
     #[command(subcommand)]

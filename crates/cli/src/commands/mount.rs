@@ -3,7 +3,6 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use serde_json::json;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 use tender_mount::{Occupant, Site};
 use tender_pool::Ref;
@@ -38,9 +37,8 @@ impl Mount {
             Occupant::Other => bail!("another version is mounted at {folder}; unmount that first"),
         }
         let feed = super::thaw::reading(&pool, &version, true, || Ok(pool.feed(version.clone())?))?;
-        let heeded = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
-            .into_iter()
-            .filter(|signal| !tender_run::is_ignored(signal));
+        let heeded =
+            tender_run::PASSED_ON.into_iter().filter(|signal| !tender_run::is_ignored(signal));
         let mut signals = Signals::new(heeded)?;
         let mount = site.mount(feed, self.overlay.as_deref())?.map_err(|cause| {
             anyhow!(

@@ -26,16 +26,20 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn no_schedule_loses_data_or_leaves_garbage() {
-    let mut marks = Marks::new();
+    let (mut marks, mut failed) = (Marks::new(), Vec::new());
     for seed in seeds() {
         let outcome = actors::simulate(Setup { seed, ..Setup::default() });
-        assert_eq!(outcome.violations, [""; 0], "seed {seed}");
+        if !outcome.violations.is_empty() {
+            println!("seed {seed}: {:?}", outcome.violations);
+            failed.push(seed);
+        }
         outcome
             .marks
             .into_iter()
             .for_each(|(mark, count)| *marks.entry(mark).or_default() += count);
     }
     println!("{marks:#?}");
+    assert_eq!(failed, [0; 0], "these seeds failed");
     for rare in [
         "crash",
         "lost reply",

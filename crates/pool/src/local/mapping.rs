@@ -5,26 +5,37 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// The kernel writes a changed page back within half a minute, unless it is tuned or overloaded.
 const WRITTEN_BACK: Duration = Duration::from_secs(3600);
+/// In a container each new file costs a wait for the disk. Past this many, a small one is cheaper to read again.
+const SMALL_SYNCS_MAX: u32 = 256;
+const SMALL_BYTES: u64 = 1 << 20;
+/// What is on tmpfs, ramfs or hugetlbfs is never written back, and a mapping that has read a page may write it without a fault.
+const IN_MEMORY: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x9584_58f6];
+/// On overlayfs and FUSE a mapping may hold the file underneath, which a lease does not see.
+const LAYERED: [u32; 2] = [0x794c_7630, 0x6573_5546];
 
 /// Call it before the file is read.
 pub(super) fn will_show_changes(file: &File) -> bool {
-    let is_old = file.metadata().is_ok_and(|found| {
-        let changed = UNIX_EPOCH + Duration::from_secs(found.ctime().max(0) as u64);
-        SystemTime::now().duration_since(changed).is_ok_and(|age| age > WRITTEN_BACK)
-    });
-    !is_in_memory(file) && (is_old || has_no_writer(file) || file.sync_data().is_ok())
-}
-
-/// Such a file is never written back, and a mapping that has read a page may write it without a fault.
-#[cfg(target_os = "linux")]
-fn is_in_memory(file: &File) -> bool {
-    const TMPFS_RAMFS_HUGETLBFS: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x9584_58f6];
-    rustix::fs::fstatfs(file)
-        .is_ok_and(|disk| TMPFS_RAMFS_HUGETLBFS.contains(&(disk.f_type as u32)))
+    static SMALL_SYNCS: AtomicU32 = AtomicU32::new(0);
+    let (Ok(found), Ok(disk)) = (file.metadata(), rustix::fs::fstatfs(file)) else { return false };
+    let (disk, changed) =
+        (disk.f_type as u32, UNIX_EPOCH + Duration::from_secs(found.ctime().max(0) as u64));
+    if IN_MEMORY.contains(&disk) {
+        return false;
+    }
+    if SystemTime::now().duration_since(changed).is_ok_and(|age| age > WRITTEN_BACK) {
+        return true;
+    }
+    if LAYERED.contains(&disk) {
+        let is_worth_a_sync = found.len() >= SMALL_BYTES
+            || SMALL_SYNCS.fetch_add(1, Ordering::Relaxed) < SMALL_SYNCS_MAX;
+        return is_worth_a_sync && file.sync_data().is_ok();
+    }
+    has_no_writer(file) || file.sync_data().is_ok()
 }
 
 /// The kernel grants a read lease only if no process has the file open or mapped to write. Asking
@@ -42,11 +53,6 @@ fn has_no_writer(file: &File) -> bool {
     control(F_SETSIG, libc::SIGURG)
         && control(libc::F_SETLEASE, libc::F_RDLCK)
         && control(libc::F_SETLEASE, libc::F_UNLCK)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn is_in_memory(_: &File) -> bool {
-    false
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -141,7 +141,7 @@ impl Pool {
                 && fs::hard_link(join(destination, path), join(&staging.tree(), path)).is_ok();
         }
         restored.damaged = damaged_files(casualties);
-        for folder in folders.iter_mut().filter(|folder| folder.path.is_empty() || !replaces) {
+        for folder in &mut folders {
             // A folder that is there already is opened to nobody new.
             let found = fs::symlink_metadata(join(destination, &folder.path))
                 .ok()

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tender_storage::Bytes;
 
 use crate::chunk_set::Stretch;
-use crate::error::catch_damage;
+use crate::error::{catch_damage, if_readable};
 use crate::{
     ChunkSet, DamagedFile, Error, FileContent, ObjectId, Pointer, Pool, Progress, Result, Version,
 };
@@ -147,6 +147,8 @@ impl Pool {
         read: impl Fn(&str) -> Result<Option<Bytes>>,
         found: &mut Verification,
     ) -> Result<()> {
+        // A copy that the bucket has archived is written again too, since a read needs it at once.
+        let read = |key: &str| if_readable(read(key)).map(Option::flatten);
         let (bad_key, sound) = match (read(&key)?, read(&mirror)?) {
             (None, Some(sound)) => (key, sound),
             (Some(sound), None) => (mirror, sound),

@@ -10,11 +10,12 @@ use std::sync::Arc;
 use tender_storage::{ErrorKind, Stat};
 
 use super::builder::Built;
-use crate::error::if_present;
+use crate::error::{if_present, if_readable};
 use crate::examine::Marks;
+use crate::ids::Address;
 use crate::read::Want;
 use crate::table::Table;
-use crate::{Error, Lease, ObjectId, Pool, Precondition, Result, Shelf};
+use crate::{Error, Lease, ObjectId, Pool, Precondition, Result, Shelf, Version};
 
 /// A chunk, with the cause if a new version cannot rely on it.
 type Judged = (Want<()>, Option<String>);
@@ -80,6 +81,29 @@ impl Lease {
 }
 
 impl Pool {
+    /// The same check for a whole version, which a twin shares. Damage is left for the next write to record.
+    pub(crate) fn is_intact(&self, version: &Version) -> Result<bool> {
+        let Some(needs) = if_readable(self.needed_by([version]))? else { return Ok(false) };
+        let suspects = self.suspects()?;
+        for (id, needed) in needs.shelves() {
+            let Some((shelf, table)) = if_readable(self.shelf_and_table(id))? else {
+                return Ok(false);
+            };
+            let is_needed = |address: Address| needed.contains(&address.ordinal);
+            if table.held().any(|(at, slot)| is_needed(at) && !self.is_at_hand(at, slot)) {
+                return Ok(false);
+            }
+            self.keep_table(&shelf, &table)?;
+            let packs = Vec::from_iter(table.packs_with(needed).map(|(pack, _)| pack));
+            let judge = |&pack: &ObjectId| self.judge_pack(&table, pack, suspects.contains(&pack));
+            let mut chunks = self.transfers().map(&packs, judge)?.into_iter().flatten();
+            if chunks.any(|(want, cause)| cause.is_some() && is_needed(want.address)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// A long run has tables in memory that the store may have lost since.
     fn keep_table(&self, shelf: &Shelf, table: &Arc<Table>) -> Result<()> {
         let [key, mirror] = shelf.table.keys();
@@ -110,8 +134,8 @@ impl Pool {
         if found.is_archived {
             return condemn("has been archived by the bucket");
         }
-        // A bucket checks its own bytes, and pages have a mirror.
-        let may_rot = store.location().folder().is_some() && !table.pages;
+        // A bucket checks its own bytes.
+        let may_rot = store.location().folder().is_some();
         if !is_suspect
             && found.size == listed.bytes
             && (!may_rot || self.is_protected(store, pack, found)?)

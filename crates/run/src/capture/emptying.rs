@@ -53,7 +53,7 @@ mod tests {
             stamp: Stamp { size, modified: Mtime { seconds, nanos: 0 } },
         };
         let items = files.iter().map(listed).collect();
-        Listing { root: PathBuf::new(), items, siblings: Vec::new() }
+        Listing { root: PathBuf::new(), items, siblings: Vec::new(), secrets: Vec::new() }
     }
 
     /// Whether each look, at its second, is put off.

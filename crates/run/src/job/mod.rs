@@ -19,9 +19,11 @@ use std::time::{Duration, Instant};
 
 use processes::{Descendant, descendants};
 use rustix::process::{Pid, Signal, WaitOptions, getpgid, getpgrp, kill_process};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::SignalsInfo;
+use signal_hook::consts::{
+    SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU,
+};
 use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::iterator::{Signals, SignalsInfo};
 use signal_hook::low_level::siginfo::Cause;
 use tender_pool::Outcome;
 use tender_saves::Ending;
@@ -29,7 +31,9 @@ use witness::Witness;
 
 use crate::observer::{Observer, list_some};
 
-const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+/// The signals by which people and schedulers end a job.
+pub const PASSED_ON: [i32; 8] =
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
 /// How often to look for descendants, once the job's first process has ended.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// How long the work after the job has to stop by itself, after an interrupt.
@@ -130,6 +134,19 @@ pub fn heed_signals_as_first_process() {
             IS_MORTAL.clone(),
         );
     }
+}
+
+/// A signal that comes before the job has started ends Tender, and must not leave a dead mount.
+pub(crate) fn unmount_at_signals() -> io::Result<()> {
+    let mut signals = Signals::new(PASSED_ON.into_iter().filter(|signal| !is_ignored(signal)))?;
+    let watch = move || {
+        for signal in signals.forever().filter(|_| IS_MORTAL.load(Ordering::SeqCst)) {
+            tender_mount::unmount_all_and(|| {
+                _ = signal_hook::low_level::emulate_default_handler(signal)
+            });
+        }
+    };
+    std::thread::Builder::new().name("notify-signals".into()).spawn(watch).map(drop)
 }
 
 impl Job {

@@ -109,7 +109,12 @@ fn mask(text: &str, known: &[String]) -> String {
     let prefixed = words.iter().filter(|word| has_token_start(&text[(*word).clone()])).cloned();
     let addresses = text.match_indices("://").flat_map(|(at, _)| secrets_in_url(text, at + 3));
     let mut hidden = Vec::from_iter(
-        known.chain(introduced).chain(prefixed).chain(addresses).chain(random_runs(text)),
+        known
+            .chain(introduced)
+            .chain(prefixed)
+            .chain(addresses)
+            .chain(bare_passwords(text))
+            .chain(random_runs(text)),
     );
     hidden.retain(|range| !range.is_empty());
     hidden.sort_by_key(|range| range.start);
@@ -143,7 +148,8 @@ fn is_harmless(name: &str) -> bool {
 }
 
 fn names_a_secret(name: &str) -> bool {
-    let words = words_in(name);
+    let mut words = words_in(name);
+    words.pop_if(|last| ["value", "val", "str", "string"].contains(&last.as_str()));
     let is_last = |last: &String| {
         LAST_WORDS.contains(&last.as_str()) || ENDS.iter().any(|end| last.ends_with(end))
     };
@@ -159,6 +165,7 @@ fn value_at(text: &str, start: usize) -> Range<usize> {
     match text[start..].chars().next() {
         _ if text[..start].ends_with(BREAK) => until(start, &[BREAK]),
         Some(quote @ ('"' | '\'')) => until(start + 1, &[quote, BREAK]),
+        _ if text[start..].starts_with("\\\"") => until(start + 2, &['\\', BREAK]),
         _ => until(start, &[' ', '\t', '\n', '&', ';', '"', '\'', BREAK]),
     }
 }
@@ -167,9 +174,12 @@ fn value_at(text: &str, start: usize) -> Range<usize> {
 fn introduced_by(text: &str, at: Range<usize>) -> Option<Range<usize>> {
     let (before, word, after) = (&text[..at.start], &text[at.clone()], &text[at.end..]);
     let value_after = |gap: &str| value_at(text, text.len() - gap.len());
-    let next = Some(after.trim_start_matches([' ', '\t', BREAK]))
-        .filter(|next| next.len() < after.len() && !next.starts_with("--"))
-        .map(value_after);
+    let gap = [' ', '\t', BREAK];
+    // A script's line may go on after a backslash.
+    let next =
+        Some(after.trim_start_matches(gap).trim_start_matches("\\\n").trim_start_matches(gap))
+            .filter(|next| next.len() < after.len() && !next.starts_with("--"))
+            .map(value_after);
     let needs_password =
         || ["sshpass", "login", "mysql", "psql"].iter().any(|program| before.contains(program));
     match word {
@@ -189,10 +199,15 @@ fn introduced_by(text: &str, at: Range<usize>) -> Option<Range<usize>> {
             let begins_argument =
                 matches!(before.trim_end_matches('+').chars().next_back(), None | Some(BREAK));
             // An option's value is all the rest of its argument. A variable's may be the start of a script.
-            if begins_argument && after.starts_with('=') && word.contains(char::is_lowercase) {
+            let flag = before.rsplit(BREAK).nth(1).unwrap_or_default();
+            let is_script = !word.contains(char::is_lowercase)
+                && (flag.starts_with('-') && flag.ends_with('c')
+                    || after.starts_with("='")
+                    || after.starts_with("=\""));
+            if begins_argument && after.starts_with('=') && !is_script {
                 return Some(at.end + 1..at.end + after.find(BREAK).unwrap_or(after.len()));
             }
-            let unquoted = after.trim_start_matches(['"', '\'']).trim_start_matches(' ');
+            let unquoted = after.trim_start_matches(['\\', '"', '\'']).trim_start_matches(' ');
             if unquoted.starts_with(['=', ':']) {
                 let value = value_after(unquoted.trim_start_matches([' ', '=', ':']));
                 return Some(value)
@@ -223,6 +238,18 @@ fn secrets_in_url(text: &str, start: usize) -> impl Iterator<Item = Range<usize>
     let path =
         (is_webhook && !path.is_empty()).then(|| start + authority.len() + 1..start + rest.len());
     login.map(|end| start..start + end).into_iter().chain(path)
+}
+
+/// In `USER:PASSWORD@HOST`, with no scheme. An image's `NAME:TAG@sha256:…` has none.
+fn bare_passwords(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let runs = runs_of(text, |c| !c.is_whitespace() && !"\0='\"".contains(c));
+    runs.into_iter().filter_map(|run| {
+        let (login, host) = text[run.clone()].rsplit_once('@')?;
+        let (user, password) = login.split_once(':')?;
+        let is_login =
+            !user.contains('/') && !password.starts_with('/') && !host.starts_with("sha256:");
+        is_login.then(|| run.start + user.len() + 1..run.start + login.len())
+    })
 }
 
 /// Keys with no name and no known start: long runs of hexadecimal or of base 64.
@@ -258,11 +285,14 @@ fn is_random(run: &str) -> bool {
             && (pair[0].is_ascii_digit() != pair[1].is_ascii_digit()
                 || pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase())
     };
+    // An AWS secret key is 40 characters of base 64.
+    let is_aws_key =
+        bytes.len() == 40 && !run.contains(['-', '_']) && share(u8::is_ascii_uppercase) >= 35;
     bytes.len() >= TOKEN_BYTES_MIN
         && share(u8::is_ascii_uppercase) >= 22
         && share(u8::is_ascii_lowercase) >= 15
         && share(u8::is_ascii_alphanumeric) >= 87
-        && bytes.windows(2).filter(is_change).count() * 4 >= bytes.len()
+        && (is_aws_key || bytes.windows(2).filter(is_change).count() * 4 >= bytes.len())
 }
 
 #[cfg(test)]
@@ -296,6 +326,11 @@ mod tests {
                 "--db-pwd|***|--secret_key_base=***|--opts|WANDB.API_KEY|***|LR|3",
             ),
             ("wandb login abc && curl -u me:pw x", "wandb login *** && curl -u me:*** x"),
+            ("sh|-c|t.py --password \\\n  x --lr 3", "sh|-c|t.py --password \\\n  *** --lr 3"),
+            ("env|DB_PASSWORD=p&s; w|t.py", "env|DB_PASSWORD=***|t.py"),
+            ("bash|-lc|HF_TOKEN=x python t.py", "bash|-lc|HF_TOKEN=*** python t.py"),
+            (r#"{\"password\": \"x y\"}"#, r#"{\"password\": \"***\"}"#),
+            ("--hf_token_value|x", "--hf_token_value|***"),
             ("docker|login|-u|me|-p|pw", "docker|login|-u|me|-p|***"),
             ("mysql -phunter2 db; from-the-env!", "mysql -p*** db; ***!"),
         ] {
@@ -314,6 +349,8 @@ mod tests {
             ("t.py|hf_abcdefghijklmnopqrstuvwxyz", "t.py|***"),
             ("t.py|0123456789abcdef0123456789abcdef01234567", "t.py|***"),
             ("--x|q7Zr/2LmPd+Vk9TnXa4HsYw1BcE/uGj6NoRf8KiD", "--x|***"),
+            ("--db=me:pw@db:5432", "--db=me:***@db:5432"),
+            ("t.py|ABCDEFGHIJKLmnopqrstuv/WXYZABCDEFGHIJklm", "t.py|***"),
             ("--x=Hq3vT8nWz1KdR5yLp0XaB7mCe", "--x=***"),
         ] {
             assert_eq!(shown(command), expected);
@@ -326,6 +363,7 @@ mod tests {
             "python|-u|hf_train_on_everything.py|--tokenizer|gpt2|--secret_file|a.txt|-p|3",
             "--model|HuggingFaceTB/SmolLM2-135M-Instruct|--b|meta-llama/Meta-Llama-3.1-8B-Instruct",
             "--m|Qwen/Qwen2.5-VL-72B-Instruct-GPTQ-Int4|--c|GPT2ForSequenceClassification",
+            "--image|torch:2.1@sha256:0a1b|--data|fineweb@3:data|git@host:org/repo|a:/b@c",
             "--revision|0123456789abcdef0123456789abcdef01234567|hf://org/repo@main",
             "/cache/snapshots/0123456789abcdef0123456789abcdef01234567/config.json|MASTER=http://n1:29500/x",
         ] {

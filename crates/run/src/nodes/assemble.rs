@@ -1,11 +1,14 @@
 //! Joining the nodes' shares of a save, and committing the whole once no node may have more.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tender_checkpoints::{Naming, OTHER_NODES, Stored, base_of, candidate_of, record_of};
+use tender_checkpoints::{
+    Naming, OTHER_NODES, Stored, base_of, candidate_of, node_files_of, record_of,
+};
 use tender_layouts::{
     ADAPTER_CONFIG, Candidate, Facts, Layouts, OVERRULED_LAYOUT, Verdict, step_in,
 };
@@ -244,7 +247,7 @@ impl<'a> Assembler<'a> {
             let is_owner = *self.owners.entry(record.series.clone()).or_insert(node) == node;
             let own = stored.in_series(&record.series).filter(|kept| self.is_own(&kept.capture));
             if let Some(fellow) = save.fellow_among(own) {
-                self.keep_node_files(save, &fellow.version)?;
+                self.keep_node_files(save, &fellow.version, &[])?;
                 return Ok(Standing::Settled);
             }
             let now = now(self.crew.tenancy.pool()) + self.crew.seat.correction;
@@ -303,7 +306,16 @@ impl<'a> Assembler<'a> {
     }
 
     /// Stores the files of a save that differ from those which its checkpoint has at their paths.
-    fn keep_node_files(&self, save: &Save<'_>, checkpoint: &Version) -> Result<()> {
+    /// `earlier` has those of the save before, and a node keeps the ones that it has not written again.
+    fn keep_node_files(
+        &self,
+        save: &Save<'_>,
+        checkpoint: &Version,
+        earlier: &[&Arc<Version>],
+    ) -> Result<()> {
+        let unchanged = BTreeSet::from_iter(
+            save.unchanged().map(|(node, path)| format!("{node}/{path}").into_bytes()),
+        );
         let folders = Vec::from_iter(save.shares.iter().map(|sent| sent.node.to_string()));
         let parts = Vec::from_iter(
             folders.iter().zip(&save.shares).map(|(folder, sent)| (&**folder, &sent.part)),
@@ -315,6 +327,9 @@ impl<'a> Assembler<'a> {
         };
         let kept = self.crew.tenancy.under_lease(|lease| {
             let mut parts = lease.join_parts(&parts)?;
+            for earlier in earlier {
+                parts.carry(earlier, |path| unchanged.contains(path))?;
+            }
             parts
                 .keep_those_unlike(checkpoint)?
                 .then(|| lease.commit_parts(&parts, &draft))
@@ -351,11 +366,13 @@ impl<'a> Assembler<'a> {
         }) {
             return Ok(());
         }
-        let unchanged = save.unchanged();
+        let unchanged = BTreeSet::from_iter(save.unchanged().map(|(_, path)| path.as_bytes()));
         let before =
             stored.kept.iter().rfind(|kept| kept.record.path == record.path && !kept.is_retired());
+        let mut node_files = Vec::new();
         if let Some(before) = before.filter(|_| !unchanged.is_empty()) {
             parts.carry(&before.version, |path| unchanged.contains(path))?;
+            node_files = node_files_of(&state, &before.version);
         }
         let capture = Places::of(&state, run, *attempt).take(&record, step)?;
         if !is_whole {
@@ -388,7 +405,10 @@ impl<'a> Assembler<'a> {
         };
         let version = lease.commit_parts(&parts, &draft)?;
         self.observer.stored(&version);
-        if parts.has_clashes { self.keep_node_files(save, &version) } else { Ok(()) }
+        if parts.has_clashes || !node_files.is_empty() {
+            self.keep_node_files(save, &version, &node_files)?;
+        }
+        Ok(())
     }
 
     fn warn_once<'p>(&mut self, paths: impl IntoIterator<Item = &'p String>, fault: &str) {

@@ -37,9 +37,9 @@ impl Save<'_> {
     }
 
     /// The files of the save before that each node still had, untouched, when it sent its last share.
-    pub(super) fn unchanged(&self) -> BTreeSet<&[u8]> {
+    pub(super) fn unchanged(&self) -> impl Iterator<Item = (u32, &String)> {
         let lasts = self.shares.chunk_by(|a, b| a.node == b.node).filter_map(<[_]>::last);
-        lasts.flat_map(|sent| &sent.share.unchanged).map(String::as_bytes).collect()
+        lasts.flat_map(|sent| sent.share.unchanged.iter().map(|path| (sent.node, path)))
     }
 
     /// For a single file: the checkpoint that another node saved to the same path at about the same time.

@@ -171,6 +171,7 @@ impl Shares<'_> {
             .iter()
             .filter(|item| item.shape == Shape::Folder && !is_temporary(&text(item)));
         let mut piece = Listing {
+            secrets: Vec::new(),
             items: folders.chain(new).cloned().collect(),
             root: listing.root.clone(),
             siblings: Vec::new(),

@@ -136,6 +136,10 @@ impl Output<'_> {
         if !found.excluded.is_empty() {
             observer.note(&format!("{name} skips {}", list_some(&found.excluded)));
         }
+        if !sorted.secrets.is_empty() {
+            let secrets = list_some(&sorted.secrets);
+            observer.note(&format!("checkpoints are stored without what may hold keys: {secrets}"));
+        }
         if !sorted.torn.is_empty() && crew.is_none() {
             observer.note(&format!(
                 "not stored, because the save did not finish: {}",

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use tender_checkpoints::{Belief, Listing, Scanner, Site, Stored};
 use tender_layouts::{Form, Verdict, is_by_product};
@@ -17,6 +18,8 @@ pub(super) struct Sorted {
     /// Paths that are no part of the output.
     pub(super) checkpoints: BTreeSet<Vec<u8>>,
     pub(super) torn: Vec<String>,
+    /// The files of keys inside checkpoints.
+    pub(super) secrets: Vec<String>,
     /// Stored as output, though they are named like checkpoints.
     pub(super) unrecognised: Vec<String>,
 }
@@ -71,6 +74,9 @@ impl Sorted {
                 }
                 _ => sorted.torn.push(path),
             }
+            let shown =
+                |secret: &PathBuf| Path::new(candidate.root()).join(secret).display().to_string();
+            sorted.secrets.extend(listing.secrets.iter().map(shown));
             sorted
                 .checkpoints
                 .extend(listing.members(&candidate).into_iter().map(String::into_bytes));

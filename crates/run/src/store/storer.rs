@@ -121,7 +121,9 @@ impl Storer<'_> {
             |path, metadata| {
                 !held.is_borrowed
                     || files.contains(&show_path(path))
-                    || held.checkpoint.form == Form::Folder && !metadata.is_file()
+                    || held.checkpoint.form == Form::Folder
+                        && !metadata.is_file()
+                        && !tender_layouts::is_secret_path(&(show_path(path) + "/"))
             },
         );
         let folder = &folder

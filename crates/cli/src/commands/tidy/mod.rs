@@ -73,9 +73,11 @@ impl Tidy {
             _ if plan.is_empty() => say!("nothing to tidy"),
             Some(done) => {
                 done.replaced.iter().try_for_each(|replaced| say!("{replaced}"))?;
-                match done.failures.is_empty() {
-                    true => say!("{}", text::total(&total, Some(done.freed_bytes))),
-                    false => Ok(()),
+                // The plan's saving holds only if all of the plan was done.
+                if done.failures.is_empty() && !done.has_lacked_room {
+                    say!("{}", text::total(&total, Some(done.freed_bytes)))
+                } else {
+                    say!("freed {}", units::bytes(done.freed_bytes))
                 }
             }
             None => say!("{}; add --apply to do it", text::total(&total, None)),
