@@ -231,7 +231,7 @@ address = libc.mmap(None, ctypes.c_size_t(4096), 3, 1, file, ctypes.c_long(0))
 os.close(file)
 for letter in b"AB":
     ctypes.memset(address, letter, 4096)
-    time.sleep(2.1)
+    time.sleep(0.05)
     subprocess.run(["tender", "put", "disk", "data"], check=True)
 """
     script = (
