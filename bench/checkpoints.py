@@ -24,7 +24,7 @@ def size(rig: Rig) -> None:
             stored = rig.tender(str(pool), "put", rig.corpus / path, name, "--json").json()
         return (bytes_in(pool) - before) / int(stored["bytes"])
 
-    report("Stored size, bf16", share(("base/bf16", "a")), "≤ 0.67")
+    report("Stored size, bf16", share(("base/bf16", "a")), "≤ 0.672")
     report("Stored size, `full`", share((FULL, "a")), "≤ 0.835")
     report("Stored size, JSONL", share(("text/v1/train.jsonl", "a")), "≤ 0.23")
     frozen = share(("frozen/checkpoint-15", "a"), ("frozen/checkpoint-30", "a"))

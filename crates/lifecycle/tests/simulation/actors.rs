@@ -373,8 +373,13 @@ impl Actor<'_> {
         )?;
         let mut model = self.model.lock();
         if model.sabotages == 0 {
-            let is_expected =
-                |warning: &&String| warning.contains("no answer") || warning.contains("archive");
+            // A tidy whose new copy rots before it is read back keeps the original, and says so.
+            let rotted =
+                Vec::from_iter(model.rotted.iter().map(|key| format!("{key} did not read back")));
+            let is_expected = |warning: &&String| {
+                let mut causes = rotted.iter().map(String::as_str).chain(["no answer", "archive"]);
+                causes.any(|cause| warning.contains(cause))
+            };
             model.violations.extend(
                 plan.warnings
                     .iter()
