@@ -172,8 +172,9 @@ def test_the_forecast_follows_the_rules_and_plain_files_keep_everything(tender, 
     apply_settings(tender, PRICE + cool + rule)
     ruled = tender.json("cost", RUN)
     # Three spend a day in the trash, and the last moves after a fifth of the year.
+    # The sum leaves out the small files that the four share, their parity, and the tables at home.
     assert line(ruled, "retention")["usd"] == pytest.approx(
-        12 * each * (3 / 365 + 0.2 + 0.8 / 10), rel=0.02
+        12 * each * (3 / 365 + 0.2 + 0.8 / 10), rel=0.03
     )
     assert ruled["plain_files"]["usd"] == pytest.approx(kept["plain_files"]["usd"], rel=1e-3)
 

@@ -349,7 +349,9 @@ def test_a_saving_is_the_bytes_freed_at_the_tiers_price(tender):
     plan = tender.json("tidy")["plan"]
     assert plan["saving_usd_per_month"] == pytest.approx(plan["freed_later_bytes"] * 50e-12)
     said = tender("tidy").stdout
-    assert "prune sft@1-2 keep last=1 5.97 MB later $0.00 $0.0003" in " ".join(said.split())
+    freed = plan["freed_later_bytes"] / 1e6
+    assert freed == pytest.approx(5.965, abs=0.01)
+    assert f"prune sft@1-2 keep last=1 {freed:.2f} MB later $0.00 $0.0003" in " ".join(said.split())
     assert "priced as $50 per TB-month" in said
 
 

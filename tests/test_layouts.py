@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import time
 
 import pytest
 from support import jobs
@@ -67,6 +69,28 @@ def test_a_described_folder_is_whole_only_with_its_marker(tender):
     out = launch_on_a_new_machine(tender)
     assert os.listdir(out / "saves") == ["state-20"]
     assert holds(out / "saves/state-20", state(20))
+
+
+@pytest.mark.parametrize(("is_rotating", "steps"), [(False, [10, 20]), (True, [20])])
+def test_a_last_rename_is_not_taken_for_a_rotation_that_a_kill_stopped(tender, is_rotating, steps):
+    describe(tender, FOLDERS)
+    with running(tender) as job:
+        with job.unwatched():
+            for step in (10, 20):
+                folder = f"saves/state-{step}"
+                job.write(state(step), folder)
+                job.do(f"os.rename('{folder}/DONE', '{folder}/.tmp')")
+                time.sleep(0.02)
+                job.do(f"os.rename('{folder}/.tmp', '{folder}/DONE')")
+                time.sleep(0.02)
+            job.write({"model-0.msgpack": noise(4096)}, "saves/state-30")
+            time.sleep(0.02)
+            if is_rotating:
+                job.do("os.remove('saves/state-10/adam.msgpack')")
+            os.kill(job.pid, signal.SIGKILL)
+            job.wait_until_gone()
+        job.end(128 + signal.SIGKILL)
+    assert stored_steps(tender) == steps
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::SignedDuration;
 use tender_cost::{Change, Decimal, Objects, Price, Side};
 use tender_policy::Stay;
-use tender_pool::{ObjectId, Ordinals, PackUse, Pool, Result, Route, Shelf, State};
+use tender_pool::{ObjectId, Ordinals, PackSpan, PackUse, Pool, Result, Route, Shelf, State};
 use tender_storage::{AfterDelete, Warmth};
 
 use crate::ages::Ages;
@@ -47,7 +47,9 @@ struct Lot {
     newest: ObjectId,
     rank: usize,
     objects: Objects,
-    /// By layer.
+    /// How many of their bytes are parity.
+    parity_bytes: u64,
+    /// By layer, without parity.
     needed_bytes: Vec<u64>,
     dead_table_bytes: u64,
 }
@@ -216,7 +218,7 @@ impl<'a> Scales<'a> {
                 self.reachable[lot.rank] && !self.terms.tariff.tiers()[lot.rank].is_archive;
             if lot.packs.is_some()
                 && (needed == 0 || can_read)
-                && self.terms.settings.tidy.should_compact(lot.objects.bytes, needed)
+                && self.terms.settings.tidy.should_compact(lot.pack_bytes(), needed)
             {
                 rewritten.entry((lot.rank, needed == 0)).or_default().push(lot);
             }
@@ -239,24 +241,28 @@ impl<'a> Scales<'a> {
             shelf.packs.iter().for_each(|span| {
                 objects += Objects { count: span.count.into(), bytes: span.bytes }
             });
-            needed_bytes[0] = objects.bytes;
+            let parity_bytes = shelf.packs.iter().map(PackSpan::parity_bytes).sum();
+            needed_bytes[0] = objects.bytes.saturating_sub(parity_bytes);
             return Ok(Ok(vec![Lot {
                 packs: None,
                 newest: last.first,
                 rank: rank(&last.tier),
                 objects,
+                parity_bytes,
                 needed_bytes,
                 dead_table_bytes: 0,
             }]));
         }
-        let lot = |PackUse { pack, tier, bytes, needed_bytes, dead_table_bytes }| Lot {
-            packs: Some([pack].into()),
-            newest: pack,
-            rank: rank(&tier),
-            objects: Objects { count: 1, bytes },
-            needed_bytes,
-            dead_table_bytes,
-        };
+        let lot =
+            |PackUse { pack, tier, bytes, parity_bytes, needed_bytes, dead_table_bytes }| Lot {
+                packs: Some([pack].into()),
+                newest: pack,
+                rank: rank(&tier),
+                objects: Objects { count: 1, bytes },
+                parity_bytes,
+                needed_bytes,
+                dead_table_bytes,
+            };
         let uses = self
             .pool
             .pack_use(shelf, &Vec::from_iter(layers.iter().map(|layer| layer.ordinals)))?;
@@ -287,7 +293,7 @@ impl<'a> Scales<'a> {
         let [up, staying, down] =
             [std::cmp::Ordering::Less, std::cmp::Ordering::Equal, std::cmp::Ordering::Greater]
                 .map(bytes);
-        up > 0 || down > 0 && self.terms.settings.tidy.should_compact(lot.objects.bytes, staying)
+        up > 0 || down > 0 && self.terms.settings.tidy.should_compact(lot.pack_bytes(), staying)
     }
 
     fn weigh(
@@ -392,10 +398,15 @@ impl<'a> Scales<'a> {
 }
 
 impl Lot {
+    fn pack_bytes(&self) -> u64 {
+        self.objects.bytes.saturating_sub(self.parity_bytes)
+    }
+
     fn join(mut self, other: Self) -> Self {
         self.packs.iter_mut().for_each(|packs| packs.extend(other.packs.iter().flatten()));
         self.newest = self.newest.max(other.newest);
         self.objects += other.objects;
+        self.parity_bytes += other.parity_bytes;
         self.needed_bytes.iter_mut().zip(other.needed_bytes).for_each(|(own, more)| *own += more);
         self.dead_table_bytes += other.dead_table_bytes;
         self

@@ -52,6 +52,20 @@ pub(crate) fn size(pack_bytes: u64) -> u64 {
     Shape::of(pack_bytes as usize).size() as u64
 }
 
+/// Of the parity, given the size of a pack and its parity together.
+pub(crate) fn share_of(total_bytes: u64) -> u64 {
+    let (mut fits, mut too_large) = (0, total_bytes);
+    while too_large - fits > 1 {
+        let pack_bytes = fits.midpoint(too_large);
+        if size(pack_bytes) <= total_bytes - pack_bytes {
+            fits = pack_bytes;
+        } else {
+            too_large = pack_bytes;
+        }
+    }
+    total_bytes - fits
+}
+
 /// The last is filled with zeros. Only one that spans two parts is copied.
 fn sectors_in(parts: &[Bytes], sector_bytes: usize) -> Vec<Cow<'_, [u8]>> {
     let (mut sectors, mut begun) = (Vec::new(), Vec::new());
@@ -158,6 +172,13 @@ mod tests {
             parts.push(rest.split_to(dice.random_range(0..=most.min(rest.len()))));
         }
         (pack, encode(&parts).unwrap().into())
+    }
+
+    #[test]
+    fn its_share_is_found_from_the_total() {
+        for pack_bytes in [10, 4096, 4097, 70_001, 3_000_000, 20 << 20] {
+            assert_eq!(share_of(pack_bytes + size(pack_bytes)), size(pack_bytes));
+        }
     }
 
     #[test]

@@ -22,7 +22,8 @@ pub struct PackUse {
     pub tier: String,
     /// With its parity.
     pub bytes: u64,
-    /// For each set of chunks that was asked about, the frames that are in it and in no earlier one, with their share of the parity.
+    pub parity_bytes: u64,
+    /// For each set of chunks that was asked about, the frames that are in it and in no earlier one.
     pub needed_bytes: Vec<u64>,
     /// What its other chunks take in the table and its mirror.
     pub dead_table_bytes: u64,
@@ -65,6 +66,7 @@ impl Pool {
                     pack,
                     tier,
                     bytes: listed.stored_bytes(),
+                    parity_bytes: listed.stored_bytes() - listed.bytes,
                     needed_bytes,
                     dead_table_bytes: 0,
                 },
@@ -76,11 +78,6 @@ impl Pool {
                 Some(set) => used.needed_bytes[set] += u64::from(slot.place.length),
                 None => used.dead_table_bytes += 2 * slot.table_bytes(),
             }
-        }
-        for (used, pack) in uses.values_mut().zip(table.packs.values()) {
-            used.needed_bytes.iter_mut().for_each(|needed| {
-                *needed = needed.saturating_mul(pack.stored_bytes()) / pack.bytes.max(1)
-            });
         }
         Ok(Ok(uses.into_values().collect()))
     }

@@ -105,6 +105,8 @@ pub(super) struct Series {
     /// When that was, and when any of its checkpoints was last written to.
     latest: i128,
     active: i128,
+    /// When the first file of that checkpoint was written.
+    active_began: i128,
     /// Set once the job has shown that it finishes what a layout calls torn.
     pub(super) is_layout_wrong: bool,
     /// Until then, the last one that the job left torn, with its path.
@@ -161,8 +163,11 @@ impl<D: Disk> Look<'_, D> {
             return Ok(Outcome::Unchanged);
         }
         self.known.begun.get_or_insert(job.now);
-        if sighting.files.iter().any(SeenFile::is_state) {
-            self.series.active = self.series.active.max(sighting.time());
+        let state = sighting.files.iter().filter(|file| file.is_state());
+        if let Some(began) = state.map(|file| file.modified).min()
+            && sighting.time() >= self.series.active
+        {
+            (self.series.active, self.series.active_began) = (sighting.time(), began);
         }
         if !sighting.is_loose && self.known.torn.is_none() {
             match self.disk.judge(Reading::Names) {
@@ -445,6 +450,10 @@ impl<D: Disk> Look<'_, D> {
                 let file = shrunk.filter(|_| self.closed_for() < LONG_QUIET)?;
                 Some(format!("its {} is smaller than that of the save before it", file.path))
             });
+        // A last rename, or an empty marker, also leaves a folder newer than its files, but before the next is begun.
+        let may_be_going = sighting.may_be_going()
+            && (sighting.folder_modified > Some(self.series.active_began)
+                || expected.is_some_and(|expected| habit.lacks(expected).next().is_some()));
         let stale =
             self.known.rounds.stale(&sighting.files).filter(|_| certainty != Certainty::Proven);
         // No more can come of a single file. Whether more can of its save is the grouper's to say.
@@ -467,7 +476,7 @@ impl<D: Disk> Look<'_, D> {
             None => Ok(wait),
         });
         // Frameworks delete a checkpoint once it has a successor, and a kill can stop that half-way.
-        let reason = if sighting.may_be_going() && quiet < QUIET && has_successor {
+        let reason = if may_be_going && quiet < QUIET && has_successor {
             DELETED.into()
         } else if certainty == Certainty::Amended && self.known.is_inherited {
             // In a folder from an earlier attempt, new weights beside an old marker are a second save.
@@ -477,7 +486,7 @@ impl<D: Disk> Look<'_, D> {
         } else {
             match wait {
                 Ok(wait) if quiet >= wait || has_gone_on => return None,
-                Ok(_) if has_successor && !sighting.may_be_going() => return None,
+                Ok(_) if has_successor && !may_be_going => return None,
                 Ok(_) => "the job ended before the save was seen to finish".into(),
                 Err(_)
                     if has_gone_on

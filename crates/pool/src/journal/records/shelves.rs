@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 
-use crate::{Name, ObjectId, ShelfId};
+use crate::{Name, ObjectId, ShelfId, parity};
 
 /// The tier that holds the journal, and where packs are first written.
 pub const HOME_TIER: &str = "home";
@@ -98,6 +98,12 @@ impl PackSpan {
     pub(crate) fn ids(&self) -> impl Iterator<Item = ObjectId> {
         (0..self.count)
             .map(|at| ObjectId { counter: self.first.counter.wrapping_add(at), ..self.first })
+    }
+
+    /// About how many of the bytes are parity. It is exact for packs of one size.
+    pub fn parity_bytes(&self) -> u64 {
+        let count = u64::from(self.count).max(1);
+        if self.has_parity { count * parity::share_of(self.bytes / count) } else { 0 }
     }
 
     /// How many objects one copy of them is.
