@@ -1,6 +1,5 @@
 """What `tender run` stores is whole, and nothing that the pool does holds up the job."""
 
-import contextlib
 import hashlib
 import os
 import tempfile
@@ -76,9 +75,12 @@ def unfinished_saves(step):
 
 
 def let_tender_look(tender, job, tick):
-    """Saves are examined in order, so once this one is stored, all before it have been."""
-    job.write({"tick.pt": jobs.plain_checkpoint(tick)})
-    jobs.wait_for_step(tender, tick, f"{RUN}/tick")
+    """Saves are examined in order, so once this one is stored, all before it have been.
+
+    A best model comes only sometimes, so it does not wait for the rest of a save.
+    """
+    job.write({"best.pt": jobs.plain_checkpoint(tick)})
+    jobs.wait_for_step(tender, tick, f"{RUN}/best")
 
 
 def test_a_save_is_not_committed_before_its_last_write(tender):
@@ -315,7 +317,7 @@ def test_a_full_spool_skips_and_names_only_what_the_job_has_deleted(remote, link
         assert link.has_stalled.wait(60)
         for step in (20, 30):
             job.save(step)
-            wait_until(partial(is_in_spool, remote, f"checkpoint-{step}"), "the capture")
+            wait_until(partial(jobs.is_in_spool, remote, f"checkpoint-{step}"), "the capture")
         job.delete(20)
         job.save(40)
         job.wait_until_said("skipped checkpoint-20")
@@ -323,11 +325,6 @@ def test_a_full_spool_skips_and_names_only_what_the_job_has_deleted(remote, link
         said = job.end()
     assert "never stored: checkpoint-20\n" in said
     assert_whole(remote, [10, 30, 40])
-
-
-def is_in_spool(tender, path):
-    with contextlib.suppress(FileNotFoundError):
-        return any(path in found.read_text() for found in tender.home.rglob("capture.json"))
 
 
 def test_flush_stores_what_tender_held_when_it_was_killed(remote, link):

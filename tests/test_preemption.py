@@ -258,6 +258,7 @@ def test_a_hung_pool_does_not_outlast_the_grace_and_the_spool_is_finished_later(
         link.flowing.clear()
         job.save(20)
         job.write({"log.txt": b"so far"})
+        wait_until(lambda: jobs.is_in_spool(remote, "checkpoint-20"), "the capture")
         assert link.has_stalled.wait(60)
         job.delete(20)
         preempt(job)

@@ -145,8 +145,8 @@ def test_the_plan_changes_nothing_and_is_what_apply_does(tender, pool):
     result = tender.json("tidy", "--apply")
     assert result["plan"] == plan
     assert result["done"]["freed_bytes"] == size - stored_bytes(pool)
-    # The plan leaves out the few bytes by which a rewritten table shrinks.
-    assert 0 <= result["done"]["freed_bytes"] - plan["freed_bytes"] < 3000
+    # The plan leaves out a new pack's header, and the few bytes by which its table shrinks.
+    assert -16 <= result["done"]["freed_bytes"] - plan["freed_bytes"] < 3000
     assert list(pool.glob("tmp/*")) == []
     assert tender("tidy").stdout == "nothing to tidy\n"
     assert_reads_back(tender, "sparse@2", kept)

@@ -114,6 +114,11 @@ def wait_for_step(tender, step, name=RUN):
     wait_until(lambda: step in stored_steps(tender, name), f"step {step} of {name}")
 
 
+def is_in_spool(tender, path):
+    with contextlib.suppress(FileNotFoundError):
+        return any(path in found.read_text() for found in tender.home.rglob("capture.json"))
+
+
 def wait_for_spool(tender, path):
     """Asks without the pool: `status` names what waits even when it cannot reach that."""
     ask = partial(tender, "status", status=1, variables={"TENDER_RETRY_SECONDS": "0"})
