@@ -2,6 +2,8 @@
 
 import http.client
 import os
+import pickle
+import shutil
 import stat
 
 import pytest
@@ -123,6 +125,37 @@ def test_key_files_inside_a_checkpoint_are_skipped_and_stay_through_a_resume(ten
     assert jobs.holds(jobs.fetch(tender, jobs.RUN), jobs.trainer_checkpoint(1))
     tender(*jobs.run("--again"), "true")
     assert jobs.holds(tender.folder / "out/checkpoint-1", keys | jobs.trainer_checkpoint(1))
+
+
+STATE_NAMED_LIKE_KEYS = {
+    "dropout.key": b"\0\0\0\0\x2a\0\0\0",
+    "key.json": b"[0, 42]",
+    "token": b"81920\n",
+    "vec.env": pickle.dumps({"episode": 3}),
+}
+KEYS_NAMED_LIKE_STATE = {"node.key": b"-----BEGIN DUMMY KEY-----\n", "prod.env": b"PW=dummy\n"}
+
+
+@pytest.mark.parametrize("folder", ["checkpoint-1", "."])
+def test_state_that_is_named_like_a_key_comes_back_on_a_new_disk(tender, pool, folder):
+    with jobs.running(tender) as job:
+        job.write(STATE_NAMED_LIKE_KEYS | KEYS_NAMED_LIKE_STATE, folder)
+        job.write(jobs.trainer_checkpoint(1), "checkpoint-1")
+        job.end()
+    shutil.rmtree(tender.folder / "out")
+    tender(*jobs.run("--again"), "true")
+    restored = jobs.read(tender.folder / "out" / folder)
+    assert {name: restored.get(name) for name in STATE_NAMED_LIKE_KEYS} == STATE_NAMED_LIKE_KEYS
+    assert not restored.keys() & KEYS_NAMED_LIKE_STATE.keys()
+
+
+def test_adopt_keeps_state_that_is_named_like_a_key(tender, tmp_path):
+    own = jobs.trainer_checkpoint(1) | STATE_NAMED_LIKE_KEYS
+    write(tmp_path / "lab/run/checkpoint-1", KEYS_NAMED_LIKE_STATE | own)
+    for path in (tmp_path / "lab").rglob("*"):
+        os.utime(path, (0, 1e9))
+    tender("adopt", tmp_path / "lab")
+    assert {file["path"] for file in tender.json("files", "run")} == own.keys()
 
 
 def test_a_command_is_masked_is_not_in_the_journal_and_can_be_erased(tender, pool):

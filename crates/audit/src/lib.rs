@@ -13,12 +13,14 @@ mod tiers;
 mod totals;
 mod tree;
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 pub use estimate::Estimate;
 pub use findings::{Declined, Entry, Finding, Findings, Rules, SETTLED, Waste};
 use jiff::Timestamp;
+use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use reach::Allowance;
 pub use sort::{Checkpoint, Item, Kind, What};
@@ -50,6 +52,8 @@ pub struct Survey {
     /// Each current file is in one. Models and datasets come first, oldest first, and then each
     /// run: its lineages in the order of their steps, and its output.
     pub items: Vec<Item>,
+    /// The files that hold keys, and so belong to nothing that is adopted.
+    pub secrets: BTreeSet<FileId>,
     /// What could not be seen.
     pub notes: Vec<String>,
     /// What has no price, or an assumed one.
@@ -91,6 +95,7 @@ impl Survey {
             sources,
             tiers,
             items,
+            secrets: BTreeSet::new(),
             notes,
             price_notes,
             now: options.now,
@@ -101,6 +106,10 @@ impl Survey {
             threads,
         };
         let headers = survey.allowance.share(0.75);
+        let holds_keys =
+            |id: &FileId| survey.tree.secrecy(*id).holds_keys(|| survey.open(*id, &headers));
+        let files = (0..survey.tree.files.len() as FileId).into_par_iter();
+        survey.secrets = survey.threads.install(|| files.filter(holds_keys).collect());
         (survey.items, survey.kinds) =
             survey.threads.install(|| sort::sort(&survey, &options.layouts, &headers));
         survey.notes.extend(headers.ran_out().then(|| {

@@ -6,13 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tender_codec::{Floats, Outline, ReadAt};
-use tender_layouts::{
-    Candidate, Evidence, Facts, File, Form, Holds, Open, Sibling, Verdict, is_secret,
-};
+use tender_layouts::{Candidate, Evidence, Facts, File, Form, Holds, Open, Sibling, Verdict};
 use tender_pool::{Checkpoint, LocalFile, Mtime, Stamp};
 
 use crate::records::record_of;
-use crate::site::Site;
+use crate::site::{Site, holds_keys};
 
 /// Far above any framework's checkpoint on one node.
 const FILES_MAX: usize = 100_000;
@@ -101,13 +99,7 @@ impl Listing {
             }
         };
         let mut metadata = stat()?;
-        let name_of =
-            |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if is_secret(
-            &path.parent().map(name_of).unwrap_or_default(),
-            &name_of(&path),
-            metadata.is_dir(),
-        ) {
+        if !path.as_os_str().is_empty() && holds_keys(&local, metadata.is_dir()) {
             self.secrets.push(path);
             return Ok(());
         }

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use tender_layouts::{Candidate, Form, Layouts, is_secret};
-use tender_pool::{Deltas, Error, Pool, Result};
+use tender_layouts::{Candidate, Form, Layouts, Secrecy};
+use tender_pool::{Deltas, Error, LocalFile, Pool, Result};
 
 /// How the folder begins with which nodes find out whether they share an output folder.
 pub const KEEPER_MARK: &str = ".tender-keeper-";
@@ -23,6 +23,18 @@ pub struct Site {
 /// A lock on an output folder, which writes nothing in it.
 pub struct Claim {
     _folder: Option<File>,
+}
+
+/// By its own name, and by its content where that leaves a doubt. What is gone, or is a link, has none to judge.
+pub(crate) fn holds_keys(local: &Path, is_folder: bool) -> bool {
+    let parent = local.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    let name = local.file_name().unwrap_or_default().to_string_lossy();
+    Secrecy::of(&parent, &name, is_folder).holds_keys(|| {
+        if !local.symlink_metadata().is_ok_and(|found| found.is_file()) {
+            return Ok(Box::new(Vec::new()));
+        }
+        Ok(Box::new(LocalFile::open(local)?))
+    })
 }
 
 impl Site {
@@ -45,7 +57,6 @@ impl Site {
     /// Whether a path in it is neither watched nor stored.
     pub fn excludes(&self, path: &Path, is_folder: bool) -> bool {
         let name = path.file_name().unwrap_or_default().as_bytes();
-        let parent = path.parent().and_then(Path::file_name).unwrap_or_default();
         let is_own = || {
             [".tender-partial", ".tender-spool", ".tender-aside"]
                 .iter()
@@ -57,7 +68,7 @@ impl Site {
             || ["pyvenv.cfg", "conda-meta"].iter().any(|mark| path.join(mark).exists());
         name.ends_with(tender_pool::STAGED_MARK.as_bytes())
             || name == b".git"
-            || is_secret(&parent.to_string_lossy(), &String::from_utf8_lossy(name), is_folder)
+            || holds_keys(path, is_folder)
             || is_folder && (is_own() || is_environment())
     }
 

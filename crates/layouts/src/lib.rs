@@ -38,7 +38,7 @@ pub use purpose::{
     occasion_of, training_folder, training_of,
 };
 pub use roles::{Holds, holds, is_by_product, is_tensors};
-pub use secrets::{is_secret, is_secret_path};
+pub use secrets::Secrecy;
 use serde::{Deserialize, Serialize};
 pub use strip::{Stripping, strip, unstrippable};
 pub use tender_codec::{ReadAt, TorchFacts};

@@ -1,10 +1,36 @@
 //! The files that hold keys, and must not reach a pool that a team shares.
+//!
+//! Most are known by name. A few names are also given to a job's own state, such as `dropout.key` for a
+//! random generator's key or `vec.env` for a pickled environment, and those files are judged by content.
+
+use std::io;
+
+use serde_json::Value;
+use tender_codec::ReadAt;
+
+/// A chain of certificates with its key is far smaller.
+const KEY_BYTES_MAX: u64 = 256 << 10;
+/// Pickle, zip, NumPy, HDF5 and gzip.
+const STATE_STARTS: [&[u8]; 8] = [
+    b"\x80\x02",
+    b"\x80\x03",
+    b"\x80\x04",
+    b"\x80\x05",
+    b"PK\x03\x04",
+    b"\x93NUMPY",
+    b"\x89HDF",
+    b"\x1f\x8b\x08",
+];
+/// Two 32-bit words, which now and then are all printable.
+const JAX_KEY_BYTES: usize = 8;
+/// The name of a generator, such as `MT19937`, is shorter than any password worth keeping.
+const PASSWORD_BYTES_MIN: usize = 8;
 
 const FOLDERS: [&str; 8] =
     [".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".secrets", ".kaggle"];
 /// Inside `.config`.
 const CONFIG_FOLDERS: [&str; 3] = ["gcloud", "gh", "rclone"];
-const FILES: [&str; 21] = [
+const FILES: [&str; 20] = [
     ".netrc",
     "_netrc",
     ".git-credentials",
@@ -21,15 +47,13 @@ const FILES: [&str; 21] = [
     "rclone.conf",
     "kubeconfig",
     "kaggle.json",
-    // The Hub's, wherever `HF_HOME` is.
-    "token",
     "stored_tokens",
     ".modal.toml",
     ".my.cnf",
     ".dockercfg",
 ];
-const STARTS: [&str; 6] = [".env", ".netrc.", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
-const EXTENSIONS: [&str; 7] = ["env", "pem", "p12", "pfx", "ppk", "jks", "keytab"];
+const STARTS: [&str; 5] = [".netrc.", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
+const EXTENSIONS: [&str; 6] = ["pem", "p12", "pfx", "ppk", "jks", "keytab"];
 /// In the name of a file of settings.
 const WORDS: [&str; 7] = [
     "credentials",
@@ -61,56 +85,192 @@ const SERVICES: [&str; 14] = [
     "private",
 ];
 
-/// `idx_to_token.json` and `key.txt` are a vocabulary's, and `key.json` is a service account's.
-fn is_named_for_a_key(stem: &str, extension: &str) -> bool {
-    let stem = stem.trim_start_matches('.').replace('-', "_");
-    let of_service = stem.split_once('_').filter(|(service, _)| SERVICES.contains(service));
-    of_service.is_some_and(|(_, kind)| KINDS.contains(&kind))
-        || KINDS.contains(&&*stem) && (stem != "key" || extension == "json")
+/// In the name of a `.key` file, which may then be nothing but random bytes.
+const CIPHER_WORDS: [&str; 12] = [
+    "secret", "private", "master", "server", "client", "tls", "ssl", "aes", "crypt", "sign",
+    "hmac", "luks",
+];
+
+/// What a path's name says of whether it holds keys.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Secrecy {
+    Public,
+    Secret,
+    /// Named like a file of variables, which is always text.
+    UnlessSerialised,
+    /// Named for a key or a token, of any sort.
+    UnlessState,
 }
 
-/// Whether a path is one by its own name. `parent` is the name of the folder that it is in.
-pub fn is_secret(parent: &str, name: &str, is_folder: bool) -> bool {
-    // Most names are in lower case already, and an audit asks about millions.
-    let lowered = name.contains(char::is_uppercase).then(|| name.to_lowercase());
-    let name = lowered.as_deref().unwrap_or(name);
-    if is_folder {
-        return FOLDERS.contains(&name)
+impl Secrecy {
+    /// By its own name. `parent` is the name of the folder that it is in.
+    pub fn of(parent: &str, name: &str, is_folder: bool) -> Self {
+        // Most names are in lower case already, and an audit asks about millions.
+        let lowered = name.contains(char::is_uppercase).then(|| name.to_lowercase());
+        let name = lowered.as_deref().unwrap_or(name);
+        if !is_folder {
+            return Self::of_file(name);
+        }
+        let is_secret = FOLDERS.contains(&name)
             || name.starts_with(".env")
             || parent == ".config" && CONFIG_FOLDERS.contains(&name);
+        if is_secret { Self::Secret } else { Self::Public }
     }
-    let (stem, extension) =
-        name.rsplit_once('.').filter(|(stem, _)| !stem.is_empty()).unwrap_or((name, ""));
-    // A job may keep its random generator's key in a file.
-    let is_seed = ["rng", "random", "seed"].iter().any(|word| stem.contains(word));
-    FILES.contains(&name)
-        || STARTS.iter().any(|start| name.starts_with(start))
-        || EXTENSIONS.contains(&extension)
-        || extension == "key" && !is_seed
-        || SETTINGS.contains(&extension) && WORDS.iter().any(|word| stem.contains(word))
-        || (SETTINGS.contains(&extension) || extension == "txt")
-            && is_named_for_a_key(stem, extension)
+
+    /// By its name and those of the folders above it. A folder's path ends in `/`.
+    pub fn of_path(path: &str) -> Self {
+        let parts = Vec::from_iter([""].into_iter().chain(path.split('/')));
+        let pairs = parts.windows(2).enumerate();
+        let mut each = pairs.map(|(at, pair)| Self::of(pair[0], pair[1], at + 2 < parts.len()));
+        each.find(|secrecy| *secrecy != Self::Public).unwrap_or(Self::Public)
+    }
+
+    fn of_file(name: &str) -> Self {
+        let (stem, extension) =
+            name.rsplit_once('.').filter(|(stem, _)| !stem.is_empty()).unwrap_or((name, ""));
+        let has = |words: &[&str]| words.iter().any(|word| stem.contains(word));
+        let is_settings = SETTINGS.contains(&extension);
+        if FILES.contains(&name)
+            || STARTS.iter().any(|start| name.starts_with(start))
+            || EXTENSIONS.contains(&extension)
+            || is_settings && has(&WORDS)
+            || extension == "key" && has(&CIPHER_WORDS) && !has(&["rng", "random", "seed"])
+        {
+            return Self::Secret;
+        }
+        if extension == "env" || name.starts_with(".env") {
+            return Self::UnlessSerialised;
+        }
+        if extension == "key" {
+            return Self::UnlessState;
+        }
+        if !is_settings && extension != "txt" {
+            return Self::Public;
+        }
+        // `idx_to_token.json` and `key.txt` are a vocabulary's, and `key.json` may be a service account's.
+        let stem = stem.trim_start_matches('.').replace('-', "_");
+        match stem.split_once('_') {
+            Some((service, kind)) if SERVICES.contains(&service) && KINDS.contains(&kind) => {
+                Self::Secret
+            }
+            _ if !KINDS.contains(&&*stem) || stem == "key" && extension != "json" => Self::Public,
+            _ if stem == "key" || stem == "token" => Self::UnlessState,
+            _ => Self::UnlessSerialised,
+        }
+    }
+
+    /// Calls `open` only if the name leaves a doubt. A file that cannot be read is taken to hold keys.
+    pub fn holds_keys(self, open: impl FnOnce() -> io::Result<Box<dyn ReadAt>>) -> bool {
+        let is_state = |file: Box<dyn ReadAt>| {
+            if file.size() > KEY_BYTES_MAX {
+                return Ok(true);
+            }
+            let bytes = file.read_vec(0, file.size() as usize)?;
+            Ok(bytes.is_empty()
+                || STATE_STARTS.iter().any(|start| bytes.starts_with(start))
+                || self == Self::UnlessState && is_numbers(&bytes))
+        };
+        match self {
+            Self::Public => false,
+            Self::Secret => true,
+            _ => !open().and_then(is_state).unwrap_or(false),
+        }
+    }
 }
 
-/// Whether a file is one, or lies in a folder that is. The path's parts are joined by `/`.
-pub fn is_secret_path(path: &str) -> bool {
-    let parts = Vec::from_iter([""].into_iter().chain(path.split('/')));
-    let mut pairs = parts.windows(2).rev().enumerate();
-    pairs.any(|(above, pair)| is_secret(pair[0], pair[1], above > 0))
+/// Whether a file is numbers: as JSON, as plain text, or as raw bytes that are in no format for keys.
+fn is_numbers(bytes: &[u8]) -> bool {
+    if let Ok(value) = serde_json::from_slice(bytes) {
+        return !has_long_string(&value);
+    }
+    let is_text = |text: &&str| !text.contains(|c: char| c.is_control() && !c.is_whitespace());
+    match str::from_utf8(bytes).ok().filter(is_text) {
+        Some(text) => !text.contains(char::is_alphabetic) || may_be_jax_key(text),
+        // PowerShell writes UTF-16.
+        None => !is_der(bytes) && !bytes.starts_with(b"\xff\xfe"),
+    }
+}
+
+fn may_be_jax_key(text: &str) -> bool {
+    let is_typed = |c: char| c.is_ascii_alphanumeric() || "_- \n".contains(c);
+    text.len() == JAX_KEY_BYTES && !text.chars().all(is_typed)
+}
+
+fn has_long_string(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.len() >= PASSWORD_BYTES_MIN && !text.starts_with("threefry"),
+        Value::Array(values) => values.iter().any(has_long_string),
+        Value::Object(values) => values.values().any(has_long_string),
+        _ => false,
+    }
+}
+
+/// The binary form of a private key is one ASN.1 sequence, as long as the file.
+fn is_der(bytes: &[u8]) -> bool {
+    match bytes {
+        [0x30, 0x82, high, low, rest @ ..] => {
+            rest.len() == usize::from(*high) << 8 | usize::from(*low)
+        }
+        [0x30, 0x81, length, rest @ ..] | [0x30, length, rest @ ..] => {
+            rest.len() == usize::from(*length)
+        }
+        _ => false,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn holds_keys(path: &str, bytes: &[u8]) -> bool {
+        Secrecy::of_path(path).holds_keys(|| Ok(Box::new(bytes.to_vec())))
+    }
+
     #[test]
-    fn keys_are_told_from_a_jobs_own_files() {
+    fn keys_are_told_from_a_jobs_own_files_by_name() {
         let keys = ".netrc a/.git-credentials .ssh/config .aws/sso/cache/1.json tls/server.key Server.PEM prod.env \
             .env.local hf/token .config/gcloud/x.db gcp-service-account.json credentials id_ed25519 .hf-token .token token.txt \
-            hf_token.txt api_key.txt wandb_key.txt secret.yaml secrets.txt sa-key.json key.json creds.json .my.cnf";
-        assert_eq!(keys.split(' ').find(|path| !is_secret_path(path)), None);
-        let own = "tokenizer.json tokens.txt token/0.bin rng.key credentials_classifier.pt credentials/a.txt \
+            hf_token.txt api_key.txt wandb_key.txt secret.yaml secrets.txt sa-key.json key.json creds.json .my.cnf example.com.key";
+        assert_eq!(keys.split(' ').find(|path| !holds_keys(path, b"a dummy secret")), None);
+        let own = "tokenizer.json tokens.txt token/0.bin credentials_classifier.pt credentials/a.txt \
             env.yaml special_tokens_map.json gh/log.txt idx_to_token.json answer_key.json key.txt";
-        assert_eq!(own.split(' ').find(|path| is_secret_path(path)), None);
+        assert_eq!(own.split(' ').find(|path| holds_keys(path, b"a dummy secret")), None);
+    }
+
+    #[test]
+    fn state_that_is_named_like_a_key_is_no_key() {
+        let vocabulary = "word\n".repeat(60_000);
+        let state: [(&str, &[u8]); 11] = [
+            ("dropout.key", b"\0\0\0\0\x2a\0\0\0"),
+            ("dropout.key", b"x$7(Qa!~"),
+            ("client_rng.key", b"\xc3\x01\x99\x17\xee\x05\x80\x40\x11"),
+            ("sampler.key", b"[  0 42]\n"),
+            ("data.key", b"\x93NUMPY\x01\0"),
+            ("key.json", b"[0, 42]"),
+            ("key.json", br#"{"impl": "threefry2x32", "bit_generator": "PCG64", "data": [1, 2]}"#),
+            ("token", b"81920\n"),
+            ("token.txt", vocabulary.as_bytes()),
+            ("vec.env", b"\x80\x04\x95"),
+            ("secret.txt", b""),
+        ];
+        assert_eq!(state.iter().find(|(path, bytes)| holds_keys(path, bytes)), None);
+    }
+
+    #[test]
+    fn a_key_in_any_form_is_one() {
+        let der = [&b"\x30\x82\x01\x02"[..], &[7; 258]].concat();
+        let keys: [(&str, &[u8]); 9] = [
+            ("node.key", b"-----BEGIN DUMMY KEY-----\nAAAA\n"),
+            ("node.key", &der),
+            ("node.key", b"\x30\x03\x02\x01\x00"),
+            ("aes256.key", b"\xc3\x01\x99\x17\xee\x05\x80\x40\x11"),
+            ("key.json", br#"{"type": "service_account", "private_key": "dummy dummy"}"#),
+            ("token", b"hf_dummy"),
+            ("token.txt", b"\xff\xfeh\0f\0_\0"),
+            ("prod.env", b"PASS=caf\xe9"),
+            ("password.txt", b"123456"),
+        ];
+        assert_eq!(keys.iter().find(|(path, bytes)| !holds_keys(path, bytes)), None);
+        assert!(Secrecy::of_path("node.key").holds_keys(|| Err(io::ErrorKind::Other.into())));
     }
 }

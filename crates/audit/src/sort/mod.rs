@@ -135,6 +135,7 @@ impl Item {
 
 struct Sorting<'a> {
     tree: &'a Tree,
+    secrets: &'a BTreeSet<FileId>,
     items: Vec<Item>,
     /// By file. `None` until it is taken.
     kinds: Vec<Option<Kind>>,
@@ -151,7 +152,7 @@ pub(crate) fn sort(
     layouts: &Layouts,
     allowance: &Allowance,
 ) -> (Vec<Item>, Vec<Kind>) {
-    let tree = &survey.tree;
+    let Survey { tree, secrets, .. } = survey;
     let kinds = tree.files.iter().map(|file| match file.standing {
         Standing::Current => None,
         Standing::Noncurrent => Some(Kind::Noncurrent),
@@ -161,6 +162,7 @@ pub(crate) fn sort(
     let (items, runs, landmarks) = Default::default();
     let mut sorting = Sorting {
         tree,
+        secrets,
         items,
         kinds: kinds.collect(),
         closed: vec![false; tree.folders.len()],
@@ -169,10 +171,10 @@ pub(crate) fn sort(
     };
     sorting.take_owned();
     for (mut item, kinds) in checkpoints::find(survey, layouts, allowance, &sorting) {
-        for (&id, kind) in item.files.iter().zip(kinds).filter(|(id, _)| !tree.is_secret(**id)) {
+        for (&id, kind) in item.files.iter().zip(kinds).filter(|(id, _)| !secrets.contains(id)) {
             sorting.kinds[id as usize] = Some(kind);
         }
-        item.files.retain(|&id| !tree.is_secret(id));
+        item.files.retain(|id| !secrets.contains(id));
         if item.files.is_empty() {
             continue;
         }
@@ -255,7 +257,7 @@ impl Sorting<'_> {
         mut files: Vec<FileId>,
     ) {
         if matches!(what, What::Model | What::Dataset | What::Derived) {
-            files.retain(|&id| !self.tree.is_secret(id));
+            files.retain(|id| !self.secrets.contains(id));
         }
         files.iter().for_each(|&id| self.kinds[id as usize] = Some(kind));
         if !files.is_empty() {
@@ -299,7 +301,8 @@ impl Sorting<'_> {
             }
             let run = run.filter(|run| runs.contains(run));
             for id in files {
-                let is_output = |_: &_| !tree.is_secret(id) && !names::is_code(&tree.name_text(id));
+                let is_output =
+                    |_: &_| !self.secrets.contains(&id) && !names::is_code(&tree.name_text(id));
                 let run = run.filter(is_output);
                 rest.entry((run.unwrap_or(top), run)).or_default().push(id);
             }

@@ -9,6 +9,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 pub(crate) use builder::{Builder, Row};
+use tender_layouts::Secrecy;
 use tender_storage::Standing;
 
 pub type FileId = u32;
@@ -132,10 +133,9 @@ impl Tree {
         [&folder[self.folder(top).path.len()..], self.name(id)].concat()
     }
 
-    /// Whether it holds keys, and so belongs to nothing that is adopted.
-    pub fn is_secret(&self, id: FileId) -> bool {
-        let folder = &self.folder(self.file(id).folder).path;
-        tender_layouts::is_secret_path(&lossy(&[folder, self.name(id)].concat()))
+    /// What its path says of whether it holds keys.
+    pub(crate) fn secrecy(&self, id: FileId) -> Secrecy {
+        Secrecy::of_path(&lossy(&[self.folder_path(self.file(id).folder), self.name(id)].concat()))
     }
 
     /// With its source's root, and ending in `/` unless it is empty.

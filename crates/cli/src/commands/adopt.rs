@@ -56,7 +56,7 @@ struct Log {
 fn note_secrets(survey: &Survey) {
     const NAMED_MAX: usize = 10;
     let files = survey.items.iter().flat_map(|item| &item.files);
-    let mut secrets = files.filter(|&&id| survey.tree.is_secret(id));
+    let mut secrets = files.filter(|&&id| survey.secrets.contains(&id));
     let named = secrets.by_ref().take(NAMED_MAX).map(|&id| show_path(&survey.tree.full_path(id)));
     let named = Vec::from_iter(named).join(", ");
     let more = if secrets.next().is_some() { " and more" } else { "" };

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tender_checkpoints::{Outputs, Site, era_of};
-use tender_layouts::{Content as Shown, End, may_hold_state};
+use tender_layouts::{Content as Shown, End, Secrecy, may_hold_state};
 use tender_pool::{Capture, Content, Entry, Item, LocalFile, Pool, Result, Stamp, is_below};
 use tender_saves::series_of;
 
@@ -84,7 +84,7 @@ impl Composer<'_> {
     /// Keeps the copy that the version before had, if there is one.
     pub(super) fn carry(&mut self, path: &[u8]) -> Result<bool> {
         self.withheld.insert(path.into());
-        let is_secret = tender_layouts::is_secret_path(&String::from_utf8_lossy(path));
+        let is_secret = Secrecy::of_path(&String::from_utf8_lossy(path)) == Secrecy::Secret;
         let Some(entry) =
             self.before.get(path).filter(|entry| entry.content != Content::Folder && !is_secret)
         else {
@@ -115,6 +115,8 @@ impl Composer<'_> {
             let Some(found) = fs::symlink_metadata(&file)
                 .ok()
                 .filter(|found| !found.is_dir() && !self.extras.has(bytes))
+                // It may have been empty when it was first seen, and have had a key written in it since.
+                .filter(|_| !self.site.excludes(&file, false))
             else {
                 continue;
             };

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tender_checkpoints::{Stored, adapter_in, candidate_of, role_of, signposts};
+use tender_layouts::Secrecy;
 use tender_lifecycle::outlook;
 use tender_pool::{
     Draft, Error, FolderSource, Form, Input, Item, Kind, Outcome, Precondition, Progress, Report,
@@ -123,7 +124,7 @@ impl Storer<'_> {
                     || files.contains(&show_path(path))
                     || held.checkpoint.form == Form::Folder
                         && !metadata.is_file()
-                        && !tender_layouts::is_secret_path(&(show_path(path) + "/"))
+                        && Secrecy::of_path(&(show_path(path) + "/")) == Secrecy::Public
             },
         );
         let folder = &folder
