@@ -92,6 +92,7 @@ def test_a_put_stores_again_what_is_lost_and_heals_the_older_version(tender, poo
     assert "an earlier version is damaged" in tender("put", source, name).stderr
     assert_reads_back(tender, name, source)
     assert_reads_back(tender, "data@1", source)
+    assert tender.json("ls", name)[-1]["added_bytes"] > 0
     tender("verify", "--deep")
 
 

@@ -70,6 +70,8 @@ pub(super) struct Built {
     pub(super) files: u64,
     pub(super) bytes: u64,
     pub(super) shelves: Vec<Arc<Shelf>>,
+    /// What it has stored again, on earlier shelves, in place of damaged chunks.
+    pub(super) healed_bytes: u64,
     named: usize,
 }
 
@@ -102,6 +104,7 @@ impl<'a> Builder<'a> {
             shelves: Vec::new(),
             named: 0,
             repairs: BTreeMap::new(),
+            healed_bytes: 0,
             needs: ChunkSet::default(),
         };
         let manifest = ManifestWriter::new(lease.pool().options().limits.page_entries);
@@ -176,7 +179,7 @@ impl<'a> Builder<'a> {
         let root = manifest.finish(&mut |page| shelver.page(page))?;
         shelver.finish()?;
         shelver.lease.unless_swept(shelver.need_bases())?;
-        let Shelver { lease, shelves, named, needs: needed, .. } = shelver;
+        let Shelver { lease, shelves, named, needs: needed, healed_bytes, .. } = shelver;
         let stretches: Vec<_> = needed.stretches().collect();
         let mut needed_shelves: Vec<_> = needed.shelves().map(|(shelf, _)| shelf).collect();
         let needs = match serde_json::to_vec(&stretches) {
@@ -198,6 +201,7 @@ impl<'a> Builder<'a> {
             files,
             bytes,
             shelves,
+            healed_bytes,
             named,
         })
     }
@@ -228,6 +232,7 @@ struct Shelver<'a> {
     shelves: Vec<Arc<Shelf>>,
     named: usize,
     repairs: BTreeMap<ShelfId, Rewrite>,
+    healed_bytes: u64,
     needs: ChunkSet,
 }
 
@@ -308,6 +313,7 @@ impl Shelver<'_> {
             let mut others = self.repairs.iter_mut().filter(|(shelf, _)| **shelf != address.shelf);
             others.try_for_each(|(_, repair)| repair.flush(&mut self.uploads))?;
             let is_mirrored = self.lease.pool().holds_pages(address.shelf);
+            self.healed_bytes += frame.len() as u64;
             self.repairs.entry(address.shelf).or_insert_with(|| Rewrite::new(is_mirrored)).push(
                 &mut self.uploads,
                 address.ordinal,

@@ -225,7 +225,8 @@ impl Lease {
         };
         self.pool().transact(|state| {
             let shelves = own.iter().filter_map(|id| state.shelves.get(id)).chain(built.unnamed());
-            version.added_bytes = shelves.map(|shelf| shelf.stored_bytes()).sum();
+            version.added_bytes =
+                built.healed_bytes + shelves.map(|shelf| shelf.stored_bytes()).sum::<u64>();
             version.number = state.next_number(&draft.name);
             let mut ops: Vec<_> = built.unnamed().iter().cloned().map(Op::AddShelf).collect();
             ops.push(Op::Commit(Arc::new(version.clone())));
