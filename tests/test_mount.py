@@ -264,6 +264,19 @@ def test_a_mount_follows_its_data_through_a_tidy(tender):
         assert (mount / "b").read_bytes() == noise(3 * MIB, 1)
 
 
+def test_a_rule_leaves_a_version_alone_while_it_is_mounted(tender):
+    for seed in (0, 1):
+        tender("put", write(tender.folder / "source", {"a": noise(MIB, seed)}), "data")
+    settings = 'trash.keep_pruned = "0s"\n[[rule]]\nname = "data"\nkeep = "last=1"\n'
+    write(tender.folder, {"settings.toml": settings})
+    with mounted(tender, "data@1") as mount:
+        tender("settings", "apply", "settings.toml")
+        tender("tidy", "--apply")
+        assert (mount / "a").read_bytes() == noise(MIB, 0)
+    tender("tidy", "--apply")
+    assert [row["ref"] for row in tender.json("ls", "data")] == ["data@2"]
+
+
 def test_a_stale_mount_is_cleared_and_umount_ends_a_live_one(tender):
     need_fuse()
     tender("put", write(tender.folder / "source", {"a": "x"}), "data")

@@ -4,12 +4,14 @@
 mod client;
 mod get;
 mod json;
+mod pin;
 mod privacy;
 mod put;
 
 pub use client::{Client, PROJECT_FILE, Voice, locate, read_text};
 pub use get::{Get, calling_run};
 pub use json::version_json;
+pub use pin::Pin;
 pub use put::{Put, deltas_in_force};
 
 /// A mistake in the arguments that the command line's parser cannot see.

@@ -14,6 +14,7 @@ use tender_storage::Bytes;
 use crate::table::Table;
 use crate::{
     Error, LeaseId, Name, ObjectId, Op, Pointer, Pool, Precondition, Result, Shelf, ShelfId,
+    Version,
 };
 
 /// The object whose timestamp shows that an idle lease's holder is alive.
@@ -96,6 +97,13 @@ impl Lease {
 
     pub fn close(self) -> Result<()> {
         self.pool.close_leases(&[self.id])
+    }
+
+    /// Keeps rules off a version for as long as the lease is open.
+    pub fn pin(&self, version: &Version) -> Result<()> {
+        let (name, number) = (&version.name, version.number);
+        let read = || Op::Read { name: name.clone(), number, lease: Some(self.id) };
+        self.pool.transact(|_| Ok(vec![read()])).map(drop)
     }
 
     /// Call often during long work. A missed beat at worst costs the lease, so it cannot fail.

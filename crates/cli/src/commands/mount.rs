@@ -4,6 +4,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use serde_json::json;
 use signal_hook::iterator::Signals;
+use tender_client::Pin;
 use tender_mount::{Occupant, Site};
 use tender_pool::Ref;
 
@@ -46,6 +47,7 @@ impl Mount {
             )
         })?;
         drop(site);
+        let pin = Pin::new(pool.clone(), version.clone(), format!("mount {version}"));
         let (files, bytes) = (units::count(version.files, "file"), units::bytes(version.bytes));
         terminal::note(&format!(
             "mounted {version} at {folder}: {files}, {bytes}; Ctrl-C unmounts it"
@@ -65,6 +67,7 @@ impl Mount {
             std::thread::sleep(LOOK_EVERY);
         }
         mount.unmount();
+        drop(pin);
         pool.record_use(&version);
         let (read, traffic) = (mount.bytes_read(), pool.traffic());
         let fetched = traffic.zone_bytes() + traffic.pool_bytes();
