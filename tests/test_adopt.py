@@ -82,6 +82,23 @@ def test_each_series_has_a_name_and_a_torn_save_has_none(tender, lab):
     assert names(lab / "plain") == ["ckpt_step3.pt"]
 
 
+@pytest.mark.parametrize("keep", ["all", "last=1"])
+def test_adopted_series_are_kept_and_resumed_as_whole_saves(tender, tmp_path, keep):
+    files = {
+        f"{net}_epoch{epoch}.pt": jobs.torch_file({"optimizer": {"param_groups": []}}, net * epoch)
+        for net, epochs in {"G": (1, 2, 3), "D": (1, 2)}.items()
+        for epoch in epochs
+    }
+    age(write(tmp_path / "old/gan", files), 1)
+    tender("adopt", tmp_path / "old", "--remove")
+    write(tender.folder, {"settings.toml": f'[[rule]]\nname = "gan"\nkeep = "{keep}"\n'})
+    tender("settings", "apply", "settings.toml")
+    tender("tidy", "--apply")
+    tender(*jobs.run(name="gan"), "true")
+    wanted = {name: data for name, data in files.items() if "2" in name}
+    assert jobs.read(tender.folder / "out") == wanted
+
+
 def test_a_name_that_holds_other_data_is_refused(tender, lab):
     tender("put", lab / "code", "runs/sft")
     report = tender.json("adopt", lab, "--remove", status=1)

@@ -22,12 +22,14 @@ pub use adapter::{adapter_in, base_of};
 pub use describe::{describe, role_of};
 pub use listing::{Belief, Listed, Listing, Shape, nanos_of, opener};
 pub use naming::{Naming, series_label};
-pub use node_files::{OTHER_NODES, has_its_checkpoint, node_files_of, run_of_node_files};
+pub use node_files::{
+    OTHER_NODES, has_its_checkpoint, loose_folder_of, node_files_of, run_of_node_files,
+};
 pub use output_choice::OutputChoice;
 pub use outputs::Outputs;
 pub use pointers::Pointers;
 pub use records::{candidate_of, numbering_record, record_of};
 pub use scan::{Candidates, Scanner};
 pub use site::{Claim, KEEPER_MARK, Site};
-pub use stored::{Kept, Stored, era_of};
+pub use stored::{Kept, Stored, adopting_run, era_of};
 pub use writers::{is_anyone_writing, numbered_entries, written_by};

@@ -1,7 +1,8 @@
 //! The files that nodes saved at the same path as another node did, with other content.
 //!
 //! A checkpoint has one node's copy. The others are a version of `RUN/other-nodes`, under each node's
-//! number, that is derived from the checkpoint and lasts as long as it does.
+//! number, that is derived from the checkpoint and lasts as long as it does. Another such version
+//! has the loose files that each node saved beside the checkpoint.
 
 use std::sync::Arc;
 
@@ -9,6 +10,11 @@ use tender_pool::{Kind, Name, State, Version};
 
 /// It is also the folder of `RUN/output` that has the output of the nodes that do not share node 0's.
 pub const OTHER_NODES: &str = "other-nodes";
+
+/// Where a version of `RUN/other-nodes` has a node's loose files, by their paths in its output folder.
+pub fn loose_folder_of(node: u32) -> String {
+    format!("output/{node}")
+}
 
 /// The run whose nodes' own files a version holds, if it is one of those.
 pub fn run_of_node_files(version: &Version) -> Option<&str> {

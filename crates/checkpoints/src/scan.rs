@@ -51,8 +51,8 @@ impl<'a> Scanner<'a> {
     }
 
     /// It also finds the other files and links that may be part of a save. See [`Site::is_loose`].
-    pub fn with_loose(self, finds_loose: bool) -> Self {
-        Self { finds_loose, ..self }
+    pub fn with_loose(self) -> Self {
+        Self { finds_loose: true, ..self }
     }
 
     /// Where the links that the last scan followed lead.

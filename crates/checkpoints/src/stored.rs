@@ -1,6 +1,6 @@
 //! A run's stored checkpoints, in the order in which they were saved.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -53,9 +53,29 @@ pub fn era_of(state: &State, run: &Name) -> u32 {
         .map_or(1, |attempt| attempt.number)
 }
 
+/// The URL of the job's folder that an adopted checkpoint was found in.
+fn adopted_from(version: &Version) -> Option<&str> {
+    let depth = version.checkpoint.as_ref()?.path.split('/').count();
+    version.source.as_ref()?.trim_end_matches('/').rsplitn(depth + 1, '/').nth(depth)
+}
+
+fn folders_adopted_as<'a>(state: &'a State, name: &Name) -> BTreeSet<&'a str> {
+    let held = state.names.get(name).into_iter().flat_map(|history| history.versions.values());
+    held.filter_map(|held| adopted_from(&held.version)).collect()
+}
+
+/// The run that the checkpoints adopted under a name belong to, if it has any. A folder's main
+/// series has the run's name, and each other series one just below that.
+pub fn adopting_run(state: &State, name: &Name) -> Option<Name> {
+    let own = Some(folders_adopted_as(state, name)).filter(|own| !own.is_empty())?;
+    let above = name.as_str().rsplit_once('/').and_then(|(above, _)| above.parse().ok());
+    let above = above.filter(|above| !folders_adopted_as(state, above).is_disjoint(&own));
+    Some(above.unwrap_or_else(|| name.clone()))
+}
+
 impl Stored {
     pub fn of(state: &State, run: &Name) -> Self {
-        let mut kept = Vec::new();
+        let (mut kept, folders) = (Vec::new(), folders_adopted_as(state, run));
         for (name, history) in
             state.names_under(run.as_str()).filter(|(name, _)| name.is_within(run))
         {
@@ -64,7 +84,8 @@ impl Stored {
             for held in history.in_order() {
                 let version = &held.version;
                 let is_own = name == run
-                    || version.capture.as_ref().is_some_and(|capture| capture.run == *run);
+                    || version.capture.as_ref().is_some_and(|capture| capture.run == *run)
+                    || adopted_from(version).is_some_and(|folder| folders.contains(folder));
                 let Some(record) = version.checkpoint.as_ref().filter(|_| is_own) else { continue };
                 after = version.capture.as_ref().or(after);
                 let twins = held.twins.iter().map(|twin| (&twin.checkpoint, Some(&twin.capture)));
@@ -120,6 +141,8 @@ impl Stored {
                 layout: record.layout.clone(),
                 step: version.step,
                 attempt,
+                is_adopted: version.source.is_some(),
+                written: record.written.map(|written| written.as_nanosecond()),
                 lineage: record.lineage,
                 is_resumable: record.resumable,
                 is_intact: !kept.is_retired(),

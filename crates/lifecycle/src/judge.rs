@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 use parking_lot::Mutex;
-use tender_checkpoints::{has_its_checkpoint, run_of_node_files};
+use tender_checkpoints::{adopting_run, has_its_checkpoint, run_of_node_files};
 use tender_policy::{Candidate, Expire, Fate, Keep, Move, Retention, Rule, Standing, Stay};
 use tender_pool::{Held, Kind, Name, State, Version, VersionId};
 
@@ -239,7 +239,7 @@ impl<'a> Judge<'a> {
 
     /// Each live version of a name, oldest first in each line. `doubt` is told where a rule cannot judge.
     pub(crate) fn name(&self, name: &Name, doubt: impl FnMut(String)) -> Vec<Judged<'a>> {
-        let mut judged = Vec::new();
+        let (mut judged, adopter) = (Vec::new(), adopting_run(self.state, name));
         for Counted { line: (kind, run, _), retention, members } in self.count(name, doubt) {
             let [keep, optimizer] =
                 [("keep", &retention.keep), ("keep_optimizer", &retention.keep_optimizer)].map(
@@ -250,7 +250,8 @@ impl<'a> Judge<'a> {
                     },
                 );
             let moves = Vec::from_iter(self.rules(name, kind).flat_map(|rule| &rule.moves));
-            let (bound, first) = (run.map(|run| self.bound(run)), judged.len());
+            let (bound, first) =
+                (run.or(adopter.as_ref()).map(|run| self.bound(run)), judged.len());
             for &(held, pin, own, role) in &members {
                 let fate = bound
                     .as_ref()

@@ -62,7 +62,12 @@ impl Saves {
 
     /// The names that its checkpoints are stored under.
     pub(crate) fn names(&self) -> BTreeSet<&Name> {
-        self.places.keys().map(|id| &id.name).collect()
+        self.stored
+            .kept
+            .iter()
+            .filter(|kept| !kept.is_trashed)
+            .map(|kept| &kept.version.name)
+            .collect()
     }
 
     /// The other checkpoints of a version's save.

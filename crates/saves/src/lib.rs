@@ -14,10 +14,12 @@
 //! 3. What is learnt about a job is recorded with its checkpoints, so pruning some changes nothing
 //!    about the rest.
 
+mod loose;
 mod numbering;
 mod stored;
 mod watch;
 
+pub use loose::{LooseCopy, Span, Timeline};
 pub use numbering::{Numbering, goes_back, is_next_launch, series_of, shape_of};
 pub use stored::history::{Binding, History, Member};
 pub use stored::names::{Rank, rank_of};

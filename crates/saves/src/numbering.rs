@@ -100,6 +100,11 @@ impl Numbers {
         self.slots.iter().any(|slot| slot.value == value)
     }
 
+    /// The last number that is worded as progress, or else the last that is no score.
+    pub(crate) fn count(&self) -> Option<u64> {
+        self.progress().last().or(self.values(self.of_sort(Sort::Bare)).last())
+    }
+
     /// The numbers that are worded as progress.
     pub(crate) fn progress(&self) -> impl Iterator<Item = u64> {
         self.values(self.of_sort(Sort::Progress))

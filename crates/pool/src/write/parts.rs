@@ -161,13 +161,14 @@ impl Parts {
     }
 
     /// Adds the chosen files of an earlier version, where no part has their paths.
-    pub fn carry(&mut self, earlier: &Version, is_chosen: impl Fn(&[u8]) -> bool) -> Result<()> {
+    pub fn carry(&mut self, earlier: &Version, is_chosen: impl Fn(&Entry) -> bool) -> Result<()> {
         let place = |entries: &[Entry], path: &[u8]| {
             entries.binary_search_by(|own| path_order(&own.path, path))
         };
+        let mut carried = Vec::new();
         for entry in self.view.entries(earlier) {
             let entry = entry?;
-            let Some(file) = entry.file().filter(|_| is_chosen(&entry.path)) else { continue };
+            let Some(file) = entry.file().filter(|_| is_chosen(&entry)) else { continue };
             let folder = entry
                 .path
                 .iter()
@@ -175,13 +176,15 @@ impl Parts {
                 .map_or(&[][..], |end| &entry.path[..end]);
             let has_folder = place(&self.entries, folder)
                 .is_ok_and(|at| self.entries[at].content == Content::Folder);
-            if let Err(at) = place(&self.entries, &entry.path)
-                && has_folder
+            if has_folder
+                && place(&self.entries, &entry.path).is_err()
                 && self.view.can_share(file)?
             {
-                self.entries.insert(at, entry);
+                carried.push(entry);
             }
         }
+        self.entries.extend(carried);
+        self.entries.sort_by(|a, b| path_order(&a.path, &b.path));
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use crate::store::spool::{Record, Spool};
 pub(crate) struct Capturer<'a> {
     site: &'a Site,
     captures: PathBuf,
-    pub(super) run: Name,
+    pub(crate) run: Name,
     pub(super) attempt: u32,
     pub(crate) lineage: u32,
     naming: Naming,

@@ -151,10 +151,6 @@ impl Tracking<'_> {
 }
 
 impl Taker for Tracking<'_> {
-    fn follows_loose_files(&self) -> bool {
-        true
-    }
-
     fn inherit(&mut self, sighting: &Sighting) {
         let Sighting { candidate, listing, .. } = sighting;
         if !self.admit(sighting) {

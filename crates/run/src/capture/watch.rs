@@ -77,9 +77,6 @@ pub(crate) struct Wish {
 }
 
 pub(crate) trait Taker: Send {
-    /// Whether it is also shown the files that are not named like checkpoints.
-    fn follows_loose_files(&self) -> bool;
-
     /// It was there before the job.
     fn inherit(&mut self, sighting: &Sighting);
 
@@ -120,7 +117,7 @@ pub(crate) struct Watcher<'a> {
 impl<'a> Watcher<'a> {
     /// What is in the folder now is shown to the taker only if it changes.
     pub(crate) fn new(site: &'a Site, mut taker: Box<dyn Taker + 'a>) -> Self {
-        let found = Scanner::new(site).with_loose(taker.follows_loose_files()).scan("", |_| {});
+        let found = Scanner::new(site).with_loose().scan("", |_| {});
         let inherit = |(path, candidate): (String, Candidate)| {
             let sighting = Sighting {
                 listing: Listing::of(site, &candidate).ok()?,
@@ -142,7 +139,7 @@ impl<'a> Watcher<'a> {
         hints: Receiver<Hint>,
         mut on_wake: impl FnMut(bool),
     ) {
-        let mut scanner = Scanner::new(self.site).with_loose(self.taker.follows_loose_files());
+        let mut scanner = Scanner::new(self.site).with_loose();
         let (mut next_poll, mut last_wake, mut back) = (Instant::now(), Instant::now(), None);
         let (mut wish, mut last_change, mut last_stir) =
             (Wish::default(), Instant::now(), Instant::now());
@@ -257,7 +254,6 @@ impl<'a> Watcher<'a> {
         let linked = if is_link { site.linked_folder(local) } else { None };
         let is_folder = found.is_some_and(|found| found.is_dir()) || linked.is_some();
         self.roots.extend(linked);
-        let follows_loose = self.taker.follows_loose_files();
         if site.excludes(local, is_folder) {
             return None;
         }
@@ -270,9 +266,8 @@ impl<'a> Watcher<'a> {
         };
         let mut above = path.match_indices('/').map(|(end, _)| &path[..end]);
         // What was written in a folder before the watch began has made no event.
-        let mut scan = |folder| {
-            Scanner::new(site).with_loose(follows_loose).scan(folder, |folder| events.watch(folder))
-        };
+        let mut scan =
+            |folder| Scanner::new(site).with_loose().scan(folder, |folder| events.watch(folder));
         let one = |candidate: Candidate| (candidate.path.clone(), candidate);
         match above.clone().find(is_candidate) {
             Some(folder) => {
@@ -286,7 +281,7 @@ impl<'a> Watcher<'a> {
             None => {
                 let loose = || {
                     Some(Candidate { path: path.into(), form: Form::File })
-                        .filter(|_| follows_loose && may_hold_state(path))
+                        .filter(|_| may_hold_state(path))
                 };
                 due.extend(layouts.saved_file(path).filter(|_| !is_link).or_else(loose).map(one))
             }

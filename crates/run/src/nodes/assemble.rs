@@ -18,6 +18,7 @@ use tender_pool::{
 };
 use tender_saves::Ending;
 
+use super::binder::{Binder, Scene};
 use super::crew::{Crew, Sent, folder_of};
 use super::notes::{OUTPUTS, POLL_MIN, SHARES, decode, now};
 use super::radio::BEAT;
@@ -45,6 +46,7 @@ pub(crate) struct Assembler<'a> {
     /// For a series of single files, the node whose copies are the checkpoints.
     owners: BTreeMap<String, u32>,
     warned: BTreeSet<String>,
+    binder: Binder<'a>,
     is_concluding: bool,
     /// The nodes' outputs, as they were last committed.
     outputs: Vec<Option<Part>>,
@@ -76,6 +78,7 @@ impl<'a> Assembler<'a> {
             verdicts,
             owners,
             warned,
+            binder: Binder::new(crew, observer),
             is_concluding: false,
             outputs,
         }
@@ -177,7 +180,7 @@ impl<'a> Assembler<'a> {
         );
 
         let sent = std::mem::take(&mut self.sent);
-        let open = self.settle_all(lease, &saves_in(&sent));
+        let open = self.settle_all(lease, &sent);
         self.sent = sent;
         open
     }
@@ -185,16 +188,25 @@ impl<'a> Assembler<'a> {
     fn settle_all(
         &mut self,
         lease: &Lease,
-        saves: &[Save<'_>],
+        sent: &BTreeMap<String, Sent>,
     ) -> Result<Vec<(Candidate, String, bool)>> {
         let (pool, mut unsettled, mut open) = (lease.pool(), Vec::new(), Vec::new());
-        for save in saves {
-            match self.settle(save)? {
-                Standing::Settled => lease.withdraw(&save.names)?,
+        let (saves, Record { run, attempt, .. }) = (saves_in(sent), self.record);
+        let mut left = Vec::from_iter(&saves);
+        for save in &saves {
+            let stored = Stored::of(&pool.state(), run);
+            let scene = self.binder.survey(&stored, *attempt, &left, sent);
+            match self.settle(save, &stored, scene.as_ref())? {
+                Standing::Settled => {
+                    left.retain(|other| other.names != save.names);
+                    self.bind_loose_files(&left, sent)?;
+                    lease.withdraw(&save.names)?
+                }
                 Standing::Open(reason) => unsettled.push((save, reason)),
             }
         }
-        let stored = Stored::of(&pool.state(), &self.record.run);
+        self.bind_loose_files(&left, sent)?;
+        let stored = Stored::of(&pool.state(), run);
         for (save, reason) in unsettled {
             let mut later = stored.in_series(&save.record().series);
             let later =
@@ -212,13 +224,27 @@ impl<'a> Assembler<'a> {
         Ok(open)
     }
 
+    fn bind_loose_files(
+        &mut self,
+        open: &[&Save<'_>],
+        sent: &BTreeMap<String, Sent>,
+    ) -> Result<()> {
+        let stored = Stored::of(&self.crew.tenancy.pool().state(), &self.record.run);
+        let scene = self.binder.survey(&stored, self.record.attempt, open, sent);
+        scene.map_or(Ok(()), |scene| self.binder.bind(&scene))
+    }
+
     fn is_own(&self, capture: &Option<Capture>) -> bool {
         capture.as_ref().is_some_and(|capture| capture.attempt == self.record.attempt)
     }
 
-    fn settle(&mut self, save: &Save<'_>) -> Result<Standing> {
+    fn settle(
+        &mut self,
+        save: &Save<'_>,
+        stored: &Stored,
+        scene: Option<&Scene<'_>>,
+    ) -> Result<Standing> {
         let (record, node) = (save.record(), save.shares[0].node);
-        let stored = Stored::of(&self.crew.tenancy.pool().state(), &self.record.run);
         let mut own = stored.in_series(&record.series).filter(|kept| self.is_own(&kept.capture));
         let has_series = own.clone().next().is_some();
         // What follows a commit is a pointer that has moved on, or a file that came too late.
@@ -285,6 +311,13 @@ impl<'a> Assembler<'a> {
         if let Some(node) = save.awaited(self.crew, &facts, has_series)? {
             return Ok(Standing::Open(format!("node {node} did not finish its share")));
         }
+        if let Some(scene) = scene
+            && let Some(node) = self.binder.awaited(scene, save)?
+        {
+            return Ok(Standing::Open(format!(
+                "node {node} did not write all that it saves beside it"
+            )));
+        }
         loop {
             match self
                 .crew
@@ -328,7 +361,7 @@ impl<'a> Assembler<'a> {
         let kept = self.crew.tenancy.under_lease(|lease| {
             let mut parts = lease.join_parts(&parts)?;
             for earlier in earlier {
-                parts.carry(earlier, |path| unchanged.contains(path))?;
+                parts.carry(earlier, |entry| unchanged.contains(&entry.path))?;
             }
             parts
                 .keep_those_unlike(checkpoint)?
@@ -371,7 +404,11 @@ impl<'a> Assembler<'a> {
             stored.kept.iter().rfind(|kept| kept.record.path == record.path && !kept.is_retired());
         let mut node_files = Vec::new();
         if let Some(before) = before.filter(|_| !unchanged.is_empty()) {
-            parts.carry(&before.version, |path| unchanged.contains(path))?;
+            let is_relaunch = !self.is_own(&before.capture);
+            parts.carry(&before.version, |entry| {
+                unchanged.contains(&entry.path[..])
+                    && !(is_relaunch && save.replaces(entry, &before.record))
+            })?;
             node_files = node_files_of(&state, &before.version);
         }
         let capture = Places::of(&state, run, *attempt).take(&record, step)?;

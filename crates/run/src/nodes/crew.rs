@@ -127,7 +127,7 @@ impl Crew {
         let is_it = |save: &&Announced| (&save.path, save.began) == (&record.path, share.began);
         let known = self.radio.status.lock().saves.iter().find(is_it).map_or(0, |save| save.shares);
         // A Tender that was killed may not have told of it.
-        if known <= share.index {
+        if known <= share.index && !share.is_loose {
             let (path, series) = (record.path.clone(), record.series.clone());
             self.announce(Announced { path, series, began: share.began, shares: share.index + 1 });
         }

@@ -3,9 +3,12 @@
 //! Node 0 calls the others together (`muster`). Of those that share an output folder, one is its
 //! keeper: it restores and captures for them all. With one keeper, that is all. With several, each
 //! stores its share of every save (`shares`), and node 0 joins the shares (`assemble`) in one entry.
+//! A save's loose files are sent too (`loose`), and stored with its checkpoint (`binder`).
 
 pub(crate) mod assemble;
+mod binder;
 pub(crate) mod crew;
+mod loose;
 pub(crate) mod muster;
 mod notes;
 mod pairing;

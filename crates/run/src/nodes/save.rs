@@ -5,11 +5,11 @@ use std::io;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tender_checkpoints::{Kept, candidate_of};
+use tender_checkpoints::{Kept, candidate_of, nanos_of};
 use tender_codec::ReadAt;
 use tender_layouts::{Evidence, Facts, File, Layouts, Verdict};
-use tender_pool::{Checkpoint, Error, Form, Result};
-use tender_saves::{Ending, QUIET};
+use tender_pool::{Checkpoint, Entry, Error, Form, Result};
+use tender_saves::{Ending, QUIET, shape_of};
 
 use super::crew::{Crew, Sent};
 use super::pairing::{Sighted, pair};
@@ -40,6 +40,16 @@ impl Save<'_> {
     pub(super) fn unchanged(&self) -> impl Iterator<Item = (u32, &String)> {
         let lasts = self.shares.chunk_by(|a, b| a.node == b.node).filter_map(<[_]>::last);
         lasts.flat_map(|sent| sent.share.unchanged.iter().map(|path| (sent.node, path)))
+    }
+
+    /// Whether a file was written for the save before, and differs only by number from one of this
+    /// save's. After a relaunch, that is the shard of a rank which the job no longer has.
+    pub(super) fn replaces(&self, old: &Entry, before: &Checkpoint) -> bool {
+        let began = before.written.map(|began| began.as_nanosecond() - self.shares[0].share.error);
+        let shape = shape_of(&String::from_utf8_lossy(&old.path));
+        let mut files = self.shares.iter().flat_map(|sent| &sent.share.files);
+        Some(nanos_of(old.modified) + TOGETHER.as_nanos() as i128) >= began
+            && files.any(|file| shape_of(&file.path) == shape)
     }
 
     /// For a single file: the checkpoint that another node saved to the same path at about the same time.
@@ -183,7 +193,7 @@ pub(super) fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<Save<'_>> {
         error: share.error,
     };
     let mut by_path = BTreeMap::<_, Vec<_>>::new();
-    for (name, sent) in sent {
+    for (name, sent) in sent.iter().filter(|(_, sent)| !sent.share.is_loose) {
         let alone = (sent.record.form == Form::File).then_some(sent.node);
         by_path.entry((&sent.record.path, alone)).or_default().push((name, sent));
     }

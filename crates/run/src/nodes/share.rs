@@ -3,13 +3,16 @@
 use serde::{Deserialize, Serialize};
 use tender_layouts::{File, Sibling};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Share {
     /// With the node and the path, it names the save. See `pairing::Sighted` for these three.
     pub(crate) began: i128,
     pub(super) gap: Option<i128>,
     pub(super) error: i128,
-    /// Among this node's shares of the save, from 0.
+    /// Set if it is one loose file, and no part of a checkpoint.
+    #[serde(default)]
+    pub(super) is_loose: bool,
+    /// Among this node's shares of the save, or among its loose files, from 0.
     pub(super) index: u32,
     /// When it was taken.
     pub(super) taken: i128,

@@ -8,7 +8,7 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
-use tender_checkpoints::{Belief, Listed, Listing, Shape, Site, nanos_of, opener};
+use tender_checkpoints::{Belief, Listed, Listing, OTHER_NODES, Shape, Site, nanos_of, opener};
 use tender_layouts::{
     Candidate, Facts, File, Form, Sibling, Survey, Verdict, is_by_product, is_temporary,
 };
@@ -16,6 +16,7 @@ use tender_pool::Checkpoint;
 use tender_saves::{Again, Ending, Habit, QUIET, has_outlived};
 
 use super::crew::Crew;
+use super::loose::Loose;
 use super::notes::{CLOCK_ERROR_NANOS, now};
 use super::share::Share;
 use super::status::Announced;
@@ -43,6 +44,7 @@ pub(crate) struct Memory {
     saves: BTreeMap<String, Save>,
     /// By series, what this node wrote in its last save, and how many of those bytes had no structure to check.
     habits: BTreeMap<String, (Habit, u64)>,
+    loose: Loose,
 }
 
 #[derive(Default)]
@@ -90,13 +92,6 @@ impl Save {
         let stale = known.filter(|file| listing.find(&file.path) == Some(file)).collect();
         Self { stale, may_be_mixed, previous: self.began.or(self.previous), ..Self::default() }
     }
-}
-
-/// A file with a number in its path may be another rank's shard, which a restore has brought here.
-fn is_written_once(file: &Listed, listing: &Listing) -> bool {
-    file.shape == Shape::File
-        && listing.find(&file.path) == Some(file)
-        && !text(file).contains(|c: char| c.is_ascii_digit())
 }
 
 fn text(file: &Listed) -> String {
@@ -202,6 +197,7 @@ impl Shares<'_> {
         let share = |files: Vec<File>| Share {
             is_as_before: is_as_before(&files),
             is_late: save.is_late,
+            is_loose: false,
             began: announced.began,
             gap: save.previous.map(|before| (announced.began - before).abs()),
             error: if correction == 0 { 0 } else { CLOCK_ERROR_NANOS },
@@ -211,7 +207,7 @@ impl Shares<'_> {
             unchanged: save
                 .stale
                 .iter()
-                .filter(|file| is_written_once(file, listing))
+                .filter(|file| file.shape == Shape::File && listing.find(&file.path) == Some(file))
                 .map(text)
                 .collect(),
             siblings: listing
@@ -258,8 +254,43 @@ impl Shares<'_> {
         save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());
         save.may_be_mixed = false;
+        self.memory.loose.last_share = Some(Instant::now());
         self.memory.habits.insert(announced.series, (habit, save.unchecked_bytes));
         Ok(Again::OnAnyEvent)
+    }
+
+    fn take_loose(
+        &mut self,
+        Sighting { candidate, listing, since, .. }: &Sighting,
+        look: &mut Look<'_>,
+    ) -> io::Result<Again> {
+        let Some(file) = listing.files().next() else { return Ok(Again::Never) };
+        if look.ending.is_none() && !Loose::is_still(*since) {
+            return Ok(Again::Soon);
+        }
+        let is_cut_short = |file: &File| file.survey.as_ref().is_some_and(|own| own.is_cut_short);
+        let may_be_unfinished = !has_outlived(look.ending, since.elapsed()) && file.stamp.size == 0;
+        if may_be_unfinished
+            || look.is_open(file.inode)
+            || surveyed(listing, &listing.root)?.iter().any(is_cut_short)
+        {
+            return Ok(Again::OnAnyEvent);
+        }
+        if !self.memory.loose.is_wanted(&candidate.path, *since) {
+            return Ok(Again::Never);
+        }
+        let share = Share {
+            is_loose: true,
+            began: nanos_of(file.stamp.modified) + self.crew.seat.correction,
+            index: self.crew.radio.status.lock().loose_copies,
+            ..Share::default()
+        };
+        let record = listing.record(candidate, Facts::default());
+        if !self.queue(candidate, listing, true, record, share)? {
+            return Ok(Again::Soon);
+        }
+        self.crew.radio.tell(|status| status.loose_copies += 1);
+        Ok(Again::Never)
     }
 
     /// Returns false if the files have changed since they were listed.
@@ -273,7 +304,12 @@ impl Shares<'_> {
     ) -> io::Result<bool> {
         let capturer = &mut self.capturer;
         let Some(taken) = capturer.take(candidate, piece, must_copy)? else { return Ok(false) };
-        let name = capturer.name_for(&record).map_err(io::Error::other)?;
+        let name = if share.is_loose {
+            capturer.run.join(OTHER_NODES)
+        } else {
+            capturer.name_for(&record)
+        };
+        let name = name.map_err(io::Error::other)?;
         let capture = capturer.places.take(&record, None).map_err(io::Error::other)?;
         let held = Held { share: Some(share), ..capturer.capture(taken, name, capture, record) };
         held.seal();
@@ -298,10 +334,6 @@ fn surveyed(piece: &Listing, root: &Path) -> io::Result<Vec<File>> {
 }
 
 impl Taker for Shares<'_> {
-    fn follows_loose_files(&self) -> bool {
-        false
-    }
-
     fn inherit(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
         self.memory.saves.insert(
             candidate.path.clone(),
@@ -310,7 +342,17 @@ impl Taker for Shares<'_> {
     }
 
     fn look(&mut self, sighting: &Sighting, look: &mut Look<'_>) -> Again {
-        let path = &sighting.candidate.path;
+        let Sighting { candidate: candidate @ Candidate { path, .. }, .. } = sighting;
+        if self.site.is_loose(candidate) {
+            // A file that cannot be taken is still stored with the output.
+            return self.take_loose(sighting, look).unwrap_or(Again::OnAnyEvent);
+        }
+        let beside =
+            |name: String| Path::new(candidate.parent()).join(name).to_string_lossy().into_owned();
+        self.memory
+            .loose
+            .pointers
+            .extend(self.site.layouts.siblings(candidate).into_iter().map(beside));
         let mut save = self.memory.saves.remove(path).unwrap_or_default();
         let again = self.take(&mut save, sighting, look).unwrap_or_else(|error| {
             if is_change(&error) || look.ending.is_none() {

@@ -24,6 +24,9 @@ pub(super) struct Status {
     pub(super) saves: VecDeque<Announced>,
     /// Those that it has ever had a share of.
     pub(super) series: BTreeSet<String>,
+    /// How many copies of loose files it has taken.
+    #[serde(default)]
+    pub(super) loose_copies: u32,
     pub(super) ending: Option<Ending>,
     pub(super) report: Option<Report>,
     /// What it has asked of the pool, for node 0 to record.

@@ -1,13 +1,14 @@
-//! Giving a node that has a folder of its own what was its alone: its output, and its own copies of
-//! the files that several nodes save at one path.
+//! Giving a node that has a folder of its own what was its alone: its output, the loose files that
+//! it saved beside a checkpoint, and its own copies of the files that several nodes save at one path.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tender_checkpoints::{Kept, candidate_of, node_files_of};
-use tender_pool::{Content, PathContext, Restore, Result, Version, is_below, remove_tree};
+use tender_checkpoints::{Kept, candidate_of, loose_folder_of, node_files_of};
+use tender_pool::{Content, PathContext, Restore, Result, Stamp, Version, is_below, remove_tree};
 
 use super::fetch::{Fetcher, STAGING, cannot_restore};
 use crate::nodes::crew::folder_of;
@@ -29,6 +30,48 @@ impl Fetcher<'_> {
         Ok(())
     }
 
+    /// Puts a node's loose files back as they were at a checkpoint. Other copies are moved aside,
+    /// unless they have only just been `restored` from the output.
+    pub(super) fn restore_loose_files(
+        &self,
+        checkpoint: &Version,
+        node: u32,
+        restored: &[PathBuf],
+        time: &str,
+    ) -> Result<Vec<PathBuf>> {
+        let (state, folder, out) = (self.pool.state(), loose_folder_of(node), &self.site.out);
+        for version in node_files_of(&state, checkpoint).into_iter().rev() {
+            let mut stamps = BTreeMap::new();
+            for entry in self.pool.entries(version) {
+                let entry = entry.map_err(|error| cannot_restore(version, error))?;
+                let path = entry.path.strip_prefix(format!("{folder}/").as_bytes());
+                let stamp =
+                    entry.file().map(|file| Stamp { size: file.size, modified: entry.modified });
+                stamps
+                    .extend(path.map(|path| String::from_utf8_lossy(path).into_owned()).zip(stamp));
+            }
+            if stamps.is_empty() {
+                continue;
+            }
+            let mut wanted = BTreeSet::new();
+            for (path, stamp) in stamps {
+                let local = out.join(&path);
+                match fs::symlink_metadata(&local) {
+                    Ok(found) if Stamp::of(&found) == stamp => continue,
+                    Ok(_) if !restored.contains(&local) => self.move_aside(
+                        &path,
+                        &format!("it is not as it was at {checkpoint}"),
+                        time,
+                    )?,
+                    _ => {}
+                }
+                wanted.insert(local);
+            }
+            return self.restore_below(version, &folder, out, |local| wanted.contains(local));
+        }
+        Ok(Vec::new())
+    }
+
     /// Never over what the folder has. Returns what it has restored.
     pub(super) fn restore_node_output(&self, output: &Version, node: u32) -> Result<Vec<PathBuf>> {
         let is_missing = |local: &Path| {
@@ -47,7 +90,7 @@ impl Fetcher<'_> {
         is_wanted: impl Fn(&Path) -> bool,
     ) -> Result<Vec<PathBuf>> {
         let local = |path: &[u8]| root.join(OsStr::from_bytes(&path[folder.len() + 1..]));
-        let mut paths = std::collections::BTreeSet::new();
+        let mut paths = BTreeSet::new();
         for entry in self.pool.entries(version) {
             let entry = entry.map_err(|error| cannot_restore(version, error))?;
             if entry.content != Content::Folder

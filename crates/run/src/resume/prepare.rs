@@ -88,6 +88,13 @@ impl Resume<'_> {
         if node == 0 && !displaced.is_empty() {
             files.extend(fetcher.restore_output(plan, Some(&displaced))?);
         }
+        // What a job wrote after its last checkpoint stands if it succeeded, or if a newer save is on the disk.
+        let is_at_main = newer.is_empty() && (plan.succeeded.is_none() || plan.lineage.is_none());
+        if let Some(main) = plan.main().filter(|_| is_at_main) {
+            let loose = fetcher.restore_loose_files(&main.version, node, &files, time)?;
+            files.retain(|file| !loose.contains(file));
+            files.extend(loose);
+        }
         self.announce(&points, &newer, &adopted);
         let points = Vec::from_iter(points.into_iter().map(|point| point.kept));
         if !missing.is_empty() || !files.is_empty() {

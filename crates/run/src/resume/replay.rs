@@ -199,7 +199,7 @@ impl<'a> Replay<'a> {
         let found = if self.series.is_empty() {
             BTreeMap::new()
         } else {
-            Scanner::new(site).with_loose(true).scan("", |_| {})
+            Scanner::new(site).with_loose().scan("", |_| {})
         };
         for (path, candidate) in
             found.into_iter().filter(|(path, _)| self.series.contains(&series_of(path)))

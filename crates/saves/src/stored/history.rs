@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tender_layouts::{Candidate, is_auxiliary, occasion_of, training_of};
+use tender_layouts::{Candidate, is_auxiliary, training_of};
 
+use super::unrecorded::Unrecorded;
 use crate::numbering::{Learner, Numbering, Numbers, Recent};
 
 /// The weights that an optimizer was saved for are among this many checkpoints before it.
@@ -17,6 +18,10 @@ pub struct Member {
     pub step: Option<u64>,
     /// `None` if no job stored it.
     pub attempt: Option<u32>,
+    /// Whether `adopt` took it from the folder of an earlier job.
+    pub is_adopted: bool,
+    /// In nanoseconds.
+    pub written: Option<i128>,
     pub lineage: u32,
     pub is_resumable: bool,
     /// False once it is in the trash, or stripped.
@@ -111,42 +116,16 @@ impl History {
     }
 
     fn find_saves(&mut self) {
-        let (mut recorded, mut latest) =
-            (BTreeMap::new(), BTreeMap::<_, (usize, Option<usize>)>::new());
-        for at in 0..self.members.len() {
-            let (member, next) = (&self.members[at], self.saves.len());
-            let path = &member.candidate.path;
-            let save = match (member.binding, member.step.zip(member.attempt)) {
-                (Some(binding), _) => *recorded.entry((member.attempt, binding.id)).or_insert(next),
-                // Where no save was recorded, checkpoints in a row with one step are taken for one.
-                (None, Some((step, attempt))) if occasion_of(path).is_none() => {
-                    let (last, before) =
-                        latest.entry((attempt, training_of(path))).or_insert((next, None));
-                    let is_fellow = |other: &usize| {
-                        self.members[*other].step == Some(step)
-                            && self.strand[*other] != self.strand[at]
-                    };
-                    if self.saves.get(*last).is_some_and(|others| !others.iter().all(is_fellow)) {
-                        *before = Some(std::mem::replace(last, next));
-                    }
-                    *last
-                }
-                _ => next,
-            };
-            self.saves.extend(Some(Vec::new()).filter(|_| save == next));
+        let Unrecorded { leaders, cut_short } = self.unrecorded();
+        let mut known = BTreeMap::new();
+        for (at, member) in self.members.iter().enumerate() {
+            let recorded = member.binding.map(|binding| (member.attempt, binding.id));
+            let save = number(&mut known, recorded.ok_or(leaders[at]));
+            self.saves.resize(known.len(), Vec::new());
             self.saves[save].push(at);
             self.save.push(save);
         }
-        for (last, before) in latest.into_values() {
-            let strands = |save: usize| {
-                BTreeSet::from_iter(self.saves[save].iter().map(|at| self.strand[*at]))
-            };
-            let is_cut_short = !self.members[self.saves[last][0]].has_succeeded
-                && before.map(strands).is_some_and(|before| {
-                    before.len() > strands(last).len() && before.is_superset(&strands(last))
-                });
-            self.lacking.extend(Some(last).filter(|_| is_cut_short));
-        }
+        self.lacking = cut_short.into_iter().map(|at| self.save[at]).collect();
     }
 
     pub(crate) fn numberings(&self) -> &BTreeMap<String, Numbering> {

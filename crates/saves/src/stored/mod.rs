@@ -5,3 +5,4 @@ pub(crate) mod names;
 pub(crate) mod output;
 pub(crate) mod resume;
 pub(crate) mod rules;
+mod unrecorded;

@@ -134,6 +134,8 @@ impl Store {
                 layout: facts.layout,
                 step: facts.step.filter(|_| is_bound),
                 attempt: Some(1),
+                is_adopted: false,
+                written: None,
                 lineage: 1,
                 is_resumable: facts.resumable,
                 is_intact: true,

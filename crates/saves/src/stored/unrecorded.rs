@@ -1,0 +1,182 @@
+//! Finding the saves of checkpoints that have no record of one: those that were adopted, joined
+//! from several nodes' disks, or stored in format 1.
+//!
+//! A job writes its series in the same order each time, so a save lasts until a series comes round
+//! again, or the step changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tender_layouts::{occasion_of, training_of};
+
+use super::history::History;
+
+/// A checkpoint begins the next save if it is this many times nearer to that than to the last one.
+const NEARER: i128 = 4;
+
+pub(super) struct Unrecorded {
+    /// For each member, the first of its save.
+    pub(super) leaders: Vec<usize>,
+    /// The first members of the saves that lack a checkpoint which the job always wrote.
+    pub(super) cut_short: Vec<usize>,
+}
+
+impl History {
+    pub(super) fn unrecorded(&self) -> Unrecorded {
+        let mut found =
+            Unrecorded { leaders: (0..self.members.len()).collect(), cut_short: Vec::new() };
+        for sequence in self.sequences() {
+            let mut saves = Vec::<Vec<usize>>::new();
+            for (place, &at) in sequence.iter().enumerate() {
+                match saves.last_mut() {
+                    Some(save) if self.joins(at, save, &sequence[place + 1..]) => {
+                        found.leaders[at] = save[0];
+                        save.push(at);
+                    }
+                    _ => saves.push(vec![at]),
+                }
+            }
+            if let [earlier @ .., last] = &saves[..]
+                && self.is_cut_short(last, earlier)
+            {
+                found.cut_short.push(last[0]);
+            }
+        }
+        found
+    }
+
+    /// What each attempt wrote for each thing that it trained, in order.
+    fn sequences(&self) -> Vec<Vec<usize>> {
+        let mut strands = BTreeMap::<_, BTreeSet<_>>::new();
+        for (kin, strand) in self.kin.iter().zip(&self.strand) {
+            strands.entry(kin).or_default().insert(strand);
+        }
+        let mut sequences = BTreeMap::<_, Vec<_>>::new();
+        for (at, member) in self.members.iter().enumerate() {
+            // Results that differ by a number are no part of a save.
+            let is_series = member.written.is_some() && strands[&self.kin[at]].len() == 1;
+            let has_place = match member.attempt {
+                Some(_) => member.step.is_some() || is_series,
+                None => member.is_adopted && self.count_of(at).is_some(),
+            };
+            let path = &member.candidate.path;
+            if has_place && member.binding.is_none() && occasion_of(path).is_none() {
+                sequences.entry((member.attempt, training_of(path))).or_default().push(at);
+            }
+        }
+        for ((attempt, _), sequence) in &mut sequences {
+            match attempt {
+                // A checkpoint that waited for a slow node was committed after later ones.
+                Some(_) => sequence.sort_by_key(|&at| self.members[at].written),
+                // A folder that has been copied has no true times.
+                None => sequence.sort_by_key(|&at| self.count_of(at)),
+            }
+        }
+        sequences.into_values().collect()
+    }
+
+    /// How far an adopted job had got. An optimizer's file has no step in it, so the name comes first.
+    fn count_of(&self, at: usize) -> Option<u64> {
+        self.numbers[at].count().or(self.members[at].step)
+    }
+
+    /// `later` are the members that follow it.
+    fn joins(&self, at: usize, save: &[usize], later: &[usize]) -> bool {
+        let own = &self.members[at];
+        let is_repeat = |new: usize| save.iter().any(|&old| self.strand[old] == self.strand[new]);
+        if is_repeat(at) {
+            return false;
+        }
+        if own.attempt.is_none() {
+            return self.count_of(save[0]) == self.count_of(at);
+        }
+        let step = save.iter().find_map(|&other| self.members[other].step);
+        if let Some((own, step)) = own.step.zip(step) {
+            return own == step;
+        }
+        let apart = |other: &usize| Some((self.members[*other].written? - own.written?).abs());
+        let next = later.iter().find(|&&other| is_repeat(other));
+        let pauses = save.last().and_then(apart).zip(next.and_then(apart));
+        pauses.is_none_or(|(before, after)| before <= after.saturating_mul(NEARER))
+    }
+
+    fn is_cut_short(&self, last: &[usize], earlier: &[Vec<usize>]) -> bool {
+        let strands = |save: &[usize]| BTreeSet::from_iter(save.iter().map(|&at| self.strand[at]));
+        let first = &self.members[last[0]];
+        let Some((before, older)) = earlier.split_last().filter(|_| !first.has_succeeded) else {
+            return false;
+        };
+        // A job may have rotated one series of an adopted save away, so older ones show nothing.
+        let older = older.last().filter(|_| first.attempt.is_some());
+        let (own, mut usual) = (strands(last), strands(before));
+        let has_nothing_new = usual.is_superset(&own);
+        if let Some(older) = older.map(|older| strands(older)) {
+            usual.retain(|strand| older.contains(strand));
+        }
+        has_nothing_new && !own.is_superset(&usual)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tender_layouts::{Candidate, Form};
+
+    use crate::{History, Member};
+
+    /// Each is a path, its step, and the second at which it was written.
+    fn resumed(attempt: Option<u32>, files: &[(&str, Option<u64>, i128)]) -> Vec<i128> {
+        let member = |&(path, step, second): &(&str, Option<u64>, i128)| Member {
+            candidate: Candidate { path: path.into(), form: Form::File },
+            layout: "torch-save".into(),
+            step,
+            attempt,
+            is_adopted: attempt.is_none(),
+            written: Some(second),
+            lineage: 1,
+            is_resumable: true,
+            is_intact: true,
+            nans: None,
+            binding: None,
+            numbering: None,
+            targets: Vec::new(),
+            has_succeeded: false,
+        };
+        let history = History::new(files.iter().map(member).collect());
+        history.resume(|_| true, false).points.into_iter().map(|at| files[at].2).collect()
+    }
+
+    fn stepless(files: &[(&str, i128)]) -> Vec<i128> {
+        resumed(Some(1), &Vec::from_iter(files.iter().map(|&(path, second)| (path, None, second))))
+    }
+
+    #[test]
+    fn files_with_no_step_are_resumed_from_one_save() {
+        let saves = [("a.pt", 0), ("b.pt", 1), ("a.pt", 100), ("b.pt", 101), ("a.pt", 200)];
+        assert_eq!(stepless(&saves[..3]), [0, 1]);
+        assert_eq!(stepless(&saves[..4]), [100, 101]);
+        assert_eq!(stepless(&saves), [100, 101]);
+        // The job's first save had only its second file.
+        assert_eq!(stepless(&saves[1..4]), [100, 101]);
+        assert_eq!(stepless(&saves[1..]), [100, 101]);
+    }
+
+    #[test]
+    fn a_file_that_is_committed_late_stays_in_its_own_save() {
+        assert_eq!(stepless(&[("a.pt", 0), ("a.pt", 100), ("b.pt", 1)]), [0, 1]);
+    }
+
+    #[test]
+    fn a_file_that_comes_only_sometimes_is_not_waited_for() {
+        let saves = [("a.pt", 0), ("a.pt", 100), ("b.pt", 101), ("a.pt", 200)];
+        assert_eq!(stepless(&saves), [101, 200]);
+    }
+
+    #[test]
+    fn adopted_series_are_matched_by_number_whatever_their_times() {
+        let files = [
+            ("D_epoch2.pt", Some(2), 50),
+            ("G_epoch2.pt", Some(2000), 40),
+            ("G_epoch3.pt", Some(3000), 30),
+        ];
+        assert_eq!(resumed(None, &files), [50, 40]);
+    }
+}

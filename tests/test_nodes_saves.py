@@ -1,0 +1,107 @@
+"""On nodes with disks of their own, a resume has one whole save, whatever files it is made of."""
+
+import json
+import time
+
+import pytest
+from support import cluster as saves
+from support import jobs
+from support.cluster import die, end
+from support.jobs import RUN, torch_file
+from support.pools import apply_settings
+
+# Far enough apart for time to tell one save from the next.
+PAUSE_SECONDS = 1.5
+
+
+def progress(step, node):
+    return {"state.json": json.dumps({"step": step, "node": node}).encode()}
+
+
+def save(nodes, step, is_state_first=False, cut_after=None):
+    """Node 0 writes the checkpoint, and every node a loose file."""
+    writes = [(nodes[0], {"ckpt.pt": saves.state(step, 0)})]
+    writes += [(node, progress(step, index)) for index, node in enumerate(nodes)]
+    for node, files in (writes[::-1] if is_state_first else writes)[:cut_after]:
+        node.write(files)
+    time.sleep(PAUSE_SECONDS)
+
+
+def assert_at(nodes, step):
+    for index, node in enumerate(nodes):
+        assert jobs.read(node.out) == {"ckpt.pt": saves.state(step, 0)} | progress(step, index)
+
+
+@pytest.mark.parametrize("machines", ["ab", "cd"])
+@pytest.mark.parametrize("is_state_first", [False, True])
+def test_loose_files_go_back_with_a_save_that_was_cut_short(cluster, is_state_first, machines):
+    nodes = cluster.launch("ab")
+    for step in (10, 20):
+        save(nodes, step, is_state_first)
+        jobs.wait_for_step(cluster.tender, step)
+    writes = [(nodes[1], progress(30, 1)), (nodes[0], progress(30, 0))]
+    if not is_state_first:
+        writes[0] = (nodes[0], {"ckpt.pt": saves.state(30, 0)})
+    for node, files in writes:
+        node.write(files)
+    die(nodes)
+    nodes = cluster.launch(machines)
+    assert_at(nodes, 20)
+    end(nodes)
+
+
+def test_loose_files_outlive_their_machines_and_go_with_their_checkpoints(cluster, tender):
+    apply_settings(tender, 'trash.keep_pruned = "0"')
+    nodes = cluster.launch("ab", "--keep", "last=1")
+    for step in (10, 20):
+        save(nodes, step)
+        jobs.wait_for_step(tender, step, f"{RUN}/other-nodes")
+    for node in nodes:
+        node.kill()
+    nodes = cluster.launch("cd", "--keep", "last=1")
+    assert_at(nodes, 20)
+    end(nodes)
+    tender("tidy", "--apply")
+    assert set(jobs.stored_steps(tender, f"{RUN}/other-nodes")) == {20}
+    tender("verify", "--deep")
+
+
+def test_a_loose_file_that_comes_only_once_holds_up_no_checkpoint(cluster):
+    nodes = cluster.launch("ab")
+    save(nodes, 10)
+    save(nodes, 20, cut_after=1)
+    jobs.wait_for_step(cluster.tender, 20)
+    end(nodes)
+
+
+def test_files_with_no_step_are_resumed_from_one_save(cluster):
+    def files(step):
+        optimizer = torch_file({"param_groups": []}, f"optimizer {step}")
+        return {"model.pt": torch_file({}, step), "optimizer.pt": optimizer}
+
+    nodes = cluster.launch("ab")
+    for step in (10, 20):
+        nodes[0].write(files(step))
+        time.sleep(PAUSE_SECONDS)
+    nodes[0].write({"model.pt": files(30)["model.pt"]})
+    die(nodes)
+    nodes = cluster.launch("cd")
+    assert all(jobs.read(node.out) == files(20) for node in nodes)
+    end(nodes)
+
+
+def test_a_numbered_file_that_is_written_once_stays_and_a_lost_ranks_shard_goes(cluster):
+    once = {"vocab_32k.json": b"{}"}
+    first, second = (saves.dcp(step, 3, "ckpt") for step in (1, 2))
+    first.shares[0] = once | first.shares[0]
+    nodes = cluster.launch("abc")
+    cluster.commit(nodes, first)
+    time.sleep(1)
+    second.write(nodes)
+    end(nodes)
+    nodes, third = cluster.launch("de", "--again"), saves.dcp_in_place(3)
+    third.write(nodes)
+    end(nodes)
+    for later in (second, third):
+        later.shares[0] |= once
+    cluster.check(first, second, third)
