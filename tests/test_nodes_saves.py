@@ -18,13 +18,13 @@ def progress(step, node):
     return {"state.json": json.dumps({"step": step, "node": node}).encode()}
 
 
-def save(nodes, step, is_state_first=False, cut_after=None):
+def save(nodes, step, is_state_first=False, cut_after=None, pause=PAUSE_SECONDS):
     """Node 0 writes the checkpoint, and every node a loose file."""
     writes = [(nodes[0], {"ckpt.pt": saves.state(step, 0)})]
     writes += [(node, progress(step, index)) for index, node in enumerate(nodes)]
     for node, files in (writes[::-1] if is_state_first else writes)[:cut_after]:
         node.write(files)
-    time.sleep(PAUSE_SECONDS)
+    time.sleep(pause)
 
 
 def assert_at(nodes, step):
@@ -83,10 +83,11 @@ def test_files_with_no_step_are_resumed_from_one_save(cluster):
     for step in (10, 20):
         nodes[0].write(files(step))
         time.sleep(PAUSE_SECONDS)
-    nodes[0].write({"model.pt": files(30)["model.pt"]})
-    die(nodes)
-    nodes = cluster.launch("cd")
-    assert all(jobs.read(node.out) == files(20) for node in nodes)
+    for machines in ("cd", "ef"):
+        nodes[0].write({"model.pt": files(machines)["model.pt"]})
+        die(nodes)
+        nodes = cluster.launch(machines)
+        assert all(jobs.read(node.out) == files(20) for node in nodes)
     end(nodes)
 
 
@@ -105,3 +106,40 @@ def test_a_numbered_file_that_is_written_once_stays_and_a_lost_ranks_shard_goes(
     for later in (second, third):
         later.shares[0] |= once
     cluster.check(first, second, third)
+
+
+def test_the_first_save_of_a_relaunch_needs_all_that_the_last_had(cluster):
+    nodes = cluster.launch("ab")
+    save(nodes, 10)
+    jobs.wait_for_step(cluster.tender, 10, f"{RUN}/other-nodes")
+    die(nodes)
+    nodes = cluster.launch("cd")
+    save(nodes, 20, cut_after=1, pause=0)
+    die(nodes)
+    nodes = cluster.launch("ef")
+    assert_at(nodes, 10)
+    end(nodes)
+
+
+def test_a_checkpoint_and_its_loose_files_are_stored_in_one_step(cluster):
+    nodes = cluster.launch("ab")
+    save(nodes, 10)
+    save(nodes, 20, pause=0)
+    nodes[0].wait_until_said("(step 20)")
+    for node in nodes:
+        node.kill()
+    nodes = cluster.launch("cd")
+    assert_at(nodes, 20)
+    end(nodes)
+
+
+def test_what_the_job_removed_or_the_user_edited_stays_so(cluster):
+    nodes = cluster.launch("ab")
+    nodes[0].write({"ckpt.pt": saves.state(10, 0), "STOP": b"1", "config.yaml": b"lr: 1"})
+    jobs.wait_for_step(cluster.tender, 10, f"{RUN}/other-nodes")
+    nodes[0].do("os.remove('STOP')")
+    die(nodes)
+    (nodes[0].out / "config.yaml").write_text("lr: 0.1")
+    nodes = cluster.launch("ab")
+    assert jobs.read(nodes[0].out) == {"ckpt.pt": saves.state(10, 0), "config.yaml": b"lr: 0.1"}
+    end(nodes)

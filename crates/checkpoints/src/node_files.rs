@@ -6,14 +6,42 @@
 
 use std::sync::Arc;
 
-use tender_pool::{Kind, Name, State, Version};
+use tender_pool::{Entry, Kind, Name, OUTPUT, Pool, Result, Stamp, State, Version};
 
 /// It is also the folder of `RUN/output` that has the output of the nodes that do not share node 0's.
 pub const OTHER_NODES: &str = "other-nodes";
 
 /// Where a version of `RUN/other-nodes` has a node's loose files, by their paths in its output folder.
 pub fn loose_folder_of(node: u32) -> String {
-    format!("output/{node}")
+    format!("{OUTPUT}/{node}")
+}
+
+/// What the nodes saved beside one checkpoint.
+pub struct LooseFiles {
+    pub version: Arc<Version>,
+    /// Each with its node.
+    pub files: Vec<(u32, String, Stamp)>,
+}
+
+impl LooseFiles {
+    pub fn of(pool: &Pool, checkpoint: &Version) -> Result<Option<Self>> {
+        let state = pool.state();
+        for version in node_files_of(&state, checkpoint).into_iter().rev() {
+            let entries = pool.entries(version).collect::<Result<Vec<_>>>()?;
+            let file = |entry: &Entry| {
+                let inside =
+                    str::from_utf8(&entry.path).ok()?.strip_prefix(OUTPUT)?.strip_prefix('/')?;
+                let (node, path) = inside.split_once('/')?;
+                let stamp = Stamp { size: entry.file()?.size, modified: entry.modified };
+                Some((node.parse().ok()?, path.into(), stamp))
+            };
+            if entries.iter().any(|entry| entry.path == OUTPUT.as_bytes()) {
+                let files = entries.iter().filter_map(file).collect();
+                return Ok(Some(Self { version: version.clone(), files }));
+            }
+        }
+        Ok(None)
+    }
 }
 
 /// The run whose nodes' own files a version holds, if it is one of those.

@@ -19,7 +19,7 @@ mod numbering;
 mod stored;
 mod watch;
 
-pub use loose::{LooseCopy, Span, Timeline};
+pub use loose::{LooseCopy, Span, Timeline, Usual};
 pub use numbering::{Numbering, goes_back, is_next_launch, series_of, shape_of};
 pub use stored::history::{Binding, History, Member};
 pub use stored::names::{Rank, rank_of};

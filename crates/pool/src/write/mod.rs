@@ -127,6 +127,17 @@ impl Lease {
         filling: &mut dyn Filling,
         then_close: bool,
     ) -> Result<Arc<Version>> {
+        self.store_with(draft, filling, then_close, None)
+    }
+
+    /// See [`Lease::commit_parts_with`].
+    fn store_with(
+        &self,
+        draft: &Draft,
+        filling: &mut dyn Filling,
+        then_close: bool,
+        derived: Option<&(Version, Built)>,
+    ) -> Result<Arc<Version>> {
         let pool = self.pool();
         let mut log = UploadLog::open(pool, &draft.name);
         let (mut own, mut deltas) = (log.recover(self)?, draft.deltas);
@@ -162,9 +173,11 @@ impl Lease {
             let mut finished = log.abandoned_leases(&pool.state());
             finished.remove(&self.id());
             finished.extend(then_close.then_some(self.id()));
-            let sketch = sketch::of(filling.fingerprints());
+            let version = self.version_of(draft, &built, sketch::of(filling.fingerprints()));
             let checked = self.check_shared(&built);
-            match checked.and_then(|()| self.commit(draft, &built, &own, sketch, &finished)) {
+            match checked
+                .and_then(|()| self.commit(draft, version, &built, &own, &finished, derived))
+            {
                 Err(Error::Conflict(Precondition::NeedsHeld)) if rebuilds < REBUILDS_MAX => {
                     self.add_shelves(built.unnamed())?
                 }
@@ -191,15 +204,9 @@ impl Lease {
         Ok(())
     }
 
-    fn commit(
-        &self,
-        draft: &Draft,
-        built: &Built,
-        own: &BTreeSet<ShelfId>,
-        sketch: Vec<u32>,
-        finished: &BTreeSet<crate::LeaseId>,
-    ) -> Result<Arc<Version>> {
-        let mut version = Version {
+    /// Its number and what it adds are known only at the commit.
+    fn version_of(&self, draft: &Draft, built: &Built, sketch: Vec<u32>) -> Version {
+        Version {
             name: draft.name.clone(),
             number: 0,
             kind: draft.kind,
@@ -222,7 +229,18 @@ impl Lease {
             adapts: draft.adapts.clone(),
             derived_from: draft.derived_from.clone(),
             source: draft.source.clone(),
-        };
+        }
+    }
+
+    fn commit(
+        &self,
+        draft: &Draft,
+        mut version: Version,
+        built: &Built,
+        own: &BTreeSet<ShelfId>,
+        finished: &BTreeSet<crate::LeaseId>,
+        derived: Option<&(Version, Built)>,
+    ) -> Result<Arc<Version>> {
         self.pool().transact(|state| {
             let shelves = own.iter().filter_map(|id| state.shelves.get(id)).chain(built.unnamed());
             version.added_bytes =
@@ -230,6 +248,15 @@ impl Lease {
             version.number = state.next_number(&draft.name);
             let mut ops: Vec<_> = built.unnamed().iter().cloned().map(Op::AddShelf).collect();
             ops.push(Op::Commit(Arc::new(version.clone())));
+            if let Some((other, built)) = derived {
+                ops.extend(built.unnamed().iter().cloned().map(Op::AddShelf));
+                ops.push(Op::Commit(Arc::new(Version {
+                    number: state.next_number(&other.name),
+                    added_bytes: built.unnamed().iter().map(|shelf| shelf.stored_bytes()).sum(),
+                    derived_from: vec![version.id()],
+                    ..other.clone()
+                })));
+            }
             ops.extend(draft.report.clone().map(Op::Report));
             ops.extend(finished.iter().map(|&lease| Op::CloseLease { lease }));
             Ok(ops)

@@ -73,8 +73,27 @@ impl Lease {
         })
     }
 
-    pub fn commit_parts(&self, mut parts: &Parts, draft: &Draft) -> Result<Arc<Version>> {
-        self.unless_swept(self.store(draft, &mut parts, false))
+    pub fn commit_parts(&self, parts: &Parts, draft: &Draft) -> Result<Arc<Version>> {
+        self.commit_parts_with(parts, draft, None)
+    }
+
+    /// `derived` is committed in the same entry, under another name, as a version that is derived from this one.
+    pub fn commit_parts_with(
+        &self,
+        mut parts: &Parts,
+        draft: &Draft,
+        derived: Option<&(Parts, Draft)>,
+    ) -> Result<Arc<Version>> {
+        let build = |(parts, draft): &(Parts, Draft)| {
+            let (mut log, mut parts) = (UploadLog::default(), parts);
+            let index = Index::load(self.pool(), &BTreeSet::new(), &[], draft.deltas)?;
+            let mut builder = Builder::new(self, Arc::new(index), &mut log);
+            parts.fill(&mut builder)?;
+            let built = builder.finish()?;
+            Ok::<_, Error>((self.version_of(draft, &built, Vec::new()), built))
+        };
+        let derived = self.unless_swept(derived.map(build).transpose())?;
+        self.unless_swept(self.store_with(draft, &mut parts, false, derived.as_ref()))
     }
 
     /// Each part goes in the folder that is given with it, whose path is empty for the root.

@@ -18,7 +18,7 @@ use tender_pool::{
 };
 use tender_saves::Ending;
 
-use super::binder::{Binder, Scene};
+use super::binder::{Binder, Bundle, Scene};
 use super::crew::{Crew, Sent, folder_of};
 use super::notes::{OUTPUTS, POLL_MIN, SHARES, decode, now};
 use super::radio::BEAT;
@@ -78,7 +78,7 @@ impl<'a> Assembler<'a> {
             verdicts,
             owners,
             warned,
-            binder: Binder::new(crew, observer),
+            binder: Binder::new(crew, record, observer),
             is_concluding: false,
             outputs,
         }
@@ -153,7 +153,10 @@ impl<'a> Assembler<'a> {
             step: step_in(&candidate.path),
             ..Facts::default()
         };
-        match self.crew.tenancy.under_lease(|lease| self.commit(lease, save, facts.clone(), false))
+        match self
+            .crew
+            .tenancy
+            .under_lease(|lease| self.commit(lease, save, &Bundle::default(), facts.clone(), false))
         {
             Ok(_) => self.observer.warn(&format!(
                 "{} is stored, and will not be resumed from: {reason}",
@@ -191,22 +194,22 @@ impl<'a> Assembler<'a> {
         sent: &BTreeMap<String, Sent>,
     ) -> Result<Vec<(Candidate, String, bool)>> {
         let (pool, mut unsettled, mut open) = (lease.pool(), Vec::new(), Vec::new());
-        let (saves, Record { run, attempt, .. }) = (saves_in(sent), self.record);
+        let (saves, run) = (saves_in(sent), &self.record.run);
         let mut left = Vec::from_iter(&saves);
         for save in &saves {
             let stored = Stored::of(&pool.state(), run);
-            let scene = self.binder.survey(&stored, *attempt, &left, sent);
-            match self.settle(save, &stored, scene.as_ref())? {
+            let scene = self.binder.survey(&stored, &left, sent);
+            match self.settle(save, &stored, &scene)? {
                 Standing::Settled => {
                     left.retain(|other| other.names != save.names);
-                    self.bind_loose_files(&left, sent)?;
                     lease.withdraw(&save.names)?
                 }
                 Standing::Open(reason) => unsettled.push((save, reason)),
             }
         }
-        self.bind_loose_files(&left, sent)?;
         let stored = Stored::of(&pool.state(), run);
+        let scene = self.binder.survey(&stored, &left, sent);
+        self.binder.catch_up(&scene)?;
         for (save, reason) in unsettled {
             let mut later = stored.in_series(&save.record().series);
             let later =
@@ -224,31 +227,16 @@ impl<'a> Assembler<'a> {
         Ok(open)
     }
 
-    fn bind_loose_files(
-        &mut self,
-        open: &[&Save<'_>],
-        sent: &BTreeMap<String, Sent>,
-    ) -> Result<()> {
-        let stored = Stored::of(&self.crew.tenancy.pool().state(), &self.record.run);
-        let scene = self.binder.survey(&stored, self.record.attempt, open, sent);
-        scene.map_or(Ok(()), |scene| self.binder.bind(&scene))
-    }
-
     fn is_own(&self, capture: &Option<Capture>) -> bool {
         capture.as_ref().is_some_and(|capture| capture.attempt == self.record.attempt)
     }
 
-    fn settle(
-        &mut self,
-        save: &Save<'_>,
-        stored: &Stored,
-        scene: Option<&Scene<'_>>,
-    ) -> Result<Standing> {
+    fn settle(&mut self, save: &Save<'_>, stored: &Stored, scene: &Scene<'_>) -> Result<Standing> {
         let (record, node) = (save.record(), save.shares[0].node);
         let mut own = stored.in_series(&record.series).filter(|kept| self.is_own(&kept.capture));
         let has_series = own.clone().next().is_some();
         // What follows a commit is a pointer that has moved on, or a file that came too late.
-        let is_late = save.shares.iter().all(|sent| sent.share.index > 0);
+        let is_late = save.is_late();
         let first = &save.shares[0].share;
         let is_this_save = |written: Timestamp| {
             first.gap.is_none_or(|gap| written.as_nanosecond() + gap / 2 > first.began)
@@ -311,18 +299,17 @@ impl<'a> Assembler<'a> {
         if let Some(node) = save.awaited(self.crew, &facts, has_series)? {
             return Ok(Standing::Open(format!("node {node} did not finish its share")));
         }
-        if let Some(scene) = scene
-            && let Some(node) = self.binder.awaited(scene, save)?
-        {
+        if let Some(node) = self.binder.awaited(scene, save)? {
             return Ok(Standing::Open(format!(
                 "node {node} did not write all that it saves beside it"
             )));
         }
+        let loose = scene.bundle_for(save);
         loop {
             match self
                 .crew
                 .tenancy
-                .under_lease(|lease| self.commit(lease, save, facts.clone(), true))
+                .under_lease(|lease| self.commit(lease, save, &loose, facts.clone(), true))
             {
                 // A `flush` on another node has committed something, perhaps this.
                 Err(Error::Conflict(Precondition::CaptureIsNew)) => {}
@@ -333,7 +320,12 @@ impl<'a> Assembler<'a> {
                 Err(error @ (Error::Conflict(_) | Error::Damaged(_))) => {
                     return Ok(Standing::Open(error.to_string()));
                 }
-                committed => return committed.map(|()| Standing::Settled),
+                committed => {
+                    if committed? {
+                        self.binder.note_stored(&loose);
+                    }
+                    return Ok(Standing::Settled);
+                }
             }
         }
     }
@@ -379,7 +371,15 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    fn commit(&self, lease: &Lease, save: &Save<'_>, facts: Facts, is_whole: bool) -> Result<()> {
+    /// Returns whether it has made a new version, and so stored the loose files too.
+    fn commit(
+        &self,
+        lease: &Lease,
+        save: &Save<'_>,
+        loose: &Bundle<'_>,
+        facts: Facts,
+        is_whole: bool,
+    ) -> Result<bool> {
         let (Record { run, attempt, .. }, pool) = (self.record, lease.pool());
         let mut parts =
             lease.join_parts(&Vec::from_iter(save.shares.iter().map(|sent| ("", &sent.part))))?;
@@ -397,17 +397,25 @@ impl<'a> Assembler<'a> {
             self.is_own(&kept.capture)
                 && (&kept.record.path, kept.record.written) == (&record.path, record.written)
         }) {
-            return Ok(());
+            return Ok(false);
         }
         let unchanged = BTreeSet::from_iter(save.unchanged().map(|(_, path)| path.as_bytes()));
         let before =
             stored.kept.iter().rfind(|kept| kept.record.path == record.path && !kept.is_retired());
         let mut node_files = Vec::new();
         if let Some(before) = before.filter(|_| !unchanged.is_empty()) {
-            let is_relaunch = !self.is_own(&before.capture);
+            let ranks = |attempt: u32| {
+                let run = state.runs.get(run)?;
+                let world = run.reports.get(&attempt).and_then(|report| report.world_size);
+                Some(world.unwrap_or(1).max(run.attempts.get(&attempt)?.nodes) as usize)
+            };
+            let worlds = save.shares.iter().map(|sent| sent.share.world);
+            let ranks_now = worlds.fold(self.crew.seat.node.count as usize, usize::max);
+            let has_shrunk =
+                before.capture.as_ref().and_then(|old| ranks(old.attempt)) > Some(ranks_now);
             parts.carry(&before.version, |entry| {
                 unchanged.contains(&entry.path[..])
-                    && !(is_relaunch && save.replaces(entry, &before.record))
+                    && !(has_shrunk && save.replaces(entry, &before.record))
             })?;
             node_files = node_files_of(&state, &before.version);
         }
@@ -424,7 +432,7 @@ impl<'a> Assembler<'a> {
                 && pool.add_twin(&version, &twin)?
             {
                 tell_of_twin(&twin, &version, self.observer);
-                return Ok(());
+                return Ok(false);
             }
         }
         let draft =
@@ -440,12 +448,13 @@ impl<'a> Assembler<'a> {
             checkpoint: Some(twin.checkpoint),
             ..draft
         };
-        let version = lease.commit_parts(&parts, &draft)?;
-        self.observer.stored(&version);
+        let loose = loose.join(lease, self.record, step)?;
+        let version = lease.commit_parts_with(&parts, &draft, loose.as_ref())?;
         if parts.has_clashes || !node_files.is_empty() {
             self.keep_node_files(save, &version, &node_files)?;
         }
-        Ok(())
+        self.observer.stored(&version);
+        Ok(true)
     }
 
     fn warn_once<'p>(&mut self, paths: impl IntoIterator<Item = &'p String>, fault: &str) {

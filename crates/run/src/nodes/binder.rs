@@ -1,33 +1,39 @@
 //! Storing the nodes' loose files with the checkpoint that they were saved with.
 //!
-//! They are bound to the series that has the run's name. Their notes stay until a later checkpoint
-//! is stored, since they show what the next one must wait for.
+//! They are bound to the series that has the run's name. The notes of the last few saves stay,
+//! since they show what the next must wait for.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tender_checkpoints::{Kept, OTHER_NODES, Stored, loose_folder_of};
+use tender_checkpoints::{Kept, LooseFiles, OTHER_NODES, Stored, loose_folder_of, nanos_of};
 use tender_layouts::parent_of;
-use tender_pool::{Draft, Error, Form, Kind, Result};
-use tender_saves::{Ending, LooseCopy, Span, Timeline};
+use tender_pool::{Draft, Error, Form, Kind, Lease, Parts, Result};
+use tender_saves::{Ending, LooseCopy, Span, Timeline, Usual};
 
 use super::crew::{Crew, Sent};
 use super::save::Save;
 use crate::observer::Observer;
+use crate::store::spool::Record;
+
+/// A checkpoint waits for what this many before it had.
+const SAVES_COMPARED: usize = 2;
 
 /// Checkpoints are known here by when they began.
 pub(super) struct Binder<'a> {
     crew: &'a Crew,
+    record: &'a Record,
     observer: &'a dyn Observer,
+    /// The series and the loose files of the save that the attempt resumed from, once they have been read.
+    inherited: Option<(String, Usual)>,
     ended: BTreeMap<i128, i128>,
     /// The notes that each has been stored with.
     bound: BTreeMap<i128, BTreeSet<String>>,
-    /// Those before this one may have lost their notes.
+    /// Nothing more is bound to those before this one.
     oldest: Option<i128>,
 }
 
 /// What is known, at one moment, of the run's main series and its loose files.
 pub(super) struct Scene<'s> {
-    series: &'s str,
     timeline: Timeline<'s>,
     /// For each of the timeline's checkpoints. `None` until it is stored.
     stored: Vec<Option<&'s Kept>>,
@@ -35,82 +41,101 @@ pub(super) struct Scene<'s> {
     notes: Vec<(&'s String, &'s Sent)>,
 }
 
+/// The loose files that go with one checkpoint.
+#[derive(Default)]
+pub(super) struct Bundle<'s> {
+    began: i128,
+    notes: Vec<(&'s String, &'s Sent)>,
+}
+
 impl<'a> Binder<'a> {
-    pub(super) fn new(crew: &'a Crew, observer: &'a dyn Observer) -> Self {
+    pub(super) fn new(crew: &'a Crew, record: &'a Record, observer: &'a dyn Observer) -> Self {
         let (ended, bound) = Default::default();
-        Self { crew, observer, ended, bound, oldest: None }
+        Self { crew, record, observer, inherited: None, ended, bound, oldest: None }
     }
 
-    /// `None` while there is nothing to bind. `open` are the saves that may not be stored yet.
+    fn inherit(&self) -> Result<(String, Usual)> {
+        let pool = self.crew.tenancy.pool();
+        let (state, mut usual) = (pool.state(), Usual::default());
+        let origin = || {
+            let attempt = state.runs.get(&self.record.run)?.attempts.get(&self.record.attempt)?;
+            let version = state.resolve(&attempt.resumed_from.as_ref()?.parse().ok()?).ok()?;
+            Some((version.checkpoint.clone()?, version))
+        };
+        let Some((record, version)) = origin() else { return Ok(Default::default()) };
+        let written = record.written.unwrap_or(version.time).as_nanosecond();
+        for (node, path, stamp) in
+            LooseFiles::of(pool, &version)?.into_iter().flat_map(|own| own.files)
+        {
+            usual.note(node, &path, nanos_of(stamp.modified) - written);
+        }
+        Ok((record.series, usual))
+    }
+
+    /// `open` are the saves that may not be stored yet.
     pub(super) fn survey<'s>(
         &mut self,
         stored: &'s Stored,
-        attempt: u32,
         open: &[&Save<'_>],
         sent: &'s BTreeMap<String, Sent>,
-    ) -> Option<Scene<'s>> {
-        let mut checkpoints = BTreeMap::new();
-        let is_own = |kept: &&Kept| kept.capture.as_ref().is_some_and(|own| own.attempt == attempt);
-        let main = stored
-            .kept
-            .iter()
-            .filter(is_own)
-            .rfind(|kept| kept.version.name == stored.run && !kept.is_twin());
+    ) -> Scene<'s> {
+        // The job has resumed from it, so only a passing fault can keep it from being read.
+        self.inherited = self.inherited.take().or_else(|| self.inherit().ok());
+        let (inherited_series, usual) = self.inherited.clone().unwrap_or_default();
+        let attempt = self.record.attempt;
+        let own = || {
+            stored.kept.iter().filter(move |kept| kept.save().is_some_and(|save| save.0 == attempt))
+        };
+        let main = own().rfind(|kept| kept.version.name == stored.run && !kept.is_twin());
+        let first =
+            open.first().map(|save| &save.record().series).filter(|_| inherited_series.is_empty());
+        let series = main.map(|main| &main.record.series).or(first).unwrap_or(&inherited_series);
+
         // Other nodes' copies of a single file, and late parts of a checkpoint, are not more checkpoints.
+        let open = Vec::from_iter(open.iter().filter(|save| save.record().series == *series));
         let owner = open.iter().map(|save| save.shares[0].node).min();
-        for save in open.iter().filter(|save| save.shares.iter().any(|sent| sent.share.index == 0))
-        {
-            let (first, record) = (save.shares[0], save.record());
-            self.ended.extend(
-                save.shares
-                    .iter()
-                    .map(|sent| sent.share.taken)
-                    .max()
-                    .map(|ended| (first.share.began, ended)),
-            );
-            let is_copy = record.form == Form::File
-                && (Some(first.node) != owner
-                    || save.fellow_among(stored.kept.iter().filter(is_own)).is_some());
-            if !is_copy && main.is_some_and(|main| main.record.series == record.series) {
-                checkpoints.insert(first.share.began, None);
-            }
+        let is_copy = |save: &Save<'_>| {
+            save.record().form == Form::File
+                && (Some(save.shares[0].node) != owner || save.fellow_among(own()).is_some())
+        };
+        let mut checkpoints = BTreeMap::new();
+        for save in open.iter().filter(|save| !save.is_late() && !is_copy(save)) {
+            let (began, taken) =
+                (save.shares[0].share.began, save.shares.iter().map(|sent| sent.share.taken));
+            self.ended.insert(began, taken.fold(began, i128::max));
+            checkpoints.insert(began, None);
         }
-        let series = main.map_or("", |main| &main.record.series);
-        let dated = |kept: &'s Kept| Some((kept.record.written?.as_nanosecond(), Some(kept)));
-        checkpoints.extend(stored.in_series(series).filter(is_own).filter_map(dated));
+        for kept in own().filter(|kept| kept.record.series == *series) {
+            checkpoints
+                .extend(kept.record.written.map(|began| (began.as_nanosecond(), Some(kept))));
+        }
         let newest = checkpoints.iter().rfind(|(_, kept)| kept.is_some());
         self.oldest.get_or_insert(newest.map_or(i128::MIN, |(began, _)| *began));
 
         let mut notes = Vec::from_iter(sent.iter().filter(|(_, sent)| sent.share.is_loose));
         notes.sort_by_key(|(_, sent)| sent.share.began);
-        let span = |&began: &i128| Span {
-            began,
-            ended: self.ended.get(&began).map_or(began, |ended| began.max(*ended)),
-        };
+        let span = |&began: &i128| Span { began, ended: *self.ended.get(&began).unwrap_or(&began) };
         let copy = |&(_, sent): &(_, &'s Sent)| LooseCopy {
             node: sent.node,
             path: &sent.record.path,
             written: sent.share.began,
+            is_removal: sent.share.files.is_empty(),
         };
-        let timeline = Timeline {
-            checkpoints: checkpoints.keys().map(span).collect(),
-            copies: notes.iter().map(copy).collect(),
-        };
-        let scene = Scene { series, timeline, stored: checkpoints.into_values().collect(), notes };
-        Some(scene).filter(|scene| main.is_some() && !scene.notes.is_empty())
+        let timeline = Timeline::new(
+            checkpoints.keys().map(span).collect(),
+            notes.iter().map(copy).collect(),
+            usual,
+        );
+        Scene { timeline, stored: checkpoints.into_values().collect(), notes }
     }
 
     /// A node that may still have a loose file of this save to write or to send.
     pub(super) fn awaited(&self, scene: &Scene<'_>, save: &Save<'_>) -> Result<Option<u32>> {
-        let is_it = |span: &Span| span.began == save.shares[0].share.began;
-        let place = scene.timeline.checkpoints.iter().position(is_it);
-        let Some(place) = place.filter(|_| save.record().series == scene.series) else {
-            return Ok(None);
-        };
-        let awaited = scene.timeline.awaited(place);
+        let mut awaited =
+            scene.place_of(save).map(|at| scene.timeline.awaited(at)).unwrap_or_default();
+        awaited.retain(|node, _| self.crew.seat.keepers.contains(node));
         let heard = self.crew.hear(&Vec::from_iter(awaited.keys().copied()))?;
-        let mut nodes = awaited.into_iter().zip(heard);
-        let unfinished = nodes.find(|((node, until), (status, _))| {
+        let unfinished = awaited.into_iter().zip(heard).find(|((node, until), (status, _))| {
             let has_written_all = status.quiet_until > *until
                 || matches!(status.ending, Some(Ending::Succeeded | Ending::Stopped));
             let has_sent_all =
@@ -120,73 +145,101 @@ impl<'a> Binder<'a> {
         Ok(unfinished.map(|((node, _), _)| node))
     }
 
-    /// Stores each checkpoint's loose files, again if more have come, and withdraws the notes that are done with.
-    pub(super) fn bind(&mut self, scene: &Scene<'_>) -> Result<()> {
-        let Scene { timeline, stored, notes, .. } = scene;
-        for (place, (span, kept)) in timeline.checkpoints.iter().zip(stored).enumerate() {
+    pub(super) fn note_stored(&mut self, bundle: &Bundle<'_>) {
+        let names = bundle.notes.iter().map(|(name, _)| String::clone(name));
+        self.bound.entry(bundle.began).or_default().extend(names);
+    }
+
+    /// Stores a checkpoint's loose files again if more have come, and withdraws the notes that are done with.
+    pub(super) fn catch_up(&mut self, scene: &Scene<'_>) -> Result<()> {
+        let (spans, stored) = (scene.timeline.checkpoints(), &scene.stored);
+        for (place, kept) in stored.iter().enumerate() {
             let Some(kept) =
-                kept.filter(|kept| Some(span.began) >= self.oldest && !kept.is_retired())
+                kept.filter(|kept| Some(spans[place].began) >= self.oldest && !kept.is_retired())
             else {
                 continue;
             };
-            let chosen =
-                Vec::from_iter(timeline.copies_with(place).into_iter().map(|at| notes[at]));
-            let names = BTreeSet::from_iter(chosen.iter().map(|(name, _)| String::clone(name)));
-            if !names.is_subset(self.bound.entry(span.began).or_default()) {
-                self.store(kept, chosen.iter().map(|(_, sent)| *sent))?;
-                self.bound.insert(span.began, names);
+            let bundle = scene.bundle(place);
+            let bound = self.bound.entry(bundle.began).or_default();
+            if bundle.notes.iter().any(|(name, _)| !bound.contains(*name)) {
+                self.store(kept, &bundle)?;
+                self.note_stored(&bundle);
             }
         }
         let first_open = stored.iter().position(Option::is_none).unwrap_or(stored.len());
-        let floor = first_open.saturating_sub(1);
-        let Some(oldest) = timeline.checkpoints.get(floor).map(|span| span.began) else {
-            return Ok(());
-        };
-        self.bound.retain(|began, _| *began >= oldest);
-        self.oldest = self.oldest.max(Some(oldest));
+        let Some(last) = first_open.checked_sub(1) else { return Ok(()) };
+        self.oldest = self.oldest.max(Some(spans[last].began));
+        self.bound.retain(|began, _| *began >= spans[last].began);
+        let needed = scene.timeline.copies_from(first_open.saturating_sub(SAVES_COMPARED));
         // A node's last note shows how many it has sent.
-        let done = notes.iter().zip(&timeline.copies).filter(|((_, sent), copy)| {
-            timeline.nearest_to(copy) < Some(floor)
-                && sent.share.index + 1 < scene.copies_sent_by(sent.node)
+        let done = scene.notes.iter().enumerate().filter(|(at, (_, sent))| {
+            !needed.contains(at) && sent.share.index + 1 < scene.copies_sent_by(sent.node)
         });
-        self.crew
-            .tenancy
-            .lease()
-            .withdraw(&Vec::from_iter(done.map(|((name, _), _)| String::clone(name))))
+        let names = Vec::from_iter(done.map(|(_, (name, _))| String::clone(name)));
+        self.crew.tenancy.lease().withdraw(&names)
     }
 
-    fn store<'s>(&self, kept: &Kept, copies: impl Iterator<Item = &'s Sent>) -> Result<()> {
-        let place = |sent: &'s Sent| {
-            let folder = format!("{}/{}", loose_folder_of(sent.node), parent_of(&sent.record.path));
-            (folder.trim_end_matches('/').to_owned(), &sent.part)
+    fn store(&self, Kept { version: checkpoint, .. }: &Kept, bundle: &Bundle<'_>) -> Result<()> {
+        let store = |lease: &Lease| {
+            let Some((parts, draft)) = bundle.join(lease, self.record, checkpoint.step)? else {
+                return Ok(());
+            };
+            lease
+                .commit_parts(&parts, &Draft { derived_from: vec![checkpoint.id()], ..draft })
+                .map(drop)
         };
-        let placed = Vec::from_iter(copies.map(place));
-        let parts = Vec::from_iter(placed.iter().map(|(folder, part)| (&**folder, *part)));
-        let Kept { version: checkpoint, capture: Some(capture), .. } = kept else { return Ok(()) };
-        let draft = Draft {
-            step: checkpoint.step,
-            derived_from: vec![checkpoint.id()],
-            ..Draft::new(capture.run.join(OTHER_NODES)?, Kind::Artifact)
-        };
-        match self
-            .crew
-            .tenancy
-            .under_lease(|lease| lease.commit_parts(&lease.join_parts(&parts)?, &draft))
-        {
+        match self.crew.tenancy.under_lease(store) {
             Err(error @ (Error::Conflict(_) | Error::Damaged(_))) => {
                 self.observer.warn(&format!(
-                    "{checkpoint} lacks the loose files that were saved with it: {error}"
+                    "{checkpoint} lacks some of the files that were saved beside it: {error}"
                 ));
                 Ok(())
             }
-            stored => stored.map(drop),
+            stored => stored,
         }
     }
 }
 
-impl Scene<'_> {
+impl<'s> Scene<'s> {
+    fn place_of(&self, save: &Save<'_>) -> Option<usize> {
+        self.timeline.checkpoints().iter().position(|span| span.began == save.shares[0].share.began)
+    }
+
+    fn bundle(&self, place: usize) -> Bundle<'s> {
+        let notes = self.timeline.copies_with(place).into_iter().map(|at| self.notes[at]).collect();
+        Bundle { began: self.timeline.checkpoints()[place].began, notes }
+    }
+
+    pub(super) fn bundle_for(&self, save: &Save<'_>) -> Bundle<'s> {
+        self.place_of(save).map(|place| self.bundle(place)).unwrap_or_default()
+    }
+
     fn copies_sent_by(&self, node: u32) -> u32 {
         let own = self.notes.iter().filter(|(_, sent)| sent.node == node);
         own.map(|(_, sent)| sent.share.index + 1).max().unwrap_or(0)
+    }
+}
+
+impl Bundle<'_> {
+    /// As a version of `RUN/other-nodes`. `None` if there are no files.
+    pub(super) fn join(
+        &self,
+        lease: &Lease,
+        record: &Record,
+        step: Option<u64>,
+    ) -> Result<Option<(Parts, Draft)>> {
+        if self.notes.is_empty() {
+            return Ok(None);
+        }
+        let folder = |(_, sent): &(_, &Sent)| {
+            format!("{}/{}", loose_folder_of(sent.node), parent_of(&sent.record.path))
+        };
+        let folders = Vec::from_iter(self.notes.iter().map(folder));
+        let placed = folders.iter().zip(&self.notes);
+        let parts = Vec::from_iter(
+            placed.map(|(folder, (_, sent))| (folder.trim_end_matches('/'), &sent.part)),
+        );
+        let draft = Draft { step, ..Draft::new(record.run.join(OTHER_NODES)?, Kind::Artifact) };
+        Ok(Some((lease.join_parts(&parts)?, draft)))
     }
 }

@@ -36,6 +36,11 @@ impl Save<'_> {
         Timestamp::from_nanosecond(self.shares[0].share.began).ok()
     }
 
+    /// Whether it is only what nodes have added to shares that are stored already.
+    pub(super) fn is_late(&self) -> bool {
+        self.shares.iter().all(|sent| sent.share.index > 0)
+    }
+
     /// The files of the save before that each node still had, untouched, when it sent its last share.
     pub(super) fn unchanged(&self) -> impl Iterator<Item = (u32, &String)> {
         let lasts = self.shares.chunk_by(|a, b| a.node == b.node).filter_map(<[_]>::last);
@@ -43,7 +48,7 @@ impl Save<'_> {
     }
 
     /// Whether a file was written for the save before, and differs only by number from one of this
-    /// save's. After a relaunch, that is the shard of a rank which the job no longer has.
+    /// save's. Once the job has fewer ranks, that is the shard of one which has gone.
     pub(super) fn replaces(&self, old: &Entry, before: &Checkpoint) -> bool {
         let began = before.written.map(|began| began.as_nanosecond() - self.shares[0].share.error);
         let shape = shape_of(&String::from_utf8_lossy(&old.path));

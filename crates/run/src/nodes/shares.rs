@@ -16,12 +16,13 @@ use tender_pool::Checkpoint;
 use tender_saves::{Again, Ending, Habit, QUIET, has_outlived};
 
 use super::crew::Crew;
-use super::loose::Loose;
+use super::loose::{Loose, Write};
 use super::notes::{CLOCK_ERROR_NANOS, now};
 use super::share::Share;
 use super::status::Announced;
 use crate::capture::capturer::Capturer;
 use crate::capture::hold::is_change;
+use crate::capture::places::FIRST_OUTPUT;
 use crate::capture::watch::{Look, Sighting, Taker, Wish};
 use crate::job::probe::Probe;
 use crate::resume::uptake::Uptake;
@@ -44,6 +45,8 @@ pub(crate) struct Memory {
     saves: BTreeMap<String, Save>,
     /// By series, what this node wrote in its last save, and how many of those bytes had no structure to check.
     habits: BTreeMap<String, (Habit, u64)>,
+    /// How many of checkpoints it has taken.
+    shares: u64,
     loose: Loose,
 }
 
@@ -254,7 +257,7 @@ impl Shares<'_> {
         save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());
         save.may_be_mixed = false;
-        self.memory.loose.last_share = Some(Instant::now());
+        self.memory.shares += 1;
         self.memory.habits.insert(announced.series, (habit, save.unchecked_bytes));
         Ok(Again::OnAnyEvent)
     }
@@ -276,21 +279,42 @@ impl Shares<'_> {
         {
             return Ok(Again::OnAnyEvent);
         }
-        if !self.memory.loose.is_wanted(&candidate.path, *since) {
+        let state = self.crew.tenancy.pool().state();
+        let captures =
+            state.runs.get(&self.capturer.run).into_iter().flat_map(|run| run.captures.values());
+        let numbers =
+            captures.flat_map(|numbers| numbers.iter()).filter(|own| own.start < FIRST_OUTPUT);
+        let checkpoints = self.memory.shares + numbers.count() as u64;
+        let write =
+            Write { path: &candidate.path, bytes: file.stamp.size, seen: *since, checkpoints };
+        if !self.memory.loose.is_wanted(write) {
             return Ok(Again::Never);
         }
+        if !self.queue_loose(candidate, listing, nanos_of(file.stamp.modified))? {
+            return Ok(Again::Soon);
+        }
+        self.memory.loose.sent.insert(candidate.path.clone());
+        Ok(Again::Never)
+    }
+
+    /// An empty listing says that the file has been removed.
+    fn queue_loose(
+        &mut self,
+        candidate: &Candidate,
+        listing: &Listing,
+        time: i128,
+    ) -> io::Result<bool> {
         let share = Share {
             is_loose: true,
-            began: nanos_of(file.stamp.modified) + self.crew.seat.correction,
+            began: time + self.crew.seat.correction,
             index: self.crew.radio.status.lock().loose_copies,
+            files: listing.for_layout(false),
             ..Share::default()
         };
         let record = listing.record(candidate, Facts::default());
-        if !self.queue(candidate, listing, true, record, share)? {
-            return Ok(Again::Soon);
-        }
-        self.crew.radio.tell(|status| status.loose_copies += 1);
-        Ok(Again::Never)
+        let is_queued = self.queue(candidate, listing, true, record, share)?;
+        self.crew.radio.tell(|status| status.loose_copies += u32::from(is_queued));
+        Ok(is_queued)
     }
 
     /// Returns false if the files have changed since they were listed.
@@ -383,7 +407,13 @@ impl Taker for Shares<'_> {
         Wish::default()
     }
 
-    fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {
+    fn forget(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
+        if !self.site.out.join(&candidate.path).exists()
+            && self.memory.loose.sent.remove(&candidate.path)
+        {
+            let nothing = &Listing { items: Vec::new(), ..listing.clone() };
+            _ = self.queue_loose(candidate, nothing, now(self.crew.tenancy.pool()));
+        }
         if let Some(save) = self.memory.saves.get_mut(&candidate.path) {
             *save = Save { previous: save.began.or(save.previous), ..Save::default() };
         }

@@ -7,10 +7,11 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tender_checkpoints::{Kept, candidate_of, loose_folder_of, node_files_of};
+use tender_checkpoints::{Kept, LooseFiles, candidate_of, loose_folder_of, node_files_of};
 use tender_pool::{Content, PathContext, Restore, Result, Stamp, Version, is_below, remove_tree};
 
 use super::fetch::{Fetcher, STAGING, cannot_restore};
+use super::plan::Plan;
 use crate::nodes::crew::folder_of;
 
 impl Fetcher<'_> {
@@ -30,46 +31,36 @@ impl Fetcher<'_> {
         Ok(())
     }
 
-    /// Puts a node's loose files back as they were at a checkpoint. Other copies are moved aside,
-    /// unless they have only just been `restored` from the output.
+    /// Puts a node's loose files back as they were at the plan's checkpoint. The job's later copies
+    /// are moved aside, unless they have only just been `restored` from the output.
     pub(super) fn restore_loose_files(
         &self,
-        checkpoint: &Version,
+        plan: &Plan,
         node: u32,
         restored: &[PathBuf],
         time: &str,
     ) -> Result<Vec<PathBuf>> {
-        let (state, folder, out) = (self.pool.state(), loose_folder_of(node), &self.site.out);
-        for version in node_files_of(&state, checkpoint).into_iter().rev() {
-            let mut stamps = BTreeMap::new();
-            for entry in self.pool.entries(version) {
-                let entry = entry.map_err(|error| cannot_restore(version, error))?;
-                let path = entry.path.strip_prefix(format!("{folder}/").as_bytes());
-                let stamp =
-                    entry.file().map(|file| Stamp { size: file.size, modified: entry.modified });
-                stamps
-                    .extend(path.map(|path| String::from_utf8_lossy(path).into_owned()).zip(stamp));
-            }
-            if stamps.is_empty() {
-                continue;
-            }
-            let mut wanted = BTreeSet::new();
-            for (path, stamp) in stamps {
-                let local = out.join(&path);
-                match fs::symlink_metadata(&local) {
-                    Ok(found) if Stamp::of(&found) == stamp => continue,
-                    Ok(_) if !restored.contains(&local) => self.move_aside(
-                        &path,
-                        &format!("it is not as it was at {checkpoint}"),
-                        time,
-                    )?,
-                    _ => {}
+        let (Some(Kept { version: checkpoint, .. }), out) = (plan.main(), &self.site.out) else {
+            return Ok(Vec::new());
+        };
+        let loose = LooseFiles::of(self.pool, checkpoint)
+            .map_err(|error| cannot_restore(checkpoint, error))?;
+        let Some(LooseFiles { version, files }) = loose else { return Ok(Vec::new()) };
+        let mut wanted = BTreeSet::new();
+        for (_, path, stamp) in files.into_iter().filter(|(own, ..)| *own == node) {
+            let local = out.join(&path);
+            if let Ok(found) = fs::symlink_metadata(&local).map(|found| Stamp::of(&found)) {
+                let is_edited = plan.ended.is_some() && found.modified.timestamp() > plan.ended;
+                if found == stamp || is_edited {
+                    continue;
                 }
-                wanted.insert(local);
+                if !restored.contains(&local) {
+                    self.move_aside(&path, &format!("it is not as it was at {checkpoint}"), time)?;
+                }
             }
-            return self.restore_below(version, &folder, out, |local| wanted.contains(local));
+            wanted.insert(local);
         }
-        Ok(Vec::new())
+        self.restore_below(&version, &loose_folder_of(node), out, |local| wanted.contains(local))
     }
 
     /// Never over what the folder has. Returns what it has restored.
@@ -90,33 +81,35 @@ impl Fetcher<'_> {
         is_wanted: impl Fn(&Path) -> bool,
     ) -> Result<Vec<PathBuf>> {
         let local = |path: &[u8]| root.join(OsStr::from_bytes(&path[folder.len() + 1..]));
-        let mut paths = BTreeSet::new();
+        // A link may lead to another file system, and a file is staged on its own.
+        let mut by_link = BTreeMap::<_, BTreeSet<_>>::new();
         for entry in self.pool.entries(version) {
             let entry = entry.map_err(|error| cannot_restore(version, error))?;
             if entry.content != Content::Folder
                 && is_below(&entry.path, folder.as_bytes())
                 && is_wanted(&local(&entry.path))
             {
-                paths.insert(entry.path);
+                let local = local(&entry.path);
+                let inside = local.strip_prefix(&self.site.out).ok().and_then(Path::to_str);
+                let link = inside.and_then(|path| self.site.link_above(path));
+                by_link.entry(link).or_default().insert(entry.path);
             }
         }
-        if paths.is_empty() {
-            return Ok(Vec::new());
+        for (link, paths) in &by_link {
+            link.iter().try_for_each(|link| self.open_link(link))?;
+            let staging = &link.as_deref().unwrap_or(root).join(STAGING);
+            remove_tree(staging).at(staging)?;
+            let only = |path: &[u8]| paths.contains(path);
+            self.get(version, staging, Restore { only: Some(&only), ..Restore::default() })?;
+            for path in paths {
+                let (from, to) = (staging.join(OsStr::from_bytes(path)), local(path));
+                to.parent()
+                    .map_or(Ok(()), fs::create_dir_all)
+                    .and_then(|()| fs::rename(from, &to))
+                    .at(&to)?;
+            }
+            remove_tree(staging).at(staging)?;
         }
-        let staging = &root.join(STAGING);
-        remove_tree(staging).at(staging)?;
-        self.get(
-            version,
-            staging,
-            Restore { only: Some(&|path| paths.contains(path)), ..Restore::default() },
-        )?;
-        for path in &paths {
-            let (from, to) = (staging.join(OsStr::from_bytes(path)), local(path));
-            to.parent()
-                .map_or(Ok(()), fs::create_dir_all)
-                .and_then(|()| fs::rename(from, &to))
-                .at(&to)?;
-        }
-        remove_tree(staging).at(staging).map(|()| paths.iter().map(|path| local(path)).collect())
+        Ok(by_link.values().flatten().map(|path| local(path)).collect())
     }
 }

@@ -33,7 +33,9 @@ pub(crate) struct Plan {
     pub(crate) run_began: Option<Timestamp>,
     /// If the attempt before may have stopped in a save, the least number of ranks that it had.
     pub(crate) cut_short: Option<usize>,
-    /// When the attempt before ended, if it succeeded.
+    /// When the attempt before ended, if Tender saw that.
+    pub(crate) ended: Option<Timestamp>,
+    /// The same, if it succeeded.
     pub(crate) succeeded: Option<Timestamp>,
     /// Whether some attempt's nodes each had a folder with only their share of a checkpoint.
     pub(crate) is_scattered: bool,
@@ -177,6 +179,7 @@ impl Plan {
             cut_short: last
                 .filter(|_| !has_succeeded)
                 .map(|(_, last)| world.max(last.nodes) as usize),
+            ended: report.filter(|report| report.outcome.is_some()).map(|report| report.time),
             succeeded: report.filter(|_| has_succeeded).map(|report| report.time),
             is_scattered: attempts().any(|attempt| attempt.folders > 1),
             ..Self::default()

@@ -90,8 +90,8 @@ impl Resume<'_> {
         }
         // What a job wrote after its last checkpoint stands if it succeeded, or if a newer save is on the disk.
         let is_at_main = newer.is_empty() && (plan.succeeded.is_none() || plan.lineage.is_none());
-        if let Some(main) = plan.main().filter(|_| is_at_main) {
-            let loose = fetcher.restore_loose_files(&main.version, node, &files, time)?;
+        if is_at_main {
+            let loose = fetcher.restore_loose_files(plan, node, &files, time)?;
             files.retain(|file| !loose.contains(file));
             files.extend(loose);
         }

@@ -6,12 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tender_layouts::{occasion_of, training_of};
+use tender_layouts::{is_auxiliary, occasion_of, training_of};
 
 use super::history::History;
-
-/// A checkpoint begins the next save if it is this many times nearer to that than to the last one.
-const NEARER: i128 = 4;
+use crate::loose::NEARER;
 
 pub(super) struct Unrecorded {
     /// For each member, the first of its save.
@@ -26,25 +24,29 @@ impl History {
             Unrecorded { leaders: (0..self.members.len()).collect(), cut_short: Vec::new() };
         for sequence in self.sequences() {
             let mut saves = Vec::<Vec<usize>>::new();
-            for (place, &at) in sequence.iter().enumerate() {
-                match saves.last_mut() {
-                    Some(save) if self.joins(at, save, &sequence[place + 1..]) => {
-                        found.leaders[at] = save[0];
-                        save.push(at);
+            let attempt = |at: &usize| self.members[*at].attempt;
+            for own in sequence.chunk_by(|a, b| attempt(a) == attempt(b)) {
+                for (place, &at) in own.iter().enumerate() {
+                    match saves.last_mut() {
+                        Some(save) if place > 0 && self.joins(at, save, &own[place + 1..]) => {
+                            found.leaders[at] = save[0];
+                            save.push(at);
+                        }
+                        _ => saves.push(vec![at]),
                     }
-                    _ => saves.push(vec![at]),
                 }
-            }
-            if let [earlier @ .., last] = &saves[..]
-                && self.is_cut_short(last, earlier)
-            {
-                found.cut_short.push(last[0]);
+                if let [earlier @ .., last] = &saves[..]
+                    && self.is_cut_short(last, earlier)
+                {
+                    found.cut_short.push(last[0]);
+                    saves.pop();
+                }
             }
         }
         found
     }
 
-    /// What each attempt wrote for each thing that it trained, in order.
+    /// What was written in each lineage for each thing being trained, in order.
     fn sequences(&self) -> Vec<Vec<usize>> {
         let mut strands = BTreeMap::<_, BTreeSet<_>>::new();
         for (kin, strand) in self.kin.iter().zip(&self.strand) {
@@ -60,17 +62,16 @@ impl History {
             };
             let path = &member.candidate.path;
             if has_place && member.binding.is_none() && occasion_of(path).is_none() {
-                sequences.entry((member.attempt, training_of(path))).or_default().push(at);
+                sequences.entry((member.lineage, training_of(path))).or_default().push(at);
             }
         }
-        for ((attempt, _), sequence) in &mut sequences {
-            match attempt {
-                // A checkpoint that waited for a slow node was committed after later ones.
-                Some(_) => sequence.sort_by_key(|&at| self.members[at].written),
-                // A folder that has been copied has no true times.
-                None => sequence.sort_by_key(|&at| self.count_of(at)),
-            }
-        }
+        // A checkpoint that waited for a slow node was committed after later ones, and an adopted
+        // folder that had been copied has no true times.
+        let order = |&at: &usize| match self.members[at].attempt {
+            None => (None, self.count_of(at).map(i128::from)),
+            attempt => (attempt, self.members[at].written),
+        };
+        sequences.values_mut().for_each(|sequence| sequence.sort_by_key(order));
         sequences.into_values().collect()
     }
 
@@ -100,19 +101,26 @@ impl History {
     }
 
     fn is_cut_short(&self, last: &[usize], earlier: &[Vec<usize>]) -> bool {
-        let strands = |save: &[usize]| BTreeSet::from_iter(save.iter().map(|&at| self.strand[at]));
         let first = &self.members[last[0]];
         let Some((before, older)) = earlier.split_last().filter(|_| !first.has_succeeded) else {
             return false;
         };
-        // A job may have rotated one series of an adopted save away, so older ones show nothing.
-        let older = older.last().filter(|_| first.attempt.is_some());
-        let (own, mut usual) = (strands(last), strands(before));
-        let has_nothing_new = usual.is_superset(&own);
-        if let Some(older) = older.map(|older| strands(older)) {
-            usual.retain(|strand| older.contains(strand));
-        }
-        has_nothing_new && !own.is_superset(&usual)
+        let has =
+            |save: &[usize], at: usize| save.iter().any(|&own| self.strand[own] == self.strand[at]);
+        let is_auxiliary = |at: usize| is_auxiliary(&self.members[at].candidate.path);
+        let stands_alone =
+            last.iter().any(|&at| self.members[at].is_resumable && !is_auxiliary(at));
+        let is_usual = |at: usize| {
+            // Weights that were exported once are not needed beside a whole checkpoint.
+            let is_needed = !stands_alone || is_auxiliary(at) || self.members[at].is_resumable;
+            // A job may have rotated one series of an adopted folder away, so older saves show less there.
+            match older.last() {
+                Some(older) => has(older, at) || first.attempt.is_none() && is_needed,
+                None => is_needed,
+            }
+        };
+        last.iter().all(|&at| has(before, at))
+            && before.iter().any(|&at| !has(last, at) && is_usual(at))
     }
 }
 
@@ -132,7 +140,7 @@ mod tests {
             is_adopted: attempt.is_none(),
             written: Some(second),
             lineage: 1,
-            is_resumable: true,
+            is_resumable: !path.starts_with("weights"),
             is_intact: true,
             nans: None,
             binding: None,
@@ -168,6 +176,13 @@ mod tests {
     fn a_file_that_comes_only_sometimes_is_not_waited_for() {
         let saves = [("a.pt", 0), ("a.pt", 100), ("b.pt", 101), ("a.pt", 200)];
         assert_eq!(stepless(&saves), [101, 200]);
+    }
+
+    #[test]
+    fn one_export_does_not_hold_an_adopted_run_back() {
+        let files =
+            [("ckpt_2.pt", Some(2), 20), ("weights_2.pt", Some(2), 21), ("ckpt_3.pt", Some(3), 30)];
+        assert_eq!(resumed(None, &files), [21, 30]);
     }
 
     #[test]
