@@ -103,7 +103,22 @@ def unknown_format(step):
     return {f"snapshot_{step}/{name}": noise(20_000, f"{name} {step}") for name in ("a.q", "b.q")}
 
 
+def parts_named_like_results(step):
+    return {
+        "temp_0.07/eval_net.pth": torch_file({"weight": None}, step),
+        "temp_0.07/embeddings.pt": torch_file({"weight": None}, f"embeddings {step}"),
+        "temp_0.07/obs_stats.pkl": pickle.dumps(noise(4096, step)),
+        "temp_0.07/optimizer.pt": torch_file(OPTIMIZER, -step),
+    }
+
+
+def counter_first(step):
+    return {"epoch.txt": b"%d" % step, **files_side_by_side(step)}
+
+
 SHAPES = [
+    parts_named_like_results,
+    counter_first,
     weights_and_optimizer,
     files_side_by_side,
     actor_and_critic,
@@ -201,7 +216,14 @@ def test_quick_saves_over_one_folder_are_never_mixed(tender):
 
 
 @pytest.mark.parametrize(
-    "path", ["2026-05-04/09-30-00/{}/checkpoint.pt", "trial_{}/ckpt.pt", "model_{}.pt"]
+    "path",
+    [
+        "2026-05-04/09-30-00/{}/checkpoint.pt",
+        "trial_{}/ckpt.pt",
+        "model_{}.pt",
+        "checkpoint_{}.pt",
+        "epochs_{}0/model.pt",
+    ],
 )
 def test_things_that_differ_by_a_number_alone_supersede_nothing(tender, path):
     value = {"epoch": 5, "optimizer": OPTIMIZER}
@@ -225,9 +247,12 @@ def test_a_rule_that_lacks_evidence_names_the_layout_that_settles_it(tender):
     assert stored_steps(tender, "sure") == [3]
 
 
-def test_what_a_link_leads_to_is_kept_and_restored(tender):
+@pytest.mark.parametrize(
+    "pointer", [{"ckpt_best.pth": "ckpt_10.pth"}, {"info.json": b'{"best": "out/ckpt_10.pth"}'}]
+)
+def test_what_a_pointer_leads_to_is_kept_and_restored(tender, pointer):
     saves = [{f"ckpt_{step}.pth": plain_checkpoint(step)} for step in (10, 20, 30)]
-    saves[0]["ckpt_best.pth"] = "ckpt_10.pth"
+    saves[0] |= pointer
     with running(tender, "--keep", "last=1") as job:
         save_each(job, saves)
         job.die()
@@ -256,8 +281,47 @@ def test_the_best_model_never_takes_the_runs_name(tender, order):
     assert jobs.read(fetch(tender, RUN)) == {"ckpt.pt": files["ckpt.pt"]}
 
 
+def test_a_checkpoint_that_is_copied_to_last_keeps_the_runs_name(tender):
+    saves = [
+        dict.fromkeys([f"epoch_{step}.pt", "last.pt"], plain_checkpoint(step)) for step in (1, 2)
+    ]
+    with running(tender) as job:
+        save_each(job, saves)
+        job.end()
+    assert list(jobs.read(fetch(tender, RUN)).values()) == [plain_checkpoint(2)]
+
+
+def test_a_machine_that_an_earlier_attempt_left_gets_the_whole_of_the_newest_save(tender):
+    def files(step):
+        return {
+            "model.pt": plain_checkpoint(step),
+            "meta.json": b"%d" % step,
+            "loss.csv": b"1\n" * step,
+        }
+
+    out, left = tender.folder / "out", tender.folder / "left"
+    for step in (1, 2):
+        with running(tender) as job:
+            job.do("[path.read_bytes() for path in pathlib.Path().iterdir()]")
+            save_each(job, [files(step)])
+            job.die()
+        if step == 1:
+            out.rename(left)
+    jobs.lose_machine(tender)
+    left.rename(out)
+    tender(*jobs.run(), "false", status=1)
+    assert jobs.read(out) == files(2)
+    assert on_a_new_machine(tender)[0] == files(2)
+
+
 @pytest.mark.parametrize(
-    "folders", [["v0-20260504-093000", "v1-20260505-071500"], ["version_0", "version_1"]]
+    "folders",
+    [
+        ["v0-20260504-093000", "v1-20260505-071500"],
+        ["version_0", "version_1"],
+        ["Mar31_10-00-00_node1", "Apr01_09-00-00_gpu7"],
+        ["ab3kx9zq", "q7w2mmtp"],
+    ],
 )
 def test_a_new_folder_for_each_launch_continues_the_run(tender, folders):
     for folder, steps in zip(folders, [(10, 20), (30, 40)], strict=True):

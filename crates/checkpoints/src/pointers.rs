@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use tender_layouts::{may_name_checkpoints, name_of, parent_of, training_folder};
+use tender_layouts::{is_note, may_name_checkpoints, name_of, parent_of, training_folder};
 
 /// Ray Train's list of a thousand checkpoints, with their metrics, is smaller.
 const TEXT_BYTES_MAX: u64 = 4 << 20;
+const NOTE_BYTES_MAX: u64 = 256 << 10;
 
 enum Pointer {
     /// Where a link leads, from the output folder.
@@ -75,12 +76,19 @@ fn read(out: &Path, path: &str) -> Option<Pointer> {
             .or_else(spelt_otherwise)
             .map(Pointer::Path);
     }
-    if !may_name_checkpoints(path) || !metadata.is_file() || metadata.len() > TEXT_BYTES_MAX {
+    let is_all_pointers = may_name_checkpoints(path);
+    let most = if is_all_pointers { TEXT_BYTES_MAX } else { NOTE_BYTES_MAX };
+    if !(is_all_pointers || is_note(path)) || !metadata.is_file() || metadata.len() > most {
         return None;
     }
     let text = fs::read_to_string(&local).ok()?;
-    let names = text.split(|c: char| c.is_whitespace() || "/\"',:[]{}".contains(c));
-    Some(Pointer::Names(names.map(Into::into).collect()))
+    let words = text.split(|c: char| c.is_whitespace() || "\"',:[]{}".contains(c));
+    let words = Vec::from_iter(words.filter(|word| !word.is_empty()));
+    // Any other note names only what follows a key such as `best_checkpoint`.
+    let named =
+        (0..words.len()).filter(|&at| is_all_pointers || at > 0 && words[at - 1].contains("best"));
+    let names = BTreeSet::from_iter(named.flat_map(|at| words[at].split('/')).map(String::from));
+    Some(Pointer::Names(names))
 }
 
 #[cfg(test)]
@@ -95,15 +103,16 @@ mod tests {
         std::os::unix::fs::symlink("../saves/step_1/model.pt", out.join("saves/chosen.pt"))
             .unwrap();
         fs::write(out.join("best.json"), r#"{"path": "/old/out/saves/step_2"}"#).unwrap();
-        fs::write(out.join("history.json"), r#"["step_3"]"#).unwrap();
+        fs::write(out.join("history.json"), r#"{"all": ["step_3"], "best_path": "saves/step_4"}"#)
+            .unwrap();
         let mut pointers = Pointers::default();
         ["saves/chosen.pt", "best.json", "history.json"]
             .iter()
             .for_each(|path| pointers.read(out, path));
-        let checkpoints = [1, 2, 3, 20].map(|step| format!("saves/step_{step}")).into();
+        let checkpoints = [1, 2, 3, 4, 20].map(|step| format!("saves/step_{step}")).into();
         assert_eq!(
             pointers.targets_beside("saves/step_20", &checkpoints),
-            ["saves/step_1", "saves/step_2"]
+            ["saves/step_1", "saves/step_2", "saves/step_4"]
         );
     }
 }

@@ -25,15 +25,15 @@ pub struct Claim {
     _folder: Option<File>,
 }
 
-/// By its own name, and by its content where that leaves a doubt. What is gone, or is a link, has none to judge.
+/// By its own name, and by its content where that leaves a doubt. A link is judged by what it leads to.
 pub(crate) fn holds_keys(local: &Path, is_folder: bool) -> bool {
     let parent = local.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
     let name = local.file_name().unwrap_or_default().to_string_lossy();
     Secrecy::of(&parent, &name, is_folder).holds_keys(|| {
-        if !local.symlink_metadata().is_ok_and(|found| found.is_file()) {
+        if !local.is_file() {
             return Ok(Box::new(Vec::new()));
         }
-        Ok(Box::new(LocalFile::open(local)?))
+        Ok(Box::new(LocalFile::open(&local.canonicalize()?)?))
     })
 }
 

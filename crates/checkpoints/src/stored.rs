@@ -162,9 +162,11 @@ impl Stored {
         History::new(self.kept.iter().map(member).collect())
     }
 
-    /// Versions of this attempt and this size in other series, nearest in time first.
+    /// Versions of this attempt and this size in other series, nearest in time first. What is to
+    /// have the run's own `name` is never the twin of a version under another.
     pub fn possible_twins(
         &self,
+        name: &Name,
         attempt: u32,
         record: &Checkpoint,
         bytes: u64,
@@ -173,6 +175,7 @@ impl Stored {
             kept.capture.as_ref().is_some_and(|capture| capture.attempt == attempt)
                 && !kept.is_twin()
                 && !kept.is_retired()
+                && (*name != self.run || kept.version.name == self.run)
                 && kept.version.bytes == bytes
                 && kept.record.form == record.form
                 && kept.record.series != record.series

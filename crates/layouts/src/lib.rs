@@ -38,7 +38,7 @@ pub use purpose::{
     occasion_of, training_folder, training_of,
 };
 pub use roles::{Holds, holds, is_by_product, is_tensors};
-pub use secrets::Secrecy;
+pub use secrets::{Secrecy, is_token};
 use serde::{Deserialize, Serialize};
 pub use strip::{Stripping, strip, unstrippable};
 pub use tender_codec::{ReadAt, TorchFacts};

@@ -7,8 +7,8 @@ use std::ops::Range;
 const PROGRESS: [&str; 10] =
     ["step", "steps", "ba", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt", "chkpt"];
 /// So does a number after one of these, though they do not make a folder a checkpoint.
-const MORE_PROGRESS: [&str; 8] =
-    ["epochs", "it", "iters", "iterations", "itr", "snapshot", "update", "updates"];
+const MORE_PROGRESS: [&str; 7] =
+    ["it", "iters", "iterations", "itr", "snapshot", "update", "updates"];
 /// And a number before one of these, as in `ppo_2048_steps.zip`.
 const UNITS: [&str; 5] = ["epochs", "iterations", "iters", "steps", "updates"];
 /// A number after one of these tells apart the shares of one save.
@@ -76,6 +76,8 @@ pub fn numbers_in(path: &str) -> impl Iterator<Item = Number> {
         let word = before[before.trim_end_matches(char::is_alphabetic).len()..].to_lowercase();
         let is_step_by_place = has_unit(&path[end..])
             || word == "batch" && before.contains("epoch")
+            // A folder `epochs_20/` is more often one trial of a sweep.
+            || word == "epochs" && !path[end..].contains('/') && path[end..].contains('.')
             || is_step_folder(path, start..end);
         Some(Number { at: start..end, word, is_step_by_place })
     })
@@ -195,10 +197,28 @@ pub fn shard_in(name: &str) -> Option<Shard> {
     Some(Shard { pattern: format!("{stem}*-of-{after}"), count })
 }
 
-/// Whether it is named as something that will be renamed.
-pub fn is_temporary(name: &str) -> bool {
-    name.split(|c: char| !c.is_alphanumeric()).any(|word| TEMPORARY.contains(&word))
-        || name_of(name).starts_with(".tmp")
+/// Whether it is named as something that will be renamed. `temp_0.07` and `partial_finetune` are settings.
+pub fn is_temporary(path: &str) -> bool {
+    let is_passing = |name: &str| {
+        let words = Vec::from_iter(name.split(|c: char| !c.is_alphanumeric()));
+        let is_setting = |at: usize| match words[at..] {
+            ["temp", whole, part, ..] => {
+                whole.len() == 1
+                    && part.parse::<u64>().is_ok()
+                    && name.contains(&format!("{whole}.{part}"))
+            }
+            ["partial", next, ..] => {
+                at + 2 == words.len()
+                    && !name.contains('.')
+                    && next.chars().all(char::is_alphabetic)
+                    && !has_checkpoint_word(next)
+            }
+            _ => false,
+        };
+        (0..words.len()).any(|at| TEMPORARY.contains(&words[at]) && !is_setting(at))
+    };
+    let may_be = TEMPORARY.iter().any(|word| path.contains(word));
+    may_be && (path.split('/').any(is_passing) || name_of(path).starts_with(".tmp"))
 }
 
 pub fn name_of(path: &str) -> &str {
@@ -216,6 +236,20 @@ pub fn join(folder: &str, name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_setting_is_no_temporary_name() {
+        for path in
+            ["temp_0.07/model.pt", "model_temp=1.5.pt", "partial_finetune/model.pt", "attempt.pt"]
+        {
+            assert!(!is_temporary(path), "{path}");
+        }
+        for path in
+            ["temp_100/model.pt", "temp_5.pt", "ckpt.pt.partial", "partial_ckpt/a", "a/.tmpX1"]
+        {
+            assert!(is_temporary(path), "{path}");
+        }
+    }
 
     #[test]
     fn a_step_is_not_taken_from_a_metric_a_rank_or_a_model_name() {

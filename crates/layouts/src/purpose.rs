@@ -39,6 +39,8 @@ const RESULTS: [&str; 28] = [
     "trace",
     "videos",
 ];
+/// Those of them that also name parts of a model.
+const PARTS: [&str; 5] = ["embedding", "embeddings", "eval", "features", "stats"];
 /// State that is of no use without the weights that it was saved with.
 const AUXILIARY: [&str; 17] = [
     "adam",
@@ -88,9 +90,11 @@ pub fn is_result(path: &str) -> bool {
     let is_results_folder = first_word_among(folder, &RESULTS)
         .is_some_and(|word| !["result", "results"].contains(&word))
         && !is_state(folder);
-    !is_state(name)
-        && !is_auxiliary(path)
-        && (first_word_among(name, &RESULTS).is_some() || is_results_folder)
+    // `eval_net.pth` and `obs_stats.pkl`, saved over and over, are parts of a model.
+    let may_be_part = is_tensors(name) && !stem_of(name).contains(|c: char| c.is_ascii_digit());
+    let is_telling =
+        |word: String| RESULTS.contains(&&*word) && !(may_be_part && PARTS.contains(&&*word));
+    !is_state(name) && !is_auxiliary(path) && (words(name).any(is_telling) || is_results_folder)
 }
 
 /// Whether it is named as an optimizer, a scheduler or the like.
@@ -115,7 +119,7 @@ pub fn is_note(path: &str) -> bool {
 }
 
 /// Whether a file that is not named like a checkpoint could still be something that a job resumes
-/// from. Logs, results, code, a database's journal and the marks that layouts look after are not.
+/// from. Logs, most results, code, a database's journal and the marks that layouts look after are not.
 pub fn may_hold_state(path: &str) -> bool {
     const TOOLS: [&str; 5] = ["__pycache__", "mlruns", "node_modules", "tensorboard", "wandb"];
     const NEVER: [&str; 12] = [
@@ -129,18 +133,24 @@ pub fn may_hold_state(path: &str) -> bool {
         first_word_among(name, &["log", "logs", "stderr", "stdout"]).is_some() && !is_tensors(name);
     let is_mark = name == TRACKER
         || ["-unfinished", "-journal", "-wal", "-shm"].iter().any(|end| name.ends_with(end));
+    let may_be_part = is_tensors(name) && first_word_among(name, &PARTS).is_some();
+    let is_hidden =
+        name.strip_prefix('.').is_some_and(|rest| rest.contains('.') || !is_progress_note(rest));
     !(is_log
         || is_mark
+        || is_hidden
         || is_temporary(path)
-        || is_result(path)
+        || is_result(path) && !may_be_part
         || has_extension(name, &NEVER)
-        || path.split('/').any(|part| part.starts_with('.') || TOOLS.contains(&part)))
+        || TOOLS.contains(&name)
+        || parent_of(path).split('/').any(|part| part.starts_with('.') || TOOLS.contains(&part)))
 }
 
 /// Whether a note is named as one that says where training has got to.
 pub fn is_progress_note(path: &str) -> bool {
+    const WORDS: [&str; 6] = ["epoch", "iter", "iteration", "resume", "state", "step"];
     let name = name_of(path);
-    has_checkpoint_word(name) || first_word_among(name, &["resume", "state"]).is_some()
+    has_checkpoint_word(name) || first_word_among(name, &WORDS).is_some()
 }
 
 /// Whether a note is named as one that holds the names of checkpoints.
@@ -203,6 +213,18 @@ mod tests {
         }
         for path in ["ckpt_eval_loss=0.4.pt", "results/step_10.pt", "eval/model_3.pt"] {
             assert!(!is_result(path), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_models_parts_and_counters_may_hold_state_whatever_their_words() {
+        for path in
+            ["eval_net.pth", "obs_stats.pkl", "embeddings_100.pt", ".step", "temp_0.07/a.json"]
+        {
+            assert!(may_hold_state(path), "{path}");
+        }
+        for path in ["preds_10.pt", "eval_results.json", ".ckpt_5.pt", ".nfs0001", ".cache/state"] {
+            assert!(!may_hold_state(path), "{path}");
         }
     }
 

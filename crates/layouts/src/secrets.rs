@@ -2,6 +2,7 @@
 //!
 //! Most are known by name. A few names are also given to a job's own state, such as `dropout.key` for a
 //! random generator's key or `vec.env` for a pickled environment, and those files are judged by content.
+//! So are those whose names only hint at a key. No other file is opened, since a dataset has millions.
 
 use std::io;
 
@@ -26,11 +27,23 @@ const JAX_KEY_BYTES: usize = 8;
 /// The name of a generator, such as `MT19937`, is shorter than any password worth keeping.
 const PASSWORD_BYTES_MIN: usize = 8;
 
-const FOLDERS: [&str; 8] =
-    [".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".secrets", ".kaggle"];
+const FOLDERS: [&str; 11] = [
+    ".mc", ".oci", "secrets", ".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".secrets",
+    ".kaggle",
+];
 /// Inside `.config`.
-const CONFIG_FOLDERS: [&str; 3] = ["gcloud", "gh", "rclone"];
-const FILES: [&str; 20] = [
+const CONFIG_FOLDERS: [&str; 4] = ["gcloud", "gh", "git", "rclone"];
+const FILES: [&str; 30] = [
+    "secrets.py",
+    "secrets.sh",
+    ".cos.conf",
+    ".lakectl.yaml",
+    ".ossutilconfig",
+    "config.local",
+    "credentials.csv",
+    "credentials.txt",
+    "kubeconfig.yaml",
+    "netrc",
     ".netrc",
     "_netrc",
     ".git-credentials",
@@ -53,7 +66,7 @@ const FILES: [&str; 20] = [
     ".dockercfg",
 ];
 const STARTS: [&str; 5] = [".netrc.", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
-const EXTENSIONS: [&str; 6] = ["pem", "p12", "pfx", "ppk", "jks", "keytab"];
+const EXTENSIONS: [&str; 7] = ["pem", "p8", "p12", "pfx", "ppk", "jks", "keytab"];
 /// In the name of a file of settings.
 const WORDS: [&str; 7] = [
     "credentials",
@@ -66,8 +79,18 @@ const WORDS: [&str; 7] = [
 ];
 const SETTINGS: [&str; 8] = ["", "json", "yaml", "yml", "toml", "ini", "cfg", "conf"];
 /// A file of text or settings that is named for one of these alone, or for a service and one of these.
-const KINDS: [&str; 8] =
-    ["token", "key", "api_key", "apikey", "secret", "secrets", "creds", "password"];
+const KINDS: [&str; 10] = [
+    "token",
+    "key",
+    "api_key",
+    "api_keys",
+    "credentials",
+    "apikey",
+    "secret",
+    "secrets",
+    "creds",
+    "password",
+];
 const SERVICES: [&str; 14] = [
     "hf",
     "huggingface",
@@ -91,6 +114,50 @@ const CIPHER_WORDS: [&str; 12] = [
     "hmac", "luks",
 ];
 
+/// In the name of a `.key` file, whose random bytes are then a generator's.
+const GENERATOR_WORDS: [&str; 14] = [
+    "rng", "random", "seed", "jax", "dropout", "noise", "sampl", "shuffle", "augment", "loader",
+    "data", "param", "train", "step",
+];
+/// In a name, these are a reason to look for a key inside.
+const HINTS: [&str; 9] =
+    ["key", "token", "secret", "cred", "auth", "rsa", "ssh", "account", "login"];
+/// Inside a file, these show a key.
+const MARKS: [&str; 3] = ["PRIVATE KEY-----", "Secret access key", "aws_secret_access_key"];
+/// How the tokens of well-known services begin.
+const TOKEN_STARTS: [&str; 27] = [
+    "hf_",
+    "api_org_",
+    "sk-",
+    "sk_live_",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "ghu_",
+    "github_pat_",
+    "glpat-",
+    "AKIA",
+    "ASIA",
+    "AKID",
+    "AIza",
+    "ya29.",
+    "eyJ",
+    "xoxb-",
+    "xoxp-",
+    "xapp-",
+    "wandb_v1_",
+    "nvapi-",
+    "gsk_",
+    "r8_",
+    "pypi-",
+    "dckr_pat_",
+    "tskey-",
+    "hvs.",
+];
+const TOKEN_BYTES_MIN: usize = 20;
+/// What editors and people add to the name of a copy.
+const COPIES: [&str; 5] = [".bak", ".old", ".orig", ".backup", "~"];
+
 /// What a path's name says of whether it holds keys.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Secrecy {
@@ -100,6 +167,10 @@ pub enum Secrecy {
     UnlessSerialised,
     /// Named for a key or a token, of any sort.
     UnlessState,
+    /// Named for a random generator's key.
+    UnlessNumbers,
+    /// Its name only hints at a key.
+    IfMarked,
 }
 
 impl Secrecy {
@@ -126,6 +197,7 @@ impl Secrecy {
     }
 
     fn of_file(name: &str) -> Self {
+        let name = COPIES.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
         let (stem, extension) =
             name.rsplit_once('.').filter(|(stem, _)| !stem.is_empty()).unwrap_or((name, ""));
         let has = |words: &[&str]| words.iter().any(|word| stem.contains(word));
@@ -142,10 +214,18 @@ impl Secrecy {
             return Self::UnlessSerialised;
         }
         if extension == "key" {
-            return Self::UnlessState;
+            return if has(&GENERATOR_WORDS) { Self::UnlessNumbers } else { Self::UnlessState };
         }
+        // Google names a service account's key for its project and 12 digits of its id.
+        let is_googles = extension == "json"
+            && stem.rsplit_once('-').is_some_and(|(_, id)| {
+                id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit())
+            });
+        let is_hinted = || is_googles || has(&HINTS) && !stem.contains("tokeniz");
+        let is_text = is_settings || ["txt", "csv", "sh", "py"].contains(&extension);
+        let otherwise = if is_text && is_hinted() { Self::IfMarked } else { Self::Public };
         if !is_settings && extension != "txt" {
-            return Self::Public;
+            return otherwise;
         }
         // `idx_to_token.json` and `key.txt` are a vocabulary's, and `key.json` may be a service account's.
         let stem = stem.trim_start_matches('.').replace('-', "_");
@@ -153,33 +233,54 @@ impl Secrecy {
             Some((service, kind)) if SERVICES.contains(&service) && KINDS.contains(&kind) => {
                 Self::Secret
             }
-            _ if !KINDS.contains(&&*stem) || stem == "key" && extension != "json" => Self::Public,
+            _ if !KINDS.contains(&&*stem) || stem == "key" && extension != "json" => otherwise,
             _ if stem == "key" || stem == "token" => Self::UnlessState,
             _ => Self::UnlessSerialised,
         }
     }
 
-    /// Calls `open` only if the name leaves a doubt. A file that cannot be read is taken to hold keys.
+    /// Calls `open` only if the name leaves a doubt. A file that cannot be read is judged by its name.
     pub fn holds_keys(self, open: impl FnOnce() -> io::Result<Box<dyn ReadAt>>) -> bool {
-        let is_state = |file: Box<dyn ReadAt>| {
+        let judge = |file: Box<dyn ReadAt>| {
             if file.size() > KEY_BYTES_MAX {
-                return Ok(true);
+                return Ok(false);
             }
             let bytes = file.read_vec(0, file.size() as usize)?;
-            Ok(bytes.is_empty()
-                || STATE_STARTS.iter().any(|start| bytes.starts_with(start))
-                || self == Self::UnlessState && is_numbers(&bytes))
+            let is_serialised =
+                bytes.is_empty() || STATE_STARTS.iter().any(|start| bytes.starts_with(start));
+            Ok(match self {
+                Self::IfMarked => is_marked(&String::from_utf8_lossy(&bytes)),
+                Self::UnlessState => !is_serialised && !is_numbers(&bytes, JAX_KEY_BYTES),
+                Self::UnlessNumbers => !is_serialised && !is_numbers(&bytes, usize::MAX),
+                _ => !is_serialised,
+            })
         };
         match self {
             Self::Public => false,
             Self::Secret => true,
-            _ => !open().and_then(is_state).unwrap_or(false),
+            _ => open().and_then(judge).unwrap_or(self != Self::IfMarked),
         }
     }
 }
 
-/// Whether a file is numbers: as JSON, as plain text, or as raw bytes that are in no format for keys.
-fn is_numbers(bytes: &[u8]) -> bool {
+/// Whether a word is shaped like a well-known service's token.
+pub fn is_token(word: &str) -> bool {
+    let is_script = word.rsplit_once('.').is_some_and(|(_, extension)| extension.len() <= 5);
+    word.len() >= TOKEN_BYTES_MIN
+        && !is_script
+        && TOKEN_STARTS.iter().any(|start| word.starts_with(start))
+}
+
+fn is_marked(text: &str) -> bool {
+    let mut words = text.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c));
+    // A setting such as `hf_model_name_or_path` is several short words.
+    let is_one =
+        |word: &str| is_token(word) && word.split(['_', '-', '.']).any(|part| part.len() >= 16);
+    MARKS.iter().any(|mark| text.contains(mark)) || words.any(is_one)
+}
+
+/// Whether a file is numbers: as JSON, as plain text, or as at most `raw_bytes_max` that are in no format for keys.
+fn is_numbers(bytes: &[u8], raw_bytes_max: usize) -> bool {
     if let Ok(value) = serde_json::from_slice(bytes) {
         return !has_long_string(&value);
     }
@@ -187,7 +288,7 @@ fn is_numbers(bytes: &[u8]) -> bool {
     match str::from_utf8(bytes).ok().filter(is_text) {
         Some(text) => !text.contains(char::is_alphabetic) || may_be_jax_key(text),
         // PowerShell writes UTF-16.
-        None => !is_der(bytes) && !bytes.starts_with(b"\xff\xfe"),
+        None => bytes.len() <= raw_bytes_max && !is_der(bytes) && !bytes.starts_with(b"\xff\xfe"),
     }
 }
 
@@ -240,7 +341,8 @@ mod tests {
     #[test]
     fn state_that_is_named_like_a_key_is_no_key() {
         let vocabulary = "word\n".repeat(60_000);
-        let state: [(&str, &[u8]); 11] = [
+        let state: [(&str, &[u8]); 12] = [
+            ("keys.json", br#"["hf_model_name_or_path"]"#),
             ("dropout.key", b"\0\0\0\0\x2a\0\0\0"),
             ("dropout.key", b"x$7(Qa!~"),
             ("client_rng.key", b"\xc3\x01\x99\x17\xee\x05\x80\x40\x11"),
@@ -259,7 +361,13 @@ mod tests {
     #[test]
     fn a_key_in_any_form_is_one() {
         let der = [&b"\x30\x82\x01\x02"[..], &[7; 258]].concat();
-        let keys: [(&str, &[u8]); 9] = [
+        let keys: [(&str, &[u8]); 15] = [
+            ("munge.key", &[0x81; 1024]),
+            ("deploy_key", b"-----BEGIN DUMMY PRIVATE KEY-----\n"),
+            ("my-project-4f3a9c1b2d7e.json", br#"{"private_key": "-----BEGIN PRIVATE KEY-----"}"#),
+            ("me_accessKeys.csv", b"Access key ID,Secret access key\n"),
+            ("hf_write_token.txt", b"hf_dummydummydummydummy\n"),
+            ("server.pem.bak", b"x"),
             ("node.key", b"-----BEGIN DUMMY KEY-----\nAAAA\n"),
             ("node.key", &der),
             ("node.key", b"\x30\x03\x02\x01\x00"),

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{QUIET, series_of};
+use crate::{LONG_QUIET, QUIET, series_of};
 
 const QUIET_NANOS: i128 = QUIET.as_nanos() as i128;
 /// How many times nearer is "much nearer".
@@ -130,17 +130,25 @@ impl<'a> Timeline<'a> {
     /// The nodes that have yet to write for a checkpoint what they wrote for the two before. Each
     /// has a time: if its job lives quietly past that, the file is one that comes only sometimes.
     pub fn awaited(&self, checkpoint: usize) -> BTreeMap<u32, i128> {
-        let own = self.usual(Some(checkpoint)).0;
+        let (span, own) = (self.checkpoints[checkpoint], self.copies_with(checkpoint));
         let older = checkpoint.checked_sub(2).map(|older| self.usual(Some(older)).0);
         let mut awaited = BTreeMap::<_, i128>::new();
         for (key, lags) in self.usual(checkpoint.checked_sub(1)).0 {
             let lag = lags.iter().copied().fold(0, i128::max);
+            // One save shows little, so no checkpoint waits long on its word.
+            let is_usual = older
+                .as_ref()
+                .map_or(lag <= LONG_QUIET.as_nanos() as i128, |older| older.contains_key(&key));
             // A file that usually comes well after the checkpoint may also be written before it.
-            let is_due = |own: &&i128| lag < QUIET_NANOS / 2 || **own >= 0;
-            let written = own.get(&key).map_or(0, |own| own.iter().filter(is_due).count());
-            if written < lags.len() && older.as_ref().is_none_or(|older| older.contains_key(&key)) {
+            let is_due = |at: &&usize| {
+                let LooseCopy { written, is_removal, .. } = self.copies[**at];
+                self.key(**at) == key && (lag < QUIET_NANOS / 2 || written >= span.began || is_removal)
+                    // To rotate an earlier number away is not to write the next.
+                    && !(is_removal && key.1.contains('#'))
+            };
+            if is_usual && own.iter().filter(is_due).count() < lags.len() {
                 let until = awaited.entry(key.0).or_default();
-                *until = (self.checkpoints[checkpoint].ended + QUIET_NANOS + 2 * lag).max(*until);
+                *until = (span.ended + QUIET_NANOS + 2 * lag).max(*until);
             }
         }
         awaited
@@ -199,6 +207,8 @@ mod tests {
             [("rng_0.json", 115), ("rng_1.json", 115), ("rng_0.json", 215), ("rng_1.json", 215)];
         assert_eq!(timeline(&[100, 200], &copies[..3]).awaited(1), [(1, 221 * SECOND)].into());
         assert!(timeline(&[100, 200], &copies).awaited(1).is_empty());
+        assert!(timeline(&[100, 200], &[("notes.json", 150)]).awaited(1).is_empty());
+        assert!(timeline(&[100, 200], &[("STOP", 111), ("-STOP", 211)]).awaited(1).is_empty());
         assert!(timeline(&[100, 200, 300], &copies[2..]).awaited(2).is_empty());
     }
 

@@ -138,7 +138,8 @@ impl Numbers {
 
     /// What it shares with the checkpoints that it is shown to supersede.
     pub(crate) fn strand(&self, numbering: &Numbering, layout: &str, step: Option<u64>) -> String {
-        let mut moving = self.of_sort(Sort::Progress) | numbering.counting & !numbering.separating;
+        let mut moving =
+            (self.of_sort(Sort::Progress) | numbering.counting) & !numbering.separating;
         if moving == 0 && numbers_its_saves(layout) {
             let named = self.mask(|_, slot| slot.sort != Sort::Folder);
             let stepped = self.mask(|_, slot| Some(slot.value) == step);
@@ -239,6 +240,13 @@ impl Learner {
             {
                 known.separating |= bare & !moved & !known.counting;
                 known.counting |= bare & moved;
+                // An ensemble's `checkpoint_0.pt` and `checkpoint_1.pt` hold one step. Two early saves may share only an epoch.
+                let counts = [old, new].map(|own| Vec::from_iter(own.numbers.values(moved)));
+                if matches!(counts.concat()[..], [0, 1] | [1, 2])
+                    && steps.is_some_and(|(old, new)| old == new && new > 2)
+                {
+                    known.separating |= moved;
+                }
             }
             return;
         }
@@ -319,12 +327,30 @@ pub fn goes_back((old, old_step): (&Candidate, u64), (new, step): (&Candidate, u
     step < old_step && is_same_thing && !new.progress().gt(old.progress())
 }
 
-/// Whether two checkpoints differ only in the numbers of their folders, and those are no sweep's settings.
+/// Whether two checkpoints differ only in the numbers, dates or ids of their folders, and those are no sweep's settings.
 pub fn is_next_launch(old: &str, new: &str) -> bool {
-    let mut folders = parent_of(old).split('/').zip(parent_of(new).split('/'));
-    shape_of(old) == shape_of(new)
-        && parent_of(old) != parent_of(new)
-        && folders.all(|(old, new)| old == new || !is_setting(new))
+    shape_of(name_of(old)) == shape_of(name_of(new))
+        && differ_in_folders(parent_of(old), parent_of(new), |new| !is_setting(new))
+}
+
+/// Whether two paths differ, and only in folders that are alike and that `may_differ` allows.
+fn differ_in_folders(old: &str, new: &str, may_differ: impl Fn(&str) -> bool) -> bool {
+    let is_alike = |(old, new): (&str, &str)| {
+        old == new
+            || may_differ(new) && (shape_of(old) == shape_of(new) || is_stamp(old) && is_stamp(new))
+    };
+    old != new
+        && old.split('/').count() == new.split('/').count()
+        && old.split('/').zip(new.split('/')).all(is_alike)
+}
+
+/// A folder that is named for a time, or is an id such as `ab3kx9zq`.
+fn is_stamp(folder: &str) -> bool {
+    let runs = folder.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let is_id = folder.len() >= 8
+        && folder.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        && runs.count() >= 4;
+    is_id || folder.bytes().filter(u8::is_ascii_digit).count() >= 6 && !is_setting(folder)
 }
 
 fn is_setting(folder: &str) -> bool {
@@ -364,13 +390,9 @@ impl Launches {
             return None;
         }
         let is_like = |(_, old, _): &&(String, Candidate, Option<u64>)| {
-            let mut folders = old.parent().split('/').zip(new.parent().split('/'));
             let name =
                 |one: &Candidate| Candidate { path: one.name().into(), form: one.form }.series();
-            old.parent() != new.parent()
-                && shape_of(old.parent()) == shape_of(new.parent())
-                && name(old) == name(new)
-                && folders.all(|(old, new)| old == new || is_launch(new))
+            name(old) == name(new) && differ_in_folders(old.parent(), new.parent(), is_launch)
         };
         let place = (new.series(), new.parent().into());
         let newest = self.earlier.iter().rfind(is_like).filter(|(strand, _, old_step)| {
@@ -388,10 +410,9 @@ impl Launches {
 /// `v1-20260302-091500`, `2026-03-02` and `version_3`. A sweep's `lr0.001` and `3` are not.
 fn is_launch(folder: &str) -> bool {
     const WORDS: [&str; 6] = ["attempt", "job", "launch", "restart", "v", "version"];
-    let is_dated = folder.bytes().filter(u8::is_ascii_digit).count() >= 6;
     let words = Vec::from_iter(words(folder));
     let is_worded = words.len() == 1 && WORDS.contains(&&*words[0]);
-    is_worded || is_dated && !is_setting(folder)
+    is_worded || is_stamp(folder)
 }
 
 #[cfg(test)]

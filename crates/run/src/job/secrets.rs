@@ -5,6 +5,8 @@
 use std::ffi::OsString;
 use std::ops::Range;
 
+use tender_layouts::is_token;
+
 const MASK: &str = "***";
 /// Between arguments, none of which can hold it.
 const BREAK: char = '\0';
@@ -41,44 +43,16 @@ const ANY_WORDS: [&str; 10] = [
     "accesskey",
 ];
 /// The same, run together with the word before, as in `PGPASSWORD`.
-const ENDS: [&str; 8] =
-    ["password", "passwd", "token", "secret", "apikey", "accesskey", "secretkey", "accountkey"];
+const ENDS: [&str; 6] = ["password", "passwd", "token", "secret", "key", "dbpass"];
+/// The words that come between `Authorization:` and the secret.
+const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
 /// The last word of a name whose value only says where something is, or which it is.
 const HARMLESS_WORDS: [&str; 13] = [
     "file", "path", "dir", "name", "id", "revision", "rev", "commit", "sha", "hash", "checkout",
     "py", "sh",
 ];
-/// How the tokens of well-known services begin.
-const TOKEN_STARTS: [&str; 27] = [
-    "hf_",
-    "api_org_",
-    "sk-",
-    "sk_live_",
-    "ghp_",
-    "gho_",
-    "ghs_",
-    "ghu_",
-    "github_pat_",
-    "glpat-",
-    "AKIA",
-    "ASIA",
-    "AKID",
-    "AIza",
-    "ya29.",
-    "eyJ",
-    "xoxb-",
-    "xoxp-",
-    "xapp-",
-    "wandb_v1_",
-    "nvapi-",
-    "gsk_",
-    "r8_",
-    "pypi-",
-    "dckr_pat_",
-    "tskey-",
-    "hvs.",
-];
-const TOKEN_BYTES_MIN: usize = 20;
+/// A shorter run may be random by chance.
+const RANDOM_BYTES_MIN: usize = 20;
 const HEX_BYTES_MIN: usize = 32;
 /// A shorter value in the environment would mask ordinary words.
 const VALUE_BYTES_MIN: usize = 8;
@@ -106,7 +80,7 @@ fn mask(text: &str, known: &[String]) -> String {
         .flat_map(|secret| text.match_indices(secret).map(|(at, _)| at..at + secret.len()));
     let words = runs_of(text, |c| c.is_alphanumeric() || "_-.".contains(c));
     let introduced = words.iter().filter_map(|word| introduced_by(text, word.clone()));
-    let prefixed = words.iter().filter(|word| has_token_start(&text[(*word).clone()])).cloned();
+    let prefixed = words.iter().filter(|word| is_token(&text[(*word).clone()])).cloned();
     let addresses = text.match_indices("://").flat_map(|(at, _)| secrets_in_url(text, at + 3));
     let mut hidden = Vec::from_iter(
         known
@@ -182,16 +156,30 @@ fn introduced_by(text: &str, at: Range<usize>) -> Option<Range<usize>> {
             .map(value_after);
     let needs_password =
         || ["sshpass", "login", "mysql", "psql"].iter().any(|program| before.contains(program));
+    let is_scheme = |word: &str| SCHEMES.iter().any(|scheme| word.eq_ignore_ascii_case(scheme));
+    let is_value = |value: &Range<usize>| !text[value.clone()].starts_with('-');
     match word {
-        "login" => next.filter(|value| !text[value.clone()].starts_with('-')),
+        "login" if after.starts_with(['(']) => {
+            Some(value_after(&after[1..])).filter(|_| after[1..].starts_with(['"', '\'']))
+        }
+        "login" | "--relogin" => next.filter(is_value),
         "Bearer" => next,
-        "Basic" | "Token" => next.filter(|_| before.trim_end().ends_with(':')),
+        _ if is_scheme(word) && before.trim_end().ends_with(':') => next,
+        "echo" | "printf" => next.filter(|_| {
+            ["--password-stdin", "--with-token"].iter().any(|flag| after.contains(flag))
+        }),
+        "password" | "token"
+            if after.starts_with(gap) && !after.trim_start().starts_with(['=', ':']) =>
+        {
+            next
+        }
+        "-a" => next.filter(|_| before.contains("redis-cli")),
         "-u" | "--user" | "--proxy-user" => {
             let pair = next.or_else(|| after.strip_prefix('=').map(value_after))?;
             Some(pair.start + text[pair.clone()].find(':')? + 1..pair.end)
         }
         "-p" => next.filter(|_| needs_password()),
-        _ if word.starts_with("-p") && before.contains("mysql") => {
+        _ if word.starts_with("-p") && (before.contains("mysql") || before.contains("sshpass")) => {
             Some(at.start + 2..value_at(text, at.start).end)
         }
         _ if !names_a_secret(word) => None,
@@ -207,24 +195,16 @@ fn introduced_by(text: &str, at: Range<usize>) -> Option<Range<usize>> {
             if begins_argument && after.starts_with('=') && !is_script {
                 return Some(at.end + 1..at.end + after.find(BREAK).unwrap_or(after.len()));
             }
-            let unquoted = after.trim_start_matches(['\\', '"', '\'']).trim_start_matches(' ');
+            let unquoted = after.trim_start_matches(['\\', '"', '\'', ']']).trim_start_matches(' ');
             if unquoted.starts_with(['=', ':']) {
                 let value = value_after(unquoted.trim_start_matches([' ', '=', ':']));
-                return Some(value)
-                    .filter(|value| !matches!(&text[value.clone()], "Bearer" | "Basic" | "Token"));
+                return Some(value).filter(|value| !is_scheme(&text[value.clone()]));
             }
             // `--key VALUE`, and a configuration's `WANDB.API_KEY VALUE`.
             let is_a_name = word.contains(['-', '_', '.']) || !word.contains(char::is_lowercase);
             next.filter(|_| is_a_name && !before.ends_with(['/', '=', '$']))
         }
     }
-}
-
-fn has_token_start(word: &str) -> bool {
-    let is_script = word.rsplit_once('.').is_some_and(|(_, extension)| extension.len() <= 5);
-    word.len() >= TOKEN_BYTES_MIN
-        && !is_script
-        && TOKEN_STARTS.iter().any(|start| word.starts_with(start))
 }
 
 /// A user and password, and the path of a webhook. `start` is just after the `://`.
@@ -259,12 +239,16 @@ fn random_runs(text: &str) -> Vec<Range<usize>> {
         let name = before.trim_end_matches([' ', '=', ':', BREAK]).rsplit([' ', BREAK]).next();
         // A commit looks the same, and is told by its place in a path or by its name.
         digits.len() >= HEX_BYTES_MIN
-            && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+            && digits.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
             && !before.ends_with(['/', '@'])
             && !name.is_some_and(|name| is_harmless(name) && !name.contains('.'))
     };
     let mut runs = runs_of(text, |c| c.is_ascii_alphanumeric());
     runs.retain(|run| is_hex_key(run) || is_random(&text[run.clone()]));
+    let is_uuid =
+        |run: &Range<usize>| text[run.clone()].split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+    let dashed = runs_of(text, |c| c.is_ascii_alphanumeric() || c == '-');
+    runs.extend(dashed.into_iter().filter(|run| is_uuid(run) && is_hex_key(run)));
     let encoded = runs_of(text, |c| c.is_ascii_alphanumeric() || "+/-_".contains(c));
     runs.extend(
         encoded
@@ -288,7 +272,7 @@ fn is_random(run: &str) -> bool {
     // An AWS secret key is 40 characters of base 64.
     let is_aws_key =
         bytes.len() == 40 && !run.contains(['-', '_']) && share(u8::is_ascii_uppercase) >= 35;
-    bytes.len() >= TOKEN_BYTES_MIN
+    bytes.len() >= RANDOM_BYTES_MIN
         && share(u8::is_ascii_uppercase) >= 22
         && share(u8::is_ascii_lowercase) >= 15
         && share(u8::is_ascii_alphanumeric) >= 87
@@ -330,6 +314,22 @@ mod tests {
             ("env|DB_PASSWORD=p&s; w|t.py", "env|DB_PASSWORD=***|t.py"),
             ("bash|-lc|HF_TOKEN=x python t.py", "bash|-lc|HF_TOKEN=*** python t.py"),
             (r#"{\"password\": \"x y\"}"#, r#"{\"password\": \"***\"}"#),
+            (
+                "--wandbkey|x|--dbpass|y|--set|password|z",
+                "--wandbkey|***|--dbpass|***|--set|password|***",
+            ),
+            (
+                "os.environ['WANDB_API_KEY'] = 'x'; login('y')",
+                "os.environ['WANDB_API_KEY'] = '***'; login('***')",
+            ),
+            (
+                "authorization: token x|wandb login --relogin y",
+                "authorization: token ***|wandb login --relogin ***",
+            ),
+            (
+                "echo x && docker login --password-stdin",
+                "echo *** && docker login --password-stdin",
+            ),
             ("--hf_token_value|x", "--hf_token_value|***"),
             ("docker|login|-u|me|-p|pw", "docker|login|-u|me|-p|***"),
             ("mysql -phunter2 db; from-the-env!", "mysql -p*** db; ***!"),
@@ -349,6 +349,7 @@ mod tests {
             ("t.py|hf_abcdefghijklmnopqrstuvwxyz", "t.py|***"),
             ("t.py|0123456789abcdef0123456789abcdef01234567", "t.py|***"),
             ("--x|q7Zr/2LmPd+Vk9TnXa4HsYw1BcE/uGj6NoRf8KiD", "--x|***"),
+            ("--x|3f2b8c1e-9d4a-4e6b-8a7c-1b2c3d4e5f60", "--x|***"),
             ("--db=me:pw@db:5432", "--db=me:***@db:5432"),
             ("t.py|ABCDEFGHIJKLmnopqrstuv/WXYZABCDEFGHIJklm", "t.py|***"),
             ("--x=Hq3vT8nWz1KdR5yLp0XaB7mCe", "--x=***"),

@@ -426,7 +426,8 @@ impl<'a> Assembler<'a> {
         let twin = Twin { capture, checkpoint: record };
         let bytes =
             save.shares.iter().flat_map(|sent| &sent.share.files).map(|file| file.size).sum();
-        for version in stored.possible_twins(*attempt, &twin.checkpoint, bytes) {
+        let name = Naming::of(&stored).name_for(&twin.checkpoint, *attempt)?;
+        for version in stored.possible_twins(&name, *attempt, &twin.checkpoint, bytes) {
             if !parts.has_clashes
                 && parts.are_copied_in(&version)?
                 && pool.add_twin(&version, &twin)?
@@ -435,8 +436,6 @@ impl<'a> Assembler<'a> {
                 return Ok(false);
             }
         }
-        let draft =
-            Draft::new(Naming::of(&stored).name_for(&twin.checkpoint, *attempt)?, Kind::Checkpoint);
         let adapts = parts
             .read(ADAPTER_CONFIG)
             .ok()
@@ -446,7 +445,7 @@ impl<'a> Assembler<'a> {
             adapts,
             capture: Some(twin.capture),
             checkpoint: Some(twin.checkpoint),
-            ..draft
+            ..Draft::new(name, Kind::Checkpoint)
         };
         let loose = loose.join(lease, self.record, step)?;
         let version = lease.commit_parts_with(&parts, &draft, loose.as_ref())?;

@@ -1,4 +1,4 @@
-//! Restoring the run's output: whatever the folder lacks, and never over what it has.
+//! Restoring the run's output: whatever the folder lacks, or has only from an earlier attempt.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -6,6 +6,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tender_checkpoints::OTHER_NODES;
 use tender_pool::{
@@ -28,6 +29,7 @@ impl Fetcher<'_> {
         &self,
         plan: &Plan,
         only: Option<&BTreeSet<&String>>,
+        time: &str,
     ) -> Result<Vec<PathBuf>> {
         let (out, choice) = (&self.site.out, &plan.output);
         let saved = choice
@@ -49,6 +51,9 @@ impl Fetcher<'_> {
                 .map_err(|error| cannot_restore(version, error))?;
             // In the folder that it was stored from, what is missing has been deleted on purpose.
             let is_its_own = self.has_written_here(version, &entries);
+            if only.is_none() && !is_its_own {
+                self.move_outdated(plan, version, &entries, time)?;
+            }
             let is_wanted = |Entry { path, content, .. }: &&Entry| {
                 let (text, local) =
                     (String::from_utf8_lossy(path).into_owned(), out.join(path_of(path)));
@@ -80,6 +85,36 @@ impl Fetcher<'_> {
             }
         }
         Ok(restored)
+    }
+
+    /// A job that is requeued on a machine which it has used before finds files that it has since
+    /// written again elsewhere. What was there before the run began is the user's, and stays.
+    fn move_outdated(
+        &self,
+        plan: &Plan,
+        version: &Arc<Version>,
+        entries: &[Entry],
+        time: &str,
+    ) -> Result<()> {
+        for entry in entries.iter().filter(|entry| entry.file().is_some()) {
+            let Ok(path) = str::from_utf8(&entry.path) else { continue };
+            let Ok(found) = fs::symlink_metadata(self.site.out.join(path)) else { continue };
+            let written = Stamp::of(&found).modified;
+            let is_outdated = found.is_file()
+                && plan.run_began.is_some_and(|began| written.timestamp() >= Some(began))
+                && written.seconds < entry.modified.seconds
+                && plan.output.source_of(path) == Some(version)
+                && !plan.has(path);
+            if is_outdated {
+                // A database's journal must not be played into a later copy.
+                let sidecars = SIDECARS.map(|end| format!("{path}{end}"));
+                let beside = sidecars.iter().filter(|path| self.site.out.join(path).exists());
+                for path in beside.map(String::as_str).chain([path]) {
+                    self.move_aside(path, "the stored one is newer", time)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Whether some file in the folder is the very one that the version's attempt wrote.

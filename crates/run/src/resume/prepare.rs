@@ -53,16 +53,16 @@ impl Resume<'_> {
     pub(crate) fn prepare(&self) -> Result<Resumed> {
         let Self { pool, run, site, plan, may_adopt, node, .. } = *self;
         let fetcher = self.fetcher();
+        let time = &pool.options().environment.now().strftime("%Y%m%dT%H%M%S%.3fZ").to_string();
         // First, since an earlier release stored in the output some of what are checkpoints now.
         let mut files = match &plan.output.newest {
             Some(output) if node > 0 => fetcher.restore_node_output(output, node)?,
             _ if node > 0 => Vec::new(),
-            _ => fetcher.restore_output(plan, None)?,
+            _ => fetcher.restore_output(plan, None, time)?,
         };
         let Reconciled {
             aside, stale_files, adopted, usual, mut points, newer, mut missing, ..
         } = Reconciler { pool, run, site, plan, may_adopt }.reconcile()?;
-        let time = &pool.options().environment.now().strftime("%Y%m%dT%H%M%S%.3fZ").to_string();
         let mut moved = BTreeMap::from_iter(stale_files);
         for (Local { candidate, listing, .. }, reason) in &aside {
             moved.extend(listing.members(candidate).into_iter().map(|path| (path, reason.clone())));
@@ -86,7 +86,7 @@ impl Resume<'_> {
             moved.keys().filter(|path| series.contains(&tender_saves::series_of(path))),
         );
         if node == 0 && !displaced.is_empty() {
-            files.extend(fetcher.restore_output(plan, Some(&displaced))?);
+            files.extend(fetcher.restore_output(plan, Some(&displaced), time)?);
         }
         // What a job wrote after its last checkpoint stands if it succeeded, or if a newer save is on the disk.
         let is_at_main = newer.is_empty() && (plan.succeeded.is_none() || plan.lineage.is_none());

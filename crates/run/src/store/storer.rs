@@ -153,7 +153,9 @@ impl Storer<'_> {
         }
         let stored = Stored::of(&pool.state(), &held.capture.run);
         let twin = Twin { capture: held.capture.clone(), checkpoint: record };
-        for version in stored.possible_twins(held.capture.attempt, &twin.checkpoint, held.bytes()) {
+        for version in
+            stored.possible_twins(&held.name, held.capture.attempt, &twin.checkpoint, held.bytes())
+        {
             if !held.is_borrowed
                 && self.is_copy(held, &version)?
                 && pool.add_twin(&version, &twin)?

@@ -46,7 +46,7 @@ impl History {
         found
     }
 
-    /// What was written in each lineage for each thing being trained, in order.
+    /// What was written for each thing being trained, in order.
     fn sequences(&self) -> Vec<Vec<usize>> {
         let mut strands = BTreeMap::<_, BTreeSet<_>>::new();
         for (kin, strand) in self.kin.iter().zip(&self.strand) {
@@ -62,7 +62,7 @@ impl History {
             };
             let path = &member.candidate.path;
             if has_place && member.binding.is_none() && occasion_of(path).is_none() {
-                sequences.entry((member.lineage, training_of(path))).or_default().push(at);
+                sequences.entry(training_of(path)).or_default().push(at);
             }
         }
         // A checkpoint that waited for a slow node was committed after later ones, and an adopted
