@@ -1,9 +1,11 @@
 """What a job writes in one burst is stored, pruned and restored as one, whatever it is called."""
 
+import io
 import json
 import pickle
 import signal
 import time
+import zipfile
 
 import pytest
 from support import jobs
@@ -357,6 +359,25 @@ def test_a_diverged_run_goes_back_to_its_last_finite_save(tender):
     assert found == save(20)
     assert "the run diverged" in said
     assert on_a_new_machine(tender, "--from", f"{RUN}@step=50")[0] == save(50)
+
+
+def test_a_diverged_run_goes_back_though_its_weights_are_in_a_zip_of_files(tender):
+    jobs.need_modules("torch")
+    import torch
+
+    def save(value):
+        weights, archive = io.BytesIO(), io.BytesIO()
+        torch.save({"w": torch.full((8,), value)}, weights)
+        with zipfile.ZipFile(archive, "w") as zipped:
+            zipped.writestr("policy.pth", weights.getvalue())
+            zipped.writestr("notes.pth", "no archive")
+        return archive.getvalue()
+
+    saves = [{"ppo_100_steps.zip": save(1.0)}, {"ppo_200_steps.zip": save(float("nan"))}]
+    with running(tender) as job:
+        save_each(job, saves)
+        job.die()
+    assert on_a_new_machine(tender)[0] == saves[0]
 
 
 def test_an_unrelated_job_cannot_take_the_name_of_one_that_is_alive(tender):

@@ -5,7 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{LONG_QUIET, QUIET, series_of};
+use crate::numbering::series_of;
+use crate::watch::job::{LONG_QUIET, QUIET};
 
 const QUIET_NANOS: i128 = QUIET.as_nanos() as i128;
 /// How many times nearer is "much nearer".

@@ -6,7 +6,9 @@
 
 use std::ops::Range;
 
-use super::{Format, Outline, Parsed, Stop, TENSORS_MAX, numpy, read, require, span, sure, torch};
+use super::{
+    Format, Outline, Parsed, Stop, TENSORS_MAX, Tensor, numpy, read, require, span, sure, torch,
+};
 use crate::ReadAt;
 use crate::wire::Reader;
 
@@ -69,6 +71,14 @@ pub(super) fn outline(file: &dyn ReadAt) -> Parsed<Outline> {
                 tensor => outline.tensors.push(tensor?),
             }
         }
+        // Stable-Baselines3 keeps whole `torch.save` files in its archive.
+        for member in members.iter().filter(|member| member.name.ends_with(b".pth")) {
+            match saved_inside(file, member) {
+                Err(Stop::Malformed) => {}
+                tensors => outline.tensors.extend(tensors?),
+            }
+            require(outline.tensors.len() <= TENSORS_MAX)?;
+        }
         require(outline.tensors.len() <= TENSORS_MAX)?;
         require(outline.tensors[first_new..].iter().all(|tensor| tensor.range.end <= end))?;
         if end < file.size() {
@@ -77,6 +87,14 @@ pub(super) fn outline(file: &dyn ReadAt) -> Parsed<Outline> {
         end = body.start;
     }
     Ok(outline)
+}
+
+fn saved_inside(file: &dyn ReadAt, member: &Member) -> Parsed<Vec<Tensor>> {
+    let (range, mut tensors) = (member.range(file)?, Vec::new());
+    let Archive { body, members, .. } = archive_ending_at(file, range.end)?;
+    require(body.start == range.start)?;
+    torch::find_tensors(file, &members, &mut tensors)?;
+    require(tensors.iter().all(|tensor| tensor.range.end <= body.end)).map(|()| tensors)
 }
 
 /// The archive whose last byte is before `end`.

@@ -267,16 +267,15 @@ impl Shares<'_> {
         Sighting { candidate, listing, since, .. }: &Sighting,
         look: &mut Look<'_>,
     ) -> io::Result<Again> {
-        let Some(file) = listing.files().next() else { return Ok(Again::Never) };
+        // An empty one is a flag, such as `STOP`, or has yet to be filled.
+        let Some(file) = listing.files().find(|file| file.stamp.size > 0) else {
+            return Ok(Again::Never);
+        };
         if look.ending.is_none() && !Loose::is_still(*since) {
             return Ok(Again::Soon);
         }
         let is_cut_short = |file: &File| file.survey.as_ref().is_some_and(|own| own.is_cut_short);
-        let may_be_unfinished = !has_outlived(look.ending, since.elapsed()) && file.stamp.size == 0;
-        if may_be_unfinished
-            || look.is_open(file.inode)
-            || surveyed(listing, &listing.root)?.iter().any(is_cut_short)
-        {
+        if look.is_open(file.inode) || surveyed(listing, &listing.root)?.iter().any(is_cut_short) {
             return Ok(Again::OnAnyEvent);
         }
         let state = self.crew.tenancy.pool().state();

@@ -8,8 +8,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tender_layouts::{is_auxiliary, occasion_of, training_of};
 
-use super::history::History;
+use super::member::Member;
 use crate::loose::NEARER;
+use crate::numbering::Numbers;
+
+/// A run's checkpoints, with what the history has worked out for each.
+pub(super) struct Sorted<'a> {
+    pub(super) members: &'a [Member],
+    pub(super) strand: &'a [usize],
+    pub(super) kin: &'a [usize],
+    pub(super) numbers: &'a [Numbers],
+}
 
 pub(super) struct Unrecorded {
     /// For each member, the first of its save.
@@ -18,7 +27,7 @@ pub(super) struct Unrecorded {
     pub(super) cut_short: Vec<usize>,
 }
 
-impl History {
+impl Sorted<'_> {
     pub(super) fn unrecorded(&self) -> Unrecorded {
         let mut found =
             Unrecorded { leaders: (0..self.members.len()).collect(), cut_short: Vec::new() };
@@ -49,7 +58,7 @@ impl History {
     /// What was written for each thing being trained, in order.
     fn sequences(&self) -> Vec<Vec<usize>> {
         let mut strands = BTreeMap::<_, BTreeSet<_>>::new();
-        for (kin, strand) in self.kin.iter().zip(&self.strand) {
+        for (kin, strand) in self.kin.iter().zip(self.strand) {
             strands.entry(kin).or_default().insert(strand);
         }
         let mut sequences = BTreeMap::<_, Vec<_>>::new();
