@@ -236,6 +236,53 @@ def test_things_that_differ_by_a_number_alone_supersede_nothing(tender, path):
     assert on_a_new_machine(tender, "--keep", "last=1")[0] == saves[0] | saves[1] | saves[2]
 
 
+def test_folds_that_are_named_like_checkpoints_are_all_kept(tender):
+    saves = [
+        {
+            f"checkpoint_{fold}.pt": torch_file(
+                {"epoch": epoch, "optimizer": OPTIMIZER}, f"{fold} {epoch}"
+            )
+        }
+        for fold in range(2)
+        for epoch in (1, 2)
+    ]
+    with running(tender, "--keep", "last=1") as job:
+        save_each(job, saves)
+        job.die()
+    assert on_a_new_machine(tender, "--keep", "last=1")[0] == saves[1] | saves[3]
+
+
+def test_a_step_that_starts_again_with_each_epoch_does_not_stop_a_rule(tender):
+    value = {"iteration": 391, "optimizer": OPTIMIZER}
+    saves = [{f"checkpoint_{n}.pt": torch_file({"epoch": n, **value}, n)} for n in (1, 2)]
+    with running(tender, "--keep", "last=1") as job:
+        save_each(job, saves)
+        job.die()
+    assert len(stored(tender)) == 1
+
+
+def test_launches_in_folders_with_other_words_are_not_pruned_for_each_other(tender):
+    saves = {
+        f"{folder}/ckpt.pt": plain_checkpoint(step)
+        for folder, step in {"cnn_20260301": 1, "vit_20260302": 2}.items()
+    }
+    for path, data in saves.items():
+        with running(tender, "--keep", "last=1") as job:
+            save_each(job, [{path: data}])
+            job.die()
+    assert on_a_new_machine(tender, "--keep", "last=1")[0] == saves
+
+
+def test_a_save_does_not_wait_for_what_an_evaluation_puts_out(tender):
+    with running(tender) as job:
+        for step in (1, 2):
+            dump = {"val_embeddings.pt": torch_file({"rows": None}, f"rows {step}")}
+            save_each(job, [{"ckpt.pt": plain_checkpoint(step)}, dump])
+        save_each(job, [{"ckpt.pt": plain_checkpoint(3)}])
+        job.die()
+    assert on_a_new_machine(tender)[0]["ckpt.pt"] == plain_checkpoint(3)
+
+
 def test_a_rule_that_lacks_evidence_names_the_layout_that_settles_it(tender):
     def attempt(name):
         with running(tender, "--keep", "last=1", name=name, out=name) as job:

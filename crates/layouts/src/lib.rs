@@ -34,8 +34,8 @@ pub use names::{
     words,
 };
 pub use purpose::{
-    is_auxiliary, is_note, is_progress_note, is_result, may_hold_state, may_name_checkpoints,
-    occasion_of, training_folder, training_of,
+    is_auxiliary, is_note, is_progress_note, is_result, may_be_result, may_hold_state,
+    may_name_checkpoints, occasion_of, training_folder, training_of,
 };
 pub use roles::{Holds, holds, is_by_product, is_tensors};
 pub use secrets::{Secrecy, is_token};
@@ -65,6 +65,8 @@ pub struct Facts {
     pub step: Option<u64>,
     /// The step that the files themselves state, where the layout would otherwise go by the path.
     pub inner_step: Option<u64>,
+    /// The epoch that they state. A step may start again with each.
+    pub inner_epoch: Option<u64>,
     /// Whether training can go on from it exactly: it has more than weights.
     pub resumable: bool,
     /// How many ranks were found to have written their share. Zero if it has no shares.

@@ -97,6 +97,13 @@ pub fn is_result(path: &str) -> bool {
     !is_state(name) && !is_auxiliary(path) && (words(name).any(is_telling) || is_results_folder)
 }
 
+/// Whether a name leaves it open if the file is a part of the model or what an evaluation put out.
+pub fn may_be_result(path: &str) -> bool {
+    let name = name_of(path);
+    first_word_among(name, &PARTS).is_some()
+        && first_word_among(name, &["model", "net", "network", "state"]).is_none()
+}
+
 /// Whether it is named as an optimizer, a scheduler or the like.
 pub fn is_auxiliary(path: &str) -> bool {
     let name = name_of(path);

@@ -22,15 +22,13 @@ const STATE_STARTS: [&[u8]; 8] = [
     b"\x89HDF",
     b"\x1f\x8b\x08",
 ];
-/// Two 32-bit words, which now and then are all printable.
+/// Two 32-bit words, which now and then are all printable. Some of its generators have four.
 const JAX_KEY_BYTES: usize = 8;
 /// The name of a generator, such as `MT19937`, is shorter than any password worth keeping.
 const PASSWORD_BYTES_MIN: usize = 8;
 
-const FOLDERS: [&str; 11] = [
-    ".mc", ".oci", "secrets", ".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".secrets",
-    ".kaggle",
-];
+const FOLDERS: [&str; 10] =
+    [".mc", ".oci", ".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".secrets", ".kaggle"];
 /// Inside `.config`.
 const CONFIG_FOLDERS: [&str; 4] = ["gcloud", "gh", "git", "rclone"];
 const FILES: [&str; 30] = [
@@ -66,7 +64,7 @@ const FILES: [&str; 30] = [
     ".dockercfg",
 ];
 const STARTS: [&str; 5] = [".netrc.", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
-const EXTENSIONS: [&str; 7] = ["pem", "p8", "p12", "pfx", "ppk", "jks", "keytab"];
+const EXTENSIONS: [&str; 6] = ["pem", "p12", "pfx", "ppk", "jks", "keytab"];
 /// In the name of a file of settings.
 const WORDS: [&str; 7] = [
     "credentials",
@@ -115,15 +113,14 @@ const CIPHER_WORDS: [&str; 12] = [
 ];
 
 /// In the name of a `.key` file, whose random bytes are then a generator's.
-const GENERATOR_WORDS: [&str; 14] = [
-    "rng", "random", "seed", "jax", "dropout", "noise", "sampl", "shuffle", "augment", "loader",
-    "data", "param", "train", "step",
+const GENERATOR_WORDS: [&str; 15] = [
+    "state", "rng", "random", "seed", "jax", "dropout", "noise", "sampl", "shuffle", "augment",
+    "loader", "data", "param", "train", "step",
 ];
-/// In a name, these are a reason to look for a key inside.
-const HINTS: [&str; 9] =
-    ["key", "token", "secret", "cred", "auth", "rsa", "ssh", "account", "login"];
-/// Inside a file, these show a key.
-const MARKS: [&str; 3] = ["PRIVATE KEY-----", "Secret access key", "aws_secret_access_key"];
+/// A word of a name that begins or ends with one of these is a reason to look for a key inside.
+const HINTS: [&str; 8] = ["key", "keys", "token", "secret", "cred", "rsa", "ssh", "account"];
+/// Inside a file, these show a private key, or the keys that AWS's console gives out.
+const MARKS: [&str; 2] = ["PRIVATE KEY-----", "Access key ID,Secret access key"];
 /// How the tokens of well-known services begin.
 const TOKEN_STARTS: [&str; 27] = [
     "hf_",
@@ -221,8 +218,13 @@ impl Secrecy {
             && stem.rsplit_once('-').is_some_and(|(_, id)| {
                 id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit())
             });
-        let is_hinted = || is_googles || has(&HINTS) && !stem.contains("tokeniz");
-        let is_text = is_settings || ["txt", "csv", "sh", "py"].contains(&extension);
+        let is_hinted = || {
+            let is_hint = |word: &str| {
+                HINTS.iter().any(|hint| word.starts_with(hint) || word.ends_with(hint))
+            };
+            is_googles || stem.split(['_', '-', '.']).any(is_hint) && !stem.contains("tokeniz")
+        };
+        let is_text = is_settings || ["txt", "csv", "sh", "py", "p8"].contains(&extension);
         let otherwise = if is_text && is_hinted() { Self::IfMarked } else { Self::Public };
         if !is_settings && extension != "txt" {
             return otherwise;
@@ -250,7 +252,7 @@ impl Secrecy {
                 bytes.is_empty() || STATE_STARTS.iter().any(|start| bytes.starts_with(start));
             Ok(match self {
                 Self::IfMarked => is_marked(&String::from_utf8_lossy(&bytes)),
-                Self::UnlessState => !is_serialised && !is_numbers(&bytes, JAX_KEY_BYTES),
+                Self::UnlessState => !is_serialised && !is_numbers(&bytes, 2 * JAX_KEY_BYTES),
                 Self::UnlessNumbers => !is_serialised && !is_numbers(&bytes, usize::MAX),
                 _ => !is_serialised,
             })
@@ -273,9 +275,13 @@ pub fn is_token(word: &str) -> bool {
 
 fn is_marked(text: &str) -> bool {
     let mut words = text.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c));
-    // A setting such as `hf_model_name_or_path` is several short words.
-    let is_one =
-        |word: &str| is_token(word) && word.split(['_', '-', '.']).any(|part| part.len() >= 16);
+    // A setting such as `hf_model_name_or_path` is several short words, and `ASIA` may begin a long one.
+    let is_one_word = |word: &str| word.bytes().all(|byte| byte.is_ascii_uppercase());
+    let is_one = |word: &str| {
+        is_token(word)
+            && !is_one_word(word)
+            && word.split(['_', '-', '.']).any(|part| part.len() >= 16)
+    };
     MARKS.iter().any(|mark| text.contains(mark)) || words.any(is_one)
 }
 
@@ -341,7 +347,9 @@ mod tests {
     #[test]
     fn state_that_is_named_like_a_key_is_no_key() {
         let vocabulary = "word\n".repeat(60_000);
-        let state: [(&str, &[u8]); 12] = [
+        let state: [(&str, &[u8]); 14] = [
+            ("init.key", &[0x81; 16]),
+            ("conversations.json", b"-----BEGIN PRIVATE KEY-----"),
             ("keys.json", br#"["hf_model_name_or_path"]"#),
             ("dropout.key", b"\0\0\0\0\x2a\0\0\0"),
             ("dropout.key", b"x$7(Qa!~"),

@@ -155,6 +155,7 @@ pub(crate) struct Recent {
     pub(crate) numbers: Numbers,
     pub(crate) time: i128,
     pub(crate) inner_step: Option<u64>,
+    pub(crate) inner_epoch: Option<u64>,
 }
 
 /// Learns one series' [`Numbering`] from its writes, in order.
@@ -240,11 +241,7 @@ impl Learner {
             {
                 known.separating |= bare & !moved & !known.counting;
                 known.counting |= bare & moved;
-                // An ensemble's `checkpoint_0.pt` and `checkpoint_1.pt` hold one step. Two early saves may share only an epoch.
-                let counts = [old, new].map(|own| Vec::from_iter(own.numbers.values(moved)));
-                if matches!(counts.concat()[..], [0, 1] | [1, 2])
-                    && steps.is_some_and(|(old, new)| old == new && new > 2)
-                {
+                if is_next_model(old, new, moved) {
                     known.separating |= moved;
                 }
             }
@@ -300,6 +297,25 @@ impl Learner {
     }
 }
 
+/// Whether the steps inside show that `checkpoint_0.pt` and `checkpoint_1.pt` are two folds, trials
+/// or members of an ensemble. Two early saves of one model may hold the same epoch.
+fn is_next_model(old: &Recent, new: &Recent, moved: u64) -> bool {
+    let is_unsure = |at: usize, slot: &Slot| {
+        let word = words(&new.numbers.path[..slot.at.start]).last().unwrap_or_default();
+        moved >> at & 1 == 1 && ["checkpoint", "chkpt", "ckpt"].contains(&&*word)
+    };
+    let counts = [old, new].map(|own| Vec::from_iter(own.numbers.values(moved))).concat();
+    let (&[first, second], Some((old_step, step))) =
+        (&counts[..], old.inner_step.zip(new.inner_step))
+    else {
+        return false;
+    };
+    new.numbers.mask(is_unsure) == moved
+        && first.checked_add(1) == Some(second)
+        && new.inner_epoch <= old.inner_epoch
+        && (step < old_step || step == old_step && step > 2 && first <= 1)
+}
+
 /// Whether two numbers count, from 0 or from 1, the saves or epochs that these steps are.
 fn is_in_proportion((old, new): (u64, u64), (old_step, step): (u64, u64)) -> bool {
     let [old, new, old_step, step] = [old, new, old_step, step].map(u128::from);
@@ -327,21 +343,20 @@ pub fn goes_back((old, old_step): (&Candidate, u64), (new, step): (&Candidate, u
     step < old_step && is_same_thing && !new.progress().gt(old.progress())
 }
 
-/// Whether two checkpoints differ only in the numbers, dates or ids of their folders, and those are no sweep's settings.
+/// Whether two checkpoints differ only in the numbers, dates or ids of their folders, and those are
+/// no sweep's settings. That is enough to pass on the run's name, and no evidence for a rule.
 pub fn is_next_launch(old: &str, new: &str) -> bool {
-    shape_of(name_of(old)) == shape_of(name_of(new))
-        && differ_in_folders(parent_of(old), parent_of(new), |new| !is_setting(new))
-}
-
-/// Whether two paths differ, and only in folders that are alike and that `may_differ` allows.
-fn differ_in_folders(old: &str, new: &str, may_differ: impl Fn(&str) -> bool) -> bool {
-    let is_alike = |(old, new): (&str, &str)| {
+    let [old_folders, new_folders] =
+        [old, new].map(|path| Vec::from_iter(parent_of(path).split('/')));
+    let is_alike = |(old, new): (&&str, &&str)| {
         old == new
-            || may_differ(new) && (shape_of(old) == shape_of(new) || is_stamp(old) && is_stamp(new))
+            || !is_setting(new)
+                && (shape_of(old) == shape_of(new) || is_stamp(old) && is_stamp(new))
     };
-    old != new
-        && old.split('/').count() == new.split('/').count()
-        && old.split('/').zip(new.split('/')).all(is_alike)
+    shape_of(name_of(old)) == shape_of(name_of(new))
+        && old_folders != new_folders
+        && old_folders.len() == new_folders.len()
+        && old_folders.iter().zip(&new_folders).all(is_alike)
 }
 
 /// A folder that is named for a time, or is an id such as `ab3kx9zq`.
@@ -350,7 +365,7 @@ fn is_stamp(folder: &str) -> bool {
     let is_id = folder.len() >= 8
         && folder.bytes().all(|byte| byte.is_ascii_alphanumeric())
         && runs.count() >= 4;
-    is_id || folder.bytes().filter(u8::is_ascii_digit).count() >= 6 && !is_setting(folder)
+    is_id || folder.bytes().filter(u8::is_ascii_digit).count() >= 6
 }
 
 fn is_setting(folder: &str) -> bool {
@@ -390,9 +405,13 @@ impl Launches {
             return None;
         }
         let is_like = |(_, old, _): &&(String, Candidate, Option<u64>)| {
+            let mut folders = old.parent().split('/').zip(new.parent().split('/'));
             let name =
                 |one: &Candidate| Candidate { path: one.name().into(), form: one.form }.series();
-            name(old) == name(new) && differ_in_folders(old.parent(), new.parent(), is_launch)
+            old.parent() != new.parent()
+                && shape_of(old.parent()) == shape_of(new.parent())
+                && name(old) == name(new)
+                && folders.all(|(old, new)| old == new || is_launch(new))
         };
         let place = (new.series(), new.parent().into());
         let newest = self.earlier.iter().rfind(is_like).filter(|(strand, _, old_step)| {
@@ -410,9 +429,10 @@ impl Launches {
 /// `v1-20260302-091500`, `2026-03-02` and `version_3`. A sweep's `lr0.001` and `3` are not.
 fn is_launch(folder: &str) -> bool {
     const WORDS: [&str; 6] = ["attempt", "job", "launch", "restart", "v", "version"];
+    let is_dated = folder.bytes().filter(u8::is_ascii_digit).count() >= 6;
     let words = Vec::from_iter(words(folder));
     let is_worded = words.len() == 1 && WORDS.contains(&&*words[0]);
-    is_worded || is_stamp(folder)
+    is_worded || is_dated && !is_setting(folder)
 }
 
 #[cfg(test)]
@@ -430,8 +450,15 @@ mod tests {
         for &(path, inner_step) in writes {
             match path.strip_prefix('-') {
                 Some(path) => learner.forget(path),
-                None => learner
-                    .note(Recent { numbers: Numbers::of(&file(path)), time: 0, inner_step }, true),
+                None => learner.note(
+                    Recent {
+                        numbers: Numbers::of(&file(path)),
+                        time: 0,
+                        inner_step,
+                        inner_epoch: None,
+                    },
+                    true,
+                ),
             }
         }
         let strand = |old: &Recent| old.numbers.strand(&learner.numbering, "torch-save", None);

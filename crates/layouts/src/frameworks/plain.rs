@@ -141,6 +141,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
                     return torn("its files are from different steps");
                 }
                 facts.step = facts.step.or(saved.step);
+                facts.inner_epoch = facts.inner_epoch.or(saved.counts.get("epoch").copied());
                 facts.resumable |= saved.has_optimizer;
                 facts.metrics.extend(saved.metrics);
             }

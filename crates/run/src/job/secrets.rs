@@ -43,7 +43,20 @@ const ANY_WORDS: [&str; 10] = [
     "accesskey",
 ];
 /// The same, run together with the word before, as in `PGPASSWORD`.
-const ENDS: [&str; 6] = ["password", "passwd", "token", "secret", "key", "dbpass"];
+const ENDS: [&str; 12] = [
+    "password",
+    "passwd",
+    "dbpass",
+    "token",
+    "secret",
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "accountkey",
+    "authkey",
+    "privatekey",
+    "wandbkey",
+];
 /// The words that come between `Authorization:` and the secret.
 const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
 /// The last word of a name whose value only says where something is, or which it is.
@@ -164,15 +177,13 @@ fn introduced_by(text: &str, at: Range<usize>) -> Option<Range<usize>> {
         }
         "login" | "--relogin" => next.filter(is_value),
         "Bearer" => next,
-        _ if is_scheme(word) && before.trim_end().ends_with(':') => next,
+        _ if is_scheme(word) && before.trim_end().to_lowercase().ends_with("authorization:") => {
+            next
+        }
         "echo" | "printf" => next.filter(|_| {
             ["--password-stdin", "--with-token"].iter().any(|flag| after.contains(flag))
         }),
-        "password" | "token"
-            if after.starts_with(gap) && !after.trim_start().starts_with(['=', ':']) =>
-        {
-            next
-        }
+        "password" if after.starts_with(gap) && !after.trim_start().starts_with(['=', ':']) => next,
         "-a" => next.filter(|_| before.contains("redis-cli")),
         "-u" | "--user" | "--proxy-user" => {
             let pair = next.or_else(|| after.strip_prefix('=').map(value_after))?;
@@ -364,6 +375,7 @@ mod tests {
             "python|-u|hf_train_on_everything.py|--tokenizer|gpt2|--secret_file|a.txt|-p|3",
             "--model|HuggingFaceTB/SmolLM2-135M-Instruct|--b|meta-llama/Meta-Llama-3.1-8B-Instruct",
             "--m|Qwen/Qwen2.5-VL-72B-Instruct-GPTQ-Int4|--c|GPT2ForSequenceClassification",
+            "--level|token|--prompt|a token on a table, style: basic photo|--sortkey|loss",
             "--image|torch:2.1@sha256:0a1b|--data|fineweb@3:data|git@host:org/repo|a:/b@c",
             "--revision|0123456789abcdef0123456789abcdef01234567|hf://org/repo@main",
             "/cache/snapshots/0123456789abcdef0123456789abcdef01234567/config.json|MASTER=http://n1:29500/x",

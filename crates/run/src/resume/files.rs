@@ -88,7 +88,7 @@ impl Fetcher<'_> {
     }
 
     /// A job that is requeued on a machine which it has used before finds files that it has since
-    /// written again elsewhere. What was there before the run began is the user's, and stays.
+    /// written again elsewhere. What was there before the run began, or has been copied in since, is the user's.
     fn move_outdated(
         &self,
         plan: &Plan,
@@ -103,6 +103,7 @@ impl Fetcher<'_> {
             let is_outdated = found.is_file()
                 && plan.run_began.is_some_and(|began| written.timestamp() >= Some(began))
                 && written.seconds < entry.modified.seconds
+                && found.ctime() < version.time.as_second()
                 && plan.output.source_of(path) == Some(version)
                 && !plan.has(path);
             if is_outdated {

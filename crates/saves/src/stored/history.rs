@@ -205,7 +205,10 @@ fn learn(
             None => {
                 let inner_step =
                     member.step.filter(|step| member.is_resumable || !numbers.has(*step));
-                learner.note(Recent { numbers: numbers.clone(), time: 0, inner_step }, true);
+                learner.note(
+                    Recent { numbers: numbers.clone(), time: 0, inner_step, inner_epoch: None },
+                    true,
+                );
             }
         }
     }

@@ -456,8 +456,9 @@ impl<T> Grouper<T> {
         let learner = self.learners.entry(numbers.family()).or_default();
         let (before, inner_step) =
             (learner.numbering.clone(), piece.facts.and_then(|facts| facts.inner_step));
-        learner
-            .note(Recent { numbers: numbers.clone(), time: piece.time, inner_step }, is_new_write);
+        let inner_epoch = piece.facts.and_then(|facts| facts.inner_epoch);
+        let write = Recent { numbers: numbers.clone(), time: piece.time, inner_step, inner_epoch };
+        learner.note(write, is_new_write);
         let key = numbers.key(&learner.numbering);
         if learner.numbering.separating != before.separating && key != numbers.key(&before) {
             self.tell_parts_apart(piece, &numbers.key(&before), job);

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tender_layouts::may_be_result;
+
 use super::job::{Job, LONG_QUIET, QUIET};
 use super::save::{Entry, Fate, Part, Save};
 use super::usual::{Lack, Usual};
@@ -92,7 +94,9 @@ fn doubts_of<T>(save: &Save<T>, usual: &Usual, is_occasional: bool, job: &Job) -
 fn doubt_of_lack(lack: &Lack<'_>, part: Part) -> Option<Doubt> {
     let (is_note, is_regular) = (lack.place.part == Part::Note, lack.place.saves > 1);
     let is_sufficient = part >= Part::Sufficient;
-    let (lasts, is_fatal) = if is_note && !lack.follows {
+    // A job that is stopped in an evaluation has finished its save.
+    let is_evaluation = !lack.is_close && may_be_result(lack.key);
+    let (lasts, is_fatal) = if is_note && !lack.follows || is_evaluation {
         return None;
     } else if is_note && !is_regular {
         (Some(LONG_QUIET), part > Part::Note && (lack.says_the_step() || !is_sufficient))
