@@ -7,8 +7,10 @@ import pytest
 from support import cluster as saves
 from support import jobs
 from support.cluster import die, end
+from support.damage import pack_of
 from support.jobs import RUN, torch_file
-from support.pools import apply_settings
+from support.pools import apply_settings, put
+from support.trees import noise
 
 # Far enough apart for time to tell one save from the next.
 PAUSE_SECONDS = 1.5
@@ -131,6 +133,21 @@ def test_a_checkpoint_and_its_loose_files_are_stored_in_one_step(cluster):
     nodes = cluster.launch("cd")
     assert_at(nodes, 20)
     end(nodes)
+
+
+def test_loose_files_are_not_committed_with_a_pack_that_has_gone(cluster, tender, pool):
+    """The pack is lost after a node has sent the file, and before the checkpoint comes."""
+    table = {"table.bin": noise(3 << 20)}
+    put(tender, "data", table)
+    nodes = cluster.launch("ab", "--output-every", "0")
+    nodes[1].do(f"shutil.copy({str(jobs.fetch(tender, 'data') / 'table.bin')!r}, '.')")
+    cluster.wait_for_note("shares/*")
+    pack_of(pool, table["table.bin"]).unlink()
+    save(nodes, 20, cut_after=1)
+    nodes[0].wait_until_said("ckpt.pt is stored, and will not be resumed from")
+    assert jobs.read(jobs.fetch(tender, f"{RUN}@step=20")) == {"ckpt.pt": saves.state(20, 0)}
+    assert not jobs.stored(tender, f"{RUN}/other-nodes")
+    die(nodes)
 
 
 def test_what_the_job_removed_or_the_user_edited_stays_so(cluster):

@@ -110,7 +110,8 @@ impl Pool {
         filling: &mut dyn Filling,
     ) -> Result<Arc<Version>> {
         let mut store = || {
-            self.open_lease(&format!("{verb} {}", draft.name), None)?.store(draft, filling, true)
+            self.open_lease(&format!("{verb} {}", draft.name), None)?
+                .store(draft, filling, true, None)
         };
         match store() {
             // A tidy took this writer for dead.
@@ -121,17 +122,24 @@ impl Pool {
 }
 
 impl Lease {
-    fn store(
+    /// `own` are the shelves that this writer has uploaded already.
+    fn build(
         &self,
         draft: &Draft,
         filling: &mut dyn Filling,
-        then_close: bool,
-    ) -> Result<Arc<Version>> {
-        self.store_with(draft, filling, then_close, None)
+        own: &BTreeSet<ShelfId>,
+        deltas: Deltas,
+        log: &mut UploadLog,
+    ) -> Result<Built> {
+        let related = related(&self.pool().state(), draft, filling.fingerprints());
+        let index = Index::load(self.pool(), own, &related, deltas)?;
+        let mut builder = Builder::new(self, Arc::new(index), log);
+        filling.fill(&mut builder)?;
+        builder.finish()
     }
 
-    /// See [`Lease::commit_parts_with`].
-    fn store_with(
+    /// For `derived`, see [`Lease::commit_parts_with`].
+    fn store(
         &self,
         draft: &Draft,
         filling: &mut dyn Filling,
@@ -142,15 +150,7 @@ impl Lease {
         let mut log = UploadLog::open(pool, &draft.name);
         let (mut own, mut deltas) = (log.recover(self)?, draft.deltas);
         for rebuilds in 0.. {
-            let index = Index::load(
-                pool,
-                &own,
-                &related(&pool.state(), draft, filling.fingerprints()),
-                deltas,
-            )?;
-            let mut builder = Builder::new(self, Arc::new(index), &mut log);
-            filling.fill(&mut builder)?;
-            let built = builder.finish()?;
+            let built = self.build(draft, filling, &own, deltas, &mut log)?;
             if filling.reads_back() {
                 let has_deltas =
                     |id| pool.state().shelves.get(id).is_some_and(|shelf| shelf.deltas > 0);

@@ -7,11 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tender_codec::NonFinite;
 
-use super::builder::Builder;
-use super::index::Index;
+use super::builder::{Builder, Built};
 use super::put::Put;
 use super::resume::UploadLog;
-use super::{Catalogue, Draft, Filling, REBUILDS_MAX, Source, related, sketch};
+use super::{Catalogue, Draft, Filling, REBUILDS_MAX, Source, sketch};
 use crate::manifest::path_order;
 use crate::{
     Content, Entry, Error, Lease, PageRef, Pool, Precondition, Progress, Result, Shelf, Version,
@@ -48,22 +47,10 @@ impl Lease {
         draft: &Draft,
         progress: &Progress,
     ) -> Result<Part> {
-        let (pool, mut log) = (self.pool(), UploadLog::default());
         // The part cannot be made again when the whole is committed, so it must not share what has gone.
-        pool.refresh()?;
-        let mut put = Put::new(pool, source, draft, progress)?;
-        let mut rebuilds = 0..REBUILDS_MAX;
-        let built = loop {
-            let related = related(&pool.state(), draft, put.fingerprints());
-            let index = Index::load(pool, &BTreeSet::new(), &related, draft.deltas)?;
-            let mut builder = Builder::new(self, Arc::new(index), &mut log);
-            put.fill(&mut builder)?;
-            let built = builder.finish()?;
-            match self.check_shared(&built) {
-                Err(Error::Conflict(Precondition::NeedsHeld)) if rebuilds.next().is_some() => {}
-                checked => break checked.map(|()| built)?,
-            }
-        };
+        self.pool().refresh()?;
+        let mut put = Put::new(self.pool(), source, draft, progress)?;
+        let built = self.build_checked(draft, &mut put)?;
         Ok(Part {
             root: built.root,
             tensors: built.tensors,
@@ -85,15 +72,23 @@ impl Lease {
         derived: Option<&(Parts, Draft)>,
     ) -> Result<Arc<Version>> {
         let build = |(parts, draft): &(Parts, Draft)| {
-            let (mut log, mut parts) = (UploadLog::default(), parts);
-            let index = Index::load(self.pool(), &BTreeSet::new(), &[], draft.deltas)?;
-            let mut builder = Builder::new(self, Arc::new(index), &mut log);
-            parts.fill(&mut builder)?;
-            let built = builder.finish()?;
+            let built = self.build_checked(draft, &mut { parts })?;
             Ok::<_, Error>((self.version_of(draft, &built, Vec::new()), built))
         };
         let derived = self.unless_swept(derived.map(build).transpose())?;
-        self.unless_swept(self.store_with(draft, &mut parts, false, derived.as_ref()))
+        self.unless_swept(self.store(draft, &mut parts, false, derived.as_ref()))
+    }
+
+    /// Uploads a version's data and checks what it shares, but writes no entry.
+    fn build_checked(&self, draft: &Draft, filling: &mut dyn Filling) -> Result<Built> {
+        let (mut log, mut rebuilds) = (UploadLog::default(), 0..REBUILDS_MAX);
+        loop {
+            let built = self.build(draft, filling, &BTreeSet::new(), draft.deltas, &mut log)?;
+            match self.check_shared(&built) {
+                Err(Error::Conflict(Precondition::NeedsHeld)) if rebuilds.next().is_some() => {}
+                checked => return checked.map(|()| built),
+            }
+        }
     }
 
     /// Each part goes in the folder that is given with it, whose path is empty for the root.

@@ -49,7 +49,7 @@ impl Lease {
         progress: &Progress,
     ) -> Result<Arc<Version>> {
         let mut put = Put::new(self.pool(), source, draft, progress)?;
-        self.store(draft, &mut put, false).inspect(|version| put.remember(version))
+        self.store(draft, &mut put, false, None).inspect(|version| put.remember(version))
     }
 }
 

@@ -64,6 +64,8 @@ impl Lease {
             }
             Ok(())
         })?;
+        let is_marked = |want: &Want<()>| pool.slot(want.address).is_ok_and(|slot| slot.damaged);
+        let was_marked = lost.as_ref().is_some_and(|(want, _)| is_marked(want));
         if !marks.is_empty() {
             pool.refresh()?;
             self.record(&marks)?;
@@ -71,7 +73,7 @@ impl Lease {
         examined.into_iter().for_each(|pack| pool.clear_suspect(pack));
         let Some((want, cause)) = lost else { return Ok(()) };
         // A tidy may only have moved it.
-        if pool.slot(want.address).is_ok_and(|slot| slot.damaged) {
+        if is_marked(&want) && !was_marked {
             pool.warn(&format!(
                 "an earlier version is damaged: {cause}; what this one has of it is stored again, and `tender verify --deep` says what else is lost"
             ));

@@ -141,8 +141,7 @@ impl<'a> Assembler<'a> {
         self.join_outputs(LAST_OUTPUT)
     }
 
-    /// A job that has succeeded has finished its last save, whatever a layout says. Its files are
-    /// stored, as no place to resume from.
+    /// A job that has succeeded has finished its last save, whatever a layout says.
     fn store_as_it_is(&self, candidate: &Candidate, reason: &str) -> Result<()> {
         let saves = saves_in(&self.sent);
         let Some(save) = saves.iter().rfind(|save| save.record().path == candidate.path) else {
@@ -153,21 +152,26 @@ impl<'a> Assembler<'a> {
             step: step_in(&candidate.path),
             ..Facts::default()
         };
-        match self
-            .crew
-            .tenancy
-            .under_lease(|lease| self.commit(lease, save, &Bundle::default(), facts.clone(), false))
-        {
-            Ok(_) => self.observer.warn(&format!(
-                "{} is stored, and will not be resumed from: {reason}",
-                candidate.path
-            )),
-            Err(Error::Conflict(_) | Error::Damaged(_)) => {
-                self.backlog.skip(candidate.path.clone(), reason)
-            }
-            Err(error) => return Err(error),
+        if !self.store_unresumable(save, &facts, reason)? {
+            self.backlog.skip(candidate.path.clone(), reason);
         }
         Ok(())
+    }
+
+    /// Stores a checkpoint alone, as no place to resume from. Returns false if its data is lost.
+    fn store_unresumable(&self, save: &Save<'_>, facts: &Facts, reason: &str) -> Result<bool> {
+        let commit =
+            |lease: &Lease| self.commit(lease, save, &Bundle::default(), facts.clone(), false);
+        match self.crew.tenancy.under_lease(commit) {
+            Ok(_) => {
+                let path = &save.record().path;
+                self.observer
+                    .warn(&format!("{path} is stored, and will not be resumed from: {reason}"));
+                Ok(true)
+            }
+            Err(Error::Conflict(_) | Error::Damaged(_)) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// Returns each save that is still open, why, and whether a later one is stored.
@@ -313,6 +317,12 @@ impl<'a> Assembler<'a> {
             {
                 // A `flush` on another node has committed something, perhaps this.
                 Err(Error::Conflict(Precondition::CaptureIsNew)) => {}
+                // If only the files beside it are lost, the checkpoint is still worth having.
+                Err(Error::Conflict(Precondition::NeedsHeld))
+                    if !loose.is_empty() && self.store_unresumable(save, &facts, LOST_DATA)? =>
+                {
+                    return Ok(Standing::Settled);
+                }
                 Err(Error::Conflict(Precondition::NeedsHeld)) => {
                     self.verdicts.insert(save.names.clone(), Verdict::Torn(LOST_DATA.into()));
                     return Ok(Standing::Open(LOST_DATA.into()));

@@ -221,6 +221,10 @@ impl<'s> Scene<'s> {
 }
 
 impl Bundle<'_> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.notes.is_empty()
+    }
+
     /// As a version of `RUN/other-nodes`. `None` if there are no files.
     pub(super) fn join(
         &self,
@@ -228,7 +232,7 @@ impl Bundle<'_> {
         record: &Record,
         step: Option<u64>,
     ) -> Result<Option<(Parts, Draft)>> {
-        if self.notes.is_empty() {
+        if self.is_empty() {
             return Ok(None);
         }
         let folder = |(_, sent): &(_, &Sent)| {

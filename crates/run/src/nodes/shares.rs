@@ -45,7 +45,7 @@ pub(crate) struct Memory {
     saves: BTreeMap<String, Save>,
     /// By series, what this node wrote in its last save, and how many of those bytes had no structure to check.
     habits: BTreeMap<String, (Habit, u64)>,
-    /// How many of checkpoints it has taken.
+    /// How many shares of checkpoints it has taken.
     shares: u64,
     loose: Loose,
 }
