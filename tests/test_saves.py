@@ -1,11 +1,8 @@
 """What a job writes in one burst is stored, pruned and restored as one, whatever it is called."""
 
-import io
 import json
-import pickle
 import signal
 import time
-import zipfile
 
 import pytest
 from support import jobs
@@ -23,117 +20,17 @@ from support.jobs import (
 )
 from support.replays import OPTIMIZER, TRACKER, Script, save_megatron_shards, save_shards
 from support.servers import wait_until
-from support.trees import noise, write
-
-# Longer than the pause after which a job that the probe cannot see has finished a save.
-TRAINING_SECONDS = 2.5
-
-
-def below(folder, files):
-    return {f"{folder}/{name}": data for name, data in files.items()}
-
-
-def put(job, files):
-    """Writes files in order. A string is a link."""
-    for name, data in files.items():
-        statements = [f"path = pathlib.Path({name!r})", "os.makedirs(path.parent, exist_ok=True)"]
-        if isinstance(data, str):
-            statements += ["path.unlink(missing_ok=True)", f"path.symlink_to({data!r})"]
-        else:
-            statements.append(f"path.write_bytes({data!r})")
-        job.do(*statements)
-
-
-def save_each(job, saves):
-    for files in saves:
-        put(job, files)
-        time.sleep(TRAINING_SECONDS)
-
-
-def weights_and_optimizer(step):
-    return {
-        f"net/pass.{step:03}.pt": torch_file({"model": {}, "epoch": step}, step),
-        f"net/pass.{step:03}.opt.pt": torch_file({"optimizer": OPTIMIZER}, -step),
-    }
-
-
-def files_side_by_side(step):
-    return {
-        "model.pt": torch_file({"weight": None}, step),
-        "optimizer.pt": torch_file(OPTIMIZER, -step),
-    }
-
-
-def actor_and_critic(step):
-    files = {}
-    for role in ("policy", "value"):
-        tag = f"{role}/global_step{step}"
-        counts = {"global_steps": step, "dp_world_size": 1, "mp_world_size": 1}
-        files[f"{tag}/mp_rank_00_model_states.pt"] = torch_file({"module": {}, **counts}, tag)
-        shard = torch_file({"optimizer_state_dict": OPTIMIZER}, f"optimizer {tag}")
-        files[f"{tag}/zero_pp_rank_0_mp_rank_00_optim_states.pt"] = shard
-        files[f"{role}/latest"] = b"global_step%d" % step
-    return files
-
-
-def export_and_recipe_state(step):
-    return {
-        f"epoch_{step}/model-00001-of-00001.safetensors": safetensors_file(step),
-        f"epoch_{step}/config.json": b'{"model_type": "llama"}',
-        "recipe_state/recipe_state.pt": torch_file({"optimizer": OPTIMIZER}, step),
-    }
-
-
-def safetensors_only(step):
-    folder = f"checkpoints/{step:06}"
-    return {
-        f"{folder}/pretrained_model/model.safetensors": safetensors_file(step),
-        f"{folder}/training_state/training_step.json": b'{"step": %d}' % step,
-        f"{folder}/training_state/optimizer_state.safetensors": safetensors_file(-step),
-        "checkpoints/last": f"{step:06}",
-    }
-
-
-def pickles(step):
-    return {
-        name: pickle.dumps([noise(100, f"{name} {step} {row}") for row in range(200)])
-        for name in ("agent.pkl", "buffer.pkl")
-    }
-
-
-def unknown_format(step):
-    return {f"snapshot_{step}/{name}": noise(20_000, f"{name} {step}") for name in ("a.q", "b.q")}
-
-
-def parts_named_like_results(step):
-    return {
-        "temp_0.07/eval_net.pth": torch_file({"weight": None}, step),
-        "temp_0.07/embeddings.pt": torch_file({"weight": None}, f"embeddings {step}"),
-        "temp_0.07/obs_stats.pkl": pickle.dumps(noise(4096, step)),
-        "temp_0.07/optimizer.pt": torch_file(OPTIMIZER, -step),
-    }
-
-
-def counter_first(step):
-    return {"epoch.txt": b"%d" % step, **files_side_by_side(step)}
-
-
-SHAPES = [
-    parts_named_like_results,
-    counter_first,
-    weights_and_optimizer,
+from support.shapes import (
+    SHAPES,
+    TRAINING_SECONDS,
+    assert_resumes_from,
+    below,
     files_side_by_side,
-    actor_and_critic,
-    export_and_recipe_state,
-    safetensors_only,
     pickles,
-    unknown_format,
-]
-
-
-def assert_resumes_from(found, whole, torn):
-    assert {name: found.get(name) for name in whole} == whole
-    assert not [name for name in torn if name not in whole and name in found]
+    put,
+    save_each,
+)
+from support.trees import noise, write
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -321,25 +218,6 @@ def test_steps_that_go_backwards_do_not_prune_the_progress_before(tender):
     assert 90_000 in stored_steps(tender)
 
 
-@pytest.mark.parametrize("order", [["ckpt.pt", "best.pt"], ["best.pt", "ckpt.pt"]])
-def test_the_best_model_never_takes_the_runs_name(tender, order):
-    files = {name: torch_file({"step": 1, "optimizer": OPTIMIZER}, name) for name in order}
-    with running(tender) as job:
-        job.write(files)
-        job.end()
-    assert jobs.read(fetch(tender, RUN)) == {"ckpt.pt": files["ckpt.pt"]}
-
-
-def test_a_checkpoint_that_is_copied_to_last_keeps_the_runs_name(tender):
-    saves = [
-        dict.fromkeys([f"epoch_{step}.pt", "last.pt"], plain_checkpoint(step)) for step in (1, 2)
-    ]
-    with running(tender) as job:
-        save_each(job, saves)
-        job.end()
-    assert list(jobs.read(fetch(tender, RUN)).values()) == [plain_checkpoint(2)]
-
-
 def test_a_machine_that_an_earlier_attempt_left_gets_the_whole_of_the_newest_save(tender):
     def files(step):
         return {
@@ -385,46 +263,6 @@ def test_a_new_folder_for_each_launch_continues_the_run(tender, folders):
         assert jobs.holds(fetch(tender, RUN), trainer_checkpoint(steps[-1]))
         assert tender("status", RUN).stdout.splitlines()[1].split()[-2:] == [str(steps[-1]), "-"]
         jobs.lose_machine(tender)
-
-
-def test_a_diverged_run_goes_back_to_its_last_finite_save(tender):
-    def save(step):
-        files = trainer_checkpoint(step)
-        if step > 20:
-            files["model.safetensors"] = files["model.safetensors"][:-8] + b"\0\0\xc0\x7f" * 2
-        return below(f"checkpoint-{step}", files)
-
-    with running(tender, "--keep", "last=2") as job:
-        for step in (10, 20, 30, 40, 50):
-            put(job, save(step))
-            jobs.wait_for_step(tender, step)
-        job.die()
-    for command in (["ls", RUN], ["status", RUN], ["report", RUN, "-o", "-"]):
-        assert "NaN" in tender(*command).stdout, command
-    assert "NaN" in tender("get", f"{RUN}@step=50", "got").stderr
-    found, said = on_a_new_machine(tender)
-    assert found == save(20)
-    assert "the run diverged" in said
-    assert on_a_new_machine(tender, "--from", f"{RUN}@step=50")[0] == save(50)
-
-
-def test_a_diverged_run_goes_back_though_its_weights_are_in_a_zip_of_files(tender):
-    jobs.need_modules("torch")
-    import torch
-
-    def save(value):
-        weights, archive = io.BytesIO(), io.BytesIO()
-        torch.save({"w": torch.full((8,), value)}, weights)
-        with zipfile.ZipFile(archive, "w") as zipped:
-            zipped.writestr("policy.pth", weights.getvalue())
-            zipped.writestr("notes.pth", "no archive")
-        return archive.getvalue()
-
-    saves = [{"ppo_100_steps.zip": save(1.0)}, {"ppo_200_steps.zip": save(float("nan"))}]
-    with running(tender) as job:
-        save_each(job, saves)
-        job.die()
-    assert on_a_new_machine(tender)[0] == saves[0]
 
 
 def test_an_unrelated_job_cannot_take_the_name_of_one_that_is_alive(tender):

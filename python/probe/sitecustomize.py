@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable
+    from typing import Any, Callable, NoReturn
 
 DATA, CHECKPOINT, RESTORE = "data", "checkpoint", "restore"
 # A load counts as a restore only if it reads from the output folder.
@@ -412,6 +412,36 @@ class Hooker:
                 pass
 
 
+def tally(path: str) -> None:
+    """Adds a byte to a file whose size is a count."""
+    try:
+        with open(path, "ab", buffering=0) as file:
+            file.write(b".")
+    except OSError:
+        pass
+
+
+def report_ending(spool: str) -> None:
+    """Tells Tender whether this process ends well, which a shell around it may hide."""
+    import atexit
+
+    process, failures, leave = os.getpid(), [], sys.exit
+
+    def note_exit(status: Any = None, /) -> NoReturn:
+        if status:
+            failures.append(status)
+        leave(status)
+
+    def report() -> None:
+        # Python sets `last_value` when nothing catches an exception.
+        if os.getpid() == process and not failures and not hasattr(sys, "last_value"):
+            tally(os.path.join(spool, "succeeded"))
+
+    tally(os.path.join(spool, "started"))
+    sys.exit = note_exit
+    atexit.register(report)
+
+
 def start() -> None:
     import atexit
 
@@ -420,6 +450,10 @@ def start() -> None:
     atexit.register(meter.write)
     sys.meta_path.insert(0, Hooker(meter))
     vars(sys)["_tender_meter"] = meter
+    # A process answers for those that it starts, and often kills its workers on purpose.
+    if os.environ.get("TENDER_PROBE_STARTED") != meter.spool:
+        os.environ["TENDER_PROBE_STARTED"] = meter.spool
+        report_ending(meter.spool)
     if os.environ.get("WORLD_SIZE"):
         # Tender then knows how many ranks' files make a checkpoint whole.
         overwrite(os.path.join(meter.spool, "world"), os.environ["WORLD_SIZE"])

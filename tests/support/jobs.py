@@ -241,9 +241,9 @@ class Job:
 
 
 @contextlib.contextmanager
-def running(tender, *options, name=RUN, out="out"):
+def running(tender, *options, name=RUN, out="out", launcher=(sys.executable, "-S")):
     """Yields a `Job` under `tender run`."""
-    command = [*run(*options, name=name, out=out), sys.executable, "-S", "-c", PUPPET]
+    command = [*run(*options, name=name, out=out), *launcher, "-c", PUPPET]
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.NamedTemporaryFile(dir=tender.folder, suffix=".log") as log,

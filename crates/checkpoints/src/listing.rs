@@ -195,9 +195,8 @@ impl Listing {
                 continue;
             }
             let file = LocalFile::open(&self.root.join(&listed.path))?;
-            let tensors = Outline::of(&file)?.tensors;
-            let floats = Floats::among(&tensors);
-            for range in tensors.iter().map(|tensor| &tensor.range).filter(|_| !floats.is_empty()) {
+            let floats = Floats::of(&file, &Outline::of(&file)?.tensors)?;
+            for range in floats.ranges() {
                 for start in range.clone().step_by(BLOCK_BYTES as usize) {
                     let block =
                         file.read_vec(start, BLOCK_BYTES.min(range.end - start) as usize)?;

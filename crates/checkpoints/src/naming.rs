@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use tender_layouts::family;
+use tender_layouts::{Rank, family, rank_of};
 use tender_pool::{Checkpoint, Name, OUTPUT, Result};
-use tender_saves::{Rank, is_next_launch, rank_of};
+use tender_saves::is_next_launch;
 
 use crate::stored::Stored;
 

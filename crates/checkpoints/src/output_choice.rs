@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tender_pool::{Mtime, State, Version};
 use tender_saves::{History, StoredOutput, outputs_to_undo};
@@ -20,8 +19,8 @@ pub struct OutputChoice {
     pub saves: Vec<Arc<Version>>,
     /// The versions that are passed over because they have NaN weights.
     pub diverged: Vec<Arc<Version>>,
-    /// By series, when the last save that is passed over was stored.
-    skipped_until: BTreeMap<String, Timestamp>,
+    /// By series, the last save that is passed over.
+    skipped: BTreeMap<String, Arc<Version>>,
 }
 
 impl Outputs {
@@ -80,8 +79,8 @@ impl Outputs {
                 || !state.is_closed(output)
                 || is_passed_over(capture.attempt, save.id);
             if is_skipped {
-                choice.skipped_until.extend(
-                    save.files.iter().map(|file| (tender_saves::series_of(file), output.time)),
+                choice.skipped.extend(
+                    save.files.iter().map(|file| (tender_saves::series_of(file), output.clone())),
                 );
             }
             shown.push(StoredOutput { files: &save.files, is_skipped });
@@ -112,15 +111,22 @@ impl OutputChoice {
 
     /// Whether a file that was written at this time is from a save that is passed over, or from before one.
     pub fn has_skipped(&self, path: &str, written: Mtime) -> bool {
-        self.skipped_until
+        self.skipped
             .get(&tender_saves::series_of(path))
-            .is_some_and(|until| written.timestamp() <= Some(*until))
+            .is_some_and(|skipped| written.timestamp() <= Some(skipped.time))
     }
 
     /// Every version that something is restored from.
     pub fn sources(&self) -> Vec<&Arc<Version>> {
         let all = self.newest.iter().chain(self.undone.values().flatten());
         BTreeMap::from_iter(all.map(|version| (version.id(), version))).into_values().collect()
+    }
+
+    /// The older versions that must stay for a resume to choose as this does. Only a save that is
+    /// passed over shows that a later snapshot's copies of its files are no good.
+    pub fn needed(&self) -> impl Iterator<Item = &Arc<Version>> {
+        let skipped = self.undone.keys().filter_map(|series| self.skipped.get(series));
+        self.undone.values().flatten().chain(skipped).chain(self.saves.last())
     }
 
     /// The checkpoints that the restored links and pointer files name.

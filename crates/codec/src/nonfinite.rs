@@ -1,8 +1,12 @@
 //! Counting the NaNs and infinities in a file's tensors, a chunk at a time.
 
+use std::io;
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Element, Tensor};
+use crate::container::pickled_weights;
+use crate::{Element, ReadAt, Tensor};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NonFinite {
@@ -30,13 +34,24 @@ pub struct Floats(Vec<Tensor>);
 
 impl Floats {
     /// `tensors` come from the file's [`Outline`](crate::Outline).
-    pub fn among(tensors: &[Tensor]) -> Self {
+    pub fn of(file: &dyn ReadAt, tensors: &[Tensor]) -> io::Result<Self> {
+        if tensors.is_empty() {
+            return Ok(Self::among(&pickled_weights(file)?));
+        }
+        Ok(Self::among(tensors))
+    }
+
+    fn among(tensors: &[Tensor]) -> Self {
         let is_wide = |tensor: &&Tensor| {
             tensor.element.is_float()
                 && tensor.element != Element::F8
                 && tensor.range.end - tensor.range.start > tensor.element.width() as u64
         };
         Self(tensors.iter().filter(is_wide).cloned().collect())
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = &Range<u64>> {
+        self.0.iter().map(|tensor| &tensor.range)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::frameworks;
+use crate::frameworks::{self, tensorflow};
 use crate::names::{Number, name_of, number_between, numbers_in, parent_of};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub struct Candidate {
 pub enum Form {
     File,
     Folder,
-    /// Some of a folder's files. The path ends in a pattern, with `*` for the rank.
+    /// Some of a folder's files. The path ends in a pattern, with `*` for the rank or the extension.
     Files,
 }
 
@@ -39,6 +39,9 @@ impl Candidate {
         match self.form {
             Form::File => name == self.name(),
             Form::Folder => true,
+            Form::Files if let Some(prefix) = tensorflow::prefix_in(self.name()) => {
+                tensorflow::prefix_of(name) == Some(prefix)
+            }
             Form::Files => frameworks::spread_over_out(&self.path)
                 .map_or_else(|| self.rank_of(name).is_some(), |owns| owns(name)),
         }

@@ -12,6 +12,7 @@ mod frameworks;
 mod kept;
 mod names;
 mod purpose;
+mod rank;
 mod roles;
 mod secrets;
 mod strip;
@@ -37,6 +38,7 @@ pub use purpose::{
     is_auxiliary, is_note, is_progress_note, is_result, may_be_result, may_hold_state,
     may_name_checkpoints, occasion_of, training_folder, training_of,
 };
+pub use rank::{Rank, rank_of};
 pub use roles::{Holds, holds, is_by_product, is_tensors};
 pub use secrets::{Secrecy, is_token};
 use serde::{Deserialize, Serialize};

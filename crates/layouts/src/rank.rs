@@ -1,6 +1,7 @@
 //! Which of a run's series has the best claim to the run's own name.
 
-use tender_layouts::{is_auxiliary, name_of, occasion_of, words};
+use crate::names::{name_of, words};
+use crate::purpose::{is_auxiliary, occasion_of};
 
 /// The order is by the strength of the claim.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,6 +6,7 @@
 use std::io;
 
 use crate::evidence::{Judged, Stop, torn};
+use crate::frameworks::tensorflow;
 use crate::names::{is_temporary, metrics_in, name_of, numbers_in, shard_in, step_in, words};
 use crate::purpose::{is_auxiliary, is_note, is_result};
 use crate::roles::has_extension;
@@ -30,8 +31,12 @@ impl Layouts {
         if self.is_described(path) {
             return self.file(path);
         }
-        let stepped =
-            || is_stepped_file(path).then(|| Candidate { path: path.into(), form: Form::File });
+        let stepped = || {
+            let alone = || Candidate { path: path.into(), form: Form::File };
+            let candidate =
+                tensorflow::prefix_of(path).map_or_else(alone, tensorflow::candidate_at);
+            Some(candidate).filter(|candidate| is_stepped_file(&candidate.path))
+        };
         // That is Megatron-Bridge's copy of its newest checkpoint's counters.
         let is_copy = name_of(path) == "latest_train_state.pt";
         self.file(path).or_else(stepped).filter(|_| !is_copy && !is_result(path))
@@ -48,7 +53,7 @@ impl Layouts {
         let is_stepped = match form {
             Form::Folder => self.is_saved_folder(path) && !is_result(path),
             Form::File => is_stepped_file(path),
-            Form::Files => false,
+            Form::Files => tensorflow::prefix_in(path).is_some(),
         };
         match self.judge(evidence)? {
             Verdict::Unrecognised if is_stepped => verdict_of(judge(evidence)),
@@ -120,6 +125,9 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     }
     let saved = evidence.need_intact()?;
     evidence.need_indexed_shards()?;
+    if tensorflow::prefix_in(&evidence.candidate.path).is_some() {
+        tensorflow::need_index(evidence)?;
+    }
     let mut is_only_weights = true;
     for file in &state {
         let is_optimizer = file.path.split('/').any(is_auxiliary);

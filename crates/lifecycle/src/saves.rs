@@ -14,7 +14,7 @@ pub(crate) struct Saves {
     places: BTreeMap<VersionId, (usize, usize)>,
     /// What a resume of each lineage would restore, with that lineage.
     pub(crate) points: BTreeMap<VersionId, u32>,
-    /// The versions of the output that a resume would take files from.
+    /// The versions of the output that a resume needs.
     outputs: BTreeSet<VersionId>,
 }
 
@@ -45,13 +45,7 @@ impl Saves {
                 stored.kept.iter().rfind(|kept| !kept.is_retired() && kept.record.path == *path);
             points.extend(named.map(|kept| (kept.version.id(), kept.record.lineage)));
         }
-        let outputs = choice
-            .undone
-            .values()
-            .flatten()
-            .chain(choice.saves.last())
-            .map(|output| output.id())
-            .collect();
+        let outputs = choice.needed().map(|output| output.id()).collect();
         Self { stored, history, places, points, outputs }
     }
 

@@ -23,7 +23,6 @@ pub use loose::{LooseCopy, Span, Timeline, Usual};
 pub use numbering::{Numbering, goes_back, is_next_launch, series_of, shape_of};
 pub use stored::history::History;
 pub use stored::member::{Binding, Member};
-pub use stored::names::{Rank, rank_of};
 pub use stored::output::{StoredOutput, outputs_to_undo};
 pub use stored::resume::{Resume, Skip, has_optimizer};
 pub use stored::rules::Vote;

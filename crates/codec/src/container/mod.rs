@@ -5,6 +5,7 @@
 
 mod gguf;
 mod numpy;
+mod pickled;
 mod safetensors;
 mod shard_index;
 mod strip;
@@ -55,11 +56,7 @@ pub struct Outline {
 impl Outline {
     /// Parses the file. One that does not parse has the default outline; only a failed read is an error.
     pub fn of(file: &dyn ReadAt) -> io::Result<Self> {
-        match Self::parse(file) {
-            Ok(outline) => Ok(outline),
-            Err(Stop::Malformed) => Ok(Self::default()),
-            Err(Stop::Io(error)) => Err(error),
-        }
+        or_default(Self::parse(file))
     }
 
     fn parse(file: &dyn ReadAt) -> Parsed<Self> {
@@ -85,6 +82,19 @@ impl Outline {
 
     fn new(format: Format, tensors: Vec<Tensor>) -> Self {
         Self { format: Some(format), tensors, torch: None }
+    }
+}
+
+/// The weights in a file that is a pickle, which has no outline. Any other file has none.
+pub(crate) fn pickled_weights(file: &dyn ReadAt) -> io::Result<Vec<Tensor>> {
+    or_default(pickled::weights(file))
+}
+
+fn or_default<T: Default>(parsed: Parsed<T>) -> io::Result<T> {
+    match parsed {
+        Ok(value) => Ok(value),
+        Err(Stop::Malformed) => Ok(T::default()),
+        Err(Stop::Io(error)) => Err(error),
     }
 }
 

@@ -112,7 +112,7 @@ fn monitored<'a>(pickle: &Pickle<'a>) -> Vec<(&'a str, &'a [u8], u64)> {
 }
 
 /// Each storage's element type, by its key.
-fn storage_elements<'a>(pickle: &Pickle<'a>) -> HashMap<&'a [u8], Element> {
+pub(super) fn storage_elements<'a>(pickle: &Pickle<'a>) -> HashMap<&'a [u8], Element> {
     // A storage is the persistent id `("storage", TYPE, KEY, LOCATION, COUNT)`.
     let storage = |value: &Value<'a>| {
         let Value::Persistent(id) = value else { return None };

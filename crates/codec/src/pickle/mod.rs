@@ -22,6 +22,8 @@ pub(crate) enum Value<'a> {
     Int(i64),
     Float(f64),
     Text(&'a [u8]),
+    /// At most 255 of them. A longer string of bytes is `Other`.
+    Bytes(&'a [u8]),
     /// A name in some module.
     Global(&'a [u8]),
     Tuple(Vec<Id>),
@@ -130,7 +132,7 @@ impl<'a> Machine<'a> {
             0x8a => long(self.counted(1)?),                  // LONG1
             0x8c | b'U' => Value::Text(self.counted(1)?),    // SHORT_BINUNICODE, SHORT_BINSTRING
             b'X' | b'T' => Value::Text(self.counted(4)?),    // BINUNICODE, BINSTRING
-            b'C' => self.counted(1).and(Some(Value::Other))?, // SHORT_BINBYTES
+            b'C' => Value::Bytes(self.counted(1)?),          // SHORT_BINBYTES
             b'B' | 0x8b => self.counted(4).and(Some(Value::Other))?, // BINBYTES, LONG4
             0x8d | 0x8e | 0x96 => self.counted(8).and(Some(Value::Other))?, // BINUNICODE8, BINBYTES8, BYTEARRAY8
             b'G' => Value::Float(f64::from_bits(self.input.fixed(8)?.swap_bytes())), // BINFLOAT

@@ -9,6 +9,7 @@ mod olmo;
 mod orbax;
 pub(crate) mod peft;
 mod plain;
+pub(crate) mod tensorflow;
 mod trainer;
 mod verl;
 

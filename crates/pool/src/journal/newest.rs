@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tender_layouts::{Rank, rank_of};
+
 use super::State;
 use crate::{Capture, Name, Outcome, Version};
 
@@ -49,9 +51,39 @@ impl State {
     }
 
     /// `None` unless a job stored the name's newest version, or the name is a run's and has none.
-    pub(super) fn newest_state(&self, name: &Name) -> Option<&Arc<Version>> {
-        let live = Vec::from_iter(self.names.get(name).into_iter().flat_map(|own| own.live()));
-        let Some(last) = live.last() else { return self.saved_output(name) };
+    pub fn newest_state(&self, name: &Name) -> Option<&Arc<Version>> {
+        let Some(mut newest) = self.newest_in_series(name) else { return self.saved_output(name) };
+        if self.runs.contains_key(name) {
+            while let Some(later) = self.stage_after(newest) {
+                newest = later;
+            }
+        }
+        Some(newest)
+    }
+
+    /// The newest checkpoint of a series that the job began only after this save, as `finetune/`
+    /// follows `pretrain/`. Series that are saved in turn, such as an actor's and a critic's, are no stages.
+    fn stage_after(&self, version: &Version) -> Option<&Arc<Version>> {
+        let run = &version.capture.as_ref()?.run;
+        let save_of = |version: &Version| {
+            let capture = version.capture.as_ref().filter(|capture| capture.run == *run)?;
+            Some((capture.attempt, version.save().map_or(capture.number, |save| save.id)))
+        };
+        let is_resumable = |version: &&Arc<Version>| {
+            let record = version.checkpoint.as_ref();
+            record.is_some_and(|own| rank_of(&own.path, own.resumable) == Rank::Resumable)
+        };
+        let later = self.names_under(run.as_str()).filter_map(|(name, history)| {
+            let began = history.versions.values().map(|held| save_of(&held.version)).min()??;
+            let is_later = Some(began) > save_of(version);
+            Some((began, self.newest_in_series(name).filter(|_| is_later).filter(is_resumable)?))
+        });
+        later.min_by_key(|(began, _)| *began).map(|(_, newest)| newest)
+    }
+
+    fn newest_in_series(&self, name: &Name) -> Option<&Arc<Version>> {
+        let live = Vec::from_iter(self.names.get(name)?.live());
+        let last = live.last()?;
         let run = self.runs.get(&last.capture.as_ref()?.run)?;
         let lineage = last.checkpoint.as_ref()?.lineage;
         let mut closed = live.iter().rev().copied().filter(|version| self.is_closed(version));

@@ -323,8 +323,8 @@ impl Coder<'_> {
         role: Role,
     ) -> std::io::Result<(Cutter, Floats)> {
         let tensors = Outline::of(file)?.tensors;
-        let floats =
-            Floats::among(if self.has_weights && role != Role::Optimizer { &tensors } else { &[] });
+        let is_weights = self.has_weights && role != Role::Optimizer;
+        let floats = if is_weights { Floats::of(file, &tensors)? } else { Floats::default() };
         Ok((Cutter::new(tensors, self.pool.options().limits.cut), floats))
     }
 

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use tender_checkpoints::{Listing, Pointers, Site, numbering_record};
-use tender_layouts::{Candidate, Facts, is_progress_note};
+use tender_layouts::{Candidate, Facts, is_progress_note, rank_of};
 use tender_pool::{Capture, Checkpoint, Name, OUTPUT, Result, Save, Stamp};
-use tender_saves::{Ended, Fate, Grouper, rank_of};
+use tender_saves::{Ended, Fate, Grouper};
 
 use super::capturer::Capturer;
 use super::hold::Taken;
@@ -81,6 +81,11 @@ impl<'a> Publisher<'a> {
     pub(crate) fn publish<T>(&mut self, mut saves: Vec<Ended<Piece>>, grouper: &mut Grouper<T>) {
         for ended in &mut saves {
             self.drop_unusable(ended);
+            if let Fate::Doubtful(reason) = &ended.fate {
+                self.backlog.warn(&format!(
+                    "the job may have crashed in its last save, though its shell exited with 0: {reason}; that save is stored as incomplete, and the one before it stands"
+                ));
+            }
         }
         // Names go by rank, so that they never depend on which file was seen first.
         let mut records = Vec::from_iter(
@@ -130,6 +135,7 @@ impl<'a> Publisher<'a> {
                 )
             };
             match (&ended.fate, &piece.checkpoint) {
+                (Fate::Doubtful(_), _) => return true,
                 (Fate::Whole, _) if !can_wait => return true,
                 (Fate::Whole, _) => leave_to_snapshot(),
                 (Fate::Partial, Some(_)) => return ended.fate.stores(&piece.candidate),

@@ -30,6 +30,8 @@ pub(crate) struct Tracking<'a> {
     pub(crate) publisher: Publisher<'a>,
     pub(crate) tracker: Tracker<Piece>,
     pub(crate) started: Instant,
+    /// Whether the job's status is that of a shell.
+    pub(crate) has_shell: bool,
     /// The checkpoints on the disk that are some of a folder's files.
     pub(crate) spread: Vec<Candidate>,
     /// The pieces that something has kept from being read.
@@ -49,12 +51,12 @@ fn seen(item: &Listed) -> SeenFile {
 impl Tracking<'_> {
     fn job(&self, look: &Look<'_>) -> Job {
         let now = self.started.elapsed();
-        let has_died = look.ending.is_some();
+        let has_ended = look.ending.is_some();
         Job {
             now,
             is_full_look: look.is_poll,
             stepped: self.probe.since_step().map(|age| now.saturating_sub(age)),
-            is_saving: if has_died {
+            is_saving: if has_ended {
                 self.probe.has_unfinished_save()
             } else {
                 self.probe.is_saving()
@@ -62,6 +64,7 @@ impl Tracking<'_> {
             world: self.probe.least_world(),
             ending: look.ending,
             was_killed: look.was_killed,
+            may_hide_crash: has_ended && self.has_shell && !self.probe.has_seen_only_successes(),
         }
     }
 
@@ -211,6 +214,9 @@ impl Taker for Tracking<'_> {
             }
             Ok(tender_saves::Standing::Unfinished { again, reason, has_predecessor }) => {
                 match (is_loose, has_predecessor) {
+                    (true, true) if job.may_hide_crash => {
+                        self.settled.set(path, Standing::CutShort)
+                    }
                     (true, true) => self.settled.unsettle(path),
                     (true, false) => self.settled.set(path, Standing::Live),
                     (false, _) => self.settled.forget_one(path),

@@ -9,7 +9,8 @@ pub(crate) mod secrets;
 pub(crate) mod witness;
 
 use std::ffi::OsString;
-use std::io;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -95,6 +96,20 @@ pub(crate) fn check_program(command: &[OsString], is_restored: bool) -> tender_p
         None => program.is_relative() && !is_restored || program.is_file(),
     };
     if is_found { Ok(()) } else { Err(not_started(command, &io::ErrorKind::NotFound.into())) }
+}
+
+/// Whether a command runs a shell, which may exit with 0 though a program that it ran has crashed.
+pub(crate) fn has_shell(command: &[OsString]) -> bool {
+    let is_shell = |word: &Path| {
+        let name = word.extension().or(word.file_name()).and_then(|name| name.to_str());
+        matches!(name, Some("sh" | "bash" | "dash" | "ksh" | "zsh" | "fish" | "make"))
+    };
+    // A script's first line names its interpreter.
+    let mut start = String::new();
+    let script = command.first().and_then(|program| File::open(program).ok());
+    let _ = script.map(|script| BufReader::new(script.take(256)).read_line(&mut start));
+    let interpreter = start.strip_prefix("#!").unwrap_or_default().split_whitespace();
+    command.iter().map(Path::new).chain(interpreter.map(Path::new)).any(is_shell)
 }
 
 pub(crate) fn not_started(command: &[OsString], error: &io::Error) -> tender_pool::Error {

@@ -64,6 +64,12 @@ impl Probe {
         self.savers().next().is_some()
     }
 
+    /// Whether the job has started Python, and each such process has ended well.
+    pub(crate) fn has_seen_only_successes(&self) -> bool {
+        let count = |name| fs::metadata(self.spool.join(name)).map_or(0, |tally| tally.len());
+        count("started") > 0 && count("started") == count("succeeded")
+    }
+
     /// How long ago the job last took an optimizer step, to within a fraction of a second.
     pub(crate) fn since_step(&self) -> Option<Duration> {
         Some(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tender_checkpoints::{Kept, OutputChoice, Outputs, Stored, candidate_of, era_of};
-use tender_layouts::{name_of, parent_of};
+use tender_layouts::{name_of, parent_of, rank_of};
 use tender_pool::{Attempt, Error, Form, Name, Outcome, Ref, Result, State, Version};
 use tender_saves::{History, Skip};
 
@@ -57,6 +57,8 @@ struct Choice {
     saves: Vec<Vec<Kept>>,
     diverged: Vec<Kept>,
     output: OutputChoice,
+    /// The last attempt that left a save incomplete.
+    last_incomplete: Option<u32>,
 }
 
 impl Plan {
@@ -138,9 +140,10 @@ impl Plan {
                 Err(_) => {}
             }
         }
+        let newest = state.newest_state(name).map_or(name, |newest| &newest.name);
         let main = choice.points.values().map(|point| &point.kept).max_by_key(|kept| {
-            let rank = tender_saves::rank_of(&kept.record.path, kept.record.resumable);
-            (kept.version.name == *name, rank, order_of(kept, name))
+            let rank = rank_of(&kept.record.path, kept.record.resumable);
+            (kept.version.name == *newest, rank, order_of(kept, name))
         });
         let from = main.map(|kept| kept.version.to_string());
         Ok(Self {
@@ -155,7 +158,7 @@ impl Plan {
     fn with(
         state: &State,
         name: &Name,
-        Choice { mut points, saves, diverged, output }: Choice,
+        Choice { mut points, saves, diverged, output, last_incomplete }: Choice,
     ) -> Self {
         let run = state.runs.get(name);
         let attempts = || run.into_iter().flat_map(|run| run.attempts.values());
@@ -177,7 +180,7 @@ impl Plan {
             output,
             run_began: attempts().next().map(|first| first.started),
             cut_short: last
-                .filter(|_| !has_succeeded)
+                .filter(|(_, last)| !has_succeeded || last_incomplete == Some(last.number))
                 .map(|(_, last)| world.max(last.nodes) as usize),
             ended: report.filter(|report| report.outcome.is_some()).map(|report| report.time),
             succeeded: report.filter(|_| has_succeeded).map(|report| report.time),
@@ -309,6 +312,11 @@ impl Choice {
         history: &History,
         outputs: Outputs,
     ) {
+        let versions = stored.kept.iter().map(|kept| &kept.version).chain(&outputs.0);
+        let is_left_open =
+            |version: &&Arc<Version>| version.save().is_some_and(|save| save.closing == 0);
+        let open = versions.filter(is_left_open).filter_map(|version| version.capture.as_ref());
+        self.last_incomplete = open.map(|capture| capture.attempt).max();
         self.output = outputs.choose_for(state, stored, history);
         // A link may have been made after the last checkpoint was stored.
         let at_path = |path: &String| {

@@ -44,6 +44,7 @@ impl Written {
             facts: facts.as_ref(),
             is_note: *is_note,
             is_unchecked: false,
+            is_short: false,
             is_open: false,
             looks_whole: false,
         }
@@ -245,9 +246,12 @@ impl<'a> Replay<'a> {
                 );
             } else if may_adopt && !content.is_database {
                 let old_size = newest.and_then(Entry::file).map(|file| file.size);
-                let is_cut = content.end == End::Missing
-                    || content.end == End::Unknown && !is_note && has_shrunk(stamp.size, old_size);
-                let is_finished = !is_cut || self.plan.cut_short.is_none();
+                let has_shrunk = !is_note && has_shrunk(stamp.size, old_size);
+                let is_finished = match content.end {
+                    End::Reached => true,
+                    End::Unknown => !has_shrunk || self.plan.cut_short.is_none(),
+                    End::Missing => false,
+                };
                 stale.extend(Some((path, "it is cut short".into())).filter(|_| !is_finished));
                 self.written.push(Written {
                     candidate,
@@ -299,7 +303,7 @@ impl<'a> Replay<'a> {
                 .filter(|(_, (_, facts))| facts.is_none())
                 .map(|(path, _)| path.clone());
             match &save.fate {
-                Fate::CutShort(reason) => {
+                Fate::CutShort(reason) | Fate::Doubtful(reason) => {
                     stale_files.extend(files.map(|path| (path, reason.clone())))
                 }
                 Fate::Partial => {

@@ -108,6 +108,10 @@ impl Composer<'_> {
     /// Adds each file that is part of a save. Those in `restless` have changed while they were being read.
     pub(super) fn add_saved(&mut self, restless: &BTreeSet<Vec<u8>>) -> Result<()> {
         for (path, standing) in &self.view.files {
+            if *standing == Standing::CutShort {
+                self.withheld.insert(path.as_bytes().into());
+                self.carry(path.as_bytes())?;
+            }
             let (Standing::Saved { stamp, output }, bytes) = (*standing, path.as_bytes()) else {
                 continue;
             };

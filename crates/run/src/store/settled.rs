@@ -16,6 +16,8 @@ pub(crate) enum Standing {
     /// It may be stored only as it was with this stamp, and from this capture of the output on.
     /// With 0 there, it was in the folder before the job.
     Saved { stamp: Option<Stamp>, output: u32 },
+    /// The job seems to have crashed as it wrote it, whatever its status says. The last good copy stands.
+    CutShort,
     /// The job deleted it then.
     Gone(Instant),
 }

@@ -14,7 +14,7 @@ use crate::capture::tracking::Tracking;
 use crate::capture::watch::Taker;
 use crate::inputs::Inputs;
 use crate::job::probe::Probe;
-use crate::job::{Event, Job, not_started};
+use crate::job::{Event, Job, has_shell, not_started};
 use crate::nodes::crew::Crew;
 use crate::nodes::shares::Shares;
 use crate::resume::prepare::Resumed;
@@ -96,6 +96,7 @@ impl<'a> Running<'a> {
             publisher,
             tracker,
             started,
+            has_shell: has_shell(&self.stage.launch.command),
             spread,
             troubled,
         })

@@ -2,7 +2,6 @@
 
 pub(crate) mod history;
 pub(crate) mod member;
-pub(crate) mod names;
 pub(crate) mod output;
 pub(crate) mod resume;
 pub(crate) mod rules;

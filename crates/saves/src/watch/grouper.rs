@@ -28,6 +28,8 @@ pub struct Piece<'a> {
     pub is_note: bool,
     /// Whether nothing in its last file shows that the file is all there.
     pub is_unchecked: bool,
+    /// Whether it has less than its counterpart in the save before.
+    pub is_short: bool,
     /// Whether the job has a file of it open to write.
     pub is_open: bool,
     /// Set if it is unfinished only because more of it may come.
@@ -339,6 +341,7 @@ impl<T> Grouper<T> {
             step: piece.facts.map_or_else(|| step_in(path), |facts| facts.step).filter(|_| is_step),
             is_in_place: piece.candidate.is_overwritten(),
             is_unchecked: piece.is_unchecked,
+            is_short: piece.is_short,
             is_open: piece.is_open,
             looks_whole: piece.looks_whole,
             began: piece.time,

@@ -33,6 +33,8 @@ pub struct Job {
     pub ending: Option<Ending>,
     /// Whether a signal ended it, so that it chose nothing about the moment.
     pub was_killed: bool,
+    /// Whether a shell's status of 0 may hide a crash, as that of `python train.py | tee log` does.
+    pub may_hide_crash: bool,
 }
 
 impl Job {

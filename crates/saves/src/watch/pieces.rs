@@ -65,6 +65,7 @@ pub(super) enum Outcome<H> {
         facts: Option<Facts>,
         is_note: bool,
         is_unchecked: bool,
+        is_short: bool,
         amends: bool,
     },
 }
@@ -379,6 +380,15 @@ impl<D: Disk> Look<'_, D> {
         {
             return Ok(put_off);
         }
+        let expected =
+            self.known.expected.as_ref().or(self.series.habit.as_ref()).filter(|_| !amends);
+        let is_short = expected.is_some_and(|expected| {
+            has_no_end
+                || unchecked
+                    .is_some_and(|(file, _)| has_shrunk(file.size, expected.size_of(&file.path)))
+                || cut_off(certainty, &habit, Some(expected)).is_some()
+                || patience(certainty, &habit, Some(expected), job.world).is_err()
+        });
         let must_copy = candidate.is_overwritten()
             || self.known.captured.is_some() && candidate.form != Form::Folder;
         let Some(hold) = self.disk.hold(facts.as_ref(), must_copy)? else {
@@ -410,6 +420,7 @@ impl<D: Disk> Look<'_, D> {
             facts,
             is_note,
             is_unchecked: unchecked.is_some() && !is_note,
+            is_short,
             amends,
         })
     }

@@ -37,6 +37,8 @@ pub(super) struct Entry<T> {
     pub(super) is_in_place: bool,
     /// Whether nothing in its last file shows that the file is all there.
     pub(super) is_unchecked: bool,
+    /// Whether it has less than its counterpart in the save before.
+    pub(super) is_short: bool,
     pub(super) is_open: bool,
     /// Set if it is unfinished only because more of it may come.
     pub(super) looks_whole: bool,
@@ -87,6 +89,9 @@ pub enum Fate {
     /// The job finished it, but wrote over some of it before Tender saw that. What is left is worth
     /// storing, and is no place to resume from.
     Partial,
+    /// The job says that it succeeded, but may have crashed in this save, for this reason. All of it
+    /// is stored, and it is no place to resume from.
+    Doubtful(String),
     /// With the reason.
     CutShort(String),
 }
@@ -95,7 +100,7 @@ impl Fate {
     /// Whether a piece of such a save is stored. Part of a save must not be stored over a whole one's files.
     pub fn stores(&self, piece: &Candidate) -> bool {
         match self {
-            Self::Whole => true,
+            Self::Whole | Self::Doubtful(_) => true,
             Self::Partial => !piece.is_overwritten(),
             Self::CutShort(_) => false,
         }

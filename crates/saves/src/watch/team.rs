@@ -466,7 +466,7 @@ impl<T> Team<T> {
         });
         let is_regular = self.early.iter().all(|entry| usual.places.contains_key(&entry.key));
         let is_early = job.since(seen) < LONG_QUIET || leads && is_regular;
-        if job.has_succeeded()
+        if job.has_succeeded() && !job.may_hide_crash
             || job.has_gone_on_since(seen)
             || !is_early
             || job.ending.is_some() && !leads
@@ -474,8 +474,9 @@ impl<T> Team<T> {
             self.dismiss_early(context);
         } else if job.ending.is_some() {
             let reason = "the job ended before the rest of the save began".into();
-            let ended =
-                context.new_save(std::mem::take(&mut self.early)).publish(Fate::CutShort(reason));
+            let fate =
+                if job.has_succeeded() { Fate::Doubtful(reason) } else { Fate::CutShort(reason) };
+            let ended = context.new_save(std::mem::take(&mut self.early)).publish(fate);
             context.ended.extend(ended);
         }
     }

@@ -94,6 +94,7 @@ impl<H> Tracker<H> {
             facts: None,
             is_note: sighting.is_loose && is_note(path),
             is_unchecked: false,
+            is_short: false,
             is_open: known.last_open == job.now,
             looks_whole: matches!(outcome, Ok(Outcome::Unfinished(Again::Soon, Some(_)))),
         };
@@ -116,9 +117,15 @@ impl<H> Tracker<H> {
             Outcome::Unfinished(again, reason) => {
                 Standing::Unfinished { again, reason, has_predecessor }
             }
-            Outcome::Held { hold, facts, is_note, is_unchecked, amends } => {
-                let piece =
-                    Piece { facts: facts.as_ref(), is_note, is_unchecked, is_open: false, ..begun };
+            Outcome::Held { hold, facts, is_note, is_unchecked, is_short, amends } => {
+                let piece = Piece {
+                    facts: facts.as_ref(),
+                    is_note,
+                    is_unchecked,
+                    is_short,
+                    is_open: false,
+                    ..begun
+                };
                 self.grouper.finish(&piece, hold, amends, job);
                 Standing::Held { has_predecessor }
             }

@@ -31,7 +31,9 @@ pub(super) fn fate_of<T>(
         entry.is_unfinished() && usual.places.contains_key(&entry.key) && entry.is_state()
     });
     if job.has_succeeded() {
-        return Some(if awaited.is_some() { Fate::Partial } else { Fate::Whole });
+        let shortfall = shortfall_of(save, usual).filter(|_| job.may_hide_crash);
+        let fate = if awaited.is_some() { Fate::Partial } else { Fate::Whole };
+        return Some(shortfall.map_or(fate, Fate::Doubtful));
     }
     if let Some(entry) = awaited {
         return job.ending.map(|_| Fate::CutShort(format!("{} is unfinished", entry.path)));
@@ -55,6 +57,21 @@ pub(super) fn fate_of<T>(
             .find(|doubt| doubt.is_fatal)
             .map_or(Fate::Whole, |doubt| Fate::CutShort(doubt.reason)),
     )
+}
+
+/// What a save has less of than those before it.
+fn shortfall_of<T>(save: &Save<T>, usual: &Usual) -> Option<String> {
+    let is_short = |entry: &&Entry<T>| {
+        let is_awaited = entry.is_unfinished() && usual.places.contains_key(&entry.key);
+        is_awaited || entry.is_short && entry.is_held()
+    };
+    if let Some(entry) = save.entries.iter().find(is_short) {
+        return Some(format!("{} looks cut short", entry.path));
+    }
+    let part = save.part().filter(|part| *part > Part::Note)?;
+    let lacking = usual.lacking(save);
+    let mut doubts = lacking.iter().filter_map(|lack| doubt_of_lack(lack, part));
+    doubts.find(|doubt| doubt.is_fatal).map(|doubt| doubt.reason)
 }
 
 fn doubts_of<T>(save: &Save<T>, usual: &Usual, is_occasional: bool, job: &Job) -> Vec<Doubt> {

@@ -1,0 +1,91 @@
+"""A shell may exit with 0 though its trainer has crashed, as in `python train.py | tee log`."""
+
+import json
+import sys
+
+import pytest
+from support import jobs
+from support.jobs import (
+    RUN,
+    fetch,
+    on_a_new_machine,
+    plain_checkpoint,
+    running,
+)
+from support.shapes import (
+    SHAPES,
+    assert_resumes_from,
+    files_side_by_side,
+    pickles,
+    put,
+    save_each,
+    unknown_format,
+)
+from support.trees import noise
+
+PIPELINE = ["sh", "-c", '"$@" | cat', "sh", sys.executable]
+
+
+def crash_after(tender, saves, launcher=PIPELINE, crash="os.kill(os.getpid(), 9)"):
+    with running(tender, "--keep", "last=1", launcher=launcher) as job:
+        save_each(job, saves[:-1])
+        put(job, saves[-1])
+        print(json.dumps(crash), file=job.process.stdin, flush=True)
+        return job.end(0)
+
+
+def assert_goes_on_from(tender, whole, torn):
+    tender(*jobs.run("--again"), "false", status=1)
+    assert_resumes_from(jobs.read(tender.folder / "out"), whole, torn)
+    assert_resumes_from(on_a_new_machine(tender)[0], whole, torn)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_half_a_save_does_not_replace_the_whole_one(tender, shape):
+    third = list(shape(3).items())
+    torn = dict(third[: len(third) // 2])
+    crash_after(tender, [shape(1), shape(2), torn])
+    assert_goes_on_from(tender, shape(2), torn)
+
+
+def one_pickle(step):
+    return {"agent.pkl": pickles(step)["agent.pkl"]}
+
+
+@pytest.mark.parametrize("shape", [files_side_by_side, pickles, one_pickle, unknown_format])
+def test_half_a_last_file_does_not_replace_the_whole_one(tender, shape):
+    torn = shape(3)
+    last = list(torn)[-1]
+    torn[last] = torn[last][:3001]
+    crash_after(tender, [shape(1), shape(2), torn])
+    assert_goes_on_from(tender, shape(2), torn)
+
+
+@pytest.mark.parametrize("crash", ["raise MemoryError", "sys.exit(3)", "no probe"])
+def test_the_last_whole_save_stands_however_the_trainer_ended(tender, crash):
+    saves = [{f"ckpt_{step}.msgpack": noise(20_000 // (step // 3 + 1), step)} for step in (1, 2, 3)]
+    if crash == "no probe":
+        said = crash_after(tender, saves, [*PIPELINE, "-S"])
+    else:
+        said = crash_after(tender, saves, crash=crash)
+    assert "ckpt_3.msgpack looks cut short" in said
+    assert jobs.read(fetch(tender, RUN)) == saves[1]
+    assert jobs.read(fetch(tender, f"{RUN}@step=3")) == saves[2]
+
+
+def test_a_script_is_known_for_a_shell_by_its_first_line(tender):
+    script = tender.folder / "launch"
+    script.write_text('#!/usr/bin/env bash\n"$@"\necho finished >&2\n')
+    script.chmod(0o755)
+    saves = [files_side_by_side(1), files_side_by_side(2), {"model.pt": plain_checkpoint(3)}]
+    assert "may have crashed" in crash_after(tender, saves, [script, sys.executable])
+
+
+@pytest.mark.parametrize("launcher", [PIPELINE, [sys.executable, "-S"]])
+def test_a_final_model_without_its_optimizer_is_the_result_of_a_job_that_ended_well(
+    tender, launcher
+):
+    final = {"model.pt": files_side_by_side(3)["model.pt"]}
+    saves = [files_side_by_side(1), files_side_by_side(2), final]
+    assert "crashed" not in crash_after(tender, saves, launcher, crash="sys.exit(0)")
+    assert jobs.read(fetch(tender, RUN)) == final

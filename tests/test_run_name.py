@@ -1,0 +1,70 @@
+"""A run's name, by itself, means the newest state that training can go on from."""
+
+import pytest
+from support import jobs
+from support.jobs import (
+    RUN,
+    fetch,
+    on_a_new_machine,
+    plain_checkpoint,
+    running,
+    torch_file,
+    trainer_checkpoint,
+)
+from support.replays import OPTIMIZER
+from support.shapes import below, save_each
+from support.trees import noise
+
+
+@pytest.mark.parametrize("order", [["ckpt.pt", "best.pt"], ["best.pt", "ckpt.pt"]])
+def test_the_best_model_never_takes_the_runs_name(tender, order):
+    files = {name: torch_file({"step": 1, "optimizer": OPTIMIZER}, name) for name in order}
+    with running(tender) as job:
+        job.write(files)
+        job.end()
+    assert jobs.read(fetch(tender, RUN)) == {"ckpt.pt": files["ckpt.pt"]}
+
+
+def test_a_checkpoint_that_is_copied_to_last_keeps_the_runs_name(tender):
+    saves = [
+        dict.fromkeys([f"epoch_{step}.pt", "last.pt"], plain_checkpoint(step)) for step in (1, 2)
+    ]
+    with running(tender) as job:
+        save_each(job, saves)
+        job.end()
+    assert list(jobs.read(fetch(tender, RUN)).values()) == [plain_checkpoint(2)]
+
+
+def test_the_name_follows_a_job_from_one_stage_to_the_next(tender):
+    stages = [("pretrain", 10), ("pretrain", 30), ("sft", 5), ("dpo", 10), ("dpo", 20)]
+    saves = [
+        below(f"{stage}/checkpoint-{step}", trainer_checkpoint(step)) for stage, step in stages
+    ]
+    with running(tender) as job:
+        save_each(job, [*saves, {"best.pt": plain_checkpoint(7)}])
+        said = job.die()
+    assert "last durable step is 20" in said
+    assert jobs.holds(fetch(tender, RUN), trainer_checkpoint(20))
+    assert tender("status", RUN).stdout.splitlines()[1].split()[-2] == "20"
+
+
+def test_models_that_are_saved_in_turn_do_not_pass_the_name_about(tender):
+    turns = [("policy", 1), ("value", 2), ("policy", 3), ("value", 4)]
+    saves = [below(f"{role}/checkpoint-{step}", trainer_checkpoint(step)) for role, step in turns]
+    with running(tender) as job:
+        save_each(job, saves)
+        job.die()
+    assert jobs.holds(fetch(tender, RUN), trainer_checkpoint(3))
+
+
+def test_a_tensorflow_checkpoint_is_its_index_and_its_data(tender):
+    def save(step):
+        names = ["data-00000-of-00002", "data-00001-of-00002", "index"]
+        files = {f"ckpt-{step}.{name}": noise(3000, f"{name} {step}") for name in names}
+        return files | {"checkpoint": b'model_checkpoint_path: "ckpt-%d"\n' % step}
+
+    with running(tender, "--keep", "last=1") as job:
+        save_each(job, [save(1), save(2), dict(list(save(3).items())[:2])])
+        job.die()
+    assert jobs.read(fetch(tender, RUN)) == dict(list(save(2).items())[:3])
+    assert on_a_new_machine(tender)[0] == save(2)
