@@ -19,6 +19,8 @@ from support.shapes import (
     save_each,
 )
 
+NAN = float("nan")
+
 
 def test_a_diverged_run_goes_back_to_its_last_finite_save(tender):
     def save(step):
@@ -53,7 +55,7 @@ def test_a_diverged_run_goes_back_though_its_weights_are_in_a_zip_of_files(tende
             zipped.writestr("notes.pth", "no archive")
         return archive.getvalue()
 
-    saves = [{"ppo_100_steps.zip": save(1.0)}, {"ppo_200_steps.zip": save(float("nan"))}]
+    saves = [{"ppo_100_steps.zip": save(1.0)}, {"ppo_200_steps.zip": save(NAN)}]
     with running(tender) as job:
         save_each(job, saves)
         job.die()
@@ -84,7 +86,9 @@ def pickled_jax(weights):
 def pickled_numpy(weights, kind="f4", protocol=4):
     import numpy as np
 
-    return pickle.dumps([np.ones((70, 70), kind), np.array(weights, kind)], protocol)
+    return pickle.dumps(
+        [np.ones((70, 70), kind), np.tile(weights, (50, 25)).astype(kind)], protocol
+    )
 
 
 FORMATS = {
@@ -101,22 +105,24 @@ FORMATS = {
 )
 def test_a_diverged_run_goes_back_though_its_weights_are_pickled(tender, kind, name):
     jobs.need_modules("torch", "jax")
-    values = [1.0, float("nan")]
-    saves = [{name.format(at): FORMATS[kind]([[0.5, value]])} for at, value in enumerate(values)]
+    values = [1.0, NAN]
+    saves = [{name.format(at): FORMATS[kind]([[value, value]])} for at, value in enumerate(values)]
     with running(tender, "--keep", "last=1") as job:
         save_each(job, saves)
         job.die()
     assert on_a_new_machine(tender)[0] == saves[0]
 
 
-@pytest.mark.parametrize("scores", [[1.0, float("nan")], [[1.0, 2.0], [1.0, float("nan")]]])
-def test_a_nan_in_a_pickled_history_of_scores_is_no_divergence(tender, scores):
+@pytest.mark.parametrize("kind", ["f4", "f8"])
+@pytest.mark.parametrize("scores", [[1.0, NAN], [[1.0, 2.0], [1.0, NAN]], [[NAN, 1.0], [NAN, NAN]]])
+def test_a_nan_in_a_pickled_history_of_scores_is_no_divergence(tender, scores, kind):
     jobs.need_modules("numpy")
     import numpy as np
 
     def save(history):
-        history = np.array(history)
-        state = {"w": np.full((4, 4), len(history), "f4"), "history": history}
+        history = np.array(history, kind)
+        state = {"w": np.full((40, 40), len(history), kind), "history": history}
+        state["classes"] = np.full((2, 2), history.flat[-1])
         return {"agent.pkl": pickle.dumps(state), "history.pkl": pickle.dumps(history)}
 
     with running(tender) as job:

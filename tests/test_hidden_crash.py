@@ -61,7 +61,7 @@ def test_half_a_last_file_does_not_replace_the_whole_one(tender, shape):
     assert_goes_on_from(tender, shape(2), torn)
 
 
-@pytest.mark.parametrize("crash", ["raise MemoryError", "sys.exit(3)", "no probe"])
+@pytest.mark.parametrize("crash", ["raise MemoryError", "sys.exit(3)", "exit(3)", "no probe"])
 def test_the_last_whole_save_stands_however_the_trainer_ended(tender, crash):
     saves = [{f"ckpt_{step}.msgpack": noise(20_000 // (step // 3 + 1), step)} for step in (1, 2, 3)]
     if crash == "no probe":
@@ -70,6 +70,7 @@ def test_the_last_whole_save_stands_however_the_trainer_ended(tender, crash):
         said = crash_after(tender, saves, crash=crash)
     assert "ckpt_3.msgpack looks cut short" in said
     assert jobs.read(fetch(tender, RUN)) == saves[1]
+    assert "incomplete" in tender("get", RUN, "got").stderr
     assert jobs.read(fetch(tender, f"{RUN}@step=3")) == saves[2]
 
 
@@ -81,11 +82,45 @@ def test_a_script_is_known_for_a_shell_by_its_first_line(tender):
     assert "may have crashed" in crash_after(tender, saves, [script, sys.executable])
 
 
-@pytest.mark.parametrize("launcher", [PIPELINE, [sys.executable, "-S"]])
+HELPED = """
+"$1" -c 'import no_such_module' 2>&-
+"$1" -c 'import time; time.sleep(600)' &
+"$@"
+kill -9 $!
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ending"),
+    [
+        (PIPELINE, "sys.exit()"),
+        (PIPELINE, "os._exit(0)"),
+        (["sh", "-c", HELPED, "sh", sys.executable], "sys.exit(0)"),
+        ([sys.executable, "-S"], "sys.exit()"),
+    ],
+)
 def test_a_final_model_without_its_optimizer_is_the_result_of_a_job_that_ended_well(
-    tender, launcher
+    tender, launcher, ending
 ):
     final = {"model.pt": files_side_by_side(3)["model.pt"]}
     saves = [files_side_by_side(1), files_side_by_side(2), final]
-    assert "crashed" not in crash_after(tender, saves, launcher, crash="sys.exit(0)")
+    assert "crashed" not in crash_after(tender, saves, launcher, ending)
     assert jobs.read(fetch(tender, RUN)) == final
+
+
+def test_an_export_that_follows_a_crash_does_not_vouch_for_the_trainer(tender):
+    export = """"$@"; "$1" -c 'open("out/exported.bin", "wb").write(bytes(9000))'"""
+    saves = [files_side_by_side(1), files_side_by_side(2), {"model.pt": plain_checkpoint(3)}]
+    crash_after(tender, saves, ["sh", "-c", export, "sh", sys.executable])
+    assert_goes_on_from(tender, saves[1], saves[2])
+
+
+def test_the_probes_stand_in_for_exit_can_be_used_as_the_real_one_is(tender):
+    code = """
+import os, pickle, sys
+assert pickle.loads(pickle.dumps([sys.exit, os._exit])) == [sys.exit, os._exit]
+class Trainer:
+    stop = sys.exit
+Trainer().stop(7)
+"""
+    tender(*jobs.run(), "sh", "-c", '"$@"', "sh", *jobs.python(code), status=7)

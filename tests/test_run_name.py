@@ -1,5 +1,7 @@
 """A run's name, by itself, means the newest state that training can go on from."""
 
+import time
+
 import pytest
 from support import jobs
 from support.jobs import (
@@ -46,6 +48,25 @@ def test_the_name_follows_a_job_from_one_stage_to_the_next(tender):
     assert "last durable step is 20" in said
     assert jobs.holds(fetch(tender, RUN), trainer_checkpoint(20))
     assert tender("status", RUN).stdout.splitlines()[1].split()[-2] == "20"
+    for reference in (f"{RUN}@step=30", RUN):
+        tender("tag", reference, "release")
+    assert jobs.holds(fetch(tender, f"{RUN}@release"), trainer_checkpoint(20))
+    tender("tag", RUN, "release", "--delete")
+    tender("get", f"{RUN}@release", "got", status=1)
+    found, said = on_a_new_machine(tender, "--from", f"{RUN}@step=30")
+    assert found == saves[1]
+    assert "last durable step is 30" in said
+
+
+@pytest.mark.parametrize(("late", "step"), [("crash_dump.pt", 25), ("critic_step20.pt", 20)])
+def test_a_late_file_is_no_stage(tender, late, step):
+    saves = [{f"ckpt_{step}.pt": plain_checkpoint(step)} for step in (10, 20)]
+    with running(tender) as job:
+        save_each(job, saves)
+        time.sleep(jobs.PATIENCE_SECONDS)
+        save_each(job, [{late: torch_file({"step": step, "optimizer": OPTIMIZER}, late)}])
+        job.die()
+    assert jobs.read(fetch(tender, RUN)) == saves[1]
 
 
 def test_models_that_are_saved_in_turn_do_not_pass_the_name_about(tender):

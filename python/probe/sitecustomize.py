@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable, NoReturn
+    from typing import Any, Callable
 
 DATA, CHECKPOINT, RESTORE = "data", "checkpoint", "restore"
 # A load counts as a restore only if it reads from the output folder.
@@ -412,34 +412,48 @@ class Hooker:
                 pass
 
 
-def tally(path: str) -> None:
-    """Adds a byte to a file whose size is a count."""
-    try:
-        with open(path, "ab", buffering=0) as file:
-            file.write(b".")
-    except OSError:
-        pass
+class Exit:
+    """Stands in for a function such as `sys.exit`. Like that, it pickles, and binds to no class."""
+
+    def __init__(self, module: ModuleType, name: str, note: Callable[[bool], None]) -> None:
+        self.__wrapped__, self.note = getattr(module, name), note
+        self.__module__, self.__name__ = module.__name__, name
+        setattr(module, name, self)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        status = [*arguments, *keywords.values(), None][0]
+        self.note(status is None or (isinstance(status, int) and status == 0))
+        return self.__wrapped__(*arguments, **keywords)
+
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
-def report_ending(spool: str) -> None:
-    """Tells Tender whether this process ends well, which a shell around it may hide."""
-    import atexit
+class Life:
+    """Tells Tender when a process ran, if it ends well. A shell around it may hide how it ended."""
 
-    process, failures, leave = os.getpid(), [], sys.exit
+    def __init__(self, spool: str) -> None:
+        import atexit
+        import builtins
 
-    def note_exit(status: Any = None, /) -> NoReturn:
-        if status:
-            failures.append(status)
-        leave(status)
-
-    def report() -> None:
+        self.path = os.path.join(spool, "successes")
+        self.process, self.began, self.is_well = os.getpid(), time.time_ns(), True
+        Exit(sys, "exit", self.note)
+        Exit(builtins, "exit", self.note)
+        Exit(os, "_exit", self.report)
         # Python sets `last_value` when nothing catches an exception.
-        if os.getpid() == process and not failures and not hasattr(sys, "last_value"):
-            tally(os.path.join(spool, "succeeded"))
+        atexit.register(lambda: self.report(self.is_well and not hasattr(sys, "last_value")))
 
-    tally(os.path.join(spool, "started"))
-    sys.exit = note_exit
-    atexit.register(report)
+    def note(self, is_well: bool) -> None:
+        self.is_well = is_well
+
+    def report(self, is_well: bool) -> None:
+        try:
+            if is_well and os.getpid() == self.process:
+                with open(self.path, "ab", buffering=0) as file:
+                    file.write(f"{self.began} {time.time_ns()}\n".encode())
+        except Exception:
+            pass
 
 
 def start() -> None:
@@ -450,10 +464,9 @@ def start() -> None:
     atexit.register(meter.write)
     sys.meta_path.insert(0, Hooker(meter))
     vars(sys)["_tender_meter"] = meter
-    # A process answers for those that it starts, and often kills its workers on purpose.
-    if os.environ.get("TENDER_PROBE_STARTED") != meter.spool:
-        os.environ["TENDER_PROBE_STARTED"] = meter.spool
-        report_ending(meter.spool)
+    # Only a process that a shell has started reports. It answers for its own children.
+    if os.environ.pop("TENDER_PROBE_SHELL", None):
+        Life(meter.spool)
     if os.environ.get("WORLD_SIZE"):
         # Tender then knows how many ranks' files make a checkpoint whole.
         overwrite(os.path.join(meter.spool, "world"), os.environ["WORLD_SIZE"])

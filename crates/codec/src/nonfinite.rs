@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::container::pickled_weights;
+use crate::container::Pickled;
 use crate::{Element, ReadAt, Tensor};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,10 +35,36 @@ pub struct Floats(Vec<Tensor>);
 impl Floats {
     /// `tensors` come from the file's [`Outline`](crate::Outline).
     pub fn of(file: &dyn ReadAt, tensors: &[Tensor]) -> io::Result<Self> {
-        if tensors.is_empty() {
-            return Ok(Self::among(&pickled_weights(file)?));
+        if tensors.is_empty() { Self::in_pickle(file) } else { Ok(Self::among(tensors)) }
+    }
+
+    /// An array in a pickle may be a table of scores, in which a NaN is no harm. Weights that have
+    /// diverged are NaN throughout, and are a tenth or more of the matrices. Any others count as finite.
+    fn in_pickle(file: &dyn ReadAt) -> io::Result<Self> {
+        const START_BYTES: u64 = 512;
+        let Pickled { storages, matrices } = Pickled::of(file)?;
+        let (mut diverged, mut finite) = (Vec::new(), Vec::new());
+        for matrix in Self::among(&matrices).0 {
+            let Range { start, end } = matrix.range;
+            let first = file.read_vec(start, START_BYTES.min(end - start) as usize)?;
+            let nans = Self(vec![matrix.clone()]).count_nonfinite(start, &first).nans;
+            let is_all_nan = nans as usize == first.len() / matrix.element.width();
+            if is_all_nan { &mut diverged } else { &mut finite }.push(matrix);
         }
-        Ok(Self::among(tensors))
+        let bytes = |tensors: &[Tensor]| {
+            tensors
+                .iter()
+                .map(|tensor| u128::from(tensor.range.end - tensor.range.start))
+                .sum::<u128>()
+        };
+        if bytes(&diverged) * 9 < bytes(&finite) {
+            finite.append(&mut diverged);
+        }
+        finite.iter_mut().for_each(|matrix| matrix.range.end = matrix.range.start);
+        let mut floats = [Self::among(&storages).0, diverged, finite].concat();
+        floats.sort_by_key(|tensor| tensor.range.start);
+        floats.dedup_by(|later, kept| later.range.start < kept.range.end);
+        Ok(Self(floats))
     }
 
     fn among(tensors: &[Tensor]) -> Self {

@@ -52,21 +52,27 @@ impl Pool {
         let version = self.state().resolve(reference)?;
         self.transact(|state| {
             still_live(state, &version)?;
-            Ok(vec![Op::Tag {
-                name: version.name.clone(),
-                tag: tag.into(),
-                number: Some(version.number),
-            }])
+            let set = |name: &Name, number| Op::Tag { name: name.clone(), tag: tag.into(), number };
+            // A run's name may mean a version of another series, and its own tag would hide that one's.
+            let is_hiding = reference.name != version.name
+                && state.names.get(&reference.name).is_some_and(|own| own.tags.contains_key(tag));
+            let hiding = is_hiding.then(|| set(&reference.name, None));
+            Ok(hiding.into_iter().chain([set(&version.name, Some(version.number))]).collect())
         })?;
         Ok(version)
     }
 
     pub fn untag(&self, name: &Name, tag: &str) -> Result<()> {
-        let removal = |state: &State| match state.history(name)?.tags.get(tag) {
-            Some(_) => Ok(vec![Op::Tag { name: name.clone(), tag: tag.into(), number: None }]),
-            None => Err(Error::Missing(format!(
-                "{name} has no tag {tag:?}; `tender ls {name}` shows its tags"
-            ))),
+        let removal = |state: &State| {
+            let holder = state.holder_of_tag(name, tag);
+            match state.history(holder)?.tags.get(tag) {
+                Some(_) => {
+                    Ok(vec![Op::Tag { name: holder.clone(), tag: tag.into(), number: None }])
+                }
+                None => Err(Error::Missing(format!(
+                    "{name} has no tag {tag:?}; `tender ls {name}` shows its tags"
+                ))),
+            }
         };
         self.transact(removal).map(drop)
     }

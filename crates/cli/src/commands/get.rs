@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 use tender_client::locate;
 use tender_policy::Pattern;
-use tender_pool::Ref;
+use tender_pool::{Ref, Selector};
 
 use crate::context::Context;
 use crate::terminal::{self, Bar, say, units};
@@ -51,6 +51,10 @@ impl Get {
                 .last_finite_before(&version)
                 .map(|finite| format!("; {finite} is the last that is finite"));
             terminal::warn(&format!("{version} has NaN weights{}", finite.unwrap_or_default()));
+        }
+        let is_bare = self.reference.selector == Selector::Newest;
+        if let Some(later) = state.incomplete_after(&version).filter(|_| is_bare) {
+            terminal::note(&format!("{later} is newer, but its save is incomplete"));
         }
         let fellows =
             Vec::from_iter(state.saved_with(&version).into_iter().map(ToString::to_string));

@@ -16,6 +16,7 @@ use std::io;
 use std::ops::Range;
 
 use crate::{Element, ReadAt};
+pub(crate) use pickled::Pickled;
 pub use shard_index::ShardIndex;
 pub use strip::{Splice, StrippedIndex, StrippedTorch};
 pub use torch::TorchFacts;
@@ -85,9 +86,11 @@ impl Outline {
     }
 }
 
-/// The weights in a file that is a pickle, which has no outline. Any other file has none.
-pub(crate) fn pickled_weights(file: &dyn ReadAt) -> io::Result<Vec<Tensor>> {
-    or_default(pickled::weights(file))
+impl Pickled {
+    /// A file that is no pickle has none.
+    pub(crate) fn of(file: &dyn ReadAt) -> io::Result<Self> {
+        or_default(pickled::tensors(file))
+    }
 }
 
 fn or_default<T: Default>(parsed: Parsed<T>) -> io::Result<T> {

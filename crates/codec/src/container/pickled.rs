@@ -3,6 +3,7 @@
 //!
 //! Such a file has no index, so its pickle is copied without the bytes of its arrays, and then parsed.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::{Parsed, Stop, Tensor, read, read_uint, require, span, sure, torch};
@@ -16,17 +17,21 @@ const TORCH_MAGIC: &[u8] = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.";
 const SKELETON_BYTES_MAX: usize = 8 << 20;
 const WINDOW_BYTES: u64 = 16 << 10;
 
-/// In file order.
-pub(super) fn weights(file: &dyn ReadAt) -> Parsed<Vec<Tensor>> {
-    let whole = 0..file.size();
+/// The tensors in a pickle.
+#[derive(Default)]
+pub(crate) struct Pickled {
+    /// PyTorch's.
+    pub(crate) storages: Vec<Tensor>,
+    /// NumPy's and JAX's arrays of floats that have two dimensions or more.
+    pub(crate) matrices: Vec<Tensor>,
+}
+
+pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Pickled> {
     require(!file.is_far() && matches!(read(file, 0, 2)?[..], [0x80, 2..=5]))?;
-    let mut tensors = match storages(file, whole.clone()) {
-        Err(Stop::Malformed) => arrays(file, whole)?,
-        storages => storages?,
-    };
-    tensors.sort_by_key(|tensor| tensor.range.start);
-    tensors.dedup_by(|later, kept| later.range.start < kept.range.end);
-    Ok(tensors)
+    match storages(file, 0..file.size()) {
+        Err(Stop::Malformed) => arrays(file, 0..file.size()),
+        storages => Ok(Pickled { storages: storages?, matrices: Vec::new() }),
+    }
 }
 
 /// The older `torch.save` writes three pickles about itself, the saved object, and a list of its
@@ -50,33 +55,30 @@ fn storages(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Vec<Tensor>> {
     require(at == within.end).map(|()| tensors)
 }
 
-fn arrays(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Vec<Tensor>> {
+fn arrays(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Pickled> {
     let skeleton = Source::new(file, within).skeleton()?;
-    let (pickle, mut tensors) = (sure(Pickle::parse(&skeleton))?, Vec::new());
+    let (pickle, mut found) = (sure(Pickle::parse(&skeleton))?, Pickled::default());
+    let mut seen = HashSet::new();
     for value in pickle.values() {
         let Value::Tuple(items) = value else { continue };
         match items[..] {
             // An array's state, and the arguments that rebuild one under protocol 5.
             [_, shape, dtype, _, data] | [data, dtype, shape, _] => {
-                tensors.extend(matrix(&pickle, shape, dtype, data));
+                found.matrices.extend(matrix(&pickle, shape, dtype, data));
             }
             // PyTorch pickles a storage as a whole file of the older format.
-            [data] => match place_of(&pickle, data).map(|range| storages(file, range)) {
-                None | Some(Err(Stop::Malformed)) => {}
-                Some(storages) => tensors.extend(storages?),
-            },
+            [data] if seen.insert(data) => {
+                match place_of(&pickle, data).map(|range| storages(file, range)) {
+                    None | Some(Err(Stop::Malformed)) => {}
+                    Some(storages) => found.storages.extend(storages?),
+                }
+            }
             _ => {}
         }
     }
-    // A table of scores may well have a NaN. It has NumPy's default type, and is alone or beside narrower weights.
-    let is_narrow = |tensor: &Tensor| tensor.element.is_float() && tensor.element != Element::F64;
-    if tensors.len() == 1 || tensors.iter().any(is_narrow) {
-        tensors.retain(|tensor| tensor.element != Element::F64);
-    }
-    Ok(tensors)
+    Ok(found)
 }
 
-/// An array of floats with two dimensions or more.
 fn matrix(pickle: &Pickle<'_>, shape: Id, dtype: Id, data: Id) -> Option<Tensor> {
     pickle.item(&shape, 1)?.count()?;
     let Value::Object { arguments: Some(arguments), .. } = pickle.get(&dtype) else { return None };
@@ -202,11 +204,11 @@ mod tests {
     }
 
     fn found(file: &[u8]) -> Vec<Tensor> {
-        weights(&file).unwrap_or_default()
+        tensors(&file).unwrap_or_default().matrices
     }
 
     #[test]
-    fn a_matrix_is_weights_and_a_vector_is_not() {
+    fn a_matrix_is_found_and_a_vector_is_not() {
         let tensor = Tensor { range: 12..28, element: Element::F32 };
         assert_eq!(found(&array(&[2, 2], &[b'.'; 16])), [tensor]);
         assert_eq!(found(&array(&[4], &[b'.'; 16])), []);

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use tender_layouts::{Rank, rank_of};
+use tender_layouts::{Rank, name_of, rank_of};
 
 use super::State;
+use super::state::History;
 use crate::{Capture, Name, Outcome, Version};
 
 /// The name, below a run's, of everything that it wrote other than checkpoints.
@@ -50,6 +51,25 @@ impl State {
             .collect()
     }
 
+    /// The name that has a tag. A run's name also stands for its stages and its output.
+    pub(crate) fn holder_of_tag<'a>(&'a self, name: &'a Name, tag: &str) -> &'a Name {
+        let series = self.names_under(name.as_str()).filter(|_| self.runs.contains_key(name));
+        let tagged = series.filter_map(|(_, history)| history.versions.get(history.tags.get(tag)?));
+        let is_runs = |version: &&Arc<Version>| {
+            version.name == *name || version.capture.as_ref().is_some_and(|own| own.run == *name)
+        };
+        let tagged = tagged.map(|held| &held.version).filter(is_runs);
+        tagged
+            .max_by_key(|version| (version.name == *name, version.time))
+            .map_or(name, |own| &own.name)
+    }
+
+    /// The last save under the same name, if it is later than this version and incomplete.
+    pub fn incomplete_after(&self, version: &Version) -> Option<&Arc<Version>> {
+        let last = self.names.get(&version.name)?.live().rfind(|other| other.save().is_some())?;
+        Some(last).filter(|last| last.place() > version.place() && !self.is_closed(last))
+    }
+
     /// `None` unless a job stored the name's newest version, or the name is a run's and has none.
     pub fn newest_state(&self, name: &Name) -> Option<&Arc<Version>> {
         let Some(mut newest) = self.newest_in_series(name) else { return self.saved_output(name) };
@@ -64,21 +84,32 @@ impl State {
     /// The newest checkpoint of a series that the job began only after this save, as `finetune/`
     /// follows `pretrain/`. Series that are saved in turn, such as an actor's and a critic's, are no stages.
     fn stage_after(&self, version: &Version) -> Option<&Arc<Version>> {
-        let run = &version.capture.as_ref()?.run;
-        let save_of = |version: &Version| {
-            let capture = version.capture.as_ref().filter(|capture| capture.run == *run)?;
-            Some((capture.attempt, version.save().map_or(capture.number, |save| save.id)))
+        let (run, record) = (&version.capture.as_ref()?.run, version.checkpoint.as_ref()?);
+        let save_of = |other: &Version| {
+            let capture = other.capture.as_ref().filter(|capture| capture.run == *run)?;
+            Some((capture.attempt, other.save().map_or(capture.number, |save| save.id)))
         };
-        let is_resumable = |version: &&Arc<Version>| {
-            let record = version.checkpoint.as_ref();
-            record.is_some_and(|own| rank_of(&own.path, own.resumable) == Rank::Resumable)
+        let stage = |name: &Name, history: &History| {
+            let versions = history.versions.values().map(|held| &held.version);
+            // What came before a rollback or a fresh start does not count.
+            let first = versions
+                .filter(|other| save_of(other) >= Some((record.lineage, 0)))
+                .min_by_key(|other| save_of(other))?;
+            let is_later = save_of(first) > save_of(version)
+                && (first.step.is_none() || first.step != version.step);
+            let newest = self.newest_in_series(name).filter(|_| is_later)?;
+            let own = newest.checkpoint.as_ref()?;
+            // A file that is written once, under a name of its own, is a dump or a copy.
+            let is_series = newest.number > 1 && newest.nans() == 0
+                || name_of(&own.series) == name_of(&record.series)
+                || own.series.contains('#') && newest.nans() == 0;
+            let is_stage = is_series
+                && rank_of(&own.path, own.resumable) == Rank::Resumable
+                && save_of(newest) >= save_of(first);
+            is_stage.then_some((save_of(first), newest))
         };
-        let later = self.names_under(run.as_str()).filter_map(|(name, history)| {
-            let began = history.versions.values().map(|held| save_of(&held.version)).min()??;
-            let is_later = Some(began) > save_of(version);
-            Some((began, self.newest_in_series(name).filter(|_| is_later).filter(is_resumable)?))
-        });
-        later.min_by_key(|(began, _)| *began).map(|(_, newest)| newest)
+        let stages = self.names_under(run.as_str()).filter_map(|(name, own)| stage(name, own));
+        stages.min_by_key(|(began, _)| *began).map(|(_, newest)| newest)
     }
 
     fn newest_in_series(&self, name: &Name) -> Option<&Arc<Version>> {

@@ -183,7 +183,10 @@ impl State {
 
     /// The newest match among the live versions, or among those in the trash.
     pub(crate) fn select(&self, reference: &Ref, trashed: bool) -> Result<Option<Arc<Version>>> {
-        let history = self.history(&reference.name)?;
+        let history = self.history(match &reference.selector {
+            Selector::Tag(tag) => self.holder_of_tag(&reference.name, tag),
+            _ => &reference.name,
+        })?;
         let matches = |version: &Version| match &reference.selector {
             Selector::Newest => true,
             Selector::Number(number) => version.number == *number,

@@ -7,8 +7,8 @@ use std::time::{Instant, SystemTime};
 
 use tender_checkpoints::{Belief, Listed, Listing, Shape, Site, nanos_of, signposts};
 use tender_layouts::{
-    Candidate, Content, End, Facts, Form, Verdict, is_note, is_pointers_name, join, name_of,
-    parent_of,
+    Candidate, Content, End, Facts, Form, Verdict, is_note, is_pointers_name, is_progress_note,
+    join, name_of, parent_of,
 };
 use tender_pool::{LocalFile, Stamp};
 use tender_saves::{Again, Disk, Job, Reading, SeenFile, Tracker};
@@ -32,6 +32,8 @@ pub(crate) struct Tracking<'a> {
     pub(crate) started: Instant,
     /// Whether the job's status is that of a shell.
     pub(crate) has_shell: bool,
+    /// When the job last wrote state of a kind that it had written before.
+    pub(crate) last_rewrite: i128,
     /// The checkpoints on the disk that are some of a folder's files.
     pub(crate) spread: Vec<Candidate>,
     /// The pieces that something has kept from being read.
@@ -64,8 +66,13 @@ impl Tracking<'_> {
             world: self.probe.least_world(),
             ending: look.ending,
             was_killed: look.was_killed,
-            may_hide_crash: has_ended && self.has_shell && !self.probe.has_seen_only_successes(),
+            may_hide_crash: has_ended && self.may_hide_crash(self.last_rewrite),
         }
+    }
+
+    /// Whether the job may have crashed, whatever its status, as it wrote a file with this time.
+    fn may_hide_crash(&self, written: i128) -> bool {
+        self.has_shell && !self.probe.has_succeeded_after(written)
     }
 
     fn for_tracker(
@@ -192,6 +199,14 @@ impl Taker for Tracking<'_> {
         };
         let standing = self.tracker.look(&mut disk, &shown, &job);
         let is_loose = disk.is_loose;
+        if let Ok(
+            tender_saves::Standing::Held { has_predecessor: true }
+            | tender_saves::Standing::Unfinished { has_predecessor: true, .. },
+        ) = standing
+            && (!is_note(path) || is_progress_note(path))
+        {
+            self.last_rewrite = self.last_rewrite.max(shown.time());
+        }
         match standing {
             Err(error) => self.after_error(candidate, &error, look),
             Ok(tender_saves::Standing::Unchanged) => Again::Never,
@@ -214,7 +229,7 @@ impl Taker for Tracking<'_> {
             }
             Ok(tender_saves::Standing::Unfinished { again, reason, has_predecessor }) => {
                 match (is_loose, has_predecessor) {
-                    (true, true) if job.may_hide_crash => {
+                    (true, true) if look.ending.is_some() && self.may_hide_crash(shown.time()) => {
                         self.settled.set(path, Standing::CutShort)
                     }
                     (true, true) => self.settled.unsettle(path),

@@ -64,10 +64,14 @@ impl Probe {
         self.savers().next().is_some()
     }
 
-    /// Whether the job has started Python, and each such process has ended well.
-    pub(crate) fn has_seen_only_successes(&self) -> bool {
-        let count = |name| fs::metadata(self.spool.join(name)).map_or(0, |tally| tally.len());
-        count("started") > 0 && count("started") == count("succeeded")
+    /// Whether a Python process that was running at this time, in nanoseconds, has since ended well.
+    pub(crate) fn has_succeeded_after(&self, time: i128) -> bool {
+        let lives = fs::read_to_string(self.spool.join("successes")).unwrap_or_default();
+        let span = |life: &str| {
+            let (began, ended) = life.split_once(' ')?;
+            Some(began.parse::<i128>().ok()?..=ended.parse().ok()?)
+        };
+        lives.lines().filter_map(span).any(|span| span.contains(&time))
     }
 
     /// How long ago the job last took an optimizer step, to within a fraction of a second.

@@ -96,6 +96,7 @@ impl<'a> Running<'a> {
             publisher,
             tracker,
             started,
+            last_rewrite: 0,
             has_shell: has_shell(&self.stage.launch.command),
             spread,
             troubled,
@@ -109,6 +110,9 @@ impl<'a> Running<'a> {
             observer.warn(&format!("waits will not be measured: {error}"));
             Vec::new()
         });
+        if has_shell(&launch.command) {
+            variables.push(("TENDER_PROBE_SHELL", "1".into()));
+        }
         variables.push(("TENDER_RUN", launch.name.as_str().into()));
         variables.push(("TENDER_ATTEMPT", self.begun.attempt.number.to_string().into()));
         self.began.get_or_init(Instant::now);

@@ -96,7 +96,9 @@ impl History {
             self.fellows(origin).iter().any(|fellow| self.kin[*fellow] == self.kin[at]);
         let is_no_later = match own.step.zip(other.step) {
             Some((step, limit)) if !is_fellows => {
-                step <= limit && (at < end || own.attempt == other.attempt)
+                // What was saved later at a lower step is of a later stage.
+                let is_beside = step == limit || own.binding.is_none();
+                step <= limit && (at < end || own.attempt == other.attempt && is_beside)
             }
             _ => at < end,
         };

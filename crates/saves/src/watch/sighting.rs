@@ -40,7 +40,7 @@ impl SeenFile {
 
 impl Sighting {
     /// When it was last written, or else made.
-    pub(crate) fn time(&self) -> i128 {
+    pub fn time(&self) -> i128 {
         let state = self.files.iter().filter(|file| file.is_state());
         let latest = state.map(|file| file.modified).max();
         let latest = latest.or(self.files.iter().map(|file| file.modified).max());
