@@ -296,7 +296,10 @@ pub(crate) fn watch(
             .flat_map(|piece| piece.files.values_mut())
             .for_each(|file| file.is_open = false);
         watcher.due.append(&mut watcher.stalled);
-        (watcher.job.ending, watcher.job.was_killed) = (Some(Ending::Died), true);
+        // A shell may hide the kill, and exit with 0.
+        let is_hidden = random.random_ratio(1, 4);
+        watcher.job.ending = Some(if is_hidden { Ending::Succeeded } else { Ending::Died });
+        (watcher.job.was_killed, watcher.job.may_hide_crash) = (!is_hidden, is_hidden);
         watcher.look(schedule.killed + 5, false);
     }
     watcher.store.commit_until(if schedule.is_power_cut { schedule.killed } else { u64::MAX });
