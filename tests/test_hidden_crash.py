@@ -1,10 +1,14 @@
 """A shell may exit with 0 though its trainer has crashed, as in `python train.py | tee log`."""
 
 import json
+import os
+import signal
 import sys
+from functools import partial
 
 import pytest
 from support import jobs
+from support.cluster import end, started
 from support.jobs import (
     RUN,
     fetch,
@@ -124,3 +128,37 @@ class Trainer:
 Trainer().stop(7)
 """
     tender(*jobs.run(), "sh", "-c", '"$@"', "sh", *jobs.python(code), status=7)
+
+
+STEP = "import torch; torch.optim.SGD([torch.ones(1)]).step()"
+
+
+@pytest.mark.parametrize(
+    ("code", "state"),
+    [
+        (f"{STEP}; import os; os.kill(os.getpid(), 9)", "failed"),
+        (STEP, "succeeded"),
+        (f"import subprocess as s, sys; s.Popen([sys.executable, '-c', {STEP!r}])", "succeeded"),
+        (f"import os, sys; os.execl(sys.executable, sys.executable, '-c', {STEP!r})", "succeeded"),
+    ],
+    ids=["killed", "finished", "outlives its launcher", "replaced by exec"],
+)
+def test_a_trainer_that_the_probe_saw_die_has_not_finished_its_run(tender, code, state):
+    jobs.need_modules("torch")
+    tender(*jobs.run(), *PIPELINE, "-c", code)
+    assert tender.json("status", RUN)[0]["state"] == state
+    tender(*jobs.run(), "true", status=0 if state == "failed" else jobs.NOT_STARTED)
+
+
+def test_nodes_with_their_own_disks_go_back_to_the_last_whole_save(cluster):
+    command, world = [*PIPELINE, "-c", jobs.PUPPET], {"WORLD_SIZE": "2"}
+    start = partial(cluster.start, command=command, variables=world)
+    nodes = started([start(name, "--node", f"{at}/2") for at, name in enumerate("ab")])
+    torn = {"model.pt": files_side_by_side(3)["model.pt"]}
+    save_each(nodes[0], [files_side_by_side(1), files_side_by_side(2), torn])
+    for node in nodes:
+        os.kill(node.pid, signal.SIGKILL)
+    end(nodes)
+    nodes = cluster.launch("cd")
+    assert all(jobs.read(node.out) == files_side_by_side(2) for node in nodes)
+    end(nodes)

@@ -74,6 +74,8 @@ HOOKS: dict[str, dict[str, str]] = {
     },
 }
 READING_BYTES = 256
+# Set only under a shell: `any`, or the id of the process that reports for those below it.
+REPORTER = "TENDER_PROBE_REPORTER"
 # The keywords by which those functions are told where to save.
 DESTINATIONS = ("f", "filename", "filepath", "save_directory", "output_dir", "checkpoint_id")
 OUTSIDE_MAX = 16
@@ -342,6 +344,9 @@ class Meter:
             return
         now = time.monotonic()
         if now - self.stepped > STEP_EVERY:
+            # A trainer may outlive the launcher that would report for it.
+            if not self.stepped and os.environ.get(REPORTER) not in (None, str(os.getpid())):
+                Life(self.spool)
             self.stepped = now
             path = os.path.join(self.spool, "stepped")
             try:
@@ -439,7 +444,8 @@ class Life:
         self.path = os.path.join(spool, "successes")
         self.process, self.began, self.is_well = os.getpid(), time.time_ns(), True
         Exit(sys, "exit", self.note)
-        Exit(builtins, "exit", self.note)
+        if hasattr(builtins, "exit"):
+            Exit(builtins, "exit", self.note)
         Exit(os, "_exit", self.report)
         # Python sets `last_value` when nothing catches an exception.
         atexit.register(lambda: self.report(self.is_well and not hasattr(sys, "last_value")))
@@ -464,8 +470,9 @@ def start() -> None:
     atexit.register(meter.write)
     sys.meta_path.insert(0, Hooker(meter))
     vars(sys)["_tender_meter"] = meter
-    # Only a process that a shell has started reports. It answers for its own children.
-    if os.environ.pop("TENDER_PROBE_SHELL", None):
+    # Only a process that a shell has started reports, also after an `exec`.
+    if os.environ.get(REPORTER) in ("any", str(os.getpid())):
+        os.environ[REPORTER] = str(os.getpid())
         Life(meter.spool)
     if os.environ.get("WORLD_SIZE"):
         # Tender then knows how many ranks' files make a checkpoint whole.

@@ -79,7 +79,7 @@ impl Exit {
     pub(crate) fn ending(self) -> Ending {
         match self {
             Self { outcome: Outcome::Succeeded, .. } => Ending::Succeeded,
-            Self { code: 0, .. } => Ending::Stopped,
+            Self { code: 0, outcome: Outcome::Preempted } => Ending::Stopped,
             _ => Ending::Died,
         }
     }

@@ -64,7 +64,7 @@ impl Probe {
         self.savers().next().is_some()
     }
 
-    /// Whether a Python process that was running at this time, in nanoseconds, has since ended well.
+    /// Whether a Python process that a shell started was running at this time, in nanoseconds, and has ended well.
     pub(crate) fn has_succeeded_after(&self, time: i128) -> bool {
         let lives = fs::read_to_string(self.spool.join("successes")).unwrap_or_default();
         let span = |life: &str| {
@@ -72,6 +72,15 @@ impl Probe {
             Some(began.parse::<i128>().ok()?..=ended.parse().ok()?)
         };
         lives.lines().filter_map(span).any(|span| span.contains(&time))
+    }
+
+    /// Whether a shell's Python has taken an optimizer step and none has ended well since, or has
+    /// started as a rank and none has ended well at all.
+    pub(crate) fn has_lost_its_trainer(&self) -> bool {
+        // These times are all the file system's, which may have another clock than the job.
+        let time = |name| fs::metadata(self.spool.join(name)).and_then(|file| file.modified()).ok();
+        let succeeded = time("successes");
+        time("stepped") > succeeded || time("world").is_some() && succeeded.is_none()
     }
 
     /// How long ago the job last took an optimizer step, to within a fraction of a second.

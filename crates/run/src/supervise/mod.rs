@@ -102,7 +102,7 @@ impl<'a> Running<'a> {
                 self.snapshot_brake.tap();
                 self.upkeep_brake.tap();
             };
-            let exit = job.wait(self.stage.observer, hurry);
+            let exit = self.unmask(job.wait(self.stage.observer, hurry));
             self.ended.get_or_init(Instant::now);
             self.inputs().withdraw();
             for overlay in self.inputs().overlays() {

@@ -14,7 +14,7 @@ use crate::capture::tracking::Tracking;
 use crate::capture::watch::Taker;
 use crate::inputs::Inputs;
 use crate::job::probe::Probe;
-use crate::job::{Event, Job, has_shell, not_started};
+use crate::job::{Event, Exit, Job, has_shell, not_started};
 use crate::nodes::crew::Crew;
 use crate::nodes::shares::Shares;
 use crate::resume::prepare::Resumed;
@@ -111,13 +111,27 @@ impl<'a> Running<'a> {
             Vec::new()
         });
         if has_shell(&launch.command) {
-            variables.push(("TENDER_PROBE_SHELL", "1".into()));
+            variables.push(("TENDER_PROBE_REPORTER", "any".into()));
         }
         variables.push(("TENDER_RUN", launch.name.as_str().into()));
         variables.push(("TENDER_ATTEMPT", self.begun.attempt.number.to_string().into()));
         self.began.get_or_init(Instant::now);
         Job::start(&launch.command, variables, launch.grace)
             .map_err(|error| not_started(&launch.command, &error))
+    }
+
+    /// The same exit as a failure, if a shell has hidden its trainer's.
+    pub(super) fn unmask(&self, exit: Exit) -> Exit {
+        let is_hidden = exit.outcome == Outcome::Succeeded
+            && has_shell(&self.stage.launch.command)
+            && self.probe.has_lost_its_trainer();
+        if !is_hidden {
+            return exit;
+        }
+        self.stage.observer.warn(
+            "the trainer crashed or was killed, though its shell exited with 0; to pass its status on, put `set -e -o pipefail` in the script",
+        );
+        Exit { outcome: Outcome::Failed, ..exit }
     }
 
     pub(super) fn keep(&self, record: &Record) {
