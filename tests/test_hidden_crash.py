@@ -138,10 +138,11 @@ STEP = "import torch; torch.optim.SGD([torch.ones(1)]).step()"
     [
         (f"{STEP}; import os; os.kill(os.getpid(), 9)", "failed"),
         (STEP, "succeeded"),
+        (f"try: exit(2)\nexcept SystemExit: {STEP}", "succeeded"),
         (f"import subprocess as s, sys; s.Popen([sys.executable, '-c', {STEP!r}])", "succeeded"),
         (f"import os, sys; os.execl(sys.executable, sys.executable, '-c', {STEP!r})", "succeeded"),
     ],
-    ids=["killed", "finished", "outlives its launcher", "replaced by exec"],
+    ids=["killed", "finished", "caught an exit", "outlives its launcher", "replaced by exec"],
 )
 def test_a_trainer_that_the_probe_saw_die_has_not_finished_its_run(tender, code, state):
     jobs.need_modules("torch")
@@ -150,9 +151,23 @@ def test_a_trainer_that_the_probe_saw_die_has_not_finished_its_run(tender, code,
     tender(*jobs.run(), "true", status=0 if state == "failed" else jobs.NOT_STARTED)
 
 
+@pytest.mark.parametrize(
+    ("script", "state"),
+    [
+        ('"$1" -c "$2"; "$1" -c "$2; 1 / 0" || true', "succeeded"),
+        ('"$1" -c "$2; 1 / 0" | "$1" -c "import sys; sys.stdin.read()"', "failed"),
+    ],
+    ids=["an optional step fails", "a filter ends well"],
+)
+def test_only_the_trainers_ending_counts(tender, script, state):
+    jobs.need_modules("torch")
+    tender(*jobs.run(), "sh", "-c", script, "sh", sys.executable, STEP)
+    assert tender.json("status", RUN)[0]["state"] == state
+
+
 def test_nodes_with_their_own_disks_go_back_to_the_last_whole_save(cluster):
-    command, world = [*PIPELINE, "-c", jobs.PUPPET], {"WORLD_SIZE": "2"}
-    start = partial(cluster.start, command=command, variables=world)
+    jobs.need_modules("torch")
+    start = partial(cluster.start, command=[*PIPELINE, "-c", f"{STEP}\n{jobs.PUPPET}"])
     nodes = started([start(name, "--node", f"{at}/2") for at, name in enumerate("ab")])
     torn = {"model.pt": files_side_by_side(3)["model.pt"]}
     save_each(nodes[0], [files_side_by_side(1), files_side_by_side(2), torn])

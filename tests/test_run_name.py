@@ -38,7 +38,7 @@ def test_a_checkpoint_that_is_copied_to_last_keeps_the_runs_name(tender):
 
 
 def test_the_name_follows_a_job_from_one_stage_to_the_next(tender):
-    stages = [("pretrain", 10), ("pretrain", 30), ("sft", 5), ("dpo", 10), ("dpo", 20)]
+    stages = [("pretrain", 10), ("pretrain", 30), ("sft", 5), ("dpo", 5), ("dpo", 20)]
     saves = [
         below(f"{stage}/checkpoint-{step}", trainer_checkpoint(step)) for stage, step in stages
     ]
@@ -58,7 +58,9 @@ def test_the_name_follows_a_job_from_one_stage_to_the_next(tender):
     assert "last durable step is 30" in said
 
 
-@pytest.mark.parametrize(("late", "step"), [("crash_dump.pt", 25), ("critic_step20.pt", 20)])
+@pytest.mark.parametrize(
+    ("late", "step"), [("crash_dump.pt", 25), ("critic_step20.pt", 20), ("probe/ckpt_5.pt", 5)]
+)
 def test_a_late_file_is_no_stage(tender, late, step):
     saves = [{f"ckpt_{step}.pt": plain_checkpoint(step)} for step in (10, 20)]
     with running(tender) as job:

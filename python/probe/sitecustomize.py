@@ -207,6 +207,8 @@ class Meter:
     def __init__(self, spool: str, out: str) -> None:
         self.spool = spool
         self.out = os.path.join(out, "")
+        self.life: Life | None = None
+        self.reporter: str | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -229,6 +231,7 @@ class Meter:
         @wraps(function)
         def timed(*arguments: Any, **keywords: Any) -> Any:
             if kind == CHECKPOINT:
+                self.note_training()
                 self.note_destination(*arguments[1:2], *map(keywords.get, DESTINATIONS))
             is_timed = self.begin(kind)
             if kind == DATA and self.busy and get_ident() == self.thread:
@@ -337,6 +340,18 @@ class Meter:
         except Exception:
             pass
 
+    def note_training(self) -> None:
+        """Tells Tender which of a shell's processes is the trainer, or has started it."""
+        if self.life:
+            # It has gone on, so any exit that it began was caught.
+            self.life.is_well = True
+        try:
+            if self.reporter:
+                touch(os.path.join(self.spool, "trainers", self.reporter))
+        except OSError:
+            pass
+        self.reporter = None
+
     def note_step(self, *_: Any) -> None:
         # A compiled optimizer step traces its hooks, and must find nothing to do in this one.
         compiler = sys.modules.get("torch.compiler")
@@ -344,9 +359,7 @@ class Meter:
             return
         now = time.monotonic()
         if now - self.stepped > STEP_EVERY:
-            # A trainer may outlive the launcher that would report for it.
-            if not self.stepped and os.environ.get(REPORTER) not in (None, str(os.getpid())):
-                Life(self.spool)
+            self.note_training()
             self.stepped = now
             path = os.path.join(self.spool, "stepped")
             try:
@@ -443,21 +456,27 @@ class Life:
 
         self.path = os.path.join(spool, "successes")
         self.process, self.began, self.is_well = os.getpid(), time.time_ns(), True
+        self.thread = get_ident()
         Exit(sys, "exit", self.note)
         if hasattr(builtins, "exit"):
             Exit(builtins, "exit", self.note)
         Exit(os, "_exit", self.report)
-        # Python sets `last_value` when nothing catches an exception.
-        atexit.register(lambda: self.report(self.is_well and not hasattr(sys, "last_value")))
+        atexit.register(self.end)
 
     def note(self, is_well: bool) -> None:
-        self.is_well = is_well
+        if get_ident() == self.thread:
+            self.is_well = is_well
+
+    def end(self) -> None:
+        # Python sets this for an uncaught exception, and test runners for those that they catch.
+        last = getattr(sys, "last_traceback", None)
+        self.report(self.is_well and (last is None or last.tb_frame.f_back is not None))
 
     def report(self, is_well: bool) -> None:
         try:
             if is_well and os.getpid() == self.process:
                 with open(self.path, "ab", buffering=0) as file:
-                    file.write(f"{self.began} {time.time_ns()}\n".encode())
+                    file.write(f"{self.process} {self.began} {time.time_ns()}\n".encode())
         except Exception:
             pass
 
@@ -473,7 +492,8 @@ def start() -> None:
     # Only a process that a shell has started reports, also after an `exec`.
     if os.environ.get(REPORTER) in ("any", str(os.getpid())):
         os.environ[REPORTER] = str(os.getpid())
-        Life(meter.spool)
+        meter.life = Life(meter.spool)
+    meter.reporter = os.environ.get(REPORTER)
     if os.environ.get("WORLD_SIZE"):
         # Tender then knows how many ranks' files make a checkpoint whole.
         overwrite(os.path.join(meter.spool, "world"), os.environ["WORLD_SIZE"])

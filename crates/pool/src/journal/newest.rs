@@ -95,18 +95,18 @@ impl State {
             let first = versions
                 .filter(|other| save_of(other) >= Some((record.lineage, 0)))
                 .min_by_key(|other| save_of(other))?;
-            let is_later = save_of(first) > save_of(version)
-                && (first.step.is_none() || first.step != version.step);
-            let newest = self.newest_in_series(name).filter(|_| is_later)?;
-            let own = newest.checkpoint.as_ref()?;
+            let newest = self.newest_in_series(name)?;
+            let own = first.checkpoint.as_ref()?;
+            let is_later = save_of(version) < save_of(first)
+                && save_of(first) <= save_of(newest)
+                && [first, newest].iter().any(|own| own.step.is_none() || own.step != version.step);
             // A file that is written once, under a name of its own, is a dump or a copy.
-            let is_series = newest.number > 1 && newest.nans() == 0
-                || name_of(&own.series) == name_of(&record.series)
-                || own.series.contains('#') && newest.nans() == 0;
-            let is_stage = is_series
-                && rank_of(&own.path, own.resumable) == Rank::Resumable
-                && save_of(newest) >= save_of(first);
-            is_stage.then_some((save_of(first), newest))
+            let is_series = name_of(&own.series) == name_of(&record.series)
+                || (newest.number > 1 || own.series.contains('#')) && first.nans() == 0;
+            // One in a folder below is a side task, such as a linear probe.
+            let is_beside = own.path.matches('/').count() <= record.path.matches('/').count();
+            let is_resumable = rank_of(&own.path, own.resumable || own.stripped) == Rank::Resumable;
+            (is_later && is_series && is_beside && is_resumable).then_some((save_of(first), newest))
         };
         let stages = self.names_under(run.as_str()).filter_map(|(name, own)| stage(name, own));
         stages.min_by_key(|(began, _)| *began).map(|(_, newest)| newest)

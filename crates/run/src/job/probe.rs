@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -34,7 +35,8 @@ struct Reading {
 impl Probe {
     /// Writes the probe into the spool, and returns the variables that load it.
     pub(crate) fn install(&self, out: &Path) -> Result<Vec<(&'static str, OsString)>> {
-        let folders = ["probe", "waits", "saving", "workers"].map(|name| self.spool.join(name));
+        let folders =
+            ["probe", "waits", "saving", "trainers", "workers"].map(|name| self.spool.join(name));
         folders.iter().try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
         let [code, ..] = folders;
         fs::write(code.join("sitecustomize.py"), SOURCE).at(&code)?;
@@ -64,23 +66,32 @@ impl Probe {
         self.savers().next().is_some()
     }
 
-    /// Whether a Python process that a shell started was running at this time, in nanoseconds, and has ended well.
-    pub(crate) fn has_succeeded_after(&self, time: i128) -> bool {
-        let lives = fs::read_to_string(self.spool.join("successes")).unwrap_or_default();
-        let span = |life: &str| {
-            let (began, ended) = life.split_once(' ')?;
-            Some(began.parse::<i128>().ok()?..=ended.parse().ok()?)
-        };
-        lives.lines().filter_map(span).any(|span| span.contains(&time))
+    /// The ids of a shell's Python processes that have stepped or saved, or have started one that did.
+    fn trainers(&self) -> Vec<i128> {
+        let marks = fs::read_dir(self.spool.join("trainers")).into_iter().flatten().flatten();
+        marks.filter_map(|mark| mark.file_name().to_str()?.parse().ok()).collect()
     }
 
-    /// Whether a shell's Python has taken an optimizer step and none has ended well since, or has
-    /// started as a rank and none has ended well at all.
+    /// When each trainer that has ended well was running, in nanoseconds. If no process is known to
+    /// be a trainer, any of the shell's Python processes may be.
+    fn successes(&self) -> Vec<RangeInclusive<i128>> {
+        let (trainers, lives) = (self.trainers(), self.spool.join("successes"));
+        let span = |life: &str| {
+            let numbers = Vec::from_iter(life.split(' ').filter_map(|number| number.parse().ok()));
+            let [id, began, ended] = numbers[..] else { return None };
+            (trainers.is_empty() || trainers.contains(&id)).then_some(began..=ended)
+        };
+        fs::read_to_string(lives).unwrap_or_default().lines().filter_map(span).collect()
+    }
+
+    /// Whether a trainer that was running at this time has ended well.
+    pub(crate) fn has_succeeded_after(&self, time: i128) -> bool {
+        self.successes().iter().any(|life| life.contains(&time))
+    }
+
+    /// Whether a shell has run trainers, and none has ended well.
     pub(crate) fn has_lost_its_trainer(&self) -> bool {
-        // These times are all the file system's, which may have another clock than the job.
-        let time = |name| fs::metadata(self.spool.join(name)).and_then(|file| file.modified()).ok();
-        let succeeded = time("successes");
-        time("stepped") > succeeded || time("world").is_some() && succeeded.is_none()
+        !self.trainers().is_empty() && self.successes().is_empty()
     }
 
     /// How long ago the job last took an optimizer step, to within a fraction of a second.
