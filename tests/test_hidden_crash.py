@@ -137,12 +137,20 @@ STEP = "import torch; torch.optim.SGD([torch.ones(1)]).step()"
     ("code", "state"),
     [
         (f"{STEP}; import os; os.kill(os.getpid(), 9)", "failed"),
+        (f"{STEP}\ntry: torch.save(1, 'no/folder')\nexcept: raise SystemExit('full')", "failed"),
         (STEP, "succeeded"),
         (f"try: exit(2)\nexcept SystemExit: {STEP}", "succeeded"),
         (f"import subprocess as s, sys; s.Popen([sys.executable, '-c', {STEP!r}])", "succeeded"),
         (f"import os, sys; os.execl(sys.executable, sys.executable, '-c', {STEP!r})", "succeeded"),
     ],
-    ids=["killed", "finished", "caught an exit", "outlives its launcher", "replaced by exec"],
+    ids=[
+        "killed",
+        "gave up in a save",
+        "finished",
+        "caught an exit",
+        "outlives its launcher",
+        "replaced by exec",
+    ],
 )
 def test_a_trainer_that_the_probe_saw_die_has_not_finished_its_run(tender, code, state):
     jobs.need_modules("torch")

@@ -240,6 +240,11 @@ class Meter:
                 return function(*arguments, **keywords)
             try:
                 return function(*arguments, **keywords)
+            except BaseException:
+                # A script may turn this into a `SystemExit`, which nothing here can see.
+                if kind == CHECKPOINT and self.life:
+                    self.life.note(False)
+                raise
             finally:
                 self.end(kind, (*arguments[:2], *keywords.values()) if kind == LOAD else ())
 

@@ -90,6 +90,14 @@ pub struct Run {
     pub captures: BTreeMap<u32, Ordinals>,
 }
 
+impl Run {
+    /// An attempt had at least this many ranks.
+    pub fn least_ranks(&self, attempt: u32) -> Option<usize> {
+        let world = self.reports.get(&attempt).and_then(|report| report.world_size);
+        Some(world.unwrap_or(1).max(self.attempts.get(&attempt)?.nodes) as usize)
+    }
+}
+
 impl History {
     /// Oldest first. Captured versions go by attempt and capture, whatever order they were stored in.
     /// What a rule has left of a version comes just before it.

@@ -414,11 +414,7 @@ impl<'a> Assembler<'a> {
             stored.kept.iter().rfind(|kept| kept.record.path == record.path && !kept.is_retired());
         let mut node_files = Vec::new();
         if let Some(before) = before.filter(|_| !unchanged.is_empty()) {
-            let ranks = |attempt: u32| {
-                let run = state.runs.get(run)?;
-                let world = run.reports.get(&attempt).and_then(|report| report.world_size);
-                Some(world.unwrap_or(1).max(run.attempts.get(&attempt)?.nodes) as usize)
-            };
+            let ranks = |attempt| state.runs.get(run)?.least_ranks(attempt);
             let worlds = save.shares.iter().map(|sent| sent.share.world);
             let ranks_now = worlds.fold(self.crew.seat.node.count as usize, usize::max);
             let has_shrunk =

@@ -166,7 +166,6 @@ impl Plan {
         let has_succeeded =
             last.is_some_and(|(run, last)| outcome_of(run, last) == Some(Outcome::Succeeded));
         let report = last.and_then(|(run, last)| run.reports.get(&last.number));
-        let world = report.and_then(|report| report.world_size).unwrap_or(1);
         // What was saved in a folder before that showed itself to be a checkpoint is part of it.
         let folders = points.values().filter(|point| point.kept.record.form == Form::Folder);
         let folders = Vec::from_iter(folders.map(|point| format!("{}/", point.kept.record.path)));
@@ -181,7 +180,7 @@ impl Plan {
             run_began: attempts().next().map(|first| first.started),
             cut_short: last
                 .filter(|(_, last)| !has_succeeded || last_incomplete == Some(last.number))
-                .map(|(_, last)| world.max(last.nodes) as usize),
+                .and_then(|(run, last)| run.least_ranks(last.number)),
             ended: report.filter(|report| report.outcome.is_some()).map(|report| report.time),
             succeeded: report.filter(|_| has_succeeded).map(|report| report.time),
             is_scattered: attempts().any(|attempt| attempt.folders > 1),
