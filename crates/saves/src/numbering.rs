@@ -327,9 +327,10 @@ pub fn shape_of(path: &str) -> String {
     path.chars().filter(|c| !c.is_ascii_digit()).collect()
 }
 
-/// What a file shares with those that differ from it only by their numbers.
+/// What a file shares with those that differ from it only by their numbers. Each trial of a sweep has its own.
 pub fn series_of(file: &str) -> String {
-    Candidate { path: file.into(), form: Form::File }.series()
+    let (trial, rest) = file.split_at(training_folder(file).len());
+    format!("{trial}{}", Candidate { path: rest.into(), form: Form::File }.series())
 }
 
 /// Whether a checkpoint is at an earlier step than one that it would supersede. A count that starts

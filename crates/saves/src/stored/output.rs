@@ -47,4 +47,12 @@ mod tests {
         assert_eq!(outputs_to_undo(&outputs), [("state_#.json".into(), Some(0))].into());
         assert_eq!(outputs_to_undo(&outputs[2..]), [("state_#.json".into(), None)].into());
     }
+
+    #[test]
+    fn one_trials_sound_save_does_not_stand_for_anothers() {
+        let files = [["lr0.1/agent.pkl"], ["lr0.2/agent.pkl"]].map(|paths| paths.map(String::from));
+        let outputs = [(&files[0], false), (&files[0], true), (&files[1], false)];
+        let outputs = outputs.map(|(files, is_skipped)| StoredOutput { files, is_skipped });
+        assert_eq!(outputs_to_undo(&outputs), [("lr0.1/agent.pkl".into(), Some(0))].into());
+    }
 }

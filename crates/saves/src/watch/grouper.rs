@@ -28,7 +28,7 @@ pub struct Piece<'a> {
     pub is_note: bool,
     /// Whether nothing in its last file shows that the file is all there.
     pub is_unchecked: bool,
-    /// Whether it has less than its counterpart in the save before.
+    /// Whether it has less that is new than its counterpart in the save before had.
     pub is_short: bool,
     /// Whether the job has a file of it open to write.
     pub is_open: bool,

@@ -382,13 +382,17 @@ impl<D: Disk> Look<'_, D> {
         }
         let expected =
             self.known.expected.as_ref().or(self.series.habit.as_ref()).filter(|_| !amends);
-        let is_short = expected.is_some_and(|expected| {
-            has_no_end
-                || unchecked
-                    .is_some_and(|(file, _)| has_shrunk(file.size, expected.size_of(&file.path)))
-                || cut_off(certainty, &habit, Some(expected)).is_some()
-                || patience(certainty, &habit, Some(expected), job.world).is_err()
-        });
+        let is_mixed = certainty != Certainty::Proven
+            && (self.known.may_be_mixed || self.known.rounds.stale(&sighting.files).is_some());
+        let is_short = is_mixed
+            || expected.is_some_and(|expected| {
+                has_no_end
+                    || unchecked.is_some_and(|(file, _)| {
+                        has_shrunk(file.size, expected.size_of(&file.path))
+                    })
+                    || cut_off(certainty, &habit, Some(expected)).is_some()
+                    || patience(certainty, &habit, Some(expected), job.world).is_err()
+            });
         let must_copy = candidate.is_overwritten()
             || self.known.captured.is_some() && candidate.form != Form::Folder;
         let Some(hold) = self.disk.hold(facts.as_ref(), must_copy)? else {

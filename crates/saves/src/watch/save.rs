@@ -37,7 +37,7 @@ pub(super) struct Entry<T> {
     pub(super) is_in_place: bool,
     /// Whether nothing in its last file shows that the file is all there.
     pub(super) is_unchecked: bool,
-    /// Whether it has less than its counterpart in the save before.
+    /// Whether it has less that is new than its counterpart in the save before had.
     pub(super) is_short: bool,
     pub(super) is_open: bool,
     /// Set if it is unfinished only because more of it may come.

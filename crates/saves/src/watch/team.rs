@@ -11,7 +11,7 @@ use tender_layouts::{is_auxiliary, is_note, name_of, parent_of};
 use super::job::{Job, LONG_QUIET, QUIET, nanos};
 use super::save::{Ended, Entry, Fate, Part, Save};
 use super::usual::{Lack, Usual, says_the_step};
-use super::verdict::fate_of;
+use super::verdict::{doubt_of_size, fate_of};
 use crate::numbering::shape_of;
 
 /// No job pauses longer than this between two files of a save.
@@ -512,12 +512,15 @@ impl<T> Team<T> {
         let is_partial = awaited.is_some() || save.has_lost || lacking.iter().any(was_missed);
         let absent = lacking.iter().filter(|lack| !was_missed(lack));
         let absent = BTreeSet::from_iter(absent.map(|lack| lack.key.to_owned()));
-        if !absent.is_empty() && save.finished().next().is_some() && !is_partial {
+        let doubt = doubt_of_size(save, job);
+        if !absent.is_empty() && save.finished().next().is_some() && !is_partial && doubt.is_none()
+        {
             self.split(at, &absent, context);
         }
         let save = &mut self.saves[at];
         save.is_done = true;
-        context.ended.extend(save.publish(if is_partial { Fate::Partial } else { Fate::Whole }));
+        let fate = if is_partial { Fate::Partial } else { Fate::Whole };
+        context.ended.extend(save.publish(doubt.unwrap_or(fate)));
         true
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tender_layouts::may_be_result;
 
-use super::job::{Job, LONG_QUIET, QUIET};
+use super::job::{Ending, Job, LONG_QUIET, QUIET};
 use super::save::{Entry, Fate, Part, Save};
 use super::usual::{Lack, Usual};
 
@@ -31,9 +31,15 @@ pub(super) fn fate_of<T>(
         entry.is_unfinished() && usual.places.contains_key(&entry.key) && entry.is_state()
     });
     if job.has_succeeded() {
-        let shortfall = shortfall_of(save, usual).filter(|_| job.may_hide_crash);
+        let after_death = || {
+            let died = Job { ending: Some(Ending::Died), ..*job };
+            let Fate::CutShort(reason) = fate_of(save, usual, is_occasional, &died)? else {
+                return None;
+            };
+            Some(Fate::Doubtful(reason)).filter(|_| job.may_hide_crash)
+        };
         let fate = if awaited.is_some() { Fate::Partial } else { Fate::Whole };
-        return Some(shortfall.map_or(fate, Fate::Doubtful));
+        return Some(doubt_of_size(save, job).or_else(after_death).unwrap_or(fate));
     }
     if let Some(entry) = awaited {
         return job.ending.map(|_| Fate::CutShort(format!("{} is unfinished", entry.path)));
@@ -59,19 +65,11 @@ pub(super) fn fate_of<T>(
     )
 }
 
-/// What a save has less of than those before it.
-fn shortfall_of<T>(save: &Save<T>, usual: &Usual) -> Option<String> {
-    let is_short = |entry: &&Entry<T>| {
-        let is_awaited = entry.is_unfinished() && usual.places.contains_key(&entry.key);
-        is_awaited || entry.is_short && entry.is_held()
-    };
-    if let Some(entry) = save.entries.iter().find(is_short) {
-        return Some(format!("{} looks cut short", entry.path));
-    }
-    let part = save.part().filter(|part| *part > Part::Note)?;
-    let lacking = usual.lacking(save);
-    let mut doubts = lacking.iter().filter_map(|lack| doubt_of_lack(lack, part));
-    doubts.find(|doubt| doubt.is_fatal).map(|doubt| doubt.reason)
+/// A job that says it succeeded has all its pieces held, even those that a death would leave unfinished.
+pub(super) fn doubt_of_size<T>(save: &Save<T>, job: &Job) -> Option<Fate> {
+    let short = save.entries.iter().find(|entry| entry.is_short && entry.is_held());
+    let short = short.filter(|_| job.has_succeeded() && job.may_hide_crash)?;
+    Some(Fate::Doubtful(format!("{} looks cut short", short.path)))
 }
 
 fn doubts_of<T>(save: &Save<T>, usual: &Usual, is_occasional: bool, job: &Job) -> Vec<Doubt> {

@@ -69,6 +69,14 @@ fn a_resume_gets_one_finished_save_and_rules_take_only_what_is_superseded() {
     assert!(checked.pruned > schedules / 2, "{checked:?}");
 }
 
+/// Too rare for the quick share: a folder that is half written over, or a sweep, behind a shell that hides the kill.
+#[test]
+fn rare_schedules_pass() {
+    for seed in [76_893, 93_794, 852_962, 876_392, 963_714, 994_504] {
+        simulate(seed, Binding::Saves, false).unwrap();
+    }
+}
+
 #[test]
 fn the_oracle_rejects_storing_and_pruning_each_series_by_itself() {
     let faults =
