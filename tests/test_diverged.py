@@ -113,6 +113,16 @@ def test_a_diverged_run_goes_back_though_its_weights_are_pickled(tender, kind, n
     assert on_a_new_machine(tender)[0] == saves[0]
 
 
+def test_each_trial_of_a_sweep_diverges_by_itself(tender):
+    jobs.need_modules("numpy")
+    trials = [("seed_1", 1.0), ("seed_1", NAN), ("seed_2", 2.0), ("seed_2", 3.0)]
+    saves = [{f"{trial}/agent.pkl": pickled_numpy([[value] * 2])} for trial, value in trials]
+    with running(tender, "--keep", "last=1") as job:
+        save_each(job, saves)
+        job.die()
+    assert on_a_new_machine(tender)[0] == saves[0] | saves[3]
+
+
 @pytest.mark.parametrize("kind", ["f4", "f8"])
 @pytest.mark.parametrize("scores", [[1.0, NAN], [[1.0, 2.0], [1.0, NAN]], [[NAN, 1.0], [NAN, NAN]]])
 def test_a_nan_in_a_pickled_history_of_scores_is_no_divergence(tender, scores, kind):

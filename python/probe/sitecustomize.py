@@ -466,6 +466,10 @@ class Life:
         if hasattr(builtins, "exit"):
             Exit(builtins, "exit", self.note)
         Exit(os, "_exit", self.report)
+        # A trainer may hand over to another program once it is done. A launcher does so before.
+        mark = os.path.join(spool, "trainers", str(self.process))
+        for name in ("execv", "execve"):
+            Exit(os, name, lambda _: self.report(os.path.exists(mark)))
         atexit.register(self.end)
 
     def note(self, is_well: bool) -> None:

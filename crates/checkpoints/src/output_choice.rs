@@ -55,8 +55,14 @@ impl Outputs {
         };
         let is_alone =
             |output: &Version| output.output_of.as_ref().is_some_and(|save| save.size == 0);
-        let finite =
-            self.0.iter().rposition(|output| is_alone(output) && nans_in(output) == Some(0));
+        // By series, the last save with finite weights. Each trial of a sweep diverges by itself.
+        let mut finite = BTreeMap::new();
+        for (at, output) in self.0.iter().enumerate() {
+            if is_alone(output) && nans_in(output) == Some(0) {
+                let files = output.output_of.iter().flat_map(|save| &save.files);
+                finite.extend(files.map(|file| (tender_saves::series_of(file), at)));
+            }
+        }
         let mut choice = OutputChoice { newest: self.0.last().cloned(), ..OutputChoice::default() };
         let mut shown = Vec::new();
         for (at, output) in self.0.iter().enumerate() {
@@ -65,8 +71,9 @@ impl Outputs {
                 shown.push(StoredOutput { files: &[], is_skipped: false });
                 continue;
             };
+            let last_finite = |file: &String| finite.get(&tender_saves::series_of(file));
             let has_diverged = is_alone(output)
-                && finite.is_some_and(|finite| finite < at)
+                && save.files.iter().filter_map(last_finite).max().is_some_and(|last| *last < at)
                 && nans_in(output) > Some(0);
             if has_diverged {
                 choice.diverged.push(output.clone());
