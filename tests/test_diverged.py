@@ -139,3 +139,38 @@ def test_a_nan_in_a_pickled_history_of_scores_is_no_divergence(tender, scores, k
         save_each(job, [save(scores[:1]), save(scores)])
         job.die()
     assert on_a_new_machine(tender)[0] == save(scores)
+
+
+class Model:
+    def __init__(self, **arrays):
+        vars(self).update(arrays)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize(
+    ("state", "has_diverged"),
+    [
+        (lambda full, table: {"E": table, "A": full((16, 64)), "V": full((64, 4))}, True),
+        (lambda full, table: [table, full((16, 64)), full((64, 4))], True),
+        (lambda full, table: {"table": table, "head": {"kernel": full((16, 2))}}, True),
+        (lambda full, table: Model(table=table, coefs_=[full((16, 2))]), True),
+        (lambda full, table: {"model": table, "confusion": full((900, 900))}, False),
+        (lambda full, table: Model(metrics={"a": full((90, 9)), "b": full((90, 9))}), False),
+        (lambda full, table: {"model": table, "per_class": full((100, 5))}, False),
+    ],
+)
+def test_small_layers_beside_a_large_embedding_are_told_from_scores(
+    tender, state, has_diverged, protocol
+):
+    jobs.need_modules("numpy")
+    import numpy as np
+
+    def save(step, value):
+        own = state(partial(np.full, fill_value=value, dtype="f4"), np.ones((20_000, 16), "f4"))
+        return {f"ckpt_{step}.pkl": pickle.dumps(own, protocol)}
+
+    saves = [save(1, 1.0), save(2, NAN)]
+    with running(tender) as job:
+        save_each(job, saves)
+        job.die()
+    assert on_a_new_machine(tender)[0] == saves[0 if has_diverged else 1]

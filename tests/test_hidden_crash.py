@@ -65,17 +65,47 @@ def test_half_a_last_file_does_not_replace_the_whole_one(tender, shape):
     assert_goes_on_from(tender, shape(2), torn)
 
 
-@pytest.mark.parametrize("crash", ["raise MemoryError", "sys.exit(3)", "exit(3)", "no probe"])
+SHRINKING = [{f"ckpt_{step}.msgpack": noise(20_000 // (step // 3 + 1), step)} for step in (1, 2, 3)]
+# The probe is not in a Python that is started with -S, which so stands for any other program.
+NOT_PYTHON = [*PIPELINE, "-S"]
+
+
+@pytest.mark.parametrize("crash", ["raise MemoryError", "sys.exit(3)", "exit(3)"])
 def test_the_last_whole_save_stands_however_the_trainer_ended(tender, crash):
-    saves = [{f"ckpt_{step}.msgpack": noise(20_000 // (step // 3 + 1), step)} for step in (1, 2, 3)]
-    if crash == "no probe":
-        said = crash_after(tender, saves, [*PIPELINE, "-S"])
-    else:
-        said = crash_after(tender, saves, crash=crash)
+    saves = SHRINKING
+    said = crash_after(tender, saves, crash=crash)
     assert "ckpt_3.msgpack looks cut short" in said
     assert jobs.read(fetch(tender, RUN)) == saves[1]
     assert "incomplete" in tender("get", RUN, "got").stderr
     assert jobs.read(fetch(tender, f"{RUN}@step=3")) == saves[2]
+
+
+def test_a_file_that_stops_before_its_end_shows_a_crash_with_no_probe(tender):
+    saves = [{"ckpt.pt": plain_checkpoint(step)} for step in (1, 2, 3)]
+    saves[2] = {"ckpt.pt": saves[2]["ckpt.pt"][:-100]}
+    crash_after(tender, saves, NOT_PYTHON)
+    assert jobs.read(fetch(tender, RUN)) == saves[1]
+
+
+AFTER_PYTHON = ["sh", "-c", '"$1" -c "1 / 0" 2>&-; "$1" -c pass; "$@"', "sh", sys.executable, "-S"]
+
+
+@pytest.mark.parametrize("launcher", [NOT_PYTHON, AFTER_PYTHON], ids=["alone", "after Python"])
+@pytest.mark.parametrize(
+    "saves",
+    [
+        SHRINKING,
+        [{"checkpoint.bin": files.popitem()[1]} for files in map(dict, SHRINKING)],
+        [{"agent.dat": files.popitem()[1]} for files in map(dict, SHRINKING)],
+        [files_side_by_side(1), files_side_by_side(2), {"model.pt": plain_checkpoint(3)}],
+    ],
+    ids=["numbered", "in place", "no telling name", "lacks a file"],
+)
+def test_a_smaller_last_save_is_the_result_when_nothing_shows_a_crash(tender, saves, launcher):
+    assert "unlike those before it" in crash_after(tender, saves, launcher, "sys.exit()")
+    assert jobs.read(fetch(tender, RUN)).items() >= saves[2].items()
+    assert "less than the saves before" in tender("get", RUN, "got").stderr
+    assert_goes_on_from(tender, saves[1], saves[2])
 
 
 def test_a_script_is_known_for_a_shell_by_its_first_line(tender):

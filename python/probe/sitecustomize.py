@@ -453,13 +453,13 @@ class Exit:
 
 
 class Life:
-    """Tells Tender when a process ran, if it ends well. A shell around it may hide how it ended."""
+    """Tells Tender when a process ran and whether it ended well, which a shell around it may hide."""
 
     def __init__(self, spool: str) -> None:
         import atexit
         import builtins
 
-        self.path = os.path.join(spool, "successes")
+        self.spool = spool
         self.process, self.began, self.is_well = os.getpid(), time.time_ns(), True
         self.thread = get_ident()
         Exit(sys, "exit", self.note)
@@ -471,6 +471,7 @@ class Life:
         for name in ("execv", "execve"):
             Exit(os, name, lambda _: self.report(os.path.exists(mark)))
         atexit.register(self.end)
+        self.append("lives", f"{self.process} {self.began}")
 
     def note(self, is_well: bool) -> None:
         if get_ident() == self.thread:
@@ -482,10 +483,14 @@ class Life:
         self.report(self.is_well and (last is None or last.tb_frame.f_back is not None))
 
     def report(self, is_well: bool) -> None:
+        if os.getpid() == self.process:
+            for name in ("lives", "successes") if is_well else ("lives",):
+                self.append(name, f"{self.process} {self.began} {time.time_ns()}")
+
+    def append(self, name: str, line: str) -> None:
         try:
-            if is_well and os.getpid() == self.process:
-                with open(self.path, "ab", buffering=0) as file:
-                    file.write(f"{self.process} {self.began} {time.time_ns()}\n".encode())
+            with open(os.path.join(self.spool, name), "ab", buffering=0) as file:
+                file.write(f"{line}\n".encode())
         except Exception:
             pass
 

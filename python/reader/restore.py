@@ -304,11 +304,13 @@ class Pool:
             return op in IGNORED_OPS
         return True
 
-    def is_closed(self, version: Record) -> bool:
-        """Whether all that was saved with it has been committed too."""
+    def can_stand(self, version: Record) -> bool:
+        """Whether all that was saved with it has been committed, or it is a finished run's result."""
         save = (version.get("checkpoint") or {}).get("save") or version.get("output_of")
         capture = version.get("capture")
         if not (save and capture):
+            return True
+        if save.get("is_result") and self.finished.get(capture["run"], (0, False))[1]:
             return True
         return (capture["run"], capture["attempt"], save["closing"]) in self.captures
 
@@ -322,7 +324,7 @@ class Pool:
         def can_resume(version: Record) -> bool:
             own = version.get("checkpoint") or {}
             is_in_line = own.get("lineage") == record["lineage"]
-            return is_in_line and bool(own["resumable"]) and self.is_closed(version)
+            return is_in_line and bool(own["resumable"]) and self.can_stand(version)
 
         return sorted(newest_first, key=can_resume, reverse=True)
 
@@ -335,7 +337,7 @@ class Pool:
         ordered = [captured.pop() if place.get("capture") else place for place in by_number[::-1]]
         if not selector:
             ordered = [own for own in ordered if (name, own["number"]) not in self.trash]
-            ordered.sort(key=self.is_closed, reverse=True)
+            ordered.sort(key=self.can_stand, reverse=True)
             ordered = self.resumable_first(ordered)
         for version in ordered:
             number = version["number"]

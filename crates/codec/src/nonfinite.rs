@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::container::Pickled;
+use crate::container::{Matrix, Pickled};
 use crate::{Element, ReadAt, Tensor};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,10 +27,52 @@ impl NonFinite {
     }
 }
 
+/// Words in the key of a pickled array that holds measurements, and in that of one that is trained.
+const SCORE_WORDS: [&str; 19] = [
+    "loss",
+    "losses",
+    "score",
+    "scores",
+    "metric",
+    "metrics",
+    "history",
+    "hist",
+    "acc",
+    "accuracy",
+    "confusion",
+    "reward",
+    "rewards",
+    "returns",
+    "eval",
+    "val",
+    "stats",
+    "results",
+    "log",
+];
+const WEIGHT_WORDS: [&str; 11] = [
+    "w",
+    "weight",
+    "weights",
+    "kernel",
+    "param",
+    "params",
+    "coef",
+    "coefs",
+    "layer",
+    "layers",
+    "embedding",
+];
+/// A smaller matrix could be a handful of scores.
+const LAYER_ELEMENTS_MIN: u64 = 64;
+
 /// A file's tensors of 16-bit floats or wider. The 8-bit types disagree on what is not finite,
 /// and a tensor of one element is as often a best score that starts at infinity.
 #[derive(Debug, Default)]
-pub struct Floats(Vec<Tensor>);
+pub struct Floats {
+    counted: Vec<Tensor>,
+    /// Whether it also has matrices in a pickle that have not diverged.
+    has_finite: bool,
+}
 
 impl Floats {
     /// `tensors` come from the file's [`Outline`](crate::Outline).
@@ -39,32 +81,42 @@ impl Floats {
     }
 
     /// An array in a pickle may be a table of scores, in which a NaN is no harm. Weights that have
-    /// diverged are NaN throughout, and are a tenth or more of the matrices. Any others count as finite.
+    /// diverged are NaN throughout. They are named as weights, or are several layers, or are a
+    /// tenth or more of the matrices.
     fn in_pickle(file: &dyn ReadAt) -> io::Result<Self> {
         const START_BYTES: u64 = 512;
         let Pickled { storages, matrices } = Pickled::of(file)?;
-        let (mut diverged, mut finite) = (Vec::new(), Vec::new());
-        for matrix in Self::among(&matrices).0 {
-            let Range { start, end } = matrix.range;
+        let (mut diverged, mut finite_bytes, mut is_named) = (Vec::new(), 0, false);
+        for Matrix { tensor, keys } in matrices {
+            let (own, purpose) = (Self::among(std::slice::from_ref(&tensor)), purpose_of(&keys));
+            if own.is_empty() || purpose == Some(Purpose::Scores) {
+                continue;
+            }
+            let Range { start, end } = tensor.range;
             let first = file.read_vec(start, START_BYTES.min(end - start) as usize)?;
-            let nans = Self(vec![matrix.clone()]).count_nonfinite(start, &first).nans;
-            let is_all_nan = nans as usize == first.len() / matrix.element.width();
-            if is_all_nan { &mut diverged } else { &mut finite }.push(matrix);
+            if own.count_nonfinite(start, &first).nans as usize
+                == first.len() / tensor.element.width()
+            {
+                is_named |= purpose == Some(Purpose::Weights);
+                diverged.push(tensor);
+            } else {
+                finite_bytes += u128::from(end - start);
+            }
         }
-        let bytes = |tensors: &[Tensor]| {
-            tensors
-                .iter()
-                .map(|tensor| u128::from(tensor.range.end - tensor.range.start))
-                .sum::<u128>()
-        };
-        if bytes(&diverged) * 9 < bytes(&finite) {
-            finite.append(&mut diverged);
+        let bytes = |tensor: &Tensor| tensor.range.end - tensor.range.start;
+        let is_layer =
+            |tensor: &&Tensor| bytes(tensor) >= LAYER_ELEMENTS_MIN * tensor.element.width() as u64;
+        let diverged_bytes: u128 = diverged.iter().map(bytes).map(u128::from).sum();
+        if !is_named
+            && diverged.iter().filter(is_layer).count() < 2
+            && diverged_bytes * 9 < finite_bytes
+        {
+            diverged.clear();
         }
-        finite.iter_mut().for_each(|matrix| matrix.range.end = matrix.range.start);
-        let mut floats = [Self::among(&storages).0, diverged, finite].concat();
-        floats.sort_by_key(|tensor| tensor.range.start);
-        floats.dedup_by(|later, kept| later.range.start < kept.range.end);
-        Ok(Self(floats))
+        let mut counted = [Self::among(&storages).counted, diverged].concat();
+        counted.sort_by_key(|tensor| tensor.range.start);
+        counted.dedup_by(|later, kept| later.range.start < kept.range.end);
+        Ok(Self { counted, has_finite: finite_bytes > 0 })
     }
 
     fn among(tensors: &[Tensor]) -> Self {
@@ -73,21 +125,21 @@ impl Floats {
                 && tensor.element != Element::F8
                 && tensor.range.end - tensor.range.start > tensor.element.width() as u64
         };
-        Self(tensors.iter().filter(is_wide).cloned().collect())
+        Self { counted: tensors.iter().filter(is_wide).cloned().collect(), has_finite: false }
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = &Range<u64>> {
-        self.0.iter().map(|tensor| &tensor.range)
+        self.counted.iter().map(|tensor| &tensor.range)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.counted.is_empty() && !self.has_finite
     }
 
     /// In the file's `bytes` from `offset`. An element that lies across either end is left out.
     pub fn count_nonfinite(&self, offset: u64, bytes: &[u8]) -> NonFinite {
         let end = offset + bytes.len() as u64;
-        let first = self.0.partition_point(|tensor| tensor.range.end <= offset);
+        let first = self.counted.partition_point(|tensor| tensor.range.end <= offset);
         let count_in = |Tensor { range, element }: &Tensor| {
             let skipped =
                 offset.saturating_sub(range.start).next_multiple_of(element.width() as u64);
@@ -100,12 +152,33 @@ impl Floats {
                 _ => count::<8>(bytes, 0x7ff0),
             }
         };
-        self.0[first..]
+        self.counted[first..]
             .iter()
             .take_while(|tensor| tensor.range.start < end)
             .map(count_in)
             .fold(NonFinite::default(), NonFinite::plus)
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Weights,
+    Scores,
+}
+
+/// The innermost key that says either decides. One that says both, such as `class_weight_history`, is of scores.
+fn purpose_of(keys: &[String]) -> Option<Purpose> {
+    keys.iter().find_map(|key| {
+        let key = key.to_lowercase();
+        let has = |words: &[&str]| {
+            key.split(|c: char| !c.is_alphabetic()).any(|word| words.contains(&word))
+        };
+        if has(&SCORE_WORDS) {
+            Some(Purpose::Scores)
+        } else {
+            has(&WEIGHT_WORDS).then_some(Purpose::Weights)
+        }
+    })
 }
 
 /// Such an element has every bit of its exponent set, and that lies in its top two bytes.

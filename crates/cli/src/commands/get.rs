@@ -56,6 +56,11 @@ impl Get {
         if let Some(later) = state.incomplete_after(&version).filter(|_| is_bare) {
             terminal::note(&format!("{later} is newer, but its save is incomplete"));
         }
+        if let Some(earlier) = state.whole_before_result(&version) {
+            terminal::note(&format!(
+                "{version} has less than the saves before it; if the job crashed, get {earlier}"
+            ));
+        }
         let fellows =
             Vec::from_iter(state.saved_with(&version).into_iter().map(ToString::to_string));
         if !fellows.is_empty() && version.checkpoint.is_some() {

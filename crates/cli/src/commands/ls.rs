@@ -126,6 +126,7 @@ fn list_versions(
     for (((version, freed), tiers), until) in rows {
         let remark = match &version.checkpoint {
             _ if version.nans() > 0 => " (NaN)",
+            _ if state.is_unusual_result(version) => " (less than before)",
             _ if !state.is_closed(version) => " (incomplete)",
             Some(checkpoint) if checkpoint.stripped => " (stripped)",
             Some(checkpoint) if !checkpoint.resumable => " (weights)",

@@ -16,7 +16,7 @@ use std::io;
 use std::ops::Range;
 
 use crate::{Element, ReadAt};
-pub(crate) use pickled::Pickled;
+pub(crate) use pickled::{Matrix, Pickled};
 pub use shard_index::ShardIndex;
 pub use strip::{Splice, StrippedIndex, StrippedTorch};
 pub use torch::TorchFacts;

@@ -3,11 +3,11 @@
 //!
 //! Such a file has no index, so its pickle is copied without the bytes of its arrays, and then parsed.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::{Parsed, Stop, Tensor, read, read_uint, require, span, sure, torch};
-use crate::pickle::{Id, Pickle, Value};
+use crate::pickle::{Editable, Id, Pickle, Value};
 use crate::wire::Reader;
 use crate::{Element, ReadAt};
 
@@ -15,6 +15,9 @@ use crate::{Element, ReadAt};
 const TORCH_MAGIC: &[u8] = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.";
 /// Enough for 50,000 arrays. What has more structure than this is data, and not a model.
 const SKELETON_BYTES_MAX: usize = 8 << 20;
+/// Values can hold one another in a circle.
+const DEPTH_MAX: usize = 32;
+const KEY_BYTES_MAX: usize = 200;
 const WINDOW_BYTES: u64 = 16 << 10;
 
 /// The tensors in a pickle.
@@ -23,7 +26,13 @@ pub(crate) struct Pickled {
     /// PyTorch's.
     pub(crate) storages: Vec<Tensor>,
     /// NumPy's and JAX's arrays of floats that have two dimensions or more.
-    pub(crate) matrices: Vec<Tensor>,
+    pub(crate) matrices: Vec<Matrix>,
+}
+
+pub(crate) struct Matrix {
+    pub(crate) tensor: Tensor,
+    /// The keys and attributes that lead to it, innermost first.
+    pub(crate) keys: Vec<String>,
 }
 
 pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Pickled> {
@@ -59,12 +68,13 @@ fn arrays(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Pickled> {
     let skeleton = Source::new(file, within).skeleton()?;
     let (pickle, mut found) = (sure(Pickle::parse(&skeleton))?, Pickled::default());
     let mut seen = HashSet::new();
+    let mut matrices = Vec::new();
     for value in pickle.values() {
         let Value::Tuple(items) = value else { continue };
         match items[..] {
             // An array's state, and the arguments that rebuild one under protocol 5.
             [_, shape, dtype, _, data] | [data, dtype, shape, _] => {
-                found.matrices.extend(matrix(&pickle, shape, dtype, data));
+                matrices.extend(matrix(&pickle, shape, dtype, data).map(|tensor| (data, tensor)));
             }
             // PyTorch pickles a storage as a whole file of the older format.
             [data] if seen.insert(data) => {
@@ -76,7 +86,29 @@ fn arrays(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Pickled> {
             _ => {}
         }
     }
+    if !matrices.is_empty() {
+        let holders = Editable::parse(&skeleton).as_ref().map(holders).unwrap_or_default();
+        for (data, tensor) in matrices {
+            let path = std::iter::successors(holders.get(&data), |(holder, _)| holders.get(holder));
+            let keys = path.take(DEPTH_MAX).filter_map(|(_, key)| Some(key.as_ref()?.to_string()));
+            found.matrices.push(Matrix { tensor, keys: keys.collect() });
+        }
+    }
     Ok(found)
+}
+
+/// For each value, the first that holds it, and under which key.
+fn holders<'a>(pickle: &Editable<'a>) -> HashMap<Id, (Id, Option<&'a str>)> {
+    let mut holders = HashMap::new();
+    for holder in pickle.ids() {
+        let keyed = pickle.pairs(holder).iter().map(|[key, value]| {
+            (*value, pickle.text(*key).filter(|key| key.len() <= KEY_BYTES_MAX))
+        });
+        for (value, key) in keyed.chain(pickle.parts(holder).map(|part| (part, None))) {
+            holders.entry(value).or_insert((holder, key));
+        }
+    }
+    holders
 }
 
 fn matrix(pickle: &Pickle<'_>, shape: Id, dtype: Id, data: Id) -> Option<Tensor> {
@@ -204,7 +236,7 @@ mod tests {
     }
 
     fn found(file: &[u8]) -> Vec<Tensor> {
-        tensors(&file).unwrap_or_default().matrices
+        tensors(&file).unwrap_or_default().matrices.into_iter().map(|own| own.tensor).collect()
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tender_layouts::{Rank, name_of, rank_of};
 
 use super::State;
-use super::state::History;
+use super::state::{History, Run};
 use crate::{Capture, Name, Outcome, Version};
 
 /// The name, below a run's, of everything that it wrote other than checkpoints.
@@ -17,6 +17,30 @@ impl State {
         version.capture.as_ref().zip(version.save()).is_none_or(|(capture, save)| {
             self.has_committed(&Capture { number: save.closing, ..capture.clone() })
         })
+    }
+
+    /// Whether a version is part of a finished run's last save, which had less than those before it.
+    pub fn is_unusual_result(&self, version: &Version) -> bool {
+        version.save().is_some_and(|save| save.is_result)
+            && version.capture.as_ref().is_some_and(|capture| self.has_succeeded(&capture.run))
+    }
+
+    fn has_succeeded(&self, run: &Name) -> bool {
+        let last = |run: &Run| run.reports.get(run.attempts.keys().next_back()?)?.outcome;
+        self.runs.get(run).and_then(last) == Some(Outcome::Succeeded)
+    }
+
+    /// Whether a bare name may mean this version.
+    fn can_stand(&self, version: &Version) -> bool {
+        self.is_closed(version) || self.is_unusual_result(version)
+    }
+
+    /// If a version holds such a result, the last whole save before it.
+    pub fn whole_before_result(&self, version: &Version) -> Option<&Arc<Version>> {
+        let is_save = |own: &&Arc<Version>| own.place() <= version.place() && own.save().is_some();
+        let mut saves = self.names.get(&version.name)?.live().filter(is_save);
+        saves.next_back().filter(|last| self.is_unusual_result(last))?;
+        saves.rfind(|other| self.is_closed(other))
     }
 
     /// If a version has NaN weights, the last before it under its name that has none.
@@ -115,14 +139,12 @@ impl State {
     fn newest_in_series(&self, name: &Name) -> Option<&Arc<Version>> {
         let live = Vec::from_iter(self.names.get(name)?.live());
         let last = live.last()?;
-        let run = self.runs.get(&last.capture.as_ref()?.run)?;
+        let (run, _) = self.runs.get_key_value(&last.capture.as_ref()?.run)?;
         let lineage = last.checkpoint.as_ref()?.lineage;
-        let mut closed = live.iter().rev().copied().filter(|version| self.is_closed(version));
+        let mut closed = live.iter().rev().copied().filter(|version| self.can_stand(version));
         let newest = closed.clone().next()?;
         // A finished run's last save is its result, even if that has only weights.
-        let outcome =
-            run.reports.get(run.attempts.keys().next_back()?).and_then(|last| last.outcome);
-        if outcome == Some(Outcome::Succeeded) || newest.capture.is_none() {
+        if self.has_succeeded(run) || newest.capture.is_none() {
             return Some(newest);
         }
         let resumable = closed.find(|version| {
@@ -138,7 +160,7 @@ impl State {
         }
         let outputs = Vec::from_iter(self.names.get(&run.join(OUTPUT).ok()?)?.live());
         let last_save = outputs.iter().rposition(|output| output.output_of.is_some())?;
-        if self.is_closed(outputs[last_save]) {
+        if self.can_stand(outputs[last_save]) {
             return outputs.last().copied();
         }
         outputs[..last_save].iter().copied().rfind(|output| self.is_closed(output))

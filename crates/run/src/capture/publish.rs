@@ -81,10 +81,14 @@ impl<'a> Publisher<'a> {
     pub(crate) fn publish<T>(&mut self, mut saves: Vec<Ended<Piece>>, grouper: &mut Grouper<T>) {
         for ended in &mut saves {
             self.drop_unusable(ended);
-            if let Fate::Doubtful(reason) = &ended.fate {
-                self.backlog.warn(&format!(
+            match &ended.fate {
+                Fate::Doubtful(reason) => self.backlog.warn(&format!(
                     "the job may have crashed in its last save, though its shell exited with 0: {reason}; that save is stored as incomplete, and the one before it stands"
-                ));
+                )),
+                Fate::Unusual(reason) => self.backlog.warn(&format!(
+                    "the job's last save is unlike those before it: {reason}; it is stored as the run's result, and the one before it is kept in case the job's shell hid a crash"
+                )),
+                _ => {}
             }
         }
         // Names go by rank, so that they never depend on which file was seen first.
@@ -135,7 +139,7 @@ impl<'a> Publisher<'a> {
                 )
             };
             match (&ended.fate, &piece.checkpoint) {
-                (Fate::Doubtful(_), _) => return true,
+                (Fate::Doubtful(_) | Fate::Unusual(_), _) => return true,
                 (Fate::Whole, _) if !can_wait => return true,
                 (Fate::Whole, _) => leave_to_snapshot(),
                 (Fate::Partial, Some(_)) => return ended.fate.stores(&piece.candidate),
@@ -189,6 +193,7 @@ impl<'a> Publisher<'a> {
             id,
             size: queued.checkpoints.len() as u32,
             closing: if ended.fate == Fate::Whole { last } else { 0 },
+            is_result: matches!(ended.fate, Fate::Unusual(_)),
             ..Save::default()
         };
         for held in &mut held {

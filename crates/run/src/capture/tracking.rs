@@ -54,6 +54,7 @@ impl Tracking<'_> {
     fn job(&self, look: &Look<'_>) -> Job {
         let now = self.started.elapsed();
         let has_ended = look.ending.is_some();
+        let may_hide_crash = has_ended && self.may_hide_crash(self.last_rewrite);
         Job {
             now,
             is_full_look: look.is_poll,
@@ -66,7 +67,8 @@ impl Tracking<'_> {
             world: self.probe.least_world(),
             ending: look.ending,
             was_killed: look.was_killed,
-            may_hide_crash: has_ended && self.may_hide_crash(self.last_rewrite),
+            may_hide_crash,
+            has_lost_program: may_hide_crash && self.probe.saw_python_at(self.last_rewrite),
         }
     }
 

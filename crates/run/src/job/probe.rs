@@ -1,5 +1,6 @@
 //! Putting the probe in the job's Python, and adding up what it reports.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::ops::RangeInclusive;
@@ -87,6 +88,21 @@ impl Probe {
     /// Whether a trainer that was running at this time has ended well.
     pub(crate) fn has_succeeded_after(&self, time: i128) -> bool {
         self.successes().iter().any(|life| life.contains(&time))
+    }
+
+    /// Whether any Python program under a shell was running at this time.
+    pub(crate) fn saw_python_at(&self, time: i128) -> bool {
+        let lives = fs::read_to_string(self.spool.join("lives")).unwrap_or_default();
+        let mut running = BTreeSet::new();
+        for life in lives.lines() {
+            let numbers = life.split(' ').filter_map(|number| number.parse::<i128>().ok());
+            match Vec::from_iter(numbers)[..] {
+                [id, began] if began <= time => running.insert((id, began)),
+                [id, began, ended] if ended < time => running.remove(&(id, began)),
+                _ => continue,
+            };
+        }
+        !running.is_empty()
     }
 
     /// Whether a shell has run trainers, and none has ended well.

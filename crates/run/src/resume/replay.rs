@@ -45,6 +45,7 @@ impl Written {
             is_note: *is_note,
             is_unchecked: false,
             is_short: false,
+            has_no_end: false,
             is_open: false,
             looks_whole: false,
         }
@@ -303,7 +304,7 @@ impl<'a> Replay<'a> {
                 .filter(|(_, (_, facts))| facts.is_none())
                 .map(|(path, _)| path.clone());
             match &save.fate {
-                Fate::CutShort(reason) | Fate::Doubtful(reason) => {
+                Fate::CutShort(reason) | Fate::Doubtful(reason) | Fate::Unusual(reason) => {
                     stale_files.extend(files.map(|path| (path, reason.clone())))
                 }
                 Fate::Partial => {

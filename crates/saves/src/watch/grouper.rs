@@ -30,6 +30,8 @@ pub struct Piece<'a> {
     pub is_unchecked: bool,
     /// Whether it has less that is new than its counterpart in the save before had.
     pub is_short: bool,
+    /// Whether a file's own format shows that it stops before its end.
+    pub has_no_end: bool,
     /// Whether the job has a file of it open to write.
     pub is_open: bool,
     /// Set if it is unfinished only because more of it may come.
@@ -342,6 +344,7 @@ impl<T> Grouper<T> {
             is_in_place: piece.candidate.is_overwritten(),
             is_unchecked: piece.is_unchecked,
             is_short: piece.is_short,
+            has_no_end: piece.has_no_end,
             is_open: piece.is_open,
             looks_whole: piece.looks_whole,
             began: piece.time,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::save::Fate;
+
 use serde::{Deserialize, Serialize};
 
 /// How long a job must write nothing, to show that nothing more is coming.
@@ -35,9 +37,16 @@ pub struct Job {
     pub was_killed: bool,
     /// Whether a shell's status of 0 may hide a crash, as that of `python train.py | tee log` does.
     pub may_hide_crash: bool,
+    /// Whether the probe saw a program that was running at the last write, and did not end well.
+    pub has_lost_program: bool,
 }
 
 impl Job {
+    /// The fate of a last save that falls short of those before it, though the job's shell exited with 0.
+    pub(super) fn doubt(&self, reason: String) -> Fate {
+        if self.has_lost_program { Fate::Doubtful(reason) } else { Fate::Unusual(reason) }
+    }
+
     pub(crate) fn since(&self, time: Duration) -> Duration {
         self.now.saturating_sub(time)
     }

@@ -66,6 +66,7 @@ pub(super) enum Outcome<H> {
         is_note: bool,
         is_unchecked: bool,
         is_short: bool,
+        has_no_end: bool,
         amends: bool,
     },
 }
@@ -425,6 +426,7 @@ impl<D: Disk> Look<'_, D> {
             is_note,
             is_unchecked: unchecked.is_some() && !is_note,
             is_short,
+            has_no_end,
             amends,
         })
     }

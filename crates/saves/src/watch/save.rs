@@ -39,6 +39,8 @@ pub(super) struct Entry<T> {
     pub(super) is_unchecked: bool,
     /// Whether it has less that is new than its counterpart in the save before had.
     pub(super) is_short: bool,
+    /// Whether a file's own format shows that it stops before its end.
+    pub(super) has_no_end: bool,
     pub(super) is_open: bool,
     /// Set if it is unfinished only because more of it may come.
     pub(super) looks_whole: bool,
@@ -89,9 +91,12 @@ pub enum Fate {
     /// The job finished it, but wrote over some of it before Tender saw that. What is left is worth
     /// storing, and is no place to resume from.
     Partial,
-    /// The job says that it succeeded, but may have crashed in this save, for this reason. All of it
+    /// The job says that it succeeded, but seems to have crashed in this save, for this reason. All of it
     /// is stored, and it is no place to resume from.
     Doubtful(String),
+    /// It has less than the saves before it, and nothing else points to a crash. It is the job's
+    /// result, and is no place to resume from.
+    Unusual(String),
     /// With the reason.
     CutShort(String),
 }
@@ -100,7 +105,7 @@ impl Fate {
     /// Whether a piece of such a save is stored. Part of a save must not be stored over a whole one's files.
     pub fn stores(&self, piece: &Candidate) -> bool {
         match self {
-            Self::Whole | Self::Doubtful(_) => true,
+            Self::Whole | Self::Doubtful(_) | Self::Unusual(_) => true,
             Self::Partial => !piece.is_overwritten(),
             Self::CutShort(_) => false,
         }

@@ -95,6 +95,7 @@ impl<H> Tracker<H> {
             is_note: sighting.is_loose && is_note(path),
             is_unchecked: false,
             is_short: false,
+            has_no_end: false,
             is_open: known.last_open == job.now,
             looks_whole: matches!(outcome, Ok(Outcome::Unfinished(Again::Soon, Some(_)))),
         };
@@ -117,12 +118,13 @@ impl<H> Tracker<H> {
             Outcome::Unfinished(again, reason) => {
                 Standing::Unfinished { again, reason, has_predecessor }
             }
-            Outcome::Held { hold, facts, is_note, is_unchecked, is_short, amends } => {
+            Outcome::Held { hold, facts, is_note, is_unchecked, is_short, has_no_end, amends } => {
                 let piece = Piece {
                     facts: facts.as_ref(),
                     is_note,
                     is_unchecked,
                     is_short,
+                    has_no_end,
                     is_open: false,
                     ..begun
                 };

@@ -36,7 +36,7 @@ pub(super) fn fate_of<T>(
             let Fate::CutShort(reason) = fate_of(save, usual, is_occasional, &died)? else {
                 return None;
             };
-            Some(Fate::Doubtful(reason)).filter(|_| job.may_hide_crash)
+            Some(job.doubt(reason)).filter(|_| job.may_hide_crash)
         };
         let fate = if awaited.is_some() { Fate::Partial } else { Fate::Whole };
         return Some(doubt_of_size(save, job).or_else(after_death).unwrap_or(fate));
@@ -67,9 +67,14 @@ pub(super) fn fate_of<T>(
 
 /// A job that says it succeeded has all its pieces held, even those that a death would leave unfinished.
 pub(super) fn doubt_of_size<T>(save: &Save<T>, job: &Job) -> Option<Fate> {
-    let short = save.entries.iter().find(|entry| entry.is_short && entry.is_held());
+    let short = save.entries.iter().filter(|entry| entry.is_short && entry.is_held());
+    let short = short.max_by_key(|entry| entry.has_no_end);
     let short = short.filter(|_| job.has_succeeded() && job.may_hide_crash)?;
-    Some(Fate::Doubtful(format!("{} looks cut short", short.path)))
+    Some(if short.has_no_end || job.has_lost_program {
+        Fate::Doubtful(format!("{} looks cut short", short.path))
+    } else {
+        Fate::Unusual(format!("{} has less in it than before", short.path))
+    })
 }
 
 fn doubts_of<T>(save: &Save<T>, usual: &Usual, is_occasional: bool, job: &Job) -> Vec<Doubt> {

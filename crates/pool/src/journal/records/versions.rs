@@ -227,6 +227,9 @@ pub struct Save {
     /// The number of the capture that is committed last. Until then it is no place to resume
     /// from, and with 0 it never is.
     pub closing: u32,
+    /// Whether it is what its run's name means once the run has succeeded, though it is never closed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_result: bool,
     /// The paths of its files in the run's output.
     pub files: Vec<String>,
     /// The paths of the checkpoints that the job's links and pointer files named at that moment.
