@@ -89,15 +89,26 @@ def get(rig: Rig, shaped: bool = False) -> None:
     }
 
     def seconds(command: list[str]) -> float:
-        return rig.run(*command, f"{rig.fresh('got')}/", warm=True).seconds
+        got = rig.run(*command, f"{rig.fresh('got')}/", warm=True)
+        busy.setdefault(command[0], []).append(got.cpu_seconds)
+        return got.seconds
 
+    busy: dict[str, list[float]] = {}
     rivals = {name: partial(seconds, command) for name, command in commands.items()}
     times = medians(rivals, 3 if shaped else 3 * ROUNDS)
     rig.run("diff", "--recursive", rig.corpus / FULL, rig.scratch / "got")
     compare(*(("`get` at 1 Gbit/s", times, "≤ 0.9") if shaped else ("`get`", times, "≤ 1.25")))
+    if not shaped:
+        gigabytes = bytes_in(rig.corpus / FULL) / 1e9
+        own, peer = (statistics.median(busy[name]) / gigabytes for name in ("tender", "s5cmd"))
+        report("Its CPU-seconds for each GB", own, "", f"s5cmd {peer:.2f}, on {processor()}")
     rig.fresh("got")
     rig.empty(pool)
     rig.empty(bucket)
+
+
+def processor() -> str:
+    return Path("/proc/cpuinfo").read_text().partition("model name\t: ")[2].partition("\n")[0]
 
 
 def compare(what: str, times: dict[str, float], target: str) -> None:

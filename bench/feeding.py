@@ -38,9 +38,13 @@ class Far:
         stored = self.rig.tender(self.near_pool, "put", folder, "data", "--json", cache="writer")
         return int(stored.json()["added_bytes"])
 
-    def sent(self) -> int:
+    def counts(self) -> list[int]:
+        """The bytes of the replies so far, and the number of requests."""
         print(file=self.ask, flush=True)
-        return int(self.answers.readline())
+        return [int(count) for count in self.answers.readline().split()]
+
+    def sent(self) -> int:
+        return self.counts()[0]
 
     @contextlib.contextmanager
     def mounted(self, tool: str, cold: bool = True) -> Iterator[Path]:
@@ -123,17 +127,19 @@ def compare(what: str, times: dict[str, float], target: str) -> None:
 
 
 @contextlib.contextmanager
-def far(rig: Rig, rate: float = float("inf")) -> Iterator[Far]:
+def far(rig: Rig, **link: float) -> Iterator[Far]:
+    """`link` has the relay's options."""
     relay = Path(__file__).with_name("far.py")
-    command = [sys.executable, str(relay), rig.endpoint.rpartition(":")[2], str(rate)]
+    command = [sys.executable, str(relay), rig.endpoint.rpartition(":")[2]]
+    command += [f"--{name}={value}" for name, value in link.items()]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
         yield Far(rig, process)
 
 
-def write_weights(folder: Path, tensors: int) -> Path:
-    """Tensors of 32 MiB, normally distributed, as bf16."""
-    size, dice = 32 * MIB, numpy.random.default_rng(0)
+def write_weights(folder: Path, tensors: int, drift: float = 0) -> Path:
+    """Tensors of 32 MiB, normally distributed, as bf16. With `drift`, the same after training."""
+    size, dice, steps = 32 * MIB, numpy.random.default_rng(0), numpy.random.default_rng(1)
     described = {
         f"w{n}": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [n * size, (n + 1) * size]}
         for n in range(tensors)
@@ -144,6 +150,8 @@ def write_weights(folder: Path, tensors: int) -> Path:
         file.write(struct.pack("<Q", len(header)) + header)
         for _ in range(tensors):
             values = dice.standard_normal(size // 2, dtype=numpy.float32) * numpy.float32(0.02)
+            if drift:
+                values += steps.standard_normal(size // 2, dtype=numpy.float32) * drift
             file.write((values.view(numpy.uint32) >> 16).astype(numpy.uint16).tobytes())
     return folder
 
@@ -215,7 +223,7 @@ def accelerator(rig: Rig) -> None:
     local.mkdir()
     for shard in range(12):
         (local / f"{shard:02}.tar").write_bytes(os.urandom(256 * MIB))
-    with far(rig, LINK_BYTES_PER_SECOND) as place:
+    with far(rig, total=LINK_BYTES_PER_SECOND) as place:
         place.store(local, local)
         rate = str(LINK_BYTES_PER_SECOND / 2)
         own, *others = (place.cold(tool, "train", "", rate) for tool in MOUNTS)

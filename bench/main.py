@@ -17,6 +17,7 @@ import feeding
 import jobs
 import saving
 import scale
+import transfers
 from rig import Rig
 from support import servers
 
@@ -37,6 +38,9 @@ WITH_CORPUS: dict[str, Callable[[Rig], None]] = {
     "estimate": auditing.estimate,
 }
 PARTS = WITH_CORPUS | {
+    "slow-link": transfers.slow_link,
+    "stragglers": transfers.stragglers,
+    "requests": transfers.requests,
     "idle": jobs.idle,
     "trainer": jobs.trainer,
     "small-files": scale.small_files,

@@ -134,6 +134,10 @@ impl Origin for Chosen {
         self.origin.read(file, range)
     }
 
+    fn pace(&self) -> tender_storage::Pace {
+        self.origin.pace()
+    }
+
     fn describe(&self, path: &str) -> String {
         self.origin.describe(path)
     }

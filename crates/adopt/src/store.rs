@@ -141,8 +141,8 @@ impl Source for AsJudged<'_> {
         self.source.home()
     }
 
-    fn is_remote(&self) -> bool {
-        self.source.is_remote()
+    fn pace(&self) -> Option<tender_storage::Pace> {
+        self.source.pace()
     }
 
     fn describe(&self, path: &[u8]) -> String {

@@ -6,12 +6,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use serde::Deserialize;
 use tender_layouts::Layouts;
 use tender_policy::{TEXT_BYTES_MAX, decode_text, parse_bytes, parse_toml};
-use tender_pool::{Error, Options, PathContext, Pool, System};
-use tender_storage::{Location, Memory, Store, Zone, create_private_folder};
+use tender_pool::{Error, Limits, Options, PathContext, Pool, System};
+use tender_storage::{Location, Memory, Store, Zone, create_private_folder, limit_bandwidth};
 
 use crate::privacy::{is_for_a_group, named_cache, private};
 use crate::{Usage, calling_run};
@@ -38,6 +38,8 @@ struct Project {
     cache: Option<String>,
     cache_size: Option<String>,
     zone: Option<String>,
+    memory: Option<String>,
+    bandwidth: Option<String>,
     #[serde(default, rename = "layout")]
     layouts: Layouts,
     #[serde(skip)]
@@ -149,7 +151,11 @@ impl Client {
         let owner = owner.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
         let token =
             variable("TENDER_ZONE_TOKEN").map(|token| token.to_string_lossy().trim().into());
+        limit_bandwidth(setting("TENDER_BANDWIDTH", |project| project.bandwidth, parse_bandwidth)?);
+        let memory_bytes = setting("TENDER_MEMORY", |project| project.memory, parse_memory)?;
+        let limits = Limits::default();
         Ok(Options {
+            limits: Limits { memory_bytes: memory_bytes.unwrap_or(limits.memory_bytes), ..limits },
             cache: cache_place()?.map(|(folder, _)| folder),
             cache_bytes: setting(
                 "TENDER_CACHE_SIZE",
@@ -208,6 +214,20 @@ fn setting<T>(
         }
     };
     text.as_deref().map(parse).transpose().context(place)
+}
+
+fn parse_memory(text: &str) -> Result<u64> {
+    let bytes = parse_bytes(text)?;
+    ensure!(bytes >= 128_000_000, "{text:?} is too little; Tender needs 128MB or more");
+    Ok(bytes)
+}
+
+/// Bytes a second, as `100MB/s` or `100MB`.
+fn parse_bandwidth(text: &str) -> Result<u64> {
+    let bytes = parse_bytes(text.trim().trim_end_matches("/s"))
+        .with_context(|| format!("{text:?} is not a rate in bytes, such as \"100MB/s\""))?;
+    ensure!(bytes >= 100_000, "{text:?} is too little; requests would time out below 100kB/s");
+    Ok(bytes)
 }
 
 /// With whether the user has named it.

@@ -36,7 +36,7 @@ impl Get {
             (Location::Bucket(to), Location::Bucket(own)) if to.overlaps(own) => {
                 bail!("{destination} overlaps the pool; choose another destination")
             }
-            _ => pool.export(version, &*tender_storage::open(destination)?, &restore, progress),
+            _ => pool.export(version, &tender_storage::open(destination)?, &restore, progress),
         }?)
     }
 }

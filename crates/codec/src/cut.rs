@@ -4,8 +4,8 @@
 //! container. The bytes between tensors are cut by content, so that an insertion moves only the
 //! boundaries near it.
 
+use std::collections::VecDeque;
 use std::io;
-use std::iter::Peekable;
 use std::ops::Range;
 
 use fastcdc::v2020::FastCDC;
@@ -28,6 +28,32 @@ impl Default for CutSizes {
     }
 }
 
+impl CutSizes {
+    pub fn chunk_bytes_max(self) -> usize {
+        4 * self.chunk_bytes
+    }
+
+    /// The length of the chunk that `bytes` start with. `None` if that depends on bytes after them.
+    fn first_chunk(self, bytes: &[u8], is_end: bool) -> Option<usize> {
+        let (mean, most) = (self.chunk_bytes, self.chunk_bytes_max());
+        let length = FastCDC::new(bytes, mean / 2, mean, most).cut(0, bytes.len()).1;
+        Some(length).filter(|_| is_end || length < bytes.len() || length == most)
+    }
+
+    /// The offset and length of each chunk in bytes that are cut by content, if one begins at `start`.
+    /// `is_end` if a tensor or the file's end comes after them. Any thread can work these out for [`Cutter::foresee`].
+    pub fn guess_cuts(self, mut start: u64, mut bytes: &[u8], is_end: bool) -> Vec<(u64, usize)> {
+        let mut cuts = Vec::new();
+        while !bytes.is_empty()
+            && let Some(length) = self.first_chunk(bytes, is_end)
+        {
+            cuts.push((start, length));
+            (start, bytes) = (start + length as u64, &bytes[length..]);
+        }
+        cuts
+    }
+}
+
 /// One chunk's place in its file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Cut {
@@ -39,11 +65,11 @@ pub struct Cut {
 /// Yields cuts that cover a file exactly once, in order.
 pub struct Cutter {
     sizes: CutSizes,
-    tensors: Peekable<std::vec::IntoIter<Tensor>>,
+    tensors: VecDeque<Tensor>,
     position: u64,
-    /// The file's bytes from `window_start`, read to look for boundaries.
+    guesses: VecDeque<(u64, usize)>,
+    /// Bytes that were read to look for a boundary.
     window: Vec<u8>,
-    window_start: u64,
 }
 
 impl Cutter {
@@ -54,11 +80,28 @@ impl Cutter {
         });
         Self {
             sizes,
-            tensors: tensors.into_iter().peekable(),
+            tensors: tensors.into(),
             position: 0,
+            guesses: VecDeque::new(),
             window: Vec::new(),
-            window_start: 0,
         }
+    }
+
+    /// Where the next cut begins.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// What will be cut by content, in a file of this size. Ask before the first cut.
+    pub fn untyped_ranges(&self, size: u64) -> VecDeque<Range<u64>> {
+        let starts = [0].into_iter().chain(self.tensors.iter().map(|tensor| tensor.range.end));
+        let ends = self.tensors.iter().map(|tensor| tensor.range.start).chain([size]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
+    }
+
+    /// Takes the result of [`CutSizes::guess_cuts`], in file order. It saves reading, and changes no cut.
+    pub fn foresee(&mut self, guesses: Vec<(u64, usize)>) {
+        self.guesses.extend(guesses);
     }
 
     pub fn next(&mut self, file: &dyn ReadAt) -> io::Result<Option<Cut>> {
@@ -66,8 +109,8 @@ impl Cutter {
         if offset >= file.size() {
             return Ok(None);
         }
-        self.tensors.next_if(|tensor| tensor.range.end <= offset);
-        let (length, element) = match self.tensors.peek() {
+        self.tensors.pop_front_if(|tensor| tensor.range.end <= offset);
+        let (length, element) = match self.tensors.front() {
             Some(tensor) if tensor.range.start <= offset => (
                 (tensor.range.end - offset).min(self.sizes.chunk_bytes as u64) as usize,
                 tensor.element,
@@ -82,18 +125,47 @@ impl Cutter {
     }
 
     fn cut_by_content(&mut self, file: &dyn ReadAt, rest: Range<u64>) -> io::Result<usize> {
-        let mean = self.sizes.chunk_bytes;
-        let (least, most) = (mean / 2, mean * 4);
-        let ahead = |limit: usize| (rest.end - rest.start).min(limit as u64) as usize;
-        if ahead(most) <= least {
-            return Ok(ahead(most));
+        while self.guesses.pop_front_if(|(start, _)| *start < rest.start).is_some() {}
+        if let Some((_, length)) = self.guesses.pop_front_if(|(start, _)| *start == rest.start) {
+            return Ok(length);
         }
-        if rest.start + ahead(most) as u64 > self.window_start + self.window.len() as u64 {
-            self.window.resize(ahead(4 * most), 0);
-            self.window_start = rest.start;
+        let (mean, left) = (self.sizes.chunk_bytes, rest.end - rest.start);
+        if left <= mean as u64 / 2 {
+            return Ok(left as usize);
+        }
+        // Nineteen chunks in twenty end within twice the mean.
+        let mut limit = 2 * mean;
+        loop {
+            let length = left.min(limit as u64) as usize;
+            self.window.resize(length, 0);
             file.read_at(rest.start, &mut self.window)?;
+            match self.sizes.first_chunk(&self.window, length as u64 == left) {
+                Some(length) => return Ok(length),
+                None => limit *= 2,
+            }
         }
-        let bytes = &self.window[(rest.start - self.window_start) as usize..][..ahead(most)];
-        Ok(FastCDC::new(bytes, least, mean, most).cut(0, bytes.len()).1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guesses_from_spans_of_any_size_change_no_cut() {
+        let sizes = CutSizes { chunk_bytes: 256, tensor_bytes_min: 32 };
+        let noise = |seed: u32| crate::Hash::of(&seed.to_le_bytes()).0;
+        let mut file = Vec::from_iter((0..2000).flat_map(noise));
+        file[9000..14_001].fill(0);
+        let expected = FastCDC::new(&file, 128, 256, 1024).map(|chunk| chunk.length);
+        let expected = Vec::from_iter(expected);
+        for span in (1..3000).step_by(37) {
+            let mut cutter = Cutter::new(Vec::new(), sizes);
+            for (start, bytes) in (0..).step_by(span).zip(file.chunks(span)) {
+                cutter.foresee(sizes.guess_cuts(start as u64, bytes, start + span >= file.len()));
+            }
+            let cuts = std::iter::from_fn(|| cutter.next(&file).unwrap());
+            assert_eq!(Vec::from_iter(cuts.map(|cut| cut.length)), expected, "{span}");
+        }
     }
 }

@@ -4,7 +4,6 @@
 //! metadata of a petabyte. `scale ls|put|cat|tidy FOLDER` does that there, and prints what it read.
 
 use std::error::Error;
-use std::io::Read;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -146,10 +145,6 @@ impl Store for Counting {
 
     fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.inner.create(key, bytes)
-    }
-
-    fn upload(&self, key: &str, size: u64, reader: &mut dyn Read) -> Result<()> {
-        self.inner.upload(key, size, reader)
     }
 
     fn delete(&self, key: &str) -> Result<()> {

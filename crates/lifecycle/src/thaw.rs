@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use tender_cost::{Decimal, Objects, Priced};
-use tender_pool::{Archived, Name, Pool, Result, Search, Thawed, Version};
+use tender_pool::{Archived, Name, Pool, Reader, Result, Search, Thawed, Version};
 use tender_storage::{Speed, Thaw, Warmth};
 
 use crate::Terms;
@@ -27,11 +27,11 @@ pub struct Quote<'a> {
 }
 
 impl Frozen {
-    pub fn of(pool: &Pool, versions: &[&Version], search: Search) -> Result<Self> {
+    pub fn of(pool: &Reader, versions: &[&Version], search: Search) -> Result<Self> {
         Self::among(pool, pool.maybe_archived(versions, search)?)
     }
 
-    fn among(pool: &Pool, packs: Vec<Archived>) -> Result<Self> {
+    fn among(pool: &Reader, packs: Vec<Archived>) -> Result<Self> {
         let warmths = pool.warmths(&packs)?;
         Ok(Self(
             packs

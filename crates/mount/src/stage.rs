@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use tender_codec::Hash;
 use tender_pool::{
-    Content, Error, Occupied, PathContext, Pool, Progress, Restore, Result, Stamp, Version,
+    Content, Error, Occupied, PathContext, Pool, Progress, Reader, Restore, Result, Stamp, Version,
     show_path,
 };
 
@@ -64,7 +64,7 @@ pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress)
     let has_files = inside.any(|entry| entry.file_name() != "lost+found");
     let old = marked(&text).filter(|_| has_files);
     // Files that Tender did not put there stay their owner's, even if they are the version's.
-    let is_own = old.is_some() || !has_files || Pool::is_part_way(folder);
+    let is_own = old.is_some() || !has_files || Reader::is_part_way(folder);
     let mark = |line: &str| {
         let write = |marker: &File| {
             marker.set_len(0).and_then(|()| marker.write_all_at(line.as_bytes(), 0))
@@ -178,11 +178,11 @@ fn reader_for(
     folder: &Path,
     bytes: u64,
     files: usize,
-) -> Result<Pool> {
+) -> Result<Reader> {
     let free = tender_pool::free_bytes(folder).at(folder)?;
     let needed = bytes + BYTES_PER_FILE * files as u64;
     // What an interrupted try left has its space already.
-    if needed > free && !Pool::is_part_way(folder) {
+    if needed > free && !Reader::is_part_way(folder) {
         let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e9);
         return Err(Error::Refused(format!(
             "staging {version} needs {needed:.3} GB, and {} has {free:.3} GB free; free some, give --data another folder, or allow FUSE",
@@ -193,5 +193,9 @@ fn reader_for(
         |path: &Path| path.ancestors().find_map(|above| Some(fs::metadata(above).ok()?.dev()));
     let shares_disk =
         pool.options().cache.as_deref().is_none_or(|cache| device(cache) == device(folder));
-    if shares_disk && free / 3 < needed { Ok(pool.reading(version)) } else { pool.caching(version) }
+    if shares_disk && free / 3 < needed {
+        Ok(pool.reading(version))
+    } else {
+        Ok(Reader::clone(&*pool.caching(version)?))
+    }
 }

@@ -42,6 +42,11 @@ pub enum Error {
     Changed(String),
     #[error("parity could not be computed: {0}")]
     Parity(#[from] reed_solomon_simd::Error),
+    #[error("a chunk could not be coded: {0}")]
+    Codec(#[from] tender_codec::FrameError),
+    #[error("{0}; this is a fault in Tender, so please report it")]
+    Internal(&'static str),
+    /// Someone asked for that.
     #[error("stopped before it was finished")]
     Cancelled,
 }
@@ -53,6 +58,16 @@ pub struct DamagedFile {
 }
 
 impl Error {
+    /// The error that a failed read carries, or else the I/O error as one about `name`.
+    pub fn of_read(name: impl std::fmt::Display, error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(|other| {
+            other
+                .downcast()
+                .unwrap_or_else(|other| tender_storage::Error::from_io(name, &other))
+                .into()
+        })
+    }
+
     pub fn storage_kind(&self) -> Option<ErrorKind> {
         match self {
             Self::Storage(error) => Some(error.kind),

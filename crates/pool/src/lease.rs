@@ -146,9 +146,9 @@ impl Lease {
         let pointer =
             Pointer { object: self.next_id(), hash: Hash::of(&bytes), bytes: bytes.len() as u64 };
         let keys = pointer.keys().into_iter().filter(|_| !self.is_rehearsal);
-        self.pool
-            .transfers()
-            .map(keys, |key| Ok(self.pool.store().put(&key, vec![bytes.clone()])?))?;
+        self.pool.transfers().map(keys, |key| {
+            Ok(self.pool.store().put_fixed(&key, vec![bytes.clone()], &false.into())?)
+        })?;
         Ok(pointer)
     }
 

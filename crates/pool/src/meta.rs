@@ -14,7 +14,7 @@ use crate::error::{catch_damage, if_present, if_readable};
 use crate::ids::{Address, MIRROR};
 use crate::table::{Kin, Slot, Table};
 use crate::{
-    ChunkSet, Error, Needs, ObjectId, Pointer, Pool, Result, Shelf, ShelfId, State, Version,
+    ChunkSet, Error, Needs, ObjectId, Pointer, Reader, Result, Shelf, ShelfId, State, Version,
     VersionId,
 };
 
@@ -62,7 +62,7 @@ impl Pointer {
     }
 }
 
-impl Pool {
+impl Reader {
     /// One copy of the object, if it is there and whole.
     pub(crate) fn meta_copy(&self, pointer: &Pointer, key: &str) -> Result<Option<Bytes>> {
         Ok(if_present(self.store().get(key))?.filter(|bytes| Hash::of(bytes) == pointer.hash))
@@ -107,7 +107,7 @@ impl Pool {
     pub(crate) fn table_unless_revised(&self, shelf: &Shelf) -> Result<Option<Arc<Table>>> {
         match self.table_of(shelf) {
             Err(Error::Damaged(cause)) => {
-                self.refresh()?;
+                self.pool().refresh()?;
                 if self.state().has_shelf(shelf) { Err(Error::Damaged(cause)) } else { Ok(None) }
             }
             table => table.map(Some),
@@ -146,7 +146,7 @@ impl Pool {
     }
 
     pub(crate) fn is_at_hand(&self, address: Address, slot: &Slot) -> bool {
-        !slot.damaged && self.is_in_reach(address.shelf, slot.place.pack)
+        !slot.damaged && self.pool().is_in_reach(address.shelf, slot.place.pack)
     }
 
     pub(crate) fn has_bases(&self, slot: &Slot) -> Result<bool> {
@@ -182,7 +182,7 @@ impl Pool {
     /// A version that has been removed and swept since this handle last looked needs nothing.
     pub(crate) fn stretches_unless_removed(&self, version: &Version) -> Result<Vec<Stretch>> {
         catch_damage(self.stretches(&version.needs))?.or_else(|cause| {
-            self.refresh()?;
+            self.pool().refresh()?;
             self.state()
                 .find(&version.name, version.number)
                 .map_or(Ok(Vec::new()), |_| Err(Error::Damaged(cause)))

@@ -75,16 +75,14 @@ impl Options {
 }
 
 /// None of these is part of the format. Tests shrink them so that kilobytes cross every boundary.
-///
-/// At the defaults a `put` holds at most 9 packs (180 MiB), 16 jobs of coded chunks (64 MiB), the
-/// dedup index (82 MiB) and the tables (48 MiB). A `get` holds a few chunks for each of 16 requests, and the tables.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// Threads that hash and code. With none, everything happens on the caller's thread.
-    pub compute_threads: usize,
-    /// Reads in flight. Half as many uploads are.
-    pub transfer_threads: usize,
+    /// With none, everything happens on the caller's thread.
+    pub cores: usize,
+    /// About the most that the process takes during a transfer. A write of millions of chunks adds its index, up to 82 MiB.
+    pub memory_bytes: u64,
     pub cut: CutSizes,
+    /// The most in a pack, but for its last frame.
     pub pack_bytes: usize,
     /// The most that one job reads into memory, and the size of the cache's cells.
     pub read_bytes: usize,
@@ -101,8 +99,8 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            compute_threads: std::thread::available_parallelism().map_or(1, usize::from).min(12),
-            transfer_threads: 16,
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            memory_bytes: crate::default_memory_bytes(),
             cut: CutSizes::default(),
             pack_bytes: 20 << 20,
             read_bytes: 8 << 20,

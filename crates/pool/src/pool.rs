@@ -1,4 +1,4 @@
-//! A handle on a pool: making one, opening one, and what the other modules share.
+//! The handles on a pool: making one, opening one, and what the other modules share.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,25 +8,44 @@ use tender_codec::Codec;
 use tender_storage::{ListPrice, Location, Requests, Store};
 
 use crate::buckets::check_fit;
-use crate::cache::Reading;
+use crate::cache::CacheView;
 use crate::journal::Folded;
 use crate::meta::TableCache;
 use crate::meter::Meter;
-use crate::pipeline::Pipeline;
 use crate::probe::prove_put_if_absent;
 use crate::tiers::OpenTiers;
+use crate::transfer::{Budget, Codecs};
 use crate::{Error, HOME_TIER, ObjectId, Options, Result, Shelf, State, Traffic};
 
+/// A handle that can change the pool. All that it reads is the pool's own bytes, as a writer, a tidy and `verify` need.
+///
 /// Cheap to clone, and safe to share between threads.
 #[derive(Clone)]
-pub struct Pool(Arc<Shared>, Option<Arc<Reading>>);
+pub struct Pool(Reader);
+
+/// A handle that only reads. One from [`Pool::reading`] takes what it can from this machine's cache and its zone.
+#[derive(Clone)]
+pub struct Reader {
+    shared: Arc<Shared>,
+    cache: Option<Arc<CacheView>>,
+}
+
+impl std::ops::Deref for Pool {
+    type Target = Reader;
+
+    fn deref(&self) -> &Reader {
+        &self.0
+    }
+}
 
 struct Shared {
     store: Arc<dyn Store>,
     options: Options,
     folded: Mutex<Folded>,
     tables: Mutex<TableCache>,
-    idle_codecs: Mutex<Vec<Codec>>,
+    codecs: Codecs,
+    budget: Arc<Budget>,
+    last_read: Mutex<Arc<dyn Store>>,
     tiers: Mutex<OpenTiers>,
     suspected: Mutex<BTreeSet<ObjectId>>,
     traffic: Traffic,
@@ -63,9 +82,8 @@ impl Pool {
                 "{place} has an objects/ folder and no journal; choose an empty place"
             )));
         }
-        let Options { environment, limits, .. } = pool.options();
-        let random = environment.random();
-        prove_put_if_absent(&**pool.store(), random, limits.transfer_threads > 0)?;
+        let random = pool.options().environment.random();
+        prove_put_if_absent(&**pool.store(), random, pool.is_threaded())?;
         check_fit(&**pool.store(), random)?;
         let made =
             pool.state().head == 0 && pool.append(&pool.seal(&State::default(), Vec::new())?)?;
@@ -78,22 +96,23 @@ impl Pool {
     }
 
     fn metered(store: Arc<dyn Store>, options: Options, meter: Arc<Mutex<Meter>>) -> Self {
-        let (folded, tables, idle_codecs, tiers, suspected, traffic) = Default::default();
+        let (folded, tables, tiers, suspected, traffic) = Default::default();
         meter.lock().watch(HOME_TIER, &store);
-        Self(
-            Arc::new(Shared {
-                store,
-                options,
-                folded,
-                tables,
-                idle_codecs,
-                tiers,
-                suspected,
-                traffic,
-                meter,
-            }),
-            None,
-        )
+        let budget = Budget::within(options.limits.memory_bytes);
+        let shared = Shared {
+            codecs: Codecs::new(options.limits.cores, budget.bytes()),
+            last_read: store.clone().into(),
+            store,
+            options,
+            folded,
+            tables,
+            budget,
+            tiers,
+            suspected,
+            traffic,
+            meter,
+        };
+        Self(Reader { shared: Arc::new(shared), cache: None })
     }
 
     /// A handle at the same state with connections of its own.
@@ -104,15 +123,11 @@ impl Pool {
     }
 
     fn sibling(&self, store: Arc<dyn Store>) -> Self {
-        Self::metered(store, self.options().clone(), self.0.meter.clone())
+        Self::metered(store, self.options().clone(), self.shared.meter.clone())
     }
 
-    pub(crate) fn with_reading(&self, reading: Arc<Reading>) -> Self {
-        Self(self.0.clone(), Some(reading))
-    }
-
-    pub(crate) fn as_reader(&self) -> Option<&Reading> {
-        self.1.as_deref()
+    pub(crate) fn through(&self, cache: CacheView) -> Reader {
+        Reader { shared: self.shared.clone(), cache: Some(Arc::new(cache)) }
     }
 
     /// A handle for reading only, which also knows shelves that no entry names yet.
@@ -123,6 +138,17 @@ impl Pool {
         });
         view.folded().state = state;
         view
+    }
+}
+
+impl Reader {
+    /// The same pool, without the cache.
+    pub fn pool(&self) -> Pool {
+        Pool(Self { shared: self.shared.clone(), cache: None })
+    }
+
+    pub(crate) fn cache_view(&self) -> Option<&CacheView> {
+        self.cache.as_deref()
     }
 
     /// The state at the last entry that this handle has seen.
@@ -145,78 +171,56 @@ impl Pool {
     }
 
     pub fn traffic(&self) -> &Traffic {
-        &self.0.traffic
+        &self.shared.traffic
     }
 
     pub fn options(&self) -> &Options {
-        &self.0.options
+        &self.shared.options
     }
 
     pub(crate) fn store(&self) -> &Arc<dyn Store> {
-        &self.0.store
+        &self.shared.store
     }
 
     pub(crate) fn folded(&self) -> MutexGuard<'_, Folded> {
-        self.0.folded.lock()
+        self.shared.folded.lock()
     }
 
     pub(crate) fn tables(&self) -> MutexGuard<'_, TableCache> {
-        self.as_reader().and_then(Reading::tables).unwrap_or(&self.0.tables).lock()
+        self.cache_view().map_or(&self.shared.tables, |view| &view.tables).lock()
     }
 
     pub(crate) fn meter(&self) -> MutexGuard<'_, Meter> {
-        self.0.meter.lock()
+        self.shared.meter.lock()
     }
 
     pub(crate) fn open_tiers(&self) -> MutexGuard<'_, OpenTiers> {
-        self.0.tiers.lock()
+        self.shared.tiers.lock()
     }
 
     /// The packs in which this handle has found damage.
     pub(crate) fn suspected(&self) -> MutexGuard<'_, BTreeSet<ObjectId>> {
-        self.0.suspected.lock()
+        self.shared.suspected.lock()
     }
 
     pub fn warn(&self, message: &str) {
         self.options().environment.warn(message);
     }
 
-    /// Lends a codec, whose buffers outlive any one thread.
+    /// Lends a codec, whose buffers outlive any one thread. `work` must not wait on the network.
     pub(crate) fn with_codec<T>(&self, work: impl FnOnce(&mut Codec) -> T) -> T {
-        let mut codec = self.0.idle_codecs.lock().pop().unwrap_or_default();
-        let result = work(&mut codec);
-        self.0.idle_codecs.lock().push(codec);
-        result
+        self.shared.codecs.lend(work)
     }
 
-    /// Does `work`, which may wait on the store, for several jobs at once. The results are in order.
-    pub fn for_each<J: Send, R: Send>(
-        &self,
-        jobs: impl IntoIterator<Item = J>,
-        work: impl Fn(J) -> Result<R> + Sync,
-        collect: impl FnMut(R) -> Result<()>,
-    ) -> Result<()> {
-        self.downloads().run(jobs.into_iter().map(Ok), work, collect)
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.shared.budget
     }
 
-    /// For jobs that wait on the store and return little.
-    pub(crate) fn transfers(&self) -> Pipeline {
-        let threads = self.options().limits.transfer_threads;
-        Pipeline { threads, window: 4 * threads }
+    pub(crate) fn last_read_store(&self) -> Arc<dyn Store> {
+        self.shared.last_read.lock().clone()
     }
 
-    /// For jobs that wait on the store and return megabytes.
-    pub(crate) fn downloads(&self) -> Pipeline {
-        let threads = self.options().limits.transfer_threads / 2;
-        Pipeline { threads, window: threads + 2 }
-    }
-
-    pub(crate) fn computations(&self) -> Pipeline {
-        let threads = self.options().limits.compute_threads;
-        Pipeline { threads, window: threads + 4 }
-    }
-
-    pub(crate) fn serially(&self) -> Pipeline {
-        Pipeline { threads: 0, window: 0 }
+    pub(crate) fn note_read_from(&self, store: &Arc<dyn Store>) {
+        *self.shared.last_read.lock() = store.clone();
     }
 }

@@ -3,7 +3,7 @@
 use tender_storage::{ErrorKind, Thaw, Warmth};
 
 use crate::error::if_readable;
-use crate::{HOME_TIER, ObjectId, Pointer, Pool, Result, Shelf, Version};
+use crate::{HOME_TIER, ObjectId, Pointer, Reader, Result, Shelf, Version};
 
 /// An object that may have to be thawed.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +38,7 @@ impl Archived {
     }
 }
 
-impl Pool {
+impl Reader {
     /// The objects that some versions need and that may be archived, thawed or not. If a version's list
     /// of needs is archived itself, what that lists is found only once it is thawed.
     pub fn maybe_archived(&self, versions: &[&Version], search: Search) -> Result<Vec<Archived>> {
@@ -81,13 +81,13 @@ impl Pool {
     }
 
     pub fn warmth(&self, tier: &str, pack: ObjectId) -> Result<Warmth> {
-        Ok(self.tier_store(tier)?.warmth(&pack.pack_key())?)
+        Ok(self.pool().tier_store(tier)?.warmth(&pack.pack_key())?)
     }
 
     /// One for each object. No thaw helps one that is missing, so a read is left to name it.
     pub fn warmths(&self, objects: &[Archived]) -> Result<Vec<Warmth>> {
         self.transfers().map(objects, |object| {
-            match self.tier_store(&object.tier)?.warmth(&object.key) {
+            match self.pool().tier_store(&object.tier)?.warmth(&object.key) {
                 Err(error)
                     if error.kind == ErrorKind::NotFound
                         && !self.state().is_archive(&object.tier) =>
@@ -101,7 +101,7 @@ impl Pool {
 
     pub fn thaw<'a>(&self, objects: impl IntoIterator<Item = (&'a Archived, Thaw)>) -> Result<()> {
         let thaw = |(object, thaw): (&Archived, Thaw)| {
-            Ok(self.tier_store(&object.tier)?.thaw(&object.key, thaw)?)
+            Ok(self.pool().tier_store(&object.tier)?.thaw(&object.key, thaw)?)
         };
         self.transfers().map(objects, thaw).map(drop)
     }

@@ -37,7 +37,7 @@ fn put_while_rotating(kind: Kind) -> Result<u64> {
     ["a", "z"]
         .iter()
         .for_each(|name| fs::write(folder.path().join(name), vec![7; 2 << 20]).unwrap());
-    let limits = Limits { compute_threads: 0, ..Limits::default() };
+    let limits = Limits { cores: 0, ..Limits::default() };
     let (pool, _) = Pool::init(
         Arc::new(Memory::default()),
         Options { limits, ..Options::new(Arc::new(System(|_| {})), "test".into()) },

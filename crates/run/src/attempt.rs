@@ -13,15 +13,15 @@ use crate::job::processes::Process;
 use crate::job::{check_program, provenance, secrets};
 use crate::launch::{Launch, job_name};
 use crate::nodes::crew::Crew;
-use crate::nodes::muster::Muster;
+use crate::nodes::rendezvous::Rendezvous;
 use crate::observer::{Ended, Observer};
 use crate::resume::admission;
 use crate::resume::plan::Plan;
 use crate::resume::prepare::{Resume, Resumed};
 use crate::stage::Stage;
 use crate::store::orphan::{Orphan, flush_all_but};
+use crate::store::run_lease::RunLease;
 use crate::store::spool::{Record, Spool};
-use crate::store::tenancy::Tenancy;
 use crate::supervise;
 use crate::supervise::running::Begun;
 
@@ -147,7 +147,7 @@ impl Stage<'_> {
             let begun = self.restore_and_start(spool, &plan.for_folder_of(left_by), None);
             return begun.inspect_err(|_| _ = early.map(Lease::close));
         }
-        let (crew, plan) = Muster { pool, launch, site, observer }.gather()?;
+        let (crew, plan) = Rendezvous { pool, launch, site, observer }.gather()?;
         self.restore_and_start(spool, &plan.for_folder_of(left_by), Some(crew.clone()))
             .map_err(|error| crew.call_off(error))
     }
@@ -236,10 +236,10 @@ impl Stage<'_> {
         if launch.node.index == 0 {
             pool.keep_command(&attempt, &command);
         }
-        let (attempt, tenancy) = match &crew {
-            Some(crew) => (crew.start_together(attempt)?, crew.tenancy.clone()),
+        let (attempt, run_lease) = match &crew {
+            Some(crew) => (crew.start_together(attempt)?, crew.run_lease.clone()),
             None => pool.start_attempt(attempt).map(|(attempt, lease)| {
-                (attempt, Arc::new(Tenancy::new(lease, &launch.name, None)))
+                (attempt, Arc::new(RunLease::new(lease, &launch.name, None)))
             })?,
         };
         if launch.node.index == 0 && resumed.has_checkpoint() {
@@ -251,7 +251,7 @@ impl Stage<'_> {
             run: attempt.run.clone(),
             attempt: attempt.number,
             lineage: attempt.lineage,
-            lease: tenancy.lease().id(),
+            lease: run_lease.current().id(),
             seat,
             layouts: launch.layouts.clone(),
             deltas: launch.deltas,
@@ -261,6 +261,6 @@ impl Stage<'_> {
             report: None,
         };
         spool.write_record(&record)?;
-        Ok(Begun { attempt, record, resumed, tenancy, crew, _claim: claim })
+        Ok(Begun { attempt, record, resumed, run_lease, crew, _claim: claim })
     }
 }

@@ -141,7 +141,7 @@ impl Inputs {
     }
 
     pub(crate) fn fetched_bytes(&self) -> u64 {
-        let traffic = self.pool.as_ref().map(Pool::traffic);
+        let traffic = self.pool.as_ref().map(|pool| pool.traffic());
         traffic.map_or(0, |traffic| traffic.pool_bytes() + traffic.zone_bytes())
     }
 

@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
-use crate::{Error, ErrorKind, Location, Object, Requests, Result, Stat, Store, Unfinished};
+use crate::link::bandwidth::{Limited, block_for_turn};
+use crate::{Asked, Error, ErrorKind, Location, Object, Requests, Result, Stat, Store, Unfinished};
 
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_SUFFIX: &str = ".unfinished";
@@ -119,12 +120,16 @@ impl Store for Folder {
             read => read,
         })
         .inspect(|bytes| self.requests.lock().read_bytes += bytes.len() as u64)
+        .inspect(|bytes| block_for_turn(bytes.len()))
     }
 
-    fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
-        let file = self.read(key, |path| open_range(path, &range))?;
-        self.requests.lock().read_bytes += file.limit();
-        Ok(Box::new(BufReader::with_capacity(READ_BYTES, file)))
+    fn ask_for_range<'a>(&'a self, key: &str, range: Range<u64>) -> Asked<'a> {
+        let key = key.to_owned();
+        Box::new(move || {
+            let file = self.read(&key, |path| open_range(path, &range))?;
+            self.requests.lock().read_bytes += file.limit();
+            Ok(Box::new(BufReader::with_capacity(READ_BYTES, Limited(file))))
+        })
     }
 
     fn stat(&self, key: &str) -> Result<Stat> {
@@ -140,10 +145,6 @@ impl Store for Folder {
 
     fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.write(key, |file| file.write_all(&bytes), name_if_free)
-    }
-
-    fn upload(&self, key: &str, _size: u64, reader: &mut dyn Read) -> Result<()> {
-        self.write(key, |file| io::copy(reader, file).map(drop), |from, to| fs::rename(from, to))
     }
 
     fn delete(&self, key: &str) -> Result<()> {
@@ -206,7 +207,10 @@ fn write_parts(file: &mut File, parts: &[Bytes]) -> io::Result<()> {
     while !rest.is_empty() {
         match file.write_vectored(rest) {
             Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
-            Ok(written) => IoSlice::advance_slices(&mut rest, written),
+            Ok(written) => {
+                block_for_turn(written);
+                IoSlice::advance_slices(&mut rest, written);
+            }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }

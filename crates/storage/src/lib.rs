@@ -8,6 +8,7 @@ mod class;
 mod error;
 mod folder;
 mod hub;
+mod link;
 mod location;
 mod memory;
 mod origin;
@@ -28,6 +29,8 @@ pub use class::{Class, Speed, Thaw, Warmth};
 pub use error::{Error, ErrorKind, Result};
 pub use hub::{HubUrl, Repository};
 use jiff::Timestamp;
+pub use link::bandwidth::limit_bandwidth;
+pub use link::{Pace, Way};
 pub use location::{BucketUrl, Location, Provider, from_home};
 pub use memory::Memory;
 pub use origin::{Origin, OriginFile};
@@ -73,6 +76,9 @@ pub struct Unfinished {
     pub started: Timestamp,
 }
 
+/// A request that may be on its way. Calling it waits for the reply to begin.
+pub type Asked<'a> = Box<dyn FnOnce() -> Result<Box<dyn Read + 'a>> + 'a>;
+
 /// A place for objects. Keys are relative, with `/` between their parts.
 ///
 /// A write is atomic, and durable when it returns. A write that fails may still take effect, even later.
@@ -84,9 +90,15 @@ pub trait Store: Send + Sync {
     /// The bytes in `range`, which is not empty. Fewer, or none, when the object ends sooner.
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
 
-    /// The same bytes as they arrive, so that they need not all be held at once.
-    fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
-        Ok(Box::new(self.get_range(key, range)?.reader()))
+    /// The same bytes as they arrive, so that they need not all be held at once. A distant store
+    /// is asked straight away, so that one thread can have several requests in flight.
+    fn ask_for_range<'a>(&'a self, key: &str, range: Range<u64>) -> Asked<'a> {
+        let key = key.to_owned();
+        Box::new(move || Ok(Box::new(self.get_range(&key, range)?.reader())))
+    }
+
+    fn pace(&self, way: Way) -> Pace {
+        Pace::nearby(way)
     }
 
     fn stat(&self, key: &str) -> Result<Stat>;
@@ -94,8 +106,9 @@ pub trait Store: Send + Sync {
     /// Writes the parts, end to end, as one object.
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()>;
 
-    /// Like `put`, but it may fail early once `cancelled` is set. The object may then exist or not.
-    fn put_unless(&self, key: &str, parts: Vec<Bytes>, _cancelled: &AtomicBool) -> Result<()> {
+    /// Like `put`, for bytes that do no harm if they land again later, so that a late request can be
+    /// repeated. It may fail early once `cancelled` is set, and the object may then exist or not.
+    fn put_fixed(&self, key: &str, parts: Vec<Bytes>, _cancelled: &AtomicBool) -> Result<()> {
         self.put(key, parts)
     }
 
@@ -120,8 +133,19 @@ pub trait Store: Send + Sync {
     /// that landed, and S3's answer while another write is in flight. Read the key to find out.
     fn create(&self, key: &str, bytes: Bytes) -> Result<()>;
 
-    /// Writes an object of `size` bytes that may be too large to hold in memory.
-    fn upload(&self, key: &str, size: u64, reader: &mut dyn Read) -> Result<()>;
+    /// Begins an object that is written in parts, which only a bucket can do. Returns the upload's id.
+    fn begin_parts(&self, key: &str) -> Result<String> {
+        Err(takes_no_parts(self.location(), key))
+    }
+
+    /// Returns the part's receipt. Parts may come in any order, and all but the last are of one size.
+    fn put_part(&self, key: &str, _id: &str, _index: usize, _bytes: Vec<Bytes>) -> Result<String> {
+        Err(takes_no_parts(self.location(), key))
+    }
+
+    fn join_parts(&self, key: &str, _id: &str, _receipts: Vec<String>) -> Result<()> {
+        Err(takes_no_parts(self.location(), key))
+    }
 
     /// Succeeds whether or not the object exists.
     fn delete(&self, key: &str) -> Result<()>;
@@ -145,6 +169,10 @@ pub trait Store: Send + Sync {
     fn list_price(&self) -> Option<ListPrice> {
         None
     }
+}
+
+fn takes_no_parts(location: &Location, key: &str) -> Error {
+    Error::new(ErrorKind::Invalid, location.describe(key), "only a bucket takes an object in parts")
 }
 
 /// Opens a folder or a bucket. Nothing is created, and nothing is known to exist yet.

@@ -1,7 +1,6 @@
 //! A store in memory, for tests and simulations.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::ops::{Bound, Range};
 
 use bytes::Bytes;
@@ -75,12 +74,6 @@ impl Store for Memory {
 
     fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.write(key, bytes, false)
-    }
-
-    fn upload(&self, key: &str, _size: u64, reader: &mut dyn Read) -> Result<()> {
-        let mut bytes = Vec::new();
-        reader.read_to_end(&mut bytes).map_err(|error| Error::from_io(key, &error))?;
-        self.write(key, bytes.into(), true)
     }
 
     fn delete(&self, key: &str) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 
-use crate::{Bytes, Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind, Pace, Result};
 
 #[derive(Debug, Clone)]
 pub struct OriginFile {
@@ -20,6 +20,9 @@ pub trait Origin: Send + Sync {
 
     /// Exactly these bytes of the file as it was listed, or an error. The range is not empty.
     fn read(&self, file: &OriginFile, range: Range<u64>) -> Result<Bytes>;
+
+    /// For its reads.
+    fn pace(&self) -> Pace;
 
     /// How messages name a path in it.
     fn describe(&self, path: &str) -> String;

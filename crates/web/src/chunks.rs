@@ -23,8 +23,8 @@ pub(crate) fn answer(server: &Arc<Server>, body: &[u8]) -> Result<Response, Refu
     let VersionId { name, number } = request.version.clone();
     let reference = Ref { name, selector: Selector::Number(number) };
     let version = server.feeds.ask(STALENESS, |state| state.resolve(&reference))?;
-    let parcel = server.feeds.of(&version)?.parcel(&request)?;
-    let length = [(CONTENT_LENGTH, parcel.bytes())];
-    let send = |sink: crate::reply::Sink<'_>| parcel.send(&mut |chunks| sink(chunks.into()));
+    let reply = server.feeds.of(&version)?.reply_to(&request)?;
+    let length = [(CONTENT_LENGTH, reply.bytes())];
+    let send = |sink: crate::reply::Sink<'_>| reply.send(&mut |chunks| sink(chunks.into()));
     Ok((length, streamed(server, Route::Chunks, send)).into_response())
 }

@@ -3,7 +3,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use tender_pool::{Entry, Error, Pool, Ref, Version};
+use tender_pool::{Entry, Error, Reader, Ref, Version};
 
 use crate::context::Context;
 
@@ -33,7 +33,7 @@ impl Cat {
             None => only_file(&pool, &version)?,
         };
         let (mut out, mut written) = (io::stdout().lock(), Ok(()));
-        let read = super::thaw::reading(&pool, &version, false, || {
+        let read = super::thaw::reading(&pool.pool(), &version, false, || {
             Ok(pool.read_file(&version, &entry, |bytes| {
                 written = out.write_all(bytes);
                 written.as_ref().copied().map_err(|_| Error::Cancelled)
@@ -44,7 +44,7 @@ impl Cat {
     }
 }
 
-fn only_file(pool: &Pool, version: &Version) -> Result<Entry> {
+fn only_file(pool: &Reader, version: &Version) -> Result<Entry> {
     let mut files = pool
         .entries(version)
         .filter(|entry| entry.as_ref().map_or(true, |entry| entry.file().is_some()));

@@ -1,6 +1,5 @@
 //! A tier: a corner of the same memory, with the same faults, whose objects may have to be thawed.
 
-use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -106,10 +105,6 @@ impl Store for Tier {
 
     fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.inner.create(&self.key(key), bytes)
-    }
-
-    fn upload(&self, key: &str, size: u64, reader: &mut dyn Read) -> Result<()> {
-        self.inner.upload(&self.key(key), size, reader)
     }
 
     fn delete(&self, key: &str) -> Result<()> {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash};
-use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -304,10 +303,6 @@ impl Store for Process {
         }
         objects.into_iter().rev().for_each(visit);
         Ok(())
-    }
-
-    fn upload(&self, _key: &str, _size: u64, _reader: &mut dyn Read) -> Result<()> {
-        Err(unreachable())
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {

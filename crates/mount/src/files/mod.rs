@@ -103,7 +103,7 @@ impl Files {
             if warned.is_none_or(|then| then.elapsed() > WARNINGS_APART) {
                 *warned = Some(Instant::now());
                 self.feed
-                    .pool()
+                    .reader()
                     .warn(&format!("a read of {} failed: {error}", self.feed.version()));
             }
             Errno::EIO

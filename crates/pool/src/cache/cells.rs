@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use lru::LruCache;
+use parking_lot::Mutex;
 use tender_codec::Hash;
 
 use super::Key;
@@ -17,7 +18,7 @@ use crate::ids::Address;
 use crate::local::holds;
 use crate::read::Want;
 use crate::table::{Slot, Table};
-use crate::{ChunkSet, Error, Pool, Result, ShelfId};
+use crate::{ChunkSet, Error, Pool, Reader, Result, ShelfId};
 
 /// A shuffled pass needs every table of its version at hand. Each slot takes 80 bytes.
 const SLOTS_MAX: usize = 16 << 20;
@@ -165,28 +166,52 @@ fn not_held(address: Address) -> Error {
     Error::Damaged(format!("{address} is no longer held"))
 }
 
-impl Pool {
+impl Reader {
     /// The cell that a chunk is in, unless its table has yet to be read.
     pub(crate) fn known_cell(&self, address: Address) -> Option<Cell> {
         let table = self.state().shelves.get(&address.shelf)?.table.hash;
-        self.as_reader()?.layouts.lock().known.get(&table)?.cell(address.ordinal)
+        self.cache_view()?.layouts.lock().known.get(&table)?.cell(address.ordinal)
     }
 
     pub(crate) fn cell_of(&self, address: Address) -> Result<Cell> {
-        if let Some(cell) = self.known_cell(address) {
+        match self.cache_view() {
+            Some(view) => self.cell_among(&view.layouts, address),
+            None => self.cell_among(&Mutex::default(), address),
+        }
+    }
+
+    fn cell_among(&self, layouts: &Mutex<Layouts>, address: Address) -> Result<Cell> {
+        let current = self.state().shelves.get(&address.shelf).map(|shelf| shelf.table.hash);
+        if let Some(cell) =
+            current.and_then(|table| layouts.lock().known.get(&table)?.cell(address.ordinal))
+        {
             return Ok(cell);
         }
         let (shelf, table) = self.shelf_and_table(address.shelf)?;
         let cell_bytes = self.options().limits.read_bytes as u64;
         let layout = Arc::new(Layout::new(table, self.family_of(shelf.id), cell_bytes));
-        if let Some(reading) = self.as_reader() {
-            let Layouts { known, slots } = &mut *reading.layouts.lock();
-            *slots += layout.starts.len();
-            *slots -= known.put(shelf.table.hash, layout.clone()).map_or(0, |old| old.starts.len());
-            while *slots > SLOTS_MAX {
-                *slots -= known.pop_lru().map_or(*slots, |(_, old)| old.starts.len());
-            }
+        let Layouts { known, slots } = &mut *layouts.lock();
+        *slots += layout.starts.len();
+        *slots -= known.put(shelf.table.hash, layout.clone()).map_or(0, |old| old.starts.len());
+        while *slots > SLOTS_MAX {
+            *slots -= known.pop_lru().map_or(*slots, |(_, old)| old.starts.len());
         }
         layout.cell(address.ordinal).ok_or_else(|| not_held(address))
+    }
+}
+
+/// Lets a writer take chunks that a mount has left in the cache. It fetches nothing, and finds them by the pool's own tables.
+pub(crate) struct CachedChunks<'a> {
+    pool: &'a Pool,
+    layouts: Mutex<Layouts>,
+}
+
+impl<'a> CachedChunks<'a> {
+    pub(crate) fn new(pool: &'a Pool) -> Self {
+        Self { pool, layouts: Mutex::default() }
+    }
+
+    pub(crate) fn get(&self, want: &Want<()>) -> Option<Vec<u8>> {
+        self.pool.cached(&self.pool.cell_among(&self.layouts, want.address).ok()?, want)
     }
 }

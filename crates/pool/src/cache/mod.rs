@@ -3,8 +3,7 @@
 //! Nothing in it is trusted. Each chunk is checked against its hash whenever it is read, so a hole,
 //! a torn write and a flipped bit are all just misses, and nothing needs a sync or a rename.
 //!
-//! Only a handle made by [`Pool::reading`] or [`Pool::caching`] uses it. A writer, a tidy and
-//! `verify` must see the pool's own bytes.
+//! Only a [`Reader`] from [`Pool::reading`] and a [`CachingReader`] use it.
 
 mod cells;
 mod disk;
@@ -12,29 +11,40 @@ mod offline;
 mod through;
 mod zone;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-pub(crate) use cells::Cell;
 use cells::Layouts;
+pub(crate) use cells::{CachedChunks, Cell};
 pub(crate) use disk::Key;
 use disk::{Claim, Disk, Linger};
 use parking_lot::Mutex;
 pub use zone::ChunkRequest;
 
 use crate::meta::TableCache;
-use crate::{ChunkSet, Pool, Result, ShelfId, Version, VersionId};
+use crate::{ChunkSet, Pool, Reader, Result, ShelfId, Version, VersionId};
 
 /// What the handles that read one version share.
-#[derive(Default)]
-pub(crate) struct Reading {
-    version: Option<VersionId>,
+pub(crate) struct CacheView {
+    version: VersionId,
     /// Set if what is fetched is also kept.
     claim: Option<Claim>,
     /// Set for a mount, where the kernel keeps its own copy of what is read.
     pub(crate) is_mounted: AtomicBool,
-    tables: Mutex<TableCache>,
+    /// Apart from a writer's, since these may have come from the cache.
+    pub(crate) tables: Mutex<TableCache>,
     layouts: Mutex<Layouts>,
+}
+
+/// A reader that also keeps in the cache what it fetches.
+#[derive(Clone)]
+pub struct CachingReader(Reader);
+
+impl std::ops::Deref for CachingReader {
+    type Target = Reader;
+
+    fn deref(&self) -> &Reader {
+        &self.0
+    }
 }
 
 /// Where a pool's readers have got their chunks, in decoded bytes.
@@ -61,32 +71,32 @@ impl Traffic {
 
 impl Pool {
     /// A handle for reading `version` that takes what it can from the cache, and adds nothing to it.
-    pub fn reading(&self, version: &Version) -> Self {
-        self.with_reading(Reading::of(version, None))
+    pub fn reading(&self, version: &Version) -> Reader {
+        self.through(CacheView::of(version, None))
     }
 
-    /// A handle that only looks for chunks in the cache.
-    pub(crate) fn peeking(&self) -> Self {
-        self.with_reading(Arc::default())
+    pub fn caching(&self, version: &Version) -> Result<CachingReader> {
+        self.caching_with_needs(version).map(|(reader, _)| reader)
     }
 
-    /// Like [`Pool::reading`], but it keeps in the cache what it fetches. Also returns what the version needs.
-    pub(crate) fn caching_with_needs(&self, version: &Version) -> Result<(Self, ChunkSet)> {
+    /// Also returns what the version needs.
+    pub(crate) fn caching_with_needs(
+        &self,
+        version: &Version,
+    ) -> Result<(CachingReader, ChunkSet)> {
         self.remember_state();
-        let pool = self.with_reading(Reading::of(version, Some(Claim::new())));
-        let needs = pool.naming(version, b"", pool.needed_by([version]))?;
-        if let Some(claim) = pool.cache_claim() {
+        let reader = self.through(CacheView::of(version, Some(Claim::new())));
+        let needs = reader.naming(version, b"", reader.needed_by([version]))?;
+        if let Some(claim) = reader.cache_claim() {
             claim.spare(needs.shelves().map(|(shelf, _)| self.family_of(shelf)));
         }
-        Ok((pool, needs))
+        Ok((CachingReader(reader), needs))
     }
+}
 
-    pub fn caching(&self, version: &Version) -> Result<Self> {
-        self.caching_with_needs(version).map(|(pool, _)| pool)
-    }
-
+impl Reader {
     fn cache_claim(&self) -> Option<&Claim> {
-        self.as_reader()?.claim.as_ref()
+        self.cache_view()?.claim.as_ref()
     }
 
     fn disk(&self) -> Option<Disk<'_>> {
@@ -101,17 +111,13 @@ impl Pool {
     }
 }
 
-impl Reading {
-    /// Apart from a writer's, since these may have come from the cache.
-    pub(crate) fn tables(&self) -> Option<&Mutex<TableCache>> {
-        self.version.as_ref().map(|_| &self.tables)
-    }
-
+impl CacheView {
     fn linger(&self) -> Linger {
         if self.is_mounted.load(Relaxed) { Linger::No } else { Linger::Yes }
     }
 
-    fn of(version: &Version, claim: Option<Claim>) -> Arc<Self> {
-        Arc::new(Self { version: Some(version.id()), claim, ..Self::default() })
+    fn of(version: &Version, claim: Option<Claim>) -> Self {
+        let (is_mounted, tables, layouts) = Default::default();
+        Self { version: version.id(), claim, is_mounted, tables, layouts }
     }
 }

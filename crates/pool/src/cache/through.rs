@@ -10,9 +10,9 @@ use tender_codec::Hash;
 
 use super::cells::is_hole;
 use super::disk::{Linger, Lock, touch, write_at};
-use super::{Cell, Key, Reading};
+use super::{CacheView, CachingReader, Cell, Key};
 use crate::read::{Visit, Want};
-use crate::{Pointer, Pool, Result, ShelfId};
+use crate::{Pointer, Reader, Result, ShelfId};
 
 /// How long to wait for another process's fetch, before fetching the same.
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
@@ -31,15 +31,15 @@ fn seal_in(cell: &Cell, file: &File) -> Option<Seal> {
     file.read_exact_at(&mut seal, cell.bytes()).ok().map(|()| seal)
 }
 
-impl Pool {
+impl Reader {
     /// Visits chunks in order. Only trouble with the store is an error; damage goes to `visit`.
     pub(crate) fn read_chunks<T>(&self, wants: Vec<Want<T>>, visit: Visit<'_, T>) -> Result<()> {
-        let Some(disk) = self.as_reader().and(self.disk()) else {
+        let Some(disk) = self.cache_view().and(self.disk()) else {
             return self.fetch_chunks(wants, visit);
         };
         let (mut wants, mut uncached) = (wants.into_iter().peekable(), Vec::new());
         while let Some(first) = wants.peek() {
-            // A tidy may have dropped it, and the pool has the words for that.
+            // A tidy may have dropped it. The read from the pool then says so.
             let Ok(cell) = self.cell_of(first.address) else { break };
             let own = std::iter::from_fn(|| wants.next_if(|want| cell.contains(want.address)));
             let own = Vec::from_iter(own);
@@ -112,6 +112,36 @@ impl Pool {
         self.disk()?.admit(cell.key(), cell.bytes() + size_of::<Seal>() as u64, self.cache_claim()?)
     }
 
+    /// A chunk, if the cache has it. Any handle may ask.
+    pub(crate) fn cached(&self, cell: &Cell, want: &Want<()>) -> Option<Vec<u8>> {
+        let (file, mut bytes) = (self.disk()?.open(cell.key())?, Vec::new());
+        cell.read(&file, want, &mut bytes).then_some(())?;
+        self.traffic().cache.fetch_add(bytes.len() as u64, Relaxed);
+        Some(bytes)
+    }
+
+    fn meta_key(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Key {
+        let family = shelf.map_or(0, |shelf| self.family_of(shelf));
+        Key { family, name: u128::from_le_bytes(pointer.hash.prefix()) }
+    }
+
+    /// A table or a list of needs.
+    pub(crate) fn cached_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Option<Vec<u8>> {
+        let file = self.cache_view().and(self.disk())?.open(self.meta_key(pointer, shelf))?;
+        let mut bytes = Vec::new();
+        (&file).take(pointer.bytes).read_to_end(&mut bytes).ok()?;
+        (Hash::of(&bytes) == pointer.hash).then_some(bytes).inspect(|_| touch(&file))
+    }
+
+    pub(crate) fn keep_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>, bytes: &[u8]) {
+        let admit = || {
+            self.disk()?.admit(self.meta_key(pointer, shelf), pointer.bytes, self.cache_claim()?)
+        };
+        admit().inspect(|file| _ = self.write_in(file, 0, bytes, Linger::Yes));
+    }
+}
+
+impl CachingReader {
     pub(crate) fn makes_room_for(&self, cell: &Cell) -> bool {
         self.admit(cell).is_some()
     }
@@ -134,7 +164,7 @@ impl Pool {
         wants: Vec<Want<()>>,
         visit: Visit<'_, ()>,
     ) -> Result<()> {
-        let linger = self.as_reader().map_or(Linger::Yes, Reading::linger);
+        let linger = self.cache_view().map_or(Linger::Yes, CacheView::linger);
         match self.admit(cell) {
             Some(file) => self.fill_in(cell, &file, linger, wants, visit).map(drop),
             None => self.read_chunks(wants, visit),
@@ -160,35 +190,6 @@ impl Pool {
         let file = self.disk().and_then(|disk| disk.open(cell.key()));
         file.is_some_and(|file| seal_in(cell, &file) == Some(seal_of(wants)))
     }
-
-    /// A chunk, if the cache has it. Any handle may ask.
-    pub(crate) fn cached(&self, cell: &Cell, want: &Want<()>) -> Option<Vec<u8>> {
-        let (file, mut bytes) = (self.disk()?.open(cell.key())?, Vec::new());
-        cell.read(&file, want, &mut bytes).then_some(())?;
-        self.traffic().cache.fetch_add(bytes.len() as u64, Relaxed);
-        Some(bytes)
-    }
-
-    fn meta_key(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Key {
-        let family = shelf.map_or(0, |shelf| self.family_of(shelf));
-        Key { family, name: u128::from_le_bytes(pointer.hash.prefix()) }
-    }
-
-    /// A table or a list of needs.
-    pub(crate) fn cached_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Option<Vec<u8>> {
-        let file =
-            self.as_reader()?.tables().and(self.disk())?.open(self.meta_key(pointer, shelf))?;
-        let mut bytes = Vec::new();
-        (&file).take(pointer.bytes).read_to_end(&mut bytes).ok()?;
-        (Hash::of(&bytes) == pointer.hash).then_some(bytes).inspect(|_| touch(&file))
-    }
-
-    pub(crate) fn keep_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>, bytes: &[u8]) {
-        let admit = || {
-            self.disk()?.admit(self.meta_key(pointer, shelf), pointer.bytes, self.cache_claim()?)
-        };
-        admit().inspect(|file| _ = self.write_in(file, 0, bytes, Linger::Yes));
-    }
 }
 
 #[cfg(all(test, feature = "testing"))]
@@ -199,7 +200,7 @@ mod tests {
 
     use super::*;
     use crate::testing::{Files, TINY};
-    use crate::{Draft, Kind, Options, Progress, System};
+    use crate::{Draft, Kind, Options, Pool, Progress, System};
 
     #[test]
     fn a_cell_that_a_mount_has_read_is_cached_and_needs_no_filling() -> Result<()> {
@@ -212,7 +213,7 @@ mod tests {
         let version = pool.put(&files, &draft, &Progress::default())?;
         let feed = pool.feed(version.clone())?;
         feed.note_mounted();
-        let (pool, node) = (feed.pool(), feed.find(b"file")?);
+        let (pool, node) = (feed.reader(), feed.find(b"file")?);
         let first = node.as_file(&version)?.extents[0].chunks.addresses().next().unwrap();
         let cell = pool.cell_of(first)?;
         let wants = cell.wants(&pool.needed_by([&*version])?);

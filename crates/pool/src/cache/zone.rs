@@ -13,7 +13,7 @@ use tender_storage::Zone;
 
 use crate::chunk_set::Stretch;
 use crate::read::{Visit, Want};
-use crate::{ChunkSet, Error, Pool, Result, VersionId};
+use crate::{ChunkSet, Error, Reader, Result, VersionId};
 
 const REQUEST_CHUNKS_MAX: usize = 1 << 16;
 
@@ -28,7 +28,7 @@ pub struct ChunkRequest {
 
 impl ChunkRequest {
     /// Refuses any chunk that is not the version's.
-    pub(crate) fn wants(&self, pool: &Pool, needs: &ChunkSet) -> Result<Vec<Want<()>>> {
+    pub(crate) fn wants(&self, pool: &Reader, needs: &ChunkSet) -> Result<Vec<Want<()>>> {
         let count: u64 = self.chunks.iter().map(|stretch| u64::from(stretch.2)).sum();
         if count > REQUEST_CHUNKS_MAX as u64 {
             return Err(Error::Refused(format!("a request may name {REQUEST_CHUNKS_MAX} chunks")));
@@ -41,11 +41,11 @@ impl ChunkRequest {
     }
 }
 
-impl Pool {
+impl Reader {
     /// Chunks from beyond this machine, in order.
     pub(super) fn fetch_chunks<T>(&self, wants: Vec<Want<T>>, visit: Visit<'_, T>) -> Result<()> {
         let mut wants = VecDeque::from(wants);
-        let version = self.as_reader().and_then(|reading| reading.version.as_ref());
+        let version = self.cache_view().map(|view| &view.version);
         if let Some((zone, version)) = self.options().zone.as_deref().zip(version) {
             while !wants.is_empty() && zone.is_up() {
                 let fault = self.ask_zone(zone, version, &mut wants, visit)?;

@@ -5,13 +5,25 @@
 
 use std::collections::VecDeque;
 
-use super::loader::CELLS_HELD;
 use crate::ShelfId;
 
 /// More than the workers of one node's loaders.
 const STREAMS_MAX: usize = 32;
 /// A stream counts as live until this many other reads have gone by.
 const LIVE_READS: u64 = 1024;
+
+/// On slow connections only many at once keep up with a reader, so its lead grows this many times as fast.
+const SLOW_LEAD_FACTOR: u64 = 64;
+
+/// How many cells may be on their way.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Reach {
+    pub(super) in_all: usize,
+    /// For one stream.
+    pub(super) each: usize,
+    /// See [`tender_storage::Pace::is_slow`].
+    pub(super) is_slow: bool,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Space {
@@ -63,6 +75,7 @@ impl Streams {
         (start, length): (u64, u64),
         begins_file: bool,
         cell_bytes: u64,
+        reach: impl FnOnce() -> Reach,
         was_foreseen: impl FnOnce() -> bool,
     ) -> Guess {
         // The kernel's requests come a little out of order.
@@ -89,14 +102,13 @@ impl Streams {
             let is_live =
                 |other: &&Stream| other.credit >= near && self.reads - other.last_read < LIVE_READS;
             let live = 1 + self.streams.iter().filter(is_live).count();
-            // The lead grows no faster than the reader goes, so that on a slow link the cell that
+            // The lead grows no faster than the reader goes, so that on a full link the cell that
             // it needs next does not share the link with a dozen that it does not.
-            let cells = (2 + stream.credit / cell_bytes) as usize;
+            let Reach { in_all, each, is_slow } = reach();
+            let earned = stream.credit.saturating_mul(if is_slow { SLOW_LEAD_FACTOR } else { 1 });
+            let cells = (2 + earned / cell_bytes) as usize;
             let across_files = stream.came_in_order || matches!(space, Space::Shelf(_));
-            Guess::Ahead {
-                cells: cells.min((CELLS_HELD * 3 / 4 / live).clamp(1, 16)),
-                across_files,
-            }
+            Guess::Ahead { cells: cells.min((in_all / live).min(each).max(1)), across_files }
         } else if is_new && start >= near {
             Guess::Jump
         } else {
@@ -117,7 +129,14 @@ mod tests {
     fn leads(starts: impl Iterator<Item = u64>) -> Vec<usize> {
         let mut streams = Streams::default();
         let guesses = starts.map(|start| {
-            streams.read(Space::File([0; 16]), (start, MIB), false, 8 * MIB, || false)
+            streams.read(
+                Space::File([0; 16]),
+                (start, MIB),
+                false,
+                8 * MIB,
+                || Reach { in_all: 30, each: 16, is_slow: false },
+                || false,
+            )
         });
         let lead = |guess| if let Guess::Ahead { cells, .. } = guess { Some(cells) } else { None };
         guesses.filter_map(lead).collect()

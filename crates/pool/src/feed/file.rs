@@ -39,7 +39,7 @@ impl Feed {
             for address in file.extents.iter().flat_map(|extent| extent.chunks.addresses()) {
                 let cell = match cells.last().filter(|cell| cell.contains(address)) {
                     Some(cell) => cell,
-                    None => cells.push_mut(self.pool().cell_of(address)?),
+                    None => cells.push_mut(self.reader().cell_of(address)?),
                 };
                 let slot = cell.slot(address.ordinal)?.clone();
                 rebuilt.push(address, &slot.hash, slot.size, Role::Other);
@@ -48,7 +48,7 @@ impl Feed {
             }
             std::mem::take(&mut rebuilt).check_against(file)
         };
-        self.pool().naming(self.version(), &node.path, list())?;
+        self.reader().naming(self.version(), &node.path, list())?;
         let is_weights = matches!(self.version().kind, Kind::Model | Kind::Checkpoint)
             || [&b".safetensors"[..], b".gguf"].iter().any(|end| node.path.ends_with(end));
         Ok(FeedFile {
@@ -74,7 +74,7 @@ impl FeedFile {
     }
 
     fn cell_bytes(&self) -> u64 {
-        self.feed.pool().options().limits.read_bytes as u64
+        self.feed.reader().options().limits.read_bytes as u64
     }
 
     /// The bytes from `offset`, in pieces: `length` of them, unless the file ends first.
@@ -90,7 +90,7 @@ impl FeedFile {
             let stop = self.chunks.get(index + 1).map_or(self.size, |next| next.0).min(end);
             let (cell, used) = (&self.cells[cell as usize], (stop - position) as usize);
             let got = shared.loader.chunk(cell, ordinal, used, self.is_large());
-            let got = self.feed.pool().naming(&shared.version, &self.node.path, got)?;
+            let got = self.feed.reader().naming(&shared.version, &self.node.path, got)?;
             pieces.push(got.bytes.slice((position - start) as usize..(stop - start) as usize));
             if got.was_missed && !matches!(guess, Guess::Ahead { .. }) {
                 self.note_miss(cell);
@@ -115,12 +115,13 @@ impl FeedFile {
             (position, length),
             offset == 0,
             self.cell_bytes(),
+            || loader.reach(),
             || loader.is_held(cell),
         );
         match guess {
             Guess::Ahead { cells, across_files } => {
                 // Small files come from the cache one by one, unless it has no room for them.
-                let is_uncached = !self.is_large() && !self.feed.pool().makes_room_for(cell);
+                let is_uncached = !self.is_large() && !self.feed.reader().makes_room_for(cell);
                 let own = self.cells[place + usize::from(!is_uncached)..].iter().cloned();
                 let beyond = loader.after(self.cells.last().unwrap_or(cell));
                 let next = own.chain(beyond.take(if across_files { cells } else { 1 })).take(cells);
@@ -143,7 +144,7 @@ impl FeedFile {
         streams.misses += 1;
         if streams.misses > MISSES_BEFORE_GUESSING {
             drop(streams);
-            if self.feed.pool().makes_room_for(cell) {
+            if self.feed.reader().makes_room_for(cell) {
                 loader.fill_later(loader.after(cell).take(GUESS_REACH), GUESSES_PER_MISS);
             }
         }

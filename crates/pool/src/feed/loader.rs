@@ -11,13 +11,15 @@ use parking_lot::{Condvar, Mutex};
 use tender_codec::Hash;
 use tender_storage::{Bytes, ErrorKind};
 
+use super::ahead::Reach;
 use crate::cache::{Cell, Key};
 use crate::ids::Address;
 use crate::read::Want;
-use crate::{ChunkSet, Error, Pool, Result};
+use crate::transfer::{STREAM_BYTES, THREAD_BYTES};
+use crate::{CachingReader, ChunkSet, Error, Result};
 
 /// 320 MiB at the default size of a cell.
-pub(super) const CELLS_HELD: usize = 40;
+const CELLS_HELD_USUAL: usize = 40;
 /// Chunks that were read singly. The kernel asks for one in several pieces.
 const CHUNKS_HELD: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
 /// A chunk smaller than this is cheaper to read again than to hold.
@@ -25,12 +27,12 @@ const HELD_BYTES_MIN: usize = 64 << 10;
 const SETTLE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Loader {
-    pub(super) pool: Pool,
+    pub(super) reader: CachingReader,
     pub(super) needs: ChunkSet,
-    board: Mutex<Board>,
+    loads: Mutex<Loads>,
 }
 
-struct Board {
+struct Loads {
     /// Cells that are in memory, or on their way there.
     held: LruCache<Key, Arc<Load>>,
     /// Cells that are on their way to the disk alone.
@@ -45,6 +47,7 @@ struct Board {
     later: VecDeque<Job>,
     threads: usize,
     holding: usize,
+    held_max: usize,
 }
 
 enum Job {
@@ -86,16 +89,16 @@ impl Load {
 }
 
 /// A chunk, and whether it had to be sent for.
-pub(super) struct Got {
+pub(super) struct Loaded {
     pub(super) bytes: Bytes,
     pub(super) was_missed: bool,
 }
 
 impl Loader {
-    pub(super) fn new(pool: Pool, needs: ChunkSet) -> Arc<Self> {
+    pub(super) fn new(reader: CachingReader, needs: ChunkSet) -> Arc<Self> {
         let (filling, seen, alone, soon, later) = Default::default();
         let (held, chunks) = (LruCache::unbounded(), LruCache::new(CHUNKS_HELD));
-        let board = Mutex::new(Board {
+        let loads = Mutex::new(Loads {
             held,
             filling,
             seen,
@@ -105,8 +108,9 @@ impl Loader {
             later,
             threads: 0,
             holding: 0,
+            held_max: cells_held(&reader),
         });
-        Arc::new(Self { pool, needs, board })
+        Arc::new(Self { reader, needs, loads })
     }
 
     /// The caller will use `used` bytes of it. With `holds`, a miss brings its whole cell into memory.
@@ -116,47 +120,47 @@ impl Loader {
         ordinal: u32,
         used: usize,
         holds: bool,
-    ) -> Result<Got> {
+    ) -> Result<Loaded> {
         let address = Address { shelf: cell.shelf(), ordinal };
         let want = Want::new(address, cell.slot(ordinal)?.clone());
-        let hit = |bytes| Ok(Got { bytes, was_missed: false });
+        let hit = |bytes| Ok(Loaded { bytes, was_missed: false });
         let held = {
-            let mut board = self.board.lock();
-            if let Some(bytes) = board.chunks.get(&want.slot.hash) {
+            let mut loads = self.loads.lock();
+            if let Some(bytes) = loads.chunks.get(&want.slot.hash) {
                 return hit(bytes.clone());
             }
-            board.held.get(&cell.key()).cloned()
+            loads.held.get(&cell.key()).cloned()
         };
         let awaited = held.map(|load| self.wait(&load, ordinal, used)).transpose();
         if let Ok(Some(Some(bytes))) = awaited {
             return hit(bytes);
         }
-        if let Some(bytes) = self.pool.cached(cell, &want) {
+        if let Some(bytes) = self.reader.cached(cell, &want) {
             return hit(self.hold(&want, bytes, used));
         }
         awaited?;
         // With no room in the cache, its neighbours would be fetched for nothing.
-        if self.pool.makes_room_for(cell) {
-            let load = self.board.lock().send_for(cell, holds);
+        if self.reader.makes_room_for(cell) {
+            let load = self.loads.lock().send_for(cell, holds);
             let cached =
-                || self.pool.cached(cell, &want).map(|bytes| self.hold(&want, bytes, used));
+                || self.reader.cached(cell, &want).map(|bytes| self.hold(&want, bytes, used));
             if let Some(bytes) = self.wait(&load, ordinal, used)?.or_else(cached) {
-                return Ok(Got { bytes, was_missed: true });
+                return Ok(Loaded { bytes, was_missed: true });
             }
         }
-        Ok(Got { bytes: self.fetch_alone(&want, used)?, was_missed: true })
+        Ok(Loaded { bytes: self.fetch_alone(&want, used)?, was_missed: true })
     }
 
     /// The kernel asks for the parts of a chunk at once, and one fetch answers them all.
     fn fetch_alone(&self, want: &Want<()>, used: usize) -> Result<Bytes> {
         let (hash, mut own) = (want.slot.hash, None);
         let fetch =
-            || self.pool.gather(vec![want.clone()]).map(|bytes| self.hold(want, bytes, used));
-        let shared = self.board.lock().alone.entry(hash).or_default().clone();
+            || self.reader.gather(vec![want.clone()]).map(|bytes| self.hold(want, bytes, used));
+        let shared = self.loads.lock().alone.entry(hash).or_default().clone();
         let bytes = shared.get_or_init(|| {
-            let held = self.board.lock().chunks.get(&hash).cloned();
+            let held = self.loads.lock().chunks.get(&hash).cloned();
             let bytes = held.or_else(|| own.insert(fetch()).as_ref().ok().cloned());
-            self.board.lock().alone.remove(&hash);
+            self.loads.lock().alone.remove(&hash);
             bytes
         });
         bytes.clone().map(Ok).or(own).unwrap_or_else(fetch)
@@ -165,7 +169,7 @@ impl Loader {
     fn hold(&self, want: &Want<()>, bytes: Vec<u8>, used: usize) -> Bytes {
         let bytes = Bytes::from(bytes);
         if used < bytes.len() && bytes.len() >= HELD_BYTES_MIN {
-            self.board.lock().chunks.put(want.slot.hash, bytes.clone());
+            self.loads.lock().chunks.put(want.slot.hash, bytes.clone());
         }
         bytes
     }
@@ -191,7 +195,7 @@ impl Loader {
         arrivals.unread_bytes = arrivals.unread_bytes.saturating_sub(used as u64);
         let is_spent = arrivals.unread_bytes == 0;
         drop(arrivals);
-        is_spent.then(|| self.board.lock().held.pop(&load.cell.key()));
+        is_spent.then(|| self.loads.lock().held.pop(&load.cell.key()));
         Ok(Some(bytes))
     }
 
@@ -199,7 +203,7 @@ impl Loader {
         let (cell, wants) = (&load.cell, load.cell.wants(&self.needs));
         load.arrivals.lock().unread_bytes =
             wants.iter().map(|want| u64::from(want.slot.size)).sum();
-        self.board.lock().holding += usize::from(load.holds);
+        self.loads.lock().holding += usize::from(load.holds);
         let visit = &mut |want: Want<()>, chunk: std::result::Result<&[u8], String>| {
             if let Some(chunk) = chunk.ok().filter(|_| load.holds) {
                 let bytes = Bytes::copy_from_slice(chunk);
@@ -209,19 +213,19 @@ impl Loader {
             Ok(())
         };
         let done = match () {
-            _ if load.holds => self.pool.read_cell(cell, wants, visit),
-            _ if is_guess && self.pool.seems_filled(cell, &wants) => Ok(()),
-            _ => self.pool.fill(cell, wants, visit).map(drop),
+            _ if load.holds => self.reader.read_cell(cell, wants, visit),
+            _ if is_guess && self.reader.seems_filled(cell, &wants) => Ok(()),
+            _ => self.reader.fill(cell, wants, visit).map(drop),
         };
-        let mut board = self.board.lock();
-        board.holding -= usize::from(load.holds);
+        let mut loads = self.loads.lock();
+        loads.holding -= usize::from(load.holds);
         match (load.holds, done.is_ok()) {
             (true, true) => {}
-            (true, false) => _ = board.held.pop(&cell.key()),
-            (false, _) => _ = board.filling.remove(&cell.key()),
+            (true, false) => _ = loads.held.pop(&cell.key()),
+            (false, _) => _ = loads.filling.remove(&cell.key()),
         }
-        done.is_err().then(|| board.forget_plans());
-        drop(board);
+        done.is_err().then(|| loads.forget_plans());
+        drop(loads);
         let mut arrivals = load.arrivals.lock();
         arrivals.is_over = true;
         if let Err(Error::Storage(error)) = done {
@@ -230,18 +234,25 @@ impl Loader {
         load.changed.notify_all();
     }
 
+    /// How far ahead of its readers it may be.
+    pub(super) fn reach(&self) -> Reach {
+        let (pace, held) = (self.reader.read_pace(), cells_held(&self.reader));
+        self.loads.lock().held_max = held;
+        Reach { in_all: held * 3 / 4, each: pace.requests, is_slow: pace.is_slow }
+    }
+
     pub(super) fn is_held(&self, cell: &Cell) -> bool {
-        self.board.lock().held.contains(&cell.key())
+        self.loads.lock().held.contains(&cell.key())
     }
 
     /// Brings cells into memory.
     pub(super) fn load_soon(self: &Arc<Self>, cells: impl IntoIterator<Item = Cell>) {
         for cell in cells {
-            let mut board = self.board.lock();
-            if board.held.get(&cell.key()).is_none() {
-                let load = board.hold(&cell);
-                board.soon.push_back(Job::Load(load));
-                drop(board);
+            let mut loads = self.loads.lock();
+            if loads.held.get(&cell.key()).is_none() {
+                let load = loads.hold(&cell);
+                loads.soon.push_back(Job::Load(load));
+                drop(loads);
                 self.spawn(None);
             }
         }
@@ -253,9 +264,9 @@ impl Loader {
         cells: impl IntoIterator<Item = Cell>,
         count: usize,
     ) {
-        let is_new = |cell: &Cell| self.board.lock().seen.insert(cell.key());
+        let is_new = |cell: &Cell| self.loads.lock().seen.insert(cell.key());
         for cell in cells.into_iter().filter(is_new).take(count) {
-            self.board.lock().later.push_back(Job::Fill(cell));
+            self.loads.lock().later.push_back(Job::Fill(cell));
             self.spawn(None);
         }
     }
@@ -266,13 +277,13 @@ impl Loader {
         let next = |cell: &Cell| {
             cell.next(&self.needs).or_else(|| {
                 let (shelf, ordinals) = (self.needs.shelves_after(cell.shelf()))
-                    .find(|(shelf, _)| !self.pool.holds_pages(*shelf))?;
+                    .find(|(shelf, _)| !self.reader.holds_pages(*shelf))?;
                 let first = Address { shelf, ordinal: ordinals.first()?.start };
-                let known = self.pool.known_cell(first);
-                let mut board = self.board.lock();
-                if known.is_none() && board.seen.insert(Key::of_table(shelf)) {
-                    board.soon.push_back(Job::Table(first));
-                    drop(board);
+                let known = self.reader.known_cell(first);
+                let mut loads = self.loads.lock();
+                if known.is_none() && loads.seen.insert(Key::of_table(shelf)) {
+                    loads.soon.push_back(Job::Table(first));
+                    drop(loads);
                     self.spawn(None);
                 }
                 known
@@ -284,58 +295,79 @@ impl Loader {
 
     /// Starts a thread for `first`, or for the queue if that has too few. It ends when the queue is empty.
     fn spawn(self: &Arc<Self>, first: Option<Arc<Load>>) -> bool {
-        let threads_max = self.pool.options().limits.transfer_threads;
-        let mut board = self.board.lock();
-        if first.is_none() && board.threads >= threads_max {
+        let threads_max = self.threads_max();
+        let mut loads = self.loads.lock();
+        if first.is_none() && loads.threads >= threads_max {
             return false;
         }
-        board.threads += 1;
-        drop(board);
+        loads.threads += 1;
+        drop(loads);
         let loader = self.clone();
         let work = move || {
             first.inspect(|load| loader.carry_out(load, false));
-            while let Some(job) = loader.next_job(threads_max) {
+            while let Some(job) = loader.next_job() {
+                // Threads left while the queue had to wait, or the link has room for more than it had.
+                if loader.loads.lock().has_jobs() {
+                    loader.spawn(None);
+                }
                 match job {
                     Job::Load(load) => _ = load.begin().then(|| loader.carry_out(&load, true)),
                     Job::Fill(cell) => {
-                        // Threads left while the queue had to wait.
-                        let has_more = !loader.board.lock().later.is_empty();
-                        has_more.then(|| loader.spawn(None));
-                        let load = loader.board.lock().send_for(&cell, false);
+                        let load = loader.loads.lock().send_for(&cell, false);
                         load.begin().then(|| loader.carry_out(&load, true));
                     }
-                    Job::Table(address) => _ = loader.pool.cell_of(address),
+                    Job::Table(address) => _ = loader.reader.cell_of(address),
                 }
             }
         };
         let spawned = std::thread::Builder::new().name("feed".into()).spawn(work);
-        spawned.inspect_err(|_| self.board.lock().threads -= 1).is_ok()
+        spawned.inspect_err(|_| self.loads.lock().threads -= 1).is_ok()
     }
 
-    fn next_job(&self, threads_max: usize) -> Option<Job> {
-        let board = &mut *self.board.lock();
-        let job = (board.threads <= threads_max).then(|| {
-            board.soon.pop_front().or_else(|| board.later.pop_front_if(|_| board.holding == 0))
+    fn threads_max(&self) -> usize {
+        let memory_allows = self.reader.budget().bytes() / 2 / (STREAM_BYTES + THREAD_BYTES);
+        if self.reader.is_threaded() {
+            self.reader.read_pace().requests.min(memory_allows)
+        } else {
+            0
+        }
+    }
+
+    fn next_job(&self) -> Option<Job> {
+        let threads_max = self.threads_max();
+        let loads = &mut *self.loads.lock();
+        let job = (loads.threads <= threads_max).then(|| {
+            loads.soon.pop_front().or_else(|| loads.later.pop_front_if(|_| loads.holding == 0))
         });
         let job = job.flatten();
-        board.threads -= usize::from(job.is_none());
+        loads.threads -= usize::from(job.is_none());
         job
     }
 
     pub(super) fn forget_plans(&self) {
-        self.board.lock().forget_plans();
+        self.loads.lock().forget_plans();
     }
 
     pub(super) fn settle(&self) {
         self.forget_plans();
         let start = Instant::now();
-        while self.board.lock().threads > 0 && start.elapsed() < SETTLE_PATIENCE {
+        while self.loads.lock().threads > 0 && start.elapsed() < SETTLE_PATIENCE {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 }
 
-impl Board {
+/// Enough for every request that the link has room for, and for those before them that are yet to be read.
+fn cells_held(reader: &CachingReader) -> usize {
+    let memory_allows = reader.budget().bytes() / reader.options().limits.read_bytes;
+    CELLS_HELD_USUAL.max(reader.read_pace().requests * 5 / 2).min(memory_allows).max(4)
+}
+
+impl Loads {
+    fn has_jobs(&self) -> bool {
+        !self.soon.is_empty() || !self.later.is_empty() && self.holding == 0
+    }
+
     /// The load that is under way, or a new one that nobody has begun.
     fn send_for(&mut self, cell: &Cell, holds: bool) -> Arc<Load> {
         self.seen.insert(cell.key());
@@ -350,7 +382,7 @@ impl Board {
         let load = Load::new(cell, true);
         self.seen.insert(cell.key());
         self.held.put(cell.key(), load.clone());
-        if self.held.len() > CELLS_HELD {
+        while self.held.len() > self.held_max {
             self.held.pop_lru();
             let held = &self.held;
             self.soon

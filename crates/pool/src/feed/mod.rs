@@ -23,9 +23,8 @@ pub use tree::Node;
 use tree::Pages;
 pub use warm::Warmed;
 
-use crate::pipeline::batches;
 use crate::read::Want;
-use crate::{ChunkRequest, Pool, Result, Version};
+use crate::{CachingReader, ChunkRequest, Pool, Result, Version};
 
 /// Cheap to clone, and safe to share between threads.
 #[derive(Clone)]
@@ -40,9 +39,9 @@ struct Shared {
 
 impl Pool {
     pub fn feed(&self, version: Arc<Version>) -> Result<Feed> {
-        let (pool, needs) = self.caching_with_needs(&version)?;
+        let (reader, needs) = self.caching_with_needs(&version)?;
         let (loader, pages, streams) =
-            (Loader::new(pool, needs), Mutex::default(), Mutex::default());
+            (Loader::new(reader, needs), Mutex::default(), Mutex::default());
         Ok(Feed(Arc::new(Shared { version, loader, pages, streams })))
     }
 }
@@ -52,14 +51,13 @@ impl Feed {
         &self.0.version
     }
 
-    /// A handle that reads this version through the cache, and fills it.
-    pub fn pool(&self) -> &Pool {
-        &self.0.loader.pool
+    pub fn reader(&self) -> &CachingReader {
+        &self.0.loader.reader
     }
 
     /// Says that the kernel keeps what is read, so that the cache's copy need not take memory too.
     pub fn note_mounted(&self) {
-        self.pool().as_reader().inspect(|reading| reading.is_mounted.store(true, Relaxed));
+        self.reader().cache_view().inspect(|reading| reading.is_mounted.store(true, Relaxed));
     }
 
     /// Drops the read-ahead that has not begun, and waits a little for the rest. Call it before a fork.
@@ -68,29 +66,26 @@ impl Feed {
     }
 
     /// Checks another node's request.
-    pub fn parcel(&self, request: &ChunkRequest) -> Result<Parcel> {
-        let wants = request.wants(self.pool(), &self.0.loader.needs)?;
-        Ok(Parcel { pool: self.pool().clone(), wants })
+    pub fn reply_to(&self, request: &ChunkRequest) -> Result<ZoneReply> {
+        let wants = request.wants(self.reader(), &self.0.loader.needs)?;
+        Ok(ZoneReply { reader: self.reader().clone(), wants })
     }
 }
 
 /// Chunks that another node has asked for.
-pub struct Parcel {
-    pool: Pool,
+pub struct ZoneReply {
+    reader: CachingReader,
     wants: Vec<Want<()>>,
 }
 
-impl Parcel {
+impl ZoneReply {
     pub fn bytes(&self) -> u64 {
         self.wants.iter().map(|want| u64::from(want.slot.size)).sum()
     }
 
     /// They are gathered a few at a time, so that a slow receiver keeps no cell locked.
     pub fn send(self, sink: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()> {
-        let (wants, limit) =
-            (self.wants.into_iter().map(Ok), self.pool.options().limits.read_bytes);
-        batches(wants, limit, |want| want.slot.size as usize)
-            .try_for_each(|wants| sink(self.pool.gather(wants?)?))
+        self.reader.stream_chunks(self.wants.into_iter().map(Ok), u64::MAX, sink)
     }
 }
 

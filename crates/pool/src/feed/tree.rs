@@ -60,7 +60,7 @@ impl Feed {
         while let Some(node) = next.filter(|node| is_below(&node.path, folder)) {
             if children.last().is_some_and(|last| path_order(&last.path, &node.path).is_ge()) {
                 let disorder = Err(Error::Damaged("its files are out of order".into()));
-                return self.pool().naming(self.version(), b"", disorder);
+                return self.reader().naming(self.version(), b"", disorder);
             }
             let is_passed =
                 |path: &[u8]| path_order(path, &node.path).is_le() || is_below(path, &node.path);
@@ -86,7 +86,7 @@ impl Feed {
     ) -> Result<Option<Node>> {
         let root = Child { first_path: Vec::new(), page: self.version().root };
         let found = self.seek_under(&root, None, (has_begun, has_passed, tries));
-        self.pool().naming(self.version(), b"", found)
+        self.reader().naming(self.version(), b"", found)
     }
 
     fn seek_under(
@@ -114,7 +114,7 @@ impl Feed {
             return Ok(page);
         }
         let (address, hash) = (child.page.address, child.page.hash);
-        let cell = self.pool().cell_of(address)?;
+        let cell = self.reader().cell_of(address)?;
         if cell.slot(address.ordinal)?.hash != hash {
             return Err(Error::Damaged(format!("{address} is not the page that was committed")));
         }

@@ -3,6 +3,7 @@
 use super::Feed;
 use crate::cache::Cell;
 use crate::ids::Address;
+use crate::transfer::STREAM_BYTES;
 use crate::{ChunkSet, Error, Progress, Result};
 
 /// In decoded bytes. A chunk that several files share counts once.
@@ -15,18 +16,18 @@ pub struct Warmed {
 impl Feed {
     /// Chunks that are already there are checked, and fetched again if they are damaged.
     pub fn warm(&self, progress: &Progress) -> Result<Warmed> {
-        let (pool, version) = (self.pool(), self.version());
+        let (reader, version) = (self.reader(), self.version());
         // Reading the manifest and the tables caches them. Bases are left out, since chunks are cached decoded.
         let (mut chunks, mut order) = (ChunkSet::default(), Vec::new());
-        for entry in pool.entries(version) {
-            let entry = pool.naming(version, b"", entry)?;
+        for entry in reader.entries(version) {
+            let entry = reader.naming(version, b"", entry)?;
             chunks.extend(
                 entry.file().iter().flat_map(|file| &file.extents).map(|extent| extent.chunks),
             );
         }
         let firsts = chunks.shelves().filter_map(|(shelf, own)| Some((shelf, own.first()?.start)));
-        let first_cell = |(shelf, ordinal)| pool.cell_of(Address { shelf, ordinal });
-        for first in pool.naming(version, b"", pool.transfers().map(firsts, first_cell))? {
+        let first_cell = |(shelf, ordinal)| reader.cell_of(Address { shelf, ordinal });
+        for first in reader.naming(version, b"", reader.transfers().map(firsts, first_cell))? {
             order.extend(std::iter::successors(Some(first), |cell| cell.next(&chunks)));
         }
         let bytes_of = |cell: &Cell| {
@@ -35,18 +36,23 @@ impl Feed {
         progress.start(order.iter().map(bytes_of).sum());
         let fill = |cell: Cell| {
             let mut damage = None;
-            let is_cached = pool.fill(&cell, cell.wants(&chunks), &mut |want, chunk| {
+            let is_cached = reader.fill(&cell, cell.wants(&chunks), &mut |want, chunk| {
                 damage = damage.take().or(chunk.err());
                 progress.advance(want.slot.size.into())
             })?;
             Ok((bytes_of(&cell), is_cached, damage))
         };
         let (mut warmed, mut damage) = (Warmed::default(), None);
-        pool.transfers().run(order.into_iter().map(Ok), fill, |(bytes, is_cached, cause)| {
-            *if is_cached { &mut warmed.cached_bytes } else { &mut warmed.uncached_bytes } += bytes;
-            damage = damage.take().or(cause);
-            Ok(())
-        })?;
+        reader.transfers().each_holding(STREAM_BYTES).in_any_order().run(
+            order.into_iter().map(Ok),
+            fill,
+            |(bytes, is_cached, cause)| {
+                *if is_cached { &mut warmed.cached_bytes } else { &mut warmed.uncached_bytes } +=
+                    bytes;
+                damage = damage.take().or(cause);
+                Ok(())
+            },
+        )?;
         let named = |cause| {
             format!("{version} is damaged: {cause}; `tender verify --deep` names the files")
         };

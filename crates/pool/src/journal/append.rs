@@ -108,7 +108,7 @@ impl Pool {
         self.meter().note_recorded(&sealed.entry.used);
         self.folded().fold(sealed.entry.number, Some(sealed));
         // The entry stands whatever happens next. `verify` writes a mirror that is missing.
-        let _ = self.store().put(&(key + MIRROR), vec![sealed.bytes.clone()]);
+        let _ = self.store().put_fixed(&(key + MIRROR), vec![sealed.bytes.clone()], &false.into());
         if is_summarised(&sealed.entry.ops) {
             let _ = self.write_summary();
         }

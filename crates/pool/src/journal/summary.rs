@@ -157,7 +157,9 @@ impl Pool {
     }
 
     fn write_object(&self, key: &str, value: &impl Serialize) -> Result<()> {
-        pack_summary(value).map_or(Ok(()), |parts| Ok(self.store().put(key, parts)?))
+        // An older summary that lands late only leaves more entries to fold.
+        pack_summary(value)
+            .map_or(Ok(()), |parts| Ok(self.store().put_fixed(key, parts, &false.into())?))
     }
 }
 

@@ -9,11 +9,11 @@ use tender_codec::{Hash, ReadAt};
 
 use super::join;
 use crate::error::catch_damage;
-use crate::pipeline::batches;
 use crate::table::Slot;
-use crate::{Content, Entry, Error, FileContent, LocalFile, Pool, Result, Version};
+use crate::transfer::batches;
+use crate::{Content, Entry, Error, FileContent, LocalFile, Reader, Result, Version};
 
-impl Pool {
+impl Reader {
     /// Whether everything in the version is in `folder` with the same content. Other things may be there too.
     pub fn is_copied_in(&self, version: &Version, folder: &Path) -> Result<bool> {
         for entry in self.entries(version) {
@@ -73,7 +73,7 @@ impl Pool {
             });
             if same { Ok(()) } else { Err(Error::Damaged(String::new())) }
         };
-        Ok(catch_damage(self.computations().run(jobs, compare, Ok))?.is_ok())
+        Ok(catch_damage(self.computations().in_any_order().run(jobs, compare, Ok))?.is_ok())
     }
 }
 

@@ -25,14 +25,14 @@ const WALKS_MAX: usize = 8;
 const CHUNKS_MAX: usize = 450_000;
 
 #[derive(Serialize, Deserialize)]
-struct Listed {
+struct KnownCopy {
     name: Name,
     number: u64,
     folder: PathBuf,
 }
 
 impl Pool {
-    fn listed_copies(&self) -> Option<(PathBuf, Vec<Listed>)> {
+    fn listed_copies(&self) -> Option<(PathBuf, Vec<KnownCopy>)> {
         let path = self.cache_file("copies", b"")?;
         let listed = fs::read(&path).ok().and_then(|json| serde_json::from_slice(&json).ok());
         Some((path, listed.unwrap_or_default()))
@@ -55,7 +55,7 @@ impl Pool {
     pub(crate) fn note_copy(&self, version: &Version, folder: &Path) {
         let Some((path, mut listed)) = self.listed_copies() else { return };
         listed.retain(|old| old.folder != folder || old.name != version.name);
-        listed.push(Listed {
+        listed.push(KnownCopy {
             name: version.name.clone(),
             number: version.number,
             folder: folder.into(),
@@ -124,7 +124,7 @@ impl<'a> Copies<'a> {
     fn candidates(&self) -> Vec<(Arc<Version>, PathBuf)> {
         let (state, (_, listed)) =
             (self.pool.state(), self.pool.listed_copies().unwrap_or_default());
-        let held = |Listed { name, number, folder }| {
+        let held = |KnownCopy { name, number, folder }| {
             Some((state.find(&name, number)?.version.clone(), folder))
         };
         let mut candidates: Vec<_> = listed.into_iter().filter_map(held).collect();

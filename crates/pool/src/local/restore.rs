@@ -9,12 +9,12 @@ use tender_codec::Hash;
 use tender_storage::ErrorKind;
 
 use super::staging::{STAGING, Staging};
-use super::unpack::{Casualties, Unpacker, set_modified};
+use super::unpack::{DamageByPath, Unpacker, set_modified};
 use super::walk::{Links, Walk};
 use super::{join, remove_tree};
 use crate::manifest::{is_below, path_order};
 use crate::{
-    Content, DamagedFile, Entry, Error, PathContext, Pool, Progress, Result, Version, show_path,
+    Content, DamagedFile, Entry, Error, PathContext, Progress, Reader, Result, Version, show_path,
 };
 
 /// What to do about other things at the destination.
@@ -70,7 +70,7 @@ impl Restored {
     }
 }
 
-impl Pool {
+impl Reader {
     /// Writes a version to a folder. Until it is all there and checked, the folder is untouched.
     pub fn get(
         &self,
@@ -121,8 +121,8 @@ impl Pool {
             Ok(entry) => !present.contains(&entry.path),
             Err(_) => true,
         });
-        let casualties = match self.stage(version, entries, &staging, restore, progress) {
-            Ok(casualties) => casualties,
+        let damage = match self.stage(version, entries, &staging, restore, progress) {
+            Ok(damage) => damage,
             // What arrived is kept for the next try, unless that would fail the same way or the disk is full.
             Err(error)
                 if matches!(error, Error::Cancelled)
@@ -133,14 +133,13 @@ impl Pool {
             Err(error) => return staging.discard().and(Err(error)),
         };
         // With part of the manifest lost, any file there may be one that could not be delivered.
-        let mut replaces =
-            restore.occupied == Occupied::Replace && !casualties.contains_key(&b""[..]);
-        for path in casualties.keys().filter(|path| has_file(destination, path)) {
+        let mut replaces = restore.occupied == Occupied::Replace && !damage.contains_key(&b""[..]);
+        for path in damage.keys().filter(|path| has_file(destination, path)) {
             restored.kept.push(show_path(path));
             replaces = replaces
                 && fs::hard_link(join(destination, path), join(&staging.tree(), path)).is_ok();
         }
-        restored.damaged = damaged_files(casualties);
+        restored.damaged = damaged_files(damage);
         for folder in &mut folders {
             // A folder that is there already is opened to nobody new.
             let found = fs::symlink_metadata(join(destination, &folder.path))
@@ -161,7 +160,7 @@ impl Pool {
                 finished.at(&local)?;
             }
         }
-        self.note_copy(version, destination);
+        self.pool().note_copy(version, destination);
         Ok(restored)
     }
 
@@ -186,20 +185,20 @@ impl Pool {
         staging: &Staging,
         restore: &Restore<'_>,
         progress: &Progress,
-    ) -> Result<Casualties> {
+    ) -> Result<DamageByPath> {
         let root = &staging.tree();
-        let casualties = self.naming(
+        let damage = self.naming(
             version,
             b"",
             Unpacker { pool: self, root, resumed: staging.resumed, progress }.unpack(entries),
         )?;
-        for path in casualties.keys().filter(|path| !path.is_empty()) {
+        for path in damage.keys().filter(|path| !path.is_empty()) {
             remove_tree(&join(root, path)).at(root)?;
         }
-        if casualties.is_empty() || restore.skip_damaged {
-            Ok(casualties)
+        if damage.is_empty() || restore.skip_damaged {
+            Ok(damage)
         } else {
-            Err(self.blame(version, damaged_files(casualties)))
+            Err(self.blame(version, damaged_files(damage)))
         }
     }
 
@@ -291,8 +290,8 @@ impl Pool {
     }
 }
 
-fn damaged_files(casualties: Casualties) -> Vec<DamagedFile> {
-    casualties.into_iter().map(|(path, cause)| DamagedFile::new(&path, cause)).collect()
+fn damaged_files(damage: DamageByPath) -> Vec<DamagedFile> {
+    damage.into_iter().map(|(path, cause)| DamagedFile::new(&path, cause)).collect()
 }
 
 /// Whether a file or a link is at a path in the folder, with no link on the way to it.

@@ -1,36 +1,36 @@
 //! Writing entries into a folder: requests, decoding and writing overlap, in whatever order is cheapest.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
 
 use super::compare::holds;
 use super::join;
 use super::staging::is_staging;
 use crate::error::catch_damage;
-use crate::pipeline::batches;
-use crate::read::Want;
-use crate::{Content, Entry, Error, Mtime, PathContext, Pool, Progress, Result};
+use crate::read::{Want, streamed_bytes};
+use crate::transfer::batches;
+use crate::{Content, Entry, Error, Mtime, PathContext, Progress, Reader, Result};
 
-/// Chunks are sorted by pack within a window of this many requests' worth.
-const WINDOW_REQUESTS: usize = 16;
-const LAST_ROUND_PARTS: usize = 4;
+/// Chunks are sorted by pack within a window of this many packs' worth.
+const WINDOW_PACKS: usize = 16;
 const BLOCK_BYTES: usize = 4096;
 
 /// A pool is shared, and one user's file must not come back setuid for another.
 const FILE_MODE_BITS: u32 = 0o1777;
 
 /// The cause of the damage, for each path that has some. The empty path means the manifest.
-pub(super) type Casualties = BTreeMap<Vec<u8>, String>;
+pub(super) type DamageByPath = BTreeMap<Vec<u8>, String>;
 
 pub(super) struct Unpacker<'a> {
-    pub(super) pool: &'a Pool,
+    pub(super) pool: &'a Reader,
     pub(super) root: &'a Path,
     /// Whether files may be here already, wholly or in part.
     pub(super) resumed: bool,
@@ -44,8 +44,9 @@ struct Target {
     mode: u32,
     modified: Mtime,
     size: u64,
-    /// Locked for each write. The kernel would make a second writer wait too, but spinning.
-    bytes_left: Mutex<u64>,
+    bytes_left: AtomicU64,
+    /// A large file stays open until its last piece is written. Small ones are too many for that.
+    kept: Option<OnceLock<Arc<File>>>,
 }
 
 type Piece = Want<(Arc<Target>, u64)>;
@@ -56,9 +57,9 @@ impl Unpacker<'_> {
     pub(super) fn unpack(
         &self,
         entries: impl Iterator<Item = Result<Entry>>,
-    ) -> Result<Casualties> {
-        let (mut unplanned, mut casualties, mut links) =
-            (Casualties::new(), Casualties::new(), Vec::new());
+    ) -> Result<DamageByPath> {
+        let (mut unplanned, mut damage, mut links) =
+            (DamageByPath::new(), DamageByPath::new(), Vec::new());
         let mut last_folder = PathBuf::new();
         create_folders(self.root)?;
         let pieces = entries.flat_map(|entry| {
@@ -74,42 +75,29 @@ impl Unpacker<'_> {
                 Err(error) => Box::new([Err(error)].into_iter()),
             }
         });
-        let limits = self.pool.options().limits;
-        let window = WINDOW_REQUESTS * limits.pack_bytes;
-        // A large version is read a pack at a time, and a small one in enough pieces to be read in parallel.
-        let mut left = self.progress.position().1 as usize;
-        let request =
-            (left / (2 * WINDOW_REQUESTS)).clamp(limits.read_bytes / 2, limits.pack_bytes);
-        // Requests that share a link end together, and it is idle while they are decoded. So the last are small.
-        let last_round = if left > WINDOW_REQUESTS * limits.read_bytes {
-            limits.transfer_threads * request
-        } else {
-            0
-        };
-        let mut taper = |pieces: Vec<Piece>| {
-            let size = |piece: &Piece| piece.slot.size as usize;
-            left = left.saturating_sub(pieces.iter().map(size).sum());
-            let most = if left < last_round { request / LAST_ROUND_PARTS } else { usize::MAX };
-            Vec::from_iter(batches(pieces.into_iter().map(Ok), most, size))
-        };
-        let jobs =
-            batches(pieces, window, |piece| piece.slot.size as usize).flat_map(
-                |window| match window {
-                    Ok(window) => Vec::from_iter(
-                        self.pool.plan_requests(window, request).into_iter().flat_map(&mut taper),
-                    ),
-                    Err(error) => vec![Err(error)],
-                },
-            );
-        self.pool.transfers().run(
+        let size = |piece: &Piece| piece.slot.size as usize;
+        // Requests are of stored bytes, which are about three quarters of these.
+        let left = Cell::new(self.progress.position().1);
+        let request_bytes = || self.pool.read_pace().request_bytes(left.get() / 4 * 3);
+        let windows = batches(pieces, WINDOW_PACKS * self.pool.options().limits.pack_bytes, size);
+        let jobs = windows.flat_map(|window| {
+            let (window, failure) =
+                window.map_or_else(|error| (Vec::new(), Some(Err(error))), |window| (window, None));
+            let jobs = self.pool.plan_requests(window, request_bytes).inspect(|job| {
+                left.set(left.get().saturating_sub(job.iter().map(size).sum::<usize>() as u64))
+            });
+            jobs.map(Ok).chain(failure)
+        });
+        self.pool.transfers().in_any_order().run_weighed(
             jobs,
+            |pieces| streamed_bytes(pieces),
             |pieces| self.write(pieces),
             |damaged| {
-                casualties.extend(damaged);
+                damage.extend(damaged);
                 Ok(())
             },
         )?;
-        casualties.append(&mut unplanned);
+        damage.append(&mut unplanned);
         for (local, target, modified) in links {
             match std::os::unix::fs::symlink(&target, &local) {
                 Err(_) if fs::read_link(&local).is_ok_and(|found| found == target) => {}
@@ -117,7 +105,7 @@ impl Unpacker<'_> {
             }
             set_modified(&local, modified).at(&local)?;
         }
-        Ok(casualties)
+        Ok(damage)
     }
 
     fn begin(
@@ -147,7 +135,9 @@ impl Unpacker<'_> {
         if self.resumed && fs::symlink_metadata(&local).is_ok_and(|metadata| metadata.is_file()) {
             fs::set_permissions(&local, Permissions::from_mode(0o600)).at(&local)?;
         }
+        let is_large = file.size > self.pool.options().limits.read_bytes as u64;
         let target = Arc::new(Target {
+            kept: is_large.then(OnceLock::new),
             path: entry.path,
             local,
             mode: entry.mode,
@@ -157,8 +147,8 @@ impl Unpacker<'_> {
         });
         // Reserving the blocks at once makes each write cheaper. Not every file system can.
         #[cfg(target_os = "linux")]
-        if file.size > self.pool.options().limits.read_bytes as u64 && self.is_dense(&file)? {
-            let _ = target.open().map(|local| {
+        if is_large && self.is_dense(&file)? {
+            let _ = target.open_anew().map(|local| {
                 rustix::fs::fallocate(local, rustix::fs::FallocateFlags::KEEP_SIZE, 0, file.size)
             });
         }
@@ -186,7 +176,7 @@ impl Unpacker<'_> {
         Ok(true)
     }
 
-    fn write(&self, pieces: Vec<Piece>) -> Result<Casualties> {
+    fn write(&self, pieces: Vec<Piece>) -> Result<DamageByPath> {
         let (mut missing, mut buffer) = (Vec::with_capacity(pieces.len()), Vec::new());
         for piece in pieces {
             let (target, offset) = &piece.tag;
@@ -196,7 +186,7 @@ impl Unpacker<'_> {
                 None => missing.push(piece),
             }
         }
-        let mut casualties = Casualties::new();
+        let mut damage = DamageByPath::new();
         self.pool.read_chunks(
             missing,
             &mut |Want { slot, tag: (target, offset), .. }, fetched| match fetched {
@@ -207,12 +197,12 @@ impl Unpacker<'_> {
                     })
                 }
                 Err(cause) => {
-                    casualties.insert(target.path.clone(), cause);
+                    damage.insert(target.path.clone(), cause);
                     Ok(())
                 }
             },
         )?;
-        Ok(casualties)
+        Ok(damage)
     }
 
     fn add(
@@ -222,10 +212,8 @@ impl Unpacker<'_> {
         size: u32,
         write: impl FnOnce() -> io::Result<()>,
     ) -> Result<()> {
-        let mut bytes_left = target.bytes_left.lock();
         write().at(&target.local)?;
-        *bytes_left = bytes_left.saturating_sub(size.into());
-        if *bytes_left == 0 {
+        if target.bytes_left.fetch_sub(size.into(), Ordering::AcqRel) == u64::from(size) {
             target.finish(file).at(&target.local)?;
         }
         self.progress.advance(size.into())
@@ -233,7 +221,15 @@ impl Unpacker<'_> {
 }
 
 impl Target {
-    fn open(&self) -> io::Result<File> {
+    fn open(&self) -> io::Result<Arc<File>> {
+        if let Some(file) = self.kept.as_ref().and_then(OnceLock::get) {
+            return Ok(file.clone());
+        }
+        let file = Arc::new(self.open_anew()?);
+        Ok(self.kept.as_ref().map_or(file.clone(), |kept| kept.get_or_init(|| file).clone()))
+    }
+
+    fn open_anew(&self) -> io::Result<File> {
         let mut options = File::options();
         options
             .read(true)

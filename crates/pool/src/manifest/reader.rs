@@ -6,13 +6,13 @@ use super::page::Child;
 use super::{Content, Entry, Page, is_below, path_order, show_path};
 use crate::error::catch_damage;
 use crate::read::Want;
-use crate::{Error, PageRef, Pool, Result, Version};
+use crate::{Error, PageRef, Reader, Result, Version};
 
 /// Leaves lie side by side in their pack, so this many come in one request.
 const LEAVES_AT_ONCE: usize = 32;
 const LEAF_BYTES_AT_ONCE: usize = 8 << 20;
 
-impl Pool {
+impl Reader {
     /// Every entry, in path order. No path can lead outside the version's root.
     ///
     /// A damaged page yields [`Error::Damaged`] in its place, and the entries after it follow.
@@ -30,7 +30,12 @@ impl Pool {
         let mut next =
             Unread { child: Child { first_path: Vec::new(), page: version.root }, level: None };
         loop {
-            match self.pages(&[next])?.into_iter().next().ok_or(Error::Cancelled)?? {
+            match self
+                .pages(&[next])?
+                .into_iter()
+                .next()
+                .ok_or(Error::Internal("a page was not read"))??
+            {
                 Page::Leaf(entries) => {
                     return Ok(entries.into_iter().find(|entry| entry.path == path));
                 }
@@ -86,7 +91,7 @@ struct Unread {
 }
 
 struct Entries<'a> {
-    pool: &'a Pool,
+    pool: &'a Reader,
     unread: VecDeque<Unread>,
     ready: VecDeque<Result<Entry>>,
     /// The last path, and whether it was a folder's.

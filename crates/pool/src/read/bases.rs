@@ -8,13 +8,19 @@ use super::Want;
 use crate::error::catch_damage;
 use crate::ids::Address;
 use crate::table::Slot;
-use crate::{Error, Pool, Result};
+use crate::{Error, Reader, Result};
 
 const TOO_LARGE: &str = "its bases are too large";
 
 /// Each base's hash and bytes, or the cause of its damage.
 #[derive(Default)]
 pub(crate) struct Bases(BTreeMap<Address, std::result::Result<(Hash, Vec<u8>), String>>);
+
+pub(super) struct BasePlan {
+    wanted: Vec<Want<()>>,
+    /// Those that are known to be damaged.
+    bases: Bases,
+}
 
 impl Bases {
     pub(crate) fn of(&self, slot: &Slot) -> std::result::Result<Vec<Base<'_>>, String> {
@@ -33,15 +39,21 @@ impl Bases {
     }
 }
 
-impl Pool {
+impl Reader {
     /// How many of the first chunks have bases that fit in memory together, and those bases.
     pub(crate) fn bases_of_first<T>(&self, wants: &VecDeque<Want<T>>) -> Result<(usize, Bases)> {
+        let (count, plan) = self.plan_bases(wants)?;
+        Ok((count, self.fetch_bases(plan)?))
+    }
+
+    /// The same, before any is asked for.
+    pub(super) fn plan_bases<T>(&self, wants: &VecDeque<Want<T>>) -> Result<(usize, BasePlan)> {
         let (mut bases, mut wanted) = (Bases::default(), BTreeMap::new());
         let (mut count, mut bytes) = (0, 0);
         for want in wants {
             let addresses = want.slot.kin.bases();
             let is_new = addresses.iter().any(|address| !wanted.contains_key(address));
-            if is_new && bytes >= self.options().limits.read_bytes / 2 {
+            if is_new && bytes >= self.group_bytes() {
                 break;
             }
             count += 1;
@@ -60,11 +72,20 @@ impl Pool {
         let mut wanted =
             Vec::from_iter(wanted.into_iter().map(|(address, slot)| Want::new(address, slot)));
         wanted.sort_by_key(|want| want.slot.place);
+        Ok((count, BasePlan { wanted, bases }))
+    }
+
+    pub(super) fn fetch_bases(&self, BasePlan { wanted, mut bases }: BasePlan) -> Result<Bases> {
         self.fetch(wanted, &mut |Want { address, slot, .. }, fetched| {
             bases.0.insert(address, fetched.map(|fetched| (slot.hash, fetched.chunk.into())));
             Ok(())
         })?;
-        Ok((count, bases))
+        Ok(bases)
+    }
+
+    /// About how much of bases is held at once for one job.
+    pub(super) fn group_bytes(&self) -> usize {
+        self.options().limits.read_bytes / 2
     }
 
     fn base_slots(&self, addresses: &[Address]) -> Result<Vec<Slot>> {

@@ -1,24 +1,37 @@
 //! Writing a version to a bucket as plain files.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::Arc;
 
 use tender_storage::{Bytes, Store};
 
+use super::export_parts::ObjectWriter;
+use super::{Want, held_bytes};
+use crate::error::catch_damage;
 use crate::journal::{JOURNAL, number_of};
 use crate::tiers::TIERS;
+use crate::transfer::{Sender, batches_of};
 use crate::{
-    Content, DamagedFile, Entry, Error, Occupied, Pool, Progress, Restore, Restored, Result,
+    Content, DamagedFile, Entry, Error, Occupied, Progress, Reader, Restore, Restored, Result,
     Version, show_path,
 };
 
-impl Pool {
+/// A file's entry comes before its chunks.
+enum Piece<C> {
+    File(Entry),
+    Chunk(C),
+    /// The rest of a file cannot be read, for this cause.
+    Damage(String),
+}
+
+type Unread = Piece<Want<()>>;
+
+impl Reader {
     /// A bucket has no links, modes or empty folders, so those are left out.
     pub fn export(
         &self,
         version: &Version,
-        target: &dyn Store,
+        target: &Arc<dyn Store>,
         restore: &Restore<'_>,
         progress: &Progress,
     ) -> Result<Restored> {
@@ -41,10 +54,9 @@ impl Pool {
             )));
         }
         progress.start(version.bytes);
-        let (mut restored, mut large, mut replaced) =
-            (Restored::default(), Vec::new(), BTreeSet::new());
-        let small = self.entries(version).filter_map(|entry| {
-            let entry = match self.naming(version, b"", entry) {
+        let (mut restored, mut replaced) = (Restored::default(), BTreeSet::new());
+        let files = self.entries(version).filter_map(|entry| {
+            let entry = match entry {
                 Ok(entry) if !restore.selects(&entry.path) => return None,
                 Ok(entry) => entry,
                 Err(error) => return Some(Err(error)),
@@ -60,25 +72,9 @@ impl Pool {
                 replaced.insert(show_path(&entry.path));
             }
             restored.count(size);
-            if size <= self.options().limits.read_bytes as u64 {
-                return Some(Ok(entry));
-            }
-            large.push(entry);
-            None
+            Some(Ok(entry))
         });
-        let mut damaged = Vec::new();
-        let mut note = |uploaded| match uploaded {
-            Err(Error::DamagedFiles { files, .. }) if restore.skip_damaged => {
-                damaged.extend(files);
-                Ok(())
-            }
-            other => other,
-        };
-        let upload = |entry: Result<Entry>| {
-            Ok(entry.and_then(|entry| self.upload(version, &entry, target, progress)))
-        };
-        self.downloads().run(small.map(Ok), upload, &mut note)?;
-        large.iter().try_for_each(|entry| note(self.upload(version, entry, target, progress)))?;
+        let damaged = self.upload(version, files, target, restore.skip_damaged, progress)?;
         // With part of the manifest lost, any object there may be one that could not be delivered.
         let is_listed = !damaged.iter().any(DamagedFile::is_manifest);
         restored.kept = damaged.iter().filter_map(|file| replaced.take(&file.path)).collect();
@@ -90,52 +86,119 @@ impl Pool {
         Ok(restored)
     }
 
+    /// Reads across the ends of files, and uploads several at once. Returns those that were skipped.
     fn upload(
         &self,
         version: &Version,
-        entry: &Entry,
-        target: &dyn Store,
+        files: impl Iterator<Item = Result<Entry>>,
+        target: &Arc<dyn Store>,
+        skips_damaged: bool,
         progress: &Progress,
-    ) -> Result<()> {
-        let not_text = |_| {
-            Error::Refused(format!(
-                "{}: a bucket needs names in UTF-8; get it to a folder",
-                show_path(&entry.path)
-            ))
-        };
-        let key = str::from_utf8(&entry.path).map_err(not_text)?;
-        let size = entry.file().map_or(0, |file| file.size);
-        let (send, pieces) = mpsc::sync_channel(1);
-        std::thread::scope(|scope| {
-            let reading = scope.spawn(move || {
-                self.read_file(version, entry, |bytes| {
-                    progress.advance(bytes.len() as u64)?;
-                    send.send(Bytes::copy_from_slice(bytes)).map_err(|_| Error::Cancelled)
-                })
-            });
-            let uploaded =
-                target.upload(key, size, &mut Pieces { pieces, current: Bytes::new(), left: size });
-            match reading.join().unwrap_or(Err(Error::Cancelled)) {
-                Ok(()) | Err(Error::Cancelled) => Ok(uploaded?),
-                failed => failed,
+    ) -> Result<Vec<DamagedFile>> {
+        let (mut lost_pages, mut damaged) = (Vec::new(), Vec::new());
+        let skip = |file: DamagedFile, skipped: &mut Vec<DamagedFile>| {
+            match self.blame(version, vec![file]) {
+                Error::DamagedFiles { files, .. } if skips_damaged => skipped.extend(files),
+                error => return Err(error),
             }
-        })
+            Ok(())
+        };
+        let files = files.filter_map(|entry| match entry {
+            Err(Error::Damaged(cause)) => {
+                skip(DamagedFile::new(b"", cause), &mut lost_pages).err().map(Err)
+            }
+            entry => Some(entry),
+        });
+        let pieces = files.flat_map(|entry| self.pieces_of(entry));
+        let limit = |passed| self.held_job_bytes(version.bytes.saturating_sub(passed));
+        let jobs = batches_of(pieces, limit, |piece| {
+            piece.chunk().map_or(0, |want| want.slot.size as usize)
+        });
+        let mut sender = Sender::new(self, target.clone());
+        // The file whose chunks are arriving, unless it has proved to be damaged.
+        let mut current = None;
+        let mut take = |piece| {
+            match piece {
+                Piece::File(entry) => {
+                    let size = entry.file().map_or(0, |file| file.size);
+                    let part_bytes = sender.pace().request_bytes(u64::MAX);
+                    let mut writer =
+                        ObjectWriter::new(target.clone(), key_of(&entry)?, size, part_bytes);
+                    if size == 0 {
+                        writer.write(Bytes::new(), &mut sender)?;
+                    }
+                    current = Some((entry.path, writer));
+                }
+                Piece::Chunk(bytes) => {
+                    progress.advance(Bytes::len(&bytes) as u64)?;
+                    if let Some((_, writer)) = &mut current {
+                        writer.write(bytes, &mut sender)?;
+                    }
+                }
+                Piece::Damage(cause) => {
+                    if let Some((path, ..)) = current.take() {
+                        skip(DamagedFile::new(&path, cause), &mut damaged)?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        self.transfers().run_weighed(
+            jobs,
+            |pieces| held_bytes(pieces.iter().filter_map(Piece::chunk)),
+            |pieces| self.read_pieces(pieces),
+            |pieces| pieces.into_iter().try_for_each(&mut take),
+        )?;
+        sender.finish()?;
+        damaged.append(&mut lost_pages);
+        Ok(damaged)
     }
-}
 
-/// A reader that fails if its bytes end early, so that a short object is never completed.
-struct Pieces {
-    pieces: Receiver<Bytes>,
-    current: Bytes,
-    left: u64,
-}
-
-impl Read for Pieces {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.current.is_empty() && self.left > 0 {
-            self.current = self.pieces.recv().map_err(|_| io::ErrorKind::UnexpectedEof)?;
-            self.left = self.left.saturating_sub(self.current.len() as u64);
+    fn pieces_of(&self, entry: Result<Entry>) -> Box<dyn Iterator<Item = Result<Unread>> + '_> {
+        let piece = |want: Result<Want<_>>| {
+            Ok(catch_damage(want)?.map_or_else(Piece::Damage, |want| {
+                Piece::Chunk(Want::new(want.address, want.slot))
+            }))
+        };
+        let chunks = entry.as_ref().ok().and_then(Entry::file).map(|file| self.chunks_of(file));
+        let first = std::iter::once(entry.map(Piece::File));
+        match chunks {
+            Some(Ok(chunks)) => Box::new(first.chain(chunks.map(piece))),
+            Some(Err(error)) => Box::new(first.chain([piece(Err(error))])),
+            None => Box::new(first),
         }
-        (&self.current.split_to(buffer.len().min(self.current.len()))[..]).read(buffer)
     }
+
+    fn read_pieces(&self, pieces: Vec<Unread>) -> Result<Vec<Piece<Bytes>>> {
+        let (mut read, mut wants) = (Vec::new(), Vec::new());
+        for piece in pieces {
+            match piece {
+                Piece::File(entry) => read.push(Piece::File(entry)),
+                Piece::Damage(cause) => read.push(Piece::Damage(cause)),
+                Piece::Chunk(Want { address, slot, .. }) => {
+                    wants.push(Want { address, slot, tag: read.len() });
+                    read.push(Piece::Chunk(Bytes::new()));
+                }
+            }
+        }
+        self.read_chunks(wants, &mut |want, chunk| {
+            read[want.tag] =
+                chunk.map(Bytes::copy_from_slice).map_or_else(Piece::Damage, Piece::Chunk);
+            Ok(())
+        })?;
+        Ok(read)
+    }
+}
+
+impl<C> Piece<C> {
+    fn chunk(&self) -> Option<&C> {
+        if let Self::Chunk(chunk) = self { Some(chunk) } else { None }
+    }
+}
+
+fn key_of(entry: &Entry) -> Result<String> {
+    String::from_utf8(entry.path.clone()).map_err(|_| {
+        let path = show_path(&entry.path);
+        Error::Refused(format!("{path}: a bucket needs names in UTF-8; get it to a folder"))
+    })
 }

@@ -2,21 +2,26 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
+use std::ops::Range;
+use std::sync::Arc;
 
 use tender_codec::{Base, Codec};
-use tender_storage::{Bytes, ErrorKind};
+use tender_storage::{Asked, Bytes, ErrorKind, Store};
 
 use super::Want;
 use super::bases::Bases;
 use crate::error::catch_damage;
 use crate::ids::MIRROR;
 use crate::table::{Place, Slot};
-use crate::{ObjectId, Pool, Result};
+use crate::{ObjectId, Reader, Result};
 
 /// Unwanted bytes between two frames are fetched too, up to this many: they cost less than a request.
 const GAP_BYTES_MAX: u64 = 512 << 10;
 /// Bounds the memory of the jobs in flight when files are tiny.
 const JOB_CHUNKS_MAX: usize = 4096;
+
+/// How many requests one thread has in flight for scattered chunks.
+const REQUESTS_AHEAD_MAX: usize = 8;
 
 /// A chunk that matched its hash, and the frame that it came from.
 pub(crate) struct Fetched<'a> {
@@ -28,6 +33,14 @@ pub(crate) struct Fetched<'a> {
 type Opened<'a> = std::result::Result<Fetched<'a>, String>;
 /// Bytes, or what is wrong with their object.
 type Found<T> = std::result::Result<T, &'static str>;
+
+/// A range of a pack, which holds the next `count` chunks.
+struct Request {
+    store: Arc<dyn Store>,
+    pack: ObjectId,
+    range: Range<u64>,
+    count: usize,
+}
 
 /// One request's frames, in order.
 struct Reply<'a> {
@@ -65,7 +78,7 @@ impl Reply<'_> {
 
 const CUT_SHORT: &str = "is cut short";
 
-impl Pool {
+impl Reader {
     /// Visits the chunks in the order given. Only trouble with the store is an error; damage goes to `visit`.
     pub(crate) fn fetch<T>(
         &self,
@@ -74,99 +87,144 @@ impl Pool {
     ) -> Result<()> {
         let (mut wants, mut repaired) = (VecDeque::from(wants), None);
         while !wants.is_empty() {
-            let (count, bases) = self.bases_of_first(&wants)?;
+            let (count, plan) = self.plan_bases(&wants)?;
             let mut group: VecDeque<_> = wants.drain(..count).collect();
+            let (mut plan, mut bases) = (Some(plan), Bases::default());
             while !group.is_empty() {
-                self.with_codec(|codec| {
-                    self.fetch_first(&mut group, &bases, &mut repaired, codec, visit)
-                })?;
+                // These are on their way while the bases are fetched, and while the first is read.
+                let requests = self.first_requests(&group)?;
+                let asked = Vec::from_iter(requests.iter().map(|request| {
+                    request.store.ask_for_range(&request.pack.pack_key(), request.range.clone())
+                }));
+                if let Some(plan) = plan.take() {
+                    bases = self.fetch_bases(plan)?;
+                }
+                for (request, asked) in requests.iter().zip(asked) {
+                    if !self.receive(request, asked, &mut group, &bases, &mut repaired, visit)? {
+                        break;
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    /// Makes one request, and takes the chunks that it has settled off the front of `wants`.
+    /// At least one.
+    fn first_requests<T>(&self, wants: &VecDeque<Want<T>>) -> Result<Vec<Request>> {
+        let (mut requests, mut taken, mut bytes) = (Vec::new(), 0, 0);
+        while let Some(Want { address, slot, .. }) = wants.get(taken)
+            && requests.len() < REQUESTS_AHEAD_MAX
+            && bytes < self.options().limits.read_bytes as u64
+        {
+            let ((count, end), pack) = (one_request(wants.range(taken..)), slot.place.pack);
+            let (store, start) =
+                (self.pool().store_of(address.shelf, pack)?, slot.place.range().start);
+            if !self.holds_pages(address.shelf) {
+                self.note_read_from(&store);
+            }
+            requests.push(Request { store, pack, range: start..end, count });
+            (taken, bytes) = (taken + count, bytes + end - start);
+        }
+        Ok(requests)
+    }
+
+    /// Takes the chunks that a reply settles off the front of `wants`. Returns false if the rest must be planned again.
     /// `repaired` is the last pack that was damaged, as its parity has it.
-    fn fetch_first<T>(
+    fn receive<T>(
         &self,
+        Request { store, pack, range, count }: &Request,
+        asked: Asked<'_>,
         wants: &mut VecDeque<Want<T>>,
         bases: &Bases,
         repaired: &mut Option<(ObjectId, Option<Bytes>)>,
-        codec: &mut Codec,
         visit: &mut dyn FnMut(Want<T>, Opened<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let (first, (count, end)) = (wants[0].slot.place, one_request(wants.iter()));
-        let (key, position) = (first.pack.pack_key(), first.range().start);
-        let store = self.store_of(wants[0].address.shelf, first.pack)?;
-        let mut reply = Reply {
-            body: found(store.open_range(&key, position..end))?,
-            position,
-            frame: Vec::new(),
-        };
+    ) -> Result<bool> {
+        let (pack, key) = (*pack, pack.pack_key());
+        let mut reply = Reply { body: found(asked())?, position: range.start, frame: Vec::new() };
         let mut refreshed = false;
-        for _ in 0..count {
+        for _ in 0..*count {
             let Some(want) = wants.pop_front() else { break };
-            let slot = want.slot.clone();
+            let (address, slot) = (want.address, want.slot.clone());
             let alone = |key: &str| found(store.get_range(key, slot.place.range()));
             // One bad sector ends a reply, and must not condemn the chunks after it.
             let streamed = reply.read(slot.place);
             let again =
                 streamed.is_none().then(|| alone(&key)).transpose()?.unwrap_or(Err(CUT_SHORT));
             let frame = streamed.unwrap_or(again.as_deref().map_err(|cause| *cause));
-            let opened =
-                bases.of(&slot).and_then(|bases| open_frame(codec, &key, frame, &slot, &bases));
-            let cause = match opened {
-                Ok(fetched) if streamed.is_none() => return visit(want, Ok(fetched)),
-                Ok(fetched) => {
-                    visit(want, Ok(fetched))?;
+            let mut pass_on = |want, frame, bases: &[Base<'_>]| {
+                self.with_codec(|codec| match open_frame(codec, &key, frame, &slot, bases) {
+                    Ok(fetched) => Ok(visit(want, Ok(fetched))),
+                    Err(cause) => Err((want, cause)),
+                })
+            };
+            let passed = match bases.of(&slot) {
+                Ok(bases) => pass_on(want, frame, &bases),
+                Err(cause) => Err((want, cause)),
+            };
+            let (want, cause) = match passed {
+                Ok(visited) if streamed.is_none() => return visited.map(|()| false),
+                Ok(visited) => {
+                    visited?;
                     continue;
                 }
-                Err(cause) => cause,
+                Err(failed) => failed,
             };
             let (own_bases, is_page) = (bases.of(&slot).ok(), self.holds_pages(want.address.shelf));
             let spare = if is_page {
                 alone(&format!("{key}{MIRROR}"))?.ok()
             } else if own_bases.is_some() {
-                if repaired.as_ref().is_none_or(|(pack, _)| *pack != first.pack) {
-                    let bytes = self.repaired_pack(&*store, want.address.shelf, first.pack)?;
-                    *repaired = Some((first.pack, bytes));
+                if repaired.as_ref().is_none_or(|(own, _)| *own != pack) {
+                    let bytes = self.pool().repaired_pack(&**store, want.address.shelf, pack)?;
+                    *repaired = Some((pack, bytes));
                 }
                 let pack = repaired.as_ref().and_then(|(_, pack)| pack.as_ref());
                 pack.map(|pack| pack.slice(pack.len().min(slot.place.offset as usize)..))
             } else {
                 None
             };
-            let (spare, spare_bases) = (spare.as_deref().ok_or(CUT_SHORT), own_bases.as_deref());
-            let opened = open_frame(codec, &key, spare, &slot, spare_bases.unwrap_or_default())
-                .map_err(|_| cause);
+            let opened = pass_on(
+                want,
+                spare.as_deref().ok_or(CUT_SHORT),
+                own_bases.as_deref().unwrap_or_default(),
+            );
+            let unread = match opened {
+                Ok(visited) => visited.map(|()| None)?,
+                Err((want, _)) => Some(want),
+            };
             // A tidy may have moved the chunk, and its neighbours, since the table was read.
-            if opened.is_err() && !std::mem::replace(&mut refreshed, true) {
-                self.refresh()?;
+            if unread.is_some() && !std::mem::replace(&mut refreshed, true) {
+                self.pool().refresh()?;
             }
-            if opened.is_err() && self.current_slot(&want)?.place != slot.place {
-                wants.push_front(want);
-                return wants
-                    .iter_mut()
-                    .try_for_each(|want| self.current_slot(want).map(|slot| want.slot = slot));
-            }
+            let unread = match unread {
+                Some(want) if self.current_slot(&want)?.place != slot.place => {
+                    wants.push_front(want);
+                    for want in wants {
+                        want.slot = self.current_slot(want)?;
+                    }
+                    return Ok(false);
+                }
+                unread => unread,
+            };
             // Damage in a base has been noted for the base's own pack.
-            let is_held = || self.slot(want.address).is_ok_and(|now| !now.damaged);
+            let is_held = || self.slot(address).is_ok_and(|now| !now.damaged);
             if own_bases.is_some()
-                && (opened.is_err() || !is_page)
+                && (unread.is_some() || !is_page)
                 && is_held()
-                && self.suspect(first.pack)
-                && opened.is_ok()
+                && self.pool().suspect(pack)
+                && unread.is_none()
             {
                 self.warn(&format!(
                     "{key} is damaged, and was read with its parity; `tender verify` repairs it"
                 ));
             }
-            visit(want, opened)?;
+            if let Some(want) = unread {
+                visit(want, Err(cause))?;
+            }
             if streamed.is_none() {
-                break;
+                return Ok(false);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The newest slot for a chunk, or the old one if it is no longer held.
@@ -177,28 +235,27 @@ impl Pool {
             .unwrap_or_else(|| want.slot.clone()))
     }
 
-    /// Splits chunks into jobs of one request and about `bytes` each, in whatever order needs the fewest.
+    /// Splits chunks into jobs of one request each, in whatever order needs the fewest. `bytes` gives each one's size.
     pub(crate) fn plan_requests<T>(
         &self,
         mut wants: Vec<Want<T>>,
-        bytes: usize,
-    ) -> Vec<Vec<Want<T>>> {
+        bytes: impl Fn() -> usize,
+    ) -> impl Iterator<Item = Vec<Want<T>>> {
         wants.sort_by_key(|want| want.slot.place);
-        let mut wants = VecDeque::from(wants);
-        let mut jobs = Vec::new();
-        while let Some(first) = wants.front() {
-            let limit = first.slot.place.range().start + bytes as u64;
-            // A delta is little to fetch, and as much to decode as any chunk.
+        let (mut wants, group_bytes) = (VecDeque::from(wants), self.group_bytes());
+        std::iter::from_fn(move || {
+            let (start, bytes) = (wants.front()?.slot.place.range().start, bytes());
+            // A delta is little to fetch, but its base is not.
             let mut decoded = 0;
             let fits = |want: &&Want<T>| {
-                let fits = want.slot.place.range().start < limit && decoded < bytes;
+                let fits = want.slot.place.range().start.saturating_sub(start) < bytes as u64
+                    && decoded < bytes.min(group_bytes);
                 decoded += if want.slot.is_delta() { want.slot.size as usize } else { 0 };
                 fits
             };
             let (count, _) = one_request(wants.iter().take(JOB_CHUNKS_MAX).take_while(fits));
-            jobs.push(wants.drain(..count).collect());
-        }
-        jobs
+            Some(wants.drain(..count).collect())
+        })
     }
 }
 

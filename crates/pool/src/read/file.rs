@@ -7,21 +7,21 @@ use parking_lot::Mutex;
 use tender_codec::ReadAt;
 
 use super::Want;
-use crate::{Error, FileContent, Pool, Result, Role};
+use crate::{Error, FileContent, Reader, Result, Role};
 
 /// Enough for a parser that goes back and forth between a file's header and its end.
 const CHUNKS_KEPT: usize = 4;
 
 /// A failed read carries the pool's [`Error`], which [`StoredFile::cause`] takes out again.
 pub struct StoredFile {
-    pool: Pool,
+    pool: Reader,
     size: u64,
     chunks: Vec<Want<(u64, Role)>>,
     /// By place in `chunks`, the last used last.
     recent: Mutex<Vec<(usize, Arc<[u8]>)>>,
 }
 
-impl Pool {
+impl Reader {
     pub fn open_file(&self, file: &FileContent) -> Result<StoredFile> {
         let chunks = self.chunks_of(file)?.collect::<Result<_>>()?;
         Ok(StoredFile { pool: self.clone(), size: file.size, chunks, recent: Mutex::default() })
@@ -30,7 +30,7 @@ impl Pool {
 
 impl StoredFile {
     pub fn cause(error: io::Error) -> Error {
-        error.downcast().unwrap_or_else(|other| Error::Refused(other.to_string()))
+        Error::of_read("a stored file", error)
     }
 
     fn chunk(&self, index: usize) -> Result<Arc<[u8]>> {
@@ -43,7 +43,7 @@ impl StoredFile {
                 Ok(())
             })?;
         }
-        let bytes = bytes.ok_or(Error::Cancelled)?;
+        let bytes = bytes.ok_or(Error::Internal("a chunk was not read"))?;
         recent.drain(..(recent.len() + 1).saturating_sub(CHUNKS_KEPT));
         recent.push((index, bytes.clone()));
         Ok(bytes)

@@ -2,6 +2,7 @@
 
 mod bases;
 mod export;
+mod export_parts;
 mod fetch;
 mod file;
 mod stream;
@@ -13,7 +14,8 @@ use crate::error::catch_damage;
 use crate::ids::Address;
 use crate::manifest::FileBuilder;
 use crate::table::Slot;
-use crate::{DamagedFile, Error, FileContent, Pool, Result, Role, Version};
+use crate::transfer::STREAM_BYTES;
+use crate::{DamagedFile, Error, FileContent, Reader, Result, Role, Version};
 
 /// A chunk to read, with whatever its reader needs to know about it.
 #[derive(Debug, Clone)]
@@ -33,7 +35,19 @@ impl Want<()> {
     }
 }
 
-impl Pool {
+/// What a job holds while it reads chunks and passes each on: its request, and the bases of its deltas.
+pub(crate) fn streamed_bytes<'a, T: 'a>(wants: impl IntoIterator<Item = &'a Want<T>>) -> usize {
+    let deltas = wants.into_iter().filter(|want| want.slot.is_delta());
+    STREAM_BYTES + deltas.map(|want| want.slot.size as usize).sum::<usize>()
+}
+
+/// The same for one that keeps them all.
+pub(crate) fn held_bytes<'a, T: 'a>(wants: impl IntoIterator<Item = &'a Want<T>> + Clone) -> usize {
+    streamed_bytes(wants.clone())
+        + wants.into_iter().map(|want| want.slot.size as usize).sum::<usize>()
+}
+
+impl Reader {
     /// A file's chunks in order, each tagged with its offset and role. Before the first is
     /// returned, the tables are shown to give the size and digest that the manifest committed.
     pub(crate) fn chunks_of<'a>(

@@ -1,11 +1,11 @@
 //! Reading one file from start to end.
 
-use super::Want;
+use super::{Want, held_bytes};
 use crate::manifest::follow_links;
-use crate::pipeline::batches;
-use crate::{Entry, Error, Pool, Result, Version};
+use crate::transfer::batches_of;
+use crate::{Entry, Error, Reader, Result, Version};
 
-impl Pool {
+impl Reader {
     /// Passes a file's bytes to `sink` in order, fetching ahead. It stops before any damaged byte.
     pub fn read_file(
         &self,
@@ -14,12 +14,27 @@ impl Pool {
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let file = entry.as_file(version)?;
-        let read = self.chunks_of(file).and_then(|chunks| {
-            let jobs =
-                batches(chunks, self.options().limits.read_bytes, |want| want.slot.size as usize);
-            self.downloads().run(jobs, |wants| self.gather(wants), |bytes| sink(&bytes))
-        });
+        let read = self
+            .chunks_of(file)
+            .and_then(|chunks| self.stream_chunks(chunks, file.size, |bytes| sink(&bytes)));
         self.naming(version, &entry.path, read)
+    }
+
+    /// Passes on chunks of about `bytes` in all, in order and a few at a time.
+    pub(crate) fn stream_chunks<T: Send>(
+        &self,
+        chunks: impl Iterator<Item = Result<Want<T>>>,
+        bytes: u64,
+        sink: impl FnMut(Vec<u8>) -> Result<()>,
+    ) -> Result<()> {
+        let limit = |passed| self.held_job_bytes(bytes.saturating_sub(passed));
+        let jobs = batches_of(chunks, limit, |want| want.slot.size as usize);
+        self.transfers().run_weighed(
+            jobs,
+            |wants| held_bytes(wants),
+            |wants| self.gather(wants),
+            sink,
+        )
     }
 
     /// The chunks, end to end.

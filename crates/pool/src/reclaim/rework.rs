@@ -7,7 +7,7 @@ use tender_storage::Bytes;
 
 use crate::chunk_set::Stretch;
 use crate::error::catch_damage;
-use crate::read::Want;
+use crate::read::{Want, held_bytes, streamed_bytes};
 use crate::table::{Slot, Table};
 use crate::write::packer::{Rewrite, Uploads};
 use crate::{
@@ -99,9 +99,8 @@ impl Pool {
                 ))),
             })
         };
-        self.transfers()
-            .map(self.plan_requests(wants.collect(), self.options().limits.pack_bytes), check)
-            .map(drop)
+        let jobs = self.plan_requests(wants.collect(), || self.read_pace().bytes_max).map(Ok);
+        self.transfers().in_any_order().run_weighed(jobs, |wants| streamed_bytes(wants), check, Ok)
     }
 }
 
@@ -207,8 +206,9 @@ impl Lease {
             })?;
             Ok(frames)
         };
-        pool.downloads().run(
-            pool.plan_requests(wants, pool.options().limits.read_bytes).into_iter().map(Ok),
+        pool.transfers().run_weighed(
+            pool.plan_requests(wants, || pool.held_job_bytes(u64::MAX)).map(Ok),
+            |wants| held_bytes(wants),
             frames_of,
             |frames| {
                 self.keep_alive();

@@ -16,8 +16,8 @@ use crate::{
 
 /// So small that a few kilobytes cross every boundary, and all on the caller's thread.
 pub const TINY: Limits = Limits {
-    compute_threads: 0,
-    transfer_threads: 0,
+    cores: 0,
+    memory_bytes: 0,
     cut: CutSizes { chunk_bytes: 256, tensor_bytes_min: 32 },
     pack_bytes: 600,
     read_bytes: 512,

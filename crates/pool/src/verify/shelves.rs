@@ -12,6 +12,7 @@ use crate::examine::{Examined, Marks};
 use crate::ids::{Address, MIRROR, OBJECTS};
 use crate::read::open_frame;
 use crate::table::{Slot, Table};
+use crate::transfer::STREAM_BYTES;
 use crate::{ChunkSet, ObjectId, Ordinals, PackSpan, Pool, Progress, Result, Shelf, ShelfId};
 
 /// Each damaged chunk, with the cause.
@@ -138,7 +139,7 @@ impl Pool {
             {
                 self.examine(&table, pack, is_chosen).map(|whole| examined = whole)
             } else {
-                self.plan_requests(wants, usize::MAX / 2).into_iter().try_for_each(|wants| {
+                self.plan_requests(wants, || usize::MAX).try_for_each(|wants| {
                     self.fetch(wants, &mut |want, fetched| {
                         examined.chunks.push((want, fetched.err()));
                         Ok(())
@@ -151,22 +152,40 @@ impl Pool {
             }
         };
         let (mut damage, mut marks, mut settled) = (Damage::new(), Marks::default(), Vec::new());
-        self.downloads().run(packs, read, |(pack, bytes, examined)| {
-            let mut unread = bytes;
-            for (want, cause) in examined.chunks {
-                marks.note(&want, cause.is_some());
-                damage.extend(cause.map(|cause| (want.address, cause.into())));
-                found.read_bytes += u64::from(want.slot.place.length);
-                unread = unread.saturating_sub(want.slot.place.length.into());
-            }
-            if suspects.contains(&pack) && unread == 0 && examined.problems.is_empty() {
-                settled.push(pack);
-            }
-            found.archived_bytes += unread;
-            found.repaired.extend(examined.repaired);
-            found.problems.extend(examined.problems);
-            progress.advance(bytes)
-        })?;
+        // A pack that has parity is read whole, and any other as it arrives.
+        let weight = |(table, pack, _): &(Arc<Table>, ObjectId, _)| {
+            let whole =
+                table.packs.get(pack).filter(|pack| pack.has_parity).map_or(0, |pack| pack.bytes);
+            3 * STREAM_BYTES + 2 * whole as usize
+        };
+        let readers = || {
+            self.read_pace().requests.div_ceil(if self.location().folder().is_some() {
+                2
+            } else {
+                1
+            })
+        };
+        self.pipeline(readers).in_any_order().run_weighed(
+            packs,
+            weight,
+            read,
+            |(pack, bytes, examined)| {
+                let mut unread = bytes;
+                for (want, cause) in examined.chunks {
+                    marks.note(&want, cause.is_some());
+                    damage.extend(cause.map(|cause| (want.address, cause.into())));
+                    found.read_bytes += u64::from(want.slot.place.length);
+                    unread = unread.saturating_sub(want.slot.place.length.into());
+                }
+                if suspects.contains(&pack) && unread == 0 && examined.problems.is_empty() {
+                    settled.push(pack);
+                }
+                found.archived_bytes += unread;
+                found.repaired.extend(examined.repaired);
+                found.problems.extend(examined.problems);
+                progress.advance(bytes)
+            },
+        )?;
         Ok((damage, marks, settled))
     }
 

@@ -18,7 +18,8 @@ use crate::manifest::{FileBuilder, ManifestWriter};
 use crate::read::Want;
 use crate::table::{Kin, Slot, Table};
 use crate::{
-    ChunkSet, Content, Entry, Error, Lease, Needs, PageRef, Pool, Result, Role, Shelf, ShelfId,
+    ChunkSet, Content, Entry, Error, Lease, Needs, PageRef, Pool, Progress, Result, Role, Shelf,
+    ShelfId,
 };
 
 /// A write that has filled this many shelves names them, so that its commit stays small.
@@ -53,8 +54,7 @@ impl Chunk {
 impl Pool {
     /// A frame that needs no base.
     pub(super) fn plain_frame(&self, bytes: &[u8], element: Element) -> Result<Bytes> {
-        let frame = self.with_codec(|codec| codec.encode(bytes, element));
-        frame.map(Bytes::from).map_err(|error| Error::Refused(error.to_string()))
+        Ok(self.with_codec(|codec| codec.encode(bytes, element))?.into())
     }
 }
 
@@ -105,6 +105,8 @@ impl<'a> Builder<'a> {
             named: 0,
             repairs: BTreeMap::new(),
             healed_bytes: 0,
+            framed_bytes: 0,
+            bytes_left: u64::MAX,
             needs: ChunkSet::default(),
         };
         let manifest = ManifestWriter::new(lease.pool().options().limits.page_entries);
@@ -123,6 +125,15 @@ impl<'a> Builder<'a> {
         self.shelver.uploads.cancelled = cancelled;
     }
 
+    /// Counts bytes of the input as done. What is left decides the size of the last packs.
+    pub(super) fn advance(&mut self, progress: &Progress, bytes: u64) -> Result<()> {
+        progress.advance(bytes)?;
+        let (done, total) = progress.position();
+        let share = self.shelver.framed_bytes as f64 / done.max(1) as f64;
+        self.shelver.bytes_left = (total.saturating_sub(done) as f64 * share) as u64;
+        Ok(())
+    }
+
     pub(super) fn index(&self) -> Arc<Index> {
         self.shelver.index.clone()
     }
@@ -136,7 +147,7 @@ impl<'a> Builder<'a> {
 
     /// Adds the next chunk of the current file.
     pub(super) fn chunk(&mut self, chunk: Chunk) -> Result<()> {
-        let address = self.shelver.shelve(Stock::Data, &chunk)?;
+        let address = self.shelver.shelve(ShelfKind::Data, &chunk)?;
         self.file.push(address, &chunk.hash, chunk.size, chunk.role);
         Ok(())
     }
@@ -148,7 +159,7 @@ impl<'a> Builder<'a> {
 
     /// Stores a chunk ahead of its file, so that others can be coded against it.
     pub(super) fn base(&mut self, chunk: &Chunk) -> Result<Option<Want<()>>> {
-        let address = self.shelver.shelve(Stock::Data, chunk)?;
+        let address = self.shelver.shelve(ShelfKind::Data, chunk)?;
         Ok(self.shelver.slot(address)?.map(|slot| Want::new(address, slot)))
     }
 
@@ -210,7 +221,7 @@ impl<'a> Builder<'a> {
 /// Pages have shelves of their own. Listing a version then reads no table of data, and pages can
 /// be mirrored, and stay on the home tier when data moves.
 #[derive(Clone, Copy, PartialEq)]
-enum Stock {
+enum ShelfKind {
     Data,
     Pages,
 }
@@ -227,12 +238,15 @@ struct Shelver<'a> {
     index: Arc<Index>,
     log: &'a mut UploadLog,
     uploads: Uploads<'a>,
-    /// By [`Stock`].
+    /// By [`ShelfKind`].
     open: [Option<OpenShelf>; 2],
     shelves: Vec<Arc<Shelf>>,
     named: usize,
     repairs: BTreeMap<ShelfId, Rewrite>,
     healed_bytes: u64,
+    /// Of new frames: so far, and about how many are to come.
+    framed_bytes: u64,
+    bytes_left: u64,
     needs: ChunkSet,
 }
 
@@ -242,12 +256,12 @@ impl Shelver<'_> {
         if self.index.lacks(&chunk.hash) {
             chunk.frame = Some(self.lease.pool().plain_frame(bytes, Element::Bytes)?);
         }
-        let address = self.shelve(Stock::Pages, &chunk)?;
+        let address = self.shelve(ShelfKind::Pages, &chunk)?;
         self.needs.insert(Stretch::of(address));
         Ok(PageRef { address, hash: chunk.hash })
     }
 
-    fn shelve(&mut self, stock: Stock, chunk: &Chunk) -> Result<Address> {
+    fn shelve(&mut self, kind: ShelfKind, chunk: &Chunk) -> Result<Address> {
         self.lease.keep_alive();
         // A damaged chunk may be a base, so only a plain frame heals.
         let is_delta = !chunk.kin.bases().is_empty();
@@ -256,9 +270,9 @@ impl Shelver<'_> {
         let address = match (self.index.get(&chunk.hash), healed, &chunk.frame) {
             (Some(known), ..) => return Ok(known),
             (None, Some(healed), _) => healed,
-            (None, None, Some(frame)) => self.append(stock, chunk, frame.clone())?,
+            (None, None, Some(frame)) => self.append(kind, chunk, frame.clone())?,
             (None, None, None) => {
-                return Err(Error::Refused("a new chunk came without its frame".into()));
+                return Err(Error::Internal("a new chunk came without its frame"));
             }
         };
         self.index.insert(chunk.hash, address, is_delta);
@@ -323,14 +337,15 @@ impl Shelver<'_> {
         Ok(damaged.first().copied())
     }
 
-    fn append(&mut self, stock: Stock, chunk: &Chunk, frame: Bytes) -> Result<Address> {
+    fn append(&mut self, kind: ShelfKind, chunk: &Chunk, frame: Bytes) -> Result<Address> {
         let lease = self.lease;
-        let pages = stock == Stock::Pages;
+        self.framed_bytes += frame.len() as u64;
+        let pages = kind == ShelfKind::Pages;
         let new_shelf = || OpenShelf {
             table: Table { pages, ..Table::new(ShelfId(lease.next_id())) },
             pack: None,
         };
-        let OpenShelf { table, pack } = self.open[stock as usize].get_or_insert_with(new_shelf);
+        let OpenShelf { table, pack } = self.open[kind as usize].get_or_insert_with(new_shelf);
         let (pack, _) =
             pack.get_or_insert_with(|| (OpenPack::new(lease, pages), table.slots.len()));
         let address = table.push(Slot {
@@ -341,27 +356,27 @@ impl Shelver<'_> {
             kin: chunk.kin.clone(),
         });
         if table.slots.len() >= lease.pool().options().limits.shelf_chunks {
-            self.close_shelf(stock)?;
-        } else if self.uploads.is_full(pack) {
-            self.close_pack(stock)?;
+            self.close_shelf(kind)?;
+        } else if pack.bytes >= self.uploads.pack_bytes(self.bytes_left) {
+            self.close_pack(kind)?;
         }
         Ok(address)
     }
 
-    fn close_pack(&mut self, stock: Stock) -> Result<()> {
-        let Some(OpenShelf { table, pack }) = &mut self.open[stock as usize] else { return Ok(()) };
+    fn close_pack(&mut self, kind: ShelfKind) -> Result<()> {
+        let Some(OpenShelf { table, pack }) = &mut self.open[kind as usize] else { return Ok(()) };
         let Some((pack, first)) = pack.take() else { return Ok(()) };
-        if stock == Stock::Data {
+        if kind == ShelfKind::Data {
             self.log.record(table, first);
         }
         self.uploads.start(pack)
     }
 
-    fn close_shelf(&mut self, stock: Stock) -> Result<()> {
-        self.close_pack(stock)?;
-        let Some(shelf) = self.open[stock as usize].take() else { return Ok(()) };
+    fn close_shelf(&mut self, kind: ShelfKind) -> Result<()> {
+        self.close_pack(kind)?;
+        let Some(shelf) = self.open[kind as usize].take() else { return Ok(()) };
         self.shelves.push(self.lease.write_table(shelf.table)?);
-        if stock == Stock::Data
+        if kind == ShelfKind::Data
             && self.shelves.len() - self.named >= UNNAMED_SHELVES_MAX
             && !self.lease.is_rehearsal
         {
@@ -374,8 +389,8 @@ impl Shelver<'_> {
 
     fn finish(&mut self) -> Result<()> {
         self.repairs.values_mut().try_for_each(|repair| repair.flush(&mut self.uploads))?;
-        self.close_shelf(Stock::Data)?;
-        self.close_shelf(Stock::Pages)?;
+        self.close_shelf(ShelfKind::Data)?;
+        self.close_shelf(ShelfKind::Pages)?;
         self.uploads.finish()?;
         self.repairs.iter().try_for_each(|(&shelf, repair)| {
             self.lease.revise(shelf, |table| {

@@ -9,11 +9,11 @@ use tender_storage::Bytes;
 
 use super::builder::{Builder, Chunk};
 use super::index::Index;
-use super::{Deltas, Draft, Filling};
+use super::{Deltas, Draft, WriteInput};
 use crate::chunk_set::Stretch;
-use crate::pipeline::batches;
-use crate::read::{Fetched, Want};
+use crate::read::{Fetched, Want, held_bytes};
 use crate::table::{Kin, Slot};
+use crate::transfer::batches_of;
 use crate::{
     ChunkSet, Entry, Error, History, Name, Pool, Progress, Result, Role, ShelfId, Version,
     VersionId,
@@ -41,7 +41,11 @@ impl Pool {
             source: version.source.clone(),
             ..Draft::new(name, version.kind)
         };
-        target.store_alone("copy", &draft, &mut Copying { from: self, version, progress })
+        target.store_alone(
+            "copy",
+            &draft,
+            &mut Copying { from: self, to: target, version, progress },
+        )
     }
 
     /// The newest version in `target` that looks like the base model of an adapter.
@@ -66,6 +70,7 @@ impl Pool {
 
 struct Copying<'a> {
     from: &'a Pool,
+    to: &'a Pool,
     version: &'a Version,
     progress: &'a Progress,
 }
@@ -79,7 +84,7 @@ enum Piece<C> {
 /// A chunk, with its role and the path of its file.
 type Wanted = Want<(Role, Arc<[u8]>)>;
 
-impl Filling for Copying<'_> {
+impl WriteInput for Copying<'_> {
     fn fingerprints(&self) -> &[u32] {
         &self.version.sketch
     }
@@ -108,9 +113,9 @@ impl Filling for Copying<'_> {
             &index,
             |_| true,
             |piece| match piece {
-                Piece::Chunk(chunk) => {
-                    self.progress.advance(chunk.size.into()).and_then(|()| builder.chunk(chunk))
-                }
+                Piece::Chunk(chunk) => builder
+                    .advance(self.progress, chunk.size.into())
+                    .and_then(|()| builder.chunk(chunk)),
                 Piece::Entry(entry) if entry.file().is_some() => {
                     let content = builder.take_file();
                     builder.entry(&Entry { content, ..entry })
@@ -146,8 +151,17 @@ impl Copying<'_> {
         let weight = |piece: &Piece<Wanted>| {
             if let Piece::Chunk(want) = piece { want.slot.size as usize } else { 0 }
         };
-        self.from.downloads().run(
-            batches(pieces, self.from.options().limits.read_bytes, weight),
+        let limit = |passed| self.from.held_job_bytes(self.version.bytes.saturating_sub(passed));
+        let held =
+            |pieces: &Vec<Piece<Wanted>>| {
+                held_bytes(pieces.iter().filter_map(|piece| {
+                    if let Piece::Chunk(want) = piece { Some(want) } else { None }
+                }))
+            };
+        // One budget holds what is read and what is being sent.
+        self.to.pipeline(|| self.from.read_pace().requests).run_weighed(
+            batches_of(pieces, limit, weight),
+            held,
             |pieces| self.fetch(pieces, index),
             |pieces| pieces.into_iter().try_for_each(&mut take),
         )

@@ -10,10 +10,12 @@ mod put;
 mod reduce;
 mod remote;
 mod resume;
+mod samples;
 mod shared;
 mod sketch;
 mod source;
 mod stamps;
+mod tasks;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -88,7 +90,7 @@ impl Draft {
 }
 
 /// What is to be stored: a [`Source`], or a version in another pool.
-trait Filling {
+trait WriteInput {
     /// Fingerprints of the content, in ascending order.
     fn fingerprints(&self) -> &[u32];
 
@@ -107,11 +109,11 @@ impl Pool {
         &self,
         verb: &str,
         draft: &Draft,
-        filling: &mut dyn Filling,
+        input: &mut dyn WriteInput,
     ) -> Result<Arc<Version>> {
         let mut store = || {
             self.open_lease(&format!("{verb} {}", draft.name), None)?
-                .store(draft, filling, true, None)
+                .store(draft, input, true, None)
         };
         match store() {
             // A tidy took this writer for dead.
@@ -126,15 +128,15 @@ impl Lease {
     fn build(
         &self,
         draft: &Draft,
-        filling: &mut dyn Filling,
+        input: &mut dyn WriteInput,
         own: &BTreeSet<ShelfId>,
         deltas: Deltas,
         log: &mut UploadLog,
     ) -> Result<Built> {
-        let related = related(&self.pool().state(), draft, filling.fingerprints());
+        let related = related(&self.pool().state(), draft, input.fingerprints());
         let index = Index::load(self.pool(), own, &related, deltas)?;
         let mut builder = Builder::new(self, Arc::new(index), log);
-        filling.fill(&mut builder)?;
+        input.fill(&mut builder)?;
         builder.finish()
     }
 
@@ -142,7 +144,7 @@ impl Lease {
     fn store(
         &self,
         draft: &Draft,
-        filling: &mut dyn Filling,
+        input: &mut dyn WriteInput,
         then_close: bool,
         derived: Option<&(Version, Built)>,
     ) -> Result<Arc<Version>> {
@@ -150,8 +152,8 @@ impl Lease {
         let mut log = UploadLog::open(pool, &draft.name);
         let (mut own, mut deltas) = (log.recover(self)?, draft.deltas);
         for rebuilds in 0.. {
-            let built = self.build(draft, filling, &own, deltas, &mut log)?;
-            if filling.reads_back() {
+            let built = self.build(draft, input, &own, deltas, &mut log)?;
+            if input.reads_back() {
                 let has_deltas =
                     |id| pool.state().shelves.get(id).is_some_and(|shelf| shelf.deltas > 0);
                 match self.unless_swept(self.read_back(&own, &built, deltas)) {
@@ -173,7 +175,7 @@ impl Lease {
             let mut finished = log.abandoned_leases(&pool.state());
             finished.remove(&self.id());
             finished.extend(then_close.then_some(self.id()));
-            let version = self.version_of(draft, &built, sketch::of(filling.fingerprints()));
+            let version = self.version_of(draft, &built, sketch::of(input.fingerprints()));
             let checked = self.check_shared(&built);
             match checked
                 .and_then(|()| self.commit(draft, version, &built, &own, &finished, derived))

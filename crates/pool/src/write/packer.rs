@@ -1,14 +1,13 @@
 //! Gathering frames into packs, and uploading the packs in the background.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 
-use tender_storage::{Bytes, ErrorKind, Store};
+use tender_storage::{Bytes, ErrorKind};
 
 use crate::ids::MIRROR;
 use crate::table::Place;
+use crate::transfer::Sender;
 use crate::{Error, HOME_TIER, Lease, ObjectId, Result, parity};
 
 const MAGIC: &[u8] = b"TNDRPACK";
@@ -58,33 +57,36 @@ impl OpenPack {
     }
 }
 
-/// Uploads in flight. Their number is bounded, and with it the memory that they hold.
+/// The packs that are on their way to one tier.
 pub(crate) struct Uploads<'a> {
     lease: &'a Lease,
-    /// Set if they are not for the home tier.
-    tier: Option<Arc<dyn Store>>,
+    sender: Sender<'a>,
+    /// Whether the tier must show that it holds each pack.
+    is_checked: bool,
     adds_parity: bool,
-    running: VecDeque<JoinHandle<Result<()>>>,
     /// Once it is set, those in flight give up the link.
     pub(crate) cancelled: Arc<AtomicBool>,
 }
 
 impl<'a> Uploads<'a> {
     pub(crate) fn new(lease: &'a Lease) -> Self {
-        let adds_parity = lease.pool().wants_parity(HOME_TIER);
-        Self { lease, tier: None, adds_parity, running: VecDeque::new(), cancelled: Arc::default() }
+        let pool = lease.pool();
+        let (sender, adds_parity) =
+            (Sender::new(pool, pool.store().clone()), pool.wants_parity(HOME_TIER));
+        Self { lease, sender, is_checked: false, adds_parity, cancelled: Arc::default() }
     }
 
     /// To a tier, which must then show that it holds each pack.
     pub(crate) fn checked(lease: &'a Lease, tier: &str) -> Result<Self> {
-        let (pool, mut uploads) = (lease.pool(), Self::new(lease));
-        (uploads.tier, uploads.adds_parity) =
-            (Some(pool.own_store(tier)?), pool.wants_parity(tier));
-        Ok(uploads)
+        let pool = lease.pool();
+        let (sender, adds_parity) =
+            (Sender::new(pool, pool.own_store(tier)?), pool.wants_parity(tier));
+        Ok(Self { lease, sender, is_checked: true, adds_parity, cancelled: Arc::default() })
     }
 
-    pub(crate) fn is_full(&self, pack: &OpenPack) -> bool {
-        pack.bytes >= self.lease.pool().options().limits.pack_bytes
+    /// The size of the next pack, when about `bytes_left` are still to be sent.
+    pub(crate) fn pack_bytes(&self, bytes_left: u64) -> usize {
+        self.sender.pace().request_bytes(bytes_left)
     }
 
     pub(crate) fn start(&mut self, mut pack: OpenPack) -> Result<()> {
@@ -97,12 +99,12 @@ impl<'a> Uploads<'a> {
     }
 
     fn upload(&mut self, key: String, parts: Vec<Bytes>, parity_key: Option<String>) -> Result<()> {
-        let pool = self.lease.pool();
-        let (store, is_checked) =
-            (self.tier.as_ref().unwrap_or(pool.store()).clone(), self.tier.is_some());
-        let cancelled = self.cancelled.clone();
-        let upload = move || {
-            store.put_unless(&key, parts.clone(), &cancelled)?;
+        if self.lease.is_rehearsal {
+            return Ok(());
+        }
+        let (is_checked, cancelled) = (self.is_checked, self.cancelled.clone());
+        let started = self.sender.start(parts.iter().map(Bytes::len).sum(), move |store| {
+            store.put_fixed(&key, parts.clone(), &cancelled)?;
             if is_checked && !store.holds(&key, &parts)? {
                 let cause =
                     "the store does not show that it holds what was sent, so the original is kept";
@@ -115,42 +117,23 @@ impl<'a> Uploads<'a> {
             }
             // Second, since parity that is older than its pack is not trusted.
             if let Some(key) = parity_key {
-                store.put_unless(&key, vec![parity::encode(&parts)?], &cancelled)?;
+                store.put_fixed(&key, vec![parity::encode(&parts)?], &cancelled)?;
             }
             Ok(())
-        };
-        match pool.options().limits.transfer_threads / 2 {
-            _ if self.lease.is_rehearsal => Ok(()),
-            0 => upload(),
-            most => self
-                .wait_until(most - 1)
-                .map(|()| self.running.push_back(std::thread::spawn(upload))),
-        }
+        });
+        self.unless_cancelled(started)
     }
 
     /// Returns when every pack started so far is durable.
     pub(crate) fn finish(&mut self) -> Result<()> {
-        self.wait_until(0)
+        let finished = self.sender.finish();
+        self.unless_cancelled(finished)
     }
 
-    fn wait_until(&mut self, running: usize) -> Result<()> {
-        while let Some(oldest) = self.running.front()
-            && (self.running.len() > running || oldest.is_finished())
-        {
-            let uploaded = self.running.pop_front().map_or(Ok(Ok(())), JoinHandle::join);
-            match uploaded.map_err(|_| Error::Cancelled)? {
-                Err(_) if self.cancelled.load(Ordering::Relaxed) => return Err(Error::Cancelled),
-                uploaded => uploaded?,
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Uploads<'_> {
-    /// So that a caller who tries again does not pile new uploads on the old.
-    fn drop(&mut self) {
-        self.running.drain(..).for_each(|upload| drop(upload.join()));
+    fn unless_cancelled(&self, uploaded: Result<()>) -> Result<()> {
+        uploaded.map_err(|error| {
+            if self.cancelled.load(Ordering::Relaxed) { Error::Cancelled } else { error }
+        })
     }
 }
 
@@ -175,7 +158,12 @@ impl Rewrite {
     ) -> Result<()> {
         let pack = self.pack.get_or_insert_with(|| OpenPack::new(uploads.lease, self.is_mirrored));
         self.places.push((ordinal, pack.push(frame)));
-        if uploads.is_full(pack) { self.flush(uploads) } else { Ok(()) }
+        // Nobody waits for these, and a colder tier charges more for each object, so they are of the full size.
+        if pack.bytes >= uploads.lease.pool().options().limits.pack_bytes {
+            self.flush(uploads)
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn flush(&mut self, uploads: &mut Uploads<'_>) -> Result<()> {

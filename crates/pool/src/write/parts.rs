@@ -10,7 +10,7 @@ use tender_codec::NonFinite;
 use super::builder::{Builder, Built};
 use super::put::Put;
 use super::resume::UploadLog;
-use super::{Catalogue, Draft, Filling, REBUILDS_MAX, Source, sketch};
+use super::{Catalogue, Draft, REBUILDS_MAX, Source, WriteInput, sketch};
 use crate::manifest::path_order;
 use crate::{
     Content, Entry, Error, Lease, PageRef, Pool, Precondition, Progress, Result, Shelf, Version,
@@ -80,7 +80,7 @@ impl Lease {
     }
 
     /// Uploads a version's data and checks what it shares, but writes no entry.
-    fn build_checked(&self, draft: &Draft, filling: &mut dyn Filling) -> Result<Built> {
+    fn build_checked(&self, draft: &Draft, filling: &mut dyn WriteInput) -> Result<Built> {
         let (mut log, mut rebuilds) = (UploadLog::default(), 0..REBUILDS_MAX);
         loop {
             let built = self.build(draft, filling, &BTreeSet::new(), draft.deltas, &mut log)?;
@@ -228,7 +228,7 @@ impl Parts {
     }
 }
 
-impl Filling for &Parts {
+impl WriteInput for &Parts {
     fn fingerprints(&self) -> &[u32] {
         &self.fingerprints
     }

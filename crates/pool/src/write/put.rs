@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tender_codec::{Cut, Cutter, Floats, Hash, NonFinite, Outline};
+use tender_codec::{Cut, Hash, NonFinite};
+use tender_storage::{Bytes, Pace, Way};
 
 use super::builder::Builder;
-use super::deltas::{Allowance, Coded, Kindred};
-use super::sketch::{self, Glance};
-use super::source::Census;
+use super::deltas::{BaseChooser, Coded, ReadAllowance};
+use super::sketch::{self, Prescan};
+use super::source::ListingDigest;
 use super::stamps::{Stamps, Unchanged};
-use super::{Draft, Filling, Item, ItemKind, Source, SourceFile};
-use crate::pipeline::{Pipeline, batches};
+use super::tasks::{Opened, Planner, Task};
+use super::{Draft, Item, ItemKind, Source, WriteInput};
+use crate::transfer::batches_of;
 use crate::{
-    Content, Entry, Error, FileContent, Kind, Lease, PathContext, Pool, Progress, Result, Role,
-    Version,
+    Content, Entry, Error, FileContent, Kind, Lease, Pool, Progress, Result, Role, Version,
 };
 
 impl Pool {
@@ -58,16 +59,8 @@ pub(super) struct Put<'a> {
     source: &'a dyn Source,
     draft: &'a Draft,
     progress: &'a Progress,
-    glance: Glance,
+    prescan: Prescan,
     stamps: Stamps,
-}
-
-/// Work for a thread.
-enum Task {
-    /// A file of about one chunk or less, to be opened there.
-    Small(Item),
-    Cut(Arc<Opened>, Cut),
-    Pass(Step),
 }
 
 /// What the builder is told, in order.
@@ -79,30 +72,6 @@ enum Step {
     Known(Item, Content),
 }
 
-struct Opened {
-    file: Box<dyn SourceFile>,
-    path: Vec<u8>,
-    name: String,
-    role: Role,
-    /// The tensors that may be weights, once its header is read.
-    floats: Floats,
-}
-
-impl Opened {
-    fn check_unchanged(&self) -> Result<()> {
-        if self.file.is_unchanged() { Ok(()) } else { Err(Error::Changed(self.name.clone())) }
-    }
-
-    /// A file that has shrunk fails to read, and the change is the cause to report.
-    fn explain<T>(&self, read: std::io::Result<T>) -> Result<T> {
-        let read = read.map_err(std::io::Error::downcast::<tender_storage::Error>);
-        read.or_else(|error| match error {
-            Ok(remote) => Err(remote.into()),
-            Err(local) => self.check_unchanged().and(Err(local).at(&self.name)),
-        })
-    }
-}
-
 impl<'a> Put<'a> {
     pub(super) fn new(
         pool: &'a Pool,
@@ -110,68 +79,61 @@ impl<'a> Put<'a> {
         draft: &'a Draft,
         progress: &'a Progress,
     ) -> Result<Self> {
+        let has_earlier = draft.base.is_some()
+            || draft.outlook.as_ref().is_some_and(|outlook| outlook.anchor.is_some())
+            || super::previous(&pool.state(), &draft.name).is_some();
         Ok(Self {
             pool,
             source,
             draft,
             progress,
-            glance: sketch::glance(pool, source)?,
+            prescan: sketch::prescan(pool, source, has_earlier)?,
             stamps: Stamps::new(pool, &draft.name),
         })
     }
 }
 
-impl Filling for Put<'_> {
+impl WriteInput for Put<'_> {
     fn fingerprints(&self) -> &[u32] {
-        &self.glance.fingerprints
+        &self.prescan.fingerprints
     }
 
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()> {
-        self.progress.start(self.glance.bytes);
+        self.progress.start(self.prescan.bytes);
         builder.abandon_uploads_when(self.progress.cancellation());
-        builder.catalogue(&self.glance.catalogue)?;
+        builder.catalogue(&self.prescan.catalogue)?;
         let unchanged = || Unchanged::new(self.pool, self.draft, &self.stamps);
-        let mut kindred = Kindred::new(
+        let mut chooser = BaseChooser::new(
             self.pool,
             builder.index(),
             self.source,
-            &self.glance,
+            &self.prescan,
             self.draft,
             self.progress,
         );
-        kindred.store_roundings(builder, unchanged)?;
+        chooser.store_roundings(builder, unchanged)?;
         let has_weights = matches!(self.draft.kind, Kind::Checkpoint | Kind::Model)
             || self.draft.output_of.is_some();
-        let (buffers, nonfinite) = Default::default();
-        let coder = Coder {
-            pool: self.pool,
-            source: self.source,
-            kindred,
-            buffers,
-            has_weights,
-            nonfinite,
-        };
+        let (pool, source, limits) = (self.pool, self.source, self.pool.options().limits);
         let unchanged = unchanged();
-        let mut planner =
-            Planner { coder: &coder, items: self.source.items(), unchanged, cutting: None };
+        let planner = Planner { pool, source, bytes: self.prescan.bytes, has_weights };
+        let (buffers, nonfinite) = Default::default();
+        let coder = Coder { planner, prescan: &self.prescan, chooser, buffers, nonfinite };
         // A job's requests go one after another, so it gets few.
-        let request_weight = if self.source.is_remote() { 256 << 10 } else { 0 };
+        let request_weight = if source.pace().is_some() { limits.cut.chunk_bytes } else { 0 };
         let weight = |task: &Task| match task {
             Task::Small(item) => (item.size() as usize).max(request_weight),
-            Task::Cut(_, cut) => cut.length,
-            Task::Pass(_) => 0,
+            Task::Cut(_, cut, _) => cut.length,
+            Task::End(..) | Task::Known(..) => 0,
         };
-        let tasks = std::iter::from_fn(|| planner.next().transpose());
-        let jobs = batches(tasks, 2 * self.pool.options().limits.cut.chunk_bytes, weight);
-        let (mut census, mut allowance) = (Census::default(), Allowance::default());
+        let (mut listing, mut allowance) = (ListingDigest::default(), ReadAllowance::default());
         let mut has_unread = false;
         let mut take = |step| {
             let (item, content) = match step {
                 Step::Chunk(coded) => {
                     let chunk = allowance.settle(coded);
-                    return self
-                        .progress
-                        .advance(chunk.size.into())
+                    return builder
+                        .advance(self.progress, chunk.size.into())
                         .and_then(|()| builder.chunk(chunk));
                 }
                 Step::File(item, opened) => {
@@ -183,7 +145,7 @@ impl Filling for Put<'_> {
                     self.progress.advance(item.size()).map(|()| (item, content))?
                 }
             };
-            census.count(&item);
+            listing.count(&item);
             let stamp = stamp_of(&item);
             let entry =
                 Entry { path: item.path, mode: item.mode, modified: item.modified, content };
@@ -191,26 +153,32 @@ impl Filling for Put<'_> {
             builder.entry(&entry)
         };
         // Small files that are not in memory cost a seek or a round trip each, which only more threads hide.
-        let limits = self.pool.options().limits;
-        let small = limits.cut.chunk_bytes as u64 / if self.source.is_remote() { 1 } else { 4 };
-        let is_small = self.glance.bytes / self.glance.items.max(1) < small;
-        let threads = if is_small && limits.compute_threads > 0 {
-            limits.transfer_threads.max(limits.compute_threads)
-        } else {
-            coder.kindred.threads()
-        };
-        Pipeline { threads, window: threads + 4 }.run(
-            jobs,
-            |tasks| coder.work(tasks),
-            |steps| steps.into_iter().try_for_each(&mut take),
-        )?;
+        let small = limits.cut.chunk_bytes as u64 / if source.pace().is_some() { 1 } else { 4 };
+        let is_small = self.prescan.bytes / self.prescan.items.max(1) < small;
+        let nearby = Pace::nearby(Way::Down);
+        let readers = || if is_small { source.pace().unwrap_or(nearby).requests } else { 0 };
+        std::thread::scope(|scope| {
+            let job_bytes = |_| coder.chooser.job_chunks() * limits.cut.chunk_bytes;
+            let jobs = batches_of(planner.tasks(scope, unchanged), job_bytes, weight);
+            pool.pipeline(|| coder.chooser.threads().max(readers())).with_queue().run_weighed(
+                jobs,
+                // Bytes that were read ahead are held beside their frames.
+                |tasks| {
+                    tasks.iter().map(weight).sum::<usize>()
+                        * if source.pace().is_some() { 2 } else { 1 }
+                },
+                |tasks| coder.work(tasks),
+                |steps| steps.into_iter().try_for_each(&mut take),
+            )
+        })?;
+        builder.catalogue(&self.prescan.late_catalogue(limits.cut))?;
         // Files go unread only if the previous version had none.
         let has_unread = has_unread && self.draft.output_of.is_none();
         let previous =
             has_unread.then(|| super::previous(&self.pool.state(), &self.draft.name)).flatten();
         builder.nonfinite =
             coder.nonfinite.lock().or(previous.and_then(|previous| previous.nonfinite));
-        self.check_one_moment(census)
+        self.check_one_moment(listing)
     }
 }
 
@@ -222,17 +190,17 @@ impl Put<'_> {
     }
 
     /// Each file was whole when it was read. The files of a checkpoint or a model must also be of one save.
-    fn check_one_moment(&self, stored: Census) -> Result<()> {
+    fn check_one_moment(&self, stored: ListingDigest) -> Result<()> {
         let root = self.source.describe(b"");
         if !matches!(self.draft.kind, Kind::Checkpoint | Kind::Model) {
-            if stored != self.glance.census && self.draft.capture.is_none() {
+            if stored != self.prescan.listing && self.draft.capture.is_none() {
                 self.pool.warn(&format!("{root} changed while it was being stored; each file is as it was when its turn came"));
             }
             return Ok(());
         }
-        let mut now = Census::default();
+        let mut now = ListingDigest::default();
         self.source.items().try_for_each(|item| item.map(|item| now.count(&item)))?;
-        if [stored, now] == [self.glance.census; 2] { Ok(()) } else { Err(Error::Changed(root)) }
+        if [stored, now] == [self.prescan.listing; 2] { Ok(()) } else { Err(Error::Changed(root)) }
     }
 }
 
@@ -243,118 +211,45 @@ fn stamp_of(item: &Item) -> Option<Hash> {
     }
 }
 
-/// Walks the source and says what is to be done, reading only headers and chunk boundaries.
-struct Planner<'a> {
-    coder: &'a Coder<'a>,
-    items: Box<dyn Iterator<Item = Result<Item>> + 'a>,
-    unchanged: Option<Unchanged<'a>>,
-    cutting: Option<(Item, Arc<Opened>, Cutter)>,
-}
-
-impl Planner<'_> {
-    fn next(&mut self) -> Result<Option<Task>> {
-        if let Some((_, opened, cutter)) = &mut self.cutting {
-            return Ok(match opened.explain(cutter.next(&*opened.file))? {
-                Some(cut) => Some(Task::Cut(opened.clone(), cut)),
-                None => self
-                    .cutting
-                    .take()
-                    .map(|(item, opened, _)| Task::Pass(Step::File(item, Some(opened)))),
-            });
-        }
-        let Some(mut item) = self.items.next().transpose()? else { return Ok(None) };
-        let known = match &item.kind {
-            ItemKind::Folder => Some(Content::Folder),
-            ItemKind::Link(target) => Some(Content::Link(target.clone())),
-            ItemKind::Stored(content) => Some(Content::File(content.clone())),
-            ItemKind::File { .. } => self
-                .unchanged
-                .as_mut()
-                .map(|unchanged| unchanged.content_of(&item))
-                .transpose()?
-                .flatten(),
-        };
-        match known {
-            Some(content) => Ok(Some(Task::Pass(Step::Known(item, content)))),
-            None if item.size() <= self.coder.pool.options().limits.cut.chunk_bytes as u64 => {
-                Ok(Some(Task::Small(item)))
-            }
-            None => {
-                let opened = self.coder.open(&mut item)?;
-                let (cutter, floats) =
-                    opened.explain(self.coder.cutter(&*opened.file, opened.role))?;
-                self.cutting = Some((item, Arc::new(Opened { floats, ..opened }), cutter));
-                self.next()
-            }
-        }
-    }
-}
-
-/// What the threads share.
+/// What the threads that code share.
 struct Coder<'a> {
-    pool: &'a Pool,
-    source: &'a dyn Source,
-    kindred: Kindred<'a>,
+    planner: Planner<'a>,
+    prescan: &'a Prescan,
+    chooser: BaseChooser<'a>,
     buffers: Mutex<Vec<Vec<u8>>>,
-    has_weights: bool,
     /// See [`Version::nonfinite`].
     nonfinite: Mutex<Option<NonFinite>>,
 }
 
 impl Coder<'_> {
-    /// Takes away the item's stamp if that cannot be relied on.
-    fn open(&self, item: &mut Item) -> Result<Opened> {
-        let file = self.source.open(item)?;
-        if let ItemKind::File { stamp, .. } = &mut item.kind {
-            stamp.take_if(|_| !file.will_show_changes());
-        }
-        Ok(Opened {
-            file,
-            path: item.path.clone(),
-            name: self.source.describe(&item.path),
-            role: item.role(),
-            floats: Floats::default(),
-        })
-    }
-
-    fn cutter(
-        &self,
-        file: &dyn tender_codec::ReadAt,
-        role: Role,
-    ) -> std::io::Result<(Cutter, Floats)> {
-        let tensors = Outline::of(file)?.tensors;
-        let is_weights = self.has_weights && role != Role::Optimizer;
-        let floats = if is_weights { Floats::of(file, &tensors)? } else { Floats::default() };
-        Ok((Cutter::new(tensors, self.pool.options().limits.cut), floats))
-    }
-
     fn work(&self, tasks: Vec<Task>) -> Result<Vec<Step>> {
         let mut buffer = self.buffers.lock().pop().unwrap_or_default();
         let mut steps = Vec::with_capacity(tasks.len());
-        let code = |bytes: &[u8], cut: Cut, opened: &Opened| {
-            if !opened.floats.is_empty() {
-                let count = opened.floats.count_nonfinite(cut.offset, bytes);
-                let sum = &mut *self.nonfinite.lock();
-                *sum = Some(sum.unwrap_or_default().plus(count));
-            }
-            self.kindred.code(&opened.path, cut, bytes, opened.role).map(Step::Chunk)
-        };
         for task in tasks {
             match task {
-                Task::Pass(step) => steps.push(step),
-                Task::Cut(opened, cut) => steps.push(code(
-                    read(&opened, cut.offset, cut.length, &mut buffer)?,
-                    cut,
-                    &opened,
-                )?),
+                Task::End(item, opened) => steps.push(Step::File(item, Some(opened))),
+                Task::Known(item, content) => steps.push(Step::Known(item, content)),
+                Task::Cut(opened, cut, pieces) => {
+                    let bytes = match &pieces[..] {
+                        [] => read(&opened, cut.offset, cut.length, &mut buffer)?,
+                        [whole] => whole,
+                        pieces => join(pieces, &mut buffer),
+                    };
+                    steps.push(self.code(&opened, cut, bytes)?);
+                }
                 Task::Small(mut item) => {
-                    let opened = self.open(&mut item)?;
+                    let mut opened = self.planner.open(&mut item)?;
                     let file = read(&opened, 0, item.size() as usize, &mut buffer)?;
                     opened.check_unchanged()?;
-                    let (mut cutter, floats) = opened.explain(self.cutter(&file, opened.role))?;
-                    let opened = Opened { floats, ..opened };
+                    let (mut cutter, floats) =
+                        opened.explain(self.planner.cutter(&file, opened.role))?;
+                    opened.floats = floats;
                     while let Some(cut) = opened.explain(cutter.next(&file))? {
-                        steps.push(code(&file[cut.offset as usize..][..cut.length], cut, &opened)?);
+                        steps.push(self.code(
+                            &opened,
+                            cut,
+                            &file[cut.offset as usize..][..cut.length],
+                        )?);
                     }
                     steps.push(Step::File(item, None));
                 }
@@ -363,6 +258,24 @@ impl Coder<'_> {
         self.buffers.lock().push(buffer);
         Ok(steps)
     }
+
+    fn code(&self, opened: &Opened, cut: Cut, bytes: &[u8]) -> Result<Step> {
+        if !opened.floats.is_empty() {
+            let count = opened.floats.count_nonfinite(cut.offset, bytes);
+            let sum = &mut *self.nonfinite.lock();
+            *sum = Some(sum.unwrap_or_default().plus(count));
+        }
+        if let Some((_, samples)) = self.prescan.unsampled.get(&opened.path) {
+            samples.absorb(cut.offset, bytes);
+        }
+        self.chooser.code(&opened.path, cut, bytes, opened.role).map(Step::Chunk)
+    }
+}
+
+fn join<'a>(pieces: &[Bytes], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+    buffer.clear();
+    pieces.iter().for_each(|piece| buffer.extend_from_slice(piece));
+    buffer
 }
 
 fn read<'a>(

@@ -11,8 +11,8 @@ use tender_codec::{Element, Splice};
 
 use super::builder::{Builder, Built, Chunk};
 use super::resume::UploadLog;
-use crate::pipeline::batches;
 use crate::read::Want;
+use crate::transfer::batches;
 use crate::{
     Checkpoint, ChunkSet, Entry, Error, FileContent, Lease, Op, Pool, Precondition, Result, Role,
     State, Version,

@@ -92,11 +92,11 @@ impl UploadLog {
         let state = pool.state();
         let purpose =
             state.leases.get(&lease.id()).map(|own| &own.purpose).filter(|_| whole_bytes > 0);
-        let kindred = state
+        let alike = state
             .leases
             .iter()
             .filter(|(id, other)| self.leases.contains(id) || Some(&other.purpose) == purpose);
-        Ok(kindred.flat_map(|(_, lease)| &lease.pending).copied().collect())
+        Ok(alike.flat_map(|(_, lease)| &lease.pending).copied().collect())
     }
 
     /// The leases whose writers are known to be dead. A run's lease is its own to close.

@@ -7,15 +7,18 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tender_codec::{Hash, Outline, ReadAt, Tensor};
+use tender_codec::{CutSizes, Hash, Outline, ReadAt, Tensor};
 
-use super::source::Census;
+use super::deltas::may_have_roundings;
+use super::samples::Samples;
+use super::source::ListingDigest;
 use super::{Catalogue, Item, Source};
-use crate::{Pool, Result, State, Version};
+use crate::{Error, Pool, Result, State, Version};
 
 const KEPT: usize = 16;
 const FILES_SAMPLED: usize = 128;
@@ -25,25 +28,38 @@ const SAMPLE_BYTES: u64 = 256;
 const MATCHES_MAX: usize = 3;
 
 /// What a first look at a source shows.
-pub(super) struct Glance {
+pub(super) struct Prescan {
     pub(super) bytes: u64,
     pub(super) items: u64,
-    pub(super) census: Census,
+    pub(super) listing: ListingDigest,
     /// In ascending order.
     pub(super) fingerprints: Vec<u32>,
     pub(super) catalogue: Catalogue,
     /// The files in the catalogue, by path.
     pub(super) containers: BTreeMap<Vec<u8>, Item>,
+    /// By path, the remote files whose samples are picked up as they are stored. The catalogue lacks them.
+    pub(super) unsampled: BTreeMap<Vec<u8>, (Vec<Tensor>, Samples)>,
 }
 
-pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
+impl Prescan {
+    /// Of the unsampled files, once they have been stored.
+    pub(super) fn late_catalogue(&self, cut: CutSizes) -> Catalogue {
+        let of = |(path, (tensors, samples)): (&Vec<u8>, &(Vec<Tensor>, Samples))| {
+            Catalogue::of(path, samples, tensors, cut).unwrap_or_default().0
+        };
+        Catalogue::new(self.unsampled.iter().flat_map(of).collect())
+    }
+}
+
+/// `has_earlier` if there is a version that its tensors may be coded against.
+pub(super) fn prescan(pool: &Pool, source: &dyn Source, has_earlier: bool) -> Result<Prescan> {
     let (mut bytes, mut largest) = (0, BTreeMap::<_, Item>::new());
-    let (mut items, mut census) = (0, Census::default());
+    let (mut items, mut listing) = (0, ListingDigest::default());
     for (index, item) in source.items().enumerate() {
         let item = item?;
         bytes += item.size();
         items += 1;
-        census.count(&item);
+        listing.count(&item);
         if item.size() >= SAMPLE_BYTES {
             largest.insert((Reverse(item.size()), index), item);
         }
@@ -51,7 +67,31 @@ pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
             largest.pop_last();
         }
     }
-    let (cut, is_full) = (pool.options().limits.cut, AtomicBool::new(false));
+    let cut = pool.options().limits.cut;
+    let files = (largest.into_values().enumerate())
+        .filter(|(rank, item)| *rank < FILES_SAMPLED || item.size() >= cut.base_bytes_min());
+    let (fingerprints, catalogue, containers, unsampled) = Default::default();
+    let mut prescan =
+        Prescan { bytes, items, listing, fingerprints, catalogue, containers, unsampled };
+    if source.pace().is_some() {
+        sample_remote(pool, source, files, has_earlier, &mut prescan)?;
+    } else {
+        sample_local(pool, source, files, &mut prescan)?;
+    }
+    prescan.fingerprints.sort_unstable();
+    prescan.fingerprints.dedup();
+    Ok(prescan)
+}
+
+/// Each file comes with its rank by size. One that cannot be read here is reported when its turn comes.
+fn sample_local(
+    pool: &Pool,
+    source: &dyn Source,
+    files: impl Iterator<Item = (usize, Item)>,
+    prescan: &mut Prescan,
+) -> Result<()> {
+    let (cut, is_full, mut listed) =
+        (pool.options().limits.cut, AtomicBool::new(false), Vec::new());
     let look = |rank: usize, item: &Item| {
         let file = source.open(item).ok()?;
         let tensors = Outline::of(&*file).ok()?.tensors;
@@ -60,26 +100,80 @@ pub(super) fn glance(pool: &Pool, source: &dyn Source) -> Result<Glance> {
         let listed = if is_full.load(Relaxed) { &[] } else { &tensors[..] };
         Some((found, Catalogue::of(&item.path, &*file, listed, cut).ok()?))
     };
-    let worth_a_look = (largest.into_values().enumerate())
-        .filter(|(rank, item)| *rank < FILES_SAMPLED || item.size() >= cut.base_bytes_min());
-    let (mut found, mut listed, mut containers) = (BTreeSet::new(), Vec::new(), BTreeMap::new());
-    let pipeline = if source.is_remote() { pool.transfers() } else { pool.computations() };
-    pipeline.run(
-        worth_a_look.map(Ok),
-        // A file that cannot be read here is reported when its turn comes.
+    pool.computations().run(
+        files.map(Ok),
         |(rank, item)| Ok((look(rank, &item).unwrap_or_default(), item)),
         |((more, Catalogue(tensors)), item)| {
-            found.extend(more);
+            prescan.fingerprints.extend(more);
             if !tensors.is_empty() && !is_full.load(Relaxed) {
                 listed.extend(tensors);
-                containers.insert(item.path.clone(), item);
+                prescan.containers.insert(item.path.clone(), item);
                 is_full.store(listed.len() >= Catalogue::TENSORS_MAX, Relaxed);
             }
             Ok(())
         },
     )?;
-    let (fingerprints, catalogue) = (found.into_iter().collect(), Catalogue::new(listed));
-    Ok(Glance { bytes, items, census, fingerprints, catalogue, containers })
+    prescan.catalogue = Catalogue::new(listed);
+    Ok(())
+}
+
+/// The catalogue takes eight reads of each tensor, so those are made only if a delta could come of them.
+fn sample_remote(
+    pool: &Pool,
+    source: &dyn Source,
+    files: impl Iterator<Item = (usize, Item)>,
+    has_earlier: bool,
+    prescan: &mut Prescan,
+) -> Result<()> {
+    let cut = pool.options().limits.cut;
+    let requests = || pool.pipeline(|| source.pace().map_or(1, |pace| pace.requests));
+    let outline = |(rank, item): (usize, Item)| {
+        let outline = source.open(&item).ok().and_then(|file| Outline::of(&*file).ok());
+        Ok(outline.map(|outline| (rank, item, outline.tensors)))
+    };
+    let (mut printed, mut containers, mut count) = (Vec::new(), Vec::new(), 0);
+    requests().run(files.map(Ok), outline, |outlined| {
+        let Some((rank, item, mut tensors)) = outlined else { return Ok(()) };
+        if rank < FILES_SAMPLED {
+            let samples =
+                Samples::wanted_by(item.size(), |file| drop(fingerprints(file, &tensors)));
+            printed.push((item.clone(), tensors.clone(), samples));
+        }
+        tensors.retain(|tensor| tensor.range.end - tensor.range.start >= cut.base_bytes_min());
+        if !tensors.is_empty() && count < Catalogue::TENSORS_MAX {
+            count += tensors.len();
+            let list = |file: &dyn ReadAt| drop(Catalogue::of(&item.path, file, &tensors, cut));
+            let samples = Samples::wanted_by(item.size(), list);
+            containers.push((item, tensors, samples));
+        }
+        Ok(())
+    })?;
+    let elements =
+        containers.iter().flat_map(|(_, tensors, _)| tensors).map(|tensor| tensor.element);
+    let is_needed_now = has_earlier || may_have_roundings(elements);
+    let files = printed.iter().chain(containers.iter().filter(|_| is_needed_now));
+    let reads = files.flat_map(|(item, _, samples)| {
+        samples.requests().into_iter().map(move |range| Ok((item, samples, range)))
+    });
+    let read = |(item, samples, range): (&Item, &Samples, Range<u64>)| {
+        let bytes = source.open(item)?.read_range(range.clone());
+        let bytes = bytes.map_err(|error| Error::of_read(source.describe(&item.path), error))?;
+        samples.absorb(range.start, &bytes);
+        Ok(())
+    };
+    requests().in_any_order().run(reads, read, Ok)?;
+    for (_, tensors, samples) in &printed {
+        prescan.fingerprints.extend(fingerprints(samples, tensors).unwrap_or_default());
+    }
+    for (item, tensors, samples) in containers {
+        prescan.unsampled.insert(item.path.clone(), (tensors, samples));
+        prescan.containers.insert(item.path.clone(), item);
+    }
+    if is_needed_now {
+        prescan.catalogue = prescan.late_catalogue(cut);
+        prescan.unsampled.clear();
+    }
+    Ok(())
 }
 
 fn fingerprints(file: &dyn ReadAt, tensors: &[Tensor]) -> io::Result<Vec<u32>> {

@@ -1,9 +1,12 @@
 //! What `put` reads from.
 
 use std::hash::{DefaultHasher, Hash as _, Hasher};
+use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use tender_codec::{Hash, ReadAt};
+use tender_storage::{Bytes, Pace};
 
 use crate::{FileContent, Mtime, Result, Role};
 
@@ -19,9 +22,9 @@ pub trait Source: Sync {
         None
     }
 
-    /// Whether each read is a request, so that more threads are worth while.
-    fn is_remote(&self) -> bool {
-        false
+    /// Set if each read is a request.
+    fn pace(&self) -> Option<Pace> {
+        None
     }
 
     /// How messages name a path in this source.
@@ -29,6 +32,11 @@ pub trait Source: Sync {
 }
 
 pub trait SourceFile: ReadAt {
+    /// Exactly these bytes, of which there are some, in one read.
+    fn read_range(&self, range: Range<u64>) -> io::Result<Bytes> {
+        self.read_vec(range.start, (range.end - range.start) as usize).map(Bytes::from)
+    }
+
     /// Whether the file is still as it was listed. Asked after its last byte is read.
     fn is_unchanged(&self) -> bool;
 
@@ -62,9 +70,9 @@ pub enum ItemKind {
 
 /// Tells whether two listings had the same files, with the same sizes and times.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Census(u64);
+pub(super) struct ListingDigest(u64);
 
-impl Census {
+impl ListingDigest {
     pub(super) fn count(&mut self, item: &Item) {
         if let ItemKind::File { size, .. } = item.kind {
             let mut hasher = DefaultHasher::new();

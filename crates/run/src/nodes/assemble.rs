@@ -20,8 +20,8 @@ use tender_saves::Ending;
 
 use super::binder::{Binder, Bundle, Scene};
 use super::crew::{Crew, Sent, folder_of};
+use super::heartbeat::BEAT;
 use super::notes::{OUTPUTS, POLL_MIN, SHARES, decode, now};
-use super::radio::BEAT;
 use super::save::{NO_SHARE_AFTER, Save, saves_in};
 use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT, Places};
 use crate::observer::{Observer, list_some};
@@ -92,7 +92,7 @@ impl<'a> Assembler<'a> {
         let mut next_pass = Instant::now();
         while stop.recv_timeout(POLL_MIN * 2) == Err(RecvTimeoutError::Timeout) {
             // The others save when this node does.
-            let own = self.crew.radio.status.lock().saves.back().cloned();
+            let own = self.crew.heartbeat.status.lock().saves.back().cloned();
             if std::mem::replace(&mut announced, own) != announced {
                 (pause, next_pass) = (POLL_MIN, Instant::now());
             }
@@ -162,7 +162,7 @@ impl<'a> Assembler<'a> {
     fn store_unresumable(&self, save: &Save<'_>, facts: &Facts, reason: &str) -> Result<bool> {
         let commit =
             |lease: &Lease| self.commit(lease, save, &Bundle::default(), facts.clone(), false);
-        match self.crew.tenancy.under_lease(commit) {
+        match self.crew.run_lease.under_lease(commit) {
             Ok(_) => {
                 let path = &save.record().path;
                 self.observer
@@ -176,7 +176,7 @@ impl<'a> Assembler<'a> {
 
     /// Returns each save that is still open, why, and whether a later one is stored.
     fn pass(&mut self) -> Result<Vec<(Candidate, String, bool)>> {
-        let lease = &self.crew.tenancy.lease();
+        let lease = &self.crew.run_lease.current();
         let listed: BTreeSet<_> = lease.notes(SHARES)?.into_iter().map(|note| note.key).collect();
         self.sent.retain(|name, _| listed.contains(name));
         self.verdicts.retain(|names, _| names.iter().all(|name| listed.contains(name)));
@@ -268,7 +268,7 @@ impl<'a> Assembler<'a> {
                 self.keep_node_files(save, &fellow.version, &[])?;
                 return Ok(Standing::Settled);
             }
-            let now = now(self.crew.tenancy.pool()) + self.crew.seat.correction;
+            let now = now(self.crew.run_lease.pool()) + self.crew.seat.correction;
             if !is_owner
                 && !self.is_concluding
                 && now - first.taken < NO_SHARE_AFTER.as_nanos() as i128
@@ -312,7 +312,7 @@ impl<'a> Assembler<'a> {
         loop {
             match self
                 .crew
-                .tenancy
+                .run_lease
                 .under_lease(|lease| self.commit(lease, save, &loose, facts.clone(), true))
             {
                 // A `flush` on another node has committed something, perhaps this.
@@ -360,7 +360,7 @@ impl<'a> Assembler<'a> {
             derived_from: vec![checkpoint.id()],
             ..Draft::new(self.record.run.join(OTHER_NODES)?, Kind::Artifact)
         };
-        let kept = self.crew.tenancy.under_lease(|lease| {
+        let kept = self.crew.run_lease.under_lease(|lease| {
             let mut parts = lease.join_parts(&parts)?;
             for earlier in earlier {
                 parts.carry(earlier, |entry| unchanged.contains(&entry.path))?;
@@ -472,7 +472,7 @@ impl<'a> Assembler<'a> {
 
     /// Commits the keepers' outputs as one version, if any has changed.
     fn join_outputs(&mut self, number: u32) -> Result<()> {
-        let (lease, keepers) = (self.crew.tenancy.lease(), &self.crew.seat.keepers);
+        let (lease, keepers) = (self.crew.run_lease.current(), &self.crew.seat.keepers);
         let notes = lease
             .read_notes(&Vec::from_iter(keepers.iter().map(|node| format!("{OUTPUTS}/{node}"))))?;
         let outputs: Vec<Option<Part>> = notes.into_iter().map(decode).collect();

@@ -55,7 +55,7 @@ impl<'a> Binder<'a> {
     }
 
     fn inherit(&self) -> Result<(String, Usual)> {
-        let pool = self.crew.tenancy.pool();
+        let pool = self.crew.run_lease.pool();
         let (state, mut usual) = (pool.state(), Usual::default());
         let origin = || {
             let attempt = state.runs.get(&self.record.run)?.attempts.get(&self.record.attempt)?;
@@ -176,7 +176,7 @@ impl<'a> Binder<'a> {
             !needed.contains(at) && sent.share.index + 1 < scene.copies_sent_by(sent.node)
         });
         let names = Vec::from_iter(done.map(|(_, (name, _))| String::clone(name)));
-        self.crew.tenancy.lease().withdraw(&names)
+        self.crew.run_lease.current().withdraw(&names)
     }
 
     fn store(&self, Kept { version: checkpoint, .. }: &Kept, bundle: &Bundle<'_>) -> Result<()> {
@@ -188,7 +188,7 @@ impl<'a> Binder<'a> {
                 .commit_parts(&parts, &Draft { derived_from: vec![checkpoint.id()], ..draft })
                 .map(drop)
         };
-        match self.crew.tenancy.under_lease(store) {
+        match self.crew.run_lease.under_lease(store) {
             Err(error @ (Error::Conflict(_) | Error::Damaged(_))) => {
                 self.observer.warn(&format!(
                     "{checkpoint} lacks some of the files that were saved beside it: {error}"

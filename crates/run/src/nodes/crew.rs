@@ -7,13 +7,13 @@ use tender_checkpoints::OTHER_NODES;
 use tender_pool::{Checkpoint, Lease, Part, Pool, Result};
 use tender_saves::Ending;
 
+use super::heartbeat::{Heartbeat, status_name};
 use super::notes::{OUTPUTS, SHARES, decode, encode, pauses};
-use super::radio::{Radio, status_name};
 use super::seat::Seat;
 use super::share::Share;
 use super::status::{Announced, Status};
+use crate::store::run_lease::RunLease;
 use crate::store::spool::Record;
-use crate::store::tenancy::Tenancy;
 
 /// Where in `RUN/output` a keeper's output is.
 pub(crate) fn folder_of(node: u32) -> String {
@@ -31,8 +31,8 @@ pub(super) struct Sent {
 
 pub(crate) struct Crew {
     pub(crate) seat: Seat,
-    pub(crate) tenancy: Arc<Tenancy>,
-    pub(super) radio: Arc<Radio>,
+    pub(crate) run_lease: Arc<RunLease>,
+    pub(super) heartbeat: Arc<Heartbeat>,
 }
 
 impl Crew {
@@ -47,12 +47,16 @@ impl Crew {
         let posted: Status = decode(pool.read_note(id, &status_name(node))?).unwrap_or_default();
         let mut status = Status { beat: posted.beat, ..seat.last_status.clone().unwrap_or(posted) };
         status.ending = status.ending.or(Some(Ending::Died));
-        let tenancy = Arc::new(Tenancy::new(
+        let run_lease = Arc::new(RunLease::new(
             pool.join_lease(id, node)?,
             &record.run,
             Some((seat.purpose.clone(), node)),
         ));
-        Ok(Some(Arc::new(Self { seat: seat.clone(), tenancy, radio: Radio::new(status) })))
+        Ok(Some(Arc::new(Self {
+            seat: seat.clone(),
+            run_lease,
+            heartbeat: Heartbeat::new(status),
+        })))
     }
 
     pub(crate) fn leads(&self) -> bool {
@@ -60,11 +64,11 @@ impl Crew {
     }
 
     pub(super) fn post(&self, change: impl FnOnce(&mut Status)) -> Result<()> {
-        self.radio.post(&self.tenancy.lease(), self.seat.node.index, change)
+        self.heartbeat.post(&self.run_lease.current(), self.seat.node.index, change)
     }
 
     pub(super) fn hear(&self, nodes: &[u32]) -> Result<Vec<(Status, bool)>> {
-        self.radio.hear(&self.tenancy.lease(), nodes)
+        self.heartbeat.hear(&self.run_lease.current(), nodes)
     }
 
     pub(super) fn others(&self) -> Vec<u32> {
@@ -94,10 +98,10 @@ impl Crew {
     pub(super) fn announce(&self, save: Announced) {
         /// More than the spool holds of one series.
         const SAVES_MAX: usize = 128;
-        if self.radio.status.lock().saves.contains(&save) {
+        if self.heartbeat.status.lock().saves.contains(&save) {
             return;
         }
-        self.radio.tell(|status| {
+        self.heartbeat.tell(|status| {
             status.series.insert(save.series.clone());
             match status
                 .saves
@@ -125,13 +129,14 @@ impl Crew {
             encode(&Sent { node, share: share.clone(), record: record.clone(), part })?,
         )?;
         let is_it = |save: &&Announced| (&save.path, save.began) == (&record.path, share.began);
-        let known = self.radio.status.lock().saves.iter().find(is_it).map_or(0, |save| save.shares);
+        let known =
+            self.heartbeat.status.lock().saves.iter().find(is_it).map_or(0, |save| save.shares);
         // A Tender that was killed may not have told of it.
         if known <= share.index && !share.is_loose {
             let (path, series) = (record.path.clone(), record.series.clone());
             self.announce(Announced { path, series, began: share.began, shares: share.index + 1 });
         }
-        self.radio.tell(|_| {});
+        self.heartbeat.tell(|_| {});
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use tender_pool::{InputRead, Outcome, Report, Result, Waits};
 use tender_saves::Ending;
 
 use super::crew::Crew;
-use super::radio::BEAT;
+use super::heartbeat::BEAT;
 use super::seat::Seat;
 use super::status::Status;
 use crate::store::spool::Record;
@@ -32,13 +32,13 @@ impl Crew {
 
     /// Call it once the job's last saves are announced. Returns what a later `flush` needs, if the pool is down.
     pub(crate) fn all_is_captured(&self, ending: Ending, report: Report) -> Seat {
-        self.radio.tell(|status| (status.ending, status.report) = (Some(ending), Some(report)));
-        Seat { last_status: Some(self.radio.status.lock().clone()), ..self.seat.clone() }
+        self.heartbeat.tell(|status| (status.ending, status.report) = (Some(ending), Some(report)));
+        Seat { last_status: Some(self.heartbeat.status.lock().clone()), ..self.seat.clone() }
     }
 
     /// Says that this node has sent all that it has.
     pub(crate) fn sign_off(&self, report: Report) -> Result<()> {
-        let used = self.tenancy.pool().unrecorded();
+        let used = self.run_lease.pool().unrecorded();
         self.post(|status| {
             (status.report, status.used, status.is_drained) = (Some(report), used, true)
         })
@@ -67,11 +67,11 @@ impl Crew {
         self.wait_for(vec![0], |status| status.is_stored.is_some(), is_over)?;
         let word = self.hear(&[0])?.into_iter().find_map(|(status, _)| status.is_stored);
         // A tidy may have swept the word, with the lease that node 0 closed when it reported.
-        self.tenancy.pool().refresh()?;
-        let state = self.tenancy.pool().state();
+        self.run_lease.pool().refresh()?;
+        let state = self.run_lease.pool().state();
         let report = state.runs.get(&record.run).and_then(|run| run.reports.get(&record.attempt));
         let has_concluded = report.is_some_and(|report| report.outcome.is_some())
-            && !state.leases.contains_key(&self.tenancy.lease().id());
+            && !state.leases.contains_key(&self.run_lease.current().id());
         Ok(word.or(has_concluded.then_some(true)))
     }
 
@@ -85,9 +85,9 @@ impl Crew {
         let others = self.hear(&self.others())?;
         let is_drained = others.iter().all(|(status, _)| status.is_drained || !status.is_keeper);
         let is_stored = is_stored && (is_drained || own.outcome != Some(Outcome::Succeeded));
-        others.iter().for_each(|(status, _)| self.tenancy.pool().absorb(&status.used));
+        others.iter().for_each(|(status, _)| self.run_lease.pool().absorb(&status.used));
         let report = others.into_iter().fold(own, |all, (status, _)| merged(all, status.report));
-        self.tenancy.lease().report(&report, is_drained)?;
+        self.run_lease.current().report(&report, is_drained)?;
         self.post(|status| status.is_stored = Some(is_stored)).map(|()| is_stored)
     }
 }

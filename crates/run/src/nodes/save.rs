@@ -89,7 +89,7 @@ impl Save<'_> {
                 .for_each(|file| _ = files.entry(&file.path).or_insert((file, &sent.part)));
             siblings.insert(sent.node, &sent.share.siblings);
         }
-        let lease = crew.tenancy.lease();
+        let lease = crew.run_lease.current();
         let open = |file: &File| {
             let (_, part) = files.get(&file.path).ok_or(io::ErrorKind::NotFound)?;
             let bytes = lease.join_parts(&[("", part)]).and_then(|parts| parts.read(&file.path));
@@ -102,9 +102,7 @@ impl Save<'_> {
             world: self.shares.iter().map(|sent| sent.share.world).max().unwrap_or(1),
             open: &open,
         });
-        judged.map_err(|error| {
-            error.downcast().unwrap_or_else(|error| Error::Refused(error.to_string()))
-        })
+        judged.map_err(|error| Error::of_read("a node's part of the save", error))
     }
 
     /// When the last node began, if that may have been a later save to the path than the first node's.

@@ -146,7 +146,7 @@ impl Shares<'_> {
             // What it was waiting to take may since have been written over.
             if let Some(wrong) = save.began.replace(began).filter(|before| *before != began) {
                 let path = &candidate.path;
-                self.crew.radio.tell(|status| {
+                self.crew.heartbeat.tell(|status| {
                     status.saves.retain(|known| (&known.path, known.began) != (path, wrong))
                 });
             }
@@ -205,7 +205,7 @@ impl Shares<'_> {
             gap: save.previous.map(|before| (announced.began - before).abs()),
             error: if correction == 0 { 0 } else { CLOCK_ERROR_NANOS },
             index: save.shares,
-            taken: now(self.crew.tenancy.pool()) + correction,
+            taken: now(self.crew.run_lease.pool()) + correction,
             files,
             unchanged: save
                 .stale
@@ -278,7 +278,7 @@ impl Shares<'_> {
         if look.is_open(file.inode) || surveyed(listing, &listing.root)?.iter().any(is_cut_short) {
             return Ok(Again::OnAnyEvent);
         }
-        let state = self.crew.tenancy.pool().state();
+        let state = self.crew.run_lease.pool().state();
         let captures =
             state.runs.get(&self.capturer.run).into_iter().flat_map(|run| run.captures.values());
         let numbers =
@@ -306,13 +306,13 @@ impl Shares<'_> {
         let share = Share {
             is_loose: true,
             began: time + self.crew.seat.correction,
-            index: self.crew.radio.status.lock().loose_copies,
+            index: self.crew.heartbeat.status.lock().loose_copies,
             files: listing.for_layout(false),
             ..Share::default()
         };
         let record = listing.record(candidate, Facts::default());
         let is_queued = self.queue(candidate, listing, true, record, share)?;
-        self.crew.radio.tell(|status| status.loose_copies += u32::from(is_queued));
+        self.crew.heartbeat.tell(|status| status.loose_copies += u32::from(is_queued));
         Ok(is_queued)
     }
 
@@ -341,7 +341,7 @@ impl Shares<'_> {
     }
 
     fn is_last_of_series(&self, save: &Announced) -> bool {
-        let status = self.crew.radio.status.lock();
+        let status = self.crew.heartbeat.status.lock();
         status
             .saves
             .iter()
@@ -400,8 +400,8 @@ impl Taker for Shares<'_> {
 
     fn end_look(&mut self, look: &Look<'_>) -> Wish {
         if look.is_caught_up && !self.probe.is_saving() {
-            self.crew.radio.status.lock().quiet_until =
-                now(self.crew.tenancy.pool()) + self.crew.seat.correction;
+            self.crew.heartbeat.status.lock().quiet_until =
+                now(self.crew.run_lease.pool()) + self.crew.seat.correction;
         }
         Wish::default()
     }
@@ -411,7 +411,7 @@ impl Taker for Shares<'_> {
             && self.memory.loose.sent.remove(&candidate.path)
         {
             let nothing = &Listing { items: Vec::new(), ..listing.clone() };
-            _ = self.queue_loose(candidate, nothing, now(self.crew.tenancy.pool()));
+            _ = self.queue_loose(candidate, nothing, now(self.crew.run_lease.pool()));
         }
         if let Some(save) = self.memory.saves.get_mut(&candidate.path) {
             *save = Save { previous: save.began.or(save.previous), ..Save::default() };

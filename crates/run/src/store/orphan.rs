@@ -9,10 +9,10 @@ use tender_pool::{Name, Outcome, Pool, Report, Result};
 use super::backlog::Backlog;
 use super::brake::Brake;
 use super::output::Output;
+use super::run_lease::RunLease;
 use super::settled::{Settled, Standing};
 use super::spool::{Record, Spool, spooled};
 use super::storer::Storer;
-use super::tenancy::Tenancy;
 use crate::capture::capturer::Capturer;
 use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT};
 use crate::capture::publish::Publisher;
@@ -71,10 +71,10 @@ impl Orphan<'_> {
     fn finish_whole(&self, site: &Site, backlog: &Backlog<'_>, with_output: bool) -> Result<()> {
         let Self { pool, record, observer, .. } = *self;
         let brake = &Brake::default();
-        let tenancy = &Tenancy::new(pool.open_run_lease(&record.run)?, &record.run, None);
+        let run_lease = &RunLease::new(pool.open_run_lease(&record.run)?, &record.run, None);
         let settled = &Settled::new(self.last_output());
         let output = &Output {
-            tenancy,
+            run_lease,
             crew: None,
             site,
             record,
@@ -95,7 +95,7 @@ impl Orphan<'_> {
                 site.out.display()
             )));
         }
-        tenancy.lease().report(&self.report(), true)?;
+        run_lease.current().report(&self.report(), true)?;
         pool.close_leases(&[record.lease])
     }
 
@@ -116,9 +116,9 @@ impl Orphan<'_> {
             }
             return Ok(());
         };
-        let (tenancy, settled) = (&*crew.tenancy, &Settled::new(None));
+        let (run_lease, settled) = (&*crew.run_lease, &Settled::new(None));
         let output = &Output {
-            tenancy,
+            run_lease,
             crew: Some(crew),
             site,
             record,

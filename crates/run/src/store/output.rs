@@ -14,10 +14,10 @@ use tender_pool::{
 
 use super::compose::{Composer, entries_before, is_unseen};
 use super::held::Held;
+use super::run_lease::RunLease;
 use super::settled::{Settled, View};
 use super::sorted::Sorted;
 use super::spool::Record;
-use super::tenancy::Tenancy;
 use super::tree::{Tree, is_log};
 use crate::capture::places::LAST_OUTPUT;
 use crate::nodes::crew::{Crew, folder_of};
@@ -27,7 +27,7 @@ use crate::observer::{Observer, list_some};
 const TRIES: u32 = 12;
 
 pub(crate) struct Output<'a> {
-    pub(crate) tenancy: &'a Tenancy,
+    pub(crate) run_lease: &'a RunLease,
     /// Set if the nodes have several folders, and this one's output is a part.
     pub(crate) crew: Option<&'a Crew>,
     pub(crate) site: &'a Site,
@@ -46,14 +46,14 @@ impl Output<'_> {
         has_succeeded: bool,
     ) -> Composer<'a> {
         let (pool, inside) =
-            (self.tenancy.pool(), self.crew.map(|crew| folder_of(crew.seat.node.index)));
+            (self.run_lease.pool(), self.crew.map(|crew| folder_of(crew.seat.node.index)));
         let before = entries_before(pool, capture, inside.unwrap_or_default().as_bytes());
         let (extras, withheld) = Default::default();
         Composer { pool, site: self.site, view, capture, has_succeeded, before, extras, withheld }
     }
 
     fn draft(&self, capture: &Capture) -> Result<Draft> {
-        let (pool, record) = (self.tenancy.pool(), self.record);
+        let (pool, record) = (self.run_lease.pool(), self.record);
         let draft = Draft {
             capture: Some(capture.clone()),
             deltas: self.site.deltas,
@@ -102,7 +102,7 @@ impl Output<'_> {
             composer.carry_the_rest()?;
             composer.carry_deleted()?;
             let tree = &Tree::new(None, composer.extras, &self.site.out);
-            self.tenancy.under_lease(|lease| lease.put(tree, draft, progress))
+            self.run_lease.under_lease(|lease| lease.put(tree, draft, progress))
         })?;
         if held.is_only_output() && !held.files.iter().all(|file| tender_layouts::is_note(file)) {
             self.observer.stored(&version);
@@ -118,8 +118,8 @@ impl Output<'_> {
 
     /// Stores it once the job has ended, unless that is done already, and says what was left out.
     pub(crate) fn store_last(&self, outcome: Option<Outcome>, progress: &Progress) -> Result<()> {
-        let Self { tenancy, crew, site, record, observer, .. } = *self;
-        let state = tenancy.pool().state();
+        let Self { run_lease, crew, site, record, observer, .. } = *self;
+        let state = run_lease.pool().state();
         let capture =
             Capture { run: record.run.clone(), attempt: record.attempt, number: LAST_OUTPUT };
         if !site.out.is_dir() || crew.is_none() && state.has_committed(&capture) {
@@ -174,10 +174,10 @@ impl Output<'_> {
         has_succeeded: bool,
         progress: &Progress,
     ) -> Result<Found> {
-        let Self { tenancy, crew, site, record, .. } = *self;
+        let Self { run_lease, crew, site, record, .. } = *self;
         let capture = &Capture { run: record.run.clone(), attempt: record.attempt, number };
         let (draft, scratch) = (&self.draft(capture)?, &self.scratch.join(number.to_string()));
-        let now = tenancy.pool().options().environment.now();
+        let now = run_lease.pool().options().environment.now();
         let found = self.try_until_still(|restless| {
             let mut composer = self.composer(view, capture, has_succeeded);
             composer.add_saved(restless)?;
@@ -214,7 +214,7 @@ impl Output<'_> {
                 .items()
                 .any(|item| !item.is_ok_and(|item| matches!(item.kind, ItemKind::Folder)))
             {
-                found.version = tenancy.under_lease(|lease| match crew {
+                found.version = run_lease.under_lease(|lease| match crew {
                     Some(crew) => crew
                         .send_output(lease, &lease.put_part(tree, draft, progress)?)
                         .map(|()| None),

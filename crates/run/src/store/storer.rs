@@ -98,14 +98,14 @@ impl Storer<'_> {
 
     fn store(&self, held: &Held, report: Option<Report>, progress: &Progress) -> Result<()> {
         if held.is_output {
-            let is_stored = self.output.tenancy.pool().state().has_committed(&held.capture);
+            let is_stored = self.output.run_lease.pool().state().has_committed(&held.capture);
             return if is_stored {
                 Ok(())
             } else {
                 self.output.store_saved(held, report, progress)
             };
         }
-        let (pool, mut record) = (self.output.tenancy.pool(), held.checkpoint.clone());
+        let (pool, mut record) = (self.output.run_lease.pool(), held.checkpoint.clone());
         signposts::gather(
             &self.output.site.out,
             &candidate_of(&held.checkpoint),
@@ -144,7 +144,7 @@ impl Storer<'_> {
             ..draft
         };
         if let (Some(crew), Some(share)) = (self.output.crew, &held.share) {
-            return self.output.tenancy.under_lease(|lease| {
+            return self.output.run_lease.under_lease(|lease| {
                 crew.send(lease, share, &record, lease.put_part(source, &draft, progress)?)
             });
         }
@@ -171,13 +171,13 @@ impl Storer<'_> {
             ..draft
         };
         self.output
-            .tenancy
+            .run_lease
             .under_lease(|lease| lease.put(source, &draft, progress))
             .map(|version| self.output.observer.stored(&version))
     }
 
     fn is_copy(&self, held: &Held, version: &Version) -> Result<bool> {
-        let (pool, tree) = (self.output.tenancy.pool(), held.tree());
+        let (pool, tree) = (self.output.run_lease.pool(), held.tree());
         let is_copy = match held.checkpoint.form {
             Form::File => {
                 pool.is_copied_as(version, &tree.join(candidate_of(&held.checkpoint).name()))

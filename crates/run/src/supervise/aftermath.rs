@@ -76,7 +76,7 @@ impl<'a> Running<'a> {
     /// Ends the attempt, when there is nothing to wait for.
     pub(super) fn sign_off(&self, report: Report, ending: Ending) -> Result<bool> {
         let Some(crew) = self.crew() else {
-            return self.begun.tenancy.lease().report(&report, true).map(|()| true);
+            return self.begun.run_lease.current().report(&report, true).map(|()| true);
         };
         crew.all_is_captured(ending, report.clone());
         crew.sign_off(report.clone())?;

@@ -108,7 +108,7 @@ impl<'a> Running<'a> {
             }
             // Not on this thread, which must not outlast the grace.
             if ticks.is_multiple_of(TICKS_PER_HEARTBEAT) {
-                let (lease, leads) = (self.begun.tenancy.lease(), launch.node.index == 0);
+                let (lease, leads) = (self.begun.run_lease.current(), launch.node.index == 0);
                 std::thread::spawn(move || {
                     lease.keep_alive();
                     if leads {

@@ -45,9 +45,9 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
         observer,
     );
     let crew = begun.crew.as_deref().filter(|crew| crew.seat.is_scattered());
-    let (tenancy, record, settled) = (&*begun.tenancy, &begun.record, &Settled::new(None));
+    let (run_lease, record, settled) = (&*begun.run_lease, &begun.record, &Settled::new(None));
     let output =
-        &Output { tenancy, crew, site, record, settled, scratch: spool.scratch(), observer };
+        &Output { run_lease, crew, site, record, settled, scratch: spool.scratch(), observer };
     let storer = Storer { output, backlog };
     let running = Running {
         stage,
@@ -129,7 +129,10 @@ impl<'a> Running<'a> {
                 self.inputs().withdraw_now();
                 self.stage.observer.leave(&self.conclude(exit, Err(Error::Cancelled)).0);
             }
-            self.conclude(exit, finishing.join().unwrap_or(Err(Error::Cancelled)))
+            self.conclude(
+                exit,
+                finishing.join().unwrap_or(Err(Error::Internal("storing ended in a panic"))),
+            )
         }))
     }
 }

@@ -21,16 +21,16 @@ use crate::resume::prepare::Resumed;
 use crate::resume::uptake::Uptake;
 use crate::stage::Stage;
 use crate::store::brake::Brake;
+use crate::store::run_lease::RunLease;
 use crate::store::spool::{Record, Spool};
 use crate::store::storer::Storer;
-use crate::store::tenancy::Tenancy;
 
 /// An attempt that the journal has, and whose job has not started.
 pub(crate) struct Begun {
     pub(crate) attempt: Attempt,
     pub(crate) record: Record,
     pub(crate) resumed: Resumed,
-    pub(crate) tenancy: Arc<Tenancy>,
+    pub(crate) run_lease: Arc<RunLease>,
     pub(crate) crew: Option<Arc<Crew>>,
     pub(crate) _claim: Option<Claim>,
 }

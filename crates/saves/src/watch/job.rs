@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use super::save::Fate;
-
 use serde::{Deserialize, Serialize};
 
 /// How long a job must write nothing, to show that nothing more is coming.
@@ -42,11 +40,6 @@ pub struct Job {
 }
 
 impl Job {
-    /// The fate of a last save that falls short of those before it, though the job's shell exited with 0.
-    pub(super) fn doubt(&self, reason: String) -> Fate {
-        if self.has_lost_program { Fate::Doubtful(reason) } else { Fate::Unusual(reason) }
-    }
-
     pub(crate) fn since(&self, time: Duration) -> Duration {
         self.now.saturating_sub(time)
     }

@@ -102,6 +102,11 @@ pub enum Fate {
 }
 
 impl Fate {
+    /// Of a last save that falls short of those before it, though the job's shell exited with 0.
+    pub(super) fn of_shortfall(reason: String, job: &Job) -> Self {
+        if job.has_lost_program { Self::Doubtful(reason) } else { Self::Unusual(reason) }
+    }
+
     /// Whether a piece of such a save is stored. Part of a save must not be stored over a whole one's files.
     pub fn stores(&self, piece: &Candidate) -> bool {
         match self {

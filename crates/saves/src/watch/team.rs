@@ -474,7 +474,11 @@ impl<T> Team<T> {
             self.dismiss_early(context);
         } else if job.ending.is_some() {
             let reason = "the job ended before the rest of the save began".into();
-            let fate = if job.has_succeeded() { job.doubt(reason) } else { Fate::CutShort(reason) };
+            let fate = if job.has_succeeded() {
+                Fate::of_shortfall(reason, job)
+            } else {
+                Fate::CutShort(reason)
+            };
             let ended = context.new_save(std::mem::take(&mut self.early)).publish(fate);
             context.ended.extend(ended);
         }

@@ -36,7 +36,7 @@ pub(super) fn fate_of<T>(
             let Fate::CutShort(reason) = fate_of(save, usual, is_occasional, &died)? else {
                 return None;
             };
-            Some(job.doubt(reason)).filter(|_| job.may_hide_crash)
+            Some(Fate::of_shortfall(reason, job)).filter(|_| job.may_hide_crash)
         };
         let fate = if awaited.is_some() { Fate::Partial } else { Fate::Whole };
         return Some(doubt_of_size(save, job).or_else(after_death).unwrap_or(fate));

@@ -83,6 +83,7 @@ pub(super) async fn client(url: &BucketUrl, transport: &Transport) -> Result<Cli
     Ok(Client {
         is_providers: endpoint.is_none(),
         is_at_list_price: endpoint.is_none() && region == DEFAULT_REGION,
+        multipart: Arc::new(store.clone()),
         store: Arc::new(store.clone()),
         checksummed: Some(checksummed),
         signed: Signed { signer: Signer::S3 { store, region }, http, bucket_url },

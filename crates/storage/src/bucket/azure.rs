@@ -68,6 +68,7 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     );
     let signer = Signer::Azure { store: store.clone(), account };
     Ok(Client {
+        multipart: Arc::new(store.clone()),
         store: Arc::new(store),
         checksummed: None,
         signed: Signed { signer, http, bucket_url: format!("{server}/{}", url.bucket) },

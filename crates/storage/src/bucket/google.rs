@@ -44,6 +44,7 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     let (store, http) =
         (builder.build().map_err(invalid)?, transport.connect(&options).map_err(invalid)?);
     Ok(Client {
+        multipart: Arc::new(store.clone()),
         store: Arc::new(store.clone()),
         checksummed: None,
         signed: Signed { signer: Signer::Google { store }, http, bucket_url },

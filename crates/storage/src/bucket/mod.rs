@@ -13,6 +13,7 @@ mod multipart;
 mod origin;
 mod rules;
 mod signed;
+mod stragglers;
 mod transport;
 mod upload;
 
@@ -25,17 +26,17 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use object_store::multipart::MultipartStore;
+use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{
-    Attribute, Attributes, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutPayload,
-    WriteMultipart,
+    Attribute, Attributes, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutOptions,
+    PutPayload,
 };
 use tokio::runtime::Runtime;
 
 use crate::{
-    BucketUrl, Class, Error, ErrorKind, ListPrice, Location, Object, Provider, Requests, Result,
-    Stat, Store, Thaw, Unfinished, Warmth,
+    Asked, BucketUrl, Class, Error, ErrorKind, ListPrice, Location, Object, Pace, Provider,
+    Requests, Result, Stat, Store, Thaw, Unfinished, Warmth, Way,
 };
 pub use census::{Census, Listed, Standing};
 pub use hazards::{AfterDelete, BucketRules, Harm, Hazard};
@@ -45,10 +46,6 @@ use signed::{Signed, Signer};
 use transport::Transport;
 pub(crate) use transport::{retry_patience, silence};
 
-/// Multipart uploads go in parts of at least this size, and S3 allows 10,000 of them.
-const PART_BYTES_MIN: u64 = 16 << 20;
-const PARTS_MAX: u64 = 10_000;
-const PART_BYTES_IN_FLIGHT: u64 = 128 << 20;
 const TRIAL_BYTES_MAX: usize = 64 << 10;
 
 pub(crate) struct Bucket {
@@ -64,6 +61,7 @@ pub(crate) struct Bucket {
 /// What a provider's module makes.
 struct Client {
     store: Arc<dyn ObjectStore>,
+    multipart: Arc<dyn MultipartStore>,
     /// On S3, `store` guards each body with a signed SHA-256. This sends a CRC instead, which
     /// costs both ends a tenth as much, and which older servers ignore or refuse.
     checksummed: Option<object_store::aws::AmazonS3>,
@@ -76,8 +74,10 @@ struct Client {
 impl Bucket {
     pub(crate) fn open(url: &BucketUrl, class: Option<Class>) -> Result<Self> {
         let location = Location::Bucket(url.clone());
+        // These threads do the TLS, at about 1 GB/s each.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(std::thread::available_parallelism().map_or(1, usize::from).min(8))
+            .worker_threads(cores.min(8).max(cores / 4))
             .enable_all()
             .build()
             .map_err(|error| Error::from_io(&location, &error))?;
@@ -129,25 +129,45 @@ impl Bucket {
         }
     }
 
-    fn send_parts(
+    /// `is_repeatable` if it may be sent again while the first is still on its way.
+    fn write(
         &self,
         key: &str,
-        writer: &mut WriteMultipart,
-        part_bytes: u64,
-        reader: &mut dyn Read,
+        parts: Vec<Bytes>,
+        is_repeatable: bool,
+        cancelled: &AtomicBool,
     ) -> Result<()> {
-        loop {
-            self.run(
-                key,
-                writer.wait_for_capacity((PART_BYTES_IN_FLIGHT / part_bytes).max(1) as usize),
-            )?;
-            let part = read_up_to(key, reader, part_bytes)?;
-            if part.is_empty() {
-                return Ok(());
-            }
-            let _spawning = self.runtime.enter();
-            writer.put(part);
+        let (path, body) = (self.path(key)?, PutPayload::from_iter(parts));
+        let class =
+            Attributes::from_iter(self.class.map(|class| (Attribute::StorageClass, class.name)));
+        let mut options = PutOptions::from(class);
+        if is_repeatable {
+            options.extensions.insert(stragglers::Repeatable);
         }
+        let send = |store: &dyn ObjectStore| {
+            let request = store.put_opts(&path, body.clone(), options.clone());
+            let request = async {
+                tokio::select! {
+                    sent = request => sent.map(Some),
+                    () = until_set(cancelled) => Ok(None),
+                }
+            };
+            self.run(key, request)?.map(drop).ok_or_else(|| {
+                Error::new(ErrorKind::Other, self.location.describe(key), "it was cancelled")
+            })
+        };
+        match (&self.client.checksummed, self.transport.checks_crc()) {
+            (Some(store), Some(true)) => return send(store),
+            // A small object finds out, since it costs little to send again.
+            (Some(store), None) if body.content_length() <= TRIAL_BYTES_MAX => {
+                let tried = send(store);
+                if self.transport.checks_crc() != Some(false) {
+                    return tried;
+                }
+            }
+            _ => {}
+        }
+        send(&*self.client.store)
     }
 }
 
@@ -173,16 +193,26 @@ impl Store for Bucket {
         })
     }
 
-    fn open_range(&self, key: &str, range: Range<u64>) -> Result<Box<dyn Read + '_>> {
-        let options = GetOptions::new().with_range(Some(range));
-        let pieces =
-            self.read(key, async |path| match self.client.store.get_opts(&path, options).await {
+    fn ask_for_range<'a>(&'a self, key: &str, range: Range<u64>) -> Asked<'a> {
+        let (key, store) = (key.to_owned(), self.client.store.clone());
+        let ask = move |path: Path| async move {
+            match store.get_opts(&path, GetOptions::new().with_range(Some(range))).await {
                 Err(error) if explain::is_past_the_end(&error) => {
                     Ok(futures::stream::empty().boxed())
                 }
                 reply => reply.map(GetResult::into_stream),
-            })?;
-        Ok(Box::new(Body { runtime: &self.runtime, pieces, current: Bytes::new() }))
+            }
+        };
+        let asked = self.path(&self.readable_key(&key)).map(|path| self.runtime.spawn(ask(path)));
+        Box::new(move || {
+            let asked = asked?;
+            let pieces = self.read(&key, async |_| asked.await?)?;
+            Ok(Box::new(Body { runtime: &self.runtime, pieces, current: Bytes::new() }))
+        })
+    }
+
+    fn pace(&self, way: Way) -> Pace {
+        self.transport.link.pace(way)
     }
 
     fn stat(&self, key: &str) -> Result<Stat> {
@@ -190,37 +220,11 @@ impl Store for Bucket {
     }
 
     fn put(&self, key: &str, parts: Vec<Bytes>) -> Result<()> {
-        self.put_unless(key, parts, &AtomicBool::new(false))
+        self.write(key, parts, false, &AtomicBool::new(false))
     }
 
-    fn put_unless(&self, key: &str, parts: Vec<Bytes>, cancelled: &AtomicBool) -> Result<()> {
-        let (path, body) = (self.path(key)?, PutPayload::from_iter(parts));
-        let class =
-            Attributes::from_iter(self.class.map(|class| (Attribute::StorageClass, class.name)));
-        let send = |store: &dyn ObjectStore| {
-            let request = store.put_opts(&path, body.clone(), class.clone().into());
-            let request = async {
-                tokio::select! {
-                    sent = request => sent.map(Some),
-                    () = until_set(cancelled) => Ok(None),
-                }
-            };
-            self.run(key, request)?.map(drop).ok_or_else(|| {
-                Error::new(ErrorKind::Other, self.location.describe(key), "it was cancelled")
-            })
-        };
-        match (&self.client.checksummed, self.transport.checks_crc()) {
-            (Some(store), Some(true)) => return send(store),
-            // A small object finds out, since it costs little to send again.
-            (Some(store), None) if body.content_length() <= TRIAL_BYTES_MAX => {
-                let tried = send(store);
-                if self.transport.checks_crc() != Some(false) {
-                    return tried;
-                }
-            }
-            _ => {}
-        }
-        send(&*self.client.store)
+    fn put_fixed(&self, key: &str, parts: Vec<Bytes>, cancelled: &AtomicBool) -> Result<()> {
+        self.write(key, parts, true, cancelled)
     }
 
     fn holds(&self, key: &str, parts: &[Bytes]) -> Result<bool> {
@@ -244,21 +248,19 @@ impl Store for Bucket {
         .map(drop)
     }
 
-    fn upload(&self, key: &str, size: u64, reader: &mut dyn Read) -> Result<()> {
-        let part_bytes = PART_BYTES_MIN.max(size.div_ceil(PARTS_MAX));
-        if size <= part_bytes {
-            return self.put(key, vec![read_up_to(key, reader, size)?]);
-        }
-        let upload = self.run(key, self.client.store.put_multipart(&self.path(key)?))?;
-        let mut writer = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
-        match self.send_parts(key, &mut writer, part_bytes, reader) {
-            Ok(()) => self.run(key, writer.finish()).map(drop),
-            Err(error) => {
-                // The first failure is the one to report.
-                let _ = self.run(key, writer.abort());
-                Err(error)
-            }
-        }
+    fn begin_parts(&self, key: &str) -> Result<String> {
+        self.run(key, self.client.multipart.create_multipart(&self.path(key)?))
+    }
+
+    fn put_part(&self, key: &str, id: &str, index: usize, bytes: Vec<Bytes>) -> Result<String> {
+        let (path, id, body) = (self.path(key)?, id.into(), PutPayload::from_iter(bytes));
+        Ok(self.run(key, self.client.multipart.put_part(&path, &id, index, body))?.content_id)
+    }
+
+    fn join_parts(&self, key: &str, id: &str, receipts: Vec<String>) -> Result<()> {
+        let parts = receipts.into_iter().map(|content_id| PartId { content_id }).collect();
+        let (path, id) = (self.path(key)?, id.into());
+        self.run(key, self.client.multipart.complete_multipart(&path, &id, parts)).map(drop)
     }
 
     fn delete(&self, key: &str) -> Result<()> {
@@ -296,10 +298,8 @@ impl Store for Bucket {
     }
 
     fn abandon(&self, upload: &Unfinished) -> Result<()> {
-        let Signer::S3 { store, .. } = &self.client.signed.signer else {
-            return Ok(());
-        };
-        match self.run(&upload.key, store.abort_multipart(&self.path(&upload.key)?, &upload.id)) {
+        let path = self.path(&upload.key)?;
+        match self.run(&upload.key, self.client.multipart.abort_multipart(&path, &upload.id)) {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
             other => other,
         }
@@ -343,12 +343,6 @@ impl Read for Body<'_> {
 
 fn time_of(object: &object_store::ObjectMeta) -> Timestamp {
     Timestamp::from_millisecond(object.last_modified.timestamp_millis()).unwrap_or_default()
-}
-
-fn read_up_to(key: &str, reader: &mut dyn Read, limit: u64) -> Result<Bytes> {
-    let mut bytes = Vec::with_capacity(limit as usize);
-    reader.take(limit).read_to_end(&mut bytes).map_err(|error| Error::from_io(key, &error))?;
-    Ok(bytes.into())
 }
 
 /// A variable's value, unless it is unset or blank.

@@ -10,7 +10,7 @@ use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
 
 use super::{Bucket, time_of};
 use crate::origin::changed;
-use crate::{BucketUrl, Error, ErrorKind, Origin, OriginFile, Result};
+use crate::{BucketUrl, Error, ErrorKind, Origin, OriginFile, Pace, Result, Way};
 
 pub(crate) struct Objects {
     bucket: Bucket,
@@ -84,6 +84,10 @@ impl Origin for Objects {
             }
             _ => Err(changed(self.describe(&file.path))),
         }
+    }
+
+    fn pace(&self) -> Pace {
+        self.bucket.transport.link.pace(Way::Down)
     }
 
     fn describe(&self, path: &str) -> String {

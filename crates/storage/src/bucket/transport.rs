@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 
 use super::aws_keys::Keys;
 use super::explain::{WRONG_CREDENTIALS, code_in};
-use super::{upload, variable};
+use super::{stragglers, upload, variable};
+use crate::link::{Link, Way};
 use crate::location::Endpoint;
 use crate::{Provider, Requests};
 
@@ -26,6 +27,7 @@ const SILENCE_SECONDS: u64 = 30;
 #[derive(Debug, Clone)]
 pub(super) struct Transport {
     provider: Provider,
+    pub(super) link: Arc<Link>,
     requests: Arc<Mutex<Requests>>,
     checks_crc: Arc<OnceLock<bool>>,
     keys: Arc<OnceLock<Arc<Keys>>>,
@@ -35,6 +37,7 @@ impl Transport {
     pub(super) fn new(provider: Provider) -> Self {
         Self {
             provider,
+            link: Link::new(),
             requests: Arc::default(),
             checks_crc: Arc::default(),
             keys: Arc::default(),
@@ -115,6 +118,15 @@ enum Reply {
     Whole(Response<Bytes>),
 }
 
+impl Reply {
+    fn status(&self) -> StatusCode {
+        match self {
+            Self::Streamed(reply) => reply.status(),
+            Self::Whole(reply) => reply.status(),
+        }
+    }
+}
+
 fn made_once<T>(
     slot: &OnceLock<T>,
     make: impl FnOnce() -> Result<T, HttpError>,
@@ -126,7 +138,41 @@ fn made_once<T>(
 }
 
 impl Service {
+    /// Tells the link how it went, and sends it again if it is late.
     async fn send(&self, request: HttpRequest) -> Result<Reply, HttpError> {
+        let (link, load) = (&self.transport.link, stragglers::load_of(&request));
+        let (way, bytes) = load.unwrap_or((Way::Down, 0));
+        let request = &request;
+        let send = |is_repeat| async move {
+            let (start, in_flight) =
+                (Instant::now(), load.map(|_| link.begin(way, bytes, is_repeat)));
+            let reply = self.send_once(request.clone()).await.inspect_err(|error| {
+                if error.kind() == HttpErrorKind::Timeout {
+                    link.back_off(way);
+                }
+            })?;
+            if matches!(reply.status().as_u16(), 429 | 503) {
+                link.back_off(way);
+            } else if request.body().content_length() < upload::PIECE_BYTES {
+                link.note_answer(start.elapsed());
+            }
+            match (reply, in_flight) {
+                (Reply::Streamed(reply), in_flight) => {
+                    Ok(Reply::Streamed(stragglers::watch(reply, link.clone(), in_flight)))
+                }
+                (reply, Some(in_flight)) if reply.status().is_success() => {
+                    in_flight.finish(bytes);
+                    Ok(reply)
+                }
+                (reply, _) => Ok(reply),
+            }
+        };
+        let is_late =
+            |waited| stragglers::is_repeatable(request) && link.should_repeat(way, bytes, waited);
+        stragglers::first_answer(is_late, Reply::status, send).await
+    }
+
+    async fn send_once(&self, request: HttpRequest) -> Result<Reply, HttpError> {
         let is_encrypted = request.uri().scheme_str() == Some("https");
         if request.body().content_length() >= upload::PIECE_BYTES {
             return self.send_large(request, is_encrypted).await.map(Reply::Whole);
@@ -204,9 +250,8 @@ impl HttpService for Service {
         }
         let (response, length) = match reply {
             Reply::Streamed(response) => {
-                let length = response.headers().get(CONTENT_LENGTH);
-                let length = length.and_then(|it| it.to_str().ok()?.parse().ok());
-                (response, length.unwrap_or(0))
+                let length = length_of(&response);
+                (response, length)
             }
             Reply::Whole(mut response) => {
                 if is_timeout(&response) {
@@ -223,6 +268,10 @@ impl HttpService for Service {
         requests.read_bytes = requests.read_bytes.saturating_add(length);
         Ok(response)
     }
+}
+
+pub(super) fn length_of(reply: &HttpResponse) -> u64 {
+    reply.headers().get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0)
 }
 
 /// S3 answers a body that stalls with a 400, where others send the 408 that clients retry.

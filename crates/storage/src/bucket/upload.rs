@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use http::Response;
 use http_body_util::BodyExt;
 use object_store::client::{HttpError, HttpErrorKind, HttpRequest};
 use parking_lot::Mutex;
 
 use super::transport::silence;
+use crate::link::bandwidth;
 
 /// A body of this size is large, and progress is noted after each piece of this size.
 pub(super) const PIECE_BYTES: usize = 256 << 10;
@@ -45,6 +46,7 @@ pub(super) async fn send(
     let progressed = Arc::new(Mutex::new(start));
     let noted = progressed.clone();
     let pieces = body.into_data_stream().map_ok(pieces_of).try_flatten();
+    let pieces = pieces.and_then(|piece| bandwidth::take_turn(piece.len()).map(|()| Ok(piece)));
     let body = reqwest::Body::wrap_stream(pieces.inspect(move |_| *noted.lock() = Instant::now()));
     let exchange = async {
         let request = client.request(head.method, head.uri.to_string()).headers(head.headers);

@@ -6,6 +6,7 @@ mod requests;
 use std::collections::HashMap;
 use std::io::Read;
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use address::HubUrl;
 use jiff::Timestamp;
@@ -15,12 +16,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
-use crate::{Bytes, Error, ErrorKind, Origin, OriginFile, Result};
+use crate::link::Link;
+use crate::link::bandwidth::Limited;
+use crate::{Bytes, Error, ErrorKind, Origin, OriginFile, Pace, Result, Way};
 
 const LISTING_BYTES_MAX: u64 = 256 << 20;
 
 pub struct Repository {
     session: Session,
+    link: Arc<Link>,
     /// Its revision is a commit.
     url: HubUrl,
     modified: Timestamp,
@@ -61,6 +65,7 @@ impl Repository {
         })?;
         Ok(Self {
             session,
+            link: Link::new(),
             url: HubUrl { revision: Some(revision.sha), ..url },
             modified: revision.last_modified.unwrap_or_default(),
             redirects: Mutex::default(),
@@ -132,7 +137,7 @@ impl Origin for Repository {
                     }
                 };
                 let (place, mut body) = (reply.url().clone(), Vec::with_capacity(length as usize));
-                match is_right.then(|| reply.take(length).read_to_end(&mut body)) {
+                match is_right.then(|| Limited(reply).take(length).read_to_end(&mut body)) {
                     None => Attempt::Done(None),
                     Some(Ok(count)) if count as u64 == length => Attempt::Done(Some((place, body))),
                     Some(_) => Attempt::Again("the reply broke off".into()),
@@ -141,6 +146,7 @@ impl Origin for Repository {
         };
         let parts = self.url.page().chain(["resolve", self.commit()]).chain(file.path.split('/'));
         let own = self.session.address(parts);
+        let in_flight = self.link.begin(Way::Down, length, false);
         // A redirect is signed, and expires.
         let redirect = self.redirects.lock().get(&file.path).cloned();
         let found =
@@ -150,7 +156,12 @@ impl Origin for Repository {
         if length < file.size && place != own {
             self.redirects.lock().insert(file.path.clone(), place);
         }
+        in_flight.finish(length);
         Ok(body.into())
+    }
+
+    fn pace(&self) -> Pace {
+        self.link.pace(Way::Down)
     }
 
     fn describe(&self, path: &str) -> String {

@@ -17,6 +17,7 @@ const ENDPOINT: &str = "https://huggingface.co";
 const REDIRECTS_MAX: usize = 10;
 /// The Hub counts requests in windows of five minutes.
 const LIMIT_WAIT_MAX: u64 = 360;
+const EXPIRY_PATIENCE: Duration = Duration::from_secs(3);
 const LIMIT_WAITS_MAX: u32 = 8;
 
 pub(super) struct Session {
@@ -93,6 +94,15 @@ impl Session {
                     waits += 1;
                     continue;
                 }
+                // The link that the Hub has just given may expire before it is followed.
+                Ok(reply)
+                    if reply.status() == 403
+                        && reply.url() != address
+                        && !self.is_own(reply.url())
+                        && paused < EXPIRY_PATIENCE =>
+                {
+                    reply.status().to_string()
+                }
                 Ok(reply) if reply.status().is_server_error() => reply.status().to_string(),
                 Ok(reply) => return Err(self.explain(&reply, name)),
                 Err(cause) => cause,
@@ -104,6 +114,10 @@ impl Session {
             std::thread::sleep(pause);
             (paused, pause) = (paused + pause, pause * 2);
         }
+    }
+
+    fn is_own(&self, address: &Url) -> bool {
+        address.origin() == self.endpoint.origin()
     }
 
     fn hold_off(&self, seconds: u64) {
@@ -124,9 +138,7 @@ impl Session {
         let mut address = address.clone();
         for _ in 0..REDIRECTS_MAX {
             let mut request = self.client.get(address.clone());
-            if let Some(token) =
-                self.token.as_ref().filter(|_| address.origin() == self.endpoint.origin())
-            {
+            if let Some(token) = self.token.as_ref().filter(|_| self.is_own(&address)) {
                 request = request.bearer_auth(token);
             }
             if let Some(range) = range {

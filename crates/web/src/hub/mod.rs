@@ -76,7 +76,7 @@ pub(crate) fn answer(server: &Arc<Server>, head: &Parts) -> Result<Response, Ref
         version.ok_or_else(|| Refusal::not_found("RevisionNotFound", missing))
     })?;
     let feed = server.feeds.of(&version)?;
-    let commit = commit_of(&feed.pool().state(), &version);
+    let commit = commit_of(&feed.reader().state(), &version);
     let response = match asked.verb {
         "resolve" => download::answer(server, &feed, &asked.path, head),
         "tree" => listing::tree(&feed, &asked.path, head.uri.query().unwrap_or_default()),

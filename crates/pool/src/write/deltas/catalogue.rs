@@ -15,17 +15,17 @@ use crate::{PageRef, Pool, Result};
 
 /// In order of path and offset.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Catalogue(pub(crate) Vec<Listed>);
+pub(crate) struct Catalogue(pub(crate) Vec<ListedTensor>);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Listed {
+pub(crate) struct ListedTensor {
     pub(super) path: Arc<[u8]>,
     pub(super) offset: u64,
     pub(super) bytes: u64,
     pub(super) sample: TensorSample,
 }
 
-impl Listed {
+impl ListedTensor {
     pub(super) fn element(&self) -> Element {
         self.sample.element
     }
@@ -44,7 +44,7 @@ impl Catalogue {
     pub(crate) const TENSORS_MAX: usize = 65_536;
 
     /// Keeps the largest.
-    pub(crate) fn new(mut listed: Vec<Listed>) -> Self {
+    pub(crate) fn new(mut listed: Vec<ListedTensor>) -> Self {
         if listed.len() > Self::TENSORS_MAX {
             listed.sort_by_key(|listed| Reverse(listed.count()));
             listed.truncate(Self::TENSORS_MAX);
@@ -67,7 +67,7 @@ impl Catalogue {
         for tensor in large.take(Self::TENSORS_MAX) {
             let (offset, bytes) = (tensor.range.start, bytes(tensor));
             let sample = TensorSample::of(file, tensor)?;
-            listed.extend(sample.map(|sample| Listed {
+            listed.extend(sample.map(|sample| ListedTensor {
                 path: path.clone(),
                 offset,
                 bytes,
@@ -92,8 +92,8 @@ impl Catalogue {
         self,
         moved: impl Fn(&[u8], std::ops::Range<u64>) -> Option<u64>,
     ) -> Self {
-        let relocate = |listed: Listed| {
-            Some(Listed {
+        let relocate = |listed: ListedTensor| {
+            Some(ListedTensor {
                 offset: moved(&listed.path, listed.offset..listed.offset + listed.bytes)?,
                 ..listed
             })
@@ -133,7 +133,7 @@ impl Catalogue {
                 let (offset, bytes) = (reader.uint::<u64>()?, reader.uint()?);
                 let element = offset.checked_add(bytes).and(Element::number(reader.byte()?))?;
                 let sample = reader.take(TensorSample::ELEMENTS * element.width())?.into();
-                Some(Listed {
+                Some(ListedTensor {
                     path: path.clone(),
                     offset,
                     bytes,

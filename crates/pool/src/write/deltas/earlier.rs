@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::catalogue::{Catalogue, Listed};
+use super::catalogue::{Catalogue, ListedTensor};
 use super::pairing::{Pair, pair};
 use super::{Offer, counterpart};
 
@@ -49,7 +49,7 @@ impl<'a> Earlier<'a> {
     pub(super) fn offer(
         &self,
         index: usize,
-        tensor: &Listed,
+        tensor: &ListedTensor,
         start: u64,
         size: usize,
     ) -> Result<Option<Offer>> {
@@ -67,6 +67,8 @@ impl<'a> Earlier<'a> {
             .is_delta()
             .then_some(slot.place.length as usize * size / slot.size.max(1) as usize);
         let Some(base) = plain(self.pool, Want::new(address, slot))? else { return Ok(None) };
+        let chunks =
+            |bytes: u64| (bytes / self.pool.options().limits.cut.chunk_bytes as u64) as u32;
         Ok(Some(Offer {
             // Two chunks share a base of narrower numbers.
             fetched: base.slot.place.length as usize
@@ -76,10 +78,11 @@ impl<'a> Earlier<'a> {
             expected: step.max(drift.unwrap_or(0)),
             fresh: drift.map(|_| step),
             in_source: None,
+            around: (chunks(chunk_start), chunks(other.bytes.saturating_sub(chunk_start + 1))),
         }))
     }
 
-    fn address(&self, tensor: &Listed, offset: u64) -> Option<Address> {
+    fn address(&self, tensor: &ListedTensor, offset: u64) -> Option<Address> {
         let files = &mut *self.files.lock();
         if !files.contains_key(&tensor.path) {
             if files.values().map(Vec::len).sum::<usize>() > CHUNKS_MAX {

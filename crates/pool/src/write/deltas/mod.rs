@@ -20,18 +20,19 @@ use tender_storage::Bytes;
 
 use super::builder::Chunk;
 use super::index::Index;
-use super::sketch::Glance;
+use super::sketch::Prescan;
 use crate::ids::Address;
 use crate::read::Want;
 use crate::table::Kin;
 use crate::{Draft, Kind, Pool, Progress, Result, Role, Source};
 pub(crate) use catalogue::Catalogue;
-use catalogue::Listed;
+use catalogue::ListedTensor;
 use earlier::Earlier;
 pub use outlook::Outlook;
 use outlook::Terms;
 use roundings::Roundings;
-use supply::Supply;
+pub(super) use roundings::may_have_roundings;
+use supply::BaseReader;
 
 /// Up to this percentage of the estimate, the plain frame is not made to compare with.
 const PERCENT_CLEAR: usize = 80;
@@ -51,17 +52,17 @@ pub enum Deltas {
 }
 
 /// What one `put` knows of the relatives of its chunks.
-pub(super) struct Kindred<'a> {
+pub(super) struct BaseChooser<'a> {
     pool: &'a Pool,
     index: Arc<Index>,
     source: &'a dyn Source,
-    glance: &'a Glance,
+    prescan: &'a Prescan,
     draft: &'a Draft,
     progress: &'a Progress,
     earlier: Option<Earlier<'a>>,
     roundings: Roundings,
     terms: Terms<'a>,
-    supply: Supply<'a>,
+    supply: BaseReader<'a>,
 }
 
 /// A plain chunk that a tensor's chunk might be subtracted from.
@@ -77,6 +78,8 @@ struct Offer {
     fetched: usize,
     /// The file and offset at which the source has the base.
     in_source: Option<(Arc<[u8]>, u64)>,
+    /// How many chunks the base's tensor has before it and after it.
+    around: (u32, u32),
 }
 
 struct Delta {
@@ -99,9 +102,9 @@ pub(super) struct Coded {
 /// What the chunks so far have spared a cold read. Where a boundary has moved or a tensor has
 /// drifted, a delta and its base outweigh the chunk, and its neighbours pay for that.
 #[derive(Default)]
-pub(super) struct Allowance(i64);
+pub(super) struct ReadAllowance(i64);
 
-impl Allowance {
+impl ReadAllowance {
     pub(super) fn settle(&mut self, Coded { chunk, spare, fallback }: Coded) -> Chunk {
         match fallback {
             Some((frame, kin)) if self.0 + spare < 0 => {
@@ -116,38 +119,42 @@ impl Allowance {
     }
 }
 
-impl<'a> Kindred<'a> {
+impl<'a> BaseChooser<'a> {
     pub(super) fn new(
         pool: &'a Pool,
         index: Arc<Index>,
         source: &'a dyn Source,
-        glance: &'a Glance,
+        prescan: &'a Prescan,
         draft: &'a Draft,
         progress: &'a Progress,
     ) -> Self {
         let none = Catalogue::default();
-        let own = if draft.deltas == Deltas::Off { &none } else { &glance.catalogue };
+        let own = if draft.deltas == Deltas::Off { &none } else { &prescan.catalogue };
         let (earlier, roundings) = (Earlier::find(pool, draft, own), Roundings::find(own));
         Self {
             pool,
             index,
             source,
-            glance,
+            prescan,
             draft,
             progress,
             earlier,
             roundings,
             terms: Terms::of(pool, draft),
-            supply: Supply::new(pool, progress),
+            supply: BaseReader::new(pool, progress),
         }
     }
 
-    /// More than the cores, if they may wait for downloads.
+    /// More than the cores, once they wait for downloads.
     pub(super) fn threads(&self) -> usize {
-        let limits = self.pool.options().limits;
         let downloads =
-            self.supply.is_remote() && (self.earlier.is_some() || self.index.has_marks());
-        limits.compute_threads.max(if downloads { limits.transfer_threads / 2 } else { 0 })
+            if self.supply.has_downloaded() { self.pool.read_pace().requests } else { 0 };
+        self.pool.options().limits.cores.max(downloads)
+    }
+
+    /// How many chunks a job should have: then, as many as one request brings bases for.
+    pub(super) fn job_chunks(&self) -> usize {
+        if self.supply.has_downloaded() { supply::RUN_CHUNKS as usize } else { 2 }
     }
 
     pub(super) fn code(&self, path: &[u8], cut: Cut, bytes: &[u8], role: Role) -> Result<Coded> {
@@ -199,8 +206,8 @@ impl<'a> Kindred<'a> {
         role: Role,
         mut may_move: bool,
     ) -> Result<Option<Delta>> {
-        if let Some(index) = self.glance.catalogue.find(path, cut.offset) {
-            let tensor = &self.glance.catalogue.0[index];
+        if let Some(index) = self.prescan.catalogue.find(path, cut.offset) {
+            let tensor = &self.prescan.catalogue.0[index];
             let start = cut.offset - tensor.offset;
             let subtract = |offer: Offer, permille| {
                 self.difference(cut, bytes, &offer, self.roundings.is_rounding(index), permille)
@@ -270,7 +277,7 @@ impl<'a> Kindred<'a> {
             Some((path, offset)) => {
                 self.read(path, *offset, size).filter(|base| Hash::of(base) == hash)
             }
-            None => self.supply.get(&offer.base, estimate - offer.expected),
+            None => self.supply.get(&offer.base, estimate - offer.expected, offer.around),
         }?;
         let fit = Fit::best(bytes, cut.element, &base, offer.half)?;
         is_hopeful((fit.cost * cut.length as f32) as usize).then_some(())?;
@@ -304,7 +311,7 @@ impl<'a> Kindred<'a> {
                 self.room(cut, used + share) > 0 && held + size <= 8 * limits.cut.chunk_bytes;
             let saving = estimate.min(length * shared / slot.kin.marks().len().max(1));
             let base = Want::new(address, slot);
-            if fits && let Some(bytes) = self.supply.get(&base, saving) {
+            if fits && let Some(bytes) = self.supply.get(&base, saving, (0, 0)) {
                 (fetched, used, held) = (fetched + length, used + share, held + size);
                 bases.push((base, bytes));
             }
@@ -320,13 +327,19 @@ impl<'a> Kindred<'a> {
 
     /// From a file in the catalogue.
     fn read(&self, path: &[u8], offset: u64, length: usize) -> Option<Vec<u8>> {
-        self.source.open(self.glance.containers.get(path)?).ok()?.read_vec(offset, length).ok()
+        let file = self.source.open(self.prescan.containers.get(path)?).ok()?;
+        file.read_range(offset..offset + length as u64).ok().map(Vec::from)
     }
 }
 
 /// For the chunk at `start` in a tensor: where in the other tensor the chunk with its counterparts
 /// starts, and where in a chunk of 16-bit numbers they would.
-fn counterpart(pool: &Pool, tensor: &Listed, other: &Listed, start: u64) -> (u64, usize) {
+fn counterpart(
+    pool: &Pool,
+    tensor: &ListedTensor,
+    other: &ListedTensor,
+    start: u64,
+) -> (u64, usize) {
     let chunk_bytes = pool.options().limits.cut.chunk_bytes as u64;
     let first = start / tensor.element().width() as u64;
     let at = first * other.element().width() as u64;

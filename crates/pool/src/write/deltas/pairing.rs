@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use tender_codec::worth::{CLEAR_COST, SAME_PLACE_BONUS};
 
-use super::catalogue::Listed;
+use super::catalogue::ListedTensor;
 
 /// Tensors mostly come in the same order, so once the comparisons run out a search looks only this far.
 const NEARBY: usize = 64;
@@ -24,9 +24,9 @@ pub(super) struct Pair {
 
 /// For each tensor, the cheapest of the others that `allowed` accepts. Both lists are in catalogue order.
 pub(super) fn pair(
-    tensors: &[Listed],
-    others: &[Listed],
-    allowed: impl Fn(&Listed, &Listed) -> bool,
+    tensors: &[ListedTensor],
+    others: &[ListedTensor],
+    allowed: impl Fn(&ListedTensor, &ListedTensor) -> bool,
 ) -> Vec<Option<Pair>> {
     // By count of elements: the others, and where the next search starts.
     let mut rivals = HashMap::<u64, (Vec<usize>, usize)>::new();
@@ -35,7 +35,7 @@ pub(super) fn pair(
         .enumerate()
         .for_each(|(index, other)| rivals.entry(other.count()).or_default().0.push(index));
     let mut comparisons = COMPARISONS_MIN + COMPARISONS_EACH * tensors.len();
-    let search = |tensor: &Listed| {
+    let search = |tensor: &ListedTensor| {
         let (rivals, next) = rivals.get_mut(&tensor.count())?;
         let same_place =
             rivals.binary_search_by(|&rival| others[rival].position().cmp(&tensor.position())).ok();

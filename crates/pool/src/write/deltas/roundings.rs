@@ -8,11 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tender_codec::worth::ROUNDING_COST_MAX;
 use tender_codec::{Cut, Element};
 
-use super::catalogue::{Catalogue, Listed};
+use super::catalogue::{Catalogue, ListedTensor};
 use super::pairing::{Pair, pair};
-use super::{Allowance, Kindred, Offer, counterpart, earlier};
+use super::{BaseChooser, Offer, ReadAllowance, counterpart, earlier};
 use crate::manifest::path_order;
-use crate::pipeline::Pipeline;
 use crate::read::Want;
 use crate::write::builder::Builder;
 use crate::write::stamps::Unchanged;
@@ -30,12 +29,18 @@ pub(super) struct Roundings {
     chunks: BTreeMap<(usize, u64), Want<()>>,
 }
 
+pub(in crate::write) fn may_have_roundings(
+    mut elements: impl Iterator<Item = Element> + Clone,
+) -> bool {
+    elements.clone().any(|element| element == Element::F32)
+        && elements.any(|element| matches!(element, Element::Bf16 | Element::F16))
+}
+
 impl Roundings {
     pub(super) fn find(Catalogue(tensors): &Catalogue) -> Self {
-        let is_narrow = |tensor: &Listed| matches!(tensor.element(), Element::Bf16 | Element::F16);
-        if !tensors.iter().any(is_narrow)
-            || !tensors.iter().any(|tensor| tensor.element() == Element::F32)
-        {
+        let is_narrow =
+            |tensor: &ListedTensor| matches!(tensor.element(), Element::Bf16 | Element::F16);
+        if !may_have_roundings(tensors.iter().map(ListedTensor::element)) {
             return Self::default();
         }
         let pairs = pair(tensors, tensors, |master, other| {
@@ -52,7 +57,7 @@ impl Roundings {
     }
 }
 
-impl Kindred<'_> {
+impl BaseChooser<'_> {
     /// Stores the roundings ahead of their files, but for those whose masters will not be read.
     pub(in crate::write) fn store_roundings<'u>(
         &mut self,
@@ -62,10 +67,10 @@ impl Kindred<'_> {
         if self.roundings.pairs.is_empty() {
             return Ok(());
         }
-        let tensors = &self.glance.catalogue.0;
+        let tensors = &self.prescan.catalogue.0;
         if let Some(mut unchanged) = unchanged() {
             let (mut items, mut unread) =
-                (Vec::from_iter(self.glance.containers.values()), BTreeSet::new());
+                (Vec::from_iter(self.prescan.containers.values()), BTreeSet::new());
             items.sort_by(|a, b| path_order(&a.path, &b.path));
             for item in items {
                 unread.extend(unchanged.content_of(item)?.map(|_| &item.path[..]));
@@ -76,7 +81,7 @@ impl Kindred<'_> {
         let (rounded, chunk_bytes) =
             (&self.roundings.rounded, self.pool.options().limits.cut.chunk_bytes);
         self.progress.start(
-            self.glance.bytes + rounded.iter().map(|&index| tensors[index].bytes).sum::<u64>(),
+            self.prescan.bytes + rounded.iter().map(|&index| tensors[index].bytes).sum::<u64>(),
         );
         let starts = |&index: &usize| {
             (0..tensors[index].bytes).step_by(chunk_bytes).map(move |start| (index, start))
@@ -85,24 +90,29 @@ impl Kindred<'_> {
             let tensor = &tensors[index];
             let length = (tensor.bytes - start).min(chunk_bytes as u64) as usize;
             let cut = Cut { offset: tensor.offset + start, length, element: tensor.element() };
-            let role = self.glance.containers.get(&*tensor.path).map_or(Role::Other, Item::role);
+            let role = self.prescan.containers.get(&*tensor.path).map_or(Role::Other, Item::role);
             // A file that cannot be read here is reported when its turn comes.
             let chunk = self
                 .read(&tensor.path, cut.offset, length)
                 .map(|bytes| self.code(&tensor.path, cut, &bytes, role));
             Ok(((index, start), chunk.transpose()?))
         };
-        let (threads, mut chunks) = (self.threads(), BTreeMap::new());
+        let mut chunks = BTreeMap::new();
         // A chunk that the index has no room for would be stored again with its file.
         let jobs =
             rounded.iter().flat_map(starts).take(CHUNKS_MAX).take_while(|_| !self.index.is_full());
-        Pipeline { threads, window: threads + 4 }.run(jobs.map(Ok), code, |(key, chunk)| {
-            let Some(chunk) = chunk.map(|coded| Allowance::default().settle(coded)) else {
-                return Ok(());
-            };
-            chunks.extend(builder.base(&chunk)?.map(|stored| (key, stored)));
-            self.progress.advance(chunk.size.into())
-        })?;
+        let threads = || self.threads().max(self.source.pace().map_or(0, |pace| pace.requests));
+        self.pool.pipeline(threads).with_queue().each_holding(3 * chunk_bytes).run(
+            jobs.map(Ok),
+            code,
+            |(key, chunk)| {
+                let Some(chunk) = chunk.map(|coded| ReadAllowance::default().settle(coded)) else {
+                    return Ok(());
+                };
+                chunks.extend(builder.base(&chunk)?.map(|stored| (key, stored)));
+                builder.advance(self.progress, chunk.size.into())
+            },
+        )?;
         self.roundings.chunks = chunks;
         Ok(())
     }
@@ -115,7 +125,7 @@ impl Kindred<'_> {
         size: usize,
     ) -> Result<Option<Offer>> {
         let Some(&Pair { other, cost }) = self.roundings.pairs.get(&index) else { return Ok(None) };
-        let tensors = &self.glance.catalogue.0;
+        let tensors = &self.prescan.catalogue.0;
         let (chunk_start, half) = counterpart(self.pool, &tensors[index], &tensors[other], start);
         let Some(rounding) = self.roundings.chunks.get(&(other, chunk_start)) else {
             return Ok(None);
@@ -124,7 +134,15 @@ impl Kindred<'_> {
             .then(|| (tensors[other].path.clone(), tensors[other].offset + chunk_start));
         let expected = (cost * size as f32) as usize;
         // The rounding's own bytes leave room for fetching this base twice.
-        let offer = |base| Offer { base, half, expected, fresh: None, fetched: 0, in_source };
+        let offer = |base| Offer {
+            base,
+            half,
+            expected,
+            fresh: None,
+            fetched: 0,
+            in_source,
+            around: (0, 0),
+        };
         Ok(earlier::plain(self.pool, rounding.clone())?.map(offer))
     }
 }

@@ -2,13 +2,19 @@
 //!
 //! A delta is only as sound as the pool's own copy of its base, which is checked before the commit.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::cache::CachedChunks;
+use crate::ids::Address;
 use crate::local::Copies;
 use crate::read::Want;
 use crate::{HOME_TIER, Pool, Progress};
@@ -17,67 +23,121 @@ use crate::{HOME_TIER, Pool, Progress};
 /// year, even there, if it saves a third of its size.
 const DOWNLOAD_PER_SAVED_MAX: usize = 3;
 
+/// A tensor's chunks are coded alike, so one request brings this many of its bases.
+pub(super) const RUN_CHUNKS: u32 = 4;
+
+/// By ordinal, the bases of a run that nobody has taken yet.
+type Unclaimed = Mutex<BTreeMap<u32, Vec<u8>>>;
+
 const CACHE_BYTES_MAX: u64 = 64 << 30;
 /// The cache takes at most one part in this many of the space that would be free without it.
 const CACHE_SHARE: u64 = 10;
 const CACHE_AGE_MAX: Duration = Duration::from_secs(7 * 24 * 3600);
 
-pub(super) struct Supply<'a> {
+pub(super) struct BaseReader<'a> {
     pool: &'a Pool,
     progress: &'a Progress,
     copies: Copies<'a>,
     /// For bases that a mount has left in the node cache.
-    cells: Pool,
+    cells: CachedChunks<'a>,
+    /// By the first address of each, the runs of bases that were asked for together.
+    runs: Mutex<LruCache<Address, Arc<OnceLock<Unclaimed>>>>,
     /// Opened on first use.
     cache: OnceLock<Option<Cache>>,
     /// A write goes on without bases sooner than fail for them.
     has_failed: AtomicBool,
     has_warned: AtomicBool,
+    has_downloaded: AtomicBool,
 }
 
-impl<'a> Supply<'a> {
+impl<'a> BaseReader<'a> {
     pub(super) fn new(pool: &'a Pool, progress: &'a Progress) -> Self {
         Self {
             pool,
             progress,
             copies: Copies::new(pool),
-            cells: pool.peeking(),
+            cells: CachedChunks::new(pool),
+            runs: LruCache::unbounded().into(),
+            has_downloaded: false.into(),
             cache: OnceLock::new(),
             has_failed: false.into(),
             has_warned: false.into(),
         }
     }
 
-    pub(super) fn is_remote(&self) -> bool {
-        self.pool.location().folder().is_none()
+    pub(super) fn has_downloaded(&self) -> bool {
+        self.has_downloaded.load(Relaxed)
     }
 
-    /// `saving` is how many stored bytes the base is expected to save.
-    pub(super) fn get(&self, base: &Want<()>, saving: usize) -> Option<Vec<u8>> {
+    /// `saving` is how many stored bytes the base is expected to save. For `around`, see [`super::Offer`].
+    pub(super) fn get(
+        &self,
+        base: &Want<()>,
+        saving: usize,
+        around: (u32, u32),
+    ) -> Option<Vec<u8>> {
         // A base on a colder tier costs a retrieval to read, and would have to come home.
         (self.pool.state().tier_of(base.address.shelf, base.slot.place.pack) == HOME_TIER)
             .then_some(())?;
-        if !self.is_remote() {
-            return self.fetch(base, None);
+        let alone = |cache| self.fetch(vec![base.clone()], cache).into_values().next();
+        if self.pool.location().folder().is_some() {
+            return alone(None);
         }
         let cache = || self.cache.get_or_init(|| Cache::open(self.pool)).as_ref();
-        let fed = || self.cells.cached(&self.cells.cell_of(base.address).ok()?, base);
-        let local = self.copies.read(base).or_else(fed);
+        let (first, run) = self.run_of(base, around);
+        let take = |unclaimed: &Unclaimed| unclaimed.lock().remove(&base.address.ordinal);
+        let fetched = || take(self.runs.lock().peek(&first)?.get()?);
+        let local = self.copies.read(base).or_else(fetched).or_else(|| self.cells.get(base));
         if let Some(bytes) = local.or_else(|| cache()?.read(self.pool, base)) {
             return Some(bytes);
         }
         let pays = saving * DOWNLOAD_PER_SAVED_MAX >= base.slot.place.length as usize;
-        (pays && !self.progress.is_hurried()).then(|| self.fetch(base, cache()))?
+        if !pays || self.progress.is_hurried() {
+            return None;
+        }
+        self.has_downloaded.store(true, Relaxed);
+        if run.len() <= 1 {
+            return alone(cache());
+        }
+        let shared = {
+            let runs = &mut *self.runs.lock();
+            let memory_allows =
+                self.pool.budget().bytes() / 4 / (RUN_CHUNKS * base.slot.size).max(1) as usize;
+            while runs.len() > (2 * self.pool.read_pace().requests).min(memory_allows) {
+                runs.pop_lru();
+            }
+            runs.get_or_insert(first, Arc::default).clone()
+        };
+        take(shared.get_or_init(|| self.fetch(run, cache()).into())).or_else(|| alone(cache()))
     }
 
-    fn fetch(&self, base: &Want<()>, cache: Option<&Cache>) -> Option<Vec<u8>> {
-        (!self.has_failed.load(Relaxed)).then_some(())?;
-        let mut bytes = None;
-        let fetched = self.pool.fetch(vec![base.clone()], &mut |_, fetched| {
+    /// Those of a base's neighbours in its tensor that lie beside it in its pack, with itself, and the address of the first.
+    fn run_of(&self, base: &Want<()>, (before, after): (u32, u32)) -> (Address, Vec<Want<()>>) {
+        let (at, ordinal) = (|ordinal| Address { ordinal, ..base.address }, base.address.ordinal);
+        let first = ordinal.saturating_sub(before % RUN_CHUNKS);
+        let last = first.saturating_add(RUN_CHUNKS - 1).min(ordinal.saturating_add(after));
+        let run = (first..=last)
+            .filter_map(|ordinal| Some(Want::new(at(ordinal), self.pool.slot(at(ordinal)).ok()?)));
+        let is_alike = |want: &Want<()>| {
+            !want.slot.is_delta()
+                && !want.slot.damaged
+                && want.slot.place.pack == base.slot.place.pack
+        };
+        let run = Vec::from_iter(run.filter(is_alike));
+        (run.first().map_or(base.address, |want| want.address), run)
+    }
+
+    /// By ordinal, those that could be read.
+    fn fetch(&self, bases: Vec<Want<()>>, cache: Option<&Cache>) -> BTreeMap<u32, Vec<u8>> {
+        let mut read = BTreeMap::new();
+        if self.has_failed.load(Relaxed) {
+            return read;
+        }
+        let fetched = self.pool.fetch(bases, &mut |base, fetched| {
             match fetched {
                 Ok(fetched) => {
-                    cache.iter().for_each(|cache| cache.write(base, fetched.frame));
-                    bytes = Some(fetched.chunk.into());
+                    cache.iter().for_each(|cache| cache.write(&base, fetched.frame));
+                    read.insert(base.address.ordinal, fetched.chunk.into());
                 }
                 // A base that a tidy has taken is not suspected.
                 Err(cause)
@@ -93,7 +153,7 @@ impl<'a> Supply<'a> {
             Ok(())
         });
         self.has_failed.fetch_or(fetched.is_err(), Relaxed);
-        bytes
+        read
     }
 }
 

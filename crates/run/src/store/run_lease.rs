@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tender_pool::{Error, Lease, Name, Pool, Precondition, Result};
 
-pub(crate) struct Tenancy {
+pub(crate) struct RunLease {
     pool: Pool,
     run: Name,
     lease: Mutex<Arc<Lease>>,
@@ -13,7 +13,7 @@ pub(crate) struct Tenancy {
     shared: Option<(String, u32)>,
 }
 
-impl Tenancy {
+impl RunLease {
     pub(crate) fn new(lease: Lease, run: &Name, shared: Option<(String, u32)>) -> Self {
         let (pool, lease) = (lease.pool().clone(), Mutex::new(Arc::new(lease)));
         Self { pool, run: run.clone(), lease, shared }
@@ -23,7 +23,7 @@ impl Tenancy {
         &self.pool
     }
 
-    pub(crate) fn lease(&self) -> Arc<Lease> {
+    pub(crate) fn current(&self) -> Arc<Lease> {
         self.lease.lock().clone()
     }
 

@@ -9,7 +9,7 @@ use tender_pool::{Lease, Result};
 
 use super::notes::{decode, encode};
 use super::status::Status;
-use crate::store::tenancy::Tenancy;
+use crate::store::run_lease::RunLease;
 
 pub(super) const BEAT: Duration = Duration::from_secs(5);
 /// After news, this many beats come a second apart, since node 0 may be waiting to hear that nothing followed.
@@ -18,7 +18,7 @@ const QUICK_BEATS: u32 = 3;
 const SILENCE: Duration = Duration::from_secs(20);
 
 /// This node's voice, and what it has heard from the others.
-pub(super) struct Radio {
+pub(super) struct Heartbeat {
     pub(super) status: Mutex<Status>,
     quick_beats: Mutex<u32>,
     news: Condvar,
@@ -32,25 +32,30 @@ pub(super) fn status_name(node: u32) -> String {
     format!("nodes/{node}")
 }
 
-impl Radio {
+impl Heartbeat {
     pub(super) fn new(status: Status) -> Arc<Self> {
         let (quick_beats, news, posting, heard) = Default::default();
         Arc::new(Self { status: Mutex::new(status), quick_beats, news, posting, heard })
     }
 
     /// Posts the status every few seconds, for as long as both of these live.
-    pub(super) fn beat(self: &Arc<Self>, tenancy: &Arc<Tenancy>, node: u32) {
-        let (radio, tenancy): (Weak<Self>, _) = (Arc::downgrade(self), Arc::downgrade(tenancy));
+    pub(super) fn beat(self: &Arc<Self>, run_lease: &Arc<RunLease>, node: u32) {
+        let (heartbeat, run_lease): (Weak<Self>, _) =
+            (Arc::downgrade(self), Arc::downgrade(run_lease));
         std::thread::spawn(move || {
-            while let Some(radio) = radio.upgrade() {
-                let mut quick = radio.quick_beats.lock();
+            while let Some(heartbeat) = heartbeat.upgrade() {
+                let mut quick = heartbeat.quick_beats.lock();
                 let pause = if *quick > 0 { BEAT / 5 } else { BEAT };
                 *quick = quick.saturating_sub(1);
                 // News that comes during a quick pause waits for its end, which bounds the requests.
-                radio.news.wait_while_for(&mut quick, |quick| pause != BEAT || *quick == 0, pause);
+                heartbeat.news.wait_while_for(
+                    &mut quick,
+                    |quick| pause != BEAT || *quick == 0,
+                    pause,
+                );
                 drop(quick);
-                let Some(tenancy) = tenancy.upgrade() else { return };
-                let _ = radio.post(&tenancy.lease(), node, |_| {});
+                let Some(run_lease) = run_lease.upgrade() else { return };
+                let _ = heartbeat.post(&run_lease.current(), node, |_| {});
             }
         });
     }

@@ -13,14 +13,14 @@ use tender_checkpoints::{KEEPER_MARK, Site};
 use tender_pool::{Attempt, Error, Lease, LeaseId, PathContext, Pool, Result, remove_tree};
 
 use super::crew::Crew;
+use super::heartbeat::{Heartbeat, status_name};
 use super::notes::{CLOCK_ERROR_NANOS, decode, encode, now, pauses};
-use super::radio::{Radio, status_name};
 use super::seat::Seat;
 use super::status::Status;
 use crate::launch::{Launch, job_name};
 use crate::observer::{Observer, list_some};
 use crate::resume::plan::Plan;
-use crate::store::tenancy::Tenancy;
+use crate::store::run_lease::RunLease;
 
 const CALL: &str = "call";
 const ROSTER: &str = "roster";
@@ -41,7 +41,7 @@ struct Roster {
     plan: Plan,
 }
 
-pub(crate) struct Muster<'a> {
+pub(crate) struct Rendezvous<'a> {
     pub(crate) pool: &'a Pool,
     pub(crate) launch: &'a Launch,
     pub(crate) site: &'a Site,
@@ -50,8 +50,8 @@ pub(crate) struct Muster<'a> {
 
 /// A node that has answered, or made, a call.
 struct Joined {
-    tenancy: Arc<Tenancy>,
-    radio: Arc<Radio>,
+    run_lease: Arc<RunLease>,
+    heartbeat: Arc<Heartbeat>,
     purpose: String,
     offset: i128,
     _mark: Option<Mark>,
@@ -66,7 +66,7 @@ impl Drop for Mark {
     }
 }
 
-impl Muster<'_> {
+impl Rendezvous<'_> {
     /// Returns once every node is there.
     pub(crate) fn gather(&self) -> Result<(Arc<Crew>, Plan)> {
         let (node, deadline) =
@@ -74,7 +74,7 @@ impl Muster<'_> {
         self.observer
             .note(&format!("node {} of {} is waiting for the others", node.index, node.count));
         let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
-        let (Joined { tenancy, radio, purpose, offset, .. }, roster) =
+        let (Joined { run_lease, heartbeat, purpose, offset, .. }, roster) =
             if node.index == 0 { self.call(&is_late) } else { self.answer(&is_late) }?;
         let correction = Some(offset - roster.offset)
             .filter(|error| error.abs() > CLOCK_ERROR_NANOS)
@@ -88,8 +88,8 @@ impl Muster<'_> {
                     correction,
                     last_status: None,
                 },
-                tenancy,
-                radio,
+                run_lease,
+                heartbeat,
             }),
             roster.plan,
         ))
@@ -112,7 +112,7 @@ impl Muster<'_> {
             pool.options().environment.random() as u32
         );
         let joined = self.join(pool.open_lease(&purpose, Some(name))?, purpose)?;
-        let lease = joined.tenancy.lease();
+        let lease = joined.run_lease.current();
         let roster = lease.post(CALL, encode(&self.own_call())?).and_then(|()| {
             let (everyone, mut pause) = (Vec::from_iter(0..node.count), pauses());
             let present = loop {
@@ -121,7 +121,9 @@ impl Muster<'_> {
                     .iter()
                     .filter(|&&node| !listed.iter().any(|note| note.key == status_name(node)));
                 match Vec::from_iter(absent.map(u32::to_string)) {
-                    absent if absent.is_empty() => break joined.radio.hear(&lease, &everyone)?,
+                    absent if absent.is_empty() => {
+                        break joined.heartbeat.hear(&lease, &everyone)?;
+                    }
                     absent if is_late() => return Err(self.timed_out(&list_some(absent))),
                     _ => pause(),
                 }
@@ -143,7 +145,7 @@ impl Muster<'_> {
         });
         match roster {
             Ok(roster) => Ok((joined, roster)),
-            Err(error) => Err(call_off(&joined.radio, &lease, 0, error)),
+            Err(error) => Err(call_off(&joined.heartbeat, &lease, 0, error)),
         }
     }
 
@@ -152,7 +154,7 @@ impl Muster<'_> {
         let (mut joined, mut pause) = (None::<Joined>, pauses());
         while !is_late() {
             if let Some(own) = &joined {
-                let (lease, nonce) = (own.tenancy.lease(), own.radio.status.lock().nonce);
+                let (lease, nonce) = (own.run_lease.current(), own.heartbeat.status.lock().nonce);
                 match decode::<Roster>(pool.read_note(lease.id(), ROSTER)?) {
                     Some(roster) if roster.nonces.get(node.index as usize) == Some(&nonce) => {
                         return joined.map(|joined| (joined, roster)).ok_or(Error::Cancelled);
@@ -162,19 +164,20 @@ impl Muster<'_> {
                             "another process has joined as node {}; launch all the nodes again",
                             node.index
                         ));
-                        return Err(call_off(&own.radio, &lease, node.index, error));
+                        return Err(call_off(&own.heartbeat, &lease, node.index, error));
                     }
                     None => {}
                 }
-                own.radio
+                own.heartbeat
                     .hear(&lease, &[0])?
                     .iter()
                     .try_for_each(|(status, _)| check_willing(0, status))?;
             }
             pool.refresh()?;
             let state = pool.state();
-            let is_new =
-                |id: LeaseId| joined.as_ref().is_none_or(|joined| joined.tenancy.lease().id() < id);
+            let is_new = |id: LeaseId| {
+                joined.as_ref().is_none_or(|joined| joined.run_lease.current().id() < id)
+            };
             for (&id, lease) in state
                 .leases
                 .iter()
@@ -208,17 +211,17 @@ impl Muster<'_> {
             }
             made => made.at(&mark).map(|()| Some(Mark(mark)))?,
         };
-        let radio = Radio::new(Status {
+        let heartbeat = Heartbeat::new(Status {
             nonce: self.pool.options().environment.random(),
             is_keeper: mark.is_some(),
             ..Status::default()
         });
         let offset = offset_of(&lease, node)?;
-        radio.post(&lease, node, |_| {})?;
-        let tenancy =
-            Arc::new(Tenancy::new(lease, &self.launch.name, Some((purpose.clone(), node))));
-        radio.beat(&tenancy, node);
-        Ok(Joined { tenancy, radio, purpose, offset, _mark: mark })
+        heartbeat.post(&lease, node, |_| {})?;
+        let run_lease =
+            Arc::new(RunLease::new(lease, &self.launch.name, Some((purpose.clone(), node))));
+        heartbeat.beat(&run_lease, node);
+        Ok(Joined { run_lease, heartbeat, purpose, offset, _mark: mark })
     }
 
     fn timed_out(&self, absent: &str) -> Error {
@@ -247,8 +250,8 @@ fn check_willing(node: u32, status: &Status) -> Result<()> {
 }
 
 /// Tells the others why no job will start.
-fn call_off(radio: &Radio, lease: &Lease, node: u32, error: Error) -> Error {
-    let _ = radio.post(lease, node, |status| status.refusal = Some(error.to_string()));
+fn call_off(heartbeat: &Heartbeat, lease: &Lease, node: u32, error: Error) -> Error {
+    let _ = heartbeat.post(lease, node, |status| status.refusal = Some(error.to_string()));
     if node == 0 {
         let _ =
             lease.withdraw(&[CALL.into()]).and_then(|()| lease.pool().close_leases(&[lease.id()]));
@@ -258,7 +261,7 @@ fn call_off(radio: &Radio, lease: &Lease, node: u32, error: Error) -> Error {
 
 impl Crew {
     pub(crate) fn call_off(&self, error: Error) -> Error {
-        call_off(&self.radio, &self.tenancy.lease(), self.seat.node.index, error)
+        call_off(&self.heartbeat, &self.run_lease.current(), self.seat.node.index, error)
     }
 
     /// Says that this node's folder is restored, and returns the attempt once every node's is. Node 0 starts it.
@@ -285,11 +288,11 @@ impl Crew {
             )));
         }
         if self.leads() {
-            let attempt = self.tenancy.lease().start_attempt(attempt)?;
+            let attempt = self.run_lease.current().start_attempt(attempt)?;
             return self.post(|status| status.attempt = Some(attempt.number)).map(|()| attempt);
         }
-        self.tenancy.pool().refresh()?;
-        let state = self.tenancy.pool().state();
+        self.run_lease.pool().refresh()?;
+        let state = self.run_lease.pool().state();
         let started = heard
             .iter()
             .find_map(|(status, _)| state.runs.get(&attempt.run)?.attempts.get(&status.attempt?));

@@ -1,0 +1,327 @@
+//! Turning a source into tasks for the threads that code: opening its files, reading ahead, and cutting.
+//!
+//! Where a chunk that is cut by content ends depends on where it starts, so one thread must decide the
+//! cuts. Others read the file in spans, and cut each as if a chunk began at its start. The true cuts
+//! fall in with theirs after one or two, and only those are worked out again.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::Scope;
+
+use tender_codec::{Cut, CutSizes, Cutter, Floats, Outline, ReadAt};
+use tender_storage::Bytes;
+
+use super::stamps::Unchanged;
+use super::{Item, ItemKind, Source, SourceFile};
+use crate::transfer::THREAD_BYTES;
+use crate::{Content, Error, PathContext, Pool, Result, Role};
+
+pub(super) enum Task {
+    /// A file of about one chunk or less, to be opened by the thread that codes it.
+    Small(Item),
+    /// With its bytes, in pieces, if they have been read.
+    Cut(Arc<Opened>, Cut, Vec<Bytes>),
+    /// Ends the file that the cuts before it were of.
+    End(Item, Arc<Opened>),
+    /// An entry whose content is already known.
+    Known(Item, Content),
+}
+
+pub(super) struct Opened {
+    pub(super) file: Box<dyn SourceFile>,
+    pub(super) path: Vec<u8>,
+    name: String,
+    pub(super) role: Role,
+    /// The tensors that may be weights, once its header is read.
+    pub(super) floats: Floats,
+}
+
+impl Opened {
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        if self.file.is_unchanged() { Ok(()) } else { Err(Error::Changed(self.name.clone())) }
+    }
+
+    /// A file that has shrunk fails to read, and the change is the cause to report.
+    pub(super) fn explain<T>(&self, read: io::Result<T>) -> Result<T> {
+        let read = read.map_err(io::Error::downcast::<tender_storage::Error>);
+        read.or_else(|error| match error {
+            Ok(remote) => Err(remote.into()),
+            Err(local) => self.check_unchanged().and(Err(local).at(&self.name)),
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Planner<'a> {
+    pub(super) pool: &'a Pool,
+    pub(super) source: &'a dyn Source,
+    /// Of the whole source.
+    pub(super) bytes: u64,
+    /// Whether NaNs are counted.
+    pub(super) has_weights: bool,
+}
+
+/// What the stage that opens files is given, and then the stage that reads spans.
+enum Step {
+    Ready(Task),
+    Unopened(Item),
+    /// Its spans follow, and cover it.
+    Begin(Item, Arc<Opened>, Box<Cutter>),
+    Span(Span),
+}
+
+struct Span {
+    opened: Arc<Opened>,
+    range: Range<u64>,
+    /// Whether it is read ahead. Otherwise each chunk in it is read by the thread that codes it.
+    is_read: bool,
+    /// The ranges of the file that are cut by content, and reach into it.
+    untyped: Vec<Range<u64>>,
+    bytes: Bytes,
+    /// The offset and length of each chunk that is likely.
+    guesses: Vec<(u64, usize)>,
+}
+
+impl<'a> Planner<'a> {
+    fn sizes(&self) -> CutSizes {
+        self.pool.options().limits.cut
+    }
+
+    /// In the order of the source's items.
+    pub(super) fn tasks<'scope>(
+        self,
+        scope: &'scope Scope<'scope, '_>,
+        mut unchanged: Option<Unchanged<'a>>,
+    ) -> impl Iterator<Item = Result<Task>>
+    where
+        'a: 'scope,
+    {
+        let (pool, source) = (self.pool, self.source);
+        let requests = move || source.pace().map(|pace| pace.requests);
+        let steps = source.items().map(move |item| self.first_step(item?, unchanged.as_mut()));
+        let opened = pool.pipeline(move || requests().unwrap_or(0)).stream(
+            scope,
+            steps,
+            |step| matches!(step, Step::Unopened(_)).then_some(0),
+            move |step| self.begin(step),
+        );
+        let mut passed = 0;
+        let steps = opened.flat_map(move |step| {
+            let spans = match &step {
+                Ok(Step::Begin(_, opened, cutter)) => {
+                    let left = self.bytes.saturating_sub(passed);
+                    passed += opened.file.size();
+                    Some(self.spans(
+                        opened.clone(),
+                        cutter.untyped_ranges(opened.file.size()),
+                        left,
+                    ))
+                }
+                _ => None,
+            };
+            std::iter::once(step)
+                .chain(spans.into_iter().flatten().map(|span| Ok(Step::Span(span))))
+        });
+        // Reading and cutting are a third of the work, at most.
+        let readers = move || requests().unwrap_or(pool.options().limits.cores.div_ceil(2));
+        let steps = pool.pipeline(readers).stream(
+            scope,
+            steps,
+            |step| match step {
+                Step::Span(span) if span.is_read => {
+                    Some((span.range.end - span.range.start) as usize)
+                }
+                _ => None,
+            },
+            move |step| self.read(step),
+        );
+        let mut cutting =
+            Cutting { steps, sizes: self.sizes(), file: None, spans: VecDeque::new() };
+        std::iter::from_fn(move || cutting.next().transpose())
+    }
+
+    fn first_step(&self, item: Item, unchanged: Option<&mut Unchanged<'_>>) -> Result<Step> {
+        let known = match &item.kind {
+            ItemKind::Folder => Some(Content::Folder),
+            ItemKind::Link(target) => Some(Content::Link(target.clone())),
+            ItemKind::Stored(content) => Some(Content::File(content.clone())),
+            ItemKind::File { .. } => {
+                unchanged.map(|unchanged| unchanged.content_of(&item)).transpose()?.flatten()
+            }
+        };
+        Ok(match known {
+            Some(content) => Step::Ready(Task::Known(item, content)),
+            None if item.size() <= self.sizes().chunk_bytes as u64 => {
+                Step::Ready(Task::Small(item))
+            }
+            None => Step::Unopened(item),
+        })
+    }
+
+    fn begin(&self, step: Step) -> Result<Step> {
+        let Step::Unopened(mut item) = step else { return Ok(step) };
+        let opened = self.open(&mut item)?;
+        let (cutter, floats) = opened.explain(self.cutter(&*opened.file, opened.role))?;
+        Ok(Step::Begin(item, Arc::new(Opened { floats, ..opened }), Box::new(cutter)))
+    }
+
+    /// Takes away the item's stamp if that cannot be relied on.
+    pub(super) fn open(&self, item: &mut Item) -> Result<Opened> {
+        let file = self.source.open(item)?;
+        if let ItemKind::File { stamp, .. } = &mut item.kind {
+            stamp.take_if(|_| !file.will_show_changes());
+        }
+        Ok(Opened {
+            file,
+            path: item.path.clone(),
+            name: self.source.describe(&item.path),
+            role: item.role(),
+            floats: Floats::default(),
+        })
+    }
+
+    pub(super) fn cutter(&self, file: &dyn ReadAt, role: Role) -> io::Result<(Cutter, Floats)> {
+        let tensors = Outline::of(file)?.tensors;
+        let is_weights = self.has_weights && role != Role::Optimizer;
+        let floats = if is_weights { Floats::of(file, &tensors)? } else { Floats::default() };
+        Ok((Cutter::new(tensors, self.sizes()), floats))
+    }
+
+    /// All of a remote file is read ahead, and of a local one what is cut by content. `left` counts from the file's start.
+    fn spans(
+        self,
+        opened: Arc<Opened>,
+        mut untyped: VecDeque<Range<u64>>,
+        left: u64,
+    ) -> impl Iterator<Item = Span> + 'a {
+        let (limits, size, mut start) = (self.pool.options().limits, opened.file.size(), 0);
+        untyped.retain(|range| range.end - range.start > limits.cut.chunk_bytes as u64 / 2);
+        // Each span leaves two or three cuts to the one thread, which must keep up with all the others.
+        let local_bytes = (limits.read_bytes * (limits.cores / 4).clamp(1, 4))
+            .min(self.pool.budget().bytes() / 8);
+        std::iter::from_fn(move || {
+            if start == size {
+                return None;
+            }
+            while untyped.pop_front_if(|range| range.end <= start).is_some() {}
+            let (end, is_read) = match (self.source.pace(), untyped.front()) {
+                (Some(pace), _) => {
+                    let most = (self.pool.budget().bytes() / 2 / pace.requests).max(THREAD_BYTES);
+                    let bytes = pace
+                        .request_bytes(left.saturating_sub(start))
+                        .min(most)
+                        .min(limits.read_bytes);
+                    (size.min(start + bytes as u64), true)
+                }
+                (None, Some(next)) if next.start <= start => {
+                    (next.end.min(start + local_bytes as u64), true)
+                }
+                (None, next) => (next.map_or(size, |next| next.start), false),
+            };
+            let untyped = untyped.iter().take_while(|range| range.start < end).cloned().collect();
+            let (range, bytes, guesses) =
+                (std::mem::replace(&mut start, end)..end, Bytes::new(), Vec::new());
+            Some(Span { opened: opened.clone(), range, is_read, untyped, bytes, guesses })
+        })
+    }
+
+    fn read(&self, mut step: Step) -> Result<Step> {
+        if let Step::Span(Span { opened, range, is_read: true, untyped, bytes, guesses }) =
+            &mut step
+        {
+            *bytes = opened.explain(opened.file.read_range(range.clone()))?;
+            for untyped in untyped {
+                let (start, end) = (untyped.start.max(range.start), untyped.end.min(range.end));
+                let within = &bytes[(start - range.start) as usize..(end - range.start) as usize];
+                guesses.extend(self.sizes().guess_cuts(start, within, end == untyped.end));
+            }
+        }
+        Ok(step)
+    }
+}
+
+/// Decides the cuts, one file at a time.
+struct Cutting<I> {
+    steps: I,
+    sizes: CutSizes,
+    file: Option<(Item, Arc<Opened>, Box<Cutter>)>,
+    /// From the one that the next cut begins in.
+    spans: VecDeque<Span>,
+}
+
+impl<I: Iterator<Item = Result<Step>>> Cutting<I> {
+    fn next(&mut self) -> Result<Option<Task>> {
+        let Some((_, opened, cutter)) = &mut self.file else {
+            return match self.steps.next().transpose()? {
+                None => Ok(None),
+                Some(Step::Ready(task)) => Ok(Some(task)),
+                Some(Step::Begin(item, opened, cutter)) => {
+                    self.file = Some((item, opened, cutter));
+                    self.next()
+                }
+                Some(_) => Err(Error::Internal("a file was read out of its turn")),
+            };
+        };
+        let reach =
+            (cutter.position() + self.sizes.chunk_bytes_max() as u64).min(opened.file.size());
+        while self.spans.back().is_none_or(|last| last.range.end < reach) {
+            let Some(Step::Span(mut span)) = self.steps.next().transpose()? else {
+                return Err(Error::Internal("a file was not read to its end"));
+            };
+            cutter.foresee(std::mem::take(&mut span.guesses));
+            self.spans.push_back(span);
+        }
+        let position = cutter.position();
+        while self.spans.len() > 1
+            && self.spans.pop_front_if(|span| span.range.end <= position).is_some()
+        {}
+        let view = ReadAhead { file: &*opened.file, spans: &self.spans };
+        let Some(cut) = opened.explain(cutter.next(&view))? else {
+            self.spans.clear();
+            return Ok(self.file.take().map(|(item, opened, _)| Task::End(item, opened)));
+        };
+        let pieces = view.pieces(cut.offset..cut.offset + cut.length as u64);
+        Ok(Some(Task::Cut(opened.clone(), cut, pieces.unwrap_or_default())))
+    }
+}
+
+/// A file, some of which is in memory.
+struct ReadAhead<'a> {
+    file: &'a dyn SourceFile,
+    spans: &'a VecDeque<Span>,
+}
+
+impl ReadAhead<'_> {
+    /// `None` unless all of the range has been read.
+    fn pieces(&self, Range { mut start, end }: Range<u64>) -> Option<Vec<Bytes>> {
+        let mut pieces = Vec::new();
+        while start < end {
+            let span =
+                self.spans.iter().find(|span| span.is_read && span.range.contains(&start))?;
+            let stop = end.min(span.range.end);
+            pieces
+                .push(span.bytes.slice(
+                    (start - span.range.start) as usize..(stop - span.range.start) as usize,
+                ));
+            start = stop;
+        }
+        Some(pieces)
+    }
+}
+
+impl ReadAt for ReadAhead<'_> {
+    fn size(&self) -> u64 {
+        self.file.size()
+    }
+
+    fn read_at(&self, offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
+        match self.pieces(offset..offset + buffer.len() as u64) {
+            Some(pieces) => {
+                pieces.iter().try_for_each(|piece| io::Write::write_all(&mut buffer, piece))
+            }
+            None => self.file.read_at(offset, buffer),
+        }
+    }
+}
