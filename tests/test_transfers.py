@@ -160,3 +160,24 @@ def test_an_export_sends_several_large_files_at_once(tender, proxy, minio, bucke
     s3 = servers.s3_client(minio)
     for name, content in files.items():
         assert s3.get_object(Bucket=bucket, Key=f"out/{name}")["Body"].read() == content
+
+
+def test_a_read_that_is_slow_every_time_is_given_up_twice_at_most(tender, proxy, minio, bucket):
+    content = noise(60_000_000)
+    servers.s3_client(minio).put_object(Bucket=bucket, Key="in/data.bin", Body=content)
+
+    def trickle(exchange):
+        status, headers, body = exchange.ask_server()
+        exchange.reply(status, headers, body[:1000])
+        time.sleep(2)
+        exchange.wfile.write(body[1000:])
+
+    def is_last_span(request):
+        first, _, last = request.headers.get("Range", "=0-0").partition("=")[2].partition("-")
+        return int(last) == len(content) - 1 and int(last) - int(first) > 100_000
+
+    rule = proxy.inject(trickle, is_last_span)
+    source = f"s3://{bucket}/in?endpoint={proxy.endpoint}"
+    tender("put", source, "data", variables={"TENDER_RETRY_SECONDS": "0"})
+    assert 1 <= rule.hits <= 4
+    assert tender("cat", "data", text=False).stdout == content

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use rustix::process::{Resource, getrlimit};
 use tender_codec::CutSizes;
 use tender_storage::{Class, Location, Store, Zone};
 
@@ -98,8 +99,11 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
+        // A put has up to four files open for each core, and leaves half of what is allowed to its sockets.
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            cores: (cores as u64).min(files / 8).max(1) as usize,
             memory_bytes: crate::default_memory_bytes(),
             cut: CutSizes::default(),
             pack_bytes: 20 << 20,

@@ -122,12 +122,11 @@ impl Reader {
                 Piece::File(entry) => {
                     let size = entry.file().map_or(0, |file| file.size);
                     let part_bytes = sender.pace().request_bytes(u64::MAX);
-                    let mut writer =
+                    let writer =
                         ObjectWriter::new(target.clone(), key_of(&entry)?, size, part_bytes);
-                    if size == 0 {
-                        writer.write(Bytes::new(), &mut sender)?;
+                    if let Some((_, last)) = current.replace((entry.path, writer)) {
+                        last.finish(&mut sender)?;
                     }
-                    current = Some((entry.path, writer));
                 }
                 Piece::Chunk(bytes) => {
                     progress.advance(Bytes::len(&bytes) as u64)?;
@@ -149,6 +148,9 @@ impl Reader {
             |pieces| self.read_pieces(pieces),
             |pieces| pieces.into_iter().try_for_each(&mut take),
         )?;
+        if let Some((_, last)) = current {
+            last.finish(&mut sender)?;
+        }
         sender.finish()?;
         damaged.append(&mut lost_pages);
         Ok(damaged)

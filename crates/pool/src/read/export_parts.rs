@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tender_storage::{Bytes, Store, Unfinished};
 
-use crate::Result;
 use crate::transfer::Sender;
+use crate::{Error, Result};
 
 /// S3's limits.
 const PART_BYTES_MIN: u64 = 5 << 20;
@@ -42,13 +42,15 @@ impl ObjectWriter {
         Self { upload, part_bytes, bytes_left: size, part: Default::default() }
     }
 
-    /// An empty object is written by writing nothing to it.
     pub(super) fn write(&mut self, mut bytes: Bytes, sender: &mut Sender<'_>) -> Result<()> {
-        loop {
+        if bytes.len() as u64 > self.bytes_left {
+            return Err(Error::Internal("a file has more bytes than its size"));
+        }
+        while !bytes.is_empty() {
             let (pieces, size, index) = &mut self.part;
             let piece = bytes.split_to(bytes.len().min((self.part_bytes - *size) as usize));
             *size += piece.len() as u64;
-            self.bytes_left = self.bytes_left.saturating_sub(piece.len() as u64);
+            self.bytes_left -= piece.len() as u64;
             pieces.push(piece);
             if *size == self.part_bytes || self.bytes_left == 0 {
                 let next = (Vec::new(), 0, *index + 1);
@@ -56,9 +58,15 @@ impl ObjectWriter {
                     (std::mem::replace(&mut self.part, next), self.upload.clone());
                 sender.start(size as usize, move |_| upload.send(index, pieces))?;
             }
-            if bytes.is_empty() {
-                return Ok(());
-            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(self, sender: &mut Sender<'_>) -> Result<()> {
+        match (self.bytes_left, self.upload.parts) {
+            (0, 0) => sender.start(0, move |_| self.upload.send(0, Vec::new())),
+            (0, _) => Ok(()),
+            _ => Err(Error::Internal("a file has fewer bytes than its size")),
         }
     }
 }

@@ -9,7 +9,7 @@ use tender_storage::{Pace, Store, Way};
 
 use super::budget::{Hold, THREAD_BYTES};
 use super::pipeline::LOOK_EVERY;
-use crate::{Reader, Result};
+use crate::{Error, Reader, Result};
 
 type Upload = Box<dyn FnOnce(&dyn Store) -> Result<()> + Send>;
 
@@ -30,7 +30,7 @@ struct Work {
     /// Each has one upload.
     threads: usize,
     /// The first error or panic. No upload begins after it.
-    failure: Option<std::thread::Result<crate::Error>>,
+    failure: Option<std::thread::Result<Error>>,
 }
 
 impl<'a> Sender<'a> {
@@ -75,6 +75,8 @@ impl<'a> Sender<'a> {
             self.shared.dispatch();
             let (pace, mut work) = (self.pace(), self.shared.work.lock());
             if let Some(failure) = work.failure.take() {
+                work.failure =
+                    Some(Ok(Error::Internal("a write went on after an upload had failed")));
                 let unsent = std::mem::take(&mut work.waiting);
                 drop((work, unsent));
                 return Err(failure.unwrap_or_else(|panic| resume_unwind(panic)));

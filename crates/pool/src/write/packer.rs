@@ -104,7 +104,12 @@ impl<'a> Uploads<'a> {
         }
         let (is_checked, cancelled) = (self.is_checked, self.cancelled.clone());
         let started = self.sender.start(parts.iter().map(Bytes::len).sum(), move |store| {
-            store.put_fixed(&key, parts.clone(), &cancelled)?;
+            // A cold class would bill a second copy for months.
+            if is_checked {
+                store.put(&key, parts.clone())?;
+            } else {
+                store.put_fixed(&key, parts.clone(), &cancelled)?;
+            }
             if is_checked && !store.holds(&key, &parts)? {
                 let cause =
                     "the store does not show that it holds what was sent, so the original is kept";

@@ -29,8 +29,7 @@ use jiff::Timestamp;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{
-    Attribute, Attributes, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutOptions,
-    PutPayload,
+    Attribute, Attributes, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutOptions, PutPayload,
 };
 use tokio::runtime::Runtime;
 
@@ -56,6 +55,8 @@ pub(crate) struct Bucket {
     client: Client,
     transport: Transport,
     runtime: Runtime,
+    /// Has a clone for each request that is on its way and that nobody waits for yet.
+    asked_ahead: Arc<()>,
 }
 
 /// What a provider's module makes.
@@ -87,7 +88,8 @@ impl Bucket {
             Provider::Google => google::client(url, &transport),
             Provider::Azure => azure::client(url, &transport),
         }?;
-        Ok(Self { location, prefix: url.prefix.clone(), class, client, transport, runtime })
+        let (prefix, asked_ahead) = (url.prefix.clone(), Arc::default());
+        Ok(Self { location, prefix, class, client, transport, runtime, asked_ahead })
     }
 
     fn path(&self, key: &str) -> Result<Path> {
@@ -196,17 +198,23 @@ impl Store for Bucket {
     fn ask_for_range<'a>(&'a self, key: &str, range: Range<u64>) -> Asked<'a> {
         let (key, store) = (key.to_owned(), self.client.store.clone());
         let ask = move |path: Path| async move {
-            match store.get_opts(&path, GetOptions::new().with_range(Some(range))).await {
+            match store.get_opts(&path, stragglers::resumable(range)).await {
                 Err(error) if explain::is_past_the_end(&error) => {
                     Ok(futures::stream::empty().boxed())
                 }
                 reply => reply.map(GetResult::into_stream),
             }
         };
-        let asked = self.path(&self.readable_key(&key)).map(|path| self.runtime.spawn(ask(path)));
+        // Each holds a socket, so only as many go ahead as the link has room for. The others wait until they are wanted.
+        let has_room = Arc::strong_count(&self.asked_ahead) <= self.pace(Way::Down).requests;
+        let path = self.path(&self.readable_key(&key)).ok().filter(|_| has_room);
+        let ahead =
+            path.map(|path| (self.runtime.spawn(ask.clone()(path)), self.asked_ahead.clone()));
         Box::new(move || {
-            let asked = asked?;
-            let pieces = self.read(&key, async |_| asked.await?)?;
+            let pieces = match ahead.map(|(asked, _)| asked) {
+                Some(asked) => self.read(&key, async |_| asked.await?),
+                None => self.read(&key, ask),
+            }?;
             Ok(Box::new(Body { runtime: &self.runtime, pieces, current: Bytes::new() }))
         })
     }

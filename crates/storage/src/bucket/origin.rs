@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
+use object_store::{ObjectMeta, ObjectStoreExt};
 
 use super::{Bucket, time_of};
 use crate::origin::changed;
@@ -67,7 +67,7 @@ impl Origin for Objects {
     fn read(&self, file: &OriginFile, range: Range<u64>) -> Result<Bytes> {
         let key = if self.above.is_some() { "" } else { &file.path };
         let (path, length): (Path, _) = (self.bucket.path(key)?, range.end - range.start);
-        let options = GetOptions::new().with_range(Some(range)).with_if_match(file.tag.clone());
+        let options = super::stragglers::resumable(range).with_if_match(file.tag.clone());
         let read = self.bucket.run(key, async {
             let reply = self.bucket.client.store.get_opts(&path, options).await?;
             Ok((reply.meta.size, reply.bytes().await?))

@@ -1,6 +1,8 @@
 //! Sending a late request again, and giving up on a reply that has fallen behind.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures::stream::FuturesUnordered;
@@ -8,6 +10,7 @@ use futures::{StreamExt, stream};
 use http::header::{ETAG, RANGE};
 use http::{Method, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
+use object_store::GetOptions;
 use object_store::client::{HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody};
 
 use super::transport::{length_of, silence};
@@ -19,6 +22,17 @@ const REPEATS_MAX: u32 = 2;
 /// Marks a write that does no harm if it lands twice, or late.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Repeatable;
+
+/// How many times a read has been given up for falling behind. Each uses one of its retries, so it must not go on.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Abandoned(Arc<AtomicU32>);
+
+/// Options for a read of a range, whose reply may be given up and the rest asked for again.
+pub(super) fn resumable(range: Range<u64>) -> GetOptions {
+    let mut options = GetOptions::new().with_range(Some(range));
+    options.extensions.insert(Abandoned::default());
+    options
+}
 
 pub(super) fn is_repeatable(request: &HttpRequest) -> bool {
     matches!(*request.method(), Method::GET | Method::HEAD)
@@ -60,8 +74,8 @@ struct Watched {
     body: HttpResponseBody,
     link: Arc<Link>,
     in_flight: Option<InFlight>,
-    /// `object_store` resumes only a reply that has an ETag, and only for so long.
-    resumable_until: Option<Instant>,
+    /// Set if `object_store` would resume it, which it does only with an ETag, and only for so long.
+    resumable: Option<(Abandoned, Instant)>,
     length: u64,
     received: u64,
     arrears: Duration,
@@ -70,21 +84,17 @@ struct Watched {
 /// An object's bytes, within the limit on bandwidth. They break off if they fall far behind those of other
 /// requests, and `object_store` then asks for the rest.
 pub(super) fn watch(
+    request: &HttpRequest,
     reply: HttpResponse,
     link: Arc<Link>,
     in_flight: Option<InFlight>,
 ) -> HttpResponse {
     let (length, (head, body)) = (length_of(&reply), reply.into_parts());
-    let resumable_until = head.headers.contains_key(ETAG).then(|| Instant::now() + silence());
-    let watched = Watched {
-        body,
-        link,
-        in_flight,
-        resumable_until,
-        length,
-        received: 0,
-        arrears: Duration::ZERO,
-    };
+    let abandoned =
+        request.extensions().get::<Abandoned>().filter(|_| head.headers.contains_key(ETAG));
+    let resumable = abandoned.map(|count| (count.clone(), Instant::now() + silence() / 2));
+    let watched =
+        Watched { body, link, in_flight, resumable, length, received: 0, arrears: Duration::ZERO };
     let body =
         HttpResponseBody::new(StreamBody::new(stream::try_unfold(watched, |mut own| async move {
             let asked = Instant::now();
@@ -111,10 +121,14 @@ pub(super) fn watch(
 
 impl Watched {
     fn check(&self, arrears: Duration) -> Result<(), HttpError> {
-        let can_resume = self.resumable_until.is_some_and(|until| Instant::now() < until);
-        if !can_resume || self.in_flight.is_none() || !self.link.should_abandon(arrears) {
+        let Some((Abandoned(count), until)) = &self.resumable else { return Ok(()) };
+        if count.load(Relaxed) >= REPEATS_MAX
+            || Instant::now() > *until
+            || !self.link.should_abandon(arrears)
+        {
             return Ok(());
         }
+        count.fetch_add(1, Relaxed);
         let cause = std::io::Error::other("the reply has fallen behind");
         Err(HttpError::new(HttpErrorKind::Interrupted, cause))
     }

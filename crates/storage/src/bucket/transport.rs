@@ -158,7 +158,7 @@ impl Service {
             }
             match (reply, in_flight) {
                 (Reply::Streamed(reply), in_flight) => {
-                    Ok(Reply::Streamed(stragglers::watch(reply, link.clone(), in_flight)))
+                    Ok(Reply::Streamed(stragglers::watch(request, reply, link.clone(), in_flight)))
                 }
                 (reply, Some(in_flight)) if reply.status().is_success() => {
                     in_flight.finish(bytes);
