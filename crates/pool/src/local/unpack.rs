@@ -6,9 +6,9 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
 
 use super::compare::holds;
@@ -44,7 +44,8 @@ struct Target {
     mode: u32,
     modified: Mtime,
     size: u64,
-    bytes_left: AtomicU64,
+    /// Locked for each write. The kernel lets one thread at a time write a file, and would have the others spin.
+    bytes_left: Mutex<u64>,
     /// A large file stays open until its last piece is written. Small ones are too many for that.
     kept: Option<OnceLock<Arc<File>>>,
 }
@@ -212,10 +213,13 @@ impl Unpacker<'_> {
         size: u32,
         write: impl FnOnce() -> io::Result<()>,
     ) -> Result<()> {
+        let mut bytes_left = target.bytes_left.lock();
         write().at(&target.local)?;
-        if target.bytes_left.fetch_sub(size.into(), Ordering::AcqRel) == u64::from(size) {
+        *bytes_left = bytes_left.saturating_sub(size.into());
+        if *bytes_left == 0 {
             target.finish(file).at(&target.local)?;
         }
+        drop(bytes_left);
         self.progress.advance(size.into())
     }
 }
