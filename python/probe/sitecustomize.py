@@ -453,7 +453,7 @@ class Exit:
 
 
 class Life:
-    """Tells Tender when a process ran and whether it ended well, which a shell around it may hide."""
+    """Tells Tender when a process ran and whether it ended well, which a shell may hide."""
 
     def __init__(self, spool: str) -> None:
         import atexit

@@ -305,7 +305,7 @@ class Pool:
         return True
 
     def can_stand(self, version: Record) -> bool:
-        """Whether all that was saved with it has been committed, or it is a finished run's result."""
+        """Whether all of its save has been committed, or it is a finished run's result."""
         save = (version.get("checkpoint") or {}).get("save") or version.get("output_of")
         capture = version.get("capture")
         if not (save and capture):
