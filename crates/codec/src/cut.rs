@@ -52,6 +52,31 @@ impl CutSizes {
         }
         cuts
     }
+
+    /// The chunks from `lead` on, until one ends where a guess begins. `lead` is what the guesses before
+    /// left uncut, and `bytes` follow it at `start`. `guesses` are those of `bytes`, and get these too.
+    pub fn join_cuts(
+        self,
+        lead: &[u8],
+        start: u64,
+        bytes: &[u8],
+        is_end: bool,
+        guesses: &mut Vec<(u64, usize)>,
+    ) {
+        let taken = bytes.len().min(self.chunk_bytes_max().saturating_sub(lead.len()));
+        let across = [lead, &bytes[..taken]].concat();
+        let mut offset = start - lead.len() as u64;
+        let mut found = self.first_chunk(&across, is_end && taken == bytes.len());
+        while let Some(length) = found {
+            let Err(index) = guesses.binary_search_by_key(&offset, |guess| guess.0) else { return };
+            guesses.insert(index, (offset, length));
+            offset += length as u64;
+            let is_new = guesses.binary_search_by_key(&offset, |guess| guess.0).is_err();
+            let rest = offset.checked_sub(start).map(|passed| &bytes[passed as usize..]);
+            let rest = rest.filter(|rest| is_new && !rest.is_empty());
+            found = rest.and_then(|rest| self.first_chunk(rest, is_end));
+        }
+    }
 }
 
 /// One chunk's place in its file.
@@ -151,6 +176,31 @@ impl Cutter {
 mod tests {
     use super::*;
 
+    fn guesses_of(file: &[u8], sizes: CutSizes, span: usize) -> Vec<(u64, usize)> {
+        let (mut all, mut lead) = (Vec::new(), &file[..0]);
+        for (start, bytes) in (0..).step_by(span).zip(file.chunks(span)) {
+            let is_end = start + span >= file.len();
+            let mut guesses = sizes.guess_cuts(start as u64, bytes, is_end);
+            let cut = guesses.iter().map(|guess| guess.1).sum::<usize>();
+            sizes.join_cuts(lead, start as u64, bytes, is_end, &mut guesses);
+            lead = &bytes[cut..];
+            all.extend(guesses);
+        }
+        all
+    }
+
+    #[test]
+    fn joined_guesses_leave_few_cuts_to_the_one_thread() {
+        let sizes = CutSizes { chunk_bytes: 256, tensor_bytes_min: 32 };
+        let file =
+            Vec::from_iter((0..20_000u32).flat_map(|seed| crate::Hash::of(&seed.to_le_bytes()).0));
+        let guesses = guesses_of(&file, sizes, 8 * 256);
+        let cuts = Vec::from_iter(FastCDC::new(&file, 128, 256, 1024));
+        let missed = cuts.iter().filter(|cut| !guesses.contains(&(cut.offset as u64, cut.length)));
+        let missed = missed.count();
+        assert!(missed * 12 < cuts.len(), "{missed} of {}", cuts.len());
+    }
+
     #[test]
     fn guesses_from_spans_of_any_size_change_no_cut() {
         let sizes = CutSizes { chunk_bytes: 256, tensor_bytes_min: 32 };
@@ -161,9 +211,7 @@ mod tests {
         let expected = Vec::from_iter(expected);
         for span in (1..3000).step_by(37) {
             let mut cutter = Cutter::new(Vec::new(), sizes);
-            for (start, bytes) in (0..).step_by(span).zip(file.chunks(span)) {
-                cutter.foresee(sizes.guess_cuts(start as u64, bytes, start + span >= file.len()));
-            }
+            cutter.foresee(guesses_of(&file, sizes, span));
             let cuts = std::iter::from_fn(|| cutter.next(&file).unwrap());
             assert_eq!(Vec::from_iter(cuts.map(|cut| cut.length)), expected, "{span}");
         }

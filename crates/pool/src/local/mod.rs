@@ -3,9 +3,11 @@
 mod compare;
 mod copies;
 mod mapping;
+mod reserved;
 mod restore;
 mod source;
 mod staging;
+mod target;
 mod unpack;
 mod walk;
 

@@ -9,7 +9,8 @@ use tender_codec::Hash;
 use tender_storage::ErrorKind;
 
 use super::staging::{STAGING, Staging};
-use super::unpack::{DamageByPath, Unpacker, set_modified};
+use super::target::set_modified;
+use super::unpack::{DamageByPath, Unpacker};
 use super::walk::{Links, Walk};
 use super::{join, remove_tree};
 use crate::manifest::{is_below, path_order};

@@ -1,6 +1,12 @@
 //! Lending codecs. Their number bounds how many threads compute at once, and the memory of their buffers.
+//!
+//! The oldest job is served first. Results are mostly taken in order, and if hundreds of jobs shared
+//! the cores evenly, none would pass on until nearly all were done.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Condvar, Mutex};
 use tender_codec::Codec;
@@ -11,13 +17,31 @@ const CODEC_BYTES: usize = 4 << 20;
 thread_local! {
     /// A thread that has a codec must not wait for another.
     static HAS_CODEC: Cell<bool> = const { Cell::new(false) };
+    /// The place in the queue of the job that this thread is doing.
+    static TURN: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+fn next_turn() -> u64 {
+    static TURNS: AtomicU64 = AtomicU64::new(0);
+    TURNS.fetch_add(1, Relaxed)
+}
+
+/// This thread's loans, until the next call, come before those of any job that begins later.
+pub(super) fn begin_job() {
+    TURN.set(Some(next_turn()));
 }
 
 pub(crate) struct Codecs {
     lent_max: usize,
-    /// Those that are idle, and how many are lent.
-    state: Mutex<(Vec<Codec>, usize)>,
-    returned: Condvar,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    idle: Vec<Codec>,
+    lent: usize,
+    /// By turn.
+    waiting: BTreeMap<u64, Arc<Condvar>>,
 }
 
 struct Loan<'a> {
@@ -33,25 +57,64 @@ impl Codecs {
             0 => usize::MAX,
             _ => (2 * cores).max(16).min(budget_bytes / 4 / CODEC_BYTES).max(1),
         };
-        Self { lent_max, state: Mutex::default(), returned: Condvar::new() }
+        Self { lent_max, state: Mutex::default() }
     }
 
     pub(crate) fn lend<T>(&self, work: impl FnOnce(&mut Codec) -> T) -> T {
-        let (had_codec, mut state) = (HAS_CODEC.replace(true), self.state.lock());
-        self.returned.wait_while(&mut state, |(_, lent)| *lent >= self.lent_max && !had_codec);
-        state.1 += 1;
-        let mut loan = Loan { codecs: self, codec: state.0.pop(), had_codec };
+        let (had_codec, turn) = (HAS_CODEC.replace(true), TURN.get().unwrap_or_else(next_turn));
+        let must_wait = |state: &mut State| {
+            state.lent >= self.lent_max || state.waiting.range(..turn).next().is_some()
+        };
+        let mut state = self.state.lock();
+        if !had_codec && must_wait(&mut state) {
+            let call = state.waiting.entry(turn).or_default().clone();
+            call.wait_while(&mut state, must_wait);
+            state.waiting.remove(&turn);
+        }
+        state.lent += 1;
+        self.call_next(&state);
+        let mut loan = Loan { codecs: self, codec: state.idle.pop(), had_codec };
         drop(state);
         work(loan.codec.get_or_insert_default())
+    }
+
+    fn call_next(&self, state: &State) {
+        if let Some(call) = state.waiting.values().next().filter(|_| state.lent < self.lent_max) {
+            call.notify_one();
+        }
     }
 }
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         HAS_CODEC.set(self.had_codec);
-        let (idle, lent) = &mut *self.codecs.state.lock();
-        idle.extend(self.codec.take());
-        *lent -= 1;
-        self.codecs.returned.notify_one();
+        let mut state = self.codecs.state.lock();
+        state.idle.extend(self.codec.take());
+        state.lent -= 1;
+        self.codecs.call_next(&state);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_job_is_served_first_whenever_it_asked() {
+        let (codecs, served) = (&Codecs::new(1, 0), &Mutex::new(Vec::new()));
+        std::thread::scope(|scope| {
+            codecs.lend(|_| {
+                for (count, turn) in [5, 2, 7, 1].into_iter().enumerate() {
+                    scope.spawn(move || {
+                        TURN.set(Some(turn));
+                        codecs.lend(|_| served.lock().push(turn));
+                    });
+                    while codecs.state.lock().waiting.len() <= count {
+                        std::thread::yield_now();
+                    }
+                }
+            })
+        });
+        assert_eq!(*served.lock(), [1, 2, 5, 7]);
     }
 }

@@ -235,6 +235,7 @@ where
             for (number, job) in
                 std::iter::from_fn(next).take_while(|_| !workers.is_stopped.load(Relaxed))
             {
+                super::codecs::begin_job();
                 let _ =
                     outcomes.send((number, catch_unwind(AssertUnwindSafe(|| (workers.work)(job)))));
             }

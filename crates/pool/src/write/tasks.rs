@@ -2,14 +2,15 @@
 //!
 //! Where a chunk that is cut by content ends depends on where it starts, so one thread must decide the
 //! cuts. Others read the file in spans, and cut each as if a chunk began at its start. The true cuts
-//! fall in with theirs after one or two, and only those are worked out again.
+//! fall in with theirs after one or two. Each reader works those out too, from where the span before left off.
 
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread::Scope;
 
+use parking_lot::Mutex;
 use tender_codec::{Cut, CutSizes, Cutter, Floats, Outline, ReadAt};
 use tender_storage::Bytes;
 
@@ -82,6 +83,9 @@ struct Span {
     bytes: Bytes,
     /// The offset and length of each chunk that is likely.
     guesses: Vec<(u64, usize)>,
+    /// Where cutting by content runs on from one span into the next, the first passes on the bytes that it left uncut.
+    from_before: Option<Mutex<mpsc::Receiver<Bytes>>>,
+    to_next: Option<mpsc::Sender<Bytes>>,
 }
 
 impl<'a> Planner<'a> {
@@ -198,9 +202,10 @@ impl<'a> Planner<'a> {
     ) -> impl Iterator<Item = Span> + 'a {
         let (limits, size, mut start) = (self.pool.options().limits, opened.file.size(), 0);
         untyped.retain(|range| range.end - range.start > limits.cut.chunk_bytes as u64 / 2);
-        // Each span leaves two or three cuts to the one thread, which must keep up with all the others.
+        // A span whose guesses never fall in leaves cuts to the one thread, which must keep up with all the others.
         let local_bytes = (limits.read_bytes * (limits.cores / 4).clamp(1, 4))
             .min(self.pool.budget().bytes() / 8);
+        let mut from_before = None;
         std::iter::from_fn(move || {
             if start == size {
                 return None;
@@ -220,25 +225,56 @@ impl<'a> Planner<'a> {
                 }
                 (None, next) => (next.map_or(size, |next| next.start), false),
             };
-            let untyped = untyped.iter().take_while(|range| range.start < end).cloned().collect();
-            let (range, bytes, guesses) =
-                (std::mem::replace(&mut start, end)..end, Bytes::new(), Vec::new());
-            Some(Span { opened: opened.clone(), range, is_read, untyped, bytes, guesses })
+            let untyped =
+                Vec::from_iter(untyped.iter().take_while(|range| range.start < end).cloned());
+            let runs_on = untyped.last().is_some_and(|range| range.end > end);
+            let (to_next, from_this) = runs_on.then(mpsc::channel).unzip();
+            Some(Span {
+                opened: opened.clone(),
+                range: std::mem::replace(&mut start, end)..end,
+                is_read,
+                untyped,
+                bytes: Bytes::new(),
+                guesses: Vec::new(),
+                from_before: std::mem::replace(&mut from_before, from_this.map(Mutex::new)),
+                to_next,
+            })
         })
     }
 
     fn read(&self, mut step: Step) -> Result<Step> {
-        if let Step::Span(Span { opened, range, is_read: true, untyped, bytes, guesses }) =
-            &mut step
-        {
-            *bytes = opened.explain(opened.file.read_range(range.clone()))?;
-            for untyped in untyped {
-                let (start, end) = (untyped.start.max(range.start), untyped.end.min(range.end));
-                let within = &bytes[(start - range.start) as usize..(end - range.start) as usize];
-                guesses.extend(self.sizes().guess_cuts(start, within, end == untyped.end));
-            }
+        if let Step::Span(span @ Span { is_read: true, .. }) = &mut step {
+            span.bytes = span.opened.explain(span.opened.file.read_range(span.range.clone()))?;
+            span.guess(self.sizes());
         }
         Ok(step)
+    }
+}
+
+impl Span {
+    /// It waits for the span before, which began first, and whose failure drops its end of the channel.
+    fn guess(&mut self, sizes: CutSizes) {
+        let Self { range, bytes, guesses, .. } = self;
+        let part = |untyped: &Range<u64>| {
+            let (start, end) = (untyped.start.max(range.start), untyped.end.min(range.end));
+            let within = &bytes[(start - range.start) as usize..(end - range.start) as usize];
+            (start, within, end == untyped.end)
+        };
+        for (start, within, is_end) in self.untyped.iter().map(part) {
+            guesses.extend(sizes.guess_cuts(start, within, is_end));
+        }
+        if let (Some(next), Some((start, length)), Some(last)) =
+            (self.to_next.take(), guesses.last(), self.untyped.last())
+        {
+            let uncut = last.start.max(start + *length as u64);
+            let _ = next.send(bytes.slice((uncut - range.start) as usize..));
+        }
+        if let (Some(before), Some(first)) = (self.from_before.take(), self.untyped.first())
+            && let Ok(lead) = before.into_inner().recv()
+        {
+            let (start, within, is_end) = part(first);
+            sizes.join_cuts(&lead, start, within, is_end, guesses);
+        }
     }
 }
 

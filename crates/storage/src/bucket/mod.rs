@@ -249,11 +249,10 @@ impl Store for Bucket {
     }
 
     fn create(&self, key: &str, bytes: Bytes) -> Result<()> {
-        self.run(
-            key,
-            self.client.store.put_opts(&self.path(key)?, bytes.into(), PutMode::Create.into()),
-        )
-        .map(drop)
+        // A repeat wins or loses as a retry would.
+        let mut options = PutOptions::from(PutMode::Create);
+        options.extensions.insert(stragglers::Repeatable);
+        self.run(key, self.client.store.put_opts(&self.path(key)?, bytes.into(), options)).map(drop)
     }
 
     fn begin_parts(&self, key: &str) -> Result<String> {

@@ -167,7 +167,8 @@ impl Window {
 
     pub(super) fn note_answer(&mut self, waited: Duration) {
         if self.speed == Speed::Unknown && waited < NEAR {
-            self.speed = Speed::High;
+            // Its rounds are short, and a step that is not needed costs memory.
+            (self.speed, self.factor) = (Speed::High, 1.25);
         }
     }
 

@@ -84,10 +84,13 @@ impl<'a> BaseReader<'a> {
             return alone(None);
         }
         let cache = || self.cache.get_or_init(|| Cache::open(self.pool)).as_ref();
+        if let Some(bytes) = self.copies.read(base) {
+            return Some(bytes);
+        }
         let (first, run) = self.run_of(base, around);
         let take = |unclaimed: &Unclaimed| unclaimed.lock().remove(&base.address.ordinal);
         let fetched = || take(self.runs.lock().peek(&first)?.get()?);
-        let local = self.copies.read(base).or_else(fetched).or_else(|| self.cells.get(base));
+        let local = fetched().or_else(|| self.cells.get(base));
         if let Some(bytes) = local.or_else(|| cache()?.read(self.pool, base)) {
             return Some(bytes);
         }
@@ -111,17 +114,18 @@ impl<'a> BaseReader<'a> {
         take(shared.get_or_init(|| self.fetch(run, cache()).into())).or_else(|| alone(cache()))
     }
 
-    /// Those of a base's neighbours in its tensor that lie beside it in its pack, with itself, and the address of the first.
+    /// Those of a base's neighbours in its tensor that are at home beside it, with itself, and the address of the first.
     fn run_of(&self, base: &Want<()>, (before, after): (u32, u32)) -> (Address, Vec<Want<()>>) {
         let (at, ordinal) = (|ordinal| Address { ordinal, ..base.address }, base.address.ordinal);
         let first = ordinal.saturating_sub(before % RUN_CHUNKS);
         let last = first.saturating_add(RUN_CHUNKS - 1).min(ordinal.saturating_add(after));
         let run = (first..=last)
             .filter_map(|ordinal| Some(Want::new(at(ordinal), self.pool.slot(at(ordinal)).ok()?)));
+        let state = self.pool.state();
         let is_alike = |want: &Want<()>| {
             !want.slot.is_delta()
                 && !want.slot.damaged
-                && want.slot.place.pack == base.slot.place.pack
+                && state.tier_of(want.address.shelf, want.slot.place.pack) == HOME_TIER
         };
         let run = Vec::from_iter(run.filter(is_alike));
         (run.first().map_or(base.address, |want| want.address), run)
