@@ -7,8 +7,8 @@ import threading
 import time
 
 import pytest
+from support import jobs, servers
 from support import proxy as faults
-from support import servers
 from support.command import Tender
 from support.trees import noise, snapshot, write
 from test_faults import large_read, large_write, listing
@@ -181,3 +181,10 @@ def test_a_read_that_is_slow_every_time_is_given_up_twice_at_most(tender, proxy,
     tender("put", source, "data", variables={"TENDER_RETRY_SECONDS": "0"})
     assert 1 <= rule.hits <= 4
     assert tender("cat", "data", text=False).stdout == content
+
+
+def test_a_pool_with_a_runs_saves_opens_from_its_summary(tender, proxy):
+    jobs.train(tender, 1, 2, 3, 4, 5)
+    proxy.reset()
+    tender("ls", variables={"TENDER_CACHE": str(tender.folder / "cold")})
+    assert len(proxy.answered(lambda request: "/journal/" in request.path)) <= 2

@@ -21,7 +21,7 @@ pub use crate::attempts::Save;
 use crate::holdings::Kept;
 
 /// The number changes with any type inside [`Ledger`], and with what the fold makes of an entry.
-const KEPT_AS: &str = "ledger-3";
+const KEPT_AS: &str = "ledger-4";
 const DAY: Millis = 86_400_000;
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -16,8 +16,9 @@ use crate::error::if_present;
 use crate::{Pool, Result};
 
 /// The number changes with any type inside [`State`], so that clients of two ages keep theirs apart.
-pub(crate) const SUMMARIES: &str = "summary/3/";
-const HEAD: &str = "summary/3/head";
+/// Fields are known by their places, so none of them may be skipped when it is empty.
+pub(crate) const SUMMARIES: &str = "summary/4/";
+const HEAD: &str = "summary/4/head";
 const TRAIL_BYTES_MAX: usize = 4 << 20;
 const DECODED_BYTES_MAX: usize = 2 << 30;
 

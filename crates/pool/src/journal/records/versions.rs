@@ -228,7 +228,7 @@ pub struct Save {
     /// from, and with 0 it never is.
     pub closing: u32,
     /// Whether it is what its run's name means once the run has succeeded, though it is never closed.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     pub is_result: bool,
     /// The paths of its files in the run's output.
     pub files: Vec<String>,
