@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{LARGE_BYTES, Way};
+use super::{LARGE_BYTES, Load, Way};
 
 const REMEMBERED: usize = 64;
 /// Fewer requests than this show nothing of what is usual.
@@ -12,11 +12,11 @@ const SAMPLES_MIN: usize = 4;
 const FIRST_WAIT: Duration = Duration::from_secs(3);
 /// Time enough for a new connection, on a machine that is busy.
 const WAIT_MIN: Duration = Duration::from_secs(1);
-/// The same in the middle of a large transfer, whose end would wait for the straggler.
+/// The same in a large transfer, whose end would wait for the straggler.
 const WAIT_IN_TRANSFER_MIN: Duration = Duration::from_millis(400);
 /// A request may take this many times as long as the slower of the others.
 const TOLERANCE: f64 = 3.0;
-/// The same, as against the median, when the link is nearly idle and the end waits for the request.
+/// The same, as against quicker ones, when the end waits for the request.
 const DRAINING_TOLERANCE: f64 = 1.25;
 /// A body that is smaller than this takes no time to speak of.
 const SMALL_BYTES: u64 = 256 << 10;
@@ -43,6 +43,7 @@ struct Recent {
     /// What nine in ten of them stay within.
     high: Option<f64>,
     median: Option<f64>,
+    low: Option<f64>,
 }
 
 impl Recent {
@@ -54,7 +55,7 @@ impl Recent {
         let tenth = |tenths: usize| {
             Some(values[(values.len() - 1) * tenths / 10]).filter(|_| values.len() >= SAMPLES_MIN)
         };
-        (self.median, self.high) = (tenth(5), tenth(9));
+        (self.low, self.median, self.high) = (tenth(1), tenth(5), tenth(9));
     }
 }
 
@@ -71,20 +72,18 @@ impl Lateness {
         }
     }
 
-    /// `is_draining` if the callers are waiting for their last few requests.
-    pub(super) fn is_unanswered(
-        &self,
-        way: Way,
-        bytes: u64,
-        waited: Duration,
-        is_draining: bool,
-    ) -> bool {
-        let usual = |recent: &Recent| if is_draining { recent.median } else { recent.high };
+    pub(super) fn is_unanswered(&self, way: Way, bytes: u64, waited: Duration, load: Load) -> bool {
+        let usual = |recent: &Recent| match load {
+            Load::Busy => recent.high,
+            Load::Draining => recent.median,
+            Load::Idle => recent.low,
+        };
         let per_byte = usual(&self.transfers[way as usize]);
         let is_in_transfer = per_byte.is_some() && bytes >= SMALL_BYTES;
-        let least = if is_in_transfer { WAIT_IN_TRANSFER_MIN } else { WAIT_MIN };
+        let has_transferred = self.transfers.iter().any(|recent| recent.median.is_some());
+        let least = if has_transferred { WAIT_IN_TRANSFER_MIN } else { WAIT_MIN };
         let answer = usual(&self.answers).unwrap_or(0.0);
-        let tolerance = if is_draining { DRAINING_TOLERANCE } else { TOLERANCE };
+        let tolerance = if load == Load::Busy { TOLERANCE } else { DRAINING_TOLERANCE };
         let allowed = match (way, per_byte) {
             (Way::Up, Some(per_byte)) if is_in_transfer => tolerance * per_byte * bytes as f64,
             (Way::Up, None) if bytes >= SMALL_BYTES => return false,
@@ -110,10 +109,12 @@ impl Lateness {
         })
     }
 
-    pub(super) fn allow_repeat(&mut self, now: Duration, is_draining: bool) -> bool {
+    pub(super) fn allow_repeat(&mut self, now: Duration, load: Load) -> bool {
         if self.debt < SPARE_REPEATS * REQUESTS_PER_REPEAT {
             self.debt += REQUESTS_PER_REPEAT;
-        } else if !is_draining || now < self.last_repeat + SPARE_REPEAT_EVERY {
+        } else if load == Load::Busy
+            || load == Load::Draining && now < self.last_repeat + SPARE_REPEAT_EVERY
+        {
             return false;
         }
         self.last_repeat = now;
@@ -144,13 +145,28 @@ mod tests {
 
     #[test]
     fn a_request_is_late_only_beside_others_of_its_size() {
-        let late = |way, bytes, waited| slow_link().is_unanswered(way, bytes, millis(waited), true);
+        let late = |way, bytes, waited| {
+            slow_link().is_unanswered(way, bytes, millis(waited), Load::Draining)
+        };
         assert!(!late(Way::Up, 3 * MB, 1100) && late(Way::Up, 3 * MB, 1400));
         assert!(!late(Way::Up, 20 * MB, 7000));
         assert!(!late(Way::Down, 20 * MB, 300) && late(Way::Down, 20 * MB, 500));
-        assert!(!late(Way::Down, 100, 900) && late(Way::Down, 100, 1100));
-        assert!(!Lateness::default().is_unanswered(Way::Up, 3 * MB, millis(100_000), true));
-        assert!(!slow_link().is_unanswered(Way::Up, 3 * MB, millis(2900), false));
+        assert!(!late(Way::Down, 100, 300) && late(Way::Down, 100, 500));
+        assert!(!Lateness::default().is_unanswered(
+            Way::Up,
+            3 * MB,
+            millis(100_000),
+            Load::Draining
+        ));
+        assert!(!slow_link().is_unanswered(Way::Up, 3 * MB, millis(2900), Load::Busy));
+    }
+
+    #[test]
+    fn on_an_idle_link_a_request_is_late_beside_those_that_were_not_crowded() {
+        let mut lateness = slow_link();
+        (0..50).for_each(|_| lateness.note_transfer(Way::Up, 3 * MB, millis(2500)));
+        let late = |load| lateness.is_unanswered(Way::Up, 3 * MB, millis(1400), load);
+        assert!(late(Load::Idle) && !late(Load::Draining));
     }
 
     #[test]
@@ -171,12 +187,12 @@ mod tests {
         let mut lateness = Lateness::default();
         let repeats = (0..1000).filter(|_| {
             lateness.note_answer(millis(40));
-            lateness.allow_repeat(millis(0), false)
+            lateness.allow_repeat(millis(0), Load::Busy)
         });
         assert!((100..=104).contains(&repeats.count()));
         assert!(
-            !lateness.allow_repeat(millis(1000), false)
-                && lateness.allow_repeat(millis(1000), true)
+            !lateness.allow_repeat(millis(1000), Load::Busy)
+                && lateness.allow_repeat(millis(1000), Load::Draining)
         );
     }
 }

@@ -27,6 +27,16 @@ pub enum Way {
     Down,
 }
 
+/// How much is in flight one way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Load {
+    Busy,
+    /// The callers have stopped asking, and are waiting for their last requests.
+    Draining,
+    /// So few of those are left that each has the link to itself.
+    Idle,
+}
+
 /// How to keep a store busy at this moment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Pace {
@@ -116,11 +126,11 @@ impl Link {
     /// Whether a request that has had no answer should be sent a second time. `bytes` is the size of its data.
     pub(crate) fn should_repeat(&self, way: Way, bytes: u64, waited: Duration) -> bool {
         let (Known { windows, lateness }, now) = (&mut *self.known.lock(), self.opened.elapsed());
-        let is_draining = windows[way as usize].is_draining(now);
+        let load = windows[way as usize].load(now);
         // Under a limit, an upload also waits for its turn.
         !(way == Way::Up && bandwidth::is_limited())
-            && lateness.is_unanswered(way, bytes, waited, is_draining)
-            && lateness.allow_repeat(now, is_draining)
+            && lateness.is_unanswered(way, bytes, waited, load)
+            && lateness.allow_repeat(now, load)
     }
 
     /// How far a reply has fallen behind, after it waited so long for these bytes.
@@ -132,7 +142,7 @@ impl Link {
     pub(crate) fn should_abandon(&self, arrears: Duration) -> bool {
         let (Known { windows, lateness }, now) = (&mut *self.known.lock(), self.opened.elapsed());
         lateness.is_behind(arrears)
-            && lateness.allow_repeat(now, windows[Way::Down as usize].is_draining(now))
+            && lateness.allow_repeat(now, windows[Way::Down as usize].load(now))
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{LARGE_BYTES, Pace, Way};
+use super::{LARGE_BYTES, Load, Pace, Way};
 
 /// How long a request should take. At 90 MB/s this is more than a pack.
 const REQUEST_SECONDS: f64 = 0.6;
@@ -19,6 +19,7 @@ const SLOW_BYTES: usize = 5 << 20;
 const TRIAL_TIME: Duration = Duration::from_millis(150);
 /// A cloud store takes twice this to answer.
 const NEAR: Duration = Duration::from_millis(15);
+const NEAR_BYTES: usize = 8 << 20;
 const SLOW_REQUESTS: usize = 64;
 /// A transfer has this much in flight before it has shown that more is faster.
 const FIRST_BYTES: usize = 160 << 20;
@@ -49,6 +50,7 @@ pub(super) struct Window {
     shared_seconds: f64,
     updated: Duration,
     speed: Speed,
+    is_near: bool,
     round: Round,
     step: Step,
     /// What a step multiplies or divides the count by. It is smaller once the top has been passed.
@@ -113,6 +115,7 @@ impl Window {
             shared_seconds: 0.0,
             updated: Duration::ZERO,
             speed: Speed::Unknown,
+            is_near: false,
             round: Round::default(),
             step: Step::None,
             factor: 2.0,
@@ -141,12 +144,11 @@ impl Window {
         // If few requests fill the link, small ones would gain nothing.
         let unhurried =
             if requests <= self.least * 3 / 2 { BYTES_MAX } else { FIRST_BYTES / requests };
-        Pace {
-            requests,
-            bytes_min: (quick / 2).clamp(BYTES_MIN, most_at_end),
-            bytes_max: quick.max(unhurried).clamp(TRIAL_BYTES, BYTES_MAX),
-            is_slow: quick < SLOW_BYTES,
-        }
+        // A near store answers too soon for larger ones to gain anything, and they take memory.
+        let most = if self.is_near { (FIRST_BYTES / requests).max(NEAR_BYTES) } else { BYTES_MAX };
+        let bytes_max = quick.max(unhurried).clamp(TRIAL_BYTES, BYTES_MAX).min(most);
+        let bytes_min = (quick / 2).clamp(BYTES_MIN, most_at_end).min(most);
+        Pace { requests, bytes_min, bytes_max, is_slow: quick < SLOW_BYTES }
     }
 
     /// For connections that have proved to be slow. Their rounds are long, so the next step is a large one too.
@@ -168,13 +170,18 @@ impl Window {
     pub(super) fn note_answer(&mut self, waited: Duration) {
         if self.speed == Speed::Unknown && waited < NEAR {
             // Its rounds are short, and a step that is not needed costs memory.
-            (self.speed, self.factor) = (Speed::High, 1.25);
+            (self.speed, self.is_near, self.factor) = (Speed::High, true, 1.25);
         }
     }
 
-    /// Whether the callers have stopped asking, and are waiting for the last few requests.
-    pub(super) fn is_draining(&self, now: Duration) -> bool {
-        self.in_flight <= self.requests / 3 && now >= self.last_asked + PAUSE
+    pub(super) fn load(&self, now: Duration) -> Load {
+        if now < self.last_asked + PAUSE || self.in_flight > self.requests / 3 {
+            Load::Busy
+        } else if self.in_flight > self.requests.div_ceil(12) {
+            Load::Draining
+        } else {
+            Load::Idle
+        }
     }
 
     pub(super) fn begin(&mut self, now: Duration, bytes: u64, is_repeat: bool) -> Begun {
