@@ -119,7 +119,7 @@ def test_the_probe_starts_no_thread_and_imports_no_framework(tender):
 import sys, threading
 print(sys.meta_path[0].__module__, threading.active_count(), {"torch", "numpy"} & set(sys.modules))
 """
-    assert tender(*run(), *python(code)).stdout == "sitecustomize 1 set()\n"
+    assert tender(*run(), *python(code)).stdout == "_tender_probe.hooks 1 set()\n"
 
 
 UNDISTURBED = """

@@ -163,6 +163,7 @@ class Job:
     def __init__(self, process, log, out):
         self.process = process
         self.log = log
+        self.out = out
         greeting = process.stdout.readline()
         assert greeting, self.said()
         self.pid = int(greeting)
@@ -249,7 +250,7 @@ def running(tender, *options, name=RUN, out="out", launcher=(sys.executable, "-S
         tempfile.NamedTemporaryFile(dir=tender.folder, suffix=".log") as log,
         process_group(tender, *command, stderr=log, **streams) as process,
     ):
-        yield Job(process, Path(log.name), out)
+        yield Job(process, Path(log.name), tender.folder / out)
 
 
 def train(tender, *steps, best=None, name=RUN):

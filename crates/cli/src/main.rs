@@ -31,7 +31,7 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    if tender_run::serve_if_witness() {
+    if tender_run::serve_if_witness() || tender_run::serve_if_writer() {
         return ExitCode::SUCCESS;
     }
     tender_run::heed_signals_as_first_process();

@@ -17,7 +17,8 @@ pub mod wire;
 pub mod worth;
 
 pub use container::{
-    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TorchFacts,
+    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TorchChecksums,
+    TorchFacts,
 };
 pub use cut::{Cut, CutSizes, Cutter};
 pub use element::Element;

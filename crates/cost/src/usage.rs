@@ -120,6 +120,8 @@ pub struct AttemptUsage {
     pub data_storage_wait: Option<Duration>,
     pub checkpoint_wait: Option<Duration>,
     pub restore_wait: Option<Duration>,
+    /// How much longer its saves would have taken, had they not been deferred.
+    pub avoided_wait: Option<Duration>,
     pub readings: Vec<Reading>,
     pub fetched_bytes: u64,
     pub saves: Saves,

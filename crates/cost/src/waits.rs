@@ -59,6 +59,8 @@ impl Wait {
 pub struct Waits {
     /// For batches, decoding included.
     pub batches: Wait,
+    /// The wait for saves that deferring them has spared it.
+    pub avoided: Wait,
     by_cause: [Wait; 6],
 }
 
@@ -72,6 +74,7 @@ impl Waits {
             && run.attempts.get(at + 1).is_some_and(|next| next.is_restart);
         Self {
             batches: seen(attempt.data_wait),
+            avoided: Wait::new(attempt.avoided_wait, Basis::Estimated),
             by_cause: [
                 seen(attempt.data_storage_wait),
                 seen(attempt.checkpoint_wait),
@@ -90,13 +93,15 @@ impl Waits {
     pub(crate) fn of(run: &RunUsage) -> Self {
         let and = |a: Self, b: Self| Self {
             batches: a.batches.and(b.batches),
+            avoided: a.avoided.and(b.avoided),
             by_cause: std::array::from_fn(|at| a.by_cause[at].and(b.by_cause[at])),
         };
         let unknown = Wait::new(None, Basis::Unknown);
-        (0..run.attempts.len())
-            .map(|at| Self::of_attempt(run, at))
-            .reduce(and)
-            .unwrap_or(Self { batches: unknown, by_cause: [unknown; 6] })
+        (0..run.attempts.len()).map(|at| Self::of_attempt(run, at)).reduce(and).unwrap_or(Self {
+            batches: unknown,
+            avoided: unknown,
+            by_cause: [unknown; 6],
+        })
     }
 
     pub fn on(&self, cause: Cause) -> Wait {

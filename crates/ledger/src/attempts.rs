@@ -120,6 +120,7 @@ impl Ledger {
             attempt.data_storage_wait,
             attempt.checkpoint_wait,
             attempt.restore_wait,
+            attempt.avoided_wait,
         ] = [
             report.job_micros,
             waits.drain_micros,
@@ -127,6 +128,7 @@ impl Ledger {
             waits.data_storage_micros,
             waits.checkpoint_micros,
             waits.restore_micros,
+            waits.avoided_micros,
         ]
         .map(|micros| micros.map(duration));
         attempt.staging = duration(

@@ -7,6 +7,9 @@ use crate::scene::{Cadence, Saving, Scene};
 use crate::schedule::Stays;
 use crate::{HORIZON, HOUR, floor, whole};
 
+/// Tender defers as much of a save as the disk takes in this time, and the job writes the rest itself.
+const DEFERRED_SECONDS_MAX: f64 = 15.0;
+
 /// Files that a loader opens at once, for each accelerator.
 const READERS: f64 = 4.0;
 
@@ -161,7 +164,10 @@ impl Pace {
         let upload = encoding.max(self.stored / scene.rate(saving.tier, true))
             + scene.tiers[saving.tier].per_save;
         let local = saving.bytes / (scene.node.write * job.nodes);
-        self.stall = saving.stall.unwrap_or(if self.is_background { local } else { upload });
+        let deferred = if scene.is_pooled { local.min(DEFERRED_SECONDS_MAX) } else { 0.0 };
+        let copying = deferred * (scene.node.write / scene.node.copy).min(1.0);
+        let (stall, upload) = (local - deferred + copying, upload + deferred);
+        self.stall = saving.stall.unwrap_or(if self.is_background { stall } else { upload });
         self.write = if self.is_background { self.stall + upload } else { self.stall };
         self.interval = match (saving.cadence, job.failures) {
             (Cadence::Every(interval), _) => interval,

@@ -21,6 +21,8 @@ pub struct Launch {
     /// Whether `data` is staged even where it could be mounted.
     pub stage: bool,
     pub command: Vec<OsString>,
+    /// Whether a save may return once its tensors are copied.
+    pub defers_saves: bool,
     pub layouts: Layouts,
     pub deltas: Deltas,
     /// Rules that have been checked.

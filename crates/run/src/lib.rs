@@ -8,6 +8,7 @@
 mod accelerators;
 mod attempt;
 mod capture;
+mod deferred;
 mod inputs;
 mod job;
 mod json;
@@ -20,6 +21,7 @@ mod store;
 mod supervise;
 
 pub use attempt::run;
+pub use deferred::writer::serve_if_writer;
 pub use job::witness::serve_if_witness;
 pub use job::{PASSED_ON, heed_signals_as_first_process, is_ignored};
 pub use launch::{Accelerators, Data, Launch, Node, Start};

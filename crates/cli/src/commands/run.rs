@@ -78,11 +78,20 @@ pub(crate) struct Run {
     /// The most room that copies of unstored saves may take on this machine [default: half of the free space]
     #[arg(long, value_name = "SIZE", value_parser = tender_policy::parse_bytes)]
     spool_cap: Option<u64>,
+    /// deferred lets the job go on once its tensors are copied, and Tender writes the file; with plain the job writes it
+    #[arg(long, value_enum, ignore_case = true, default_value = "deferred")]
+    saves: Saves,
     #[command(flatten)]
     deltas: DeltasFlag,
     /// The job
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Saves {
+    Deferred,
+    Plain,
 }
 
 /// A bare number is seconds, as it is to Slurm and Kubernetes.
@@ -166,6 +175,7 @@ impl Run {
             data: self.data,
             stage: self.stage,
             command: self.command,
+            defers_saves: self.saves == Saves::Deferred,
             layouts,
             deltas: self.deltas.in_force(&pool),
             keep: Keep::union(&self.keep).map(|rule| rule.to_string()),

@@ -3,6 +3,7 @@
 //! A container's header only steers where chunks start and how they are coded. Every byte of the
 //! file is stored whatever the header says, so a header that lies costs space and never data.
 
+mod checksums;
 mod gguf;
 mod numpy;
 mod pickled;
@@ -16,6 +17,7 @@ use std::io;
 use std::ops::Range;
 
 use crate::{Element, ReadAt};
+pub use checksums::TorchChecksums;
 pub(crate) use pickled::{Matrix, Pickled};
 pub use shard_index::ShardIndex;
 pub use strip::{Splice, StrippedIndex, StrippedTorch};

@@ -25,6 +25,8 @@ pub(super) struct Member {
     pub(super) size: u64,
     pub(super) flags: u16,
     pub(super) crc: u32,
+    /// Where its record in the directory begins.
+    pub(super) entry_offset: u64,
     /// Set where a read of each header would be a request, and PyTorch wrote the archive.
     pub(super) is_aligned: bool,
 }
@@ -117,7 +119,8 @@ pub(super) fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<Archive> 
     let mut reader = Reader(&directory);
     let (mut members, mut has_compressed) = (Vec::new(), false);
     while reader.end().is_none() {
-        if let Some(mut member) = next_member(&mut reader)? {
+        let entry_offset = directory_end - reader.0.len() as u64;
+        if let Some(mut member) = next_member(&mut reader, entry_offset)? {
             require(member.header_offset < offset && members.len() < TENSORS_MAX)?;
             member.header_offset += archive_start;
             members.push(member);
@@ -142,7 +145,7 @@ pub(super) fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<Archive> 
 }
 
 /// Reads one directory record. `None` for a compressed member.
-fn next_member(reader: &mut Reader<'_>) -> Parsed<Option<Member>> {
+fn next_member(reader: &mut Reader<'_>, entry_offset: u64) -> Parsed<Option<Member>> {
     let record = sure(reader.take(46))?;
     require(record.starts_with(b"PK\x01\x02"))?;
     let mut variable = |at| sure(reader.take(field(record, at, 2)? as usize));
@@ -160,6 +163,7 @@ fn next_member(reader: &mut Reader<'_>) -> Parsed<Option<Member>> {
         size,
         flags,
         crc,
+        entry_offset,
         is_aligned: false,
     }))
 }

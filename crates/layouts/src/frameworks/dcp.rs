@@ -122,9 +122,19 @@ fn need_listed(evidence: &Evidence<'_>, folder: &str, index: &File) -> Judged<bo
         .need_before(index, |path| parent_of(path) == folder && ends.contains_key(name_of(path)))?;
     for (shard, end) in &ends {
         let shard = evidence.need(&join(folder, shard))?;
-        if shard.size < *end {
+        if shard.size < *end || is_unwritten(evidence, shard)? {
             return torn(format!("{} is cut short", shard.path));
         }
     }
     Ok(has_optimizer)
+}
+
+/// A deferred save has its full size from the start, and its last archive's end is written last.
+fn is_unwritten(evidence: &Evidence<'_>, shard: &File) -> Judged<bool> {
+    const END_BYTES: usize = 22;
+    let (None, Some(start)) = (&shard.survey, shard.size.checked_sub(END_BYTES as u64)) else {
+        return Ok(false);
+    };
+    let file = (evidence.open)(shard)?;
+    Ok(file.read_vec(0, 4)? == b"PK\x03\x04" && file.read_vec(start, END_BYTES)? == [0; END_BYTES])
 }

@@ -114,6 +114,7 @@ pub static KEYS: &[Key] = &[
     key("tier.*.class", Text, "", "Its storage class, for --write-settings"),
     key("node.disk", Bytes, "", "Free space on each node"),
     key("node.write", Rate, "2 GB/s", "To a node's disk"),
+    key("node.copy", Rate, "10 GB/s", "Of tensors to its memory, in a deferred save"),
     key("node.read", Rate, "3 GB/s", "From it"),
     key("node.encode", Rate, "1.4 GB/s", "Tender's codec, on one node"),
     key("network.storage", Rate, "25 Gbps", "Between one node and the storage"),

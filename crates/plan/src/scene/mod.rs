@@ -34,6 +34,7 @@ pub(crate) struct Node {
     pub(crate) disk: Option<f64>,
     pub(crate) write: f64,
     pub(crate) read: f64,
+    pub(crate) copy: f64,
     pub(crate) encode: f64,
     pub(crate) network: f64,
 }
@@ -63,6 +64,7 @@ impl Scene {
             node: Node {
                 disk: reader.maybe("node.disk"),
                 write: reader.number("node.write"),
+                copy: reader.number("node.copy"),
                 read: reader.number("node.read"),
                 encode: reader.number("node.encode"),
                 network: reader.number("network.storage"),

@@ -316,6 +316,9 @@ impl Disk for OnDisk<'_, '_, '_> {
     }
 
     fn content(&mut self, file: &SeenFile) -> io::Result<Content> {
+        if self.look.is_unwritten(file.inode) {
+            return Ok(Content { end: End::Missing, is_text: false, is_database: false });
+        }
         let listed = self
             .listing()
             .items

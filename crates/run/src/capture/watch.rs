@@ -10,11 +10,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tender_checkpoints::{Candidates, Listed, Listing, Scanner, Shape, Site};
 use tender_layouts::{Candidate, Form, is_by_product, may_hold_state};
+use tender_pool::Mtime;
 use tender_saves::{Again, Ending};
 
 use super::emptying::Emptying;
 use super::events::{Events, Hint};
 use super::hold::{age_of, time_to_settle};
+use crate::deferred::marks::Marks;
 use crate::job::processes::written_by_job;
 
 const POLL_MIN: Duration = Duration::from_millis(100);
@@ -54,6 +56,8 @@ pub(crate) struct Look<'a> {
     roots: &'a [PathBuf],
     /// The inodes that the job had open to write, once the files of these listings had settled.
     open: Option<BTreeSet<u64>>,
+    /// The deferred files that were unwritten at any time during those listings.
+    unwritten: BTreeMap<u64, Mtime>,
     listed: Instant,
     unsettled: Duration,
 }
@@ -61,11 +65,19 @@ pub(crate) struct Look<'a> {
 impl Look<'_> {
     /// Whether the job has a listed file open to write. If not, any later write will change its time.
     pub(crate) fn is_open(&mut self, inode: u64) -> bool {
+        if self.is_unwritten(inode) {
+            return true;
+        }
         let open = self.open.get_or_insert_with(|| {
             std::thread::sleep(self.unsettled.saturating_sub(self.listed.elapsed()));
             written_by_job(self.roots)
         });
         open.contains(&inode)
+    }
+
+    /// Whether it is a deferred file, so that opening it would wait until it is written.
+    pub(crate) fn is_unwritten(&self, inode: u64) -> bool {
+        self.unwritten.contains_key(&inode)
     }
 }
 
@@ -106,6 +118,7 @@ impl Seen {
 
 pub(crate) struct Watcher<'a> {
     site: &'a Site,
+    marks: Marks,
     taker: Box<dyn Taker + 'a>,
     seen: BTreeMap<String, Seen>,
     ending: Option<Ending>,
@@ -116,7 +129,7 @@ pub(crate) struct Watcher<'a> {
 
 impl<'a> Watcher<'a> {
     /// What is in the folder now is shown to the taker only if it changes.
-    pub(crate) fn new(site: &'a Site, mut taker: Box<dyn Taker + 'a>) -> Self {
+    pub(crate) fn new(site: &'a Site, marks: Marks, mut taker: Box<dyn Taker + 'a>) -> Self {
         let found = Scanner::new(site).with_loose().scan("", |_| {});
         let inherit = |(path, candidate): (String, Candidate)| {
             let sighting = Sighting {
@@ -129,7 +142,15 @@ impl<'a> Watcher<'a> {
             Some((path, Seen::new(sighting, Again::Never)))
         };
         let seen = found.into_iter().filter_map(inherit).collect();
-        Self { site, taker, seen, ending: None, was_killed: false, roots: vec![site.out.clone()] }
+        Self {
+            site,
+            marks,
+            taker,
+            seen,
+            ending: None,
+            was_killed: false,
+            roots: vec![site.out.clone()],
+        }
     }
 
     /// Returns once the job has ended and its last saves are captured. It calls `on_wake` at least twice a second.
@@ -180,7 +201,7 @@ impl<'a> Watcher<'a> {
             if is_poll {
                 due = self.poll(&mut scanner, &mut events);
             }
-            let changed = self.changed(due, is_overdue);
+            let (changed, unwritten) = self.changed(due, is_overdue);
             if is_poll {
                 next_poll =
                     Instant::now() + (start.elapsed() * POLL_IDLENESS).clamp(POLL_MIN, POLL_MAX);
@@ -194,6 +215,7 @@ impl<'a> Watcher<'a> {
                 is_caught_up: !is_late && self.ending.is_none(),
                 roots: &roots,
                 open: None,
+                unwritten,
                 listed: Instant::now(),
                 unsettled: changed
                     .iter()
@@ -289,11 +311,25 @@ impl<'a> Watcher<'a> {
         Some(())
     }
 
-    /// Those that need a look, in the order that they were written.
-    fn changed(&self, candidates: Candidates, with_stalled: bool) -> Vec<(Candidate, Listing)> {
-        let listed = candidates.into_values().filter_map(|candidate| {
+    /// Those that need a look, in the order that they were written, and the files that are unwritten.
+    fn changed(
+        &self,
+        candidates: Candidates,
+        with_stalled: bool,
+    ) -> (Vec<(Candidate, Listing)>, BTreeMap<u64, Mtime>) {
+        let mut unwritten = self.marks.unwritten();
+        let mut listed = Vec::from_iter(candidates.into_values().filter_map(|candidate| {
             Listing::of(self.site, &candidate).ok().map(|listing| (candidate, listing))
-        });
+        }));
+        unwritten.append(&mut self.marks.unwritten());
+        if self.ending.is_some() {
+            // Any that are left have lost their writer, and show that they are cut short.
+            unwritten.clear();
+        }
+        // Each of the writer's writes moves a file's time for a moment.
+        for item in listed.iter_mut().flat_map(|(_, listing)| &mut listing.items) {
+            item.stamp.modified = *unwritten.get(&item.inode).unwrap_or(&item.stamp.modified);
+        }
         let is_known = |(candidate, listing): &(Candidate, Listing)| {
             self.seen.get(&candidate.path).is_some_and(|Seen { sighting, again, .. }| {
                 sighting.listing == *listing
@@ -301,7 +337,7 @@ impl<'a> Watcher<'a> {
                         || *again == Again::OnAnyEvent && self.ending.is_none() && !with_stalled)
             })
         };
-        let mut changed: Vec<_> = listed.filter(|found| !is_known(found)).collect();
+        let mut changed: Vec<_> = listed.into_iter().filter(|found| !is_known(found)).collect();
         changed.sort_by_key(|(candidate, listing)| {
             (
                 listing.written().or(listing.items.first().map(|item| item.stamp.modified)),
@@ -310,7 +346,7 @@ impl<'a> Watcher<'a> {
         });
         // One that may be going waits until its successor, if it has one, is known.
         changed.sort_by_key(|(_, listing)| may_be_going(listing));
-        changed
+        (changed, unwritten)
     }
 
     /// Returns false if it is held back, because the job may be in the middle of opening one of its files.

@@ -2,6 +2,7 @@
 //! Tender's terminal, streams and process group.
 
 pub(crate) mod outside;
+pub(crate) mod plain_saves;
 pub(crate) mod probe;
 pub(crate) mod processes;
 pub(crate) mod provenance;

@@ -13,7 +13,25 @@ use tender_pool::{PathContext, Result, Waits};
 use super::processes::Process;
 use crate::json::read_json;
 
-const SOURCE: &str = include_str!("../../../../python/probe/sitecustomize.py");
+macro_rules! sources {
+    ($($path:literal),*) => {
+        [$(($path, include_str!(concat!("../../../../python/probe/", $path)))),*]
+    };
+}
+
+const SOURCES: [(&str, &str); 11] = sources!(
+    "sitecustomize.py",
+    "_tender_probe/__init__.py",
+    "_tender_probe/blocking.py",
+    "_tender_probe/deferring.py",
+    "_tender_probe/draft.py",
+    "_tender_probe/formats.py",
+    "_tender_probe/hooks.py",
+    "_tender_probe/life.py",
+    "_tender_probe/mailbox.py",
+    "_tender_probe/meter.py",
+    "_tender_probe/spool.py"
+);
 
 /// What the job's Python processes write in the spool.
 #[derive(Clone)]
@@ -31,16 +49,18 @@ struct Reading {
     storage: Option<f64>,
     checkpoint: Option<f64>,
     restore: Option<f64>,
+    avoided: Option<f64>,
 }
 
 impl Probe {
     /// Writes the probe into the spool, and returns the variables that load it.
     pub(crate) fn install(&self, out: &Path) -> Result<Vec<(&'static str, OsString)>> {
-        let folders =
-            ["probe", "waits", "saving", "trainers", "workers"].map(|name| self.spool.join(name));
-        folders.iter().try_for_each(|folder| fs::create_dir_all(folder).at(folder))?;
-        let [code, ..] = folders;
-        fs::write(code.join("sitecustomize.py"), SOURCE).at(&code)?;
+        let folders = ["probe/_tender_probe", "waits", "saving", "trainers", "workers"];
+        for folder in folders.map(|name| self.spool.join(name)) {
+            fs::create_dir_all(&folder).at(&folder)?;
+        }
+        let code = self.spool.join("probe");
+        SOURCES.iter().try_for_each(|(path, text)| fs::write(code.join(path), text)).at(&code)?;
         let mut path = code.into_os_string();
         if let Some(rest) = std::env::var_os("PYTHONPATH").filter(|rest| !rest.is_empty()) {
             path.extend([":".into(), rest]);
@@ -49,6 +69,8 @@ impl Probe {
             ("PYTHONPATH", path),
             ("TENDER_PROBE_SPOOL", self.spool.clone().into()),
             ("TENDER_PROBE_OUT", out.into()),
+            // A run around this one may have set it.
+            ("TENDER_PROBE_SAVES", OsString::new()),
         ])
     }
 
@@ -166,6 +188,7 @@ impl Probe {
             data_micros: micros(|reading| reading.data),
             data_storage_micros: micros(|reading| reading.storage),
             drain_micros: None,
+            avoided_micros: micros(|reading| reading.avoided),
             checkpoint_micros: micros(|reading| reading.checkpoint)
                 .or((!has_saved && !readings.is_empty()).then_some(0)),
             restore_micros: Some(restore_micros + micros(|reading| reading.restore).unwrap_or(0)),

@@ -10,6 +10,8 @@ use tender_checkpoints::{numbered_entries, written_by};
 
 /// A thread this much nicer gets a tenth of a core that the job also wants.
 const NICENESS: i32 = 10;
+/// The name of a process that writes deferred saves. Not "tender", so that `pkill tender` passes it by.
+pub(crate) const WRITER: &str = "save-writer";
 
 /// A process, told apart from a later one with the same id.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,12 +96,21 @@ pub(crate) fn descendants() -> Vec<Descendant> {
         }
     }
     let mut found = children.remove(&own).unwrap_or_default();
+    found.retain(|child| !is_writer(child.id));
     let mut next = 0;
     while let Some(parent) = found.get(next) {
         found.extend(children.remove(&parent.id).unwrap_or_default());
         next += 1;
     }
     found
+}
+
+/// Once it has ended, and while it waits for the disk to let it go, it has only its short name.
+fn is_writer(id: u32) -> bool {
+    let starts = |file| {
+        fs::read(format!("/proc/{id}/{file}")).is_ok_and(|name| name.starts_with(WRITER.as_bytes()))
+    };
+    starts("comm") || starts("cmdline")
 }
 
 /// The inodes of the files under these folders that any process of the job has open or mapped to write.

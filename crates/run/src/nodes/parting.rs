@@ -103,6 +103,7 @@ fn merged(all: Report, node: Option<Report>) -> Report {
     let waits = Waits {
         data_micros: all.waits.data_micros.max(node.waits.data_micros),
         data_storage_micros: all.waits.data_storage_micros.max(node.waits.data_storage_micros),
+        avoided_micros: all.waits.avoided_micros.max(node.waits.avoided_micros),
         drain_micros: all.waits.drain_micros,
         checkpoint_micros: all.waits.checkpoint_micros.max(node.waits.checkpoint_micros),
         restore_micros: all.waits.restore_micros.max(node.waits.restore_micros),

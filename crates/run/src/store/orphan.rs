@@ -16,6 +16,7 @@ use super::storer::Storer;
 use crate::capture::capturer::Capturer;
 use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT};
 use crate::capture::publish::Publisher;
+use crate::deferred::marks::Marks;
 use crate::job::probe::Probe;
 use crate::nodes::assemble::Assembler;
 use crate::nodes::crew::Crew;
@@ -41,6 +42,9 @@ impl Orphan<'_> {
         let site =
             &Site::new(record.out(), record.layouts.clone(), record.deltas, pool, self.spools)
                 .apart_from(data);
+        let marks = Marks::in_spool(&spool.folder);
+        marks.wait_until_written();
+        marks.expose_torn_files(&[&site.out, &spool.captures()], observer);
         let backlog = &Backlog::new(&site.out, spool.captures(), Some(u64::MAX), observer);
         backlog.push(spool.held(), false);
         // After anything but a clean end the machine may be about to go, so the newest is first.

@@ -29,6 +29,7 @@ impl<'a> Running<'a> {
         let report = || self.report(Some(exit.outcome));
         self.snapshot_brake.apply();
         drop(helpers.snapshots.0);
+        self.marks().wait_until_written();
         let ending = self.crew().map_or(exit.ending(), |crew| crew.job_has_ended(exit.ending()));
         let _ = helpers.hint.send(Hint::JobEnded(ending, exit.was_killed()));
         let _ = helpers.watching.map(ScopedJoinHandle::join);

@@ -16,6 +16,7 @@ use crate::capture::events::Events;
 use crate::capture::watch::Watcher;
 use crate::job::Event;
 use crate::job::outside::OutsideSaves;
+use crate::job::plain_saves::PlainSaves;
 use crate::job::probe::Probe;
 use crate::job::processes::{Process, give_way};
 use crate::observer::Ended;
@@ -80,7 +81,7 @@ impl<'a> Running<'a> {
         let (hint, hints) = mpsc::channel();
         let watcher = self.is_keeper().then(|| {
             (
-                Watcher::new(self.stage.site, self.taker()),
+                Watcher::new(self.stage.site, self.marks(), self.taker()),
                 Events::new(&self.stage.site.out, hint.clone()),
             )
         });
@@ -94,9 +95,13 @@ impl<'a> Running<'a> {
             give_way(&self.inputs().threads);
             let mut outside =
                 OutsideSaves::new(self.probe, &self.stage.site.out, self.stage.observer);
-            helpers.watching = watcher.map(|(watcher, events)| {
-                scope.spawn(move || watcher.watch(events, hints, |is_last| outside.check(is_last)))
-            });
+            let mut plain = PlainSaves::new(self.marks(), self.stage.observer);
+            let tell = move |is_last| {
+                outside.check(is_last);
+                plain.check();
+            };
+            helpers.watching = watcher
+                .map(|(watcher, events)| scope.spawn(move || watcher.watch(events, hints, tell)));
             let hurry = || {
                 self.storer.backlog.hurry();
                 self.snapshot_brake.tap();

@@ -12,6 +12,8 @@ use crate::capture::capturer::Capturer;
 use crate::capture::publish::Publisher;
 use crate::capture::tracking::Tracking;
 use crate::capture::watch::Taker;
+use crate::deferred::host;
+use crate::deferred::marks::Marks;
 use crate::inputs::Inputs;
 use crate::job::probe::Probe;
 use crate::job::{Event, Exit, Job, has_shell, not_started};
@@ -59,6 +61,10 @@ impl<'a> Running<'a> {
 
     pub(super) fn is_keeper(&self) -> bool {
         self.crew().is_none_or(|crew| crew.seat.is_keeper())
+    }
+
+    pub(super) fn marks(&self) -> Marks {
+        Marks::in_spool(&self.spool.folder)
     }
 
     pub(super) fn inputs(&self) -> &Inputs {
@@ -110,6 +116,9 @@ impl<'a> Running<'a> {
             observer.warn(&format!("waits will not be measured: {error}"));
             Vec::new()
         });
+        if launch.defers_saves {
+            variables.extend(host::offer(&self.marks(), &site.out));
+        }
         if has_shell(&launch.command) {
             variables.push(("TENDER_PROBE_REPORTER", "any".into()));
         }

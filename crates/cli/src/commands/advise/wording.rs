@@ -99,7 +99,7 @@ pub(super) fn of_loss(loss: &Loss, run: &str) -> Item {
                     "saves",
                     "disk under --out",
                     "hours",
-                    "save in the background, or put --out on local NVMe",
+                    "put --out on local NVMe, and follow what `tender run` says of saves that it cannot defer",
                 ),
                 Cause::Restore => (
                     "restores",

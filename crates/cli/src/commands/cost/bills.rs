@@ -179,6 +179,7 @@ pub(crate) fn remarks(books: &Books<'_>, run: &RunUsage, bill: &Bill) -> Vec<Str
             format!("Through the next 12 months, what it made costs {own}. As plain files with everything kept ({}): {other}.", units::bytes(plain.bytes))
         }),
         compute,
+        bill.waits.avoided.seconds().filter(|seconds| *seconds >= 0.005).map(|seconds| format!("Deferred saves spared it about {} more of waiting (estimated).", units::seconds(seconds))),
         decoding.map(|seconds| format!("It waited {} more for batches, on decoding and its loader, which is not charged to storage.", units::seconds(seconds))),
         batches.is_none().then(|| "No batch was seen. `with tender.waiting(\"data\"):` times a loader that is not PyTorch's.".into()),
     ].into_iter().flatten().collect()
@@ -260,6 +261,7 @@ pub(super) fn to_json(books: &Books<'_>, (run, bill): &Billed<'_>) -> Value {
         Map::from_iter(Cause::ALL.map(|cause| (cause.as_str().into(), wait(bill.waits.on(cause)))));
     waits["data"] = wait(bill.waits.batches);
     waits["data"]["storage_seconds"] = bill.waits.on(Cause::Data).seconds().into();
+    waits["checkpoint"]["avoided_seconds"] = bill.waits.avoided.seconds().into();
     let (last, retention) =
         (run.attempts.last(), bill.usd_of(Component::Retention).unwrap_or_default());
     let (price, share) =

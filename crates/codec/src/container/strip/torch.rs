@@ -182,6 +182,7 @@ impl Zip {
                 size,
                 flags: 0,
                 crc,
+                entry_offset: 0,
                 is_aligned: false,
             },
             offset,

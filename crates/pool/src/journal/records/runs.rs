@@ -144,4 +144,7 @@ pub struct Waits {
     pub restore_micros: Option<u64>,
     /// From the job's end until all was stored.
     pub drain_micros: Option<u64>,
+    /// About how much longer its saves would have taken, had they not been deferred.
+    #[serde(default)]
+    pub avoided_micros: Option<u64>,
 }

@@ -1,0 +1,68 @@
+//! The memory that one of the job's processes shares with its writer.
+//!
+//! It keeps its pages from one save to the next, since faulting them in takes longer than the copy.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags};
+
+const DATA_START: u64 = 4096;
+
+/// The numbers at its start, which `mailbox.py` also knows. Times are nanoseconds of the monotonic clock.
+#[derive(Clone, Copy)]
+pub(super) enum Word {
+    IsReady,
+    /// The most bytes that the job may put in it.
+    Allowance,
+    /// When the last file became whole.
+    FinishedAt,
+    /// The time spent writing files that nobody waited for.
+    Busy,
+    /// How many whole files the writer still has open, to sync them.
+    Unsynced,
+    /// The job asks the writer to stand still until then.
+    QuietUntil,
+    /// How many ranks may be saving to the same disk.
+    Sharers,
+}
+
+pub(super) struct Arena(pub(super) File);
+
+impl Arena {
+    pub(super) fn create() -> io::Result<Self> {
+        let file = File::from(rustix::fs::memfd_create("tender-saves", MemfdFlags::CLOEXEC)?);
+        file.set_len(DATA_START).map(|()| Self(file))
+    }
+
+    pub(super) fn get(&self, word: Word) -> u64 {
+        let mut bytes = [0; 8];
+        self.0.read_exact_at(&mut bytes, 8 * word as u64).map_or(0, |()| u64::from_ne_bytes(bytes))
+    }
+
+    pub(super) fn set(&self, word: Word, value: u64) {
+        let _ = self.0.write_all_at(&value.to_ne_bytes(), 8 * word as u64);
+    }
+
+    /// The memory that saves take in it.
+    pub(super) fn bytes(&self) -> u64 {
+        self.0.metadata().map_or(0, |found| (found.blocks() * 512).saturating_sub(DATA_START))
+    }
+
+    /// Gives its memory back, unless the job is filling it or `is_needed` then says so.
+    pub(super) fn free(&self, is_needed: impl FnOnce() -> bool) -> io::Result<()> {
+        let length = self.0.metadata()?.len();
+        rustix::fs::fcntl_lock(&self.0, FlockOperation::NonBlockingLockExclusive)?;
+        if !is_needed() {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = rustix::fs::fallocate(&self.0, hole, DATA_START, length);
+        }
+        Ok(rustix::fs::fcntl_lock(&self.0, FlockOperation::Unlock)?)
+    }
+}
+
+pub(super) fn now() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

@@ -1,0 +1,153 @@
+//! The spool's record of deferred files that are not written yet, or not on the disk yet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use tender_checkpoints::nanos_of;
+use tender_pool::{Mtime, Stamp};
+
+use crate::observer::Observer;
+
+/// A writer that has died is replaced within this time, or never.
+const REPLACING: Duration = Duration::from_secs(1);
+
+/// Each mark is an empty file, whose name is numbers.
+#[derive(Clone)]
+pub(crate) struct Marks {
+    pub(super) folder: PathBuf,
+}
+
+impl Marks {
+    pub(crate) fn in_spool(spool: &Path) -> Self {
+        Self { folder: spool.join("deferred") }
+    }
+
+    /// Named by the arena, the file's inode and its time.
+    pub(super) fn unwritten_folder(&self) -> PathBuf {
+        self.folder.join("unwritten")
+    }
+
+    /// Named by the boot, the file's inode, its time and its CRC.
+    pub(super) fn unsynced_folder(&self) -> PathBuf {
+        self.folder.join("unsynced")
+    }
+
+    /// Every writer holds this, shared.
+    pub(super) fn lock(&self) -> io::Result<File> {
+        File::options().read(true).append(true).create(true).open(self.folder.join("lock"))
+    }
+
+    /// By inode, the time that each unwritten file is to end with.
+    pub(crate) fn unwritten(&self) -> BTreeMap<u64, Mtime> {
+        let marks = numbered(&self.unwritten_folder()).into_iter();
+        marks.map(|(_, [_, inode, nanos])| (inode, time_of(nanos))).collect()
+    }
+
+    /// For an arena whose queue has ended. Its job may have died between a mark and its order.
+    pub(super) fn forget(&self, arena: u64) {
+        for (path, [own, _, _]) in numbered(&self.unwritten_folder()) {
+            if own == arena {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+
+    /// Returns when no file is unwritten, or no writer is left.
+    pub(crate) fn wait_until_written(&self) {
+        let mut seen_alive = Instant::now();
+        while !self.unwritten().is_empty() && seen_alive.elapsed() < REPLACING {
+            if self
+                .lock()
+                .is_ok_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)))
+            {
+                seen_alive = Instant::now();
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// A disk takes a file's pages in any order, so after a power cut its index may be there without
+    /// its tensors. Such a file is cut short, as a plain save would have been.
+    pub(crate) fn expose_torn_files(&self, roots: &[&Path], observer: &dyn Observer) {
+        let marks = numbered(&self.unsynced_folder()).into_iter().map(|(_, numbers)| numbers);
+        let doubted = BTreeMap::from_iter(
+            marks
+                .filter(|[own, _, _, _]| *own != boot())
+                .map(|[_, inode, nanos, crc]| ((inode, nanos), crc)),
+        );
+        let mut paths = Vec::from_iter(roots.iter().map(PathBuf::from));
+        let mut folders = BTreeSet::new();
+        while let Some(path) = paths.pop().filter(|_| !doubted.is_empty()) {
+            let Ok(found) = fs::metadata(&path) else { continue };
+            let nanos = nanos_of(Stamp::of(&found).modified) as u64;
+            if found.is_dir() && folders.insert((found.dev(), found.ino())) {
+                paths.extend(
+                    fs::read_dir(&path).into_iter().flatten().flatten().map(|one| one.path()),
+                );
+            } else if let Some(&crc) =
+                doubted.get(&(found.ino(), nanos)).filter(|_| found.is_file())
+                && crc_of(&path).is_ok_and(|now| u64::from(now) != crc)
+            {
+                observer.warn(&format!(
+                    "{} had not reached the disk when the machine stopped",
+                    path.display()
+                ));
+                let _ = File::options()
+                    .write(true)
+                    .open(&path)
+                    .and_then(|file| file.set_len(found.len() / 2));
+            }
+        }
+    }
+
+    /// Why saves have been plain, oldest first.
+    pub(crate) fn reasons(&self) -> Vec<String> {
+        self.lines("reasons")
+    }
+
+    /// What has kept a writer from finishing a file.
+    pub(crate) fn failures(&self) -> Vec<String> {
+        self.lines("failures")
+    }
+
+    fn lines(&self, name: &str) -> Vec<String> {
+        let text = fs::read(self.folder.join(name)).unwrap_or_default();
+        String::from_utf8_lossy(&text).lines().map(String::from).collect()
+    }
+}
+
+fn numbered<const N: usize>(folder: &Path) -> Vec<(PathBuf, [u64; N])> {
+    let parse = |entry: fs::DirEntry| {
+        let name = entry.file_name();
+        let numbers = name.to_str()?.split('-').map(|number| number.parse().ok());
+        Some((entry.path(), numbers.collect::<Option<Vec<_>>>()?.try_into().ok()?))
+    };
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(parse).collect()
+}
+
+fn time_of(nanos: u64) -> Mtime {
+    Mtime { seconds: (nanos / 1_000_000_000) as i64, nanos: (nanos % 1_000_000_000) as u32 }
+}
+
+/// A number for this start of the machine.
+pub(super) fn boot() -> u64 {
+    crc32fast::hash(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()).into()
+}
+
+fn crc_of(path: &Path) -> io::Result<u32> {
+    let (mut file, mut crc) =
+        (BufReader::with_capacity(1 << 20, File::open(path)?), crc32fast::Hasher::new());
+    loop {
+        let block = file.fill_buf()?;
+        let length = block.len();
+        if length == 0 {
+            return Ok(crc.finalize());
+        }
+        crc.update(block);
+        file.consume(length);
+    }
+}

@@ -1,0 +1,128 @@
+//! How much memory an arena may take from the job. The kernel cannot reclaim it, so the writer must.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Never taken, however much else is free.
+const RESERVE_BYTES: u64 = 256 << 20;
+
+/// The files of a control group that have its limits, its use, and the prefix of its totals.
+type Names = (&'static [&'static str], &'static str, &'static str);
+const V2: Names = (&["memory.max", "memory.high"], "memory.current", "");
+const V1: Names = (&["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_");
+
+pub(super) struct Memory {
+    root: PathBuf,
+    /// This process's control group and those above it, where they have a limit.
+    groups: Vec<(PathBuf, Names)>,
+}
+
+impl Memory {
+    /// `root` has `proc` and `sys`.
+    pub(super) fn under(root: &Path) -> Self {
+        let mut groups = Vec::new();
+        for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
+            let (mount, names, own) = match Vec::from_iter(line.splitn(3, ':'))[..] {
+                [_, "", own] => ("sys/fs/cgroup", V2, own),
+                [_, kinds, own] if kinds.contains("memory") => ("sys/fs/cgroup/memory", V1, own),
+                _ => continue,
+            };
+            // A container may see only its own group, at the mount's top.
+            let above = Path::new(own.trim_start_matches('/')).ancestors();
+            groups.extend(above.map(|group| (root.join(mount).join(group), names)));
+        }
+        groups.retain(|(group, names)| limit_of(group, *names).is_some());
+        Self { root: root.into(), groups }
+    }
+
+    /// What could be allocated now, counting the page cache as free.
+    pub(super) fn available(&self) -> u64 {
+        let text = |path: PathBuf| fs::read_to_string(path).unwrap_or_default();
+        let of_group = |(group, names @ (_, used, prefix)): &(PathBuf, Names)| {
+            let stat = text(group.join("memory.stat"));
+            let cached = ["active_file", "inactive_file"]
+                .map(|name| field(&stat, &format!("{prefix}{name}")));
+            let used = number_in(&group.join(used))?.saturating_sub(cached.iter().sum());
+            Some(limit_of(group, *names)?.saturating_sub(used))
+        };
+        let machine = field(&text(self.root.join("proc/meminfo")), "MemAvailable:") * 1024;
+        self.groups.iter().filter_map(of_group).fold(machine, u64::min)
+    }
+}
+
+/// An arena that has `held` bytes may grow until it has as much as is left. Several that grow at once so stop each other.
+pub(super) fn allowance(available: u64, held: u64) -> u64 {
+    (available + held).saturating_sub(RESERVE_BYTES) / 2
+}
+
+/// Whether the job has grown since the arena did.
+pub(super) fn is_short(available: u64, held: u64) -> bool {
+    held > 0 && available < RESERVE_BYTES + held / 4 * 3
+}
+
+fn limit_of(group: &Path, (limits, ..): Names) -> Option<u64> {
+    limits
+        .iter()
+        .filter_map(|name| number_in(&group.join(name)))
+        .filter(|&bytes| bytes < 1 << 60)
+        .min()
+}
+
+fn number_in(path: &Path) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+fn field(text: &str, name: &str) -> u64 {
+    let mut words = text.split_whitespace().skip_while(|word| *word != name);
+    words.nth(1).and_then(|number| number.parse().ok()).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn available(files: &[(&str, &str)]) -> u64 {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in
+            [("proc/meminfo", "MemTotal: 99 kB\nMemAvailable: 50 kB\n")].iter().chain(files)
+        {
+            fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
+            fs::write(root.path().join(path), text).unwrap();
+        }
+        Memory::under(root.path()).available()
+    }
+
+    #[test]
+    fn the_tightest_group_above_the_job_counts_and_its_page_cache_is_free() {
+        assert_eq!(available(&[]), 50 * 1024);
+        let slurm = [
+            ("proc/self/cgroup", "0::/job/step\n"),
+            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
+            ("sys/fs/cgroup/job/memory.max", "9000\n"),
+            ("sys/fs/cgroup/job/memory.current", "8000\n"),
+            ("sys/fs/cgroup/job/memory.stat", "shmem 900\ninactive_file 300\nactive_file 200\n"),
+        ];
+        assert_eq!(available(&slurm), 1500);
+        let docker = [
+            ("proc/self/cgroup", "5:cpu:/x\n4:memory:/docker/abc\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "8000\n"),
+            ("sys/fs/cgroup/memory/memory.stat", "active_file 1\ntotal_active_file 70\n"),
+        ];
+        assert_eq!(available(&docker), 1070);
+    }
+
+    #[test]
+    fn ranks_that_grow_together_leave_room_and_are_not_then_short() {
+        let (total, step, mut held) = (64 << 30, 64 << 20, [0; 8]);
+        for _ in 0..1000 {
+            let available = total - held.iter().sum::<u64>();
+            for own in &mut held {
+                *own += if *own + step <= allowance(available, *own) { step } else { 0 };
+            }
+        }
+        let available = total - held.iter().sum::<u64>();
+        assert!(held[0] > total / 10 && available > total / 10, "{held:?}");
+        assert!(!is_short(available, held[0]) && is_short(available / 2, held[0]));
+    }
+}

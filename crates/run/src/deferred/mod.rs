@@ -1,0 +1,39 @@
+//! Deferred saves: the job copies a save to shared memory and goes on, and a writer finishes the file.
+//!
+//! 1. The probe makes the file at its full size, takes a write lease on it, and copies the tensors to its arena.
+//! 2. It marks the file as unwritten, posts an order that carries the open file, and gives the file its name.
+//! 3. The writer reads the order, which stays in the queue. It writes the file, the index last.
+//! 4. It gives up the lease, removes the mark, and only then takes the order from the queue.
+//!
+//! Whoever opens the file meanwhile waits on the lease. Each of the job's processes that saves has a
+//! writer of its own, which outlives both it and `tender run`. If the writer dies, the queue keeps the
+//! order and the lease, and either of those two starts another.
+
+#[cfg(target_os = "linux")]
+mod arena;
+#[cfg(target_os = "linux")]
+pub(crate) mod host;
+pub(crate) mod marks;
+#[cfg(target_os = "linux")]
+mod memory;
+#[cfg(target_os = "linux")]
+mod order;
+#[cfg(target_os = "linux")]
+pub(crate) mod writer;
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) mod host {
+    pub(crate) fn offer(
+        _: &super::marks::Marks,
+        _: &std::path::Path,
+    ) -> Vec<(&'static str, std::ffi::OsString)> {
+        Vec::new()
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) mod writer {
+    pub fn serve_if_writer() -> bool {
+        false
+    }
+}

@@ -1,0 +1,33 @@
+"""Tender's probe: times a job's waits, tells when it trains, and defers its saves.
+
+It starts no thread, needs nothing installed, imports no framework, and lets no fault of its own
+reach the job. It runs in Python 3.8 and later.
+"""
+
+import atexit
+import os
+import sys
+
+from .hooks import Hooker
+from .life import Life
+from .meter import Meter
+from .spool import overwrite
+
+# Set only under a shell: `any`, or the id of the process that reports for those below it.
+REPORTER = "TENDER_PROBE_REPORTER"
+
+
+def start() -> None:
+    meter = Meter(os.environ["TENDER_PROBE_SPOOL"], os.environ["TENDER_PROBE_OUT"])
+    os.register_at_fork(after_in_child=meter.reset)
+    atexit.register(meter.write)
+    sys.meta_path.insert(0, Hooker(meter))
+    vars(sys)["_tender_meter"] = meter
+    # Only a process that a shell has started reports, also after an `exec`.
+    if os.environ.get(REPORTER) in ("any", str(os.getpid())):
+        os.environ[REPORTER] = str(os.getpid())
+        meter.life = Life(meter.spool)
+    meter.reporter = os.environ.get(REPORTER)
+    if os.environ.get("WORLD_SIZE"):
+        # Tender then knows how many ranks' files make a checkpoint whole.
+        overwrite(os.path.join(meter.spool, "world"), os.environ["WORLD_SIZE"])

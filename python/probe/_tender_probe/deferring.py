@@ -1,0 +1,297 @@
+"""Which saves are deferred, and when the job must wait for one. Any doubt makes a save plain."""
+
+from __future__ import annotations
+
+import atexit
+import errno
+import os
+import re
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+from _thread import get_ident
+from functools import wraps
+
+from .draft import Draft
+from .mailbox import ALLOWANCE, BUSY, FINISHED_AT, Mailbox
+from .meter import AVOIDED, CHECKPOINT
+from .spool import path_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    from .meter import Meter
+
+# A smaller file is written in a few milliseconds. Tests lower this.
+LEAST_BYTES = int(os.environ.get("TENDER_PROBE_LEAST_BYTES", 4 << 20))
+# Files that are further apart than this, in seconds, are of two saves.
+SAVE_GAP = 1.0
+# A save must have been whole for this many seconds before the next, for Tender to take hold of it.
+WHOLE_FOR = 0.25
+
+
+class PlainSave(Exception):
+    """This save is not deferred. Any argument tells the user why."""
+
+
+class Format:
+    """One library's way to save. It is used once a trial has matched the library's own file."""
+
+    def __init__(
+        self, name: str, plainly: Callable[[Any, str], None], drafting: Callable[[Any, Draft], None]
+    ) -> None:
+        self.name, self.plainly, self.drafting = name, plainly, drafting
+        self.is_sound: bool | None = None
+        # The mode that the library asks for, and whether a file that it replaces keeps its own.
+        self.mode, self.keeps_mode = 0o666, True
+
+    def try_out(self, mailbox: Mailbox) -> None:
+        self.is_sound = False
+        torch, folder = sys.modules["torch"], tempfile.mkdtemp(dir=mailbox.folder)
+        try:
+            numbers = torch.arange(20_000, device="cpu")
+            sample = {"b": numbers.float(), "a": numbers, "\xe9": numbers[:3].short()}
+            path = os.path.join(folder, "trial.bin")
+            self.plainly(sample, path)
+            is_private = mode_of(path) == 0o600 and mode_of(create(folder)) != 0o600
+            self.mode = 0o600 if is_private else 0o666
+            os.chmod(path, 0o641)
+            self.plainly(sample, path)
+            self.keeps_mode, expected = mode_of(path) == 0o641, content_of(path)
+            os.unlink(path)
+            draft = Draft(mailbox, path, self.mode)
+            try:
+                self.drafting(sample, draft)
+                draft.commit()
+            finally:
+                draft.close()
+            mailbox.wait()
+            self.is_sound = content_of(path) == expected
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class Deferrer:
+    """`setting` is the device that the output folder is on, or else why no save can be deferred."""
+
+    def __init__(self, meter: Meter, setting: str) -> None:
+        self.meter, self.folder = meter, os.path.join(meter.spool, "deferred")
+        self.device = int(setting) if setting.isdigit() else None
+        self.refusal = None if setting.isdigit() else setting
+        self.mailbox: Mailbox | None = None
+        # Set while the probe itself is saving. A signal's handler may save meanwhile.
+        self.is_active = False
+        # The save under way: its files' names without their numbers, and its call, step and time.
+        self.names: set[str] = set()
+        self.last = (0.0, 0, 0.0)
+        self.is_plain = False
+        # The seconds that deferring has cost the job.
+        self.spent = self.began = 0.0
+        self.said: set[str] = set()
+        os.register_at_fork(after_in_child=self.leave)
+
+    def leave(self) -> None:
+        """PyTorch's threads do not survive a fork, and a copy could wait for them for ever."""
+        self.refusal = "a forked process makes it; a spawned one would do"
+        if self.mailbox:
+            self.mailbox.close()
+        self.mailbox = None
+
+    def place_of(self, destination: Any) -> str:
+        """The whole path of a save into the output folder by the main thread, or else nothing."""
+        try:
+            is_own = not self.is_active and get_ident() == self.meter.thread
+            return path_of(destination) if is_own and self.meter.is_in_out(destination) else ""
+        except Exception:
+            return ""
+
+    def save(self, path: str, size: int, format: Format, fill: Callable[[Draft], None]) -> bool:
+        """Returns false if the caller must save plainly, which raises whatever is wrong."""
+        draft = self.begin(path, format) if size >= LEAST_BYTES else None
+        if not draft:
+            return False
+        try:
+            fill(draft)
+            self.commit(draft)
+            return True
+        except Exception as error:
+            self.explain(error)
+        finally:
+            self.end(draft)
+        self.wait(until_synced=True)
+        return False
+
+    def begin(self, path: str, format: Format) -> Draft | None:
+        """`end` must follow a draft."""
+        draft, self.is_active, self.began = None, True, time.monotonic()
+        try:
+            mailbox = self.admit(path, format)
+            old = self.replaced_at(path)
+            draft = Draft(mailbox, path, 0o600 if old and format.keeps_mode else format.mode)
+            try:
+                draft.lease()
+            except OSError as error:
+                raise PlainSave(f"the file system gives no leases ({error.strerror})") from None
+            if old and format.keeps_mode:
+                os.fchown(draft.file, -1, old.st_gid)
+                os.fchmod(draft.file, stat.S_IMODE(old.st_mode))
+            return draft
+        except BaseException as error:
+            self.end(draft)
+            if not isinstance(error, Exception):
+                raise
+            self.explain(error)
+        # An earlier file must not be lacking when the job has rotated its saves.
+        self.wait(until_synced=self.is_short_of_room(path, 0))
+        return None
+
+    def commit(self, draft: Draft) -> None:
+        draft.commit()
+        # The writer holds on to files that the job deletes, and the job may need their room.
+        if self.is_short_of_room(draft.path, draft.size):
+            self.wait(until_synced=True)
+
+    def end(self, draft: Draft | None) -> None:
+        self.is_active = False
+        if draft:
+            draft.close()
+        self.last = (*self.last[:2], time.monotonic())
+        self.spent += time.monotonic() - self.began
+
+    def admit(self, path: str, format: Format) -> Mailbox:
+        if self.refusal:
+            raise PlainSave(self.refusal)
+        if os.stat(os.path.dirname(path)).st_dev != self.device:
+            raise PlainSave("it is on another file system than --out")
+        mailbox = self.mailbox or self.connect()
+        if not mailbox.is_intact() or not mailbox.has_writer():
+            raise PlainSave("the process that writes saves is gone")
+        if self.is_too_soon(path, mailbox):
+            raise PlainSave("it came before the one before it was written; save less often")
+        if mailbox.get(ALLOWANCE) < LEAST_BYTES:
+            raise PlainSave("there is no memory to spare")
+        if format.is_sound is None:
+            try:
+                format.try_out(mailbox)
+            except Exception:
+                pass
+        if not format.is_sound:
+            raise PlainSave(f"Tender does not know this version of {format.name}")
+        return mailbox
+
+    def connect(self) -> Mailbox:
+        self.refusal = "the job cannot reach Tender's spool"
+        self.mailbox, self.refusal = Mailbox(self.folder), None
+        self.meter.tend = self.tend
+        atexit.register(self.wait)
+        # `tar` and others open files in a way that fails, where it would wait, on a lease.
+        for owner, name in ((subprocess.Popen, "__init__"), (os, "system")):
+            setattr(owner, name, self.after_waiting(getattr(owner, name)))
+        return self.mailbox
+
+    def after_waiting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def patient(*arguments: Any, **keywords: Any) -> Any:
+            self.wait()
+            return function(*arguments, **keywords)
+
+        return patient
+
+    def is_too_soon(self, path: str, mailbox: Mailbox) -> bool:
+        """One save at a time is unwritten. Otherwise a job could rotate away all that are whole."""
+        name, now = re.sub(r"\d+", "", path), time.monotonic()
+        (call, steps, then), meter = self.last, self.meter
+        has_gone_on = meter.steps != steps or name in self.names or now - then > SAVE_GAP
+        if self.names and has_gone_on and not (meter.busy and meter.start == call):
+            self.names.clear()
+            self.is_plain = mailbox.is_busy() or now - mailbox.get(FINISHED_AT) / 1e9 < WHOLE_FOR
+        self.names.add(name)
+        self.last = (meter.start, meter.steps, now)
+        return self.is_plain
+
+    def replaced_at(self, path: str) -> os.stat_result | None:
+        """A draft replaces a file that a plain save may write over. Nothing may show which."""
+        if not os.path.lexists(path):
+            return None
+        old = os.lstat(path)
+        if not stat.S_ISREG(old.st_mode) or old.st_nlink > 1:
+            raise PlainSave("it writes over a link; remove the old file first")
+        is_own = old.st_uid == os.geteuid() and os.access(path, os.W_OK)
+        if not is_own or set(os.listxattr(path)) - {"security.selinux"}:
+            raise PlainSave(
+                "it writes over a file with its own owner or attributes; remove that first"
+            )
+        if self.is_short_of_room(path, old.st_size):
+            raise PlainSave("the disk is nearly full")
+        return old
+
+    def is_short_of_room(self, path: str, size: int) -> bool:
+        try:
+            return shutil.disk_usage(os.path.dirname(path)).free < 2 * size + (64 << 20)
+        except OSError:
+            return False
+
+    def wait(self, until_synced: bool = False) -> None:
+        mailbox, meter, start = self.mailbox, self.meter, time.monotonic()
+        if not mailbox:
+            return
+        was_busy = mailbox.is_busy()
+        mailbox.wait(until_synced)
+        if was_busy and get_ident() == meter.thread:
+            self.spent += time.monotonic() - start
+            if not meter.busy:
+                meter.start = start
+                meter.count(CHECKPOINT, time.monotonic())
+        self.tend()
+
+    def tend(self) -> None:
+        try:
+            if self.mailbox and self.mailbox.is_intact():
+                self.mailbox.rescue()
+                if self.meter.seconds:
+                    self.meter.seconds[AVOIDED] = max(self.mailbox.get(BUSY) / 1e9 - self.spent, 0)
+        except Exception:
+            pass
+
+    def explain(self, error: Exception) -> None:
+        """Tender says each reason once. An error of the job's own is raised by the plain save."""
+        if isinstance(error, PlainSave):
+            reason = str(error)
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            reason = "the disk is nearly full"
+        elif isinstance(error, FileNotFoundError):
+            return
+        else:
+            reason = f"deferring it failed ({type(error).__name__}: {error})"
+        line = " ".join(reason.split())[:300]
+        try:
+            if line and line not in self.said:
+                self.said.add(line)
+                with open(os.path.join(self.folder, "reasons"), "ab", buffering=0) as file:
+                    file.write(os.fsencode(line) + b"\n")
+        except (OSError, ValueError):
+            pass
+
+    def explain_if_large(self, path: str, reason: str) -> None:
+        """After a plain save."""
+        if path and os.path.isfile(path) and os.path.getsize(path) >= LEAST_BYTES:
+            self.explain(PlainSave(self.refusal or reason))
+
+
+def mode_of(path: str) -> int:
+    return stat.S_IMODE(os.stat(path).st_mode)
+
+
+def create(folder: str) -> str:
+    path = os.path.join(folder, "empty")
+    open(path, "w").close()
+    return path
+
+
+def content_of(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
