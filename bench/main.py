@@ -12,6 +12,7 @@ from pathlib import Path
 import auditing
 import billing
 import checkpoints
+import deferring
 import deltas
 import feeding
 import jobs
@@ -41,6 +42,7 @@ PARTS = WITH_CORPUS | {
     "slow-link": transfers.slow_link,
     "stragglers": transfers.stragglers,
     "requests": transfers.requests,
+    "deferring": deferring.stalls,
     "idle": jobs.idle,
     "trainer": jobs.trainer,
     "small-files": scale.small_files,
@@ -68,7 +70,7 @@ PROGRAMS = ("minio", "s5cmd", "restic", "rclone", "s3fs", "time", "taskset", "un
 def run_part(part: str, corpus: Path, scratch: Path) -> None:
     """Each part has a new server, and leaves nothing behind."""
     # A real pool's server does not take cores from the job.
-    niceness = 19 if part in ("stall", "yielding", "trainer", "saving") else 0
+    niceness = 19 if part in ("stall", "deferring", "yielding", "trainer", "saving") else 0
     with (
         tempfile.TemporaryDirectory(dir=scratch) as folder,
         servers.minio(folder, niceness) as endpoint,

@@ -195,3 +195,31 @@ def test_saves_plain_turns_it_off(tender):
     with started(tender, "--saves", "plain") as job:
         job.do("save(1)", "assert '_tender_probe.draft' not in sys.modules")
         assert PLAINLY not in job.end()
+
+
+def test_a_job_cannot_tell_by_open_files_odd_paths_signals_or_its_children(tender):
+    tender.variables["TENDER_SPOOL"] = str(tender.folder / "josé")
+    with paused(tender) as (job, writer):
+        writer.resume()
+        job.do(
+            "import pickle, signal, tempfile, zipfile",
+            "assert zipfile.ZipFile('ckpt-1.pt').namelist()[0] == 'ckpt-1/data.pkl'",
+            "assert pickle.loads(pickle.dumps(os.system)) is os.system",
+            "with tempfile.NamedTemporaryFile(dir='.') as file:",
+            "    save(2, file.name); check(file, 2)",
+            "os.makedirs('runs/a'); os.symlink('runs/a', 'latest')",
+            "save(3, 'latest/../best.pt'); check('runs/best.pt', 3)",
+            "signal.signal(signal.SIGALRM, lambda *_: None)",
+        )
+        tar = "os._exit(os.system('tar cf ../copy.tar x.pt') != 0)"
+        for code in (
+            "signal.setitimer(signal.ITIMER_REAL, 0.1); torch.save(1, 'x.pt')",
+            f"assert (os.wait()[1] if os.fork() else {tar}) == 0",
+        ):
+            time.sleep(1 + BETWEEN_SAVES)
+            writer.suspend()
+            job.do("save(4, 'x.pt')")
+            assert is_leased(job.out / "x.pt")
+            threading.Timer(0.5, writer.resume).start()
+            job.do(code)
+        job.end()

@@ -45,6 +45,7 @@ def test_a_save_that_returned_is_finished_and_one_that_did_not_is_absent(tender,
     tender("flush")
     assert jobs.stored_steps(tender) == steps
     assert sorted(map(step_in, job.out.glob("*.pt"))) == steps
+    assert stage != "copying" or len([*job.out.iterdir()]) == 1
 
 
 @pytest.mark.parametrize("victims", ["tender", "writer", "tender writer"])
@@ -141,3 +142,16 @@ def test_every_rank_of_a_node_is_served(tender):
     script = f"mkdir out/ckpt-1; RANK=0 {rank} & RANK=1 {rank}; wait"
     assert tender(*run(), "sh", "-c", script).stdout == "True\nTrue\n"
     assert [*map(step_in, jobs.fetch(tender, RUN).rglob("*.pt"))] == [1, 1]
+
+
+def test_a_fault_of_tenders_own_makes_any_save_a_plain_one(tender):
+    with paused(tender) as (job, writer):
+        writer.resume()
+        (marks,) = tender.home.rglob("unwritten")
+        marks.rmdir()
+        job.do(*(code.format(2) for code in FORMATS.values()), "check('ckpt-2.pt', 2)")
+        job.do(
+            "own = {'optimizer': state(0)}; dcp.load(own, checkpoint_id='step-2')",
+            "assert own['optimizer']['w'].eq(2).all()",
+        )
+        assert "does not know" not in job.end()

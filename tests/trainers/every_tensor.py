@@ -59,7 +59,7 @@ def unusual():
             torch.randn(2, 30, 20, 20).to(memory_format=torch.channels_last),
             torch.randn(9000, dtype=torch.complex64).conj(),
             [lookalike, lookalike[:12].clone()],
-            dice.randbytes(100_000),
+            bytes(range(256)) * 400,
         ]
     )
 

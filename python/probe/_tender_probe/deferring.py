@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import errno
+import fcntl
 import os
 import re
 import shutil
@@ -15,7 +16,7 @@ import time
 from _thread import get_ident
 from functools import wraps
 
-from .draft import Draft
+from .draft import Draft, lease
 from .mailbox import ALLOWANCE, BUSY, FINISHED_AT, Mailbox
 from .meter import AVOIDED, CHECKPOINT
 from .spool import path_of
@@ -32,6 +33,8 @@ LEAST_BYTES = int(os.environ.get("TENDER_PROBE_LEAST_BYTES", 4 << 20))
 SAVE_GAP = 1.0
 # A save must have been whole for this many seconds before the next, for Tender to take hold of it.
 WHOLE_FOR = 0.25
+# Another process's file is waited for as long as the kernel would wait, in seconds.
+OTHERS_PATIENCE = 45
 
 
 class PlainSave(Exception):
@@ -50,7 +53,6 @@ class Format:
         self.mode, self.keeps_mode = 0o666, True
 
     def try_out(self, mailbox: Mailbox) -> None:
-        self.is_sound = False
         torch, folder = sys.modules["torch"], tempfile.mkdtemp(dir=mailbox.folder)
         try:
             numbers = torch.arange(20_000, device="cpu")
@@ -92,7 +94,13 @@ class Deferrer:
         # The seconds that deferring has cost the job.
         self.spent = self.began = 0.0
         self.said: set[str] = set()
+        self.given_up: set[str] = set()
         os.register_at_fork(after_in_child=self.leave)
+        if not self.refusal:
+            # `tar` and others open files in a way that fails on a lease, where it would wait.
+            for owner, name in ((subprocess.Popen, "__init__"), (os, "system")):
+                setattr(owner, name, self.after_waiting(getattr(owner, name)))
+            os.system.__module__ = "os"
 
     def leave(self) -> None:
         """PyTorch's threads do not survive a fork, and a copy could wait for them for ever."""
@@ -105,6 +113,8 @@ class Deferrer:
         """The whole path of a save into the output folder by the main thread, or else nothing."""
         try:
             is_own = not self.is_active and get_ident() == self.meter.thread
+            # After a link, `..` leads elsewhere than it seems to.
+            is_own = is_own and ".." not in str(destination).lstrip("./").split("/")
             return path_of(destination) if is_own and self.meter.is_in_out(destination) else ""
         except Exception:
             return ""
@@ -113,6 +123,7 @@ class Deferrer:
         """Returns false if the caller must save plainly, which raises whatever is wrong."""
         draft = self.begin(path, format) if size >= LEAST_BYTES else None
         if not draft:
+            self.wait_for_file(path)
             return False
         try:
             fill(draft)
@@ -133,7 +144,7 @@ class Deferrer:
             old = self.replaced_at(path)
             draft = Draft(mailbox, path, 0o600 if old and format.keeps_mode else format.mode)
             try:
-                draft.lease()
+                lease(draft.file, fcntl.F_WRLCK)
             except OSError as error:
                 raise PlainSave(f"the file system gives no leases ({error.strerror})") from None
             if old and format.keeps_mode:
@@ -177,8 +188,10 @@ class Deferrer:
         if format.is_sound is None:
             try:
                 format.try_out(mailbox)
+            except OSError:
+                raise
             except Exception:
-                pass
+                format.is_sound = False
         if not format.is_sound:
             raise PlainSave(f"Tender does not know this version of {format.name}")
         return mailbox
@@ -188,18 +201,41 @@ class Deferrer:
         self.mailbox, self.refusal = Mailbox(self.folder), None
         self.meter.tend = self.tend
         atexit.register(self.wait)
-        # `tar` and others open files in a way that fails, where it would wait, on a lease.
-        for owner, name in ((subprocess.Popen, "__init__"), (os, "system")):
-            setattr(owner, name, self.after_waiting(getattr(owner, name)))
         return self.mailbox
 
     def after_waiting(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def patient(*arguments: Any, **keywords: Any) -> Any:
-            self.wait()
+            self.wait_for_all()
             return function(*arguments, **keywords)
 
         return patient
+
+    def unwritten(self) -> set[str]:
+        """The marks of every process of the job."""
+        try:
+            return set(os.listdir(os.path.join(self.folder, "unwritten"))) - self.given_up
+        except OSError:
+            return set()
+
+    def wait_for_all(self) -> None:
+        self.wait()
+        marks, deadline = self.unwritten(), time.monotonic() + OTHERS_PATIENCE
+        while marks and not self.is_active and time.monotonic() < deadline:
+            time.sleep(0.005)
+            marks &= self.unwritten()
+        if not self.is_active:
+            self.given_up |= marks
+
+    def wait_for_file(self, path: str) -> None:
+        """Before a plain save over it. A signal would fail a library's own wait on the lease."""
+        marks = self.unwritten()
+        try:
+            is_unwritten = marks and any(f"-{os.stat(path).st_ino}-" in mark for mark in marks)
+        except OSError:
+            return
+        if is_unwritten:
+            self.wait_for_all()
 
     def is_too_soon(self, path: str, mailbox: Mailbox) -> bool:
         """One save at a time is unwritten. Otherwise a job could rotate away all that are whole."""
@@ -225,6 +261,9 @@ class Deferrer:
             raise PlainSave(
                 "it writes over a file with its own owner or attributes; remove that first"
             )
+        self.wait_for_file(path)
+        if is_open_to_write(path):
+            raise PlainSave("it writes over a file that is open; close that first")
         if self.is_short_of_room(path, old.st_size):
             raise PlainSave("the disk is nearly full")
         return old
@@ -280,6 +319,16 @@ class Deferrer:
         """After a plain save."""
         if path and os.path.isfile(path) and os.path.getsize(path) >= LEAST_BYTES:
             self.explain(PlainSave(self.refusal or reason))
+
+
+def is_open_to_write(path: str) -> bool:
+    with open(path, "rb", buffering=0) as file:
+        try:
+            lease(file.fileno(), fcntl.F_RDLCK)
+        except BlockingIOError:
+            return True
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
 
 
 def mode_of(path: str) -> int:

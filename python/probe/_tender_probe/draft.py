@@ -35,12 +35,16 @@ ZIP_END_BYTES = 22
 
 
 class Draft:
-    """Until `commit`, the file has a hidden name, and the one that it replaces is untouched."""
+    """Until `commit`, it has no name or a hidden one, and the file that it replaces is whole."""
 
     def __init__(self, mailbox: Mailbox, path: str, mode: int) -> None:
         self.mailbox, self.path, self.began = mailbox, path, time.monotonic_ns()
         self.hidden = os.path.join(os.path.dirname(path), f".tender-{os.urandom(6).hex()}.tmp")
-        self.file = os.open(self.hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            self.file = os.open(os.path.dirname(path), os.O_RDWR | os.O_TMPFILE, mode)
+        except OSError:
+            # Before Linux 6.10, a container's overlayfs has no files without names.
+            self.file = os.open(self.hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
         self.size, self.magic = 0, b""
         # For each run of bytes in the arena: its offset in the file, its length and its place.
         self.pieces: list[list[int]] = []
@@ -49,12 +53,6 @@ class Draft:
         self.index: tuple[int, int] | None = None
         self.has_checksums, self.must_sync = True, False
         mailbox.take()
-
-    def lease(self) -> None:
-        """Whoever opens the file now waits. By default the kernel would send the job SIGIO."""
-        fcntl.fcntl(self.file, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(self.file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        fcntl.fcntl(self.file, fcntl.F_SETOWN, 0)
 
     def note_piece(self, count: int) -> None:
         start, last = self.mailbox.position - count, self.pieces[-1:]
@@ -129,7 +127,11 @@ class Draft:
             os.posix_fallocate(self.file, 0, self.size)
         os.pwrite(self.file, self.magic, 0)
         found = os.fstat(self.file)
+        if not found.st_nlink:
+            # Only with a folder's descriptor does Python follow the link.
+            os.link(f"/proc/self/fd/{self.file}", self.hidden, src_dir_fd=self.file)
         order = {
+            "path": ascii(self.path),
             "size": self.size,
             "pieces": self.pieces,
             "archive_ends": self.archive_ends,
@@ -151,6 +153,9 @@ class Draft:
             remove(mark)
             raise
         else:
+            # The kernel has begun to count down for whoever found the hidden file.
+            if fcntl.fcntl(self.file, fcntl.F_GETLEASE) != fcntl.F_WRLCK:
+                self.mailbox.wait()
             os.rename(self.hidden, self.path)
         finally:
             for old in files[1:]:
@@ -160,6 +165,13 @@ class Draft:
         remove(self.hidden)
         os.close(self.file)
         self.mailbox.give_back()
+
+
+def lease(file: int, kind: int) -> None:
+    """With a write lease, whoever opens the file waits. By default the job would be sent SIGIO."""
+    fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+    fcntl.fcntl(file, fcntl.F_SETLEASE, kind)
+    fcntl.fcntl(file, fcntl.F_SETOWN, 0)
 
 
 def on_host(data: Any) -> Any:

@@ -28,8 +28,6 @@ DEVICES = ("cpu", "cuda")
 STREAM_NAME = "archive"
 # The writer refuses an archive with many more members.
 RECORDS_MAX = 500_000
-# These versions of PyTorch only append to a distributed checkpoint's files.
-DCP_VERSIONS = ((2, 5), (2, 16))
 
 
 class Sink(io.RawIOBase):
@@ -110,6 +108,7 @@ def hook_torch(deferrer: Deferrer, torch: ModuleType) -> None:
 
     @contextlib.contextmanager
     def open_and_explain(destination: Any, path: str, reason: str) -> Iterator[Any]:
+        deferrer.wait_for_file(path)
         with open_plainly(destination) as archive:
             yield archive
         deferrer.explain_if_large(path, reason)
@@ -258,25 +257,50 @@ class ShardStream(Sink):
 
 
 def hook_dcp(deferrer: Deferrer, module: ModuleType) -> None:
-    open_plainly, format = module.FileSystem.create_stream, torch_format()
-    version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
-    if not DCP_VERSIONS[0] <= version <= DCP_VERSIONS[1]:
-        format.is_sound = False
+    open_plainly, write_plainly = (
+        module.FileSystem.create_stream,
+        module._FileSystemWriter.write_data,
+    )
+    format = torch_format()
+    # The drafts of the save under way, or `None` if it is a plain one.
+    drafts: list[Draft] | None = None
+
+    @wraps(write_plainly)
+    def write_data(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        """After any error the files are written again plainly, which raises the job's own."""
+        nonlocal drafts
+        if not deferrer.place_of(getattr(self, "path", None)):
+            return write_plainly(self, *arguments, **keywords)
+        if getattr(self, "thread_count", None) == 1 and can_record():
+            drafts = []
+            try:
+                return write_plainly(self, *arguments, **keywords)
+            except Exception as error:
+                if not drafts:
+                    raise
+                deferrer.explain(error)
+            finally:
+                drafts = None
+            deferrer.wait(until_synced=True)
+        else:
+            deferrer.explain(PlainSave("deferring DCP needs PyTorch 2.5, and `thread_count=1`"))
+        return write_plainly(self, *arguments, **keywords)
 
     @wraps(open_plainly)
     @contextlib.contextmanager
     def create_stream(self: Any, path: Any, mode: str) -> Iterator[Any]:
-        is_shard = mode == "wb" and str(path).endswith(".distcp")
+        is_shard = drafts is not None and mode == "wb" and str(path).endswith(".distcp")
         place = deferrer.place_of(path) if is_shard else ""
         draft = deferrer.begin(place, format) if place else None
-        if not draft:
+        if not draft or drafts is None:
             with open_plainly(self, path, mode) as stream:
                 yield stream
             return
+        drafts.append(draft)
         try:
             yield ShardStream(draft)
             deferrer.commit(draft)
         finally:
             deferrer.end(draft)
 
-    module.FileSystem.create_stream = create_stream
+    module.FileSystem.create_stream, module._FileSystemWriter.write_data = create_stream, write_data

@@ -32,8 +32,9 @@ QUIET_SECONDS = 0.1
 
 class Mailbox:
     def __init__(self, folder: str) -> None:
-        self.folder = folder
-        sending, self.queue, self.arena = connect(folder)
+        # A socket's path may have only 107 bytes, and PyTorch treats one that is not ASCII apart.
+        self.whole_folder, self.folder = folder, f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}"
+        sending, self.queue, self.arena = connect(self.folder)
         self.sender = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=sending)
         self.sender.settimeout(None)
         self.id = os.fstat(self.arena).st_ino
@@ -127,7 +128,12 @@ class Mailbox:
         self.add(order)
         self.keep_writer_still()
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", files))
-        self.sender.sendmsg([place], [rights])
+        try:
+            self.sender.sendmsg([place], [rights], socket.MSG_DONTWAIT)
+        except OSError:
+            # The queue is full, or the user has too many files in queues.
+            self.wait()
+            self.sender.sendmsg([place], [rights], socket.MSG_DONTWAIT)
 
     def wait(self, until_synced: bool = False) -> None:
         """Returns when every file that was posted is whole."""
@@ -144,7 +150,10 @@ class Mailbox:
             return
         streams = [(os.POSIX_SPAWN_DUP2, self.queue, 0), (os.POSIX_SPAWN_DUP2, self.arena, 1)]
         try:
-            program, words = os.environ["TENDER_PROBE_WRITER"], ["save-writer", self.folder, "once"]
+            program, words = (
+                os.environ["TENDER_PROBE_WRITER"],
+                ["save-writer", self.whole_folder, "once"],
+            )
             os.waitpid(os.posix_spawn(program, words, {}, file_actions=streams), 0)
         except (OSError, KeyError):
             pass
@@ -166,16 +175,11 @@ class Mailbox:
 def connect(folder: str) -> tuple[int, int, int]:
     """Asks `tender run` for the two ends of a queue, and an arena."""
     found = array.array("i")
-    # A socket's path may have only 107 bytes.
-    near = os.open(folder, os.O_RDONLY)
-    try:
-        with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(PATIENCE_SECONDS)
-            line.connect(f"/proc/self/fd/{near}/socket")
-            room = socket.CMSG_LEN(3 * found.itemsize)
-            found.frombytes(line.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)[1][0][2])
-    finally:
-        os.close(near)
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(PATIENCE_SECONDS)
+        line.connect(f"{folder}/socket")
+        room = socket.CMSG_LEN(3 * found.itemsize)
+        found.frombytes(line.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)[1][0][2])
     sending, queue, arena = found
     return sending, queue, arena
 

@@ -12,7 +12,7 @@ use crate::journal::{pack_summary, unpack_summary};
 use crate::{Error, Options, Pool, Result, State};
 
 /// Its number changes with that of the summaries.
-const FOLDER: &str = "states/3";
+const FOLDER: &str = "states/4";
 
 fn path_of(location: &Location, options: &Options) -> Option<PathBuf> {
     let name = Hash::of(location.to_string().as_bytes());

@@ -27,8 +27,9 @@ fn next_turn() -> u64 {
 }
 
 /// This thread's loans, until the next call, come before those of any job that begins later.
+/// A thread that has no job, such as a mount's or the one that takes results, comes before them all.
 pub(super) fn begin_job() {
-    TURN.set(Some(next_turn()));
+    TURN.set(Some(next_turn() | 1 << 63));
 }
 
 pub(crate) struct Codecs {

@@ -24,6 +24,9 @@ const POLL_MAX: Duration = Duration::from_secs(120);
 /// The pause between polls is this many times a poll's length, which keeps polling to 0.25% of a core.
 const POLL_IDLENESS: u32 = 400;
 
+/// No event names a deferred file when it becomes whole.
+const WHILE_UNWRITTEN: Duration = Duration::from_millis(25);
+
 /// The watcher wakes at least this often.
 const TICK: Duration = Duration::from_millis(500);
 /// A save that waits for more is looked at often for this long, which outlasts every timed wait.
@@ -164,16 +167,18 @@ impl<'a> Watcher<'a> {
         let (mut next_poll, mut last_wake, mut back) = (Instant::now(), Instant::now(), None);
         let (mut wish, mut last_change, mut last_stir) =
             (Wish::default(), Instant::now(), Instant::now());
+        let mut was_unwritten = false;
         while self.ending.is_none() {
             let mut due = self.waiting_for(Again::Soon);
             let is_prompt = !due.is_empty() || wish.look_soon && last_change.elapsed() < PROMPT_FOR;
             let pause = next_poll.saturating_duration_since(Instant::now());
+            let pause = if was_unwritten { pause.min(WHILE_UNWRITTEN) } else { pause };
             let first = match hints.recv_timeout(pause.min(if is_prompt { POLL_MIN } else { TICK }))
             {
                 Err(RecvTimeoutError::Disconnected) => Some(Hint::JobEnded(Ending::Died, true)),
                 hint => hint.ok(),
             };
-            let mut is_stirred = false;
+            let mut is_stirred = was_unwritten;
             for hint in first.into_iter().chain(hints.try_iter().take(10_000)) {
                 match hint {
                     Hint::Changed(path) => {
@@ -202,6 +207,7 @@ impl<'a> Watcher<'a> {
                 due = self.poll(&mut scanner, &mut events);
             }
             let (changed, unwritten) = self.changed(due, is_overdue);
+            was_unwritten = !unwritten.is_empty();
             if is_poll {
                 next_poll =
                     Instant::now() + (start.elapsed() * POLL_IDLENESS).clamp(POLL_MIN, POLL_MAX);

@@ -26,6 +26,8 @@ pub(super) enum Word {
     QuietUntil,
     /// How many ranks may be saving to the same disk.
     Sharers,
+    /// When the job began the file that a writer last set to work on.
+    Begun,
 }
 
 pub(super) struct Arena(pub(super) File);

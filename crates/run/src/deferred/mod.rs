@@ -3,7 +3,7 @@
 //! 1. The probe makes the file at its full size, takes a write lease on it, and copies the tensors to its arena.
 //! 2. It marks the file as unwritten, posts an order that carries the open file, and gives the file its name.
 //! 3. The writer reads the order, which stays in the queue. It writes the file, the index last.
-//! 4. It gives up the lease, removes the mark, and only then takes the order from the queue.
+//! 4. It removes the mark, gives up the lease, and only then takes the order from the queue.
 //!
 //! Whoever opens the file meanwhile waits on the lease. Each of the job's processes that saves has a
 //! writer of its own, which outlives both it and `tender run`. If the writer dies, the queue keeps the

@@ -17,6 +17,8 @@ const TICK: Duration = Duration::from_millis(20);
 /// As `draft.py` posts it.
 #[derive(Deserialize)]
 pub(super) struct Order {
+    /// For messages. The job may have renamed it since.
+    pub(super) path: String,
     pub(super) size: u64,
     /// In file order, each run of bytes that is in the arena: its offset in the file, its length,
     /// and its place. The job has written the rest itself.
@@ -65,7 +67,7 @@ impl<'a> Image<'a> {
         let Order { size, archive_ends, has_checksums, index: (first, last), .. } = self.order;
         let mut checksums = TorchChecksums::of(self, archive_ends, *has_checksums)?;
         let (mut buffer, mut crc) = (vec![0; BLOCK_BYTES as usize], crc32fast::Hasher::new());
-        let file = TimedFile(self.file);
+        let file = TimedFile(self.file, *size);
         let (mut offset, mut index) = (0, Vec::new());
         while offset < *size {
             pause();
@@ -114,16 +116,20 @@ impl ReadAt for Image<'_> {
     }
 }
 
-/// A file whose time is put back after each write, since jobs rotate and resume by time.
-struct TimedFile<'a>(&'a File);
+/// A file whose time is put back after each write, since jobs rotate and resume by time. With its size.
+struct TimedFile<'a>(&'a File, u64);
 
 impl TimedFile<'_> {
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        let (before, began) = (self.0.metadata()?.modified()?, SystemTime::now() - TICK);
+        let (found, began) = (self.0.metadata()?, SystemTime::now() - TICK);
+        // The kernel breaks the lease of a writer that is stopped for long enough.
+        if found.len() != self.1 {
+            return Err(io::Error::other("it was written over meanwhile"));
+        }
         self.0.write_all_at(bytes, offset)?;
         // Any other time is one that the job has just given it.
         if (began..=SystemTime::now()).contains(&self.0.metadata()?.modified()?) {
-            self.0.set_modified(before)?;
+            self.0.set_modified(found.modified()?)?;
         }
         Ok(())
     }

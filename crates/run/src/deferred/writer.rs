@@ -133,13 +133,22 @@ impl Writer {
 
     /// A file that cannot be written is left without its index, and no more are deferred.
     fn finish(&self, order: &Order, file: &File) -> Option<Unsynced> {
-        let (own, was_leased) =
-            (PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())), is_unwanted(file));
+        let inode = |file: &File| file.metadata().map_or(0, |found| found.ino());
+        let mark = format!("{}-{}-{}", inode(&self.arena.0), inode(file), order.modified);
+        let mark = self.marks.unwritten_folder().join(mark);
+        if self.arena.get(Word::Begun) == order.began {
+            // The writer before may have finished, and the job have written over the file since.
+            if !mark.exists() {
+                control_lease(file, libc::F_SETLEASE, libc::F_UNLCK);
+                return None;
+            }
+            let _ = mend_time(order, file);
+        }
+        self.arena.set(Word::Begun, order.began);
         let written = self.write(order, file);
         if let Err(error) = &written {
             self.disk_rate.store(1, Relaxed);
-            let name = fs::read_link(&own).unwrap_or_default();
-            let line = format!("{} could not be written: {error}\n", name.display());
+            let line = format!("the save {} could not be written: {error}\n", order.path);
             let failures =
                 File::options().append(true).create(true).open(self.marks.folder.join("failures"));
             let _ = failures.and_then(|mut failures| failures.write_all(line.as_bytes()));
@@ -147,13 +156,10 @@ impl Writer {
         if let (Ok((_, busy)), true) = (&written, is_unwanted(file)) {
             self.arena.set(Word::Busy, self.arena.get(Word::Busy) + busy);
         }
+        let _ = fs::remove_file(mark);
         control_lease(file, libc::F_SETLEASE, libc::F_UNLCK);
-        let inode = |file: &File| file.metadata().map_or(0, |found| found.ino());
-        let mark = format!("{}-{}-{}", inode(&self.arena.0), inode(file), order.modified);
-        let _ = fs::remove_file(self.marks.unwritten_folder().join(mark));
-        if was_leased {
-            self.arena.set(Word::FinishedAt, now());
-        }
+        let own = format!("/proc/self/fd/{}", file.as_raw_fd());
+        self.arena.set(Word::FinishedAt, now());
         let whole =
             Unsynced { mark: written.ok()?.0, file: File::open(own).ok()?, began: order.began };
         self.count_unsynced(1);
@@ -163,7 +169,6 @@ impl Writer {
     /// Returns the file's mark as unsynced, and the nanoseconds that the work took.
     fn write(&self, order: &Order, file: &File) -> io::Result<(Option<PathBuf>, u64)> {
         let (start, mut paused) = (now(), 0);
-        mend_time(order, file)?;
         let unsealed = Image { order, arena: &self.arena.0, file }.write(|| {
             let began = now();
             while now() < self.arena.get(Word::QuietUntil) && is_unwanted(file) {

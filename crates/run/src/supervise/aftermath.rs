@@ -118,7 +118,9 @@ impl<'a> Running<'a> {
             let what = if exit.outcome == Outcome::Preempted { "was preempted" } else { "failed" };
             observer.note(&format!("attempt {} {what}; {durable}", self.begun.attempt.number));
         }
-        let is_stored = matches!(finished, Ok(true)) && tally.lost.is_empty();
+        let is_stored = matches!(finished, Ok(true))
+            && tally.lost.is_empty()
+            && self.marks().failures().is_empty();
         (
             Ended { code: exit.code, was_preempted: exit.outcome == Outcome::Preempted, is_stored },
             finished.is_ok() && tally.lost.is_empty(),

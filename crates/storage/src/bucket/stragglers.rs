@@ -53,7 +53,11 @@ where
     loop {
         tokio::select! {
             biased;
-            reply = &mut first => return reply,
+            reply = &mut first => {
+                // S3 says so while another write to the key is in flight, which may be the repeat.
+                let is_conflict = Result::as_ref(&reply).is_ok_and(|reply| status_of(reply) == StatusCode::CONFLICT);
+                return if is_conflict { repeats.next().await.unwrap_or(reply) } else { reply };
+            }
             Some(reply) = repeats.next() => {
                 let is_clear = |status: StatusCode| status.is_success() || status == StatusCode::NOT_FOUND;
                 if Result::as_ref(&reply).is_ok_and(|reply| is_clear(status_of(reply))) {
