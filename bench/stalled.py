@@ -16,7 +16,7 @@ from rig import warm_memory
 
 SAVES, LAYERS, WIDTH = 5, 68, 1024
 # Work between saves that takes about as long as storing one.
-PRODUCTS = 150
+PRODUCTS = 120
 
 saves: list[list[float]] = []
 clock = {"start": 0.0, "warming": 0.0}
@@ -37,7 +37,7 @@ class Network(torch.nn.Module):
 
 def begin(step: int) -> None:
     start = time.time()
-    warm_memory(2 << 30)
+    warm_memory(1 << 30)
     clock["warming"] += time.time() - start
     saves.append([step, time.time()])
 

@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support import jobs
 from support.deferring import BETWEEN_SAVES, is_leased, paused, started, step_in
@@ -223,3 +224,13 @@ def test_a_job_cannot_tell_by_open_files_odd_paths_signals_or_its_children(tende
             threading.Timer(0.5, writer.resume).start()
             job.do(code)
         job.end()
+
+
+def test_from_the_second_save_on_no_tensor_is_written_by_the_job(tender):
+    with paused(tender) as (job, writer):
+        before = psutil.Process(job.pid).io_counters().write_chars
+        job.do("save(2)")
+        assert psutil.Process(job.pid).io_counters().write_chars - before < 100_000
+        writer.resume()
+        job.end()
+    assert step_in(job.out / "ckpt-2.pt") == 2

@@ -131,8 +131,7 @@ def test_a_save_that_has_no_room_raises_at_the_call_as_a_plain_one_does(tender):
 RANKS = """
 import os
 save(1, f"out/ckpt-1/rank{os.environ['RANK']}.pt")
-with open("/proc/self/maps") as maps:
-    print("tender-saves" in maps.read())
+print(any("tender-saves" in os.path.realpath(one) for one in os.scandir("/proc/self/fd")))
 """
 
 
@@ -140,7 +139,9 @@ def test_every_rank_of_a_node_is_served(tender):
     jobs.need_modules("torch", "safetensors")
     rank = shlex.join(python(START + RANKS))
     script = f"mkdir out/ckpt-1; RANK=0 {rank} & RANK=1 {rank}; wait"
-    assert tender(*run(), "sh", "-c", script).stdout == "True\nTrue\n"
+    ran = tender(*run(), "sh", "-c", script)
+    assert ran.stdout.count("True") == 2
+    assert "waited for its disk" not in ran.stderr
     assert [*map(step_in, jobs.fetch(tender, RUN).rglob("*.pt"))] == [1, 1]
 
 

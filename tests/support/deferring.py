@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 import time
 
@@ -79,8 +80,9 @@ def paused(tender, first="save(1)"):
     with started(tender) as job:
         job.do(first)
         wait_until(lambda: jobs.stored(tender), "the first save")
-        time.sleep(BETWEEN_SAVES)
         writer = writer_of(job)
+        wait_until(lambda: os.stat(f"/proc/{writer.pid}/fd/1").st_blocks > 24_000, "its memory")
+        time.sleep(BETWEEN_SAVES)
         writer.suspend()
         try:
             yield job, writer

@@ -17,6 +17,8 @@ VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",
+    # Their checkpoints are tiny, and are to be deferred as large ones are.
+    "TENDER_PROBE_LEAST_BYTES": "0",
     "JAX_PLATFORMS": "cpu",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }

@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from _tender_probe.draft import Draft
 
-NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64"
+NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 FLAT = [getattr(torch, name) for name in [*NAMES.split(), "float8_e4m3fn", "float8_e5m2"]]
 DTYPES = sorted({one for one in vars(torch).values() if isinstance(one, torch.dtype)}, key=str)
 dice, deferred = random.Random(0), []

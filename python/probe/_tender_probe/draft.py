@@ -148,7 +148,7 @@ class Draft:
             # Freeing the old file takes as long as a save, and falls to whoever holds it last.
             if os.path.exists(self.path):
                 files.append(os.open(self.path, os.O_PATH))
-            self.mailbox.post(json.dumps(order).encode(), files)
+            self.mailbox.post(json.dumps(order).encode(), files, self.size)
         except BaseException:
             remove(mark)
             raise

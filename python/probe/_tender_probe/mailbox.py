@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 # The words at the arena's start, as `Word` in `crates/run/src/deferred/arena.rs` describes them.
-IS_READY, ALLOWANCE, FINISHED_AT, BUSY, UNSYNCED, QUIET_UNTIL, SHARERS = range(7)
+IS_READY, ALLOWANCE, FINISHED_AT, BUSY, UNSYNCED, QUIET_UNTIL, SHARERS, WANTED = range(8)
 DATA_START = 4096
 # The arena is mapped in windows of this size, as it grows.
 WINDOW_BYTES = 256 << 20
-MADV_POPULATE_WRITE = 23
+MADV_POPULATE_READ = 22
 PATIENCE_SECONDS = 5
 # A job looks at its files, and rotates them, in the moment after a save.
 QUIET_SECONDS = 0.1
@@ -39,8 +39,10 @@ class Mailbox:
         self.sender.settimeout(None)
         self.id = os.fstat(self.arena).st_ino
         self.windows: list[tuple[mmap.mmap, Any]] = []
-        # Where the arena's free part begins, and how much of it has pages.
-        self.position = self.warm = DATA_START
+        # Where the arena's free part begins, how far it has pages, and how far they are mapped.
+        self.position = self.warm = self.mapped = DATA_START
+        # The size of the files that are in the queue together.
+        self.queued = 0
         self.is_lost = False
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "1")
         self.set(SHARERS, int(ranks) if ranks.isdigit() else 1)
@@ -81,14 +83,17 @@ class Mailbox:
         """Until `give_back`, the writer does not free the arena's memory."""
         fcntl.lockf(self.arena, fcntl.LOCK_EX)
         if not self.is_busy():
-            self.position = DATA_START
+            self.position, self.queued = DATA_START, 0
         self.warm = os.fstat(self.arena).st_blocks * 512
+        if self.warm < self.mapped:
+            self.mapped = DATA_START
 
     def give_back(self) -> None:
         fcntl.lockf(self.arena, fcntl.LOCK_UN)
 
     def room(self) -> int:
-        return max(self.get(ALLOWANCE) - self.position, 0)
+        """New pages take longer than the file would, so the writer adds them between saves."""
+        return max(min(self.get(ALLOWANCE), self.warm) - self.position, 0)
 
     def add(self, data: Any) -> None:
         self.position += write_at(self.arena, data, self.position)
@@ -99,10 +104,11 @@ class Mailbox:
         while len(self.windows) <= index:
             self.map_window()
         (memory, window), count = self.windows[index], min(count, WINDOW_BYTES - offset)
-        if self.position + count > self.warm:
+        if self.position + count > self.mapped:
+            self.mapped = self.position + count
             first = offset - offset % mmap.PAGESIZE
             try:
-                memory.madvise(MADV_POPULATE_WRITE, first, offset + count - first)
+                memory.madvise(MADV_POPULATE_READ, first, offset + count - first)
             except OSError:
                 pass
         self.keep_writer_still()
@@ -123,7 +129,9 @@ class Mailbox:
         """Each write moves a file's time until the writer has put that back, so it stands still."""
         self.set(QUIET_UNTIL, int((time.monotonic() + QUIET_SECONDS) * 1e9))
 
-    def post(self, order: bytes, files: list[int]) -> None:
+    def post(self, order: bytes, files: list[int], size: int) -> None:
+        self.queued += size + len(order)
+        self.set(WANTED, max(self.get(WANTED), self.queued + self.queued // 100 + DATA_START))
         place = f"{self.position} {len(order)}".encode()
         self.add(order)
         self.keep_writer_still()

@@ -9,6 +9,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags};
 
 const DATA_START: u64 = 4096;
+/// It grows by this much at a time, between looks at the memory that is left.
+const STEP_BYTES: u64 = 16 << 20;
 
 /// The numbers at its start, which `mailbox.py` also knows. Times are nanoseconds of the monotonic clock.
 #[derive(Clone, Copy)]
@@ -26,6 +28,8 @@ pub(super) enum Word {
     QuietUntil,
     /// How many ranks may be saving to the same disk.
     Sharers,
+    /// The size that would have held the job's largest save.
+    Wanted,
     /// When the job began the file that a writer last set to work on.
     Begun,
 }
@@ -52,15 +56,35 @@ impl Arena {
         self.0.metadata().map_or(0, |found| (found.blocks() * 512).saturating_sub(DATA_START))
     }
 
-    /// Gives its memory back, unless the job is filling it or `is_needed` then says so.
+    /// Takes a step towards having this many bytes. Its pages are all at its start.
+    pub(super) fn grow(&self, bytes: u64, is_needed: impl FnOnce() -> bool) -> io::Result<()> {
+        self.unless_in_use(|| {
+            if is_needed() {
+                return Err(io::ErrorKind::ResourceBusy.into());
+            }
+            let held = self.bytes();
+            let zeros = vec![0; bytes.saturating_sub(held).min(STEP_BYTES) as usize];
+            self.0.write_all_at(&zeros, DATA_START + held)
+        })
+    }
+
+    /// Gives its memory back, unless `is_needed` says so once the job cannot be filling it.
     pub(super) fn free(&self, is_needed: impl FnOnce() -> bool) -> io::Result<()> {
-        let length = self.0.metadata()?.len();
+        self.unless_in_use(|| {
+            if !is_needed() {
+                self.set(Word::Wanted, 0);
+                let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                rustix::fs::fallocate(&self.0, hole, DATA_START, self.0.metadata()?.len())?;
+            }
+            Ok(())
+        })
+    }
+
+    fn unless_in_use(&self, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         rustix::fs::fcntl_lock(&self.0, FlockOperation::NonBlockingLockExclusive)?;
-        if !is_needed() {
-            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = rustix::fs::fallocate(&self.0, hole, DATA_START, length);
-        }
-        Ok(rustix::fs::fcntl_lock(&self.0, FlockOperation::Unlock)?)
+        let changed = change();
+        rustix::fs::fcntl_lock(&self.0, FlockOperation::Unlock)?;
+        changed
     }
 }
 

@@ -28,6 +28,7 @@ const TIMED_BYTES_MIN: u64 = 64 << 20;
 const PATIENCE_DIVISOR: u64 = 3;
 /// A job can touch a few hundred megabytes in this time.
 const LOOK_EVERY: Duration = Duration::from_millis(40);
+const KEPT_MAX: usize = 32;
 
 struct Writer {
     queue: OwnedFd,
@@ -80,8 +81,7 @@ fn serve(marks: Marks, is_once: bool) -> io::Result<()> {
     writer.arena.set(Word::Unsynced, 0);
     let (syncing, whole) = mpsc::channel();
     let (syncer, watcher) = (writer.clone(), writer.clone());
-    std::thread::Builder::new()
-        .spawn(move || whole.into_iter().for_each(|file| syncer.sync(file)))?;
+    std::thread::Builder::new().spawn(move || syncer.follow(whole))?;
     if !is_once {
         std::thread::Builder::new().spawn(move || watcher.watch_memory())?;
     }
@@ -189,8 +189,28 @@ impl Writer {
         unsealed.seal().map(|()| (is_marked.then_some(mark), busy))
     }
 
+    /// Syncs whole files, and keeps them open while the disk has room. Freeing a file takes a third of the
+    /// time of writing it, and so falls to this thread when the job rotates its saves.
+    fn follow(&self, whole: mpsc::Receiver<Unsynced>) {
+        let mut kept = Vec::new();
+        loop {
+            let next = match whole.recv_timeout(3 * LOOK_EVERY) {
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                next => next.ok(),
+            };
+            let is_new = next.is_some();
+            kept.extend(next.map(|next| self.sync(next)));
+            kept.retain(|file| file.metadata().is_ok_and(|found| found.nlink() > 0));
+            let bytes = kept.iter().flat_map(File::metadata).map(|found| found.len()).sum::<u64>();
+            let disk = kept.last().and_then(|file| rustix::fs::fstatvfs(file).ok());
+            let has_room = disk.is_some_and(|disk| disk.f_bavail * disk.f_frsize > 2 * bytes);
+            kept.drain(..kept.len().saturating_sub(if has_room { KEPT_MAX } else { 0 }));
+            self.count_unsynced(-i64::from(is_new));
+        }
+    }
+
     /// This also times the disk, with whatever else is writing to it.
-    fn sync(&self, Unsynced { file, mark, began }: Unsynced) {
+    fn sync(&self, Unsynced { file, mark, began }: Unsynced) -> File {
         let kept = file.metadata().ok().filter(|found| found.nlink() > 0);
         if kept.is_none() || file.sync_data().is_ok() {
             let _ = mark.map(fs::remove_file);
@@ -200,8 +220,7 @@ impl Writer {
             let rate = (bytes as f64 * 1e9 / now().saturating_sub(began).max(1) as f64) as u64;
             let _ = self.disk_rate.fetch_update(Relaxed, Relaxed, |old| (old != 1).then_some(rate));
         }
-        drop(file);
-        self.count_unsynced(-1);
+        file
     }
 
     fn count_unsynced(&self, change: i64) {
@@ -227,8 +246,13 @@ impl Writer {
             let is_orphan = rustix::process::getppid() != parent;
             self.arena.set(Word::Allowance, if is_orphan { 0 } else { most });
             self.arena.set(Word::IsReady, 1);
+            let (wanted, is_needed) = (self.arena.get(Word::Wanted).min(most), || {
+                rustix::io::ioctl_fionread(&self.queue) != Ok(0)
+            });
             if is_short(available, held) || is_orphan && held > 0 {
-                let _ = self.arena.free(|| rustix::io::ioctl_fionread(&self.queue) != Ok(0));
+                let _ = self.arena.free(is_needed);
+            } else if held < wanted && !is_orphan && self.arena.grow(wanted, is_needed).is_ok() {
+                continue;
             }
             std::thread::sleep(LOOK_EVERY);
         }
