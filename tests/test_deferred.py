@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import jobs
-from support.deferring import BETWEEN_SAVES, is_leased, paused, started, step_in
+from support.deferring import BETWEEN_SAVES, is_leased, kill_everything, paused, started, step_in
 from support.jobs import RUN, python, run
 from support.servers import wait_until
 
@@ -127,9 +127,7 @@ both(1); train(2)
     with paused(tender, code) as (job, writer):
         job.do("both(2); train(2.5)")
         assert is_leased(job.out / "optim.pt")
-        os.killpg(job.process.pid, 9)
-        job.wait_until_gone()
-        writer.kill()
+        kill_everything(job, writer)
     found, _ = jobs.on_a_new_machine(tender)
     assert [step_in(job.out / name) for name in ("model.pt", "optim.pt")] == [1, 1]
     assert found["progress.json"] == b'{"step": 1}'
@@ -234,3 +232,29 @@ def test_from_the_second_save_on_no_tensor_is_written_by_the_job(tender):
         writer.resume()
         job.end()
     assert step_in(job.out / "ckpt-2.pt") == 2
+
+
+def test_an_error_from_the_jobs_signal_handler_reaches_the_job(tender):
+    with started(tender) as job:
+        job.do(
+            "import signal; from _tender_probe.draft import Draft",
+            "def stop(*_): raise RuntimeError('preempted')",
+            "signal.signal(signal.SIGTERM, stop); save(1, 'a.pt')",
+            "Draft.commit = lambda _: signal.raise_signal(signal.SIGTERM)",
+            "try: save(2, pathlib.Path('b.pt')); said = None",
+            "except RuntimeError as error: said = str(error)",
+            "assert said == 'preempted'",
+        )
+        job.end()
+
+
+def test_a_save_too_large_to_finish_within_its_lease_is_a_plain_one(tender):
+    with paused(tender) as (job, writer):
+        job.do(
+            "from _tender_probe import mailbox",
+            "sys._tender_meter.tend.__self__.mailbox.set(mailbox.READABLE, 1_000_000)",
+            "torch.save(torch.zeros(9_000_000), 'large.pt')",
+        )
+        assert not is_leased(job.out / "large.pt")
+        writer.resume()
+        assert "far larger than the memory" in job.end()

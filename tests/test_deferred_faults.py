@@ -1,5 +1,6 @@
 """Whatever dies while a save is unwritten, no file is read short or mixed."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -7,7 +8,7 @@ import sys
 import psutil
 import pytest
 from support import jobs
-from support.deferring import START, is_alive, is_leased, kill, paused, step_in
+from support.deferring import START, is_alive, is_leased, kill, kill_everything, paused, step_in
 from support.jobs import RUN, python, run
 from support.servers import wait_until
 
@@ -20,6 +21,12 @@ STAGES = {
     "posted": "os.rename = lambda *_: stop()",
     "returned": "",
 }
+
+
+def resume(writer):
+    """The kernel has done so if its parent has died, and it may have ended since."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        writer.resume()
 
 
 def processes(job, writer):
@@ -38,7 +45,7 @@ def test_a_save_that_returned_is_finished_and_one_that_did_not_is_absent(tender,
             "save(2); stop()",
         )
         kill(*map(processes(job, writer).get, victims.split()))
-        writer.resume()
+        resume(writer)
         wait_until(lambda: not is_alive(writer), "the writer to end")
         job.process.wait(60)
     steps = [1, 2] if stage == "returned" else [1]
@@ -56,7 +63,7 @@ def test_the_job_trains_on_with_whole_saves(tender, victims):
         assert is_leased(job.out / "ckpt-2.pt")
         kill(*map(processes(job, writer).get, victims.split()))
         if victims == "tender":
-            writer.resume()
+            resume(writer)
         job.do("check('ckpt-2.pt', 2); save(3); check('ckpt-3.pt', 3); save(4)")
         job.process.stdin.close()
         job.wait_until_gone()
@@ -79,8 +86,7 @@ def test_after_everything_dies_the_save_before_is_resumed(tender, format, has_sp
     with paused(tender, FORMATS[format].format(1)) as (job, writer):
         before = jobs.read(job.out)
         job.do(FORMATS[format].format(2), "os.system.__wrapped__('rm -r *-1*')")
-        kill(psutil.Process(job.process.pid), psutil.Process(job.pid))
-        kill(writer)
+        kill_everything(job, writer)
     if not has_spool:
         tender.variables["TENDER_SPOOL"] = str(tender.folder / "other")
     tender(*run(), "false", status=1)
@@ -93,7 +99,7 @@ def test_a_file_whose_pages_a_power_cut_lost_is_not_resumed(tender):
     with paused(tender) as (job, writer):
         job.do("save(2)")
         kill(psutil.Process(job.process.pid), psutil.Process(job.pid))
-        writer.resume()
+        resume(writer)
         wait_until(lambda: not is_alive(writer), "the writer to end")
     path = job.out / "ckpt-2.pt"
     found, crc = path.stat(), zlib.crc32(path.read_bytes())

@@ -38,7 +38,8 @@ def test_it_measures_a_machine_and_leaves_nothing(tender):
     )
     assert all(value > 0 for value in measures.values())
 
-    planned = tender.json("plan", "machine.toml", "--model=1B", "--every=1h", "--tender")
+    background = "--set=checkpoint.background=true"
+    planned = tender.json("plan", "machine.toml", "--model=1B", "--every=1h", background)
     stall = planned["checkpoint"]["stall_seconds"]
     assert stall == pytest.approx(14e9 / measures["disk_write_bytes_per_second"], rel=0.01)
 

@@ -250,3 +250,13 @@ def test_planned_bytes_are_within_5_percent_of_a_real_run(trained):
     larger = trained.json("plan", "--from-run=sft", "--model=7B", "--duration=2d", "--every=1h")
     share = against["stored_bytes"]["actual"] / against["checkpoint_bytes"]["actual"]
     assert larger["checkpoint"]["stored_bytes"] == pytest.approx(98 * GB * share, rel=0.001)
+
+
+def test_under_tender_a_save_stalls_for_a_memory_copy_and_what_the_disk_cannot_take_in_time(bare):
+    def stall(*settings):
+        flags = ["--model=1B", "--gpus=1xH100", "--duration=10h", "--every=1h", "--tender"]
+        planned = bare.json("plan", *flags, *(f"--set={one}" for one in settings))
+        return planned["checkpoint"]["stall_seconds"]
+
+    assert stall("node.copy=7 GB/s") == pytest.approx(2)
+    assert stall("node.copy=7 GB/s", "node.write=700 MB/s") == pytest.approx(1.5 + 5)

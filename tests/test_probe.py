@@ -82,7 +82,7 @@ def test_a_job_with_no_batches_has_an_unknown_data_wait_and_not_zero(tender):
     bill = tender.json("cost", RUN)
     unknown = {"seconds": None, "basis": "unknown"}
     assert bill["waits"]["data"] == {**unknown, "storage_seconds": None}
-    assert bill["waits"]["checkpoint"] == unknown
+    assert bill["waits"]["checkpoint"] == {**unknown, "avoided_seconds": None}
     assert (idle_line(bill)["usd"], idle_line(bill)["basis"]) == (None, "unknown")
     assert re.search(r"on data from storage +- +unknown", said)
 

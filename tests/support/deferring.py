@@ -61,6 +61,16 @@ def kill(*processes):
     wait_until(lambda: not any(map(is_alive, processes)), "the kills")
 
 
+def kill_everything(job, writer):
+    """The kernel would wake a paused writer whose parent died first."""
+    others = [psutil.Process(job.process.pid), psutil.Process(job.pid)]
+    for process in others:
+        process.suspend()
+    wait_until(lambda: all(one.status() == psutil.STATUS_STOPPED for one in others), "the pause")
+    kill(writer)
+    kill(*others)
+
+
 def is_leased(path):
     with open("/proc/locks") as locks:
         return any("LEASE" in line and f":{path.stat().st_ino} " in line for line in locks)

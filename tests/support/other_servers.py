@@ -37,11 +37,24 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+# moto checks that a key is free and then writes it, so two writers could both win.
+MOTO = """
+import contextlib, threading
+from moto import server
+answer, lock = server.DomainDispatcherApplication.__call__, threading.Lock()
+def in_turn(self, request, *others):
+    with lock if "HTTP_IF_NONE_MATCH" in request else contextlib.nullcontext():
+        return answer(self, request, *others)
+server.DomainDispatcherApplication.__call__ = in_turn
+server.main()
+"""
+
+
 @contextlib.contextmanager
 def moto():
     """Yields the endpoint of an S3 that has storage classes, and thaws at once."""
     port = free_port()
-    with serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]):
+    with serving([sys.executable, "-c", MOTO, "-H", "127.0.0.1", "-p", str(port)]):
         wait_until(lambda: listens(port), "moto", seconds=120)
         yield f"http://127.0.0.1:{port}"
 

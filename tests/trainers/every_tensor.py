@@ -9,6 +9,7 @@ import os
 import random
 import string
 from collections import OrderedDict
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -70,7 +71,7 @@ def word():
 
 def compare(save, name):
     for folder in ("plain", "out"):
-        save(f"{folder}/{name}")
+        save(dice.choice([str, Path])(f"{folder}/{name}"))
     names = [name]
     if os.path.isdir(f"out/{name}"):
         names = [f"{name}/{one}" for one in os.listdir(f"plain/{name}") if one != ".metadata"]

@@ -126,6 +126,9 @@ class Deferrer:
             self.wait_for_file(path)
             return False
         try:
+            if draft.mailbox.would_outlast_lease(size):
+                draft.mailbox.want(size)
+                raise PlainSave("it is far larger than the memory that can be spared")
             fill(draft)
             self.commit(draft)
             return True
@@ -188,9 +191,9 @@ class Deferrer:
         if format.is_sound is None:
             try:
                 format.try_out(mailbox)
-            except OSError:
-                raise
-            except Exception:
+            except Exception as error:
+                if isinstance(error, OSError) or is_from_signal(error):
+                    raise
                 format.is_sound = False
         if not format.is_sound:
             raise PlainSave(f"Tender does not know this version of {format.name}")
@@ -200,8 +203,12 @@ class Deferrer:
         self.refusal = "the job cannot reach Tender's spool"
         self.mailbox, self.refusal = Mailbox(self.folder), None
         self.meter.tend = self.tend
-        atexit.register(self.wait)
+        atexit.register(self.exit)
         return self.mailbox
+
+    def exit(self) -> None:
+        self.refusal = "it was made as the job exited"
+        self.wait()
 
     def after_waiting(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
@@ -287,17 +294,23 @@ class Deferrer:
                 meter.count(CHECKPOINT, time.monotonic())
         self.tend()
 
-    def tend(self) -> None:
+    def tend(self, *loaded: Any) -> None:
+        """A load waits here and not on the lease, since only here is a dead writer replaced."""
         try:
             if self.mailbox and self.mailbox.is_intact():
+                if self.mailbox.is_busy() and any(map(self.meter.is_in_out, loaded)):
+                    self.wait()
                 self.mailbox.rescue()
                 if self.meter.seconds:
                     self.meter.seconds[AVOIDED] = max(self.mailbox.get(BUSY) / 1e9 - self.spent, 0)
-        except Exception:
-            pass
+        except Exception as error:
+            if is_from_signal(error):
+                raise
 
     def explain(self, error: Exception) -> None:
         """Tender says each reason once. An error of the job's own is raised by the plain save."""
+        if is_from_signal(error):
+            raise error
         if isinstance(error, PlainSave):
             reason = str(error)
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -319,6 +332,17 @@ class Deferrer:
         """After a plain save."""
         if path and os.path.isfile(path) and os.path.getsize(path) >= LEAST_BYTES:
             self.explain(PlainSave(self.refusal or reason))
+
+
+def is_from_signal(error: BaseException) -> bool:
+    """Whether the job's handler raised it. Python gives a handler the frame that it interrupts."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        interrupted, trace = trace.tb_frame, trace.tb_next
+        for value in trace.tb_frame.f_locals.values():
+            if any(one is interrupted for one in (value if type(value) is tuple else [value])):
+                return True
+    return False
 
 
 def is_open_to_write(path: str) -> bool:

@@ -154,7 +154,8 @@ class Draft:
             raise
         else:
             # The kernel has begun to count down for whoever found the hidden file.
-            if fcntl.fcntl(self.file, fcntl.F_GETLEASE) != fcntl.F_WRLCK:
+            is_found = fcntl.fcntl(self.file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+            if is_found or self.mailbox.would_outlast_lease(0):
                 self.mailbox.wait()
             os.rename(self.hidden, self.path)
         finally:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import json
 import os
+import pathlib
 import struct
 import sys
 from functools import wraps
@@ -125,7 +126,7 @@ def hook_torch(deferrer: Deferrer, torch: ModuleType) -> None:
             return open_plainly(destination, *others, **keywords)
         if not can_record():
             return open_and_explain(destination, path, "deferring needs PyTorch 2.5 or later")
-        if not isinstance(destination, str):
+        if not isinstance(destination, (str, pathlib.PurePath)):
             reason = "`torch.save` was given an open file; give it the path"
             return open_and_explain(destination, path, reason)
         if deferrer.refusal or format.is_sound is False:
@@ -133,7 +134,17 @@ def hook_torch(deferrer: Deferrer, torch: ModuleType) -> None:
             return open_and_explain(destination, path, reason)
         return Recorder(lambda records, is_whole: finish(destination, path, records, is_whole))
 
-    module._open_zipfile_writer = open_archive
+    save_as_of_old = module._legacy_save
+
+    @wraps(save_as_of_old)
+    def save_and_explain(value: Any, file: Any, *others: Any, **keywords: Any) -> None:
+        save_as_of_old(value, file, *others, **keywords)
+        reason = (
+            "`torch.save` was told to use its old format; remove `_use_new_zipfile_serialization`"
+        )
+        deferrer.explain_if_large(deferrer.place_of(file), reason)
+
+    module._open_zipfile_writer, module._legacy_save = open_archive, save_and_explain
 
 
 def hook_safetensors(deferrer: Deferrer, module: ModuleType) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # The words at the arena's start, as `Word` in `crates/run/src/deferred/arena.rs` describes them.
-IS_READY, ALLOWANCE, FINISHED_AT, BUSY, UNSYNCED, QUIET_UNTIL, SHARERS, WANTED = range(8)
+IS_READY, ALLOWANCE, FINISHED_AT, BUSY, UNSYNCED, QUIET_UNTIL, SHARERS, WANTED, READABLE = range(9)
 DATA_START = 4096
 # The arena is mapped in windows of this size, as it grows.
 WINDOW_BYTES = 256 << 20
@@ -95,6 +95,13 @@ class Mailbox:
         """New pages take longer than the file would, so the writer adds them between saves."""
         return max(min(self.get(ALLOWANCE), self.warm) - self.position, 0)
 
+    def want(self, size: int) -> None:
+        self.set(WANTED, max(self.get(WANTED), size + size // 100 + DATA_START))
+
+    def would_outlast_lease(self, size: int) -> bool:
+        """With a file of this size queued. The writer reads back all that the job has written."""
+        return self.queued + size - min(self.get(ALLOWANCE), self.warm) > self.get(READABLE)
+
     def add(self, data: Any) -> None:
         self.position += write_at(self.arena, data, self.position)
 
@@ -131,7 +138,7 @@ class Mailbox:
 
     def post(self, order: bytes, files: list[int], size: int) -> None:
         self.queued += size + len(order)
-        self.set(WANTED, max(self.get(WANTED), self.queued + self.queued // 100 + DATA_START))
+        self.want(self.queued)
         place = f"{self.position} {len(order)}".encode()
         self.add(order)
         self.keep_writer_still()

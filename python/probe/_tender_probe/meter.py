@@ -43,8 +43,8 @@ class Meter:
         self.out = os.path.join(out, "")
         self.life: Life | None = None
         self.reporter: str | None = None
-        # Called at each save and load, and at some steps.
-        self.tend: Callable[[], None] = lambda: None
+        # Called at each save, at each load with its arguments, and at some steps.
+        self.tend: Callable[..., None] = lambda *_: None
         self.steps = 0
         self.reset()
 
@@ -70,8 +70,9 @@ class Meter:
             if kind == CHECKPOINT:
                 self.note_training()
                 self.note_destination(*arguments[1:2], *map(keywords.get, DESTINATIONS))
-            if kind in (CHECKPOINT, LOAD, RESTORE):
                 self.tend()
+            elif kind in (LOAD, RESTORE):
+                self.tend(*arguments[:2], *keywords.values())
             is_timed = self.begin(kind)
             if kind == DATA and self.busy and get_ident() == self.thread:
                 self.loader = arguments[0] if arguments else None

@@ -30,6 +30,8 @@ pub(super) enum Word {
     Sharers,
     /// The size that would have held the job's largest save.
     Wanted,
+    /// How many bytes that the job has written itself the writer can read back in time.
+    Readable,
     /// When the job began the file that a writer last set to work on.
     Begun,
 }

@@ -22,6 +22,8 @@ use crate::job::processes::WRITER;
 
 /// In bytes a second, until the disk has been timed: a little under a cloud's cheapest.
 const DISK_RATE_ASSUMED: u64 = 100_000_000;
+/// The same of reading and summing a file that is still in memory.
+const CACHE_RATE: u64 = 1_000_000_000;
 /// The time of a smaller file says little of the disk's rate.
 const TIMED_BYTES_MIN: u64 = 64 << 20;
 /// No more is deferred than the disk takes in this part of the time after which the kernel breaks a lease.
@@ -42,8 +44,29 @@ struct Writer {
 /// A whole file that may not be on the disk yet.
 struct Unsynced {
     file: File,
+    path: String,
     mark: Option<PathBuf>,
     began: u64,
+}
+
+/// Files that were on their way to the disk together, each of which waited for those before.
+#[derive(Default)]
+struct Burst {
+    began: u64,
+    ended: u64,
+    bytes: u64,
+}
+
+impl Burst {
+    /// Returns the disk's rate, if there are bytes enough to tell.
+    fn add(&mut self, bytes: u64, began: u64, ended: u64) -> Option<u64> {
+        if began > self.ended {
+            *self = Self { began, ..Self::default() };
+        }
+        (self.ended, self.bytes) = (ended, self.bytes + bytes);
+        let seconds = ended.saturating_sub(self.began).max(1) as f64 / 1e9;
+        (self.bytes >= TIMED_BYTES_MIN).then(|| (self.bytes as f64 / seconds) as u64)
+    }
 }
 
 /// An early call of `main`. Returns true, having served, if this process was started as a writer.
@@ -147,11 +170,7 @@ impl Writer {
         self.arena.set(Word::Begun, order.began);
         let written = self.write(order, file);
         if let Err(error) = &written {
-            self.disk_rate.store(1, Relaxed);
-            let line = format!("the save {} could not be written: {error}\n", order.path);
-            let failures =
-                File::options().append(true).create(true).open(self.marks.folder.join("failures"));
-            let _ = failures.and_then(|mut failures| failures.write_all(line.as_bytes()));
+            self.fail(&order.path, error);
         }
         if let (Ok((_, busy)), true) = (&written, is_unwanted(file)) {
             self.arena.set(Word::Busy, self.arena.get(Word::Busy) + busy);
@@ -160,10 +179,22 @@ impl Writer {
         control_lease(file, libc::F_SETLEASE, libc::F_UNLCK);
         let own = format!("/proc/self/fd/{}", file.as_raw_fd());
         self.arena.set(Word::FinishedAt, now());
-        let whole =
-            Unsynced { mark: written.ok()?.0, file: File::open(own).ok()?, began: order.began };
+        let whole = Unsynced {
+            mark: written.ok()?.0,
+            file: File::open(own).ok()?,
+            began: order.began,
+            path: order.path.clone(),
+        };
         self.count_unsynced(1);
         Some(whole)
+    }
+
+    fn fail(&self, path: &str, error: &io::Error) {
+        self.disk_rate.store(1, Relaxed);
+        let line = format!("the save {path} could not be written: {error}\n");
+        let failures =
+            File::options().append(true).create(true).open(self.marks.folder.join("failures"));
+        let _ = failures.and_then(|mut failures| failures.write_all(line.as_bytes()));
     }
 
     /// Returns the file's mark as unsynced, and the nanoseconds that the work took.
@@ -192,14 +223,14 @@ impl Writer {
     /// Syncs whole files, and keeps them open while the disk has room. Freeing a file takes a third of the
     /// time of writing it, and so falls to this thread when the job rotates its saves.
     fn follow(&self, whole: mpsc::Receiver<Unsynced>) {
-        let mut kept = Vec::new();
+        let (mut kept, mut burst) = (Vec::new(), Burst::default());
         loop {
             let next = match whole.recv_timeout(3 * LOOK_EVERY) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 next => next.ok(),
             };
             let is_new = next.is_some();
-            kept.extend(next.map(|next| self.sync(next)));
+            kept.extend(next.map(|next| self.sync(next, &mut burst)));
             kept.retain(|file| file.metadata().is_ok_and(|found| found.nlink() > 0));
             let bytes = kept.iter().flat_map(File::metadata).map(|found| found.len()).sum::<u64>();
             let disk = kept.last().and_then(|file| rustix::fs::fstatvfs(file).ok());
@@ -210,14 +241,13 @@ impl Writer {
     }
 
     /// This also times the disk, with whatever else is writing to it.
-    fn sync(&self, Unsynced { file, mark, began }: Unsynced) -> File {
-        let kept = file.metadata().ok().filter(|found| found.nlink() > 0);
-        if kept.is_none() || file.sync_data().is_ok() {
-            let _ = mark.map(fs::remove_file);
+    fn sync(&self, Unsynced { file, path, mark, began }: Unsynced, burst: &mut Burst) -> File {
+        let bytes = file.metadata().ok().filter(|found| found.nlink() > 0).map(|found| found.len());
+        match bytes.map(|_| file.sync_data()) {
+            Some(Err(error)) => self.fail(&path, &error),
+            _ => drop(mark.map(fs::remove_file)),
         }
-        if let Some(bytes) = kept.map(|found| found.len()).filter(|&bytes| bytes >= TIMED_BYTES_MIN)
-        {
-            let rate = (bytes as f64 * 1e9 / now().saturating_sub(began).max(1) as f64) as u64;
+        if let Some(rate) = burst.add(bytes.unwrap_or(0), began, now()) {
             let _ = self.disk_rate.fetch_update(Relaxed, Relaxed, |old| (old != 1).then_some(rate));
         }
         file
@@ -245,6 +275,8 @@ impl Writer {
                 allowance(available, held).min(rate.saturating_mul(patience) / PATIENCE_DIVISOR);
             let is_orphan = rustix::process::getppid() != parent;
             self.arena.set(Word::Allowance, if is_orphan { 0 } else { most });
+            let cached = (available / 2).min(CACHE_RATE * patience / PATIENCE_DIVISOR);
+            self.arena.set(Word::Readable, cached);
             self.arena.set(Word::IsReady, 1);
             let (wanted, is_needed) = (self.arena.get(Word::Wanted).min(most), || {
                 rustix::io::ioctl_fionread(&self.queue) != Ok(0)
@@ -272,4 +304,18 @@ fn is_unwanted(file: &File) -> bool {
 fn control_lease(file: &File, command: libc::c_int, value: libc::c_int) -> libc::c_int {
     // SAFETY: the descriptor is open for as long as `file` is borrowed, and both commands take an integer.
     unsafe { libc::fcntl(file.as_raw_fd(), command, value) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_file_that_waited_behind_a_large_one_does_not_make_the_disk_seem_slow() {
+        let (mut burst, second, gigabyte) = (Burst::default(), 1_000_000_000, 1_000_000_000);
+        assert_eq!(burst.add(9 * gigabyte, second, 10 * second), Some(gigabyte));
+        assert_eq!(burst.add(gigabyte, 2 * second, 11 * second), Some(gigabyte));
+        assert_eq!(burst.add(gigabyte, 50 * second, 52 * second), Some(gigabyte / 2));
+        assert_eq!(burst.add(1000, 60 * second, 61 * second), None);
+    }
 }

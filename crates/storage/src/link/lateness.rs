@@ -72,6 +72,10 @@ impl Lateness {
         }
     }
 
+    pub(super) fn has_transferred(&self) -> bool {
+        self.transfers.iter().any(|recent| recent.median.is_some())
+    }
+
     pub(super) fn is_unanswered(&self, way: Way, bytes: u64, waited: Duration, load: Load) -> bool {
         let usual = |recent: &Recent| match load {
             Load::Busy => recent.high,
@@ -80,14 +84,14 @@ impl Lateness {
         };
         let per_byte = usual(&self.transfers[way as usize]);
         let is_in_transfer = per_byte.is_some() && bytes >= SMALL_BYTES;
-        let has_transferred = self.transfers.iter().any(|recent| recent.median.is_some());
-        let least = if has_transferred { WAIT_IN_TRANSFER_MIN } else { WAIT_MIN };
+        let least = if self.has_transferred() { WAIT_IN_TRANSFER_MIN } else { WAIT_MIN };
         let answer = usual(&self.answers).unwrap_or(0.0);
         let tolerance = if load == Load::Busy { TOLERANCE } else { DRAINING_TOLERANCE };
         let allowed = match (way, per_byte) {
             (Way::Up, Some(per_byte)) if is_in_transfer => tolerance * per_byte * bytes as f64,
             (Way::Up, None) if bytes >= SMALL_BYTES => return false,
-            _ => tolerance * answer,
+            (Way::Down, _) if is_in_transfer => tolerance * answer,
+            _ => TOLERANCE * answer,
         };
         let least = if self.answers.values.is_empty() { FIRST_WAIT } else { least };
         waited > least && waited.as_secs_f64() > allowed

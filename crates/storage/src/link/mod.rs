@@ -128,6 +128,7 @@ impl Link {
         let (Known { windows, lateness }, now) = (&mut *self.known.lock(), self.opened.elapsed());
         let load = match windows[way as usize].load(now) {
             // Any number of requests for names and notes may be in flight, uncounted.
+            _ if !lateness.has_transferred() => Load::Busy,
             Load::Idle if bytes < LARGE_BYTES / 8 => Load::Draining,
             load => load,
         };
