@@ -103,7 +103,10 @@ def test_names_sizes_modes_and_times_change_at_once(tender):
 
 def test_a_file_that_is_written_over_keeps_its_mode_and_its_links(tender):
     with paused(tender, "save(1, 'last.pt'); os.chmod('last.pt', 0o640)") as (job, writer):
-        job.do("save(2, 'last.pt')")
+        job.do(
+            "os.link('last.pt', os.environ['TENDER_PROBE_SPOOL'] + '/captures/held.pt')",
+            "save(2, 'last.pt')",
+        )
         assert is_leased(job.out / "last.pt")
         writer.resume()
         jobs.wait_for_step(tender, 2)

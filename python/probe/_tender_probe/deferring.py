@@ -261,7 +261,7 @@ class Deferrer:
         if not os.path.lexists(path):
             return None
         old = os.lstat(path)
-        if not stat.S_ISREG(old.st_mode) or old.st_nlink > 1:
+        if not stat.S_ISREG(old.st_mode) or (old.st_nlink > 1 and not self.are_links_tenders(old)):
             raise PlainSave("it writes over a link; remove the old file first")
         is_own = old.st_uid == os.geteuid() and os.access(path, os.W_OK)
         if not is_own or set(os.listxattr(path)) - {"security.selinux"}:
@@ -274,6 +274,17 @@ class Deferrer:
         if self.is_short_of_room(path, old.st_size):
             raise PlainSave("the disk is nearly full")
         return old
+
+    def are_links_tenders(self, file: os.stat_result) -> bool:
+        """The spool holds a save by a link until it is stored."""
+        count = 1
+        for folder, _, names in os.walk(os.path.join(self.meter.spool, "captures")):
+            for name in names:
+                try:
+                    count += os.path.samestat(file, os.lstat(os.path.join(folder, name)))
+                except OSError:
+                    pass
+        return count >= file.st_nlink
 
     def is_short_of_room(self, path: str, size: int) -> bool:
         try:
