@@ -116,6 +116,19 @@ def test_a_file_that_is_written_over_keeps_its_mode_and_its_links(tender):
     assert (job.out / "last.pt").stat().st_mode & 0o777 == 0o640
 
 
+def test_a_job_that_writes_over_its_checkpoint_without_reading_it_has_not_resumed(tender):
+    with started(tender) as job:
+        job.do("save(1, 'last.pt')")
+        wait_until(lambda: jobs.stored(tender), "the save")
+        job.process.terminate()
+        job.process.wait(60)
+    with started(tender) as job:
+        job.do("save(2, 'last.pt')")
+        said = job.end()
+    assert "THE JOB DID NOT RESUME" in said
+    assert PLAINLY not in said
+
+
 def test_the_files_of_one_save_are_stored_together_though_the_job_has_gone_on(tender):
     code = """
 optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])

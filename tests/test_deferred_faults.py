@@ -134,6 +134,50 @@ def test_a_save_that_has_no_room_raises_at_the_call_as_a_plain_one_does(tender):
     assert "the disk is nearly full" in ran.stderr
 
 
+TRAINER = """
+os.mkdir('checkpoint-{0}')
+safetensors.torch.save_file(state({0}), 'checkpoint-{0}/model.safetensors')
+save({0}, 'checkpoint-{0}/optimizer.pt')
+pathlib.Path('checkpoint-{0}/trainer_state.json').write_text('{{"global_step": {0}}}')
+"""
+WITH_FOLDERS = FORMATS | {"trainer": TRAINER, "in place": "save({0}, 'last.pt')"}
+
+
+def fail_writes(writer):
+    writer.rlimit(psutil.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    writer.resume()
+
+
+@pytest.mark.parametrize("format", WITH_FOLDERS)
+def test_a_job_whose_last_save_the_disk_fails_has_failed_and_resumes_from_before(tender, format):
+    with paused(tender, WITH_FOLDERS[format].format(1)) as (job, writer):
+        before = jobs.read(job.out)
+        job.do(WITH_FOLDERS[format].format(2))
+        fail_writes(writer)
+        job.process.stdin.close()
+        assert job.process.wait(60) == 1
+        assert "could not be written: File too large" in job.said()
+    assert len(jobs.stored(tender)) == 1
+    tender(*run(), "false", status=1)
+    assert jobs.read(job.out) == before
+
+
+def test_the_disks_error_is_raised_by_the_next_save_and_a_job_that_catches_it_goes_on(tender):
+    with paused(tender) as (job, writer):
+        job.do("save(2)")
+        fail_writes(writer)
+        job.wait_until_said("could not be written")
+        job.do(
+            "import errno, io; torch.save(1, io.BytesIO())",
+            "try: save(3); number = None",
+            "except OSError as error: number = error.errno",
+            "assert number == errno.EFBIG",
+            "save(4)",
+        )
+        assert "the disk has failed an earlier one" in job.end()
+    assert jobs.stored_steps(tender) == [1, 4]
+
+
 RANKS = """
 import os
 save(1, f"out/ckpt-1/rank{os.environ['RANK']}.pt")

@@ -17,7 +17,7 @@ from _thread import get_ident
 from functools import wraps
 
 from .draft import Draft, lease
-from .mailbox import ALLOWANCE, BUSY, FINISHED_AT, Mailbox
+from .mailbox import ALLOWANCE, BUSY, FINISHED_AT, HAS_FAILED, UNRAISED, Mailbox
 from .meter import AVOIDED, CHECKPOINT
 from .spool import path_of
 
@@ -184,6 +184,8 @@ class Deferrer:
         mailbox = self.mailbox or self.connect()
         if not mailbox.is_intact() or not mailbox.has_writer():
             raise PlainSave("the process that writes saves is gone")
+        if mailbox.get(HAS_FAILED):
+            raise PlainSave("the disk has failed an earlier one")
         if self.is_too_soon(path, mailbox):
             raise PlainSave("it came before the one before it was written; save less often")
         if mailbox.get(ALLOWANCE) < LEAST_BYTES:
@@ -202,7 +204,7 @@ class Deferrer:
     def connect(self) -> Mailbox:
         self.refusal = "the job cannot reach Tender's spool"
         self.mailbox, self.refusal = Mailbox(self.folder), None
-        self.meter.tend = self.tend
+        self.meter.tend, self.meter.raise_late_error = self.tend, self.raise_late_error
         atexit.register(self.exit)
         return self.mailbox
 
@@ -318,6 +320,14 @@ class Deferrer:
             if is_from_signal(error):
                 raise
 
+    def raise_late_error(self) -> None:
+        """What the disk said to the writer, as a plain save would have raised it at its own call."""
+        mailbox = self.mailbox
+        if mailbox and mailbox.is_intact() and mailbox.get(UNRAISED):
+            number = mailbox.get(UNRAISED)
+            mailbox.set(UNRAISED, 0)
+            raise OSError(number, f"{os.strerror(number)}, in writing the save before this one")
+
     def explain(self, error: Exception) -> None:
         """Tender says each reason once. An error of the job's own is raised by the plain save."""
         if is_from_signal(error):
@@ -357,6 +367,8 @@ def is_from_signal(error: BaseException) -> bool:
 
 
 def is_open_to_write(path: str) -> bool:
+    # As a plain save does. Tender would take a first open to read for the job's having resumed.
+    os.close(os.open(path, os.O_WRONLY))
     with open(path, "rb", buffering=0) as file:
         try:
             lease(file.fileno(), fcntl.F_RDLCK)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # The words at the arena's start, as `Word` in `crates/run/src/deferred/arena.rs` describes them.
 IS_READY, ALLOWANCE, FINISHED_AT, BUSY, UNSYNCED, QUIET_UNTIL, SHARERS, WANTED, READABLE = range(9)
+HAS_FAILED, UNRAISED = 9, 10
 DATA_START = 4096
 # The arena is mapped in windows of this size, as it grows.
 WINDOW_BYTES = 256 << 20

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from _thread import get_ident
+from io import BytesIO
 
 from .blocking import Stopwatch, Workers
 from .spool import overwrite, path_of, touch
@@ -45,6 +46,8 @@ class Meter:
         self.reporter: str | None = None
         # Called at each save, at each load with its arguments, and at some steps.
         self.tend: Callable[..., None] = lambda *_: None
+        # Called as a save to a file begins.
+        self.raise_late_error: Callable[[], None] = lambda: None
         self.steps = 0
         self.reset()
 
@@ -79,6 +82,8 @@ class Meter:
             if not is_timed:
                 return function(*arguments, **keywords)
             try:
+                if kind == CHECKPOINT and not any(type(it) is BytesIO for it in arguments[1:2]):
+                    self.raise_late_error()
                 return function(*arguments, **keywords)
             except BaseException:
                 # A script may turn this into a `SystemExit`, which nothing here can see.

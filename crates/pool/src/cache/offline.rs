@@ -8,15 +8,12 @@ use std::sync::Arc;
 use tender_codec::Hash;
 use tender_storage::{ErrorKind, Location, Store};
 
-use crate::journal::{pack_summary, unpack_summary};
+use crate::journal::{SUMMARIES, pack_summary, unpack_summary};
 use crate::{Error, Options, Pool, Result, State};
-
-/// Its number changes with that of the summaries.
-const FOLDER: &str = "states/4";
 
 fn path_of(location: &Location, options: &Options) -> Option<PathBuf> {
     let name = Hash::of(location.to_string().as_bytes());
-    Some(options.cache.as_ref()?.join(format!("{FOLDER}/{name:.32}")))
+    Some(options.cache.as_ref()?.join(format!("states/{SUMMARIES}{name:.32}")))
 }
 
 impl Pool {

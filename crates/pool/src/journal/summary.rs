@@ -16,7 +16,6 @@ use crate::error::if_present;
 use crate::{Pool, Result};
 
 /// The number changes with any type inside [`State`], so that clients of two ages keep theirs apart.
-/// That of the cache's copy, in `cache/offline.rs`, changes with it.
 /// Fields are known by their places, so none of them may be skipped when it is empty.
 pub(crate) const SUMMARIES: &str = "summary/4/";
 const HEAD: &str = "summary/4/head";

@@ -5,6 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags};
 
@@ -32,16 +33,23 @@ pub(super) enum Word {
     Wanted,
     /// How many bytes that the job has written itself the writer can read back in time.
     Readable,
+    /// Set once the disk has failed a write or a sync. Saves are plain from then on.
+    HasFailed,
+    /// The number of a write's error, until the job has raised it.
+    Unraised,
+    /// In bytes a second, or zero until the disk has been timed.
+    DiskRate,
     /// When the job began the file that a writer last set to work on.
     Begun,
 }
 
-pub(super) struct Arena(pub(super) File);
+#[derive(Clone)]
+pub(super) struct Arena(pub(super) Arc<File>);
 
 impl Arena {
     pub(super) fn create() -> io::Result<Self> {
         let file = File::from(rustix::fs::memfd_create("tender-saves", MemfdFlags::CLOEXEC)?);
-        file.set_len(DATA_START).map(|()| Self(file))
+        file.set_len(DATA_START).map(|()| Self(file.into()))
     }
 
     pub(super) fn get(&self, word: Word) -> u64 {

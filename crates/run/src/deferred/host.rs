@@ -10,12 +10,14 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
-use super::arena::Arena;
+use super::arena::{Arena, Word};
 use super::marks::Marks;
 use crate::job::processes::WRITER;
 
@@ -24,16 +26,38 @@ const LOCAL: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x794c_7
 /// A writer that dies more often than this is left dead, and the job then saves plainly.
 const WRITERS_MAX: usize = 4;
 
-/// The variables that tell the probe where it may defer saves, or why it may not.
-pub(crate) fn offer(marks: &Marks, out: &Path) -> Vec<(&'static str, OsString)> {
-    let setting =
-        listen(marks, out).map_or_else(|cause| cause.to_string(), |device| device.to_string());
-    let program = std::env::current_exe().unwrap_or_default();
-    vec![("TENDER_PROBE_SAVES", setting.into()), ("TENDER_PROBE_WRITER", program.into())]
+/// The arenas that are in use, and any that were left with an error.
+#[derive(Clone, Default)]
+pub(crate) struct Host(Arc<Mutex<Vec<Arena>>>);
+
+impl Host {
+    /// The variables that tell the probe where it may defer saves, or why it may not.
+    pub(crate) fn offer(&self, marks: &Marks, out: &Path) -> Vec<(&'static str, OsString)> {
+        let setting = listen(self, marks, out)
+            .map_or_else(|cause| cause.to_string(), |device| device.to_string());
+        let program = std::env::current_exe().unwrap_or_default();
+        vec![("TENDER_PROBE_SAVES", setting.into()), ("TENDER_PROBE_WRITER", program.into())]
+    }
+
+    /// Whether the disk has failed a save, and the job has not been told.
+    pub(crate) fn has_unraised_error(&self) -> bool {
+        self.0.lock().iter().any(|arena| arena.get(Word::Unraised) != 0)
+    }
+
+    /// Returns when the process has ended, and all that it posted is written.
+    fn serve(&self, line: UnixStream, marks: &Marks) -> io::Result<()> {
+        let arena = Arena::create()?;
+        self.0.lock().push(arena.clone());
+        let served = keep_writer(line, &arena, marks);
+        if arena.get(Word::Unraised) == 0 {
+            self.0.lock().retain(|other| !Arc::ptr_eq(&other.0, &arena.0));
+        }
+        served
+    }
 }
 
 /// Returns the device of the output folder.
-fn listen(marks: &Marks, out: &Path) -> io::Result<u64> {
+fn listen(host: &Host, marks: &Marks, out: &Path) -> io::Result<u64> {
     [marks.unwritten_folder(), marks.unsynced_folder()].iter().try_for_each(fs::create_dir_all)?;
     if !LOCAL.contains(&(rustix::fs::statfs(out)?.f_type as u32)) {
         let cause = "--out is not on a local disk; put it on ext4, XFS or Btrfs";
@@ -45,28 +69,27 @@ fn listen(marks: &Marks, out: &Path) -> io::Result<u64> {
         .map_err(|error| {
             io::Error::other(format!("the spool cannot hold a socket ({error}); set TENDER_SPOOL"))
         })?;
-    let marks = marks.clone();
+    let (host, marks) = (host.clone(), marks.clone());
     // By this name, it and its writers keep their priority.
     let prompt = || std::thread::Builder::new().name("notify-saves".into());
     prompt().spawn(move || {
         for line in listener.incoming().map_while(Result::ok) {
-            let marks = marks.clone();
-            let _ = prompt().spawn(move || serve(line, &marks));
+            let (host, marks) = (host.clone(), marks.clone());
+            let _ = prompt().spawn(move || host.serve(line, &marks));
         }
     })?;
     Ok(fs::metadata(out)?.dev())
 }
 
-/// Returns when the process has ended, and all that it posted is written.
-fn serve(line: UnixStream, marks: &Marks) -> io::Result<()> {
-    let arena = Arena::create()?;
+/// Sends the process its arena and its queue, and replaces its writer if that dies.
+fn keep_writer(line: UnixStream, arena: &Arena, marks: &Marks) -> io::Result<()> {
     let (sending, queue) = rustix::net::socketpair(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
         SocketFlags::CLOEXEC,
         None,
     )?;
-    let mut writer = start_writer(&queue, &arena, marks)?;
+    let mut writer = start_writer(&queue, arena, marks)?;
     let (files, mut space) = (
         [sending.as_fd(), queue.as_fd(), arena.0.as_fd()],
         [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))],
@@ -79,7 +102,7 @@ fn serve(line: UnixStream, marks: &Marks) -> io::Result<()> {
         if writer.wait()?.success() {
             return Ok(());
         }
-        writer = start_writer(&queue, &arena, marks)?;
+        writer = start_writer(&queue, arena, marks)?;
     }
     writer.wait().map(drop)
 }

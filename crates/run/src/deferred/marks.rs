@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -109,7 +109,12 @@ impl Marks {
         self.lines("reasons")
     }
 
-    /// What has kept a writer from finishing a file.
+    pub(super) fn note_failure(&self, line: &str) {
+        let failures = File::options().append(true).create(true).open(self.folder.join("failures"));
+        let _ = failures.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
+    }
+
+    /// The disk's errors, as writers met them.
     pub(crate) fn failures(&self) -> Vec<String> {
         self.lines("failures")
     }

@@ -1,17 +1,60 @@
 //! How much memory an arena may take from the job. The kernel cannot reclaim it, so the writer must.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::arena::{Arena, Word};
 
 /// Never taken, however much else is free.
 const RESERVE_BYTES: u64 = 256 << 20;
+/// In bytes a second, until the disk has been timed: a little under a cloud's cheapest.
+const DISK_RATE_ASSUMED: u64 = 100_000_000;
+/// The same of reading and summing a file that is still in memory.
+const CACHE_RATE: u64 = 1_000_000_000;
+/// No more is deferred than the disk takes in this part of the time after which the kernel breaks a lease.
+const PATIENCE_DIVISOR: u64 = 3;
+/// A job can touch a few hundred megabytes in this time.
+const LOOK_EVERY: Duration = Duration::from_millis(40);
 
 /// The files of a control group that have its limits, its use, and the prefix of its totals.
 type Names = (&'static [&'static str], &'static str, &'static str);
 const V2: Names = (&["memory.max", "memory.high"], "memory.current", "");
 const V1: Names = (&["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_");
 
-pub(super) struct Memory {
+/// Grows the arena between saves, and frees it when memory is short. It never returns.
+///
+/// Without `tender run`, nothing holds the save before an unwritten one, so no more are deferred.
+pub(super) fn watch(arena: &Arena, queue: &OwnedFd) {
+    let (memory, parent) = (Memory::under(Path::new("/")), rustix::process::getppid());
+    // With 0, the kernel never breaks a lease.
+    let patience = number_in(Path::new("/proc/sys/fs/lease-break-time"));
+    let patience = patience.filter(|&seconds| seconds > 0).unwrap_or(45);
+    let is_needed = || rustix::io::ioctl_fionread(queue) != Ok(0);
+    loop {
+        let (available, held) = (memory.available(), arena.bytes());
+        let rate = match arena.get(Word::DiskRate) {
+            0 => DISK_RATE_ASSUMED / arena.get(Word::Sharers).max(1),
+            rate => rate,
+        };
+        let is_over = rustix::process::getppid() != parent || arena.get(Word::HasFailed) != 0;
+        let in_time = if is_over { 0 } else { rate.saturating_mul(patience) / PATIENCE_DIVISOR };
+        let most = allowance(available, held).min(in_time);
+        arena.set(Word::Allowance, most);
+        arena.set(Word::Readable, (available / 2).min(CACHE_RATE * patience / PATIENCE_DIVISOR));
+        arena.set(Word::IsReady, 1);
+        let wanted = arena.get(Word::Wanted).min(most);
+        if is_short(available, held) || is_over && held > 0 {
+            let _ = arena.free(is_needed);
+        } else if held < wanted && arena.grow(wanted, is_needed).is_ok() {
+            continue;
+        }
+        std::thread::sleep(LOOK_EVERY);
+    }
+}
+
+struct Memory {
     root: PathBuf,
     /// This process's control group and those above it, where they have a limit.
     groups: Vec<(PathBuf, Names)>,
@@ -19,7 +62,7 @@ pub(super) struct Memory {
 
 impl Memory {
     /// `root` has `proc` and `sys`.
-    pub(super) fn under(root: &Path) -> Self {
+    fn under(root: &Path) -> Self {
         let mut groups = Vec::new();
         for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
             let (mount, names, own) = match Vec::from_iter(line.splitn(3, ':'))[..] {
@@ -36,7 +79,7 @@ impl Memory {
     }
 
     /// What could be allocated now, counting the page cache as free.
-    pub(super) fn available(&self) -> u64 {
+    fn available(&self) -> u64 {
         let text = |path: PathBuf| fs::read_to_string(path).unwrap_or_default();
         let of_group = |(group, names @ (_, used, prefix)): &(PathBuf, Names)| {
             let stat = text(group.join("memory.stat"));
@@ -51,12 +94,12 @@ impl Memory {
 }
 
 /// An arena that has `held` bytes may grow until it has as much as is left. Several that grow at once so stop each other.
-pub(super) fn allowance(available: u64, held: u64) -> u64 {
+fn allowance(available: u64, held: u64) -> u64 {
     (available + held).saturating_sub(RESERVE_BYTES) / 2
 }
 
 /// Whether the job has grown since the arena did.
-pub(super) fn is_short(available: u64, held: u64) -> bool {
+fn is_short(available: u64, held: u64) -> bool {
     held > 0 && available < RESERVE_BYTES + held / 4 * 3
 }
 

@@ -8,6 +8,9 @@
 //! Whoever opens the file meanwhile waits on the lease. Each of the job's processes that saves has a
 //! writer of its own, which outlives both it and `tender run`. If the writer dies, the queue keeps the
 //! order and the lease, and either of those two starts another.
+//!
+//! If the disk fails a write, the file is cut short and the job's next save raises the error.
+//! A job that ends before that has failed, as it would have alone.
 
 #[cfg(target_os = "linux")]
 mod arena;
@@ -19,15 +22,27 @@ mod memory;
 #[cfg(target_os = "linux")]
 mod order;
 #[cfg(target_os = "linux")]
+mod syncer;
+#[cfg(target_os = "linux")]
 pub(crate) mod writer;
 
 #[cfg(not(target_os = "linux"))]
 pub(crate) mod host {
-    pub(crate) fn offer(
-        _: &super::marks::Marks,
-        _: &std::path::Path,
-    ) -> Vec<(&'static str, std::ffi::OsString)> {
-        Vec::new()
+    #[derive(Default)]
+    pub(crate) struct Host;
+
+    impl Host {
+        pub(crate) fn offer(
+            &self,
+            _: &super::marks::Marks,
+            _: &std::path::Path,
+        ) -> Vec<(&'static str, std::ffi::OsString)> {
+            Vec::new()
+        }
+
+        pub(crate) fn has_unraised_error(&self) -> bool {
+            false
+        }
     }
 }
 

@@ -35,6 +35,12 @@ pub(super) struct Order {
     pub(super) modified: u64,
 }
 
+impl Order {
+    fn time(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.modified)
+    }
+}
+
 /// The file as it is to be, but for its checksums.
 pub(super) struct Image<'a> {
     pub(super) order: &'a Order,
@@ -139,7 +145,13 @@ impl TimedFile<'_> {
 pub(super) fn mend_time(order: &Order, file: &File) -> io::Result<()> {
     let found = file.metadata()?;
     if (found.mtime(), found.mtime_nsec()) == (found.ctime(), found.ctime_nsec()) {
-        file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(order.modified))?;
+        file.set_modified(order.time())?;
     }
     Ok(())
+}
+
+/// For a file that cannot be finished. Whatever its format, it then shows that it is not whole.
+pub(super) fn cut_short(order: &Order, file: &File) -> io::Result<()> {
+    file.set_len(order.size / 2)?;
+    file.set_modified(order.time())
 }

@@ -141,8 +141,7 @@ impl Opens {
     fn of(files: &[PathBuf]) -> Option<Self> {
         use rustix::fs::inotify::{CreateFlags, WatchFlags, add_watch, init};
         let queue = init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
-        let kinds =
-            WatchFlags::OPEN | WatchFlags::ACCESS | WatchFlags::CLOSE_NOWRITE | WatchFlags::MODIFY;
+        let kinds = WatchFlags::OPEN | WatchFlags::ACCESS | WatchFlags::CLOSE | WatchFlags::MODIFY;
         files.iter().try_for_each(|file| add_watch(&queue, file, kinds).map(drop)).ok()?;
         Some(Self { queue, opened: BTreeSet::new(), is_overwritten: false })
     }
@@ -154,7 +153,7 @@ impl Opens {
         while let Ok(event) = reader.next() {
             match event.events() {
                 _ if self.is_overwritten => {}
-                kind if kind.contains(ReadFlags::MODIFY) => {
+                kind if kind.intersects(ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE) => {
                     self.opened.remove(&event.wd());
                     self.is_overwritten = true;
                 }

@@ -29,7 +29,6 @@ impl<'a> Running<'a> {
         let report = || self.report(Some(exit.outcome));
         self.snapshot_brake.apply();
         drop(helpers.snapshots.0);
-        self.marks().wait_until_written();
         let ending = self.crew().map_or(exit.ending(), |crew| crew.job_has_ended(exit.ending()));
         let _ = helpers.hint.send(Hint::JobEnded(ending, exit.was_killed()));
         let _ = helpers.watching.map(ScopedJoinHandle::join);
@@ -118,9 +117,7 @@ impl<'a> Running<'a> {
             let what = if exit.outcome == Outcome::Preempted { "was preempted" } else { "failed" };
             observer.note(&format!("attempt {} {what}; {durable}", self.begun.attempt.number));
         }
-        let is_stored = matches!(finished, Ok(true))
-            && tally.lost.is_empty()
-            && self.marks().failures().is_empty();
+        let is_stored = matches!(finished, Ok(true)) && tally.lost.is_empty();
         (
             Ended { code: exit.code, was_preempted: exit.outcome == Outcome::Preempted, is_stored },
             finished.is_ok() && tally.lost.is_empty(),

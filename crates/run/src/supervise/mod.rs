@@ -57,6 +57,7 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
         probe,
         uptake,
         storer,
+        host: Default::default(),
         inputs: OnceLock::new(),
         began: OnceLock::new(),
         ended: OnceLock::new(),

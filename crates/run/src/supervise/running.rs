@@ -12,7 +12,7 @@ use crate::capture::capturer::Capturer;
 use crate::capture::publish::Publisher;
 use crate::capture::tracking::Tracking;
 use crate::capture::watch::Taker;
-use crate::deferred::host;
+use crate::deferred::host::Host;
 use crate::deferred::marks::Marks;
 use crate::inputs::Inputs;
 use crate::job::probe::Probe;
@@ -44,6 +44,7 @@ pub(super) struct Running<'a> {
     pub(super) probe: &'a Probe,
     pub(super) uptake: &'a Uptake<'a>,
     pub(super) storer: Storer<'a>,
+    pub(super) host: Host,
     /// Set just before the job starts, and at its start and end.
     pub(super) inputs: OnceLock<Inputs>,
     pub(super) began: OnceLock<Instant>,
@@ -117,7 +118,7 @@ impl<'a> Running<'a> {
             Vec::new()
         });
         if launch.defers_saves {
-            variables.extend(host::offer(&self.marks(), &site.out));
+            variables.extend(self.host.offer(&self.marks(), &site.out));
         }
         if has_shell(&launch.command) {
             variables.push(("TENDER_PROBE_REPORTER", "any".into()));
@@ -129,8 +130,17 @@ impl<'a> Running<'a> {
             .map_err(|error| not_started(&launch.command, &error))
     }
 
-    /// The same exit as a failure, if a shell has hidden its trainer's.
+    /// The same exit as a failure, if a deferred save or a shell has hidden the trainer's.
     pub(super) fn unmask(&self, exit: Exit) -> Exit {
+        self.marks().wait_until_written();
+        if exit.code == 0 && self.host.has_unraised_error() {
+            self.stage.observer.warn("the job has failed, since the disk failed its last save");
+            let is_preempted = exit.outcome == Outcome::Preempted;
+            return Exit {
+                code: 1,
+                outcome: if is_preempted { exit.outcome } else { Outcome::Failed },
+            };
+        }
         let is_hidden = exit.outcome == Outcome::Succeeded
             && has_shell(&self.stage.launch.command)
             && self.probe.has_lost_its_trainer();
