@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import time
+from functools import lru_cache
 
 from .mailbox import write_at
 from .spool import touch
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 PIECE_BYTES = 64 << 20
 # PyTorch itself puts a smaller record in the skeleton.
 SMALL_BYTES = 32 << 10
+# An archive of one tensor has no more records than this.
+FEW_RECORDS = 8
 # So much of a file's start names its format, and is written at once.
 MAGIC_BYTES = 9
 ZIP_END_BYTES = 22
@@ -92,32 +95,24 @@ class Draft:
 
     def append_archive(self, name: str, records: list[Record]) -> None:
         """PyTorch lays the archive out, with holes for the large records. `name` is its file's."""
+        # A distributed checkpoint has an archive for each tensor, and those of one shape are alike.
+        is_common = len(records) <= FEW_RECORDS and records[0][2] < SMALL_BYTES
+        outline, holes = [], []
+        for record, data, size in records:
+            is_hole = size >= (1 if is_common and hasattr(data, "device") else SMALL_BYTES)
+            outline.append((record, None if is_hole else on_host(data) if size else b"", size))
+            if is_hole:
+                holes.append((data, size))
+        path = os.path.join(self.mailbox.folder, f"skeleton-{self.mailbox.id}", name)
+        *gaps, end = (lay_out_again if is_common else lay_out)(path, tuple(outline))
+        for gap, (data, size) in zip(gaps, holes):
+            self.append_header(gap)
+            if isinstance(data, bytes):
+                self.append(data)
+            else:
+                self.append_storage(data, 0, size)
+        self.append_header(end)
         torch = sys.modules["torch"]
-        folder = os.path.join(self.mailbox.folder, f"skeleton-{self.mailbox.id}")
-        os.makedirs(folder, exist_ok=True)
-        path, holes = os.path.join(folder, name), []
-        try:
-            with torch.serialization._open_zipfile_writer(path) as skeleton:
-                for record, data, size in records:
-                    if size < SMALL_BYTES:
-                        skeleton.write_record(record, on_host(data), size)
-                    else:
-                        skeleton.write_record_metadata(record, size)
-                        holes.append((record, data, size))
-            with open(path, "rb") as file:
-                reader, passed = torch._C.PyTorchFileReader(path), 0
-                for record, data, size in holes:
-                    offset = reader.get_record_offset(record)
-                    self.append_header(os.pread(file.fileno(), offset - passed, passed))
-                    if isinstance(data, bytes):
-                        self.append(data)
-                    else:
-                        self.append_storage(data, 0, size)
-                    passed = offset + size
-                file.seek(passed)
-                self.append_header(file.read())
-        finally:
-            remove(path)
         self.archive_ends.append(self.size)
         self.has_checksums = getattr(torch.serialization, "get_crc32_options", lambda: True)()
 
@@ -166,6 +161,33 @@ class Draft:
         remove(self.hidden)
         os.close(self.file)
         self.mailbox.give_back()
+
+
+def lay_out(path: str, outline: tuple[Record, ...]) -> list[bytes]:
+    """An archive's bytes before, between and after its holes, which are the records with no data."""
+    torch, gaps, passed = sys.modules["torch"], [], 0
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        with torch.serialization._open_zipfile_writer(path) as skeleton:
+            for record, data, size in outline:
+                if data is None:
+                    skeleton.write_record_metadata(record, size)
+                else:
+                    skeleton.write_record(record, data, size)
+        with open(path, "rb") as file:
+            reader = torch._C.PyTorchFileReader(path)
+            for record, data, size in outline:
+                if data is None:
+                    offset = reader.get_record_offset(record)
+                    gaps.append(os.pread(file.fileno(), offset - passed, passed))
+                    passed = offset + size
+            file.seek(passed)
+            return [*gaps, file.read()]
+    finally:
+        remove(path)
+
+
+lay_out_again = lru_cache(maxsize=256)(lay_out)
 
 
 def lease(file: int, kind: int) -> None:

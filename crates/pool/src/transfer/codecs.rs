@@ -56,7 +56,7 @@ impl Codecs {
     pub(crate) fn new(cores: usize, budget_bytes: usize) -> Self {
         let lent_max = match cores {
             0 => usize::MAX,
-            _ => (2 * cores).max(16).min(budget_bytes / 4 / CODEC_BYTES).max(1),
+            _ => (2 * cores).max(8).min(budget_bytes / 4 / CODEC_BYTES).max(1),
         };
         Self { lent_max, state: Mutex::default() }
     }

@@ -29,6 +29,8 @@ struct Work {
     waiting: VecDeque<(Upload, Hold)>,
     /// Each has one upload.
     threads: usize,
+    /// Of the uploads that have begun or are waiting.
+    bytes: usize,
     /// The first error or panic. No upload begins after it.
     failure: Option<std::thread::Result<Error>>,
 }
@@ -58,9 +60,16 @@ impl<'a> Sender<'a> {
             // On slow connections the count may double at any moment, and the coder must be ready for that.
             let room = if pace.is_slow { 2 * pace.requests } else { pace.requests };
             let begun = work.threads + work.waiting.len();
-            (begun < room).then(|| self.reader.budget().hold(bytes + THREAD_BYTES, begun == 0))?
+            // Packs shrink as their count grows, and the earlier ones are still in flight.
+            let fits =
+                pace.is_slow || work.bytes < room * (pace.bytes_max.max(bytes) + THREAD_BYTES);
+            (begun < room && fits)
+                .then(|| self.reader.budget().hold(bytes + THREAD_BYTES, begun == 0))?
         })?;
-        self.shared.work.lock().waiting.push_back((Box::new(upload), hold));
+        let mut work = self.shared.work.lock();
+        work.bytes += hold.bytes();
+        work.waiting.push_back((Box::new(upload), hold));
+        drop(work);
         self.shared.dispatch();
         Ok(())
     }
@@ -113,8 +122,9 @@ impl Shared {
     fn upload_from(&self, mut next: Option<(Upload, Hold)>) {
         while let Some((upload, hold)) = next.take() {
             let ending = catch_unwind(AssertUnwindSafe(|| upload(&*self.store)));
-            drop(hold);
             let (requests, mut work) = (self.store.pace(Way::Up).requests, self.work.lock());
+            work.bytes -= hold.bytes();
+            drop(hold);
             work.failure = work.failure.take().or(ending.map(Result::err).transpose());
             if work.failure.is_none() && work.threads <= requests {
                 next = work.waiting.pop_front();

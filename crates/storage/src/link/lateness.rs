@@ -72,7 +72,16 @@ impl Lateness {
         }
     }
 
-    pub(super) fn has_transferred(&self) -> bool {
+    /// Any number of requests for names and notes may be in flight, and no window counts them.
+    pub(super) fn load_for(&self, bytes: u64, counted: Load) -> Load {
+        match counted {
+            _ if !self.has_transferred() => Load::Busy,
+            Load::Idle if bytes < SMALL_BYTES => Load::Draining,
+            load => load,
+        }
+    }
+
+    fn has_transferred(&self) -> bool {
         self.transfers.iter().any(|recent| recent.median.is_some())
     }
 

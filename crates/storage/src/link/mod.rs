@@ -126,12 +126,7 @@ impl Link {
     /// Whether a request that has had no answer should be sent a second time. `bytes` is the size of its data.
     pub(crate) fn should_repeat(&self, way: Way, bytes: u64, waited: Duration) -> bool {
         let (Known { windows, lateness }, now) = (&mut *self.known.lock(), self.opened.elapsed());
-        let load = match windows[way as usize].load(now) {
-            // Any number of requests for names and notes may be in flight, uncounted.
-            _ if !lateness.has_transferred() => Load::Busy,
-            Load::Idle if bytes < LARGE_BYTES / 8 => Load::Draining,
-            load => load,
-        };
+        let load = lateness.load_for(bytes, windows[way as usize].load(now));
         // Under a limit, an upload also waits for its turn.
         !(way == Way::Up && bandwidth::is_limited())
             && lateness.is_unanswered(way, bytes, waited, load)
