@@ -10,7 +10,15 @@ from pathlib import Path
 import psutil
 import pytest
 from support import jobs
-from support.deferring import BETWEEN_SAVES, is_leased, kill_everything, paused, started, step_in
+from support.deferring import (
+    BETWEEN_SAVES,
+    is_leased,
+    kill_everything,
+    paused,
+    started,
+    step_in,
+    writer_of,
+)
 from support.jobs import RUN, python, run
 from support.servers import wait_until
 
@@ -129,8 +137,7 @@ def test_a_job_that_writes_over_its_checkpoint_without_reading_it_has_not_resume
     assert PLAINLY not in said
 
 
-def test_the_files_of_one_save_are_stored_together_though_the_job_has_gone_on(tender):
-    code = """
+TWO_FILES = """
 optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
 def both(step):
     open("progress.json", "w").write(json.dumps({"step": step}))
@@ -138,15 +145,42 @@ def both(step):
 def train(seconds):
     for _ in range(int(seconds * 20)):
         optimizer.step(); time.sleep(0.05)
-both(1); train(2)
 """
-    with paused(tender, code) as (job, writer):
+
+
+def test_the_files_of_one_save_are_stored_together_though_the_job_has_gone_on(tender):
+    with paused(tender, TWO_FILES + "both(1); train(2)") as (job, writer):
         job.do("both(2); train(2.5)")
         assert is_leased(job.out / "optim.pt")
         kill_everything(job, writer)
     found, _ = jobs.on_a_new_machine(tender)
     assert [step_in(job.out / name) for name in ("model.pt", "optim.pt")] == [1, 1]
     assert found["progress.json"] == b'{"step": 1}'
+
+
+def test_a_first_save_is_not_stored_while_its_last_file_is_unwritten(tender):
+    with started(tender) as job:
+        job.do(TWO_FILES, "torch.save(state(1), 'model.pt'); open('model.pt').close()")
+        writer = writer_of(job)
+        writer.suspend()
+        job.do("torch.save(state(1), 'optim.pt'); train(3)")
+        assert is_leased(job.out / "optim.pt")
+        assert not tender.json("ls")
+        writer.resume()
+        job.end()
+    assert {"model.pt", "optim.pt"} <= set(jobs.on_a_new_machine(tender, "--again")[0])
+
+
+def test_a_signal_handler_that_saves_in_the_middle_of_a_save_saves_its_tensors(tender):
+    with started(tender) as job:
+        job.do(
+            "from _tender_probe.formats import Recorder; write = Recorder.write_record",
+            "def trace(frame, event, _):",
+            "    if frame.f_code is write.__code__ and frame.f_locals['name'] == 'byteorder':",
+            "        sys.settrace(None); save(2, 'signalled.pt')",
+            "sys.settrace(trace); save(1, 'a.pt'); check('a.pt', 1); check('signalled.pt', 2)",
+        )
+        job.end()
 
 
 def test_a_job_that_saves_faster_than_its_disk_still_has_saves_stored(tender):

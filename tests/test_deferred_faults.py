@@ -52,7 +52,7 @@ def test_a_save_that_returned_is_finished_and_one_that_did_not_is_absent(tender,
     tender("flush")
     assert jobs.stored_steps(tender) == steps
     assert sorted(map(step_in, job.out.glob("*.pt"))) == steps
-    assert stage != "copying" or len([*job.out.iterdir()]) == 1
+    assert len([*job.out.iterdir()]) == len(steps)
 
 
 @pytest.mark.parametrize("victims", ["tender", "writer", "tender writer"])
@@ -176,6 +176,36 @@ def test_the_disks_error_is_raised_by_the_next_save_and_a_job_that_catches_it_go
         )
         assert "the disk has failed an earlier one" in job.end()
     assert jobs.stored_steps(tender) == [1, 4]
+
+
+def test_no_command_after_a_failed_save_is_run(tender):
+    code = """
+import psutil, shutil, time
+os.chdir("out"); save(1); time.sleep(1.5)
+for one in psutil.Process().parent().parent().children():
+    if one.name() == "save-writer":
+        one.rlimit(psutil.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+save(2)
+try:
+    subprocess.run(["echo", "child"])
+except OSError:
+    print("refused")
+"""
+    jobs.need_modules("torch", "safetensors")
+    script = shlex.join(python("import os" + START + code)) + " && echo next; true"
+    assert tender(*run(), "sh", "-c", script, status=1).stdout == "refused\n"
+    assert jobs.stored_steps(tender) == [1]
+
+
+def test_a_job_whose_save_no_writer_is_left_to_write_has_failed(tender):
+    with paused(tender) as (job, writer):
+        job.do("save(2)")
+        (marks,) = tender.home.rglob("unwritten")
+        (marks / "0-0-0").touch()
+        writer.resume()
+        job.process.stdin.close()
+        assert job.process.wait(60) == 1
+        assert "one of its saves was not written" in job.said()
 
 
 RANKS = """

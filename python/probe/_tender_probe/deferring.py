@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import errno
 import fcntl
 import os
@@ -211,11 +212,19 @@ class Deferrer:
     def exit(self) -> None:
         self.refusal = "it was made as the job exited"
         self.wait()
+        if self.late_error():
+            # No handler of Python's can change its status, so one of the C library's does, last.
+            library = ctypes.CDLL(None)
+            library["__cxa_atexit"](library["_exit"], ctypes.c_void_p(1), None)
 
     def after_waiting(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def patient(*arguments: Any, **keywords: Any) -> Any:
             self.wait_for_all()
+            # The child might copy the short file, and then delete the rest.
+            error = self.late_error()
+            if error and get_ident() == self.meter.thread:
+                raise error
             return function(*arguments, **keywords)
 
         return patient
@@ -320,13 +329,16 @@ class Deferrer:
             if is_from_signal(error):
                 raise
 
+    def late_error(self) -> OSError | None:
+        """What the disk said to the writer, which a plain save would have raised at its call."""
+        number = self.mailbox.get(UNRAISED) if self.mailbox and self.mailbox.is_intact() else 0
+        return OSError(number, f"{os.strerror(number)}, in an earlier save") if number else None
+
     def raise_late_error(self) -> None:
-        """What the disk said to the writer, as a plain save would have raised it at its own call."""
-        mailbox = self.mailbox
-        if mailbox and mailbox.is_intact() and mailbox.get(UNRAISED):
-            number = mailbox.get(UNRAISED)
-            mailbox.set(UNRAISED, 0)
-            raise OSError(number, f"{os.strerror(number)}, in writing the save before this one")
+        error = self.late_error()
+        if error and self.mailbox:
+            self.mailbox.set(UNRAISED, 0)
+            raise error
 
     def explain(self, error: Exception) -> None:
         """Tender says each reason once. An error of the job's own is raised by the plain save."""

@@ -43,6 +43,9 @@ class Draft:
     def __init__(self, mailbox: Mailbox, path: str, mode: int) -> None:
         self.mailbox, self.path, self.began = mailbox, path, time.monotonic_ns()
         self.hidden = os.path.join(os.path.dirname(path), f".tender-{os.urandom(6).hex()}.tmp")
+        # By this link Tender removes the hidden file, if the job is killed while there is one.
+        self.trace = os.path.join(mailbox.folder, "drafts", os.path.basename(self.hidden))
+        os.symlink(self.hidden, self.trace)
         try:
             self.file = os.open(os.path.dirname(path), os.O_RDWR | os.O_TMPFILE, mode)
         except OSError:
@@ -159,12 +162,13 @@ class Draft:
 
     def close(self) -> None:
         remove(self.hidden)
+        remove(self.trace)
         os.close(self.file)
         self.mailbox.give_back()
 
 
 def lay_out(path: str, outline: tuple[Record, ...]) -> list[bytes]:
-    """An archive's bytes before, between and after its holes, which are the records with no data."""
+    """An archive's bytes before, between and after its holes: the records that have no data."""
     torch, gaps, passed = sys.modules["torch"], [], 0
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:

@@ -10,6 +10,7 @@ import pathlib
 import struct
 import sys
 from functools import wraps
+from types import SimpleNamespace
 
 from .deferring import Format, PlainSave
 from .draft import on_host
@@ -38,30 +39,36 @@ class Sink(io.RawIOBase):
         self.take = take
 
 
+class Unmoved:
+    """A storage that says it is on the host, so that `torch.save` does not copy it there."""
+
+    device = SimpleNamespace(type="cpu")
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.storage, name)
+
+
 class Recorder:
     """Stands in for PyTorch's writer of archives, and copies nothing."""
 
     def __init__(self, finish: Callable[[list[Record], bool], None]) -> None:
-        self.finish, self.skipping = finish, contextlib.ExitStack()
+        self.finish = finish
         self.records: list[Record] = []
-        self.storages: dict[str, Any] = {}
 
     def __enter__(self) -> Recorder:
         return self
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        # The pickle comes first. From then on PyTorch must not copy every storage to the host.
+        # The pickle comes first. PyTorch's `skip_data` would also empty a signal handler's save.
         if not self.records:
-            self.storages = sys._getframe(1).f_locals.get("serialized_storages") or {}
-            if self.storages:
-                self.skipping.enter_context(sys.modules["torch.serialization"].skip_data())
-        self.records.append((name, data, size))
-
-    def write_record_metadata(self, name: str, size: int) -> None:
-        self.records.append((name, self.storages[name.partition("/")[2]], size))
+            storages = sys._getframe(1).f_locals.get("serialized_storages") or {}
+            storages.update({key: Unmoved(storage) for key, storage in storages.items()})
+        self.records.append((name, data.storage if type(data) is Unmoved else data, size))
 
     def __exit__(self, error: Any, *_: Any) -> None:
-        self.skipping.close()
         self.finish(self.records, error is None)
 
 

@@ -62,7 +62,7 @@ impl Tracking<'_> {
             is_saving: if has_ended {
                 self.probe.has_unfinished_save()
             } else {
-                self.probe.is_saving()
+                self.probe.is_saving() || look.has_unwritten()
             },
             world: self.probe.least_world(),
             ending: look.ending,
@@ -313,6 +313,10 @@ impl Disk for OnDisk<'_, '_, '_> {
 
     fn is_open(&mut self, file: &SeenFile) -> bool {
         self.look.is_open(file.inode)
+    }
+
+    fn has_failed(&self, file: &SeenFile) -> bool {
+        self.look.failed.contains(&(file.inode, file.modified))
     }
 
     fn content(&mut self, file: &SeenFile) -> io::Result<Content> {

@@ -61,6 +61,8 @@ pub(crate) struct Look<'a> {
     open: Option<BTreeSet<u64>>,
     /// The deferred files that were unwritten at any time during those listings.
     unwritten: BTreeMap<u64, Mtime>,
+    /// See [`Marks::failed`].
+    pub(crate) failed: BTreeSet<(u64, i128)>,
     listed: Instant,
     unsettled: Duration,
 }
@@ -81,6 +83,11 @@ impl Look<'_> {
     /// Whether it is a deferred file, so that opening it would wait until it is written.
     pub(crate) fn is_unwritten(&self, inode: u64) -> bool {
         self.unwritten.contains_key(&inode)
+    }
+
+    /// Until its last deferred file is written, a save goes on, whatever the job does meanwhile.
+    pub(crate) fn has_unwritten(&self) -> bool {
+        !self.unwritten.is_empty()
     }
 }
 
@@ -222,6 +229,7 @@ impl<'a> Watcher<'a> {
                 roots: &roots,
                 open: None,
                 unwritten,
+                failed: self.marks.failed(),
                 listed: Instant::now(),
                 unsettled: changed
                     .iter()

@@ -58,7 +58,7 @@ impl Host {
 
 /// Returns the device of the output folder.
 fn listen(host: &Host, marks: &Marks, out: &Path) -> io::Result<u64> {
-    [marks.unwritten_folder(), marks.unsynced_folder()].iter().try_for_each(fs::create_dir_all)?;
+    marks.create()?;
     if !LOCAL.contains(&(rustix::fs::statfs(out)?.f_type as u32)) {
         let cause = "--out is not on a local disk; put it on ext4, XFS or Btrfs";
         return Err(io::Error::other(cause));

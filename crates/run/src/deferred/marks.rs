@@ -36,6 +36,22 @@ impl Marks {
         self.folder.join("unsynced")
     }
 
+    /// Has the marks of files that the disk failed, moved from the unwritten.
+    pub(super) fn failed_folder(&self) -> PathBuf {
+        self.folder.join("failed")
+    }
+
+    /// Has a link to each hidden name that a job may have given a file.
+    fn drafts_folder(&self) -> PathBuf {
+        self.folder.join("drafts")
+    }
+
+    pub(super) fn create(&self) -> io::Result<()> {
+        [Self::unwritten_folder, Self::unsynced_folder, Self::failed_folder, Self::drafts_folder]
+            .iter()
+            .try_for_each(|folder| fs::create_dir_all(folder(self)))
+    }
+
     /// Every writer holds this, shared.
     pub(super) fn lock(&self) -> io::Result<File> {
         File::options().read(true).append(true).create(true).open(self.folder.join("lock"))
@@ -47,6 +63,12 @@ impl Marks {
         marks.map(|(_, [_, inode, nanos])| (inode, time_of(nanos))).collect()
     }
 
+    /// The inode and the time of each file that is cut short because the disk failed it.
+    pub(crate) fn failed(&self) -> BTreeSet<(u64, i128)> {
+        let marks = numbered(&self.failed_folder()).into_iter();
+        marks.map(|(_, [_, inode, nanos])| (inode, nanos.into())).collect()
+    }
+
     /// For an arena whose queue has ended. Its job may have died between a mark and its order.
     pub(super) fn forget(&self, arena: u64) {
         for (path, [own, _, _]) in numbered(&self.unwritten_folder()) {
@@ -56,8 +78,14 @@ impl Marks {
         }
     }
 
-    /// Returns when no file is unwritten, or no writer is left.
-    pub(crate) fn wait_until_written(&self) {
+    /// For a job that has ended. Returns when no file is unwritten, or no writer is left.
+    pub(crate) fn settle(&self) {
+        for link in fs::read_dir(self.drafts_folder()).into_iter().flatten().flatten() {
+            let hidden = fs::read_link(link.path()).unwrap_or_default();
+            if hidden.file_name() == Some(&link.file_name()) {
+                let _ = fs::remove_file(hidden);
+            }
+        }
         let mut seen_alive = Instant::now();
         while !self.unwritten().is_empty() && seen_alive.elapsed() < REPLACING {
             if self

@@ -113,8 +113,8 @@ impl Writer {
 
     fn finish(&self, order: &Order, file: &File) -> Option<Unsynced> {
         let inode = |file: &File| file.metadata().map_or(0, |found| found.ino());
-        let mark = format!("{}-{}-{}", inode(&self.arena.0), inode(file), order.modified);
-        let mark = self.marks.unwritten_folder().join(mark);
+        let name = format!("{}-{}-{}", inode(&self.arena.0), inode(file), order.modified);
+        let mark = self.marks.unwritten_folder().join(&name);
         if self.arena.get(Word::Begun) == order.began {
             // The writer before may have finished, and the job have written over the file since.
             if !mark.exists() {
@@ -125,8 +125,13 @@ impl Writer {
         }
         self.arena.set(Word::Begun, order.began);
         let written = self.write(order, file);
-        if let Err(error) = &written {
+        // The kernel breaks the lease of a writer that stands still, and the job may then write over the file.
+        let is_ours = || file.metadata().map_or(true, |found| found.len() == order.size);
+        if let Err(error) = &written
+            && is_ours()
+        {
             self.fail(order, file, error);
+            let _ = fs::rename(&mark, self.marks.failed_folder().join(name));
         }
         if let (Ok((_, busy)), true) = (&written, is_unwanted(file)) {
             self.arena.set(Word::Busy, self.arena.get(Word::Busy) + busy);
@@ -147,10 +152,6 @@ impl Writer {
 
     /// Leaves what a plain save would have: a short file, and an error for the job to raise.
     fn fail(&self, order: &Order, file: &File, error: &io::Error) {
-        // The kernel broke the lease of a writer that stood still, and the file is the job's again.
-        if file.metadata().is_ok_and(|found| found.len() != order.size) {
-            return;
-        }
         let _ = cut_short(order, file);
         self.arena.set(Word::HasFailed, 1);
         self.arena.set(Word::Unraised, error.raw_os_error().unwrap_or(libc::EIO) as u64);

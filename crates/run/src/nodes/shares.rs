@@ -399,7 +399,7 @@ impl Taker for Shares<'_> {
     }
 
     fn end_look(&mut self, look: &Look<'_>) -> Wish {
-        if look.is_caught_up && !self.probe.is_saving() {
+        if look.is_caught_up && !self.probe.is_saving() && !look.has_unwritten() {
             self.crew.heartbeat.status.lock().quiet_until =
                 now(self.crew.run_lease.pool()) + self.crew.seat.correction;
         }

@@ -132,6 +132,8 @@ struct Opens {
     queue: std::os::fd::OwnedFd,
     /// By watch.
     opened: BTreeSet<i32>,
+    /// Opened to write and left as they were, as a deferred save does before it opens one to ask who else has.
+    touched: BTreeSet<i32>,
     /// Once the job has begun to write over them, later opens are its own or Tender's, and show nothing.
     is_overwritten: bool,
 }
@@ -143,7 +145,12 @@ impl Opens {
         let queue = init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
         let kinds = WatchFlags::OPEN | WatchFlags::ACCESS | WatchFlags::CLOSE | WatchFlags::MODIFY;
         files.iter().try_for_each(|file| add_watch(&queue, file, kinds).map(drop)).ok()?;
-        Some(Self { queue, opened: BTreeSet::new(), is_overwritten: false })
+        Some(Self {
+            queue,
+            opened: BTreeSet::new(),
+            touched: BTreeSet::new(),
+            is_overwritten: false,
+        })
     }
 
     fn has_been_read(&mut self) -> bool {
@@ -153,14 +160,18 @@ impl Opens {
         while let Ok(event) = reader.next() {
             match event.events() {
                 _ if self.is_overwritten => {}
-                kind if kind.intersects(ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE) => {
+                kind if kind.contains(ReadFlags::MODIFY) => {
                     self.opened.remove(&event.wd());
                     self.is_overwritten = true;
                 }
-                kind if kind.contains(ReadFlags::OPEN) => _ = self.opened.insert(event.wd()),
-                kind if kind.intersects(ReadFlags::ACCESS | ReadFlags::CLOSE_NOWRITE) => {
-                    return true;
+                kind if kind.contains(ReadFlags::ACCESS) => return true,
+                kind if kind.contains(ReadFlags::CLOSE_WRITE) => {
+                    self.opened.remove(&event.wd());
+                    self.touched.insert(event.wd());
                 }
+                _ if self.touched.contains(&event.wd()) => {}
+                kind if kind.contains(ReadFlags::OPEN) => _ = self.opened.insert(event.wd()),
+                kind if kind.contains(ReadFlags::CLOSE_NOWRITE) => return true,
                 _ => {}
             }
         }

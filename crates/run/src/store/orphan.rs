@@ -43,7 +43,7 @@ impl Orphan<'_> {
             &Site::new(record.out(), record.layouts.clone(), record.deltas, pool, self.spools)
                 .apart_from(data);
         let marks = Marks::in_spool(&spool.folder);
-        marks.wait_until_written();
+        marks.settle();
         marks.expose_torn_files(&[&site.out, &spool.captures()], observer);
         let backlog = &Backlog::new(&site.out, spool.captures(), Some(u64::MAX), observer);
         backlog.push(spool.held(), false);

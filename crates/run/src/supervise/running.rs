@@ -132,9 +132,10 @@ impl<'a> Running<'a> {
 
     /// The same exit as a failure, if a deferred save or a shell has hidden the trainer's.
     pub(super) fn unmask(&self, exit: Exit) -> Exit {
-        self.marks().wait_until_written();
-        if exit.code == 0 && self.host.has_unraised_error() {
-            self.stage.observer.warn("the job has failed, since the disk failed its last save");
+        self.marks().settle();
+        let has_lost_save = self.host.has_unraised_error() || !self.marks().unwritten().is_empty();
+        if exit.code == 0 && has_lost_save {
+            self.stage.observer.warn("the job has failed, since one of its saves was not written");
             let is_preempted = exit.outcome == Outcome::Preempted;
             return Exit {
                 code: 1,

@@ -46,6 +46,11 @@ pub trait Disk {
     /// Whether any process of the job has the file open to write.
     fn is_open(&mut self, file: &SeenFile) -> bool;
 
+    /// Whether it is known that the file could not be written.
+    fn has_failed(&self, _: &SeenFile) -> bool {
+        false
+    }
+
     fn content(&mut self, file: &SeenFile) -> io::Result<Content>;
 
     /// Keeps its files as they were listed. `None` if they have changed since. `facts` is `None`
@@ -170,6 +175,10 @@ impl<D: Disk> Look<'_, D> {
             && sighting.time() >= self.series.active
         {
             (self.series.active, self.series.active_began) = (sighting.time(), began);
+        }
+        if let Some(file) = sighting.files.iter().find(|file| self.disk.has_failed(file)) {
+            let reason = format!("the disk failed the write of {}", file.path);
+            return Ok(Outcome::Unfinished(Again::OnAnyEvent, Some(reason)));
         }
         if !sighting.is_loose && self.known.torn.is_none() {
             match self.disk.judge(Reading::Names) {

@@ -148,3 +148,62 @@ impl<H> Tracker<H> {
         Some(DELETED)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tender_layouts::{Content, End, Facts};
+
+    use super::*;
+    use crate::{Reading, SeenFile};
+
+    struct Short {
+        has_failed: bool,
+    }
+
+    impl Disk for Short {
+        type Hold = ();
+
+        fn judge(&mut self, _: Reading) -> io::Result<Verdict> {
+            Ok(Verdict::Unrecognised)
+        }
+
+        fn is_open(&mut self, _: &SeenFile) -> bool {
+            false
+        }
+
+        fn has_failed(&self, _: &SeenFile) -> bool {
+            self.has_failed
+        }
+
+        fn content(&mut self, _: &SeenFile) -> io::Result<Content> {
+            Ok(Content { end: End::Missing, is_text: false, is_database: false })
+        }
+
+        fn hold(&mut self, _: Option<&Facts>, _: bool) -> io::Result<Option<()>> {
+            Ok(Some(()))
+        }
+    }
+
+    #[test]
+    fn a_first_file_that_looks_short_is_believed_in_time_unless_its_write_failed() {
+        let sighting = Sighting {
+            candidate: Candidate { path: "policy.pt".into(), form: Form::File },
+            is_loose: true,
+            files: vec![SeenFile { path: "policy.pt".into(), size: 9, inode: 1, modified: 1 }],
+            folder_modified: None,
+            beside: 0,
+            is_late: false,
+        };
+        for has_failed in [false, true] {
+            let mut tracker = Tracker::new(&History::default());
+            let is_held = (0..100).any(|seconds| {
+                let job = Job { now: Duration::from_secs(seconds), ..Job::default() };
+                let standing = tracker.look(&mut Short { has_failed }, &sighting, &job);
+                matches!(standing, Ok(Standing::Held { .. }))
+            });
+            assert_eq!(is_held, !has_failed);
+        }
+    }
+}
