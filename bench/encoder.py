@@ -1,9 +1,11 @@
-"""The real Hugging Face Trainer on a small encoder: `encoder.py CORPUS OUT START LIMIT`.
+"""The real Hugging Face Trainer on a small encoder: `encoder.py CORPUS OUT START LIMIT [async]`.
 
 START is `published` or `scratch`, and LIMIT how many checkpoints stay in OUT, or 0 for all.
-After each save it prints the step, and the times at which the save began and ended.
+With `async`, it is changed to save with PyTorch's `async_save`.
+Once a save is written it prints the step, and the times at which the call began and ended.
 """
 
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -17,7 +19,6 @@ from transformers import (
     BertForMaskedLM,
     DataCollatorForLanguageModeling,
     Trainer,
-    TrainerCallback,
     TrainingArguments,
     set_seed,
 )
@@ -25,19 +26,35 @@ from transformers import (
 SAVES, STEPS_BETWEEN, WINDOW_TOKENS = 6, 16, 64
 
 
-class Stopwatch(TrainerCallback):
-    start = 0.0
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_save:
-            warm_memory(1 << 30)
-            self.start = time.time()
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        print("saved", state.global_step, self.start, time.time(), flush=True)
+class Timed(Trainer):
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        warm_memory(1 << 30)
+        began = time.time()
+        super()._save_checkpoint(*arguments, **keywords)
+        print("saved", self.state.global_step, began, time.time(), flush=True)
 
 
-def main(corpus: Path, out: str, is_new: bool, limit: int) -> None:
+class Asynchronous(Trainer):
+    pending: Any = None
+
+    def _save_checkpoint(self, *_: Any, **__: Any) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        warm_memory(1 << 30)
+        step, out, began = self.state.global_step, self.args.output_dir, time.time()
+        if self.pending:
+            self.pending.result()
+        # Tied weights are saved once, as the Trainer does it.
+        weights = {name: held.detach() for name, held in self.model.named_parameters()}
+        parts = {"model": weights, "optimizer": self.optimizer}
+        self.pending = dcp.async_save(parts, checkpoint_id=f"{out}/checkpoint-{step}")
+        old = step - STEPS_BETWEEN * (self.args.save_total_limit or SAVES)
+        shutil.rmtree(f"{out}/checkpoint-{old}", ignore_errors=True)
+        ended = time.time()
+        self.pending.add_done_callback(lambda _: print("saved", step, began, ended, flush=True))
+
+
+def main(corpus: Path, out: str, is_new: bool, limit: int, is_async: bool) -> None:
     set_seed(0)
     # One core stands for the accelerator, and the other for the host.
     torch.set_num_threads(1)
@@ -64,14 +81,17 @@ def main(corpus: Path, out: str, is_new: bool, limit: int) -> None:
         disable_tqdm=True,
         report_to="none",
     )
-    Trainer(
+    trainer = (Asynchronous if is_async else Timed)(
         model,
         arguments,
         train_dataset=[{"input_ids": window} for window in windows],
         data_collator=DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.3),
-        callbacks=[Stopwatch()],
-    ).train()
+    )
+    trainer.train()
+    if isinstance(trainer, Asynchronous):
+        trainer.pending.result()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3] == "scratch", int(sys.argv[4]))
+    corpus, out, start, limit, *flags = sys.argv[1:]
+    main(Path(corpus), out, start == "scratch", int(limit), "async" in flags)

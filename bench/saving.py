@@ -1,4 +1,4 @@
-"""The whole saving: one training run stored in three ways, and a large one as planned."""
+"""The whole saving: one training run stored in four ways, and a large one as planned."""
 
 import json
 import statistics
@@ -53,8 +53,11 @@ class Way:
         return len(self.saves) * self.stall * USD_PER_SECOND + self.held * USD_PER_BYTE
 
 
-def train(rig: Rig, start: str, out: Path, limit: int, *wrapper: str) -> Iterator[Save]:
+def train(
+    rig: Rig, start: str, out: Path, limit: int, *wrapper: str, is_async: bool = False
+) -> Iterator[Save]:
     job = [sys.executable, str(HERE / "encoder.py"), str(rig.corpus), str(out), start, str(limit)]
+    job += ["async"] * is_async
     with (
         (rig.scratch / "log").open("w") as log,
         subprocess.Popen(
@@ -87,7 +90,7 @@ def straight(rig: Rig, start: str) -> Way:
     return Way(saves, seconds, [save.step for save in saves], held, held)
 
 
-def by_hand(rig: Rig, start: str) -> Way:
+def by_hand(rig: Rig, start: str, is_async: bool = False) -> Way:
     bucket, out, sizes = f"s3://{rig.bucket()}", rig.fresh("out"), [0]
     saves: list[Save] = []
     kept: list[int] = []
@@ -106,7 +109,7 @@ def by_hand(rig: Rig, start: str) -> Way:
 
     with ThreadPoolExecutor(1) as background:
         uploads = []
-        for save in train(rig, start, out, LAST):
+        for save in train(rig, start, out, LAST, is_async=is_async):
             saves.append(save)
             uploads.append(background.submit(upload, save))
         for done in uploads:
@@ -114,6 +117,10 @@ def by_hand(rig: Rig, start: str) -> Way:
     seconds, held = restore(rig, "s5cmd", "cp", f"{bucket}/{kept[-1]}/*"), rig.stored_bytes(bucket)
     rig.empty(bucket)
     return Way(saves, seconds, kept, held, held * max(sizes) // len(kept))
+
+
+def asynchronously(rig: Rig, start: str) -> Way:
+    return by_hand(rig, start, is_async=True)
 
 
 def commit_times(rig: Rig, pool: str) -> dict[int, float]:
@@ -150,21 +157,24 @@ def spread(values: list[float]) -> str:
 def whole(rig: Rig) -> None:
     slow_loopback()
     for start, title in (("published", "A fine-tune"), ("scratch", "From scratch")):
-        jobs = {straight: [straight(rig, start)], by_hand: [], with_tender: []}
+        jobs = {straight: [straight(rig, start)], by_hand: [], asynchronously: [], with_tender: []}
         for turn in range(JOBS):
-            for way in (by_hand, with_tender)[:: -1 if turn % 2 else 1]:
+            for way in (by_hand, asynchronously, with_tender)[:: -1 if turn % 2 else 1]:
                 jobs[way].append(way(rig, start))
             assert jobs[by_hand][-1].kept == jobs[with_tender][-1].kept, jobs
         for field, what, target, unit, size in (
-            ("stall", "stall", "≤ 1.1", "s", 1),
+            ("stall", "stall", "≤ 0.3", "s", 1),
             ("durable", "time to durable", "≤ 0.9", "s", 1),
             ("restore", "cold restore", "≤ 0.9", "s", 1),
             ("held", "bytes held", "≤ 0.9", "GB", 1e9),
             ("peak", "peak with the default trash", "", "GB", 1e9),
             ("usd", "dollars", "", "$", 1),
         ):
-            first, hand, own = ([getattr(it, field) / size for it in way] for way in jobs.values())
-            detail = f"straight {first[0]:.3g} {unit}, by hand {spread(hand)}, Tender {spread(own)}"
+            first, hand, changed, own = (
+                [getattr(it, field) / size for it in way] for way in jobs.values()
+            )
+            detail = f"straight {first[0]:.3g} {unit}, by hand {spread(hand)}, "
+            detail += f"with `async_save` {spread(changed)}, Tender {spread(own)}"
             ratio = statistics.median(own) / statistics.median(hand)
             report(f"{title}: {what} ÷ by hand", ratio, target, detail)
     project(rig, jobs[with_tender][0].held / jobs[by_hand][0].held)
