@@ -117,7 +117,7 @@ def compare(what: str, times: dict[str, float], target: str) -> None:
 
 
 def stall(rig: Rig) -> None:
-    """The job times its own saves. The slow pool takes no pack until the job has ended."""
+    """The job times its own plain saves. The slow pool takes no pack until the job has ended."""
 
     def saves(style: str, pool_is: str) -> float:
         out = rig.fresh("out")
@@ -129,7 +129,8 @@ def stall(rig: Rig) -> None:
             release = partial(servers.wait_until, (out / "done").exists, "the job to end", 600)
             relay.inject(proxy.hold(release), lambda request: ".pack" in request.path)
             url = pool.replace(rig.endpoint, relay.endpoint) if pool_is == "slow" else pool
-            seconds = float(rig.tender(url, "run", "--name", "a", "--out", out, "--", *job).stdout)
+            run = ["run", "--name=a", f"--out={out}", "--saves=plain", "--"]
+            seconds = float(rig.tender(url, *run, *job).stdout)
         rig.empty(pool)
         return seconds
 
