@@ -1,3 +1,4 @@
+import signal
 import threading
 import uuid
 
@@ -9,6 +10,9 @@ from support.jobs import need_modules
 from support.link import Link
 from support.proxy import Proxy
 from support.trees import write
+
+# A shell's background job ignores this signal, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -205,7 +205,7 @@ def test_a_job_that_saves_faster_than_its_disk_still_has_saves_stored(tender):
         ),
         (
             "from _tender_probe import draft\n"
-            "draft.on_host = lambda data: b'0' * len(data) if data == '1' else data\n"
+            "draft.on_host = lambda data: data.upper() if data == 'little' else data\n"
             "save(0, f'{name}.pt')",
             "does not know this version of PyTorch",
         ),

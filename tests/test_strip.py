@@ -59,17 +59,17 @@ def test_a_trainer_run_strips_as_it_goes_and_each_loads_as_a_model(tender):
     jobs.need_modules("transformers", "accelerate")
     from transformers import AutoModelForCausalLM
 
-    job = [sys.executable, EXAMPLE, "--steps", "6", "--save-every", "2"]
+    job = [sys.executable, EXAMPLE, "--steps", "120", "--save-every", "40"]
     said = tender(*run("--keep-optimizer", "last=1"), *job, variables=VARIABLES).stderr
     assert "without its optimizer state" in said
     rows = stored(tender)
     assert [(row["step"], row["stripped"], row["resumable"]) for row in rows] == [
-        (2, True, False),
-        (4, True, False),
-        (6, False, True),
+        (40, True, False),
+        (80, True, False),
+        (120, False, True),
     ]
     assert rows[0]["bytes"] < 0.4 * rows[2]["bytes"]
-    folders = [fetch(tender, "sft@step=4"), tender.folder / "out/checkpoint-4"]
+    folders = [fetch(tender, "sft@step=80"), tender.folder / "out/checkpoint-80"]
     assert_equal(*(AutoModelForCausalLM.from_pretrained(one).state_dict() for one in folders))
 
 
