@@ -193,3 +193,23 @@ impl Opens {
         true
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::fs::{self, File};
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_was_opened_to_write_and_left_alone_counts_only_once_it_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("last.pt");
+        fs::write(&path, "weights").unwrap();
+        let mut opens = Opens::of(std::slice::from_ref(&path)).unwrap();
+        File::options().append(true).open(&path).unwrap();
+        File::open(&path).unwrap();
+        assert!(!opens.has_been_read());
+        fs::read(&path).unwrap();
+        assert!(opens.has_been_read());
+    }
+}
