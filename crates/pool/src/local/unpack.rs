@@ -20,6 +20,8 @@ use crate::{Content, Entry, Error, Mtime, PathContext, Progress, Reader, Result}
 const WINDOW_PACKS: usize = 16;
 /// Copying into a file is a fifth of a restore's work, so one writer at a time keeps up with this many cores.
 const CORES_PER_WRITER: usize = 4;
+/// A core creates about 15,000 files a second, and a request takes 0.6 s. More chunks in flight would only take memory.
+const PIECES_PER_CORE: usize = 10_000;
 
 /// The cause of the damage, for each path that has some. The empty path means the manifest.
 pub(super) type DamageByPath = BTreeMap<Vec<u8>, String>;
@@ -62,20 +64,26 @@ impl Unpacker<'_> {
         // Requests are of stored bytes, which are about three quarters of these.
         let left = Cell::new(self.progress.position().1);
         let request_bytes = || self.pool.read_pace().request_bytes(left.get() / 4 * 3);
+        let in_flight = Cell::new(0);
         let windows = batches(pieces, WINDOW_PACKS * self.pool.options().limits.pack_bytes, size);
         let jobs = windows.flat_map(|window| {
             let (window, failure) =
                 window.map_or_else(|error| (Vec::new(), Some(Err(error))), |window| (window, None));
             let jobs = self.pool.plan_requests(window, request_bytes).inspect(|job| {
+                in_flight.set(in_flight.get() + job.len());
                 left.set(left.get().saturating_sub(job.iter().map(size).sum::<usize>() as u64))
             });
             jobs.map(Ok).chain(failure)
         });
-        self.pool.transfers().in_any_order().run_weighed(
+        let pieces_max = PIECES_PER_CORE * self.pool.options().limits.cores;
+        let threads =
+            || if in_flight.get() > pieces_max { 1 } else { self.pool.read_pace().requests };
+        self.pool.pipeline(threads).in_any_order().run_weighed(
             jobs,
             |pieces| streamed_bytes(pieces),
-            |pieces| self.write(pieces),
-            |damaged| {
+            |pieces| Ok((pieces.len(), self.write(pieces)?)),
+            |(count, damaged)| {
+                in_flight.set(in_flight.get() - count);
                 damage.extend(damaged);
                 Ok(())
             },
