@@ -17,6 +17,7 @@ use crate::{Pool, Result, ShelfId, Version};
 const CHUNKS_MAX: usize = 1_800_000;
 /// As many buckets of 13 bytes: the marks of 300 GB.
 const MARKS_MAX: usize = CHUNKS_MAX;
+const PARTS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Index(RwLock<Inner>);
@@ -27,7 +28,9 @@ type Spot = (u32, u32);
 #[derive(Default)]
 struct Inner {
     deltas: Deltas,
-    sound: HashMap<Hash, Spot>,
+    /// In parts, since a map that grows holds its old table beside its new one.
+    sound: [HashMap<Hash, Spot>; PARTS],
+    sound_count: usize,
     /// The plain chunks of live versions, by their marks.
     marked: HashMap<u32, Spot>,
     /// Each with whether the chunks that point here are deltas.
@@ -36,7 +39,15 @@ struct Inner {
     damaged: HashMap<Hash, BTreeSet<Address>>,
 }
 
+fn part_of(hash: &Hash) -> usize {
+    usize::from(hash.0[0]) % PARTS
+}
+
 impl Inner {
+    fn find(&self, hash: &Hash) -> Option<&Spot> {
+        self.sound[part_of(hash)].get(hash)
+    }
+
     fn spot(&mut self, address: Address, is_delta: bool) -> Spot {
         if self.shelves.last() != Some(&(address.shelf, is_delta)) {
             self.shelves.push((address.shelf, is_delta));
@@ -124,27 +135,28 @@ impl Index {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.0.read().sound.len() >= CHUNKS_MAX
+        self.0.read().sound_count >= CHUNKS_MAX
     }
 
     /// The first address given for a hash is the one that is kept.
     pub(super) fn insert(&self, hash: Hash, address: Address, is_delta: bool) {
         let inner = &mut *self.0.write();
-        if inner.sound.len() < CHUNKS_MAX && !inner.sound.contains_key(&hash) {
+        if inner.sound_count < CHUNKS_MAX && inner.find(&hash).is_none() {
             let spot = inner.spot(address, is_delta);
-            inner.sound.insert(hash, spot);
+            inner.sound[part_of(&hash)].insert(hash, spot);
+            inner.sound_count += 1;
         }
     }
 
     pub(super) fn get(&self, hash: &Hash) -> Option<Address> {
         let inner = self.0.read();
-        inner.sound.get(hash).map(|spot| inner.address(spot))
+        inner.find(hash).map(|spot| inner.address(spot))
     }
 
     /// The same, if the chunk can be a base.
     pub(super) fn get_plain(&self, hash: &Hash) -> Option<Address> {
         let inner = self.0.read();
-        let spot = inner.sound.get(hash).filter(|spot| !inner.shelves[spot.0 as usize].1);
+        let spot = inner.find(hash).filter(|spot| !inner.shelves[spot.0 as usize].1);
         spot.map(|spot| inner.address(spot))
     }
 
@@ -168,7 +180,7 @@ impl Index {
     /// Whether the builder will want a frame for this chunk. Once false, it stays false.
     pub(super) fn lacks(&self, hash: &Hash) -> bool {
         let inner = self.0.read();
-        !inner.sound.contains_key(hash) || inner.damaged.contains_key(hash)
+        inner.find(hash).is_none() || inner.damaged.contains_key(hash)
     }
 
     /// Whether that frame must be plain, to heal the chunk.
