@@ -16,6 +16,7 @@ import deferring
 import deltas
 import feeding
 import jobs
+import loading
 import saving
 import scale
 import transfers
@@ -36,6 +37,7 @@ WITH_CORPUS: dict[str, Callable[[Rig], None]] = {
     "memory": checkpoints.memory,
     "yielding": jobs.yielding,
     "saving": saving.whole,
+    "loading": loading.cold,
     "estimate": auditing.estimate,
 }
 PARTS = WITH_CORPUS | {
@@ -63,7 +65,7 @@ PARTS = WITH_CORPUS | {
     "audit-bucket": auditing.bucket,
 }
 # These slow down the loopback, or mount, in namespaces of their own.
-APART = ("link", "trainer", "saving")
+APART = ("link", "trainer", "saving", "loading")
 PROGRAMS = ("minio", "s5cmd", "restic", "rclone", "s3fs", "time", "taskset", "unshare", "ip", "tc")
 
 
