@@ -127,14 +127,19 @@ def million_files(rig: Rig) -> None:
 def many_versions(rig: Rig) -> None:
     pool, small = rig.pool(), rig.scratch / "small"
     rig.run(example("scale"), "versions", pool)
-    for arguments in (("ls", "run-7"), ("put", small, "new")):
+    for arguments in (
+        ("ls", "sweep/run-7"),
+        ("ls", "sweep/", "--sort", "loss"),
+        ("put", small, "new"),
+    ):
         times, counts = [], []
         for _ in range(ROUNDS):
             small.write_bytes(os.urandom(10_000))
             times.append(rig.tender(pool, *arguments, cache=rig.fresh("cold").name).seconds)
             small.write_bytes(os.urandom(10_000))
             counts.append(relayed(rig, pool, *arguments, cache=rig.fresh("cold").name)[0])
-        label = f"100,000 versions, `{arguments[0]}`"
+        command = "ls --sort" if "--sort" in arguments else arguments[0]
+        label = f"100,000 versions in 1,000 runs, `{command}`"
         report(f"{label}, most requests", max(counts), "≤ 25")
         report(f"{label}, seconds", statistics.median(times), "≤ 1", f"at most {max(times):.2f}")
 

@@ -117,10 +117,11 @@ def test_python(world):
     tender, _ = world
     (tender.folder / "data/train").mkdir(parents=True)
     pandas.DataFrame({"text": ["a"]}).to_parquet(tender.folder / "data/train/part-0.parquet")
-    first, second = blocks(ROOT / "docs/python.md", "python")
+    first, notebook, second = blocks(ROOT / "docs/python.md", "python")
     more = (
         'tender.put("data/", "fineweb")\n' * 2
         + "import datasets, fsspec, pandas, pyarrow.parquet\n"
+        + f"train = lambda out: (out / 'log').write_text('trained')\n{notebook}"
     )
     (waiting, _) = blocks(ROOT / "docs/cost.md", "python")
     code = f"{first}{more}{second}batches = iter([1])\n{waiting}assert header == b'PAR1'"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import uuid
+from pathlib import Path
 
 import pytest
 from support import gcs_fake, jobs, other_servers, servers
@@ -194,6 +195,11 @@ def through_an_archive(tender, settings, classes, archive_class):
 
     said = tender("get", "data", "got", status=1).stderr
     assert "26.0 MB of data@1 is archived" in said and "tender thaw data@1" in said
+    variables = tender.variables | {"PYTHONPATH": str(Path(__file__).parents[1] / "python")}
+    for call in ("get('data', 'got')", "path('data')"):
+        command = [sys.executable, "-c", f"import tender; tender.{call}"]
+        done = subprocess.run(command, env=variables, cwd=tender.folder, capture_output=True)
+        assert b"26.0 MB of data@1 is archived. A thaw" in done.stderr
     assert not list(tender.folder.glob("*got*"))
     assert "is archived. A thaw" in tender("cat", "data", "a", status=1).stderr
     checked = tender.json("verify", "--deep")

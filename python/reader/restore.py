@@ -28,7 +28,7 @@ FP16, BF16, FP32 = 2, 3, 4
 TYPES = {1: (1, 3, 15), FP16: (2, 10, 31), BF16: (2, 7, 255), FP32: (4, 23, 255), 5: (8, 52, 255)}
 TYPES |= {6: (1, 0, 0), 7: (2, 0, 0), 8: (4, 0, 0), 9: (8, 0, 0)}
 # Known ops that do not bear on what a ref means or where its bytes are.
-IGNORED_OPS = {"open_lease", "close_lease", "read", "twin", "meter", "thaw"}
+IGNORED_OPS = {"open_lease", "close_lease", "read", "twin", "meter", "thaw", "note"}
 
 
 class Refusal(Exception):
@@ -235,7 +235,8 @@ class Pool:
             for op in entry["ops"]:
                 [(name, fields)] = op.items()
                 known = self.fold(name, fields)
-                require(known or entry["features"]["write"], f"the op {name!r} is unknown")
+                may_skip = set(entry["features"]["write"]) - {"notes"}
+                require(known or may_skip, f"the op {name!r} is unknown")
 
     def copies(self, key: str) -> Iterator[bytes]:
         for name in (key, f"{key}.mirror"):
@@ -252,7 +253,7 @@ class Pool:
             if data[-66:] == f"\n{line_hash}\n".encode():
                 entry = json.loads(line)
                 require(entry["format"] == 1, f"this pool is in the newer format {entry['format']}")
-                unknown = entry["features"]["read"]
+                unknown = [name for name in entry["features"]["read"] if name != "renames"]
                 require(not unknown, f"reading this pool needs the features {unknown}")
                 if entry["number"] == number:
                     return entry, line_hash
@@ -300,9 +301,37 @@ class Pool:
             self.trash.discard((fields["name"], fields["number"]))
         elif op in ("expire", "remove"):
             self.versions.pop((fields["name"], fields["number"]), None)
+        elif op == "rename":
+            self.rename(fields)
         else:
             return op in IGNORED_OPS
         return True
+
+    def rename(self, fields: Record) -> None:
+        old, shifts = fields["from"], fields["shifts"]
+
+        def new(name: str) -> str:
+            return (
+                str(fields["to"]) + name[len(old) :] if f"{name}/".startswith(f"{old}/") else name
+            )
+
+        def moved(name: str, number: int) -> tuple[str, int]:
+            return new(name), number + shifts.get(name, 0)
+
+        if fields["is_removal"]:
+            self.trash |= {key for key in self.versions if moved(*key) != key}
+        for version in self.versions.values():
+            if version.get("origin"):
+                version["origin"] = moved(version["name"], version["origin"])[1]
+            if capture := version.get("capture"):
+                capture["run"] = new(capture["run"])
+            version["name"], version["number"] = moved(version["name"], version["number"])
+        self.versions = {moved(*key): version for key, version in self.versions.items()}
+        self.trash = {moved(*key) for key in self.trash}
+        self.captures = {(new(run), attempt, number) for run, attempt, number in self.captures}
+        self.finished = {new(run): last for run, last in self.finished.items()}
+        tags = self.tags.items()
+        self.tags = {(new(name), tag): moved(name, at)[1] for (name, tag), at in tags if at}
 
     def can_stand(self, version: Record) -> bool:
         """Whether all of its save has been committed, or it is a finished run's result."""

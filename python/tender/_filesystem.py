@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from datetime import datetime, timezone
 from typing import Any, NoReturn
 
@@ -13,6 +14,8 @@ from ._file import File
 
 # For this many seconds, a ref with no number may still mean the version before.
 _STALENESS = 1.0
+# A metric with a `/` in it is told from the path by its direction.
+_BEST = re.compile(r"([^@]+@best=(?:[^:]+:(?:min|max)|[^/]+))(?:/(.*))?")
 
 
 def _info(name: str, facts: tuple[int | None, float, int] = (None, 0, 0)) -> dict[str, Any]:
@@ -42,6 +45,8 @@ class TenderFileSystem(AbstractFileSystem):
     def _find(self, path: str) -> tuple[_native.View, str] | None:
         """`None` if no name starts the path."""
         pool = _pools.handle(self._asked, self._location)
+        if best := _BEST.fullmatch(path):
+            return pool.view(best[1], _STALENESS), best[2] or ""
         name = pool.name_in(path, float("inf") if "@" in path else _STALENESS) if path else None
         if name is None:
             return None

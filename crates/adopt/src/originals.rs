@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
-use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use tender_pool::{FolderSource, Item, ItemKind, PathContext, RemoteSource, Role, Source};
-use tender_storage::{Bytes, Location, Origin, OriginFile};
+use tender_storage::Location;
 
 pub(crate) struct Originals {
     /// Of the folder that their paths start from.
@@ -85,7 +84,7 @@ impl Originals {
                 files.retain(|file| {
                     self.paths.as_ref().is_none_or(|paths| paths.contains(file.path.as_bytes()))
                 });
-                Box::new(RemoteSource::new(Box::new(Chosen { origin, files }), role_of)?)
+                Box::new(RemoteSource::new(origin, files, role_of)?)
             }
         })
     }
@@ -117,28 +116,5 @@ impl Originals {
         }
         self.folder().into_iter().for_each(remove_if_empty);
         Ok(())
-    }
-}
-
-struct Chosen {
-    origin: Box<dyn Origin>,
-    files: Vec<OriginFile>,
-}
-
-impl Origin for Chosen {
-    fn files(&self) -> tender_storage::Result<Vec<OriginFile>> {
-        Ok(self.files.clone())
-    }
-
-    fn read(&self, file: &OriginFile, range: Range<u64>) -> tender_storage::Result<Bytes> {
-        self.origin.read(file, range)
-    }
-
-    fn pace(&self) -> tender_storage::Pace {
-        self.origin.pace()
-    }
-
-    fn describe(&self, path: &str) -> String {
-        self.origin.describe(path)
     }
 }

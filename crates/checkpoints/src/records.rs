@@ -21,6 +21,7 @@ pub fn record_of(candidate: &Candidate, facts: Facts, written: Option<Timestamp>
         companions: facts.companions,
         signposts: facts.pointers.into_iter().map(signpost_of).collect(),
         metrics: facts.metrics,
+        metric_steps: facts.metric_steps,
         save: None,
         numbering: None,
     }

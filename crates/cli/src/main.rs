@@ -34,6 +34,9 @@ fn main() -> ExitCode {
     if tender_run::serve_if_witness() || tender_run::serve_if_writer() {
         return ExitCode::SUCCESS;
     }
+    if let Some(status) = tender_run::serve_if_stand_in() {
+        return status;
+    }
     tender_run::heed_signals_as_first_process();
     let Arguments { command, pool, json } = Arguments::parse();
     let located = pool.as_deref().map(locate).transpose();

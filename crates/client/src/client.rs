@@ -175,6 +175,10 @@ impl Client {
         Ok(Project::find()?.layouts)
     }
 
+    pub(crate) fn state_folder(&self) -> Result<PathBuf> {
+        user_folder("XDG_STATE_HOME", ".local/state", "XDG_STATE_HOME")
+    }
+
     pub fn spools(&self) -> Result<PathBuf> {
         match variable("TENDER_SPOOL") {
             Some(folder) => Ok(std::path::absolute(folder)?),

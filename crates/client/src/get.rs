@@ -8,6 +8,8 @@ use tender_policy::Pattern;
 use tender_pool::{Name, Occupied, Pool, Progress, Restore, Restored, Version};
 use tender_storage::Location;
 
+use crate::reading;
+
 pub struct Get {
     pub destination: Location,
     /// With none, everything.
@@ -21,8 +23,25 @@ pub fn calling_run() -> Option<Name> {
     std::env::var("TENDER_RUN").ok()?.parse().ok()
 }
 
+pub(crate) fn warn_of_nans(pool: &Pool, version: &Version) {
+    if version.nans() > 0 {
+        let state = pool.state();
+        let finite = state
+            .last_finite_before(version)
+            .map(|finite| format!("; {finite} is the last that is finite"));
+        pool.warn(&format!("{version} has NaN weights{}", finite.unwrap_or_default()));
+    }
+}
+
 impl Get {
     pub fn execute(&self, pool: &Pool, version: &Version, progress: &Progress) -> Result<Restored> {
+        let restored =
+            reading(pool, version, self.only.is_empty(), || self.write(pool, version, progress))?;
+        warn_of_nans(pool, version);
+        Ok(restored)
+    }
+
+    fn write(&self, pool: &Pool, version: &Version, progress: &Progress) -> Result<Restored> {
         let (pool, destination) = (pool.reading(version), &self.destination);
         let matches =
             |path: &[u8]| Pattern::any_matches(&self.only, OsStr::from_bytes(path).as_ref());

@@ -1,11 +1,15 @@
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
-use tender_pool::{State, Version};
+use tender_pool::{Held, State, Version};
 
 /// A version, as all JSON gives it.
 pub fn version_json(state: &State, version: &Version) -> Value {
     let checkpoint = version.checkpoint.as_ref();
     let held = state.find(&version.name, version.number);
     let twins = held.into_iter().flat_map(|held| &held.twins);
+    let metrics = held.map(Held::metrics).unwrap_or_default();
+    let steps = metrics.iter().filter_map(|(name, metric)| Some((*name, metric.earlier_step?)));
     json!({
         "ref": version.to_string(),
         "kind": version.kind,
@@ -30,6 +34,8 @@ pub fn version_json(state: &State, version: &Version) -> Value {
         "path": checkpoint.map(|checkpoint| &checkpoint.path),
         "lineage": checkpoint.map(|checkpoint| checkpoint.lineage),
         "twins": Vec::from_iter(twins.map(|twin| &twin.checkpoint.path)),
-        "metrics": checkpoint.map(|checkpoint| checkpoint.metrics.clone()).unwrap_or_default(),
+        "abandoned": state.is_abandoned(version),
+        "metrics": BTreeMap::from_iter(metrics.iter().map(|(name, metric)| (name, metric.value))),
+        "metric_steps": BTreeMap::from_iter(steps),
     })
 }

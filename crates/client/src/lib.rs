@@ -1,20 +1,47 @@
-//! What the command and the Python package share: which pool and cache to use, and `put` and `get`
-//! as users ask for them.
+//! What the command and the Python package share: which pool and cache to use, and each operation
+//! as users ask for it.
 
+pub mod bills;
+mod budgets;
 mod client;
+mod diff;
+mod export;
 mod get;
 mod json;
+mod list;
+mod load;
+mod marks;
 mod pin;
 mod privacy;
 mod put;
+mod remove;
+mod show;
+pub mod thaw;
+pub mod units;
+mod watch;
 
+pub use budgets::{check_budgets, over_budget, warn_of_budgets};
 pub use client::{Client, PROJECT_FILE, Voice, locate, read_text};
+pub use diff::{Details, ValueChange};
+pub use export::{Export, Exported};
 pub use get::{Get, calling_run};
 pub use json::version_json;
+pub use list::{Listed, list, main_metrics, rank};
+pub use load::{Tensors, path};
+pub use marks::{note, tag, untag};
 pub use pin::Pin;
-pub use put::{Put, deltas_in_force};
+pub use put::{Put, copy, deltas_in_force};
+pub use remove::{Remove, Removed, undelete};
+pub use show::Shown;
+pub use thaw::reading;
+pub use watch::Watch;
 
 /// A mistake in the arguments that the command line's parser cannot see.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Usage(pub String);
+
+/// An argument that is not what it should be is a mistake of usage.
+pub(crate) fn typed<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<T, Usage> {
+    text.parse().map_err(|error: T::Err| Usage(error.to_string()))
+}

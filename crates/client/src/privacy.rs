@@ -8,10 +8,11 @@ use tender_storage::{create_private_folder, is_private};
 
 const SETGID_AND_GROUP_WRITES: u32 = 0o2020;
 /// All that Tender puts in a cache.
-const CACHE_FOLDERS: [&str; 9] = [
+const CACHE_FOLDERS: [&str; 10] = [
     "bases",
     "chunks",
     "copies",
+    "folders",
     "mounts",
     "stamps",
     "states",

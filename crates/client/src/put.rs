@@ -5,17 +5,18 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
-use tender_lifecycle::Terms;
-use tender_policy::Deltas as Choice;
+use tender_layouts::{Folder, folder_of};
+use tender_lifecycle::{Terms, outlook};
+use tender_policy::{Deltas as Choice, Pattern};
 use tender_pool::{
-    Checkpoint, Deltas, Draft, FolderSource, Kind, Links, Name, Pool, Progress, Ref, RemoteSource,
-    Role, Version,
+    Attempt, AttemptId, Checkpoint, Deltas, Draft, FolderSource, Kind, Links, Name, Pool, Progress,
+    Ref, RemoteSource, Role, State, Version,
 };
 use tender_storage::{HubUrl, Location, Origin, Repository};
 
-use crate::{Client, Usage, locate};
+use crate::{Client, Usage, calling_run, check_budgets, locate, reading};
 
 pub struct Put {
     /// A path, or a URL.
@@ -28,6 +29,10 @@ pub struct Put {
     pub deltas: Option<Choice>,
     pub follow_links: bool,
     pub reread: bool,
+    /// With none, everything. A bucket or the Hub only.
+    pub only: Vec<Pattern>,
+    pub metrics: Vec<(String, f64)>,
+    pub message: Option<String>,
 }
 
 /// Settings that cannot be read are no reason to leave data unstored.
@@ -46,6 +51,16 @@ pub fn deltas_in_force(pool: &Pool, chosen: Option<Choice>) -> Deltas {
 impl Put {
     /// `open` is called once the source is known to be there.
     pub fn execute(
+        &self,
+        client: &Client,
+        open: impl FnOnce() -> Result<Pool>,
+        progress: &Progress,
+    ) -> Result<(Pool, Arc<Version>)> {
+        self.store(client, open, progress)
+            .inspect(|(pool, version)| check_budgets(pool, &version.name))
+    }
+
+    fn store(
         &self,
         client: &Client,
         open: impl FnOnce() -> Result<Pool>,
@@ -83,9 +98,15 @@ impl Put {
                 None => return self.store_local(self.source.as_ref(), client, open, progress),
             },
         };
+        let mut files = origin.files()?;
+        if !self.only.is_empty() {
+            files.retain(|file| Pattern::any_matches(&self.only, file.path.as_ref()));
+            ensure!(!files.is_empty(), "no file of {source} matches --only");
+        }
         let (pool, layouts) = (open()?, client.layouts()?);
-        let draft =
-            foreseen(&pool, Draft { source: Some(source), ..self.draft(&pool, kind, None)? });
+        let seen = kind_of(files.iter().map(|file| file.path.as_str()));
+        let draft = self.draft(&pool, kind, seen.filter(|_| kind.is_none()), None)?;
+        let draft = foreseen(&pool, Draft { source: Some(source), ..draft });
         let role_of = |file: &[u8]| {
             if has_roles(&draft) {
                 tender_checkpoints::role_of(&layouts, "", file)
@@ -93,7 +114,7 @@ impl Put {
                 Role::Other
             }
         };
-        let version = pool.put(&RemoteSource::new(origin, role_of)?, &draft, progress)?;
+        let version = pool.put(&RemoteSource::new(origin, files, role_of)?, &draft, progress)?;
         Ok((pool, version))
     }
 
@@ -104,14 +125,22 @@ impl Put {
         open: impl FnOnce() -> Result<Pool>,
         progress: &Progress,
     ) -> Result<(Pool, Arc<Version>)> {
+        ensure!(
+            self.only.is_empty(),
+            Usage("--only is for a bucket or the Hub; for a folder, name the part to store".into())
+        );
         let links = if self.follow_links { Links::All } else { Links::ToHubBlobs };
         let source = FolderSource::new(path, Timestamp::now())?.following(links);
         let (pool, layouts) = (open()?, client.layouts()?);
-        let draft = self.draft(&pool, None, tender_checkpoints::describe(path, layouts.clone()))?;
+        let seen = kind_of(first_files(path).iter().map(String::as_str));
+        let draft =
+            self.draft(&pool, None, seen, tender_checkpoints::describe(path, layouts.clone()))?;
+        let state = pool.state();
+        let inputs = calling_attempt(&state).map_or(&[][..], |attempt| &attempt.inputs);
         let named = (draft.base.as_ref().filter(|base| base.name != self.name))
             .map(|base| base.adapts.clone().unwrap_or(base.id()));
         let adapts =
-            tender_checkpoints::adapter_in(&pool, path, &[]).and_then(|found| named.or(found));
+            tender_checkpoints::adapter_in(&pool, path, inputs).and_then(|found| named.or(found));
         let draft = foreseen(&pool, Draft { adapts, ..draft });
         let own_path = draft.checkpoint.as_ref().map_or("", |checkpoint| &checkpoint.path);
         let source = match has_roles(&draft) {
@@ -125,17 +154,22 @@ impl Put {
         Ok((pool, version))
     }
 
-    /// `evident` is the kind that the source says it is.
+    /// `evident` is the kind that the source says it is, and `seen` the one that its files' names suggest.
     fn draft(
         &self,
         pool: &Pool,
         evident: Option<Kind>,
+        seen: Option<Kind>,
         recognised: Option<(Option<u64>, Checkpoint)>,
     ) -> Result<Draft> {
         let state = pool.state();
         let last = state.names.get(&self.name).and_then(|history| history.live().next_back());
         let is_checkpoint =
             self.step.is_some() || recognised.as_ref().is_some_and(|(_, found)| found.resumable);
+        let has_step = recognised.as_ref().is_some_and(|(step, _)| step.is_some());
+        // What was chosen for the name before goes on, unless that is only the default.
+        let last = last.map(|version| version.kind).filter(|kind| *kind != Kind::Dataset);
+        let seen = seen.or(has_step.then_some(Kind::Checkpoint));
         if state.runs.contains_key(&self.name)
             && self.kind.is_none()
             && self.step.is_none()
@@ -147,9 +181,10 @@ impl Put {
             );
         }
         let kind = (self.kind.or(is_checkpoint.then_some(Kind::Checkpoint)))
-            .or((!self.derived_from.is_empty()).then_some(Kind::Derived))
+            .or((!self.derived_from.is_empty()).then(|| seen.unwrap_or(Kind::Derived)))
             .or(evident)
-            .or(last.map(|version| version.kind))
+            .or(last)
+            .or(seen)
             .unwrap_or(Kind::Dataset);
         let (step, checkpoint) = recognised.filter(|_| kind == Kind::Checkpoint).unzip();
         let parents = self.derived_from.iter().map(|parent| Ok(state.resolve(parent)?.id()));
@@ -159,17 +194,59 @@ impl Put {
             derived_from: parents.collect::<Result<_>>()?,
             deltas: deltas_in_force(pool, self.deltas),
             reread: self.reread,
+            put_by: calling_attempt(&state)
+                .map(|own| AttemptId { run: own.run.clone(), number: own.number }),
+            notes: Vec::from_iter(pool.new_note(self.message.as_deref(), &self.metrics)?),
             checkpoint,
             ..Draft::new(self.name.clone(), kind)
         })
     }
 }
 
+/// The attempt whose job this process is part of, if its run is in this pool.
+fn calling_attempt(state: &State) -> Option<&Attempt> {
+    let attempts = &state.runs.get(&calling_run()?)?.attempts;
+    let number = std::env::var("TENDER_ATTEMPT").ok().and_then(|text| text.parse().ok());
+    number.and_then(|number| attempts.get(&number)).or(attempts.values().next_back())
+}
+
+fn kind_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Option<Kind> {
+    folder_of(paths)
+        .map(|folder| if folder == Folder::Model { Kind::Model } else { Kind::Checkpoint })
+}
+
+/// Those in a folder and in its own folders. A model has far fewer than this looks at.
+fn first_files(folder: &Path) -> Vec<String> {
+    const NAMES_MAX: usize = 1000;
+    let names_in = |folder: &Path| {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().take(NAMES_MAX);
+        entries.filter_map(|entry| entry.file_name().into_string().ok())
+    };
+    let top = Vec::from_iter(names_in(folder));
+    let below = top
+        .iter()
+        .flat_map(|top| names_in(&folder.join(top)).map(move |name| format!("{top}/{name}")));
+    below.take(NAMES_MAX).chain(top.iter().cloned()).collect()
+}
+
+/// Stores a version in another pool, with its tags and notes.
+pub fn copy(
+    pool: &Pool,
+    version: &Version,
+    target: &Pool,
+    name: Name,
+    progress: &Progress,
+) -> Result<Arc<Version>> {
+    // Frames are sent as they are, so none can be weighed against what its base will cost there.
+    let draft = Draft::new(name.clone(), version.kind);
+    let is_ruled = outlook(target, &draft, None, version.checkpoint.as_ref()).is_some();
+    let deltas = if is_ruled { Deltas::Off } else { deltas_in_force(target, None) };
+    let copy = || Ok(pool.copy(version, target, name, deltas, progress)?);
+    reading(pool, version, false, copy).inspect(|copied| check_budgets(target, &copied.name))
+}
+
 fn foreseen(pool: &Pool, draft: Draft) -> Draft {
-    Draft {
-        outlook: tender_lifecycle::outlook(pool, &draft, None, draft.checkpoint.as_ref()),
-        ..draft
-    }
+    Draft { outlook: outlook(pool, &draft, None, draft.checkpoint.as_ref()), ..draft }
 }
 
 fn has_roles(draft: &Draft) -> bool {

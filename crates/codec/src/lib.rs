@@ -6,6 +6,7 @@
 
 mod container;
 mod cut;
+mod dtype;
 mod element;
 mod frame;
 mod hash;
@@ -17,13 +18,15 @@ pub mod wire;
 pub mod worth;
 
 pub use container::{
-    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TorchChecksums,
-    TorchFacts,
+    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TorchArchive,
+    TorchChecksums, TorchFacts, View,
 };
 pub use cut::{Cut, CutSizes, Cutter};
+pub use dtype::Dtype;
 pub use element::Element;
 pub use frame::{BASES_MAX, Base, CHUNK_BYTES_MAX, Codec, Fit, FrameError};
 pub use hash::Hash;
 pub use likeness::{MARKS_MAX, TensorSample};
 pub use nonfinite::{Floats, NonFinite};
+pub use pickle::{Node, Pickle};
 pub use read_at::ReadAt;

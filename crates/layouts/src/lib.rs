@@ -27,7 +27,7 @@ pub use end::{COUNTER_BYTES, Content, End};
 pub use evidence::{Evidence, File, Open, Sibling, Survey};
 use evidence::{Judged, Stop};
 use frameworks::FRAMEWORKS;
-pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in};
+pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in, with_base_model};
 pub use frameworks::{family, may_be_begun, numbers_its_saves};
 pub use kept::Condition;
 pub use names::{
@@ -39,7 +39,7 @@ pub use purpose::{
     may_name_checkpoints, occasion_of, training_folder, training_of,
 };
 pub use rank::{Rank, rank_of};
-pub use roles::{Holds, holds, is_by_product, is_tensors};
+pub use roles::{Folder, Holds, folder_of, holds, is_by_product, is_tensors};
 pub use secrets::{Secrecy, is_token};
 use serde::{Deserialize, Serialize};
 pub use strip::{Stripping, strip, unstrippable};
@@ -78,6 +78,8 @@ pub struct Facts {
     pub pointers: Vec<Pointer>,
     /// All finite.
     pub metrics: BTreeMap<String, f64>,
+    /// For each metric that was measured before the checkpoint's own step, the step of that.
+    pub metric_steps: BTreeMap<String, u64>,
 }
 
 /// How far the files themselves show that the save has ended.

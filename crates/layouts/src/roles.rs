@@ -55,3 +55,30 @@ pub fn is_by_product(path: &str) -> bool {
         || has_extension(path, &["log", "csv", "jsonl"])
         || path.contains(".tfevents.")
 }
+
+/// What a folder is, going by the paths of its files.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Folder {
+    /// As `save_pretrained` writes it: weights, and a config that says what they are for.
+    Model,
+    /// Weights, and an optimizer's state.
+    Checkpoint,
+}
+
+pub fn folder_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Option<Folder> {
+    const CONFIGS: [&str; 3] = ["config.json", "adapter_config.json", "model_index.json"];
+    let (mut has_config, mut has_weights, mut has_optimizer) = (false, false, false);
+    for path in paths {
+        let is_on_top = !path.contains('/');
+        has_config |= CONFIGS.contains(&path);
+        has_weights |= holds(path) == Holds::Weights
+            && !name_of(path).starts_with(|c: char| c.is_ascii_digit())
+            || is_on_top && is_tensors(path) && path.starts_with("model");
+        has_optimizer |= is_on_top && holds(path) == Holds::Optimizer;
+    }
+    match (has_weights, has_optimizer, has_config) {
+        (true, true, _) => Some(Folder::Checkpoint),
+        (true, _, true) => Some(Folder::Model),
+        _ => None,
+    }
+}

@@ -17,8 +17,8 @@ pub(crate) struct Clock {
     /// By the clock of its node 0, which also dates its saves.
     began: Millis,
     folders: u32,
-    inputs: Vec<VersionId>,
-    saves: Vec<Save>,
+    pub(crate) inputs: Vec<VersionId>,
+    pub(crate) saves: Vec<Save>,
 }
 
 /// A checkpoint that was stored under its run's name. It may be gone since.

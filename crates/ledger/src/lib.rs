@@ -5,6 +5,8 @@
 
 mod attempts;
 mod holdings;
+mod renames;
+mod scores;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -19,9 +21,11 @@ use tender_storage::{AfterDelete, Requests};
 use crate::attempts::Clock;
 pub use crate::attempts::Save;
 use crate::holdings::Kept;
+pub use crate::scores::Point;
+use crate::scores::Scores;
 
 /// The number changes with any type inside [`Ledger`], and with what the fold makes of an entry.
-const KEPT_AS: &str = "ledger-4";
+const KEPT_AS: &str = "ledger-5";
 const DAY: Millis = 86_400_000;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -38,6 +42,7 @@ pub struct Ledger {
     sources: u32,
     /// For each attempt of each run.
     clocks: Vec<Vec<Clock>>,
+    scores: Scores,
     /// The tiers whose buckets keep what is deleted.
     after_delete: BTreeMap<String, AfterDelete>,
     /// The holdings that a bucket keeps for good, each with when it was deleted.
@@ -75,7 +80,7 @@ impl Ledger {
         if folded < state.head {
             ledger.index.accounts = ledger.usage.accounts.iter().cloned().zip(0..).collect();
         }
-        ledger.index.runs = ledger.usage.runs.iter().map(|run| run.name.clone()).zip(0..).collect();
+        ledger.index_runs();
         ledger.tier(HOME_TIER);
         if folded < state.head {
             let stored = pool.entry_times(folded + 1)?;
@@ -143,6 +148,8 @@ impl Ledger {
             Op::ReviseShelf { shelf, .. } => return self.revise_shelf(shelf.id, Some(shelf)),
             Op::ReleaseShelf { shelf } => _ = self.revise_shelf(*shelf, None),
             Op::Commit(version) => return Some(self.commit(version, entry)),
+            Op::Note { name, number, note } => _ = self.scores.note(name, *number, &note.metrics),
+            Op::Rename(renaming) => self.rename(renaming),
             Op::Twin { name, number, twin } => {
                 let size = self.known(name, *number)?.size;
                 self.count_save(
@@ -196,6 +203,7 @@ impl Ledger {
     }
 
     fn commit(&mut self, version: &Version, entry: &JournalEntry) -> u32 {
+        self.scores.commit(version);
         // What a rule leaves of a version is its owner's, though a tidy stores it.
         let heir = version
             .origin

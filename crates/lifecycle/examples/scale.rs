@@ -41,7 +41,7 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         }
         // Versions of 100 GB, one in a hundred of which is half dead.
         "petabyte" => fabricate(&pool, 10_000, 95_368, 100).and_then(|()| put(0).map(drop))?,
-        "ls" => _ = pool.state().history(&"run-7".parse()?)?.live().count(),
+        "ls" => _ = pool.state().history(&"sweep/run-7".parse()?)?.live().count(),
         "put" => _ = put(rand::random())?,
         "cat" => _ = Files::read(&pool, &*pool.state().resolve(&"small".parse()?)?)?,
         _ => {
@@ -74,7 +74,7 @@ fn fabricate(
     for index in 0..versions {
         let is_sparse = index.checked_rem(sparse_every) == Some(0);
         fabricator.add(
-            format!("run-{}", index / 100).parse()?,
+            format!("sweep/run-{}", index / 100).parse()?,
             index % 100 + 1,
             chunks,
             is_sparse,

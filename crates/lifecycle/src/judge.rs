@@ -14,6 +14,7 @@ use crate::Terms;
 use crate::ages::Ages;
 use crate::pins::{Pin, Pins};
 use crate::saves::{Bound, Saves};
+use crate::scores::Scores;
 
 const SUPERSEDED: &str = "superseded snapshot";
 const ORPHANED: &str = "its checkpoint is gone";
@@ -45,6 +46,7 @@ pub(crate) struct Judge<'a> {
     pub(crate) ages: &'a Ages,
     pub(crate) pins: Pins<'a>,
     damaged: BTreeSet<VersionId>,
+    scores: Scores<'a>,
     /// By run, worked out when first asked for.
     saves: Mutex<BTreeMap<Name, Arc<Saves>>>,
     bound: Mutex<BTreeMap<Name, Arc<Bound>>>,
@@ -81,6 +83,7 @@ impl<'a> Judge<'a> {
             ages,
             pins: Pins::of(state),
             damaged: BTreeSet::new(),
+            scores: Scores::new(state, terms),
             saves: Mutex::default(),
             bound: Mutex::default(),
         }
@@ -144,12 +147,21 @@ impl<'a> Judge<'a> {
         let keep = own(attempt.and_then(|attempt| attempt.keep.as_ref()));
         let optimizer = own(attempt.and_then(|attempt| attempt.keep_optimizer.as_ref()));
         let rules = Vec::from_iter(self.rules(name, kind));
-        Retention {
-            keep: Keep::union(keep.iter().chain(rules.iter().flat_map(|rule| &rule.keep))),
-            keep_optimizer: Keep::union(
-                optimizer.iter().chain(rules.iter().flat_map(|rule| &rule.keep_optimizer)),
-            ),
-        }
+        let is_finished = run.is_some_and(|run| self.pins.is_finished(run));
+        let union = |all: &mut dyn Iterator<Item = &Keep>| {
+            Keep::union(&Vec::from_iter(all.filter_map(|keep| keep.for_run(is_finished))))
+        };
+        // Output and datasets have no scores to be ranked by.
+        let is_ranked = [Kind::Checkpoint, Kind::Model].map(Kind::as_str).contains(&kind);
+        let across = rules.iter().flat_map(|rule| &rule.keep_across).filter(|_| is_ranked);
+        let keep =
+            union(&mut keep.iter().chain(rules.iter().flat_map(|rule| &rule.keep)).chain(across));
+        let keep_optimizer =
+            union(&mut optimizer.iter().chain(rules.iter().flat_map(|rule| &rule.keep_optimizer)));
+        let wait = rules.iter().filter_map(|rule| rule.wait_for_scores).max();
+        let metrics = keep.iter().chain(&keep_optimizer).flat_map(Keep::metrics);
+        let awaited = self.scores.awaited(metrics, wait);
+        Retention { keep, keep_optimizer, is_finished, awaited }
     }
 
     pub(crate) fn expiries(&self, output: &Name) -> Vec<&'a Expire> {
@@ -165,7 +177,11 @@ impl<'a> Judge<'a> {
             is_resumable: version.is_resumable(),
             nonfinite: version.nonfinite.map(|count| [count.nans, count.total()]),
             metrics: record.map(|record| &record.metrics),
+            metric_steps: record.map(|record| &record.metric_steps),
+            scores: Some(&held.scores),
+            is_winner: self.scores.is_winner(version, &self.damaged),
             pinned: pin.map(|pin| pin.stay),
+            weights_pinned: None,
         }
     }
 
@@ -178,14 +194,20 @@ impl<'a> Judge<'a> {
             run.filter(|_| kind == Kind::Checkpoint.as_str()).map(|run| self.saves(run))
         };
         let mut pins = self.pins.within(name, history, &live);
-        let mut lines = BTreeMap::<_, Vec<_>>::new();
+        let (mut lines, mut results) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
         for &held in &live {
             let (version, line) = (&held.version, line_of(&held.version));
             let saves = saves_of(line);
             if let Some((run, lineage)) =
                 line.1.zip(saves.as_ref().and_then(|saves| saves.points.get(&version.id())))
             {
-                self.pins.for_resume(run, *lineage).add_to(&mut pins, version.number);
+                // A rule for finished runs says that nothing will resume from it.
+                let retention = self.retention(name, line);
+                if !retention.may_prune_newest() && retention.may_strip_newest() {
+                    results.insert(version.number);
+                } else if !retention.may_prune_newest() {
+                    self.pins.for_resume(run, *lineage).add_to(&mut pins, version.number);
+                }
             }
             lines
                 .entry((line, saves.map_or(0, |saves| saves.line_of(version))))
@@ -203,8 +225,15 @@ impl<'a> Judge<'a> {
             let (pin_of, saves) = (|held: &Held| pins.get(&held.version.number), saves_of(line));
             let candidate = |place: &&[&'a Held]| {
                 let counted = place[place.len() - 1];
-                let own = self.candidate(counted, pin_of(counted));
-                saves.as_ref().map_or(own, |saves| saves.complete(&counted.version, own))
+                let own = Candidate {
+                    weights_pinned: results
+                        .contains(&counted.version.number)
+                        .then_some(Stay::Lasting),
+                    ..self.candidate(counted, pin_of(counted))
+                };
+                saves
+                    .as_ref()
+                    .map_or(own, |saves| saves.complete(self.state, &counted.version, own))
             };
             let (candidates, retention) =
                 (Vec::from_iter(places.iter().map(candidate)), self.retention(name, line));
@@ -377,6 +406,10 @@ impl<'a> Judge<'a> {
 }
 
 impl Judged<'_> {
+    pub(crate) fn kept(self) -> Self {
+        Self { verdict: Verdict::Keep, ..self }
+    }
+
     /// On the tier that it is meant for.
     pub(crate) fn stay(&self) -> Stay {
         self.fate

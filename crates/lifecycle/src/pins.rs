@@ -25,7 +25,7 @@ impl<'a> Pins<'a> {
             in_use: state.leases.values().flat_map(|lease| lease.reading.clone()).collect(),
             needed: live.filter_map(|held| held.version.adapts.clone()).collect(),
         };
-        for name in state.runs.keys() {
+        for (name, _) in state.runs.iter().filter(|(_, run)| !run.is_removed) {
             pins.pin_origin(name);
             pins.pin_inputs(name);
         }

@@ -97,6 +97,8 @@ impl Plan {
 #[derive(Clone, Copy)]
 pub(crate) enum Scope<'a> {
     Pool,
+    /// The names that start with this text, and the shelves that they need.
+    Below(&'a str),
     /// What the rules would do to its versions, with nothing listed or counted.
     Rules,
     /// A run's own versions, at home, but for some that are known to stay whole.
@@ -108,6 +110,13 @@ pub(crate) enum Scope<'a> {
 impl Scope<'_> {
     pub(crate) fn has(self, version: &Version) -> bool {
         match self {
+            // A removed run is kept under a name of its own beside the one that it had.
+            Self::Below(start) => {
+                let name = version.name.as_str();
+                name.starts_with(start)
+                    || start.strip_suffix('/') == Some(name)
+                    || tender_pool::was_removed_as(name, start)
+            }
             Self::Run(run, _) => {
                 version.capture.as_ref().is_some_and(|capture| capture.run == *run)
                     || run_of_node_files(version) == Some(run.as_str())
@@ -122,20 +131,25 @@ impl Scope<'_> {
 
 /// Only reads. Ages run from the store's timestamps to `now`.
 pub fn plan(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
-    plan_within(pool, terms, now, Scope::Pool)
+    plan_below(pool, terms, now, None)
+}
+
+/// With `start`, which ends in `/`, only for that name and those below it.
+pub fn plan_below(pool: &Pool, terms: Terms, now: Timestamp, start: Option<&str>) -> Result<Plan> {
+    plan_within(pool, terms, now, start.map_or(Scope::Pool, Scope::Below))
 }
 
 /// A plan that is to be carried out. A clock that is fast would end the trash early, so ages run
 /// only up to the store's own time.
-pub fn plan_to_apply(pool: &Pool, terms: Terms) -> Result<Plan> {
+pub fn plan_to_apply(pool: &Pool, terms: Terms, start: Option<&str>) -> Result<Plan> {
     let now = pool.options().environment.now();
-    let first = plan(pool, terms.clone(), now)?;
+    let first = plan_below(pool, terms.clone(), now, start)?;
     if first.is_empty() {
         return Ok(first);
     }
     match pool.clock_lead()? {
         SignedDuration::ZERO => Ok(first),
-        lead => plan(pool, terms, now - lead),
+        lead => plan_below(pool, terms, now - lead, start),
     }
 }
 

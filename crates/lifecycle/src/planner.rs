@@ -74,19 +74,25 @@ impl<'a> Planner<'a> {
         self.cast_live(&scales, plan, &mut cast)?;
 
         let ends_some = cast.stored.iter().any(|(_, part)| matches!(part, Part::Gone(_)));
-        if matches!(self.scope, Scope::Pool | Scope::Forecast(_))
+        if matches!(self.scope, Scope::Pool | Scope::Below(_) | Scope::Forecast(_))
             || matches!(self.scope, Scope::Run(..)) && ends_some
         {
-            let mut demand = Demand::default();
-            self.pool
-                .needs_of_each(cast.stored.iter().map(|(version, _)| *version), |at, needs| {
+            let (mut demand, mut below) = (Demand::default(), BTreeSet::new());
+            self.pool.needs_of_each(
+                cast.stored.iter().map(|(version, _)| *version),
+                |at, needs| {
+                    if matches!(self.scope, Scope::Below(_)) && self.scope.has(cast.stored[at].0) {
+                        below.extend(needs.shelves().map(|(shelf, _)| shelf));
+                    }
                     demand.add(cast.stored[at].1, &needs)
-                })?;
+                },
+            )?;
             cast.foreseen.iter().for_each(|(needs, part)| demand.add(*part, needs));
             let shelving =
                 Shelving { pool: self.pool, terms: self.terms, scales: &scales, demand: &demand };
             let is_spared = |shelf: &ShelfId| {
                 pending.contains(shelf)
+                    || matches!(self.scope, Scope::Below(_)) && !below.contains(shelf)
                     || matches!(self.scope, Scope::Forecast(Some((_, own))) if !own.contains(shelf))
             };
             shelving.plan(
@@ -140,10 +146,11 @@ impl<'a> Planner<'a> {
     fn survey(&self, plan: &mut Plan) -> Result<BTreeSet<ShelfId>> {
         let abandoned_after = self.terms.settings.tidy.abandoned_after;
         let is_whole = matches!(self.scope, Scope::Pool);
+        let is_surveyed = is_whole || matches!(self.scope, Scope::Below(_));
         for tier in [HOME]
             .into_iter()
             .chain(self.state.tiers.keys().map(String::as_str))
-            .filter(|_| is_whole)
+            .filter(|_| is_surveyed)
         {
             match self.pool.survey(tier, self.state) {
                 Ok(mut survey) => {
@@ -194,6 +201,7 @@ impl<'a> Planner<'a> {
             let left = if is_pruned { self.trash_for_pruned(version) } else { trash.keep } - age;
             // A run ends what it has pruned, and leaves what someone removed to a tidy.
             if left.is_positive()
+                || matches!(self.scope, Scope::Below(_)) && !self.scope.has(version)
                 || matches!(self.scope, Scope::Run(..)) && !(is_pruned && self.scope.has(version))
             {
                 cast.stored.push((version, Part::Trashed { outlasts: left > trash.for_pruned() }));
@@ -222,6 +230,10 @@ impl<'a> Planner<'a> {
                 judged.extend(
                     self.judge.name(name, |doubt| plan.doubts.push(format!("{name}: {doubt}"))),
                 );
+            } else if matches!(self.scope, Scope::Below(_)) {
+                // These stay, and keep what they share as warm as they need it.
+                let others = self.judge.name(name, drop).into_iter();
+                judged.extend(others.map(|one| one.kept()));
             } else if !matches!(self.scope, Scope::Forecast(_)) {
                 let live = history.versions.values().filter(|held| held.trashed_in.is_none());
                 cast.stored

@@ -74,6 +74,7 @@ impl Saves {
     /// An optimizer's file has no step or metrics of its own, so it is judged by those of its save.
     pub(crate) fn complete<'a>(
         &'a self,
+        state: &'a State,
         version: &Version,
         mut candidate: Candidate<'a>,
     ) -> Candidate<'a> {
@@ -81,6 +82,11 @@ impl Saves {
             candidate.step = candidate.step.or(version.step);
             if candidate.metrics.is_none_or(BTreeMap::is_empty) {
                 candidate.metrics = Some(&record.metrics);
+                candidate.metric_steps = Some(&record.metric_steps);
+            }
+            if candidate.scores.is_none_or(BTreeMap::is_empty) {
+                candidate.scores =
+                    state.find(&version.name, version.number).map(|held| &held.scores);
             }
         }
         candidate

@@ -19,7 +19,7 @@ fn cents(usd: Decimal) -> String {
 /// A checkpoint each hour, 500 steps apart, pruned at once. Visits the saves that are held after each.
 fn train(rule: &str, saves: u64, mut visit: impl FnMut(u64, &[u64])) {
     let (retention, mut held) =
-        (Retention { keep: rule.parse().ok(), keep_optimizer: None }, Vec::new());
+        (Retention { keep: rule.parse().ok(), ..Retention::default() }, Vec::new());
     for now in 1..=saves {
         held.push(now);
         let candidate = |&save: &u64| Candidate {

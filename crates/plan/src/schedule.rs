@@ -199,7 +199,7 @@ mod tests {
                     ..Time::default()
                 };
                 let pace = Pace { time, count, interval: 600.0, steps: 500.0, ..Pace::default() };
-                let retention = Retention { keep: rule.parse().ok(), keep_optimizer: None };
+                let retention = Retention { keep: rule.parse().ok(), ..Retention::default() };
                 let planned: f64 = Schedules::default()
                     .stays(&retention, &pace, true)
                     .kept()

@@ -3,12 +3,12 @@
 //! Pruning what a rule lets go never changes what it keeps, so it gives the same result applied
 //! after each checkpoint as applied once at the end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::Keep;
 use crate::keep::{Period, Term};
+use crate::{Goal, Keep};
 
 const FIRST_MILESTONE: u64 = 1000;
 
@@ -22,8 +22,16 @@ pub struct Candidate<'a> {
     /// How many of its weights are NaN, and how many are that or infinite, if they could be read.
     pub nonfinite: Option<[u64; 2]>,
     pub metrics: Option<&'a BTreeMap<String, f64>>,
+    /// For those of its metrics that were measured before it was saved, the step of that.
+    pub metric_steps: Option<&'a BTreeMap<String, u64>>,
+    /// Scores that were added later. They override its metrics.
+    pub scores: Option<&'a BTreeMap<String, f64>>,
+    /// Whether it is among the best across runs.
+    pub is_winner: bool,
     /// Set if something outside the rule holds it, whole.
     pub pinned: Option<Stay>,
+    /// Set if something outside the rule holds its weights.
+    pub weights_pinned: Option<Stay>,
 }
 
 /// How long something that is kept can be expected to stay. The order is by length.
@@ -48,6 +56,10 @@ pub struct Fate {
 pub struct Retention {
     pub keep: Option<Keep>,
     pub keep_optimizer: Option<Keep>,
+    /// Whether the lineage's run has succeeded, so that nothing will resume from it.
+    pub is_finished: bool,
+    /// The metrics that an evaluator adds, each with how long a version waits for it.
+    pub awaited: BTreeMap<String, SignedDuration>,
 }
 
 impl Retention {
@@ -60,7 +72,18 @@ impl Retention {
     }
 
     pub fn needs_ages(&self) -> bool {
-        self.rules().any(Keep::needs_ages)
+        self.rules().any(Keep::needs_ages) || !self.awaited.is_empty()
+    }
+
+    /// Whether even its newest version may go, because other runs have better ones.
+    pub fn may_prune_newest(&self) -> bool {
+        self.is_finished && self.keep.as_ref().is_some_and(|keep| keep.across().next().is_some())
+    }
+
+    /// Whether even its newest version may lose its optimizer state.
+    pub fn may_strip_newest(&self) -> bool {
+        let ends = |keep: &Keep| keep.0.contains(&Term::UntilFinished);
+        self.is_finished && self.keep_optimizer.as_ref().is_some_and(ends)
     }
 
     /// How many consecutive versions are sure to be held together, whole.
@@ -80,17 +103,21 @@ impl Retention {
             _ => None,
         };
         let mut whole = Stays(lineage.iter().map(|one| one.pinned).collect());
+        let mut weights = Stays(lineage.iter().map(|one| one.weights_pinned).collect());
         let safeguarded = [&all, &resumable]
             .map(|among| [among.last(), last_finite(among, 0), last_finite(among, 1)]);
-        let briefly = pace.map_or(Stay::Unknown, Stay::For);
-        whole.keep(safeguarded.into_iter().flatten().flatten().map(|(at, _)| *at), briefly);
-        let mut weights = whole.clone();
+        let safeguarded = safeguarded.into_iter().flatten().flatten().map(|(at, _)| *at);
+        if !self.may_prune_newest() {
+            let part = if self.may_strip_newest() { &mut weights } else { &mut whole };
+            part.keep(safeguarded, pace.map_or(Stay::Unknown, Stay::For));
+        }
+        weights.0.iter_mut().zip(&whole.0).for_each(|(own, whole)| *own = (*own).max(*whole));
         match &self.keep {
-            Some(rule) => weights.apply(rule, &all, pace),
+            Some(rule) => weights.apply(rule, &all, pace, &self.awaited),
             None => weights.keep(0..lineage.len(), Stay::Lasting),
         }
         match &self.keep_optimizer {
-            Some(rule) => whole.apply(rule, &resumable, pace),
+            Some(rule) => whole.apply(rule, &resumable, pace, &self.awaited),
             None => whole.0.clone_from(&weights.0),
         }
         let fate = |((one, weights), optimizer): ((&Candidate<'_>, Option<Stay>), Option<Stay>)| {
@@ -106,7 +133,8 @@ impl Retention {
             Term::Log | Term::Every(_) if lineage.iter().any(|one| one.step.is_none()) => {
                 Some(format!("`{term}` keeps every version that has no step"))
             }
-            Term::Best { metric, count, .. }
+            Term::Best(count, Goal { metric, .. })
+            | Term::BestAcross(count, Goal { metric, .. })
                 if lineage.len() > *count
                     && lineage.iter().all(|one| one.metric(metric).is_none()) =>
             {
@@ -121,7 +149,14 @@ impl Retention {
 
 impl Candidate<'_> {
     fn metric(&self, name: &str) -> Option<f64> {
-        self.metrics?.get(name).copied()
+        [self.scores, self.metrics].into_iter().flatten().find_map(|all| all.get(name)).copied()
+    }
+
+    /// The step at which it was measured.
+    fn step_of(&self, metric: &str) -> Option<u64> {
+        let is_added = self.scores.is_some_and(|scores| scores.contains_key(metric));
+        let earlier = self.metric_steps.filter(|_| !is_added).and_then(|steps| steps.get(metric));
+        earlier.copied().or(self.step)
     }
 }
 
@@ -140,7 +175,19 @@ fn last_finite<'a>(among: &'a [Placed<'a>], count: usize) -> Option<&'a Placed<'
         .or_else(|| among.iter().rfind(has_loss))
 }
 
-#[derive(Clone)]
+/// A framework repeats its last evaluation in later saves, so only the first with it counts.
+fn best_first(among: &[Placed<'_>], goal: &Goal) -> impl Iterator<Item = usize> {
+    let (mut scored, mut seen) = (Vec::new(), BTreeSet::new());
+    for (at, one) in among {
+        let Some(value) = one.metric(&goal.metric) else { continue };
+        if one.step_of(&goal.metric).is_none_or(|step| seen.insert((step, value.to_bits()))) {
+            scored.push((goal.cost(value), *at));
+        }
+    }
+    scored.sort_by(|a, b| a.0.total_cmp(&b.0));
+    scored.into_iter().map(|(_, at)| at)
+}
+
 struct Stays(Vec<Option<Stay>>);
 
 impl Stays {
@@ -148,7 +195,13 @@ impl Stays {
         places.into_iter().for_each(|at| self.0[at] = self.0[at].max(Some(stay)));
     }
 
-    fn apply(&mut self, rule: &Keep, among: &[Placed<'_>], pace: Option<SignedDuration>) {
+    fn apply(
+        &mut self,
+        rule: &Keep,
+        among: &[Placed<'_>],
+        pace: Option<SignedDuration>,
+        awaited: &BTreeMap<String, SignedDuration>,
+    ) {
         let places = || among.iter().map(|(at, _)| *at);
         for term in &rule.0 {
             match term {
@@ -176,21 +229,40 @@ impl Stays {
                         self.keep([at], if is_settled { Stay::Lasting } else { Stay::Unknown });
                     }
                 }
-                Term::Best { count, metric, is_rising } => {
-                    let sign = if *is_rising { -1.0 } else { 1.0 };
-                    let score = |(at, one): &Placed<'_>| Some((sign * one.metric(metric)?, *at));
-                    let mut scored: Vec<_> = among.iter().filter_map(score).collect();
-                    // A framework repeats its last evaluation in later saves, so the earliest wins a tie.
-                    scored.sort_by(|a, b| a.0.total_cmp(&b.0));
-                    self.keep(scored.iter().take(*count).map(|(_, at)| *at), Stay::Unknown);
-                    self.keep(places().filter(|_| scored.is_empty()), Stay::Unknown);
+                Term::Best(count, goal) => {
+                    self.keep(best_first(among, goal).take(*count), Stay::Unknown);
+                    self.unscored(among, goal, awaited);
                 }
+                Term::BestAcross(_, goal) => {
+                    let winners = among.iter().filter(|(_, one)| one.is_winner);
+                    self.keep(winners.map(|(at, _)| *at), Stay::Unknown);
+                    self.unscored(among, goal, awaited);
+                }
+                Term::UntilFinished => {}
                 Term::Within(age) => {
                     for (at, one) in among.iter().filter(|(_, one)| one.age < *age) {
                         self.keep([*at], Stay::For(age.saturating_sub(one.age)));
                     }
                 }
             }
+        }
+    }
+
+    /// Those without a metric stay while none has it, and until their evaluator has had its time.
+    fn unscored(
+        &mut self,
+        among: &[Placed<'_>],
+        goal: &Goal,
+        awaited: &BTreeMap<String, SignedDuration>,
+    ) {
+        let unscored = among.iter().filter(|(_, one)| one.metric(&goal.metric).is_none());
+        if unscored.clone().count() == among.len() {
+            self.keep(among.iter().map(|(at, _)| *at), Stay::Unknown);
+        } else if let Some(wait) = awaited.get(&goal.metric) {
+            self.keep(
+                unscored.filter(|(_, one)| one.age < *wait).map(|(at, _)| *at),
+                Stay::Unknown,
+            );
         }
     }
 

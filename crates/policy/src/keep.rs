@@ -6,17 +6,22 @@ use std::str::FromStr;
 use jiff::SignedDuration;
 
 use crate::quantity::{parse_age, show_duration};
-use crate::{Invalid, did_you_mean};
+use crate::{Goal, Invalid, did_you_mean};
 
-const WORDS: [&str; 10] =
-    ["last", "log", "every", "hourly", "daily", "weekly", "monthly", "best", "within", "all"];
-const FORMS: &str = "last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min, within=AGE or all";
-
-/// Words in a metric's name that say which way is better.
-const FALLING: [&str; 10] =
-    ["loss", "error", "err", "perplexity", "ppl", "wer", "cer", "mse", "mae", "rmse"];
-const RISING: [&str; 9] =
-    ["accuracy", "acc", "f1", "auc", "bleu", "reward", "precision", "recall", "iou"];
+const WORDS: [&str; 11] = [
+    "last",
+    "log",
+    "every",
+    "hourly",
+    "daily",
+    "weekly",
+    "monthly",
+    "best",
+    "within",
+    "until_finished",
+    "all",
+];
+const FORMS: &str = "last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min, within=AGE, until_finished or all";
 
 /// A version is kept if any term keeps it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -30,12 +35,12 @@ pub(crate) enum Term {
     Every(u64),
     /// One for each period, or for each of the newest few.
     Per(Period, Option<usize>),
-    Best {
-        count: usize,
-        metric: String,
-        is_rising: bool,
-    },
+    Best(usize, Goal),
+    /// The best of all the runs that a rule matches. The caller says which those are.
+    BestAcross(usize, Goal),
     Within(SignedDuration),
+    /// The terms beside it hold only until the run has finished. See [`Keep::for_run`].
+    UntilFinished,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +63,34 @@ impl Keep {
         (!terms.is_empty()).then_some(Self(terms))
     }
 
+    /// What one rule means for a run as it stands. `None` if it asks for nothing yet.
+    pub fn for_run(&self, is_finished: bool) -> Option<Self> {
+        if is_finished && self.0.contains(&Term::UntilFinished) {
+            return Some(Self(vec![Term::UntilFinished]));
+        }
+        let others = self.0.iter().filter(|term| **term != Term::UntilFinished);
+        Self::union([&Self(others.cloned().collect())])
+    }
+
+    /// The same terms, counted over many runs. They must all be `best`.
+    pub(crate) fn across_runs(self) -> Result<Self, Invalid> {
+        let across = |term| match term {
+            Term::Best(count, goal) => Ok(Term::BestAcross(count, goal)),
+            other => Err(Invalid(format!(
+                "`{other}` cannot be counted across runs; put it in keep, and write keep_across = \"best=N:METRIC\""
+            ))),
+        };
+        self.0.into_iter().map(across).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// How many it keeps across runs, by each metric.
+    pub fn across(&self) -> impl Iterator<Item = (usize, &Goal)> {
+        self.0.iter().filter_map(|term| match term {
+            Term::BestAcross(count, goal) => Some((*count, goal)),
+            _ => None,
+        })
+    }
+
     pub fn keeps_all(&self) -> bool {
         self.0.contains(&Term::All)
     }
@@ -76,7 +109,7 @@ impl Keep {
 
     pub fn metrics(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|term| match term {
-            Term::Best { metric, .. } => Some(metric.as_str()),
+            Term::Best(_, goal) | Term::BestAcross(_, goal) => Some(goal.metric.as_str()),
             _ => None,
         })
     }
@@ -102,7 +135,7 @@ impl Keep {
             Term::Last(count) => Some(*count),
             Term::Log | Term::Every(_) | Term::Within(_) => Some(1),
             Term::All => Some(usize::MAX),
-            Term::Per(..) | Term::Best { .. } => None,
+            Term::Per(..) | Term::Best(..) | Term::BestAcross(..) | Term::UntilFinished => None,
         };
         self.0.iter().try_fold(1, |most, term| Some(last(term)?.max(most))).unwrap_or(1)
     }
@@ -135,7 +168,7 @@ impl Term {
             (Self::All, _) | (_, Self::All) => true,
             (Self::Last(_), Self::Last(_)) | (Self::Within(_), Self::Within(_)) => true,
             (Self::Per(a, _), Self::Per(b, _)) => a == b,
-            (Self::Best { metric: a, .. }, Self::Best { metric: b, .. }) => a == b,
+            (Self::Best(_, a), Self::Best(_, b)) => a.metric == b.metric,
             _ => false,
         }
     }
@@ -155,9 +188,12 @@ impl FromStr for Term {
             Ok(Self::Per(period, value.map(|_| count(&form)).transpose()?))
         };
         match word.as_str() {
-            "all" | "log" if value.is_some() => Err(write(&format!("{word} alone"))),
+            "all" | "log" | "until_finished" if value.is_some() => {
+                Err(write(&format!("{word} alone")))
+            }
             "all" => Ok(Self::All),
             "log" => Ok(Self::Log),
+            "until_finished" => Ok(Self::UntilFinished),
             "last" => count("last=N with N from 1, such as last=5").map(Self::Last),
             "every" => count("every=STEPS, such as every=10000, or hourly, daily or weekly")
                 .map(|steps| Self::Every(steps as u64)),
@@ -192,25 +228,14 @@ fn best(value: &str) -> Result<Term, Invalid> {
         ))
     };
     let (number, rest) = value.split_once(':').ok_or_else(malformed)?;
-    let (metric, direction) = rest.rsplit_once(':').map_or((rest, None), |(a, b)| (a, Some(b)));
-    let (count, metric) = (count(number).ok_or_else(malformed)?, metric.trim());
-    let lower = metric.to_lowercase();
-    let has = |words: &[&str]| {
-        lower.split(|c: char| !c.is_alphanumeric()).any(|word| words.contains(&word))
-    };
-    let is_rising = match direction.map(|direction| direction.trim().to_lowercase()).as_deref() {
-        _ if metric.is_empty() => return Err(malformed()),
-        Some("min") => false,
-        Some("max") => true,
-        Some(_) => return Err(malformed()),
-        None if has(&RISING) != has(&FALLING) && !has(&["neg", "negative"]) => has(&RISING),
-        None => {
-            return Err(Invalid(format!(
-                "`best={value}` needs a direction; write best={count}:{metric}:min or best={count}:{metric}:max"
-            )));
-        }
-    };
-    Ok(Term::Best { count, metric: metric.into(), is_rising })
+    let count = count(number).ok_or_else(malformed)?;
+    match (rest.parse(), rest.trim()) {
+        (Ok(goal), _) => Ok(Term::Best(count, goal)),
+        (_, metric) if metric.is_empty() || metric.contains(':') => Err(malformed()),
+        (_, metric) => Err(Invalid(format!(
+            "`best={value}` needs a direction; write best={count}:{metric}:min or best={count}:{metric}:max"
+        ))),
+    }
 }
 
 impl fmt::Display for Keep {
@@ -230,9 +255,9 @@ impl fmt::Display for Term {
                 f.write_str(["hourly", "daily", "weekly", "monthly"][*period as usize])?;
                 count.map_or(Ok(()), |count| write!(f, "={count}"))
             }
-            Self::Best { count, metric, is_rising } => {
-                write!(f, "best={count}:{metric}:{}", if *is_rising { "max" } else { "min" })
-            }
+            Self::Best(count, goal) => write!(f, "best={count}:{goal}"),
+            Self::BestAcross(count, goal) => write!(f, "best={count}:{goal} across runs"),
+            Self::UntilFinished => f.write_str("until_finished"),
             Self::Within(age) => write!(f, "within={}", show_duration(*age)),
         }
     }

@@ -2,6 +2,7 @@
 
 mod compute;
 mod fate;
+mod goal;
 mod keep;
 mod pattern;
 mod quantity;
@@ -13,6 +14,7 @@ mod typed;
 
 pub use compute::Compute;
 pub use fate::{Candidate, Fate, Retention, Stay};
+pub use goal::Goal;
 pub use keep::Keep;
 pub use pattern::{Pattern, as_pattern};
 pub use quantity::{parse_age, parse_bytes, parse_duration, parse_usd, show_duration};

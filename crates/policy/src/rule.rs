@@ -23,6 +23,12 @@ pub struct Rule {
     pub keep: Option<Keep>,
     #[serde(deserialize_with = "keep")]
     pub keep_optimizer: Option<Keep>,
+    /// The best of all the versions that it matches, whatever their run.
+    #[serde(deserialize_with = "keep_across")]
+    pub keep_across: Option<Keep>,
+    /// How long `best` keeps a version that an evaluator has yet to score.
+    #[serde(deserialize_with = "duration")]
+    pub wait_for_scores: Option<SignedDuration>,
     #[serde(rename = "move", deserialize_with = "list")]
     pub moves: Vec<Move>,
     #[serde(deserialize_with = "list")]
@@ -72,13 +78,17 @@ impl Rule {
 
     /// What is wrong with it, taken by itself.
     pub(crate) fn fault(&self) -> Option<&'static str> {
-        let has_keep = self.keep.is_some() || self.keep_optimizer.is_some();
+        let prunes = self.keep.is_some() || self.keep_across.is_some();
+        let has_keep = prunes || self.keep_optimizer.is_some() || self.wait_for_scores.is_some();
         Some(match () {
             _ if !has_keep && self.moves.is_empty() && self.expire.is_empty() => {
-                "this rule asks for nothing; give it keep, keep_optimizer, move or expire"
+                "this rule asks for nothing; give it keep, keep_across, keep_optimizer, move or expire"
             }
-            _ if self.keep.is_some() && self.name.is_empty() && self.kind.is_empty() => {
+            _ if prunes && self.name.is_empty() && self.kind.is_empty() => {
                 r#"this rule would prune datasets and models too; add kind = "checkpoint", or a name"#
+            }
+            _ if self.keep_across.is_some() && self.name.is_empty() => {
+                r#"keep_across would rank every run in the pool together; add the sweep's name, such as name = "sweep/*""#
             }
             _ if self.keep_optimizer.is_some() && !self.matches_kind("checkpoint") => {
                 r#"only checkpoints have optimizer state; write kind = "checkpoint", or remove keep_optimizer"#
@@ -140,4 +150,8 @@ impl<'de> Deserialize<'de> for Kind {
 
 fn keep<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Keep>, D::Error> {
     parsed(deserializer, str::parse::<Keep>)
+}
+
+fn keep_across<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Keep>, D::Error> {
+    parsed(deserializer, |text| text.parse::<Keep>()?.across_runs())
 }

@@ -10,7 +10,7 @@ use tender_policy::{Candidate, Retention, Stay};
 
 fn rules(keep: &str, optimizer: &str) -> Retention {
     let parse = |text: &str| (!text.is_empty()).then(|| text.parse().unwrap());
-    Retention { keep: parse(keep), keep_optimizer: parse(optimizer) }
+    Retention { keep: parse(keep), keep_optimizer: parse(optimizer), ..Retention::default() }
 }
 
 /// For each: `W` if it stays whole, `s` if it is stripped, and `.` if it goes.

@@ -1,6 +1,8 @@
 //! The command that each attempt ran. It may hold a secret that masking missed, so it is kept in an
 //! object that can be deleted, and not in the journal, which can never be edited.
 
+use std::collections::BTreeSet;
+
 use tender_codec::Hash;
 
 use crate::error::if_present;
@@ -10,9 +12,13 @@ fn folder_of(run: &Name) -> String {
     format!("commands/{:.32}/", Hash::of(run.as_str().as_bytes()))
 }
 
+fn first_name(attempt: &Attempt) -> &Name {
+    attempt.first_name.as_ref().unwrap_or(&attempt.run)
+}
+
 /// An attempt has no number until its entry is written, and its command must be there by then.
 fn key_of(attempt: &Attempt) -> String {
-    format!("{}{}.json", folder_of(&attempt.run), attempt.started.as_nanosecond())
+    format!("{}{}.json", folder_of(first_name(attempt)), attempt.started.as_nanosecond())
 }
 
 impl Pool {
@@ -35,8 +41,15 @@ impl Pool {
 
     /// Returns how many the run had.
     pub fn erase_commands(&self, run: &Name, is_dry_run: bool) -> Result<usize> {
-        let mut keys = Vec::new();
-        self.store().list(&folder_of(run), "", &mut |object| keys.push(object.key))?;
+        let (state, mut keys) = (self.state(), Vec::new());
+        let attempts = state.runs.values().flat_map(|run| run.attempts.values());
+        let (own, others): (Vec<_>, Vec<_>) = attempts.partition(|attempt| attempt.run == *run);
+        for name in BTreeSet::from_iter(own.into_iter().map(first_name).chain([run])) {
+            self.store().list(&folder_of(name), "", &mut |object| keys.push(object.key))?;
+        }
+        // Another run may have had the name.
+        let others = BTreeSet::from_iter(others.into_iter().map(key_of));
+        keys.retain(|key| !others.contains(key));
         if !is_dry_run {
             self.transfers().map(&keys, |key| Ok(self.store().delete(key)?))?;
         }

@@ -22,6 +22,7 @@ mod error;
 mod examine;
 mod feed;
 mod freed;
+mod hub_ids;
 mod ids;
 mod journal;
 mod lease;
@@ -59,12 +60,13 @@ pub use freed::Freed;
 pub use ids::{LeaseId, ObjectId, ShelfId};
 pub use journal::records::*;
 pub use journal::{
-    Entry as JournalEntry, Held, History, OUTPUT, Op, OpenLease, Precondition, Run, State, TIDY,
+    Entry as JournalEntry, Held, History, JobInput, Metric, OUTPUT, Op, OpenLease, Precondition,
+    Renaming, Run, State, TIDY, metrics_hint, was_removed_as,
 };
 pub use lease::Lease;
 pub use local::{
-    FolderSource, Links, LocalFile, Occupied, Restore, Restored, STAGED_MARK, Stamp, free_bytes,
-    remove_tree,
+    CachedFolder, FolderSource, Links, LocalFile, Occupied, Restore, Restored, STAGED_MARK, Stamp,
+    free_bytes, remove_tree,
 };
 pub use manifest::{Content, Entry, FileContent, Mtime, Role, is_below, path_order, show_path};
 pub use meter::Used;

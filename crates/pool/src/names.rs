@@ -5,8 +5,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use tender_policy::Goal;
 
-use crate::{Error, Result};
+use crate::{Error, Result, VersionId};
 
 const NAME_BYTES_MAX: usize = 255;
 
@@ -76,7 +77,7 @@ pub fn check_tag(tag: &str) -> Result<()> {
     )))
 }
 
-/// `NAME`, `NAME@3`, `NAME@step=500` or `NAME@TAG`.
+/// `NAME`, `NAME@3`, `NAME@step=500`, `NAME@TAG`, `NAME@best=METRIC` or `PREFIX/@best=METRIC`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Ref {
     pub name: Name,
@@ -90,6 +91,27 @@ pub enum Selector {
     /// The newest version with this step.
     Step(u64),
     Tag(String),
+    Best(Goal),
+    /// The best under all the names below the ref's.
+    BestBelow(Goal),
+}
+
+impl Ref {
+    /// Splits `REF:REST` at the first colon that is not part of a `:min` or `:max`.
+    pub fn split(text: &str) -> Option<(&str, &str)> {
+        let (reference, rest) = text.split_once(':')?;
+        let word = rest.split(':').next()?;
+        if !reference.contains("@best=") || !["min", "max"].contains(&&*word.to_lowercase()) {
+            return Some((reference, rest));
+        }
+        Some((&text[..reference.len() + 1 + word.len()], rest.split_once(':')?.1))
+    }
+}
+
+impl From<&VersionId> for Ref {
+    fn from(id: &VersionId) -> Self {
+        Self { name: id.name.clone(), selector: Selector::Number(id.number) }
+    }
 }
 
 impl FromStr for Ref {
@@ -99,6 +121,13 @@ impl FromStr for Ref {
         let Some((name, rest)) = text.trim().split_once('@') else {
             return Ok(Self { name: text.parse()?, selector: Selector::Newest });
         };
+        if let Some(goal) = rest.strip_prefix("best=") {
+            let goal = goal.parse().map_err(|cause| Error::Refused(format!("{text}: {cause}")))?;
+            return Ok(match name.strip_suffix('/') {
+                Some(name) => Self { name: name.parse()?, selector: Selector::BestBelow(goal) },
+                None => Self { name: name.parse()?, selector: Selector::Best(goal) },
+            });
+        }
         let selector = match rest.strip_prefix("step=") {
             Some(step) => step.parse().ok().map(Selector::Step),
             None if check_tag(rest).is_ok() => Some(Selector::Tag(rest.into())),
@@ -106,7 +135,7 @@ impl FromStr for Ref {
         };
         let refused = || {
             Error::Refused(format!(
-                "{text:?} is not a ref: write NAME, NAME@3, NAME@step=500 or NAME@TAG"
+                "{text:?} is not a ref: write NAME, NAME@3, NAME@step=500, NAME@TAG or NAME@best=METRIC"
             ))
         };
         Ok(Self { name: name.parse()?, selector: selector.ok_or_else(refused)? })
@@ -121,6 +150,8 @@ impl fmt::Display for Ref {
             Selector::Number(number) => write!(f, "{name}@{number}"),
             Selector::Step(step) => write!(f, "{name}@step={step}"),
             Selector::Tag(tag) => write!(f, "{name}@{tag}"),
+            Selector::Best(goal) => write!(f, "{name}@best={goal}"),
+            Selector::BestBelow(goal) => write!(f, "{name}/@best={goal}"),
         }
     }
 }
@@ -131,10 +162,31 @@ mod tests {
 
     #[test]
     fn every_form_of_ref_reads_back_as_written() {
-        for text in ["a", "team/模型 v2", "a@3", "a@step=500", "a@best", "a@step"] {
+        for text in [
+            "a",
+            "team/模型 v2",
+            "a@3",
+            "a@step=500",
+            "a@best",
+            "a@step",
+            "a@best=val/f1:max",
+            "s/@best=x:min",
+        ] {
             assert_eq!(text.parse::<Ref>().unwrap().to_string(), text);
         }
         assert_eq!("a@step".parse::<Ref>().unwrap().selector, Selector::Tag("step".into()));
+    }
+
+    #[test]
+    fn a_direction_belongs_to_the_ref_and_not_to_the_path_after_it() {
+        for (text, parts) in [
+            ("a@3:min", Some(("a@3", "min"))),
+            ("a@best=loss:x/y", Some(("a@best=loss", "x/y"))),
+            ("a@best=f:max:x:y", Some(("a@best=f:max", "x:y"))),
+            ("a@best=f:max", None),
+        ] {
+            assert_eq!(Ref::split(text), parts);
+        }
     }
 
     #[test]
@@ -149,6 +201,9 @@ mod tests {
             "a@3x",
             "a@step=x",
             "a@b@c",
+            "a/@3",
+            "a@best=",
+            "a@best=score",
             "a\nb",
             "s3://b",
             &"x".repeat(256),

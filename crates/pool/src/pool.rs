@@ -10,6 +10,7 @@ use tender_storage::{ListPrice, Location, Requests, Store};
 use crate::buckets::check_fit;
 use crate::cache::CacheView;
 use crate::journal::Folded;
+use crate::local::Earlier;
 use crate::meta::TableCache;
 use crate::meter::Meter;
 use crate::probe::prove_put_if_absent;
@@ -28,6 +29,8 @@ pub struct Pool(Reader);
 pub struct Reader {
     shared: Arc<Shared>,
     cache: Option<Arc<CacheView>>,
+    /// The files that a `get` is about to replace.
+    earlier: Option<Arc<Earlier>>,
 }
 
 impl std::ops::Deref for Pool {
@@ -112,7 +115,7 @@ impl Pool {
             traffic,
             meter,
         };
-        Self(Reader { shared: Arc::new(shared), cache: None })
+        Self(Reader { shared: Arc::new(shared), cache: None, earlier: None })
     }
 
     /// A handle at the same state with connections of its own.
@@ -127,7 +130,7 @@ impl Pool {
     }
 
     pub(crate) fn through(&self, cache: CacheView) -> Reader {
-        Reader { shared: self.shared.clone(), cache: Some(Arc::new(cache)) }
+        Reader { shared: self.shared.clone(), cache: Some(Arc::new(cache)), earlier: None }
     }
 
     /// A handle for reading only, which also knows shelves that no entry names yet.
@@ -144,7 +147,15 @@ impl Pool {
 impl Reader {
     /// The same pool, without the cache.
     pub fn pool(&self) -> Pool {
-        Pool(Self { shared: self.shared.clone(), cache: None })
+        Pool(Self { shared: self.shared.clone(), cache: None, earlier: None })
+    }
+
+    pub(crate) fn reusing(&self, earlier: Earlier) -> Self {
+        Self { earlier: Some(Arc::new(earlier)), ..self.clone() }
+    }
+
+    pub(crate) fn earlier(&self) -> Option<&Earlier> {
+        self.earlier.as_deref()
     }
 
     pub(crate) fn cache_view(&self) -> Option<&CacheView> {

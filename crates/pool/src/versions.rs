@@ -7,12 +7,17 @@ use jiff::SignedDuration;
 
 use crate::names::check_tag;
 use crate::{
-    Attempt, Error, Lease, LeaseId, Name, Op, Pool, Precondition, Ref, Report, Result, State,
-    TierPlace, Twin, Version,
+    Attempt, Error, Lease, LeaseId, Name, Note, Op, Pool, Precondition, Ref, Report, Result,
+    Selector, State, TierPlace, Twin, Version,
 };
 
 /// Keeps an entry that removes many versions to a few hundred kilobytes.
 pub(crate) const OPS_PER_ENTRY: usize = 2000;
+
+/// Notes are in every client's memory.
+const MESSAGE_BYTES_MAX: usize = 4096;
+const METRIC_BYTES_MAX: usize = 255;
+const METRICS_MAX: usize = 1000;
 
 /// A read is not recorded this soon after the last.
 const READS_APART: SignedDuration = SignedDuration::from_mins(10);
@@ -55,6 +60,7 @@ impl Pool {
             let set = |name: &Name, number| Op::Tag { name: name.clone(), tag: tag.into(), number };
             // A run's name may mean a version of another series, and its own tag would hide that one's.
             let is_hiding = reference.name != version.name
+                && !matches!(reference.selector, Selector::BestBelow(_))
                 && state.names.get(&reference.name).is_some_and(|own| own.tags.contains_key(tag));
             let hiding = is_hiding.then(|| set(&reference.name, None));
             Ok(hiding.into_iter().chain([set(&version.name, Some(version.number))]).collect())
@@ -77,6 +83,63 @@ impl Pool {
         self.transact(removal).map(drop)
     }
 
+    /// A note by this pool's user, now. `None` if there is nothing in it.
+    pub fn new_note(
+        &self,
+        message: Option<&str>,
+        metrics: &[(String, f64)],
+    ) -> Result<Option<Note>> {
+        let message = message.map(str::trim).filter(|message| !message.is_empty());
+        let is_name = |name: &str| {
+            !name.is_empty() && name.len() <= METRIC_BYTES_MAX && !name.contains(char::is_control)
+        };
+        let fault = if message.is_some_and(|message| message.len() > MESSAGE_BYTES_MAX) {
+            format!(
+                "a message can have {MESSAGE_BYTES_MAX} bytes; store longer text with `tender put`"
+            )
+        } else if metrics.len() > METRICS_MAX {
+            format!("a note can have {METRICS_MAX} metrics, and this has {}", metrics.len())
+        } else if let Some((name, _)) = metrics.iter().find(|(name, _)| !is_name(name.trim())) {
+            format!(
+                "{name:?} is not a metric's name: it needs 1 to {METRIC_BYTES_MAX} bytes, and no control characters"
+            )
+        } else if let Some((name, value)) = metrics.iter().find(|(_, value)| !value.is_finite()) {
+            format!("{name} is {value}, and a metric must be a finite number")
+        } else {
+            return Ok((message.is_some() || !metrics.is_empty()).then(|| Note {
+                time: self.options().environment.now(),
+                by: self.options().owner.clone(),
+                message: message.map(String::from),
+                metrics: metrics.iter().map(|(name, value)| (name.trim().into(), *value)).collect(),
+            }));
+        };
+        Err(Error::Refused(fault))
+    }
+
+    /// An evaluator may be late, so the version may be in the trash, or stripped since. Returns the
+    /// one that stands for it now.
+    pub fn note(&self, reference: &Ref, note: &Note) -> Result<Arc<Version>> {
+        let find = |state: &State| {
+            state.resolve(reference).or_else(|error| {
+                let trashed = || state.select(reference, true).ok().flatten();
+                let is_exact =
+                    matches!(reference.selector, Selector::Number(_) | Selector::Step(_));
+                state.left_of(reference).cloned().or_else(trashed).filter(|_| is_exact).ok_or(error)
+            })
+        };
+        self.refresh()?;
+        let mut version = find(&self.state())?;
+        self.transact(|state| {
+            version = find(state)?;
+            Ok(vec![Op::Note {
+                name: version.name.clone(),
+                number: version.number,
+                note: note.clone(),
+            }])
+        })?;
+        Ok(version)
+    }
+
     /// Moves versions to the trash, or with `now` ends them. Those already gone are passed over.
     pub fn remove(&self, versions: &[Arc<Version>], now: bool) -> Result<()> {
         for versions in versions.chunks(OPS_PER_ENTRY) {
@@ -95,28 +158,20 @@ impl Pool {
         Ok(())
     }
 
-    /// The newest version in the trash that a ref matches.
-    pub fn resolve_trashed(&self, reference: &Ref) -> Result<Arc<Version>> {
-        let missing = || {
-            Error::Missing(format!(
-                "{reference} is not in the trash; `tender ls {} --trash` shows what is",
-                reference.name
-            ))
+    pub fn undelete(&self, versions: &[Arc<Version>]) -> Result<()> {
+        let restoration = |state: &State, version: &Version| {
+            let (name, number) = (version.name.clone(), version.number);
+            match state.find(&name, number) {
+                Some(held) => held.trashed_in.map(|_| Ok(Op::Undelete { name, number })),
+                None => Some(Err(Error::Missing(format!("{version} has expired from the trash")))),
+            }
         };
-        self.state().select(reference, true)?.ok_or_else(missing)
-    }
-
-    pub fn undelete(&self, version: &Version) -> Result<()> {
-        let (name, number) = (&version.name, version.number);
-        let restoration = |state: &State| match state.find(name, number) {
-            Some(held) => Ok(held
-                .trashed_in
-                .map(|_| Op::Undelete { name: name.clone(), number })
-                .into_iter()
-                .collect()),
-            None => Err(Error::Missing(format!("{version} has expired from the trash"))),
-        };
-        self.transact(restoration).map(drop)
+        for versions in versions.chunks(OPS_PER_ENTRY) {
+            self.transact(|state| {
+                versions.iter().filter_map(|version| restoration(state, version)).collect()
+            })?;
+        }
+        Ok(())
     }
 
     /// The caller has checked the text.
@@ -240,10 +295,5 @@ impl Lease {
 }
 
 fn still_live(state: &State, version: &Version) -> Result<()> {
-    state
-        .resolve(&Ref {
-            name: version.name.clone(),
-            selector: crate::Selector::Number(version.number),
-        })
-        .map(drop)
+    state.resolve(&Ref::from(&version.id())).map(drop)
 }

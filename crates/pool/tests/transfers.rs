@@ -243,7 +243,9 @@ fn every_kind_of_transfer_delivers_the_same_bytes() {
             pool.export(&version, &target, &Restore::default(), &progress).unwrap();
             assert!(bucket.files() == files, "export, seed {seed}");
 
-            let source = RemoteSource::new(Box::new(Objects(bucket)), |_| Role::Other).unwrap();
+            let origin = Box::new(Objects(bucket));
+            let listed = origin.files().unwrap();
+            let source = RemoteSource::new(origin, listed, |_| Role::Other).unwrap();
             let import = imports.put(&source, &draft(), &progress).unwrap();
             assert!(get(&imports, &import) == files, "import, seed {seed}");
             assert_eq!(digests(&imports, &import), digests(&pool, &version));

@@ -216,6 +216,9 @@ impl Stage<'_> {
             process: Process::own_name(),
 
             git_commit: (launch.node.index == 0).then(provenance::git_commit).flatten(),
+            git_dirty: (launch.node.index == 0)
+                .then(|| provenance::is_dirty(&launch.command))
+                .flatten(),
             out: site.out.to_string_lossy().into(),
             nodes: launch.node.count,
             folders,

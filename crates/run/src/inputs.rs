@@ -76,10 +76,18 @@ pub(crate) fn choose(
             }
             _ => now?,
         };
+        let path = String::from(data.folder()?.to_string_lossy());
         let same_name =
-            || before.iter().map(|input| &input.version).filter(|old| old.name == version.name);
-        if let Some(old) =
-            same_name().next().filter(|_| !same_name().any(|old| *old == version.id()))
+            Vec::from_iter(before.iter().filter(|old| old.version.name == version.name));
+        let same_path =
+            before.iter().find(|old| old.path == path).filter(|old| old.version != version.id());
+        if let Some(Input { version: old, .. }) = same_path {
+            observer.warn(&format!(
+                "the last attempt read {old}, and this one reads {version}, at {}",
+                data.path
+            ));
+        } else if let Some(Input { version: old, .. }) = same_name.first()
+            && same_name.iter().all(|old| old.version != version.id())
         {
             observer.warn(&format!("the last attempt read {old}, and this one reads {version}"));
         }
@@ -89,7 +97,7 @@ pub(crate) fn choose(
                 "{version} is archived; `tender thaw {version} --wait` makes it readable"
             )));
         }
-        Ok(Input { version: version.id(), asked, path: data.folder()?.to_string_lossy().into() })
+        Ok(Input { version: version.id(), asked, path })
     };
     launch.data.iter().map(choose).collect()
 }

@@ -22,6 +22,8 @@ pub struct Launch {
     pub stage: bool,
     pub command: Vec<OsString>,
     /// Whether a save may return once its tensors are copied.
+    /// The process that is the job, if it is running already. Its command is then only recorded.
+    pub inside: Option<u32>,
     pub defers_saves: bool,
     pub layouts: Layouts,
     pub deltas: Deltas,
@@ -54,7 +56,7 @@ impl FromStr for Data {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (reference, path) = (text.split_once(':').filter(|(_, path)| !path.trim().is_empty() && !path.starts_with("//")))
+        let (reference, path) = (Ref::split(text).filter(|(_, path)| !path.trim().is_empty() && !path.starts_with("//")))
             .ok_or("write a stored version and the folder that the job reads it from, as in fineweb@3:data/")?;
         Ok(Self {
             reference: reference.parse().map_err(|error: Error| error.to_string())?,

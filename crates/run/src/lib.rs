@@ -22,6 +22,7 @@ mod supervise;
 
 pub use attempt::run;
 pub use deferred::writer::serve_if_writer;
+pub use job::stand_in::serve_if_stand_in;
 pub use job::witness::serve_if_witness;
 pub use job::{PASSED_ON, heed_signals_as_first_process, is_ignored};
 pub use launch::{Accelerators, Data, Launch, Node, Start};

@@ -8,7 +8,7 @@ import atexit
 import os
 import sys
 
-from .hooks import Hooker
+from .hooks import HOOKS, Hooker
 from .life import Life
 from .meter import Meter
 from .spool import overwrite
@@ -17,11 +17,12 @@ from .spool import overwrite
 REPORTER = "TENDER_PROBE_REPORTER"
 
 
-def start() -> None:
+def start() -> Hooker:
     meter = Meter(os.environ["TENDER_PROBE_SPOOL"], os.environ["TENDER_PROBE_OUT"])
     os.register_at_fork(after_in_child=meter.reset)
     atexit.register(meter.write)
-    sys.meta_path.insert(0, Hooker(meter))
+    hooker = Hooker(meter)
+    sys.meta_path.insert(0, hooker)
     vars(sys)["_tender_meter"] = meter
     # Only a process that a shell has started reports, also after an `exec`.
     if os.environ.get(REPORTER) in ("any", str(os.getpid())):
@@ -31,3 +32,22 @@ def start() -> None:
     if os.environ.get("WORLD_SIZE"):
         # Tender then knows how many ranks' files make a checkpoint whole.
         overwrite(os.path.join(meter.spool, "world"), os.environ["WORLD_SIZE"])
+    return hooker
+
+
+def attach() -> Hooker:
+    """For `tender.run`, in a process that may have imported its frameworks already."""
+    hooker = start()
+    for name in HOOKS:
+        if name in sys.modules:
+            hooker.hook(sys.modules[name])
+    return hooker
+
+
+def detach(hooker: Hooker) -> None:
+    hooker.meter.write()
+    atexit.unregister(hooker.meter.write)
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not hooker]
+    vars(sys).pop("_tender_meter", None)
+    while hooker.undoings:
+        hooker.undoings.pop()()

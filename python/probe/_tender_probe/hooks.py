@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, Callable
 
     from .deferring import Deferrer
     from .meter import Meter
@@ -85,6 +85,7 @@ class Hooker:
         self.meter = meter
         self.sought: set[str] = set()
         self.deferrer: Deferrer | None = None
+        self.undoings: list[Callable[[], None]] = []
         self.saves = os.environ.get("TENDER_PROBE_SAVES", "")
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -125,21 +126,31 @@ class Hooker:
         except Exception:
             pass
 
+    def replace(self, owner: Any, name: str, original: Any, timed: Any) -> None:
+        def undo() -> None:
+            # Another library may have wrapped it since.
+            if vars(owner).get(name) is timed:
+                setattr(owner, name, original)
+
+        setattr(owner, name, timed)
+        self.undoings.append(undo)
+
     def hook(self, module: ModuleType) -> None:
         if self.saves and module.__name__ in DEFERRED:
             self.defer_saves(module)
         if module.__name__ == OPTIMIZERS and hasattr(module, "register_optimizer_step_post_hook"):
-            module.register_optimizer_step_post_hook(self.meter.note_step)
+            handle = module.register_optimizer_step_post_hook(self.meter.note_step)
+            self.undoings.append(lambda: handle.remove())
         for path, kind in HOOKS[module.__name__].items():
             try:
                 owner_name, _, name = path.rpartition(".")
                 owner = getattr(module, owner_name) if owner_name else module
                 original = vars(owner)[name]
                 timed = self.meter.wrap(original, kind)
-                setattr(owner, name, timed)
+                self.replace(owner, name, original, timed)
                 # Pickle finds a function by the module that defined it, and must find this one.
                 home = sys.modules.get(original.__module__)
                 if getattr(home, name, None) is original:
-                    setattr(home, name, timed)
+                    self.replace(home, name, original, timed)
             except Exception:
                 pass

@@ -82,17 +82,19 @@ impl<'a> Claims<'a> {
                 saved: Timestamp::from_second(one.written.into()).unwrap_or_default(),
                 age: if one.written == 0 { SignedDuration::ZERO } else { self.age_of(one.written) },
                 is_resumable: one.own.facts.resumable,
-                nonfinite: None,
+                metric_steps: Some(&one.own.facts.metric_steps),
                 metrics: Some(&one.own.facts.metrics),
                 pinned: (pinned.contains(&at)
                     || companions.contains(&one.own.name[..])
                     || one.item.is_linked(self.tree))
                 .then_some(Stay::Lasting),
+                ..Candidate::default()
             }
         }));
         let (keep, keep_optimizer) = (&self.rules.keep, &self.rules.keep_optimizer);
-        let keeping = Retention { keep: Some(keep.clone()), keep_optimizer: None };
-        let stripping = Retention { keep: None, keep_optimizer: Some(keep_optimizer.clone()) };
+        let keeping = Retention { keep: keep.for_run(false), ..Retention::default() };
+        let stripping =
+            Retention { keep_optimizer: keep_optimizer.for_run(false), ..Retention::default() };
         let fates =
             keeping.fates(&candidates, false).into_iter().zip(stripping.fates(&candidates, false));
         for (one, (kept, stripped)) in lineage.iter().zip(fates) {

@@ -17,9 +17,8 @@ pub(crate) struct Cat {
 }
 
 fn ref_and_path(text: &str) -> Result<(Ref, Option<PathBuf>), Error> {
-    let (reference, path) = text
-        .split_once(':')
-        .map_or((text, None), |(reference, path)| (reference, Some(path.into())));
+    let (reference, path) =
+        Ref::split(text).map_or((text, None), |(reference, path)| (reference, Some(path.into())));
     Ok((reference.parse()?, path))
 }
 
@@ -33,7 +32,7 @@ impl Cat {
             None => only_file(&pool, &version)?,
         };
         let (mut out, mut written) = (io::stdout().lock(), Ok(()));
-        let read = super::thaw::reading(&pool.pool(), &version, false, || {
+        let read = tender_client::reading(&pool.pool(), &version, false, || {
             Ok(pool.read_file(&version, &entry, |bytes| {
                 written = out.write_all(bytes);
                 written.as_ref().copied().map_err(|_| Error::Cancelled)

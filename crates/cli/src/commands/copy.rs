@@ -2,11 +2,9 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 use tender_client::locate;
-use tender_lifecycle::outlook;
-use tender_pool::{Deltas, Draft, Name, Pool, Ref};
+use tender_pool::{Name, Pool, Ref, Selector};
 
 use super::ls;
-use super::settings::DeltasFlag;
 use crate::context::Context;
 use crate::terminal::Bar;
 
@@ -27,19 +25,14 @@ impl Copy {
         let pool = context.open()?;
         let version = pool.state().resolve(&self.reference)?;
         let target = Pool::open(tender_storage::open(&locate(&self.to)?)?, context.options()?)?;
-        let name = self.name.unwrap_or(self.reference.name);
-        // Frames are sent as they are, so none can be weighed against what its base will cost there.
-        let is_ruled = outlook(
-            &target,
-            &Draft::new(name.clone(), version.kind),
-            None,
-            version.checkpoint.as_ref(),
-        )
-        .is_some();
-        let deltas = if is_ruled { Deltas::Off } else { DeltasFlag::default().in_force(&target) };
+        let is_of_many = matches!(self.reference.selector, Selector::BestBelow(_));
+        let name = self.name.unwrap_or(if is_of_many {
+            version.name.clone()
+        } else {
+            self.reference.name
+        });
         let bar = Bar::new(&format!("copying {version}"));
-        let copy = || Ok(pool.copy(&version, &target, name, deltas, &bar.progress)?);
-        let copied = super::thaw::reading(&pool, &version, false, copy)?;
+        let copied = tender_client::copy(&pool, &version, &target, name, &bar.progress)?;
         drop(bar);
         ls::report_stored(context, &target, &copied)
     }

@@ -33,12 +33,11 @@ impl Get {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let (pool, destination) = (context.open_to_read()?, locate(&self.destination)?);
         let version = pool.state().resolve(&self.reference)?;
-        let (bar, is_whole) = (Bar::new(&format!("getting {version}")), self.only.is_empty());
+        let bar = Bar::new(&format!("getting {version}"));
         let Self { only, replace, skip_damaged, .. } = self;
         let get =
             tender_client::Get { destination: destination.clone(), only, replace, skip_damaged };
-        let get = || get.execute(&pool, &version, &bar.progress);
-        let restored = super::thaw::reading(&pool, &version, is_whole, get)?;
+        let restored = get.execute(&pool, &version, &bar.progress)?;
         drop(bar);
         if version.is_stripped() {
             terminal::note(&format!(
@@ -46,12 +45,6 @@ impl Get {
             ));
         }
         let state = pool.state();
-        if version.nans() > 0 {
-            let finite = state
-                .last_finite_before(&version)
-                .map(|finite| format!("; {finite} is the last that is finite"));
-            terminal::warn(&format!("{version} has NaN weights{}", finite.unwrap_or_default()));
-        }
         let is_bare = self.reference.selector == Selector::Newest;
         if let Some(later) = state.incomplete_after(&version).filter(|_| is_bare) {
             terminal::note(&format!("{later} is newer, but its save is incomplete"));

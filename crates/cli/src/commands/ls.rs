@@ -1,17 +1,23 @@
 use anyhow::Result;
 use serde_json::json;
-use tender_client::version_json;
+use tender_client::{Listed, main_metrics, version_json};
 use tender_lifecycle::kept_until;
-use tender_pool::{Freed, Held, History, Name, Pool, Ref, Selector, Version};
+use tender_policy::Goal;
+use tender_pool::{Freed, Held, History, Metric, Pool, State, Version};
 
-use super::Usage;
 use crate::context::Context;
 use crate::terminal::{self, Table, say, units};
+
+/// A table has columns for no more. `tender show` and JSON have them all.
+const METRICS_SHOWN: usize = 3;
 
 #[derive(clap::Args)]
 pub(crate) struct Ls {
     /// A name or a ref; or the start of some names, ending in '/'
     name: Option<String>,
+    /// Best first, by METRIC, METRIC:min or METRIC:max. Several names are ranked by the best version of each
+    #[arg(long, value_name = "METRIC")]
+    sort: Option<Goal>,
     /// List what is in the trash instead, and until when it is kept
     #[arg(long)]
     trash: bool,
@@ -23,54 +29,102 @@ pub(crate) struct Ls {
 impl Ls {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let text = self.name.as_deref().unwrap_or_default().trim();
-        let reference =
-            (!text.is_empty() && !text.ends_with('/')).then(|| text.parse::<Ref>()).transpose();
-        let reference = reference.map_err(|error| Usage(error.to_string()))?;
         let pool = context.open()?;
-        let state = pool.state();
-        let shown = |held: &&Held| held.trashed_in.is_some() == self.trash;
-        let below = state.names_under(text);
-        let versions: Vec<&Version> = match &reference {
-            None if !self.trash => return list_names(context, below),
-            None => below
-                .flat_map(|(_, history)| history.in_order())
-                .filter(shown)
-                .map(|held| &*held.version)
-                .collect(),
-            Some(Ref { name, selector: Selector::Newest }) => match state.history(name) {
-                // A run has no version until its first checkpoint is stored.
-                Err(_) if state.runs.contains_key(name) || state.names.contains_key(name) => {
-                    Vec::new()
-                }
-                history => history?
-                    .in_order()
-                    .into_iter()
-                    .filter(shown)
-                    .map(|held| &*held.version)
-                    .collect(),
-            },
-            Some(reference) => {
-                let version = if self.trash {
-                    pool.resolve_trashed(reference)
-                } else {
-                    state.resolve(reference)
-                }?;
-                return list_versions(context, &pool, &[&version], &self);
+        let (state, goal) = (pool.state(), self.sort.as_ref());
+        match (tender_client::list(&state, text, self.trash)?, goal) {
+            (Listed::Names(names), None) => list_names(context, &names),
+            (Listed::Versions(versions), None) => list_versions(context, &pool, &versions, &self),
+            (names @ Listed::Names(_), Some(goal)) => {
+                list_ranking(context, &state, &tender_client::rank(&state, names, goal)?, goal)
             }
-        };
-        list_versions(context, &pool, &versions, &self)
+            (versions, Some(goal)) => {
+                list_versions(context, &pool, &tender_client::rank(&state, versions, goal)?, &self)
+            }
+        }
     }
 }
 
-fn list_names<'a>(
-    context: &Context,
-    names: impl Iterator<Item = (&'a Name, &'a History)>,
-) -> Result<()> {
-    let names = names.filter_map(|(name, history)| {
-        Some((name, history.live().next_back()?, history.live().count()))
+/// `0.4312`, or `0.4312 (step 450)` for one that was measured before the checkpoint's step.
+pub(super) fn metric(Metric { value, earlier_step }: Metric) -> String {
+    let step = earlier_step.map(|step| format!(" (step {step})"));
+    units::metric(value) + &step.unwrap_or_default()
+}
+
+/// What sets a version apart from a plain one of its kind, in brackets.
+pub(super) fn remarks(state: &State, version: &Version) -> String {
+    let own = match &version.checkpoint {
+        _ if version.nans() > 0 => Some("NaN"),
+        _ if state.is_unusual_result(version) => Some("less than before"),
+        _ if !state.is_closed(version) => Some("incomplete"),
+        Some(checkpoint) if checkpoint.stripped => Some("stripped"),
+        Some(checkpoint) if !checkpoint.resumable => Some("weights"),
+        _ => None,
+    };
+    let all = own.into_iter().chain(state.is_abandoned(version).then_some("abandoned"));
+    all.map(|remark| format!(" ({remark})")).collect()
+}
+
+/// The metrics that get a column.
+struct Columns<'a>(Vec<&'a str>);
+
+impl<'a> Columns<'a> {
+    fn of(versions: &[&'a Held], goal: Option<&'a Goal>) -> Self {
+        let first = goal.map(|goal| goal.metric.as_str());
+        let others =
+            main_metrics(versions.iter().copied()).into_iter().filter(|name| Some(*name) != first);
+        Self(first.into_iter().chain(others).take(METRICS_SHOWN).collect())
+    }
+
+    fn table(&self, before: &[&str], after: &[&str]) -> Table {
+        let own = Vec::from_iter(self.0.iter().map(|name| format!(">{name}")));
+        Table::new(
+            before
+                .iter()
+                .copied()
+                .chain(own.iter().map(String::as_str))
+                .chain(after.iter().copied()),
+        )
+    }
+
+    /// The version's ref, kind and step, and then its metrics.
+    fn cells(&self, state: &State, held: &Held) -> impl Iterator<Item = String> {
+        let version = &held.version;
+        let kind = format!("{}{}", version.kind.as_str(), remarks(state, version));
+        let step = version.step.map_or("-".into(), |step| step.to_string());
+        let metrics = self.0.iter().map(|name| held.metric(name).map_or("-".into(), metric));
+        [version.to_string(), kind, step].into_iter().chain(metrics)
+    }
+}
+
+fn list_ranking(context: &Context, state: &State, best: &[&Held], goal: &Goal) -> Result<()> {
+    if context.json {
+        let row = |Held { version, .. }: &&Held| {
+            let mut row = version_json(state, version);
+            row["name"] = version.name.as_str().into();
+            row
+        };
+        return terminal::json(&Vec::from_iter(best.iter().map(row)));
+    }
+    let columns = Columns::of(best, Some(goal));
+    let mut table = columns.table(&["BEST", "KIND", ">STEP"], &[">SIZE", "STORED", "TAGS"]);
+    for held @ Held { version, .. } in best {
+        let rest = [
+            units::bytes(version.bytes),
+            units::time(version.time),
+            state.tags_of(version).join(","),
+        ];
+        table.row(columns.cells(state, held).chain(rest));
+    }
+    terminal::print(&table.to_string())
+}
+
+fn list_names(context: &Context, names: &[&History]) -> Result<()> {
+    let names = names.iter().filter_map(|history| {
+        let newest = history.live().next_back()?;
+        Some((&newest.name, newest, history.live().count()))
     });
     if context.json {
-        let row = |(name, newest, versions): (&Name, &std::sync::Arc<Version>, usize)| json!({"name": name, "ref": newest.to_string(), "kind": newest.kind, "versions": versions, "bytes": newest.bytes, "time": newest.time});
+        let row = |(name, newest, versions): (_, &std::sync::Arc<Version>, usize)| json!({"name": name, "ref": newest.to_string(), "kind": newest.kind, "versions": versions, "bytes": newest.bytes, "time": newest.time});
         return terminal::json(&names.map(row).collect::<Vec<_>>());
     }
     let mut table = Table::new(["NAME", "KIND", ">VERSIONS", ">NEWEST SIZE", "STORED"]);
@@ -89,9 +143,10 @@ fn list_names<'a>(
 fn list_versions(
     context: &Context,
     pool: &Pool,
-    versions: &[&Version],
-    &Ls { exact: is_exact, trash, .. }: &Ls,
+    held: &[&Held],
+    &Ls { exact: is_exact, trash, ref sort, .. }: &Ls,
 ) -> Result<()> {
+    let versions = &Vec::from_iter(held.iter().map(|held| &*held.version))[..];
     let (state, freed) = (&pool.state(), pool.freed_by(versions, is_exact)?);
     let mut tiers = Vec::new();
     pool.for_each(
@@ -120,22 +175,12 @@ fn list_versions(
     if !is_exact && !freed.iter().all(|freed| matches!(freed, Freed::Measured(_))) {
         terminal::note("a size after ~ is estimated; --exact measures them all");
     }
-    let headings =
-        ["REF", "KIND", ">STEP", ">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TIER", "TAGS"];
-    let mut table = Table::new(headings.into_iter().chain(trash.then_some("KEPT UNTIL")));
-    for (((version, freed), tiers), until) in rows {
-        let remark = match &version.checkpoint {
-            _ if version.nans() > 0 => " (NaN)",
-            _ if state.is_unusual_result(version) => " (less than before)",
-            _ if !state.is_closed(version) => " (incomplete)",
-            Some(checkpoint) if checkpoint.stripped => " (stripped)",
-            Some(checkpoint) if !checkpoint.resumable => " (weights)",
-            _ => "",
-        };
-        table.row([
-            version.to_string(),
-            format!("{}{remark}", version.kind.as_str()),
-            version.step.map_or("-".into(), |step| step.to_string()),
+    let columns = Columns::of(held, sort.as_ref());
+    let after = [">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TIER", "TAGS", "KEPT UNTIL"];
+    let mut table =
+        columns.table(&["REF", "KIND", ">STEP"], &after[..after.len() - usize::from(!trash)]);
+    for ((((version, freed), tiers), until), held) in rows.zip(held) {
+        table.row(columns.cells(state, held).chain([
             version.files.to_string(),
             units::bytes(version.bytes),
             units::bytes(version.added_bytes),
@@ -148,7 +193,7 @@ fn list_versions(
             tiers.map_or("unknown".into(), |tiers| Vec::from_iter(tiers).join("+")),
             state.tags_of(version).join(","),
             until.map_or("unknown".into(), units::time),
-        ]);
+        ]));
     }
     terminal::print(&table.to_string())
 }
@@ -172,7 +217,6 @@ pub(super) fn stored_line(version: &Version) -> String {
 
 /// The result of a command that stores one version.
 pub(super) fn report_stored(context: &Context, pool: &Pool, version: &Version) -> Result<()> {
-    super::settings::check_budgets(pool, &version.name);
     if !context.json {
         return say!("{}", stored_line(version));
     }

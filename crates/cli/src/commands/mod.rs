@@ -9,20 +9,24 @@ mod copy;
 mod cost;
 mod diff;
 mod doctor;
+mod export;
 mod files;
 mod flush;
 mod get;
 mod init;
 mod ls;
 mod mount;
+mod note;
 mod plan;
 mod prices;
 mod put;
+mod rename;
 mod report;
 mod rm;
 mod run;
 mod serve;
 mod settings;
+mod show;
 mod status;
 mod tag;
 mod thaw;
@@ -30,6 +34,7 @@ mod tidy;
 mod undelete;
 mod verify;
 mod warm;
+mod watch;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -40,7 +45,19 @@ use tender_pool::PathContext;
 
 use crate::context::Context;
 
-const REF_HELP: &str = "A version: NAME for the newest, NAME@3, NAME@step=500 or NAME@TAG";
+const REF_HELP: &str = "A version: NAME for the newest, NAME@3, NAME@step=500, NAME@TAG, NAME@best=METRIC or PREFIX/@best=METRIC";
+
+/// A name, with or without a `/` after it.
+fn name_or_prefix(text: &str) -> tender_pool::Result<tender_pool::Name> {
+    text.trim().trim_end_matches('/').parse()
+}
+
+/// The first few, on one line.
+fn some_of(all: &[String]) -> String {
+    const SHOWN: usize = 8;
+    let more = (all.len() > SHOWN).then(|| format!(" and {} more", all.len() - SHOWN));
+    all[..all.len().min(SHOWN)].join(", ") + &more.unwrap_or_default()
+}
 
 fn is_same_file(one: &Path, other: &Path) -> bool {
     one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
@@ -72,7 +89,7 @@ pub(crate) enum Command {
     Cost(cost::Cost),
     /// List what would cost less, with the rule or command for each
     Advise(advise::Advise),
-    /// Write an HTML page on the pool, a run, an audit or a plan
+    /// Write an HTML page on the pool, a run, a sweep, an audit or a plan
     Report(Box<report::Report>),
     /// Show what a folder, a bucket or a listing costs, and what of it is waste
     Audit(Box<audit::Audit>),
@@ -88,27 +105,37 @@ pub(crate) enum Command {
     Put(put::Put),
     /// Write a version to a folder or a bucket, as plain files
     Get(get::Get),
+    /// Write a checkpoint's weights as safetensors, with their config
+    Export(export::Export),
     /// Show a version as a folder, fetching what is read
     Mount(mount::Mount),
     /// Fill this machine's cache with a version
     Warm(warm::Warm),
     /// Be a cache for other machines' Tenders and Hub clients, and show reports live
     Serve(serve::Serve),
-    /// List the names, or the versions of one
+    /// List the names or the versions of one, or rank them by a metric
     Ls(ls::Ls),
+    /// Show a version's metrics and messages, what made it, and what was made from it
+    Show(show::Show),
+    /// Print each new checkpoint once, or run a command for it
+    Watch(watch::Watch),
     /// List the files of a version
     Files(files::Files),
     /// Write one file of a version to stdout
     Cat(cat::Cat),
-    /// List what differs between two versions
+    /// List the files, metrics, config keys and tensors that differ between two versions
     Diff(diff::Diff),
     /// Give a version a tag, or remove one
     Tag(tag::Tag),
+    /// Add scores or a message to a version
+    Note(note::Note),
+    /// Give a run, or any other name, a new name
+    Rename(rename::Rename),
     /// Copy a version to another pool
     Copy(copy::Copy),
-    /// Move versions to the trash
+    /// Move versions or runs to the trash
     Rm(rm::Rm),
-    /// Bring a version back from the trash
+    /// Bring versions or runs back from the trash
     Undelete(undelete::Undelete),
     /// Check that what is stored can be read, repair what can be, and name the rest
     Verify(verify::Verify),
@@ -142,10 +169,15 @@ impl Command {
             Self::Init(command) => command.execute(context),
             Self::Put(command) => command.execute(context),
             Self::Get(command) => command.execute(context),
+            Self::Export(command) => command.execute(context),
             Self::Mount(command) => command.execute(context),
             Self::Warm(command) => command.execute(context),
             Self::Serve(command) => command.execute(context),
             Self::Ls(command) => command.execute(context),
+            Self::Show(command) => command.execute(context),
+            Self::Watch(command) => command.execute(context),
+            Self::Note(command) => command.execute(context),
+            Self::Rename(command) => command.execute(context),
             Self::Files(command) => command.execute(context),
             Self::Cat(command) => command.execute(context),
             Self::Diff(command) => command.execute(context),

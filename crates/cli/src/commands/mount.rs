@@ -37,7 +37,8 @@ impl Mount {
             Occupant::Same => bail!("{version} is mounted at {folder} already"),
             Occupant::Other => bail!("another version is mounted at {folder}; unmount that first"),
         }
-        let feed = super::thaw::reading(&pool, &version, true, || Ok(pool.feed(version.clone())?))?;
+        let feed =
+            tender_client::reading(&pool, &version, true, || Ok(pool.feed(version.clone())?))?;
         let heeded =
             tender_run::PASSED_ON.into_iter().filter(|signal| !tender_run::is_ignored(signal));
         let mut signals = Signals::new(heeded)?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use tender_client::bills::price_json;
 use tender_cost::{Book, Decimal, Price, Priced, listed_accelerators};
 use tender_policy::Settings;
 
@@ -17,7 +18,7 @@ pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
         own.chain(listed_accelerators().map(|(name, prices)| (name, prices.clone())));
     if as_json {
         let row = |(name, price): (&String, &Price)| {
-            let mut row = of_price(price);
+            let mut row = price_json(price);
             row["name"] = name.as_str().into();
             row
         };
@@ -50,24 +51,6 @@ pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
         hourly.row([name.into(), Vec::from_iter(prices).join(", ")]);
     }
     terminal::print(&format!("{table}\n{hourly}"))
-}
-
-fn of_price(price: &Price) -> Value {
-    json!({
-        "title": price.title,
-        "as_of": price.as_of,
-        "unverified": price.unverified,
-        "usd_per_tb_month": price.per_tb_month().as_f64(),
-        "minimum_seconds": price.minimum_duration.as_secs(),
-    })
-}
-
-pub(super) fn of_tier(priced: &Priced) -> Value {
-    let mut row = of_price(&priced.price);
-    row["tier"] = priced.tier.as_str().into();
-    row["basis"] = json!(priced.basis);
-    row["assumed"] = priced.is_assumed.into();
-    row
 }
 
 /// A line for each tier.

@@ -2,9 +2,11 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tender_policy::Pattern;
 use tender_pool::{Kind, Name, Ref};
 
 use super::ls;
+use super::note::NoteFlags;
 use super::settings::DeltasFlag;
 use crate::context::Context;
 use crate::terminal::Bar;
@@ -16,7 +18,7 @@ pub(crate) struct Put {
     source: OsString,
     /// What to keep it under. It may hold '/'
     name: Name,
-    /// What it is, for rules and bills [default: checkpoint for one that Tender recognises, derived with --derived-from, what the Hub calls it, else the last version's, else dataset]
+    /// What it is, for rules and bills [default: checkpoint or model for one that Tender recognises, derived with --derived-from, what the Hub calls it, else the last version's, else dataset]
     #[arg(long, value_parser = kinds())]
     kind: Option<Kind>,
     /// The training step that it is from
@@ -36,6 +38,11 @@ pub(crate) struct Put {
     /// Read every file, even those that look unchanged since the last put
     #[arg(long)]
     reread: bool,
+    /// From a bucket or the Hub, only the files and folders that match, such as '*.safetensors'; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<Pattern>,
+    #[command(flatten)]
+    note: NoteFlags,
 }
 
 fn kinds() -> impl TypedValueParser<Value = Kind> {
@@ -44,8 +51,19 @@ fn kinds() -> impl TypedValueParser<Value = Kind> {
 
 impl Put {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        let Self { source, name, kind, step, base, derived_from, deltas, follow_links, reread } =
-            self;
+        let Self {
+            source,
+            name,
+            kind,
+            step,
+            base,
+            derived_from,
+            deltas,
+            follow_links,
+            reread,
+            only,
+            note,
+        } = self;
         let (bar, deltas) = (Bar::new(&format!("storing {name}")), deltas.deltas);
         let put = tender_client::Put {
             source,
@@ -57,6 +75,9 @@ impl Put {
             deltas,
             follow_links,
             reread,
+            only,
+            metrics: note.metrics,
+            message: note.message,
         };
         let (pool, version) = put.execute(context, || context.open(), &bar.progress)?;
         drop(bar);

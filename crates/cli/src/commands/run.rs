@@ -39,7 +39,7 @@ pub(crate) struct Run {
     /// Which checkpoints to keep, from last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min|max and within=AGE, joined by commas [default: all, unless the settings have a rule]
     #[arg(long, value_name = "RULE")]
     keep: Vec<Keep>,
-    /// Which of them keep their optimizer state; the others are stripped to their weights [default: all]
+    /// Which of them keep their optimizer state; the others are stripped to their weights. With until_finished, none does once the run has finished [default: all]
     #[arg(long, value_name = "RULE")]
     keep_optimizer: Vec<Keep>,
     /// Start from this checkpoint: an earlier one of this run to roll back, or another run's to fork
@@ -83,6 +83,9 @@ pub(crate) struct Run {
     saves: Saves,
     #[command(flatten)]
     deltas: DeltasFlag,
+    /// For `tender.run` in Python: the process that is the job
+    #[arg(long, hide = true)]
+    inside: Option<u32>,
     /// The job
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -129,7 +132,7 @@ impl Observer for Console {
     }
 
     fn overrun(&self, overrun: &tender_lifecycle::Overrun) {
-        super::settings::warn_of_overrun(overrun);
+        terminal::warn(&tender_client::over_budget(overrun));
     }
 
     fn show(&self, label: &str, progress: Arc<Progress>) -> Box<dyn Send> {
@@ -175,6 +178,7 @@ impl Run {
             data: self.data,
             stage: self.stage,
             command: self.command,
+            inside: self.inside,
             defers_saves: self.saves == Saves::Deferred,
             layouts,
             deltas: self.deltas.in_force(&pool),

@@ -3,14 +3,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tender_client::read_text;
-use tender_lifecycle::{Heading, Overrun, Plan, Terms, overruns};
+use tender_client::bills::tier_json;
+use tender_client::{read_text, warn_of_budgets};
+use tender_lifecycle::{Heading, Plan, Terms, overruns};
 use tender_policy::{Deltas as Choice, Settings as Agreed};
 use tender_pool::{Deltas, Pool, show_path};
 
 use super::{prices, tidy};
 use crate::context::Context;
-use crate::terminal::{self, Table, say, units};
+use crate::terminal::{self, Table, say};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Settings {
@@ -61,7 +62,7 @@ fn apply(context: &Context, file: &Path, dry_run: bool, rehome: bool) -> Result<
     if !dry_run {
         pool.apply_settings(&agreement)?;
     }
-    overruns(&pool, &plan.terms.settings, None)?.iter().for_each(warn_of_overrun);
+    warn_of_budgets(&pool, &overruns(&pool, &plan.terms.settings, None)?);
     if context.json {
         let mut result = to_json(&plan.terms);
         result["applied"] = (!dry_run).into();
@@ -109,22 +110,9 @@ fn to_json(Terms { settings, tariff, .. }: &Terms) -> Value {
             "compact_above": tidy.compact_above,
             "pay_back_within_seconds": tidy.pay_back_within.as_secs(),
         },
-        "tiers": Vec::from_iter(tariff.tiers().iter().map(prices::of_tier)),
+        "tiers": Vec::from_iter(tariff.tiers().iter().map(tier_json)),
         "budget_bytes": budgets,
     })
-}
-
-pub(super) fn warn_of_overrun(Overrun { prefix, budget_bytes, stored_bytes }: &Overrun) {
-    let [stored, budget] = [*stored_bytes, *budget_bytes].map(units::bytes);
-    terminal::warn(&format!(
-        "names that start with {prefix:?} take about {stored}, over their budget of {budget}"
-    ));
-}
-
-/// After a version is stored under a name. A budget never makes that fail.
-pub(super) fn check_budgets(pool: &Pool, name: &tender_pool::Name) {
-    let settings = Agreed::parse(&pool.state().settings).unwrap_or_default();
-    overruns(pool, &settings, Some(name)).iter().flatten().for_each(warn_of_overrun);
 }
 
 #[derive(Clone, Copy, Default, clap::Args)]

@@ -68,7 +68,7 @@ impl Status {
             }
         })?;
         let state = pool.state();
-        let runs = state.runs.iter().filter(|(name, _)| is_wanted(name));
+        let runs = state.runs.iter().filter(|(name, run)| is_wanted(name) && !run.is_removed);
         let mut rows: Vec<_> =
             runs.filter_map(|(name, run)| row(&state, name, run, &spools)).collect();
         if let Some(run) = self.run.as_ref().filter(|_| rows.is_empty()) {

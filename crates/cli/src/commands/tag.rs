@@ -24,18 +24,14 @@ fn tag(text: &str) -> tender_pool::Result<String> {
 impl Tag {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let (pool, name, tag) = (context.open()?, &self.reference.name, &self.tag);
-        if self.delete && self.reference.selector != Selector::Newest {
-            let (state, asked) = (pool.state(), &self.reference);
-            let has_it = state.tags_of(&*state.resolve(asked)?).iter().any(|own| own == tag);
-            anyhow::ensure!(
-                has_it,
-                "{asked} has no tag {tag:?}; `tender ls {name}` shows its tags"
-            );
-        }
-        let tagged = match self.delete {
-            true => pool.untag(name, tag).map(|()| None),
-            false => pool.tag(&self.reference, tag).map(|version| Some(version.to_string())),
+        let tagged = if self.delete {
+            tender_client::untag(&pool, &self.reference, tag).map(|()| None)
+        } else {
+            tender_client::tag(&pool, &self.reference, tag).map(Some)
         }?;
+        let is_of_many = matches!(self.reference.selector, Selector::BestBelow(_));
+        let name = tagged.as_ref().filter(|_| is_of_many).map_or(name, |version| &version.name);
+        let tagged = tagged.as_ref().map(ToString::to_string);
         match tagged {
             _ if context.json => terminal::json(&json!({"tag": tag, "ref": tagged})),
             Some(version) => say!("{name}@{tag} is {version}"),

@@ -1,34 +1,28 @@
 use anyhow::Result;
-use tender_pool::Ref;
+use tender_client::version_json;
 
 use crate::context::Context;
 use crate::terminal::{self, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Undelete {
-    /// A bare name means its newest version in the trash
+    /// A version; a name, for its newest version in the trash; or a run or the start of some names, ending in '/'
     #[arg(value_name = "REF")]
-    reference: Ref,
+    reference: String,
 }
 
 impl Undelete {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let pool = context.open()?;
-        let version = pool.resolve_trashed(&self.reference)?;
-        let rule = pool
-            .state()
-            .find(&version.name, version.number)
-            .and_then(|held| held.pruned_by.clone());
-        pool.undelete(&version)?;
-        if let Some(rule) = rule {
-            terminal::note(&format!(
-                "a rule pruned it ({rule}), and will again unless you `tender tag` it"
-            ));
+        let versions = tender_client::undelete(context, &pool, &self.reference)?;
+        if !context.json {
+            return versions.iter().try_for_each(|version| say!("{version} is back"));
         }
-        if context.json {
-            terminal::json(&tender_client::version_json(&pool.state(), &version))
-        } else {
-            say!("{version} is back")
+        let state = pool.state();
+        let rows = Vec::from_iter(versions.iter().map(|version| version_json(&state, version)));
+        match &rows[..] {
+            [one] if !self.reference.trim().ends_with('/') => terminal::json(one),
+            all => terminal::json(&all),
         }
     }
 }

@@ -17,7 +17,7 @@ impl Warm {
         let version = pool.state().resolve(&self.reference)?;
         let bar = Bar::new(&format!("warming {version}"));
         let warm = || Ok(pool.feed(version.clone())?.warm(&bar.progress)?);
-        let warmed = super::thaw::reading(&pool, &version, true, warm)?;
+        let warmed = tender_client::reading(&pool, &version, true, warm)?;
         drop(bar);
         let fetched = pool.traffic().zone_bytes() + pool.traffic().pool_bytes();
         let (cached, all) = (warmed.cached_bytes, warmed.cached_bytes + warmed.uncached_bytes);

@@ -3,7 +3,6 @@
 mod bar;
 mod sheet;
 mod table;
-pub(crate) mod units;
 
 use std::io::{self, BufWriter, Write};
 
@@ -11,6 +10,7 @@ pub(crate) use bar::Bar;
 use serde::Serialize;
 pub(crate) use sheet::{Cell, Sheet};
 pub(crate) use table::Table;
+pub(crate) use tender_client::units;
 use tender_pool::show_path;
 
 /// Prints a line of a command's result.

@@ -11,6 +11,7 @@ mod safetensors;
 mod shard_index;
 mod strip;
 mod torch;
+mod views;
 mod zip;
 
 use std::io;
@@ -22,6 +23,7 @@ pub(crate) use pickled::{Matrix, Pickled};
 pub use shard_index::ShardIndex;
 pub use strip::{Splice, StrippedIndex, StrippedTorch};
 pub use torch::TorchFacts;
+pub use views::{TorchArchive, View};
 
 /// The largest header, index or pickle that is parsed. safetensors itself stops at 100 MB.
 const HEADER_BYTES_MAX: u64 = 100_000_000;

@@ -113,7 +113,7 @@ fn holders<'a>(pickle: &Editable<'a>) -> HashMap<Id, (Id, Option<&'a str>)> {
 
 fn matrix(pickle: &Pickle<'_>, shape: Id, dtype: Id, data: Id) -> Option<Tensor> {
     pickle.item(&shape, 1)?.count()?;
-    let Value::Object { arguments: Some(arguments), .. } = pickle.get(&dtype) else { return None };
+    let Value::Object { call: Some([_, arguments]), .. } = pickle.get(&dtype) else { return None };
     let element = match pickle.item(arguments, 0)? {
         Value::Global(b"bfloat16") => Element::Bf16,
         Value::Text(b"f2") => Element::F16,

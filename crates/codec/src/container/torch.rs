@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::zip::Member;
-use super::{HEADER_BYTES_MAX, Parsed, Tensor, read, read_uint};
+use super::{HEADER_BYTES_MAX, Parsed, Tensor, View, read};
 use crate::pickle::{Pickle, Value};
-use crate::{Element, ReadAt};
+use crate::{Dtype, Element, Node, ReadAt};
 
 /// The keys under which training scripts keep their progress, most specific first.
 const STEP_KEYS: [&str; 10] = [
@@ -72,43 +72,57 @@ pub(super) fn find_tensors(
     }
     let Some(pickle) = pickle else { return Ok(Some(TorchFacts::default())) };
     let mut facts = facts(&pickle);
-    for (name, key, offset) in monitored(&pickle) {
-        let storage = members.iter().find(|member| member.name == [stem, b"/data/", key].concat());
-        if let Some(storage) = storage.filter(|storage| offset < storage.size / 4) {
-            let score =
-                f32::from_bits(read_uint(file, storage.range(file)?.start + 4 * offset, 4)? as u32);
-            facts.metrics.extend(score.is_finite().then(|| (name.into(), score.into())));
+    for (name, view) in scalar_tensors(pickle.top()).take(NUMBERS_MAX) {
+        let member = [stem, b"/data/", view.storage.as_bytes()].concat();
+        let Some(member) = members.iter().find(|own| own.name == member) else { continue };
+        if let Some(bytes) = view.within(&member.range(file)?) {
+            let score = view.dtype.float(&read(file, bytes.start, view.dtype.bytes)?);
+            facts
+                .metrics
+                .extend(score.filter(|score| score.is_finite()).map(|score| (name.into(), score)));
         }
     }
     Ok(Some(facts))
 }
 
-/// The metrics that Lightning's checkpoint callbacks watch. Each is an fp32 tensor of one element,
-/// given as its storage's key and its place there.
-fn monitored<'a>(pickle: &Pickle<'a>) -> Vec<(&'a str, &'a [u8], u64)> {
-    let score = |state: &Value<'a>| {
-        let (Value::Text(name), Value::Object { arguments: Some(tensor), .. }) =
-            (pickle.field(state, "monitor")?, pickle.field(state, "current_score")?)
-        else {
-            return None;
-        };
-        let Value::Persistent(storage) = pickle.item(tensor, 0)? else { return None };
-        let (Value::Global(b"FloatStorage"), Value::Text(key)) =
-            (pickle.item(storage, 1)?, pickle.item(storage, 2)?)
-        else {
-            return None;
-        };
-        (name.len().max(key.len()) <= KEY_BYTES_MAX).then_some((
-            str::from_utf8(name).ok()?,
-            *key,
-            pickle.item(tensor, 1)?.count()?,
-        ))
+/// Where a script keeps its scores: at the top of its dictionary, and in one there whose key ends in `metrics`.
+fn scored(top: Node<'_>) -> impl Iterator<Item = (&str, Node<'_>)> {
+    let tables =
+        top.entries().filter(|(key, _)| key.text().is_some_and(|key| key.ends_with("metrics")));
+    let all = top.entries().chain(tables.take(4).flat_map(|(_, table)| table.entries()));
+    all.filter_map(|(key, value)| Some((key.text()?, value)))
+}
+
+/// Scores that are tensors of one float: those that a script saved, and those that Lightning's callbacks watch.
+fn scalar_tensors(top: Node<'_>) -> impl Iterator<Item = (&str, View<'_>)> {
+    // In a bare state dict, such a tensor is a weight.
+    let holds_more = top.entries().any(|(_, value)| value.entries().next().is_some());
+    let saved = scored(top).filter(move |(name, _)| holds_more && !name.contains('.'));
+    let callbacks = top.get("callbacks").into_iter().flat_map(Node::entries).take(CALLBACKS_MAX);
+    let watched = callbacks.filter_map(|(_, state)| {
+        Some((state.get("monitor")?.text()?, state.get("current_score")?))
+    });
+    let views = saved.chain(watched).filter_map(|(name, value)| Some((name, View::of(value)?)));
+    views.filter(|(name, view)| {
+        name.len() <= KEY_BYTES_MAX
+            && view.dtype.can_be_cast()
+            && view.shape.iter().all(|size| *size == 1)
+    })
+}
+
+/// A Python float, or NumPy's, which protocol 2 writes as its type and its bytes in Latin-1.
+fn float(value: Node<'_>) -> Option<f64> {
+    let of_numpy = || {
+        let mut arguments = value.arguments().filter(|_| value.class() == Some("scalar"))?.items();
+        let [kind, bytes] = [arguments.next()?, arguments.next()?]
+            .map(|made| made.arguments()?.items().next()?.text());
+        let dtype = [("f2", Dtype::F16), ("f4", Dtype::F32), ("f8", Dtype::F64)]
+            .into_iter()
+            .find(|own| Some(own.0) == kind)?
+            .1;
+        dtype.float(&Vec::from_iter(bytes?.chars().take(8).map(|byte| byte as u8)))
     };
-    let callbacks = pickle
-        .field(pickle.root(), "callbacks")
-        .into_iter()
-        .flat_map(|callbacks| pickle.entries(callbacks));
-    callbacks.take(CALLBACKS_MAX).filter_map(|(_, state)| score(state)).collect()
+    value.float().or_else(of_numpy).filter(|value| value.is_finite())
 }
 
 /// Each storage's element type, by its key.
@@ -127,7 +141,7 @@ pub(super) fn storage_elements<'a>(pickle: &Pickle<'a>) -> HashMap<&'a [u8], Ele
     for value in pickle.values() {
         elements.extend(storage(value));
         // Newer types live in untyped storages, and the call that rebuilds the tensor names them.
-        if let Value::Object { arguments: Some(arguments), .. } = value
+        if let Value::Object { call: Some([_, arguments]), .. } = value
             && let Some((key, Element::Bytes | Element::I8)) =
                 pickle.item(arguments, 0).and_then(storage)
             && let Some(Value::Global(dtype)) = pickle.item(arguments, 6)
@@ -160,14 +174,7 @@ fn facts(pickle: &Pickle<'_>) -> TorchFacts {
         }
         _ => None,
     };
-    let float = |value: &Value<'_>| match value {
-        Value::Float(value) if value.is_finite() => Some(*value),
-        _ => None,
-    };
     let top = || pickle.entries(pickle.root());
-    let tables =
-        top().filter(|(key, _)| matches!(key, Value::Text(key) if key.ends_with(b"metrics")));
-    let scored = top().chain(tables.take(4).flat_map(|(_, table)| pickle.entries(table)));
     TorchFacts {
         is_dict: top().next().is_some(),
         has_optimizer: pickle.values().any(|value| matches!(value, Value::Text(b"param_groups"))),
@@ -176,8 +183,9 @@ fn facts(pickle: &Pickle<'_>) -> TorchFacts {
             .filter_map(|(key, value)| Some((name(key)?, value.count()?)))
             .take(NUMBERS_MAX)
             .collect(),
-        metrics: scored
-            .filter_map(|(key, value)| Some((name(key)?, float(value)?)))
+        metrics: scored(pickle.top())
+            .filter(|(name, _)| name.len() <= KEY_BYTES_MAX)
+            .filter_map(|(name, value)| Some((name.into(), float(value)?)))
             .take(NUMBERS_MAX)
             .collect(),
     }

@@ -77,7 +77,7 @@ pub(crate) struct Written {
 impl<'a> Editable<'a> {
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let protocol = bytes.get(..2).filter(|start| start[0] == 0x80)?;
-        let (pickle, makings) = Pickle::run(bytes, Some(Vec::new()))?;
+        let (pickle, makings) = Pickle::run(bytes, Some(Vec::new()), super::OPCODES_MAX)?;
         Some(Self { pickle, makings, protocol, dropped: HashSet::new(), numbers: HashMap::new() })
     }
 

@@ -5,14 +5,20 @@
 //! crates refuse the persistent ids in which PyTorch keeps its storages.
 
 mod edit;
+mod node;
 
 pub(crate) use edit::Editable;
 use edit::Making;
+pub use node::Node;
 
 use crate::wire::Reader;
 
 /// A tensor takes about 20 opcodes, so this reads 100,000 of them, in under 200 MiB.
 const OPCODES_MAX: usize = 2_500_000;
+/// For a pickle that someone has asked to have read. The index of a distributed checkpoint takes about
+/// 75 opcodes and 1.1 kB for each piece of a tensor, so this reads 500,000 pieces in 550 MB.
+const ASKED_OPCODES_MAX: usize = 40_000_000;
+const VALUES_MAX: usize = 8_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Id(u32);
@@ -21,15 +27,20 @@ pub(crate) struct Id(u32);
 pub(crate) enum Value<'a> {
     Int(i64),
     Float(f64),
+    Bool(bool),
     Text(&'a [u8]),
     /// At most 255 of them. A longer string of bytes is `Other`.
     Bytes(&'a [u8]),
     /// A name in some module.
     Global(&'a [u8]),
     Tuple(Vec<Id>),
+    List(Vec<Id>),
     /// A dict, or the result of a call. `entries` alternates keys and values.
     Object {
-        arguments: Option<Id>,
+        /// What was called, and with what.
+        call: Option<[Id; 2]>,
+        /// What an instance was given afterwards.
+        state: Option<Id>,
         entries: Vec<Id>,
     },
     Persistent(Id),
@@ -43,7 +54,7 @@ impl Value<'_> {
     }
 }
 
-pub(crate) struct Pickle<'a> {
+pub struct Pickle<'a> {
     values: Vec<Value<'a>>,
     root: Id,
 }
@@ -51,20 +62,30 @@ pub(crate) struct Pickle<'a> {
 impl<'a> Pickle<'a> {
     /// Reads protocols 2 to 5.
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
-        Self::run(bytes, None).map(|(pickle, _)| pickle)
+        Self::run(bytes, None, OPCODES_MAX).map(|(pickle, _)| pickle)
+    }
+
+    /// The same, with room for a much larger one.
+    pub fn read(bytes: &'a [u8]) -> Option<Self> {
+        Self::run(bytes, None, ASKED_OPCODES_MAX).map(|(pickle, _)| pickle)
     }
 
     /// With `makings`, it also returns how each value was made.
-    fn run(bytes: &'a [u8], makings: Option<Vec<Making<'a>>>) -> Option<(Self, Vec<Making<'a>>)> {
+    fn run(
+        bytes: &'a [u8],
+        makings: Option<Vec<Making<'a>>>,
+        opcodes: usize,
+    ) -> Option<(Self, Vec<Making<'a>>)> {
         let mut machine = Machine {
             input: Reader(bytes),
             values: vec![],
             stack: vec![],
             marks: vec![],
             memo: vec![],
+            small: [None; 256],
             makings,
         };
-        for _ in 0..OPCODES_MAX {
+        for _ in 0..opcodes {
             let before = machine.input.0;
             match machine.input.byte()? {
                 b'.' => {
@@ -118,6 +139,8 @@ struct Machine<'a> {
     stack: Vec<Id>,
     marks: Vec<usize>,
     memo: Vec<Id>,
+    /// The numbers below 256 are each kept once, unless one of them may be changed.
+    small: [Option<Id>; 256],
     /// One for each value, if the pickle is to be written again.
     makings: Option<Vec<Making<'a>>>,
 }
@@ -125,7 +148,18 @@ struct Machine<'a> {
 impl<'a> Machine<'a> {
     /// The names beside the opcodes are those of Python's `pickletools`.
     fn step(&mut self, opcode: u8) -> Option<()> {
+        let next = Id(self.values.len() as u32);
         let value = match opcode {
+            _ if self.values.len() >= VALUES_MAX => return None,
+            b'K' if self.makings.is_none() => {
+                let number = self.input.byte()?;
+                let id = *self.small[usize::from(number)].get_or_insert(next);
+                if id != next {
+                    self.stack.push(id);
+                    return Some(());
+                }
+                Value::Int(number.into())
+            }
             b'K' => Value::Int(self.input.fixed(1)? as i64), // BININT1
             b'M' => Value::Int(self.input.fixed(2)? as i64), // BININT2
             b'J' => Value::Int((self.input.fixed(4)? as i32).into()), // BININT
@@ -136,20 +170,23 @@ impl<'a> Machine<'a> {
             b'B' | 0x8b => self.counted(4).and(Some(Value::Other))?, // BINBYTES, LONG4
             0x8d | 0x8e | 0x96 => self.counted(8).and(Some(Value::Other))?, // BINUNICODE8, BINBYTES8, BYTEARRAY8
             b'G' => Value::Float(f64::from_bits(self.input.fixed(8)?.swap_bytes())), // BINFLOAT
-            b'N' | 0x88 | 0x89 | b']' | 0x8f => Value::Other, // NONE, the booleans, EMPTY_LIST, EMPTY_SET
-            b'l' | 0x91 => self.pop_to_mark().and(Some(Value::Other))?, // LIST, FROZENSET
-            b')' => Value::Tuple(Vec::new()),                 // EMPTY_TUPLE
+            0x88 | 0x89 => Value::Bool(opcode == 0x88),                     // NEWTRUE, NEWFALSE
+            b'N' | 0x8f => Value::Other,                                    // NONE, EMPTY_SET
+            0x91 => self.pop_to_mark().and(Some(Value::Other))?,            // FROZENSET
+            b']' => Value::List(Vec::new()),                                // EMPTY_LIST
+            b'l' => Value::List(self.pop_to_mark()?),                       // LIST
+            b')' => Value::Tuple(Vec::new()),                               // EMPTY_TUPLE
             0x85..=0x87 => Value::Tuple(self.pop((opcode - 0x84).into())?), // TUPLE1 to TUPLE3
-            b't' => Value::Tuple(self.pop_to_mark()?),        // TUPLE
-            b'}' => Value::Object { arguments: None, entries: Vec::new() }, // EMPTY_DICT
+            b't' => Value::Tuple(self.pop_to_mark()?),                      // TUPLE
+            b'}' => Value::Object { call: None, state: None, entries: Vec::new() }, // EMPTY_DICT
             b'c' => self.line().and_then(|_module| self.line()).map(Value::Global)?, // GLOBAL
-            0x93 => self.stack_global()?,                     // STACK_GLOBAL
-            b'R' | 0x81 => self.call(2)?,                     // REDUCE, NEWOBJ
-            0x92 => self.call(3)?,                            // NEWOBJ_EX
-            b'Q' => Value::Persistent(self.stack.pop()?),     // BINPERSID
+            0x93 => self.stack_global()?,                                   // STACK_GLOBAL
+            b'R' | 0x81 => self.call(2)?,                                   // REDUCE, NEWOBJ
+            0x92 => self.call(3)?,                                          // NEWOBJ_EX
+            b'Q' => Value::Persistent(self.stack.pop()?),                   // BINPERSID
             _ => return self.rearrange(opcode),
         };
-        self.stack.push(Id(self.values.len() as u32));
+        self.stack.push(next);
         self.values.push(value);
         Some(())
     }
@@ -157,18 +194,30 @@ impl<'a> Machine<'a> {
     /// The opcodes that make no value.
     fn rearrange(&mut self, opcode: u8) -> Option<()> {
         match opcode {
-            0x80 => _ = self.input.take(1)?,                 // PROTO
-            0x95 => _ = self.input.take(8)?,                 // FRAME
-            b'(' => self.marks.push(self.stack.len()),       // MARK
-            b'0' | b'a' | b'b' => drop(self.pop(1)?),        // POP, APPEND, BUILD
-            b'1' | b'e' | 0x90 => drop(self.pop_to_mark()?), // POP_MARK, APPENDS, ADDITEMS
-            b'2' => self.stack.push(*self.stack.last()?),    // DUP
+            0x80 => _ = self.input.take(1)?,           // PROTO
+            0x95 => _ = self.input.take(8)?,           // FRAME
+            b'(' => self.marks.push(self.stack.len()), // MARK
+            b'0' => drop(self.pop(1)?),                // POP
+            b'1' | 0x90 => drop(self.pop_to_mark()?),  // POP_MARK, ADDITEMS
+            b'b' => {
+                // BUILD
+                let given = self.stack.pop()?;
+                if let Value::Object { state, .. } = self.top()? {
+                    *state = Some(given);
+                }
+            }
+            b'a' | b'e' => {
+                // APPEND, APPENDS
+                let more = if opcode == b'a' { self.pop(1) } else { self.pop_to_mark() }?;
+                if let Value::List(items) = self.top()? {
+                    items.extend(more);
+                }
+            }
+            b'2' => self.stack.push(*self.stack.last()?), // DUP
             b's' | b'u' => {
                 // SETITEM, SETITEMS
                 let pairs = if opcode == b's' { self.pop(2) } else { self.pop_to_mark() }?;
-                if let Value::Object { entries, .. } =
-                    &mut self.values[self.stack.last()?.0 as usize]
-                {
+                if let Value::Object { entries, .. } = self.top()? {
                     entries.extend(pairs);
                 }
             }
@@ -192,6 +241,10 @@ impl<'a> Machine<'a> {
         Some(())
     }
 
+    fn top(&mut self) -> Option<&mut Value<'a>> {
+        self.values.get_mut(self.stack.last()?.0 as usize)
+    }
+
     fn stack_global(&mut self) -> Option<Value<'a>> {
         let name = self.pop(2)?[1];
         let Value::Text(name) = self.values[name.0 as usize] else { return None };
@@ -199,7 +252,8 @@ impl<'a> Machine<'a> {
     }
 
     fn call(&mut self, operands: usize) -> Option<Value<'a>> {
-        Some(Value::Object { arguments: Some(self.pop(operands)?[1]), entries: Vec::new() })
+        let call = self.pop(operands)?.first_chunk().copied();
+        Some(Value::Object { call, state: None, entries: Vec::new() })
     }
 
     fn counted(&mut self, width: usize) -> Option<&'a [u8]> {

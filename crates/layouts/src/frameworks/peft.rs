@@ -47,3 +47,12 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         ..Facts::default()
     })
 }
+
+/// An adapter's config, naming another place for its base model. `None` if it is no such config.
+pub fn with_base_model(config: &[u8], place: &str) -> Option<Vec<u8>> {
+    let mut config: serde_json::Map<_, _> = serde_json::from_slice(config).ok()?;
+    config.insert("base_model_name_or_path".into(), place.into())?;
+    // That was a revision of the old place.
+    config.entry("revision").and_modify(|revision| *revision = serde_json::Value::Null);
+    serde_json::to_vec_pretty(&config).ok()
+}

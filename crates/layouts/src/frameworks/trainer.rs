@@ -109,6 +109,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     let best =
         state.best_model_checkpoint.as_deref().map(|best| name_of(best.trim_end_matches('/')));
     let best = best.filter(|best| is_named(best) && *best != evidence.name());
+    let (metrics, metric_steps) = last_logged(&state);
     Ok(Facts {
         certainty: if evidence.files.iter().any(is_amendment) {
             Certainty::Amended
@@ -119,19 +120,30 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         resumable: has_optimizer && has("rng_state"),
         ranks,
         companions: best.map(|best| join(evidence.candidate.parent(), best)).into_iter().collect(),
-        metrics: last_logged(&state),
+        metrics,
+        metric_steps,
         ..Facts::default()
     })
 }
 
-fn last_logged(state: &State) -> BTreeMap<String, f64> {
-    let mut metrics = BTreeMap::new();
-    for (name, value) in state.log_history.iter().flatten().filter(|(name, _)| *name != "step") {
-        // A loss that has become NaN must not show as its last finite value.
-        match value.as_f64() {
-            Some(value) => metrics.insert(name.clone(), value),
-            None => metrics.remove(name),
-        };
+/// Each metric's last value, and the steps of those that were logged before the checkpoint's.
+fn last_logged(state: &State) -> (BTreeMap<String, f64>, BTreeMap<String, u64>) {
+    let mut last = BTreeMap::new();
+    for row in &state.log_history {
+        let step = row.get("step").and_then(Value::as_u64).filter(|step| *step < state.global_step);
+        last.extend(
+            row.iter()
+                .filter(|(name, _)| *name != "step")
+                .map(|(name, value)| (name, (value, step))),
+        );
     }
-    metrics
+    let (mut metrics, mut steps) = (BTreeMap::new(), BTreeMap::new());
+    for (name, (value, step)) in last {
+        // A loss that has become NaN must not show as its last finite value.
+        if let Some(value) = value.as_f64() {
+            metrics.insert(name.clone(), value);
+            steps.extend(step.map(|step| (name.clone(), step)));
+        }
+    }
+    (metrics, steps)
 }

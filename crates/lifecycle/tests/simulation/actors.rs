@@ -319,7 +319,7 @@ impl Actor<'_> {
             (self.model.lock().may_be_gone.insert(version.to_string()), self.world.below(2) == 0);
         pool.remove(std::slice::from_ref(&version), now)?;
         if !now && self.world.below(2) == 0 {
-            pool.undelete(&version)?;
+            pool.undelete(std::slice::from_ref(&version))?;
             self.mark_if(true, "undelete");
             // An earlier removal that failed may yet land.
             self.model.lock().may_be_gone.retain(|gone| !is_first || *gone != version.to_string());

@@ -221,10 +221,15 @@ impl Saving {
             (weights * saving.weights_stored_as + (bytes - weights) * stored_as("fp32")) / bytes
         });
         if job.is_training {
-            let rule = |key| reader.text(key).map(|text| text.parse()).transpose();
+            let rule = |key| {
+                let keep =
+                    reader.text(key).map(|text| text.parse::<tender_policy::Keep>()).transpose();
+                keep.map(|keep| keep?.for_run(false))
+            };
             saving.retention = Retention {
                 keep: rule("checkpoint.keep")?,
                 keep_optimizer: rule("checkpoint.keep_optimizer")?,
+                ..Retention::default()
             };
             saving.all_steps =
                 job.tokens.map(|tokens| tokens / reader.number("run.tokens_per_step"));

@@ -93,7 +93,7 @@ impl Pool {
             nonce: unique(),
             time: environment.now(),
             by: self.options().owner.clone(),
-            features: Features::default(),
+            features: Features::needed_for(&ops),
             ops,
         })
     }

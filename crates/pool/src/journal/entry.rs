@@ -10,8 +10,8 @@ use tender_codec::Hash;
 use tender_storage::{AfterDelete, Bytes};
 
 use crate::{
-    Attempt, Error, LeaseId, Name, ObjectId, Report, Result, Shelf, ShelfId, Thawed, TierPlace,
-    Twin, Used, Version,
+    Attempt, Error, LeaseId, Name, Note, ObjectId, Renaming, Report, Result, Shelf, ShelfId,
+    Thawed, TierPlace, Twin, Used, Version,
 };
 
 pub(crate) const FORMAT: u32 = 1;
@@ -21,7 +21,10 @@ pub(crate) const JOURNAL: &str = "journal/";
 const ENTRY_BYTES_MAX: usize = 16 << 20;
 
 /// Features beyond format 1 that this version of Tender has.
-const KNOWN_FEATURES: [&str; 0] = [];
+const KNOWN_FEATURES: [&str; 2] = [NOTES, RENAMES];
+/// A tidy that cannot see the scores would prune the best checkpoint.
+const NOTES: &str = "notes";
+const RENAMES: &str = "renames";
 
 /// One change to the pool. An entry's changes take effect together, in order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -57,6 +60,13 @@ pub enum Op {
         tag: String,
         number: Option<u64>,
     },
+    /// Adds to a version, and to what a rule leaves of it.
+    Note {
+        name: Name,
+        number: u64,
+        note: Note,
+    },
+    Rename(Renaming),
     Trash {
         name: Name,
         number: u64,
@@ -123,6 +133,16 @@ pub struct Features {
 }
 
 impl Features {
+    pub(crate) fn needed_for(ops: &[Op]) -> Self {
+        let named = |name: &str, is_needed: fn(&Op) -> bool| {
+            Vec::from_iter(ops.iter().any(is_needed).then(|| name.to_owned()))
+        };
+        Self {
+            read: named(RENAMES, |op| matches!(op, Op::Rename(_))),
+            write: named(NOTES, |op| matches!(op, Op::Note { .. })),
+        }
+    }
+
     pub(crate) fn check_readable(&self) -> Result<()> {
         check_known(&self.read, "reading")
     }

@@ -1,13 +1,19 @@
 //! The journal: reading it into a [`State`], and adding to it.
 
 mod append;
+mod best;
 mod entry;
 mod newest;
+mod origins;
 mod preconditions;
 pub(crate) mod records;
+mod rename;
 mod room;
 mod state;
+pub use best::{Metric, metrics_hint};
 pub use newest::OUTPUT;
+pub use origins::JobInput;
+pub use rename::{Renaming, was_removed_as};
 mod summary;
 
 use std::collections::BTreeMap;

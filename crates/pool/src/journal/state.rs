@@ -15,8 +15,8 @@ use tender_storage::AfterDelete;
 
 use super::entry::{Entry, Features, Op, Sealed};
 use crate::{
-    Attempt, Capture, Error, LeaseId, Name, ObjectId, Ordinals, Ref, Report, Result, Selector,
-    Shelf, ShelfId, TierPlace, Twin, Version, VersionId,
+    Attempt, Capture, Error, LeaseId, Name, Note, ObjectId, Ordinals, Ref, Report, Result,
+    Selector, Shelf, ShelfId, TierPlace, Twin, Version, VersionId,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -61,6 +61,8 @@ pub struct History {
     pub last_number: u64,
     pub versions: BTreeMap<u64, Held>,
     pub tags: BTreeMap<String, u64>,
+    /// Where its versions went, with what was added to their numbers, until it gets new ones.
+    pub renamed_to: Option<(Name, u64)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -71,6 +73,10 @@ pub struct Held {
     /// The rule that did so, if one did.
     pub pruned_by: Option<String>,
     pub twins: Vec<Twin>,
+    /// Oldest first.
+    pub notes: Vec<Note>,
+    /// The newest value of each metric in those.
+    pub scores: BTreeMap<String, f64>,
     /// The entry that committed it, or its origin.
     pub stored_in: u64,
     /// The last entry to store it, undelete it, read it or resume from it.
@@ -88,6 +94,10 @@ pub struct Run {
     pub reports: BTreeMap<u32, Report>,
     /// For each attempt, the captures that were ever committed.
     pub captures: BTreeMap<u32, Ordinals>,
+    /// For each attempt, the versions that its job asked for by itself, each with the entry of that.
+    pub reads: BTreeMap<u32, Vec<(VersionId, u64)>>,
+    /// Whether it was removed whole, and is here only for its bill and its trash.
+    pub is_removed: bool,
 }
 
 impl Run {
@@ -159,7 +169,17 @@ impl State {
     pub fn history(&self, name: &Name) -> Result<&History> {
         let history = self.names.get(name).filter(|history| !history.versions.is_empty());
         history.ok_or_else(|| {
-            Error::Missing(format!("nothing is stored as {name}; `tender ls` lists the names"))
+            Error::Missing(match self.names.get(name).and_then(|own| own.renamed_to.as_ref()) {
+                _ if self.removed_as(name).is_some() => {
+                    format!("{name} was removed; `tender undelete {name}/` brings it back")
+                }
+                Some((new, _))
+                    if self.names.get(new).is_some_and(|own| !own.versions.is_empty()) =>
+                {
+                    format!("{name} was renamed to {new}")
+                }
+                _ => format!("nothing is stored as {name}; `tender ls` lists the names"),
+            })
         })
     }
 
@@ -169,6 +189,9 @@ impl State {
             && let Some(state) = self.newest_state(&reference.name)
         {
             return Ok(state.clone());
+        }
+        if let Selector::Best(goal) | Selector::BestBelow(goal) = &reference.selector {
+            return self.best(reference, false).ok_or_else(|| self.why_no_best(reference, goal));
         }
         self.select(reference, false)?.ok_or_else(|| match self.select(reference, true) {
             Ok(Some(version)) => Error::Missing(format!(
@@ -184,7 +207,19 @@ impl State {
         })
     }
 
-    fn left_of(&self, reference: &Ref) -> Option<&Arc<Version>> {
+    /// The newest version in the trash that a ref matches.
+    pub fn resolve_trashed(&self, reference: &Ref) -> Result<Arc<Version>> {
+        let missing = || {
+            Error::Missing(format!(
+                "{reference} is not in the trash; `tender ls {} --trash` shows what is",
+                reference.name
+            ))
+        };
+        self.select(reference, true)?.ok_or_else(missing)
+    }
+
+    /// What a rule has left of a numbered version.
+    pub fn left_of(&self, reference: &Ref) -> Option<&Arc<Version>> {
         let Selector::Number(number) = reference.selector else { return None };
         self.names.get(&reference.name)?.live().rfind(|version| version.origin == Some(number))
     }
@@ -193,10 +228,11 @@ impl State {
     pub(crate) fn select(&self, reference: &Ref, trashed: bool) -> Result<Option<Arc<Version>>> {
         let history = self.history(match &reference.selector {
             Selector::Tag(tag) => self.holder_of_tag(&reference.name, tag),
+            Selector::Best(_) | Selector::BestBelow(_) => return Ok(self.best(reference, trashed)),
             _ => &reference.name,
         })?;
         let matches = |version: &Version| match &reference.selector {
-            Selector::Newest => true,
+            Selector::Newest | Selector::Best(_) | Selector::BestBelow(_) => true,
             Selector::Number(number) => version.number == *number,
             Selector::Step(step) => version.step == Some(*step),
             Selector::Tag(tag) => history.tags.get(tag) == Some(&version.number),
@@ -283,6 +319,15 @@ impl State {
                 _ = self.names.get_mut(name)?.tags.insert(tag.clone(), *number)
             }
             Op::Tag { name, tag, number: None } => _ = self.names.get_mut(name)?.tags.remove(tag),
+            Op::Note { name, number, note } => {
+                let place = self.find(name, *number)?.version.place();
+                let line = self.names.get_mut(name)?.versions.range_mut(place..);
+                for (_, held) in line.filter(|(_, held)| held.version.place() == place) {
+                    held.notes.push(note.clone());
+                    held.scores.extend(note.metrics.clone());
+                }
+            }
+            Op::Rename(renaming) => self.rename(renaming),
             Op::Trash { name, number } => self.find_mut(name, *number)?.trashed_in = Some(head),
             Op::Prune { name, number, rule } => {
                 let held = self.find_mut(name, *number)?;
@@ -292,8 +337,15 @@ impl State {
                 let held = self.find_mut(name, *number)?;
                 (held.used_in, held.last_read) = (head, Some(entry.time));
                 let id = held.version.id();
-                let reading = &mut self.leases.get_mut(lease.as_ref()?)?.reading;
-                reading.extend((!reading.contains(&id)).then_some(id));
+                let lease = self.leases.get_mut(lease.as_ref()?)?;
+                if !lease.reading.contains(&id) {
+                    lease.reading.push(id.clone());
+                    let run = self.runs.get_mut(lease.run.as_ref()?)?;
+                    run.reads
+                        .entry(*run.attempts.keys().next_back()?)
+                        .or_default()
+                        .push((id, head));
+                }
             }
             Op::Undelete { name, number } => {
                 let held = self.find_mut(name, *number)?;
@@ -349,19 +401,20 @@ impl State {
     fn commit(&mut self, version: &Arc<Version>) {
         let history = self.names.entry(version.name.clone()).or_default();
         history.last_number = history.last_number.max(version.number);
-        let is_of_its_line = |held: &&Held| held.version.place() == version.place();
+        history.renamed_to = None;
         let line = version.origin.into_iter().flat_map(|origin| history.versions.range(origin..));
-        let (stored_in, used_in) = (line.map(|(_, held)| held).filter(is_of_its_line))
-            .map(|held| (held.stored_in, held.used_in))
-            .max()
-            .unwrap_or((self.head, self.head));
+        let before = (line.map(|(_, held)| held))
+            .filter(|held| held.version.place() == version.place())
+            .max_by_key(|held| (held.stored_in, held.used_in));
         let held = Held {
             version: version.clone(),
             trashed_in: None,
             pruned_by: None,
             twins: Vec::new(),
-            stored_in,
-            used_in,
+            notes: before.map(|held| held.notes.clone()).unwrap_or_default(),
+            scores: before.map(|held| held.scores.clone()).unwrap_or_default(),
+            stored_in: before.map_or(self.head, |held| held.stored_in),
+            used_in: before.map_or(self.head, |held| held.used_in),
             last_read: None,
         };
         history.versions.insert(version.number, held);

@@ -2,6 +2,8 @@
 
 mod compare;
 mod copies;
+mod earlier;
+mod folders;
 mod mapping;
 mod reserved;
 mod restore;
@@ -23,6 +25,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use compare::holds;
 pub(crate) use copies::Copies;
+pub(crate) use earlier::Earlier;
+pub use folders::CachedFolder;
 pub use restore::{Occupied, Restore, Restored};
 pub use source::{FolderSource, LocalFile};
 pub use walk::Links;

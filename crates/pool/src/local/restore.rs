@@ -12,7 +12,7 @@ use super::staging::{STAGING, Staging};
 use super::target::set_modified;
 use super::unpack::{DamageByPath, Unpacker};
 use super::walk::{Links, Walk};
-use super::{join, remove_tree};
+use super::{Earlier, join, remove_tree};
 use crate::manifest::{is_below, path_order};
 use crate::{
     Content, DamagedFile, Entry, Error, PathContext, Progress, Reader, Result, Version, show_path,
@@ -122,7 +122,13 @@ impl Reader {
             Ok(entry) => !present.contains(&entry.path),
             Err(_) => true,
         });
-        let damage = match self.stage(version, entries, &staging, restore, progress) {
+        let reader = match restore.occupied {
+            Occupied::Replace if existed => {
+                &self.reusing(Earlier::in_folder(self, destination, version, progress)?)
+            }
+            _ => self,
+        };
+        let damage = match reader.stage(version, entries, &staging, restore, progress) {
             Ok(damage) => damage,
             // What arrived is kept for the next try, unless that would fail the same way or the disk is full.
             Err(error)
@@ -265,7 +271,7 @@ impl Reader {
     }
 
     /// The chosen entries, each after the folders above it.
-    fn selected<'a>(
+    pub(super) fn selected<'a>(
         &'a self,
         version: &Version,
         restore: &'a Restore<'_>,

@@ -1,6 +1,5 @@
 //! Writing entries into a folder: requests, decoding and writing overlap, in whatever order is cheapest.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -12,16 +11,11 @@ use super::join;
 use super::staging::is_staging;
 use super::target::{Target, set_modified};
 use crate::error::catch_damage;
-use crate::read::{Want, streamed_bytes};
-use crate::transfer::batches;
+use crate::read::Want;
 use crate::{Content, Entry, Error, Mtime, PathContext, Progress, Reader, Result};
 
-/// Chunks are sorted by pack within a window of this many packs' worth.
-const WINDOW_PACKS: usize = 16;
 /// Copying into a file is a fifth of a restore's work, so one writer at a time keeps up with this many cores.
 const CORES_PER_WRITER: usize = 4;
-/// A core creates about 15,000 files a second, and a request takes 0.6 s. More chunks in flight would only take memory.
-const PIECES_PER_CORE: usize = 10_000;
 
 /// The cause of the damage, for each path that has some. The empty path means the manifest.
 pub(super) type DamageByPath = BTreeMap<Vec<u8>, String>;
@@ -60,33 +54,12 @@ impl Unpacker<'_> {
                 Err(error) => Box::new([Err(error)].into_iter()),
             }
         });
-        let size = |piece: &Piece| piece.slot.size as usize;
-        // Requests are of stored bytes, which are about three quarters of these.
-        let left = Cell::new(self.progress.position().1);
-        let request_bytes = || self.pool.read_pace().request_bytes(left.get() / 4 * 3);
-        let in_flight = Cell::new(0);
-        let windows = batches(pieces, WINDOW_PACKS * self.pool.options().limits.pack_bytes, size);
-        let jobs = windows.flat_map(|window| {
-            let (window, failure) =
-                window.map_or_else(|error| (Vec::new(), Some(Err(error))), |window| (window, None));
-            let jobs = self.pool.plan_requests(window, request_bytes).inspect(|job| {
-                in_flight.set(in_flight.get() + job.len());
-                left.set(left.get().saturating_sub(job.iter().map(size).sum::<usize>() as u64))
-            });
-            jobs.map(Ok).chain(failure)
-        });
-        let pieces_max = PIECES_PER_CORE * self.pool.options().limits.cores;
-        let threads =
-            || if in_flight.get() > pieces_max { 1 } else { self.pool.read_pace().requests };
-        self.pool.pipeline(threads).in_any_order().run_weighed(
-            jobs,
-            |pieces| streamed_bytes(pieces),
-            |pieces| Ok((pieces.len(), self.write(pieces)?)),
-            |(count, damaged)| {
-                in_flight.set(in_flight.get() - count);
-                damage.extend(damaged);
-                Ok(())
-            },
+        let bytes = self.progress.position().1;
+        self.pool.in_any_order(
+            pieces,
+            bytes,
+            |pieces| self.write(pieces),
+            |damaged| damage.extend(damaged),
         )?;
         damage.append(&mut unplanned);
         for (local, target, modified) in links {
@@ -165,6 +138,11 @@ impl Unpacker<'_> {
             let existing = self.resumed.then(|| target.open().ok()).flatten();
             if existing.is_some_and(|file| holds(&file, *offset, &piece.slot, &mut buffer)) {
                 target.count(piece.slot.size.into()).at(&target.local)?;
+                self.progress.advance(piece.slot.size.into())?;
+            } else if self.pool.earlier().is_some_and(|earlier| {
+                earlier.read(Some((&target.path, *offset)), &piece.slot, &mut buffer)
+            }) {
+                target.write(&buffer, *offset, self.resumed).at(&target.local)?;
                 self.progress.advance(piece.slot.size.into())?;
             } else {
                 missing.push(piece);

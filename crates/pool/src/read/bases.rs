@@ -75,7 +75,20 @@ impl Reader {
         Ok((count, BasePlan { wanted, bases }))
     }
 
-    pub(super) fn fetch_bases(&self, BasePlan { wanted, mut bases }: BasePlan) -> Result<Bases> {
+    pub(super) fn fetch_bases(
+        &self,
+        BasePlan { mut wanted, mut bases }: BasePlan,
+    ) -> Result<Bases> {
+        if let Some(earlier) = self.earlier() {
+            wanted.retain(|Want { address, slot, .. }| {
+                let mut bytes = Vec::new();
+                let is_here = earlier.read(None, slot, &mut bytes);
+                if is_here {
+                    bases.0.insert(*address, Ok((slot.hash, bytes)));
+                }
+                !is_here
+            });
+        }
         self.fetch(wanted, &mut |Want { address, slot, .. }, fetched| {
             bases.0.insert(address, fetched.map(|fetched| (slot.hash, fetched.chunk.into())));
             Ok(())

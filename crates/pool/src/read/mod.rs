@@ -1,5 +1,6 @@
 //! Getting files back: finding their chunks, and naming what is damaged.
 
+mod any_order;
 mod bases;
 mod export;
 mod export_parts;
@@ -82,7 +83,7 @@ impl Reader {
     }
 
     /// Gives damage the name of the file that it is in. An empty path means the manifest.
-    pub(crate) fn naming<T>(&self, version: &Version, path: &[u8], result: Result<T>) -> Result<T> {
+    pub fn naming<T>(&self, version: &Version, path: &[u8], result: Result<T>) -> Result<T> {
         catch_damage(result)?
             .map_err(|cause| self.blame(version, vec![DamagedFile::new(path, cause)]))
     }

@@ -73,6 +73,7 @@ impl Fabricator {
             }),
             name,
             output_of: None,
+            put_by: None,
             origin: None,
             nonfinite: Some(Default::default()),
             adapts: None,

@@ -30,7 +30,11 @@ impl Pool {
         deltas: Deltas,
         progress: &Progress,
     ) -> Result<Arc<Version>> {
+        let state = self.state();
+        let held = state.find(&version.name, version.number);
         let draft = Draft {
+            notes: held.map(|held| held.notes.clone()).unwrap_or_default(),
+            tags: state.tags_of(version).into_iter().map(String::from).collect(),
             step: version.step,
             deltas,
             adapts: version

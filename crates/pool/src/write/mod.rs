@@ -32,8 +32,8 @@ pub use source::{Item, ItemKind, Source, SourceFile};
 
 use crate::table::Slot;
 use crate::{
-    Capture, Checkpoint, Error, Kind, Lease, Name, Op, Pool, Precondition, Report, Result, Save,
-    ShelfId, State, Version, VersionId,
+    AttemptId, Capture, Checkpoint, Error, Kind, Lease, Name, Note, Op, Pool, Precondition, Report,
+    Result, Save, ShelfId, State, Version, VersionId,
 };
 
 /// Each rebuild follows the loss of a shared pack, or a tidy that dropped a shared chunk at just the wrong moment.
@@ -55,6 +55,11 @@ pub struct Draft {
     pub derived_from: Vec<VersionId>,
     /// See [`Version::source`].
     pub source: Option<String>,
+    /// See [`Version::put_by`].
+    pub put_by: Option<AttemptId>,
+    /// These are committed with it.
+    pub notes: Vec<Note>,
+    pub tags: Vec<String>,
     /// When its files were made, if it is to be dated by that.
     pub time: Option<jiff::Timestamp>,
     /// Read every file, even those that look unchanged since the last `put`.
@@ -79,6 +84,9 @@ impl Draft {
             adapts: None,
             derived_from: Vec::new(),
             source: None,
+            put_by: None,
+            notes: Vec::new(),
+            tags: Vec::new(),
             time: None,
             reread: false,
             capture: None,
@@ -231,6 +239,7 @@ impl Lease {
             adapts: draft.adapts.clone(),
             derived_from: draft.derived_from.clone(),
             source: draft.source.clone(),
+            put_by: draft.put_by.clone(),
         }
     }
 
@@ -250,6 +259,11 @@ impl Lease {
             version.number = state.next_number(&draft.name);
             let mut ops: Vec<_> = built.unnamed().iter().cloned().map(Op::AddShelf).collect();
             ops.push(Op::Commit(Arc::new(version.clone())));
+            let (name, number) = (&version.name, version.number);
+            let notes = draft.notes.iter().cloned();
+            ops.extend(notes.map(|note| Op::Note { name: name.clone(), number, note }));
+            let tags = draft.tags.iter().cloned();
+            ops.extend(tags.map(|tag| Op::Tag { name: name.clone(), tag, number: Some(number) }));
             if let Some((other, built)) = derived {
                 ops.extend(built.unnamed().iter().cloned().map(Op::AddShelf));
                 ops.push(Op::Commit(Arc::new(Version {

@@ -28,8 +28,12 @@ struct Shared {
 }
 
 impl RemoteSource {
-    pub fn new(origin: Box<dyn Origin>, role_of: impl Fn(&[u8]) -> Role) -> Result<Self> {
-        let mut files = origin.files()?;
+    /// `files` are some or all of the origin's.
+    pub fn new(
+        origin: Box<dyn Origin>,
+        mut files: Vec<OriginFile>,
+        role_of: impl Fn(&[u8]) -> Role,
+    ) -> Result<Self> {
         files.sort_by(|a, b| path_order(a.path.as_bytes(), b.path.as_bytes()));
         let time_of = |file: &OriginFile| Mtime { seconds: file.modified.as_second(), nanos: 0 };
         let modified = files.iter().map(time_of).max().unwrap_or_default();

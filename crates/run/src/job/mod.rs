@@ -7,6 +7,7 @@ pub(crate) mod probe;
 pub(crate) mod processes;
 pub(crate) mod provenance;
 pub(crate) mod secrets;
+pub(crate) mod stand_in;
 pub(crate) mod witness;
 
 use std::ffi::OsString;
@@ -31,6 +32,7 @@ use tender_pool::Outcome;
 use tender_saves::Ending;
 use witness::Witness;
 
+use crate::launch::Launch;
 use crate::observer::{Observer, list_some};
 
 /// The signals by which people and schedulers end a job.
@@ -169,9 +171,8 @@ impl Job {
     /// From here on, the signals that are meant for the job are caught. Call it on the main thread,
     /// which is the one that orphans are given to.
     pub(crate) fn start(
-        command: &[OsString],
+        &Launch { ref command, inside, grace, .. }: &Launch,
         variables: Vec<(&str, OsString)>,
-        grace: Option<Duration>,
     ) -> io::Result<(Self, Sender<Event>)> {
         let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         // The job inherits an ignored signal only if it is still ignored here.
@@ -180,8 +181,13 @@ impl Job {
         IS_MORTAL.store(false, Ordering::SeqCst);
         #[cfg(target_os = "linux")]
         let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
-        let child =
-            Pid::from_child(&Command::new(program).args(arguments).envs(variables).spawn()?);
+        let mut job = Command::new(program);
+        job.args(arguments);
+        if let Some(host) = inside {
+            processes::count_as_job(host);
+            job = stand_in::command(&variables);
+        }
+        let child = Pid::from_child(&job.envs(variables).spawn()?);
         ignored
             .into_iter()
             .filter(|&signal| signal != SIGHUP)

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use rustix::process::{Pid, getpriority_process, setpriority_process};
 use serde::{Deserialize, Serialize};
@@ -73,14 +74,25 @@ impl Descendant {
     }
 }
 
+/// Tender's own parent, if that is the job.
+static HOST: OnceLock<u32> = OnceLock::new();
+
+pub(super) fn count_as_job(host: u32) {
+    HOST.get_or_init(|| host);
+}
+
 pub(crate) fn descendants() -> Vec<Descendant> {
+    below(std::process::id())
+}
+
+fn below(own: u32) -> Vec<Descendant> {
     // In a PID namespace that has kept the host's `/proc`, the ids there are of other processes.
     if fs::read_link("/proc/self")
         .is_ok_and(|own| own != Path::new(&std::process::id().to_string()))
     {
         return Vec::new();
     }
-    let (mut children, own) = (BTreeMap::<u32, Vec<Descendant>>::new(), std::process::id());
+    let mut children = BTreeMap::<u32, Vec<Descendant>>::new();
     for (id, fields) in numbered_entries("/proc").filter_map(|id| Some((id, status_of(id)?))) {
         let field = |index| {
             fields.split(' ').nth(index).and_then(|field| field.parse::<u64>().ok()).unwrap_or(0)
@@ -96,7 +108,7 @@ pub(crate) fn descendants() -> Vec<Descendant> {
         }
     }
     let mut found = children.remove(&own).unwrap_or_default();
-    found.retain(|child| !is_writer(child.id));
+    found.retain(|child| !is_writer(child.id) && child.id != std::process::id());
     let mut next = 0;
     while let Some(parent) = found.get(next) {
         found.extend(children.remove(&parent.id).unwrap_or_default());
@@ -115,7 +127,8 @@ fn is_writer(id: u32) -> bool {
 
 /// The inodes of the files under these folders that any process of the job has open or mapped to write.
 pub(crate) fn written_by_job(roots: &[PathBuf]) -> BTreeSet<u64> {
-    written_by(descendants().into_iter().map(|descendant| descendant.id), roots)
+    let others = HOST.get().map_or_else(descendants, |host| below(*host));
+    written_by(others.into_iter().map(|other| other.id).chain(HOST.get().copied()), roots)
 }
 
 /// Makes the storer's threads, and all that they start, give way to the job. The main thread and the

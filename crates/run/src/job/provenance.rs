@@ -1,6 +1,6 @@
 //! What a run records of where it came from: its git commit, and how its job is launched.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -21,14 +21,30 @@ pub(crate) fn remote_launcher(command: &[OsString]) -> Option<&str> {
     programs.find(|program| !WRAPPERS.contains(program)).filter(|program| REMOTE.contains(program))
 }
 
+fn git(arguments: &[&OsStr]) -> Option<String> {
+    let mut git = Command::new("git");
+    let output =
+        git.arg("--no-optional-locks").args(arguments).stdin(Stdio::null()).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
+}
+
 /// Of the repository that holds the current folder.
 pub(crate) fn git_commit() -> Option<String> {
-    let output = Command::new("git")
-        .args(["rev-parse", "--verify", "--quiet", "HEAD"])
-        .stdin(Stdio::null())
-        .output()
-        .ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
+    git(&["rev-parse", "--verify", "--quiet", "HEAD"].map(OsStr::new))
+}
+
+/// Whether a tracked file has changed, or the command names a file that was never added. Other
+/// new files do not count, since a job's own output is among them.
+pub(crate) fn is_dirty(command: &[OsString]) -> Option<bool> {
+    const FILES_MAX: usize = 8;
+    let changed = git(&["status", "--porcelain", "--untracked-files=no"].map(OsStr::new))?;
+    let is_new = |file: &OsString| {
+        let asked = ["--literal-pathspecs", "ls-files", "--others", "--exclude-standard", "--"]
+            .map(OsStr::new);
+        git(&[&asked[..], &[file]].concat()).is_some_and(|listed| !listed.is_empty())
+    };
+    let files = command.iter().filter(|word| Path::new(word).is_file());
+    Some(!changed.is_empty() || files.take(FILES_MAX).any(is_new))
 }
 
 #[cfg(test)]

@@ -64,6 +64,10 @@ impl<'a> Running<'a> {
         self.crew().is_none_or(|crew| crew.seat.is_keeper())
     }
 
+    fn has_shell(&self) -> bool {
+        self.stage.launch.inside.is_none() && has_shell(&self.stage.launch.command)
+    }
+
     pub(super) fn marks(&self) -> Marks {
         Marks::in_spool(&self.spool.folder)
     }
@@ -104,7 +108,7 @@ impl<'a> Running<'a> {
             tracker,
             started,
             last_rewrite: 0,
-            has_shell: has_shell(&self.stage.launch.command),
+            has_shell: self.has_shell(),
             spread,
             troubled,
         })
@@ -120,14 +124,17 @@ impl<'a> Running<'a> {
         if launch.defers_saves {
             variables.extend(self.host.offer(&self.marks(), &site.out));
         }
-        if has_shell(&launch.command) {
+        if self.has_shell() {
             variables.push(("TENDER_PROBE_REPORTER", "any".into()));
         }
         variables.push(("TENDER_RUN", launch.name.as_str().into()));
         variables.push(("TENDER_ATTEMPT", self.begun.attempt.number.to_string().into()));
+        if launch.inside.is_some() {
+            let origin = self.begun.attempt.resumed_from.clone().unwrap_or_default();
+            variables.push(("TENDER_PROBE_RESUMED_FROM", origin.into()));
+        }
         self.began.get_or_init(Instant::now);
-        Job::start(&launch.command, variables, launch.grace)
-            .map_err(|error| not_started(&launch.command, &error))
+        Job::start(launch, variables).map_err(|error| not_started(&launch.command, &error))
     }
 
     /// The same exit as a failure, if a deferred save or a shell has hidden the trainer's.
@@ -143,7 +150,7 @@ impl<'a> Running<'a> {
             };
         }
         let is_hidden = exit.outcome == Outcome::Succeeded
-            && has_shell(&self.stage.launch.command)
+            && self.has_shell()
             && self.probe.has_lost_its_trainer();
         if !is_hidden {
             return exit;

@@ -62,7 +62,7 @@ impl Store {
     pub(crate) fn new(binding: Binding, keep_last: Option<usize>, pace: u64) -> Self {
         let keep = keep_last.map(|count| format!("last={count}").parse().unwrap());
         let (checkpoints, outputs, paths_by_save, pruned) = Default::default();
-        let retention = Retention { keep, keep_optimizer: None };
+        let retention = Retention { keep, keep_optimizer: None, ..Retention::default() };
         Self {
             binding,
             retention,

@@ -12,6 +12,7 @@ use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use tender_pool::Feed;
 
+use super::adapter::served;
 use super::{no_entry, tag_of};
 use crate::reply::streamed;
 use crate::{Refusal, Route, Server};
@@ -37,8 +38,8 @@ pub(super) fn answer(
     head: &Parts,
 ) -> Result<Response, Refusal> {
     let node = feed.find(path.as_bytes())?;
-    let content = node.file().ok_or_else(|| no_entry(feed, "file", path))?;
-    let (size, tag) = (content.size, format!("\"{}\"", tag_of(content)));
+    let (content, bytes) = served(feed, &node)?.ok_or_else(|| no_entry(feed, "file", path))?;
+    let (size, tag) = (content.size, format!("\"{}\"", tag_of(&content)));
     let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
     let asked = text(RANGE).filter(|_| text(IF_RANGE).is_none_or(|known| known == tag));
     let (status, range, part) = match asked.and_then(|header| range_of(header, size)) {
@@ -60,6 +61,10 @@ pub(super) fn answer(
     ];
     if head.method == Method::HEAD {
         return Ok((status, headers, part, Body::empty()).into_response());
+    }
+    if let Some(bytes) = bytes {
+        let body = bytes[range.start as usize..range.end as usize].to_vec();
+        return Ok((status, headers, part, Body::from(body)).into_response());
     }
     let file = feed.open(&node)?;
     let starts = range.clone().step_by(PIECE_BYTES as usize);

@@ -5,6 +5,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tender_pool::{Content, Error, Feed, FileContent};
 
+use super::adapter::served;
 use super::{no_entry, tag_of};
 use crate::Refusal;
 
@@ -23,10 +24,14 @@ fn below(
         for node in feed.children(&folder.path)? {
             let Ok(path) = String::from_utf8(node.path.clone()) else { continue };
             match &node.content {
-                Content::File(file) => listed.push((path, Some(file.clone()))),
+                Content::File(_) => {
+                    listed.extend(served(feed, &node)?.map(|(file, _)| (path, Some(file))))
+                }
                 Content::Link(_) => match feed.find(&node.path) {
                     Err(Error::Missing(_)) => {}
-                    found => listed.extend(found?.file().map(|file| (path, Some(file.clone())))),
+                    found => {
+                        listed.extend(served(feed, &found?)?.map(|(file, _)| (path, Some(file))))
+                    }
                 },
                 Content::Folder => {
                     listed.push((path, None));

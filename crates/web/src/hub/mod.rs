@@ -1,6 +1,8 @@
 //! The requests with which the Hugging Face Hub's clients find and download files.
 
+mod adapter;
 mod download;
+mod find;
 mod listing;
 
 use std::sync::Arc;
@@ -11,9 +13,9 @@ use axum::http::request::Parts;
 use axum::response::Response;
 use percent_encoding::percent_decode_str;
 use tender_codec::Hash;
-use tender_pool::{Feed, FileContent, History, Ref, State, Version};
-use tender_storage::HubUrl;
+use tender_pool::{Feed, FileContent};
 
+use self::find::{Repository, commit_of};
 use crate::{Refusal, Server, UNANSWERED};
 
 const STALENESS: Duration = Duration::from_secs(1);
@@ -60,8 +62,10 @@ pub(crate) fn answer(server: &Arc<Server>, head: &Parts) -> Result<Response, Ref
         return Err(Refusal::new(StatusCode::NOT_FOUND, UNANSWERED));
     }
     let (asked, version) = server.feeds.ask(STALENESS, |state| {
-        let mut found = readings.iter().map(|asked| (asked, versions_of(state, &asked.repository)));
-        let Some((asked, versions)) = found.find(|(_, versions)| !versions.is_empty()) else {
+        let mut found = readings
+            .iter()
+            .filter_map(|asked| Some((asked, Repository::find(state, &asked.repository)?)));
+        let Some((asked, repository)) = found.next() else {
             let name = readings.first().map_or(head.uri.path(), |asked| &asked.repository);
             return Err(Refusal::not_found(
                 "RepoNotFound",
@@ -72,7 +76,7 @@ pub(crate) fn answer(server: &Arc<Server>, head: &Parts) -> Result<Response, Ref
             "{} has no revision {}; `tender ls` lists its versions",
             asked.repository, asked.revision
         );
-        let version = pick(state, &versions, asked.revision).map(|version| (asked, version));
+        let version = repository.pick(state, asked.revision).map(|version| (asked, version));
         version.ok_or_else(|| Refusal::not_found("RevisionNotFound", missing))
     })?;
     let feed = server.feeds.of(&version)?;
@@ -84,44 +88,6 @@ pub(crate) fn answer(server: &Arc<Server>, head: &Parts) -> Result<Response, Ref
     };
     // A client remembers by commit that a file does not exist.
     Ok(axum::response::IntoResponse::into_response(([("x-repo-commit", commit)], response)))
-}
-
-fn source_of(version: &Version) -> Option<HubUrl> {
-    HubUrl::parse(version.source.as_ref().filter(|_| version.origin.is_none())?)?.ok()
-}
-
-/// Oldest first: those of that name, or else those that were put from that repository.
-fn versions_of<'a>(state: &'a State, repository: &str) -> Vec<&'a Arc<Version>> {
-    let named = Vec::from_iter(state.names.get(repository).into_iter().flat_map(History::live));
-    if !named.is_empty() {
-        return named;
-    }
-    let live = state.held().filter(|held| held.trashed_in.is_none()).map(|held| &held.version);
-    let is_from_there = |url: HubUrl| url.repository.eq_ignore_ascii_case(repository);
-    let mut pulled =
-        Vec::from_iter(live.filter(|version| source_of(version).is_some_and(is_from_there)));
-    pulled.sort_by_key(|version| version.time);
-    pulled
-}
-
-fn pick(state: &State, versions: &[&Arc<Version>], revision: &str) -> Option<Arc<Version>> {
-    let newest = *versions.last()?;
-    let by_commit = || {
-        versions
-            .iter()
-            .rfind(|version| commit_of(state, version) == revision)
-            .map(|version| Arc::clone(version))
-    };
-    let by_ref = || state.resolve(&format!("{}@{revision}", newest.name).parse::<Ref>().ok()?).ok();
-    by_ref().or_else(|| if revision == "main" { Some(newest.clone()) } else { by_commit() })
-}
-
-/// Forty hexadecimal digits. One that was put from the Hub keeps its own, so that a pinned revision still works.
-fn commit_of(state: &State, version: &Version) -> String {
-    let own = || {
-        format!("{:.40}", Hash::of_parts(&[state.pool.as_bytes(), version.to_string().as_bytes()]))
-    };
-    source_of(version).and_then(|url| url.revision).unwrap_or_else(own)
 }
 
 /// Equal for equal files, so that a client's cache shares them among revisions.

@@ -35,6 +35,24 @@ impl Axis {
         Self::up_to((most / step).ceil() * step, scale)
     }
 
+    /// For values that need not be near zero. It begins at the value that is returned with it.
+    pub(super) fn between(least: f64, most: f64) -> (f64, Self) {
+        let span = [most - least, least.abs() / 10.0].into_iter().find(|span| span.is_normal());
+        let step = round_step(span.unwrap_or(1.0) / STEPS);
+        let (first, last) = ((least / step).floor(), (most / step).ceil());
+        let (count, decimals) = ((last - first).clamp(1.0, 2.0 * STEPS), decimals_of(step));
+        let label = |value: f64| {
+            if decimals > 6 || value.abs() >= 1e8 {
+                format!("{value:.2e}")
+            } else {
+                format!("{value:.decimals$}")
+            }
+        };
+        let ticks =
+            (0..=count as u32).map(f64::from).map(|at| (at * step, label((first + at) * step)));
+        (first * step, Self { end: count * step, ticks: ticks.collect() })
+    }
+
     pub(super) fn along(&self) -> Markup {
         html! {
             div.along {
@@ -53,6 +71,17 @@ impl Axis {
             }
         }
     }
+}
+
+/// The least of 1, 2 and 5 times a power of ten that is no less.
+fn round_step(rough: f64) -> f64 {
+    let power = 10f64.powf(rough.log10().floor());
+    let mut steps = [1.0, 2.0, 5.0].into_iter().map(|times| times * power);
+    steps.find(|step| *step >= rough).unwrap_or(10.0 * power)
+}
+
+fn decimals_of(step: f64) -> usize {
+    (-step.log10() - 1e-9).ceil().max(0.0) as usize
 }
 
 impl Scale {
@@ -77,10 +106,8 @@ impl Scale {
         let &(size, unit) = units.iter().rfind(|(size, _)| end >= 2.0 * size).unwrap_or(&units[0]);
         let least = if matches!(self, Self::Count | Self::Bytes) { 1.0 / size } else { 1e-12 };
         let rough = (end / size / STEPS / 1.25).max(least);
-        let power = 10f64.powf(rough.log10().floor());
-        let mut steps = [1.0, 2.0, 5.0].into_iter().map(|times| times * power);
-        let step = steps.find(|step| *step >= rough).unwrap_or(10.0 * power);
-        let decimals = (-step.log10() - 1e-9).ceil().max(0.0) as usize;
+        let step = round_step(rough);
+        let decimals = decimals_of(step);
         // Cents are written with two digits.
         let decimals = if (before, unit, decimals) == ("$", "", 1) { 2 } else { decimals };
         (step * size, move |at: f64| match at > 0.0 {

@@ -5,10 +5,12 @@
 
 mod axis;
 mod charts;
+mod lines;
 mod strips;
 
 pub use axis::{Axis, Scale};
 pub use charts::{Areas, Bar, Bars, Columns, Series};
+pub use lines::{Line, Lines, Point};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 pub use strips::{Mark, Marks, Segment, Shape, Strip, Timeline, Track};
 
@@ -58,6 +60,7 @@ pub enum Block {
     Bars(Bars),
     Columns(Columns),
     Areas(Areas),
+    Lines(Lines),
     Timeline(Timeline),
     Marks(Marks),
 }
@@ -144,6 +147,7 @@ impl Block {
             Self::Bars(bars) => bars.bars.is_empty(),
             Self::Columns(columns) => columns.series.is_empty(),
             Self::Areas(areas) => areas.series.is_empty(),
+            Self::Lines(lines) => lines.lines.is_empty(),
             Self::Timeline(timeline) => timeline.tracks.is_empty(),
             Self::Marks(marks) => marks.strips.is_empty(),
         }
@@ -162,6 +166,7 @@ impl Block {
             Self::Bars(bars) => bars.render(),
             Self::Columns(columns) => columns.render(),
             Self::Areas(areas) => areas.render(),
+            Self::Lines(lines) => lines.render(),
             Self::Timeline(timeline) => timeline.render(),
             Self::Marks(marks) => marks.render(),
         }

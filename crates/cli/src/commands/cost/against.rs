@@ -134,7 +134,7 @@ pub(super) fn render(
                     json!({"planned": row.planned, "actual": row.actual, "change": row.change()}),
                 )
             };
-            let mut result = super::bills::to_json(books, &(run.usage, run.bill));
+            let mut result = tender_client::bills::bill_json(books, &(run.usage, run.bill));
             result["against"] = rows.iter().map(row).collect();
             pretty(&result)
         }

@@ -3,14 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use serde_json::{Map, Value, json};
-use tender_cost::{Bill, Cause, Component, Line, Money, RunUsage, Wait};
+use tender_client::bills::{Billed, billed, bills_json, unit};
+use tender_cost::{Bill, Cause, Component, Line, Money, RunUsage};
 use tender_lifecycle::Books;
 
-use super::{Format, amount, footnotes, number, prices_json, word};
+use super::{Format, amount, footnotes, word};
 use crate::terminal::{Cell, Sheet, Table, pretty, units};
-
-type Billed<'a> = (&'a RunUsage, Bill);
 
 pub(super) fn render(
     books: &Books<'_>,
@@ -18,15 +16,9 @@ pub(super) fn render(
     is_one: bool,
     format: Format,
 ) -> Result<String> {
-    let all = Vec::from_iter(
-        runs.iter().map(|run| &books.ledger.usage.runs[*run as usize]).zip(books.bills(runs)?),
-    );
+    let all = billed(books, runs)?;
     match (format, &all[..]) {
-        (Format::Json, [one]) if is_one => pretty(&to_json(books, one)),
-        (Format::Json, _) => pretty(&json!({
-            "total_usd": number(all.iter().map(|(_, bill)| bill.total_usd()).sum::<Money>()),
-            "runs": Vec::from_iter(all.iter().map(|one| to_json(books, one))),
-        })),
+        (Format::Json, _) => pretty(&bills_json(books, &all, is_one)),
         (Format::Table, [one]) if is_one => Ok(to_text(books, one)),
         (Format::Table, _) => Ok(side_by_side(books, &all)),
         _ => to_csv(&all),
@@ -57,14 +49,6 @@ fn is_shown(line: &Line) -> bool {
     use Component::*;
     line.usd != Some(Money::ZERO)
         || matches!(line.component, CheckpointCapacity | Requests | IdleAccelerators | Retention)
-}
-
-fn unit(line: &Line) -> Option<&'static str> {
-    line.quantity.map(|_| match line.component {
-        Component::Requests => "requests",
-        Component::IdleAccelerators => "seconds",
-        _ => "bytes",
-    })
 }
 
 fn quantity(line: &Line) -> String {
@@ -249,62 +233,4 @@ fn to_csv(all: &[Billed<'_>]) -> Result<String> {
         ])?;
     }
     sheet.finish()
-}
-
-pub(super) fn to_json(books: &Books<'_>, (run, bill): &Billed<'_>) -> Value {
-    let line = |line: &Line| {
-        let recurring = line.component == Component::Retention;
-        json!({"component": line.component.as_str(), "usd": number(line.usd), "basis": line.basis, "recurring": recurring, "quantity": line.quantity, "unit": unit(line)})
-    };
-    let wait = |wait: Wait| json!({"seconds": wait.seconds(), "basis": wait.basis});
-    let mut waits =
-        Map::from_iter(Cause::ALL.map(|cause| (cause.as_str().into(), wait(bill.waits.on(cause)))));
-    waits["data"] = wait(bill.waits.batches);
-    waits["data"]["storage_seconds"] = bill.waits.on(Cause::Data).seconds().into();
-    waits["checkpoint"]["avoided_seconds"] = bill.waits.avoided.seconds().into();
-    let (last, retention) =
-        (run.attempts.last(), bill.usd_of(Component::Retention).unwrap_or_default());
-    let (price, share) =
-        (last.and_then(|last| books.prices.accelerator(last)), |part: Option<Money>| {
-            part?.share_of(bill.compute_usd?)
-        });
-    let totals = [
-        ("total_usd", bill.total_usd()),
-        ("one_off_usd", bill.total_usd() - retention),
-        ("storage_usd", bill.storage_usd()),
-        ("usd_per_month", bill.usd_per_month),
-    ];
-    let flat = (totals.iter().map(|(name, usd)| (name.to_string(), number(*usd))))
-        .chain([("compute_usd".into(), number(bill.compute_usd))])
-        .chain(
-            bill.lines
-                .iter()
-                .map(|line| (format!("{}_usd", line.component.as_str()), number(line.usd))),
-        )
-        .chain(Cause::ALL.map(|cause| {
-            (format!("{}_wait_seconds", cause.as_str()), bill.waits.on(cause).seconds())
-        }));
-    let metrics = Map::from_iter(
-        flat.filter_map(|(name, value)| Some((format!("tender/{name}"), value?.into()))),
-    );
-    let mut result = json!({"run": run.name, "attempts": run.attempts.len()});
-    totals.into_iter().for_each(|(name, usd)| result[name] = number(usd).into());
-    result["lines"] = bill.lines.iter().map(line).collect();
-    result["waits"] = waits.into();
-    result["compute"] = json!({
-        "usd": number(bill.compute_usd),
-        "basis": bill.compute_basis,
-        "seconds": run.attempts.iter().map(|attempt| attempt.wall().as_secs_f64()).sum::<f64>(),
-        "accelerators": last.and_then(|last| last.accelerators),
-        "model": last.and_then(|last| last.model.as_ref()),
-        "usd_per_hour": price.map(|price| price.usd.as_f64()),
-        "listed_by": price.and_then(|price| price.listed_by),
-        "storage_share": share(Some(bill.storage_usd())),
-        "idle_share": share(bill.usd_of(Component::IdleAccelerators)),
-        "with_storage_usd": number(bill.with_compute_usd()),
-    });
-    result["plain_files"] = json!({"bytes": bill.plain.bytes, "usd": number(bill.plain.usd), "tender_usd": number(bill.plain.tender_usd), "basis": "estimated"});
-    result["prices"] = prices_json(books, &bill.tiers);
-    result["metrics"] = metrics.into();
-    result
 }

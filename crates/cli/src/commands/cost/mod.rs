@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tender_client::bills::{number, prices_json};
 use tender_cost::{Basis, Key, Millis, Money, Period, Unit};
 use tender_lifecycle::Books;
 use tender_pool::{Name, Pool};
@@ -154,21 +155,10 @@ pub(super) fn word(basis: Basis) -> &'static str {
     ["measured", "estimated", "unknown"][basis as usize]
 }
 
-fn number(usd: impl Into<Option<Money>>) -> Option<f64> {
-    usd.into().map(Money::as_f64)
-}
-
 fn amount(usd: impl Into<Option<Money>>) -> Cell<'static> {
     Cell::of(usd.into().map(Money::as_decimal))
 }
 
 pub(super) fn footnotes(books: &Books<'_>, tiers: &BTreeSet<String>) -> String {
     prices::footnotes(tiers.iter().map(|tier| books.prices.tier(tier, books.now.as_millisecond())))
-}
-
-fn prices_json(books: &Books<'_>, tiers: &BTreeSet<String>) -> serde_json::Value {
-    tiers
-        .iter()
-        .map(|tier| prices::of_tier(books.prices.tier(tier, books.now.as_millisecond())))
-        .collect()
 }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tender_ledger::Save;
-use tender_lifecycle::{Verb, preview};
+use tender_lifecycle::{Books, Verb, preview};
 use tender_pool::Result;
 use tender_web::page::{Block, Mark, Marks, Shape, Strip};
 
-use super::Subject;
 use crate::terminal::units;
 
 pub(super) fn title(save: &Save) -> String {
@@ -15,8 +14,12 @@ pub(super) fn title(save: &Save) -> String {
     step.unwrap_or(format!("@{}", save.number))
 }
 
-pub(super) fn kept(subject: &Subject<'_>, runs: impl Iterator<Item = u32>) -> Result<[Block; 1]> {
-    let (books, mut strips) = (&subject.books, Vec::new());
+pub(super) fn kept(
+    books: &Books<'_>,
+    has_links: bool,
+    runs: impl Iterator<Item = u32>,
+) -> Result<[Block; 1]> {
+    let mut strips = Vec::new();
     let (state, plan) = (books.pool.state(), preview(books.pool, books.terms.clone(), books.now)?);
     for run in runs {
         let name = books.name_of(run)?;
@@ -51,7 +54,7 @@ pub(super) fn kept(subject: &Subject<'_>, runs: impl Iterator<Item = u32>) -> Re
         let kept = marks.iter().filter(|mark| mark.shape >= Shape::Weights).count();
         strips.push(Strip {
             label: name.to_string(),
-            href: subject.href(name.as_str()),
+            href: has_links.then(|| tender_web::href_of_run(name.as_str())),
             remark: format!(
                 "keeps {kept} of {}, {}",
                 marks.len(),

@@ -1,8 +1,10 @@
 mod checkpoints;
 mod history;
+mod metrics;
 mod pool;
 mod run;
 mod subject;
+mod sweep;
 mod timeline;
 
 use std::path::PathBuf;
@@ -11,7 +13,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 use subject::{Subject, TOP};
 use tender_lifecycle::Books;
-use tender_policy::parse_age;
+use tender_policy::{Goal, parse_age};
 use tender_pool::{Error, PathContext, Pool};
 use tender_web::page::Page;
 
@@ -25,8 +27,11 @@ use crate::terminal::{self, say};
 pub(crate) struct Report {
     #[command(subcommand)]
     other: Option<Other>,
-    /// One run; if it is named audit or plan, put -- before it [default: the whole pool]
+    /// One run, or PREFIX/ to compare several; if it is named audit or plan, put -- before it [default: the whole pool]
     run: Option<String>,
+    /// What to plot and rank by: METRIC, METRIC:min or METRIC:max [default: a score from a note, else an evaluation, else the loss]
+    #[arg(long, requires = "run")]
+    metric: Option<String>,
     /// Where to write the page; - is standard output
     #[arg(long, short, value_name = "FILE", global = true, default_value = "report.html")]
     output: PathBuf,
@@ -63,7 +68,7 @@ impl Report {
         let page = match &self.other {
             Some(Other::Audit(scope)) => scope.page(context)?,
             Some(Other::Plan(scenario)) => scenario.page(context)?,
-            None => of_pool(&context.open()?, self.run.as_deref(), false)?,
+            None => of_pool(&context.open()?, self.run.as_deref(), self.metric.as_deref(), false)?,
         };
         let html = page.to_html();
         if is_piped {
@@ -81,16 +86,29 @@ impl Report {
 }
 
 pub(super) fn live(pool: &Pool, run: Option<&str>) -> tender_pool::Result<Page> {
-    of_pool(pool, run, true)
+    of_pool(pool, run, None, true)
 }
 
-fn of_pool(pool: &Pool, run: Option<&str>, is_live: bool) -> tender_pool::Result<Page> {
+fn of_pool(
+    pool: &Pool,
+    run: Option<&str>,
+    metric: Option<&str>,
+    is_live: bool,
+) -> tender_pool::Result<Page> {
     let books = Books::open(pool)?;
+    let goal = metric.map(str::parse::<Goal>);
+    if let Some(typed) = run.filter(|typed| books.ledger.run(typed.trim()).is_none()) {
+        let goal = goal.transpose().map_err(|cause| Error::Refused(cause.0))?;
+        return sweep::page(&books, typed, &books.runs(typed)?, goal.as_ref(), is_live);
+    }
+    // One run is only plotted, so its metric needs no direction.
+    let goal = goal.and_then(Result::ok);
+    let metric = goal.as_ref().map(|goal| goal.metric.as_str()).or(metric);
     let run = run.map(|name| books.only_run(name)).transpose()?;
     let unread_for = parse_age(UNREAD_FOR).map_err(|cause| Error::Refused(cause.0))?;
     let subject = Subject { advised: Advised::of(&books, unread_for, run)?, books, run, is_live };
     match run {
-        Some(run) => run::page(&subject, run),
+        Some(run) => run::page(&subject, run, metric),
         None => pool::page(&subject),
     }
 }

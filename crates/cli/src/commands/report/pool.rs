@@ -53,7 +53,10 @@ pub(super) fn page(subject: &Subject<'_>) -> Result<Page> {
     let newest = (0..runs)
         .rev()
         .filter(|run| books.ledger.saves_of(*run).any(|(_, saves)| !saves.is_empty()));
-    page.add("Checkpoints of the newest runs", checkpoints::kept(subject, newest.take(TOP))?);
+    page.add(
+        "Checkpoints of the newest runs",
+        checkpoints::kept(books, subject.is_live, newest.take(TOP))?,
+    );
     Ok(page)
 }
 

@@ -4,11 +4,11 @@ use tender_cost::{Bill, Component};
 use tender_pool::Result;
 use tender_web::page::{Block, Figure, Link, Page};
 
-use super::{Subject, checkpoints, history, timeline};
+use super::{Subject, checkpoints, history, metrics, timeline};
 use crate::commands::cost::{bills, footnotes, word};
 use crate::terminal::units::{self, dateline};
 
-pub(super) fn page(subject: &Subject<'_>, run: u32) -> Result<Page> {
+pub(super) fn page(subject: &Subject<'_>, run: u32, metric: Option<&str>) -> Result<Page> {
     let (books, usage) = (&subject.books, &subject.books.ledger.usage.runs[run as usize]);
     let bill = books.bills(&[run])?.remove(0);
     let began = usage.attempts.first().map_or(books.now.as_millisecond(), |first| first.from);
@@ -30,9 +30,14 @@ pub(super) fn page(subject: &Subject<'_>, run: u32) -> Result<Page> {
         notes: footnotes(books, &bill.tiers).lines().map(Into::into).collect(),
         ..Page::default()
     };
+    let (catalogue, name) = (books.pool.state(), [books.name_of(run)?]);
+    page.add(
+        "How it trained",
+        metrics::charts(books, &name, &metrics::chosen(&catalogue, &name, metric)?),
+    );
     page.add("What to do", subject.what_to_do());
     page.add("Where its time went", timeline::of(books, run));
-    page.add("Which checkpoints are kept", checkpoints::kept(subject, [run].into_iter())?);
+    page.add("Which checkpoints are kept", checkpoints::kept(books, false, [run].into_iter())?);
     page.add("Its bill", [Block::Table(bills::table("LINE", &bill).into())]);
     page.add("Cost by month", history::cost_by_month(subject));
     page.add("Bytes by tier", history::bytes_by_tier(subject, began)?);

@@ -3,8 +3,6 @@
 use serde_json::{Value, json};
 use tender_lifecycle::{Action, Figures, Plan};
 
-use crate::commands::prices;
-
 pub(super) fn plan(plan: &Plan) -> Value {
     let lease = |stale: &tender_lifecycle::Stale| json!({"purpose": stale.lease.purpose, "owner": stale.lease.owner, "last_seen": stale.last_seen});
     let base = |base: &tender_lifecycle::HeldBase| {
@@ -32,7 +30,7 @@ pub(super) fn plan(plan: &Plan) -> Value {
         "add_parity": {"packs": plan.without_parity.0, "bytes": plan.without_parity.1},
         "unfinished_uploads": unfinished,
         "thawed_packs": thawed,
-        "prices": Vec::from_iter(plan.terms.tariff.tiers().iter().map(prices::of_tier)),
+        "prices": Vec::from_iter(plan.terms.tariff.tiers().iter().map(tender_client::bills::tier_json)),
     });
     with_figures(plan_json, &plan.total())
 }

@@ -6,13 +6,16 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use tender_lifecycle::{Terms, overruns};
 use tender_policy::parse_age;
+use tender_pool::Name;
 
-use super::settings::warn_of_overrun;
 use crate::context::Context;
 use crate::terminal::{self, Bar, say, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Tidy {
+    /// Only this name and those below it, such as sweep/ [default: the whole pool]
+    #[arg(value_name = "PREFIX", value_parser = super::name_or_prefix)]
+    prefix: Option<Name>,
     /// Carry the plan out. Without this, it is only printed
     #[arg(long)]
     apply: bool,
@@ -30,6 +33,13 @@ pub(crate) struct Tidy {
 impl Tidy {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let pool = context.open()?;
+        if let Some(name) = &self.prefix
+            && !pool.state().is_taken(name)
+            && pool.state().removed_as(name).is_none()
+        {
+            bail!("nothing is stored as {name} or below it; `tender ls` lists the names");
+        }
+        let start = self.prefix.as_ref().map(|name| format!("{name}/"));
         let mut terms = Terms::in_force(&pool)?;
         let settings = &mut terms.settings;
         settings.tidy.abandoned_after =
@@ -42,9 +52,9 @@ impl Tidy {
         terms.after_delete = buckets.after_delete.clone();
         let plan = if self.apply {
             pool.record_buckets(&buckets);
-            tender_lifecycle::plan_to_apply(&pool, terms)?
+            tender_lifecycle::plan_to_apply(&pool, terms, start.as_deref())?
         } else {
-            tender_lifecycle::plan(&pool, terms, Timestamp::now())?
+            tender_lifecycle::plan_below(&pool, terms, Timestamp::now(), start.as_deref())?
         };
         if !context.json {
             terminal::print(&text::plan(&plan))?;
@@ -57,9 +67,9 @@ impl Tidy {
         let warnings = plan.warnings.iter().chain(done.iter().flat_map(|done| &done.warnings));
         warnings.for_each(|warning| terminal::warn(warning));
         let overruns = overruns(&pool, &plan.terms.settings, None)?;
-        overruns.iter().for_each(warn_of_overrun);
+        tender_client::warn_of_budgets(&pool, &overruns);
         let waiting = pool.state().held().filter(|held| held.trashed_in.is_some()).count();
-        if plan.is_empty() && waiting > 0 {
+        if plan.is_empty() && waiting > 0 && start.is_none() {
             terminal::note(&format!(
                 "the trash holds {}; `tender tidy --empty-trash` shows what that would free",
                 units::count(waiting, "version")

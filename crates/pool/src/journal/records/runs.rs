@@ -33,6 +33,9 @@ pub struct Attempt {
     /// Empty unless the first release wrote it. See [`crate::Pool::command_of`].
     pub command: Vec<String>,
     pub git_commit: Option<String>,
+    /// Whether the code differed from that commit.
+    #[serde(default)]
+    pub git_dirty: Option<bool>,
     /// The output folder.
     pub out: String,
     /// How many nodes share it, and how many different output folders they have.
@@ -48,6 +51,15 @@ pub struct Attempt {
     pub keep_optimizer: Option<String>,
     #[serde(default)]
     pub inputs: Vec<Input>,
+    /// What its run was called when it began, if that has been renamed. No entry has it.
+    #[serde(default)]
+    pub first_name: Option<Name>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttemptId {
+    pub run: Name,
+    pub number: u32,
 }
 
 /// A version that an attempt was given to read. No rule prunes or moves it while the run is open.
@@ -82,6 +94,7 @@ impl Attempt {
             process: None,
             command: Vec::new(),
             git_commit: None,
+            git_dirty: None,
             out: String::new(),
             nodes: 1,
             folders: 1,
@@ -91,6 +104,7 @@ impl Attempt {
             keep: None,
             keep_optimizer: None,
             inputs: Vec::new(),
+            first_name: None,
         }
     }
 }

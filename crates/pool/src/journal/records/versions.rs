@@ -84,6 +84,18 @@ pub struct Version {
     pub derived_from: Vec<VersionId>,
     /// The URL that it was put or adopted from. One on the Hub ends in its commit.
     pub source: Option<String>,
+    /// If a job stored it by hand, with `put`, that job's attempt.
+    #[serde(default)]
+    pub put_by: Option<AttemptId>,
+}
+
+/// Scores and a message that were added to a version.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    pub time: Timestamp,
+    pub by: String,
+    pub message: Option<String>,
+    pub metrics: BTreeMap<String, f64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -209,6 +221,9 @@ pub struct Checkpoint {
     pub companions: Vec<String>,
     pub signposts: Vec<Signpost>,
     pub metrics: BTreeMap<String, f64>,
+    /// For each metric that was measured before the checkpoint's own step, the step of that.
+    #[serde(default)]
+    pub metric_steps: BTreeMap<String, u64>,
     /// `None` if it was stored by itself: by `put`, by several nodes, or by Tender 0.1.
     #[serde(default)]
     pub save: Option<Save>,

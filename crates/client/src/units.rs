@@ -6,7 +6,7 @@ use rust_decimal::{Decimal, RoundingStrategy};
 use tender_cost::Money;
 
 /// In powers of 1000, to three figures.
-pub(crate) fn bytes(count: u64) -> String {
+pub fn bytes(count: u64) -> String {
     let (mut value, mut units) =
         (count as f64, ["B", "kB", "MB", "GB", "TB", "PB", "EB"].into_iter().peekable());
     while value >= 999.5 {
@@ -23,12 +23,12 @@ pub(crate) fn bytes(count: u64) -> String {
     format!("{value:.decimals$} {}", units.peek().unwrap_or(&""))
 }
 
-pub(crate) fn signed_bytes(count: i64) -> String {
+pub fn signed_bytes(count: i64) -> String {
     format!("{}{}", if count < 0 { "-" } else { "" }, bytes(count.unsigned_abs()))
 }
 
 /// To the cent, or to two figures when it is less than one.
-pub(crate) fn usd(amount: Decimal) -> String {
+pub fn usd(amount: Decimal) -> String {
     match amount.abs() {
         size if amount < Decimal::ZERO => format!("-{}", usd(size)),
         size if size.is_zero() || size >= Decimal::new(1, 2) => {
@@ -41,7 +41,7 @@ pub(crate) fn usd(amount: Decimal) -> String {
 }
 
 /// For an estimate, which is no exact decimal. From $1,000 up it has no cents.
-pub(crate) fn dollars(amount: f64) -> String {
+pub fn dollars(amount: f64) -> String {
     if (1000.0..1e18).contains(&amount) {
         return format!("${}", grouped(&format!("{amount:.0}")));
     }
@@ -49,22 +49,22 @@ pub(crate) fn dollars(amount: f64) -> String {
 }
 
 /// For a figure in large type, where cents would not fit.
-pub(crate) fn headline(amount: Money) -> String {
+pub fn headline(amount: Money) -> String {
     if amount.cents() >= 100_000 { dollars(amount.as_f64()) } else { money(amount) }
 }
 
 /// Puts commas between the thousands of a number.
-pub(crate) fn grouped(number: &str) -> String {
+pub fn grouped(number: &str) -> String {
     let (mut text, digits) = (number.to_owned(), number.find('.').unwrap_or(number.len()));
     (1..digits).rev().skip(2).step_by(3).for_each(|at| text.insert(at, ','));
     text
 }
 
-pub(crate) fn rate(bytes_per_second: f64) -> String {
+pub fn rate(bytes_per_second: f64) -> String {
     format!("{}/s", bytes(bytes_per_second.ceil() as u64))
 }
 
-pub(crate) fn money(amount: Money) -> String {
+pub fn money(amount: Money) -> String {
     match amount.as_decimal() {
         none if none.is_zero() && amount > Money::ZERO => usd(Decimal::new(1, 12)),
         amount => usd(amount),
@@ -72,7 +72,7 @@ pub(crate) fn money(amount: Money) -> String {
 }
 
 /// Amounts in a column. Once their sum is a dollar, they are whole cents that add up to it.
-pub(crate) fn money_parts(parts: &[Money]) -> Vec<String> {
+pub fn money_parts(parts: &[Money]) -> Vec<String> {
     let is_small = parts.iter().copied().sum::<Money>().cents() < 100;
     let shown = |(part, cents): (&Money, i64)| match cents {
         _ if is_small => money(*part),
@@ -82,14 +82,26 @@ pub(crate) fn money_parts(parts: &[Money]) -> Vec<String> {
     parts.iter().zip(Money::cents_of_parts(parts)).map(shown).collect()
 }
 
-pub(crate) fn percent(share: f64) -> String {
+pub fn percent(share: f64) -> String {
     match share * 100.0 {
         percent if percent > 0.0 && percent < 0.05 => "<0.1%".into(),
         percent => format!("{percent:.1}%"),
     }
 }
 
-pub(crate) fn seconds(seconds: f64) -> String {
+/// To four figures.
+pub fn metric(value: f64) -> String {
+    let size = value.abs();
+    if value.fract() == 0.0 && size < 1e9 {
+        format!("{value:.0}")
+    } else if (1e-3..1e6).contains(&size) {
+        format!("{value:.*}", (3 - size.log10().floor() as i32).max(0) as usize)
+    } else {
+        format!("{value:.3e}")
+    }
+}
+
+pub fn seconds(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{seconds:.2} s"),
         ..7200.0 => format!("{:.1} min", seconds / 60.0),
@@ -98,25 +110,25 @@ pub(crate) fn seconds(seconds: f64) -> String {
     }
 }
 
-pub(crate) fn time(time: Timestamp) -> String {
+pub fn time(time: Timestamp) -> String {
     time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M").to_string()
 }
 
-pub(crate) fn date(time: Timestamp) -> String {
+pub fn date(time: Timestamp) -> String {
     time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d").to_string()
 }
 
-pub(crate) fn dateline(remark: &str) -> String {
+pub fn dateline(remark: &str) -> String {
     format!("As of {} UTC. {remark}", Timestamp::now().strftime("%Y-%m-%d %H:%M"))
 }
 
-pub(crate) fn capitalised(text: &str) -> String {
+pub fn capitalised(text: &str) -> String {
     let mut letters = text.chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
 /// `1 file`, `2 files`.
-pub(crate) fn count(count: impl TryInto<u64>, noun: &str) -> String {
+pub fn count(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{} {noun}{}", grouped(&count.to_string()), if count == 1 { "" } else { "s" })
 }

@@ -1,0 +1,167 @@
+//! Following the checkpoints of a run or a sweep, each once, across restarts.
+//!
+//! A checkpoint is known by the journal entry that stored it, which a stripped copy shares.
+
+use std::collections::BTreeSet;
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result};
+use tender_codec::Hash;
+use tender_pool::{Held, Kind, Name, PathContext, Pool, State, Version};
+use tender_storage::create_private_folder;
+
+use crate::{Client, Pin, typed};
+
+pub struct Watch {
+    pool: Pool,
+    name: Name,
+    /// Whether it is for all the names below that one.
+    is_prefix: bool,
+    /// Where `done` is kept.
+    file: PathBuf,
+    done: BTreeSet<u64>,
+    /// Handed out since it was opened, done or not.
+    offered: BTreeSet<u64>,
+    /// The one that is being dealt with, which rules leave alone meanwhile.
+    last: Option<(u64, Option<Pin>)>,
+    is_reachable: bool,
+}
+
+impl Watch {
+    /// The text is a name, or the start of some names, ending in `/`. Watches with one `id` share
+    /// their place. With `new_only`, one that has no place yet passes over what is stored already.
+    pub fn open(
+        client: &Client,
+        pool: Pool,
+        text: &str,
+        id: &[u8],
+        new_only: bool,
+    ) -> Result<Self> {
+        let (text, state) = (text.trim(), pool.state());
+        let key = Hash::of_parts(&[state.pool.as_bytes(), text.as_bytes(), b"\0", id]);
+        let file = client.state_folder()?.join("watch").join(format!("{key:.32}.json"));
+        let (name, is_prefix) = (typed(text.trim_end_matches('/'))?, text.ends_with('/'));
+        let mut watch = Self {
+            pool,
+            name,
+            is_prefix,
+            file,
+            done: BTreeSet::new(),
+            offered: BTreeSet::new(),
+            last: None,
+            is_reachable: true,
+        };
+        match std::fs::read(&watch.file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                watch.done =
+                    watch.watched(&state).filter(|_| new_only).map(|held| held.stored_in).collect();
+                watch.save()?;
+            }
+            read => {
+                let advice =
+                    || format!("{} is damaged; remove it to start again", watch.file.display());
+                watch.done = serde_json::from_slice(&read.at(&watch.file)?).with_context(advice)?;
+            }
+        }
+        if !state.is_taken(&watch.name) {
+            (client.voice.note)(&format!("nothing is stored as {text} yet"));
+        }
+        Ok(watch)
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Below a name, only checkpoints and models count, and not output or data.
+    fn watched<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Held> {
+        let within =
+            state.names_under(self.name.as_str()).filter(|(name, _)| name.is_within(&self.name));
+        within.flat_map(|(_, history)| history.versions.values()).filter(
+            |Held { version, .. }| {
+                let is_runs =
+                    version.capture.as_ref().is_some_and(|capture| capture.run == self.name);
+                version.name == self.name
+                    || (self.is_prefix || is_runs)
+                        && matches!(version.kind, Kind::Checkpoint | Kind::Model)
+            },
+        )
+    }
+
+    /// The oldest that has not been handed out, by the journal as it is now. Unless it `must_answer`,
+    /// a pool that is out of reach only has nothing new yet.
+    pub fn poll(&mut self, must_answer: bool) -> Result<Option<Arc<Version>>> {
+        self.release();
+        match self.pool.refresh() {
+            Err(error)
+                if !must_answer
+                    && error.storage_kind() == Some(tender_storage::ErrorKind::Unreachable) =>
+            {
+                if std::mem::take(&mut self.is_reachable) {
+                    self.pool.warn(&format!("{error}; still watching"));
+                }
+                return Ok(None);
+            }
+            refreshed => self.is_reachable = refreshed.map(|()| true)?,
+        }
+        let state = self.pool.state();
+        let is_new = |held: &&Held| {
+            let is_whole = state.is_closed(&held.version) || state.is_unusual_result(&held.version);
+            held.trashed_in.is_none()
+                && is_whole
+                && ![&self.done, &self.offered].iter().any(|set| set.contains(&held.stored_in))
+        };
+        let next = self
+            .watched(&state)
+            .filter(is_new)
+            .min_by_key(|held| (held.stored_in, held.version.number));
+        let next = next.map(|held| (held.stored_in, held.version.clone()));
+        self.offered.extend(next.as_ref().map(|(entry, _)| *entry));
+        self.last = next.as_ref().map(|(entry, _)| (*entry, None));
+        Ok(next.map(|(_, version)| version))
+    }
+
+    /// Keeps rules off the last one handed out, until the next poll.
+    pub fn hold(&mut self, version: &Arc<Version>) {
+        if let Some((_, pin)) = &mut self.last {
+            *pin =
+                Some(Pin::new(self.pool.clone(), version.clone(), format!("watch {}", self.name)));
+        }
+    }
+
+    pub fn release(&mut self) {
+        self.last = None;
+    }
+
+    /// Records that the last one handed out has been dealt with. Otherwise the next watch gets it again.
+    pub fn finish(&mut self) -> Result<()> {
+        self.done.extend(self.last.take().map(|(entry, _)| entry));
+        self.save()
+    }
+
+    /// Whether there are runs, and each has ended for good or ill, as of the last poll.
+    pub fn have_runs_ended(&self) -> bool {
+        let state = self.pool.state();
+        let is_meant =
+            |run: &Name| *run == self.name || self.is_prefix && run.is_within(&self.name);
+        self.is_reachable
+            && state.runs.iter().any(|(name, run)| is_meant(name) && !run.is_removed)
+            && !state.leases.values().filter_map(|lease| lease.run.as_ref()).any(is_meant)
+    }
+
+    fn save(&self) -> Result<()> {
+        let (state, folder) = (self.pool.state(), self.file.parent().unwrap_or(&self.file));
+        let held = self
+            .watched(&state)
+            .map(|held| held.stored_in)
+            .filter(|entry| self.done.contains(entry));
+        create_private_folder(folder).at(folder)?;
+        let mut new = tempfile::NamedTempFile::new_in(folder).at(folder)?;
+        new.write_all(&serde_json::to_vec(&BTreeSet::from_iter(held))?).at(&self.file)?;
+        new.as_file().sync_data().at(&self.file)?;
+        new.persist(&self.file).map_err(|error| error.error).at(&self.file)?;
+        Ok(())
+    }
+}

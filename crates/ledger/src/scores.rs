@@ -1,0 +1,96 @@
+//! The metrics of every checkpoint, which outlast it here so that a report can plot them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tender_pool::{Name, Renaming, Version};
+
+use crate::Ledger;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Scores {
+    /// Each metric's name is kept once, with its number.
+    metrics: BTreeMap<String, u32>,
+    /// By the numbers of the versions.
+    names: BTreeMap<Name, BTreeMap<u64, Scored>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Scored {
+    Own {
+        step: Option<u64>,
+        lineage: u32,
+        values: Vec<(u32, f32)>,
+    },
+    /// It is what a rule left of this version.
+    LeftOf(u64),
+}
+
+/// One checkpoint's value of a metric.
+#[derive(Debug, Clone, Copy)]
+pub struct Point {
+    /// The number that it was first stored under.
+    pub number: u64,
+    pub step: Option<u64>,
+    pub lineage: u32,
+    pub value: f64,
+}
+
+impl Scores {
+    pub(crate) fn commit(&mut self, version: &Version) {
+        let Some(record) = &version.checkpoint else { return };
+        let own = Scored::Own { step: version.step, lineage: record.lineage, values: Vec::new() };
+        let versions = self.names.entry(version.name.clone()).or_default();
+        versions.insert(version.number, version.origin.map_or(own, Scored::LeftOf));
+        if version.origin.is_none() {
+            self.note(&version.name, version.number, &record.metrics);
+        }
+    }
+
+    pub(crate) fn note(
+        &mut self,
+        name: &Name,
+        number: u64,
+        metrics: &BTreeMap<String, f64>,
+    ) -> Option<()> {
+        let versions = self.names.get_mut(name)?;
+        let number =
+            if let Scored::LeftOf(origin) = versions.get(&number)? { *origin } else { number };
+        let Scored::Own { values, .. } = versions.get_mut(&number)? else { return None };
+        for (metric, value) in metrics {
+            let next = self.metrics.len() as u32;
+            let metric = self
+                .metrics
+                .get(metric)
+                .copied()
+                .unwrap_or_else(|| *self.metrics.entry(metric.clone()).or_insert(next));
+            values.push((metric, *value as f32));
+        }
+        Some(())
+    }
+
+    pub(crate) fn rename(&mut self, renaming: &Renaming) {
+        for (old, versions) in std::mem::take(&mut self.names) {
+            let moved = versions.into_iter().map(|(number, mut scored)| {
+                if let Scored::LeftOf(origin) = &mut scored {
+                    *origin = renaming.number(&old, *origin);
+                }
+                (renaming.number(&old, number), scored)
+            });
+            self.names.entry(renaming.name(&old).unwrap_or(old.clone())).or_default().extend(moved);
+        }
+    }
+}
+
+impl Ledger {
+    /// Of all the checkpoints that a name has ever had, in the order in which they were stored.
+    pub fn points(&self, name: &Name, metric: &str) -> Vec<Point> {
+        let metric = self.scores.metrics.get(metric);
+        let point = |(&number, scored): (&u64, &Scored)| {
+            let Scored::Own { step, lineage, values } = scored else { return None };
+            let (_, value) = values.iter().rfind(|(own, _)| Some(own) == metric)?;
+            Some(Point { number, step: *step, lineage: *lineage, value: (*value).into() })
+        };
+        self.scores.names.get(name).into_iter().flatten().filter_map(point).collect()
+    }
+}

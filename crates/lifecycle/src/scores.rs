@@ -1,0 +1,84 @@
+//! What rules need to know of scores beyond one run: which are the best across runs, and which
+//! metrics an evaluator is still to add.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
+
+use jiff::SignedDuration;
+use tender_pool::{Kind, Name, State, Version, VersionId};
+
+use crate::Terms;
+
+/// Long enough for an evaluator that runs each night.
+const WAIT_FOR_SCORES: SignedDuration = SignedDuration::from_hours(48);
+
+pub(crate) struct Scores<'a> {
+    state: &'a State,
+    terms: &'a Terms,
+    /// The metrics that any note has.
+    noted: OnceLock<BTreeSet<String>>,
+    /// Each by its name and its place, so that what a rule leaves of it wins too.
+    winners: OnceLock<BTreeMap<Name, BTreeSet<u64>>>,
+}
+
+impl<'a> Scores<'a> {
+    pub(crate) fn new(state: &'a State, terms: &'a Terms) -> Self {
+        Self { state, terms, noted: OnceLock::new(), winners: OnceLock::new() }
+    }
+
+    /// Those of a rule's metrics that are worth waiting for: all if it names a `wait`, and otherwise
+    /// those that have ever come by a note.
+    pub(crate) fn awaited<'m>(
+        &self,
+        metrics: impl Iterator<Item = &'m str>,
+        wait: Option<SignedDuration>,
+    ) -> BTreeMap<String, SignedDuration> {
+        let noted = || {
+            let scores = || self.state.held().flat_map(|held| held.scores.keys());
+            self.noted.get_or_init(|| BTreeSet::from_iter(scores()).into_iter().cloned().collect())
+        };
+        let awaited = metrics.filter(|metric| wait.is_some() || noted().contains(*metric));
+        awaited.map(|metric| (metric.into(), wait.unwrap_or(WAIT_FOR_SCORES))).collect()
+    }
+
+    /// A damaged version beats nothing.
+    pub(crate) fn is_winner(&self, version: &Version, damaged: &BTreeSet<VersionId>) -> bool {
+        let places = self.winners.get_or_init(|| self.rank(damaged)).get(&version.name);
+        places.is_some_and(|places| places.contains(&version.place()))
+    }
+
+    fn rank(&self, damaged: &BTreeSet<VersionId>) -> BTreeMap<Name, BTreeSet<u64>> {
+        let mut winners = BTreeMap::<_, BTreeSet<_>>::new();
+        for rule in self.terms.settings.rules() {
+            for (count, goal) in rule.keep_across.iter().flat_map(|keep| keep.across()) {
+                let names =
+                    self.state.names.iter().filter(|(name, _)| rule.matches_name(name.as_str()));
+                let rivals =
+                    names.flat_map(|(_, history)| history.versions.values()).filter(|held| {
+                        let kind = held.version.kind;
+                        held.trashed_in.is_none()
+                            && matches!(kind, Kind::Checkpoint | Kind::Model)
+                            && rule.matches_kind(kind.as_str())
+                            && (damaged.is_empty() || !damaged.contains(&held.version.id()))
+                    });
+                let mut counted = BTreeSet::new();
+                for held in self.state.ranked(rivals, goal) {
+                    let (version, metric) = (&held.version, held.metric(&goal.metric));
+                    // Later saves repeat an evaluation, and a stripped version repeats its origin's.
+                    let step = metric.and_then(|metric| metric.earlier_step).or(version.step);
+                    let measured = (
+                        &version.name,
+                        step.ok_or(version.place()),
+                        metric.map(|metric| metric.value.to_bits()),
+                    );
+                    if counted.len() == count {
+                        break;
+                    } else if counted.insert(measured) {
+                        winners.entry(version.name.clone()).or_default().insert(version.place());
+                    }
+                }
+            }
+        }
+        winners
+    }
+}

@@ -1,0 +1,108 @@
+//! A version's metrics, and what `@best=METRIC` means.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use tender_policy::{Goal, did_you_mean};
+
+use super::{Held, State};
+use crate::{Error, Ref, Selector, Version};
+
+/// An error lists no more of the metrics that there are.
+const METRICS_SHOWN: usize = 12;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Metric {
+    pub value: f64,
+    /// Set if it was measured at a step before the version's own.
+    pub earlier_step: Option<u64>,
+}
+
+impl Held {
+    /// A score from a note overrides what the checkpoint says of itself.
+    pub fn metric(&self, name: &str) -> Option<Metric> {
+        if let Some(&value) = self.scores.get(name) {
+            return Some(Metric { value, earlier_step: None });
+        }
+        let record = self.version.checkpoint.as_ref()?;
+        let earlier_step = record.metric_steps.get(name).copied();
+        Some(Metric { value: *record.metrics.get(name)?, earlier_step })
+    }
+
+    pub fn metrics(&self) -> BTreeMap<&str, Metric> {
+        let own = self.version.checkpoint.iter().flat_map(|record| record.metrics.keys());
+        let names = own.chain(self.scores.keys());
+        names.filter_map(|name| Some((name.as_str(), self.metric(name)?))).collect()
+    }
+}
+
+impl State {
+    /// Best first, leaving out those with no such metric, NaN weights or an incomplete save. In a
+    /// tie, one that was measured at its own step goes first, and then the one that was stored first.
+    pub fn ranked<'a>(
+        &self,
+        among: impl IntoIterator<Item = &'a Held>,
+        goal: &Goal,
+    ) -> Vec<&'a Held> {
+        let mut scored = Vec::from_iter(among.into_iter().filter_map(|held| {
+            let metric = held.metric(&goal.metric)?;
+            let order = (metric.earlier_step.is_some(), held.stored_in, held.version.number);
+            let is_sound = held.version.nans() == 0 && self.can_stand(&held.version);
+            is_sound.then(|| (goal.cost(metric.value), order, held))
+        }));
+        scored.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+        scored.into_iter().map(|(.., held)| held).collect()
+    }
+
+    pub(super) fn best(&self, reference: &Ref, trashed: bool) -> Option<Arc<Version>> {
+        let (Selector::Best(goal) | Selector::BestBelow(goal)) = &reference.selector else {
+            return None;
+        };
+        let among = self.rivals(reference).filter(|held| held.trashed_in.is_some() == trashed);
+        Some(self.ranked(among, goal).first()?.version.clone())
+    }
+
+    /// A run's name also stands for its other series, such as its `best.pt`.
+    fn rivals<'a>(&'a self, Ref { name, selector }: &'a Ref) -> impl Iterator<Item = &'a Held> {
+        let within = self.names_under(name.as_str()).filter(|(own, _)| own.is_within(name));
+        within.flat_map(|(_, history)| history.versions.values()).filter(
+            move |Held { version, .. }| {
+                matches!(selector, Selector::BestBelow(_))
+                    || version.name == *name
+                    || version.capture.as_ref().is_some_and(|capture| capture.run == *name)
+            },
+        )
+    }
+
+    pub(super) fn why_no_best(&self, reference: &Ref, goal: &Goal) -> Error {
+        let (name, metric) = (&reference.name, &goal.metric);
+        let live = Vec::from_iter(self.rivals(reference).filter(|held| held.trashed_in.is_none()));
+        let below = Ref { name: name.clone(), selector: Selector::BestBelow(goal.clone()) };
+        Error::Missing(
+            if live.is_empty() && self.rivals(&below).any(|held| held.trashed_in.is_none()) {
+                format!("nothing is stored as {name}; for the names below it, write {below}")
+            } else if live.is_empty() {
+                format!("nothing is stored as {name}; `tender ls` lists the names")
+            } else if live.iter().any(|held| held.metric(metric).is_some()) {
+                format!(
+                    "every version of {name} that has {metric} has NaN weights or an incomplete save"
+                )
+            } else {
+                format!(
+                    "no version of {name} has the metric {metric}; {}",
+                    metrics_hint(&live, metric)
+                )
+            },
+        )
+    }
+}
+
+/// What to try, when none of these versions has a metric.
+pub fn metrics_hint(among: &[&Held], metric: &str) -> String {
+    let known = BTreeSet::from_iter(among.iter().flat_map(|held| held.metrics().into_keys()));
+    if known.is_empty() {
+        return format!("add it with `tender note REF --metric {metric}=VALUE`");
+    }
+    let shown = Vec::from_iter(known.iter().copied().take(METRICS_SHOWN)).join(", ");
+    format!("they have {shown}{}", did_you_mean(metric, known))
+}

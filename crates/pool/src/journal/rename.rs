@@ -1,0 +1,225 @@
+//! Giving a name, and everything below it, a new one.
+//!
+//! A ref never comes to mean other files. So the old name keeps its last number, and versions that
+//! move to a name with a past are numbered on from that.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Held, History, Run, State};
+use crate::{Error, Name, Op, Pool, Result, Version, VersionId};
+
+/// What is put after the name of a run that is removed whole, before a number.
+const REMOVED: &str = "~removed-";
+
+/// Whether a name is part of a removed run, which `start` stood for: its name, and a `/`.
+pub fn was_removed_as(name: &str, start: &str) -> bool {
+    let rest = start.strip_suffix('/').and_then(|run| name.strip_prefix(run));
+    rest.is_some_and(|rest| rest.starts_with(REMOVED))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Renaming {
+    pub from: Name,
+    pub to: Name,
+    /// By old name, what is added to the numbers of its versions, unless that is nothing.
+    pub shifts: BTreeMap<Name, u64>,
+    /// Whether its versions also go to the trash.
+    pub is_removal: bool,
+}
+
+impl Renaming {
+    /// `None` for a name that stays.
+    pub fn name(&self, old: &Name) -> Option<Name> {
+        let rest =
+            old.as_str().strip_prefix(self.from.as_str()).filter(|_| old.is_within(&self.from))?;
+        format!("{}{rest}", self.to).parse().ok()
+    }
+
+    pub fn number(&self, old: &Name, number: u64) -> u64 {
+        number.saturating_add(self.shifts.get(old).copied().unwrap_or(0))
+    }
+
+    pub fn follow(&self, id: &mut VersionId) {
+        id.number = self.number(&id.name, id.number);
+        self.follow_name(&mut id.name);
+    }
+
+    fn follow_name(&self, name: &mut Name) {
+        if let Some(new) = self.name(name) {
+            *name = new;
+        }
+    }
+
+    fn follow_version(&self, held: &mut Held) {
+        let Version { name, capture, put_by, adapts, derived_from, .. } = &*held.version;
+        let runs = capture.iter().map(|own| &own.run).chain(put_by.iter().map(|own| &own.run));
+        let parents = adapts.iter().chain(derived_from).map(|id| &id.name);
+        if !runs.chain(parents).chain([name]).any(|name| name.is_within(&self.from)) {
+            return;
+        }
+        let version = Arc::make_mut(&mut held.version);
+        version.number = self.number(&version.name, version.number);
+        version.origin = version.origin.map(|origin| self.number(&version.name, origin));
+        self.follow_name(&mut version.name);
+        let twins = held.twins.iter_mut().map(|twin| &mut twin.capture);
+        twins.chain(&mut version.capture).for_each(|capture| self.follow_name(&mut capture.run));
+        version.put_by.iter_mut().for_each(|attempt| self.follow_name(&mut attempt.run));
+        version.adapts.iter_mut().chain(&mut version.derived_from).for_each(|id| self.follow(id));
+    }
+
+    fn follow_run(&self, run: &mut Run) {
+        for attempt in run.attempts.values_mut() {
+            if let Some(new) = self.name(&attempt.run) {
+                let old = std::mem::replace(&mut attempt.run, new);
+                attempt.first_name.get_or_insert(old);
+                run.is_removed = self.is_removal;
+            }
+            if let Some(mut origin) = attempt.origin() {
+                self.follow(&mut origin);
+                attempt.resumed_from = Some(origin.to_string());
+            }
+            attempt.inputs.iter_mut().for_each(|input| self.follow(&mut input.version));
+        }
+        run.reports.values_mut().for_each(|report| self.follow_name(&mut report.run));
+        run.reads.values_mut().flatten().for_each(|(id, _)| self.follow(id));
+    }
+}
+
+impl State {
+    pub(super) fn rename(&mut self, renaming: &Renaming) {
+        let (head, mut moved) = (self.head, Vec::new());
+        for (old, history) in &mut self.names {
+            history.versions.values_mut().for_each(|held| renaming.follow_version(held));
+            let Some(new) = renaming.name(old).filter(|_| history.renamed_to.is_none()) else {
+                continue;
+            };
+            let left = History {
+                last_number: history.last_number,
+                renamed_to: Some((new.clone(), renaming.number(old, 0))),
+                ..History::default()
+            };
+            let History { last_number, versions, tags, .. } = std::mem::replace(history, left);
+            let trashed_in = renaming.is_removal.then_some(head);
+            let versions = versions.into_values().map(|held| {
+                (held.version.number, Held { trashed_in: held.trashed_in.or(trashed_in), ..held })
+            });
+            let history = History {
+                last_number: renaming.number(old, last_number),
+                versions: versions.collect(),
+                tags: tags
+                    .into_iter()
+                    .map(|(tag, number)| (tag, renaming.number(old, number)))
+                    .collect(),
+                renamed_to: None,
+            };
+            moved.push((new, history));
+        }
+        self.names.extend(moved);
+        for (name, mut run) in std::mem::take(&mut self.runs) {
+            renaming.follow_run(&mut run);
+            self.runs.insert(renaming.name(&name).unwrap_or(name), run);
+        }
+        self.leases
+            .values_mut()
+            .flat_map(|lease| &mut lease.reading)
+            .for_each(|id| renaming.follow(id));
+    }
+
+    /// What the last run that was removed under this name is called now, while its trash lasts.
+    pub fn removed_as(&self, name: &Name) -> Option<&Name> {
+        let start = format!("{name}{REMOVED}");
+        let removed =
+            self.runs.iter().filter(|(own, run)| run.is_removed && self.holds_within(own));
+        let numbered = removed.filter_map(|(own, _)| {
+            Some((own.as_str().strip_prefix(&start)?.parse::<u64>().ok()?, own))
+        });
+        Some(numbered.max()?.1)
+    }
+
+    /// The name that a removed run had.
+    pub fn name_before_removal(&self, run: &Name) -> Option<Name> {
+        let (name, _) = run.as_str().rsplit_once(REMOVED)?;
+        name.parse().ok().filter(|name| self.removed_as(name) == Some(run))
+    }
+
+    fn holds_within(&self, name: &Name) -> bool {
+        self.names_under(name.as_str())
+            .any(|(own, history)| own.is_within(name) && !history.versions.is_empty())
+    }
+
+    /// Whether it, or a name below it, has a version or is a run's.
+    pub fn is_taken(&self, name: &Name) -> bool {
+        self.holds_within(name) || self.runs.keys().any(|run| run.is_within(name))
+    }
+
+    /// Checks a renaming, and works out its numbers.
+    pub fn renaming(&self, from: &Name, to: &Name) -> Result<Renaming> {
+        let refuse = |cause: String| Err(Error::Refused(cause));
+        if !self.is_taken(from) {
+            self.history(from)?;
+        } else if to.is_within(from) || from.is_within(to) {
+            return refuse(format!(
+                "{from} and {to} overlap; choose a name that is not above or below the old one"
+            ));
+        } else if self.is_taken(to) {
+            return refuse(format!("{to} is in use; choose another name"));
+        }
+        let mut within = self.names_under(from.as_str()).filter(|(own, _)| own.is_within(from));
+        let is_of_outer_run = |held: &Held| {
+            held.version.capture.as_ref().filter(|own| !own.run.is_within(from)).cloned()
+        };
+        if let Some(capture) =
+            within.find_map(|(_, history)| history.versions.values().find_map(is_of_outer_run))
+        {
+            return refuse(format!(
+                "{from} is part of the run {}; rename that instead",
+                capture.run
+            ));
+        }
+        let open = self.leases.values().filter_map(|lease| lease.run.as_ref());
+        if let Some(run) = open.into_iter().find(|run| run.is_within(from) || run.is_within(to)) {
+            return refuse(format!(
+                "{run} is running; wait for it to end. If it was killed, run `tender flush` on its machine, or `tender tidy --apply` to give up what it had not stored"
+            ));
+        }
+        let mut renaming = Renaming {
+            from: from.clone(),
+            to: to.clone(),
+            shifts: BTreeMap::new(),
+            is_removal: false,
+        };
+        for old in self.names.keys().chain(self.runs.keys()).filter(|own| own.is_within(from)) {
+            let Some(new) = renaming.name(old) else {
+                return refuse(format!(
+                    "{old} would be too long as part of {to}; choose a shorter name"
+                ));
+            };
+            // A name that gets its own versions back gives them their old numbers.
+            let past =
+                self.names.get(&new).filter(|past| past.renamed_to != Some((old.clone(), 0)));
+            renaming.shifts.extend(past.map(|past| (old.clone(), past.last_number)));
+        }
+        Ok(renaming)
+    }
+
+    /// A removal is a renaming, so that the run's bill and its trash stay apart from the next run of that name.
+    pub fn removal(&self, run: &Name) -> Result<Renaming> {
+        let to = format!("{run}{REMOVED}{}", self.head + 1).parse()?;
+        Ok(Renaming { is_removal: true, ..self.renaming(run, &to)? })
+    }
+}
+
+impl Pool {
+    /// Writes the renaming that `decide` makes of the newest state.
+    pub fn rename(&self, decide: impl Fn(&State) -> Result<Renaming>) -> Result<Renaming> {
+        let mut done = decide(&self.state())?;
+        self.transact(|state| {
+            done = decide(state)?;
+            Ok(vec![Op::Rename(done.clone())])
+        })?;
+        Ok(done)
+    }
+}

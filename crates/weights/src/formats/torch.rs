@@ -1,0 +1,170 @@
+//! One `torch.save` file, such as a Lightning checkpoint.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use tender_codec::{Node, Pickle, ReadAt, TorchArchive, View};
+use tender_pool::Result;
+
+use crate::files::{File, Files};
+use crate::names::Table;
+use crate::weight::{Part, Side, elements};
+use crate::{Choice, Weight};
+
+/// No script keeps its model under more keys than this.
+const DEPTH_MAX: usize = 4;
+
+/// An archive, which may be only a part of its file.
+pub(super) struct Saved<'a> {
+    files: &'a Files,
+    file: Arc<File>,
+    archive: TorchArchive,
+}
+
+impl<'a> Saved<'a> {
+    pub(super) fn open(files: &'a Files, path: &str) -> Result<Self> {
+        let file = files.open(path)?;
+        // The directory is at its end, and the pickle at its start.
+        files.expect(&file, [0, file.stored.size().saturating_sub(1)])?;
+        Self::within(files, &file, 0..file.stored.size())
+    }
+
+    pub(super) fn within(files: &'a Files, file: &Arc<File>, range: Range<u64>) -> Result<Self> {
+        match files.checked(file, TorchArchive::open(&file.stored, range))? {
+            Some(archive) => Ok(Self { files, file: file.clone(), archive }),
+            None => files.refuse(
+                &file.path,
+                "is cut short, or was not written by torch.save of PyTorch 1.6 or later",
+            ),
+        }
+    }
+
+    pub(super) fn pickle(&self) -> Result<Pickle<'_>> {
+        Pickle::read(&self.archive.pickle).map_or_else(
+            || self.files.refuse(&self.file.path, "has a pickle that Tender cannot read"),
+            Ok,
+        )
+    }
+
+    pub(super) fn weight(&self, name: String, node: Node<'_>) -> Result<Weight> {
+        let what = || format!("{name} of {}", self.file.path);
+        let Some(view) = View::of(node).filter(|view| elements(&view.shape).is_some()) else {
+            let class =
+                node.class().map(|class| format!(" (it is made by {class})")).unwrap_or_default();
+            return self.files.refuse(
+                what(),
+                format_args!("is not a plain, dense tensor{class}; choose the others with --only"),
+            );
+        };
+        let Some(bytes) =
+            self.files.checked(&self.file, self.archive.bytes_of(&self.file.stored, &view))?
+        else {
+            return self.files.refuse(what(), "has no data");
+        };
+        // A stride means nothing, and may be anything, where there is no step to take.
+        let is_empty = bytes.is_empty();
+        let side = |(&size, &stride): (&u64, &u64)| Side {
+            offset: 0,
+            size,
+            stride: if size > 1 && !is_empty { stride } else { 0 },
+        };
+        let part = Part {
+            file: self.file.clone(),
+            start: bytes.start,
+            sides: view.shape.iter().zip(&view.strides).map(side).collect(),
+        };
+        Ok(Weight {
+            name,
+            dtype: view.dtype,
+            grid: view.shape.clone(),
+            shape: view.shape,
+            parts: vec![part],
+        })
+    }
+
+    /// The headers of their storages are fetched together.
+    pub(super) fn weights(&self, tensors: Vec<(String, Node<'_>)>) -> Result<Vec<Weight>> {
+        let headers =
+            tensors.iter().filter_map(|(_, node)| self.archive.header_of(&View::of(*node)?));
+        self.files.expect(&self.file, headers)?;
+        let weights = tensors.into_iter().map(|(name, node)| self.weight(name, node)).collect();
+        self.files.expect(&self.file, []).and(weights)
+    }
+}
+
+fn is_tensor(node: Node<'_>) -> bool {
+    node.class().is_some_and(|class| class.starts_with("_rebuild") || class.ends_with("Tensor"))
+}
+
+/// A state dict's tensors, with whatever else stands where only a tensor should, so that it is refused and not lost.
+pub(super) fn tensors_in(mapping: Node<'_>) -> Vec<(&str, Node<'_>)> {
+    let entries = mapping.entries().filter_map(|(key, value)| Some((key.text()?, value)));
+    let is_weight = |(name, value): &(&str, Node<'_>)| {
+        let is_data = value.class().is_some() || value.items().any(is_tensor);
+        is_tensor(*value) || is_data && name.contains('.') && !name.ends_with("._extra_state")
+    };
+    entries.filter(is_weight).collect()
+}
+
+fn tables(top: Node<'_>) -> Vec<Table<'_, Node<'_>>> {
+    let (mut tables, mut waiting, mut seen) =
+        (Vec::new(), VecDeque::from([(Vec::new(), top)]), BTreeSet::new());
+    while let Some((keys, mapping)) = waiting.pop_front() {
+        for (key, value) in mapping.entries().filter(|_| keys.len() < DEPTH_MAX) {
+            let is_optimizer = value.get("param_groups").is_some();
+            if let Some(key) = key.text().filter(|_| {
+                !is_optimizer && value.entries().next().is_some() && seen.insert(value.identity())
+            }) {
+                waiting.push_back(([&keys[..], &[key.to_owned()]].concat(), value));
+            }
+        }
+        let tensors = tensors_in(mapping);
+        if tensors.iter().any(|(_, value)| is_tensor(*value)) {
+            tables.push(Table { keys, tensors });
+        }
+    }
+    tables
+}
+
+pub(super) fn is_lightning(top: Node<'_>) -> bool {
+    top.get("pytorch-lightning_version").is_some()
+}
+
+/// `None` if it has no weights.
+pub(super) fn tensors(
+    files: &Files,
+    path: &str,
+    choice: &Choice<'_>,
+) -> Result<Option<Vec<Weight>>> {
+    let saved = Saved::open(files, path)?;
+    let pickle = saved.pickle()?;
+    let top = pickle.top();
+    let mut values = top.entries().map(|(_, value)| value).chain([top]);
+    let module = values.find(|value| value.attribute("_parameters").is_some());
+    let table = choice.model(files, path, tables(top))?;
+    if let Some(module) =
+        module.filter(|_| table.as_ref().is_none_or(|table| table.keys.is_empty()))
+    {
+        let class = module.class().unwrap_or("module");
+        return files.refuse(
+            path,
+            format_args!("holds a whole pickled {class}; save its state_dict() instead"),
+        );
+    }
+    table
+        .map(|table| saved.weights(choice.select(files, table.tensors, is_lightning(top))?))
+        .transpose()
+}
+
+/// Each is given by its final name and its saved one.
+pub(super) fn named(files: &Files, path: &str, names: Vec<(String, &str)>) -> Result<Vec<Weight>> {
+    let saved = Saved::open(files, path)?;
+    let pickle = saved.pickle()?;
+    let all = HashMap::<_, _>::from_iter(tensors_in(pickle.top()));
+    let find = |(name, own): (String, &str)| match all.get(own) {
+        Some(node) => Ok((name, *node)),
+        None => files.refuse(format_args!("{own} of {path}"), "is missing"),
+    };
+    saved.weights(names.into_iter().map(find).collect::<Result<_>>()?)
+}
