@@ -14,6 +14,7 @@ import billing
 import checkpoints
 import deferring
 import deltas
+import exporting
 import feeding
 import jobs
 import loading
@@ -45,6 +46,7 @@ PARTS = WITH_CORPUS | {
     "stragglers": transfers.stragglers,
     "requests": transfers.requests,
     "deferring": deferring.stalls,
+    "export": exporting.memory,
     "idle": jobs.idle,
     "trainer": jobs.trainer,
     "small-files": scale.small_files,

@@ -499,3 +499,52 @@ def test_a_version_with_no_weights_is_refused(tender, tensors):
     assert RUN in refusal(tender)
     with pytest.raises(package.Error, match=RUN):
         tensors(RUN)
+
+
+def test_nested_dictionaries_are_one_model_and_rivals_must_be_chosen(tender):
+    parts = {"encoder": layers(), "decoder": layers(seed=1)}
+    whole = {f"{key}.{name}": it for key, part in parts.items() for name, it in part.items()}
+    scale = {"logit_scale": torch.tensor(2.0)}
+    put(tender, {"model": parts | scale, "ema": layers(seed=2), "mAP_0.5": torch.tensor(0.5)})
+    assert '"ema", which are left out' in tender("export", RUN, "first").stderr
+    assert_same(read_export(tender.folder / "first"), whole | scale)
+    assert_same(export(tender, "--key", "ema"), layers(seed=2))
+
+    as_torch(parts | {"rng": torch.get_rng_state()}, tender.folder / "save")
+    tender("put", "save", RUN)
+    said = tender("export", RUN, "second", status=1).stderr
+    assert '"encoder", "decoder"' in said and "--key" in said
+
+
+@pytest.mark.parametrize(
+    "paths, options, outcome",
+    [
+        (["unet/model.safetensors", "vae/model.pt"], [], "2 sets of weights"),
+        (["unet/model.safetensors", "vae/model.pt"], ["--from", "vae"], 1),
+        (["stats/norm.safetensors", "weights.pt"], [], 1),
+        (["model.safetensors", "model_1.safetensors"], [], 0),
+        (["model.safetensors", "ema.pt"], ["--key", "model"], 1),
+        (["model.safetensors"], ["--key", "ema"], "under keys"),
+        (["pytorch_model-00001-of-00002.bin", "notes.pt"], ["--from", "."], "sets of weights"),
+        (["pytorch_model-00001-of-00002.bin"], [], "index is missing"),
+    ],
+)
+def test_no_file_is_taken_for_the_model_in_silence(tender, paths, options, outcome):
+    for seed, path in enumerate(tender.folder / "save" / path for path in paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".safetensors":
+            save_file(layers(seed=seed), path)
+        else:
+            torch.save({"model": layers(seed=seed)}, path)
+    tender("put", "save", RUN)
+    if isinstance(outcome, str):
+        assert outcome in refusal(tender, *options)
+    else:
+        said = tender("export", RUN, "exported", *options).stderr
+        assert_same(read_export(tender.folder / "exported"), layers(seed=outcome))
+        assert options or f"without {paths[1 - outcome]}" in said
+
+
+def test_a_view_of_absurd_size_is_refused(tender):
+    put(tender, {"a.weight": torch.ones(1).expand(2**25, 2**25)})
+    assert "a.weight" in refusal(tender)

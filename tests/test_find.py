@@ -193,12 +193,12 @@ def test_tidy_and_undelete_take_a_prefix(tender):
 
 def test_watch_gives_each_checkpoint_once_and_carries_on(tender):
     assert tender("watch", "sweep/", "--once").stdout == ""
-    train(tender, "sweep/a", {10: 0.9, 20: 0.5})
+    train(tender, "sweep/a", {10: 0.9, 20: 0.5}, status=1)
     tender("put", write(tender.folder / "data", {"a": "a"}), "sweep/data")
     assert tender("watch", "sweep/", "--once").stdout == "sweep/a@1\nsweep/a@2\n"
     assert tender("watch", "sweep/a", "--once", "--new-only").stdout == ""
     apply_rule(tender, 'keep_optimizer = "last=1"')
-    train(tender, "sweep/a", {30: 0.4}, "--again")
+    train(tender, "sweep/a", {30: 0.4})
     [newest] = [one["ref"] for one in stored(tender, "sweep/a") if not one["stripped"]]
     for name in ("sweep/", "sweep/a"):
         assert tender("watch", name, "--once").stdout == f"{newest}\n"
@@ -221,3 +221,38 @@ def test_watch_runs_a_command_as_checkpoints_come_and_retries_a_failure(tender):
         assert watch.wait(60) == 1
     write(tender.folder, {"fixed": ""})
     assert tender("watch", name, "--once", *command).stdout == f"--ref={name}@1 {name}@1\n"
+
+
+def test_a_sweep_counts_saves_and_keeps_each_winner_whole(tender):
+    for name, loss in (("a", 0.1), ("b", 0.3), ("c", 0.4)):
+        with jobs.running(tender, name=f"sweep/{name}", out=name) as job:
+            for step, value in ((1, loss), (2, 0.9)):
+                scored = {"step": step, "val_loss": value}
+                files = {
+                    f"generator_step{step}.pt": jobs.torch_file(scored, f"{name} g {step}"),
+                    f"critic_step{step}.pt": jobs.torch_file(scored, f"{name} c {step}"),
+                    f"optimizer_step{step}.pt": jobs.torch_file({"param_groups": []}, step),
+                }
+                job.write(files)
+                jobs.wait_for_step(tender, step, f"sweep/{name}")
+            job.end()
+    assert "optimizer" not in tender("watch", "sweep/", "--once").stdout
+    assert ref_of(tender, "sweep/@best=val_loss") == "sweep/a@1"
+    apply_rule(tender, 'keep_across = "best=2:val_loss"')
+    tender("tidy", "--apply")
+    kept = [row for row in tender.json("ls", "sweep/") if row["kind"] == "checkpoint"]
+    assert [row["name"][:7] for row in kept] == ["sweep/a"] * 3 + ["sweep/b"] * 3
+    assert all(row["ref"].endswith("@1") for row in kept)
+
+
+def test_a_repeated_evaluation_is_no_score_for_a_checkpoint_that_awaits_one(tender):
+    train(tender, "sweep/a", {10: 0.9, 20: None})
+    train(tender, "sweep/b", {10: 0.1})
+    apply_rule(tender, 'keep_across = "best=1:eval_loss"', 'wait_for_scores = "1d"')
+    tender("tidy", "--apply")
+    assert stored_steps(tender, "sweep/a") == [20]
+
+
+def test_until_finished_is_only_for_optimizer_state(tender):
+    said = tender(*jobs.run("--keep", "last=3,until_finished"), "true", status=2).stderr
+    assert "--keep-optimizer" in said

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import jobs
+from support.command import Tender
 from support.jobs import stored, stored_steps
 from support.scores import ref_of, train
 from support.trees import snapshot, write
@@ -223,3 +224,35 @@ def test_a_run_that_is_removed_whole_frees_its_name_and_can_come_back(tender):
     tender("tidy", "sweep/a", "--apply", "--empty-trash")
     assert tender.json("ls", "--trash") == []
     assert jobs.holds(jobs.fetch(tender, "sweep/a"), jobs.read(tender.folder / "new/checkpoint-5"))
+
+
+def test_a_removed_run_stays_removed_when_its_sweep_is_renamed(tender):
+    train(tender, "sweep/a", {10: 0.9, 20: 0.5})
+    tender("rm", "sweep/a@1")
+    tender("rm", "sweep/a", "--run")
+    tender("rename", "sweep", "old")
+    assert "old/a" not in tender("status").stdout
+    assert [one["ref"] for one in tender.json("undelete", "old/a/")] == ["old/a@2"]
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_what_a_dead_machine_had_not_stored_follows_its_run(tender, pool, is_removed):
+    with jobs.running(tender) as job:
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        pool.rename(tender.folder / "away")
+        job.save(20)
+        jobs.wait_for_spool(tender, "checkpoint-20")
+        job.crash()
+    (tender.folder / "away").rename(pool)
+    tender("tidy", "--apply", "--abandoned-after", "0s")
+    tender(*(["rm", "sft", "--run"] if is_removed else ["rename", "sft", "moved"]))
+    train(Tender(tender.folder / "other", TENDER_POOL=str(pool)), "sft", {5: 0.5}, status=1)
+    tender("flush")
+    assert (stored_steps(tender), [one["ref"] for one in tender.json("ls")][-1]) == ([5], "sft@2")
+    if is_removed:
+        assert [one["step"] for one in tender.json("ls", "--trash")] == [10, 20]
+    else:
+        assert [(one["step"], one["complete"]) for one in stored(tender, "moved")] == [
+            *[(10, True), (20, True)]
+        ]

@@ -1,7 +1,10 @@
 //! Whatever a header says, the cuts cover the file exactly once.
 #![no_main]
 
-use tender_codec::{CutSizes, Cutter, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch};
+use tender_codec::{
+    CutSizes, Cutter, Outline, Pickle, ShardIndex, Splice, StrippedIndex, StrippedTorch,
+    TorchArchive, View,
+};
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     ShardIndex::parse(file);
@@ -13,6 +16,17 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
         assert!(
             splices.iter().all(|splice| !matches!(splice, Splice::Kept(range) if !fits(range)))
         );
+    }
+    if let Some(archive) = TorchArchive::open(&file, 0..file.len() as u64).unwrap()
+        && let Some(pickle) = Pickle::read(&archive.pickle)
+    {
+        for view in pickle.top().entries().filter_map(|(_, value)| View::of(value)) {
+            let bytes = archive.bytes_of(&file, &view).unwrap();
+            assert!(
+                bytes
+                    .is_none_or(|bytes| bytes.start <= bytes.end && bytes.end <= file.len() as u64)
+            );
+        }
     }
     let sizes = CutSizes { chunk_bytes: 1024, tensor_bytes_min: 16 };
     let mut cutter = Cutter::new(Outline::of(&file).unwrap().tensors, sizes);

@@ -300,7 +300,9 @@ class Pool:
         elif op == "undelete":
             self.trash.discard((fields["name"], fields["number"]))
         elif op in ("expire", "remove"):
-            self.versions.pop((fields["name"], fields["number"]), None)
+            gone = fields["name"], fields["number"]
+            self.versions.pop(gone, None)
+            self.tags = {key: at for key, at in self.tags.items() if (key[0], at) != gone}
         elif op == "rename":
             self.rename(fields)
         else:

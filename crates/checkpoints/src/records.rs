@@ -24,6 +24,7 @@ pub fn record_of(candidate: &Candidate, facts: Facts, written: Option<Timestamp>
         metric_steps: facts.metric_steps,
         save: None,
         numbering: None,
+        was_found: false,
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tender_pool::{Error, History, Name, Pool, Ref, Selector, State, Version};
+use tender_pool::{Error, Held, History, Name, Pool, Ref, Selector, State, Version};
 
 use crate::{Client, Usage, typed};
 
@@ -219,12 +219,14 @@ pub fn undelete(client: &Client, pool: &Pool, text: &str) -> Result<Vec<Arc<Vers
         return Ok(vec![version]);
     };
     let (name, state) = (typed::<Name>(name)?, pool.state());
-    let removed = state.runs.keys().filter_map(|run| Some((run, state.name_before_removal(run)?)));
-    for (run, old) in removed.filter(|(_, old)| old.is_within(&name)) {
+    let removed = state.runs.keys().filter_map(|run| Some((run, state.removal_of(run)?)));
+    let mut restored = Vec::new();
+    for (run, (old, entry)) in removed.filter(|(_, (old, _))| old.is_within(&name)) {
         if state.is_taken(&old) {
             pool.warn(&format!("{old} is in use again, so its removed run stays in the trash; `tender rename {run} NAME` and `tender undelete NAME/` bring that back"));
         } else {
             pool.rename(|state| state.renaming(run, &old))?;
+            restored.push((old, entry));
         }
     }
     let state = pool.state();
@@ -233,8 +235,12 @@ pub fn undelete(client: &Client, pool: &Pool, text: &str) -> Result<Vec<Arc<Vers
     let names = state
         .names_under(name.as_str())
         .filter(|(own, _)| own.is_within(&name) && !is_of_removed_run(own));
-    let trashed =
-        names.flat_map(|(_, history)| history.in_order()).filter(|held| held.trashed_in.is_some());
+    // What was in the trash before its run was removed stays there.
+    let is_wanted = |held: &&Held| {
+        let removal = restored.iter().find(|(run, _)| held.version.name.is_within(run));
+        held.trashed_in.is_some_and(|trashed| removal.is_none_or(|(_, entry)| trashed >= *entry))
+    };
+    let trashed = names.flat_map(|(_, history)| history.in_order()).filter(is_wanted);
     let (pruned, removed): (Vec<_>, Vec<_>) = trashed.partition(|held| held.pruned_by.is_some());
     // With nothing else in the trash, it is the pruned versions that are wanted.
     let is_for_pruned = removed.is_empty();

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use tender_codec::Hash;
+use tender_layouts::{Rank, rank_of};
 use tender_pool::{Held, Kind, Name, PathContext, Pool, State, Version};
 use tender_storage::create_private_folder;
 
@@ -75,7 +76,7 @@ impl Watch {
         &self.pool
     }
 
-    /// Below a name, only checkpoints and models count, and not output or data.
+    /// Below a name, only checkpoints and models count, and not output, data or an optimizer's own file.
     fn watched<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Held> {
         let within =
             state.names_under(self.name.as_str()).filter(|(name, _)| name.is_within(&self.name));
@@ -83,8 +84,13 @@ impl Watch {
             |Held { version, .. }| {
                 let is_runs =
                     version.capture.as_ref().is_some_and(|capture| capture.run == self.name);
+                let is_auxiliary = version
+                    .checkpoint
+                    .as_ref()
+                    .is_some_and(|own| rank_of(&own.path, own.resumable) == Rank::Auxiliary);
                 version.name == self.name
                     || (self.is_prefix || is_runs)
+                        && !is_auxiliary
                         && matches!(version.kind, Kind::Checkpoint | Kind::Model)
             },
         )
@@ -152,14 +158,10 @@ impl Watch {
     }
 
     fn save(&self) -> Result<()> {
-        let (state, folder) = (self.pool.state(), self.file.parent().unwrap_or(&self.file));
-        let held = self
-            .watched(&state)
-            .map(|held| held.stored_in)
-            .filter(|entry| self.done.contains(entry));
+        let folder = self.file.parent().unwrap_or(&self.file);
         create_private_folder(folder).at(folder)?;
         let mut new = tempfile::NamedTempFile::new_in(folder).at(folder)?;
-        new.write_all(&serde_json::to_vec(&BTreeSet::from_iter(held))?).at(&self.file)?;
+        new.write_all(&serde_json::to_vec(&self.done)?).at(&self.file)?;
         new.as_file().sync_data().at(&self.file)?;
         new.persist(&self.file).map_err(|error| error.error).at(&self.file)?;
         Ok(())

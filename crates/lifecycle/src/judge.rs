@@ -179,7 +179,7 @@ impl<'a> Judge<'a> {
             metrics: record.map(|record| &record.metrics),
             metric_steps: record.map(|record| &record.metric_steps),
             scores: Some(&held.scores),
-            is_winner: self.scores.is_winner(version, &self.damaged),
+            is_winner: false,
             pinned: pin.map(|pin| pin.stay),
             weights_pinned: None,
         }
@@ -225,7 +225,10 @@ impl<'a> Judge<'a> {
             let (pin_of, saves) = (|held: &Held| pins.get(&held.version.number), saves_of(line));
             let candidate = |place: &&[&'a Held]| {
                 let counted = place[place.len() - 1];
+                let fellows = saves.iter().flat_map(|saves| saves.fellows(&counted.version));
+                let mut save = fellows.map(|kept| &kept.version).chain([&counted.version]);
                 let own = Candidate {
+                    is_winner: save.any(|version| self.scores.is_winner(version, &self.damaged)),
                     weights_pinned: results
                         .contains(&counted.version.number)
                         .then_some(Stay::Lasting),

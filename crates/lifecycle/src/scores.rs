@@ -64,16 +64,20 @@ impl<'a> Scores<'a> {
                 let mut counted = BTreeSet::new();
                 for held in self.state.ranked(rivals, goal) {
                     let (version, metric) = (&held.version, held.metric(&goal.metric));
-                    // Later saves repeat an evaluation, and a stripped version repeats its origin's.
-                    let step = metric.and_then(|metric| metric.earlier_step).or(version.step);
-                    let measured = (
-                        &version.name,
-                        step.ok_or(version.place()),
+                    let earlier_step = metric.and_then(|metric| metric.earlier_step);
+                    // One evaluation takes one place, though `best.pt` and `last.pt` may both have it.
+                    let owner = version.capture.as_ref().map_or(&version.name, |own| &own.run);
+                    let evaluation = (
+                        owner,
+                        earlier_step.or(version.step),
                         metric.map(|metric| metric.value.to_bits()),
                     );
-                    if counted.len() == count {
+                    let is_new = counted.insert(evaluation);
+                    if counted.len() > count {
                         break;
-                    } else if counted.insert(measured) {
+                    }
+                    // The Trainer repeats an evaluation in later checkpoints, which were never evaluated.
+                    if is_new || earlier_step.is_none() {
                         winners.entry(version.name.clone()).or_default().insert(version.place());
                     }
                 }

@@ -255,14 +255,15 @@ impl Stays {
         goal: &Goal,
         awaited: &BTreeMap<String, SignedDuration>,
     ) {
-        let unscored = among.iter().filter(|(_, one)| one.metric(&goal.metric).is_none());
-        if unscored.clone().count() == among.len() {
+        if among.iter().all(|(_, one)| one.metric(&goal.metric).is_none()) {
             self.keep(among.iter().map(|(at, _)| *at), Stay::Unknown);
         } else if let Some(wait) = awaited.get(&goal.metric) {
-            self.keep(
-                unscored.filter(|(_, one)| one.age < *wait).map(|(at, _)| *at),
-                Stay::Unknown,
-            );
+            let waits = |one: &Candidate<'_>| {
+                let has_own =
+                    one.metric(&goal.metric).is_some() && one.step_of(&goal.metric) == one.step;
+                !has_own && one.age < *wait
+            };
+            self.keep(among.iter().filter(|(_, one)| waits(one)).map(|(at, _)| *at), Stay::Unknown);
         }
     }
 

@@ -72,6 +72,15 @@ impl Keep {
         Self::union([&Self(others.cloned().collect())])
     }
 
+    /// Reads a rule for which versions to keep, and not for their optimizer state.
+    pub fn of_versions(text: &str) -> Result<Self, Invalid> {
+        let keep: Self = text.parse()?;
+        if keep.0.contains(&Term::UntilFinished) {
+            return Err(Invalid("`until_finished` is for optimizer state; put it in keep_optimizer or --keep-optimizer".into()));
+        }
+        Ok(keep)
+    }
+
     /// The same terms, counted over many runs. They must all be `best`.
     pub(crate) fn across_runs(self) -> Result<Self, Invalid> {
         let across = |term| match term {

@@ -21,7 +21,7 @@ pub struct Rule {
     kind: Vec<Kind>,
     #[serde(deserialize_with = "keep")]
     pub keep: Option<Keep>,
-    #[serde(deserialize_with = "keep")]
+    #[serde(deserialize_with = "keep_optimizer")]
     pub keep_optimizer: Option<Keep>,
     /// The best of all the versions that it matches, whatever their run.
     #[serde(deserialize_with = "keep_across")]
@@ -149,6 +149,10 @@ impl<'de> Deserialize<'de> for Kind {
 }
 
 fn keep<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Keep>, D::Error> {
+    parsed(deserializer, Keep::of_versions)
+}
+
+fn keep_optimizer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Keep>, D::Error> {
     parsed(deserializer, str::parse::<Keep>)
 }
 

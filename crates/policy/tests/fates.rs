@@ -15,10 +15,14 @@ fn rules(keep: &str, optimizer: &str) -> Retention {
 
 /// For each: `W` if it stays whole, `s` if it is stripped, and `.` if it goes.
 fn fates(keep: &str, optimizer: &str, lineage: &[Candidate<'_>]) -> String {
+    outcome(&rules(keep, optimizer), lineage)
+}
+
+fn outcome(retention: &Retention, lineage: &[Candidate<'_>]) -> String {
     let letter = |fate: tender_policy::Fate| {
         ['.', 's', 'W'][fate.weights.iter().chain(&fate.optimizer).count()]
     };
-    rules(keep, optimizer).fates(lineage, false).into_iter().map(letter).collect()
+    retention.fates(lineage, false).into_iter().map(letter).collect()
 }
 
 fn at_steps<'a>(steps: &[u64]) -> Vec<Candidate<'a>> {
@@ -155,4 +159,44 @@ proptest! {
         let resume_point = |held: &[Candidate<'_>]| held.iter().rfind(|one| one.is_resumable).map(|one| one.step);
         prop_assert_eq!(resume_point(&once), resume_point(&all));
     }
+}
+
+#[test]
+fn optimizer_state_goes_only_once_a_run_has_finished_and_other_rules_still_add_up() {
+    let lineage = [Candidate { is_resumable: true, ..Candidate::default() }; 3];
+    for (typed, is_finished, expected) in [
+        (&["until_finished"][..], false, "WWW"),
+        (&["until_finished"], true, "sss"),
+        (&["last=2,until_finished"], false, "sWW"),
+        (&["last=2,until_finished"], true, "sss"),
+        (&["until_finished", "last=1"], true, "ssW"),
+    ] {
+        let own = typed
+            .iter()
+            .filter_map(|text| text.parse::<tender_policy::Keep>().unwrap().for_run(is_finished));
+        let keep_optimizer = tender_policy::Keep::union(&Vec::from_iter(own));
+        let retention = Retention { keep_optimizer, is_finished, ..Retention::default() };
+        assert_eq!(outcome(&retention, &lineage), expected, "{typed:?}, {is_finished}");
+    }
+}
+
+#[test]
+fn a_version_with_no_score_waits_only_so_long_for_its_evaluator() {
+    let scores = [0.1, 0.2].map(|loss| BTreeMap::from([("loss".to_owned(), loss)]));
+    let aged = |hours, scores| Candidate {
+        age: SignedDuration::from_hours(hours),
+        scores,
+        ..Candidate::default()
+    };
+    let lineage = [
+        aged(9, Some(&scores[0])),
+        aged(1, Some(&scores[1])),
+        aged(7, None),
+        aged(5, None),
+        aged(0, None),
+    ];
+    let mut retention = rules("best=1:loss", "");
+    assert_eq!(outcome(&retention, &lineage), "W...W");
+    retention.awaited.insert("loss".into(), SignedDuration::from_hours(6));
+    assert_eq!(outcome(&retention, &lineage), "W..WW");
 }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -16,6 +17,9 @@ use crate::{client, interruptibly, raised, tensors};
 
 /// For the journal: longer than its retries take.
 const PATIENCE: Duration = Duration::from_secs(600);
+
+/// The call that has just opened the pool need not read its journal a second time.
+const JUST_OPENED: Duration = Duration::from_millis(10);
 
 /// The folders that `path` has returned, which stay in the cache while this process lives.
 static FOLDERS: Mutex<Vec<CachedFolder>> = Mutex::new(Vec::new());
@@ -32,6 +36,7 @@ fn parsed<T: std::str::FromStr>(texts: &[String]) -> Result<Vec<T>, T::Err> {
 pub(crate) struct Pool {
     location: Option<PathBuf>,
     feeds: Own<Feeds>,
+    has_resolved: AtomicBool,
 }
 
 impl Pool {
@@ -49,6 +54,7 @@ impl Pool {
     fn resolve(&self, reference: &str, age: Duration) -> tender_pool::Result<Arc<Version>> {
         let reference: Ref = reference.parse()?;
         self.feeds.pool().work_for(calling_run());
+        let age = if self.has_resolved.swap(true, Relaxed) { age } else { age.max(JUST_OPENED) };
         let age =
             if matches!(reference.selector, Selector::Number(_)) { Duration::MAX } else { age };
         self.feeds.ask(age, |state| state.resolve(&reference))
@@ -60,7 +66,11 @@ impl Pool {
     #[new]
     fn new(py: Python<'_>, location: Option<PathBuf>) -> PyResult<Self> {
         let pool = py.detach(|| client(location.clone()).open_to_read()).map_err(raised)?;
-        Ok(Self { location, feeds: Own::new(Feeds::new(pool, PATIENCE)) })
+        Ok(Self {
+            location,
+            feeds: Own::new(Feeds::new(pool, PATIENCE)),
+            has_resolved: false.into(),
+        })
     }
 
     fn put(

@@ -124,15 +124,17 @@ impl Stage<'_> {
                 (None, _) => return Err(busy("another `tender run` or `tender flush`".into())),
             }
         };
-        if let Some(record) = &spool.record() {
+        if let Some(record) = &spool.renamed_record(&pool.state())? {
             // A job that succeeded will not run again, so this is the last chance for its output.
             let has_ended = record.report.is_some();
             Orphan { pool, spool: &spool, record, spools: &launch.spools, observer }
                 .finish(has_ended)?;
         }
-        let left_by = spool.record().map(|record| record.lineage);
+        let left_by =
+            spool.record().filter(|record| record.run == launch.name).map(|record| record.lineage);
         spool.clear()?;
         flush_all_but(pool, &launch.spools, Some(&launch.name), Some(&site.out), observer)?;
+        pool.work_for(Some(launch.name.clone()));
         Ok((spool, left_by))
     }
 
@@ -262,6 +264,7 @@ impl Stage<'_> {
             job: None,
             restore_micros,
             report: None,
+            named_in: 0,
         };
         spool.write_record(&record)?;
         Ok(Begun { attempt, record, resumed, run_lease, crew, _claim: claim })

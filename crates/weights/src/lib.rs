@@ -11,6 +11,7 @@ mod files;
 mod formats;
 mod names;
 mod read;
+mod tables;
 mod weight;
 
 pub use compare::{TensorChange, compare};

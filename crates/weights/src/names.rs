@@ -1,4 +1,4 @@
-//! Which of a checkpoint's dictionaries is the model, and what its tensors are called.
+//! Which of a model's tensors are wanted, and what they are called.
 
 use std::collections::BTreeSet;
 
@@ -6,23 +6,8 @@ use tender_pool::Result;
 
 use crate::files::Files;
 
-/// The keys that scripts keep a model's state under, likeliest first.
-const MODEL_KEYS: [&str; 11] = [
-    "state_dict",
-    "model",
-    "model_state_dict",
-    "model_state",
-    "model_dict",
-    "module",
-    "net",
-    "network",
-    "weights",
-    "params",
-    "model_weights",
-];
 /// What `torch.compile`, FSDP and activation checkpointing put into names.
 const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
-const KEYS_SHOWN: usize = 8;
 
 /// What the user has said about which weights are wanted.
 #[derive(Clone, Copy, Default)]
@@ -36,83 +21,17 @@ pub struct Choice<'a> {
     pub only: Option<&'a (dyn Fn(&str) -> bool + Sync)>,
 }
 
-/// A dictionary with tensors directly in it.
-pub(crate) struct Table<'a, T> {
-    /// The keys that lead to it.
-    pub(crate) keys: Vec<String>,
-    pub(crate) tensors: Vec<(&'a str, T)>,
-}
-
-pub(crate) fn is_optimizers(key: &str) -> bool {
-    key == "opt"
-        || key == "param_groups"
-        || key.starts_with("opt_")
-        || key.to_lowercase().contains("optim")
-}
-
-impl<T> Table<'_, T> {
-    fn key(&self) -> String {
-        self.keys.join(".")
-    }
-
-    /// Lower is likelier. A module's state dict has dots in its names, and a stray tensor has none.
-    fn rank(&self) -> (bool, usize, usize) {
-        let named =
-            MODEL_KEYS.iter().position(|key| self.keys.last().is_some_and(|last| last == key));
-        let has_dots = self.tensors.iter().any(|(name, _)| name.contains('.'));
-        match named {
-            Some(place) => (false, self.keys.len(), place),
-            None if self.keys.is_empty() && has_dots => (false, 0, 0),
-            None => (true, usize::from(!has_dots), 0),
-        }
-    }
-}
-
 impl Choice<'_> {
-    /// `None` if there is no table but an optimizer's.
-    pub(crate) fn model<'a, T>(
-        &self,
-        files: &Files,
-        path: &str,
-        mut tables: Vec<Table<'a, T>>,
-    ) -> Result<Option<Table<'a, T>>> {
-        let list = |tables: &[Table<'a, T>]| {
-            let keys = tables.iter().take(KEYS_SHOWN).map(|table| format!("{:?}", table.key()));
-            Vec::from_iter(keys).join(", ")
-        };
-        if let Some(key) = self.key {
-            return match tables.iter().position(|table| table.key() == key) {
-                Some(at) => Ok(Some(tables.swap_remove(at))),
-                None => files.refuse(
-                    path,
-                    format_args!(
-                        "has no tensors under {key:?}; it has some under {}",
-                        list(&tables)
-                    ),
-                ),
-            };
-        }
-        tables.retain(|table| !table.keys.iter().any(|key| is_optimizers(key)));
-        let best = tables.iter().map(Table::rank).min();
-        tables.retain(|table| Some(table.rank()) == best);
-        if tables.len() > 1 {
-            return files.refuse(
-                path,
-                format_args!("has weights under {}; choose one with --key", list(&tables)),
-            );
-        }
-        Ok(tables.pop())
-    }
-
     /// Gives tensors their final names, and leaves out those that are not wanted. A LightningModule
     /// holds its model as an attribute, whose name is no part of the model's own.
     pub(crate) fn select<T>(
         &self,
         files: &Files,
-        tensors: Vec<(&str, T)>,
+        tensors: Vec<(impl AsRef<str>, T)>,
         is_lightning: bool,
     ) -> Result<Vec<(String, T)>> {
         let (saved, values): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
+        let saved = Vec::from_iter(saved.iter().map(AsRef::as_ref));
         let names = self.rename(&saved, is_lightning);
         let mut seen = BTreeSet::new();
         if let Some(name) = names.iter().find(|name| !seen.insert(*name)) {
@@ -144,8 +63,10 @@ impl Choice<'_> {
                 .for_each(|name| drop(name.drain(..prefix.len())))
         };
         let shared = |names: &[String]| {
-            let first = format!("{}.", names.first()?.split_once('.')?.0);
-            names.iter().all(|name| name.starts_with(&first)).then_some(first)
+            // An `AveragedModel` keeps this count beside its module.
+            let mut names = names.iter().filter(|name| *name != "n_averaged");
+            let first = format!("{}.", names.next()?.split_once('.')?.0);
+            names.all(|name| name.starts_with(&first)).then_some(first)
         };
         // DistributedDataParallel's.
         while let Some(prefix) = shared(&names).filter(|prefix| prefix == "module.") {
@@ -154,7 +75,9 @@ impl Choice<'_> {
         if let Some(prefix) = self.strip_prefix {
             strip(&mut names, &format!("{}.", prefix.trim_end_matches('.')));
         } else if let Some(prefix) = shared(&names).filter(|_| is_lightning)
-            && names.iter().any(|name| name[prefix.len()..].contains('.'))
+            && names
+                .iter()
+                .any(|name| name.strip_prefix(&prefix).is_some_and(|rest| rest.contains('.')))
         {
             strip(&mut names, &prefix);
         }

@@ -37,7 +37,7 @@ pub(crate) struct Run {
     #[arg(long, requires = "data")]
     stage: bool,
     /// Which checkpoints to keep, from last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min|max and within=AGE, joined by commas [default: all, unless the settings have a rule]
-    #[arg(long, value_name = "RULE")]
+    #[arg(long, value_name = "RULE", value_parser = Keep::of_versions)]
     keep: Vec<Keep>,
     /// Which of them keep their optimizer state; the others are stripped to their weights. With until_finished, none does once the run has finished [default: all]
     #[arg(long, value_name = "RULE")]

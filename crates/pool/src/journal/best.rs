@@ -38,7 +38,7 @@ impl Held {
 
 impl State {
     /// Best first, leaving out those with no such metric, NaN weights or an incomplete save. In a
-    /// tie, one that was measured at its own step goes first, and then the one that was stored first.
+    /// tie, one that was measured at its own step goes first, then one under its run's own name, and then the one that was stored first.
     pub fn ranked<'a>(
         &self,
         among: impl IntoIterator<Item = &'a Held>,
@@ -46,7 +46,10 @@ impl State {
     ) -> Vec<&'a Held> {
         let mut scored = Vec::from_iter(among.into_iter().filter_map(|held| {
             let metric = held.metric(&goal.metric)?;
-            let order = (metric.earlier_step.is_some(), held.stored_in, held.version.number);
+            let is_aside =
+                held.version.capture.as_ref().is_some_and(|own| own.run != held.version.name);
+            let order =
+                (metric.earlier_step.is_some(), is_aside, held.stored_in, held.version.number);
             let is_sound = held.version.nans() == 0 && self.can_stand(&held.version);
             is_sound.then(|| (goal.cost(metric.value), order, held))
         }));

@@ -23,7 +23,10 @@ impl State {
         let mut attempts =
             self.runs.get(&capture.run)?.attempts.range(..=capture.attempt).map(|(_, own)| own);
         // An attempt also stores what it finds in the output folder, which it did not write.
-        let unwatched = version.checkpoint.as_ref().filter(|record| record.numbering.is_none());
+        let unwatched = version
+            .checkpoint
+            .as_ref()
+            .filter(|record| record.was_found || record.numbering.is_none());
         let written = unwatched.and_then(|record| record.written);
         attempts.rfind(|attempt| written.is_none_or(|written| attempt.started <= written))
     }

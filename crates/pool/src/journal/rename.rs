@@ -73,9 +73,10 @@ impl Renaming {
     fn follow_run(&self, run: &mut Run) {
         for attempt in run.attempts.values_mut() {
             if let Some(new) = self.name(&attempt.run) {
+                run.is_removed =
+                    self.is_removal || run.is_removed && new.as_str().contains(REMOVED);
                 let old = std::mem::replace(&mut attempt.run, new);
                 attempt.first_name.get_or_insert(old);
-                run.is_removed = self.is_removal;
             }
             if let Some(mut origin) = attempt.origin() {
                 self.follow(&mut origin);
@@ -118,6 +119,7 @@ impl State {
             moved.push((new, history));
         }
         self.names.extend(moved);
+        self.renamings.insert(head, renaming.clone());
         for (name, mut run) in std::mem::take(&mut self.runs) {
             renaming.follow_run(&mut run);
             self.runs.insert(renaming.name(&name).unwrap_or(name), run);
@@ -126,6 +128,12 @@ impl State {
             .values_mut()
             .flat_map(|lease| &mut lease.reading)
             .for_each(|id| renaming.follow(id));
+    }
+
+    /// What has become of the name that something had at an entry.
+    pub fn name_now(&self, name: &Name, entry: u64) -> Name {
+        let later = self.renamings.range(entry.saturating_add(1)..).map(|(_, renaming)| renaming);
+        later.fold(name.clone(), |name, renaming| renaming.name(&name).unwrap_or(name))
     }
 
     /// What the last run that was removed under this name is called now, while its trash lasts.
@@ -139,10 +147,10 @@ impl State {
         Some(numbered.max()?.1)
     }
 
-    /// The name that a removed run had.
-    pub fn name_before_removal(&self, run: &Name) -> Option<Name> {
-        let (name, _) = run.as_str().rsplit_once(REMOVED)?;
-        name.parse().ok().filter(|name| self.removed_as(name) == Some(run))
+    /// The name that a removed run had, and the entry that removed it.
+    pub fn removal_of(&self, run: &Name) -> Option<(Name, u64)> {
+        let (name, entry) = run.as_str().rsplit_once(REMOVED)?;
+        name.parse().ok().filter(|name| self.removed_as(name) == Some(run)).zip(entry.parse().ok())
     }
 
     fn holds_within(&self, name: &Name) -> bool {

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 use tender_storage::AfterDelete;
 
+use super::Renaming;
 use super::entry::{Entry, Features, Op, Sealed};
 use crate::{
     Attempt, Capture, Error, LeaseId, Name, Note, ObjectId, Ordinals, Ref, Report, Result,
@@ -40,6 +41,8 @@ pub struct State {
     pub shelves: BTreeMap<ShelfId, Arc<Shelf>>,
     pub names: BTreeMap<Name, History>,
     pub runs: BTreeMap<Name, Run>,
+    /// By entry, for those who know a run by an earlier name.
+    pub(crate) renamings: BTreeMap<u64, Renaming>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

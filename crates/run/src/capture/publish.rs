@@ -266,7 +266,10 @@ impl<'a> Publisher<'a> {
                     ))
                 });
                 match piece {
-                    Ok(piece) => ended.pieces.push((path.clone(), piece)),
+                    Ok(mut piece) => {
+                        piece.checkpoint.iter_mut().for_each(|(_, record)| record.was_found = true);
+                        ended.pieces.push((path.clone(), piece))
+                    }
                     Err(error) => {
                         self.backlog.lose(
                             path.clone(),

@@ -11,7 +11,7 @@ use super::brake::Brake;
 use super::output::Output;
 use super::run_lease::RunLease;
 use super::settled::{Settled, Standing};
-use super::spool::{Record, Spool, spooled};
+use super::spool::{Record, Spool, Spooled, record_in, spooled};
 use super::storer::Storer;
 use crate::capture::capturer::Capturer;
 use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT};
@@ -60,6 +60,16 @@ impl Orphan<'_> {
             Some(seat) if seat.node.index > 0 => Ok(()),
             _ => self.finish_whole(site, backlog, with_output),
         }?;
+        let state = pool.state();
+        if state.runs.get(&record.run).is_some_and(|run| run.is_removed) {
+            let own = state
+                .names_under(record.run.as_str())
+                .filter(|(name, _)| name.is_within(&record.run));
+            pool.remove(
+                &Vec::from_iter(own.flat_map(|(_, history)| history.live().cloned())),
+                false,
+            )?;
+        }
         // The job that has the folder now will store what is in it.
         claim.err().iter().for_each(|_| {
             observer.warn(&format!(
@@ -219,14 +229,16 @@ pub(crate) fn flush_all_but(
     observer: &dyn Observer,
 ) -> Result<usize> {
     let (location, mut finished) = (pool.location().to_string(), 0);
-    for found in spooled(spools)
-        .iter()
-        .filter(|found| found.pool == location && run.is_none_or(|run| found.run == *run))
-    {
+    let is_wanted = |found: &&Spooled| {
+        let now = || record_in(&found.folder).map(|record| record.run_now(&pool.state()));
+        found.pool == location
+            && run.is_none_or(|run| found.run == *run || now().as_ref() == Some(run))
+    };
+    for found in spooled(spools).iter().filter(is_wanted) {
         let Some(spool) = Spool::lock(&found.folder)?.filter(|spool| !spool.is_elsewhere()) else {
             continue;
         };
-        let Some(record) = &spool.record() else { continue };
+        let Some(record) = &spool.renamed_record(&pool.state())? else { continue };
         if record.pool != pool.state().pool {
             observer.warn(&format!(
                 "{} is left alone: it is for a pool that was at {location} before this one",

@@ -37,6 +37,13 @@ impl RunLease {
     fn renewed(&self) -> Result<Arc<Lease>> {
         let (state, mut lease) = (self.pool.state(), self.lease.lock());
         if !state.leases.contains_key(&lease.id()) && lease.id().0 <= state.head {
+            let now = state.name_now(&self.run, lease.id().0);
+            if now != self.run {
+                return Err(Error::Refused(format!(
+                    "{} was taken for dead and is now {now}; `tender flush` stores the rest there",
+                    self.run
+                )));
+            }
             *lease = Arc::new(match &self.shared {
                 Some((purpose, node)) => self.pool.share_lease(purpose, &self.run, *node),
                 None => self.pool.open_run_lease(&self.run),

@@ -47,9 +47,16 @@ pub(crate) struct Record {
     pub(crate) restore_micros: u64,
     /// Written when the job ends.
     pub(crate) report: Option<Report>,
+    /// If its run has been renamed, the entry as of which `run` is its name.
+    #[serde(default)]
+    pub(crate) named_in: u64,
 }
 
 impl Record {
+    pub(crate) fn run_now(&self, state: &tender_pool::State) -> Name {
+        state.name_now(&self.run, self.named_in.max(self.lease.0))
+    }
+
     pub(crate) fn inputs(&self, state: &tender_pool::State) -> Vec<tender_pool::Input> {
         let attempt = state.runs.get(&self.run).and_then(|run| run.attempts.get(&self.attempt));
         attempt.map(|attempt| attempt.inputs.clone()).unwrap_or_default()
@@ -124,7 +131,24 @@ impl Spool {
     }
 
     pub(crate) fn record(&self) -> Option<Record> {
-        read_json(&self.folder.join(RECORD))
+        record_in(&self.folder)
+    }
+
+    /// Its record, having given it and the captures their run's present name. Another run may have the old one.
+    pub(crate) fn renamed_record(&self, state: &tender_pool::State) -> Result<Option<Record>> {
+        let Some(mut record) = self.record() else { return Ok(None) };
+        let (old, new) = (record.run.clone(), record.run_now(state));
+        if old == new || record.pool != state.pool {
+            return Ok(Some(record));
+        }
+        for mut held in self.held().into_iter().filter(|held| held.capture.run == old) {
+            held.name = state.name_now(&held.name, record.named_in.max(record.lease.0));
+            held.capture.run = new.clone();
+            held.seal();
+        }
+        record.report.iter_mut().for_each(|report| report.run = new.clone());
+        (record.run, record.named_in) = (new, state.head);
+        self.write_record(&record).map(|()| Some(record))
     }
 
     pub(crate) fn write_record(&self, record: &Record) -> Result<()> {
@@ -162,6 +186,10 @@ fn mount_of(path: &Path) -> Option<(u64, u64)> {
     Some((fs::metadata(path).ok()?.dev(), mount))
 }
 
+pub(super) fn record_in(spool: &Path) -> Option<Record> {
+    read_json(&spool.join(RECORD))
+}
+
 fn held_in(spool: &Path) -> Vec<Held> {
     let folders = fs::read_dir(spool.join(CAPTURES))
         .into_iter()
@@ -191,7 +219,7 @@ pub struct Spooled {
 /// Every spool on this machine, oldest attempt first. It takes no lock.
 pub fn spooled(spools: &Path) -> Vec<Spooled> {
     let describe = |folder: PathBuf| {
-        let (record, held): (Record, _) = (read_json(&folder.join(RECORD))?, held_in(&folder));
+        let (record, held): (Record, _) = (record_in(&folder)?, held_in(&folder));
         Some(Spooled {
             folder,
             pool: record.location,

@@ -9,7 +9,7 @@ use tender_pool::Result;
 
 use super::torch::Saved;
 use crate::files::{Files, beside};
-use crate::names::Table;
+use crate::tables::{self, Table};
 use crate::weight::{Part, elements};
 use crate::{Choice, Weight};
 
@@ -80,12 +80,14 @@ fn plan(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Option<(Vec<We
             "is not the index of a distributed checkpoint, or lists more than 500,000 pieces",
         );
     };
-    let Some(table) = choice.model(files, path, tables(items, attribute("planner_data")))? else {
+    let (keys, tensors) =
+        tables::model(files, path, choice.key, tables_in(items, attribute("planner_data")))?;
+    if tensors.is_empty() {
         return Ok(None);
-    };
+    }
     let is_lightning =
-        table.keys == ["state_dict"] && files.paths().any(|own| own == beside(path, "meta.pt"));
-    let wanted = choice.select(files, table.tensors, is_lightning)?;
+        keys == ["state_dict"] && files.paths().any(|own| own == beside(path, "meta.pt"));
+    let wanted = choice.select(files, tensors, is_lightning)?;
 
     let mut stored =
         HashMap::<_, _>::from_iter(wanted.iter().map(|(_, (fqn, _))| (*fqn, HashMap::new())));
@@ -122,7 +124,7 @@ fn plan(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Option<(Vec<We
 }
 
 /// `plans` has, for each flat name, the keys that led to it in the saved dictionary.
-fn tables<'a>(items: Node<'a>, plans: Option<Node<'a>>) -> Vec<Table<'a, (&'a str, Node<'a>)>> {
+fn tables_in<'a>(items: Node<'a>, plans: Option<Node<'a>>) -> Vec<Table<'a, (&'a str, Node<'a>)>> {
     let plans = plans
         .into_iter()
         .flat_map(Node::entries)

@@ -12,7 +12,7 @@ use tender_layouts::{Holds, holds};
 use tender_pool::{Error, Result};
 
 use crate::files::{Files, beside, split};
-use crate::names::is_optimizers;
+use crate::tables::{is_optimizers, is_parameter};
 use crate::{Choice, Weight};
 
 /// More files that might each be the model are not looked into.
@@ -24,11 +24,11 @@ enum Format {
     SafetensorsIndex,
     /// Named as `save_pretrained` names a model in one file.
     SafetensorsModel,
-    Safetensors,
     TorchIndex,
     TorchModel,
     Dcp,
     Zero,
+    Safetensors,
     Torch,
 }
 
@@ -54,7 +54,7 @@ fn format_of(path: &str) -> Option<Format> {
         "safetensors" if is_model => Format::SafetensorsModel,
         "safetensors" => Format::Safetensors,
         "pt" if stem.ends_with("model_states") => Format::Zero,
-        "bin" if is_model => Format::TorchModel,
+        "bin" | "pt" | "pth" | "ckpt" if is_model => Format::TorchModel,
         "pt" | "pth" | "ckpt" | "bin" | "tar"
             if !NOT_WEIGHTS.iter().any(|start| name.starts_with(start)) =>
         {
@@ -64,63 +64,129 @@ fn format_of(path: &str) -> Option<Format> {
     })
 }
 
-/// The tensors, and the path of the file that led to them.
+type Found<'a> = (Format, &'a str);
+
+/// The files that might each lead to a model.
+fn candidates<'a>(files: &'a Files, from: Option<&str>) -> Vec<Found<'a>> {
+    // A script may give its checkpoint any name.
+    let only = files.paths().next().filter(|_| from.is_none() && files.version.files == 1);
+    if let Some(path) = files.paths().find(|path| Some(*path) == from).or(only) {
+        return vec![(format_of(path).unwrap_or(Format::Torch), path)];
+    }
+    let is_inside = |path: &&str| {
+        from.is_none_or(|from| path.strip_prefix(from).is_some_and(|rest| rest.starts_with('/')))
+    };
+    let mut found = Vec::from_iter(
+        files.paths().filter(is_inside).filter_map(|path| Some((format_of(path)?, path))),
+    );
+    // The shards of an index, and the ranks of a DeepSpeed save, are one model.
+    let indexed = found
+        .iter()
+        .filter(|(format, _)| matches!(format, Format::SafetensorsIndex | Format::TorchIndex));
+    let indexed = BTreeSet::from_iter(indexed.map(|(_, path)| split(path).0));
+    found.retain(|(_, path)| !(is_shard(path) && indexed.contains(split(path).0)));
+    found
+        .dedup_by_key(|(format, path)| if *format == Format::Zero { split(path).0 } else { *path });
+    found
+}
+
+fn is_shard(path: &str) -> bool {
+    let name = split(path).1;
+    name.contains("-of-0") && !name.contains("00001-of-00001")
+}
+
+fn tensors_of(
+    files: &Files,
+    (format, path): Found<'_>,
+    choice: &Choice<'_>,
+) -> Result<Option<Vec<Weight>>> {
+    if is_shard(path) && choice.from != Some(path) {
+        return files.refuse(path, "is one of several shards, and their index is missing");
+    }
+    match format {
+        Format::SafetensorsIndex | Format::TorchIndex => indexed(files, path, choice).map(Some),
+        Format::SafetensorsModel | Format::Safetensors => {
+            safetensors::alone(files, path, choice).map(Some)
+        }
+        Format::Dcp => dcp::tensors(files, path, choice),
+        Format::Zero => zero::tensors(files, path, choice).map(Some),
+        Format::Torch | Format::TorchModel => torch::tensors(files, path, choice),
+    }
+}
+
+/// The tensors, and the path of the file that led to them. That is the model nearest to the top.
 pub(crate) fn find(files: &Files, choice: &Choice<'_>) -> Result<(String, Vec<Weight>)> {
     let from = choice
         .from
         .map(|from| from.trim_start_matches("./").trim_matches('/'))
         .filter(|from| !["", "."].contains(from));
-    let is_inside = |path: &&str| {
-        from.is_none_or(|from| path.strip_prefix(from).is_some_and(|rest| rest.starts_with('/')))
+    let (version, mut found) = (&files.version, candidates(files, from));
+    if choice.key.is_some() {
+        found.retain(|(format, _)| {
+            matches!(format, Format::Dcp | Format::Zero | Format::Torch | Format::TorchModel)
+        });
+    }
+    let depth = |path: &str| path.matches('/').count();
+    // In one folder, the likeliest format is taken. A file of any name counts beside others only if it has layers.
+    let is_outdone = |own: &Found<'_>, found: &[Found<'_>]| {
+        found.iter().any(|other| split(other.1).0 == split(own.1).0 && other.0 < own.0)
     };
-    let rank = |(format, path): &(Format, &str)| {
-        (*format == Format::Torch, path.matches('/').count(), *format)
-    };
-    let mut found = Vec::from_iter(
-        files.paths().filter(is_inside).filter_map(|path| Some((format_of(path)?, path))),
+    let mut rivals = Vec::from_iter(
+        found.iter().copied().take(TRIED_MAX * TRIED_MAX).filter(|own| !is_outdone(own, &found)),
     );
-    // A script may give its checkpoint any name.
-    let only = files.paths().next().filter(|_| from.is_none() && files.version.files == 1);
-    if let Some(path) = files.paths().find(|path| Some(*path) == from).or(only) {
-        found = vec![(format_of(path).unwrap_or(Format::Torch), path)];
-    }
-    let best = found.iter().map(rank).min();
-    found.retain(|own| Some(rank(own)) == best);
-    // The ranks of a DeepSpeed save are one model.
-    found
-        .dedup_by_key(|(format, path)| if *format == Format::Zero { split(path).0 } else { *path });
-    let mut mapped = Vec::new();
-    let is_tried = found.len() == 1
-        || found.len() <= TRIED_MAX && found.iter().all(|(format, _)| *format == Format::Torch);
-    for &(format, path) in found.iter().filter(|_| is_tried) {
-        let tensors = match format {
-            Format::SafetensorsIndex | Format::TorchIndex => Some(indexed(files, path, choice)?),
-            Format::SafetensorsModel | Format::Safetensors => {
-                Some(safetensors::alone(files, path, choice)?)
+    if (2..=TRIED_MAX).contains(&rivals.len()) {
+        let whole = Choice { key: choice.key, ..Choice::default() };
+        let has_layers = |own: Found<'_>| -> Result<bool> {
+            match tensors_of(files, own, &whole) {
+                Err(Error::Refused(_)) => Ok(choice.key.is_none()),
+                tensors => {
+                    Ok(tensors?.into_iter().flatten().any(|weight| is_parameter(&weight.name)))
+                }
             }
-            Format::Dcp => dcp::tensors(files, path, choice)?,
-            Format::Zero => Some(zero::tensors(files, path, choice)?),
-            Format::Torch | Format::TorchModel => torch::tensors(files, path, choice)?,
         };
-        mapped.extend(tensors.map(|tensors| (path.to_owned(), tensors)));
+        let is_sure = |format: Format| format < Format::Safetensors && choice.key.is_none();
+        let nearest =
+            rivals.iter().filter(|(format, _)| is_sure(*format)).map(|(_, path)| depth(path)).min();
+        rivals.retain(|(_, path)| nearest.is_none_or(|nearest| depth(path) <= nearest));
+        let kept = files
+            .map(rivals.clone(), |own| Ok((is_sure(own.0) || has_layers(own)?).then_some(own)))?;
+        let kept = Vec::from_iter(kept.into_iter().flatten());
+        rivals = if kept.is_empty() { rivals } else { kept };
     }
-    let version = &files.version;
-    match mapped.pop() {
-        Some(one) if mapped.is_empty() => Ok(one),
-        None if is_tried => {
-            let place = from.map_or(version.to_string(), |from| format!("{from} in {version}"));
-            Err(Error::Missing(format!(
-                "{place} has no weights in safetensors, torch.save, DCP or DeepSpeed files; `tender files {version}` lists what it has"
-            )))
-        }
+    let nearest = rivals.iter().map(|(_, path)| depth(path)).min();
+    rivals.retain(|(_, path)| Some(depth(path)) == nearest);
+    let some =
+        |all: &[Found<'_>]| Vec::from_iter(all.iter().take(6).map(|(_, path)| *path)).join(", ");
+    let tensors = match rivals[..] {
+        [] => None,
+        [one] => tensors_of(files, one, choice)?.map(|tensors| (one.1, tensors)),
         _ => {
-            let paths = Vec::from_iter(found.iter().take(6).map(|(_, path)| *path)).join(", ");
-            Err(Error::Refused(format!(
-                "{version} has {} sets of weights, such as {paths}; choose one with --from",
-                found.len()
-            )))
+            return Err(Error::Refused(format!(
+                "{version} has {} sets of weights, such as {}; choose one with --from",
+                rivals.len(),
+                some(&rivals)
+            )));
         }
+    };
+    let Some((path, tensors)) = tensors else {
+        let place = from.map_or(version.to_string(), |from| format!("{from} in {version}"));
+        let formats = if choice.key.is_some() { "under keys, as in" } else { "in safetensors," };
+        return Err(Error::Missing(format!(
+            "{place} has no weights {formats} torch.save, DCP or DeepSpeed files; `tender files {version}` lists what it has"
+        )));
+    };
+    // The others are copies of the model in another format, or a trainer's own state.
+    found.retain(|(format, other)| {
+        let is_elsewhere = split(other).0 != split(path).0;
+        *other != path && (*format == Format::Safetensors || *format < Format::Dcp && is_elsewhere)
+    });
+    if !found.is_empty() {
+        files.reader.warn(&format!(
+            "the weights are those of {path} in {version}, without {}; --from chooses others",
+            some(&found)
+        ));
     }
+    Ok((path.into(), tensors))
 }
 
 /// Those of the shards that `save_pretrained` lists in an index.

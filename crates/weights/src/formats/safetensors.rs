@@ -74,10 +74,6 @@ impl Header {
 }
 
 pub(super) fn alone(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Vec<Weight>> {
-    let is_shard = path.contains("-of-0") && !path.contains("00001-of-00001");
-    if is_shard && choice.from != Some(path) {
-        return files.refuse(path, "is one of several shards, and their index is missing");
-    }
     let header = Header::read(files, path)?;
     let names = header.tensors.keys().map(|name| (name.as_str(), name.as_str()));
     header.weights(files, choice.select(files, names.collect(), false)?)

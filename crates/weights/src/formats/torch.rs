@@ -8,12 +8,14 @@ use tender_codec::{Node, Pickle, ReadAt, TorchArchive, View};
 use tender_pool::Result;
 
 use crate::files::{File, Files};
-use crate::names::Table;
+use crate::tables::{self, Table, is_model_key};
 use crate::weight::{Part, Side, elements};
 use crate::{Choice, Weight};
 
 /// No script keeps its model under more keys than this.
 const DEPTH_MAX: usize = 4;
+/// What `expand` makes costs nothing to save, and may be of any size.
+const EXPANDED_BYTES_MAX: u64 = 1 << 30;
 
 /// An archive, which may be only a part of its file.
 pub(super) struct Saved<'a> {
@@ -62,6 +64,13 @@ impl<'a> Saved<'a> {
         else {
             return self.files.refuse(what(), "has no data");
         };
+        let size = view.shape.iter().product::<u64>() * view.dtype.bytes;
+        if size > (bytes.end - bytes.start).max(EXPANDED_BYTES_MAX) {
+            return self.files.refuse(
+                what(),
+                format_args!("is a view that repeats a few values over {size} bytes"),
+            );
+        }
         // A stride means nothing, and may be anything, where there is no step to take.
         let is_empty = bytes.is_empty();
         let side = |(&size, &stride): (&u64, &u64)| Side {
@@ -107,16 +116,18 @@ pub(super) fn tensors_in(mapping: Node<'_>) -> Vec<(&str, Node<'_>)> {
     entries.filter(is_weight).collect()
 }
 
-fn tables(top: Node<'_>) -> Vec<Table<'_, Node<'_>>> {
+fn tables_in(top: Node<'_>) -> Vec<Table<'_, Node<'_>>> {
     let (mut tables, mut waiting, mut seen) =
         (Vec::new(), VecDeque::from([(Vec::new(), top)]), BTreeSet::new());
     while let Some((keys, mapping)) = waiting.pop_front() {
-        for (key, value) in mapping.entries().filter(|_| keys.len() < DEPTH_MAX) {
-            let is_optimizer = value.get("param_groups").is_some();
-            if let Some(key) = key.text().filter(|_| {
-                !is_optimizer && value.entries().next().is_some() && seen.insert(value.identity())
-            }) {
-                waiting.push_back(([&keys[..], &[key.to_owned()]].concat(), value));
+        let named =
+            mapping.entries().filter_map(|(key, value)| Some((key.text()?.to_owned(), value)));
+        let numbered = mapping.items().enumerate().map(|(at, value)| (at.to_string(), value));
+        for (key, value) in named.chain(numbered).filter(|_| keys.len() < DEPTH_MAX) {
+            let holds_more = value.entries().next().is_some()
+                || value.items().any(|item| item.entries().next().is_some());
+            if holds_more && value.get("param_groups").is_none() && seen.insert(value.identity()) {
+                waiting.push_back(([&keys[..], &[key]].concat(), value));
             }
         }
         let tensors = tensors_in(mapping);
@@ -140,11 +151,15 @@ pub(super) fn tensors(
     let saved = Saved::open(files, path)?;
     let pickle = saved.pickle()?;
     let top = pickle.top();
-    let mut values = top.entries().map(|(_, value)| value).chain([top]);
-    let module = values.find(|value| value.attribute("_parameters").is_some());
-    let table = choice.model(files, path, tables(top))?;
+    let (keys, tensors) = tables::model(files, path, choice.key, tables_in(top))?;
+    let is_the_model = |key: Node<'_>| {
+        keys.is_empty()
+            || key.text().is_some_and(is_model_key) && !keys.iter().any(|own| is_model_key(own))
+    };
+    let mut values =
+        top.entries().filter(|(key, _)| is_the_model(*key)).map(|(_, value)| value).chain([top]);
     if let Some(module) =
-        module.filter(|_| table.as_ref().is_none_or(|table| table.keys.is_empty()))
+        values.find(|value| value.attribute("_parameters").is_some() && choice.key.is_none())
     {
         let class = module.class().unwrap_or("module");
         return files.refuse(
@@ -152,9 +167,10 @@ pub(super) fn tensors(
             format_args!("holds a whole pickled {class}; save its state_dict() instead"),
         );
     }
-    table
-        .map(|table| saved.weights(choice.select(files, table.tensors, is_lightning(top))?))
-        .transpose()
+    if tensors.is_empty() {
+        return Ok(None);
+    }
+    saved.weights(choice.select(files, tensors, is_lightning(top))?).map(Some)
 }
 
 /// Each is given by its final name and its saved one.

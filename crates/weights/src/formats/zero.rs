@@ -38,6 +38,17 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
             "is a part of a tensor-, pipeline- or expert-parallel model, which Tender cannot join",
         );
     }
+    let is_stage_3 = split(path).1.starts_with("zero_pp_rank_");
+    match choice.key.filter(|key| *key != "module") {
+        Some(_) if is_stage_3 => {
+            return files
+                .refuse(path, "has only one rank's share of its other keys; leave out --key");
+        }
+        Some(_) => {
+            return super::torch::tensors(files, path, choice).map(Option::unwrap_or_default);
+        }
+        None => {}
+    }
     let saved = Saved::open(files, path)?;
     let pickle = saved.pickle()?;
     let top = pickle.top();
@@ -47,7 +58,7 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
     {
         return files.refuse(path, "does not hold a whole model");
     }
-    if !split(path).1.starts_with("zero_pp_rank_") {
+    if !is_stage_3 {
         return saved.weights(choice.select(files, module, is_lightning(top))?);
     }
 

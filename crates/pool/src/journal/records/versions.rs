@@ -230,6 +230,9 @@ pub struct Checkpoint {
     /// `None` if no job was watched writing it.
     #[serde(default)]
     pub numbering: Option<Numbering>,
+    /// Whether its attempt found it in the output folder, and did not see it saved.
+    #[serde(default)]
+    pub was_found: bool,
 }
 
 /// What binds the checkpoints and output files that a job wrote together. Each of them has it.
