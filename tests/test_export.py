@@ -548,3 +548,12 @@ def test_no_file_is_taken_for_the_model_in_silence(tender, paths, options, outco
 def test_a_view_of_absurd_size_is_refused(tender):
     put(tender, {"a.weight": torch.ones(1).expand(2**25, 2**25)})
     assert "a.weight" in refusal(tender)
+
+
+def test_tied_weights_stay_tied_in_memory(tender, tensors):
+    shared = torch.randn(4, 4)
+    put(tender, {"embed.weight": shared, "head.weight": shared, "other.weight": shared.clone()})
+    addresses = [tensor.data_ptr() for tensor in tensors(RUN).values()]
+    assert addresses[0] == addresses[1] != addresses[2]
+    with pytest.raises(package.NotFound, match=r"such as embed\.weight"):
+        tensors(RUN, only="lm_head.*")

@@ -28,7 +28,7 @@ def test_a_sweep_is_ranked_by_the_best_checkpoint_of_each_run(tender):
     assert "score:min or score:max" in tender("ls", "sweep/", "--sort", "score", status=2).stderr
 
     page = tender("report", "sweep/", "-o", "-").stdout
-    assert page.index("sweep/b@3") < page.index("sweep/a@2") < page.index("sweep/c@2")
+    assert page.index(">0.4000<") < page.index(">0.5000<") < page.index(">0.8500<")
     tender("rm", "sweep/a@1", "--now")
     page = tender("report", "sweep/a", "-o", "-").stdout
     assert page.count('class="dot') == 2 and 'title="sweep/a@2, step 20: 0.5000"' in page
@@ -46,6 +46,8 @@ def test_best_is_a_ref_for_every_command(tender):
     tender(*jobs.run("--data", f"{best}:model", "--stage", name="next"), "true")
     assert tender.json("show", best)["used_by_runs"] == ["next"]
     assert tender("tag", best, "chosen").stdout == "sweep/b@chosen is sweep/b@3\n"
+    tender("rm", "sweep/c@1")
+    assert "not in the trash" in tender("undelete", best, status=1).stderr
     tender("rm", best)
     assert ref_of(tender, best) == "sweep/a@2"
     assert "sweep/@best=eval_loss" in tender("show", "sweep@best=eval_loss", status=1).stderr
@@ -124,6 +126,7 @@ def test_notes_replace_scores_add_messages_and_outlast_a_strip_and_a_copy(tender
         (["--metric", "acc"], 2, "NAME=VALUE"),
         (["--metric", "acc=0,9"], 2, "plain number"),
         (["--metric", "acc=nan"], 1, "finite"),
+        (["--metric", "a=1,b=2"], 2, "--metric for each"),
         (["--metric", "=1"], 1, "name"),
         (["-m", "x" * 5000], 1, "4096 bytes"),
     ],
@@ -153,6 +156,8 @@ def test_a_rule_keeps_the_best_of_a_sweep_and_what_an_unfinished_run_needs(tende
         "other": [(10, True), (20, True)],
     }
     assert tender("tidy").stdout == "nothing to tidy\n"
+    # A run whose best has been pruned is still ranked by it.
+    assert ">0.8500<" in tender("report", "sweep/", "-o", "-").stdout
 
 
 def test_a_run_drops_its_optimizer_state_as_it_finishes_and_not_before(tender):
@@ -196,10 +201,12 @@ def test_watch_gives_each_checkpoint_once_and_carries_on(tender):
     train(tender, "sweep/a", {10: 0.9, 20: 0.5}, status=1)
     tender("put", write(tender.folder / "data", {"a": "a"}), "sweep/data")
     assert tender("watch", "sweep/", "--once").stdout == "sweep/a@1\nsweep/a@2\n"
+    assert tender("watch", "sweep", "--once").stdout == "sweep/a@1\nsweep/a@2\n"
     assert tender("watch", "sweep/a", "--once", "--new-only").stdout == ""
     apply_rule(tender, 'keep_optimizer = "last=1"')
     train(tender, "sweep/a", {30: 0.4})
-    [newest] = [one["ref"] for one in stored(tender, "sweep/a") if not one["stripped"]]
+    assert stored(tender, "sweep/a")[0]["stripped"]
+    newest = ref_of(tender, "sweep/a@step=30")
     for name in ("sweep/", "sweep/a"):
         assert tender("watch", name, "--once").stdout == f"{newest}\n"
         assert tender("watch", name, "--once").stdout == ""

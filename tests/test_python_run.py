@@ -31,6 +31,7 @@ with tender.run("nb", out="out", data={"set": "data"}, keep="last=2", gpus="2xH1
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
         torch.save(state, f"out/step-{step}.pt")
     print(tender.put("out/step-4.pt", "final").ref)
+assert open("data/rows").read() == "rows"
 assert torch.save is save and "TENDER_RUN" not in os.environ
 print(run.bill()["attempts"])
 """
@@ -49,7 +50,7 @@ def python(tender, code, *arguments, status=0):
 def test_a_block_is_captured_resumed_and_billed_like_a_job(tender):
     tender("put", write(tender.folder / "source", {"rows": "rows"}), "set")
     assert python(tender, NOTEBOOK, "die", status=-signal.SIGKILL).stdout == "1 None 0 rows\n"
-    wait_until(lambda: "failed" in tender("status", "nb").stdout, "the attempt to end")
+    wait_until(lambda: "preempted" in tender("status", "nb").stdout, "the attempt to end")
     wait_until(lambda: not any(tender.home.rglob("spool/*/*")), "the command to end")
     assert jobs.stored_steps(tender, "nb") == [1, 2]
 
@@ -79,7 +80,7 @@ def attempt(name, fault=None):
                 raise fault
         print("attempt", run.attempt)
     except BaseException as error:
-        print(type(error).__name__, "--again" in str(error))
+        print(type(error).__name__, "again=True" in str(error))
 
 for case in [("a", KeyError()), ("a", KeyboardInterrupt()), ("a",), ("a",), ("b",)]:
     attempt(*case)
@@ -88,6 +89,19 @@ for case in [("a", KeyError()), ("a", KeyboardInterrupt()), ("a",), ("a",), ("b"
         *("KeyError False", "KeyboardInterrupt False", "attempt 3", "Error True", "attempt 1")
     ]
     assert tender("cat", "b/output", "log").stdout == "b"
+
+
+def test_a_block_that_stops_for_a_signal_has_not_finished(tender):
+    code = """
+import os, signal, sys, tender
+for handler in (lambda *_: None, lambda *_: sys.exit()):
+    with tender.run("a", out="out"):
+        signal.signal(signal.SIGTERM, handler)
+        os.kill(os.getpid(), signal.SIGTERM)
+"""
+    python(tender, code)
+    [run] = tender.json("status", "a")
+    assert (run["attempt"], run["state"]) == (2, "preempted")
 
 
 def test_a_file_that_the_block_still_has_open_is_not_taken_for_a_checkpoint(tender):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from support import jobs
 from support.command import Tender
 from support.jobs import stored, stored_steps
@@ -90,8 +90,9 @@ class Arguments:
         vars(self).update(values)
 
 
-def test_diff_names_metrics_config_keys_and_tensors(tender):
-    large, small = torch.randn(100, 100), torch.randn(3)
+@pytest.mark.parametrize("kind, side", [("model", 40), ("checkpoint", 400)])
+def test_diff_names_metrics_config_keys_and_tensors(tender, kind, side):
+    large, small = torch.randn(side, side), torch.randn(3)
     same = {"same.large": large, "same.small": small}
     old = same | {"large": large + 1, "small": small + 1, "cast": small + 2, "gone": small + 3}
     new = same | {"large": large + 2, "small": small - 1, "cast": small.half(), "new": small + 3}
@@ -101,7 +102,17 @@ def test_diff_names_metrics_config_keys_and_tensors(tender):
         save_file(weights, folder / "model.safetensors")
         arguments = Arguments(learning_rate=rate, bf16=True, hub_token=f"secret-{number}")
         torch.save(arguments, folder / "training_args.bin")
-        tender("put", folder, "net", "--metric", f"acc=0.{number}", "--metric", "same=1")
+        tender(
+            "put",
+            folder,
+            "net",
+            "--kind",
+            kind,
+            "--metric",
+            f"acc=0.{number}",
+            "--metric",
+            "same=1",
+        )
     details = tender.json("diff", "net@1", "net@2", "--details")
     assert details["metrics"] == [{"name": "acc", "old": 0.1, "new": 0.2}]
     assert details["config"] == [
@@ -134,6 +145,8 @@ WEIGHTS = jobs.safetensors_file(0)
             {"model.pt": jobs.torch_file({}, 0), "optimizer.pt": jobs.torch_file({}, 1)},
             "checkpoint",
         ),
+        ({"net.safetensors": save({"fc.weight": torch.ones(2)})}, "model"),
+        ({"embeddings.safetensors": WEIGHTS}, "dataset"),
         ({"config.json": "{}", "train.jsonl": "{}"}, "dataset"),
         ({"config.json": "{}", "0001.safetensors": WEIGHTS}, "dataset"),
         ({"train.bin": "tokens", "val.bin": "tokens"}, "dataset"),

@@ -1,6 +1,8 @@
 import builtins
 import io
 import json
+import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -42,7 +44,15 @@ def _version(text: str) -> Version:
 
 
 def _scores(metrics: Mapping[str, SupportsFloat] | None) -> builtins.list[tuple[str, float]]:
+    if not isinstance(metrics, Mapping | None):
+        raise TypeError('metrics are a dictionary, as in {"accuracy": 0.9}; text goes in message=')
     return [(name, float(value)) for name, value in (metrics or {}).items()]
+
+
+def notebook() -> builtins.list[str]:
+    """The notebook that this process is the kernel of, if Jupyter has said."""
+    path = os.environ.get("JPY_SESSION_NAME")
+    return [path] if path and "ipykernel" in sys.modules else []
 
 
 def _texts(given: str | Version | Iterable[str | Version]) -> builtins.list[str]:
@@ -138,7 +148,7 @@ def cost(run: str, *, pool: StrPath | None = None) -> dict[str, Any]:
 def watch(
     name: str,
     *,
-    id: str = "",
+    id: str | None = None,
     once: bool = False,
     until_done: bool = False,
     new_only: bool = False,
@@ -147,10 +157,12 @@ def watch(
 ) -> Iterator[Version]:
     """Yields each checkpoint of a run, or of `"sweep/"`, once, and waits for more.
 
-    A checkpoint counts as done when the loop asks for the next. A later watch with the same `id`
-    carries on from there. `once` ends with what is stored now, and `until_done` with the runs.
+    A checkpoint counts as done when the loop asks for the next. A later watch with the same `id`,
+    which is by default this script or notebook, carries on from there.
+    `once` ends with what is stored now, and `until_done` with the runs.
     """
-    watched = _pools.handle(pool).watch(name, id, new_only)
+    own = "python " + os.path.abspath([*notebook(), *sys.argv, ""][0])
+    watched = _pools.handle(pool).watch(name, own if id is None else id, new_only)
     try:
         while True:
             if found := watched.poll(once):

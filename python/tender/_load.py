@@ -64,8 +64,9 @@ def tensors(
             loaded[name] = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
     choice = (file, key, strip_prefix, _texts(only or ()))
-    _pools.handle(pool).tensors(str(ref), choice, None if is_on_host else _BATCH_BYTES, take)
-    return loaded
+    batch_bytes = None if is_on_host else _BATCH_BYTES
+    names = _pools.handle(pool).tensors(str(ref), choice, batch_bytes, take)
+    return {name: loaded[tied_to] for name, tied_to in names}
 
 
 def _array(buffer: Any, dtype: str, name: str) -> Any:

@@ -8,18 +8,21 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from ._api import Version, cost
+from ._api import Version, cost, notebook
 from ._errors import Error
 from ._pools import StrPath
 
@@ -27,16 +30,24 @@ _PROBE = "_tender_probe"
 _NOT_STORED = 75
 _INTERRUPTED = 130
 
-# A forked worker must not keep these open, or the command would not see this process die.
+_STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# The command's flags that are keywords here.
+_FLAG = re.compile(
+    r"--(again|fresh|take-over|from|keep-optimizer|keep|gpus|gpu-price)(?: <\w+>|\b)"
+)
+
 _status_pipes: set[IO[bytes]] = set()
+_wakeup = -1
 
 
-def _close_status_pipes() -> None:
+def _in_child() -> None:
+    """A forked worker's signals are not the job's, and its pipes would hide the job's death."""
+    _stop_noting()
     while _status_pipes:
         _status_pipes.pop().close()
 
 
-os.register_at_fork(after_in_child=_close_status_pipes)
+os.register_at_fork(after_in_child=_in_child)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +71,7 @@ def run(
     *,
     out: StrPath,
     data: Mapping[str | Version, StrPath] | None = None,
-    stage: bool = False,
+    stage: bool = True,
     keep: str | None = None,
     keep_optimizer: str | None = None,
     start_from: str | Version | None = None,
@@ -73,8 +84,9 @@ def run(
 ) -> Iterator[Run]:
     """Restores `out`, stores what the block saves there, and prints the bill at its end.
 
-    `data` maps refs to the folders that show them. The other options are those of `tender run`.
-    An exception ends the attempt as failed, so that the same call resumes it.
+    `data` maps refs to folders, which get their files. With `stage=False` they are mounted instead,
+    and must not be read after the block. The other options are those of `tender run`.
+    After an exception or a signal, the same call resumes the run.
     """
 
     def described(variables: Mapping[str, str]) -> Run:
@@ -96,7 +108,9 @@ def run(
         **{"keep": keep, "keep-optimizer": keep_optimizer, "gpus": gpus, "gpu-price": gpu_price},
         **{"saves": "plain", "inside": os.getpid()},
     }
-    flags = {"stage": stage, "fresh": fresh, "again": again, "take-over": take_over}
+    if not isinstance(data, Mapping | None):
+        raise TypeError('data maps refs to folders, as in data={"fineweb@3": "data/"}')
+    flags = {"stage": stage and bool(data), "fresh": fresh, "again": again, "take-over": take_over}
     arguments = [f"--{key}={_text(value)}" for key, value in options.items() if value is not None]
     arguments += [f"--{key}" for key, is_set in flags.items() if is_set]
     arguments += [f"--data={ref}:{_text(path)}" for ref, path in (data or {}).items()]
@@ -116,7 +130,7 @@ def _command(arguments: list[str]) -> Iterator[dict[str, str]]:
         raise Error("the `tender` command is not on PATH; install the wheel, which has it")
     # In a session of its own, it goes on storing after Ctrl-C, or the death of this process.
     process = subprocess.Popen(
-        [program, "run", *arguments, "--", sys.executable, *sys.orig_argv[1:]],
+        [program, "run", *arguments, "--", sys.executable, *(notebook() or sys.orig_argv[1:])],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -128,20 +142,26 @@ def _command(arguments: list[str]) -> Iterator[dict[str, str]]:
     relay.start()
     _status_pipes.add(process.stdin)
     status, line, owner = 1, b"", os.getpid()
+    signals: list[int] = []
     try:
         if line := process.stdout.readline():
-            yield {key: os.fsdecode(bytes(value)) for key, value in json.loads(line).items()}
+            with _noting(signals):
+                yield {key: os.fsdecode(bytes(value)) for key, value in json.loads(line).items()}
         status = 0
     except SystemExit as exit:
-        status = int(exit.code not in (None, 0))
+        # Lightning raises one of its own, with no status, at SIGTERM.
+        status = int(exit.code not in (None, 0) or (type(exit) is not SystemExit and not signals))
         raise
     except KeyboardInterrupt:
         status = _INTERRUPTED
-        if not line:
-            process.terminate()
+        signals.append(signal.SIGINT)
         raise
     finally:
         if os.getpid() == owner:
+            if signals:
+                # The command then knows that the job was stopped, whatever its status.
+                process.terminate()
+                time.sleep(0.1)
             _status_pipes.discard(process.stdin)
             with contextlib.suppress(BrokenPipeError), process.stdin:
                 process.stdin.write(bytes([status]))
@@ -154,15 +174,49 @@ def _command(arguments: list[str]) -> Iterator[dict[str, str]]:
         raise Error(errors.pop() if errors else f"`tender run` exited with {process.returncode}")
 
 
+@contextlib.contextmanager
+def _noting(signals: list[int]) -> Iterator[None]:
+    """Finds out which stopping signals the block's own handlers get, and leaves those alone."""
+    global _wakeup
+    reader, _wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    writer = _wakeup
+    # Only the main thread can ask, and an event loop may have asked first.
+    with contextlib.suppress(ValueError):
+        if (other := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(other)
+    try:
+        yield
+    finally:
+        _stop_noting()
+        with contextlib.suppress(BlockingIOError):
+            signals += [number for number in os.read(reader, 1 << 16) if number in _STOPPING]
+        os.close(reader)
+        os.close(writer)
+
+
+def _stop_noting() -> None:
+    global _wakeup
+    with contextlib.suppress(ValueError):
+        if _wakeup != -1 and (other := signal.set_wakeup_fd(-1)) != _wakeup:
+            signal.set_wakeup_fd(other)
+    _wakeup = -1
+
+
 def _relay(messages: IO[bytes], errors: deque[str]) -> None:
-    """A notebook shows only what is written to `sys.stderr`."""
+    """A notebook shows only what is written to `sys.stderr`. An error is raised instead."""
     with messages:
-        for message in (line.decode(errors="replace") for line in messages):
-            _, is_error, cause = message.partition("error: ")
-            if is_error:
-                errors.append(cause.strip())
-            with contextlib.suppress(OSError, ValueError):
-                print(message, end="", file=sys.stderr, flush=True)
+        for line in messages:
+            message = _FLAG.sub(_as_keyword, line.decode(errors="replace"))
+            if error := re.match(r"(?:tender: )?error: (.*)", message):
+                errors.append(error[1])
+            elif "--help" not in message:
+                with contextlib.suppress(OSError, ValueError):
+                    print(message, end="", file=sys.stderr, flush=True)
+
+
+def _as_keyword(flag: re.Match[str]) -> str:
+    name = flag[1].replace("-", "_").replace("from", "start_from")
+    return f"{name}=True" if name in ("again", "fresh", "take_over") else f"{name}="
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tender_codec::{Node, Pickle, TorchArchive};
-use tender_pool::{Error, Held, Pool, Progress, Version};
+use tender_pool::{Error, Held, Kind, Pool, Progress, Version};
 use tender_weights::{Choice, Weight, Weights};
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
@@ -61,7 +61,9 @@ impl Details {
                 old?.zip(new?).map(|both| changes(Some(path), both.into())).unwrap_or_default(),
             );
         }
-        let has_weights = |version: &Version| version.checkpoint.is_some() || version.has_tensors();
+        let has_weights = |version: &Version| {
+            version.has_tensors() || !matches!(version.kind, Kind::Dataset | Kind::Derived)
+        };
         if versions.into_iter().all(has_weights) {
             match details.compare_tensors(pool, versions, progress) {
                 Err(Error::Missing(_)) => {}

@@ -1,6 +1,8 @@
 //! Storing a folder, a file, a bucket's objects or a Hub repository.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -132,7 +134,13 @@ impl Put {
         let links = if self.follow_links { Links::All } else { Links::ToHubBlobs };
         let source = FolderSource::new(path, Timestamp::now())?.following(links);
         let (pool, layouts) = (open()?, client.layouts()?);
-        let seen = kind_of(first_files(path).iter().map(String::as_str));
+        let files = first_files(path);
+        let lone = match &files[..] {
+            [only] => path.join(only),
+            _ => path.into(),
+        };
+        let seen = kind_of(files.iter().map(String::as_str));
+        let seen = seen.or_else(|| has_layers(&lone).then_some(Kind::Model));
         let draft =
             self.draft(&pool, None, seen, tender_checkpoints::describe(path, layouts.clone()))?;
         let state = pool.state();
@@ -169,7 +177,7 @@ impl Put {
         let has_step = recognised.as_ref().is_some_and(|(step, _)| step.is_some());
         // What was chosen for the name before goes on, unless that is only the default.
         let last = last.map(|version| version.kind).filter(|kind| *kind != Kind::Dataset);
-        let seen = seen.or(has_step.then_some(Kind::Checkpoint));
+        let seen = if has_step { Some(Kind::Checkpoint) } else { seen };
         if state.runs.contains_key(&self.name)
             && self.kind.is_none()
             && self.step.is_none()
@@ -213,6 +221,16 @@ fn calling_attempt(state: &State) -> Option<&Attempt> {
 fn kind_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Option<Kind> {
     folder_of(paths)
         .map(|folder| if folder == Folder::Model { Kind::Model } else { Kind::Checkpoint })
+}
+
+/// Whether a file is a state dict. Both safetensors and `torch.save` put their names at the start.
+fn has_layers(file: &Path) -> bool {
+    let mut start = Vec::new();
+    file.to_str().is_some_and(tender_layouts::is_tensors)
+        && file.is_file()
+        && File::open(file).and_then(|file| file.take(16 << 10).read_to_end(&mut start)).is_ok()
+        && (start.starts_with(b"PK") || start.get(8) == Some(&b'{'))
+        && start.windows(7).any(|word| word == b".weight")
 }
 
 /// Those in a folder and in its own folders. A model has far fewer than this looks at.

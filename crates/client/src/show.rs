@@ -48,7 +48,7 @@ impl<'a> Shown<'a> {
                 .is_some_and(|own| matches!(own.version.kind, Kind::Model | Kind::Checkpoint))
         };
         let read = inputs.iter().chain(earlier_inputs.iter().map(|(input, _)| input));
-        let has_weights = matches!(version.kind, Kind::Model | Kind::Checkpoint);
+        let has_weights = !matches!(version.kind, Kind::Dataset | Kind::Derived);
         let read_model = read.map(|input| input.version).find(is_model).filter(|_| has_weights);
         let (children, readers) = state.made_from(&[&version]).pop().unwrap_or_default();
         Ok(Self {

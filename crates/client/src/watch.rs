@@ -76,12 +76,19 @@ impl Watch {
         &self.pool
     }
 
+    /// `sweep` is `sweep/`, if nothing has that very name.
+    fn is_prefix(&self, state: &State) -> bool {
+        self.is_prefix
+            || !state.runs.contains_key(&self.name) && !state.names.contains_key(&self.name)
+    }
+
     /// Below a name, only checkpoints and models count, and not output, data or an optimizer's own file.
     fn watched<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Held> {
+        let is_prefix = self.is_prefix(state);
         let within =
             state.names_under(self.name.as_str()).filter(|(name, _)| name.is_within(&self.name));
         within.flat_map(|(_, history)| history.versions.values()).filter(
-            |Held { version, .. }| {
+            move |Held { version, .. }| {
                 let is_runs =
                     version.capture.as_ref().is_some_and(|capture| capture.run == self.name);
                 let is_auxiliary = version
@@ -89,7 +96,7 @@ impl Watch {
                     .as_ref()
                     .is_some_and(|own| rank_of(&own.path, own.resumable) == Rank::Auxiliary);
                 version.name == self.name
-                    || (self.is_prefix || is_runs)
+                    || (is_prefix || is_runs)
                         && !is_auxiliary
                         && matches!(version.kind, Kind::Checkpoint | Kind::Model)
             },
@@ -151,7 +158,7 @@ impl Watch {
     pub fn have_runs_ended(&self) -> bool {
         let state = self.pool.state();
         let is_meant =
-            |run: &Name| *run == self.name || self.is_prefix && run.is_within(&self.name);
+            |run: &Name| *run == self.name || self.is_prefix(&state) && run.is_within(&self.name);
         self.is_reachable
             && state.runs.iter().any(|(name, run)| is_meant(name) && !run.is_removed)
             && !state.leases.values().filter_map(|lease| lease.run.as_ref()).any(is_meant)

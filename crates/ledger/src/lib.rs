@@ -148,7 +148,9 @@ impl Ledger {
             Op::ReviseShelf { shelf, .. } => return self.revise_shelf(shelf.id, Some(shelf)),
             Op::ReleaseShelf { shelf } => _ = self.revise_shelf(*shelf, None),
             Op::Commit(version) => return Some(self.commit(version, entry)),
-            Op::Note { name, number, note } => _ = self.scores.note(name, *number, &note.metrics),
+            Op::Note { name, number, note } => {
+                _ = self.scores.note(name, *number, &note.metrics, |_| None)
+            }
             Op::Rename(renaming) => self.rename(renaming),
             Op::Twin { name, number, twin } => {
                 let size = self.known(name, *number)?.size;

@@ -17,11 +17,8 @@ pub(crate) struct Scores {
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Scored {
-    Own {
-        step: Option<u64>,
-        lineage: u32,
-        values: Vec<(u32, f32)>,
-    },
+    /// Each value has its metric, and how many steps before the checkpoint it was measured.
+    Own { step: Option<u64>, lineage: u32, values: Vec<(u32, f32, u64)> },
     /// It is what a rule left of this version.
     LeftOf(u64),
 }
@@ -31,6 +28,7 @@ enum Scored {
 pub struct Point {
     /// The number that it was first stored under.
     pub number: u64,
+    /// At which it was measured.
     pub step: Option<u64>,
     pub lineage: u32,
     pub value: f64,
@@ -43,7 +41,10 @@ impl Scores {
         let versions = self.names.entry(version.name.clone()).or_default();
         versions.insert(version.number, version.origin.map_or(own, Scored::LeftOf));
         if version.origin.is_none() {
-            self.note(&version.name, version.number, &record.metrics);
+            let lag = |metric: &str| {
+                Some(version.step?.saturating_sub(*record.metric_steps.get(metric)?))
+            };
+            self.note(&version.name, version.number, &record.metrics, lag);
         }
     }
 
@@ -52,19 +53,21 @@ impl Scores {
         name: &Name,
         number: u64,
         metrics: &BTreeMap<String, f64>,
+        lag: impl Fn(&str) -> Option<u64>,
     ) -> Option<()> {
         let versions = self.names.get_mut(name)?;
         let number =
             if let Scored::LeftOf(origin) = versions.get(&number)? { *origin } else { number };
         let Scored::Own { values, .. } = versions.get_mut(&number)? else { return None };
         for (metric, value) in metrics {
+            let lag = lag(metric).unwrap_or(0);
             let next = self.metrics.len() as u32;
             let metric = self
                 .metrics
                 .get(metric)
                 .copied()
                 .unwrap_or_else(|| *self.metrics.entry(metric.clone()).or_insert(next));
-            values.push((metric, *value as f32));
+            values.push((metric, *value as f32, lag));
         }
         Some(())
     }
@@ -88,8 +91,13 @@ impl Ledger {
         let metric = self.scores.metrics.get(metric);
         let point = |(&number, scored): (&u64, &Scored)| {
             let Scored::Own { step, lineage, values } = scored else { return None };
-            let (_, value) = values.iter().rfind(|(own, _)| Some(own) == metric)?;
-            Some(Point { number, step: *step, lineage: *lineage, value: (*value).into() })
+            let (_, value, lag) = values.iter().rfind(|(own, ..)| Some(own) == metric)?;
+            Some(Point {
+                number,
+                step: step.map(|step| step - lag),
+                lineage: *lineage,
+                value: (*value).into(),
+            })
         };
         self.scores.names.get(name).into_iter().flatten().filter_map(point).collect()
     }

@@ -136,6 +136,7 @@ impl Retention {
             Term::Best(count, Goal { metric, .. })
             | Term::BestAcross(count, Goal { metric, .. })
                 if lineage.len() > *count
+                    && !self.awaited.contains_key(metric)
                     && lineage.iter().all(|one| one.metric(metric).is_none()) =>
             {
                 let known = lineage.last().and_then(|newest| newest.metrics).into_iter().flatten();

@@ -6,10 +6,43 @@ use std::str::FromStr;
 use crate::Invalid;
 
 /// Words in a metric's name that say which way is better.
-const FALLING: [&str; 10] =
-    ["loss", "error", "err", "perplexity", "ppl", "wer", "cer", "mse", "mae", "rmse"];
-const RISING: [&str; 9] =
-    ["accuracy", "acc", "f1", "auc", "bleu", "reward", "precision", "recall", "iou"];
+const FALLING: [&str; 13] = [
+    "loss",
+    "error",
+    "err",
+    "perplexity",
+    "ppl",
+    "wer",
+    "cer",
+    "mse",
+    "mae",
+    "rmse",
+    "nll",
+    "bpb",
+    "fid",
+];
+const RISING: [&str; 20] = [
+    "accuracy",
+    "acc",
+    "f1",
+    "auc",
+    "auroc",
+    "bleu",
+    "reward",
+    "precision",
+    "recall",
+    "iou",
+    "miou",
+    "map",
+    "exact",
+    "psnr",
+    "ssim",
+    "rouge",
+    "rouge1",
+    "rouge2",
+    "rougel",
+    "rougelsum",
+];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Goal {

@@ -118,6 +118,13 @@ impl FromStr for Ref {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        let start =
+            text.trim().split('@').next().filter(|start| start.ends_with('/') && start.len() > 1);
+        if let Some(start) = start.filter(|_| !text.contains("/@best=") && !text.contains("://")) {
+            return Err(Error::Refused(format!(
+                "{start} stands for many names; write one of them, or {start}@best=METRIC"
+            )));
+        }
         let Some((name, rest)) = text.trim().split_once('@') else {
             return Ok(Self { name: text.parse()?, selector: Selector::Newest });
         };

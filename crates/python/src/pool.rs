@@ -144,7 +144,7 @@ impl Pool {
         choice: (Option<String>, Option<String>, Option<String>, Vec<String>),
         batch_bytes: Option<u64>,
         take: Py<PyAny>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Vec<(String, String)>> {
         let (from, key, strip_prefix, only) = choice;
         interruptibly(py, |progress| {
             let version = self.resolve(reference, Duration::ZERO)?;

@@ -1,5 +1,7 @@
 //! Memory for tensors, which Python wraps without a copy.
 
+use std::collections::HashMap;
+
 use anyhow::{Context as _, Result};
 use memmap2::MmapMut;
 use pyo3::prelude::*;
@@ -53,24 +55,36 @@ impl Bytes {
     }
 }
 
+/// Returns each tensor's name, in order, with that of the first one that it is tied to. `take` gets only those.
 pub(crate) fn load(
     weights: &Weights,
     batch_bytes: Option<u64>,
     take: &Py<PyAny>,
     progress: &Progress,
-) -> Result<()> {
-    let mut rest = &weights.tensors[..];
+) -> Result<Vec<(String, String)>> {
+    let (mut firsts, mut distinct, mut names) = (HashMap::new(), Vec::new(), Vec::new());
+    for weight in &weights.tensors {
+        let first = *firsts.entry(weight.identity()).or_insert_with(|| {
+            distinct.push(weight);
+            weight
+        });
+        names.push((weight.name.clone(), first.name.clone()));
+    }
+    let mut rest = &distinct[..];
     while !rest.is_empty() {
         let mut bytes = 0u64;
-        let fits = |weight: &&Weight| {
+        let fits = |weight: &&&Weight| {
             bytes = bytes.saturating_add(weight.bytes());
             batch_bytes.is_none_or(|most| bytes <= most)
         };
         let batch;
         (batch, rest) = rest.split_at(rest.iter().take_while(fits).count().max(1));
-        let mut buffers = batch.iter().map(Bytes::for_tensor).collect::<Result<Vec<_>>>()?;
-        weights
-            .fill(batch.iter().zip(buffers.iter_mut().map(Bytes::aligned)).collect(), progress)?;
+        let mut buffers =
+            batch.iter().copied().map(Bytes::for_tensor).collect::<Result<Vec<_>>>()?;
+        weights.fill(
+            batch.iter().copied().zip(buffers.iter_mut().map(Bytes::aligned)).collect(),
+            progress,
+        )?;
         Python::attach(|py| {
             batch.iter().zip(buffers).try_for_each(|(weight, mut bytes)| {
                 let address = bytes.aligned().as_mut_ptr().expose_provenance();
@@ -79,5 +93,5 @@ pub(crate) fn load(
             })
         })?;
     }
-    Ok(())
+    Ok(names)
 }

@@ -36,7 +36,7 @@ impl Weights {
         let files = Files::of(reader, version)?;
         let (path, tensors) = formats::find(&files, choice)?;
         if tensors.is_empty() {
-            return Err(Error::Missing(format!("no tensor of {version} matches")));
+            return Err(Error::Missing(format!("{path} in {version} has no such tensors")));
         }
         let (folder, name) = files::split(&path);
         let stem = ["adapter_model", "diffusion_pytorch_model"]

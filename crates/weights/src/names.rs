@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tender_pool::Result;
+use tender_pool::{Error, Result};
 
 use crate::files::Files;
 
@@ -43,6 +43,13 @@ impl Choice<'_> {
         {
             return files
                 .refuse("no tensor", format_args!("has a name that starts with {prefix:?}"));
+        }
+        if self.only.is_some_and(|only| !names.iter().any(|name| only(name))) {
+            let (version, some) = (&files.version, names[..names.len().min(3)].join(", "));
+            return Err(Error::Missing(format!(
+                "no tensor of {version} matches; it has {}, such as {some}",
+                names.len()
+            )));
         }
         Ok(names
             .into_iter()

@@ -22,6 +22,8 @@ const MODEL_KEYS: [&str; 11] = [
 const OUTER_KEYS: [&str; 5] = ["app", "app_state", "state", "checkpoint", "train_state"];
 const KEYS_SHOWN: usize = 8;
 
+type Named<T> = Vec<(String, T)>;
+
 /// A dictionary with tensors directly in it.
 pub(crate) struct Table<'a, T> {
     /// The keys that lead to it.
@@ -113,7 +115,7 @@ pub(crate) fn model<T>(
     path: &str,
     key: Option<&str>,
     mut tables: Vec<Table<'_, T>>,
-) -> Result<(Vec<String>, Vec<(String, T)>)> {
+) -> Result<(Vec<String>, Named<T>)> {
     if !key.is_some_and(is_optimizers) {
         tables.retain(|table| !table.keys.iter().any(|key| is_optimizers(key)));
     }

@@ -26,7 +26,7 @@ pub(crate) struct Part {
 }
 
 /// One dimension of a part, in elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Side {
     /// Where it begins in the tensor.
     pub(crate) offset: u64,
@@ -61,6 +61,12 @@ impl Part {
 impl Weight {
     pub fn bytes(&self) -> u64 {
         self.grid.iter().product::<u64>() * self.dtype.bytes
+    }
+
+    /// Equal for tensors that were one in memory when they were saved, as tied embeddings are.
+    pub fn identity(&self) -> impl Eq + std::hash::Hash {
+        let parts = self.parts.iter().map(|part| (&part.file.path, part.start, &part.sides));
+        (self.dtype.torch, &self.shape, Vec::from_iter(parts))
     }
 
     /// Consecutive pieces of it, each of at most `limit` bytes.

@@ -72,7 +72,8 @@ fn print(details: &Details, tensors_max: usize) -> Result<()> {
             if old == new { "other values".into() } else { format!("{before} -> {after}") };
         say!("{}", show_path(format!("{word:8}  {path}{name} ({change})").as_bytes()))
     };
-    details.metrics.iter().try_for_each(|own| {
+    let is_timing = |name: &str| name.ends_with("_runtime") || name.ends_with("_per_second");
+    details.metrics.iter().filter(|own| !is_timing(&own.name)).try_for_each(|own| {
         row("metric", own, |value| units::metric(value.as_f64().unwrap_or(f64::NAN)))
     })?;
     details.config.iter().try_for_each(|own| row("config", own, Value::to_string))?;

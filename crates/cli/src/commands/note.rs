@@ -25,6 +25,9 @@ pub(super) struct NoteFlags {
 
 fn metric(text: &str) -> Result<(String, f64), &'static str> {
     let (name, value) = text.rsplit_once('=').ok_or("write NAME=VALUE, such as accuracy=0.91")?;
+    if name.contains('=') && name.contains([',', ' ', ';']) {
+        return Err("repeat --metric for each score");
+    }
     let value = value
         .trim()
         .parse()

@@ -73,14 +73,22 @@ impl Watch {
 
     /// Returns whether it succeeded. A ref is put only in a word of its own, so that no shell reads it.
     fn run(&self, version: &Version, pool: &str) -> Result<bool> {
-        let fill = |word: &OsString| match word.to_str().and_then(|word| word.strip_suffix("{}")) {
-            Some(start) if start.is_empty() || start.starts_with('-') && start.ends_with('=') => {
-                format!("{start}{version}").into()
+        let fill = |pair: &[OsString]| {
+            let is_key = |start: &str| {
+                start.ends_with('=')
+                    && start.chars().all(|c| c.is_alphanumeric() || "-_.+=".contains(c))
+            };
+            let is_script =
+                pair[0].to_str().is_some_and(|flag| flag.starts_with('-') && flag.ends_with('c'));
+            match pair[1].to_str().and_then(|word| word.strip_suffix("{}")) {
+                Some(start) if start.is_empty() || is_key(start) && !is_script => {
+                    format!("{start}{version}").into()
+                }
+                _ => pair[1].clone(),
             }
-            _ => word.clone(),
         };
         let status = Command::new(&self.command[0])
-            .args(self.command[1..].iter().map(fill))
+            .args(self.command.windows(2).map(fill))
             .env("TENDER_REF", version.to_string())
             .env("TENDER_POOL", pool)
             .status()

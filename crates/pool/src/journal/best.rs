@@ -61,8 +61,10 @@ impl State {
         let (Selector::Best(goal) | Selector::BestBelow(goal)) = &reference.selector else {
             return None;
         };
-        let among = self.rivals(reference).filter(|held| held.trashed_in.is_some() == trashed);
-        Some(self.ranked(among, goal).first()?.version.clone())
+        // From the trash comes only one that beats all that are live.
+        let among = self.rivals(reference).filter(|held| trashed || held.trashed_in.is_none());
+        let best = *self.ranked(among, goal).first()?;
+        (best.trashed_in.is_some() == trashed).then(|| best.version.clone())
     }
 
     /// A run's name also stands for its other series, such as its `best.pt`.

@@ -181,6 +181,14 @@ impl State {
                 {
                     format!("{name} was renamed to {new}")
                 }
+                _ if self
+                    .names_under(&format!("{name}/"))
+                    .any(|(_, own)| !own.versions.is_empty()) =>
+                {
+                    format!(
+                        "nothing is stored as {name}; `tender ls {name}/` lists the names below it"
+                    )
+                }
                 _ => format!("nothing is stored as {name}; `tender ls` lists the names"),
             })
         })

@@ -2,7 +2,7 @@
 //!
 //! That process starts `tender run`, whose child then only stands in for the job. It writes the job's
 //! variables to its standard output, as a line of JSON, and exits with the status that it is sent as
-//! one byte. If its input ends first, the Python process has been killed.
+//! one byte. If its input ends first, the Python process has been killed, and it kills itself.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -14,7 +14,6 @@ use std::sync::atomic::AtomicBool;
 use super::PASSED_ON;
 
 const NAME: &str = "job-stand-in";
-const KILLED: u8 = 128 + 9;
 
 pub(super) fn command(variables: &[(&str, OsString)]) -> Command {
     let mut command = Command::new("/proc/self/exe");
@@ -35,7 +34,10 @@ pub fn serve_if_stand_in() -> Option<ExitCode> {
     };
     let line = serde_json::to_string(&BTreeMap::from_iter(arguments.filter_map(variable)))
         .unwrap_or_default();
-    let mut status = [KILLED];
-    _ = writeln!(io::stdout(), "{line}").and_then(|()| io::stdin().read_exact(&mut status));
+    let mut status = [1];
+    if writeln!(io::stdout(), "{line}").and_then(|()| io::stdin().read_exact(&mut status)).is_err()
+    {
+        _ = signal_hook::low_level::raise(signal_hook::consts::SIGKILL);
+    }
     Some(status[0].into())
 }

@@ -57,7 +57,7 @@ pub(super) fn charts(books: &Books<'_>, runs: &[Name], metrics: &[&str]) -> Vec<
         }
         let line = |(lineage, points)| {
             let name =
-                if runs.len() > 1 { run.to_string() } else { format!("from attempt {lineage}") };
+                if runs.len() > 1 { run.to_string() } else { format!("from attempt {lineage} on") };
             Line { name, points }
         };
         Vec::from_iter(
@@ -69,6 +69,6 @@ pub(super) fn charts(books: &Books<'_>, runs: &[Name], metrics: &[&str]) -> Vec<
         lines: runs.iter().flat_map(|run| lines_of(run, metric)).collect(),
     };
     let charts = Vec::from_iter(metrics.iter().map(chart).filter(|chart| !chart.lines.is_empty()));
-    let remark = (!charts.is_empty()).then(|| "A line goes through every checkpoint that was stored, and a dot marks each one that is kept.".into());
+    let remark = (!charts.is_empty()).then(|| "A line goes through every checkpoint that had the metric, and a dot marks each one that is kept.".into());
     charts.into_iter().map(Block::Lines).chain([Block::Text(Vec::from_iter(remark))]).collect()
 }
