@@ -1,5 +1,6 @@
 """One open handle for each pool in each process."""
 
+import atexit
 import os
 import threading
 
@@ -29,6 +30,12 @@ def handle(pool: StrPath | None, location: str | None = None) -> _native.Pool:
 def _before_fork() -> None:
     for pool in tuple(_open.values()):
         pool.settle()
+
+
+@atexit.register
+def _before_exit() -> None:
+    for pool in tuple(_open.values()):
+        pool.finish_billing()
 
 
 def _in_child() -> None:

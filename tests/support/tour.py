@@ -34,7 +34,15 @@ ls
 ls sft
 files corpus
 diff corpus@1 corpus@2
+diff old@1 old@2 --details
 tag corpus best
+note sft --metric=acc=0.5 -m=first
+ls sft --sort=acc
+show sft
+watch sft --once
+export sft exported
+rename old older
+rename older old
 copy corpus --to=other
 warm corpus
 rm tokens@1

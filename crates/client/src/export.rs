@@ -112,6 +112,7 @@ impl Export {
                 fs::rename(partial.path(), destination)
             }
             .at(destination)?;
+            pool.record_use(version);
             if config.is_none() {
                 pool.warn(&format!("no config.json was found for {version}, and from_pretrained needs one; name it with --config"));
             }

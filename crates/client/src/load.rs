@@ -12,7 +12,7 @@ use tender_pool::{CachedFolder, PathContext, Pool, Progress, Restore, Version, r
 use tender_weights::{Choice, Weights};
 
 use crate::get::warn_of_nans;
-use crate::reading;
+use crate::thaw::{reading, reading_unbilled};
 
 /// Which of a checkpoint's tensors are wanted. See [`Choice`].
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    /// Finds them, and has `read` fetch them.
+    /// Finds them, and has `read` fetch them. [`Pool::record_use`] then puts that on the bill.
     pub fn with<T>(
         &self,
         pool: &Pool,
@@ -40,7 +40,7 @@ impl Tensors {
             only: if self.only.is_empty() { None } else { Some(&matches) },
         };
         warn_of_nans(pool, version);
-        reading(pool, version, false, || {
+        reading_unbilled(pool, version, false, || {
             read(&Weights::of(&pool.reading(version), version, &choice)?)
         })
     }

@@ -150,6 +150,16 @@ pub fn reading<T>(
     is_whole: bool,
     read: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
+    reading_unbilled(pool, version, is_whole, read).inspect(|_| pool.record_use(version))
+}
+
+/// The same, for a caller that calls [`Pool::record_use`] afterwards.
+pub(crate) fn reading_unbilled<T>(
+    pool: &Pool,
+    version: &Version,
+    is_whole: bool,
+    read: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let refusal = |search| {
         let frozen = match Frozen::of(&pool.reading(version), &[version], search) {
             // It may all be cached.
@@ -176,8 +186,7 @@ pub fn reading<T>(
         refusal(Search::ArchiveTiers)?;
     }
     pool.note_read(version, calling_run().as_ref());
-    let read = read().inspect(|_| pool.record_use(version));
-    read.map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
+    read().map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
         Some(ErrorKind::Archived) => refusal(Search::Everything).err().unwrap_or(error),
         _ => error,
     })

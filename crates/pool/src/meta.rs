@@ -119,6 +119,15 @@ impl Reader {
         self.shelf_and_table(id).map(|(_, table)| table)
     }
 
+    /// Asks for a version's tables together, if they are few. The read that needs one reports its damage.
+    pub fn fetch_tables(&self, version: &Version) {
+        const TABLES_MAX: usize = 16;
+        let shelves = BTreeSet::from_iter(version.known_shelves().unwrap_or_default());
+        if shelves.len() <= TABLES_MAX {
+            _ = self.transfers().map(shelves, |shelf| self.table(shelf));
+        }
+    }
+
     pub(crate) fn shelf_and_table(&self, id: ShelfId) -> Result<(Arc<Shelf>, Arc<Table>)> {
         loop {
             let shelf = self.state().shelves.get(&id).cloned();

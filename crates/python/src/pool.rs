@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -37,6 +38,8 @@ pub(crate) struct Pool {
     location: Option<PathBuf>,
     feeds: Own<Feeds>,
     has_resolved: AtomicBool,
+    /// The threads that are recording reads for the bill.
+    billing: Own<Mutex<Vec<JoinHandle<()>>>>,
 }
 
 impl Pool {
@@ -70,6 +73,7 @@ impl Pool {
             location,
             feeds: Own::new(Feeds::new(pool, PATIENCE)),
             has_resolved: false.into(),
+            billing: Own::new(Mutex::default()),
         })
     }
 
@@ -149,9 +153,14 @@ impl Pool {
         interruptibly(py, |progress| {
             let version = self.resolve(reference, Duration::ZERO)?;
             let wanted = Tensors { from, key, strip_prefix, only: parsed(&only)? };
-            wanted.with(self.feeds.pool(), &version, |weights| {
-                tensors::load(weights, batch_bytes, &take, progress)
-            })
+            let pool = self.feeds.pool().clone();
+            let load = |weights: &_| tensors::load(weights, batch_bytes, &take, progress);
+            let names = wanted.with(&pool, &version, load)?;
+            // This takes five requests in turn, which the caller need not wait for.
+            let mut billing = self.billing.lock();
+            billing.retain(|thread| !thread.is_finished());
+            billing.push(std::thread::spawn(move || pool.record_use(&version)));
+            Ok(names)
         })
     }
 
@@ -274,6 +283,11 @@ impl Pool {
     }
 
     fn settle(&self, py: Python<'_>) {
+        self.finish_billing(py);
         py.detach(|| self.feeds.settle());
+    }
+
+    fn finish_billing(&self, py: Python<'_>) {
+        py.detach(|| self.billing.lock().drain(..).for_each(|thread| _ = thread.join()));
     }
 }

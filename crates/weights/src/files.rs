@@ -45,6 +45,7 @@ impl Files {
                 version.files
             )));
         }
+        reader.fetch_tables(version);
         let mut contents = BTreeMap::new();
         for entry in reader.entries(version) {
             let entry = reader.naming(version, b"", entry)?;

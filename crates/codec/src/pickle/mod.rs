@@ -16,9 +16,9 @@ use crate::wire::Reader;
 /// A tensor takes about 20 opcodes, so this reads 100,000 of them, in under 200 MiB.
 const OPCODES_MAX: usize = 2_500_000;
 /// For a pickle that someone has asked to have read. The index of a distributed checkpoint takes about
-/// 75 opcodes and 1.1 kB for each piece of a tensor, so this reads 500,000 pieces in 550 MB.
-const ASKED_OPCODES_MAX: usize = 40_000_000;
-const VALUES_MAX: usize = 8_000_000;
+/// 90 opcodes, 20 values and 1.6 kB for each piece of a tensor, so this reads 500,000 pieces in 800 MB.
+const ASKED_OPCODES_MAX: usize = 56_000_000;
+const VALUES_MAX: usize = 11_500_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Id(u32);
@@ -78,7 +78,8 @@ impl<'a> Pickle<'a> {
     ) -> Option<(Self, Vec<Making<'a>>)> {
         let mut machine = Machine {
             input: Reader(bytes),
-            values: vec![],
+            // Growing would hold a large list twice. Room that is never used is never touched.
+            values: Vec::with_capacity((bytes.len() / 4).min(opcodes).min(VALUES_MAX)),
             stack: vec![],
             marks: vec![],
             memo: vec![],

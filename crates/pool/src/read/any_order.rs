@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 
+use tender_storage::Pace;
+
 use super::{Want, streamed_bytes};
 use crate::transfer::batches;
 use crate::{Reader, Result};
@@ -10,6 +12,7 @@ use crate::{Reader, Result};
 const WINDOW_PACKS: usize = 16;
 /// A core creates about 15,000 files a second, and a request takes 0.6 s. More chunks in flight would only take memory.
 const CHUNKS_PER_CORE: usize = 10_000;
+const ENDING_REQUESTS_MAX: usize = 128;
 
 impl Reader {
     /// Gives `work` the chunks of one request at a time, on many threads. They come to about `bytes`.
@@ -35,7 +38,19 @@ impl Reader {
             jobs.map(Ok).chain(failure)
         });
         let chunks_max = CHUNKS_PER_CORE * self.options().limits.cores;
-        let threads = || if in_flight.get() > chunks_max { 1 } else { self.read_pace().requests };
+        let threads = || {
+            let Pace { requests, bytes_max, is_slow, .. } = self.read_pace();
+            // On slow connections, a last round of a few requests takes as long as a full one, so they join the one before.
+            let is_ending =
+                is_slow && left.get() / 4 * 3 <= requests.saturating_mul(bytes_max) as u64;
+            if in_flight.get() > chunks_max {
+                1
+            } else if is_ending {
+                (2 * requests).min(ENDING_REQUESTS_MAX).max(requests)
+            } else {
+                requests
+            }
+        };
         self.pipeline(threads).in_any_order().run_weighed(
             jobs,
             |wants| streamed_bytes(wants),

@@ -78,9 +78,17 @@ impl StoredFile {
 
     /// Fetches the chunks at these offsets together, and holds them in place of those that it held.
     pub fn expect(&self, offsets: impl IntoIterator<Item = u64>) -> Result<()> {
-        self.expected.lock().clear();
-        self.recent.lock().clear();
-        let ranges = offsets.into_iter().map(|offset| (0, offset..offset.saturating_add(1)));
+        let mut held = std::mem::take(&mut *self.expected.lock());
+        held.extend(self.recent.lock().drain(..));
+        let mut ranges =
+            Vec::from_iter(offsets.into_iter().map(|offset| (0, offset..offset.saturating_add(1))));
+        ranges.retain(|(_, range)| {
+            let at = self.places(range).start;
+            held.get(&at)
+                .inspect(|bytes| drop(self.expected.lock().insert(at, Arc::clone(bytes))))
+                .is_none()
+        });
+        drop(held);
         self.pool.read_ranges(&[self], ranges, |_, offset, chunk| {
             let at = self.places(&(offset..offset + 1)).start;
             self.expected.lock().insert(at, chunk.map_err(Error::Damaged)?.into());
