@@ -16,7 +16,7 @@ use crate::wire::Reader;
 /// A tensor takes about 20 opcodes, so this reads 100,000 of them, in under 200 MiB.
 const OPCODES_MAX: usize = 2_500_000;
 /// For a pickle that someone has asked to have read. The index of a distributed checkpoint takes about
-/// 90 opcodes, 20 values and 1.6 kB for each piece of a tensor, so this reads 500,000 pieces in 800 MB.
+/// 20 values and 1.5 kB for each piece of a tensor, so this reads 500,000 pieces in 750 MB.
 const ASKED_OPCODES_MAX: usize = 56_000_000;
 const VALUES_MAX: usize = 11_500_000;
 
