@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 from support import jobs
@@ -263,3 +264,27 @@ def test_a_repeated_evaluation_is_no_score_for_a_checkpoint_that_awaits_one(tend
 def test_until_finished_is_only_for_optimizer_state(tender):
     said = tender(*jobs.run("--keep", "last=3,until_finished"), "true", status=2).stderr
     assert "--keep-optimizer" in said
+
+
+def test_a_whole_checkpoint_can_be_the_best_though_its_save_lacks_a_file(tender):
+    def save(step, loss):
+        state = {"step": step, "val_loss": loss, "optimizer": {"param_groups": []}}
+        job.write({f"step-{step}.ckpt": jobs.torch_file(state, step)})
+        job.write({"critic.pt": jobs.plain_checkpoint(step)})
+
+    with jobs.running(tender, name="sweep/a") as job:
+        for step in (1, 2):
+            save(step, 0.9)
+            jobs.wait_for_step(tender, step, "sweep/a")
+        # The job writes over `critic.pt` before Tender has seen it.
+        with job.unwatched():
+            save(3, 0.1)
+            time.sleep(jobs.AWAY_SECONDS)
+            save(4, 0.5)
+        job.end()
+    best = tender.json("show", "sweep/@best=val_loss")
+    assert (best["step"], best["complete"]) == (3, False)
+    assert best["ref"] in tender("watch", "sweep/a", "--once").stdout.split()
+    apply_rule(tender, 'keep_across = "best=1:val_loss"')
+    tender("tidy", "--apply")
+    assert stored_steps(tender, "sweep/a") == [3]

@@ -176,7 +176,7 @@ def test_the_reader_leaves_an_occupied_destination_alone(stored, restore, tmp_pa
 NEWER = {
     "format 2": lambda pool: forge.append(pool, format=2),
     "sealed-frames": lambda pool: forge.append(pool, read=["sealed-frames"]),
-    "rename": lambda pool: forge.append(pool, {"rename": {"name": "data"}}),
+    "transmute": lambda pool: forge.append(pool, {"transmute": {"name": "data"}}),
 }
 
 

@@ -127,7 +127,7 @@ def test_ls_json_has_the_promised_fields_oldest_first(tender, source):
     tender("put", "source/model.bin", "data", "--kind", "model", "--step", "3")
     promised = ["ref", "kind", "step", "bytes", "resumable"]
     assert [[row[field] for field in promised] for row in tender.json("ls", "data")] == [
-        ["data@1", "dataset", None, 200_004, False],
+        ["data@1", "model", None, 200_004, False],
         ["data@2", "model", 3, 200_000, False],
     ]
 

@@ -248,7 +248,9 @@ for letter in b"AB":
 def test_skip_damaged_keeps_a_local_copy_of_what_it_cannot_deliver(tender, pool):
     source = put(tender, "data", {"sub/a": SHARED, "b": "b"})
     ruin(pack_of(pool, SHARED))
-    before = snapshot(source, metadata=False)
+    # A copy that is the same makes the pool's unnecessary.
+    tender("get", "data", source, "--replace")
+    before = snapshot(write(source, {"sub/a": "older"}), metadata=False)
     write(source, {"stray": "x", "b": "edited"})
     done = tender("get", "data", source, "--replace", "--skip-damaged", status=1)
     assert snapshot(source, metadata=False) == before

@@ -9,8 +9,14 @@ use crate::listing::{Belief, Listing, opener};
 use crate::scan::Scanner;
 use crate::site::Site;
 
-/// The step and the record of a file or folder that is a whole checkpoint.
-pub fn describe(path: &Path, layouts: Layouts) -> Option<(Option<u64>, Checkpoint)> {
+pub enum Described {
+    /// With its step.
+    Whole(Option<u64>, Box<Checkpoint>),
+    Torn,
+}
+
+/// `None` if no layout knows the file or folder.
+pub fn describe(path: &Path, layouts: Layouts) -> Option<Described> {
     let path = path.canonicalize().ok()?;
     let (site, name) = (&Site::bare(path.parent()?.into(), layouts), path.file_name()?.to_str()?);
     let candidate =
@@ -22,8 +28,11 @@ pub fn describe(path: &Path, layouts: Layouts) -> Option<(Option<u64>, Checkpoin
         .show(&candidate, open, Belief::Nothing, |evidence| site.layouts.judge(evidence))
         .ok()?
     {
-        Verdict::Whole(facts) => Some((facts.step, listing.record(&candidate, facts))),
-        _ => None,
+        Verdict::Whole(facts) => {
+            Some(Described::Whole(facts.step, listing.record(&candidate, facts).into()))
+        }
+        Verdict::Torn(_) => Some(Described::Torn),
+        Verdict::Unrecognised => None,
     }
 }
 

@@ -19,7 +19,7 @@ mod stored;
 mod writers;
 
 pub use adapter::{adapter_in, base_of};
-pub use describe::{describe, role_of};
+pub use describe::{Described, describe, role_of};
 pub use listing::{Belief, Listed, Listing, Shape, nanos_of, opener};
 pub use naming::{Naming, series_label};
 pub use node_files::{

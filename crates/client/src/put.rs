@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
+use tender_checkpoints::Described;
 use tender_layouts::{Folder, folder_of};
 use tender_lifecycle::{Terms, outlook};
 use tender_policy::{Deltas as Choice, Pattern};
@@ -141,8 +142,14 @@ impl Put {
         };
         let seen = kind_of(files.iter().map(String::as_str));
         let seen = seen.or_else(|| has_layers(&lone).then_some(Kind::Model));
-        let draft =
-            self.draft(&pool, None, seen, tender_checkpoints::describe(path, layouts.clone()))?;
+        let draft = match tender_checkpoints::describe(path, layouts.clone()) {
+            Some(Described::Whole(step, record)) => {
+                self.draft(&pool, None, seen, Some((step, *record)))
+            }
+            // A rule would let it supersede a whole checkpoint.
+            Some(Described::Torn) => self.draft(&pool, None, None, None),
+            None => self.draft(&pool, None, seen, None),
+        }?;
         let state = pool.state();
         let inputs = calling_attempt(&state).map_or(&[][..], |attempt| &attempt.inputs);
         let named = (draft.base.as_ref().filter(|base| base.name != self.name))

@@ -121,7 +121,9 @@ impl Watch {
         }
         let state = self.pool.state();
         let is_new = |held: &&Held| {
-            let is_whole = state.is_closed(&held.version) || state.is_unusual_result(&held.version);
+            // It waits for the rest of its save, unless that will never come.
+            let is_whole = state.is_closed(&held.version)
+                || held.version.save().is_some_and(|save| save.closing == 0);
             held.trashed_in.is_none()
                 && is_whole
                 && ![&self.done, &self.offered].iter().any(|set| set.contains(&held.stored_in))

@@ -37,8 +37,8 @@ impl Held {
 }
 
 impl State {
-    /// Best first, leaving out those with no such metric, NaN weights or an incomplete save. In a
-    /// tie, one that was measured at its own step goes first, then one under its run's own name, and then the one that was stored first.
+    /// Best first, leaving out those with no such metric or with NaN weights. In a tie, one that was
+    /// measured at its own step goes first, then one under its run's own name, and then the earliest.
     pub fn ranked<'a>(
         &self,
         among: impl IntoIterator<Item = &'a Held>,
@@ -50,8 +50,7 @@ impl State {
                 held.version.capture.as_ref().is_some_and(|own| own.run != held.version.name);
             let order =
                 (metric.earlier_step.is_some(), is_aside, held.stored_in, held.version.number);
-            let is_sound = held.version.nans() == 0 && self.can_stand(&held.version);
-            is_sound.then(|| (goal.cost(metric.value), order, held))
+            (held.version.nans() == 0).then(|| (goal.cost(metric.value), order, held))
         }));
         scored.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
         scored.into_iter().map(|(.., held)| held).collect()
@@ -89,9 +88,7 @@ impl State {
             } else if live.is_empty() {
                 format!("nothing is stored as {name}; `tender ls` lists the names")
             } else if live.iter().any(|held| held.metric(metric).is_some()) {
-                format!(
-                    "every version of {name} that has {metric} has NaN weights or an incomplete save"
-                )
+                format!("every version of {name} that has {metric} has NaN weights")
             } else {
                 format!(
                     "no version of {name} has the metric {metric}; {}",

@@ -31,7 +31,7 @@ impl State {
     }
 
     /// Whether a bare name may mean this version.
-    pub(super) fn can_stand(&self, version: &Version) -> bool {
+    fn can_stand(&self, version: &Version) -> bool {
         self.is_closed(version) || self.is_unusual_result(version)
     }
 
