@@ -21,9 +21,9 @@ pub struct Launch {
     /// Whether `data` is staged even where it could be mounted.
     pub stage: bool,
     pub command: Vec<OsString>,
-    /// Whether a save may return once its tensors are copied.
     /// The process that is the job, if it is running already. Its command is then only recorded.
     pub inside: Option<u32>,
+    /// Whether a save may return once its tensors are copied.
     pub defers_saves: bool,
     pub layouts: Layouts,
     pub deltas: Deltas,
