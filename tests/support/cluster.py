@@ -179,12 +179,15 @@ class Cluster(contextlib.ExitStack):
     def wait_for_note(self, pattern):
         wait_until(lambda: self.notes(pattern), f"the note {pattern}")
 
+    def refs(self):
+        return {version["ref"] for version in jobs.stored(self.tender)}
+
     def commit(self, nodes, save):
-        """Writes a save, and waits for its version."""
-        before = len(jobs.stored(self.tender))
+        """Writes a save, and waits for its version, which may take an earlier one's place."""
+        before = self.refs()
         save.write(nodes)
         try:
-            wait_until(lambda: len(jobs.stored(self.tender)) > before, save.folder, 20)
+            wait_until(lambda: self.refs() - before, save.folder, 20)
         except TimeoutError as error:
             raise AssertionError([node.said() for node in nodes]) from error
 
