@@ -1,6 +1,8 @@
 """Metrics, notes, `@best`, rules that use scores, and `watch`."""
 
+import io
 import json
+import re
 import subprocess
 import sys
 import time
@@ -35,6 +37,49 @@ def test_a_sweep_is_ranked_by_the_best_checkpoint_of_each_run(tender):
     assert page.count('class="dot') == 2 and 'title="sweep/a@2, step 20: 0.5000"' in page
     # The line still goes through the checkpoint that is gone.
     assert page.partition('class="lines"')[2].partition("</svg>")[0].count("L") == 2
+
+
+def reported(tender, *options):
+    """The headline of a sweep's page, and each run's best value, step and version."""
+    page = tender("report", "sweep/", *options, "-o", "-").stdout
+    rows = re.findall(r"<tr.*?</tr>", page.partition("<tbody>")[2].partition("</table>")[0])
+    table = [tuple(re.findall(r">([^<>]+)</td>", row)[:4]) for row in rows]
+    return re.search(r", in (sweep/[^<]*)<", page)[1], table
+
+
+def test_the_report_names_the_checkpoint_that_best_means(tender):
+    sweep(tender)
+    tender("rm", "sweep/b@3")
+    best, rows = reported(tender)
+    assert rows[:2] == [("b", "0.4000", "30", "not kept"), ("a", "0.5000", "20", "@2")]
+    assert best == ref_of(tender, "sweep/@best=eval_loss") == "sweep/a@2"
+
+
+def test_the_report_ranks_a_run_by_all_its_series(tender):
+    import torch
+
+    for name, loss in (("sweep/a", 0.5), ("sweep/b", 0.25)):
+        with jobs.running(tender, name=name, out=f"out-{name}") as job:
+            for path, scores in (("ckpt_10.pt", {}), ("best.pt", {"val_loss": loss})):
+                state = {"model": {"fc.weight": torch.randn(4)}, "optimizer": {}, "step": 10}
+                torch.save(state | scores, saved := io.BytesIO())
+                job.write({path: saved.getvalue()})
+            job.end()
+    best, rows = reported(tender, "--metric", "val_loss")
+    assert best == ref_of(tender, "sweep/@best=val_loss") == "sweep/b/best@1"
+    assert rows == [("b", "0.2500", "10", "best@1"), ("a", "0.5000", "10", "best@1")]
+
+
+def test_the_report_ranks_no_run_by_nan_weights_that_are_gone(tender):
+    history = [{"step": 10, "eval_loss": 0.5}, {"step": 20, "eval_loss": 0.1}]
+    diverged = {"model.safetensors": jobs.safetensors_file(0)[:-4096] + b"\xff" * 4096}
+    with jobs.running(tender, name="sweep/a") as job:
+        for step, change in ((10, {}), (20, diverged)):
+            job.write(scored_checkpoint(step, history) | change, f"checkpoint-{step}")
+            jobs.wait_for_step(tender, step, "sweep/a")
+        job.end()
+    tender("rm", "sweep/a@2", "--now")
+    assert reported(tender)[1] == [("a", "0.5000", "10", "@1")]
 
 
 def test_best_is_a_ref_for_every_command(tender):

@@ -1,30 +1,24 @@
 """`tender.path`, a `get` that replaces an earlier version, and Hub clients through `serve`."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import tender as package
 import torch
 from safetensors.torch import save_file
 from support import jobs
 from support.feeds import MIB, served
-from support.frameworks import VARIABLES
+from support.scripts import python
 from support.trees import noise, snapshot, write
 
 
-def python(tender, code, **variables):
-    own = {"PYTHONPATH": str(Path(package.__file__).parents[1]), **variables}
-    options = {"env": tender.variables | VARIABLES | own, "cwd": tender.folder, "timeout": 300}
-    return subprocess.check_output([sys.executable, "-c", code], text=True, **options).strip()
+def printed(tender, code, **variables):
+    return python(tender, code, **variables).stdout.strip()
 
 
 def path(tender, *arguments, **variables):
-    return Path(
-        python(tender, f"import tender; print(tender.path({', '.join(arguments)}))", **variables)
-    )
+    code = f"import tender; print(tender.path({', '.join(arguments)}))"
+    return Path(printed(tender, code, **variables))
 
 
 def test_a_path_is_fetched_once_and_mended_if_it_is_changed(counted, proxy):
@@ -45,7 +39,7 @@ def test_many_ranks_share_one_fetch(counted, proxy):
     proxy.reset()
     code = "import multiprocessing, tender\n"
     code += "print(*set(multiprocessing.Pool(4).map(tender.path, ['set'] * 4, 1)))"
-    assert jobs.holds(Path(python(counted, code)), files)
+    assert jobs.holds(Path(printed(counted, code)), files)
     assert proxy.downloaded() < 9 * MIB
 
 
@@ -56,7 +50,7 @@ def test_the_oldest_folder_that_nobody_uses_makes_room(tender):
     folders = [path(tender, f"'set@{number}'", **size) for number in (1, 2, 1, 3)]
     assert [folder.exists() for folder in folders] == [True, False, True, True]
     code = "import tender; paths = [tender.path(f'set@{n}') for n in (1, 2, 3, 4)]\n"
-    assert python(tender, code + "print(all(path.exists() for path in paths))", **size) == "True"
+    assert printed(tender, code + "print(all(path.exists() for path in paths))", **size) == "True"
 
 
 @pytest.mark.parametrize("deltas", ["off", "max"])
@@ -114,7 +108,7 @@ found = [text(id, repo_type=kind) for id in {list(ids.values())} for kind in ("m
 print(json.dumps([*found, text("tender/sweep", revision="best=acc:min")]))
 """
     with served(tender) as url:
-        found = json.loads(python(tender, code, HF_ENDPOINT=url, HF_HUB_OFFLINE="0"))
+        found = json.loads(printed(tender, code, HF_ENDPOINT=url, HF_HUB_OFFLINE="0"))
     assert found == [*(name for name in NAMES for _ in range(2)), "sweep/a"]
 
 
@@ -138,6 +132,6 @@ for kind in (transformers.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM):
     print(float(model(torch.tensor([[1, 2]])).logits.sum()))
 """
     with served(tender) as url:
-        sums = python(tender, code, HF_ENDPOINT=url, HF_HUB_OFFLINE="0").split()
+        sums = printed(tender, code, HF_ENDPOINT=url, HF_HUB_OFFLINE="0").split()
     expected = adapted(torch.tensor([[1, 2]])).logits.sum().item()
     assert [float(one) for one in sums] == pytest.approx([expected] * 2, rel=1e-4)

@@ -425,6 +425,21 @@ def test_each_node_gets_back_its_own_file_from_a_path_that_they_share(cluster, t
     assert jobs.stored_steps(tender, f"{RUN}/other-nodes") == [20]
 
 
+def test_the_nodes_of_a_renamed_run_each_get_back_their_own_files(cluster, tender):
+    nodes = cluster.launch("ab")
+    cluster.commit(nodes, one_numbered_file(10))
+    end(nodes)
+    tender("rename", RUN, "moved")
+    tender("tidy", "--apply", "--empty-trash")
+    nodes = [cluster.start("cd"[at], "--node", f"{at}/2", "--again", run="moved") for at in (0, 1)]
+    for node, share in zip(started(nodes), one_numbered_file(10).shares, strict=True):
+        assert saves.Save(".", [share]).is_in(node.out)
+    one_numbered_file(20).write(nodes)
+    end(nodes)
+    assert jobs.stored_steps(tender, "moved") == [10, 20]
+    assert jobs.stored_steps(tender, "moved/other-nodes") == [10, 20]
+
+
 def test_a_file_that_is_written_once_stays_in_each_later_save(cluster):
     first, second = saves.dcp_in_place(1), saves.dcp_in_place(2)
     first.shares[0] = {"settings.json": b"{}", **first.shares[0]}

@@ -2,10 +2,7 @@
 
 import os
 import pickle
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import fsspec
 import pytest
@@ -13,6 +10,7 @@ import tender as package
 from support import proxy as faults
 from support.feeds import MIB, is_pack
 from support.jobs import holds, need_modules
+from support.scripts import python
 from support.servers import free_port
 from support.trees import noise, write
 
@@ -31,16 +29,6 @@ def here(monkeypatch):
         return write(tender.folder / "source", FILES)
 
     return adopt
-
-
-def python(tender, code):
-    # `datasets` refuses every URL in its offline mode, so it is only kept from reporting its use.
-    quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    own = {"PYTHONPATH": str(Path(package.__file__).parents[1]), "HF_HOME": str(tender.home)}
-    variables = {**tender.variables, **quiet, **own}
-    subprocess.run(
-        [sys.executable, "-c", code], env=variables, cwd=tender.folder, check=True, timeout=200
-    )
 
 
 def test_put_list_get_and_open(tender, here):
@@ -142,7 +130,9 @@ def test_pandas_pyarrow_and_datasets_read_urls(counted):
         rows = pandas.DataFrame({"n": range(part * 1000, part * 1000 + 1000)})
         rows.to_parquet(source / f"part-{part}.parquet")
     counted("put", source, "rows")
-    python(counted, TABLES)
+    # `datasets` refuses every URL in its offline mode, so it is only kept from reporting its use.
+    quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    python(counted, TABLES, HF_HUB_OFFLINE="0", HF_HOME=str(counted.home), **quiet)
 
 
 FORKING = """

@@ -2,14 +2,11 @@
 
 import json
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
-import tender as package
 from support import jobs
-from support.frameworks import VARIABLES
 from support.scores import sweep
+from support.scripts import python
 from support.servers import wait_until
 from support.trees import noise, write
 
@@ -35,16 +32,6 @@ assert open("data/rows").read() == "rows"
 assert torch.save is save and "TENDER_RUN" not in os.environ
 print(run.bill()["attempts"])
 """
-
-
-def python(tender, code, *arguments, status=0):
-    variables = tender.variables | VARIABLES
-    variables["PYTHONPATH"] = str(Path(package.__file__).parents[1])
-    command = [sys.executable, write(tender.folder, {"job.py": code}) / "job.py", *arguments]
-    options = {"env": variables, "cwd": tender.folder, "text": True, "timeout": 300}
-    done = subprocess.run(command, capture_output=True, **options)
-    assert done.returncode == status, done.stderr
-    return done
 
 
 def test_a_block_is_captured_resumed_and_billed_like_a_job(tender):

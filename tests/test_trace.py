@@ -11,7 +11,7 @@ from safetensors.torch import save, save_file
 from support import jobs
 from support.command import Tender
 from support.jobs import stored, stored_steps
-from support.scores import ref_of, train
+from support.scores import apply_rule, ref_of, train
 from support.trees import snapshot, write
 
 READER = Path(__file__).parents[1] / "python/reader/restore.py"
@@ -42,6 +42,27 @@ def test_each_checkpoint_has_the_inputs_of_the_attempt_that_made_it(tender):
     assert [one["ref"] for one in forked["earlier_inputs"]] == ["second@1", "first@1"]
     assert tender.json("show", "a@2")["used_by_runs"] == ["fork"]
     assert f"second@1 at {path}" in tender("show", "a@2").stdout
+
+
+@pytest.mark.parametrize("name", ["a", "fork"])
+def test_earlier_inputs_outlast_the_checkpoint_that_was_resumed_from(tender, name):
+    put_data(tender, "first", "unused", "second")
+    train(tender, "a", {10: 0.9, 20: 0.8}, *reading("first"), status=1)
+    train(tender, "a", {}, *reading("unused"), status=1)
+    train(tender, name, {30: 0.5}, "--from", "a@1", *reading("second"), status=1)
+    tender("rm", "a@1", "--now")
+    tender("rename", "a", "old")
+    shown = tender.json("show", "old" if name == "a" else name)
+    assert [(one["ref"], one["run"]) for one in shown["earlier_inputs"]] == [("first@1", "old")]
+
+
+def test_an_attempt_that_saved_nothing_adds_no_inputs(tender):
+    put_data(tender, "first", "unused")
+    train(tender, "a", {10: 0.9}, *reading("first"), status=1)
+    train(tender, "a", {}, *reading("unused"), status=1)
+    train(tender, "a", {20: 0.5})
+    tender("rm", "a@1", "--now")
+    assert [one["ref"] for one in tender.json("show", "a")["earlier_inputs"]] == ["first@1"]
 
 
 def test_a_checkpoint_from_before_any_attempt_claims_no_inputs(tender):
@@ -154,6 +175,17 @@ WEIGHTS = jobs.safetensors_file(0)
 )
 def test_put_tells_a_model_and_a_checkpoint_from_a_dataset(tender, files, kind):
     assert tender.json("put", write(tender.folder / "folder", files), "it")["kind"] == kind
+
+
+def test_a_torn_save_that_is_put_pushes_out_no_whole_checkpoint(tender):
+    for step in (10, 20, 30):
+        torn = {"optimizer.pt": b"PK\x03\x04"} if step == 30 else {}
+        folder = write(tender.folder / f"checkpoint-{step}", jobs.trainer_checkpoint(step) | torn)
+        said = tender("put", folder, "sweep/a").stderr
+    apply_rule(tender, 'keep = "last=2"')
+    tender("tidy", "--apply")
+    assert stored_steps(tender, "sweep/a") == [10, 20, None]
+    assert "looks like an unfinished checkpoint" in said and "optimizer.pt" in said
 
 
 def test_a_renamed_run_keeps_its_checkpoints_history_and_bill_and_resumes(tender, pool):

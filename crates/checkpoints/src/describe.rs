@@ -12,7 +12,8 @@ use crate::site::Site;
 pub enum Described {
     /// With its step.
     Whole(Option<u64>, Box<Checkpoint>),
-    Torn,
+    /// With the reason.
+    Torn(String),
 }
 
 /// `None` if no layout knows the file or folder.
@@ -31,7 +32,7 @@ pub fn describe(path: &Path, layouts: Layouts) -> Option<Described> {
         Verdict::Whole(facts) => {
             Some(Described::Whole(facts.step, listing.record(&candidate, facts).into()))
         }
-        Verdict::Torn(_) => Some(Described::Torn),
+        Verdict::Torn(reason) => Some(Described::Torn(reason)),
         Verdict::Unrecognised => None,
     }
 }

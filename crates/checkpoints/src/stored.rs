@@ -76,9 +76,7 @@ pub fn adopting_run(state: &State, name: &Name) -> Option<Name> {
 impl Stored {
     pub fn of(state: &State, run: &Name) -> Self {
         let (mut kept, folders) = (Vec::new(), folders_adopted_as(state, run));
-        for (name, history) in
-            state.names_under(run.as_str()).filter(|(name, _)| name.is_within(run))
-        {
+        for (name, history) in state.names_within(run) {
             // One that was put by hand follows the capture that it was put after.
             let mut after = None;
             for held in history.in_order() {

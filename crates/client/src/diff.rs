@@ -110,17 +110,14 @@ fn changes(path: Option<&String>, [old, new]: [BTreeMap<String, Value>; 2]) -> V
 
 /// A config's values by their keys, joined by dots. `None` if it cannot be read as one.
 fn settings(pool: &Pool, version: &Version, path: &str) -> Result<Option<BTreeMap<String, Value>>> {
-    let (reader, mut bytes, mut flat) = (pool.reading(version), Vec::new(), BTreeMap::new());
+    let (reader, mut flat) = (pool.reading(version), BTreeMap::new());
     let entry = reader.lookup(version, path.as_bytes())?;
     let Some(entry) =
         entry.filter(|entry| entry.file().is_some_and(|file| file.size <= CONFIG_BYTES_MAX))
     else {
         return Ok(None);
     };
-    reader.read_file(version, &entry, |more| {
-        bytes.extend_from_slice(more);
-        Ok(())
-    })?;
+    let bytes = reader.read_to_vec(version, &entry)?;
     let parsed = if path.ends_with(ARGUMENTS) {
         arguments(&bytes)
     } else {

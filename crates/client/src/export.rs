@@ -198,11 +198,7 @@ fn stored_in(pool: &Pool, version: &Version, folder: &str) -> Result<Companions>
                 file.size
             );
         }
-        let bytes: &mut Vec<u8> = found.entry(name.into()).or_default();
-        reader.read_file(version, &entry, |more| {
-            bytes.extend_from_slice(more);
-            Ok(())
-        })?;
+        found.insert(name.into(), reader.read_to_vec(version, &entry)?);
     }
     Ok(found)
 }

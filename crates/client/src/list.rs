@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use tender_policy::Goal;
-use tender_pool::{Error, Held, History, Ref, Selector, State, metrics_hint};
+use tender_pool::{Error, Held, History, Ref, Selector, State, metrics_hint, ranked};
 
 use crate::typed;
 
@@ -45,10 +45,10 @@ pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<Listed<'
 
 /// Best first: the best version of each name, or all the versions. Those that cannot be ranked come
 /// last, but for the names that hold no checkpoint, such as a run's output.
-pub fn rank<'a>(state: &'a State, listed: Listed<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
+pub fn rank<'a>(listed: Listed<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
     let is_live = |held: &&Held| held.trashed_in.is_none();
     let best_of = |history: &'a History| {
-        let best = state.ranked(history.versions.values().filter(is_live), goal).first().copied();
+        let best = ranked(history.versions.values().filter(is_live), goal).first().copied();
         best.or_else(|| {
             history
                 .in_order()
@@ -68,7 +68,7 @@ pub fn rank<'a>(state: &'a State, listed: Listed<'a>, goal: &Goal) -> Result<Vec
         ))
         .into());
     }
-    let mut ranked = state.ranked(all.iter().copied(), goal);
+    let mut ranked = ranked(all.iter().copied(), goal);
     let known = std::collections::HashSet::<_>::from_iter(
         ranked.iter().map(|held| std::ptr::from_ref(*held)),
     );

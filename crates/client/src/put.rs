@@ -14,8 +14,8 @@ use tender_layouts::{Folder, folder_of};
 use tender_lifecycle::{Terms, outlook};
 use tender_policy::{Deltas as Choice, Pattern};
 use tender_pool::{
-    Attempt, AttemptId, Checkpoint, Deltas, Draft, FolderSource, Kind, Links, Name, Pool, Progress,
-    Ref, RemoteSource, Role, State, Version,
+    Attempt, Checkpoint, Deltas, Draft, FolderSource, Kind, Links, Name, Pool, Progress, Ref,
+    RemoteSource, Role, State, Version,
 };
 use tender_storage::{HubUrl, Location, Origin, Repository};
 
@@ -146,8 +146,17 @@ impl Put {
             Some(Described::Whole(step, record)) => {
                 self.draft(&pool, None, seen, Some((step, *record)))
             }
-            // A rule would let it supersede a whole checkpoint.
-            Some(Described::Torn) => self.draft(&pool, None, None, None),
+            // As a checkpoint, it would push a whole one out of what a rule keeps.
+            Some(Described::Torn(reason)) => {
+                self.draft(&pool, Some(Kind::Dataset), None, None).inspect(|draft| {
+                    if draft.kind == Kind::Dataset && self.kind.is_none() {
+                        pool.warn(&format!(
+                            "{} looks like an unfinished checkpoint ({reason}), so it is stored as a dataset; if it is whole, add --kind checkpoint",
+                            path.display()
+                        ));
+                    }
+                })
+            }
             None => self.draft(&pool, None, seen, None),
         }?;
         let state = pool.state();
@@ -209,8 +218,7 @@ impl Put {
             derived_from: parents.collect::<Result<_>>()?,
             deltas: deltas_in_force(pool, self.deltas),
             reread: self.reread,
-            put_by: calling_attempt(&state)
-                .map(|own| AttemptId { run: own.run.clone(), number: own.number }),
+            put_by: calling_attempt(&state).map(Attempt::id),
             notes: Vec::from_iter(pool.new_note(self.message.as_deref(), &self.metrics)?),
             checkpoint,
             ..Draft::new(self.name.clone(), kind)

@@ -167,10 +167,7 @@ impl Remove {
 }
 
 fn within<'a>(state: &'a State, name: &'a Name) -> impl Iterator<Item = &'a History> {
-    state
-        .names_under(name.as_str())
-        .filter(|(own, _)| own.is_within(name))
-        .map(|(_, history)| history)
+    state.names_within(name).map(|(_, history)| history)
 }
 
 /// All are checked before any is removed. A run below another's name must be named too.
@@ -232,9 +229,7 @@ pub fn undelete(client: &Client, pool: &Pool, text: &str) -> Result<Vec<Arc<Vers
     let state = pool.state();
     let is_of_removed_run =
         |own: &Name| state.runs.iter().any(|(run, record)| record.is_removed && own.is_within(run));
-    let names = state
-        .names_under(name.as_str())
-        .filter(|(own, _)| own.is_within(&name) && !is_of_removed_run(own));
+    let names = state.names_within(&name).filter(|(own, _)| !is_of_removed_run(own));
     // What was in the trash before its run was removed stays there.
     let is_wanted = |held: &&Held| {
         let removal = restored.iter().find(|(run, _)| held.version.name.is_within(run));

@@ -85,9 +85,7 @@ impl Watch {
     /// Below a name, only checkpoints and models count, and not output, data or an optimizer's own file.
     fn watched<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Held> {
         let is_prefix = self.is_prefix(state);
-        let within =
-            state.names_under(self.name.as_str()).filter(|(name, _)| name.is_within(&self.name));
-        within.flat_map(|(_, history)| history.versions.values()).filter(
+        state.names_within(&self.name).flat_map(|(_, history)| history.versions.values()).filter(
             move |Held { version, .. }| {
                 let is_runs =
                     version.capture.as_ref().is_some_and(|capture| capture.run == self.name);

@@ -25,7 +25,7 @@ pub use crate::scores::Point;
 use crate::scores::Scores;
 
 /// The number changes with any type inside [`Ledger`], and with what the fold makes of an entry.
-const KEPT_AS: &str = "ledger-5";
+const KEPT_AS: &str = "ledger-6";
 const DAY: Millis = 86_400_000;
 
 #[derive(Debug, Default, Serialize, Deserialize)]

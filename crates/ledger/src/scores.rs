@@ -18,7 +18,7 @@ pub(crate) struct Scores {
 #[derive(Debug, Serialize, Deserialize)]
 enum Scored {
     /// Each value has its metric, and how many steps before the checkpoint it was measured.
-    Own { step: Option<u64>, lineage: u32, values: Vec<(u32, f32, u64)> },
+    Own { step: Option<u64>, lineage: u32, has_nans: bool, values: Vec<(u32, f32, u64)> },
     /// It is what a rule left of this version.
     LeftOf(u64),
 }
@@ -32,12 +32,19 @@ pub struct Point {
     pub step: Option<u64>,
     pub lineage: u32,
     pub value: f64,
+    /// Whether the checkpoint had NaN weights.
+    pub has_nans: bool,
 }
 
 impl Scores {
     pub(crate) fn commit(&mut self, version: &Version) {
         let Some(record) = &version.checkpoint else { return };
-        let own = Scored::Own { step: version.step, lineage: record.lineage, values: Vec::new() };
+        let own = Scored::Own {
+            step: version.step,
+            lineage: record.lineage,
+            has_nans: version.nans() > 0,
+            values: Vec::new(),
+        };
         let versions = self.names.entry(version.name.clone()).or_default();
         versions.insert(version.number, version.origin.map_or(own, Scored::LeftOf));
         if version.origin.is_none() {
@@ -90,13 +97,14 @@ impl Ledger {
     pub fn points(&self, name: &Name, metric: &str) -> Vec<Point> {
         let metric = self.scores.metrics.get(metric);
         let point = |(&number, scored): (&u64, &Scored)| {
-            let Scored::Own { step, lineage, values } = scored else { return None };
+            let Scored::Own { step, lineage, has_nans, values } = scored else { return None };
             let (_, value, lag) = values.iter().rfind(|(own, ..)| Some(own) == metric)?;
             Some(Point {
                 number,
                 step: step.map(|step| step - lag),
                 lineage: *lineage,
                 value: (*value).into(),
+                has_nans: *has_nans,
             })
         };
         self.scores.names.get(name).into_iter().flatten().filter_map(point).collect()

@@ -62,7 +62,7 @@ impl<'a> Scores<'a> {
                             && (damaged.is_empty() || !damaged.contains(&held.version.id()))
                     });
                 let mut counted = BTreeSet::new();
-                for held in self.state.ranked(rivals, goal) {
+                for held in tender_pool::ranked(rivals, goal) {
                     let (version, metric) = (&held.version, held.metric(&goal.metric));
                     let earlier_step = metric.and_then(|metric| metric.earlier_step);
                     // One evaluation takes one place, though `best.pt` and `last.pt` may both have it.

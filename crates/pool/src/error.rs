@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 use tender_storage::ErrorKind;
 
-use crate::Precondition;
+use crate::{Precondition, first_few};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -77,12 +77,7 @@ impl Error {
 }
 
 fn list(files: &[DamagedFile]) -> String {
-    let named: Vec<_> =
-        files.iter().take(3).map(|file| format!("{} ({})", file.path, file.cause)).collect();
-    match files.len() - named.len() {
-        0 => named.join(", "),
-        more => format!("{} and {more} more", named.join(", ")),
-    }
+    first_few(3, files.iter().map(|file| format!("{} ({})", file.path, file.cause)))
 }
 
 /// Names the local file that an I/O error is about.

@@ -48,6 +48,7 @@ mod tiers;
 mod transfer;
 mod verify;
 mod versions;
+mod words;
 mod write;
 
 pub use buckets::{Buckets, first_entry_key};
@@ -61,7 +62,7 @@ pub use ids::{LeaseId, ObjectId, ShelfId};
 pub use journal::records::*;
 pub use journal::{
     Entry as JournalEntry, Held, History, JobInput, Metric, OUTPUT, Op, OpenLease, Precondition,
-    Renaming, Run, State, TIDY, metrics_hint, was_removed_as,
+    Renaming, Run, State, TIDY, metrics_hint, ranked, was_removed_as,
 };
 pub use lease::Lease;
 pub use local::{
@@ -82,6 +83,7 @@ pub use thaw::{Archived, Search};
 pub use transfer::default_memory_bytes;
 pub use verify::{DamagedVersion, Verification};
 pub use versions::Agreement;
+pub use words::first_few;
 pub use write::{
     Deltas, Draft, Item, ItemKind, Outlook, Part, Parts, Reduction, Rehearsal, RemoteSource,
     Source, SourceFile,

@@ -8,7 +8,7 @@ use jiff::SignedDuration;
 use crate::names::check_tag;
 use crate::{
     Attempt, Error, Lease, LeaseId, Name, Note, Op, Pool, Precondition, Ref, Report, Result,
-    Selector, State, TierPlace, Twin, Version,
+    Selector, State, TierPlace, Twin, Version, VersionId,
 };
 
 /// Keeps an entry that removes many versions to a few hundred kilobytes.
@@ -144,7 +144,7 @@ impl Pool {
     pub fn remove(&self, versions: &[Arc<Version>], now: bool) -> Result<()> {
         for versions in versions.chunks(OPS_PER_ENTRY) {
             let removal = |state: &State, version: &Version| {
-                let (name, number) = (version.name.clone(), version.number);
+                let VersionId { name, number } = state.id_now(version.id());
                 match state.find(&name, number)?.trashed_in {
                     _ if now => Some(Op::Remove { name, number }),
                     None => Some(Op::Trash { name, number }),
@@ -160,7 +160,7 @@ impl Pool {
 
     pub fn undelete(&self, versions: &[Arc<Version>]) -> Result<()> {
         let restoration = |state: &State, version: &Version| {
-            let (name, number) = (version.name.clone(), version.number);
+            let VersionId { name, number } = state.id_now(version.id());
             match state.find(&name, number) {
                 Some(held) => held.trashed_in.map(|_| Ok(Op::Undelete { name, number })),
                 None => Some(Err(Error::Missing(format!("{version} has expired from the trash")))),
@@ -262,6 +262,13 @@ fn starting(state: &State, attempt: &mut Attempt, lineage: u32, own: Option<Leas
     let last = state.runs.get(&attempt.run).and_then(|run| run.attempts.keys().last());
     attempt.number = last.map_or(1, |last| last.saturating_add(1));
     attempt.lineage = if lineage == 0 { attempt.number } else { lineage };
+    // What it reads may have been renamed while it was restoring.
+    for input in &mut attempt.inputs {
+        input.version = state.id_now(input.version.clone());
+    }
+    if let Some(origin) = attempt.origin() {
+        attempt.resumed_from = Some(state.id_now(origin).to_string());
+    }
     let earlier = state
         .leases
         .iter()

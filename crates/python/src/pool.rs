@@ -169,7 +169,7 @@ impl Pool {
         let list = |state: &State| {
             let is_live = |held: &&Held| held.trashed_in.is_none();
             let held = match (tender_client::list(state, name.trim(), false)?, sort) {
-                (listed, Some(sort)) => tender_client::rank(state, listed, &sort.parse()?)?,
+                (listed, Some(sort)) => tender_client::rank(listed, &sort.parse()?)?,
                 (Listed::Versions(versions), None) => versions,
                 (Listed::Names(names), None) => names
                     .iter()

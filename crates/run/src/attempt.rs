@@ -201,6 +201,7 @@ impl Stage<'_> {
         self.note_ended_rules();
         let restore_micros = started.elapsed().as_micros() as u64;
         spool.prepare(&site.out)?;
+        let git_commit = (launch.node.index == 0).then(provenance::git_commit).flatten();
         let attempt = Attempt {
             resumed_from: plan.from.clone().filter(|from| {
                 plan.lineage.is_none() && plan.points.is_empty()
@@ -216,11 +217,8 @@ impl Stage<'_> {
             asked_fresh: launch.start.fresh && plan.lineage.is_none(),
             job: job_name(),
             process: Process::own_name(),
-
-            git_commit: (launch.node.index == 0).then(provenance::git_commit).flatten(),
-            git_dirty: (launch.node.index == 0)
-                .then(|| provenance::is_dirty(&launch.command))
-                .flatten(),
+            git_dirty: git_commit.as_ref().and_then(|_| provenance::is_dirty(&launch.command)),
+            git_commit,
             out: site.out.to_string_lossy().into(),
             nodes: launch.node.count,
             folders,

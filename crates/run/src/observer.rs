@@ -1,6 +1,6 @@
 //! What a run tells its user.
 
-use tender_pool::{Progress, Version};
+use tender_pool::{Progress, Version, first_few, show_path};
 
 #[derive(Debug)]
 pub struct Ended {
@@ -25,15 +25,5 @@ pub trait Observer: Sync {
 
 /// The first few of some names, for a message.
 pub(crate) fn list_some(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    const SHOWN: usize = 12;
-    let mut names = names.into_iter();
-    let shown: Vec<_> = names
-        .by_ref()
-        .take(SHOWN)
-        .map(|name| tender_pool::show_path(name.as_ref().as_bytes()))
-        .collect();
-    match names.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
+    first_few(12, names.into_iter().map(|name| show_path(name.as_ref().as_bytes())))
 }

@@ -85,7 +85,6 @@ enum Chosen {
     /// The table at the top, and none below it.
     Top,
     Unclear,
-    Nothing,
 }
 
 fn choose<T>(tables: &[Table<'_, T>]) -> Chosen {
@@ -97,7 +96,7 @@ fn choose<T>(tables: &[Table<'_, T>]) -> Chosen {
     let has_parameters = tables.iter().any(Table::has_parameters);
     match Vec::from_iter(tables.iter().filter(|table| table.has_parameters() == has_parameters))[..]
     {
-        [] => Chosen::Nothing,
+        [] => Chosen::Top,
         [only] => Chosen::Within(only.keys.clone()),
         _ => Chosen::Unclear,
     }
@@ -141,7 +140,7 @@ pub(crate) fn model<T>(
     };
     let (keys, is_deep) = match chosen {
         Chosen::Within(keys) => (keys, true),
-        Chosen::Top | Chosen::Nothing => (Vec::new(), false),
+        Chosen::Top => (Vec::new(), false),
         Chosen::Unclear => {
             return files.refuse(
                 path,
@@ -183,7 +182,7 @@ mod tests {
         match choose(&Vec::from_iter(tables.to_owned().leak().split(' ').map(table))) {
             Chosen::Within(keys) => keys.join("/"),
             Chosen::Top => "top".into(),
-            Chosen::Unclear | Chosen::Nothing => "?".into(),
+            Chosen::Unclear => "?".into(),
         }
     }
 

@@ -35,10 +35,10 @@ impl Ls {
             (Listed::Names(names), None) => list_names(context, &names),
             (Listed::Versions(versions), None) => list_versions(context, &pool, &versions, &self),
             (names @ Listed::Names(_), Some(goal)) => {
-                list_ranking(context, &state, &tender_client::rank(&state, names, goal)?, goal)
+                list_ranking(context, &state, &tender_client::rank(names, goal)?, goal)
             }
             (versions, Some(goal)) => {
-                list_versions(context, &pool, &tender_client::rank(&state, versions, goal)?, &self)
+                list_versions(context, &pool, &tender_client::rank(versions, goal)?, &self)
             }
         }
     }

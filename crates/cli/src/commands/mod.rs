@@ -52,12 +52,8 @@ fn name_or_prefix(text: &str) -> tender_pool::Result<tender_pool::Name> {
     text.trim().trim_end_matches('/').parse()
 }
 
-/// The first few, on one line.
-fn some_of(all: &[String]) -> String {
-    const SHOWN: usize = 8;
-    let more = (all.len() > SHOWN).then(|| format!(" and {} more", all.len() - SHOWN));
-    all[..all.len().min(SHOWN)].join(", ") + &more.unwrap_or_default()
-}
+/// How many refs a line of `show` or `rm` names.
+const REFS_SHOWN: usize = 8;
 
 fn is_same_file(one: &Path, other: &Path) -> bool {
     one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))

@@ -41,7 +41,10 @@ impl Rm {
             return terminal::json(&remove.json(&removed));
         }
         for version in &removed.versions {
-            let made = removed.descendants.get(&version.to_string()).map(|all| super::some_of(all));
+            let made = removed
+                .descendants
+                .get(&version.to_string())
+                .map(|all| tender_pool::first_few(super::REFS_SHOWN, all));
             match made {
                 Some(made) if dry_run => say!("would remove {version}; made from it: {made}"),
                 _ if dry_run => say!("would remove {version}"),

@@ -2,8 +2,8 @@ use anyhow::Result;
 use tender_client::Shown;
 use tender_pool::{JobInput, Ref};
 
+use super::REFS_SHOWN;
 use super::ls::remarks;
-use super::some_of;
 use crate::context::Context;
 use crate::terminal::{self, Table, for_shell, units};
 
@@ -100,6 +100,5 @@ fn input(JobInput { version, path }: &JobInput<'_>) -> String {
 
 /// One line, or none for nothing.
 fn joined(all: impl IntoIterator<Item: ToString>) -> impl Iterator<Item = String> {
-    let all = Vec::from_iter(all.into_iter().map(|one| one.to_string()));
-    (!all.is_empty()).then(|| some_of(&all)).into_iter()
+    Some(tender_pool::first_few(REFS_SHOWN, all)).filter(|line| !line.is_empty()).into_iter()
 }

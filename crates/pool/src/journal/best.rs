@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tender_policy::{Goal, did_you_mean};
 
 use super::{Held, State};
-use crate::{Error, Ref, Selector, Version};
+use crate::{Error, Name, Ref, Selector, Version};
 
 /// An error lists no more of the metrics that there are.
 const METRICS_SHOWN: usize = 12;
@@ -36,54 +36,57 @@ impl Held {
     }
 }
 
-impl State {
-    /// Best first, leaving out those with no such metric or with NaN weights. In a tie, one that was
-    /// measured at its own step goes first, then one under its run's own name, and then the earliest.
-    pub fn ranked<'a>(
-        &self,
-        among: impl IntoIterator<Item = &'a Held>,
-        goal: &Goal,
-    ) -> Vec<&'a Held> {
-        let mut scored = Vec::from_iter(among.into_iter().filter_map(|held| {
-            let metric = held.metric(&goal.metric)?;
-            let is_aside =
-                held.version.capture.as_ref().is_some_and(|own| own.run != held.version.name);
-            let order =
-                (metric.earlier_step.is_some(), is_aside, held.stored_in, held.version.number);
-            (held.version.nans() == 0).then(|| (goal.cost(metric.value), order, held))
-        }));
-        scored.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        scored.into_iter().map(|(.., held)| held).collect()
-    }
+/// Best first, leaving out those with no such metric or with NaN weights. In a tie, one that was
+/// measured at its own step goes first, then one under its run's own name, and then the earliest.
+pub fn ranked<'a>(among: impl IntoIterator<Item = &'a Held>, goal: &Goal) -> Vec<&'a Held> {
+    let mut scored = Vec::from_iter(among.into_iter().filter_map(|held| {
+        let metric = held.metric(&goal.metric)?;
+        let is_aside =
+            held.version.capture.as_ref().is_some_and(|own| own.run != held.version.name);
+        let order = (metric.earlier_step.is_some(), is_aside, held.stored_in, held.version.number);
+        (held.version.nans() == 0).then(|| (goal.cost(metric.value), order, held))
+    }));
+    scored.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+    scored.into_iter().map(|(.., held)| held).collect()
+}
 
+impl State {
     pub(super) fn best(&self, reference: &Ref, trashed: bool) -> Option<Arc<Version>> {
         let (Selector::Best(goal) | Selector::BestBelow(goal)) = &reference.selector else {
             return None;
         };
         // From the trash comes only one that beats all that are live.
-        let among = self.rivals(reference).filter(|held| trashed || held.trashed_in.is_none());
-        let best = *self.ranked(among, goal).first()?;
+        let among =
+            self.rivals(reference).into_iter().filter(|held| trashed || held.trashed_in.is_none());
+        let best = *ranked(among, goal).first()?;
         (best.trashed_in.is_some() == trashed).then(|| best.version.clone())
     }
 
-    /// A run's name also stands for its other series, such as its `best.pt`.
-    fn rivals<'a>(&'a self, Ref { name, selector }: &'a Ref) -> impl Iterator<Item = &'a Held> {
-        let within = self.names_under(name.as_str()).filter(|(own, _)| own.is_within(name));
-        within.flat_map(|(_, history)| history.versions.values()).filter(
-            move |Held { version, .. }| {
-                matches!(selector, Selector::BestBelow(_))
-                    || version.name == *name
-                    || version.capture.as_ref().is_some_and(|capture| capture.run == *name)
-            },
-        )
+    /// The versions of a name, trashed or not. A run's name also stands for its other series, such as its `best.pt`.
+    pub fn versions_of<'a>(&'a self, name: &Name) -> impl Iterator<Item = &'a Held> {
+        let all = self.names_within(name).flat_map(|(_, history)| history.versions.values());
+        all.filter(|Held { version, .. }| {
+            version.name == *name || version.capture.as_ref().is_some_and(|own| own.run == *name)
+        })
+    }
+
+    /// What a `@best` chooses among, trashed or not.
+    fn rivals(&self, Ref { name, selector }: &Ref) -> Vec<&Held> {
+        if matches!(selector, Selector::BestBelow(_)) {
+            self.names_within(name).flat_map(|(_, history)| history.versions.values()).collect()
+        } else {
+            self.versions_of(name).collect()
+        }
     }
 
     pub(super) fn why_no_best(&self, reference: &Ref, goal: &Goal) -> Error {
         let (name, metric) = (&reference.name, &goal.metric);
-        let live = Vec::from_iter(self.rivals(reference).filter(|held| held.trashed_in.is_none()));
+        let live = Vec::from_iter(
+            self.rivals(reference).into_iter().filter(|held| held.trashed_in.is_none()),
+        );
         let below = Ref { name: name.clone(), selector: Selector::BestBelow(goal.clone()) };
         Error::Missing(
-            if live.is_empty() && self.rivals(&below).any(|held| held.trashed_in.is_none()) {
+            if live.is_empty() && self.rivals(&below).iter().any(|held| held.trashed_in.is_none()) {
                 format!("nothing is stored as {name}; for the names below it, write {below}")
             } else if live.is_empty() {
                 format!("nothing is stored as {name}; `tender ls` lists the names")

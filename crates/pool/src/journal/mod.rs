@@ -10,7 +10,7 @@ pub(crate) mod records;
 mod rename;
 mod room;
 mod state;
-pub use best::{Metric, metrics_hint};
+pub use best::{Metric, metrics_hint, ranked};
 pub use newest::OUTPUT;
 pub use origins::JobInput;
 pub use rename::{Renaming, was_removed_as};

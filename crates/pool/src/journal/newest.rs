@@ -69,7 +69,7 @@ impl State {
                     .as_ref()
                     .is_some_and(|own| (&own.run, own.attempt) == (&capture.run, capture.attempt))
         };
-        self.names_under(capture.run.as_str())
+        self.names_within(&capture.run)
             .flat_map(|(_, history)| history.live())
             .filter(is_fellow)
             .collect()
@@ -77,7 +77,7 @@ impl State {
 
     /// The name that has a tag. A run's name also stands for its stages and its output.
     pub(crate) fn holder_of_tag<'a>(&'a self, name: &'a Name, tag: &str) -> &'a Name {
-        let series = self.names_under(name.as_str()).filter(|_| self.runs.contains_key(name));
+        let series = self.names_within(name).filter(|_| self.runs.contains_key(name));
         let tagged = series.filter_map(|(_, history)| history.versions.get(history.tags.get(tag)?));
         let is_runs = |version: &&Arc<Version>| {
             version.name == *name || version.capture.as_ref().is_some_and(|own| own.run == *name)

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Held, State};
-use crate::{Attempt, Name, Version, VersionId};
+use crate::{Attempt, AttemptId, Name, Version, VersionId};
 
 /// A version that a job read.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,7 +17,7 @@ impl State {
     /// The attempt whose job wrote a version. `None` for what was there before any attempt.
     pub fn maker_of(&self, version: &Version) -> Option<&Attempt> {
         if let Some(attempt) = &version.put_by {
-            return self.runs.get(&attempt.run)?.attempts.get(&attempt.number);
+            return self.attempt(attempt);
         }
         let capture = version.capture.as_ref()?;
         let mut attempts =
@@ -47,27 +47,31 @@ impl State {
         inputs
     }
 
-    /// The attempts that trained what an attempt resumed from, newest first, through forks.
-    pub fn ancestors_of<'a>(&'a self, attempt: &'a Attempt) -> Vec<&'a Attempt> {
-        let parent = |child: &Attempt| {
-            let origin = child.origin();
-            match origin.as_ref().and_then(|id| self.find(&id.name, id.number)) {
-                Some(held) => self.maker_of(&held.version),
-                // The checkpoint is gone, and the lineage tells who wrote it.
-                None => {
-                    let earlier = self.runs.get(&child.run)?.attempts.range(..child.number);
-                    earlier.map(|(_, own)| own).rfind(|own| own.lineage == child.lineage)
-                }
+    /// The attempt that wrote what an attempt is about to resume from.
+    pub(super) fn parent_of(&self, attempt: &Attempt) -> Option<&Attempt> {
+        match attempt.origin().and_then(|id| self.find(&id.name, id.number)) {
+            Some(held) => self.maker_of(&held.version),
+            // The pool does not have the checkpoint, and the lineage tells who wrote it.
+            None => {
+                let earlier = self.runs.get(&attempt.run)?.attempts.range(..attempt.number);
+                earlier.map(|(_, own)| own).rfind(|own| own.lineage == attempt.lineage)
             }
-        };
-        let (mut all, mut seen) = (Vec::new(), BTreeSet::from([(&attempt.run, attempt.number)]));
-        while let Some(next) = parent(all.last().copied().unwrap_or(attempt)) {
-            if !seen.insert((&next.run, next.number)) {
-                break;
-            }
-            all.push(next);
         }
-        all
+    }
+
+    /// The attempts that trained what an attempt resumed from, newest first, through forks.
+    pub fn ancestors_of(&self, attempt: &Attempt) -> Vec<&Attempt> {
+        let parent =
+            |child: &Attempt| self.attempt(self.runs.get(&child.run)?.parents.get(&child.number)?);
+        // Only a damaged journal has a circle.
+        let mut seen = BTreeSet::new();
+        std::iter::successors(parent(attempt), |child| parent(child))
+            .take_while(|&own| seen.insert((&own.run, own.number)))
+            .collect()
+    }
+
+    fn attempt(&self, id: &AttemptId) -> Option<&Attempt> {
+        self.runs.get(&id.run)?.attempts.get(&id.number)
     }
 
     /// Whether its run has gone back to before it, or started afresh.

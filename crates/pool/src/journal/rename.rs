@@ -30,6 +30,14 @@ pub struct Renaming {
     pub is_removal: bool,
 }
 
+/// A renaming that has happened.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Renamed {
+    renaming: Renaming,
+    /// By old name, the highest number that it moved. Higher ones were stored under that name later.
+    last_numbers: BTreeMap<Name, u64>,
+}
+
 impl Renaming {
     /// `None` for a name that stays.
     pub fn name(&self, old: &Name) -> Option<Name> {
@@ -84,6 +92,7 @@ impl Renaming {
             }
             attempt.inputs.iter_mut().for_each(|input| self.follow(&mut input.version));
         }
+        run.parents.values_mut().for_each(|parent| self.follow_name(&mut parent.run));
         run.reports.values_mut().for_each(|report| self.follow_name(&mut report.run));
         run.reads.values_mut().flatten().for_each(|(id, _)| self.follow(id));
     }
@@ -91,7 +100,7 @@ impl Renaming {
 
 impl State {
     pub(super) fn rename(&mut self, renaming: &Renaming) {
-        let (head, mut moved) = (self.head, Vec::new());
+        let (head, mut moved, mut last_numbers) = (self.head, Vec::new(), BTreeMap::new());
         for (old, history) in &mut self.names {
             history.versions.values_mut().for_each(|held| renaming.follow_version(held));
             let Some(new) = renaming.name(old).filter(|_| history.renamed_to.is_none()) else {
@@ -103,6 +112,7 @@ impl State {
                 ..History::default()
             };
             let History { last_number, versions, tags, .. } = std::mem::replace(history, left);
+            last_numbers.insert(old.clone(), last_number);
             let trashed_in = renaming.is_removal.then_some(head);
             let versions = versions.into_values().map(|held| {
                 (held.version.number, Held { trashed_in: held.trashed_in.or(trashed_in), ..held })
@@ -119,7 +129,7 @@ impl State {
             moved.push((new, history));
         }
         self.names.extend(moved);
-        self.renamings.insert(head, renaming.clone());
+        self.renamings.insert(head, Renamed { renaming: renaming.clone(), last_numbers });
         for (name, mut run) in std::mem::take(&mut self.runs) {
             renaming.follow_run(&mut run);
             self.runs.insert(renaming.name(&name).unwrap_or(name), run);
@@ -132,8 +142,18 @@ impl State {
 
     /// What has become of the name that something had at an entry.
     pub fn name_now(&self, name: &Name, entry: u64) -> Name {
-        let later = self.renamings.range(entry.saturating_add(1)..).map(|(_, renaming)| renaming);
+        let later = self.renamings.range(entry.saturating_add(1)..).map(|(_, own)| &own.renaming);
         later.fold(name.clone(), |name, renaming| renaming.name(&name).unwrap_or(name))
+    }
+
+    /// What a version is called now, for a writer that chose it from an older state.
+    pub fn id_now(&self, mut id: VersionId) -> VersionId {
+        for Renamed { renaming, last_numbers } in self.renamings.values() {
+            if last_numbers.get(&id.name).is_some_and(|last| id.number <= *last) {
+                renaming.follow(&mut id);
+            }
+        }
+        id
     }
 
     /// What the last run that was removed under this name is called now, while its trash lasts.
@@ -154,8 +174,7 @@ impl State {
     }
 
     fn holds_within(&self, name: &Name) -> bool {
-        self.names_under(name.as_str())
-            .any(|(own, history)| own.is_within(name) && !history.versions.is_empty())
+        self.names_within(name).any(|(_, history)| !history.versions.is_empty())
     }
 
     /// Whether it, or a name below it, has a version or is a run's.
@@ -175,12 +194,12 @@ impl State {
         } else if self.is_taken(to) {
             return refuse(format!("{to} is in use; choose another name"));
         }
-        let mut within = self.names_under(from.as_str()).filter(|(own, _)| own.is_within(from));
         let is_of_outer_run = |held: &Held| {
             held.version.capture.as_ref().filter(|own| !own.run.is_within(from)).cloned()
         };
-        if let Some(capture) =
-            within.find_map(|(_, history)| history.versions.values().find_map(is_of_outer_run))
+        if let Some(capture) = self
+            .names_within(from)
+            .find_map(|(_, history)| history.versions.values().find_map(is_of_outer_run))
         {
             return refuse(format!(
                 "{from} is part of the run {}; rename that instead",

@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 use tender_storage::AfterDelete;
 
-use super::Renaming;
 use super::entry::{Entry, Features, Op, Sealed};
+use super::rename::Renamed;
 use crate::{
-    Attempt, Capture, Error, LeaseId, Name, Note, ObjectId, Ordinals, Ref, Report, Result,
-    Selector, Shelf, ShelfId, TierPlace, Twin, Version, VersionId,
+    Attempt, AttemptId, Capture, Error, LeaseId, Name, Note, ObjectId, Ordinals, Ref, Report,
+    Result, Selector, Shelf, ShelfId, TierPlace, Twin, Version, VersionId,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,8 +41,8 @@ pub struct State {
     pub shelves: BTreeMap<ShelfId, Arc<Shelf>>,
     pub names: BTreeMap<Name, History>,
     pub runs: BTreeMap<Name, Run>,
-    /// By entry, for those who know a run by an earlier name.
-    pub(crate) renamings: BTreeMap<u64, Renaming>,
+    /// By entry, for those who know a run or a version by an earlier name.
+    pub(super) renamings: BTreeMap<u64, Renamed>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -93,6 +93,8 @@ pub struct Run {
     /// The entry that opened its first attempt's lease.
     pub first_entry: u64,
     pub attempts: BTreeMap<u32, Attempt>,
+    /// For each attempt that resumed, the attempt that wrote that checkpoint. It outlasts the checkpoint.
+    pub(super) parents: BTreeMap<u32, AttemptId>,
     /// Each attempt's latest report.
     pub reports: BTreeMap<u32, Report>,
     /// For each attempt, the captures that were ever committed.
@@ -150,6 +152,14 @@ impl State {
     pub fn names_under(&self, start: &str) -> impl Iterator<Item = (&Name, &History)> {
         let from_start = self.names.range::<str, _>((Bound::Included(start), Bound::Unbounded));
         from_start.take_while(move |(name, _)| name.as_str().starts_with(start))
+    }
+
+    /// A name, and those below it.
+    pub fn names_within<'a>(
+        &'a self,
+        name: &Name,
+    ) -> impl Iterator<Item = (&'a Name, &'a History)> {
+        self.names_under(name.as_str()).filter(|(own, _)| own.is_within(name))
     }
 
     pub fn find(&self, name: &Name, number: u64) -> Option<&Held> {
@@ -377,11 +387,13 @@ impl State {
                 let mut leases = self.leases.iter();
                 let own = leases.find(|(_, lease)| lease.run.as_ref() == Some(&attempt.run));
                 let first_entry = own.map_or(head, |(id, _)| id.0);
+                let parent = self.parent_of(attempt).map(Attempt::id);
                 let run = self
                     .runs
                     .entry(attempt.run.clone())
                     .or_insert_with(|| Run { first_entry, ..Run::default() });
                 run.attempts.insert(attempt.number, attempt.clone());
+                run.parents.extend(parent.map(|parent| (attempt.number, parent)));
                 let inputs = attempt.inputs.iter().map(|input| input.version.clone());
                 for VersionId { name, number } in inputs.chain(attempt.origin()) {
                     self.find_mut(&name, number).into_iter().for_each(|held| held.used_in = head);

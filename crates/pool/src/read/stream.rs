@@ -20,6 +20,16 @@ impl Reader {
         self.naming(version, &entry.path, read)
     }
 
+    /// A whole file, whose size the caller has checked.
+    pub fn read_to_vec(&self, version: &Version, entry: &Entry) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.read_file(version, entry, |more| {
+            bytes.extend_from_slice(more);
+            Ok(())
+        })?;
+        Ok(bytes)
+    }
+
     /// Passes on chunks of about `bytes` in all, in order and a few at a time.
     pub(crate) fn stream_chunks<T: Send>(
         &self,

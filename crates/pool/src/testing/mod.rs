@@ -37,11 +37,7 @@ impl Files {
         for entry in pool.entries(version) {
             let entry = pool.naming(version, b"", entry)?;
             if entry.file().is_some() {
-                let content = files.0.entry(entry.path.clone()).or_default();
-                pool.read_file(version, &entry, |bytes| {
-                    content.extend_from_slice(bytes);
-                    Ok(())
-                })?;
+                files.0.insert(entry.path.clone(), pool.read_to_vec(version, &entry)?);
             }
         }
         Ok(files)

@@ -257,6 +257,10 @@ impl Lease {
             version.added_bytes =
                 built.healed_bytes + shelves.map(|shelf| shelf.stored_bytes()).sum::<u64>();
             version.number = state.next_number(&draft.name);
+            // Its base model may have been renamed during the upload, and rules keep that by this ref.
+            for id in version.adapts.iter_mut().chain(&mut version.derived_from) {
+                *id = state.id_now(id.clone());
+            }
             let mut ops: Vec<_> = built.unnamed().iter().cloned().map(Op::AddShelf).collect();
             ops.push(Op::Commit(Arc::new(version.clone())));
             let (name, number) = (&version.name, version.number);

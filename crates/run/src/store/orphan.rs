@@ -62,9 +62,7 @@ impl Orphan<'_> {
         }?;
         let state = pool.state();
         if state.runs.get(&record.run).is_some_and(|run| run.is_removed) {
-            let own = state
-                .names_under(record.run.as_str())
-                .filter(|(name, _)| name.is_within(&record.run));
+            let own = state.names_within(&record.run);
             pool.remove(
                 &Vec::from_iter(own.flat_map(|(_, history)| history.live().cloned())),
                 false,

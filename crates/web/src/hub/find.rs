@@ -51,8 +51,11 @@ impl<'a> Repository<'a> {
         let resolve = |text: String| state.resolve(&text.parse::<Ref>().ok()?).ok();
         let by_commit = |version: &&Arc<Version>| commit_of(state, version) == revision;
         let within = |name: &Name| {
-            let names = state.names_under(name.as_str()).filter(|(own, _)| own.is_within(name));
-            names.flat_map(|(_, history)| history.live()).find(by_commit).cloned()
+            state
+                .names_within(name)
+                .flat_map(|(_, history)| history.live())
+                .find(by_commit)
+                .cloned()
         };
         let is_main = revision == "main";
         match self {

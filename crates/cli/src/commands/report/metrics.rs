@@ -17,13 +17,18 @@ pub(super) fn live<'a>(state: &'a State, run: &Name) -> impl Iterator<Item = &'a
     versions.filter(|held| held.trashed_in.is_none())
 }
 
+/// The live versions of all of a run's series.
+pub(super) fn kept_by<'a>(state: &'a State, run: &Name) -> impl Iterator<Item = &'a Held> {
+    state.versions_of(run).filter(|held| held.trashed_in.is_none())
+}
+
 /// The metric that was asked for, or the main ones of these runs.
 pub(super) fn chosen<'a>(
     state: &'a State,
     runs: &[Name],
     asked: Option<&'a str>,
 ) -> Result<Vec<&'a str>> {
-    let all = Vec::from_iter(runs.iter().flat_map(|run| live(state, run)));
+    let all = Vec::from_iter(runs.iter().flat_map(|run| kept_by(state, run)));
     match asked {
         Some(metric) if all.iter().all(|held| held.metric(metric).is_none()) => {
             Err(Error::Missing(format!(

@@ -1,12 +1,12 @@
 //! The page of several runs, side by side.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Included};
 
 use tender_cost::{Key, Millis, Money};
-use tender_ledger::Point;
 use tender_lifecycle::Books;
 use tender_policy::Goal;
-use tender_pool::{Name, Result, State};
+use tender_pool::{Held, Metric, Name, Result, State, Version, ranked};
 use tender_web::page::{Block, Figure, Link, Page};
 
 use super::{TOP, checkpoints, metrics};
@@ -14,21 +14,57 @@ use crate::commands::cost::word;
 use crate::terminal::Table;
 use crate::terminal::units::{self, dateline};
 
-struct Row {
+struct Row<'a> {
     name: Name,
     run: u32,
-    /// Of all the checkpoints that it has had, so that a run which a rule has emptied is still compared.
-    best: Option<Point>,
+    best: Option<Best<'a>>,
 }
 
-impl Row {
-    /// The version that is its best checkpoint now, unless that is gone.
-    fn best_number(&self, state: &State) -> Option<u64> {
-        let place = self.best?.number;
-        let mut live = metrics::live(state, &self.name).map(|held| &held.version);
-        Some(live.find(|version| version.place() == place)?.number)
+/// The best checkpoint that a run has had, so that a run which a rule has emptied is still compared.
+#[derive(Clone, Copy)]
+struct Best<'a> {
+    value: f64,
+    /// At which it was measured.
+    step: Option<u64>,
+    /// `None` if it has been pruned or removed.
+    kept: Option<&'a Version>,
+}
+
+impl<'a> Best<'a> {
+    /// Among these versions, as `@best` chooses it.
+    fn kept(among: impl Iterator<Item = &'a Held>, goal: &Goal) -> Option<Self> {
+        let held = *ranked(among, goal).first()?;
+        let Metric { value, earlier_step } = held.metric(&goal.metric)?;
+        Some(Self { value, step: earlier_step.or(held.version.step), kept: Some(&held.version) })
     }
 
+    fn of(books: &Books<'_>, state: &'a State, run: &Name, goal: &Goal) -> Option<Self> {
+        let is_of_inner_run = |name: &Name| {
+            let mut between = state.runs.range::<Name, _>((Excluded(run), Included(name)));
+            between.any(|(inner, _)| name.is_within(inner))
+        };
+        let series = state.names_within(run).filter(|(name, _)| !is_of_inner_run(name));
+        let gone = series.flat_map(|(name, history)| {
+            let live = BTreeSet::from_iter(history.live().map(|version| version.place()));
+            let points = books.ledger.points(name, &goal.metric).into_iter();
+            points.filter(move |point| !point.has_nans && !live.contains(&point.number))
+        });
+        let gone = gone.map(|point| Self { value: point.value, step: point.step, kept: None });
+        // The ledger keeps 32 bits of a value. In a tie, the one that is kept comes first.
+        let cost = |best: &Self| goal.cost(best.value) as f32;
+        let kept = Self::kept(metrics::kept_by(state, run), goal);
+        kept.into_iter().chain(gone).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+    }
+
+    /// Its ref, without its run's name.
+    fn version(&self, run: &Name) -> String {
+        let Some(version) = self.kept else { return "not kept".into() };
+        let series = version.name.as_str().strip_prefix(run.as_str()).unwrap_or_default();
+        format!("{}@{}", series.trim_start_matches('/'), version.number)
+    }
+}
+
+impl Row<'_> {
     fn outcome(&self, books: &Books<'_>, state: &State) -> &'static str {
         let newest = state.names.get(&self.name).and_then(|history| history.live().next_back());
         let last = books.ledger.usage.runs[self.run as usize].attempts.last();
@@ -55,22 +91,14 @@ pub(super) fn page(
             rows.push(Row { name, run, best: None });
         }
     }
-    let names = |rows: &[Row]| Vec::from_iter(rows.iter().map(|row| row.name.clone()));
+    let names = |rows: &[Row<'_>]| Vec::from_iter(rows.iter().map(|row| row.name.clone()));
     let shown = metrics::chosen(&state, &names(&rows), asked.map(|goal| goal.metric.as_str()))?;
     let goal = asked.cloned().or_else(|| shown.iter().find_map(|metric| Goal::implied_by(metric)));
     if let Some(goal) = &goal {
         for row in &mut rows {
-            let is_nan = |point: &Point| {
-                state.find(&row.name, point.number).is_some_and(|held| held.version.nans() > 0)
-            };
-            let points = books
-                .ledger
-                .points(&row.name, &goal.metric)
-                .into_iter()
-                .filter(|point| !is_nan(point));
-            row.best = points.min_by(|a, b| goal.cost(a.value).total_cmp(&goal.cost(b.value)));
+            row.best = Best::of(books, &state, &row.name, goal);
         }
-        let cost = |row: &Row| row.best.map_or(f64::INFINITY, |best| goal.cost(best.value));
+        let cost = |row: &Row<'_>| row.best.map_or(f64::INFINITY, |best| goal.cost(best.value));
         rows.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
     }
 
@@ -84,13 +112,11 @@ pub(super) fn page(
         Table::new(["RUN", &heading, ">AT STEP", "VERSION", "STATE", ">KEPT", ">STORAGE SO FAR"]);
     let start = format!("{}/", typed.trim().trim_end_matches('/'));
     for row @ Row { name, best, .. } in &rows {
-        let version =
-            row.best_number(&state).map_or("pruned".into(), |number| format!("@{number}"));
         let cells = [
             Some(name.as_str().strip_prefix(&start).unwrap_or(name.as_str()).into()),
             best.map(|best| units::metric(best.value)),
             best.and_then(|best| Some(best.step?.to_string())),
-            best.map(|_| version),
+            best.map(|best| best.version(name)),
             Some(row.outcome(books, &state).into()),
             Some(metrics::live(&state, name).count().to_string()),
             Some(units::money(spent.get(&Some(name.as_str())).copied().unwrap_or(Money::ZERO))),
@@ -98,9 +124,11 @@ pub(super) fn page(
         table.row(cells.map(|cell| cell.unwrap_or("-".into())));
     }
 
-    let winner = rows.first().zip(goal.as_ref()).and_then(|(row, goal)| {
-        let remark = format!("{}, in {}", goal.metric, row.name);
-        Some(Figure { label: "Best", value: units::metric(row.best?.value), remark })
+    let winner = goal.as_ref().and_then(|goal| {
+        let best =
+            Best::kept(rows.iter().flat_map(|row| metrics::kept_by(&state, &row.name)), goal)?;
+        let remark = format!("{}, in {}", goal.metric, best.kept?);
+        Some(Figure { label: "Best kept", value: units::metric(best.value), remark })
     });
     let (usd, basis) = (statement.total.usd, statement.total.basis);
     let figures = [

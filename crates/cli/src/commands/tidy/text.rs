@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use rust_decimal::Decimal;
 use tender_lifecycle::{Action, Figures, Plan, Verb};
-use tender_pool::{Version, show_path};
+use tender_pool::{first_few, show_path};
 
 use crate::commands::prices;
 use crate::terminal::Table;
@@ -145,7 +145,7 @@ pub(in crate::commands) fn remarks(plan: &Plan) -> Vec<String> {
         whole.entry((&version.name, reason)).or_default().push(&**version)
     });
     let whole = whole.into_iter().map(|((_, reason), versions)| {
-        format!("kept whole: {}, because {reason}", some(&versions))
+        format!("kept whole: {}, because {reason}", first_few(NAMED_MAX, &versions))
     });
     let bases = plan.bases.iter().map(|base| {
         let dependants = Vec::from_iter(base.dependants.iter().map(|version| &**version));
@@ -153,16 +153,8 @@ pub(in crate::commands) fn remarks(plan: &Plan) -> Vec<String> {
             "{} of {} cannot be freed: it is the base of {}",
             units::bytes(base.bytes),
             base.version,
-            some(&dependants)
+            first_few(NAMED_MAX, &dependants)
         )
     });
     whole.chain(bases).chain(plan.doubts.iter().cloned()).collect()
-}
-
-fn some(versions: &[&Version]) -> String {
-    let named = Vec::from_iter(versions.iter().take(NAMED_MAX).map(ToString::to_string)).join(", ");
-    match versions.len().saturating_sub(NAMED_MAX) {
-        0 => named,
-        more => format!("{named} and {more} more"),
-    }
 }

@@ -72,6 +72,10 @@ pub struct Input {
 }
 
 impl Attempt {
+    pub fn id(&self) -> AttemptId {
+        AttemptId { run: self.run.clone(), number: self.number }
+    }
+
     /// The version that it resumed from.
     pub fn origin(&self) -> Option<VersionId> {
         let (name, number) = self.resumed_from.as_ref()?.split_once('@')?;
