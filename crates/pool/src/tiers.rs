@@ -118,6 +118,7 @@ impl Pool {
             );
             return Err(tender_storage::Error::new(ErrorKind::Invalid, &place.url, cause).into());
         }
+        store.recognise_by(MARKER_FOLDER);
         self.meter().watch(tier, &store);
         open.stores.insert(tier.into(), (place.clone(), store.clone()));
         Ok(store)

@@ -3,11 +3,16 @@
 //! An object is written under `tmp/`, synced, and then given its name: by `rename`, or by `link`
 //! when it must not replace anything, since that is atomic on NFS and Lustre too. Modes are left to
 //! the umask and groups to the setgid bit.
+//!
+//! A file system may be unmounted under an open store, and mounted again. What went to the mount point
+//! in between would then be hidden, so a write looks for the store's landmark before it begins, and again
+//! before it names its object. The name cannot be given on another file system than the bytes are on.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, IoSlice, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -26,6 +31,8 @@ pub(crate) struct Folder {
     root: PathBuf,
     location: Location,
     requests: Mutex<Requests>,
+    /// See [`Store::recognise_by`].
+    landmark: OnceLock<PathBuf>,
 }
 
 impl Folder {
@@ -34,12 +41,26 @@ impl Folder {
             root: root.into(),
             location: Location::Folder(root.into()),
             requests: Mutex::default(),
+            landmark: OnceLock::new(),
         }
+    }
+
+    fn check_mounted(&self) -> Result<()> {
+        if self.landmark.get().is_some_and(|path| matches!(path.try_exists(), Ok(false))) {
+            let cause = "the folder is gone, or is not mounted";
+            return Err(Error::new(ErrorKind::Unreachable, &self.location, cause));
+        }
+        Ok(())
+    }
+
+    /// An object is not taken for lost while its whole store is away.
+    fn error_at(&self, path: &Path, error: &io::Error) -> Error {
+        self.check_mounted().err().unwrap_or_else(|| Error::from_io(path.display(), error))
     }
 
     fn at<T>(&self, key: &str, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
         let path = self.root.join(key);
-        action(&path).map_err(|error| Error::from_io(path.display(), &error))
+        action(&path).map_err(|error| self.error_at(&path, &error))
     }
 
     fn read<T>(&self, key: &str, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
@@ -49,7 +70,7 @@ impl Folder {
             Some(Errno::IO | Errno::BADMSG | Errno::STALE | Errno::LOOP | Errno::ISDIR) => {
                 Error::new(ErrorKind::Unreadable, path.display(), error)
             }
-            _ => Error::from_io(path.display(), &error),
+            _ => self.error_at(&path, &error),
         })
     }
 
@@ -64,14 +85,19 @@ impl Folder {
             .root
             .join(TEMPORARY)
             .join(format!("{:032x}{TEMPORARY_SUFFIX}", rand::random::<u128>()));
-        let written = self.at(key, |path| {
+        self.check_mounted()?;
+        let filled = self.at(key, |_| {
             let mut file = making_parents(&temporary, &|| File::create_new(&temporary))?;
             fill(&mut file)?;
             let length = file.stream_position()?;
             self.requests.lock().written_bytes += length;
-            file.sync_all()?;
-            making_parents(path, &|| name(&temporary, path))?;
-            sync_parent(path)
+            file.sync_all()
+        });
+        let written = filled.and_then(|()| self.check_mounted()).and_then(|()| {
+            self.at(key, |path| {
+                making_parents(path, &|| name(&temporary, path))?;
+                sync_parent(path)
+            })
         });
         // Gone already after a rename. If this fails, the file is swept as unfinished.
         let _ = fs::remove_file(&temporary);
@@ -156,7 +182,8 @@ impl Store for Folder {
             });
             let _ = above.try_for_each(fs::remove_dir);
             Ok(())
-        })
+        })?;
+        self.check_mounted()
     }
 
     fn list(&self, prefix: &str, after: &str, visit: &mut dyn FnMut(Object)) -> Result<()> {
@@ -166,7 +193,8 @@ impl Store for Folder {
                 visit(object);
             }
         };
-        self.at(prefix, |_| self.walk(prefix, after, &mut finished))
+        self.at(prefix, |_| self.walk(prefix, after, &mut finished))?;
+        self.check_mounted()
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
@@ -181,6 +209,10 @@ impl Store for Folder {
 
     fn abandon(&self, upload: &Unfinished) -> Result<()> {
         self.at(&upload.key, |path| unless_gone(fs::remove_file(path)).map(drop))
+    }
+
+    fn recognise_by(&self, key: &str) {
+        self.landmark.get_or_init(|| self.root.join(key));
     }
 
     fn requests(&self) -> Requests {

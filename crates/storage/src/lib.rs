@@ -157,6 +157,10 @@ pub trait Store: Send + Sync {
 
     fn abandon(&self, upload: &Unfinished) -> Result<()>;
 
+    /// Names something that is there for as long as the store is. While a folder lacks it, that folder
+    /// is taken for a bare mount point: it is [`ErrorKind::Unreachable`], and nothing is written to it.
+    fn recognise_by(&self, _key: &str) {}
+
     /// Requests made through this handle so far, retries included.
     fn requests(&self) -> Requests;
 

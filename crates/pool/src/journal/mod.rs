@@ -75,14 +75,11 @@ impl Pool {
     /// Folds the entries written since this handle last looked.
     pub fn refresh(&self) -> Result<()> {
         let head = self.state().head;
+        if head > 0 {
+            self.store().recognise_by(JOURNAL);
+        }
         // The listing starts with the last entry folded, to show that the journal still holds it.
         let listed = self.entry_times(head)?;
-        let is_gone = |folder: &std::path::Path| !folder.join(JOURNAL).exists();
-        if head > 0 && listed.is_empty() && self.location().folder().is_some_and(is_gone) {
-            let cause = "the pool's folder is gone, or is not mounted";
-            let kind = tender_storage::ErrorKind::Unreachable;
-            return Err(tender_storage::Error::new(kind, self.location(), cause).into());
-        }
         if head > 0 && !listed.contains_key(&head) {
             self.note_break(self.folded().broken.replace(head).is_none(), head);
         }
