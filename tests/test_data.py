@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
+import threading
 from pathlib import Path
 
 import pytest
@@ -197,16 +197,20 @@ def test_a_signal_leaves_no_mount(counted, proxy, number, has_started):
     for name in ("first", "second"):
         counted("put", write(counted.folder / name, {"a": noise(5000, name)}), name)
     options, folder = ["--data", "first:one"], counted.folder / "one"
+    signalled = threading.Event()
     if not has_started:
         # A folder that has files is staged, and the job waits for that.
         write(counted.folder / "two", {"a": noise(5000, "second")})
         options += ["--data", "second:two"]
-        proxy.inject(faults.hold(lambda: time.sleep(3)), lambda _: is_mounted(folder))
+        proxy.inject(faults.hold(lambda: signalled.wait(60)), lambda _: is_mounted(folder))
     job = ["sh", "-c", "touch started; exec sleep 60"]
     with counted.start(*run(*options), *job) as process:
         wait_until(lambda: is_mounted(folder), "the mount")
         wait_until(lambda: (counted.folder / "started").exists() == has_started, "the job")
         process.send_signal(number)
+        if not has_started:
+            process.wait(30)
+        signalled.set()
     assert (is_mounted(folder), (counted.folder / "started").exists()) == (False, has_started)
 
 
