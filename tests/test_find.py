@@ -82,6 +82,17 @@ def test_the_report_ranks_no_run_by_nan_weights_that_are_gone(tender):
     assert reported(tender)[1] == [("a", "0.5000", "10", "@1")]
 
 
+def test_the_report_ranks_no_run_by_checkpoints_that_were_not_its_own(tender):
+    folder = write(tender.folder / "checkpoint-5", jobs.trainer_checkpoint(5))
+    for name in ("sweep/a/teacher", "sweep/b"):
+        tender("put", folder, name, "--metric", "eval_loss=0.1")
+        tender("rm", name, "--all", "--now")
+    train(tender, "sweep/a", {10: 0.9})
+    train(tender, "elsewhere", {10: 0.5})
+    tender("rename", "elsewhere", "sweep/b")
+    assert reported(tender)[1] == [("b", "0.5000", "10", "@2"), ("a", "0.9000", "10", "@1")]
+
+
 def test_best_is_a_ref_for_every_command(tender):
     sweep(tender)
     assert ref_of(tender, "sweep/a@best=eval_loss") == "sweep/a@2"

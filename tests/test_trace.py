@@ -186,6 +186,8 @@ def test_a_torn_save_that_is_put_pushes_out_no_whole_checkpoint(tender):
     tender("tidy", "--apply")
     assert stored_steps(tender, "sweep/a") == [10, 20, None]
     assert "looks like an unfinished checkpoint" in said and "optimizer.pt" in said
+    assert "unfinished checkpoint" in tender("put", folder, "asked", "--step", "30").stderr
+    assert stored_steps(tender, "asked") == [30]
 
 
 def test_a_renamed_run_keeps_its_checkpoints_history_and_bill_and_resumes(tender, pool):
@@ -221,6 +223,21 @@ def test_a_renamed_run_keeps_its_checkpoints_history_and_bill_and_resumes(tender
     )
     assert tender.json("rm", "sweep/final", "--commands")["erased_commands"] == {"sweep/final": 2}
     tender("verify", "--deep")
+
+
+def test_a_machine_knows_its_copies_of_a_version_that_has_been_renamed(tender):
+    put_data(tender, "set", "base")
+    tender(*jobs.run(*reading("set")), "true")
+    tender("get", "base", "local")
+    tender("rename", "set", "corpus")
+    tender("rename", "base", "llama")
+    tender("put", write(tender.folder / "next", {"rows": "more"}), "corpus")
+    later = jobs.run(*reading("corpus"), name="later")
+    assert tender(*later, "cat", "data/rows").stdout == "more"
+    config = json.dumps({"base_model_name_or_path": "local"})
+    files = {"adapter_config.json": config, "adapter_model.safetensors": WEIGHTS}
+    tender("put", write(tender.folder / "lora", files), "lora")
+    assert tender.json("show", "lora")["base_model"] == "llama@1"
 
 
 def test_a_ref_never_comes_to_mean_other_files(tender):

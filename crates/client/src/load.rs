@@ -56,7 +56,7 @@ pub fn path(
 ) -> Result<Vec<CachedFolder>> {
     let own = plain(pool, version, only, progress)?;
     let state = pool.state();
-    let base = version.adapts.as_ref().and_then(|base| state.find(&base.name, base.number));
+    let base = version.adapts.clone().and_then(|base| state.held_now(base));
     let Some((base, config)) = base.zip(fs::read(own.path.join(ADAPTER_CONFIG)).ok()) else {
         return Ok(vec![own]);
     };

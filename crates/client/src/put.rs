@@ -148,14 +148,14 @@ impl Put {
             }
             // As a checkpoint, it would push a whole one out of what a rule keeps.
             Some(Described::Torn(reason)) => {
-                self.draft(&pool, Some(Kind::Dataset), None, None).inspect(|draft| {
-                    if draft.kind == Kind::Dataset && self.kind.is_none() {
-                        pool.warn(&format!(
-                            "{} looks like an unfinished checkpoint ({reason}), so it is stored as a dataset; if it is whole, add --kind checkpoint",
-                            path.display()
-                        ));
-                    }
-                })
+                let draft = self.draft(&pool, Some(Kind::Dataset), None, None)?;
+                if self.kind.is_none() {
+                    let (path, kind) = (path.display(), draft.kind.as_str());
+                    pool.warn(&format!(
+                        "{path} looks like an unfinished checkpoint ({reason}), and is stored with the kind {kind}; if it is whole, add --kind checkpoint"
+                    ));
+                }
+                Ok(draft)
             }
             None => self.draft(&pool, None, seen, None),
         }?;

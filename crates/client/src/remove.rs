@@ -227,9 +227,7 @@ pub fn undelete(client: &Client, pool: &Pool, text: &str) -> Result<Vec<Arc<Vers
         }
     }
     let state = pool.state();
-    let is_of_removed_run =
-        |own: &Name| state.runs.iter().any(|(run, record)| record.is_removed && own.is_within(run));
-    let names = state.names_within(&name).filter(|(own, _)| !is_of_removed_run(own));
+    let names = state.names_within(&name).filter(|(own, _)| !state.is_of_removed_run(own));
     // What was in the trash before its run was removed stays there.
     let is_wanted = |held: &&Held| {
         let removal = restored.iter().find(|(run, _)| held.version.name.is_within(run));

@@ -18,7 +18,13 @@ pub(crate) struct Scores {
 #[derive(Debug, Serialize, Deserialize)]
 enum Scored {
     /// Each value has its metric, and how many steps before the checkpoint it was measured.
-    Own { step: Option<u64>, lineage: u32, has_nans: bool, values: Vec<(u32, f32, u64)> },
+    Own {
+        step: Option<u64>,
+        lineage: u32,
+        has_nans: bool,
+        is_captured: bool,
+        values: Vec<(u32, f32, u64)>,
+    },
     /// It is what a rule left of this version.
     LeftOf(u64),
 }
@@ -34,6 +40,8 @@ pub struct Point {
     pub value: f64,
     /// Whether the checkpoint had NaN weights.
     pub has_nans: bool,
+    /// Whether a job saved it. If not, it was put or adopted.
+    pub is_captured: bool,
 }
 
 impl Scores {
@@ -43,6 +51,7 @@ impl Scores {
             step: version.step,
             lineage: record.lineage,
             has_nans: version.nans() > 0,
+            is_captured: version.capture.is_some(),
             values: Vec::new(),
         };
         let versions = self.names.entry(version.name.clone()).or_default();
@@ -80,6 +89,8 @@ impl Scores {
     }
 
     pub(crate) fn rename(&mut self, renaming: &Renaming) {
+        // All that the new names once had is gone, and is no part of what now moves there.
+        self.names.retain(|name, _| !name.is_within(&renaming.to));
         for (old, versions) in std::mem::take(&mut self.names) {
             let moved = versions.into_iter().map(|(number, mut scored)| {
                 if let Scored::LeftOf(origin) = &mut scored {
@@ -87,7 +98,7 @@ impl Scores {
                 }
                 (renaming.number(&old, number), scored)
             });
-            self.names.entry(renaming.name(&old).unwrap_or(old.clone())).or_default().extend(moved);
+            self.names.insert(renaming.name(&old).unwrap_or(old.clone()), moved.collect());
         }
     }
 }
@@ -97,7 +108,9 @@ impl Ledger {
     pub fn points(&self, name: &Name, metric: &str) -> Vec<Point> {
         let metric = self.scores.metrics.get(metric);
         let point = |(&number, scored): (&u64, &Scored)| {
-            let Scored::Own { step, lineage, has_nans, values } = scored else { return None };
+            let Scored::Own { step, lineage, has_nans, is_captured, values } = scored else {
+                return None;
+            };
             let (_, value, lag) = values.iter().rfind(|(own, ..)| Some(own) == metric)?;
             Some(Point {
                 number,
@@ -105,6 +118,7 @@ impl Ledger {
                 lineage: *lineage,
                 value: (*value).into(),
                 has_nans: *has_nans,
+                is_captured: *is_captured,
             })
         };
         self.scores.names.get(name).into_iter().flatten().filter_map(point).collect()

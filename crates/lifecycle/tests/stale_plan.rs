@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tender_lifecycle::{Plan, Terms};
+use tender_lifecycle::{Plan, Terms, Verb};
+use tender_policy::Settings;
 use tender_pool::testing::{Files, TINY};
 use tender_pool::{Agreement, Draft, Error, Kind, Options, Pool, Progress, Result, System};
 use tender_storage::Memory;
@@ -25,6 +26,30 @@ fn a_version_that_was_swept_meanwhile_is_not_taken_for_damage() -> Result<()> {
     pool.remove(&[version], true)?;
     tender_lifecycle::apply(&pool, &plan(&pool)?, progress)?;
     assert_eq!(tender_lifecycle::apply(&stale, &plan(&stale)?, progress)?.released, 0);
+    Ok(())
+}
+
+#[test]
+fn a_plan_moves_nothing_that_has_been_renamed_out_of_its_rule() -> Result<()> {
+    let (tier, progress) = (Arc::new(Memory::default()), &Progress::default());
+    let options = Options {
+        open_tier: Arc::new(move |_, _| Ok(tier.clone())),
+        ..Options::new(Arc::new(System(|_| {})), "test".into())
+    };
+    let (pool, _) = Pool::init(Arc::new(Memory::default()), options)?;
+    let rules = "tier.cool = { url = '/cool', usd_per_tb_month = 1 }
+        rule = [{ name = 'old', move = { to = 'cool', after = '0' } }]";
+    let terms = Settings::parse(rules).and_then(|settings| Terms::new(&pool, settings));
+    pool.apply_settings(
+        &terms.map_err(|invalid| Error::Refused(invalid.0))?.agreement(&pool, false),
+    )?;
+    let files = Files([(b"file".into(), b"text".into())].into());
+    pool.put(&files, &Draft::new("old".parse()?, Kind::Dataset), progress)?;
+    let due = plan(&pool)?;
+    assert!(due.actions.iter().any(|action| action.heading.verb == Verb::Move));
+
+    pool.rename(|state| state.renaming(&"old".parse()?, &"in-use".parse()?))?;
+    assert_eq!(tender_lifecycle::apply(&pool, &due, progress)?.moved, 0);
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use tender_codec::Hash;
 use tender_pool::{
     Content, Error, Occupied, PathContext, Pool, Progress, Reader, Restore, Result, Stamp, Version,
-    show_path,
+    VersionId, show_path,
 };
 
 const MARKER: &str = tender_pool::STAGED_MARK;
@@ -57,7 +57,8 @@ pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress)
     let marked = |text: &str| -> Option<Arc<Version>> {
         let (name, number) = text.strip_prefix(&heading)?.trim_end().split_once('@')?;
         let state = pool.state();
-        let held = state.find(&name.parse().ok()?, number.parse().ok()?)?;
+        let held =
+            state.held_now(VersionId { name: name.parse().ok()?, number: number.parse().ok()? })?;
         held.trashed_in.is_none().then(|| held.version.clone())
     };
     let mut inside = fs::read_dir(folder).at(folder)?.flatten();
@@ -72,7 +73,9 @@ pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress)
         marker.iter().for_each(|marker| _ = write(marker))
     };
     let was_there = match old {
-        Some(old) if old.id() == version.id() => !mend(pool, version, folder, progress)?,
+        Some(old) if old.id() == pool.state().id_now(version.id()) => {
+            !mend(pool, version, folder, progress)?
+        }
         Some(old) => {
             if matches!(in_use.try_lock(), Err(TryLockError::WouldBlock)) {
                 return Err(Error::Refused(format!(

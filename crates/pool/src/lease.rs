@@ -13,8 +13,8 @@ use tender_storage::Bytes;
 
 use crate::table::Table;
 use crate::{
-    Error, LeaseId, Name, ObjectId, Op, Pointer, Pool, Precondition, Result, Shelf, ShelfId,
-    Version,
+    Error, LeaseId, Name, ObjectId, Op, Pointer, Pool, Precondition, Result, Shelf, ShelfId, State,
+    Version, VersionId,
 };
 
 /// The object whose timestamp shows that an idle lease's holder is alive.
@@ -35,14 +35,21 @@ pub struct Lease {
 impl Pool {
     /// `purpose` is shown to users. What the lease stores is billed to `run`.
     pub fn open_lease(&self, purpose: &str, run: Option<&Name>) -> Result<Lease> {
-        self.transact(|_| Ok(vec![Op::OpenLease { purpose: purpose.into(), run: run.cloned() }]))
-            .map(|entry| self.lease_opened_by(entry))
+        let seen = run.map(|run| (run, self.state()));
+        let entry = self.transact(|state| {
+            if let Some((run, seen)) = &seen {
+                state.check_not_renamed(run, seen)?;
+            }
+            Ok(vec![Op::OpenLease { purpose: purpose.into(), run: run.cloned() }])
+        })?;
+        Ok(self.lease_opened_by(entry))
     }
 
     /// A share in the run's open lease that has this purpose. If there is none, it is opened.
     pub fn share_lease(&self, purpose: &str, run: &Name, writer: u32) -> Result<Lease> {
-        let mut found = None;
+        let (mut found, seen) = (None, self.state());
         let entry = self.transact(|state| {
+            state.check_not_renamed(run, &seen)?;
             found =
                 state.leases.iter().find(|(_, lease)| lease.purpose == purpose).map(|(id, _)| *id);
             Ok(Vec::from_iter(
@@ -75,7 +82,7 @@ impl Pool {
 
     /// Closes those of the leases that are still open.
     pub fn close_leases(&self, leases: &[LeaseId]) -> Result<()> {
-        let open = |state: &crate::State| {
+        let open = |state: &State| {
             Ok(leases
                 .iter()
                 .filter(|lease| state.leases.contains_key(lease))
@@ -101,9 +108,11 @@ impl Lease {
 
     /// Keeps rules off a version for as long as the lease is open.
     pub fn pin(&self, version: &Version) -> Result<()> {
-        let (name, number) = (&version.name, version.number);
-        let read = || Op::Read { name: name.clone(), number, lease: Some(self.id) };
-        self.pool.transact(|_| Ok(vec![read()])).map(drop)
+        let read = |state: &State| {
+            let VersionId { name, number } = state.id_now(version.id());
+            Ok(vec![Op::Read { name, number, lease: Some(self.id) }])
+        };
+        self.pool.transact(read).map(drop)
     }
 
     /// Call often during long work. A missed beat at worst costs the lease, so it cannot fail.

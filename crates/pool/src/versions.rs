@@ -162,6 +162,12 @@ impl Pool {
         let restoration = |state: &State, version: &Version| {
             let VersionId { name, number } = state.id_now(version.id());
             match state.find(&name, number) {
+                // Its whole run has been removed meanwhile, and comes back only as a whole.
+                Some(_) if name != version.name && state.is_of_removed_run(&name) => {
+                    Some(Err(Error::Missing(format!(
+                        "the run of {version} has just been removed; `tender undelete RUN/` brings it back"
+                    ))))
+                }
                 Some(held) => held.trashed_in.map(|_| Ok(Op::Undelete { name, number })),
                 None => Some(Err(Error::Missing(format!("{version} has expired from the trash")))),
             }
@@ -203,16 +209,17 @@ impl Pool {
     /// Records a read if a rule asks about reads, or if `run` is open, which then holds on to the
     /// version. Reading needs no write access, so this cannot fail.
     pub fn note_read(&self, version: &Version, run: Option<&Name>) {
-        let (id, now) = (version.id(), self.options().environment.now());
+        let now = self.options().environment.now();
         let record = |state: &State| {
-            let held = state.find(&id.name, id.number)?;
+            let held = state.held_now(version.id())?;
+            let id = held.version.id();
             let lease =
                 state.leases.iter().find(|(_, lease)| run.is_some() && lease.run.as_ref() == run);
             let is_due = state.reads_since.is_some()
                 && held.last_read.is_none_or(|last| now.duration_since(last).abs() >= READS_APART);
             let is_unpinned = lease.is_some_and(|(_, lease)| !lease.reading.contains(&id));
             (is_due || is_unpinned).then(|| Op::Read {
-                name: id.name.clone(),
+                name: id.name,
                 number: id.number,
                 lease: lease.map(|(id, _)| *id),
             })
@@ -237,9 +244,11 @@ impl Pool {
     }
 
     /// Starts a run's next attempt under a new lease, and closes the leases of the ones before.
-    pub fn start_attempt(&self, mut attempt: Attempt) -> Result<(Attempt, Lease)> {
+    /// `planned` is the state from which it chose what to resume.
+    pub fn start_attempt(&self, mut attempt: Attempt, planned: &State) -> Result<(Attempt, Lease)> {
         let (run, lineage) = (attempt.run.clone(), attempt.lineage);
         let entry = self.transact(|state| {
+            state.check_not_renamed(&run, planned)?;
             let mut ops = starting(state, &mut attempt, lineage, None);
             ops.push(Op::OpenLease { purpose: purpose_of(&run), run: Some(run.clone()) });
             Ok(ops)

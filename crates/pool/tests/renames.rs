@@ -8,7 +8,8 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tender_pool::testing::Files;
 use tender_pool::{
-    Attempt, Draft, Error, Held, Input, Kind, Options, Pool, Progress, Result, System, Version,
+    Attempt, Draft, Error, Held, Input, Kind, Options, Pool, Progress, Reduction, Result, System,
+    Version,
 };
 use tender_storage::Memory;
 
@@ -65,9 +66,69 @@ fn an_attempt_names_what_it_reads_as_that_is_called_when_it_starts() -> Result<(
         ..Attempt::new("run".parse()?, "test".into(), base.time)
     };
     rename(&other, "base", "llama")?;
-    let (attempt, _lease) = starter.start_attempt(attempt)?;
+    let (attempt, _lease) = starter.start_attempt(attempt, &starter.state())?;
     assert_eq!(attempt.inputs[0].version.to_string(), "llama@1");
     assert_eq!(attempt.resumed_from.as_deref(), Some("llama@1"));
+    Ok(())
+}
+
+#[test]
+fn what_a_rule_leaves_of_an_adapter_names_its_base_model_as_that_is_called_now() -> Result<()> {
+    let (tidier, other) = pools()?;
+    let adapter = put(&tidier, "adapter", Some(&*put(&tidier, "base", None)?))?;
+    rename(&other, "base", "llama")?;
+    let all = Reduction { dropped: [].into(), rewritten: [].into(), is_strip: true };
+    let (left, _) = tidier.open_lease("tidy", None)?.reduce(&adapter, &all, "a rule", |_| true)?;
+    let named = left.adapts.iter().chain(&left.derived_from).map(ToString::to_string);
+    assert_eq!(Vec::from_iter(named), ["llama@1"; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_reader_holds_on_to_a_version_that_has_been_renamed() -> Result<()> {
+    let (reader, other) = pools()?;
+    let (version, run) = (put(&reader, "set", None)?, "run".parse()?);
+    let leases = [reader.open_lease("mount", None)?, reader.open_run_lease(&run)?];
+    rename(&other, "set", "corpus")?;
+    leases[0].pin(&version)?;
+    reader.note_read(&version, Some(&run));
+    let state = reader.state();
+    let held = state.leases.values().flat_map(|lease| &lease.reading).map(ToString::to_string);
+    assert_eq!(Vec::from_iter(held), ["corpus@1"; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_run_that_has_been_renamed_does_not_go_on_under_its_old_name() -> Result<()> {
+    let (starter, other) = pools()?;
+    let attempt =
+        |run: &str| Ok::<_, Error>(Attempt::new(run.parse()?, "test".into(), Default::default()));
+    starter.start_attempt(attempt("sweep/a")?, &starter.state())?.1.close()?;
+    let planned = starter.state();
+    rename(&other, "sweep", "old")?;
+    let lease = starter.open_run_lease(&"sweep/a".parse()?).map(drop);
+    let started = starter.start_attempt(attempt("sweep/a")?, &planned).map(drop);
+    for refused in [lease, started] {
+        assert!(refused.is_err_and(|error| error.to_string().contains("renamed to old/a")));
+    }
+    // A new run has no past to be parted from.
+    starter.start_attempt(attempt("sweep/b")?, &planned).map(drop)
+}
+
+#[test]
+fn an_undelete_brings_nothing_back_into_a_run_that_has_been_removed() -> Result<()> {
+    let (pool, other) = pools()?;
+    let attempt = Attempt::new("run".parse()?, "test".into(), Default::default());
+    pool.start_attempt(attempt, &pool.state())?.1.close()?;
+    let chosen = [put(&pool, "run", None)?];
+    pool.remove(&chosen, false)?;
+    other.refresh()?;
+    other.rename(|state| state.removal(&"run".parse()?))?;
+    assert!(
+        pool.undelete(&chosen)
+            .is_err_and(|error| error.to_string().contains("has just been removed"))
+    );
+    assert_eq!(live(&pool), [""; 0]);
     Ok(())
 }
 

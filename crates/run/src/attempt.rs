@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tender_checkpoints::Site;
-use tender_pool::{Attempt, Error, Lease, OUTPUT, PathContext, Pool, Result};
+use tender_pool::{Attempt, Error, Lease, OUTPUT, PathContext, Pool, Result, State};
 
 use crate::inputs;
 use crate::job::processes::Process;
@@ -141,16 +141,17 @@ impl Stage<'_> {
     fn begin(&self, spool: &Spool, left_by: Option<u32>) -> Result<Begun> {
         let Self { pool, launch, site, observer } = *self;
         // Each node refuses for itself what all would, so that none waits for another that has gone.
-        let plan = Plan::of_launch(&pool.state(), launch)?;
+        let planned = pool.state();
+        let plan = Plan::of_launch(&planned, launch)?;
         if launch.node.count == 1 {
             // Many nodes have a lease by now. One alone needs it early only to hold on to an origin.
             let begins_elsewhere = plan.lineage.is_none() && plan.from.is_some();
             let early = begins_elsewhere.then(|| pool.open_run_lease(&launch.name)).transpose()?;
-            let begun = self.restore_and_start(spool, &plan.for_folder_of(left_by), None);
+            let begun = self.restore_and_start(spool, &plan.for_folder_of(left_by), &planned, None);
             return begun.inspect_err(|_| _ = early.map(Lease::close));
         }
         let (crew, plan) = Rendezvous { pool, launch, site, observer }.gather()?;
-        self.restore_and_start(spool, &plan.for_folder_of(left_by), Some(crew.clone()))
+        self.restore_and_start(spool, &plan.for_folder_of(left_by), &planned, Some(crew.clone()))
             .map_err(|error| crew.call_off(error))
     }
 
@@ -169,6 +170,7 @@ impl Stage<'_> {
         &self,
         spool: &Spool,
         plan: &Plan,
+        planned: &State,
         crew: Option<Arc<Crew>>,
     ) -> Result<Begun> {
         let (Self { pool, launch, site, observer }, started) = (*self, Instant::now());
@@ -241,7 +243,7 @@ impl Stage<'_> {
         }
         let (attempt, run_lease) = match &crew {
             Some(crew) => (crew.start_together(attempt)?, crew.run_lease.clone()),
-            None => pool.start_attempt(attempt).map(|(attempt, lease)| {
+            None => pool.start_attempt(attempt, planned).map(|(attempt, lease)| {
                 (attempt, Arc::new(RunLease::new(lease, &launch.name, None)))
             })?,
         };

@@ -104,8 +104,7 @@ pub(crate) fn choose(
 
 /// The model that a run's first checkpoint is likeliest to resemble.
 pub(crate) fn model_among(state: &State, inputs: &[Input]) -> Option<Arc<Version>> {
-    let held =
-        inputs.iter().filter_map(|input| state.find(&input.version.name, input.version.number));
+    let held = inputs.iter().filter_map(|input| state.held_now(input.version.clone()));
     let models = held.map(|held| &held.version).filter(|version| version.has_tensors());
     models.min_by_key(|version| !matches!(version.kind, Kind::Model | Kind::Checkpoint)).cloned()
 }

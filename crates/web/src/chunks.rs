@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::{IntoResponse, Response};
-use tender_pool::{ChunkRequest, Error, Ref, Selector, VersionId};
+use tender_pool::{ChunkRequest, Error, Ref, State};
 
 use crate::reply::streamed;
 use crate::{Refusal, Route, Server};
@@ -20,9 +20,8 @@ pub(crate) fn answer(server: &Arc<Server>, body: &[u8]) -> Result<Response, Refu
     if request.pool != server.feeds.pool().state().pool {
         return Err(Error::Missing("this server is for another pool".into()).into());
     }
-    let VersionId { name, number } = request.version.clone();
-    let reference = Ref { name, selector: Selector::Number(number) };
-    let version = server.feeds.ask(STALENESS, |state| state.resolve(&reference))?;
+    let find = |state: &State| state.resolve(&Ref::from(&state.id_now(request.version.clone())));
+    let version = server.feeds.ask(STALENESS, find)?;
     let reply = server.feeds.of(&version)?.reply_to(&request)?;
     let length = [(CONTENT_LENGTH, reply.bytes())];
     let send = |sink: crate::reply::Sink<'_>| reply.send(&mut |chunks| sink(chunks.into()));

@@ -276,7 +276,7 @@ impl Actor<'_> {
             let started = pool.options().environment.now();
             let blank = Attempt::new(run(), String::new(), started);
             self.attempt = Some(
-                pool.start_attempt(blank)
+                pool.start_attempt(blank, &pool.state())
                     .map(|(attempt, lease)| (attempt.number, Arc::new(lease)))?,
             );
         }

@@ -146,7 +146,7 @@ impl State {
         later.fold(name.clone(), |name, renaming| renaming.name(&name).unwrap_or(name))
     }
 
-    /// What a version is called now, for a writer that chose it from an older state.
+    /// What a version is called now, for someone who chose it from an older state.
     pub fn id_now(&self, mut id: VersionId) -> VersionId {
         for Renamed { renaming, last_numbers } in self.renamings.values() {
             if last_numbers.get(&id.name).is_some_and(|last| id.number <= *last) {
@@ -154,6 +154,29 @@ impl State {
             }
         }
         id
+    }
+
+    /// Like [`State::find`], by any ref that the version has had.
+    pub fn held_now(&self, id: VersionId) -> Option<&Held> {
+        let VersionId { name, number } = self.id_now(id);
+        self.find(&name, number)
+    }
+
+    pub(crate) fn has_renamed_since(&self, older: &State) -> bool {
+        self.renamings.len() > older.renamings.len()
+    }
+
+    /// Going on under a run's old name would split it in two. `seen` is the state that the name was taken from.
+    pub(crate) fn check_not_renamed(&self, run: &Name, seen: &State) -> Result<()> {
+        let now = self.name_now(run, seen.head);
+        if now == *run || !seen.is_taken(run) {
+            return Ok(());
+        }
+        Err(Error::Refused(if self.runs.get(&now).is_some_and(|run| run.is_removed) {
+            format!("{run} has just been removed; `tender undelete {run}/` brings it back")
+        } else {
+            format!("{run} has just been renamed to {now}; use that name")
+        }))
     }
 
     /// What the last run that was removed under this name is called now, while its trash lasts.
@@ -171,6 +194,10 @@ impl State {
     pub fn removal_of(&self, run: &Name) -> Option<(Name, u64)> {
         let (name, entry) = run.as_str().rsplit_once(REMOVED)?;
         name.parse().ok().filter(|name| self.removed_as(name) == Some(run)).zip(entry.parse().ok())
+    }
+
+    pub fn is_of_removed_run(&self, name: &Name) -> bool {
+        self.runs.iter().any(|(run, record)| record.is_removed && name.is_within(run))
     }
 
     fn holds_within(&self, name: &Name) -> bool {

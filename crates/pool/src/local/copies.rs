@@ -16,7 +16,7 @@ use super::join;
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
 use crate::read::Want;
-use crate::{Name, Pool, Result, ShelfId, Version};
+use crate::{Name, Pool, Result, ShelfId, Version, VersionId};
 
 const LISTED_MAX: usize = 256;
 /// Each takes reading a manifest.
@@ -46,7 +46,7 @@ impl Pool {
             .rfind(|copy| copy.folder.canonicalize().is_ok_and(|own| own == folder))?;
         let state = self.state();
         state
-            .find(&last.name, last.number)
+            .held_now(VersionId { name: last.name, number: last.number })
             .map(|held| held.version.clone())
             .filter(|version| state.is_live(version))
     }
@@ -125,7 +125,7 @@ impl<'a> Copies<'a> {
         let (state, (_, listed)) =
             (self.pool.state(), self.pool.listed_copies().unwrap_or_default());
         let held = |KnownCopy { name, number, folder }| {
-            Some((state.find(&name, number)?.version.clone(), folder))
+            Some((state.held_now(VersionId { name, number })?.version.clone(), folder))
         };
         let mut candidates: Vec<_> = listed.into_iter().filter_map(held).collect();
         candidates.sort_by_key(|(version, _)| version.time);

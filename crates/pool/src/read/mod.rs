@@ -76,8 +76,8 @@ impl Reader {
 
     /// The error for damage met while reading a version, unless the version was simply removed meanwhile.
     pub(crate) fn blame(&self, version: &Version, files: Vec<DamagedFile>) -> Error {
-        match self.state().find(&version.name, version.number) {
-            Some(_) => Error::DamagedFiles { version: version.to_string(), files },
+        match self.state().held_now(version.id()) {
+            Some(held) => Error::DamagedFiles { version: held.version.to_string(), files },
             None => Error::Missing(format!("{version} was removed while it was being read")),
         }
     }

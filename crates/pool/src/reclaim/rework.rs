@@ -176,8 +176,10 @@ impl Lease {
                     |held: &&crate::Held| held.used_in > planned.head && held.trashed_in.is_none();
                 let used =
                     pool.needed_by(state.held().filter(is_used).map(|held| &*held.version))?;
-                let is_as_planned =
-                    (&state.settings, &state.tiers) == (&planned.settings, &planned.tiers);
+                // Rules go by name, so a rename changes what they say.
+                let is_as_planned = (&state.settings, &state.tiers)
+                    == (&planned.settings, &planned.tiers)
+                    && !state.has_renamed_since(planned);
                 pool.require(
                     Precondition::StillCold,
                     is_as_planned && used.shared_with(&moved).is_empty(),

@@ -104,8 +104,8 @@ impl Pool {
             files.extend(catch_damage(checked)?.err().map(|cause| DamagedFile::new(&path, cause)));
         }
         // A version that was removed during the check is not damaged.
-        if !files.is_empty() && self.state().find(&version.name, version.number).is_some() {
-            found.damaged.push(DamagedVersion { version: version.to_string(), files });
+        if let Some(held) = self.state().held_now(version.id()).filter(|_| !files.is_empty()) {
+            found.damaged.push(DamagedVersion { version: held.version.to_string(), files });
         }
         Ok(found)
     }

@@ -14,8 +14,8 @@ use super::resume::UploadLog;
 use crate::read::Want;
 use crate::transfer::batches;
 use crate::{
-    Checkpoint, ChunkSet, Entry, Error, FileContent, Lease, Op, Pool, Precondition, Result, Role,
-    State, Version,
+    Checkpoint, ChunkSet, Entry, Error, FileContent, Held, Lease, Op, Pool, Precondition, Result,
+    Role, State, Version,
 };
 
 /// What a version is to lose.
@@ -115,9 +115,15 @@ impl Lease {
             ..version.clone()
         };
         self.unless_swept(pool.transact(|state| {
-            if !state.is_live(version) {
+            let Some(Held { version: now, trashed_in: None, .. }) =
+                state.find(&version.name, version.number)
+            else {
                 return Err(Error::Conflict(Precondition::StillSelected));
-            }
+            };
+            // What it was made from may have been renamed since the plan.
+            reduced.adapts.clone_from(&now.adapts);
+            reduced.derived_from.clone_from(&now.derived_from);
+            reduced.put_by.clone_from(&now.put_by);
             pool.require(Precondition::StillSelected, still_selected(state))?;
             reduced.number = state.next_number(&version.name);
             let shelves = built.unnamed().iter().cloned().map(Op::AddShelf);

@@ -12,7 +12,7 @@ pub(super) fn served(feed: &Feed, node: &Node) -> Result<Option<(FileContent, Op
     let Some(file) = node.file() else { return Ok(None) };
     let state = feed.reader().state();
     let base =
-        feed.version().adapts.as_ref().filter(|base| state.find(&base.name, base.number).is_some());
+        feed.version().adapts.clone().and_then(|base| Some(state.held_now(base)?.version.id()));
     let is_config = node.name() == ADAPTER_CONFIG.as_bytes() && file.size <= CONFIG_BYTES_MAX;
     if let Some(base) = base.filter(|_| is_config)
         && let Some(bytes) =

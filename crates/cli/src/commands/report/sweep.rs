@@ -47,7 +47,8 @@ impl<'a> Best<'a> {
         let gone = series.flat_map(|(name, history)| {
             let live = BTreeSet::from_iter(history.live().map(|version| version.place()));
             let points = books.ledger.points(name, &goal.metric).into_iter();
-            points.filter(move |point| !point.has_nans && !live.contains(&point.number))
+            let own = points.filter(move |point| point.is_captured || name == run);
+            own.filter(move |point| !point.has_nans && !live.contains(&point.number))
         });
         let gone = gone.map(|point| Self { value: point.value, step: point.step, kept: None });
         // The ledger keeps 32 bits of a value. In a tie, the one that is kept comes first.
