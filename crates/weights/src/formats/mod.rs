@@ -212,7 +212,7 @@ fn indexed(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Vec<Weight>
         if shard.ends_with(".safetensors") {
             safetensors::named(files, &shard, names)
         } else {
-            torch::named(files, &shard, names)
+            torch::named(files, &shard, None, names)
         }
     };
     Ok(files.map(shards, read)?.concat())

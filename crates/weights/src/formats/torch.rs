@@ -173,11 +173,17 @@ pub(super) fn tensors(
     saved.weights(choice.select(files, tensors, is_lightning(top))?).map(Some)
 }
 
-/// Each is given by its final name and its saved one.
-pub(super) fn named(files: &Files, path: &str, names: Vec<(String, &str)>) -> Result<Vec<Weight>> {
+/// Tensors of the dictionary under `key`, or of the top one. Each is given by its final name and its saved one.
+pub(super) fn named(
+    files: &Files,
+    path: &str,
+    key: Option<&str>,
+    names: Vec<(String, &str)>,
+) -> Result<Vec<Weight>> {
     let saved = Saved::open(files, path)?;
     let pickle = saved.pickle()?;
-    let all = HashMap::<_, _>::from_iter(tensors_in(pickle.top()));
+    let table = key.map_or(Some(pickle.top()), |key| pickle.top().get(key));
+    let all = HashMap::<_, _>::from_iter(table.map(tensors_in).unwrap_or_default());
     let find = |(name, own): (String, &str)| match all.get(own) {
         Some(node) => Ok((name, *node)),
         None => files.refuse(format_args!("{own} of {path}"), "is missing"),

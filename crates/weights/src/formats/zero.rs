@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use tender_codec::Node;
 use tender_pool::Result;
 
-use super::torch::{Saved, is_lightning, tensors_in};
+use super::torch::{Saved, is_lightning, named, tensors_in};
 use crate::files::{Files, split};
 use crate::weight::{Part, elements};
 use crate::{Choice, Weight};
@@ -93,7 +93,10 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
     let trained = files.map(trained, |path| flat_groups(files, path, share))?;
     let fragments =
         if frozen.is_empty() { Vec::new() } else { of_ranks("_mp_rank_00_model_states.pt")? };
-    let fragments = files.map(fragments, |path| frozen_fragments(files, path, &frozen))?;
+    let fragments = files.map(fragments, |path| {
+        let names = frozen.iter().map(|&name| (name.into(), name)).collect();
+        named(files, path, Some("frozen_param_fragments"), names)
+    })?;
 
     let mut frozen_at = 0..;
     let weight = |(name, place): (String, Place<'_>)| {
@@ -180,19 +183,6 @@ fn flat_groups(files: &Files, path: &str, share: u64) -> Result<Vec<Weight>> {
         return files.refuse(path, "does not hold one rank's share of the parameters");
     }
     Ok(groups)
-}
-
-fn frozen_fragments(files: &Files, path: &str, names: &[&str]) -> Result<Vec<Weight>> {
-    let saved = Saved::open(files, path)?;
-    let pickle = saved.pickle()?;
-    let all = HashMap::<_, _>::from_iter(
-        pickle.top().get("frozen_param_fragments").map(tensors_in).unwrap_or_default(),
-    );
-    let find = |name: &&str| match all.get(name) {
-        Some(node) => Ok((name.to_string(), *node)),
-        None => files.refuse(format_args!("{name} of {path}"), "is missing"),
-    };
-    saved.weights(names.iter().map(find).collect::<Result<_>>()?)
 }
 
 /// One flat tensor from each rank's share of it, which begins `start` elements into that rank's flat tensors.
