@@ -70,13 +70,15 @@ def seeds(scratch: Path) -> Iterator[tuple[str, bytes]]:
     (files / "link").symlink_to("ckpt.pt")
     commands = ["init", "put files a", "tag a t", "put files a", "rm a@1", "undelete a@1", "rm a@2"]
     commands += ["run --name r --out files -- true", "tidy --apply --empty-trash"]
+    commands += ["note a --metric loss=1 -m text", "rename a b", "rm r --run"]
     for command in commands:
         subprocess.run(["tender", "--pool", "pool", *command.split()], cwd=scratch, check=True)
 
     pool = Pool(scratch / "pool")
     lines = [path.read_bytes().splitlines()[0] for path in sorted(pool.root.rglob("*.entry"))]
     yield from (("journal", b"\n".join(lines[: last + 1])) for last in range(len(lines)))
-    yield "journal", zstandard.decompress((pool.root / "summary/1/head").read_bytes()[32:])
+    [head] = pool.root.glob("summary/*/head")
+    yield "journal", zstandard.decompress(head.read_bytes()[32:])
     yield from (("pack", path.read_bytes()) for path in pool.root.rglob("*.meta"))
     yield from (("pack", frame) for frame in deltas(scratch))
     for name, shelf in pool.shelves.items():
