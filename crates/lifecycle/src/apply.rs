@@ -43,6 +43,9 @@ pub struct Done {
     /// Set if a step was left for lack of room on the disk.
     #[serde(skip)]
     pub has_lacked_room: bool,
+    /// Set if a move was not made, as when its data has been read or renamed since the plan.
+    #[serde(skip)]
+    pub has_left_moves: bool,
     pub warnings: Vec<String>,
     /// Tiers that failed. The rest of the plan was still done.
     pub failures: Vec<String>,
@@ -86,7 +89,11 @@ pub fn apply(pool: &Pool, plan: &Plan, progress: &Progress) -> Result<Done> {
         // The disk may still be full, and then the next tidy does it.
         let _ = pool.return_mirrors();
     }
-    Ok(Done { freed_bytes: work.swept.saturating_sub(work.written), ..work.done })
+    Ok(Done {
+        freed_bytes: work.swept.saturating_sub(work.written),
+        has_left_moves: work.done.moved < plan.rework.iter().filter(|step| step.is_move).count(),
+        ..work.done
+    })
 }
 
 fn is_full(error: &Error) -> bool {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tender_lifecycle::{Plan, Terms, Verb};
+use tender_lifecycle::{Plan, Terms};
 use tender_policy::Settings;
 use tender_pool::testing::{Files, TINY};
 use tender_pool::{Agreement, Draft, Error, Kind, Options, Pool, Progress, Result, System};
@@ -30,7 +30,7 @@ fn a_version_that_was_swept_meanwhile_is_not_taken_for_damage() -> Result<()> {
 }
 
 #[test]
-fn a_plan_moves_nothing_that_has_been_renamed_out_of_its_rule() -> Result<()> {
+fn a_plan_moves_all_but_what_has_been_renamed_out_of_its_rule() -> Result<()> {
     let (tier, progress) = (Arc::new(Memory::default()), &Progress::default());
     let options = Options {
         open_tier: Arc::new(move |_, _| Ok(tier.clone())),
@@ -38,18 +38,23 @@ fn a_plan_moves_nothing_that_has_been_renamed_out_of_its_rule() -> Result<()> {
     };
     let (pool, _) = Pool::init(Arc::new(Memory::default()), options)?;
     let rules = "tier.cool = { url = '/cool', usd_per_tb_month = 1 }
-        rule = [{ name = 'old', move = { to = 'cool', after = '0' } }]";
+        rule = [{ name = 'old/*', move = { to = 'cool', after = '0' } }]";
     let terms = Settings::parse(rules).and_then(|settings| Terms::new(&pool, settings));
     pool.apply_settings(
         &terms.map_err(|invalid| Error::Refused(invalid.0))?.agreement(&pool, false),
     )?;
-    let files = Files([(b"file".into(), b"text".into())].into());
-    pool.put(&files, &Draft::new("old".parse()?, Kind::Dataset), progress)?;
+    for name in ["old/a", "old/b"] {
+        let files = Files([(b"file".into(), name.into())].into());
+        pool.put(&files, &Draft::new(name.parse()?, Kind::Dataset), progress)?;
+    }
     let due = plan(&pool)?;
-    assert!(due.actions.iter().any(|action| action.heading.verb == Verb::Move));
 
-    pool.rename(|state| state.renaming(&"old".parse()?, &"in-use".parse()?))?;
-    assert_eq!(tender_lifecycle::apply(&pool, &due, progress)?.moved, 0);
+    pool.rename(|state| state.renaming(&"old/a".parse()?, &"in-use".parse()?))?;
+    assert!(tender_lifecycle::apply(&pool, &due, progress)?.has_left_moves);
+    for (name, tier) in [("in-use", "home"), ("old/b", "cool")] {
+        let version = pool.state().resolve(&name.parse()?)?;
+        assert_eq!(pool.tiers_of(&version)?, [tier.into()].into(), "{name}");
+    }
     Ok(())
 }
 

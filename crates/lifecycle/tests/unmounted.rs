@@ -84,7 +84,7 @@ fn an_upload_never_commits_packs_that_went_to_the_mount_point() -> Result<()> {
 }
 
 #[test]
-fn a_tidy_moves_nothing_to_a_tier_that_was_unmounted_after_it_was_opened() -> Result<()> {
+fn a_tier_that_is_unmounted_after_it_was_opened_takes_no_move_and_stops_no_upload() -> Result<()> {
     let scratch = tempfile::tempdir().unwrap();
     let (pool, tier) = (pool_in(&scratch.path().join("pool"))?, scratch.path().join("cool"));
     let settings = format!(
@@ -101,6 +101,9 @@ fn a_tidy_moves_nothing_to_a_tier_that_was_unmounted_after_it_was_opened() -> Re
     unmount(&tier);
     let done = apply(&pool, &next, &Progress::default())?;
     let while_away = Files::read(&pool, &first).map(drop).unwrap_err();
+    // Its chunks are on the tier, so it has to store them again.
+    let third = pool.put(&files(1), &dataset(), &Progress::default())?;
+    assert!(Files::read(&pool, &third)? == files(1));
     mount(&tier);
     assert!(Files::read(&pool, &second)? == files(2));
     assert!(done.failures[0].contains("is not mounted"), "{:?}", done.failures);

@@ -151,6 +151,13 @@ impl Pool {
         false
     }
 
+    /// Lets go of the folders that have been unmounted since they were opened, so that a write shares nothing there.
+    pub(crate) fn close_unmounted_tiers(&self) {
+        self.open_tiers().stores.retain(|_, (place, store)| {
+            !place.is_folder() || store.list(MARKER_FOLDER, "", &mut |_| {}).is_ok()
+        });
+    }
+
     /// Also returns whether its marker is there. That is listed, since an archive cannot be read.
     fn open_tier(&self, name: &str, place: &TierPlace) -> Result<(Arc<dyn Store>, bool)> {
         let root = place.root(name)?;

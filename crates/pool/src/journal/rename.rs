@@ -162,8 +162,10 @@ impl State {
         self.find(&name, number)
     }
 
-    pub(crate) fn has_renamed_since(&self, older: &State) -> bool {
-        self.renamings.len() > older.renamings.len()
+    /// Whether a name was given by a renaming after an entry.
+    pub(crate) fn is_renamed_since(&self, name: &Name, entry: u64) -> bool {
+        let mut later = self.renamings.range(entry.saturating_add(1)..);
+        later.any(|(_, own)| name.is_within(&own.renaming.to))
     }
 
     /// Going on under a run's old name would split it in two. `seen` is the state that the name was taken from.

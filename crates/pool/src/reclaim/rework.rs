@@ -106,7 +106,7 @@ impl Pool {
 
 impl Lease {
     /// Returns the bytes written, or `None`, having changed nothing, if since the state `planned`
-    /// someone has revised the shelf, come to need more of it, or used what was to be moved.
+    /// someone has revised the shelf, come to need more of it, or used or renamed what was to be moved.
     pub fn rework(&self, rework: &Rework, planned: &State) -> Result<Option<u64>> {
         let shelf = &rework.shelf;
         match self.unless_swept(self.rewrite(rework, planned)) {
@@ -172,14 +172,16 @@ impl Lease {
         let copied: u64 = fresh.map(|(_, pack)| pack.stored_bytes()).sum();
         pool.transact(|state| {
             if leaves_home {
-                let is_used =
-                    |held: &&crate::Held| held.used_in > planned.head && held.trashed_in.is_none();
+                // Rules go by name, so the plan no longer holds for a version that has been renamed.
+                let is_used = |held: &&crate::Held| {
+                    held.trashed_in.is_none()
+                        && (held.used_in > planned.head
+                            || state.is_renamed_since(&held.version.name, planned.head))
+                };
                 let used =
                     pool.needed_by(state.held().filter(is_used).map(|held| &*held.version))?;
-                // Rules go by name, so a rename changes what they say.
-                let is_as_planned = (&state.settings, &state.tiers)
-                    == (&planned.settings, &planned.tiers)
-                    && !state.has_renamed_since(planned);
+                let is_as_planned =
+                    (&state.settings, &state.tiers) == (&planned.settings, &planned.tiers);
                 pool.require(
                     Precondition::StillCold,
                     is_as_planned && used.shared_with(&moved).is_empty(),

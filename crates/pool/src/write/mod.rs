@@ -141,6 +141,7 @@ impl Lease {
         deltas: Deltas,
         log: &mut UploadLog,
     ) -> Result<Built> {
+        self.pool().close_unmounted_tiers();
         let related = related(&self.pool().state(), draft, input.fingerprints());
         let index = Index::load(self.pool(), own, &related, deltas)?;
         let mut builder = Builder::new(self, Arc::new(index), log);

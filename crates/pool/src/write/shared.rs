@@ -87,6 +87,7 @@ impl Pool {
     pub(crate) fn is_intact(&self, version: &Version) -> Result<bool> {
         let Some(needs) = if_readable(self.needed_by([version]))? else { return Ok(false) };
         let suspects = self.suspects()?;
+        self.close_unmounted_tiers();
         for (id, needed) in needs.shelves() {
             let Some((shelf, table)) = if_readable(self.shelf_and_table(id))? else {
                 return Ok(false);

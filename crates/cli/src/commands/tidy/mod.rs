@@ -84,7 +84,10 @@ impl Tidy {
             Some(done) => {
                 done.replaced.iter().try_for_each(|replaced| say!("{replaced}"))?;
                 // The plan's saving holds only if all of the plan was done.
-                if done.failures.is_empty() && !done.has_lacked_room {
+                if done.failures.is_empty() && done.has_left_moves {
+                    let freed = units::bytes(done.freed_bytes);
+                    say!("freed {freed}; some moves are left for the next tidy")
+                } else if done.failures.is_empty() && !done.has_lacked_room {
                     say!("{}", text::total(&total, Some(done.freed_bytes)))
                 } else {
                     say!("freed {}", units::bytes(done.freed_bytes))
