@@ -3,8 +3,10 @@
 import contextlib
 import io
 import os
+import re
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -40,13 +42,27 @@ def step_in(path):
     return found["step"]
 
 
+class Writer(psutil.Process):
+    def suspend(self):
+        """Never while it has the arena locked: the job's next save would wait for ever."""
+        while True:
+            super().suspend()
+            while self.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                time.sleep(0.001)
+            locks = Path("/proc/locks").read_text()
+            if not re.search(rf"^\d+: POSIX +\w+ +WRITE +{self.pid} ", locks, re.MULTILINE):
+                return
+            self.resume()
+            time.sleep(0.01)
+
+
 def writer_of(job):
     def writers():
         children = psutil.Process(job.process.pid).children()
         return [one for one in children if one.name() == "save-writer" and is_alive(one)]
 
     wait_until(writers, "a writer")
-    return writers()[0]
+    return Writer(writers()[0].pid)
 
 
 def is_alive(process):
