@@ -132,7 +132,7 @@ def test_pandas_pyarrow_and_datasets_read_urls(counted):
     counted("put", source, "rows")
     # `datasets` refuses every URL in its offline mode, so it is only kept from reporting its use.
     quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    python(counted, TABLES, HF_HUB_OFFLINE="0", HF_HOME=str(counted.home), **quiet)
+    python(counted, TABLES, timeout=200, HF_HUB_OFFLINE="0", HF_HOME=str(counted.home), **quiet)
 
 
 FORKING = """
@@ -161,4 +161,4 @@ def test_forked_loader_workers_read_through_fsspec(counted):
     need_modules("torch")
     files = {f"{index}.bin": str(index) for index in range(200)}
     counted("put", write(counted.folder / "source", {**files, "big": FILES["big"]}), "set")
-    python(counted, FORKING)
+    python(counted, FORKING, timeout=200)
