@@ -76,13 +76,12 @@ pub fn adopting_run(state: &State, name: &Name) -> Option<Name> {
 impl Stored {
     pub fn of(state: &State, run: &Name) -> Self {
         let (mut kept, folders) = (Vec::new(), folders_adopted_as(state, run));
-        for (name, history) in state.names_within(run) {
+        for (_, history) in state.names_within(run) {
             // One that was put by hand follows the capture that it was put after.
             let mut after = None;
             for held in history.in_order() {
                 let version = &held.version;
-                let is_own = name == run
-                    || version.capture.as_ref().is_some_and(|capture| capture.run == *run)
+                let is_own = version.belongs_to(run)
                     || adopted_from(version).is_some_and(|folder| folders.contains(folder));
                 let Some(record) = version.checkpoint.as_ref().filter(|_| is_own) else { continue };
                 after = version.capture.as_ref().or(after);

@@ -87,14 +87,12 @@ impl Watch {
         let is_prefix = self.is_prefix(state);
         state.names_within(&self.name).flat_map(|(_, history)| history.versions.values()).filter(
             move |Held { version, .. }| {
-                let is_runs =
-                    version.capture.as_ref().is_some_and(|capture| capture.run == self.name);
                 let is_auxiliary = version
                     .checkpoint
                     .as_ref()
                     .is_some_and(|own| rank_of(&own.path, own.resumable) == Rank::Auxiliary);
                 version.name == self.name
-                    || (is_prefix || is_runs)
+                    || (is_prefix || version.belongs_to(&self.name))
                         && !is_auxiliary
                         && matches!(version.kind, Kind::Checkpoint | Kind::Model)
             },

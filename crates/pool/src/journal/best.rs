@@ -65,9 +65,7 @@ impl State {
     /// The versions of a name, trashed or not. A run's name also stands for its other series, such as its `best.pt`.
     pub fn versions_of<'a>(&'a self, name: &Name) -> impl Iterator<Item = &'a Held> {
         let all = self.names_within(name).flat_map(|(_, history)| history.versions.values());
-        all.filter(|Held { version, .. }| {
-            version.name == *name || version.capture.as_ref().is_some_and(|own| own.run == *name)
-        })
+        all.filter(|held| held.version.belongs_to(name))
     }
 
     /// What a `@best` chooses among, trashed or not.

@@ -79,10 +79,7 @@ impl State {
     pub(crate) fn holder_of_tag<'a>(&'a self, name: &'a Name, tag: &str) -> &'a Name {
         let series = self.names_within(name).filter(|_| self.runs.contains_key(name));
         let tagged = series.filter_map(|(_, history)| history.versions.get(history.tags.get(tag)?));
-        let is_runs = |version: &&Arc<Version>| {
-            version.name == *name || version.capture.as_ref().is_some_and(|own| own.run == *name)
-        };
-        let tagged = tagged.map(|held| &held.version).filter(is_runs);
+        let tagged = tagged.map(|held| &held.version).filter(|version| version.belongs_to(name));
         tagged
             .max_by_key(|version| (version.name == *name, version.time))
             .map_or(name, |own| &own.name)

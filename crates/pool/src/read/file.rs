@@ -80,14 +80,15 @@ impl StoredFile {
     pub fn expect(&self, offsets: impl IntoIterator<Item = u64>) -> Result<()> {
         let mut held = std::mem::take(&mut *self.expected.lock());
         held.extend(self.recent.lock().drain(..));
-        let mut ranges =
-            Vec::from_iter(offsets.into_iter().map(|offset| (0, offset..offset.saturating_add(1))));
-        ranges.retain(|(_, range)| {
-            let at = self.places(range).start;
-            held.get(&at)
-                .inspect(|bytes| drop(self.expected.lock().insert(at, Arc::clone(bytes))))
-                .is_none()
-        });
+        let mut ranges = Vec::new();
+        for offset in offsets {
+            let range = offset..offset.saturating_add(1);
+            let at = self.places(&range).start;
+            match held.get(&at) {
+                Some(bytes) => _ = self.expected.lock().insert(at, Arc::clone(bytes)),
+                None => ranges.push((0, range)),
+            }
+        }
         drop(held);
         self.pool.read_ranges(&[self], ranges, |_, offset, chunk| {
             let at = self.places(&(offset..offset + 1)).start;

@@ -150,6 +150,11 @@ impl Version {
         self.nonfinite.map_or(0, |count| count.nans)
     }
 
+    /// Whether a name stands for it: its own, or that of the run that saved it.
+    pub fn belongs_to(&self, name: &Name) -> bool {
+        self.name == *name || self.capture.as_ref().is_some_and(|capture| capture.run == *name)
+    }
+
     pub fn is_resumable(&self) -> bool {
         self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.resumable)
     }
