@@ -1,7 +1,10 @@
 """Nodes with a folder each restore only what their ranks read."""
 
 import os
+import shlex
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -249,14 +252,56 @@ def test_a_job_whose_helper_wrote_the_files_and_ended_gets_links(remote):
     assert links_in(remote.launch("cd", "--again")[0].out)
 
 
-def test_a_job_that_moves_into_a_container_and_reads_no_shard_is_said_not_to_have_resumed(remote):
-    inside(remote.tender, OWN_MOUNTS)
-    store(remote, large(saves.dcp(10)), "ab", command=from_python(*PUPPET))
-    nodes = remote.launch("cd", "--again", command=CONTAINED)
+def hiding_mounts(tender):
+    """A puppet that cannot see the temporary folder, where Tender's mounts are."""
+    inside(tender, OWN_MOUNTS)
+    (tender.folder / "tmp").mkdir()
+    hide = 'mount -t tmpfs none "$TMPDIR" && exec "$@"'
+    return [*OWN_MOUNTS.split(), "sh", "-c", hide, "sh", *PUPPET], {
+        "TMPDIR": str(tender.folder / "tmp")
+    }
+
+
+def test_a_job_that_has_moved_into_a_container_waits_for_real_shards(remote, proxy):
+    (contained, variables), save = hiding_mounts(remote.tender), large(saves.dcp(10))
+    store(remote, save, "ab", command=from_python(*PUPPET))
+    proxy.inject(faults.hold(lambda: time.sleep(0.5)), is_pack, times=100)
+    nodes = remote.launch("cd", "--again", command=from_python(*contained), variables=variables)
     for node in nodes:
-        node.do("open('step-10/.metadata', 'rb').read()")
-    remote.commit(nodes, large(saves.dcp(20)))
-    assert "DID NOT RESUME: it now runs in a container" in end(nodes)[0]
+        # As a trainer imports its framework.
+        node.do("time.sleep(0.5)", "shutil.copytree('step-10', '../loaded/step-10')")
+        assert save.is_in(node.machine.folder / "loaded")
+    later = large(saves.dcp(20))
+    remote.commit(nodes, later)
+    said = end(nodes)[0]
+    assert "waits while 2 shards are fetched" in said and "DID NOT RESUME" not in said
+    remote.check(save, later)
+
+
+def test_a_container_that_a_daemon_starts_for_the_job_finds_real_shards(remote):
+    inside(remote.tender, OWN_MOUNTS)
+    save = large(saves.dcp(10))
+    store(remote, save, "ab")
+    node, other = remote.launch("cd", "--again")
+    assert links_in(node.out)
+    image = remote.tender.folder / "image"
+    image.mkdir()
+    script = f"""set -e; mount -t tmpfs none {image}; cd {image}; mkdir out; mount --bind {node.out} out
+        for shared in /bin /lib /lib64 /usr {sys.base_prefix}; do
+            [ ! -d $shared ] || {{ mkdir -p .$shared; mount --rbind $shared .$shared; }}
+        done; exec chroot . "$@" """
+    load = "import shutil, time; time.sleep(1); shutil.copytree('/out/step-10', '/out/.loaded/step-10')"
+    python = [f"{sys.base_prefix}/bin/python3", "-S", "-c", load]
+    subprocess.run([*OWN_MOUNTS.split(), "sh", "-c", script, "sh", *python], check=True)
+    assert save.is_in(node.out / ".loaded") and links_in(other.out)
+
+
+def test_a_small_helper_that_cannot_see_the_mount_costs_no_download(remote):
+    contained, variables = hiding_mounts(remote.tender)
+    store(remote, large(saves.dcp(10)), "ab")
+    node, _ = remote.launch("cd", "--again", variables=variables)
+    node.do(f"os.system({shlex.join([*contained[: -len(PUPPET)], 'sleep', '0.5'])!r})")
+    assert links_in(node.out)
 
 
 def test_without_fuse_a_node_gets_all_unless_its_ranks_are_known_and_have_not_failed(remote):

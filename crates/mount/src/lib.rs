@@ -10,6 +10,7 @@ mod stage;
 mod table;
 
 pub use mount::{Guest, Mount, Occupant, Site};
-pub use on_demand::{OnDemand, clear_dead_links};
+pub use on_demand::{OnDemand, StandIn, clear_dead_links};
 pub use session::{try_fuse, unmount_all_and};
 pub use stage::{Staged, stage};
+pub use table::MountTable;

@@ -6,6 +6,7 @@
 
 mod kernel;
 mod links;
+mod stand_ins;
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -25,6 +26,7 @@ use tender_storage::ErrorKind;
 
 pub use self::links::clear_dead_links;
 use self::links::links_below;
+pub use self::stand_ins::StandIn;
 use crate::session::Mounted;
 use crate::table::SUBTYPE;
 
@@ -129,6 +131,20 @@ impl OnDemand {
         Ok(())
     }
 
+    /// Puts an empty file in the place of each link. A trainer fails on an empty file, where it
+    /// would pass over a link that it cannot follow.
+    pub fn replace_links(&self) -> io::Result<Vec<StandIn>> {
+        let all = self.files.all.read().clone();
+        let file_of = |target: &Path| all.get(target.file_name()?.to_str()?.parse::<usize>().ok()?);
+        let links = self.files.links().into_iter();
+        links.filter_map(|(link, target)| Some(StandIn::at(link, file_of(&target)?))).collect()
+    }
+
+    /// Where the links lead.
+    pub fn mount_point(&self) -> &Path {
+        &self.files.mount
+    }
+
     /// Removes the links, and the mount.
     pub fn withdraw(&self) {
         for (link, _) in self.files.links() {
@@ -187,17 +203,31 @@ impl Linked {
         Ok(blank)
     }
 
-    /// Replaces a link with the whole file, as a restore would have left it.
-    fn copy_to(&self, link: &Path) -> io::Result<()> {
-        let (mut real, size) =
-            (self.blank_beside(link)?, self.entry.file().map_or(0, |file| file.size));
-        for offset in (0..size).step_by(COPY_BYTES as usize) {
+    fn size(&self) -> u64 {
+        self.entry.file().map_or(0, |file| file.size)
+    }
+
+    fn set_stored_time(&self, file: &fs::File) -> io::Result<()> {
+        let time = self.entry.modified.timestamp().and_then(|time| time.try_into().ok());
+        time.map_or(Ok(()), |time| file.set_modified(time))
+    }
+
+    /// The whole file as a restore would have left it, under a temporary name.
+    fn copy_beside(&self, link: &Path, is_cancelled: &AtomicBool) -> io::Result<NamedTempFile> {
+        let mut real = self.blank_beside(link)?;
+        for offset in (0..self.size()).step_by(COPY_BYTES as usize) {
+            if is_cancelled.load(Relaxed) {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
             real.write_all(&self.read(offset, COPY_BYTES)?)?;
         }
-        if let Some(time) = self.entry.modified.timestamp().and_then(|time| time.try_into().ok()) {
-            real.as_file().set_modified(time)?;
-        }
-        Ok(real.persist(link).map(drop)?)
+        self.set_stored_time(real.as_file())?;
+        Ok(real)
+    }
+
+    /// Replaces a link with the whole file.
+    fn copy_to(&self, link: &Path) -> io::Result<()> {
+        Ok(self.copy_beside(link, &false.into())?.persist(link).map(drop)?)
     }
 
     /// The job sees only an I/O error, so the cause goes to the user.

@@ -69,9 +69,21 @@ pub(crate) struct Descendant {
 
 impl Descendant {
     pub(crate) fn label(&self) -> String {
-        let name = fs::read_to_string(format!("/proc/{}/comm", self.id)).unwrap_or_default();
-        format!("{} (process {})", name.trim(), self.id)
+        format!("{} (process {})", name_of(self.id), self.id)
     }
+}
+
+/// A process's short name, as `ps` shows it.
+pub(crate) fn name_of(id: u32) -> String {
+    fs::read_to_string(format!("/proc/{id}/comm")).unwrap_or_default().trim().into()
+}
+
+/// The effective user of a process, which is an id or `self`.
+pub(crate) fn user_of(process: &str) -> Option<u32> {
+    let status = fs::read(format!("/proc/{process}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let users = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
+    users.split_whitespace().nth(1)?.parse().ok()
 }
 
 /// Tender's own parent, if that is the job.

@@ -4,6 +4,7 @@
 //! A link to one of Tender's mounts is broken anywhere else, and many trainers take a broken link
 //! for an absent file and go on without it. A command does not show what it will start. So Tender
 //! looks at the job while it saves, and the checkpoint records what was seen for the next launch.
+//! [`crate::resume::link_guard`] covers a job that has changed since.
 
 use std::ffi::OsString;
 use std::fs;
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use tender_codec::Hash;
 
-use super::processes::{Process, descendants};
+use super::processes::{Process, descendants, name_of, user_of};
 use super::witness::is_witness;
 
 /// Programs that start work outside their own process tree.
@@ -47,9 +48,9 @@ impl Whereabouts {
         }
     }
 
-    /// Call it while a save of at least `bytes` is on the disk. `is_saver_seen` if one of Tender's
-    /// descendants is known to be saving.
-    pub(crate) fn look(&mut self, bytes: u64, is_saver_seen: bool) {
+    /// Call it while a save of at least `bytes` is on the disk. `is_saver_seen` tells whether one
+    /// of Tender's descendants is known to be saving.
+    pub(crate) fn look(&mut self, bytes: u64, is_saver_seen: impl FnOnce() -> bool) {
         if self.has_gone_elsewhere || self.has_saved_here && self.last_look.elapsed() < LOOK_EVERY {
             return;
         }
@@ -57,7 +58,7 @@ impl Whereabouts {
         self.has_gone_elsewhere = job.iter().copied().any(is_elsewhere);
         // A container that a daemon has started is no descendant, so the bytes are written by none of these.
         let written = bytes_written(&job).saturating_sub(self.written_before[0]);
-        self.has_saved_here |= !job.is_empty() && (is_saver_seen || written >= bytes);
+        self.has_saved_here |= !job.is_empty() && (written >= bytes || is_saver_seen());
         self.last_look = Instant::now();
     }
 
@@ -75,21 +76,16 @@ fn job() -> Vec<u32> {
 }
 
 /// A process's mount namespace and effective user.
-fn view_of(process: &str) -> Option<(PathBuf, String)> {
-    let status = fs::read(format!("/proc/{process}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let users = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
-    let user = users.split_whitespace().nth(1)?.into();
-    Some((fs::read_link(format!("/proc/{process}/ns/mnt")).ok()?, user))
+fn view_of(process: &str) -> Option<(PathBuf, u32)> {
+    Some((fs::read_link(format!("/proc/{process}/ns/mnt")).ok()?, user_of(process)?))
 }
 
 fn is_elsewhere(id: u32) -> bool {
-    let name = fs::read_to_string(format!("/proc/{id}/comm")).unwrap_or_default();
     // Another user's namespace cannot be read. Neither can that of a process which is exiting, and has no command line.
     let has_another_view = view_of(&id.to_string()) != view_of("self")
         && fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| !line.is_empty())
         && Process::of(id).is_some();
-    REMOTE.contains(&name.trim()) || has_another_view
+    REMOTE.contains(&name_of(id).as_str()) || has_another_view
 }
 
 /// By these processes, and by their threads and children that have ended.
@@ -105,6 +101,7 @@ fn bytes_written(processes: &[u32]) -> u64 {
 pub(crate) fn mount_view() -> u64 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let (namespace, user) = view_of("self").unwrap_or_default();
+    let user = user.to_string();
     let parts = [&boot, namespace.as_os_str().as_bytes(), user.as_bytes()];
     u64::from_le_bytes(Hash::of_parts(&parts).prefix())
 }

@@ -26,6 +26,7 @@ use crate::capture::places::FIRST_OUTPUT;
 use crate::capture::watch::{Look, Sighting, Taker, Wish};
 use crate::job::probe::Probe;
 use crate::job::whereabouts::Whereabouts;
+use crate::resume::link_guard::LinkGuard;
 use crate::resume::uptake::Uptake;
 use crate::store::backlog::Backlog;
 use crate::store::held::Held;
@@ -36,6 +37,7 @@ pub(crate) struct Shares<'a> {
     pub(crate) backlog: &'a Backlog<'a>,
     pub(crate) probe: &'a Probe,
     pub(crate) uptake: &'a Uptake<'a>,
+    pub(crate) link_guard: Option<&'a LinkGuard<'a>>,
     pub(crate) capturer: Capturer<'a>,
     /// See [`crate::job::whereabouts::program_id`].
     pub(crate) program: u32,
@@ -80,9 +82,13 @@ impl Save {
     fn untaken<'a>(&self, listing: &'a Listing) -> Vec<&'a Listed> {
         let taken: BTreeSet<_> = self.taken.iter().map(|file| &file.path).collect();
         let stale: BTreeMap<_, _> = self.stale.iter().map(|file| (&file.path, file)).collect();
+        // The link guard puts an empty file, with the stored time, in the place of a link.
+        let stands_in = |old: &Listed, now: &Listed| {
+            ON_DEMAND_INODES.contains(&old.inode) && now.stamp.modified == old.stamp.modified
+        };
         let is_new = |item: &&Listed| {
             !taken.contains(&item.path)
-                && stale.get(&item.path) != Some(item)
+                && stale.get(&item.path).is_none_or(|old| old != item && !stands_in(old, item))
                 && !is_temporary(&text(item))
         };
         listing.items.iter().filter(|item| item.shape != Shape::Folder).filter(is_new).collect()
@@ -238,10 +244,7 @@ impl Shares<'_> {
         let was_open = self.uptake.look();
         let is_open = piece.files().any(|file| look.is_open(file.inode));
         let written = save.taken.iter().chain(piece.files()).map(|file| file.stamp.size).sum();
-        self.memory.whereabouts.look(written, is_open || self.probe.has_saved());
-        if self.memory.whereabouts.is_elsewhere() {
-            self.uptake.job_runs_elsewhere();
-        }
+        self.memory.whereabouts.look(written, || is_open || self.probe.has_saved());
         if is_open {
             save.last_busy = Some(Instant::now());
             return Ok(Again::Soon);
@@ -277,6 +280,7 @@ impl Shares<'_> {
             save.last_busy = Some(Instant::now());
             return Ok(Again::Soon);
         }
+        self.link_guard.inspect(|guard| guard.note_save());
         save.unchecked_bytes = unchecked_bytes;
         save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());

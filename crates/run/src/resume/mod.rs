@@ -7,6 +7,7 @@ pub(crate) mod admission;
 mod fetch;
 mod files;
 pub(crate) mod lazy;
+pub(crate) mod link_guard;
 mod local;
 mod node_files;
 mod order;

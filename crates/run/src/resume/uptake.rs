@@ -117,23 +117,6 @@ impl<'a> Uptake<'a> {
         if matches!(*self.state.lock(), State::Ignored) { Some(self.attempt) } else { None }
     }
 
-    /// Call it when the job turns out to run where the links to its shards are broken, as it may if
-    /// its script has changed since they were saved.
-    pub(crate) fn job_runs_elsewhere(&self) {
-        let is_unread = self.lazy.is_some_and(|lazy| !lazy.files.has_been_opened());
-        if is_unread && self.begin_lineage() {
-            self.observer.warn(&format!(
-                "THE JOB DID NOT RESUME: it now runs in a container or as another user, and could not read the shards of {0}; launch with --from {0} --restore-all",
-                self.from
-            ));
-        }
-    }
-
-    /// Returns false if the job had begun one already.
-    fn begin_lineage(&self) -> bool {
-        !matches!(std::mem::replace(&mut *self.state.lock(), State::Ignored), State::Ignored)
-    }
-
     /// Call it once the job has succeeded.
     pub(crate) fn conclude(&self) {
         if !self.look() {
@@ -142,7 +125,7 @@ impl<'a> Uptake<'a> {
     }
 
     fn warn(&self, what: &str) {
-        if self.begin_lineage() {
+        if !matches!(std::mem::replace(&mut *self.state.lock(), State::Ignored), State::Ignored) {
             self.observer.warn(&format!(
                 "THE JOB DID NOT RESUME: {what} {0}; make the script resume from its output folder, then launch with --from {0}",
                 self.from

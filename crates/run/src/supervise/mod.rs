@@ -5,6 +5,7 @@ mod helpers;
 pub(crate) mod running;
 
 use std::sync::{OnceLock, mpsc};
+use std::thread::ScopedJoinHandle;
 use std::time::Instant;
 
 use running::{Begun, Running};
@@ -20,6 +21,7 @@ use crate::job::plain_saves::PlainSaves;
 use crate::job::probe::Probe;
 use crate::job::processes::{Process, give_way};
 use crate::observer::Ended;
+use crate::resume::link_guard::LinkGuard;
 use crate::resume::uptake::Uptake;
 use crate::stage::Stage;
 use crate::store::backlog::Backlog;
@@ -45,6 +47,7 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
         probe,
         observer,
     );
+    let link_guard = begun.resumed.lazy.as_ref().map(|lazy| LinkGuard::new(&lazy.files, &site.out));
     let crew = begun.crew.as_deref().filter(|crew| crew.seat.is_scattered());
     let (run_lease, record, settled) = (&*begun.run_lease, &begun.record, &Settled::new(None));
     let output =
@@ -56,6 +59,7 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
         begun: &begun,
         probe,
         uptake,
+        link_guard: link_guard.as_ref(),
         storer,
         host: Default::default(),
         inputs: OnceLock::new(),
@@ -95,6 +99,9 @@ impl<'a> Running<'a> {
             let mut helpers = self.spawn_helpers(scope, hint);
             let serving = self.begun.resumed.lazy.iter().flat_map(|lazy| &lazy.threads);
             give_way(&self.inputs().threads.iter().chain(serving).copied().collect());
+            let guarding = self
+                .link_guard
+                .map(|guard| scope.spawn(|| guard.watch(self.probe, self.stage.observer)));
             let mut outside =
                 OutsideSaves::new(self.probe, &self.stage.site.out, self.stage.observer);
             let mut plain = PlainSaves::new(self.marks(), self.stage.observer);
@@ -105,12 +112,14 @@ impl<'a> Running<'a> {
             helpers.watching = watcher
                 .map(|(watcher, events)| scope.spawn(move || watcher.watch(events, hints, tell)));
             let hurry = || {
+                self.link_guard.inspect(|guard| guard.cancel());
                 self.storer.backlog.hurry();
                 self.snapshot_brake.tap();
                 self.upkeep_brake.tap();
             };
             let exit = self.unmask(job.wait(self.stage.observer, hurry));
             self.ended.get_or_init(Instant::now);
+            self.link_guard.inspect(|guard| guard.cancel());
             self.inputs().withdraw();
             for overlay in self.inputs().overlays() {
                 self.stage.observer.note(&format!(
@@ -119,6 +128,7 @@ impl<'a> Running<'a> {
                 ));
             }
             let finishing = scope.spawn(move || {
+                guarding.map(ScopedJoinHandle::join);
                 let upkeep = helpers.upkeep.take();
                 let finished = self.finish(helpers, record, exit);
                 self.end_upkeep(

@@ -20,6 +20,7 @@ use crate::job::whereabouts::program_id;
 use crate::job::{Event, Exit, Job, has_shell, not_started};
 use crate::nodes::crew::Crew;
 use crate::nodes::shares::Shares;
+use crate::resume::link_guard::LinkGuard;
 use crate::resume::prepare::Resumed;
 use crate::resume::uptake::Uptake;
 use crate::stage::Stage;
@@ -44,6 +45,7 @@ pub(super) struct Running<'a> {
     pub(super) begun: &'a Begun,
     pub(super) probe: &'a Probe,
     pub(super) uptake: &'a Uptake<'a>,
+    pub(super) link_guard: Option<&'a LinkGuard<'a>>,
     pub(super) storer: Storer<'a>,
     pub(super) host: Host,
     /// Set just before the job starts, and at its start and end.
@@ -89,6 +91,7 @@ impl<'a> Running<'a> {
                 backlog,
                 probe,
                 uptake,
+                link_guard: self.link_guard,
                 capturer,
                 program: program_id(&self.stage.launch.command),
                 memory: Default::default(),
