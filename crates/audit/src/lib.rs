@@ -100,7 +100,7 @@ impl Survey {
             sources.push(source);
         }
         builder.leave_out(&options.left_out);
-        let (tree, repeats) = threads.install(|| builder.finish());
+        let (tree, repeats) = threads.install(|| builder.finish())?;
         notes.extend(
             (repeats > 0)
                 .then(|| format!("some rows ({repeats}) have the path of another row, and only the newest of each is counted")),

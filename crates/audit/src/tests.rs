@@ -151,9 +151,18 @@ fn du_is_taken_for_bytes_only_where_that_shows() {
         "781250008\tt/data\n625000167\tt/runs\n",
         "8\tt/a/x.json\n12\tt/a\n16\tt\n",
         "8\tx.pt\n12\ty.pt\n",
+        "1048576 ./a\n2097152 ./b\n3145732 .\n",
+        "size,path\n1048576,t/a\n2097152,t/b\n3145732,t\n",
     ] {
         assert!(refusal(text).contains("--size-unit KiB"), "{text}");
     }
+    assert_eq!(total(survey("4096 t\n100 t/x.json\n")), 100);
+    assert_eq!(total(survey("4.1k\tt/a\n3.0G\tt/b\n")), 3 * GB + 4100);
+    let late =
+        format!("{}4.1k\tz\n", String::from_iter((0..9000).map(|n| format!("1.0G\tf{n}\n"))));
+    assert!(refusal(&late).contains("--size-unit kB"));
+    let in_kb = Hints { size_unit: Some(1000), ..Hints::default() };
+    assert_eq!(total(survey_with(&late, in_kb, None).unwrap()), 9000 * GB + 4100);
     // As `sort -h` and `sort -rh` leave it.
     let sorted =
         ["1.0G\t./a/x", "2.0G\t./b", "3.0G\t./a/y", "4.0G\t./a/", "6.0G\t.", "6.0G\ttotal"];
@@ -179,6 +188,7 @@ fn totals_are_not_counted_and_a_folders_unlisted_contents_are() {
         "path,type,size (GB)\n/data,dir,300\n/data/a,dir,100\n/data/x.bin,file,50",
         "Folder,Size (GB)\n/data/a/,100\n/data/b/,200",
         "name,size,unit\na.bin,100,GB\nb.bin,0.2,TB",
+        "host,path,size (GB)\nn1,/d/a.bin,100\nn2,/d/a.bin,100\nn3,/d/a.bin,100",
         "Sizes in GB\nname,size\na.bin,100\nb.bin,200",
         "Directory,Name,Length\nD:\\1,m.bin,100000000000\nD:\\2,m.bin,200000000000",
         "100000000000   gs://b/d/a.bin\n200000000000   gs://b/d/b.bin\n300000000000   gs://b/d/",
@@ -187,6 +197,7 @@ fn totals_are_not_counted_and_a_folders_unlisted_contents_are() {
         assert_eq!(survey(text).totals(&[]).all.bytes, 300 * GB, "{text}");
     }
     assert!(refusal("Name;Size (GB)\na.bin;1.500").contains("thousands or a fraction"));
+    assert!(refusal("disk,path,size\na,/d/x,100\nb,/d/x,200").contains("\"/d/x\" is listed twice"));
     assert!(refusal("1G\tt/a\n1G\tt/b\n1G\tt").contains("du -ab"));
 }
 

@@ -38,6 +38,15 @@ pub(crate) struct Row<'a> {
     pub(crate) link: Option<&'a [u8]>,
 }
 
+/// A row that turned out to be a folder.
+pub(crate) struct FolderRow {
+    /// It ends in `/`, or is empty.
+    pub(crate) path: Box<[u8]>,
+    pub(crate) size: u64,
+    /// The sum of the nearest rows below it.
+    pub(crate) contents: u64,
+}
+
 /// A symbolic link's folder, name and target.
 type Link = (FolderId, Box<[u8]>, Box<[u8]>);
 
@@ -198,7 +207,7 @@ impl Builder {
     }
 
     /// Also returns how many rows repeated an earlier one.
-    pub(crate) fn finish(self) -> (Tree, usize) {
+    pub(crate) fn finish(self) -> Result<(Tree, usize)> {
         let Self { mut tree, links, folders, .. } = self;
         drop(folders);
         let mut folders =
@@ -229,13 +238,23 @@ impl Builder {
             };
             a.folder.cmp(&b.folder).then_with(rest)
         });
-        let listed = tree.files.len();
+        let (listed, mut disputed) = (tree.files.len(), None);
         tree.files.dedup_by(|a, b| {
-            a.folder == b.folder
+            let is_repeat = a.folder == b.folder
                 && a.is_current()
                 && b.is_current()
-                && a.name_in(text) == b.name_in(text)
+                && a.name_in(text) == b.name_in(text);
+            if is_repeat && a.modified == b.modified && a.size != b.size {
+                disputed = Some((a.folder, a.name_in(text)));
+            }
+            is_repeat
         });
+        if let Some((folder, name)) = disputed {
+            bail!(
+                "{:?} is listed twice with different sizes, and neither row is newer; if the rows are of different machines or disks, give each its own listing",
+                super::lossy(&[&tree.full_folder(folder), name].concat())
+            );
+        }
         let repeats = listed - tree.files.len();
         tree.index();
         let mut seen = HashSet::new();
@@ -250,7 +269,7 @@ impl Builder {
         };
         tree.targets = links.into_iter().filter_map(lead).collect();
         tree.targets.sort_by_key(|(target, _)| (target.len() == 1, target.start));
-        (tree, repeats)
+        Ok((tree, repeats))
     }
 
     /// The present source's files so far: each one's folder, name and size.
@@ -280,16 +299,36 @@ impl Builder {
         }
     }
 
-    /// Drops the rows of this source that are its folders, which a listing may not tell from files.
-    pub(crate) fn drop_listed_folders(&mut self) {
-        let names: HashSet<(FolderId, &[u8])> = (self.folders.iter())
+    /// Removes the present source's rows that have others below them, since a listing may not tell
+    /// folders from files. `top` is the row for `.` or `/`, if there was one.
+    pub(crate) fn take_folder_rows(&mut self, top: Option<(&[u8], u64)>) -> Vec<FolderRow> {
+        let top = top.map(|(path, size)| (self.folder(path) as usize, size));
+        let Tree { files, text, folders, .. } = &mut self.tree;
+        let by_name: foldhash::HashMap<(FolderId, &[u8]), usize> = (self.folders.iter())
             .filter_map(|(path, &id)| {
-                let parent = self.tree.folders[id as usize].parent?;
-                Some((parent, &path[self.tree.folders[parent as usize].path.len()..path.len() - 1]))
+                let parent = folders[id as usize].parent?;
+                let name = &path[folders[parent as usize].path.len()..path.len() - 1];
+                Some(((parent, name), id as usize))
             })
             .collect();
-        let Tree { files, text, .. } = &mut self.tree;
-        files.retain(|file| !names.contains(&(file.folder, file.name_in(text))));
+        let (mut sizes, mut contents) = (vec![None; folders.len()], vec![0u64; folders.len()]);
+        files.retain(|file| {
+            let sum = &mut contents[file.folder as usize];
+            *sum = sum.saturating_add(file.size);
+            let folder = by_name.get(&(file.folder, file.name_in(text)));
+            folder.map(|id| sizes[*id] = Some(file.size)).is_none()
+        });
+        top.into_iter().for_each(|(id, size)| sizes[id] = Some(size));
+        let mut rows = Vec::new();
+        // A folder is made after the one above it.
+        for (id, folder) in folders.iter().enumerate().rev() {
+            if let Some(size) = sizes[id] {
+                rows.push(FolderRow { path: folder.path.clone(), size, contents: contents[id] });
+            } else if let Some(parent) = folder.parent {
+                contents[parent as usize] = contents[parent as usize].saturating_add(contents[id]);
+            }
+        }
+        rows
     }
 }
 

@@ -8,7 +8,7 @@ mod builder;
 use std::borrow::Cow;
 use std::ops::Range;
 
-pub(crate) use builder::{Builder, Row};
+pub(crate) use builder::{Builder, FolderRow, Row};
 use tender_layouts::Secrecy;
 use tender_storage::Standing;
 

@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 
 use anyhow::{Result, ensure};
+use bstr::ByteSlice;
 use percent_encoding::percent_decode;
 use tender_storage::{Provider, Standing};
 
 use super::folders::{FOLDER_BYTES_MAX, is_total};
 use super::reading::{Counts, Reading};
-use super::values::{number, size, unit_bytes};
+use super::values::{SizeStyle, number, size, unit_bytes};
 use crate::saved::{plain_name, quoted};
 use crate::tree::{Inode, Row};
 
@@ -41,10 +42,11 @@ pub(super) enum Field {
     /// That of a name which is not a whole path.
     Folder,
     Unit,
+    Host,
 }
 
 /// In the order of the fields, as [`plain_name`] gives them. The first name that is there counts.
-const NAMES: [&str; 23] = [
+const NAMES: [&str; 24] = [
     "key path fullname fullpath filepath objectname name filename file folder directory prefix",
     "size contentlength bytes length",
     "bucket",
@@ -69,6 +71,7 @@ const NAMES: [&str; 23] = [
     "links",
     "directoryname directory folder",
     "unit units",
+    "host hostname node server machine computername pscomputername",
 ];
 const TELLING: [(Provider, &str); 3] = [
     (Provider::S3, "key"),
@@ -83,12 +86,12 @@ pub(super) struct Columns {
     /// From a heading such as `Size (GB)`.
     unit: Option<u64>,
     /// Whether a row that ends in `/`, or is the start of another, is an object all the same.
-    has_keys: bool,
+    pub(super) has_keys: bool,
     /// PowerShell gives a folder no size, and may put `\` in a path.
     is_powershell: bool,
     /// S3 writes the keys of a CSV inventory as in a URL.
     pub(super) is_encoded: bool,
-    pub(super) has_decimal_comma: bool,
+    pub(super) style: SizeStyle,
 }
 
 impl Columns {
@@ -101,9 +104,7 @@ impl Columns {
             TELLING.iter().find(|(_, known)| first(known).is_some()).map(|(own, _)| *own);
         let mut columns = Self { at: NAMES.map(first), provider, ..Self::default() };
         let with_unit = |(at, name): (usize, &String)| {
-            let mut ends =
-                ["kb", "mb", "gb", "tb", "kib", "mib", "gib", "tib", "bytes", "sizeb", "size"]
-                    .into_iter();
+            let mut ends = "kb mb gb tb kib mib gib tib bytes sizeb size".split(' ');
             Some((at, unit_bytes(ends.find(|end| name.ends_with(end))?)))
         };
         if columns.at(Field::Size).is_none()
@@ -118,10 +119,6 @@ impl Columns {
         columns.has_keys =
             provider.is_some() && first("bucket storageclass etag blobtype").is_some();
         columns
-    }
-
-    pub(super) fn of_provider(self, provider: Option<Provider>) -> Self {
-        Self { provider, has_keys: provider.is_some(), ..self }
     }
 
     pub(super) fn at(&self, field: Field) -> Option<usize> {
@@ -169,31 +166,24 @@ impl Columns {
         if !get(Field::Folder).is_empty() {
             listed = [&self.path(get(Field::Folder)), &b"/"[..], &listed].concat().into();
         }
+        if !get(Field::Host).is_empty() {
+            listed = [get(Field::Host), b":", &listed].concat().into();
+        }
         let with_unit = self.at(Field::Unit).map(|_| [get(Field::Size), get(Field::Unit)].concat());
         let (kind, amount) = (get(Field::Kind), with_unit.as_deref().unwrap_or(get(Field::Size)));
-        let unit = self.unit.or(reading.intake.hints.size_unit).or(reading.counts.unit);
-        let letter = Some(kind)
-            .filter(|kind| {
-                kind.len() == 1
-                    || kind.len() > 4 && kind[1..].contains(&b'-')
-                    || kind.ends_with(b"rwx")
-            })
-            .map(|kind| kind[0]);
-        let (path, link) = match listed
-            .windows(4)
-            .position(|four| four == b" -> ")
-            .filter(|_| letter == Some(b'l'))
-        {
-            Some(arrow) => (&listed[..arrow], Some(&listed[arrow + 4..])),
-            None => (&listed[..], None),
-        };
+        reading.counts.unit = self.unit.or(reading.intake.hints.size_unit).or(reading.counts.unit);
+        let unit = reading.counts.unit;
+        let is_mode = kind.len() > 4 && kind[1..].contains(&b'-') || kind.ends_with(b"rwx");
+        let letter = kind.first().copied().filter(|_| is_mode || kind.len() == 1);
+        let link = (letter == Some(b'l')).then(|| listed.split_once_str(" -> ")).flatten();
+        let (path, link) = link.map_or((&listed[..], None), |(path, link)| (path, Some(link)));
         let is_folder = is_set(Field::IsFolder)
             || path.ends_with(b"/") && !self.has_keys
             || is_among(kind, &["dir", "directory", "folder", "prefix"])
             || self.is_powershell && amount.is_empty();
         // A folder whose size may be the sum of its contents is weighed against them at the end.
         let may_be_sum = || {
-            let size = size(amount, unit, self.has_decimal_comma);
+            let size = size(amount, unit, self.style);
             reading.counts.may_be_du
                 || !self.has_keys && size.is_ok_and(|(size, _)| size > FOLDER_BYTES_MAX)
         };
@@ -209,12 +199,13 @@ impl Columns {
             return Ok(());
         }
         // s5cmd leaves out a size of 0.
-        let amount = if amount.is_empty() && kind == b"file" && self.at(Field::Size).is_none() {
-            b"0"
-        } else {
-            amount
-        };
-        let (size, is_rounded) = size(amount, unit, self.has_decimal_comma)?;
+        let amount = if kind == b"file" && self.at(Field::Size).is_none() { b"0" } else { amount };
+        let (size, is_rounded) = size(amount, unit, self.style)?;
+        ensure!(
+            self.style.is_decimal || !reading.counts.may_be_du || !amount.ends_with(b"k"),
+            "its size, {}, shows that du was given --si; give --size-unit kB",
+            quoted(amount)
+        );
         reading.counts.has_rounded_sizes |= is_rounded;
         let Counts { files, bytes, may_be_du, .. } = reading.counts;
         let is_sum = files > 0
@@ -236,35 +227,29 @@ impl Columns {
             );
             reading.bucket = bucket.into();
         }
-        let is_older = is_false(Field::IsLatest)
-            || is_set(Field::Superseded)
-            || self.at(Field::IsLatest).is_some()
-                && !is_set(Field::IsLatest)
-                && is_set(Field::Version);
+        let is_versioned = self.at(Field::IsLatest).is_some() && is_set(Field::Version);
+        let is_older = is_false(Field::IsLatest) || is_versioned && !is_set(Field::IsLatest);
+        let standing = match (is_set(Field::SoftDeleted), is_older || is_set(Field::Superseded)) {
+            (true, _) => Standing::SoftDeleted,
+            (false, true) => Standing::Noncurrent,
+            (false, false) => Standing::Current,
+        };
         let class = match get(Field::AccessTier) {
             [] => Cow::Borrowed(get(Field::Class)),
             tier => [get(Field::Class), b"/", tier].concat().into(),
         };
         let count = |field| number(get(field));
         let inode = |(number, links): (u64, u64)| Inode { device: 0, number, links: links as u32 };
+        let ls_date = reading.dates.read(get(Field::LsDate)).unwrap_or(None);
         let row = Row {
             size,
             blocks: count(Field::Blocks)
-                .or(count(Field::Kibibytes).map(|count| count.saturating_mul(2))),
-            modified: reading
-                .dates
-                .read(get(Field::Modified))?
-                .or(reading.dates.read(get(Field::LsDate)).unwrap_or(None)),
+                .or(count(Field::Kibibytes).map(|own| own.saturating_mul(2))),
+            modified: reading.dates.read(get(Field::Modified))?.or(ls_date),
             used: reading.dates.read(get(Field::Used))?,
             owner: get(Field::Owner),
             class: &class,
-            standing: if is_set(Field::SoftDeleted) {
-                Standing::SoftDeleted
-            } else if is_older {
-                Standing::Noncurrent
-            } else {
-                Standing::Current
-            },
+            standing,
             digest: get(Field::Digest),
             inode: count(Field::Inode).zip(count(Field::Links)).map(inode),
             link,
@@ -273,19 +258,16 @@ impl Columns {
     }
 
     fn path<'a>(&self, cell: &'a [u8]) -> Cow<'a, [u8]> {
-        let replaced = |old: u8, new: u8| {
-            Vec::from_iter(cell.iter().map(|&byte| if byte == old { new } else { byte }))
-        };
         let is_of_windows = self.is_powershell && !cell.contains(&b'/')
             || matches!(cell, [_, b':', b'\\', ..] | [b'\\', b'\\', ..]);
         // A key with a space or an accent in it has been decoded already.
         if self.is_encoded
-            && cell.iter().fold(false, |has, byte| has | (*byte == b'%') | (*byte == b'+'))
+            && cell.find_byteset("%+").is_some()
             && cell.iter().all(u8::is_ascii_graphic)
         {
-            percent_decode(&replaced(b'+', b' ')).collect()
+            percent_decode(&cell.replace("+", " ")).collect()
         } else if is_of_windows {
-            replaced(b'\\', b'/').into()
+            cell.replace("\\", "/").into()
         } else {
             cell.into()
         }

@@ -29,7 +29,7 @@ impl Table {
         let mut columns = Columns::named(&header);
         columns.is_encoded =
             columns.provider == Some(Provider::S3) && columns.at(Field::Bucket).is_some();
-        columns.has_decimal_comma = delimiter == b';';
+        columns.style.has_decimal_comma = delimiter == b';';
         Self { columns, delimiter, header }
     }
 

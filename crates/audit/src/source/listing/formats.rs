@@ -40,6 +40,8 @@ const fn by_folder(name: &'static str, heading: &'static str, row: &'static str)
 
 /// Its rows may be folders, and its sizes have no unit.
 pub(super) const DU: &str = "du";
+/// `du` looks like this once its tabs are spaces.
+pub(super) const SPACED: &str = "find -printf or rclone ls";
 /// It writes odd bytes in a name as C does.
 pub(super) const FIND_LS: &str = "find -ls";
 
@@ -62,7 +64,7 @@ pub(super) const FORMATS: &[Format] = &[
     files("rclone lsf --format pst", r"(?<path>.+);(?<size>-?\d+)(?:;STAMP)?$"),
     files("rclone lsf --csv --format pst", r#"(?<csvpath>"(?:[^"]|"")+"|[^",]+),(?<size>-?\d+),STAMP(?:,CLASS?)?(?:,ETAG?)?$"#),
     files(FIND_LS, r" *(?<inode>\d+) +(?<kibibytes>\d+) LONG(?<size>\d+) (?<lsdate>\S+ +\d+ +[\d:]+) "),
-    by_folder("ls -lR or hdfs dfs -ls -R", r"(.+):$", r"LONG(?<size>[\d.,]+(?: ?[KMGTP])?) (?<lsdate>\d{4}-\S+ [\d:.]+(?: [-+]\d{4})?|\S+ +\S+ +[\d:]+) "),
+    by_folder("ls -lR or hdfs dfs -ls -R", r"(.+):$", r"LONG(?<size>[\d.,]+(?: ?[kKMGTP])?) (?<lsdate>\d{4}-\S+ [\d:.]+(?: [-+]\d{4})?|\S+ +\S+ +[\d:]+) "),
     by_folder("Get-ChildItem", r" +\S+ ?: (.+?) *$", r"(?<mode>[-a-z]{5,10}) +(?:\S+ +\S+ +)??(?<modified>\d+[-/.]\d+[-/.]\d+ +\d+[:.]\d+(?:\W+[AP]M)?) +(?:(?<size>\d+) )?(?<path>.+?) *$"),
     files("find -printf", r"(?<size>\d+)\t(?<blocks>\d+)\t(?<modified>[^\t/]+)\t(?<atime>[^\t/]+)\t(?<owner>[^\t/]*)\t(?<inode>\d+):(?<links>\d+)\t"),
     files("find -printf", r"(?<size>[\d,]+)\t(?<blocks>[\d,]+)\t(?<modified>[^\t/]+)\t(?:(?<atime>[^\t/]+)\t(?:(?<owner>[^\t/]*)\t(?:\d+\t)?(?:(?<inode>\d+):(?<links>\d+)\t)?)?)?"),
@@ -72,7 +74,7 @@ pub(super) const FORMATS: &[Format] = &[
     files("gsutil du", r"(?<size>[\d.]+(?: \w+)?) +(?<path>gs://.*)"),
     files("hdfs dfs -du", r"(?<size>[\d.]+(?: [KMGTP])?)  +[\d.]+(?: [KMGTP])?  +"),
     files(DU, r" *SIZE(?:\t|  +)(?:STAMP(?:\t|  +))?"),
-    files("find -printf or rclone ls", r" *SIZE +"),
+    files(SPACED, r" *SIZE +"),
 ];
 
 /// A folder whose contents a bucket's client has not listed.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use regex::bytes::{CaptureLocations, Regex};
 
 use super::columns::{Columns, Field};
-use super::formats::{DU, FIND, FIND_LS, FORMATS, Format, NO_ROW, PREFIX, WORDS};
+use super::formats::{DU, FIND, FIND_LS, FORMATS, Format, NO_ROW, PREFIX, SPACED, WORDS};
 use super::reading::{Reading, depth_of};
 use crate::saved::{Text, quoted};
 
@@ -62,8 +62,19 @@ impl Reader {
     ) -> Result<()> {
         // The whole match has no name, and its place stands for the path.
         let names = self.row.capture_names().map(|name| name.unwrap_or("path"));
-        let columns = Columns::named(names).of_provider(self.format.provider);
+        let mut columns = Columns::named(names);
+        (columns.provider, columns.has_keys) =
+            (self.format.provider, self.format.provider.is_some());
         reading.counts.may_be_du = self.format.name == DU;
+        reading.counts.is_spaced = self.format.name == SPACED;
+        // With `--si`, `du` and `ls` write `k` for `K`.
+        let has_small_k = |line: Vec<u8>| {
+            let size = self.row.captures(&line).and_then(|found| found.name("size"));
+            size.is_some_and(|size| size.as_bytes().ends_with(b"k"))
+        };
+        columns.style.is_decimal =
+            reading.intake.hints.size_unit.is_some_and(|unit| unit % 1000 == 0)
+                || !columns.has_keys && text.first_lines().any(has_small_k);
         let terminator = text.terminator;
         // One name may end in a space. If all do, an editor has put it there.
         let ends = text.first_lines().skip(above).take(4).filter_map(|line| line.last().copied());

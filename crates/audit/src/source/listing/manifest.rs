@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use csv::ByteRecord;
 use serde_json::{Map, Value};
+use tender_layouts::name_of;
 use tender_storage::{Census, Provider};
 
 use super::delimited::Table;
@@ -14,9 +16,8 @@ pub(super) struct Manifest {
     provider: Provider,
     /// Each file's key, and its size if that is given.
     files: Vec<(String, Option<u64>)>,
-    /// Empty if the files have headers.
-    names: Vec<String>,
-    delimiter: String,
+    /// `None` if the files have headers.
+    pub(super) table: Option<Table>,
     rows: Option<u64>,
 }
 
@@ -30,56 +31,51 @@ pub(super) enum Shelf<'a> {
 impl Manifest {
     pub(super) fn of(json: &Map<String, Value>) -> Result<Option<Self>> {
         let json = Value::Object(json.clone());
-        let list = |list: &Value| list.as_array().cloned().unwrap_or_default();
+        let list = |list: &Value| list.as_array().cloned().unwrap_or_default().into_iter();
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let count = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());
-        let files = |key: &str| {
-            list(&json["files"])
-                .iter()
-                .map(|file| (text(&file[key]), count(&file["size"])))
-                .collect()
-        };
-        let plain = |provider, files| Self {
-            provider,
-            files,
-            names: Vec::new(),
-            delimiter: ",".into(),
-            rows: None,
-        };
+        let files =
+            |key| list(&json["files"]).map(|own| (text(&own[key]), count(&own["size"]))).collect();
         if let Some(format) = json["fileFormat"].as_str() {
-            let names = match &format.to_lowercase()[..] {
-                "csv" => {
-                    text(&json["fileSchema"]).split(',').map(|name| name.trim().into()).collect()
-                }
-                "parquet" => Vec::new(),
-                _ => bail!(
-                    "its files are {format}, which Tender does not read; have the inventory written as CSV or Parquet"
-                ),
-            };
-            Ok(Some(Self { names, ..plain(Provider::S3, files("key")) }))
-        } else if let Some(shards) = json["report_shards_file_names"].as_array() {
-            let wanted = count(&json["shard_count"]).unwrap_or(shards.len() as u64);
+            let names = ByteRecord::from_iter(text(&json["fileSchema"]).split(',').map(str::trim));
+            let table = format.eq_ignore_ascii_case("csv").then(|| Table::named(names, b','));
             ensure!(
-                wanted == shards.len() as u64,
-                "it names {} of its {wanted} shards",
-                shards.len()
+                table.is_some() || format.eq_ignore_ascii_case("parquet"),
+                "its files are {format}, which Tender does not read; have the inventory written as CSV or Parquet"
             );
-            let either = |value: &Value, [snake, camel]: [&str; 2]| {
-                value.get(snake).unwrap_or(&value[camel]).clone()
-            };
-            let config = &json["report_config"];
-            let options =
-                either(config, ["object_metadata_report_options", "objectMetadataReportOptions"]);
-            let delimiter = text(&either(config, ["csv_options", "csvOptions"])["delimiter"]);
-            Ok(Some(Self {
-                names: list(&either(&options, ["metadata_fields", "metadataFields"]))
+            Ok(Some(Self { provider: Provider::S3, files: files("key"), table, rows: None }))
+        } else if let Some(shards) = json["report_shards_file_names"].as_array() {
+            let (named, wanted) = (shards.len() as u64, count(&json["shard_count"]));
+            ensure!(
+                wanted.unwrap_or(named) == named,
+                "it names {named} of its {} shards",
+                wanted.unwrap_or(0)
+            );
+            let config = |paths: [&str; 2]| {
+                paths
                     .iter()
-                    .map(text)
-                    .collect(),
-                delimiter: if delimiter.is_empty() { ",".into() } else { delimiter },
-                rows: count(&json["records_processed"]),
-                ..plain(Provider::Google, shards.iter().map(|shard| (text(shard), None)).collect())
-            }))
+                    .find_map(|path| json["report_config"].pointer(path))
+                    .unwrap_or(&Value::Null)
+            };
+            let names = config([
+                "/object_metadata_report_options/metadata_fields",
+                "/objectMetadataReportOptions/metadataFields",
+            ]);
+            let delimiter = text(config(["/csv_options/delimiter", "/csvOptions/delimiter"]));
+            ensure!(
+                delimiter.len() < 2,
+                "its delimiter, {delimiter:?}, is not one plain character"
+            );
+            let (names, delimiter) = (
+                ByteRecord::from_iter(list(names).map(|own| text(&own))),
+                delimiter.bytes().next(),
+            );
+            let table = (!names.is_empty()).then(|| Table::named(names, delimiter.unwrap_or(b',')));
+            let (files, rows) = (
+                shards.iter().map(|shard| (text(shard), None)).collect(),
+                count(&json["records_processed"]),
+            );
+            Ok(Some(Self { provider: Provider::Google, files, table, rows }))
         } else if json["ruleDefinition"].is_object() {
             let status = json["status"].as_str().unwrap_or("Succeeded");
             ensure!(
@@ -90,37 +86,27 @@ impl Manifest {
                 !text(&json["ruleDefinition"]["objectType"]).eq_ignore_ascii_case("container"),
                 "it lists containers; use a rule whose object type is blob"
             );
-            Ok(Some(Self {
-                rows: count(&json["summary"]["objectCount"]),
-                ..plain(Provider::Azure, files("blob"))
-            }))
+            let rows = count(&json["summary"]["objectCount"]);
+            Ok(Some(Self { provider: Provider::Azure, files: files("blob"), table: None, rows }))
         } else {
             Ok(None)
         }
-    }
-
-    /// `None` if each file says for itself.
-    pub(super) fn table(&self) -> Result<Option<Table>> {
-        let &[delimiter] = self.delimiter.as_bytes() else {
-            bail!("its delimiter, {:?}, is not one plain character", self.delimiter)
-        };
-        Ok((!self.names.is_empty()).then(|| Table::named(self.names.clone().into(), delimiter)))
     }
 
     /// Only the files that it names, since their folder holds other days' too.
     pub(super) fn read(&self, reading: &mut Reading<'_, '_>, shelf: &Shelf<'_>) -> Result<()> {
         reading.provider = Some(self.provider);
         for (key, size) in &self.files {
-            let name = tender_layouts::name_of(key);
+            let name = name_of(key);
             match *shelf {
                 Shelf::Folder(folder) => {
                     let near = ["", "data", "../data"].map(|below| folder.join(below).join(name));
                     let whole =
                         folder.ancestors().map(|above| above.join(key.trim_start_matches('/')));
                     let path = near.into_iter().chain(whole).find(|path| path.is_file());
-                    let path = path.ok_or_else(|| {
-                        anyhow!("it names {key}, which is not here; put that file beside it")
-                    })?;
+                    let Some(path) = path else {
+                        bail!("it names {key}, which is not here; put that file beside it")
+                    };
                     let file = File::open(&path).with_context(|| path.display().to_string())?;
                     // One that was unpacked, or saved again, has another size.
                     let is_emptied =
@@ -129,21 +115,18 @@ impl Manifest {
                     reading.read_opened(file, Some(self))
                 }
                 Shelf::Bucket(census, own) => {
-                    let beside = own
-                        .rsplit_once('/')
-                        .map_or(name.into(), |(folder, _)| format!("{folder}/{name}"));
+                    let beside = [own.strip_suffix(name_of(own)).unwrap_or(own), name].concat();
                     let key = if key.contains('/') { key } else { &beside };
                     reading.read_bytes(census.read(key, None)?, Some(self))
                 }
             }
             .with_context(|| name.to_owned())?;
         }
-        match self.rows {
-            Some(rows) if rows != reading.counts.rows => bail!(
-                "it counts {rows} objects, and its files have {}; download them again",
-                reading.counts.rows
-            ),
-            _ => Ok(()),
-        }
+        let (found, rows) = (reading.counts.rows, self.rows.unwrap_or(reading.counts.rows));
+        ensure!(
+            rows == found,
+            "it counts {rows} objects, and its files have {found}; download them again"
+        );
+        Ok(())
     }
 }

@@ -101,7 +101,7 @@ impl Reading<'_, '_> {
         known: Option<&Manifest>,
     ) -> Result<Option<Manifest>> {
         let text = Text::open(bytes, self.intake.hints.encoding)?;
-        if let Some(table) = known.map(Manifest::table).transpose()?.flatten() {
+        if let Some(table) = known.and_then(|manifest| manifest.table.as_ref()) {
             return table.read(self, text, 0).map(|()| None);
         }
         let lines = Vec::from_iter(text.first_lines().take(SAMPLE_LINES));

@@ -35,7 +35,9 @@ pub(super) struct Counts {
     pub(super) has_rounded_sizes: bool,
     /// Whether its lines are a size and a path, as those of `du` are.
     pub(super) may_be_du: bool,
-    /// The unit of its sizes, if its title names one.
+    /// The same with a space between them, as `find` has them too.
+    pub(super) is_spaced: bool,
+    /// The unit of its sizes, if its title or a heading names one.
     pub(super) unit: Option<u64>,
     /// The row for `.` or `/`, by the path of its folder.
     top: Option<(&'static [u8], u64)>,
@@ -44,7 +46,7 @@ pub(super) struct Counts {
     shallowest_folder: Option<usize>,
     pub(super) has_links: bool,
     has_dates: bool,
-    unreported_bytes: u64,
+    reported_bytes: u64,
 }
 
 pub(super) fn depth_of(path: &[u8]) -> usize {
@@ -69,11 +71,8 @@ impl Reading<'_, '_> {
     fn finish(&mut self) -> Result<()> {
         let Self { intake, provider, bucket, counts, .. } = self;
         let has_deeper = |depth: usize| {
-            counts.depth > depth
-                || intake
-                    .builder
-                    .rows()
-                    .any(|(folder, ..)| !folder.is_empty() && depth_of(folder) >= depth)
+            let mut folders = intake.builder.rows().map(|(folder, ..)| folder);
+            counts.depth > depth || folders.any(|own| !own.is_empty() && depth_of(own) >= depth)
         };
         ensure!(
             counts.shallowest_folder.is_none_or(has_deeper),
@@ -82,21 +81,24 @@ impl Reading<'_, '_> {
         if self.dates.were_misread()? {
             intake.builder.change_times(Dates::swap_day_and_month);
         }
-        let folders = (!counts.has_keys).then(|| Folders::of(intake.builder, counts.top));
+        let folders = (!counts.has_keys).then(|| Folders::take(intake.builder, counts.top));
         if let Some(folders) = &folders {
-            let is_unit_known = intake.hints.size_unit.is_some() || counts.has_rounded_sizes;
+            let unit = counts.unit.or(intake.hints.size_unit);
+            counts.may_be_du |= counts.is_spaced && folders.has_large_sums();
+            let is_in_doubt = if counts.may_be_du {
+                !folders.are_in_bytes()
+            } else {
+                folders.has_large_sums() && folders.are_in_kibibytes()
+            };
             ensure!(
-                !counts.may_be_du || is_unit_known || folders.are_in_bytes(),
+                !is_in_doubt || unit.is_some() || counts.has_rounded_sizes,
                 "it looks like the output of du, and does not show its unit; give --size-unit KiB for du's default, or --size-unit B for bytes, or list the files with {FIND}"
             );
-            let is_scaled = intake.hints.size_unit > Some(1) || counts.has_rounded_sizes;
+            let is_scaled = unit > Some(1) || counts.has_rounded_sizes;
             ensure!(
                 !counts.may_be_du || !is_scaled || folders.has_sums(),
                 "its folders are not the sums of their rows, as with du -S or a coarse unit; list again with du -ab"
             );
-            if folders.are_listed() {
-                intake.builder.drop_listed_folders();
-            }
             for (folder, size) in folders.unlisted(counts.has_rounded_sizes) {
                 intake.builder.push(&[folder, b"*"].concat(), &Row { size, ..Row::default() })?;
             }
@@ -105,40 +107,31 @@ impl Reading<'_, '_> {
             let scheme = if *provider == Some(Provider::Google) { "gs://" } else { "s3://" };
             *root = [scheme.as_bytes(), bucket, b"/"].concat();
         }
-        let remarks = [
-            (
-                provider.is_some(),
-                "a listing does not show unfinished uploads, so the bill may be higher",
-            ),
-            (counts.files == 0, "it lists nothing; check the path that it was made from"),
-            (
-                counts.files > 0 && !counts.has_dates,
-                "it has no dates, so cold data cannot be found",
-            ),
-            (
-                counts.has_rounded_sizes,
-                "its sizes are rounded; for exact ones, list again in bytes",
-            ),
-            (
-                counts.may_be_du && folders.is_some_and(|folders| folders.lack_files()),
-                "it lists folders and not their files, so no waste can be found in them",
-            ),
-            (
-                *provider == Some(Provider::Azure) && counts.rows == AZURE_PAGE,
-                "az stops at 5,000 blobs; list again with --num-results '*'",
-            ),
-        ];
-        self.remarks.extend(remarks.iter().filter(|(applies, _)| *applies).map(|(_, text)| *text));
+        let mut remark = |applies: bool, text| self.remarks.extend(applies.then_some(text));
+        remark(
+            provider.is_some(),
+            "a listing does not show unfinished uploads, so the bill may be higher",
+        );
+        remark(counts.files == 0, "it lists nothing; check the path that it was made from");
+        let lacks_dates = counts.files > 0 && !counts.has_dates;
+        remark(lacks_dates, "it has no dates, so cold data cannot be found");
+        let is_rounded = counts.has_rounded_sizes;
+        remark(is_rounded, "its sizes are rounded; for exact ones, list again in bytes");
+        let lacks_files = counts.may_be_du && folders.is_some_and(|folders| folders.lack_files());
+        remark(
+            lacks_files,
+            "it lists folders and not their files, so no waste can be found in them",
+        );
+        let is_one_page = *provider == Some(Provider::Azure) && counts.rows == AZURE_PAGE;
+        remark(is_one_page, "az stops at 5,000 blobs; list again with --num-results '*'");
         Ok(())
     }
 
     pub(super) fn note_folder(&mut self, path: &[u8]) {
-        let (depth, least) = (
-            depth_of(path.strip_prefix(b"./").unwrap_or(path)),
-            &mut self.counts.shallowest_folder,
-        );
-        self.counts.depth = self.counts.depth.max(depth);
-        *least = Some(least.map_or(depth, |least| least.min(depth)));
+        let (depth, counts) =
+            (depth_of(path.strip_prefix(b"./").unwrap_or(path)), &mut self.counts);
+        counts.depth = counts.depth.max(depth);
+        counts.shallowest_folder = Some(counts.shallowest_folder.unwrap_or(depth).min(depth));
     }
 
     pub(super) fn push(&mut self, path: &[u8], row: &Row<'_>) -> Result<()> {
@@ -154,9 +147,10 @@ impl Reading<'_, '_> {
         counts.files += 1;
         counts.has_dates |= row.modified.is_some();
         counts.bytes = counts.bytes.saturating_add(row.size);
-        counts.unreported_bytes = counts.unreported_bytes.saturating_add(row.size);
         if counts.rows.is_multiple_of(ROWS_PER_REPORT) {
-            (self.intake.advance)(std::mem::take(&mut counts.unreported_bytes));
+            (self.intake.advance)(
+                counts.bytes - std::mem::replace(&mut counts.reported_bytes, counts.bytes),
+            );
         }
         self.intake.builder.push(path, row)
     }

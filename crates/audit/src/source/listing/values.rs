@@ -35,15 +35,26 @@ pub(super) fn unit_in(title: &[u8]) -> Option<u64> {
     unit_bytes(&Regex::new(r"(?:\bin |\()([KMGT]i?B)\b").ok()?.captures(&title)?[1].to_lowercase())
 }
 
+/// How one listing writes its sizes.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct SizeStyle {
+    pub(super) has_decimal_comma: bool,
+    /// Whether `1G` is a thousand million bytes.
+    pub(super) is_decimal: bool,
+}
+
 /// In bytes, and whether it came with a unit that rounds it. `unit` is that of a bare number.
-pub(super) fn size(text: &[u8], unit: Option<u64>, has_decimal_comma: bool) -> Result<(u64, bool)> {
+pub(super) fn size(text: &[u8], unit: Option<u64>, style: SizeStyle) -> Result<(u64, bool)> {
     let (is_told, unit) = (unit.is_some(), unit.unwrap_or(1));
     if let Some(count) = number(text) {
         return Ok((count.saturating_mul(unit), false));
     }
     let typed = String::from_utf8_lossy(text).to_lowercase();
     let digits = typed.trim_end_matches(char::is_alphabetic);
-    let own_unit = unit_bytes(&typed[digits.len()..]).filter(|_| !digits.is_empty());
+    let letters = &typed[digits.len()..];
+    let decimal =
+        unit_bytes(&format!("{letters}b")).filter(|_| style.is_decimal && letters.len() == 1);
+    let own_unit = decimal.or(unit_bytes(letters)).filter(|_| !digits.is_empty());
     let (digits, unit) = own_unit.map_or((&*typed, unit), |own| (digits.trim_end(), own));
     let is_grouped = |digits: &str, marks: &[char]| {
         let mut groups = digits.split(marks).map(str::len);
@@ -58,7 +69,7 @@ pub(super) fn size(text: &[u8], unit: Option<u64>, has_decimal_comma: bool) -> R
         number(count.as_bytes())
     } else {
         ensure!(
-            !has_decimal_comma
+            !style.has_decimal_comma
                 || digits.starts_with('0')
                 || !digits.contains('.')
                 || !is_grouped(digits, &['.']),
@@ -66,9 +77,9 @@ pub(super) fn size(text: &[u8], unit: Option<u64>, has_decimal_comma: bool) -> R
             quoted(text)
         );
         let before_point = digits.split('.').next().unwrap_or_default();
-        let count = if has_decimal_comma && digits.contains(',')
-            || !is_grouped(before_point, &[',']) && digits.contains(',')
-        {
+        let is_decimal_comma =
+            digits.contains(',') && (style.has_decimal_comma || !is_grouped(before_point, &[',']));
+        let count = if is_decimal_comma {
             digits.replace('.', "").replace(',', ".")
         } else {
             digits.replace(',', "")
