@@ -19,7 +19,7 @@ from support.pools import put_checkpoint
 from support.trees import write
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 TRAIN = """
@@ -43,7 +43,9 @@ def commands(page):
 
 
 def having(examples):
-    return pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+    """The tutorial and the guides are run whole, in `test_guides.py`."""
+    pages = (page for page in PAGES if page.parent.name != "guides" and page.stem != "tutorial")
+    return pytest.mark.parametrize("page", [*filter(examples, pages)], ids=lambda page: page.name)
 
 
 @pytest.fixture
@@ -83,7 +85,9 @@ def test_commands(page, world):
         for step in range(2, 13):
             put_checkpoint(tender, "sft-1", step)
     if page.name in ("budgets.md", "report.md"):
-        tender("settings", "apply", "-", input=blocks(ROOT / "docs/budgets.md", "toml")[0])
+        tender(
+            "settings", "apply", "-", input=blocks(ROOT / "docs/reference/budgets.md", "toml")[0]
+        )
         for place in (" s3://team/pool", " /mnt/pool"):
             tender("init", here(place).strip())
         invoice = "BillingPeriodStart,BilledCost,ResourceId\n2026-12-01,5,team\n"
@@ -132,13 +136,13 @@ def test_python(world):
     tender, _ = world
     (tender.folder / "data/train").mkdir(parents=True)
     pandas.DataFrame({"text": ["a"]}).to_parquet(tender.folder / "data/train/part-0.parquet")
-    first, notebook, second = blocks(ROOT / "docs/python.md", "python")
+    first, notebook, second = blocks(ROOT / "docs/reference/python.md", "python")
     more = (
         'tender.put("data/", "fineweb")\n' * 2
         + "import datasets, fsspec, pandas, pyarrow.parquet\n"
         + f"train = lambda out: (out / 'log').write_text('trained')\n{notebook}"
     )
-    (waiting, _) = blocks(ROOT / "docs/cost.md", "python")
+    (waiting, _) = blocks(ROOT / "docs/reference/cost.md", "python")
     code = f"{first}{more}{second}batches = iter([1])\n{waiting}assert header == b'PAR1'"
     # PyArrow's threads abort a process that exits before they have let go of its Python files.
     code += "\nimport time; time.sleep(1)"

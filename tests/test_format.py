@@ -1,4 +1,4 @@
-"""docs/format.md is enough to read a pool, and both readers refuse what it says to refuse."""
+"""docs/reference/format.md is enough to read a pool, and both readers refuse what it says to refuse."""
 
 import os
 import shutil

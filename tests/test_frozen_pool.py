@@ -15,7 +15,7 @@ from support.frozen import FROZEN, digest
 from support.pools import apply_settings
 
 EXPECTED = json.loads((FROZEN / "pool-1.json").read_text())
-FORMAT = (Path(__file__).parents[1] / "docs/format.md").read_text()
+FORMAT = (Path(__file__).parents[1] / "docs/reference/format.md").read_text()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Restores a version from a pool in a folder, without Tender. It follows docs/format.md.
+"""Restores a version from a pool in a folder, without Tender. It follows docs/reference/format.md.
 
 Usage: python restore.py POOL_FOLDER REF DEST
 

@@ -13,7 +13,7 @@ from support import tour
 from support.command import Tender
 from support.frozen import FROZEN
 
-REFERENCE = Path(__file__).parents[2] / "docs/commands.md"
+REFERENCE = Path(__file__).parents[2] / "docs/reference/commands.md"
 RECORD = FROZEN / "interface.txt"
 KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
 KINDS |= {list: "array", dict: "object"}

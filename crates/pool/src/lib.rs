@@ -1,6 +1,6 @@
 //! The pool: a journal, and the packs, tables and manifests that it names.
 //!
-//! `docs/format.md` describes what is stored. Four rules keep it safe without a lock:
+//! `docs/reference/format.md` describes what is stored. Four rules keep it safe without a lock:
 //!
 //! 1. An entry is written only by someone who has folded all before it and checked its
 //!    preconditions against exactly that state (`journal::preconditions`).

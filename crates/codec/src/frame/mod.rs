@@ -1,4 +1,4 @@
-//! A chunk's stored form. `docs/format.md` gives the layout.
+//! A chunk's stored form. `docs/reference/format.md` gives the layout.
 //!
 //! Everything entropy-coded is a standard zstd frame (RFC 8878), so any zstd decoder reads it.
 

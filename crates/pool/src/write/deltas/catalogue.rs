@@ -1,4 +1,4 @@
-//! Where a version's tensors are, with a sample of each. `docs/format.md` gives the layout.
+//! Where a version's tensors are, with a sample of each. `docs/reference/format.md` gives the layout.
 //!
 //! It is only a hint: without it, a later version is stored plain.
 

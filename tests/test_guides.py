@@ -45,7 +45,7 @@ def tiny_repository(folder):
 
 def test_the_guide_to_a_sweep(tender):
     jobs.need_modules("transformers", "peft")
-    blocks = BLOCK.findall((ROOT / "docs/sweep.md").read_text())
+    blocks = BLOCK.findall((ROOT / "docs/guides/sweep.md").read_text())
     files = {text.split()[1]: text for language, text in blocks if language != "bash"}
     write(tender.folder, files | {"corpus/train.txt": LINES * 8, "corpus/test.txt": LINES})
     script = "".join(text for language, text in blocks if language == "bash")
