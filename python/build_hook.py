@@ -1,6 +1,7 @@
 """Puts the command and the Python extension in one wheel, from one `cargo build`.
 
-`TENDER_CARGO_FLAGS` replaces `--release`, so that the tests can pack the build that they have.
+`TENDER_CARGO` replaces `build --release`. With it `scripts/wheel` links for an old C library, and
+the tests pack the build that they have.
 """
 
 import json
@@ -21,8 +22,8 @@ class Hook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if not shutil.which("cargo"):
             raise SystemExit("Tender is built with Rust 1.95 or later, and cargo is not on PATH")
-        flags = shlex.split(os.environ.get("TENDER_CARGO_FLAGS", "--release"))
-        build = ["cargo", "build", "--locked", "--message-format=json-render-diagnostics", *flags]
+        words = shlex.split(os.environ.get("TENDER_CARGO", "build --release"))
+        build = ["cargo", *words, "--locked", "--message-format=json-render-diagnostics"]
         messages = map(json.loads, subprocess.check_output(build, cwd=self.root).splitlines())
         built = {
             message["target"]["name"]: message["filenames"][0]

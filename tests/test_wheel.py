@@ -38,7 +38,7 @@ def test_an_installed_wheel_stores_resumes_and_bills_a_run(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
     offline = ["--no-deps", "--no-index"]
     build = [*pip, "wheel", *offline, "--no-build-isolation", "--wheel-dir", tmp_path, ROOT]
-    subprocess.run(build, check=True, env=os.environ | {"TENDER_CARGO_FLAGS": "--all-targets"})
+    subprocess.run(build, check=True, env=os.environ | {"TENDER_CARGO": "build --all-targets"})
     (wheel,) = tmp_path.glob("tender_ml-*-cp310-abi3-*.whl")
     names = {name.rpartition("/")[2] for name in zipfile.ZipFile(wheel).namelist()}
     assert {"LICENSE", "py.typed", "_native.pyi"} <= names
