@@ -261,7 +261,7 @@ def test_a_changed_path_command_or_world_size_is_warned_of(tender):
     for change, words in [
         ({"out": "moved"}, ["output path", "/out to ", "/moved"]),
         ({"rate": "0.2"}, ["command", "--lr 0.1", "--lr 0.2"]),
-        ({"gpus": "4"}, ["world size", "8 accelerator", "4 accelerator"]),
+        ({"gpus": "4"}, ["world size", "8 GPU", "4 GPU"]),
         ({"world": "1"}, ["world size", "from 2 to 1"]),
     ]:
         now |= change

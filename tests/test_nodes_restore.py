@@ -1,12 +1,17 @@
 """Nodes with a folder each restore only what their ranks read."""
 
+import json
 import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support import cluster as saves
 from support import jobs
@@ -299,9 +304,46 @@ def test_a_container_that_a_daemon_starts_for_the_job_finds_real_shards(remote):
 def test_a_small_helper_that_cannot_see_the_mount_costs_no_download(remote):
     contained, variables = hiding_mounts(remote.tender)
     store(remote, large(saves.dcp(10)), "ab")
-    node, _ = remote.launch("cd", "--again", variables=variables)
+    node, other = remote.launch("cd", "--again", variables=variables)
     node.do(f"os.system({shlex.join([*contained[: -len(PUPPET)], 'sleep', '0.5'])!r})")
     assert links_in(node.out)
+    end([node, other])
+
+
+def alarmed(remote, proxy, save):
+    """Two nodes that have resumed. The first is paused for its shards, which wait for the event."""
+    store(remote, save, "ab")
+    nodes, arrive = remote.launch("cd", "--again"), threading.Event()
+    proxy.inject(faults.hold(lambda: arrive.wait(30)), is_pack)
+    docker = shutil.copy(shutil.which("sleep"), remote.tender.folder / "docker")
+    nodes[0].do("import signal, subprocess; signal.signal(signal.SIGUSR1, lambda *_: None)")
+    print(json.dumps(f"subprocess.run([{str(docker)!r}, '1'])"), file=nodes[0].process.stdin, flush=True)
+    wait_until(lambda: is_paused(nodes[0]) and not links_in(nodes[0].out), "the job to be paused")
+    return nodes, arrive
+
+
+def is_paused(node):
+    return psutil.Process(node.pid).status() == psutil.STATUS_STOPPED
+
+
+def test_a_signal_lets_a_paused_job_go_on_and_its_shards_still_arrive(remote, proxy):
+    save = large(saves.dcp_in_place(10))
+    nodes, arrive = alarmed(remote, proxy, save)
+    nodes[0].process.send_signal(signal.SIGUSR1)
+    assert nodes[0].process.stdout.readline() == "done\n"
+    arrive.set()
+    wait_until(lambda: save.is_in(nodes[0].out), "the shards")
+    later = [large(saves.dcp_in_place(step)) for step in (20, 30)]
+    for own in later:
+        remote.commit(nodes, own)
+    remote.check(save, *later)
+
+
+def test_a_paused_job_goes_on_if_tender_is_killed(remote, proxy):
+    (node, _), arrive = alarmed(remote, proxy, large(saves.dcp(10)))
+    node.process.kill()
+    arrive.set()
+    wait_until(lambda: not psutil.pid_exists(node.pid) or not is_paused(node), "the job to go on")
 
 
 def test_without_fuse_a_node_gets_all_unless_its_ranks_are_known_and_have_not_failed(remote):

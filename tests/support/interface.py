@@ -17,6 +17,9 @@ REFERENCE = Path(__file__).parents[2] / "docs/reference/commands.md"
 RECORD = FROZEN / "interface.txt"
 KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
 KINDS |= {list: "array", dict: "object"}
+ENTRY = re.compile(r"^ {2,6}[-<\[].*\n(?: {7,}.*\n)*", re.MULTILINE)
+SHARES_OPTIONS = {f"tender report {name}": f"tender {name}" for name in ("audit", "plan")}
+SHARES_OPTIONS |= dict.fromkeys(("tender estate", "tender report estate"), "tender audit")
 
 
 def helps(*command):
@@ -24,21 +27,36 @@ def helps(*command):
     text = subprocess.check_output(["tender", *command, "-h"], text=True, env=tour.PLAIN)
     yield " ".join(["tender", *command]), text
     listed = text.partition("\nCommands:\n")[2].partition("\n\n")[0]
+    if not command:
+        listed = text.partition("\nOptions:\n")[0]
     for name in re.findall(r"^  (?!help )(\w+)", listed, re.MULTILINE):
         yield from helps(*command, name)
 
 
+def without_shared(text, other):
+    """The arguments and options of a help that another does not have."""
+    known = {" ".join(entry.split()) for entry in ENTRY.findall(other)}
+    text = ENTRY.sub(lambda entry: entry[0] * (" ".join(entry[0].split()) not in known), text)
+    return re.sub(r"^[A-Z].*:\n\n", "", text, flags=re.MULTILINE)
+
+
 def reference():
+    texts = dict(helps())
+    ref = re.search(r"A version: (.*?=METRIC)\n", texts["tender get"], re.DOTALL)[1].split()
     parts = [
         "# Commands\n\nThis page is made from the command's own help, by `scripts/interface`.\n"
+        f"A `REF` is a version: {' '.join(ref)}.\n"
     ]
-    for command, text in helps():
+    for command, text in texts.items():
+        note = ""
+        if like := SHARES_OPTIONS.get(command):
+            text = without_shared(text, texts[like])
+            note = f"It also takes those options of `{like}` that apply.\n\n"
         if command != "tender":
             text = re.sub(r"\nGlobal options:\n(  .*\n)+|  -h, --help .*\n", "", text)
-        lines = "\n".join(
-            line.rstrip() for line in text.strip().removesuffix("Options:").split("\n")
-        )
-        parts.append(f"## `{command}`\n\n```text\n{lines.strip()}\n```\n")
+            text = re.sub(r"A version: " + r"\s+".join(map(re.escape, ref)), "A version", text)
+        lines = "\n".join(line.rstrip() for line in text.replace("Options:\n\n", "").split("\n"))
+        parts.append(f"## `{command}`\n\n{note}```text\n{lines.strip()}\n```\n")
     return "\n".join(parts)
 
 

@@ -86,7 +86,7 @@ impl Survey {
             Access::None => Some("a listing does not show what is in a file"),
             _ if class.is_some_and(|class| class.is_archive) => Some("it is in an archive class"),
             _ if !self.may_warm && class.is_some_and(|class| class.is_warmed_by_reading()) => {
-                Some("a read would move it to a dearer tier")
+                Some("a read would move it to a more expensive tier")
             }
             _ => None,
         }
@@ -129,9 +129,10 @@ impl Survey {
         let (file, is_quiet) = open_quietly(CWD, &self.tree.full_path(id), OFlags::empty())?;
         self.has_left_traces.fetch_or(!is_quiet, Relaxed);
         let file = File::from(file);
-        match file.metadata()?.len() == size {
-            true => Ok(Box::new(Near { file, size, allowance })),
-            false => Err(changed()),
+        if file.metadata()?.len() == size {
+            Ok(Box::new(Near { file, size, allowance }))
+        } else {
+            Err(changed())
         }
     }
 }

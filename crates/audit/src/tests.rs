@@ -152,6 +152,7 @@ fn du_is_taken_for_bytes_only_where_that_shows() {
         "8\tt/a/x.json\n12\tt/a\n16\tt\n",
         "8\tx.pt\n12\ty.pt\n",
         "1048576 ./a\n2097152 ./b\n3145732 .\n",
+        "368 ./a.json\n372 .\n",
         "size,path\n1048576,t/a\n2097152,t/b\n3145732,t\n",
     ] {
         assert!(refusal(text).contains("--size-unit KiB"), "{text}");

@@ -51,9 +51,12 @@ pub(crate) fn of(
     for (at, name) in &tree.tiers {
         let source = &sources[*at];
         let providers = source.provider.as_ref().map_or(&PROVIDERS[..], std::slice::from_ref);
-        let class = providers.iter().find_map(|provider| match name.is_empty() {
-            true => source.provider.and(provider.classes().first().copied()),
-            false => provider.listed_class(name),
+        let class = providers.iter().find_map(|provider| {
+            if name.is_empty() {
+                source.provider.and(provider.classes().first().copied())
+            } else {
+                provider.listed_class(name)
+            }
         });
         let is_usual = name.is_empty()
             || providers.iter().any(|provider| {

@@ -15,12 +15,12 @@ const TEXT_BYTES_MAX: u64 = 4096;
 pub fn read(folder: &Path, name: &str) -> Option<Pointer> {
     let path = folder.join(name);
     let metadata = fs::symlink_metadata(&path).ok()?;
-    let target = match metadata.is_symlink() {
-        true => fs::read_link(&path).ok()?.into_os_string().into_string().ok()?,
-        false if metadata.is_file() && metadata.len() <= TEXT_BYTES_MAX => {
-            fs::read_to_string(&path).ok()?
-        }
-        false => return None,
+    let target = if metadata.is_symlink() {
+        fs::read_link(&path).ok()?.into_os_string().into_string().ok()?
+    } else if metadata.is_file() && metadata.len() <= TEXT_BYTES_MAX {
+        fs::read_to_string(&path).ok()?
+    } else {
+        return None;
     };
     Some(Pointer { name: name.into(), target, is_link: metadata.is_symlink() })
 }
@@ -64,11 +64,10 @@ pub fn is_in_place(folder: &Path, wanted: &Signpost) -> bool {
 
 /// Nothing may be there.
 pub fn write(folder: &Path, Signpost { name, target, is_link }: &Signpost) -> io::Result<()> {
-    match is_link {
-        true => std::os::unix::fs::symlink(target, folder.join(name)),
-        false => {
-            io::Write::write_all(&mut fs::File::create_new(folder.join(name))?, target.as_bytes())
-        }
+    if *is_link {
+        std::os::unix::fs::symlink(target, folder.join(name))
+    } else {
+        io::Write::write_all(&mut fs::File::create_new(folder.join(name))?, target.as_bytes())
     }
 }
 

@@ -2,13 +2,14 @@
 
 mod commands;
 mod context;
+mod help;
 mod terminal;
 
 use std::ffi::OsString;
 use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tender_client::{Usage, locate};
 
 /// The system's allocator gives each large buffer back to the kernel, and a `get` then spends a
@@ -30,6 +31,10 @@ struct Arguments {
     json: bool,
 }
 
+fn command_line() -> clap::Command {
+    help::arranged(Arguments::command())
+}
+
 fn main() -> ExitCode {
     if tender_run::serve_if_witness() || tender_run::serve_if_writer() {
         return ExitCode::SUCCESS;
@@ -38,7 +43,9 @@ fn main() -> ExitCode {
         return status;
     }
     tender_run::heed_signals_as_first_process();
-    let Arguments { command, pool, json } = Arguments::parse();
+    let Arguments { command, pool, json } =
+        Arguments::from_arg_matches(&command_line().get_matches())
+            .unwrap_or_else(|error| error.exit());
     let located = pool.as_deref().map(locate).transpose();
     match located.and_then(|_| command.execute(&context::Context::new(pool, json))) {
         Ok(code) => code,

@@ -10,11 +10,11 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 use serde::Deserialize;
 use tender_layouts::Layouts;
 use tender_policy::{Settings, parse_bytes, parse_toml, read_typed};
-use tender_pool::{Error, Limits, Options, PathContext, Pool, System};
+use tender_pool::{Error, Limits, Name, Options, PathContext, Pool, System};
 use tender_storage::{Location, Memory, Store, Zone, create_private_folder, limit_bandwidth};
 
+use crate::Usage;
 use crate::privacy::{is_for_a_group, named_cache, private};
-use crate::{Usage, calling_run};
 
 pub const PROJECT_FILE: &str = "tender.toml";
 
@@ -82,13 +82,14 @@ impl Client {
 
     /// Where the default pool is not made yet, an empty one in memory stands for it.
     pub fn open_to_look(&self) -> Result<Pool> {
-        match self.named()?.is_none() && !self.location()?.folder().is_some_and(Path::exists) {
-            true => Ok(Pool::init(
+        if self.named()?.is_none() && !self.location()?.folder().is_some_and(Path::exists) {
+            Ok(Pool::init(
                 Arc::new(Memory::default()),
                 Options::new(Arc::new(System(self.voice.warn)), String::new()),
             )?
-            .0),
-            false => self.open(),
+            .0)
+        } else {
+            self.open()
         }
     }
 
@@ -301,4 +302,9 @@ fn user_folder(base: &str, under_home: &str, instead: &str) -> Result<PathBuf> {
     let base = base.or_else(|| Some(std::env::home_dir()?.join(under_home)));
     base.map(|base| base.join("tender"))
         .ok_or_else(|| anyhow!("this user has no home folder; set {instead}"))
+}
+
+/// The run whose job this process is part of.
+pub fn calling_run() -> Option<Name> {
+    std::env::var("TENDER_RUN").ok()?.parse().ok()
 }

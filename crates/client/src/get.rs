@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, bail};
 use tender_policy::Pattern;
-use tender_pool::{Name, Occupied, Pool, Progress, Restore, Restored, Version};
+use tender_pool::{Occupied, Pool, Progress, Restore, Restored, Version};
 use tender_storage::Location;
 
 use crate::reading;
@@ -16,11 +16,6 @@ pub struct Get {
     pub only: Vec<Pattern>,
     pub replace: bool,
     pub skip_damaged: bool,
-}
-
-/// The run whose job this process is part of.
-pub fn calling_run() -> Option<Name> {
-    std::env::var("TENDER_RUN").ok()?.parse().ok()
 }
 
 pub(crate) fn warn_of_nans(pool: &Pool, version: &Version) {

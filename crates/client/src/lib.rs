@@ -21,10 +21,10 @@ pub mod units;
 mod watch;
 
 pub use budgets::{check_budgets, over_budget, warn_of_budgets};
-pub use client::{Client, PROJECT_FILE, Voice, locate, read_text};
+pub use client::{Client, PROJECT_FILE, Voice, calling_run, locate, read_text};
 pub use diff::{Details, ValueChange};
 pub use export::{Export, Exported};
-pub use get::{Get, calling_run};
+pub use get::Get;
 pub use json::version_json;
 pub use list::{Listed, list, main_metrics, rank};
 pub use load::{Tensors, path};

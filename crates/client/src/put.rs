@@ -167,9 +167,10 @@ impl Put {
             tender_checkpoints::adapter_in(&pool, path, inputs).and_then(|found| named.or(found));
         let draft = foreseen(&pool, Draft { adapts, ..draft });
         let own_path = draft.checkpoint.as_ref().map_or("", |checkpoint| &checkpoint.path);
-        let source = match has_roles(&draft) {
-            true => source.with_roles(|file| tender_checkpoints::role_of(&layouts, own_path, file)),
-            false => source,
+        let source = if has_roles(&draft) {
+            source.with_roles(|file| tender_checkpoints::role_of(&layouts, own_path, file))
+        } else {
+            source
         };
         let own = own_folders(path, &pool, client)?;
         let source = source.keeping(|_, metadata| !own.contains(&(metadata.dev(), metadata.ino())));

@@ -158,10 +158,7 @@ proptest! {
     ) {
         let (element, mut rng) = (Element::number(code).unwrap(), StdRng::seed_from_u64(seed));
         let olds = Vec::from_iter((0..count).map(|_| rng.random::<u64>()));
-        let mut drift = |old: &u64| match rng.random_ratio(1, odds + 3) {
-            true => old.wrapping_add_signed(rng.random::<i64>() >> reach),
-            false => *old,
-        };
+        let mut drift = |old: &u64| if rng.random_ratio(1, odds + 3) { old.wrapping_add_signed(rng.random::<i64>() >> reach) } else { *old };
         let news = Vec::from_iter(olds.iter().map(&mut drift));
         let [old, new] = [olds, news].map(|values| bytes_of(&values, element.width()));
         prop_assert!(difference(&new, element, &old, 0).is_some());

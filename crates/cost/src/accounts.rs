@@ -1,8 +1,10 @@
 //! Usage at its prices, as a list of charges.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use jiff::SignedDuration;
+use rust_decimal::Decimal;
 use tender_policy::HOME;
 
 use crate::charge::Charge;
@@ -12,7 +14,7 @@ use crate::rates::{
     self, CAPACITY, Curve, Event, HELD, PREMIUM, Rates, STAFF, Sums, THROUGHPUT, less, plus_times,
 };
 use crate::shares::{Readers, Split};
-use crate::{Basis, Component};
+use crate::{AttemptUsage, Basis, Component};
 use crate::{Deal, Dealing, Holding, Millis, Money, Period, Prices, Stuff, Unit, Usage, Waits};
 
 /// What the nodes' own disks are called among the tiers.
@@ -260,9 +262,9 @@ impl<'a> Accounts<'a> {
             (self.prices.tier(self.tier_name(tier), time), self.prices.tier(HOME, time));
         let (price, blank) = (&priced.price, self.blank(span, account, tier));
         let mut charge = |component, usd: rust_decimal::Decimal, quantity: u64| {
-            (quantity > 0).then(|| {
+            if quantity > 0 {
                 visit(Charge { component, usd: usd.into(), quantity: quantity.into(), ..blank })
-            });
+            }
         };
         match *deal {
             Deal::Requests { counts, read_bytes, written_bytes } => {
@@ -350,8 +352,9 @@ fn spell_out(capacity: Charge, sums: Sums, visit: &mut dyn FnMut(Charge)) {
         (THROUGHPUT, Component::ProvisionedThroughput),
         (STAFF, Component::Staff),
     ] {
-        (sums[part] != 0)
-            .then(|| visit(Charge { component, usd: Money(sums[part]), held: 0, ..capacity }));
+        if sums[part] != 0 {
+            visit(Charge { component, usd: Money(sums[part]), held: 0, ..capacity });
+        }
     }
 }
 
@@ -367,5 +370,17 @@ impl Group {
             (plus_times(offset, value, level), level)
         };
         times.iter().map(at).collect()
+    }
+}
+
+impl Accounts<'_> {
+    /// Of all of an attempt's accelerators.
+    pub(crate) fn price_of_time(&self, attempt: &AttemptUsage, time: Duration) -> Option<Money> {
+        let hourly = match attempt.accelerators? {
+            0 => Decimal::ZERO,
+            count => self.prices.accelerator(attempt)?.usd.checked_mul(count.into())?,
+        };
+        let micros = Decimal::from(u64::try_from(time.as_micros()).ok()?);
+        Some((hourly.checked_mul(micros)? / Decimal::from(3_600_000_000u64)).into())
     }
 }

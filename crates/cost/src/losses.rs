@@ -120,7 +120,9 @@ fn failures_of(run: &RunUsage) -> u32 {
 }
 
 fn stall(run: &RunUsage, cause: Cause, seconds: f64, wall: f64) -> Option<(Waste, f64)> {
-    (seconds >= SECONDS_MIN && seconds >= SHARE_MIN * wall).then_some(())?;
+    if seconds < SECONDS_MIN || seconds < SHARE_MIN * wall {
+        return None;
+    }
     let (saves, saved) = (
         sum(run, |attempt| attempt.saves.count.into()),
         sum(run, |attempt| attempt.saves.bytes as f64),

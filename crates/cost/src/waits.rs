@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use rust_decimal::Decimal;
-
-use crate::{Accounts, AttemptUsage, Basis, Money, RunUsage};
+use crate::{AttemptUsage, Basis, RunUsage};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
@@ -147,16 +145,4 @@ fn lost(attempt: &AttemptUsage) -> Wait {
     let stalled = own_restore.saturating_add(attempt.checkpoint_wait.unwrap_or_default());
     let stalled = if saves.count == 0 { stalled } else { Duration::ZERO };
     Wait::new(time.map(|time| time.mul_f64((1.0 - waited).max(0.0)).saturating_sub(stalled)), basis)
-}
-
-impl Accounts<'_> {
-    /// Of all of an attempt's accelerators.
-    pub(crate) fn price_of_time(&self, attempt: &AttemptUsage, time: Duration) -> Option<Money> {
-        let hourly = match attempt.accelerators? {
-            0 => Decimal::ZERO,
-            count => self.prices.accelerator(attempt)?.usd.checked_mul(count.into())?,
-        };
-        let micros = Decimal::from(u64::try_from(time.as_micros()).ok()?);
-        Some((hourly.checked_mul(micros)? / Decimal::from(3_600_000_000u64)).into())
-    }
 }

@@ -81,7 +81,7 @@ impl Doctor<'_> {
             Ok((encode, decode)) => {
                 (self.measures.encode, self.measures.decode) =
                     (Some(encode * CHUNK as f64), Some(decode * CHUNK as f64));
-                self.record("codec", Status::Ok, "what it codes reads back");
+                self.record("codec", Status::Ok, "compressed data reads back");
             }
             Err(error) => {
                 self.record("codec", Status::Failed, format!("{error}; test this machine's memory"))

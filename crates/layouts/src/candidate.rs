@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::frameworks::{self, tensorflow};
-use crate::names::{Number, name_of, number_between, numbers_in, parent_of};
+use crate::names::{Number, name_of, numbers_in, parent_of};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Candidate {
@@ -34,34 +33,6 @@ impl Candidate {
         name_of(&self.path)
     }
 
-    /// Whether an entry of its root is part of it.
-    pub fn owns(&self, name: &str) -> bool {
-        match self.form {
-            Form::File => name == self.name(),
-            Form::Folder => true,
-            Form::Files if let Some(prefix) = tensorflow::prefix_in(self.name()) => {
-                tensorflow::prefix_of(name) == Some(prefix)
-            }
-            Form::Files => frameworks::spread_over_out(&self.path)
-                .map_or_else(|| self.rank_of(name).is_some(), |owns| owns(name)),
-        }
-    }
-
-    /// Whether a path in the output folder is it, or is in it.
-    pub fn contains(&self, path: &str) -> bool {
-        match self.form {
-            Form::Folder => path
-                .strip_prefix(&self.path)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/')),
-            _ => parent_of(path) == self.parent() && self.owns(name_of(path)),
-        }
-    }
-
-    pub(crate) fn rank_of(&self, name: &str) -> Option<u64> {
-        let (before, after) = self.name().rsplit_once('*')?;
-        number_between(name, before, after)
-    }
-
     /// The numbers that may differ in its successor.
     pub fn moving_numbers(&self) -> impl Iterator<Item = Number> {
         // A numbered folder's parents are as often a sweep's settings.
@@ -90,12 +61,5 @@ impl Candidate {
     /// Whether the next save is likely to go to this very path.
     pub fn is_overwritten(&self) -> bool {
         self.moving_numbers().all(|number| number.at.start < self.parent().len())
-    }
-
-    /// What one of its files has in common with its counterpart in the next save. `None` for those
-    /// that a layout counts, since their number follows the number of ranks.
-    pub fn pattern_of(file: &str) -> Option<String> {
-        (!frameworks::is_counted(file))
-            .then(|| Self { path: file.into(), form: Form::File }.series())
     }
 }

@@ -275,3 +275,13 @@ pub(crate) fn blank_non_finite(text: &mut [u8]) {
         at += 1;
     }
 }
+
+/// The layout that is recorded for such a checkpoint.
+pub(crate) const UNKNOWN_LAYOUT: &str = "files";
+/// And for one that a built-in layout calls torn, though the job plainly finished it.
+pub const OVERRULED_LAYOUT: &str = "unmatched";
+
+/// Whether no layout vouches for a checkpoint that was recorded with this one.
+pub fn is_unknown(layout: &str) -> bool {
+    layout == UNKNOWN_LAYOUT || layout == OVERRULED_LAYOUT
+}

@@ -106,7 +106,9 @@ impl Layouts {
             Ok(Verdict::Unrecognised) => {
                 let has_weights = evidence.has(|path| holds(path) == Holds::Weights)
                     && evidence.has(|path| is_models(name_of(path)));
-                (is_named && has_weights && candidate.form == Form::Folder).then_some(())?;
+                if !is_named || !has_weights || candidate.form != Form::Folder {
+                    return None;
+                }
                 let facts = Facts { layout: "weights".into(), resumable: false, ..guess.clone() };
                 let shards = need_named_shards(files).and_then(|()| evidence.need_indexed_shards());
                 match shards.and_then(|()| evidence.need_intact().map(drop)) {

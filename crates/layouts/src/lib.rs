@@ -10,6 +10,7 @@ mod end;
 mod evidence;
 mod frameworks;
 mod kept;
+mod membership;
 mod names;
 mod purpose;
 mod rank;
@@ -25,7 +26,7 @@ use std::io;
 pub use candidate::{Candidate, Form};
 pub use described::Described;
 pub use end::{COUNTER_BYTES, Content, End};
-pub use evidence::{Evidence, File, Open, Sibling, Survey};
+pub use evidence::{Evidence, File, OVERRULED_LAYOUT, Open, Sibling, Survey, is_unknown};
 use evidence::{Judged, Stop};
 use frameworks::FRAMEWORKS;
 pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in, with_base_model};
@@ -46,7 +47,6 @@ use serde::{Deserialize, Serialize};
 pub use shards::{is_of_one_rank, shards_among, sole_readers};
 pub use strip::{Stripping, strip, unstrippable};
 pub use tender_codec::{ReadAt, TorchFacts};
-pub use unknown::{OVERRULED_LAYOUT, is_unknown};
 
 /// The built-in layouts, after those that a user has described.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

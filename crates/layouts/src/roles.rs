@@ -15,22 +15,21 @@ pub fn holds(path: &str) -> Holds {
     let under = |starts: &[&str]| {
         path.split('/').any(|part| starts.iter().any(|start| part.starts_with(start)))
     };
-    match () {
-        _ if !is_tensors(path) => Holds::Other,
-        _ if under(&["optim", "distrib_optim"]) || name.ends_with("_optim_states.pt") => {
-            Holds::Optimizer
-        }
-        _ if name.ends_with(".safetensors") || name.ends_with("_model_states.pt") => Holds::Weights,
-        _ if under(&[
-            "pytorch_model",
-            "diffusion_pytorch_model",
-            "adapter_model",
-            "model_world_size",
-        ]) =>
-        {
-            Holds::Weights
-        }
-        _ => Holds::Other,
+    if !is_tensors(path) {
+        Holds::Other
+    } else if under(&["optim", "distrib_optim"]) || name.ends_with("_optim_states.pt") {
+        Holds::Optimizer
+    } else if name.ends_with(".safetensors") || name.ends_with("_model_states.pt") {
+        Holds::Weights
+    } else if under(&[
+        "pytorch_model",
+        "diffusion_pytorch_model",
+        "adapter_model",
+        "model_world_size",
+    ]) {
+        Holds::Weights
+    } else {
+        Holds::Other
     }
 }
 

@@ -155,11 +155,10 @@ impl Stripping {
             parent_of(&index.path),
             BTreeMap::from_iter(files.iter().map(|file| (&file.path, file.size))),
         );
-        match stripped.shards.values().all(Vec::is_empty) {
-            true => _ = self.dropped.insert(index.path.clone()),
-            false => {
-                _ = self.rewritten.insert(index.path.clone(), vec![Splice::New(stripped.index)])
-            }
+        if stripped.shards.values().all(Vec::is_empty) {
+            _ = self.dropped.insert(index.path.clone());
+        } else {
+            _ = self.rewritten.insert(index.path.clone(), vec![Splice::New(stripped.index)])
         }
         for (shard, splices) in stripped.shards {
             let path = join(folder, &shard);
@@ -175,9 +174,10 @@ impl Stripping {
             {
                 return unreadable();
             }
-            match splices.is_empty() {
-                true => _ = self.dropped.insert(path),
-                false => _ = self.rewritten.insert(path, splices),
+            if splices.is_empty() {
+                _ = self.dropped.insert(path);
+            } else {
+                _ = self.rewritten.insert(path, splices);
             }
         }
         Ok(Ok(()))

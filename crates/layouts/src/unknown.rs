@@ -5,7 +5,7 @@
 
 use std::io;
 
-use crate::evidence::{Judged, Stop, torn};
+use crate::evidence::{Judged, OVERRULED_LAYOUT, Stop, UNKNOWN_LAYOUT, torn};
 use crate::frameworks::tensorflow;
 use crate::names::{is_temporary, metrics_in, name_of, numbers_in, shard_in, step_in, words};
 use crate::purpose::{is_auxiliary, is_note, is_result};
@@ -14,16 +14,6 @@ use crate::{
     Candidate, Certainty, Evidence, Facts, File, Form, Layouts, Verdict, frameworks, is_by_product,
     verdict_of,
 };
-
-/// The layout that is recorded for such a checkpoint.
-const UNKNOWN_LAYOUT: &str = "files";
-/// And for one that a built-in layout calls torn, though the job plainly finished it.
-pub const OVERRULED_LAYOUT: &str = "unmatched";
-
-/// Whether no layout vouches for a checkpoint that was recorded with this one.
-pub fn is_unknown(layout: &str) -> bool {
-    layout == UNKNOWN_LAYOUT || layout == OVERRULED_LAYOUT
-}
 
 impl Layouts {
     /// Like [`Self::file`], for a job's output folder.

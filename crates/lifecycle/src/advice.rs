@@ -314,7 +314,9 @@ impl Adviser<'_> {
         // What was trained to its end, and then not rolled back into, is a finished model.
         let last = attempts.values().rfind(|attempt| attempt.lineage == record.lineage);
         let outcome = last.and_then(|last| reports.get(&last.number)?.outcome);
-        (origin.is_some() || outcome != Some(Outcome::Succeeded)).then_some(())?;
+        if origin.is_none() && outcome == Some(Outcome::Succeeded) {
+            return None;
+        }
         let nonfinite = |version: &Version| version.nonfinite.map_or(0, |count| count.total());
         let is_ancestor = origin
             .is_some_and(|origin| version.name != origin.name || version.place() <= origin.number);

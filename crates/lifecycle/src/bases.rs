@@ -32,13 +32,14 @@ pub(crate) fn held(
             .shelves()
             .any(|(id, _)| state.shelves.get(&id).is_some_and(|shelf| shelf.deltas > 0));
         let Some(held) = state.find(&versions[at].0.name, versions[at].0.number) else { return };
-        match versions[at].1 {
-            true if has_deltas => dependants.push((held.version.clone(), needs)),
-            true => in_files.absorb(&needs),
-            false => {
-                released.absorb(&needs);
-                going.push((held.version.clone(), needs));
-            }
+        let (_, stays) = versions[at];
+        if !stays {
+            released.absorb(&needs);
+            going.push((held.version.clone(), needs));
+        } else if has_deltas {
+            dependants.push((held.version.clone(), needs));
+        } else {
+            in_files.absorb(&needs);
         }
     })?;
     dependants.retain(|(_, needs)| !needs.shared_with(&released).is_empty());

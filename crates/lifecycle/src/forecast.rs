@@ -5,18 +5,16 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use tender_cost::{Decimal, Outlook, Relief};
-use tender_pool::{Name, Pool, Result, ShelfId, State};
+use tender_pool::{Pool, Result, State};
 
 use crate::judge::{Judge, Verdict};
-use crate::plan::{Scope, plan_at, read_ages};
+use crate::plan::{Scope, Share};
+use crate::planning::{plan_at, read_ages};
 use crate::{Figures, Terms, Verb};
 
 /// The rules' own durations are added. What comes due between two days is counted from the second.
 const DAYS: [i64; 13] = [0, 1, 2, 4, 7, 14, 21, 30, 45, 60, 90, 180, 270];
 const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
-
-/// A run, with the shelves that it pays for.
-pub(crate) type Share<'a> = (&'a Name, &'a BTreeSet<ShelfId>);
 
 #[derive(Debug, Default)]
 pub struct Forecast {

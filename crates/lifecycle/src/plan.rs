@@ -3,18 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use tender_checkpoints::run_of_node_files;
-use tender_policy::{Rule, Spanned};
 use tender_pool::{
-    Held, LeaseId, Name, OpenLease, Pool, Result, Rework, Shelf, ShelfId, State, Survey, Version,
-    VersionId,
+    Held, LeaseId, Name, OpenLease, Rework, Shelf, ShelfId, State, Survey, Version, VersionId,
 };
 
 use crate::ages::Ages;
-use crate::forecast::Share;
-use crate::judge::{Judge, Verdict, line_of};
-use crate::{Action, Figures, HeldBase, Terms, planner};
+use crate::judge::Verdict;
+use crate::{Action, Figures, HeldBase, Terms};
 
 #[derive(Debug)]
 pub struct Plan {
@@ -129,136 +126,5 @@ impl Scope<'_> {
     }
 }
 
-/// Only reads. Ages run from the store's timestamps to `now`.
-pub fn plan(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
-    plan_below(pool, terms, now, None)
-}
-
-/// With `start`, which ends in `/`, only for that name and those below it.
-pub fn plan_below(pool: &Pool, terms: Terms, now: Timestamp, start: Option<&str>) -> Result<Plan> {
-    plan_within(pool, terms, now, start.map_or(Scope::Pool, Scope::Below))
-}
-
-/// A plan that is to be carried out. A clock that is fast would end the trash early, so ages run
-/// only up to the store's own time.
-pub fn plan_to_apply(pool: &Pool, terms: Terms, start: Option<&str>) -> Result<Plan> {
-    let now = pool.options().environment.now();
-    let first = plan_below(pool, terms.clone(), now, start)?;
-    if first.is_empty() {
-        return Ok(first);
-    }
-    match pool.clock_lead()? {
-        SignedDuration::ZERO => Ok(first),
-        lead => plan_below(pool, terms, now - lead, start),
-    }
-}
-
-/// The versions that some settings would prune, strip, trim and move. It has no figures.
-pub fn preview(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
-    plan_within(pool, terms, now, Scope::Rules)
-}
-
-pub(crate) fn plan_within(
-    pool: &Pool,
-    terms: Terms,
-    now: Timestamp,
-    scope: Scope<'_>,
-) -> Result<Plan> {
-    let state = pool.state();
-    let ages = read_ages(pool, &state, &terms, scope, now)?;
-    plan_at(pool, state, terms, ages, scope)
-}
-
-pub(crate) fn read_ages(
-    pool: &Pool,
-    state: &State,
-    terms: &Terms,
-    scope: Scope<'_>,
-    now: Timestamp,
-) -> Result<Ages> {
-    Ages::read(pool, dated_entries(state, terms, scope).into_iter(), now)
-}
-
-pub(crate) fn plan_at(
-    pool: &Pool,
-    state: Arc<State>,
-    terms: Terms,
-    ages: Ages,
-    scope: Scope<'_>,
-) -> Result<Plan> {
-    let mut plan = Plan {
-        state: state.clone(),
-        ages: Ages::default(),
-        damaged: pool.marked_damaged(&state)?,
-        terms: terms.clone(),
-        actions: Vec::new(),
-        close: Vec::new(),
-        sentenced: Vec::new(),
-        unkept: Vec::new(),
-        expire: Vec::new(),
-        release: Vec::new(),
-        released: Figures::default(),
-        rework: Vec::new(),
-        compacted: Figures::default(),
-        unprotected: Vec::new(),
-        without_parity: (0, 0),
-        surveys: BTreeMap::new(),
-        kept_whole: Vec::new(),
-        bases: Vec::new(),
-        doubts: Vec::new(),
-        warnings: Vec::new(),
-    };
-    let judge = Judge::new(&state, &terms, &ages).knowing(&plan.damaged);
-    planner::fill(pool, &judge, scope, &mut plan)?;
-    if matches!(scope, Scope::Rules) {
-        let is_idle = |rule: &&Spanned<Rule>| {
-            let mut named =
-                state.names.iter().filter(|(name, _)| rule.as_ref().matches_name(name.as_str()));
-            !named.any(|(_, history)| {
-                history
-                    .versions
-                    .values()
-                    .any(|held| rule.as_ref().matches_kind(held.version.kind.as_str()))
-            })
-        };
-        let idle = terms.settings.rules.iter().filter(is_idle);
-        plan.doubts.extend(idle.map(|rule| {
-            terms.settings.fault(rule, "this rule matches nothing that is stored yet").0
-        }));
-    }
-    plan.ages = ages;
-    Ok(plan)
-}
-
-/// The entries whose times matter. Listing a long journal takes many requests, so a rule must ask for it.
-fn dated_entries(state: &State, terms: &Terms, scope: Scope<'_>) -> Vec<u64> {
-    let ages = Ages::default();
-    let (judge, mut entries) = (Judge::new(state, terms, &ages), Vec::new());
-    for (name, history) in &state.names {
-        let mut asks = BTreeMap::new();
-        for held in history.versions.values().filter(|held| scope.has(&held.version)) {
-            let line = line_of(&held.version);
-            let asks =
-                *asks.entry(line).or_insert_with(|| judge.retention(name, line).needs_ages());
-            entries.extend(held.trashed_in.into_iter().chain(asks.then_some(held.stored_in)));
-        }
-    }
-    if terms.settings.rules().any(|rule| !rule.expire.is_empty()) {
-        let runs = state
-            .runs
-            .iter()
-            .filter(|(name, _)| !matches!(scope, Scope::Run(own, _) | Scope::Forecast(Some((own, _))) if own != *name));
-        entries.extend(runs.map(|(_, run)| run.first_entry));
-    }
-    let has_tiers =
-        terms.tariff.tiers().len() > 1 || !terms.tariff.home().price.minimum_duration.is_zero();
-    match scope {
-        Scope::Run(..) => {}
-        Scope::Forecast(Some((_, shelves))) => {
-            entries.extend(shelves.first().map(|first| first.0.lease.0).filter(|_| has_tiers))
-        }
-        Scope::Forecast(None) => entries.extend(has_tiers.then_some(1)),
-        _ => entries.extend(state.leases.keys().map(|lease| lease.0).chain(has_tiers.then_some(1))),
-    }
-    entries
-}
+/// A run, with the shelves that it pays for.
+pub(crate) type Share<'a> = (&'a Name, &'a BTreeSet<ShelfId>);

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 use tender_pool::{Error, Name, Pool, Progress, Result, VersionId};
 
-use crate::plan::{Scope, plan_within};
+use crate::plan::Scope;
+use crate::planning::plan_within;
 use crate::{Done, Plan, Terms, apply};
 
 pub struct Tending {

@@ -95,7 +95,9 @@ impl Frozen {
             let (priced, days, home) =
                 (terms.tariff.get(tier), terms.thaw_days(tier), terms.tariff.home());
             let thaw = priced.price.of_thaw(objects, speed.as_str(), days, now);
-            (thaw.is_some() || priced.price.thaws.is_empty()).then_some(())?;
+            if thaw.is_none() && !priced.price.thaws.is_empty() {
+                return None;
+            }
             quote.usd = quote.usd.zip(thaw).map(|(usd, thaw)| usd + thaw.usd);
             quote.takes = quote.takes.zip(thaw).map(|(takes, thaw)| takes.max(thaw.takes));
             quote.reading_usd += priced.price.of_reading(

@@ -204,9 +204,10 @@ impl<'a> Scales<'a> {
         for lot in lots {
             let bound =
                 Vec::from_iter(layers.iter().map(|layer| self.destination(shelf, layer, &lot)));
-            match self.should_move(&lot, &bound) {
-                true => moving.entry((lot.rank, bound)).or_default().push(lot),
-                false => sparse.push(lot),
+            if self.should_move(&lot, &bound) {
+                moving.entry((lot.rank, bound)).or_default().push(lot)
+            } else {
+                sparse.push(lot)
             }
         }
         for ((_, bound), lots) in moving {

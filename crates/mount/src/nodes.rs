@@ -137,9 +137,10 @@ impl Inodes {
                 *path = [to, rest].concat();
             }
         };
-        match moved.is_dir() {
-            true => self.known.values_mut().for_each(rename),
-            false => self.get(self.number_of_local(moved)).into_iter().for_each(rename),
+        if moved.is_dir() {
+            self.known.values_mut().for_each(rename)
+        } else {
+            self.get(self.number_of_local(moved)).into_iter().for_each(rename)
         }
     }
 }

@@ -142,7 +142,9 @@ fn mend(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> R
             })?;
         }
     }
-    aside.exists().then(|| pool.warn(&format!("the changed files are in {}", aside.display())));
+    if aside.exists() {
+        pool.warn(&format!("the changed files are in {}", aside.display()));
+    }
     let only = |path: &[u8]| lacking.contains(path);
     let restore = Restore { only: Some(&only), occupied: Occupied::Merge, ..Restore::default() };
     reader.get(version, folder, &restore, progress).map(|_| true)

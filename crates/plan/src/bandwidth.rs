@@ -48,9 +48,12 @@ impl Bandwidth {
                 };
                 links.extend((needed > 0.0).then_some(link));
             };
-        let disk = |is_write| match is_write {
-            true => ("local_disk", node.write * job.nodes, "node.write".to_owned()),
-            false => ("local_disk", node.read * job.nodes, "node.read".to_owned()),
+        let disk = |is_write| {
+            if is_write {
+                ("local_disk", node.write * job.nodes, "node.write".to_owned())
+            } else {
+                ("local_disk", node.read * job.nodes, "node.read".to_owned())
+            }
         };
         let store = |place: usize, is_write: bool| {
             let (tier, rate) = (&scene.tiers[place], scene.rate(place, is_write));
@@ -66,10 +69,12 @@ impl Bandwidth {
             } else {
                 "read"
             };
-            match rate < near.1 {
-                true if tier.per_node.is_finite() => (near.0, rate, "option.bucket.rate".into()),
-                true => (near.0, rate, format!("tier.{}.{own}", tier.name)),
-                false => near,
+            if rate >= near.1 {
+                near
+            } else if tier.per_node.is_finite() {
+                (near.0, rate, "option.bucket.rate".into())
+            } else {
+                (near.0, rate, format!("tier.{}.{own}", tier.name))
             }
         };
         let datasets = scene.items.iter().filter(|item| item.read.is_some());
@@ -78,8 +83,9 @@ impl Bandwidth {
             .min_by(|a, b| scene.rate(*a, false).total_cmp(&scene.rate(*b, false)))
         {
             carry("loader", pace.fetched / job.working, store(tier, false));
-            (scene.is_pooled && !scene.tiers[tier].is_local)
-                .then(|| carry("loader", pace.read / job.working, disk(false)));
+            if scene.is_pooled && !scene.tiers[tier].is_local {
+                carry("loader", pace.read / job.working, disk(false));
+            }
         }
         let saving = scene.saving.as_ref();
         match saving {

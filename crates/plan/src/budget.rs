@@ -65,13 +65,12 @@ impl Budget {
             Accounts::new(&usage, prices, end).bills(&[(0, outlook)]).pop()
         };
         let whole_bill = bill(&all_in, outlook(scene, pace, spans, &all_in));
-        let partial = |extras, differs: fn(&Tier) -> bool, same: &Option<Bill>| match scene
-            .tiers
-            .iter()
-            .any(differs)
-        {
-            true => prices(scene, extras).map(|prices| bill(&prices, Outlook::default())),
-            false => Ok(same.clone()),
+        let partial = |extras, differs: fn(&Tier) -> bool, same: &Option<Bill>| {
+            if scene.tiers.iter().any(differs) {
+                prices(scene, extras).map(|prices| bill(&prices, Outlook::default()))
+            } else {
+                Ok(same.clone())
+            }
         };
         let unlicensed = partial(Extras::Redundancy, |tier| tier.licence > 0.0, &whole_bill)?;
         let bare = partial(Extras::None, |tier| tier.redundancy > 1.0, &unlicensed)?;

@@ -5,7 +5,7 @@ use tender_policy::Invalid;
 
 use crate::pace::Pace;
 use crate::scene::{Scene, Tier};
-use crate::schedule::Stays;
+use crate::stays::Stays;
 use crate::{BYTES_MAX, YEAR, whole};
 
 const SAMPLES: u32 = 60;
@@ -104,10 +104,10 @@ pub(crate) fn spans(scene: &Scene, pace: &Pace, stays: &Stays) -> Vec<Span> {
             let bytes = bytes * save.copies * scene.job.sweep;
             Span { item: None, tier, bytes, from: save.at, dropped, until: dropped + grace }
         };
-        match save.stripped < save.pruned {
-            true => spans
-                .extend([span(weights, save.pruned), span(pace.stored - weights, save.stripped)]),
-            false => spans.push(span(pace.stored, save.pruned)),
+        if save.stripped < save.pruned {
+            spans.extend([span(weights, save.pruned), span(pace.stored - weights, save.stripped)])
+        } else {
+            spans.push(span(pace.stored, save.pruned))
         }
     }
     spans

@@ -34,7 +34,7 @@ pub(crate) fn of(scene: &Scene, figures: &Figures) -> Vec<Flag> {
     {
         let is_over = work.needed_utilisation > 1.0;
         let message = format!(
-            "To finish in {}, the run needs {} of its accelerators' peak. At {} it takes {}, or {} of them.",
+            "To finish in {}, the run needs {} of its GPUs' peak. At {} it takes {}, or {} of them.",
             time(job.working),
             share(work.needed_utilisation),
             share(work.utilisation),
@@ -63,7 +63,7 @@ pub(crate) fn of(scene: &Scene, figures: &Figures) -> Vec<Flag> {
                 "over_memory",
                 false,
                 format!(
-                    "Weights and optimizer state take {state}, and the accelerators have {memory}, so it must offload."
+                    "Weights and optimizer state take {state}, and the GPUs have {memory}, so it must offload."
                 ),
             );
         }

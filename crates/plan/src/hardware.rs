@@ -82,8 +82,8 @@ impl Hardware {
         let titles = [
             "API only",
             "a laptop or a desktop",
-            "a workstation with one accelerator",
-            "one node with several accelerators",
+            "a workstation with one GPU",
+            "one node with several GPUs",
             "many nodes",
         ];
         Self { tier, title: titles[usize::from(tier) - 1], buy }

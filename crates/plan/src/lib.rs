@@ -18,6 +18,7 @@ mod scene;
 mod schedule;
 mod serving;
 mod settings;
+mod stays;
 
 pub use bandwidth::{Bandwidth, Link};
 pub use budget::{Budget, BudgetLine};

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::input::Reader;
 use crate::scene::{Cadence, Saving, Scene};
-use crate::schedule::Stays;
+use crate::stays::Stays;
 use crate::{HORIZON, HOUR, floor, whole};
 
 /// Tender defers as much of a save as the disk takes in this time, and the job writes the rest itself.
@@ -196,8 +196,9 @@ impl Pace {
         if let Some(saving) = scene.saving.as_ref().filter(|_| self.count > 0.0) {
             reader.number_or("checkpoint.stall", || self.stall);
             reader.number_or("checkpoint.steps", || self.steps);
-            (saving.cadence == Cadence::Best)
-                .then(|| reader.assume_number("checkpoint.every", self.interval));
+            if saving.cadence == Cadence::Best {
+                reader.assume_number("checkpoint.every", self.interval);
+            }
         }
     }
 

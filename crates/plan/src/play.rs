@@ -6,7 +6,8 @@ use crate::budget::Budget;
 use crate::capacity::{self, Capacity, Span};
 use crate::pace::Pace;
 use crate::scene::Scene;
-use crate::schedule::{Schedules, Stays};
+use crate::schedule::Schedules;
+use crate::stays::Stays;
 
 pub(crate) struct Played {
     pub(crate) pace: Pace,

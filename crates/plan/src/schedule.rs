@@ -8,6 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use tender_policy::{Candidate, Keep, Retention, Stay};
 
 use crate::pace::Pace;
+use crate::stays::{Saved, Stays};
 use crate::{HORIZON, floor, whole};
 
 /// With more, this many are played, and each stands for those since the one before.
@@ -16,22 +17,6 @@ pub(crate) const SAVES_MAX: f64 = 1200.0;
 pub(crate) const START_MILLIS: i64 = 20_544 * 86_400_000;
 /// Of the oldest that stay for good, this many are still shown to the rule.
 const SETTLED: usize = 4;
-
-/// Times are from the run's start. One that is infinite never comes.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Saved {
-    pub(crate) number: f64,
-    pub(crate) copies: f64,
-    pub(crate) at: f64,
-    pub(crate) stripped: f64,
-    pub(crate) pruned: f64,
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Stays {
-    pub(crate) saves: Vec<Saved>,
-    end: f64,
-}
 
 /// Playing takes most of a plan's time, and most options and ranges leave it the same.
 #[derive(Default)]
@@ -42,12 +27,6 @@ type Played = (bool, [u64; 3]);
 
 /// For each save, at which it loses its optimizer state and at which its weights.
 type Ends = Vec<[Option<usize>; 2]>;
-
-impl Stays {
-    pub(crate) fn kept(&self) -> impl Iterator<Item = &Saved> {
-        self.saves.iter().filter(|save| save.pruned > self.end)
-    }
-}
 
 impl Schedules {
     pub(crate) fn stays(&self, retention: &Retention, pace: &Pace, is_pooled: bool) -> Stays {

@@ -80,23 +80,18 @@ impl Rule {
     pub(crate) fn fault(&self) -> Option<&'static str> {
         let prunes = self.keep.is_some() || self.keep_across.is_some();
         let has_keep = prunes || self.keep_optimizer.is_some() || self.wait_for_scores.is_some();
-        Some(match () {
-            _ if !has_keep && self.moves.is_empty() && self.expire.is_empty() => {
-                "this rule asks for nothing; give it keep, keep_across, keep_optimizer, move or expire"
-            }
-            _ if prunes && self.name.is_empty() && self.kind.is_empty() => {
-                r#"this rule would prune datasets and models too; add kind = "checkpoint", or a name"#
-            }
-            _ if self.keep_across.is_some() && self.name.is_empty() => {
-                r#"keep_across would rank every run in the pool together; add the sweep's name, such as name = "sweep/*""#
-            }
-            _ if self.keep_optimizer.is_some() && !self.matches_kind("checkpoint") => {
-                r#"only checkpoints have optimizer state; write kind = "checkpoint", or remove keep_optimizer"#
-            }
-            _ if !self.expire.is_empty() && !self.matches_kind("artifact") => {
-                "expire is for a run's output, whose kind is artifact; put it in a rule of its own, with no kind"
-            }
-            _ => return None,
+        Some(if !has_keep && self.moves.is_empty() && self.expire.is_empty() {
+            "this rule asks for nothing; give it keep, keep_across, keep_optimizer, move or expire"
+        } else if prunes && self.name.is_empty() && self.kind.is_empty() {
+            r#"this rule would prune datasets and models too; add kind = "checkpoint", or a name"#
+        } else if self.keep_across.is_some() && self.name.is_empty() {
+            r#"keep_across would rank every run in the pool together; add the sweep's name, such as name = "sweep/*""#
+        } else if self.keep_optimizer.is_some() && !self.matches_kind("checkpoint") {
+            r#"only checkpoints have optimizer state; write kind = "checkpoint", or remove keep_optimizer"#
+        } else if !self.expire.is_empty() && !self.matches_kind("artifact") {
+            "expire is for a run's output, whose kind is artifact; put it in a rule of its own, with no kind"
+        } else {
+            return None;
         })
     }
 }

@@ -210,16 +210,15 @@ pay_back_within = "365d"
         rule.as_ref().fault().map_or(Ok(()), |fault| Err(self.fault(rule, fault)))?;
         for each in &rule.as_ref().moves {
             let to = each.to.as_ref().as_str();
-            let fault = match () {
-                _ if to == HOME => "versions start at home, and a rule moves them down; name another tier".into(),
-                _ if !self.tiers.contains_key(to) => {
-                    let hint = did_you_mean(to, self.tiers.keys().map(|name| name.as_ref().as_str()));
-                    format!("there is no tier {to:?}; add a [tier.{to}] table{hint}")
-                }
-                _ if each.conditions().is_empty() => {
-                    r#"this move has no condition; add after = "30d", unread_for = "30d" or finished = true"#.into()
-                }
-                _ => continue,
+            let fault = if to == HOME {
+                "versions start at home, and a rule moves them down; name another tier".into()
+            } else if !self.tiers.contains_key(to) {
+                let hint = did_you_mean(to, self.tiers.keys().map(|name| name.as_ref().as_str()));
+                format!("there is no tier {to:?}; add a [tier.{to}] table{hint}")
+            } else if each.conditions().is_empty() {
+                r#"this move has no condition; add after = "30d", unread_for = "30d" or finished = true"#.into()
+            } else {
+                continue;
             };
             return Err(self.fault(&each.to, fault));
         }

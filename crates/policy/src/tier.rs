@@ -55,25 +55,20 @@ impl Tier {
     pub(crate) fn fault(&self, name: &str) -> Option<&'static str> {
         let is_plain =
             name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-        Some(match () {
-            _ if !is_plain || !(1..=NAME_BYTES_MAX).contains(&name.len()) => {
-                "a tier's name has up to 64 letters, digits, '-' and '_'"
-            }
-            _ if name == HOME && (self.url.is_some() || self.class.is_some()) => {
-                "the home tier is the pool itself; give it only a price, or parity"
-            }
-            _ if name != HOME && self.url.is_none() => {
-                r#"this tier has no place; add url = "/a/folder" or url = "s3://bucket/prefix""#
-            }
-            _ if self.price.is_some() && self.usd_per_tb_month.is_some() => {
-                "this tier has two prices; keep either price or usd_per_tb_month"
-            }
-            _ if self.usd_per_tb_month.is_none()
-                && self.redundancy.or(self.licence_per_tb_month).is_some() =>
-            {
-                "redundancy and licence_per_tb_month are for a tier of your own; add usd_per_tb_month"
-            }
-            _ => return None,
+        Some(if !is_plain || !(1..=NAME_BYTES_MAX).contains(&name.len()) {
+            "a tier's name has up to 64 letters, digits, '-' and '_'"
+        } else if name == HOME && (self.url.is_some() || self.class.is_some()) {
+            "the home tier is the pool itself; give it only a price, or parity"
+        } else if name != HOME && self.url.is_none() {
+            r#"this tier has no place; add url = "/a/folder" or url = "s3://bucket/prefix""#
+        } else if self.price.is_some() && self.usd_per_tb_month.is_some() {
+            "this tier has two prices; keep either price or usd_per_tb_month"
+        } else if self.usd_per_tb_month.is_none()
+            && self.redundancy.or(self.licence_per_tb_month).is_some()
+        {
+            "redundancy and licence_per_tb_month are for a tier of your own; add usd_per_tb_month"
+        } else {
+            return None;
         })
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use tender_storage::{AfterDelete, BucketRules, Bytes, Harm, Store};
 
+use crate::ids::MARKER;
 use crate::journal::key_of;
-use crate::tiers::MARKER;
 use crate::{Error, HOME_TIER, Op, PROBES, Pool, Result};
 
 /// What the buckets' own settings are now.

@@ -10,8 +10,9 @@ use tender_storage::{Bytes, ErrorKind, Stat, Store};
 
 use crate::error::{if_present, if_readable};
 use crate::parity::{self, SECTOR_BYTES};
-use crate::read::{Want, open_frame};
+use crate::read::open_frame;
 use crate::table::{Place, Table};
+use crate::want::Want;
 use crate::{Error, Lease, ObjectId, Pool, Result, ShelfId};
 
 #[derive(Default)]

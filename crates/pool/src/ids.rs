@@ -159,3 +159,6 @@ impl fmt::Display for Address {
         write!(f, "chunk {} of shelf {}", self.ordinal, self.shelf.0)
     }
 }
+
+pub(crate) const MARKER_FOLDER: &str = "marker/";
+pub(crate) const MARKER: &str = "marker/README";

@@ -30,8 +30,10 @@ mod local;
 mod manifest;
 mod meta;
 mod meter;
+mod metering;
 mod names;
 mod notes;
+mod opening;
 mod options;
 mod parity;
 mod pool;
@@ -41,6 +43,7 @@ mod read;
 mod reclaim;
 mod suspects;
 mod table;
+mod table_cache;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod thaw;
@@ -48,6 +51,7 @@ mod tiers;
 mod transfer;
 mod verify;
 mod versions;
+mod want;
 mod words;
 mod write;
 

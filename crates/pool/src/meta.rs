@@ -2,58 +2,20 @@
 //!
 //! Each is stored twice and known by its hash, since losing one would cost far more than its size.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use lru::LruCache;
 use tender_codec::Hash;
 use tender_storage::Bytes;
 
 use crate::chunk_set::Stretch;
 use crate::error::{catch_damage, if_present, if_readable};
 use crate::ids::{Address, MIRROR};
-use crate::table::{Kin, Slot, Table};
+use crate::table::{Slot, Table};
+use crate::table_cache::CACHED_STRETCHES;
 use crate::{
-    ChunkSet, Error, Needs, ObjectId, Pointer, Reader, Result, Shelf, ShelfId, State, Version,
-    VersionId,
+    ChunkSet, Error, Needs, Pointer, Reader, Result, Shelf, ShelfId, State, Version, VersionId,
 };
-
-/// A slot takes 72 bytes, so this is 48 MiB.
-const CACHED_SLOTS: usize = 21 * 32_768;
-/// 24 MiB.
-const CACHED_STRETCHES: usize = 1 << 20;
-/// What a table takes beside its slots, in slots.
-const TABLE_OVERHEAD: usize = 16;
-
-pub(crate) struct TableCache {
-    /// Two records may point to equal bytes and differ in parity, so the object is part of the key.
-    tables: LruCache<(ObjectId, Hash), Arc<Table>>,
-    slots: usize,
-    /// Never evicted: a tidy reads them all, in the same order, before each entry.
-    needs: HashMap<Hash, Vec<Stretch>>,
-    stretches: usize,
-}
-
-impl Default for TableCache {
-    fn default() -> Self {
-        Self { tables: LruCache::unbounded(), slots: 0, needs: HashMap::new(), stretches: 0 }
-    }
-}
-
-impl TableCache {
-    pub(crate) fn insert(&mut self, pointer: &Pointer, table: Arc<Table>) {
-        let weight = |table: &Table| {
-            let with_kin = table.held().filter(|(_, slot)| slot.kin != Kin::default()).count();
-            table.slots.len() + 2 * with_kin + TABLE_OVERHEAD
-        };
-        self.slots += weight(&table);
-        self.slots -=
-            self.tables.put((pointer.object, pointer.hash), table).map_or(0, |twin| weight(&twin));
-        while self.slots > CACHED_SLOTS && self.tables.len() > 1 {
-            self.slots -= self.tables.pop_lru().map_or(0, |(_, oldest)| weight(&oldest));
-        }
-    }
-}
 
 impl Pointer {
     /// The keys of the object and of its mirror.

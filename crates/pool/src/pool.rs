@@ -1,22 +1,20 @@
-//! The handles on a pool: making one, opening one, and what the other modules share.
+//! The handles on a pool, and what they share.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tender_codec::Codec;
 use tender_storage::{ListPrice, Location, Requests, Store};
 
-use crate::buckets::check_fit;
 use crate::cache::CacheView;
 use crate::journal::Folded;
 use crate::local::Earlier;
-use crate::meta::TableCache;
 use crate::meter::Meter;
-use crate::probe::prove_put_if_absent;
-use crate::tiers::OpenTiers;
+use crate::table_cache::TableCache;
 use crate::transfer::{Budget, Codecs};
-use crate::{Error, HOME_TIER, ObjectId, Options, Result, Shelf, State, Traffic};
+use crate::{HOME_TIER, ObjectId, Options, Result, Shelf, State, TierPlace, Traffic};
 
 /// A handle that can change the pool. All that it reads is the pool's own bytes, as a writer, a tidy and `verify` need.
 ///
@@ -56,44 +54,6 @@ struct Shared {
 }
 
 impl Pool {
-    /// Opens a pool without writing anything.
-    pub fn open(store: Arc<dyn Store>, options: Options) -> Result<Self> {
-        let pool = Self::unread(store, options);
-        pool.load_summary()?;
-        pool.refresh()?;
-        if pool.state().head == 0 {
-            Err(Error::NoPool(pool.location().to_string()))
-        } else {
-            Ok(pool)
-        }
-    }
-
-    /// Makes a pool, or opens the one that is there. Returns whether it made one.
-    pub fn init(store: Arc<dyn Store>, options: Options) -> Result<(Self, bool)> {
-        match Self::open(store.clone(), options.clone()) {
-            Err(Error::NoPool(_)) => {}
-            opened => return opened.map(|pool| (pool, false)),
-        }
-        let pool = Self::unread(store, options);
-        // Tidying deletes from `objects/`, so it must hold nothing older than the journal.
-        let mut occupied = false;
-        pool.store().list(crate::ids::OBJECTS, "", &mut |_| occupied = true)?;
-        pool.refresh()?;
-        if occupied && pool.state().head == 0 {
-            let place = pool.location();
-            return Err(Error::Refused(format!(
-                "{place} has an objects/ folder and no journal; choose an empty place"
-            )));
-        }
-        let random = pool.options().environment.random();
-        prove_put_if_absent(&**pool.store(), random, pool.is_threaded())?;
-        check_fit(&**pool.store(), random)?;
-        let made =
-            pool.state().head == 0 && pool.append(&pool.seal(&State::default(), Vec::new())?)?;
-        pool.refresh()?;
-        Ok((pool, made))
-    }
-
     pub(crate) fn unread(store: Arc<dyn Store>, options: Options) -> Self {
         Self::metered(store, options, Arc::default())
     }
@@ -240,4 +200,12 @@ impl Reader {
     pub(crate) fn note_read_from(&self, store: &Arc<dyn Store>) {
         *self.shared.last_read.lock() = store.clone();
     }
+}
+
+/// By name.
+#[derive(Default)]
+pub(crate) struct OpenTiers {
+    /// Each with the place that it was opened for.
+    pub(crate) stores: BTreeMap<String, (TierPlace, Arc<dyn Store>)>,
+    pub(crate) failed: BTreeMap<String, Timestamp>,
 }

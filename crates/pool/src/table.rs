@@ -13,7 +13,7 @@ use tender_codec::{BASES_MAX, CHUNK_BYTES_MAX, Hash, MARKS_MAX};
 
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
-use crate::read::Want;
+use crate::want::Want;
 use crate::{HOME_TIER, ObjectId, Ordinals, PackSpan, Pointer, Shelf, ShelfId, parity};
 
 const MAGIC: &[u8; 8] = b"TNDRTABL";

@@ -8,30 +8,20 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use rangemap::RangeMap;
 use tender_storage::{Bytes, ErrorKind, Location, Store, create_private_folder, is_private};
 
 use crate::buckets::check_fit;
-use crate::ids::OBJECTS;
+use crate::ids::{MARKER, MARKER_FOLDER, OBJECTS};
 use crate::journal::JOURNAL;
 use crate::{Error, HOME_TIER, ObjectId, Pool, Result, Shelf, ShelfId, State, TierPlace, Version};
 
 /// The folder, in a tier's place, that holds the tiers of all pools.
 pub(crate) const TIERS: &str = "tender-tiers";
-const MARKER_FOLDER: &str = "marker/";
-pub(crate) const MARKER: &str = "marker/README";
 
 /// A writer does not ask again this soon about a tier that it could not open.
 const OUT_OF_REACH_FOR: SignedDuration = SignedDuration::from_mins(10);
-
-/// By name.
-#[derive(Default)]
-pub(crate) struct OpenTiers {
-    /// Each with the place that it was opened for.
-    stores: BTreeMap<String, (TierPlace, Arc<dyn Store>)>,
-    failed: BTreeMap<String, Timestamp>,
-}
 
 impl State {
     pub fn is_archive(&self, tier: &str) -> bool {

@@ -292,9 +292,12 @@ impl Lease {
     /// Like [`Pool::start_attempt`], under this lease.
     pub fn start_attempt(&self, mut attempt: Attempt) -> Result<Attempt> {
         let lineage = attempt.lineage;
-        self.pool().transact(|state| match state.has_closed(self.id()) {
-            true => Err(Error::Conflict(Precondition::LeaseOpen)),
-            false => Ok(starting(state, &mut attempt, lineage, Some(self.id()))),
+        self.pool().transact(|state| {
+            if state.has_closed(self.id()) {
+                Err(Error::Conflict(Precondition::LeaseOpen))
+            } else {
+                Ok(starting(state, &mut attempt, lineage, Some(self.id())))
+            }
         })?;
         Ok(attempt)
     }

@@ -33,9 +33,10 @@ fn raised(error: impl Into<anyhow::Error>) -> PyErr {
         matches!(error, Error::Missing(_))
             || error.storage_kind() == Some(tender_storage::ErrorKind::NotFound)
     };
-    match error.downcast_ref().is_some_and(is_missing) {
-        true => NotFound::new_err(format!("{error:#}")),
-        false => other::Error::new_err(format!("{error:#}")),
+    if error.downcast_ref().is_some_and(is_missing) {
+        NotFound::new_err(format!("{error:#}"))
+    } else {
+        other::Error::new_err(format!("{error:#}"))
     }
 }
 

@@ -24,13 +24,14 @@ pub(crate) fn folders_of(data: &[Data], out: &Path) -> Result<Vec<PathBuf>> {
     let folders = data.iter().map(Data::folder).collect::<Result<Vec<_>>>()?;
     for (index, folder) in folders.iter().enumerate() {
         let nests = |other: &PathBuf| other.starts_with(folder) || folder.starts_with(other);
-        let held = match () {
-            _ if out.starts_with(folder) => "--out",
-            _ if std::env::current_dir().is_ok_and(|here| here.starts_with(folder)) => {
-                "the current folder"
-            }
-            _ if folders[..index].iter().any(nests) => "another --data, or lies in one",
-            _ => continue,
+        let held = if out.starts_with(folder) {
+            "--out"
+        } else if std::env::current_dir().is_ok_and(|here| here.starts_with(folder)) {
+            "the current folder"
+        } else if folders[..index].iter().any(nests) {
+            "another --data, or lies in one"
+        } else {
+            continue;
         };
         return Err(Error::Refused(format!(
             "{} holds {held}; give --data another folder",
@@ -251,9 +252,10 @@ fn show(stage: Stage<'_>, pool: &Pool, version: &Arc<Version>, data: &Data) -> R
     let shown = observer.show(&format!("staging {version}"), progress.clone());
     let staged = tender_mount::stage(pool, version, &site.folder, &progress)?;
     drop(shown);
-    observer.note(&match staged.was_there {
-        true => format!("{version} is staged in {path} already"),
-        false => format!("staged {version} in {path} as ordinary files, since {reason}"),
+    observer.note(&if staged.was_there {
+        format!("{version} is staged in {path} already")
+    } else {
+        format!("staged {version} in {path} as ordinary files, since {reason}")
     });
     Ok(Shown::Staged(staged, start.elapsed()))
 }

@@ -12,6 +12,7 @@ mod link;
 mod location;
 mod memory;
 mod origin;
+mod patience;
 mod private;
 mod requests;
 mod web;

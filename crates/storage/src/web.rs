@@ -7,7 +7,7 @@ use std::time::Duration;
 use reqwest::Certificate;
 use reqwest::blocking::{Client, ClientBuilder};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, patience};
 
 pub(crate) const USER_AGENT: &str = concat!("tender/", env!("CARGO_PKG_VERSION"));
 const CONNECT: Duration = Duration::from_secs(3);
@@ -18,7 +18,7 @@ pub(crate) fn client() -> ClientBuilder {
         .user_agent(USER_AGENT)
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT)
-        .timeout(crate::bucket::silence())
+        .timeout(patience::silence())
         .http1_only()
 }
 

@@ -88,7 +88,9 @@ impl Search<'_, '_> {
         let own = |folder| {
             let (mut hasher, mut bytes) = (DefaultHasher::new(), 0);
             for id in tree.own(folder).filter(|&id| self.kind(id) != Kind::Cache) {
-                self.is_comparable(id).then_some(())?;
+                if !self.is_comparable(id) {
+                    return None;
+                }
                 (tree.name(id), tree.file(id).size).hash(&mut hasher);
                 bytes += tree.allocated(id);
             }

@@ -25,7 +25,9 @@ impl Survey {
         let paths = [one, other].map(|id| self.tree.full_path(id));
         let identity = |id: FileId, path: &[u8]| {
             let source = &self.sources[self.tree.source_of(self.tree.file(id).folder)];
-            (source.format == Format::Folder).then_some(())?;
+            if source.format != Format::Folder {
+                return None;
+            }
             let found = std::fs::metadata(OsStr::from_bytes(path)).ok()?;
             Some((found.ino(), found.ctime(), found.ctime_nsec(), found.nlink() == 1))
         };

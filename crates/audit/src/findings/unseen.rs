@@ -67,13 +67,17 @@ impl Claims<'_> {
             return None;
         };
         let (stride, pace) = (step.checked_sub(step_before)?, time.checked_sub(time_before)?);
-        (stride > 0 && pace > 0 && (listed - time) / pace < SAVES_MISSED_MAX).then_some(())?;
+        if stride <= 0 || pace <= 0 || (listed - time) / pace >= SAVES_MISSED_MAX {
+            return None;
+        }
         let in_window = u64::try_from(window.as_secs()).ok()? / u64::from(pace);
         let gone = (step / stride).saturating_sub(marks.len() as u64);
         let (count, newest) = (in_window.min(gone), lineage.last()?);
         let at = usize::from(self.tree.file(*newest.files.first()?).tier);
         let (tier, bytes) = (&self.survey.tiers[at], bytes.saturating_mul(count));
-        (count > 0).then_some(())?;
+        if count <= 0 {
+            return None;
+        }
         let sum = tier.sum(0, bytes, tier.marginal.of(bytes));
         self.source = tier.source;
         self.findings.unlisted.push((at, sum));

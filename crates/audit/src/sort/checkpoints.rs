@@ -125,10 +125,12 @@ impl Search<'_> {
 
     fn named(&self, folder: FolderId) -> Option<String> {
         let name = self.tree.folder_name(folder);
-        match self.layouts.is_named_folder(&name) {
-            true => Some(name.into()),
-            false if self.layouts.0.is_empty() => None,
-            false => Some(self.path_of(folder)).filter(|path| self.layouts.is_named_folder(path)),
+        if self.layouts.is_named_folder(&name) {
+            Some(name.into())
+        } else if self.layouts.0.is_empty() {
+            None
+        } else {
+            Some(self.path_of(folder)).filter(|path| self.layouts.is_named_folder(path))
         }
     }
 
@@ -145,7 +147,9 @@ impl Search<'_> {
 
     fn as_folder(&self, folder: FolderId) -> Option<Found> {
         let (tree, named) = (self.tree, self.named(folder));
-        (named.is_some() || self.is_told(folder)).then_some(())?;
+        if named.is_none() && !self.is_told(folder) {
+            return None;
+        }
         // A run may be named like a checkpoint. Only DeepSpeed puts one such folder inside another.
         let inside = || tree.subtree(folder).skip(1);
         match &Vec::from_iter(inside().filter_map(|below| self.named(below)).take(2))[..] {
@@ -156,10 +160,9 @@ impl Search<'_> {
         let mut lineages =
             Vec::from_iter(self.claims(folder, &[""]).iter().map(|(file, _)| file.lineage("")));
         lineages.sort_unstable();
-        lineages
-            .windows(2)
-            .all(|pair| pair[0] != pair[1] || !has_progress(&pair[0]))
-            .then_some(())?;
+        if !lineages.windows(2).all(|pair| pair[0] != pair[1] || !has_progress(&pair[0])) {
+            return None;
+        }
         let candidate = Candidate {
             path: named.clone().unwrap_or_else(|| tree.folder_name(folder).into()),
             form: Form::Folder,
@@ -256,7 +259,9 @@ impl Search<'_> {
         let is_folder = candidate.form == Form::Folder;
         let parent = if is_folder { tree.folder(root).parent } else { Some(root) };
         let siblings = parent.map(|parent| self.siblings(candidate, parent)).unwrap_or_default();
-        (!files.is_empty()).then_some(())?;
+        if files.is_empty() {
+            return None;
+        }
         let (mut condition, facts) =
             self.layouts.judge_kept(candidate, &files, &siblings, &open)?;
         if let Condition::Torn(reason) = &condition {

@@ -112,9 +112,10 @@ impl Builder {
         ensure!(path.len() <= PATH_BYTES_MAX, "a path is longer than {PATH_BYTES_MAX} bytes");
         let name = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
         let folder = self.folder(&path[..name]);
-        match name == path.len() && row.size == 0 {
-            true => Ok(()),
-            false => self.push_in(folder, &path[name..], row),
+        if name == path.len() && row.size == 0 {
+            Ok(())
+        } else {
+            self.push_in(folder, &path[name..], row)
         }
     }
 

@@ -215,7 +215,9 @@ impl Tree {
 
     fn extra(&self, id: FileId, which: u8) -> Option<u64> {
         let file = self.file(id);
-        (file.flags & which != 0).then_some(())?;
+        if file.flags & which == 0 {
+            return None;
+        }
         let before = (file.flags & (which - 1)).count_ones() as usize;
         let start = (file.name >> 16) as usize + file.name as u16 as usize + 8 * before;
         self.text[start..].first_chunk().copied().map(u64::from_le_bytes)

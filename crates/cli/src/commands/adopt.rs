@@ -120,12 +120,13 @@ impl Adopt {
             }))?;
         } else {
             let (count, bytes) = (units::count(log.stored, "version"), units::bytes(log.bytes));
-            match self.dry_run {
-                true => say!("would store {count} of {bytes}"),
-                false => say!(
+            if self.dry_run {
+                say!("would store {count} of {bytes}")
+            } else {
+                say!(
                     "stored {count} of {bytes}, adding {} to the pool",
                     units::bytes(log.added_bytes)
-                ),
+                )
             }?;
             if self.remove && !self.dry_run {
                 say!("removed {} of originals", units::bytes(log.removed_bytes))?;
@@ -256,14 +257,10 @@ impl Adopt {
 impl Log {
     fn tell(&mut self, result: &str, path: &[u8], rest: &str) -> Result<()> {
         self.failures += u64::from(matches!(result, "failed" | "kept"));
-        match self.as_json {
-            true => Ok(()),
-            false => say!(
-                "{} {}{}",
-                result.replace('_', " "),
-                show_path(path),
-                show_path(rest.as_bytes())
-            ),
+        if self.as_json {
+            Ok(())
+        } else {
+            say!("{} {}{}", result.replace('_', " "), show_path(path), show_path(rest.as_bytes()))
         }
     }
 }

@@ -46,11 +46,12 @@ impl Doctor {
             super::write_own(file, &as_plan_file(&doctor.measures))?;
             terminal::note(&format!("wrote {0}; to use it: tender plan {0} ...", file.display()));
         }
-        match context.json {
-            true => terminal::json(
+        if context.json {
+            terminal::json(
                 &json!({"pool": location.to_string(), "checks": doctor.checks, "measures": doctor.measures}),
-            )?,
-            false => terminal::print(&text(&doctor))?,
+            )?
+        } else {
+            terminal::print(&text(&doctor))?
         }
         match doctor.checks.iter().filter(|check| check.status == Status::Failed).count() {
             0 => Ok(()),

@@ -91,7 +91,7 @@ fn write_own(file: &Path, text: &str) -> Result<()> {
 pub(crate) enum Command {
     /// Run a training job: resume it, store its checkpoints, and print its bill
     Run(Box<run::Run>),
-    /// Show runs, and the checkpoints that wait on this machine
+    /// Show each run's state, and the saves on this machine that are not stored yet
     Status(status::Status),
     /// Store what an ended or killed run left on this machine
     Flush(flush::Flush),
@@ -99,13 +99,13 @@ pub(crate) enum Command {
     Cost(cost::Cost),
     /// List what would cost less, with the rule or command for each
     Advise(advise::Advise),
-    /// Write an HTML page on the pool, a team, a run, a sweep, an audit, an estate or a plan
+    /// Write an HTML page on the pool, a team, a run, a sweep, an audit or a plan
     Report(Box<report::Report>),
     /// Show what a folder, a bucket or a listing costs, and what of it is waste
     Audit(Box<audit::Audit>),
     /// Show what several pools, buckets and folders cost together, by place and by team
     Estate(Box<estate::Estate>),
-    /// Store the runs, models and datasets of a folder or a bucket in the pool
+    /// Bring the runs, models and datasets of a folder or a bucket into the pool
     Adopt(adopt::Adopt),
     /// Work out what a run will need and cost, before it starts
     Plan(Box<plan::Plan>),
@@ -113,7 +113,7 @@ pub(crate) enum Command {
     Doctor(doctor::Doctor),
     /// Make a pool in a folder or a bucket
     Init(init::Init),
-    /// Store a folder, a file, a bucket's objects or a Hub repository as the next version of a name
+    /// Store a folder, a file, a bucket's objects or a Hugging Face repo under a name
     Put(put::Put),
     /// Write a version to a folder or a bucket, as plain files
     Get(get::Get),
@@ -123,9 +123,9 @@ pub(crate) enum Command {
     Mount(mount::Mount),
     /// Fill this machine's cache with a version
     Warm(warm::Warm),
-    /// Be a cache for other machines' Tenders and Hub clients, and show reports live
+    /// Serve the pool to other machines and Hugging Face clients, with live reports
     Serve(serve::Serve),
-    /// List the names or the versions of one, or rank them by a metric
+    /// List runs and datasets, or one's versions, or rank checkpoints by a metric
     Ls(ls::Ls),
     /// Show a version's metrics and messages, what made it, and what was made from it
     Show(show::Show),
@@ -137,7 +137,7 @@ pub(crate) enum Command {
     Cat(cat::Cat),
     /// List the files, metrics, config keys and tensors that differ between two versions
     Diff(diff::Diff),
-    /// Give a version a tag, or remove one
+    /// Give a version a tag, which protects it from rules, or remove one
     Tag(tag::Tag),
     /// Add scores or a message to a version
     Note(note::Note),
@@ -151,10 +151,10 @@ pub(crate) enum Command {
     Undelete(undelete::Undelete),
     /// Check that what is stored can be read, repair what can be, and name the rest
     Verify(verify::Verify),
-    /// Show or change what the team has agreed on
+    /// Show or change the pool's rules, prices, teams and budgets
     #[command(subcommand)]
     Settings(settings::Settings),
-    /// Apply the rules, and free the space that nothing needs
+    /// Apply the rules on what to keep, and free the space that nothing needs
     Tidy(tidy::Tidy),
     /// Make an archived version readable
     Thaw(thaw::Thaw),

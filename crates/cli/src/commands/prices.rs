@@ -56,11 +56,12 @@ pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
 /// A line for each tier.
 pub(super) fn footnotes<'a>(tiers: impl IntoIterator<Item = &'a Priced>) -> String {
     let line = |Priced { tier, price, is_assumed, .. }: &Priced| {
-        let text = match is_assumed {
-            true => format!(
+        let text = if *is_assumed {
+            format!(
                 "The tier {tier} has no price of its own, and is priced as {price}; set one in [tier.{tier}]."
-            ),
-            false => format!("The tier {tier} is priced as {price}."),
+            )
+        } else {
+            format!("The tier {tier} is priced as {price}.")
         };
         tender_pool::show_path(text.as_bytes()) + "\n"
     };

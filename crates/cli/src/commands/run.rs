@@ -69,13 +69,13 @@ pub(crate) struct Run {
     /// How often logs and other output are stored while the job runs; 0 for only at its end
     #[arg(long, value_name = "DURATION", value_parser = time, default_value = "10min")]
     output_every: Duration,
-    /// How many accelerators the job holds, on all its nodes: 64, or 64xH100 [default: those that it can see]
+    /// How many GPUs the job holds, on all its nodes: 64, or 64xH100 [default: those that it can see]
     #[arg(long, value_name = "N[xMODEL]", value_parser = gpus)]
     gpus: Option<(u32, Option<String>)>,
     /// Their model, such as H100, by which they are priced [default: as the driver says]
     #[arg(long, value_name = "MODEL")]
     gpu_type: Option<String>,
-    /// Dollars for one accelerator for one hour [default: from the settings, else the price book]
+    /// Dollars for one GPU for one hour [default: from the settings, else the price book]
     #[arg(long, value_name = "USD", value_parser = parse_usd)]
     gpu_price: Option<Decimal>,
     /// The most room that copies of unstored saves may take on this machine [default: half of the free space]

@@ -86,9 +86,10 @@ impl Serve {
             if tls.is_some() { "https" } else { "http" },
             listener.local_addr()?
         );
-        match context.json {
-            true => say!("{}", json!({"url": url}))?,
-            false => say!("serving {} at {url}", pool.location())?,
+        if context.json {
+            say!("{}", json!({"url": url}))?
+        } else {
+            say!("serving {} at {url}", pool.location())?
         }
         Ok(tender_web::serve(
             pool,

@@ -88,10 +88,12 @@ fn consequences(plan: &Plan) -> String {
         let verb = to.as_ref().map_or(verb.as_str().into(), |tier| format!("assign to {tier}"));
         table.row([verb, action.refs(), rule.to_string()]);
     }
-    let table = match plan.actions.is_empty() {
-        true if plan.terms.settings.rules.is_empty() => String::new(),
-        true => "the rules would prune nothing now\n".into(),
-        false => table.to_string(),
+    let table = if !plan.actions.is_empty() {
+        table.to_string()
+    } else if plan.terms.settings.rules.is_empty() {
+        String::new()
+    } else {
+        "the rules would prune nothing now\n".into()
     };
     table
         + &String::from_iter(

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 
-use super::{Parsed, Stop, require, zip};
+use super::{Parsed, Stop, require, zip_directory};
 use crate::ReadAt;
 
 const HAS_DESCRIPTOR: u16 = 1 << 3;
@@ -51,7 +51,9 @@ impl TorchChecksums {
 
     fn plan(&mut self, file: &dyn ReadAt, end: u64) -> Parsed<()> {
         let (first, mut entries) = (self.members.len(), Vec::new());
-        for member in zip::archive_ending_at(file, end)?.members.iter().filter(|one| one.size > 0) {
+        for member in
+            zip_directory::archive_ending_at(file, end)?.members.iter().filter(|one| one.size > 0)
+        {
             require(member.flags & HAS_DESCRIPTOR != 0)?;
             let (Range { start, end }, index) = (member.range(file)?, self.members.len());
             if member.name.ends_with(ID) && member.size == 2 * ID_DIGITS {

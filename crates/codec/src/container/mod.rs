@@ -13,6 +13,7 @@ mod strip;
 mod torch;
 mod views;
 mod zip;
+mod zip_directory;
 
 use std::io;
 use std::ops::Range;

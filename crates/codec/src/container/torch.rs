@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::zip::Member;
+use super::zip_directory::Member;
 use super::{HEADER_BYTES_MAX, Parsed, Tensor, View, read};
 use crate::pickle::{Pickle, Value};
 use crate::{Dtype, Element, Node, ReadAt};

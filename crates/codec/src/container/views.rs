@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 
-use super::zip::{Member, archive_ending_at};
+use super::zip_directory::{Member, archive_ending_at};
 use super::{Parsed, or_default, read, require, sure};
 use crate::{Dtype, Node, ReadAt};
 

@@ -165,7 +165,9 @@ impl<'a> Editable<'a> {
         out.values.push(id);
         if *is_memoized {
             let index = out.memo.len() as u32;
-            out.memo.insert(id, index).is_none().then_some(())?;
+            if out.memo.insert(id, index).is_some() {
+                return None;
+            }
             write_index(&mut out.bytes, [b'q', b'r'], index); // BINPUT, LONG_BINPUT
         }
         for (opcode, operands) in fillings {

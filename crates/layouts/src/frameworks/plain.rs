@@ -168,18 +168,20 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         _ => Certainty::Unmarked,
     };
     let name = evidence.name();
-    facts.layout = match () {
-        _ if is_composers(name) => {
-            let links = evidence.files.iter().filter_map(|file| {
-                Some(composers_link(evidence.candidate.rank_of(&file.path)?, &file.path))
-            });
-            (facts.pointers, facts.step) = (links.collect(), evidence.step());
-            "composer"
-        }
-        _ if name.ends_with(".ckpt") => "lightning",
-        _ if is_timms(name) => "timm",
-        _ if is_ultralytics(path) => "ultralytics",
-        _ => "",
+    facts.layout = if is_composers(name) {
+        let links = evidence.files.iter().filter_map(|file| {
+            Some(composers_link(evidence.candidate.rank_of(&file.path)?, &file.path))
+        });
+        (facts.pointers, facts.step) = (links.collect(), evidence.step());
+        "composer"
+    } else if name.ends_with(".ckpt") {
+        "lightning"
+    } else if is_timms(name) {
+        "timm"
+    } else if is_ultralytics(path) {
+        "ultralytics"
+    } else {
+        ""
     }
     .into();
     Ok(facts)

@@ -47,7 +47,9 @@ impl Files {
         number: INodeNo,
         register: impl FnOnce(&File) -> io::Result<BackingId>,
     ) -> Option<Arc<BackingId>> {
-        (self.opens == Opens::PassedThrough).then_some(())?;
+        if self.opens != Opens::PassedThrough {
+            return None;
+        }
         let file = self.open_local(number).ok()?;
         let mut inodes = self.inodes.lock();
         inodes
@@ -178,7 +180,9 @@ impl Filesystem for Files {
             let Found { attributes, valid_for, .. } = found;
             let is_full = reply.add(attributes.ino, next, name, valid_for, attributes, FIRST);
             // The kernel does not count the two dots.
-            (!is_full && next > 2).then(|| self.remember(found));
+            if !is_full && next > 2 {
+                self.remember(found);
+            }
             is_full
         });
         answer!(reply, listed, |()| reply.ok())
@@ -325,9 +329,10 @@ impl Filesystem for Files {
         reply: ReplyEmpty,
     ) {
         // The kernel has already seen to it that nothing is replaced, if that was asked.
-        let moved = match flags.difference(RenameFlags::RENAME_NOREPLACE).is_empty() {
-            true => self.move_to((folder, name), (to_folder, to_name)),
-            false => Err(Errno::EINVAL),
+        let moved = if flags.difference(RenameFlags::RENAME_NOREPLACE).is_empty() {
+            self.move_to((folder, name), (to_folder, to_name))
+        } else {
+            Err(Errno::EINVAL)
         };
         answer!(reply, moved, |()| reply.ok())
     }

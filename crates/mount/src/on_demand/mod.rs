@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use parking_lot::{Mutex, RwLock};
 use tempfile::NamedTempFile;
 use tender_pool::{
@@ -34,7 +35,8 @@ use crate::table::SUBTYPE;
 const RELEASE_EVERY: Duration = Duration::from_millis(500);
 const RELEASED_BYTES_MIN: u64 = 4 << 20;
 /// Each try is retried for a while by itself. A job that fails here loses more than these minutes.
-const TRIES: u32 = 10;
+const RETRIES: usize = 9;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const COPY_BYTES: u64 = 8 << 20;
 
 pub struct OnDemand {
@@ -140,6 +142,11 @@ impl OnDemand {
         links.filter_map(|(link, target)| Some(StandIn::at(link, file_of(&target)?))).collect()
     }
 
+    /// The room that all of the files would take.
+    pub fn linked_bytes(&self) -> u64 {
+        self.files.all.read().iter().map(|file| file.size()).sum()
+    }
+
     /// Where the links lead.
     pub fn mount_point(&self) -> &Path {
         &self.files.mount
@@ -233,14 +240,8 @@ impl Linked {
     /// The job sees only an I/O error, so the cause goes to the user.
     fn read(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
         let is_passing = |error: &Error| error.storage_kind() == Some(ErrorKind::Unreachable);
-        let mut read = self.copy.read(offset, length);
-        for _ in 1..TRIES {
-            if !read.as_ref().is_err_and(is_passing) {
-                break;
-            }
-            std::thread::sleep(Duration::from_secs(1));
-            read = self.copy.read(offset, length);
-        }
+        let backoff = ConstantBuilder::new().with_delay(RETRY_PAUSE).with_max_times(RETRIES);
+        let read = (|| self.copy.read(offset, length)).retry(backoff).when(is_passing).call();
         self.reader.naming(&self.version, &self.entry.path, read).map_err(|error| {
             let next_step = match error {
                 Error::DamagedFiles { .. } => {

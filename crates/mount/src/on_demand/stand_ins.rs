@@ -24,11 +24,6 @@ impl StandIn {
         Ok(Self { place, file: file.clone(), as_made })
     }
 
-    /// The size of the stored file.
-    pub fn size(&self) -> u64 {
-        self.file.size()
-    }
-
     /// Puts the stored file in its place, unless the job has written to it or moved it.
     pub fn fill(&self, is_cancelled: &AtomicBool) -> io::Result<()> {
         let state = |found: &Metadata| (found.ino(), found.len(), found.modified().ok());

@@ -181,9 +181,10 @@ impl Tier {
             size: maybe("size").or(drives.and_then(|drives| Some(drives.size? * drives.count?))),
             write: maybe("write").unwrap_or(f64::INFINITY),
             read: maybe("read").unwrap_or(f64::INFINITY),
-            per_node: match cost.is_bucket() && !has("write") && !has("read") {
-                true => reader.number("option.bucket.rate"),
-                false => f64::INFINITY,
+            per_node: if cost.is_bucket() && !has("write") && !has("read") {
+                reader.number("option.bucket.rate")
+            } else {
+                f64::INFINITY
             },
             latency: maybe("latency").unwrap_or(0.0),
             is_local: reader.is(&key("local")),

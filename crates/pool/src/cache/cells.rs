@@ -16,8 +16,8 @@ use super::Key;
 use super::disk::touch;
 use crate::ids::Address;
 use crate::local::holds;
-use crate::read::Want;
 use crate::table::{Slot, Table};
+use crate::want::Want;
 use crate::{ChunkSet, Error, Pool, Reader, Result, ShelfId};
 
 /// A shuffled pass needs every table of its version at hand. Each slot takes 80 bytes.

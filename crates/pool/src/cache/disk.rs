@@ -91,9 +91,10 @@ impl Claim {
 
     fn may_evict(&self, victim: &Victim, now: SystemTime) -> bool {
         let idle = now.duration_since(victim.used).unwrap_or_default();
-        match self.spared.get().is_some_and(|own| own.contains(&victim.key.family)) {
-            true => idle > ABANDONED,
-            false => idle > IDLE || victim.used < self.since,
+        if self.spared.get().is_some_and(|own| own.contains(&victim.key.family)) {
+            idle > ABANDONED
+        } else {
+            idle > IDLE || victim.used < self.since
         }
     }
 }

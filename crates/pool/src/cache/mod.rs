@@ -9,38 +9,24 @@ mod cells;
 mod disk;
 mod offline;
 mod through;
+mod view;
 mod zone;
 
 use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use cells::Layouts;
 pub(crate) use cells::{CachedChunks, Cell};
 pub(crate) use disk::Key;
 use disk::{Claim, Disk, Linger};
 use lru::LruCache;
-use parking_lot::Mutex;
 use tender_codec::Hash;
+pub(crate) use view::CacheView;
+pub use view::Traffic;
 pub use zone::ChunkRequest;
 
-use crate::meta::TableCache;
-use crate::{ChunkSet, Pool, Reader, Result, ShelfId, Version, VersionId};
+use crate::{ChunkSet, Pool, Reader, Result, ShelfId, Version};
 
 const PAGES_HELD: NonZeroUsize = NonZeroUsize::new(16).expect("not zero");
-
-/// What the handles that read one version share.
-pub(crate) struct CacheView {
-    version: VersionId,
-    /// Set if what is fetched is also kept.
-    claim: Option<Claim>,
-    /// Set for a mount, where the kernel keeps its own copy of what is read.
-    pub(crate) is_mounted: AtomicBool,
-    /// Apart from a writer's, since these may have come from the cache.
-    pub(crate) tables: Mutex<TableCache>,
-    layouts: Mutex<Layouts>,
-    /// The manifest pages that were read last. A `get` of some files goes through the manifest several times.
-    pub(crate) pages: Mutex<LruCache<Hash, Vec<u8>>>,
-}
 
 /// A reader that also keeps in the cache what it fetches.
 #[derive(Clone)]
@@ -51,32 +37,6 @@ impl std::ops::Deref for CachingReader {
 
     fn deref(&self) -> &Reader {
         &self.0
-    }
-}
-
-/// Where a pool's readers have got their chunks, in decoded bytes.
-#[derive(Debug, Default)]
-pub struct Traffic {
-    cache: AtomicU64,
-    zone: AtomicU64,
-    pool: AtomicU64,
-}
-
-impl Traffic {
-    pub fn cache_bytes(&self) -> u64 {
-        self.cache.load(Relaxed)
-    }
-
-    pub(crate) fn count_cached(&self, bytes: u64) {
-        self.cache.fetch_add(bytes, Relaxed);
-    }
-
-    pub fn zone_bytes(&self) -> u64 {
-        self.zone.load(Relaxed)
-    }
-
-    pub fn pool_bytes(&self) -> u64 {
-        self.pool.load(Relaxed)
     }
 }
 

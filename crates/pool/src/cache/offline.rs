@@ -43,7 +43,9 @@ impl Pool {
         let (path, state) = (path_of(self.location(), self.options())?, self.state());
         let mut head = Hash::default();
         let _ = File::open(&path).and_then(|mut file| file.read_exact(&mut head.0));
-        (head != state.head_hash).then_some(())?;
+        if head == state.head_hash {
+            return None;
+        }
         let bytes = [vec![state.head_hash.0.to_vec().into()], pack_summary(&state)?].concat();
         let draft = path.with_extension(format!("{:x}", self.options().environment.random()));
         fs::create_dir_all(path.parent()?).ok()?;

@@ -10,8 +10,9 @@ use tender_codec::Hash;
 
 use super::cells::is_hole;
 use super::disk::{Linger, Lock, touch, write_at};
-use super::{CacheView, CachingReader, Cell, Key};
-use crate::read::{Visit, Want};
+use super::view::CacheView;
+use super::{CachingReader, Cell, Key};
+use crate::want::{Visit, Want};
 use crate::{Pointer, Reader, Result, ShelfId};
 
 /// How long to wait for another process's fetch, before fetching the same.
@@ -115,7 +116,9 @@ impl Reader {
     /// A chunk, if the cache has it. Any handle may ask.
     pub(crate) fn cached(&self, cell: &Cell, want: &Want<()>) -> Option<Vec<u8>> {
         let (file, mut bytes) = (self.disk()?.open(cell.key())?, Vec::new());
-        cell.read(&file, want, &mut bytes).then_some(())?;
+        if !cell.read(&file, want, &mut bytes) {
+            return None;
+        }
         self.traffic().cache.fetch_add(bytes.len() as u64, Relaxed);
         Some(bytes)
     }

@@ -17,7 +17,7 @@ use tender_storage::{Zone, ZoneServer};
 
 use super::Cell;
 use crate::chunk_set::Stretch;
-use crate::read::{Visit, Want};
+use crate::want::{Visit, Want};
 use crate::{ChunkSet, Error, Reader, Result, VersionId};
 
 /// A frame that holds its chunk as it is has a few bytes more.

@@ -106,9 +106,10 @@ impl FeedFile {
     fn look_ahead(&self, chunk: usize, offset: u64, length: u64) -> Guess {
         let ((start, place, ordinal), loader) = (self.chunks[chunk], &self.feed.0.loader);
         let (place, cell) = (place as usize, &self.cells[place as usize]);
-        let (space, position) = match self.is_large() {
-            true => (Space::File(self.digest), offset),
-            false => (Space::Shelf(cell.shelf()), cell.position(ordinal) + offset - start),
+        let (space, position) = if self.is_large() {
+            (Space::File(self.digest), offset)
+        } else {
+            (Space::Shelf(cell.shelf()), cell.position(ordinal) + offset - start)
         };
         let guess = (self.feed.0.streams.lock()).read(
             space,
@@ -125,9 +126,10 @@ impl FeedFile {
                 let own = self.cells[place + usize::from(!is_uncached)..].iter().cloned();
                 let beyond = loader.after(self.cells.last().unwrap_or(cell));
                 let next = own.chain(beyond.take(if across_files { cells } else { 1 })).take(cells);
-                match self.is_large() || is_uncached {
-                    true => loader.load_soon(next),
-                    false => loader.fill_later(next, cells),
+                if self.is_large() || is_uncached {
+                    loader.load_soon(next)
+                } else {
+                    loader.fill_later(next, cells)
                 }
             }
             Guess::Jump if self.is_large() && self.is_wanted_whole.swap(false, Relaxed) => {

@@ -14,8 +14,8 @@ use tender_storage::{Bytes, ErrorKind};
 use super::ahead::Reach;
 use crate::cache::{Cell, Key};
 use crate::ids::Address;
-use crate::read::Want;
 use crate::transfer::{STREAM_BYTES, THREAD_BYTES};
+use crate::want::Want;
 use crate::{CachingReader, ChunkSet, Error, Result};
 
 /// 320 MiB at the default size of a cell.
@@ -195,7 +195,9 @@ impl Loader {
         arrivals.unread_bytes = arrivals.unread_bytes.saturating_sub(used as u64);
         let is_spent = arrivals.unread_bytes == 0;
         drop(arrivals);
-        is_spent.then(|| self.loads.lock().held.pop(&load.cell.key()));
+        if is_spent {
+            self.loads.lock().held.pop(&load.cell.key());
+        }
         Ok(Some(bytes))
     }
 
@@ -212,10 +214,12 @@ impl Loader {
             }
             Ok(())
         };
-        let done = match () {
-            _ if load.holds => self.reader.read_cell(cell, wants, visit),
-            _ if is_guess && self.reader.seems_filled(cell, &wants) => Ok(()),
-            _ => self.reader.fill(cell, wants, visit).map(drop),
+        let done = if load.holds {
+            self.reader.read_cell(cell, wants, visit)
+        } else if is_guess && self.reader.seems_filled(cell, &wants) {
+            Ok(())
+        } else {
+            self.reader.fill(cell, wants, visit).map(drop)
         };
         let mut loads = self.loads.lock();
         loads.holding -= usize::from(load.holds);
@@ -224,7 +228,9 @@ impl Loader {
             (true, false) => _ = loads.held.pop(&cell.key()),
             (false, _) => _ = loads.filling.remove(&cell.key()),
         }
-        done.is_err().then(|| loads.forget_plans());
+        if done.is_err() {
+            loads.forget_plans();
+        }
         drop(loads);
         let mut arrivals = load.arrivals.lock();
         arrivals.is_over = true;
@@ -314,7 +320,9 @@ impl Loader {
                     Job::Load(load) => _ = load.begin().then(|| loader.carry_out(&load, true)),
                     Job::Fill(cell) => {
                         let load = loader.loads.lock().send_for(&cell, false);
-                        load.begin().then(|| loader.carry_out(&load, true));
+                        if load.begin() {
+                            loader.carry_out(&load, true);
+                        }
                     }
                     Job::Table(address) => _ = loader.reader.cell_of(address),
                 }

@@ -8,8 +8,9 @@ use tender_codec::{Element, Hash};
 use tender_storage::Bytes;
 
 use super::Feed;
-use crate::read::{Want, held_bytes};
+use crate::read::held_bytes;
 use crate::transfer::batches_of;
+use crate::want::Want;
 use crate::{CachingReader, ChunkRequest, ChunkSet, Error, Pool, Result};
 
 /// A smaller chunk is coded sooner than it is looked up.

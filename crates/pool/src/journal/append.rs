@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use backon::BlockingRetryable;
 use tender_storage::ErrorKind;
 
 use super::entry::{FORMAT, Features};
@@ -42,7 +43,7 @@ impl Pool {
                     if has_won? {
                         return Ok(sealed.entry.number);
                     }
-                    self.back_off(race);
+                    self.options().environment.sleep(self.pause_after(race));
                     None
                 }
                 Err(cause) => Some(cause),
@@ -119,34 +120,27 @@ impl Pool {
     }
 
     fn claim(&self, key: &str, sealed: &Sealed) -> Result<bool> {
-        let mut tries = 0;
-        loop {
-            let error = match self.store().create(key, sealed.bytes.clone()) {
-                Ok(()) => return Ok(true),
-                Err(error)
-                    if matches!(
-                        error.kind,
-                        ErrorKind::Exists | ErrorKind::Unreachable | ErrorKind::Other
-                    ) =>
-                {
-                    error
-                }
-                Err(error) => return Err(error.into()),
-            };
-            // Only what is there tells a lost race from a lost reply.
-            if let Some(found) = if_present(self.store().get(key))? {
-                return Ok(found == sealed.bytes);
+        // The outer error is one that may pass.
+        let once = || match self.store().create(key, sealed.bytes.clone()) {
+            Ok(()) => Ok::<_, Error>(Ok(true)),
+            Err(error)
+                if matches!(
+                    error.kind,
+                    ErrorKind::Exists | ErrorKind::Unreachable | ErrorKind::Other
+                ) =>
+            {
+                // Only what is there tells a lost race from a lost reply.
+                let found = if_present(self.store().get(key)).transpose().ok_or(error)?;
+                Ok(found.map(|found| found == sealed.bytes))
             }
-            tries += 1;
-            if tries == TRIES_MAX {
-                return Err(error.into());
-            }
-            self.back_off(tries);
-        }
+            Err(error) => Ok(Err(error.into())),
+        };
+        let environment = self.options().environment.clone();
+        let pauses = (1..TRIES_MAX).map(|tries| self.pause_after(tries));
+        once.retry(pauses).sleep(move |pause| environment.sleep(pause)).call()?
     }
 
-    fn back_off(&self, tries: u32) {
-        let environment = &self.options().environment;
-        environment.sleep(Duration::from_millis(environment.random() % (8 << tries.min(6))));
+    fn pause_after(&self, tries: u32) -> Duration {
+        Duration::from_millis(self.options().environment.random() % (8 << tries.min(6)))
     }
 }

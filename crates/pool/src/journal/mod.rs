@@ -3,36 +3,38 @@
 mod append;
 mod best;
 mod entry;
+mod folded;
 mod newest;
 mod origins;
 mod preconditions;
 pub(crate) mod records;
 mod rename;
+mod renaming;
 mod room;
 mod state;
 pub use best::{Metric, metrics_hint, ranked};
 pub use newest::OUTPUT;
 pub use origins::JobInput;
-pub use rename::{Renaming, was_removed_as};
+pub use rename::was_removed_as;
 mod summary;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use jiff::Timestamp;
 
 pub use entry::{Entry, Op};
 pub(crate) use entry::{JOURNAL, Sealed, key_of, number_of};
-pub use preconditions::Precondition;
+pub(crate) use folded::Folded;
 pub(crate) use preconditions::allowed;
+pub use renaming::Renaming;
 pub use room::TIDY;
 pub use state::{Held, History, OpenLease, Run, State};
 #[cfg(feature = "testing")]
 pub(crate) use summary::decode_summary;
-use summary::{Cadence, Trail};
 pub(crate) use summary::{SUMMARIES, pack_summary, unpack_summary};
 
+pub use crate::error::Precondition;
 use crate::error::if_present;
 use crate::ids::MIRROR;
 use crate::{Error, Pool, Result};
@@ -40,38 +42,6 @@ use crate::{Error, Pool, Result};
 /// A run of missing entries longer than this is taken for the journal's end, so that one stray
 /// key with a huge number cannot keep a reader busy.
 const GAP_MAX: u64 = 10_000;
-
-/// What one handle has folded so far.
-#[derive(Default)]
-pub(crate) struct Folded {
-    pub(crate) state: Arc<State>,
-    trail: Trail,
-    cadence: Cadence,
-    /// The first entry that could not be read or did not follow from the one before. Writes stop.
-    pub(crate) broken: Option<u64>,
-    /// Entries that were read from their mirror, to be put back by the next write.
-    unrepaired: Vec<Sealed>,
-}
-
-impl Folded {
-    /// Folds entry `number`, or notes that it is lost. Returns false if this breaks the journal.
-    pub(crate) fn fold(&mut self, number: u64, sealed: Option<&Sealed>) -> bool {
-        if number != self.state.head + 1 {
-            return true;
-        }
-        let state = Arc::make_mut(&mut self.state);
-        let follows = sealed.is_some_and(|sealed| sealed.entry.previous == state.head_hash);
-        match sealed.filter(|sealed| state.pool.is_empty() || sealed.entry.pool == state.pool) {
-            Some(sealed) => {
-                state.fold(sealed);
-                self.trail.push(sealed);
-                self.cadence.note(&sealed.entry);
-            }
-            None => state.head = number,
-        }
-        follows || *self.broken.get_or_insert(number) != number
-    }
-}
 
 impl Pool {
     /// Folds the entries written since this handle last looked.

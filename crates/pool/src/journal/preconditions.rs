@@ -7,43 +7,9 @@
 use std::collections::BTreeMap;
 
 use super::{Op, State};
+use crate::error::Precondition;
 use crate::table::Slot;
 use crate::{ChunkSet, Error, ObjectId, Pool, Result, Shelf, ShelfId, Version};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Precondition {
-    /// A writer pauses; a tidy closes its lease and deletes its packs; the writer names them.
-    #[error("the lease was closed")]
-    LeaseOpen,
-    /// A pack is committed, removed, and about to be deleted; a `put` that resumes finds it and names it again.
-    #[error("a pack was already named by another shelf")]
-    NamedOnce,
-    /// A writer finds a chunk already stored; its last user is removed and a tidy drops it, or archives it; the writer commits.
-    #[error("a chunk that the version shares was dropped, archived or found damaged")]
-    NeedsHeld,
-    /// A lifecycle rule deletes a pack, or a disk loses it; a writer shares its chunks, and commits.
-    /// The writer asks the store about this one, since the journal cannot know.
-    #[error("a pack that the version shares is lost")]
-    SharedIsThere,
-    /// A commit lands and its reply is lost; the capture is stored again.
-    #[error("this capture is already stored")]
-    CaptureIsNew,
-    /// A tidy finds a version due; someone undeletes it; the tidy expires it.
-    #[error("the version is no longer in the trash")]
-    StillInTrash,
-    /// A tidy finds a chunk unused; a writer commits a version that shares it; the tidy drops it.
-    #[error("a version needs a chunk that was to be dropped")]
-    Unneeded,
-    /// Two tidies read one table; the first replaces a pack and deletes it; the second's table still names it.
-    #[error("the shelf was revised by someone else")]
-    TableUnchanged,
-    /// A tidy finds that a rule lets a version go; someone tags it, or removes its successor; the tidy prunes it.
-    #[error("the rule no longer selects the version")]
-    StillSelected,
-    /// A tidy finds a chunk cold; a writer commits a version that shares it; the tidy archives it.
-    #[error("a chunk that was to be moved has been used since")]
-    StillCold,
-}
 
 pub(super) fn check(pool: &Pool, state: &State, ops: &[Op]) -> Result<()> {
     let mut checker = Checker { pool, state, added: BTreeMap::new(), needed: None };

@@ -6,8 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
+use super::renaming::{Renamed, Renaming};
 use super::{Held, History, Run, State};
 use crate::{Error, Name, Op, Pool, Result, Version, VersionId};
 
@@ -18,24 +17,6 @@ const REMOVED: &str = "~removed-";
 pub fn was_removed_as(name: &str, start: &str) -> bool {
     let rest = start.strip_suffix('/').and_then(|run| name.strip_prefix(run));
     rest.is_some_and(|rest| rest.starts_with(REMOVED))
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Renaming {
-    pub from: Name,
-    pub to: Name,
-    /// By old name, what is added to the numbers of its versions, unless that is nothing.
-    pub shifts: BTreeMap<Name, u64>,
-    /// Whether its versions also go to the trash.
-    pub is_removal: bool,
-}
-
-/// A renaming that has happened.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Renamed {
-    renaming: Renaming,
-    /// By old name, the highest number that it moved. Higher ones were stored under that name later.
-    last_numbers: BTreeMap<Name, u64>,
 }
 
 impl Renaming {

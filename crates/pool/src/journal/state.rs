@@ -14,7 +14,7 @@ use tender_codec::Hash;
 use tender_storage::AfterDelete;
 
 use super::entry::{Entry, Features, Op, Sealed};
-use super::rename::Renamed;
+use super::renaming::Renamed;
 use crate::{
     Attempt, AttemptId, Capture, Error, LeaseId, Name, Note, ObjectId, Ordinals, Ref, Report,
     Result, Selector, Shelf, ShelfId, TierPlace, Twin, Version, VersionId,

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 use tender_storage::{Bytes, ErrorKind};
 
-use super::{Entry, Folded, Op, Sealed, State};
+use super::folded::Folded;
+use super::{Entry, Op, Sealed, State};
 use crate::error::if_present;
 use crate::{Pool, Result};
 

@@ -65,7 +65,7 @@ impl Reader {
         let jobs = batches(self.chunks_of(content)?, self.options().limits.read_bytes, |want| {
             want.slot.size as usize
         });
-        let compare = |wants: Vec<crate::read::Want<(u64, _)>>| {
+        let compare = |wants: Vec<crate::want::Want<(u64, _)>>| {
             let mut buffer = Vec::new();
             let same = wants.iter().all(|want| {
                 buffer.resize(want.slot.size as usize, 0);

@@ -15,7 +15,7 @@ use super::compare::holds;
 use super::join;
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
-use crate::read::Want;
+use crate::want::Want;
 use crate::{Name, Pool, Result, ShelfId, Version, VersionId};
 
 const LISTED_MAX: usize = 256;

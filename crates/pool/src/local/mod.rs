@@ -8,6 +8,7 @@ mod mapping;
 mod partial;
 mod reserved;
 mod restore;
+mod reuse;
 mod source;
 mod staging;
 mod target;

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
-use crate::read::Want;
+use crate::want::Want;
 use crate::{Error, FileContent, PathContext, Reader, Result};
 
 /// A read waits for all that is fetched with it.

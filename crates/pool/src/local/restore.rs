@@ -216,17 +216,16 @@ impl Reader {
             .chain([self.location().clone()])
             .filter_map(|place| place.folder()?.canonicalize().ok());
         let own = Vec::from_iter(own);
-        let fault = match () {
-            _ if fs::symlink_metadata(destination).is_ok_and(|metadata| !metadata.is_dir()) => {
-                "is not a folder"
-            }
-            _ if own.iter().any(|own| destination.starts_with(own)) => "is inside the pool",
-            _ if restore.occupied == Occupied::Replace
-                && own.iter().any(|own| own.starts_with(destination)) =>
-            {
-                "holds the pool, or a tier of it"
-            }
-            _ => return Ok(()),
+        let fault = if fs::symlink_metadata(destination).is_ok_and(|metadata| !metadata.is_dir()) {
+            "is not a folder"
+        } else if own.iter().any(|own| destination.starts_with(own)) {
+            "is inside the pool"
+        } else if restore.occupied == Occupied::Replace
+            && own.iter().any(|own| own.starts_with(destination))
+        {
+            "holds the pool, or a tier of it"
+        } else {
+            return Ok(());
         };
         Err(Error::Refused(format!(
             "{} {fault}; choose another destination",

@@ -11,7 +11,7 @@ use super::join;
 use super::staging::is_staging;
 use super::target::{Target, set_modified};
 use crate::error::catch_damage;
-use crate::read::Want;
+use crate::want::Want;
 use crate::{Content, Entry, Error, Mtime, PathContext, Progress, Reader, Result};
 
 /// Copying into a file is a fifth of a restore's work, so one writer at a time keeps up with this many cores.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::page::Child;
 use super::{Content, Entry, Page, is_below, path_order, show_path};
 use crate::error::catch_damage;
-use crate::read::Want;
+use crate::want::Want;
 use crate::{Error, PageRef, Reader, Result, Version};
 
 /// Leaves lie side by side in their pack, so this many come in one request.

@@ -4,8 +4,9 @@ use std::cell::Cell;
 
 use tender_storage::Pace;
 
-use super::{Want, streamed_bytes};
+use super::streamed_bytes;
 use crate::transfer::batches;
+use crate::want::Want;
 use crate::{Reader, Result};
 
 /// Chunks are sorted by pack within a window of this many packs' worth.

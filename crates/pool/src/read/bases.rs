@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tender_codec::{Base, CHUNK_BYTES_MAX, Hash};
 
-use super::Want;
 use crate::error::catch_damage;
 use crate::ids::Address;
 use crate::table::Slot;
+use crate::want::Want;
 use crate::{Error, Reader, Result};
 
 const TOO_LARGE: &str = "its bases are too large";

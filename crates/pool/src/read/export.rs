@@ -6,11 +6,12 @@ use std::sync::Arc;
 use tender_storage::{Bytes, Store};
 
 use super::export_parts::ObjectWriter;
-use super::{Want, held_bytes};
+use super::held_bytes;
 use crate::error::catch_damage;
 use crate::journal::{JOURNAL, number_of};
 use crate::tiers::TIERS;
 use crate::transfer::{Sender, batches_of};
+use crate::want::Want;
 use crate::{
     Content, DamagedFile, Entry, Error, Occupied, Progress, Reader, Restore, Restored, Result,
     Version, show_path,

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use tender_codec::{Base, Codec};
 use tender_storage::{Asked, Bytes, ErrorKind, Store};
 
-use super::Want;
 use super::bases::Bases;
 use crate::error::catch_damage;
 use crate::ids::MIRROR;
 use crate::table::{Place, Slot};
+use crate::want::Want;
 use crate::{ObjectId, Reader, Result};
 
 /// Unwanted bytes between two frames are fetched too, up to this many: they cost less than a request.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tender_codec::{Hash, ReadAt};
 
-use super::Want;
+use crate::want::Want;
 use crate::{Error, FileContent, Reader, Result, Role};
 
 /// Enough for a parser that goes back and forth between a file's header and its end.

@@ -12,29 +12,10 @@ pub(crate) use fetch::{Fetched, open_frame};
 pub use file::StoredFile;
 
 use crate::error::catch_damage;
-use crate::ids::Address;
 use crate::manifest::FileBuilder;
-use crate::table::Slot;
 use crate::transfer::STREAM_BYTES;
+use crate::want::Want;
 use crate::{DamagedFile, Error, FileContent, Reader, Result, Role, Version};
-
-/// A chunk to read, with whatever its reader needs to know about it.
-#[derive(Debug, Clone)]
-pub(crate) struct Want<T> {
-    pub(crate) address: Address,
-    pub(crate) slot: Slot,
-    pub(crate) tag: T,
-}
-
-/// Takes a chunk that matched its hash, or the cause of its damage.
-pub(crate) type Visit<'a, T> =
-    &'a mut dyn FnMut(Want<T>, std::result::Result<&[u8], String>) -> Result<()>;
-
-impl Want<()> {
-    pub(crate) fn new(address: Address, slot: Slot) -> Self {
-        Self { address, slot, tag: () }
-    }
-}
 
 /// What a job holds while it reads chunks and passes each on: its request, and the bases of its deltas.
 pub(crate) fn streamed_bytes<'a, T: 'a>(wants: impl IntoIterator<Item = &'a Want<T>>) -> usize {

@@ -1,8 +1,9 @@
 //! Reading one file from start to end.
 
-use super::{Want, held_bytes};
+use super::held_bytes;
 use crate::manifest::follow_links;
 use crate::transfer::batches_of;
+use crate::want::Want;
 use crate::{Entry, Error, Reader, Result, Version};
 
 impl Reader {

@@ -7,8 +7,9 @@ use tender_storage::Bytes;
 
 use crate::chunk_set::Stretch;
 use crate::error::catch_damage;
-use crate::read::{Want, held_bytes, streamed_bytes};
+use crate::read::{held_bytes, streamed_bytes};
 use crate::table::{Slot, Table};
+use crate::want::Want;
 use crate::write::packer::{Rewrite, Uploads};
 use crate::{
     ChunkSet, Error, HOME_TIER, Lease, ObjectId, Op, Ordinals, Pool, Precondition, Result, Shelf,

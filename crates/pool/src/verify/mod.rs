@@ -116,9 +116,12 @@ impl Pool {
         needs: Option<&ChunkSet>,
         damage: &Damage,
     ) -> Result<()> {
-        let check_listed = |chunks: Stretch| match needs.is_none_or(|needs| needs.covers(chunks)) {
-            true => Ok(()),
-            false => Err(Error::Damaged("it uses chunks that its version does not list".into())),
+        let check_listed = |chunks: Stretch| {
+            if needs.is_none_or(|needs| needs.covers(chunks)) {
+                Ok(())
+            } else {
+                Err(Error::Damaged("it uses chunks that its version does not list".into()))
+            }
         };
         let check_sound = |address| {
             damage.get(&address).map_or(Ok(()), |cause| Err(Error::Damaged(cause.to_string())))
@@ -167,7 +170,7 @@ impl Pool {
         match self.store().put(&key, vec![sound]) {
             Ok(()) => found.repaired.push(key),
             Err(error) => found.problems.push(format!(
-                "{key} is missing or damaged, and its twin could not be copied over it: {error}"
+                "{key} is missing or damaged, and its mirror could not be copied over it: {error}"
             )),
         }
     }

@@ -8,6 +8,7 @@ use tender_codec::{CHUNK_BYTES_MAX, Element, Hash, NonFinite};
 use tender_storage::Bytes;
 
 use super::Catalogue;
+use super::chunk::Chunk;
 use super::index::Index;
 use super::packer::{OpenPack, Rewrite, Uploads};
 use super::resume::UploadLog;
@@ -15,11 +16,10 @@ use crate::chunk_set::Stretch;
 use crate::error::catch_damage;
 use crate::ids::Address;
 use crate::manifest::{FileBuilder, ManifestWriter};
-use crate::read::Want;
-use crate::table::{Kin, Slot, Table};
+use crate::table::{Slot, Table};
+use crate::want::Want;
 use crate::{
-    ChunkSet, Content, Entry, Error, Lease, Needs, PageRef, Pool, Progress, Result, Role, Shelf,
-    ShelfId,
+    ChunkSet, Content, Entry, Error, Lease, Needs, PageRef, Progress, Result, Role, Shelf, ShelfId,
 };
 
 /// A write that has filled this many shelves names them, so that its commit stays small.
@@ -27,36 +27,6 @@ const UNNAMED_SHELVES_MAX: usize = 64;
 
 /// A version lists the shelves that it needs only up to this many.
 const LISTED_SHELVES_MAX: usize = 64;
-
-/// A chunk on its way in.
-pub(super) struct Chunk {
-    pub(super) hash: Hash,
-    pub(super) size: u32,
-    pub(super) role: Role,
-    /// Left out when the index does not lack the chunk.
-    pub(super) frame: Option<Bytes>,
-    pub(super) kin: Kin,
-}
-
-impl Chunk {
-    /// Without a frame yet.
-    pub(super) fn of(bytes: &[u8], role: Role) -> Self {
-        Self {
-            hash: Hash::of(bytes),
-            size: bytes.len() as u32,
-            role,
-            frame: None,
-            kin: Kin::default(),
-        }
-    }
-}
-
-impl Pool {
-    /// A frame that needs no base.
-    pub(super) fn plain_frame(&self, bytes: &[u8], element: Element) -> Result<Bytes> {
-        Ok(self.with_codec(|codec| codec.encode(bytes, element))?.into())
-    }
-}
 
 /// A version whose objects are all durable, ready to be committed.
 pub(super) struct Built {

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use tender_codec::Codec;
 use tender_storage::Bytes;
 
-use super::builder::{Builder, Chunk};
+use super::builder::Builder;
+use super::chunk::Chunk;
 use super::index::Index;
 use super::{Deltas, Draft, WriteInput};
 use crate::chunk_set::Stretch;
-use crate::read::{Fetched, Want, held_bytes};
+use crate::read::{Fetched, held_bytes};
 use crate::table::{Kin, Slot};
 use crate::transfer::batches_of;
+use crate::want::Want;
 use crate::{
     ChunkSet, Entry, Error, History, Name, Pool, Progress, Result, Role, ShelfId, Version,
     VersionId,

@@ -82,7 +82,9 @@ impl Index {
         let add = |address, slot: &Slot| {
             let is_usable = pool.is_at_hand(address, slot)
                 && (!slot.is_delta() || deltas != Deltas::Off && pool.has_bases(slot)?);
-            is_usable.then(|| index.insert(slot.hash, address, slot.is_delta()));
+            if is_usable {
+                index.insert(slot.hash, address, slot.is_delta());
+            }
             Result::Ok(is_usable)
         };
         for version in related {

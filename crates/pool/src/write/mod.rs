@@ -1,7 +1,9 @@
 //! Storing a version: chunks to packs, packs to shelves, and one entry that commits them all.
 
 mod builder;
+mod chunk;
 mod copy;
+mod delta_setting;
 mod deltas;
 mod index;
 pub(crate) mod packer;
@@ -21,8 +23,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use builder::{Builder, Built};
+pub use delta_setting::Deltas;
 pub(crate) use deltas::Catalogue;
-pub use deltas::{Deltas, Outlook};
+pub use deltas::Outlook;
 use index::Index;
 pub use parts::{Part, Parts};
 pub use reduce::{Reduction, Rehearsal};

@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use tender_codec::{Element, Splice};
 
-use super::builder::{Builder, Built, Chunk};
+use super::builder::{Builder, Built};
+use super::chunk::Chunk;
 use super::resume::UploadLog;
-use crate::read::Want;
 use crate::transfer::batches;
+use crate::want::Want;
 use crate::{
     Checkpoint, ChunkSet, Entry, Error, FileContent, Held, Lease, Op, Pool, Precondition, Result,
     Role, State, Version,
@@ -91,15 +92,18 @@ impl Lease {
     ) -> Result<(Arc<Version>, u64)> {
         let (pool, built) =
             (self.pool(), self.unless_swept(self.build_reduced(version, reduction))?);
-        let strip = |checkpoint: Checkpoint| match reduction.is_strip {
-            true => Checkpoint {
-                resumable: false,
-                stripped: true,
-                companions: Vec::new(),
-                signposts: Vec::new(),
-                ..checkpoint
-            },
-            false => checkpoint,
+        let strip = |checkpoint: Checkpoint| {
+            if reduction.is_strip {
+                Checkpoint {
+                    resumable: false,
+                    stripped: true,
+                    companions: Vec::new(),
+                    signposts: Vec::new(),
+                    ..checkpoint
+                }
+            } else {
+                checkpoint
+            }
         };
         let mut reduced = Version {
             lease: self.id(),

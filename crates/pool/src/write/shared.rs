@@ -13,8 +13,8 @@ use super::builder::Built;
 use crate::error::{if_present, if_readable};
 use crate::examine::Marks;
 use crate::ids::Address;
-use crate::read::Want;
 use crate::table::Table;
+use crate::want::Want;
 use crate::{Error, Lease, ObjectId, Pool, Precondition, Result, Shelf, Version};
 
 /// A chunk, with the cause if a new version cannot rely on it.

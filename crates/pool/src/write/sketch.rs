@@ -12,9 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tender_codec::{CutSizes, Hash, Outline, ReadAt, Tensor};
+use tender_codec::{CutSizes, Element, Hash, Outline, ReadAt, Tensor};
 
-use super::deltas::may_have_roundings;
 use super::samples::Samples;
 use super::source::ListingDigest;
 use super::{Catalogue, Item, Source};
@@ -217,4 +216,11 @@ pub(super) fn best_matches(state: &State, fingerprints: &[u32]) -> Vec<Arc<Versi
         matches.push(best.clone());
     }
     matches
+}
+
+pub(in crate::write) fn may_have_roundings(
+    mut elements: impl Iterator<Item = Element> + Clone,
+) -> bool {
+    elements.clone().any(|element| element == Element::F32)
+        && elements.any(|element| matches!(element, Element::Bf16 | Element::F16))
 }

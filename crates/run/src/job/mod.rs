@@ -2,6 +2,7 @@
 //! Tender's terminal, streams and process group.
 
 pub(crate) mod outside;
+pub(crate) mod pause;
 pub(crate) mod plain_saves;
 pub(crate) mod probe;
 pub(crate) mod processes;
@@ -243,7 +244,7 @@ impl Job {
             let left = self.time_left(|grace| (grace / 5).min(Duration::from_secs(2)));
             if left.is_zero() {
                 if !std::mem::replace(&mut is_killing, true) {
-                    observer.warn("the grace is nearly over, so the job is killed");
+                    observer.warn("--grace is nearly up, so the job is killed");
                 }
                 self.targets(false)
                     .into_iter()
@@ -361,16 +362,17 @@ impl Job {
             return self.reap();
         }
         if lingering.began.take_if(|began| began.elapsed() > TELL_AFTER).is_some() {
-            let advice = match self.was_killed && self.signalled.is_some() {
-                true => {
-                    "; the signal ended only their parent, so send it again, and start them with `exec` next time"
-                }
-                false => "",
+            let advice = if self.was_killed && self.signalled.is_some() {
+                "; the signal ended only their parent, so send it again, and start them with `exec` next time"
+            } else {
+                ""
             };
             observer.note(&format!("waiting for what the job left running: {}{advice}", names()));
         }
         let is_idle = lingering.active.elapsed() > IDLE;
-        is_idle.then(|| observer.warn(&format!("no longer waiting for {}: it is idle", names())));
+        if is_idle {
+            observer.warn(&format!("no longer waiting for {}: it is idle", names()));
+        }
         !is_idle
     }
 }

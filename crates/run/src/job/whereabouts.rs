@@ -71,7 +71,8 @@ impl Whereabouts {
     }
 }
 
-fn job() -> Vec<u32> {
+/// The ids of the job's processes.
+pub(crate) fn job() -> Vec<u32> {
     descendants().into_iter().map(|process| process.id).filter(|&id| !is_witness(id)).collect()
 }
 

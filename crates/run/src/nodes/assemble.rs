@@ -505,7 +505,9 @@ impl<'a> Assembler<'a> {
             &parts,
             &Draft { capture, ..Draft::new(run.join(OUTPUT)?, Kind::Artifact) },
         )?;
-        (number == LAST_OUTPUT).then(|| self.observer.stored(&version));
+        if number == LAST_OUTPUT {
+            self.observer.stored(&version);
+        }
         self.outputs = outputs;
         Ok(())
     }

@@ -82,25 +82,12 @@ impl Save {
     fn untaken<'a>(&self, listing: &'a Listing) -> Vec<&'a Listed> {
         let taken: BTreeSet<_> = self.taken.iter().map(|file| &file.path).collect();
         let stale: BTreeMap<_, _> = self.stale.iter().map(|file| (&file.path, file)).collect();
-        // The link guard puts an empty file, with the stored time, in the place of a link.
-        let stands_in = |old: &Listed, now: &Listed| {
-            ON_DEMAND_INODES.contains(&old.inode) && now.stamp.modified == old.stamp.modified
-        };
         let is_new = |item: &&Listed| {
             !taken.contains(&item.path)
-                && stale.get(&item.path).is_none_or(|old| old != item && !stands_in(old, item))
+                && stale.get(&item.path).is_none_or(|old| !is_unwritten(old, item))
                 && !is_temporary(&text(item))
         };
         listing.items.iter().filter(|item| item.shape != Shape::Folder).filter(is_new).collect()
-    }
-
-    /// A shard that was fetched on demand becomes a real file when it is opened to write, and is unchanged until it is written.
-    fn follow_fetched(&mut self, listing: &Listing) {
-        for old in self.stale.iter_mut().filter(|old| ON_DEMAND_INODES.contains(&old.inode)) {
-            if let Some(now) = listing.find(&old.path).filter(|now| now.stamp == old.stamp) {
-                old.inode = now.inode;
-            }
-        }
     }
 
     /// The save that has begun to write over this one's files.
@@ -111,9 +98,18 @@ impl Save {
             .iter()
             .any(|file| file.shape == Shape::File && !is_by_product(&text(file)));
         let known = self.stale.into_iter().chain(self.taken);
-        let stale = known.filter(|file| listing.find(&file.path) == Some(file)).collect();
+        let stale = known.filter(|file| is_unchanged(file, listing)).collect();
         Self { stale, may_be_mixed, previous: self.began.or(self.previous), ..Self::default() }
     }
+}
+
+/// A link to a shard may become the real file, or an empty stand-in for it. Both have the stored time.
+fn is_unwritten(old: &Listed, now: &Listed) -> bool {
+    old == now || ON_DEMAND_INODES.contains(&old.inode) && now.stamp.modified == old.stamp.modified
+}
+
+fn is_unchanged(old: &Listed, listing: &Listing) -> bool {
+    listing.find(&old.path).is_some_and(|now| is_unwritten(old, now))
 }
 
 fn text(file: &Listed) -> String {
@@ -128,7 +124,6 @@ impl Shares<'_> {
         look: &mut Look<'_>,
     ) -> io::Result<Again> {
         let ending = look.ending;
-        save.follow_fetched(listing);
         let is_rewritten = |file: &Listed| {
             listing.find(&file.path).is_some_and(|now| now != file && now.shape == Shape::File)
         };
@@ -230,7 +225,7 @@ impl Shares<'_> {
             unchanged: save
                 .stale
                 .iter()
-                .filter(|file| file.shape == Shape::File && listing.find(&file.path) == Some(file))
+                .filter(|file| file.shape == Shape::File && is_unchanged(file, listing))
                 .map(text)
                 .collect(),
             siblings: listing

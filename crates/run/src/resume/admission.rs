@@ -135,7 +135,7 @@ pub(crate) fn warn_of_changes(
         .accelerators
         .filter(|_| old.accelerators.and(new.accelerators).is_some())
     {
-        Some(count) => format!("{} node(s) with {count} accelerator(s)", attempt.nodes),
+        Some(count) => format!("{} node(s) with {count} GPU(s)", attempt.nodes),
         None => format!("{} node(s)", attempt.nodes),
     };
     warn("world size", size(old), size(new), RESHARDING);
@@ -172,13 +172,14 @@ fn differing(old: &[String], new: &[String]) -> [String; 2] {
         .count();
     [old, new].map(|command| {
         let text = command[start.saturating_sub(1)..command.len() - end].join(" ");
-        match text.len() > SHOWN_BYTES {
-            true => format!(
+        if text.len() > SHOWN_BYTES {
+            format!(
                 "`{}…` ({:.6})",
                 &text[..text.floor_char_boundary(SHOWN_BYTES)],
                 tender_codec::Hash::of(text.as_bytes())
-            ),
-            false => format!("`{text}`"),
+            )
+        } else {
+            format!("`{text}`")
         }
     })
 }

@@ -2,8 +2,8 @@
 //!
 //! A job gets links only if it ran beside Tender when it saved. Its script may since have changed,
 //! and now start a container or change the user. The links are broken there, and DeepSpeed then
-//! trains on without its optimizer state. So the guard pauses such a process, puts real files in
-//! the links' places, and lets it go on. A trainer takes seconds to start, so the guard is first.
+//! trains on without its optimizer state. So the guard pauses the job, puts real files in the
+//! links' places, and lets it go on. A trainer takes seconds to start, so the guard is first.
 //! A process that cannot be paused finds an empty file or a whole one, and never a broken link.
 
 use std::collections::BTreeSet;
@@ -14,17 +14,20 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
 use tender_checkpoints::numbered_entries;
-use tender_mount::{MountTable, OnDemand, StandIn};
+use tender_mount::{MountTable, OnDemand};
 
+use crate::job::pause::Pause;
 use crate::job::probe::Probe;
-use crate::job::processes::{descendants, name_of, user_of};
+use crate::job::processes::{name_of, user_of};
+use crate::job::whereabouts::job;
 use crate::observer::Observer;
 
 const PAUSE_MIN: Duration = Duration::from_millis(20);
 /// The pause between looks is this many times a look's length, on a machine with many processes.
 const IDLENESS: u32 = 10;
+/// Looks are this many times rarer once something has read the checkpoint from here.
+const CALM: u32 = 10;
 /// Their containers are hidden where `/proc` shows only a user's own processes.
 const CONTAINER_CLIENTS: [&str; 3] = ["docker", "podman", "nerdctl"];
 /// A smaller process is no trainer unless it is Python, so `sudo nvidia-smi` costs no download.
@@ -38,7 +41,8 @@ pub(crate) struct LinkGuard<'a> {
     /// The machine's processes before the job started.
     earlier: BTreeSet<u32>,
     has_saved: AtomicBool,
-    is_cancelled: AtomicBool,
+    is_signalled: AtomicBool,
+    has_ended: AtomicBool,
 }
 
 impl<'a> LinkGuard<'a> {
@@ -51,7 +55,8 @@ impl<'a> LinkGuard<'a> {
             own_user: user_of("self"),
             earlier: numbered_entries("/proc").collect(),
             has_saved: false.into(),
-            is_cancelled: false.into(),
+            is_signalled: false.into(),
+            has_ended: false.into(),
         }
     }
 
@@ -60,33 +65,40 @@ impl<'a> LinkGuard<'a> {
         self.has_saved.store(true, Relaxed);
     }
 
-    /// Call it when the job ends or gets a signal, which a paused process could not act on.
-    pub(crate) fn cancel(&self) {
-        self.is_cancelled.store(true, Relaxed);
+    /// A paused job could not act on a signal, so it goes on while the rest is fetched.
+    pub(crate) fn note_signal(&self) {
+        self.is_signalled.store(true, Relaxed);
     }
 
-    /// Returns once the job has loaded its checkpoint, or has been given real files.
+    pub(crate) fn note_end(&self) {
+        self.has_ended.store(true, Relaxed);
+    }
+
+    /// Returns once the job has saved or ended, or has been given real files.
     pub(crate) fn watch(&self, probe: &Probe, observer: &dyn Observer) {
-        while !self.is_cancelled.load(Relaxed) && !self.has_saved.load(Relaxed) {
-            let began = Instant::now();
-            if !self.outsiders().is_empty() {
+        let mut is_read = false;
+        while !self.has_ended.load(Relaxed) && !self.has_saved.load(Relaxed) {
+            let (began, job) = (Instant::now(), job());
+            is_read = is_read || self.files.has_been_opened() || probe.has_restored();
+            let is_client = |id: &u32| CONTAINER_CLIENTS.contains(&name_of(*id).as_str());
+            // A client may be there for something else, so it alone never leaves a shard empty.
+            let may_start_container = !is_read && job.iter().any(is_client) && self.has_room();
+            if may_start_container || !self.outsiders(&job).is_empty() {
                 return self.give_real_files(observer);
             }
-            if self.files.has_been_opened() || probe.has_restored() {
-                return;
-            }
-            std::thread::sleep(PAUSE_MIN.max(began.elapsed() * IDLENESS));
+            let pause = PAUSE_MIN.max(began.elapsed() * IDLENESS);
+            std::thread::sleep(if is_read { pause * CALM } else { pause });
         }
     }
 
+    fn has_room(&self) -> bool {
+        tender_pool::free_bytes(&self.out).map_or(true, |free| free >= self.files.linked_bytes())
+    }
+
     /// The processes that may load the checkpoint, and cannot follow its links.
-    fn outsiders(&self) -> Vec<u32> {
-        let job = BTreeSet::from_iter(descendants().into_iter().map(|process| process.id));
+    fn outsiders(&self, job: &[u32]) -> Vec<u32> {
         let is_outsider = |id: &u32| {
             let (name, process) = (name_of(*id), id.to_string());
-            if job.contains(id) && CONTAINER_CLIENTS.contains(&name.as_str()) {
-                return true;
-            }
             if !name.starts_with("python") && resident_kib(*id) < Some(TRAINER_KIB_MIN) {
                 return false;
             }
@@ -112,46 +124,48 @@ impl<'a> LinkGuard<'a> {
     }
 
     fn give_real_files(&self, observer: &dyn Observer) {
-        let mut paused = BTreeSet::new();
-        let mut pause_outsiders = || {
-            let ids = self.outsiders().into_iter();
-            paused.extend(ids.filter(|id| signal(*id, Signal::STOP).is_ok()));
+        self.is_signalled.store(false, Relaxed);
+        let mut pause = Some(Pause::new());
+        let mut hold_job = || {
+            pause.take_if(|_| self.is_signalled.load(Relaxed));
+            if let Some(pause) = &mut pause {
+                let job = job();
+                job.iter().chain(&self.outsiders(&job)).for_each(|id| pause.add(*id));
+            }
         };
-        pause_outsiders();
+        hold_job();
         let fetched = std::thread::scope(|scope| {
             let fetching = scope.spawn(|| self.fetch(observer));
             while !fetching.is_finished() {
                 std::thread::sleep(PAUSE_MIN);
-                pause_outsiders();
+                hold_job();
             }
-            fetching.join().unwrap_or_else(|_| Err(io::Error::other("Tender has a bug")))
+            fetching
+                .join()
+                .unwrap_or_else(|_| Err(io::Error::other("fetching them ended in a panic")))
         });
         if let Err(error) = fetched
-            && !self.is_cancelled.load(Relaxed)
+            && !self.has_ended.load(Relaxed)
         {
             observer.warn(&format!(
                 "some shards are empty here, and the job will fail if it reads one: {error}"
             ));
         }
-        paused.into_iter().for_each(|id| _ = signal(id, Signal::CONT));
     }
 
     fn fetch(&self, observer: &dyn Observer) -> io::Result<()> {
         let stand_ins = self.files.replace_links()?;
+        if !self.has_room() {
+            return Err(io::Error::other(
+                "it now runs in a container or as another user, and the disk has no room for them all",
+            ));
+        }
         observer.note(&format!(
             "the job now runs in a container or as another user, so it waits while {} shards are fetched",
             stand_ins.len()
         ));
-        let bytes: u64 = stand_ins.iter().map(StandIn::size).sum();
-        if tender_pool::free_bytes(&self.out).is_ok_and(|free| free < bytes) {
-            return Err(io::Error::other("the disk has no room for them"));
-        }
-        stand_ins.iter().try_for_each(|stand_in| stand_in.fill(&self.is_cancelled))
+        stand_ins.iter().try_for_each(|stand_in| stand_in.fill(&self.has_ended))
     }
-}
-
-fn signal(id: u32, signal: Signal) -> io::Result<()> {
-    Ok(kill_process(Pid::from_raw(id as i32).ok_or(io::ErrorKind::NotFound)?, signal)?)
 }
 
 fn resident_kib(id: u32) -> Option<u64> {

@@ -147,7 +147,7 @@ impl Resume<'_> {
         let hidden = stored.len().saturating_sub(LINES_MAX);
         if hidden > 0 {
             self.observer.note(&format!(
-                "restored {hidden} earlier checkpoints, which nothing is shown to supersede"
+                "restored {hidden} earlier checkpoints, since no later one is known to replace them"
             ));
         }
         for Point { kept: Kept { version, record, .. }, is_resumable, .. } in &stored[hidden..] {

@@ -5,7 +5,6 @@ mod helpers;
 pub(crate) mod running;
 
 use std::sync::{OnceLock, mpsc};
-use std::thread::ScopedJoinHandle;
 use std::time::Instant;
 
 use running::{Begun, Running};
@@ -99,9 +98,9 @@ impl<'a> Running<'a> {
             let mut helpers = self.spawn_helpers(scope, hint);
             let serving = self.begun.resumed.lazy.iter().flat_map(|lazy| &lazy.threads);
             give_way(&self.inputs().threads.iter().chain(serving).copied().collect());
-            let guarding = self
-                .link_guard
-                .map(|guard| scope.spawn(|| guard.watch(self.probe, self.stage.observer)));
+            if let Some(guard) = self.link_guard {
+                scope.spawn(|| guard.watch(self.probe, self.stage.observer));
+            }
             let mut outside =
                 OutsideSaves::new(self.probe, &self.stage.site.out, self.stage.observer);
             let mut plain = PlainSaves::new(self.marks(), self.stage.observer);
@@ -112,14 +111,14 @@ impl<'a> Running<'a> {
             helpers.watching = watcher
                 .map(|(watcher, events)| scope.spawn(move || watcher.watch(events, hints, tell)));
             let hurry = || {
-                self.link_guard.inspect(|guard| guard.cancel());
+                self.link_guard.inspect(|guard| guard.note_signal());
                 self.storer.backlog.hurry();
                 self.snapshot_brake.tap();
                 self.upkeep_brake.tap();
             };
             let exit = self.unmask(job.wait(self.stage.observer, hurry));
             self.ended.get_or_init(Instant::now);
-            self.link_guard.inspect(|guard| guard.cancel());
+            self.link_guard.inspect(|guard| guard.note_end());
             self.inputs().withdraw();
             for overlay in self.inputs().overlays() {
                 self.stage.observer.note(&format!(
@@ -128,7 +127,6 @@ impl<'a> Running<'a> {
                 ));
             }
             let finishing = scope.spawn(move || {
-                guarding.map(ScopedJoinHandle::join);
                 let upkeep = helpers.upkeep.take();
                 let finished = self.finish(helpers, record, exit);
                 self.end_upkeep(

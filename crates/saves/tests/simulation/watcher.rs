@@ -267,10 +267,12 @@ pub(crate) fn watch(
     let (mut actions, mut now, mut changed) = (schedule.actions.iter().peekable(), 0, 0);
     loop {
         let is_waiting = !watcher.due.is_empty() || watcher.tracker.grouper.is_waiting();
-        let tick = match is_waiting {
-            true if now < changed + 7 * SECOND => now + 250,
-            true => now + 5 * SECOND,
-            false => u64::MAX,
+        let tick = if !is_waiting {
+            u64::MAX
+        } else if now < changed + 7 * SECOND {
+            now + 250
+        } else {
+            now + 5 * SECOND
         };
         // The order of a job's files is learnt from its first save, so that one must be seen before it is written over.
         let mut event =

@@ -8,10 +8,10 @@ use object_store::client::HttpConnector;
 
 use super::azure_ml::MlIdentity;
 use super::signed::{Signed, Signer};
-use super::transport::{self, Transport};
+use super::transport::Transport;
 use super::{Client, unusable, variable};
 use crate::location::Endpoint;
-use crate::{BucketUrl, ErrorKind, Result};
+use crate::{BucketUrl, ErrorKind, Result, patience};
 
 /// Each setting, with its name in a connection string and the variable that the `az` command reads.
 const SETTINGS: [(Key, &str, &str); 4] = [
@@ -74,7 +74,7 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     let store = builder
         .with_container_name(&url.bucket)
         .with_client_options(options)
-        .with_retry(transport::retry())
+        .with_retry(patience::retry())
         .with_http_connector(transport.clone())
         .build()
         .map_err(invalid)?;

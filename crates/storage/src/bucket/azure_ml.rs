@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use backon::{ExponentialBuilder, Retryable};
 use jiff::Timestamp;
 use object_store::CredentialProvider;
 use object_store::azure::AzureCredential;
@@ -10,14 +11,15 @@ use serde::Deserialize;
 use tokio::sync::Mutex;
 
 use super::signed::failed;
-use super::{transport, unusable, variable};
+use super::{unusable, variable};
 use crate::location::Endpoint;
 use crate::web::cause_of;
-use crate::{BucketUrl, ErrorKind};
+use crate::{BucketUrl, ErrorKind, patience};
 
 /// A token is asked for again halfway to its expiry, and at least this often.
 const REFRESH: Duration = Duration::from_secs(300);
-const TRIES: u32 = 4;
+const RETRIES: usize = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) struct MlIdentity {
     url: BucketUrl,
@@ -54,7 +56,7 @@ impl MlIdentity {
                 ("resource", "https://storage.azure.com"),
             ])
             .extend_pairs(identity.map(|id| ("clientid", id)));
-        let client = reqwest::Client::builder().no_proxy().timeout(transport::silence());
+        let client = reqwest::Client::builder().no_proxy().timeout(patience::silence());
         let client =
             client.redirect(reqwest::redirect::Policy::none()).build().map_err(cause_of)?;
         let reply =
@@ -92,14 +94,8 @@ impl CredentialProvider for MlIdentity {
         if let Some((token, _)) = held.as_ref().filter(|(_, until)| Instant::now() < *until) {
             return Ok(token.clone());
         }
-        let mut issued = self.ask().await;
-        for tries in 1..TRIES {
-            if issued.is_ok() {
-                break;
-            }
-            tokio::time::sleep(Duration::from_millis(100 << tries)).await;
-            issued = self.ask().await;
-        }
+        let backoff = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES);
+        let issued = (|| self.ask()).retry(backoff).await;
         let issued = issued.map_err(|cause| {
             let cause = format!(
                 "Azure ML gave no token at MSI_ENDPOINT: {cause}; check the compute's identity"

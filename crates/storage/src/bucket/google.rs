@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 
 use super::login::{fault_of_token_file, reason_of};
 use super::signed::{Signed, Signer, failed};
-use super::transport::{self, Transport};
+use super::transport::Transport;
 use super::{Client, unusable, variable};
 use crate::location::Endpoint;
-use crate::{BucketUrl, Error, ErrorKind, Result};
+use crate::{BucketUrl, Error, ErrorKind, Result, patience};
 
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const NONE_FOUND: &str = "no credentials were found; set GOOGLE_APPLICATION_CREDENTIALS or GOOGLE_OAUTH_ACCESS_TOKEN; for a public bucket, add ?anonymous=true";
@@ -41,7 +41,7 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
         .with_credentials(Arc::new(Tokens { url: url.clone(), login, source: Mutex::default() }))
         .with_skip_signature(is_anonymous)
         .with_client_options(options.clone())
-        .with_retry(transport::retry())
+        .with_retry(patience::retry())
         .with_http_connector(transport.clone())
         .build()
         .map_err(invalid)?;
@@ -130,7 +130,7 @@ impl Tokens {
                 }
             }
         };
-        let error = match tokio::time::timeout(transport::silence(), source.access_token()).await {
+        let error = match tokio::time::timeout(patience::silence(), source.access_token()).await {
             Ok(Ok(token)) => return Ok(token.token),
             Ok(Err(error)) => self.refusal(&error),
             Err(late) => self.refusal(&late),

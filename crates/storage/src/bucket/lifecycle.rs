@@ -50,9 +50,10 @@ impl Expiry<'_> {
                 None => rules.push(own),
             }
         }
-        match rules.len() <= most {
-            true => Ok(json!({list: rules})),
-            false => Err(format!("that would make {} rules, and {name} takes {most}", rules.len())),
+        if rules.len() <= most {
+            Ok(json!({list: rules}))
+        } else {
+            Err(format!("that would make {} rules, and {name} takes {most}", rules.len()))
         }
     }
 
@@ -147,12 +148,11 @@ fn from_xml(xml: &str) -> Result<Value, quick_xml::Error> {
                 let is_listed = ["Rule", "Transition", "NoncurrentVersionTransition"]
                     .contains(&&*name)
                     || name == "Tag" && parent == "And";
-                match is_listed {
-                    true => {
-                        let list = siblings.entry(name + "s").or_insert_with(|| json!([]));
-                        list.as_array_mut().into_iter().for_each(|list| list.push(value.clone()));
-                    }
-                    false => _ = siblings.insert(name, value),
+                if is_listed {
+                    let list = siblings.entry(name + "s").or_insert_with(|| json!([]));
+                    list.as_array_mut().into_iter().for_each(|list| list.push(value.clone()));
+                } else {
+                    _ = siblings.insert(name, value);
                 }
             }
             Event::Eof => break,

@@ -45,7 +45,6 @@ pub use lifecycle::Expiry;
 pub(crate) use origin::Objects;
 use signed::{Signed, Signer};
 use transport::Transport;
-pub(crate) use transport::{retry_patience, silence};
 
 pub(crate) struct Bucket {
     location: Location,

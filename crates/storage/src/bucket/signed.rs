@@ -1,13 +1,16 @@
 //! The requests that `object_store` does not make, signed with its credentials and retried as its own are.
 
+use backon::Retryable;
 use bytes::Bytes;
 use http::{Request, Response};
-use object_store::RetryConfig;
 use object_store::azure::{AzureAuthorizer, AzureCredential, MicrosoftAzure};
 use object_store::client::{HttpClient, HttpError};
 use object_store::gcp::GoogleCloudStorage;
 use object_store::path::Path;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::transport::may_pass;
+use crate::patience;
 
 /// What a signature leaves as it is in a path.
 const ESCAPED: &AsciiSet =
@@ -53,20 +56,15 @@ impl Signed {
         &self,
         request: http::Result<Request<Bytes>>,
     ) -> object_store::Result<Response<Bytes>> {
-        let (request, RetryConfig { backoff, max_retries, .. }) =
-            (request.map_err(failed)?, super::transport::retry());
-        let (mut reply, mut pause) = (self.send_once(&request).await?, backoff.init_backoff);
-        for _ in 0..max_retries {
-            if reply.as_ref().is_ok_and(|reply| !super::transport::may_pass(reply)) {
-                break;
+        let request = request.map_err(failed)?;
+        // An outcome that another try may better is the `Err`.
+        let once = || async {
+            match self.send_once(&request).await {
+                Ok(reply) if reply.as_ref().map_or(true, may_pass) => Err(reply),
+                settled => Ok(settled),
             }
-            tokio::time::sleep(pause).await;
-            (reply, pause) = (
-                self.send_once(&request).await?,
-                pause.mul_f64(backoff.base).min(backoff.max_backoff),
-            );
-        }
-        reply.map_err(failed)
+        };
+        once.retry(patience::backoff()).await.unwrap_or_else(Ok)?.map_err(failed)
     }
 
     /// The inner error is one that may pass.

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
-use http::header::{ETAG, RANGE};
+use http::header::{CONTENT_LENGTH, ETAG, RANGE};
 use http::{Method, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use object_store::GetOptions;
 use object_store::client::{HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody};
 
-use super::transport::{length_of, silence};
 use crate::link::{InFlight, Link, Way, bandwidth};
+use crate::patience::silence;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
 const REPEATS_MAX: u32 = 2;
@@ -157,4 +157,8 @@ pub(super) fn load_of(request: &HttpRequest) -> Option<(Way, u64)> {
         }
         _ => None,
     }
+}
+
+pub(super) fn length_of(reply: &HttpResponse) -> u64 {
+    reply.headers().get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0)
 }

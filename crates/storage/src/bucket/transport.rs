@@ -1,27 +1,25 @@
 //! The HTTP layer under every provider: time-outs, retries and the count of requests.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
-use http::header::CONTENT_LENGTH;
 use http::{Method, Response, StatusCode};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
     ReqwestConnector,
 };
-use object_store::{BackoffConfig, Certificate, ClientOptions, RetryConfig};
+use object_store::{Certificate, ClientOptions};
 use parking_lot::Mutex;
 
 use super::explain::code_in;
-use super::{stragglers, upload, variable};
+use super::stragglers::length_of;
+use super::{stragglers, upload};
 use crate::Requests;
 use crate::link::{Link, Way};
 use crate::location::Endpoint;
+use crate::patience::silence;
 use crate::web::{Authorities, is_distrust};
-
-const RETRY_SECONDS: u64 = 20;
-const SILENCE_SECONDS: u64 = 30;
 
 #[derive(Debug, Clone)]
 pub(super) struct Transport {
@@ -49,32 +47,6 @@ impl Transport {
 
     pub(super) fn requests(&self) -> Requests {
         *self.requests.lock()
-    }
-}
-
-fn seconds(name: &str, default: u64) -> Duration {
-    Duration::from_secs(
-        variable(name).and_then(|value| value.parse::<u32>().ok()).map_or(default, u64::from),
-    )
-}
-
-pub(crate) fn retry_patience() -> Duration {
-    seconds("TENDER_RETRY_SECONDS", RETRY_SECONDS)
-}
-
-pub(crate) fn silence() -> Duration {
-    seconds("TENDER_TIMEOUT_SECONDS", SILENCE_SECONDS).max(Duration::from_secs(1))
-}
-
-/// Throttling, server errors, time-outs and cut bodies are retried, with jittered backoff.
-pub(super) fn retry() -> RetryConfig {
-    let patience = retry_patience();
-    let max_backoff = (patience / 5).clamp(Duration::from_millis(200), Duration::from_secs(10));
-    RetryConfig {
-        backoff: BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff, base: 3.0 },
-        // Quick failures use up this count in about `patience`. The deadline leaves room to retry a time-out.
-        max_retries: 4 + (patience.as_secs_f64() / max_backoff.as_secs_f64() * 1.5) as usize,
-        retry_timeout: patience + silence() * 2,
     }
 }
 
@@ -242,10 +214,6 @@ impl HttpService for Service {
         requests.read_bytes = requests.read_bytes.saturating_add(length);
         Ok(response)
     }
-}
-
-pub(super) fn length_of(reply: &HttpResponse) -> u64 {
-    reply.headers().get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0)
 }
 
 /// S3 answers a body that stalls with a 400, where others send the 408 that clients retry.

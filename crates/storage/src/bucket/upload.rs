@@ -10,8 +10,8 @@ use http_body_util::BodyExt;
 use object_store::client::{HttpError, HttpErrorKind, HttpRequest};
 use parking_lot::Mutex;
 
-use super::transport::silence;
 use crate::link::bandwidth;
+use crate::patience::silence;
 use crate::web::Authorities;
 
 /// A body of this size is large, and progress is noted after each piece of this size.

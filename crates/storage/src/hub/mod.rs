@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use address::HubUrl;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use requests::{Attempt, Session, header};
+use requests::{Session, header};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::Url;
@@ -93,8 +93,8 @@ fn json<T: DeserializeOwned>(
         let next = next.and_then(|link| reply.url().join(link.split(['<', '>']).nth(1)?).ok());
         let mut body = Vec::new();
         match reply.take(LISTING_BYTES_MAX).read_to_end(&mut body) {
-            Ok(_) => Attempt::Done((body, next)),
-            Err(error) => Attempt::Again(error.to_string()),
+            Ok(_) => Ok((body, next)),
+            Err(error) => Err(error.to_string()),
         }
     })?;
     let strange = |error| {
@@ -138,9 +138,9 @@ impl Origin for Repository {
                 };
                 let (place, mut body) = (reply.url().clone(), Vec::with_capacity(length as usize));
                 match is_right.then(|| Limited(reply).take(length).read_to_end(&mut body)) {
-                    None => Attempt::Done(None),
-                    Some(Ok(count)) if count as u64 == length => Attempt::Done(Some((place, body))),
-                    Some(_) => Attempt::Again("the reply broke off".into()),
+                    None => Ok(None),
+                    Some(Ok(count)) if count as u64 == length => Ok(Some((place, body))),
+                    Some(_) => Err("the reply broke off".into()),
                 }
             })
         };

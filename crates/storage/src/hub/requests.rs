@@ -5,19 +5,20 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use backon::BlockingRetryable;
 use parking_lot::Mutex;
 use reqwest::blocking::{Client, Response};
 use url::Url;
 
-use crate::bucket::{retry_patience, variable};
+use crate::bucket::variable;
 use crate::location::Endpoint;
-use crate::{Error, ErrorKind, Result, web};
+use crate::{Error, ErrorKind, Result, patience, web};
 
 const ENDPOINT: &str = "https://huggingface.co";
 const REDIRECTS_MAX: usize = 10;
 /// The Hub counts requests in windows of five minutes.
 const LIMIT_WAIT_MAX: u64 = 360;
-const EXPIRY_PATIENCE: Duration = Duration::from_secs(3);
+const EXPIRIES_MAX: u32 = 4;
 const LIMIT_WAITS_MAX: u32 = 8;
 
 pub(super) struct Session {
@@ -27,11 +28,6 @@ pub(super) struct Session {
     /// No thread asks before this.
     limited_until: Mutex<Instant>,
     warn: Box<dyn Fn(&str) + Send + Sync>,
-}
-
-pub(super) enum Attempt<T> {
-    Done(T),
-    Again(String),
 }
 
 pub(super) fn header<'a>(reply: &'a Response, name: &str) -> Option<&'a str> {
@@ -72,48 +68,39 @@ impl Session {
         address
     }
 
-    /// Asks until `take` has what it needs from a successful reply.
+    /// Asks until `take` has what it needs from a successful reply. Its error says what was lacking.
     pub(super) fn get<T>(
         &self,
         address: &Url,
         range: Option<&Range<u64>>,
         name: &str,
-        take: impl Fn(Response) -> Attempt<T>,
+        take: impl Fn(Response) -> std::result::Result<T, String>,
     ) -> Result<T> {
-        let (mut waits, mut pause, mut paused) = (0, Duration::from_millis(100), Duration::ZERO);
-        loop {
+        let (mut waits, mut expiries) = (0, 0);
+        // The outer error is a cause that may pass.
+        let once = || loop {
             let until = *self.limited_until.lock();
             std::thread::sleep(until.saturating_duration_since(Instant::now()));
-            let cause = match self.follow(address, range) {
-                Ok(reply) if reply.status().is_success() => match take(reply) {
-                    Attempt::Done(taken) => return Ok(taken),
-                    Attempt::Again(cause) => cause,
-                },
-                Ok(reply) if reply.status() == 429 && waits < LIMIT_WAITS_MAX => {
-                    self.hold_off(seconds_to_wait(&reply).unwrap_or(1 << waits));
-                    waits += 1;
-                    continue;
-                }
-                // The link that the Hub has just given may expire before it is followed.
-                Ok(reply)
-                    if reply.status() == 403
-                        && reply.url() != address
-                        && !self.is_own(reply.url())
-                        && paused < EXPIRY_PATIENCE =>
-                {
-                    reply.status().to_string()
-                }
-                Ok(reply) if reply.status().is_server_error() => reply.status().to_string(),
-                Ok(reply) => return Err(self.explain(&reply, name)),
-                Err(cause) => cause,
-            };
-            if paused >= retry_patience() {
-                let cause = format!("{self} still fails after retries: {cause}");
-                return Err(Error::new(ErrorKind::Unreachable, name, cause));
+            let reply = self.follow(address, range)?;
+            let status = reply.status();
+            // The link that the Hub has just given may expire before it is followed.
+            let has_expired = status == 403 && reply.url() != address && !self.is_own(reply.url());
+            expiries += u32::from(has_expired);
+            if status.is_success() {
+                return take(reply).map(Ok);
+            } else if status == 429 && waits < LIMIT_WAITS_MAX {
+                self.hold_off(seconds_to_wait(&reply).unwrap_or(1 << waits));
+                waits += 1;
+            } else if status.is_server_error() || has_expired && expiries <= EXPIRIES_MAX {
+                return Err(status.to_string());
+            } else {
+                return Ok(Err(self.explain(&reply, name)));
             }
-            std::thread::sleep(pause);
-            (paused, pause) = (paused + pause, pause * 2);
-        }
+        };
+        once.retry(patience::backoff()).call().map_err(|cause| {
+            let cause = format!("{self} still fails after retries: {cause}");
+            Error::new(ErrorKind::Unreachable, name, cause)
+        })?
     }
 
     fn is_own(&self, address: &Url) -> bool {

@@ -110,9 +110,12 @@ impl Scale {
         let decimals = decimals_of(step);
         // Cents are written with two digits.
         let decimals = if (before, unit, decimals) == ("$", "", 1) { 2 } else { decimals };
-        (step * size, move |at: f64| match at > 0.0 {
-            true => format!("{before}{:.decimals$}{unit}", at / size),
-            false => format!("{before}0"),
+        (step * size, move |at: f64| {
+            if at > 0.0 {
+                format!("{before}{:.decimals$}{unit}", at / size)
+            } else {
+                format!("{before}0")
+            }
         })
     }
 }

@@ -3,7 +3,6 @@
 //! `du` gives a folder the sum of its contents, and `find` its own few bytes. `du` also counts in
 //! blocks unless it is told otherwise, so its sizes are taken for bytes only where the rows show that.
 
-use super::reading::depth_of;
 use crate::tree::{Builder, FolderRow};
 
 /// A folder's own size in bytes, on most file systems.
@@ -99,4 +98,8 @@ pub(super) fn is_total(name: &[u8], is_sum: bool, may_be_du: bool) -> bool {
     // A file may be called `total`.
     has_word && (is_sum || may_be_du || name != b"total")
         || is_sum && ["", "sum", "summe", "all", "overall"].contains(&&*lower)
+}
+
+pub(super) fn depth_of(path: &[u8]) -> usize {
+    path.strip_suffix(b"/").unwrap_or(path).iter().filter(|byte| **byte == b'/').count()
 }

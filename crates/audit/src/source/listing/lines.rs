@@ -7,8 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use regex::bytes::{CaptureLocations, Regex};
 
 use super::columns::{Columns, Field};
+use super::folders::depth_of;
 use super::formats::{DU, FIND, FIND_LS, FORMATS, Format, NO_ROW, PREFIX, SPACED, WORDS};
-use super::reading::{Reading, depth_of};
+use super::reading::Reading;
 use crate::saved::{Text, quoted};
 
 pub(super) struct Reader {

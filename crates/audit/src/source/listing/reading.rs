@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tender_storage::Provider;
 
 use super::Dates;
-use super::folders::Folders;
+use super::folders::{Folders, depth_of};
 use super::formats::FIND;
 use crate::source::Intake;
 use crate::tree::Row;
@@ -49,10 +49,6 @@ pub(super) struct Counts {
     reported_bytes: u64,
 }
 
-pub(super) fn depth_of(path: &[u8]) -> usize {
-    path.strip_suffix(b"/").unwrap_or(path).iter().filter(|byte| **byte == b'/').count()
-}
-
 impl Reading<'_, '_> {
     pub(super) fn of(
         label: &str,
@@ -88,7 +84,7 @@ impl Reading<'_, '_> {
             let is_in_doubt = if counts.may_be_du {
                 !folders.are_in_bytes()
             } else {
-                folders.has_large_sums() && folders.are_in_kibibytes()
+                folders.has_sums() && folders.are_in_kibibytes()
             };
             ensure!(
                 !is_in_doubt || unit.is_some() || counts.has_rounded_sizes,

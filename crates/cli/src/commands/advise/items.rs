@@ -1,27 +1,12 @@
-//! Findings on storage and on runs, as one ranked list.
+//! One piece of advice, on storage or on a run.
 
-use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use tender_cost::{Loss, Money};
+use tender_lifecycle::Finding;
 
-use jiff::SignedDuration;
-use tender_cost::{Loss, Money, losses, without_overlap};
-use tender_lifecycle::{Advice, Books, Finding};
-use tender_pool::Version;
-
-use super::wording;
 use crate::terminal::units;
 
-pub(crate) struct Advised {
-    /// The greatest first.
-    pub(crate) items: Vec<Item>,
-    pub(crate) advice: Advice,
-    /// With no overlap counted twice: of storage in the year to come, and of compute in the last.
-    pub(crate) saving: Money,
-    pub(crate) lost: Money,
-}
-
 #[derive(Clone, Copy)]
-enum About<'a> {
+pub(super) enum About<'a> {
     Storage(&'a Finding),
     Time(&'a Loss),
 }
@@ -53,62 +38,12 @@ impl Item {
         match (self.usd.map(units::money), &self.run) {
             (Some(usd), None) => format!("saves {usd} over the next 12 months"),
             (Some(usd), Some(_)) => format!("would have saved at most {usd}"),
-            (None, _) => "its accelerators have no price".into(),
+            (None, _) => "its GPUs have no price".into(),
         }
     }
 
     pub(crate) fn code(&self) -> impl Iterator<Item = &str> {
         let rule = self.rule.iter().flat_map(|rule| rule.lines());
         rule.chain(self.commands.iter().map(String::as_str))
-    }
-}
-
-impl Advised {
-    /// For what some accounts pay for, or for the whole pool.
-    pub(crate) fn of(
-        books: &Books<'_>,
-        unread_for: SignedDuration,
-        payers: Option<&BTreeSet<u32>>,
-    ) -> tender_pool::Result<Self> {
-        let usage = &books.ledger.usage;
-        let accounts = || payers.into_iter().flatten().map(|at| &usage.accounts[*at as usize]);
-        let names = BTreeSet::from_iter(accounts().map(|account| usage.payer_name(account)));
-        let is_chosen = |version: &Version| {
-            let name = version.capture.as_ref().map_or(&version.name, |own| &own.run);
-            payers.is_none() || names.contains(name.as_str())
-        };
-        let (advice, mut losses) =
-            (books.advise(unread_for, &is_chosen)?, losses(&books.accounts()));
-        losses.retain(|loss| {
-            payers.is_none() || names.contains(&*usage.runs[loss.run as usize].name)
-        });
-        let mut all = Vec::from_iter(
-            advice.findings.iter().map(About::Storage).chain(losses.iter().map(About::Time)),
-        );
-        all.sort_by_key(|about| match about {
-            About::Storage(finding) => Reverse((Some(finding.usd), 0)),
-            About::Time(loss) => Reverse((loss.usd, loss.seconds as u64)),
-        });
-        let item = |(at, about): (usize, &About<'_>)| {
-            let overlaps = |(other_at, other): &(usize, &About<'_>)| match (about, other) {
-                _ if *other_at == at => false,
-                (About::Storage(own), About::Storage(other)) => own.overlaps(other),
-                (About::Time(own), About::Time(other)) => own.overlaps(other),
-                _ => false,
-            };
-            let worded = match about {
-                About::Storage(finding) => wording::of_finding(finding, unread_for),
-                About::Time(loss) => {
-                    wording::of_loss(loss, &books.ledger.usage.runs[loss.run as usize].name)
-                }
-            };
-            Item {
-                overlaps: all.iter().enumerate().filter(overlaps).map(|(at, _)| at + 1).collect(),
-                ..worded
-            }
-        };
-        let items = Vec::from_iter(all.iter().enumerate().map(item));
-        let (saving, lost) = (advice.projected_usd - advice.advised_usd, without_overlap(&losses));
-        Ok(Self { items, advice, saving, lost })
     }
 }

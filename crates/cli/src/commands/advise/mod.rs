@@ -1,9 +1,11 @@
 mod items;
+mod ranking;
 mod wording;
 
 use anyhow::Result;
-pub(super) use items::{Advised, Item};
+pub(super) use items::Item;
 use jiff::SignedDuration;
+pub(super) use ranking::Advised;
 use serde_json::{Value, json};
 use tender_cost::Money;
 use tender_lifecycle::Books;

@@ -117,7 +117,7 @@ pub(crate) fn of_loss(loss: &Loss, run: &str) -> Item {
                     "staging",
                     "link from the pool",
                     "hours",
-                    "give the job FUSE, so that --data is mounted, or run `tender warm REF` before it has accelerators",
+                    "give the job FUSE, so that --data is mounted, or run `tender warm REF` before it has GPUs",
                 ),
                 Cause::Drain => (
                     "its last uploads",

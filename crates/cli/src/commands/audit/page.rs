@@ -52,12 +52,12 @@ pub(super) fn of(report: &Report<'_>, top: usize) -> Page {
 
 fn figures(Report { survey, totals, findings, estimate, .. }: &Report<'_>) -> Vec<Figure> {
     let (all, waste) = (&totals.all, findings.sum());
-    let basis = match survey.has_assumed_price() {
-        _ if all.unpriced_bytes > 0 => {
-            format!("{} has no known price", units::bytes(all.unpriced_bytes))
-        }
-        true => "at an assumed price".into(),
-        false => "at the prices below".into(),
+    let basis = if all.unpriced_bytes > 0 {
+        format!("{} has no known price", units::bytes(all.unpriced_bytes))
+    } else if survey.has_assumed_price() {
+        "at an assumed price".into()
+    } else {
+        "at the prices below".into()
     };
     let (pooled, of) = match estimate {
         Ok(own) => (

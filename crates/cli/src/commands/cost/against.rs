@@ -101,7 +101,7 @@ fn rows(plan: &Value, run: &Measured<'_>) -> Vec<Row> {
         ),
         row(
             "idle_usd",
-            "Idle accelerators",
+            "Idle GPUs",
             units::dollars,
             usd("idle_usd"),
             number(bill.usd_of(Component::IdleAccelerators)),

@@ -137,22 +137,34 @@ pub(crate) fn remarks(books: &Books<'_>, run: &RunUsage, bill: &Bill) -> Vec<Str
     );
     let compute = match (bill.compute_usd, last.and_then(|last| books.prices.accelerator(last))) {
         (Some(usd), Some(price)) => {
-            let source = price.listed_by.map(|provider| format!(", the list price at {provider}")).unwrap_or_default();
+            let source = price
+                .listed_by
+                .map(|provider| format!(", the list price at {provider}"))
+                .unwrap_or_default();
             let share = |part: Option<Money>| Some(units::percent(part?.share_of(usd)?));
-            let [storage, idle] = [Some(bill.storage_usd()), bill.usd_of(Component::IdleAccelerators)].map(share);
+            let [storage, idle] =
+                [Some(bill.storage_usd()), bill.usd_of(Component::IdleAccelerators)].map(share);
             Some(format!(
                 "Compute cost {} ({count} × {} at {} an hour{source}).{}{}",
                 units::money(usd),
                 model.unwrap_or("accelerator"),
                 units::usd(price.usd),
-                storage.map(|share| format!(" Storage so far is {share} of that.")).unwrap_or_default(),
-                idle.map(|share| format!(" The waiting is {share}, and is paid as part of it.")).unwrap_or_default(),
+                storage
+                    .map(|share| format!(" Storage so far is {share} of that."))
+                    .unwrap_or_default(),
+                idle.map(|share| format!(" The waiting is {share}, and is paid as part of it."))
+                    .unwrap_or_default(),
             ))
         }
         (Some(_), None) => None,
         _ => Some(match model {
-            Some(model) => format!("{model} has no price; give `tender run` --gpu-price, or set usd_per_hour in [compute]."),
-            None => "No accelerator was found; give `tender run` --gpus and --gpu-price to price the waits.".into(),
+            Some(model) => format!(
+                "{model} has no price; give `tender run` --gpu-price, or set usd_per_hour in [compute]."
+            ),
+            None => {
+                "No GPU was found; give `tender run` --gpus and --gpu-price to price the waits."
+                    .into()
+            }
         }),
     };
     let plain = bill.plain;

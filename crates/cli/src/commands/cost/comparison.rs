@@ -69,7 +69,7 @@ pub(super) fn render(
                     "is whole".into()
                 };
                 let idle = total.idle_usd.map(|usd| {
-                    format!(", in which accelerators lost at most {} to storage", units::money(usd))
+                    format!(", in which GPUs lost at most {} to storage", units::money(usd))
                 });
                 format!("{period} {part}{}.\n", idle.unwrap_or_default())
             };

@@ -1,6 +1,6 @@
 //! Charges in FOCUS 1.4's Cost and Usage dataset.
 //!
-//! Idle accelerators and forecasts are left out: with them the file would sum to more than the invoices.
+//! Idle GPUs and forecasts are left out: with them the file would sum to more than the invoices.
 
 use std::ops::Range;
 

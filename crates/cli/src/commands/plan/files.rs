@@ -48,20 +48,20 @@ fn shape_of(path: &Path) -> Result<Shape> {
             _ => config(path),
         };
     }
-    let files = match path.join(INDEX).exists() {
-        true => shards_in(&path.join(INDEX))?,
-        false if path.join("model.safetensors").exists() => vec![path.join("model.safetensors")],
-        false => {
-            let names = std::fs::read_dir(path).at(path)?.flatten().map(|entry| entry.path());
-            let is_hidden = |file: &PathBuf| {
-                file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-            };
-            names
-                .filter(|file| {
-                    file.extension().is_some_and(|end| end == "safetensors") && !is_hidden(file)
-                })
-                .collect()
-        }
+    let files = if path.join(INDEX).exists() {
+        shards_in(&path.join(INDEX))?
+    } else if path.join("model.safetensors").exists() {
+        vec![path.join("model.safetensors")]
+    } else {
+        let names = std::fs::read_dir(path).at(path)?.flatten().map(|entry| entry.path());
+        let is_hidden = |file: &PathBuf| {
+            file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+        };
+        names
+            .filter(|file| {
+                file.extension().is_some_and(|end| end == "safetensors") && !is_hidden(file)
+            })
+            .collect()
     };
     match (described.exists().then(|| config(&described)), files.is_empty()) {
         (None, true) => bail!("{} has no config.json and no safetensors file", path.display()),

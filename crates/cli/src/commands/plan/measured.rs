@@ -126,14 +126,12 @@ impl<'a> Measured<'a> {
             .pool
             .list_price()
             .map(|listed| listed.name.into()));
-        match tier.usd_per_tb_month.is_some()
+        if tier.usd_per_tb_month.is_some()
             || name.as_deref().is_some_and(|name| settings.prices.contains_key(name))
         {
-            true => (
-                "tier.home.usd_per_tb_month",
-                Some(home.price.per_tb_month().round_dp(6).to_string()),
-            ),
-            false => ("tier.home.price", name),
+            ("tier.home.usd_per_tb_month", Some(home.price.per_tb_month().round_dp(6).to_string()))
+        } else {
+            ("tier.home.price", name)
         }
     }
 }

@@ -46,13 +46,13 @@ pub(crate) struct Scenario {
     /// Tokens to train on, such as 1.5T
     #[arg(long, value_name = "COUNT", allow_hyphen_values = true)]
     tokens: Option<String>,
-    /// Accelerators, such as 64xH100
+    /// GPUs, such as 64xH100
     #[arg(long, value_name = "N[xMODEL]", allow_hyphen_values = true)]
     gpus: Option<String>,
     /// Their model, if --gpus does not say [default: H100]
     #[arg(long, value_name = "MODEL")]
     gpu_type: Option<String>,
-    /// Dollars for one accelerator for one hour [default: the list price]
+    /// Dollars for one GPU for one hour [default: the list price]
     #[arg(long, value_name = "USD", allow_hyphen_values = true)]
     gpu_price: Option<String>,
     /// Time spent computing, such as '3 weeks' [default: from the tokens]
@@ -248,10 +248,7 @@ impl Plan {
                 file.display()
             ));
         }
-        match context.json {
-            true => terminal::json(&plan),
-            false => terminal::print(&text::render(&plan)),
-        }
+        if context.json { terminal::json(&plan) } else { terminal::print(&text::render(&plan)) }
     }
 }
 

@@ -68,7 +68,7 @@ fn figures(plan: &Plan) -> Vec<Figure> {
             format!("for {time}"),
         ),
         figure(
-            "Idle accelerators",
+            "Idle GPUs",
             budget.idle_usd,
             "/budget/idle_usd",
             units::dollars,
@@ -115,11 +115,7 @@ fn options(plan: &Plan) -> Block {
         shown: units::dollars(option.total_usd),
         href: None,
     });
-    Block::Bars(Bars {
-        title: None,
-        parts: vec!["Storage", "Idle accelerators"],
-        bars: bars.collect(),
-    })
+    Block::Bars(Bars { title: None, parts: vec!["Storage", "Idle GPUs"], bars: bars.collect() })
 }
 
 fn budget(plan: &Plan) -> Block {

@@ -136,9 +136,7 @@ pub(super) fn plan_summary(plan: &Plan) -> Vec<String> {
     ));
     let idle = budget.idle_usd.map(|usd| with(usd, "/budget/idle_usd", units::dollars));
     lines.extend(
-        idle.map(|usd| {
-            format!("Saves, slow reads and lost work leave accelerators idle for {usd}.")
-        }),
+        idle.map(|usd| format!("Saves, slow reads and lost work leave GPUs idle for {usd}.")),
     );
     lines.extend(comparison(plan));
     lines
@@ -290,11 +288,8 @@ pub(super) fn serving_remark(serving: &tender_plan::Serving) -> String {
     let cache = serving
         .kv_bytes_per_replica
         .map_or("an unknown size; give the model's config.json".into(), units::bytes);
-    let fit = if serving.fits == Some(false) {
-        " That is more than a replica's accelerators hold."
-    } else {
-        ""
-    };
+    let fit =
+        if serving.fits == Some(false) { " That is more than a replica's GPUs hold." } else { "" };
     let (replicas, zones) =
         (units::count(serving.replicas, "replica"), units::count(serving.zones, "zone"));
     format!(

@@ -32,11 +32,14 @@ pub(super) fn kept(
         };
         let (pruned, stripped, mut shapes) = (due(Verb::Prune), due(Verb::Strip), BTreeMap::new());
         for version in state.names.get(&name).into_iter().flat_map(|history| history.live()) {
-            let shape = match version.is_resumable() && !stripped.contains(&version.number) {
-                _ if pruned.contains(&version.number) => Shape::Due,
-                _ if version.nans() > 0 => Shape::Diverged,
-                true => Shape::Whole,
-                false => Shape::Weights,
+            let shape = if pruned.contains(&version.number) {
+                Shape::Due
+            } else if version.nans() > 0 {
+                Shape::Diverged
+            } else if version.is_resumable() && !stripped.contains(&version.number) {
+                Shape::Whole
+            } else {
+                Shape::Weights
             };
             let best = shapes.entry(version.place()).or_insert(shape);
             *best = shape.max(*best);

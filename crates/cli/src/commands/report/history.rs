@@ -67,7 +67,7 @@ pub(super) fn cost_by_month(subject: &Subject<'_>) -> [Block; 3] {
     let labels = drawn().map(|(month, _)| written(*month, "%b %Y")).collect();
     [
         Block::Columns(Columns { labels, series: series.collect(), scale: Scale::Dollars, show: units::dollars }),
-        Block::Text(vec!["This is what the stores have charged, without idle accelerators. The present month counts only so far.".into()]),
+        Block::Text(vec!["This is what the stores have charged, without idle GPUs. The present month counts only so far.".into()]),
         Block::Folded("Figures", table.into()),
     ]
 }

@@ -103,11 +103,10 @@ impl Report {
         }
         std::fs::write(output, &html).at(output)?;
         let path = output.as_os_str().as_encoded_bytes();
-        match context.json {
-            true => {
-                terminal::json(&terminal::with_path(json!({"bytes": html.len()}), "path", path))
-            }
-            false => say!("wrote {}", tender_pool::show_path(path)),
+        if context.json {
+            terminal::json(&terminal::with_path(json!({"bytes": html.len()}), "path", path))
+        } else {
+            say!("wrote {}", tender_pool::show_path(path))
         }
     }
 }

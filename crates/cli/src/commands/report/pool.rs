@@ -35,7 +35,7 @@ pub(super) fn page(subject: &Subject<'_>) -> Result<Page> {
                 remark: word(total.basis).into(),
             },
             Figure {
-                label: "Idle accelerators",
+                label: "Idle GPUs",
                 value: total.idle_usd.map_or("unknown".into(), units::headline),
                 remark: idle.into(),
             },
@@ -143,7 +143,6 @@ fn bars(subject: &Subject<'_>, statement: &Statement, title: Option<&'static str
         None => bar(if key.is_payer() { "(unallocated)" } else { "(upkeep)" }.into(), None, &[row]),
     });
     let rest = (!rest.is_empty()).then(|| bar(format!("{} more", rest.len()), None, rest));
-    let parts =
-        if key.is_payer() { vec!["Storage", "Idle accelerators, at most"] } else { Vec::new() };
+    let parts = if key.is_payer() { vec!["Storage", "Idle GPUs, at most"] } else { Vec::new() };
     Block::Bars(Bars { title, parts, bars: bars.chain(rest).collect() })
 }

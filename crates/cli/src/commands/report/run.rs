@@ -20,9 +20,10 @@ pub(super) fn page(subject: &Subject<'_>, run: u32, metric: Option<&str>) -> Res
     let mut page = Page {
         kind: "Run report",
         subject: usage.name.clone(),
-        dateline: dateline(&match usage.attempts.is_empty() {
-            true => "It has not started.".into(),
-            false => format!("It began on {}, and {state}.", history::day(began)),
+        dateline: dateline(&if usage.attempts.is_empty() {
+            "It has not started.".into()
+        } else {
+            format!("It began on {}, and {state}.", history::day(began))
         }),
         up: subject.is_live.then(|| Link { text: "The whole pool".into(), href: "./".into() }),
         figures: figures(&bill).into_iter().chain([subject.avoidable()]).collect(),
@@ -59,7 +60,7 @@ fn figures(bill: &Bill) -> [Figure; 3] {
             value: units::headline(bill.storage_usd()),
             remark: basis.map_or("", word).into(),
         },
-        line("Idle accelerators", Component::IdleAccelerators, "at most, and a part of compute"),
+        line("Idle GPUs", Component::IdleAccelerators, "at most, and a part of compute"),
         line("Next 12 months", Component::Retention, "forecast, to keep what it stored"),
     ]
 }

@@ -39,9 +39,10 @@ impl Subject<'_> {
     pub(super) fn avoidable(&self) -> Figure {
         let Advised { saving, lost, .. } = self.advised;
         let [storage, idle] = [saving, lost].map(units::money);
-        let remark = match lost > Money::ZERO {
-            true => format!("estimated: {storage} of storage to come, {idle} of past waiting"),
-            false => "estimated, over the next 12 months".into(),
+        let remark = if lost > Money::ZERO {
+            format!("estimated: {storage} of storage to come, {idle} of past waiting")
+        } else {
+            "estimated, over the next 12 months".into()
         };
         Figure { label: "Avoidable", value: units::headline(saving + lost), remark }
     }
@@ -82,9 +83,10 @@ fn action(item: &Item) -> Action {
             format!("Effort: {}.", item.effort),
         ],
         // A part of a rule or a command would do something else.
-        code: match is_long {
-            true => vec!["tender advise   # prints what to run".into()],
-            false => vec![item.rule.clone().unwrap_or_default(), item.commands.join("\n")],
+        code: if is_long {
+            vec!["tender advise   # prints what to run".into()]
+        } else {
+            vec![item.rule.clone().unwrap_or_default(), item.commands.join("\n")]
         },
     }
 }

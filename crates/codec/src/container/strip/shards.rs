@@ -58,9 +58,10 @@ impl StrippedIndex {
             let [offset, length] = ["offset", "length"].map(|name| index.attribute(place, name));
             let (start, length) =
                 (index.pickle.get(&offset?).count()?, index.pickle.get(&length?).count()?);
-            match goes(name_of(index.attribute(key, "fqn")?)?) {
-                true => dropped.push((places, key)),
-                false => kept.push((start..start.checked_add(length)?, offset?)),
+            if goes(name_of(index.attribute(key, "fqn")?)?) {
+                dropped.push((places, key))
+            } else {
+                kept.push((start..start.checked_add(length)?, offset?))
             }
         }
         let dropped_items = names.iter().filter(|name| goes(name)).count();
@@ -69,7 +70,9 @@ impl StrippedIndex {
         let mut recipes = BTreeMap::new();
         for (shard, mut kept) in shards {
             kept.sort_by_key(|(range, _)| range.start);
-            kept.is_sorted_by(|a, b| a.0.end <= b.0.start).then_some(())?;
+            if !kept.is_sorted_by(|a, b| a.0.end <= b.0.start) {
+                return None;
+            }
             let mut recipe = Recipe::default();
             kept.into_iter()
                 .for_each(|(range, offset)| index.set_number(offset, recipe.keep(range)));

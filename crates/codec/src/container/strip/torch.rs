@@ -5,7 +5,7 @@ use std::io;
 
 use super::{Recipe, Splice};
 use crate::ReadAt;
-use crate::container::zip::{Archive, Member, archive_ending_at};
+use crate::container::zip_directory::{Archive, Member, archive_ending_at};
 use crate::container::{Parsed, Stop, read, require, sure};
 use crate::pickle::{Editable, Id, Value};
 

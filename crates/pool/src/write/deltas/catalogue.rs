@@ -10,7 +10,7 @@ use tender_codec::wire::{Put, Reader};
 use tender_codec::{CutSizes, Element, ReadAt, Tensor, TensorSample};
 
 use crate::error::catch_damage;
-use crate::read::Want;
+use crate::want::Want;
 use crate::{PageRef, Pool, Result};
 
 /// In order of path and offset.

@@ -10,7 +10,7 @@ use super::pairing::{Pair, pair};
 use super::{Offer, counterpart};
 
 use crate::ids::Address;
-use crate::read::Want;
+use crate::want::Want;
 use crate::{Draft, Pool, Result, Version};
 
 /// The offset and address of each in a file.

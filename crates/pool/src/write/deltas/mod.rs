@@ -13,17 +13,17 @@ mod supply;
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use tender_codec::worth::{delta_bytes_max, overdraft, stale_bytes_max};
 use tender_codec::{Base, Cut, Fit, Hash};
 use tender_storage::Bytes;
 
-use super::builder::Chunk;
+use super::chunk::Chunk;
+use super::delta_setting::Deltas;
 use super::index::Index;
 use super::sketch::Prescan;
 use crate::ids::Address;
-use crate::read::Want;
 use crate::table::Kin;
+use crate::want::Want;
 use crate::{Draft, Kind, Pool, Progress, Result, Role, Source};
 pub(crate) use catalogue::Catalogue;
 use catalogue::ListedTensor;
@@ -31,7 +31,6 @@ use earlier::Earlier;
 pub use outlook::Outlook;
 use outlook::Terms;
 use roundings::Roundings;
-pub(super) use roundings::may_have_roundings;
 use supply::BaseReader;
 
 /// Up to this percentage of the estimate, the plain frame is not made to compare with.
@@ -39,17 +38,6 @@ const PERCENT_CLEAR: usize = 80;
 /// One mark in common may be chance.
 const MARKS_MIN: usize = 2;
 const PATCH_BASES_MAX: usize = 4;
-
-/// When a chunk is stored as a delta.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Deltas {
-    /// While reading the version with its bases takes no more bytes than its files have.
-    #[default]
-    Auto,
-    /// Wherever it is smaller.
-    Max,
-    Off,
-}
 
 /// What one `put` knows of the relatives of its chunks.
 pub(super) struct BaseChooser<'a> {
@@ -261,7 +249,9 @@ impl<'a> BaseChooser<'a> {
         // Samples run a little high, and are noisy.
         let room = self.room(cut, offer.fetched.saturating_sub(overdraft(cut.length)));
         let slack = cut.length / 16;
-        (offer.expected <= room + slack).then_some(())?;
+        if offer.expected > room + slack {
+            return None;
+        }
         let estimate = self.pool.with_codec(|codec| codec.estimate(bytes, cut.element));
         // A rounding's drift from its base is stored twice: here, and in its master.
         let worthwhile = if is_rounding { estimate / 2 } else { delta_bytes_max(estimate) };
@@ -271,7 +261,9 @@ impl<'a> BaseChooser<'a> {
             .min(stale_bytes_max(estimate, offer.fresh));
         let is_hopeful =
             |expected: usize| expected <= (limit + slack).min(delta_bytes_max(estimate));
-        is_hopeful(offer.expected).then_some(())?;
+        if !is_hopeful(offer.expected) {
+            return None;
+        }
         let (hash, size) = (offer.base.slot.hash, offer.base.slot.size as usize);
         let base = match &offer.in_source {
             Some((path, offset)) => {
@@ -280,7 +272,9 @@ impl<'a> BaseChooser<'a> {
             None => self.supply.get(&offer.base, estimate - offer.expected, offer.around),
         }?;
         let fit = Fit::best(bytes, cut.element, &base, offer.half)?;
-        is_hopeful((fit.cost * cut.length as f32) as usize).then_some(())?;
+        if !is_hopeful((fit.cost * cut.length as f32) as usize) {
+            return None;
+        }
         let frame = self
             .pool
             .with_codec(|codec| codec.encode_difference(bytes, Base { hash, bytes: &base }, fit))?;

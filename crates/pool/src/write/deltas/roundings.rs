@@ -12,8 +12,9 @@ use super::catalogue::{Catalogue, ListedTensor};
 use super::pairing::{Pair, pair};
 use super::{BaseChooser, Offer, ReadAllowance, counterpart, earlier};
 use crate::manifest::path_order;
-use crate::read::Want;
+use crate::want::Want;
 use crate::write::builder::Builder;
+use crate::write::sketch::may_have_roundings;
 use crate::write::stamps::Unchanged;
 use crate::{Item, Result, Role};
 
@@ -27,13 +28,6 @@ pub(super) struct Roundings {
     rounded: BTreeSet<usize>,
     /// The chunks of the roundings, by tensor and start.
     chunks: BTreeMap<(usize, u64), Want<()>>,
-}
-
-pub(in crate::write) fn may_have_roundings(
-    mut elements: impl Iterator<Item = Element> + Clone,
-) -> bool {
-    elements.clone().any(|element| element == Element::F32)
-        && elements.any(|element| matches!(element, Element::Bf16 | Element::F16))
 }
 
 impl Roundings {

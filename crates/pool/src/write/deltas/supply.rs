@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::cache::CachedChunks;
 use crate::ids::Address;
 use crate::local::Copies;
-use crate::read::Want;
+use crate::want::Want;
 use crate::{HOME_TIER, Pool, Progress};
 
 /// Egress to the internet costs about four months of storage, so a download pays back within a
@@ -77,8 +77,9 @@ impl<'a> BaseReader<'a> {
         around: (u32, u32),
     ) -> Option<Vec<u8>> {
         // A base on a colder tier costs a retrieval to read, and would have to come home.
-        (self.pool.state().tier_of(base.address.shelf, base.slot.place.pack) == HOME_TIER)
-            .then_some(())?;
+        if self.pool.state().tier_of(base.address.shelf, base.slot.place.pack) != HOME_TIER {
+            return None;
+        }
         let alone = |cache| self.fetch(vec![base.clone()], cache).into_values().next();
         if self.pool.location().folder().is_some() {
             return alone(None);

@@ -59,9 +59,10 @@ struct Properties {
 
 impl Name {
     fn decoded(self) -> String {
-        match self.is_encoded {
-            true => percent_decode_str(&self.text).decode_utf8_lossy().into(),
-            false => self.text,
+        if self.is_encoded {
+            percent_decode_str(&self.text).decode_utf8_lossy().into()
+        } else {
+            self.text
         }
     }
 }
@@ -85,10 +86,12 @@ pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_s
             class: properties.access_tier,
             owner: properties.owner,
             digest: properties.md5,
-            standing: match () {
-                _ if deleted => Standing::SoftDeleted,
-                _ if is_older => Standing::Noncurrent,
-                _ => Standing::Current,
+            standing: if deleted {
+                Standing::SoftDeleted
+            } else if is_older {
+                Standing::Noncurrent
+            } else {
+                Standing::Current
             },
         }
     };

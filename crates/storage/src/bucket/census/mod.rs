@@ -152,9 +152,10 @@ impl Census {
             request = request.header("range", format!("bytes={start}-{}", end.saturating_sub(1)));
         }
         let bytes = self.0.run(shown, signed.fetch(request))?;
-        match range.is_none_or(|range| bytes.len() as u64 == range.end - range.start) {
-            true => Ok(bytes),
-            false => Err(changed(self.0.location.describe(shown))),
+        if range.is_none_or(|range| bytes.len() as u64 == range.end - range.start) {
+            Ok(bytes)
+        } else {
+            Err(changed(self.0.location.describe(shown)))
         }
     }
 

@@ -44,9 +44,12 @@ pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_s
     let url = format!("{}?{call}&encoding-type=url{query}", signed.bucket_url);
     let reply: Reply =
         quick_xml::de::from_reader(&signed.fetch(Request::get(url)).await?[..]).map_err(failed)?;
-    let decode = |key: String| match reply.encoding_type == "url" {
-        true => percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into(),
-        false => key,
+    let decode = |key: String| {
+        if reply.encoding_type == "url" {
+            percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into()
+        } else {
+            key
+        }
     };
     let listed = |object: Object| Listed {
         key: decode(object.key),

@@ -19,10 +19,10 @@ use self::keys::Keys;
 use self::profile::Profile;
 use self::signing::Signing;
 use super::signed::{Signed, Signer};
-use super::transport::{self, Transport};
+use super::transport::Transport;
 use super::{Client, unusable};
 use crate::location::Endpoint;
-use crate::{BucketUrl, ErrorKind, Provider, Result};
+use crate::{BucketUrl, ErrorKind, Provider, Result, patience};
 
 const DEFAULT_REGION: &str = "us-east-1";
 
@@ -72,7 +72,7 @@ pub(super) async fn client(url: &BucketUrl, transport: &Transport) -> Result<Cli
         .with_virtual_hosted_style_request(true)
         .with_skip_signature(true)
         .with_disable_bulk_delete(true)
-        .with_retry(transport::retry())
+        .with_retry(patience::retry())
         .with_http_connector(Connected(http.clone()))
         .build()
         .map_err(invalid)?;

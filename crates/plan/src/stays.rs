@@ -1,0 +1,23 @@
+//! The checkpoints of an imagined run, and how long each is kept.
+
+/// Times are from the run's start. One that is infinite never comes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Saved {
+    pub(crate) number: f64,
+    pub(crate) copies: f64,
+    pub(crate) at: f64,
+    pub(crate) stripped: f64,
+    pub(crate) pruned: f64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Stays {
+    pub(crate) saves: Vec<Saved>,
+    pub(crate) end: f64,
+}
+
+impl Stays {
+    pub(crate) fn kept(&self) -> impl Iterator<Item = &Saved> {
+        self.saves.iter().filter(|save| save.pruned > self.end)
+    }
+}

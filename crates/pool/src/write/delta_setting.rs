@@ -1,0 +1,14 @@
+//! When a write stores differences from earlier data.
+
+use serde::{Deserialize, Serialize};
+
+/// When a chunk is stored as a delta.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Deltas {
+    /// While reading the version with its bases takes no more bytes than its files have.
+    #[default]
+    Auto,
+    /// Wherever it is smaller.
+    Max,
+    Off,
+}
