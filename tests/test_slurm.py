@@ -8,7 +8,7 @@ from support import jobs, slurm
 from support.command import need_program
 from support.trees import write
 
-PAGE = Path(__file__).parents[1] / "docs/guides/schedulers.md"
+PAGE = Path(__file__).parents[1] / "docs/guides/slurm.md"
 RUN = "pretrain"
 
 # Each attempt resumes, saves the next step, and then does what the plan has for it.
