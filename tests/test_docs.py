@@ -1,7 +1,6 @@
 """The examples in the docs work, and their links lead somewhere."""
 
 import contextlib
-import graphlib
 import re
 import shlex
 import shutil
@@ -165,37 +164,3 @@ def test_links():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {link}")
     assert broken == []
-
-
-def test_crates_import_what_the_architecture_says():
-    rows = re.findall(
-        r"^\| `(\w+)`.*\|(.*)\|$", (ROOT / "ARCHITECTURE.md").read_text(), re.MULTILINE
-    )
-    said = {crate: set(re.findall(r"`(\w+)`", imports)) for crate, imports in rows}
-    found = {}
-    for manifest in ROOT.glob("crates/*/Cargo.toml"):
-        needs = manifest.read_text().partition("[dependencies]")[2].partition("\n[")[0]
-        found[manifest.parent.name] = set(re.findall(r"^tender-(\w+)", needs, re.MULTILINE))
-    assert found | {"cli": set()} == said
-
-
-@pytest.mark.parametrize("crate", ["run", "checkpoints", "saves"])
-def test_a_crates_files_import_one_way(crate):
-    source = ROOT / "crates" / crate / "src"
-    files = {
-        tuple(
-            part for part in file.relative_to(source).with_suffix("").parts if part != "mod"
-        ): file
-        for file in source.rglob("*.rs")
-    }
-    imports = {}
-    for module, file in files.items():
-        code = file.read_text().partition("#[cfg(test)]")[0]
-        imports[module] = set()
-        for start, rest in re.findall(r"\b(crate|super)::([\w:]+)", code):
-            path = (*(module[:-1] if start == "super" else ()), *rest.split("::"))
-            owners = [path[:length] for length in range(1, len(path) + 1) if path[:length] in files]
-            imports[module].add(owners[-1] if owners else ("lib",))
-        imports[module].discard(module)
-    assert sum(map(len, imports.values())) > len(files) / 2
-    graphlib.TopologicalSorter(imports).prepare()

@@ -317,7 +317,11 @@ def alarmed(remote, proxy, save):
     proxy.inject(faults.hold(lambda: arrive.wait(30)), is_pack)
     docker = shutil.copy(shutil.which("sleep"), remote.tender.folder / "docker")
     nodes[0].do("import signal, subprocess; signal.signal(signal.SIGUSR1, lambda *_: None)")
-    print(json.dumps(f"subprocess.run([{str(docker)!r}, '1'])"), file=nodes[0].process.stdin, flush=True)
+    print(
+        json.dumps(f"subprocess.run([{str(docker)!r}, '1'])"),
+        file=nodes[0].process.stdin,
+        flush=True,
+    )
     wait_until(lambda: is_paused(nodes[0]) and not links_in(nodes[0].out), "the job to be paused")
     return nodes, arrive
 

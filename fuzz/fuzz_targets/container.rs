@@ -3,7 +3,7 @@
 
 use tender_codec::{
     CutSizes, Cutter, Outline, Pickle, ShardIndex, Splice, StrippedIndex, StrippedTorch,
-    TorchArchive, View,
+    TensorView, TorchArchive,
 };
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     if let Some(archive) = TorchArchive::open(&file, 0..file.len() as u64).unwrap()
         && let Some(pickle) = Pickle::read(&archive.pickle)
     {
-        for view in pickle.top().entries().filter_map(|(_, value)| View::of(value)) {
+        for view in pickle.top().entries().filter_map(|(_, value)| TensorView::of(value)) {
             let bytes = archive.bytes_of(&file, &view).unwrap();
             assert!(
                 bytes

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
-use tender_audit::{FileId, Item};
+use tender_audit::{FileGroup, FileId};
 use tender_pool::{Content, Entry, Version};
 
 use crate::Adoption;
@@ -29,7 +29,7 @@ impl Adoption<'_> {
         format!("{scheme}{}", percent_encode(&self.survey.tree.full_folder(0), ESCAPED))
     }
 
-    pub(crate) fn url_of(&self, item: &Item) -> String {
+    pub(crate) fn url_of(&self, item: &FileGroup) -> String {
         let path = item.path_in_source(&self.survey.tree);
         format!("{}{}", self.root_url(), percent_encode(&path, ESCAPED))
     }

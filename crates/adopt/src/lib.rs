@@ -11,9 +11,9 @@ mod store;
 
 use adopted::Adopted;
 use anyhow::{Result, bail};
-pub use plan::{Planned, Verdict};
+pub use plan::{AdoptChoice, Planned};
 pub use remove::Removal;
-use tender_audit::{Format, Survey};
+use tender_audit::{SourceKind, Survey};
 use tender_layouts::Layouts;
 use tender_pool::Pool;
 use tender_storage::Location;
@@ -29,7 +29,8 @@ pub struct Adoption<'a> {
 impl<'a> Adoption<'a> {
     pub fn new(pool: &'a Pool, survey: &'a Survey, layouts: &'a Layouts) -> Result<Self> {
         let source = &survey.sources[0];
-        let Some(location) = source.location.as_ref().filter(|_| source.format != Format::Listing)
+        let Some(location) =
+            source.location.as_ref().filter(|_| source.format != SourceKind::Listing)
         else {
             bail!(
                 "{} is a listing, which holds no data; give the folder or bucket itself",

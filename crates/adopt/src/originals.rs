@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use tender_pool::{FolderSource, Item, ItemKind, PathContext, RemoteSource, Role, Source};
+use tender_pool::{
+    FolderSource, PathContext, RemoteSource, Role, Source, SourceEntry, SourceEntryKind,
+};
 use tender_storage::Location;
 
 pub(crate) struct Originals {
@@ -91,11 +93,11 @@ impl Originals {
 
     /// The smallest go first. They are a checkpoint's markers, so what an interruption leaves does
     /// not look whole. A folder goes only if it is then empty, and never the source itself.
-    pub(crate) fn delete(&self, source: &Location, mut items: Vec<Item>) -> Result<()> {
+    pub(crate) fn delete(&self, source: &Location, mut items: Vec<SourceEntry>) -> Result<()> {
         items.sort_by_key(|item| match item.kind {
-            ItemKind::Link(_) | ItemKind::Stored(_) => (0, 0),
-            ItemKind::File { size, .. } => (0, size),
-            ItemKind::Folder => (1, u64::MAX - item.path.len() as u64),
+            SourceEntryKind::Link(_) | SourceEntryKind::Stored(_) => (0, 0),
+            SourceEntryKind::File { size, .. } => (0, size),
+            SourceEntryKind::Folder => (1, u64::MAX - item.path.len() as u64),
         });
         let store = tender_storage::open(&self.location)?;
         let remove_if_empty = |folder: &Path| {
@@ -103,14 +105,14 @@ impl Originals {
                 folder.ancestors().take_while(|folder| Some(*folder) != source.folder());
             _ = above.try_for_each(std::fs::remove_dir);
         };
-        for Item { path, kind, .. } in items {
+        for SourceEntry { path, kind, .. } in items {
             match (self.local(&path), kind) {
-                (Some(local), ItemKind::Folder) => remove_if_empty(&local),
+                (Some(local), SourceEntryKind::Folder) => remove_if_empty(&local),
                 (Some(local), _) => match std::fs::remove_file(&local) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     removed => removed.at(&local)?,
                 },
-                (None, ItemKind::Folder) => {}
+                (None, SourceEntryKind::Folder) => {}
                 (None, _) => store.delete(str::from_utf8(&path)?)?,
             }
         }

@@ -4,19 +4,19 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
-use tender_audit::{Item, SETTLED, What};
+use tender_audit::{FileGroup, SETTLED, What};
 use tender_layouts::{Candidate, Condition, Form};
 use tender_pool::{Kind, Name, Version, show_path};
 
 use crate::{Adopted, Adoption};
 
 pub struct Planned<'a> {
-    pub item: &'a Item,
+    pub item: &'a FileGroup,
     pub kind: Kind,
-    pub verdict: Verdict,
+    pub verdict: AdoptChoice,
 }
 
-pub enum Verdict {
+pub enum AdoptChoice {
     Store(Name),
     /// As this ref.
     Stored(String),
@@ -26,11 +26,11 @@ pub enum Verdict {
 }
 
 /// What the versions of one name share: their kind, and a lineage in a folder or else a path.
-type Key = (&'static str, Vec<u8>, String);
+type NameKey = (&'static str, Vec<u8>, String);
 
 struct Names<'a> {
     prefix: Option<&'a Name>,
-    known: HashMap<Key, Name>,
+    known: HashMap<NameKey, Name>,
     taken: BTreeSet<Name>,
 }
 
@@ -61,13 +61,13 @@ impl<'a> Adoption<'a> {
             adopted.iter().map(|one| (key_of_version(one), one.version.name.clone())),
         );
         let mut names = Names { prefix, taken: known.values().cloned().collect(), known };
-        let chosen = |item: &'a Item| {
+        let chosen = |item: &'a FileGroup| {
             let path = item.path_in_source(tree);
             Some((item, kind_of(item)?))
                 .filter(|_| is_chosen(path.strip_suffix(b"/").unwrap_or(&path)))
         };
         let items = Vec::from_iter(self.survey.items.iter().filter_map(chosen));
-        let held_as = |item: &Item| {
+        let held_as = |item: &FileGroup| {
             let holder = |id: &u32| holders[*id as usize];
             item.files
                 .iter()
@@ -99,33 +99,33 @@ impl<'a> Adoption<'a> {
             }
         }
         let damaged = self.pool.marked_damaged(&self.pool.state())?;
-        let verdict = |item: &Item, kind| {
+        let verdict = |item: &FileGroup, kind| {
             let key = self.key_of(item, kind);
             if let Some(at) = held_as(item) {
                 let version = &adopted[at as usize].version;
                 if damaged.contains(&version.id()) {
-                    return Verdict::Refuse(format!(
+                    return AdoptChoice::Refuse(format!(
                         "it is stored as {version}, which is damaged; a `tender put` of it, under any name, heals that"
                     ));
                 }
-                return Verdict::Stored(version.to_string());
+                return AdoptChoice::Stored(version.to_string());
             }
             match (
                 item.files.iter().find_map(|&id| self.survey.out_of_reach(id)),
                 item.checkpoint().map(|own| &own.condition),
             ) {
-                (Some(reason), _) => Verdict::Skip(reason.into()),
+                (Some(reason), _) => AdoptChoice::Skip(reason.into()),
                 (_, Some(Condition::Torn(reason))) => {
-                    Verdict::Skip(format!("it is torn: {reason}"))
+                    AdoptChoice::Skip(format!("it is torn: {reason}"))
                 }
                 (_, Some(Condition::Unknown(reason))) => {
-                    Verdict::Skip(format!("it may not be whole: {reason}"))
+                    AdoptChoice::Skip(format!("it may not be whole: {reason}"))
                 }
                 _ => match names.known.get(&key) {
                     Some(name) => self
                         .successor_in(name, item)
-                        .map_or(Verdict::Store(name.clone()), Verdict::Skip),
-                    None => Verdict::Refuse(refusals.get(&key).cloned().unwrap_or_default()),
+                        .map_or(AdoptChoice::Store(name.clone()), AdoptChoice::Skip),
+                    None => AdoptChoice::Refuse(refusals.get(&key).cloned().unwrap_or_default()),
                 },
             }
         };
@@ -136,7 +136,7 @@ impl<'a> Adoption<'a> {
     }
 
     /// A run that was started again is at a lower step than its highest, which would pass for its newest.
-    fn restart_in(&self, lineage: &[(&Item, Kind)]) -> Option<String> {
+    fn restart_in(&self, lineage: &[(&FileGroup, Kind)]) -> Option<String> {
         let tree = &self.survey.tree;
         let whole = || lineage.iter().map(|(item, _)| *item).filter(|item| item.is_adopted());
         let (highest, latest) =
@@ -150,7 +150,7 @@ impl<'a> Adoption<'a> {
 
     /// What the user should know before relying on the plan's order.
     pub fn doubts(&self, plan: &[Planned<'_>]) -> Vec<String> {
-        let stored = plan.iter().filter(|planned| matches!(planned.verdict, Verdict::Store(_)));
+        let stored = plan.iter().filter(|planned| matches!(planned.verdict, AdoptChoice::Store(_)));
         let items = Vec::from_iter(stored.map(|planned| (planned.item, planned.kind)));
         items
             .chunk_by(|a, b| a.0.is_related_to(b.0))
@@ -159,7 +159,7 @@ impl<'a> Adoption<'a> {
     }
 
     /// One that a rule has pruned, or that was edited since, must not come back as the newest.
-    fn successor_in(&self, name: &Name, item: &Item) -> Option<String> {
+    fn successor_in(&self, name: &Name, item: &FileGroup) -> Option<String> {
         let (state, step) = (self.pool.state(), item.checkpoint()?.facts.step);
         let newest = state.names.get(name)?.live().next_back()?;
         let url = self.url_of(item);
@@ -171,7 +171,7 @@ impl<'a> Adoption<'a> {
         is_later.then(|| format!("{newest} is later, and a name's checkpoints are in order"))
     }
 
-    fn key_of(&self, item: &Item, kind: Kind) -> Key {
+    fn key_of(&self, item: &FileGroup, kind: Kind) -> NameKey {
         let folder = self.survey.tree.folder_path(item.folder);
         match item.checkpoint() {
             Some(own) => lineage_key(folder, &own.candidate(), &own.facts.layout),
@@ -179,7 +179,7 @@ impl<'a> Adoption<'a> {
         }
     }
 
-    fn name(&self, names: &mut Names<'_>, item: &Item, kind: Kind) -> Result<()> {
+    fn name(&self, names: &mut Names<'_>, item: &FileGroup, kind: Kind) -> Result<()> {
         let (tree, key) = (&self.survey.tree, self.key_of(item, kind));
         if names.known.contains_key(&key) {
             return Ok(());
@@ -221,7 +221,7 @@ impl<'a> Adoption<'a> {
     }
 }
 
-fn kind_of(item: &Item) -> Option<Kind> {
+fn kind_of(item: &FileGroup) -> Option<Kind> {
     Some(match item.what {
         What::Checkpoint(_) => Kind::Checkpoint,
         What::Output | What::Artifacts => Kind::Artifact,
@@ -232,7 +232,7 @@ fn kind_of(item: &Item) -> Option<Kind> {
     })
 }
 
-fn key_of_version(Adopted { version, folder, name }: &Adopted) -> Key {
+fn key_of_version(Adopted { version, folder, name }: &Adopted) -> NameKey {
     match &version.checkpoint {
         Some(record) => {
             lineage_key(folder, &tender_checkpoints::candidate_of(record), &record.layout)
@@ -242,7 +242,7 @@ fn key_of_version(Adopted { version, folder, name }: &Adopted) -> Key {
 }
 
 /// `root` is the folder that its files' paths start from.
-fn lineage_key(root: &[u8], candidate: &Candidate, layout: &str) -> Key {
+fn lineage_key(root: &[u8], candidate: &Candidate, layout: &str) -> NameKey {
     let above = root[..root.len().saturating_sub(1)]
         .iter()
         .rposition(|byte| *byte == b'/')

@@ -11,7 +11,8 @@ use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 use tender_audit::FileId;
 use tender_pool::{
-    Content, Entry, Form, Item, ItemKind, Kind, Progress, Role, Source, Version, show_path,
+    Content, Entry, Form, Kind, Progress, Role, Source, SourceEntry, SourceEntryKind, Version,
+    show_path,
 };
 
 use crate::originals::Originals;
@@ -112,9 +113,9 @@ impl Adoption<'_> {
         );
         self.pool.refresh()?;
         ensure!(self.pool.state().is_live(version), "{version} was removed from the pool");
-        let marks = |items: &[Item]| {
-            let mark = |item: &Item| match item.kind {
-                ItemKind::File { size, stamp, .. } => {
+        let marks = |items: &[SourceEntry]| {
+            let mark = |item: &SourceEntry| match item.kind {
+                SourceEntryKind::File { size, stamp, .. } => {
                     Some((item.path.clone(), item.modified, size, stamp))
                 }
                 _ => None,
@@ -128,15 +129,15 @@ impl Adoption<'_> {
     fn compare(
         &self,
         version: &Version,
-        item: &Item,
+        item: &SourceEntry,
         entry: Option<&Entry>,
         source: &dyn Source,
     ) -> Result<()> {
         let name = show_path(&item.path);
         let is_same = match (&item.kind, entry) {
-            (ItemKind::Folder, _) => true,
+            (SourceEntryKind::Folder, _) => true,
             (_, None) => bail!("{name} is not in {version}"),
-            (ItemKind::Link(target), Some(Entry { content: Content::Link(stored), .. })) => {
+            (SourceEntryKind::Link(target), Some(Entry { content: Content::Link(stored), .. })) => {
                 let leads_out = target.starts_with(b"/")
                     || target.split(|byte| *byte == b'/').any(|part| part == b"..");
                 ensure!(
@@ -146,7 +147,7 @@ impl Adoption<'_> {
                 target == stored
             }
             (
-                ItemKind::File { .. },
+                SourceEntryKind::File { .. },
                 Some(Entry { content: Content::File(stored), modified, .. }),
             ) => {
                 let file = source.open(item)?;

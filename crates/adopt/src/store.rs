@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use tender_audit::{Checkpoint, File, Item};
+use tender_audit::{Checkpoint, FileGroup, TreeFile};
 use tender_layouts::{Candidate, Facts, Form};
 use tender_pool::{
-    Deltas, Draft, Error, ItemKind, Kind, Name, Progress, Role, Source, SourceFile, Version,
+    Deltas, Draft, Error, Kind, Name, Progress, Role, Source, SourceEntryKind, SourceFile, Version,
 };
 
 use crate::Adoption;
@@ -23,7 +23,7 @@ use crate::originals::Originals;
 impl Adoption<'_> {
     pub fn store(
         &self,
-        item: &Item,
+        item: &FileGroup,
         name: &Name,
         kind: Kind,
         deltas: Deltas,
@@ -77,7 +77,7 @@ impl Adoption<'_> {
     /// As `tender run` would have recorded it, with the run's folder for `--out`.
     fn record_of(
         &self,
-        item: &Item,
+        item: &FileGroup,
         own: &Checkpoint,
         written: Option<Timestamp>,
     ) -> tender_pool::Checkpoint {
@@ -108,21 +108,23 @@ impl Adoption<'_> {
 /// A checkpoint's files. It fails unless they are those that were found whole.
 struct AsJudged<'a> {
     source: &'a dyn Source,
-    files: &'a BTreeMap<Vec<u8>, File>,
+    files: &'a BTreeMap<Vec<u8>, TreeFile>,
 }
 
 impl Source for AsJudged<'_> {
-    fn items(&self) -> Box<dyn Iterator<Item = tender_pool::Result<tender_pool::Item>> + '_> {
+    fn items(
+        &self,
+    ) -> Box<dyn Iterator<Item = tender_pool::Result<tender_pool::SourceEntry>> + '_> {
         let seen = Rc::new(Cell::new(0));
         let counted = seen.clone();
-        let check = move |item: tender_pool::Result<tender_pool::Item>| {
+        let check = move |item: tender_pool::Result<tender_pool::SourceEntry>| {
             let item = item?;
             let is_same = match (&item.kind, self.files.get(&item.path)) {
-                (ItemKind::Folder, _) => return Ok(item),
-                (ItemKind::File { size, .. }, Some(file)) => {
+                (SourceEntryKind::Folder, _) => return Ok(item),
+                (SourceEntryKind::File { size, .. }, Some(file)) => {
                     *size == file.size && is_listed_time(item.modified.seconds, file.modified)
                 }
-                (_, file) => file.is_some_and(File::is_link),
+                (_, file) => file.is_some_and(TreeFile::is_link),
             };
             counted.set(counted.get() + 1);
             if is_same { Ok(item) } else { Err(Error::Changed(self.describe(&item.path))) }
@@ -133,7 +135,7 @@ impl Source for AsJudged<'_> {
         Box::new(self.source.items().map(check).chain(missing.flatten()))
     }
 
-    fn open(&self, item: &tender_pool::Item) -> tender_pool::Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &tender_pool::SourceEntry) -> tender_pool::Result<Box<dyn SourceFile>> {
         self.source.open(item)
     }
 

@@ -94,9 +94,9 @@ pub struct Invoice {
     pub until: Option<i64>,
 }
 
-struct Columns([Vec<usize>; NAMES.len()]);
+struct InvoiceColumns([Vec<usize>; NAMES.len()]);
 
-impl Columns {
+impl InvoiceColumns {
     fn named(names: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<Self> {
         let names = Vec::from_iter(names.into_iter().map(|name| plain_name(name.as_ref())));
         let place = |known| names.iter().position(|name| name == known);
@@ -115,7 +115,8 @@ impl Invoice {
         let (file, mut start) = (File::open(path)?, Vec::new());
         (&file).take(4).read_to_end(&mut start)?;
         if start == saved::parquet::MAGIC {
-            let choose = |names: &[&str]| Columns::named(names).map(|own| (own.0.concat(), own));
+            let choose =
+                |names: &[&str]| InvoiceColumns::named(names).map(|own| (own.0.concat(), own));
             return saved::parquet::read(file, choose, |columns, cells| {
                 self.take(columns, |at| &cells[at], buckets, false)
             });
@@ -123,12 +124,12 @@ impl Invoice {
         let text = Text::open(Box::new(std::io::Cursor::new(start).chain(file)), None)?;
         let lines = Vec::from_iter(text.first_lines().take(20));
         let header = |(above, line): (usize, &Vec<u8>)| {
-            DELIMITERS
-                .into_iter()
-                .find_map(|mark| Some((above, mark, Columns::named(&cells_of(line, mark)).ok()?)))
+            DELIMITERS.into_iter().find_map(|mark| {
+                Some((above, mark, InvoiceColumns::named(&cells_of(line, mark)).ok()?))
+            })
         };
         let Some((above, delimiter, columns)) = lines.iter().enumerate().find_map(header) else {
-            return Columns::named([""]).map(drop);
+            return InvoiceColumns::named([""]).map(drop);
         };
         let mut reader = csv::ReaderBuilder::new()
             .flexible(true)
@@ -152,7 +153,7 @@ impl Invoice {
 
     fn take<'a>(
         &mut self,
-        columns: &Columns,
+        columns: &InvoiceColumns,
         cell: impl Fn(usize) -> &'a [u8],
         buckets: &[String],
         has_decimal_comma: bool,

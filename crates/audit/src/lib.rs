@@ -1,7 +1,7 @@
 //! Surveying storage that is no pool. Nothing here changes what it looks at.
 //!
 //! `source` lists each place into one [`Tree`], `tiers` prices it, and `sort` divides it into
-//! [`Item`]s: checkpoints, models, datasets and caches. From that [`Survey`] come the [`Totals`],
+//! [`FileGroup`]s: checkpoints, models, datasets and caches. From that [`Survey`] come the [`Totals`],
 //! the [`Findings`], and the [`Estimate`] of what a pool would hold.
 
 mod estimate;
@@ -20,20 +20,20 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 pub use estimate::Estimate;
-pub use findings::{Declined, Entry, Finding, Findings, Rules, SETTLED, Waste};
+pub use findings::{Declined, Finding, FindingEntry, Findings, Rules, SETTLED, Waste};
 pub use invoice::{Charged, Invoice, Meter};
 use jiff::Timestamp;
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use reach::Allowance;
-pub use sort::{Checkpoint, Item, Kind, What};
-pub use source::{DateOrder, Format, Hints, Place, Source};
+pub use sort::{Checkpoint, FileGroup, FileKind, What};
+pub use source::{AuditedSource, DateOrder, GivenSource, Hints, SourceKind};
 use tender_cost::{Book, Price};
 use tender_layouts::Layouts;
 use tender_policy::show_bytes;
-pub use tiers::Tier;
+pub use tiers::PricedClass;
 pub use totals::{AGES, Sum, Totals};
-pub use tree::{File, FileId, FolderId, Tree};
+pub use tree::{FileId, FolderId, Tree, TreeFile};
 
 /// Most of them wait for a disk or a bucket.
 const THREADS_MIN: usize = 16;
@@ -55,11 +55,11 @@ pub struct Options {
 
 pub struct Survey {
     pub tree: Tree,
-    pub sources: Vec<Source>,
-    pub tiers: Vec<Tier>,
+    pub sources: Vec<AuditedSource>,
+    pub tiers: Vec<PricedClass>,
     /// Each current file is in one. Models and datasets come first, oldest first, and then each
     /// run: its lineages in the order of their steps, and its output.
-    pub items: Vec<Item>,
+    pub items: Vec<FileGroup>,
     /// The files that hold keys, and so belong to nothing that is adopted.
     pub secrets: BTreeSet<FileId>,
     /// What could not be seen.
@@ -71,7 +71,7 @@ pub struct Survey {
     pub now: Timestamp,
     book: Book,
     /// By file.
-    kinds: Vec<Kind>,
+    kinds: Vec<FileKind>,
     allowance: Allowance,
     may_warm: bool,
     has_left_traces: AtomicBool,
@@ -81,7 +81,7 @@ pub struct Survey {
 impl Survey {
     /// `advance` is told of the bytes as they are listed.
     pub fn of(
-        places: Vec<Place>,
+        places: Vec<GivenSource>,
         options: &Options,
         advance: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
@@ -96,7 +96,7 @@ impl Survey {
                 hints: options.hints,
                 advance,
             };
-            let source = threads.install(|| Source::read(place, &sources, &mut intake))?;
+            let source = threads.install(|| AuditedSource::read(place, &sources, &mut intake))?;
             sources.push(source);
         }
         builder.leave_out(&options.left_out);

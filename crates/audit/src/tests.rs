@@ -17,7 +17,7 @@ fn survey_with(listing: &str, hints: Hints, price: Option<&str>) -> Result<Surve
     let (mut file, book) = (tempfile::NamedTempFile::new()?, Book::of(&Settings::default())?);
     file.write_all(listing.as_bytes())?;
     let price = price.map(|text| book.typed(text).unwrap());
-    let place = Place { location: Some(Location::Folder(file.path().into())), price };
+    let place = GivenSource { location: Some(Location::Folder(file.path().into())), price };
     let (layouts, left_out, class_prices) = Default::default();
     let now = Timestamp::from_second(NOW)?;
     let options = Options {
@@ -298,7 +298,10 @@ fn evaluation_output_is_no_dataset_and_an_evaluation_split_is() {
         ("/s/proj/eval_data/a.jsonl", GB, 40),
     ]));
     let kinds = own.totals(&[]).kinds;
-    assert_eq!([kinds[&Kind::Artifact].bytes, kinds[&Kind::Dataset].bytes], [25 * GB, 5 * GB]);
+    assert_eq!(
+        [kinds[&FileKind::Artifact].bytes, kinds[&FileKind::Dataset].bytes],
+        [25 * GB, 5 * GB]
+    );
     assert_eq!(found(&own, Waste::Artifacts), [("/s/proj/evals".into(), 20 * GB)]);
 }
 

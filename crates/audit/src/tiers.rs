@@ -7,13 +7,13 @@ use tender_cost::{Book, Money, Monthly, Price};
 use tender_storage::{Class, Location, Provider};
 
 use crate::tree::FileId;
-use crate::{Format, Options, Source, Sum, Survey, Tree};
+use crate::{AuditedSource, Options, SourceKind, Sum, Survey, Tree};
 
 /// Where a listing does not say whose it is. No two of these price a name that the first has.
 const PROVIDERS: [Provider; 3] = [Provider::S3, Provider::Azure, Provider::Google];
 
 /// One storage class of one source.
-pub struct Tier {
+pub struct PricedClass {
     pub source: usize,
     /// As it was listed. Empty if none was.
     pub name: String,
@@ -33,7 +33,7 @@ pub struct Tier {
     pub(crate) marginal: Monthly,
 }
 
-impl Tier {
+impl PricedClass {
     pub(crate) fn sum(&self, files: u64, bytes: u64, per_month: Money) -> Sum {
         let unpriced_bytes = if self.price.is_none() { bytes } else { 0 };
         Sum { files, bytes, per_month, unpriced_bytes }
@@ -43,9 +43,9 @@ impl Tier {
 /// Also returns remarks on the prices that are unknown or assumed.
 pub(crate) fn of(
     tree: &Tree,
-    sources: &[Source],
+    sources: &[AuditedSource],
     Options { book, class_prices: typed, .. }: &Options,
-) -> Result<(Vec<Tier>, Vec<String>)> {
+) -> Result<(Vec<PricedClass>, Vec<String>)> {
     let (mut remarks, mut tiers) = (BTreeSet::new(), Vec::new());
     let listed = |name: &str| book.get(name).cloned().map_err(|cause| anyhow!(cause));
     for (at, name) in &tree.tiers {
@@ -75,7 +75,7 @@ pub(crate) fn of(
         let of_protocol = class.and_then(|class| class.price_name).map(listed).transpose()?;
         let of_protocol = of_protocol
             .filter(|price| seller.is_none_or(|own| price.provider.as_deref() == Some(own)));
-        let has_no_class = name.is_empty() && source.format == Format::Listing;
+        let has_no_class = name.is_empty() && source.format == SourceKind::Listing;
         let given = own.or(source.price.as_ref().filter(|_| is_usual));
         let (price, is_assumed) = match (given.or(sellers), of_protocol) {
             (Some(price), _) => (Some(price.clone()), false),
@@ -96,7 +96,7 @@ pub(crate) fn of(
         });
         let is_fast = is_usual || class.is_some_and(|class| class.name == "EXPRESS_ONEZONE");
         let (mean, marginal) = Default::default();
-        tiers.push(Tier {
+        tiers.push(PricedClass {
             source: *at,
             name: name.clone(),
             price,
@@ -113,7 +113,7 @@ pub(crate) fn of(
         tiers[usize::from(tree.file(id).tier)].volume += tree.held(id);
     }
     let mut volumes = HashMap::<Option<String>, u64>::new();
-    let title = |tier: &Tier| tier.price.as_ref().map(|price| price.title.clone());
+    let title = |tier: &PricedClass| tier.price.as_ref().map(|price| price.title.clone());
     tiers.iter().for_each(|tier| *volumes.entry(title(tier)).or_default() += tier.volume);
     let titles = Vec::from_iter(tiers.iter().map(title));
     for (tier, own) in tiers.iter_mut().zip(&titles) {
@@ -140,7 +140,7 @@ impl Survey {
     }
 
     /// For each source that is a file system and may be paid for by its size: whether it is known to be.
-    pub fn provisioned(&self) -> impl Iterator<Item = (&Source, bool)> {
+    pub fn provisioned(&self) -> impl Iterator<Item = (&AuditedSource, bool)> {
         self.sources.iter().enumerate().filter_map(|(at, source)| {
             let has_classes =
                 self.tiers.iter().any(|tier| tier.source == at && !tier.name.is_empty());
@@ -151,7 +151,7 @@ impl Survey {
         })
     }
 
-    pub(crate) fn tier_of(&self, id: FileId) -> &Tier {
+    pub(crate) fn tier_of(&self, id: FileId) -> &PricedClass {
         &self.tiers[usize::from(self.tree.file(id).tier)]
     }
 }

@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 
 use tender_cost::Money;
 
-use crate::{FileId, FolderId, Kind, Survey};
+use crate::{FileId, FileKind, FolderId, Survey};
 
 /// By the time since a file was written: a label, and the days that it is under.
 pub const AGES: [(&str, i64); 5] = [
@@ -30,7 +30,7 @@ pub struct Totals {
     pub all: Sum,
     /// Without older versions, deleted objects and unfinished uploads.
     pub live: Sum,
-    pub kinds: BTreeMap<Kind, Sum>,
+    pub kinds: BTreeMap<FileKind, Sum>,
     /// As [`Survey::tiers`].
     pub tiers: Vec<Sum>,
     pub runs: BTreeMap<FolderId, Sum>,
@@ -94,7 +94,7 @@ impl Survey {
         let owners = self.tree.owners.iter().map(|name| (name.clone(), Sum::default())).collect();
         let mut totals =
             Totals { tiers: vec![Sum::default(); self.tiers.len()], owners, ..Totals::default() };
-        let mut kinds = [Sum::default(); Kind::ALL.len()];
+        let mut kinds = [Sum::default(); FileKind::ALL.len()];
         for (file, id) in self.tree.files.iter().zip(0..) {
             let sum = self.cost_of(id);
             let days = (self.now.as_second() - i64::from(file.modified)) / 86_400;
@@ -119,11 +119,11 @@ impl Survey {
                 (from.bytes, from.unpriced_bytes) =
                     (from.bytes - bytes.bytes, from.unpriced_bytes - bytes.unpriced_bytes);
                 from.per_month = from.per_month - bytes.per_month;
-                kinds[Kind::Optimizer as usize] += bytes;
+                kinds[FileKind::Optimizer as usize] += bytes;
             }
         }
         for &(tier, sum) in unlisted {
-            kinds[Kind::SoftDeleted as usize] += sum;
+            kinds[FileKind::SoftDeleted as usize] += sum;
             totals.tiers[tier] += sum;
             totals.ages[AGES.len()] += sum;
             match totals.owners.iter_mut().find(|(name, _)| name.is_empty()) {
@@ -132,8 +132,11 @@ impl Survey {
             }
         }
         totals.all = kinds.into_iter().sum();
-        totals.kinds =
-            Kind::ALL.into_iter().zip(kinds).filter(|(_, sum)| sum.files + sum.bytes > 0).collect();
+        totals.kinds = FileKind::ALL
+            .into_iter()
+            .zip(kinds)
+            .filter(|(_, sum)| sum.files + sum.bytes > 0)
+            .collect();
         totals
     }
 }

@@ -20,7 +20,7 @@ mod writers;
 
 pub use adapter::{adapter_in, base_of};
 pub use describe::{Described, describe, role_of};
-pub use listing::{Belief, Listed, Listing, Shape, nanos_of, opener};
+pub use listing::{Belief, FileShape, ListedFile, Listing, nanos_of, opener};
 pub use naming::{Naming, series_label};
 pub use node_files::{
     LooseFiles, OTHER_NODES, has_its_checkpoint, has_nodes_own_copies, loose_folder_of,

@@ -21,22 +21,22 @@ pub struct Listing {
     /// The candidate's folder, or the one that holds its files.
     pub root: PathBuf,
     /// By path, so a folder comes before what is in it. A candidate's own folder has the empty path.
-    pub items: Vec<Listed>,
+    pub items: Vec<ListedFile>,
     pub siblings: Vec<Sibling>,
     /// The files and folders of keys in it, which are not among its items.
     pub secrets: Vec<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Listed {
+pub struct ListedFile {
     pub path: PathBuf,
-    pub shape: Shape,
+    pub shape: FileShape,
     pub inode: u64,
     pub stamp: Stamp,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
+pub enum FileShape {
     Folder,
     File,
     Link,
@@ -81,8 +81,8 @@ impl Listing {
         }
         listing.items.sort_by(|a, b| a.path.cmp(&b.path));
         match (candidate.form, listing.items.first().map(|first| first.shape)) {
-            (Form::Folder, Some(Shape::Folder))
-            | (Form::File, Some(Shape::File | Shape::Link))
+            (Form::Folder, Some(FileShape::Folder))
+            | (Form::File, Some(FileShape::File | FileShape::Link))
             | (Form::Files, Some(_)) => Ok(listing),
             _ => Err(io::ErrorKind::NotFound.into()),
         }
@@ -117,13 +117,13 @@ impl Listing {
             return Err(io::Error::other(format!("it has over {FILES_MAX} files")));
         }
         let listed =
-            |shape| Listed { path, shape, inode: metadata.ino(), stamp: Stamp::of(&metadata) };
+            |shape| ListedFile { path, shape, inode: metadata.ino(), stamp: Stamp::of(&metadata) };
         self.items.extend(shape_of(&metadata).map(listed));
         Ok(())
     }
 
-    pub fn files(&self) -> impl Iterator<Item = &Listed> {
-        self.items.iter().filter(|item| item.shape == Shape::File)
+    pub fn files(&self) -> impl Iterator<Item = &ListedFile> {
+        self.items.iter().filter(|item| item.shape == FileShape::File)
     }
 
     /// The time of the latest write to any file.
@@ -136,7 +136,7 @@ impl Listing {
         self.files().all(|file| other.find(&file.path) == Some(file))
     }
 
-    pub fn find(&self, path: &Path) -> Option<&Listed> {
+    pub fn find(&self, path: &Path) -> Option<&ListedFile> {
         self.items
             .binary_search_by(|item| item.path.as_path().cmp(path))
             .ok()
@@ -144,7 +144,7 @@ impl Listing {
     }
 
     /// Its files that `before` does not have as they are now.
-    pub fn since<'a>(&'a self, before: Option<&'a Self>) -> impl Iterator<Item = &'a Listed> {
+    pub fn since<'a>(&'a self, before: Option<&'a Self>) -> impl Iterator<Item = &'a ListedFile> {
         self.files()
             .filter(move |file| before.is_none_or(|before| before.find(&file.path) != Some(file)))
     }
@@ -166,7 +166,7 @@ impl Listing {
 
     /// With `in_order`, the files' times are taken for the order in which the job wrote them.
     pub fn for_layout(&self, in_order: bool) -> Vec<File> {
-        let file = |Listed { path, stamp, .. }: &Listed| {
+        let file = |ListedFile { path, stamp, .. }: &ListedFile| {
             let modified = in_order.then(|| nanos_of(stamp.modified));
             Some(File { path: path.to_str()?.into(), size: stamp.size, modified, survey: None })
         };
@@ -264,11 +264,11 @@ fn read_sibling(folder: &Path, name: String) -> Option<Sibling> {
     Some(Sibling { name, text: String::from_utf8_lossy(&text).into(), modified })
 }
 
-fn shape_of(metadata: &Metadata) -> Option<Shape> {
+fn shape_of(metadata: &Metadata) -> Option<FileShape> {
     let shapes = [
-        (metadata.is_dir(), Shape::Folder),
-        (metadata.is_file(), Shape::File),
-        (metadata.is_symlink(), Shape::Link),
+        (metadata.is_dir(), FileShape::Folder),
+        (metadata.is_file(), FileShape::File),
+        (metadata.is_symlink(), FileShape::Link),
     ];
     shapes.into_iter().find_map(|(is, shape)| is.then_some(shape))
 }

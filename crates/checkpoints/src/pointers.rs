@@ -10,7 +10,7 @@ use tender_layouts::{is_note, may_name_checkpoints, name_of, parent_of, training
 const TEXT_BYTES_MAX: u64 = 4 << 20;
 const NOTE_BYTES_MAX: u64 = 256 << 10;
 
-enum Pointer {
+enum PointerTarget {
     /// Where a link leads, from the output folder.
     Path(PathBuf),
     /// Every part of every path in a text.
@@ -19,7 +19,7 @@ enum Pointer {
 
 /// By path in the output folder.
 #[derive(Default)]
-pub struct Pointers(BTreeMap<String, Pointer>);
+pub struct Pointers(BTreeMap<String, PointerTarget>);
 
 impl Pointers {
     /// Takes note of what is at this path now.
@@ -37,8 +37,8 @@ impl Pointers {
     /// Those of these checkpoints that the pointer at this path names.
     pub fn targets_of<'a>(&self, path: &str, checkpoints: &'a BTreeSet<String>) -> Vec<&'a String> {
         let is_named = |checkpoint: &&String| match self.0.get(path) {
-            Some(Pointer::Path(target)) => target.starts_with(checkpoint),
-            Some(Pointer::Names(names)) => {
+            Some(PointerTarget::Path(target)) => target.starts_with(checkpoint),
+            Some(PointerTarget::Names(names)) => {
                 names.contains(name_of(checkpoint))
                     && Path::new(checkpoint).starts_with(parent_of(path))
             }
@@ -56,7 +56,7 @@ impl Pointers {
     }
 }
 
-fn read(out: &Path, path: &str) -> Option<Pointer> {
+fn read(out: &Path, path: &str) -> Option<PointerTarget> {
     let local = out.join(path);
     let metadata = fs::symlink_metadata(&local).ok()?;
     if metadata.is_symlink() {
@@ -74,7 +74,7 @@ fn read(out: &Path, path: &str) -> Option<Pointer> {
             .ok()
             .map(Into::into)
             .or_else(spelt_otherwise)
-            .map(Pointer::Path);
+            .map(PointerTarget::Path);
     }
     let is_all_pointers = may_name_checkpoints(path);
     let most = if is_all_pointers { TEXT_BYTES_MAX } else { NOTE_BYTES_MAX };
@@ -88,7 +88,7 @@ fn read(out: &Path, path: &str) -> Option<Pointer> {
     let named =
         (0..words.len()).filter(|&at| is_all_pointers || at > 0 && words[at - 1].contains("best"));
     let names = BTreeSet::from_iter(named.flat_map(|at| words[at].split('/')).map(String::from));
-    Some(Pointer::Names(names))
+    Some(PointerTarget::Names(names))
 }
 
 #[cfg(test)]

@@ -28,12 +28,12 @@ pub struct Scanner<'a> {
     /// A folder of one of these series is a candidate, however little is in it.
     series: BTreeSet<String>,
     /// By path. A folder is listed again only when its time has changed.
-    folders: HashMap<String, Folder>,
+    folders: HashMap<String, ScannedFolder>,
     finds_loose: bool,
 }
 
 #[derive(Default)]
-struct Folder {
+struct ScannedFolder {
     modified: Option<SystemTime>,
     below: Vec<String>,
     /// Links to folders outside the output folder.
@@ -96,7 +96,7 @@ impl<'a> Scanner<'a> {
                         on_new(&local);
                     }
                     let is_settled = modified.elapsed().is_ok_and(|age| age > SETTLED);
-                    Folder {
+                    ScannedFolder {
                         modified: is_settled.then_some(modified),
                         ..self.list(&path, is_linked)
                     }
@@ -117,16 +117,16 @@ impl<'a> Scanner<'a> {
         self.list(path, false).candidates.into_iter().find(|candidate| candidate.path == path)
     }
 
-    fn list(&self, path: &str, is_linked: bool) -> Folder {
-        let (layouts, itself) = (&self.site.layouts, || Folder {
+    fn list(&self, path: &str, is_linked: bool) -> ScannedFolder {
+        let (layouts, itself) = (&self.site.layouts, || ScannedFolder {
             candidates: vec![folder_at(path)],
-            ..Folder::default()
+            ..ScannedFolder::default()
         });
         if layouts.is_saved_folder(path) {
             return itself();
         }
         let (mut folder, mut is_told) =
-            (Folder::default(), self.series.contains(&folder_at(path).series()));
+            (ScannedFolder::default(), self.series.contains(&folder_at(path).series()));
         let entries = fs::read_dir(self.site.out.join(path)).into_iter().flatten().flatten();
         let mut loose = BTreeMap::<_, Vec<_>>::new();
         for entry in entries.take(if is_linked { LINKED_ENTRIES_MAX } else { usize::MAX }) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
-use tender_cost::{Bill, Cause, Component, Line, Millis, Money, Price, Priced, RunUsage, Wait};
+use tender_cost::{Bill, BillLine, Cause, Component, Millis, Money, Price, Priced, RunUsage, Wait};
 use tender_lifecycle::Books;
 use tender_pool::Pool;
 
@@ -51,7 +51,7 @@ pub fn bills_json(books: &Books<'_>, all: &[Billed<'_>], unread: Money) -> Value
 }
 
 pub fn bill_json(books: &Books<'_>, (run, bill): &Billed<'_>) -> Value {
-    let line = |line: &Line| {
+    let line = |line: &BillLine| {
         let recurring = line.component == Component::Retention;
         json!({"component": line.component.as_str(), "usd": number(line.usd), "basis": line.basis, "recurring": recurring, "quantity": line.quantity, "unit": unit(line)})
     };
@@ -108,7 +108,7 @@ pub fn bill_json(books: &Books<'_>, (run, bill): &Billed<'_>) -> Value {
     result
 }
 
-pub fn unit(line: &Line) -> Option<&'static str> {
+pub fn unit(line: &BillLine) -> Option<&'static str> {
     line.quantity.map(|_| match line.component {
         Component::Requests => "requests",
         Component::IdleAccelerators => "seconds",

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use tender_layouts::Layouts;
 use tender_policy::{Settings, parse_bytes, parse_toml, read_typed};
 use tender_pool::{Error, Limits, Name, Options, PathContext, Pool, System};
-use tender_storage::{Location, Memory, Store, Zone, create_private_folder, limit_bandwidth};
+use tender_storage::{Location, MemoryStore, Store, Zone, create_private_folder, limit_bandwidth};
 
 use crate::Usage;
 use crate::privacy::{is_for_a_group, named_cache, private};
@@ -84,7 +84,7 @@ impl Client {
     pub fn open_to_look(&self) -> Result<Pool> {
         if self.named()?.is_none() && !self.location()?.folder().is_some_and(Path::exists) {
             Ok(Pool::init(
-                Arc::new(Memory::default()),
+                Arc::new(MemoryStore::default()),
                 Options::new(Arc::new(System(self.voice.warn)), String::new()),
             )?
             .0)

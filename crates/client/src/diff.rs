@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tender_codec::{Node, Pickle, TorchArchive};
+use tender_codec::{Pickle, PickleNode, TorchArchive};
 use tender_pool::{Error, Held, Kind, Pool, Progress, Version};
-use tender_weights::{Choice, Weight, Weights};
+use tender_weights::{Weight, Weights, WeightsChoice};
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
 /// The Trainer's pickled `TrainingArguments`.
@@ -83,7 +83,7 @@ impl Details {
         progress: &Progress,
     ) -> tender_pool::Result<()> {
         let [old, new] = versions
-            .map(|version| Weights::of(&pool.reading(version), version, &Choice::default()));
+            .map(|version| Weights::of(&pool.reading(version), version, &WeightsChoice::default()));
         let (old, new) = (old?, new?);
         let changed = tender_weights::compare(&old, &new, progress)?;
         let described = |weight: Option<&Weight>| {
@@ -144,7 +144,7 @@ fn settings(pool: &Pool, version: &Version, path: &str) -> Result<Option<BTreeMa
 fn arguments(bytes: &[u8]) -> Option<Value> {
     let archive = TorchArchive::open(&bytes, 0..bytes.len() as u64).ok()??;
     let pickle = Pickle::read(&archive.pickle)?;
-    let plain = |value: Node<'_>| {
+    let plain = |value: PickleNode<'_>| {
         value.scalar().or_else(|| value.arguments()?.items().next()?.text().map(Into::into))
     };
     let all = pickle

@@ -8,21 +8,21 @@ use tender_pool::{Error, Held, History, Ref, Selector, State, metrics_hint, rank
 
 use crate::typed;
 
-pub enum Listed<'a> {
+pub enum ListResult<'a> {
     /// Those that have a live version.
     Names(Vec<&'a History>),
     Versions(Vec<&'a Held>),
 }
 
 /// The text is a ref, a name, the start of some names ending in `/`, or empty for all names.
-pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<Listed<'a>> {
+pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<ListResult<'a>> {
     let is_shown = |held: &&Held| held.trashed_in.is_some() == trash;
     if text.is_empty() || text.ends_with('/') {
         let below = state.names_under(text).map(|(_, history)| history);
         return Ok(if trash {
-            Listed::Versions(below.flat_map(History::in_order).filter(is_shown).collect())
+            ListResult::Versions(below.flat_map(History::in_order).filter(is_shown).collect())
         } else {
-            Listed::Names(
+            ListResult::Names(
                 below.filter(|own| own.versions.values().any(|held| is_shown(&held))).collect(),
             )
         });
@@ -32,11 +32,11 @@ pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<Listed<'
     if reference.selector != Selector::Newest {
         let version =
             if trash { state.resolve_trashed(&reference) } else { state.resolve(&reference) }?;
-        return Ok(Listed::Versions(Vec::from_iter(state.find(&version.name, version.number))));
+        return Ok(ListResult::Versions(Vec::from_iter(state.find(&version.name, version.number))));
     }
     let is_known = state.runs.contains_key(name)
         || state.names.get(name).is_some_and(|own| own.renamed_to.is_none());
-    Ok(Listed::Versions(match state.history(name) {
+    Ok(ListResult::Versions(match state.history(name) {
         // A run has no version until its first checkpoint is stored.
         Err(_) if is_known => Vec::new(),
         history => history?.in_order().into_iter().filter(is_shown).collect(),
@@ -45,7 +45,7 @@ pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<Listed<'
 
 /// Best first: the best version of each name, or all the versions. Those that cannot be ranked come
 /// last, but for the names that hold no checkpoint, such as a run's output.
-pub fn rank<'a>(listed: Listed<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
+pub fn rank<'a>(listed: ListResult<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
     let is_live = |held: &&Held| held.trashed_in.is_none();
     let best_of = |history: &'a History| {
         let best = ranked(history.versions.values().filter(is_live), goal).first().copied();
@@ -58,8 +58,8 @@ pub fn rank<'a>(listed: Listed<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
         })
     };
     let all = match listed {
-        Listed::Names(names) => names.into_iter().filter_map(best_of).collect(),
-        Listed::Versions(versions) => versions,
+        ListResult::Names(names) => names.into_iter().filter_map(best_of).collect(),
+        ListResult::Versions(versions) => versions,
     };
     if !all.is_empty() && all.iter().all(|held| held.metric(&goal.metric).is_none()) {
         let (metric, hint) = (&goal.metric, metrics_hint(&all, &goal.metric));

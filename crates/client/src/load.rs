@@ -9,12 +9,12 @@ use anyhow::Result;
 use tender_layouts::{ADAPTER_CONFIG, with_base_model};
 use tender_policy::Pattern;
 use tender_pool::{CachedFolder, PathContext, Pool, Progress, Restore, Version, remove_tree};
-use tender_weights::{Choice, Weights};
+use tender_weights::{Weights, WeightsChoice};
 
 use crate::get::warn_of_nans;
 use crate::thaw::{reading, reading_unbilled};
 
-/// Which of a checkpoint's tensors are wanted. See [`Choice`].
+/// Which of a checkpoint's tensors are wanted. See [`WeightsChoice`].
 #[derive(Default)]
 pub struct Tensors {
     pub from: Option<String>,
@@ -33,7 +33,7 @@ impl Tensors {
         read: impl FnOnce(&Weights) -> Result<T>,
     ) -> Result<T> {
         let matches = |name: &str| Pattern::any_matches(&self.only, name.as_ref());
-        let choice = Choice {
+        let choice = WeightsChoice {
             from: self.from.as_deref(),
             key: self.key.as_deref(),
             strip_prefix: self.strip_prefix.as_deref(),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 use tender_checkpoints::Described;
-use tender_layouts::{Folder, folder_of};
+use tender_layouts::{FolderKind, folder_of};
 use tender_lifecycle::{Terms, outlook};
 use tender_policy::{Deltas as Choice, Pattern};
 use tender_pool::{
@@ -236,7 +236,7 @@ fn calling_attempt(state: &State) -> Option<&Attempt> {
 
 fn kind_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Option<Kind> {
     folder_of(paths)
-        .map(|folder| if folder == Folder::Model { Kind::Model } else { Kind::Checkpoint })
+        .map(|folder| if folder == FolderKind::Model { Kind::Model } else { Kind::Checkpoint })
 }
 
 /// Whether a file is a state dict. Both safetensors and `torch.save` put their names at the start.

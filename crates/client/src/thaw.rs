@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_lifecycle::{Frozen, Quote, Terms};
-use tender_pool::{Name, Pool, Ref, Search, Selector, Version};
+use tender_pool::{ArchiveSearch, Name, Pool, Ref, Selector, Version};
 use tender_storage::{ErrorKind, Speed, Warmth};
 
 use crate::bills::tier_json;
@@ -57,7 +57,7 @@ impl Thaw {
 
     fn look(&mut self) -> Result<()> {
         let wanted = Vec::from_iter(self.versions.iter().map(|version| &**version));
-        self.frozen = Frozen::of(&self.pool, &wanted, Search::Everything)?;
+        self.frozen = Frozen::of(&self.pool, &wanted, ArchiveSearch::Everything)?;
         Ok(())
     }
 
@@ -183,11 +183,11 @@ pub(crate) fn reading_unbilled<T>(
         }
     };
     if is_whole {
-        refusal(Search::ArchiveTiers)?;
+        refusal(ArchiveSearch::ArchiveTiers)?;
     }
     pool.note_read(version, calling_run().as_ref());
     read().map_err(|error| match error.downcast_ref().and_then(tender_pool::Error::storage_kind) {
-        Some(ErrorKind::Archived) => refusal(Search::Everything).err().unwrap_or(error),
+        Some(ErrorKind::Archived) => refusal(ArchiveSearch::Everything).err().unwrap_or(error),
         _ => error,
     })
 }

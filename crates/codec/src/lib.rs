@@ -18,8 +18,8 @@ pub mod wire;
 pub mod worth;
 
 pub use container::{
-    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TorchArchive,
-    TorchChecksums, TorchFacts, View,
+    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TensorView,
+    TorchArchive, TorchChecksums, TorchFacts,
 };
 pub use cut::{Cut, CutSizes, Cutter};
 pub use dtype::Dtype;
@@ -28,5 +28,5 @@ pub use frame::{BASES_MAX, Base, CHUNK_BYTES_MAX, Codec, Fit, FrameError};
 pub use hash::Hash;
 pub use likeness::{MARKS_MAX, TensorSample};
 pub use nonfinite::{Floats, NonFinite};
-pub use pickle::{Node, Pickle};
+pub use pickle::{Pickle, PickleNode};
 pub use read_at::ReadAt;

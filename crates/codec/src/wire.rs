@@ -1,14 +1,14 @@
 //! The pieces of Tender's binary formats: LEB128 integers and length-prefixed bytes.
 
-/// Appends values to a buffer in the form that [`Reader`] takes back.
-pub trait Put {
+/// Appends values to a buffer in the form that [`WireReader`] takes back.
+pub trait WireWriter {
     fn put_uint(&mut self, value: impl Into<u64>);
     fn put_int(&mut self, value: i64);
     fn put_count(&mut self, count: usize);
     fn put_bytes(&mut self, bytes: &[u8]);
 }
 
-impl Put for Vec<u8> {
+impl WireWriter for Vec<u8> {
     fn put_uint(&mut self, value: impl Into<u64>) {
         let mut value = value.into();
         while value >= 0x80 {
@@ -34,9 +34,9 @@ impl Put for Vec<u8> {
 
 /// A cursor over untrusted bytes. Every read gives `None` where the bytes do not hold the value.
 #[derive(Debug, Clone)]
-pub struct Reader<'a>(pub &'a [u8]);
+pub struct WireReader<'a>(pub &'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> WireReader<'a> {
     pub fn take(&mut self, length: usize) -> Option<&'a [u8]> {
         self.0.split_off(..length)
     }
@@ -104,7 +104,7 @@ mod tests {
             let mut bytes = Vec::new();
             bytes.put_int(value);
             bytes.put_uint(value as u64);
-            let mut reader = Reader(&bytes);
+            let mut reader = WireReader(&bytes);
             assert_eq!((reader.int(), reader.uint()), (Some(value), Some(value as u64)));
             assert_eq!(reader.end(), Some(()));
         }
@@ -112,7 +112,7 @@ mod tests {
 
     #[test]
     fn an_integer_wider_than_its_type_is_refused() {
-        assert_eq!(Reader(&[0xff; 11]).uint::<u64>(), None);
-        assert_eq!(Reader(&[0x80, 0x02]).uint::<u8>(), None);
+        assert_eq!(WireReader(&[0xff; 11]).uint::<u64>(), None);
+        assert_eq!(WireReader(&[0x80, 0x02]).uint::<u8>(), None);
     }
 }

@@ -10,7 +10,7 @@ use tender_policy::{Compute, parse_toml};
 use crate::Basis;
 
 #[derive(Default, Deserialize)]
-struct Listed {
+struct AcceleratorList {
     accelerator: Vec<Accelerator>,
 }
 
@@ -22,7 +22,7 @@ pub struct Accelerator {
     usd_per_hour: BTreeMap<String, Decimal>,
 }
 
-static LISTED: LazyLock<Listed> =
+static LISTED: LazyLock<AcceleratorList> =
     LazyLock::new(|| parse_toml(include_str!("../data/accelerators.toml")).unwrap_or_default());
 
 /// Each name, with its prices by provider.

@@ -33,7 +33,7 @@ const LINES: [Component; 13] = {
 };
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Line {
+pub struct BillLine {
     pub component: Component,
     /// `None` when the basis is unknown.
     pub usd: Option<Money>,
@@ -81,7 +81,7 @@ pub struct PlainFiles {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Bill {
-    pub lines: Vec<Line>,
+    pub lines: Vec<BillLine>,
     pub waits: Waits,
     /// What the bytes that it still holds cost each month, before any rule.
     pub usd_per_month: Money,
@@ -228,7 +228,7 @@ impl Accounts<'_> {
                 }
                 _ => (Some(usd), basis, None),
             };
-            Line {
+            BillLine {
                 component,
                 usd,
                 basis: if usd.is_some() { basis } else { Basis::Unknown },

@@ -11,18 +11,18 @@ use crate::{AttemptUsage, HourlyPrice, Millis, Priced, Tariff};
 
 #[derive(Debug, Clone)]
 pub struct Prices {
-    tiers: BTreeMap<String, Timeline<Priced>>,
-    compute: Timeline<Compute>,
+    tiers: BTreeMap<String, ValueHistory<Priced>>,
+    compute: ValueHistory<Compute>,
     /// The tiers that there were at each time.
-    names: Timeline<Vec<String>>,
+    names: ValueHistory<Vec<String>>,
     latest: Tariff,
 }
 
 /// Never empty. Each value holds from its time to the next one's.
 #[derive(Debug, Clone)]
-struct Timeline<T>(Vec<(Millis, T)>);
+struct ValueHistory<T>(Vec<(Millis, T)>);
 
-impl<T: Clone + PartialEq> Timeline<T> {
+impl<T: Clone + PartialEq> ValueHistory<T> {
     fn of(value: T) -> Self {
         Self(vec![(Millis::MIN, value)])
     }
@@ -47,11 +47,13 @@ impl<T: Clone + PartialEq> Timeline<T> {
 
 impl Prices {
     pub fn new(tariff: Tariff) -> Self {
-        let timeline = |priced: &Priced| (priced.tier.clone(), Timeline::of(priced.clone()));
+        let timeline = |priced: &Priced| (priced.tier.clone(), ValueHistory::of(priced.clone()));
         Self {
             tiers: tariff.tiers().iter().map(timeline).collect(),
-            compute: Timeline::of(Compute::default()),
-            names: Timeline::of(tariff.tiers().iter().map(|priced| priced.tier.clone()).collect()),
+            compute: ValueHistory::of(Compute::default()),
+            names: ValueHistory::of(
+                tariff.tiers().iter().map(|priced| priced.tier.clone()).collect(),
+            ),
             latest: tariff,
         }
     }
@@ -62,7 +64,7 @@ impl Prices {
             let timeline = self
                 .tiers
                 .entry(priced.tier.clone())
-                .or_insert_with(|| Timeline::of(priced.clone()));
+                .or_insert_with(|| ValueHistory::of(priced.clone()));
             let was_unset = timeline.0.iter().all(|(_, old)| old.is_assumed);
             timeline.change(priced.clone(), applied, priced.since, was_unset);
         }

@@ -127,7 +127,7 @@ fn stall(run: &RunUsage, cause: Cause, seconds: f64, wall: f64) -> Option<(Waste
         sum(run, |attempt| attempt.saves.count.into()),
         sum(run, |attempt| attempt.saves.bytes as f64),
     );
-    let read = |of: fn(&crate::Reading) -> u64| {
+    let read = |of: fn(&crate::VersionRead) -> u64| {
         sum(run, |attempt| attempt.readings.iter().map(|reading| of(reading) as f64).sum())
     };
     let (each, attempts) = (saved / saves.max(1.0), run.attempts.len() as f64);

@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp, ToSpan};
 use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 use serde::{Deserialize, Serialize};
-use tender_policy::{Minimum, Month, PriceSheet, Step, ThawPrice};
+use tender_policy::{Minimum, Month, PriceSheet, PriceStep, ThawPrice};
 
 use crate::{Money, RequestCounts};
 
@@ -25,7 +25,7 @@ pub struct Price {
     month: Month,
     storage: Decimal,
     /// In ascending order.
-    steps: Vec<Step>,
+    steps: Vec<PriceStep>,
     per_1000_writes: Decimal,
     per_1000_lists: Decimal,
     per_1000_reads: Decimal,
@@ -57,7 +57,7 @@ impl std::ops::AddAssign for Objects {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Thaw {
+pub struct ThawFee {
     pub usd: Decimal,
     /// At most.
     pub takes: SignedDuration,
@@ -350,12 +350,12 @@ impl Price {
         speed: &str,
         days: u32,
         now: Timestamp,
-    ) -> Option<Thaw> {
+    ) -> Option<ThawFee> {
         let thaw = self.thaws.get(speed)?;
         let months = self.months(SignedDuration::from_hours(24 * i64::from(days)), now);
         let requests = Decimal::from(objects.count) * thaw.per_1000 / Decimal::ONE_THOUSAND;
         let copy = self.of_bytes(objects.bytes, self.online).saturating_mul(months);
-        Some(Thaw {
+        Some(ThawFee {
             usd: self.of_bytes(objects.bytes, thaw.retrieval) + requests + copy,
             takes: thaw.takes,
         })

@@ -6,7 +6,7 @@ use std::ops::Range;
 use jiff::SignedDuration;
 
 use crate::period::timestamp;
-use crate::{Accounts, Component, Key, Millis, Money, Objects, Period, Row, Unit};
+use crate::{Accounts, Component, GroupBy, Millis, Money, Objects, Period, Row, Unit};
 
 const DAY: Millis = 86_400_000;
 /// The trend and the fees are those of this much of the past.
@@ -67,7 +67,8 @@ impl Accounts<'_> {
 
     fn by_team(&self, span: Range<Millis>, is_counted: impl Fn(&str) -> bool) -> ByTeam {
         let mut teams = ByTeam::new();
-        for Row { labels, usd, .. } in self.statement(span, &[Key::Team, Key::Component], None).rows
+        for Row { labels, usd, .. } in
+            self.statement(span, &[GroupBy::Team, GroupBy::Component], None).rows
         {
             if labels[1].as_deref().is_some_and(&is_counted) {
                 *teams.entry(labels[0].clone()).or_default() += usd;
@@ -79,8 +80,10 @@ impl Accounts<'_> {
     /// What a day costs at today's prices, for what was held at some time. Each tier is priced whole,
     /// with its steps, its minimum and its fixed costs, and shared out by bytes.
     fn daily_holding(&self, time: Millis) -> ByTeam {
-        let (rows, mut teams) =
-            (self.statement(time - 1..time, &[Key::Team, Key::Tier], None).rows, ByTeam::new());
+        let (rows, mut teams) = (
+            self.statement(time - 1..time, &[GroupBy::Team, GroupBy::Tier], None).rows,
+            ByTeam::new(),
+        );
         let month = Period::around(self.now, Unit::Month);
         for tier in self.usage.tiers.iter().filter(|tier| self.prices.has_tier(tier, self.now)) {
             let own = || {

@@ -10,7 +10,7 @@ use crate::charge::Charge;
 use crate::{Accounts, Basis, Component, Millis, Money, Period, Stuff, Unit};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Key {
+pub enum GroupBy {
     Time(Unit),
     /// Without one, a charge is unallocated.
     Run,
@@ -26,7 +26,7 @@ pub enum Key {
     Component,
 }
 
-impl Key {
+impl GroupBy {
     pub const ALL: [Self; 12] = [
         Self::Time(Unit::Day),
         Self::Time(Unit::Month),
@@ -117,7 +117,7 @@ impl Row {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Statement {
-    pub keys: Vec<Key>,
+    pub keys: Vec<GroupBy>,
     /// By time, then the dearest first.
     pub rows: Vec<Row>,
     pub total: Row,
@@ -148,21 +148,21 @@ impl<'a> Accounts<'a> {
     pub fn statement(
         &self,
         span: Range<Millis>,
-        keys: &[Key],
+        keys: &[GroupBy],
         payers: Option<&BTreeSet<u32>>,
     ) -> Statement {
         let from = span.start.max(self.first);
         let until = span.end.min(self.now).max(from);
         let unit = keys
             .iter()
-            .filter_map(|key| if let Key::Time(unit) = key { Some(*unit) } else { None })
+            .filter_map(|key| if let GroupBy::Time(unit) = key { Some(*unit) } else { None })
             .min();
         let between = unit.into_iter().flat_map(|unit| Period::starts(from, until, unit));
         let edges = Vec::from_iter([from].into_iter().chain(between).chain([until]));
         let (mut sums, mut places) = (Vec::<(usize, Charge, Row)>::new(), HashMap::new());
         let (mut unallocated, mut tiers, mut last) = (Money::ZERO, BTreeSet::new(), None);
         let (mut subjects, mut labels) = (HashMap::new(), Vec::new());
-        let by_component = keys.contains(&Key::Component);
+        let by_component = keys.contains(&GroupBy::Component);
         self.charges(&edges, &mut |charge| {
             let is_chosen =
                 |payers: &BTreeSet<u32>| charge.payer.is_some_and(|payer| payers.contains(&payer));
@@ -200,8 +200,8 @@ impl<'a> Accounts<'a> {
             sums[place].2.add(&Row::of(charge));
         });
         let finish = |(span, charge, row): (usize, Charge, Row)| {
-            let label = |key: &Key| match key {
-                Key::Time(unit) => Some(Period::around(edges[span], *unit).to_string()),
+            let label = |key: &GroupBy| match key {
+                GroupBy::Time(unit) => Some(Period::around(edges[span], *unit).to_string()),
                 _ => self.label(&charge, *key).map(Into::into),
             };
             Row {
@@ -229,23 +229,23 @@ impl<'a> Accounts<'a> {
         }
     }
 
-    fn label(&self, charge: &Charge, key: Key) -> Option<&'a str> {
+    fn label(&self, charge: &Charge, key: GroupBy) -> Option<&'a str> {
         let account = |account: Option<u32>| {
             Some(&self.usage.accounts[account? as usize]).filter(|account| !account.name.is_empty())
         };
         let run = || Some(self.usage.runs[self.run_of(charge.payer)? as usize].name.as_str());
         match key {
-            Key::Time(_) => None,
-            Key::Run => run(),
-            Key::Project => {
+            GroupBy::Time(_) => None,
+            GroupBy::Run => run(),
+            GroupBy::Project => {
                 run().or(account(charge.payer).map(|payer| payer.name.as_str()))?.split('/').next()
             }
-            Key::Owner => Some(&account(charge.payer)?.owner),
-            Key::Team => self.teams.get(charge.payer? as usize)?.as_deref(),
-            Key::Name => Some(&account(charge.account)?.name),
-            Key::Kind => charge.kind.map(Stuff::as_str),
-            Key::Tier => Some(self.tier_name(charge.tier?)),
-            Key::Component => Some(charge.component.as_str()),
+            GroupBy::Owner => Some(&account(charge.payer)?.owner),
+            GroupBy::Team => self.teams.get(charge.payer? as usize)?.as_deref(),
+            GroupBy::Name => Some(&account(charge.account)?.name),
+            GroupBy::Kind => charge.kind.map(Stuff::as_str),
+            GroupBy::Tier => Some(self.tier_name(charge.tier?)),
+            GroupBy::Component => Some(charge.component.as_str()),
         }
     }
 
@@ -253,7 +253,7 @@ impl<'a> Accounts<'a> {
     pub fn comparison(
         &self,
         period: Period,
-        keys: &[Key],
+        keys: &[GroupBy],
         payers: Option<&BTreeSet<u32>>,
     ) -> Comparison {
         let of = |accounts: &Accounts<'_>, period: Period| {

@@ -11,7 +11,7 @@ use crate::{Basis, Book, Price, listed_accelerators};
 
 /// What a tier's URL and class show.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Site {
+pub struct TierFacts {
     /// The entry in the book for that provider and class.
     pub price_name: Option<&'static str>,
     /// Whether it is also known to be in that entry's region.
@@ -47,12 +47,12 @@ impl Tariff {
     /// `sites` has the tiers other than home.
     pub fn of(
         settings: &Settings,
-        home: Site,
-        sites: &BTreeMap<String, Site>,
+        home: TierFacts,
+        sites: &BTreeMap<String, TierFacts>,
     ) -> Result<Self, Invalid> {
         let book = Book::of(settings)?;
         check_provider(settings, &book)?;
-        let price = |name: &str, tier: &Tier, site: Site, home: Option<&Priced>| {
+        let price = |name: &str, tier: &Tier, site: TierFacts, home: Option<&Priced>| {
             let beside = home
                 .filter(|_| site.is_beside_home)
                 .and_then(|home| home.price.provider.as_deref());

@@ -123,14 +123,14 @@ pub struct AttemptUsage {
     pub restore_wait: Option<Duration>,
     /// How much longer its saves would have taken, had they not been deferred.
     pub avoided_wait: Option<Duration>,
-    pub readings: Vec<Reading>,
+    pub readings: Vec<VersionRead>,
     pub fetched_bytes: u64,
-    pub saves: Saves,
+    pub saves: StoredSaves,
 }
 
 /// What an attempt has read of one version.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reading {
+pub struct VersionRead {
     pub source: u32,
     pub size: u64,
     pub bytes: Option<u64>,
@@ -140,7 +140,7 @@ pub struct Reading {
 
 /// Those of an attempt's checkpoints that were stored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Saves {
+pub struct StoredSaves {
     pub count: u32,
     pub bytes: u64,
     /// How far into the job the last was written.
@@ -149,7 +149,7 @@ pub struct Saves {
     pub steps: Option<(u64, u64)>,
 }
 
-impl Saves {
+impl StoredSaves {
     /// On average.
     pub fn steps_apart(&self) -> Option<u64> {
         let (least, most) = self.steps?;

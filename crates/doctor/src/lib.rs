@@ -13,7 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
+pub enum CheckResult {
     Ok,
     Unknown,
     Warning,
@@ -23,7 +23,7 @@ pub enum Status {
 #[derive(Debug, Serialize)]
 pub struct Check {
     pub check: &'static str,
-    pub status: Status,
+    pub status: CheckResult,
     /// What it found, and what to do about it.
     pub message: String,
 }
@@ -59,7 +59,7 @@ impl<'a> Doctor<'a> {
         Self { checks: Vec::new(), measures: Measures::default(), stop }
     }
 
-    pub fn record(&mut self, check: &'static str, status: Status, message: impl ToString) {
+    pub fn record(&mut self, check: &'static str, status: CheckResult, message: impl ToString) {
         self.checks.push(Check { check, status, message: message.to_string() });
     }
 

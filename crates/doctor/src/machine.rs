@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use tender_codec::{Codec, Element, Hash};
 
-use crate::{Doctor, Status, noise};
+use crate::{CheckResult, Doctor, noise};
 
 const BLOCK: usize = 8 << 20;
 const BLOCKS_MAX: u64 = 32;
@@ -22,17 +22,17 @@ impl Doctor<'_> {
         match self.time_disk(folder) {
             Err(error) => self.record(
                 "disk",
-                Status::Failed,
+                CheckResult::Failed,
                 format!("{place}: {error}; choose a folder with --dir"),
             ),
             Ok(free) if free < LOW_SPACE => {
                 self.record(
                     "disk",
-                    Status::Warning,
+                    CheckResult::Warning,
                     format!("{place} has under 10 GB free; a run needs room for two checkpoints"),
                 );
             }
-            Ok(_) => self.record("disk", Status::Ok, format!("{place} can be written")),
+            Ok(_) => self.record("disk", CheckResult::Ok, format!("{place} can be written")),
         }
     }
 
@@ -81,20 +81,22 @@ impl Doctor<'_> {
             Ok((encode, decode)) => {
                 (self.measures.encode, self.measures.decode) =
                     (Some(encode * CHUNK as f64), Some(decode * CHUNK as f64));
-                self.record("codec", Status::Ok, "compressed data reads back");
+                self.record("codec", CheckResult::Ok, "compressed data reads back");
             }
-            Err(error) => {
-                self.record("codec", Status::Failed, format!("{error}; test this machine's memory"))
-            }
+            Err(error) => self.record(
+                "codec",
+                CheckResult::Failed,
+                format!("{error}; test this machine's memory"),
+            ),
         }
     }
 
     pub fn check_fuse(&mut self) {
         match tempfile::tempdir().and_then(|folder| tender_mount::try_fuse(folder.path())) {
-            Ok(()) => self.record("fuse", Status::Ok, "a version can be mounted"),
+            Ok(()) => self.record("fuse", CheckResult::Ok, "a version can be mounted"),
             Err(error) => self.record(
                 "fuse",
-                Status::Warning,
+                CheckResult::Warning,
                 format!("no mount is possible ({error}), so --data copies its files first; install fuse3, or give the container /dev/fuse"),
             ),
         }

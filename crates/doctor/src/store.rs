@@ -6,7 +6,7 @@ use std::time::Instant;
 use tender_pool::{Error, Options, PROBES, Pool};
 use tender_storage::{Bytes, ErrorKind, Harm, Location, Store};
 
-use crate::{Doctor, Status, noise};
+use crate::{CheckResult, Doctor, noise};
 
 const OBJECT: usize = 8 << 20;
 const THREADS: usize = 8;
@@ -25,12 +25,12 @@ impl Doctor<'_> {
                 pool => Ok((store, Some(pool?))),
             });
         let (store, pool) =
-            opened.inspect_err(|error| self.record("pool", Status::Failed, error)).ok()?;
+            opened.inspect_err(|error| self.record("pool", CheckResult::Failed, error)).ok()?;
         match &pool {
-            Some(_) => self.record("pool", Status::Ok, format!("{location} can be read")),
+            Some(_) => self.record("pool", CheckResult::Ok, format!("{location} can be read")),
             None => self.record(
                 "pool",
-                Status::Warning,
+                CheckResult::Warning,
                 format!("there is no pool in {location} yet; `tender init` makes one"),
             ),
         }
@@ -47,13 +47,15 @@ impl Doctor<'_> {
             Err(Error::Storage(error)) if error.kind == ErrorKind::Denied => {
                 return self.record(
                     "write",
-                    Status::Warning,
+                    CheckResult::Warning,
                     format!("the pool can only be read from here: {error}"),
                 );
             }
-            Err(error @ Error::Refused(_)) => self.record("put_if_absent", Status::Failed, error),
-            Err(error) => return self.record("write", Status::Failed, error),
-            Ok(()) => self.record("put_if_absent", Status::Ok, "two writers cannot both win"),
+            Err(error @ Error::Refused(_)) => {
+                self.record("put_if_absent", CheckResult::Failed, error)
+            }
+            Err(error) => return self.record("write", CheckResult::Failed, error),
+            Ok(()) => self.record("put_if_absent", CheckResult::Ok, "two writers cannot both win"),
         }
         let (prefix, keys) = (format!("{PROBES}{random:016x}"), Mutex::new(Vec::new()));
         let timed = self.time_store(&**store, &|name| {
@@ -66,16 +68,16 @@ impl Doctor<'_> {
         keys.dedup();
         let left = Vec::from_iter(keys.iter().filter_map(|key| store.delete(key).err()));
         match (timed, left.first()) {
-            (Err(error), _) => self.record("write", Status::Failed, error),
+            (Err(error), _) => self.record("write", CheckResult::Failed, error),
             (_, Some(error)) => {
                 let place = store.location().describe(&prefix);
                 self.record(
                     "write",
-                    Status::Warning,
+                    CheckResult::Warning,
                     format!("a tidy needs to delete, and {place}* could not be: {error}"),
                 );
             }
-            _ => self.record("write", Status::Ok, "objects can be written, read and deleted"),
+            _ => self.record("write", CheckResult::Ok, "objects can be written, read and deleted"),
         }
     }
 
@@ -123,15 +125,18 @@ impl Doctor<'_> {
         let rules = match tender_storage::open(location).and_then(|store| store.own_rules(&sample))
         {
             Ok(rules) => rules,
-            Err(error) => return self.record("bucket_rules", Status::Unknown, unknown(&error)),
+            Err(error) => {
+                return self.record("bucket_rules", CheckResult::Unknown, unknown(&error));
+            }
         };
         if let Some(cause) = &rules.unread {
-            self.record("bucket_rules", Status::Unknown, unknown(cause));
+            self.record("bucket_rules", CheckResult::Unknown, unknown(cause));
         } else if rules.hazards.is_empty() {
-            self.record("bucket_rules", Status::Ok, format!("none harms {location}"));
+            self.record("bucket_rules", CheckResult::Ok, format!("none harms {location}"));
         }
         for hazard in rules.hazards {
-            let status = if hazard.harm == Harm::Costs { Status::Warning } else { Status::Failed };
+            let status =
+                if hazard.harm == Harm::Costs { CheckResult::Warning } else { CheckResult::Failed };
             self.record("bucket_rules", status, format!("{location}: {}", hazard.message));
         }
     }

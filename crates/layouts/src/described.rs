@@ -13,7 +13,7 @@ const PATTERN_BYTES_MAX: usize = 1024;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Described {
+pub struct UserLayout {
     name: Option<String>,
     pattern: Pattern,
     marker: Option<Pattern>,
@@ -92,7 +92,7 @@ impl Pattern {
     }
 }
 
-impl Described {
+impl UserLayout {
     pub(crate) fn matches(&self, path: &str) -> bool {
         let is_marker = self
             .marker

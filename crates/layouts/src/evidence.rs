@@ -34,7 +34,7 @@ pub struct File {
     /// In nanoseconds. `None` where times say nothing about the order of writes, as after a copy.
     pub modified: Option<i128>,
     /// Made beforehand, for a file on another node.
-    pub survey: Option<Survey>,
+    pub survey: Option<FileStructure>,
 }
 
 /// A small file beside a candidate.
@@ -47,14 +47,14 @@ pub struct Sibling {
 
 /// What a file's own structure shows.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Survey {
+pub struct FileStructure {
     /// Whether it is, or begins as, a container that does not parse.
     pub is_cut_short: bool,
     pub has_tensors: bool,
     pub torch: Option<TorchFacts>,
 }
 
-impl Survey {
+impl FileStructure {
     /// Whether it is a container whose content Tender can read.
     pub(crate) fn is_tensor_file(&self) -> bool {
         self.has_tensors || self.torch.is_some()
@@ -152,8 +152,8 @@ impl Evidence<'_> {
         self.siblings?.iter().find(|sibling| sibling.name == name)
     }
 
-    pub(crate) fn survey(&self, file: &File) -> io::Result<Survey> {
-        file.survey.clone().map_or_else(|| Survey::of(file, self.open), Ok)
+    pub(crate) fn survey(&self, file: &File) -> io::Result<FileStructure> {
+        file.survey.clone().map_or_else(|| FileStructure::of(file, self.open), Ok)
     }
 
     /// Every container must parse to its end. Returns what the `torch.save` files among them say.
@@ -162,7 +162,7 @@ impl Evidence<'_> {
         let mut saved = Vec::new();
         for file in self.files.iter().filter(|file| !file.path.ends_with(".distcp")) {
             match self.survey(file)? {
-                Survey { is_cut_short: true, .. } => {
+                FileStructure { is_cut_short: true, .. } => {
                     return torn(format!("{} is cut short", file.path));
                 }
                 survey => saved.extend(survey.torch),

@@ -24,9 +24,9 @@ use std::collections::BTreeMap;
 use std::io;
 
 pub use candidate::{Candidate, Form};
-pub use described::Described;
+pub use described::UserLayout;
 pub use end::{COUNTER_BYTES, Content, End};
-pub use evidence::{Evidence, File, OVERRULED_LAYOUT, Open, Sibling, Survey, is_unknown};
+pub use evidence::{Evidence, File, FileStructure, OVERRULED_LAYOUT, Open, Sibling, is_unknown};
 use evidence::{Judged, Stop};
 use frameworks::FRAMEWORKS;
 pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in, with_base_model};
@@ -41,7 +41,7 @@ pub use purpose::{
     may_name_checkpoints, occasion_of, training_folder, training_of,
 };
 pub use rank::{Rank, rank_of};
-pub use roles::{Folder, Holds, folder_of, holds, is_by_product, is_tensors};
+pub use roles::{FolderKind, Holds, folder_of, holds, is_by_product, is_tensors};
 pub use secrets::{Secrecy, is_token};
 use serde::{Deserialize, Serialize};
 pub use shards::{is_of_one_rank, shards_among, sole_readers};
@@ -51,7 +51,7 @@ pub use tender_codec::{ReadAt, TorchFacts};
 /// The built-in layouts, after those that a user has described.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Layouts(pub Vec<Described>);
+pub struct Layouts(pub Vec<UserLayout>);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Verdict {
@@ -156,7 +156,7 @@ impl Layouts {
         self.described(path).is_some()
     }
 
-    fn described(&self, path: &str) -> Option<&Described> {
+    fn described(&self, path: &str) -> Option<&UserLayout> {
         self.0.iter().find(|layout| layout.matches(path))
     }
 }

@@ -57,14 +57,14 @@ pub fn is_by_product(path: &str) -> bool {
 
 /// What a folder is, going by the paths of its files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Folder {
+pub enum FolderKind {
     /// As `save_pretrained` writes it: weights, and a config that says what they are for.
     Model,
     /// Weights, and an optimizer's state.
     Checkpoint,
 }
 
-pub fn folder_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Option<Folder> {
+pub fn folder_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Option<FolderKind> {
     const CONFIGS: [&str; 3] = ["config.json", "adapter_config.json", "model_index.json"];
     let (mut has_config, mut has_weights, mut has_optimizer) = (false, false, false);
     for path in paths {
@@ -76,8 +76,8 @@ pub fn folder_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Option<Folder>
         has_optimizer |= is_on_top && holds(path) == Holds::Optimizer;
     }
     match (has_weights, has_optimizer, has_config) {
-        (true, true, _) => Some(Folder::Checkpoint),
-        (true, _, true) => Some(Folder::Model),
+        (true, true, _) => Some(FolderKind::Checkpoint),
+        (true, _, true) => Some(FolderKind::Model),
         _ => None,
     }
 }

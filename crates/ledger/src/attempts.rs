@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tender_cost::{Account, AttemptUsage, Millis, Reading, RunUsage, Stuff};
+use tender_cost::{Account, AttemptUsage, Millis, RunUsage, Stuff, VersionRead};
 use tender_pool::{Attempt, Checkpoint, JournalEntry, Name, Outcome, Report, VersionId};
 
-use crate::{Known, Ledger};
+use crate::{HeldVersion, Ledger};
 
 /// No attempt is longer, whatever a clock has said.
 const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
@@ -18,12 +18,12 @@ pub(crate) struct Clock {
     began: Millis,
     folders: u32,
     pub(crate) inputs: Vec<VersionId>,
-    pub(crate) saves: Vec<Save>,
+    pub(crate) saves: Vec<StoredCheckpoint>,
 }
 
 /// A checkpoint that was stored under its run's name. It may be gone since.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Save {
+pub struct StoredCheckpoint {
     pub number: u64,
     pub step: Option<u64>,
     /// How far into the job it was written.
@@ -43,7 +43,7 @@ fn between(from: Millis, until: Millis) -> Duration {
 
 impl Ledger {
     /// For each of a run's attempts, its number and its saves.
-    pub fn saves_of(&self, run: u32) -> impl Iterator<Item = (u32, &[Save])> {
+    pub fn saves_of(&self, run: u32) -> impl Iterator<Item = (u32, &[StoredCheckpoint])> {
         self.clocks[run as usize].iter().map(|clock| (clock.number, &clock.saves[..]))
     }
 
@@ -78,7 +78,7 @@ impl Ledger {
         attempt.origin().and_then(|origin| self.use_version(&origin));
         let readings = attempt.inputs.iter().map(|input| {
             self.use_version(&input.version).map_or(
-                Reading { bytes: Some(0), source: u32::MAX, ..Reading::default() },
+                VersionRead { bytes: Some(0), source: u32::MAX, ..VersionRead::default() },
                 reading_of,
             )
         });
@@ -145,7 +145,7 @@ impl Ledger {
     }
 
     /// For a job that reads by itself, and not through `--data`. How much it read is unknown.
-    pub(crate) fn count_read(&mut self, run: Option<&Name>, known: Known) -> Option<()> {
+    pub(crate) fn count_read(&mut self, run: Option<&Name>, known: HeldVersion) -> Option<()> {
         let run = self.run(run?.as_str())?;
         let readings = &mut self.usage.runs[run as usize].attempts.last_mut()?.readings;
         let is_new = readings.iter().all(|reading| reading.source != known.source);
@@ -178,7 +178,7 @@ impl Ledger {
                 between(self.clocks[number][at].began, written)
             });
             let into = into.saturating_sub(attempt.staging);
-            self.clocks[number][at].saves.push(Save {
+            self.clocks[number][at].saves.push(StoredCheckpoint {
                 number: version,
                 step,
                 into,
@@ -199,6 +199,6 @@ impl Ledger {
     }
 }
 
-fn reading_of(known: Known) -> Reading {
-    Reading { source: known.source, size: known.size, bytes: None, staged_bytes: 0 }
+fn reading_of(known: HeldVersion) -> VersionRead {
+    VersionRead { source: known.source, size: known.size, bytes: None, staged_bytes: 0 }
 }

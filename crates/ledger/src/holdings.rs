@@ -11,7 +11,7 @@ use crate::{DAY, Ledger};
 
 /// A shelf that the pool still has.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Kept {
+pub(crate) struct KeptShelf {
     pub(crate) lot: u32,
     /// Each with the lease that wrote its objects, which are therefore of one age.
     holdings: Vec<(LeaseId, u32)>,
@@ -58,14 +58,14 @@ impl Ledger {
         if !self.shelves.contains_key(&shelf.id) {
             let lot = self.open_lot(account);
             self.pending.entry(shelf.id.0.lease).or_default().push(lot);
-            self.shelves.insert(shelf.id, Kept { lot, holdings: Vec::new() });
+            self.shelves.insert(shelf.id, KeptShelf { lot, holdings: Vec::new() });
         }
         self.revise_shelf(shelf.id, Some(shelf));
     }
 
     /// Objects that stay keep their age, on which a minimum duration depends. Returns the shelf's account.
     pub(crate) fn revise_shelf(&mut self, id: ShelfId, shelf: Option<&Shelf>) -> Option<u32> {
-        let Kept { lot, holdings: before } = self.shelves.remove(&id)?;
+        let KeptShelf { lot, holdings: before } = self.shelves.remove(&id)?;
         let (mut wanted, mut holdings) =
             (shelf.map(|shelf| self.objects_of(shelf)).unwrap_or_default(), Vec::new());
         for (lease, at) in before {
@@ -92,7 +92,7 @@ impl Ledger {
         {
             holdings.push((lease, self.hold(lot, tier, objects)));
         }
-        self.shelves.extend(shelf.map(|_| (id, Kept { lot, holdings })));
+        self.shelves.extend(shelf.map(|_| (id, KeptShelf { lot, holdings })));
         Some(self.usage.lots[lot as usize].account)
     }
 

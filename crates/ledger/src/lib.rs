@@ -19,9 +19,9 @@ use tender_pool::{
 use tender_storage::{AfterDelete, Requests};
 
 use crate::attempts::Clock;
-pub use crate::attempts::Save;
-use crate::holdings::Kept;
-pub use crate::scores::Point;
+pub use crate::attempts::StoredCheckpoint;
+use crate::holdings::KeptShelf;
+pub use crate::scores::Score;
 use crate::scores::Scores;
 
 /// The number changes with any type inside [`Ledger`], and with what the fold makes of an entry.
@@ -35,10 +35,10 @@ pub struct Ledger {
     pub settings: Vec<(Millis, String)>,
     /// Of the entry being folded. It never goes back.
     time: Millis,
-    shelves: BTreeMap<ShelfId, Kept>,
+    shelves: BTreeMap<ShelfId, KeptShelf>,
     /// Lots whose account the next commit of their lease will tell.
     pending: BTreeMap<LeaseId, Vec<u32>>,
-    versions: BTreeMap<Name, BTreeMap<u64, Known>>,
+    versions: BTreeMap<Name, BTreeMap<u64, HeldVersion>>,
     sources: u32,
     /// For each attempt of each run.
     clocks: Vec<Vec<Clock>>,
@@ -63,7 +63,7 @@ struct Index {
 
 /// A version that is still held.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-struct Known {
+struct HeldVersion {
     account: u32,
     source: u32,
     size: u64,
@@ -104,7 +104,7 @@ impl Ledger {
 
     /// Those that it pays for.
     pub fn shelves_of(&self, run: u32) -> BTreeSet<ShelfId> {
-        let is_own = |kept: &Kept| self.usage.account_of(kept.lot).run == Some(run);
+        let is_own = |kept: &KeptShelf| self.usage.account_of(kept.lot).run == Some(run);
         self.shelves.iter().filter(|(_, kept)| is_own(kept)).map(|(id, _)| *id).collect()
     }
 
@@ -235,7 +235,10 @@ impl Ledger {
             .filter(|_| version.kind == Kind::Artifact && version.capture.is_some())
             .map_or(0, |last| last.size);
         let used = heir.map_or(self.time, |heir| heir.used);
-        versions.insert(version.number, Known { account, source, size: version.bytes, used, list });
+        versions.insert(
+            version.number,
+            HeldVersion { account, source, size: version.bytes, used, list },
+        );
         if let Some(maker) = maker.filter(|_| heir.is_none() && run.is_some()) {
             let record = version.checkpoint.as_ref().filter(|_| version.capture.is_some());
             self.count_save(
@@ -249,11 +252,11 @@ impl Ledger {
         account
     }
 
-    fn known(&mut self, name: &Name, number: u64) -> Option<&mut Known> {
+    fn known(&mut self, name: &Name, number: u64) -> Option<&mut HeldVersion> {
         self.versions.get_mut(name)?.get_mut(&number)
     }
 
-    fn use_version(&mut self, id: &VersionId) -> Option<Known> {
+    fn use_version(&mut self, id: &VersionId) -> Option<HeldVersion> {
         let time = self.time;
         let known = self.known(&id.name, id.number)?;
         known.used = time;

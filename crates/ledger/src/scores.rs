@@ -31,7 +31,7 @@ enum Scored {
 
 /// One checkpoint's value of a metric.
 #[derive(Debug, Clone, Copy)]
-pub struct Point {
+pub struct Score {
     /// The number that it was first stored under.
     pub number: u64,
     /// At which it was measured.
@@ -105,14 +105,14 @@ impl Scores {
 
 impl Ledger {
     /// Of all the checkpoints that a name has ever had, in the order in which they were stored.
-    pub fn points(&self, name: &Name, metric: &str) -> Vec<Point> {
+    pub fn points(&self, name: &Name, metric: &str) -> Vec<Score> {
         let metric = self.scores.metrics.get(metric);
         let point = |(&number, scored): (&u64, &Scored)| {
             let Scored::Own { step, lineage, has_nans, is_captured, values } = scored else {
                 return None;
             };
             let (_, value, lag) = values.iter().rfind(|(own, ..)| Some(own) == metric)?;
-            Some(Point {
+            Some(Score {
                 number,
                 step: step.map(|step| step - lag),
                 lineage: *lineage,

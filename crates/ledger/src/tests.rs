@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use tender_pool::testing::{Files, TINY};
+use tender_pool::testing::{MemoryFiles, TINY};
 use tender_pool::{Draft, Options, Progress, System};
-use tender_storage::Memory;
+use tender_storage::MemoryStore;
 
 use super::*;
 
 fn new_pool() -> Pool {
     let options = Options { limits: TINY, ..Options::new(Arc::new(System(|_| {})), "ada".into()) };
-    Pool::init(Arc::new(Memory::default()), options).unwrap().0
+    Pool::init(Arc::new(MemoryStore::default()), options).unwrap().0
 }
 
 /// One file of 4,000 bytes that do not compress.
@@ -18,7 +18,7 @@ fn put(pool: &Pool, name: &str, seed: u64) -> Arc<Version> {
     let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
     let bytes = std::iter::successors(Some(seed), next).map(|state| (state >> 56) as u8).take(4000);
     let (files, draft) = (
-        Files([(b"file".into(), bytes.collect())].into()),
+        MemoryFiles([(b"file".into(), bytes.collect())].into()),
         Draft::new(name.parse().unwrap(), Kind::Dataset),
     );
     pool.put(&files, &draft, &Progress::default()).unwrap()

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use tender_lifecycle::Terms;
 use tender_policy::Settings;
-use tender_pool::testing::{Fabricator, Files};
+use tender_pool::testing::{Fabricator, MemoryFiles};
 use tender_pool::{Draft, Kind, Options, Pool, Progress, State, System};
 use tender_storage::{Bytes, Location, Object, Requests, Result, Store, Unfinished};
 
@@ -29,7 +29,7 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         Options::new(Arc::new(System(|warning| eprintln!("{warning}"))), "scale".into()),
     )?;
     let put = |content: u64| {
-        let files = Files([(b"file".into(), content.to_string().repeat(500).into())].into());
+        let files = MemoryFiles([(b"file".into(), content.to_string().repeat(500).into())].into());
         pool.put(&files, &Draft::new("small".parse()?, Kind::Dataset), &Progress::default())
     };
     match action.as_str() {
@@ -43,7 +43,7 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         "petabyte" => fabricate(&pool, 10_000, 95_368, 100).and_then(|()| put(0).map(drop))?,
         "ls" => _ = pool.state().history(&"sweep/run-7".parse()?)?.live().count(),
         "put" => _ = put(rand::random())?,
-        "cat" => _ = Files::read(&pool, &*pool.state().resolve(&"small".parse()?)?)?,
+        "cat" => _ = MemoryFiles::read(&pool, &*pool.state().resolve(&"small".parse()?)?)?,
         _ => {
             store.fabricated.get_or_init(|| pool.state());
             let plan = tender_lifecycle::plan(

@@ -10,9 +10,9 @@ use tender_pool::{
 };
 use tender_storage::ErrorKind;
 
-use crate::Plan;
-use crate::judge::{Judge, Verdict};
-use crate::plan::Step;
+use crate::TidyPlan;
+use crate::judge::{Judge, RuleVerdict};
+use crate::plan::ShelfStep;
 use crate::shrink::{Shrunk, shrink};
 
 /// What was done, which is less than the plan if the pool changed meanwhile.
@@ -67,8 +67,8 @@ impl std::fmt::Display for Replaced {
     }
 }
 
-pub fn apply(pool: &Pool, plan: &Plan, progress: &Progress) -> Result<Done> {
-    let mut work = Work {
+pub fn apply(pool: &Pool, plan: &TidyPlan, progress: &Progress) -> Result<Done> {
+    let mut work = TidyJob {
         pool,
         plan,
         progress,
@@ -100,9 +100,9 @@ fn is_full(error: &Error) -> bool {
     error.storage_kind() == Some(ErrorKind::Full)
 }
 
-struct Work<'a> {
+struct TidyJob<'a> {
     pool: &'a Pool,
-    plan: &'a Plan,
+    plan: &'a TidyPlan,
     progress: &'a Progress,
     /// Opened when it is first needed.
     lease: Option<Lease>,
@@ -112,7 +112,7 @@ struct Work<'a> {
     failed: BTreeSet<String>,
 }
 
-impl Work<'_> {
+impl TidyJob<'_> {
     /// Another tidy may have taken this one for dead, and closed the last.
     fn lease(&mut self) -> Result<&Lease> {
         let is_open = |lease: &Lease| self.pool.state().leases.contains_key(&lease.id());
@@ -170,12 +170,12 @@ impl Work<'_> {
 
     fn prune(&mut self) -> Result<()> {
         let pruned = self.plan.sentenced.iter().filter_map(|(version, verdict)| match verdict {
-            Verdict::Prune(rule) => Some((&**version, &**rule)),
+            RuleVerdict::Prune(rule) => Some((&**version, &**rule)),
             _ => None,
         });
         self.done.pruned = self.pool.prune(&Vec::from_iter(pruned), |state, versions| {
             let verdicts = self.plan.verdicts(state, versions.iter().map(|(version, _)| *version));
-            verdicts.iter().map(|verdict| matches!(verdict, Verdict::Prune(_))).collect()
+            verdicts.iter().map(|verdict| matches!(verdict, RuleVerdict::Prune(_))).collect()
         })?;
         Ok(())
     }
@@ -184,7 +184,7 @@ impl Work<'_> {
         let (pool, plan) = (self.pool, self.plan);
         let judge = Judge::new(&plan.state, &plan.terms, &plan.ages);
         for (version, verdict) in &plan.sentenced {
-            let (Verdict::Strip(rule) | Verdict::Trim(rule)) = verdict else { continue };
+            let (RuleVerdict::Strip(rule) | RuleVerdict::Trim(rule)) = verdict else { continue };
             self.progress.advance(0)?;
             let (lease, still) = (self.lease()?, |state: &State| {
                 plan.verdicts(state, [&**version].into_iter()) == [verdict.clone()]
@@ -235,7 +235,7 @@ impl Work<'_> {
 
     /// For a disk with no room for all that a shelf keeps. The packs that hold nothing go first, and
     /// then one at a time, emptiest first. Each is deleted before the next is begun.
-    fn rework_in_pieces(&mut self, step: &Step) -> Result<()> {
+    fn rework_in_pieces(&mut self, step: &ShelfStep) -> Result<()> {
         let (pool, id) = (self.pool, step.rework.shelf.id);
         let mut pieces = Vec::new();
         for route in &step.rework.routes {
@@ -264,7 +264,7 @@ impl Work<'_> {
         Ok(())
     }
 
-    fn rework(&mut self, Step { is_move, .. }: &Step, rework: &Rework) -> Result<()> {
+    fn rework(&mut self, ShelfStep { is_move, .. }: &ShelfStep, rework: &Rework) -> Result<()> {
         let (planned, shelf) = (&*self.plan.state, &rework.shelf);
         let from = BTreeSet::from_iter(shelf.packs.iter().map(|span| span.tier.as_str()));
         let to = BTreeSet::from_iter(
@@ -330,13 +330,13 @@ impl Work<'_> {
     }
 }
 
-impl Plan {
+impl TidyPlan {
     /// What its rules make of some versions in a later state. Once the settings have changed, they keep all.
     fn verdicts<'v>(
         &self,
         state: &State,
         versions: impl Iterator<Item = &'v Version>,
-    ) -> Vec<Verdict> {
+    ) -> Vec<RuleVerdict> {
         let judge = Judge::new(state, &self.terms, &self.ages).knowing(&self.damaged);
         let mut by_name = BTreeMap::new();
         let verdict = |version: &'v Version| {
@@ -351,7 +351,7 @@ impl Plan {
                 .get(&version.number)
                 .filter(|_| state.settings == self.state.settings)
                 .cloned()
-                .unwrap_or(Verdict::Keep)
+                .unwrap_or(RuleVerdict::Keep)
         };
         versions.map(verdict).collect()
     }

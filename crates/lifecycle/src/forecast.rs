@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use tender_cost::{Decimal, Outlook, Relief};
 use tender_pool::{Pool, Result, State};
 
-use crate::judge::{Judge, Verdict};
-use crate::plan::{Scope, Share};
+use crate::judge::{Judge, RuleVerdict};
+use crate::plan::{PlanScope, Share};
 use crate::planning::{plan_at, read_ages};
 use crate::{Figures, Terms, Verb};
 
@@ -31,7 +31,7 @@ pub(crate) fn forecast(
     share: Option<Share<'_>>,
     now: Timestamp,
 ) -> Result<Forecast> {
-    let (scope, settings) = (Scope::Forecast(share), &terms.settings);
+    let (scope, settings) = (PlanScope::Forecast(share), &terms.settings);
     let present = read_ages(pool, state, terms, scope, now)?;
     let names = Vec::from_iter(
         state
@@ -70,8 +70,10 @@ pub(crate) fn forecast(
             judged.map(|one| (one.verdict, one.moved_by.map(|each| each.to.as_ref().clone()))),
         );
         // Which files a trim takes depends on the day too.
-        let trims =
-            fates.iter().any(|(verdict, _)| matches!(verdict, Verdict::Trim(_))).then_some(after);
+        let trims = fates
+            .iter()
+            .any(|(verdict, _)| matches!(verdict, RuleVerdict::Trim(_)))
+            .then_some(after);
         let expired = trashed.iter().filter(|held| {
             held.trashed_in
                 .is_some_and(|entry| ages.of(entry) >= trash_for(held.pruned_by.is_some()))

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use jiff::SignedDuration;
 use parking_lot::Mutex;
 use tender_checkpoints::{adopting_run, has_its_checkpoint, run_of_node_files};
-use tender_policy::{Candidate, Expire, Fate, Keep, Move, Retention, Rule, Standing, Stay};
+use tender_policy::{Candidate, Expire, Fate, Keep, Move, MoveFacts, Retention, Rule, Stay};
 use tender_pool::{Held, Kind, Name, State, Version, VersionId};
 
 use crate::Terms;
 use crate::ages::Ages;
 use crate::pins::{Pin, Pins};
-use crate::saves::{Bound, Saves};
+use crate::saves::{Bound, RunSaves};
 use crate::scores::Scores;
 
 const SUPERSEDED: &str = "superseded snapshot";
 const ORPHANED: &str = "its checkpoint is gone";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum RuleVerdict {
     Keep,
     /// Each with the rule behind it.
     Prune(Arc<str>),
@@ -30,9 +30,9 @@ pub(crate) enum Verdict {
 }
 
 #[derive(Debug)]
-pub(crate) struct Judged<'a> {
+pub(crate) struct JudgedVersion<'a> {
     pub(crate) held: &'a Held,
-    pub(crate) verdict: Verdict,
+    pub(crate) verdict: RuleVerdict,
     pub(crate) fate: Fate,
     /// The coldest that is due.
     pub(crate) moved_by: Option<&'a Move>,
@@ -48,13 +48,13 @@ pub(crate) struct Judge<'a> {
     damaged: BTreeSet<VersionId>,
     scores: Scores<'a>,
     /// By run, worked out when first asked for.
-    saves: Mutex<BTreeMap<Name, Arc<Saves>>>,
+    saves: Mutex<BTreeMap<Name, Arc<RunSaves>>>,
     bound: Mutex<BTreeMap<Name, Arc<Bound>>>,
 }
 
 /// The live versions of one line, as its rules alone would have them.
 struct Counted<'a> {
-    line: Line<'a>,
+    line: RuleGroup<'a>,
     retention: Retention,
     members: Vec<(&'a Held, Option<Pin>, Fate, Role)>,
 }
@@ -68,9 +68,9 @@ enum Role {
 }
 
 /// Versions that one rule counts together: their kind, their run and their lineage.
-pub(crate) type Line<'a> = (&'static str, Option<&'a Name>, u32);
+pub(crate) type RuleGroup<'a> = (&'static str, Option<&'a Name>, u32);
 
-pub(crate) fn line_of(version: &Version) -> Line<'_> {
+pub(crate) fn line_of(version: &Version) -> RuleGroup<'_> {
     let lineage = version.checkpoint.as_ref().map_or(1, |record| record.lineage);
     (version.kind.as_str(), version.capture.as_ref().map(|capture| &capture.run), lineage)
 }
@@ -106,11 +106,11 @@ impl<'a> Judge<'a> {
         newest.into_iter().flatten().map(|version| version.number).collect()
     }
 
-    fn saves(&self, run: &Name) -> Arc<Saves> {
+    fn saves(&self, run: &Name) -> Arc<RunSaves> {
         self.saves
             .lock()
             .entry(run.clone())
-            .or_insert_with(|| Arc::new(Saves::of(self.state, run)))
+            .or_insert_with(|| Arc::new(RunSaves::of(self.state, run)))
             .clone()
     }
 
@@ -138,7 +138,7 @@ impl<'a> Judge<'a> {
             .filter(move |rule| rule.matches_kind(kind) && rule.matches_name(name.as_str()))
     }
 
-    pub(crate) fn retention(&self, name: &Name, (kind, run, _): Line<'_>) -> Retention {
+    pub(crate) fn retention(&self, name: &Name, (kind, run, _): RuleGroup<'_>) -> Retention {
         let attempt = run
             .filter(|_| kind == Kind::Checkpoint.as_str())
             .and_then(|run| self.pins.last_attempt(run));
@@ -190,7 +190,7 @@ impl<'a> Judge<'a> {
         let Some(history) = self.state.names.get(name) else { return Vec::new() };
         let live =
             Vec::from_iter(history.in_order().into_iter().filter(|held| held.trashed_in.is_none()));
-        let saves_of = |(kind, run, _): Line<'_>| {
+        let saves_of = |(kind, run, _): RuleGroup<'_>| {
             run.filter(|_| kind == Kind::Checkpoint.as_str()).map(|run| self.saves(run))
         };
         let mut pins = self.pins.within(name, history, &live);
@@ -270,7 +270,7 @@ impl<'a> Judge<'a> {
     }
 
     /// Each live version of a name, oldest first in each line. `doubt` is told where a rule cannot judge.
-    pub(crate) fn name(&self, name: &Name, doubt: impl FnMut(String)) -> Vec<Judged<'a>> {
+    pub(crate) fn name(&self, name: &Name, doubt: impl FnMut(String)) -> Vec<JudgedVersion<'a>> {
         let (mut judged, adopter) = (Vec::new(), adopting_run(self.state, name));
         for Counted { line: (kind, run, _), retention, members } in self.count(name, doubt) {
             let [keep, optimizer] =
@@ -292,34 +292,34 @@ impl<'a> Judge<'a> {
                 let verdict = match fate {
                     _ if run_of_node_files(&held.version).is_some() => {
                         if has_its_checkpoint(self.state, &held.version) {
-                            Verdict::Keep
+                            RuleVerdict::Keep
                         } else {
-                            Verdict::Prune(ORPHANED.into())
+                            RuleVerdict::Prune(ORPHANED.into())
                         }
                     }
-                    _ if role == Role::LeftOver => Verdict::Keep,
+                    _ if role == Role::LeftOver => RuleVerdict::Keep,
                     // An optimizer's own file is all optimizer state.
                     Fate { weights: None, .. }
                         if own.weights.is_some() && !optimizer.is_empty() =>
                     {
-                        Verdict::Prune(optimizer.clone())
+                        RuleVerdict::Prune(optimizer.clone())
                     }
-                    Fate { weights: None, .. } if own.weights.is_some() => Verdict::Keep,
-                    Fate { weights: None, .. } => Verdict::Prune(keep.clone()),
+                    Fate { weights: None, .. } if own.weights.is_some() => RuleVerdict::Keep,
+                    Fate { weights: None, .. } => RuleVerdict::Prune(keep.clone()),
                     Fate { optimizer: None, .. }
                         if optimizer.is_empty() || !held.version.is_resumable() =>
                     {
-                        Verdict::Keep
+                        RuleVerdict::Keep
                     }
                     Fate { optimizer: None, .. } if role == Role::Undeleted => {
-                        Verdict::Prune(optimizer.clone())
+                        RuleVerdict::Prune(optimizer.clone())
                     }
-                    Fate { optimizer: None, .. } => Verdict::Strip(optimizer.clone()),
-                    _ => Verdict::Keep,
+                    Fate { optimizer: None, .. } => RuleVerdict::Strip(optimizer.clone()),
+                    _ => RuleVerdict::Keep,
                 };
                 let (moved_by, moves_on_in) =
                     self.due(held, if pin.is_some_and(|pin| pin.is_warm) { &[] } else { &moves });
-                judged.push(Judged { held, verdict, fate, moved_by, moves_on_in });
+                judged.push(JudgedVersion { held, verdict, fate, moved_by, moves_on_in });
             }
             if let Some((run, bound)) = run.zip(bound).filter(|_| kind == Kind::Artifact.as_str()) {
                 let pinned = members.iter().filter(|(_, pin, ..)| pin.is_some());
@@ -344,7 +344,7 @@ impl<'a> Judge<'a> {
         &self,
         name: &Name,
         run: &Name,
-        judged: &mut [Judged<'a>],
+        judged: &mut [JudgedVersion<'a>],
         bound: &Bound,
         is_pinned: impl Fn(&Held) -> bool,
     ) {
@@ -368,12 +368,12 @@ impl<'a> Judge<'a> {
             let is_needed = saves.needs_output(version, bound);
             match one.verdict {
                 _ if is_pinned(one.held) => {}
-                Verdict::Prune(_) if is_needed => one.verdict = Verdict::Keep,
-                Verdict::Keep if has_rule && is_superseded && !is_needed => {
-                    one.verdict = Verdict::Prune(superseded.clone())
+                RuleVerdict::Prune(_) if is_needed => one.verdict = RuleVerdict::Keep,
+                RuleVerdict::Keep if has_rule && is_superseded && !is_needed => {
+                    one.verdict = RuleVerdict::Prune(superseded.clone())
                 }
-                Verdict::Keep if !expiries.is_empty() && !is_current => {
-                    one.verdict = Verdict::Trim(rule.clone())
+                RuleVerdict::Keep if !expiries.is_empty() && !is_current => {
+                    one.verdict = RuleVerdict::Trim(rule.clone())
                 }
                 _ => {}
             }
@@ -389,7 +389,7 @@ impl<'a> Judge<'a> {
         if moves.is_empty() {
             return (None, None);
         }
-        let standing = Standing {
+        let standing = MoveFacts {
             age: self.ages.of(held.stored_in),
             // Nothing is known of the reads before they were recorded.
             unread_for: self.ages.of(held.used_in.max(self.state.reads_since.unwrap_or(u64::MAX))),
@@ -403,14 +403,14 @@ impl<'a> Judge<'a> {
         let due = moves.iter().copied().filter(|each| each.is_due(standing)).max_by_key(rank);
         let colder = moves.iter().filter(|each| Some(rank(each)) > due.as_ref().map(rank));
         let awaited =
-            colder.filter(|each| each.is_due(Standing { age: SignedDuration::MAX, ..standing }));
+            colder.filter(|each| each.is_due(MoveFacts { age: SignedDuration::MAX, ..standing }));
         (due, awaited.filter_map(|each| Some(each.after?.saturating_sub(standing.age))).min())
     }
 }
 
-impl Judged<'_> {
+impl JudgedVersion<'_> {
     pub(crate) fn kept(self) -> Self {
-        Self { verdict: Verdict::Keep, ..self }
+        Self { verdict: RuleVerdict::Keep, ..self }
     }
 
     /// On the tier that it is meant for.

@@ -1,4 +1,4 @@
-//! Tidying a pool: first a [`Plan`], which changes nothing, then carrying that plan out.
+//! Tidying a pool: first a [`TidyPlan`], which changes nothing, then carrying that plan out.
 //!
 //! No lock is taken. A step whose precondition has lapsed by the time it is written is left out,
 //! and the next tidy looks again. Bills and advice make the same plans for days to come.
@@ -36,7 +36,7 @@ pub use books::Books;
 pub use budget::{Overrun, overruns};
 pub use forecast::Forecast;
 pub use outlook::outlook;
-pub use plan::{Plan, Stale};
+pub use plan::{Stale, TidyPlan};
 pub use planning::{plan, plan_below, plan_to_apply, preview};
 pub use spend::MonthlySpend;
 pub use tend::Tending;

@@ -7,7 +7,7 @@ use tender_pool::{Capture, Checkpoint, Draft, Kind, Name, Outlook, Pool, Version
 
 use crate::Terms;
 use crate::ages::Ages;
-use crate::judge::{Judge, Judged, line_of};
+use crate::judge::{Judge, JudgedVersion, line_of};
 
 /// What a delta on a passing base may add to each version that is held, in thousandths: under 2%.
 const EXCESS_PERMILLE: usize = 18;
@@ -40,7 +40,7 @@ pub fn outlook(
     }
     let line = (draft.kind.as_str(), run, record.map_or(1, |record| record.lineage));
     let (retention, own) = (judge.retention(&draft.name, line), judge.name(&draft.name, drop));
-    let lasts = |one: &Judged<'_>| one.fate.weights == Some(Stay::Lasting);
+    let lasts = |one: &JudgedVersion<'_>| one.fate.weights == Some(Stay::Lasting);
     let fate_of = |version: &Version| {
         judge
             .name(&version.name, drop)
@@ -73,7 +73,7 @@ pub fn outlook(
         fate_of(&state.find(&origin.name, origin.number)?.version)
     };
     let newest = |own: Vec<_>| {
-        own.into_iter().filter(lasts).max_by_key(|one: &Judged<'_>| order(&one.held.version))
+        own.into_iter().filter(lasts).max_by_key(|one: &JudgedVersion<'_>| order(&one.held.version))
     };
     let anchor = named.unwrap_or_else(|| newest(own).or_else(forked_from)).filter(lasts);
     // The best checkpoint, which the newest names, may keep a second base alive.

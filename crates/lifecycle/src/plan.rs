@@ -6,15 +6,15 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tender_checkpoints::run_of_node_files;
 use tender_pool::{
-    Held, LeaseId, Name, OpenLease, Rework, Shelf, ShelfId, State, Survey, Version, VersionId,
+    Held, LeaseId, Name, OpenLease, Rework, Shelf, ShelfId, State, TierSurvey, Version, VersionId,
 };
 
 use crate::ages::Ages;
-use crate::judge::Verdict;
+use crate::judge::RuleVerdict;
 use crate::{Action, Figures, HeldBase, Terms};
 
 #[derive(Debug)]
-pub struct Plan {
+pub struct TidyPlan {
     /// What it was made from.
     pub(crate) state: Arc<State>,
     pub(crate) ages: Ages,
@@ -25,7 +25,7 @@ pub struct Plan {
     /// Leases whose writers have gone silent.
     pub close: Vec<Stale>,
     /// Versions to prune, strip or trim.
-    pub(crate) sentenced: Vec<(Arc<Version>, Verdict)>,
+    pub(crate) sentenced: Vec<(Arc<Version>, RuleVerdict)>,
     /// Those of them that do not stay in the trash.
     pub(crate) unkept: Vec<Arc<Version>>,
     /// Versions whose time in the trash is up.
@@ -33,13 +33,13 @@ pub struct Plan {
     /// Shelves that no version needs.
     pub(crate) release: Vec<Arc<Shelf>>,
     pub released: Figures,
-    pub(crate) rework: Vec<Step>,
+    pub(crate) rework: Vec<ShelfStep>,
     pub compacted: Figures,
     /// The shelves with packs that should have parity and do not, and the count and size of those packs.
     pub(crate) unprotected: Vec<ShelfId>,
     pub without_parity: (u64, u64),
     /// For each tier that can be reached, its garbage, and the uploads and thawed copies that are due to go.
-    pub surveys: BTreeMap<String, Survey>,
+    pub surveys: BTreeMap<String, TierSurvey>,
     /// Versions that a rule would strip, each with the reason that it cannot.
     pub kept_whole: Vec<(Arc<Version>, String)>,
     pub bases: Vec<HeldBase>,
@@ -50,7 +50,7 @@ pub struct Plan {
 }
 
 #[derive(Debug)]
-pub(crate) struct Step {
+pub(crate) struct ShelfStep {
     pub(crate) rework: Rework,
     pub(crate) copied_bytes: u64,
     /// Whether any of it changes tiers.
@@ -64,7 +64,7 @@ pub struct Stale {
     pub last_seen: Timestamp,
 }
 
-impl Plan {
+impl TidyPlan {
     /// Of the actions that are not declined.
     pub fn total(&self) -> Figures {
         let mut total = Figures::default();
@@ -77,7 +77,7 @@ impl Plan {
 
     /// How many unfinished uploads it abandons, and how many thawed copies it deletes.
     pub fn leftovers(&self) -> (usize, usize) {
-        let count = |of: fn(&Survey) -> usize| self.surveys.values().map(of).sum();
+        let count = |of: fn(&TierSurvey) -> usize| self.surveys.values().map(of).sum();
         (count(|survey| survey.unfinished.len()), count(|survey| survey.thawed.len()))
     }
 
@@ -92,7 +92,7 @@ impl Plan {
 
 /// How much of the pool a plan is for.
 #[derive(Clone, Copy)]
-pub(crate) enum Scope<'a> {
+pub(crate) enum PlanScope<'a> {
     Pool,
     /// The names that start with this text, and the shelves that they need.
     Below(&'a str),
@@ -104,7 +104,7 @@ pub(crate) enum Scope<'a> {
     Forecast(Option<Share<'a>>),
 }
 
-impl Scope<'_> {
+impl PlanScope<'_> {
     pub(crate) fn has(self, version: &Version) -> bool {
         match self {
             // A removed run is kept under a name of its own beside the one that it had.

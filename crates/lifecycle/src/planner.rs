@@ -10,12 +10,12 @@ use tender_pool::{ChunkSet, Held, Pool, Result, ShelfId, State, Version};
 
 use crate::actions::Actions;
 use crate::ages::Ages;
-use crate::judge::{Judge, Judged, Verdict};
-use crate::plan::Scope;
-use crate::shelves::{Demand, Part, Resident, Shelving};
+use crate::judge::{Judge, JudgedVersion, RuleVerdict};
+use crate::plan::PlanScope;
+use crate::shelves::{Demand, Resident, ShelfClaim, Shelving};
 use crate::shrink::{Shrunk, shrink};
 use crate::weigh::{Scales, signed};
-use crate::{Figures, Heading, Plan, Stale, Terms, Verb, bases};
+use crate::{Figures, Heading, Stale, Terms, TidyPlan, Verb, bases};
 
 /// A node's share of a checkpoint cannot be stored again, so what it may have shared must outlast its commit.
 const TRASH_FOR_SHARES: SignedDuration = SignedDuration::from_hours(1);
@@ -23,8 +23,8 @@ const TRASH_FOR_SHARES: SignedDuration = SignedDuration::from_hours(1);
 pub(crate) fn fill(
     pool: &Pool,
     judge: &Judge<'_>,
-    scope: Scope<'_>,
-    plan: &mut Plan,
+    scope: PlanScope<'_>,
+    plan: &mut TidyPlan,
 ) -> Result<()> {
     let Judge { state, terms, ages, .. } = *judge;
     Planner { pool, state, terms, ages, judge, scope, actions: Actions::default() }.fill(plan)
@@ -36,24 +36,24 @@ struct Planner<'a> {
     terms: &'a Terms,
     ages: &'a Ages,
     judge: &'a Judge<'a>,
-    scope: Scope<'a>,
+    scope: PlanScope<'a>,
     actions: Actions,
 }
 
 /// Versions with their parts, and what will be left of those that shrink.
 #[derive(Default)]
 struct Cast<'a> {
-    stored: Vec<(&'a Version, Part<'a>)>,
-    foreseen: Vec<(ChunkSet, Part<'a>)>,
+    stored: Vec<(&'a Version, ShelfClaim<'a>)>,
+    foreseen: Vec<(ChunkSet, ShelfClaim<'a>)>,
 }
 
 impl<'a> Planner<'a> {
-    fn fill(mut self, plan: &mut Plan) -> Result<()> {
+    fn fill(mut self, plan: &mut TidyPlan) -> Result<()> {
         let pending = self.survey(plan)?;
         let scales = Scales::new(self.pool, self.state, self.terms, self.ages, |tier| {
             tier == HOME
                 || plan.surveys.contains_key(tier)
-                || matches!(self.scope, Scope::Forecast(_))
+                || matches!(self.scope, PlanScope::Forecast(_))
         });
         for (tier, survey) in &plan.surveys {
             let (count, bytes) = survey.garbage;
@@ -73,15 +73,17 @@ impl<'a> Planner<'a> {
         self.cast_trash(&scales, plan, &mut cast);
         self.cast_live(&scales, plan, &mut cast)?;
 
-        let ends_some = cast.stored.iter().any(|(_, part)| matches!(part, Part::Gone(_)));
-        if matches!(self.scope, Scope::Pool | Scope::Below(_) | Scope::Forecast(_))
-            || matches!(self.scope, Scope::Run(..)) && ends_some
+        let ends_some = cast.stored.iter().any(|(_, part)| matches!(part, ShelfClaim::Gone(_)));
+        if matches!(self.scope, PlanScope::Pool | PlanScope::Below(_) | PlanScope::Forecast(_))
+            || matches!(self.scope, PlanScope::Run(..)) && ends_some
         {
             let (mut demand, mut below) = (Demand::default(), BTreeSet::new());
             self.pool.needs_of_each(
                 cast.stored.iter().map(|(version, _)| *version),
                 |at, needs| {
-                    if matches!(self.scope, Scope::Below(_)) && self.scope.has(cast.stored[at].0) {
+                    if matches!(self.scope, PlanScope::Below(_))
+                        && self.scope.has(cast.stored[at].0)
+                    {
                         below.extend(needs.shelves().map(|(shelf, _)| shelf));
                     }
                     demand.add(cast.stored[at].1, &needs)
@@ -92,22 +94,24 @@ impl<'a> Planner<'a> {
                 Shelving { pool: self.pool, terms: self.terms, scales: &scales, demand: &demand };
             let is_spared = |shelf: &ShelfId| {
                 pending.contains(shelf)
-                    || matches!(self.scope, Scope::Below(_)) && !below.contains(shelf)
-                    || matches!(self.scope, Scope::Forecast(Some((_, own))) if !own.contains(shelf))
+                    || matches!(self.scope, PlanScope::Below(_)) && !below.contains(shelf)
+                    || matches!(self.scope, PlanScope::Forecast(Some((_, own))) if !own.contains(shelf))
             };
             shelving.plan(
                 &is_spared,
-                matches!(self.scope, Scope::Run(..)),
+                matches!(self.scope, PlanScope::Run(..)),
                 plan,
                 &mut self.actions,
             )?;
         }
-        if matches!(self.scope, Scope::Pool) {
-            let shrinking =
-                plan.sentenced.iter().filter(|(_, verdict)| !matches!(verdict, Verdict::Prune(_)));
+        if matches!(self.scope, PlanScope::Pool) {
+            let shrinking = plan
+                .sentenced
+                .iter()
+                .filter(|(_, verdict)| !matches!(verdict, RuleVerdict::Prune(_)));
             let shrinking = BTreeSet::from_iter(shrinking.map(|(version, _)| version.id()));
-            let stays = |version: &Version, part: &Part<'_>| {
-                matches!(part, Part::Live(_))
+            let stays = |version: &Version, part: &ShelfClaim<'_>| {
+                matches!(part, ShelfClaim::Live(_))
                     || !shrinking.is_empty() && shrinking.contains(&version.id())
             };
             let versions = Vec::from_iter(
@@ -121,7 +125,7 @@ impl<'a> Planner<'a> {
     }
 
     /// A shelf with known damage waits until that is healed.
-    fn find_unprotected(&self, plan: &mut Plan) {
+    fn find_unprotected(&self, plan: &mut TidyPlan) {
         let released = BTreeSet::from_iter(plan.release.iter().map(|shelf| shelf.id));
         let shelves = self.state.shelves.values();
         for shelf in
@@ -143,10 +147,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns the shelves that a living writer has yet to commit.
-    fn survey(&self, plan: &mut Plan) -> Result<BTreeSet<ShelfId>> {
+    fn survey(&self, plan: &mut TidyPlan) -> Result<BTreeSet<ShelfId>> {
         let abandoned_after = self.terms.settings.tidy.abandoned_after;
-        let is_whole = matches!(self.scope, Scope::Pool);
-        let is_surveyed = is_whole || matches!(self.scope, Scope::Below(_));
+        let is_whole = matches!(self.scope, PlanScope::Pool);
+        let is_surveyed = is_whole || matches!(self.scope, PlanScope::Below(_));
         for tier in [HOME]
             .into_iter()
             .chain(self.state.tiers.keys().map(String::as_str))
@@ -187,12 +191,12 @@ impl<'a> Planner<'a> {
         Ok(pending)
     }
 
-    fn cast_trash(&mut self, scales: &Scales<'_>, plan: &mut Plan, cast: &mut Cast<'a>) {
+    fn cast_trash(&mut self, scales: &Scales<'_>, plan: &mut TidyPlan, cast: &mut Cast<'a>) {
         let trash = &self.terms.settings.trash;
         let rules = ["trash.keep", "trash.keep_pruned"].map(Arc::<str>::from);
         let matters = |held: &&Held| match self.scope {
-            Scope::Rules => false,
-            Scope::Forecast(_) => held.trashed_in.is_some() && self.scope.has(&held.version),
+            PlanScope::Rules => false,
+            PlanScope::Forecast(_) => held.trashed_in.is_some() && self.scope.has(&held.version),
             _ => true,
         };
         for held in self.state.held().filter(matters) {
@@ -201,10 +205,12 @@ impl<'a> Planner<'a> {
             let left = if is_pruned { self.trash_for_pruned(version) } else { trash.keep } - age;
             // A run ends what it has pruned, and leaves what someone removed to a tidy.
             if left.is_positive()
-                || matches!(self.scope, Scope::Below(_)) && !self.scope.has(version)
-                || matches!(self.scope, Scope::Run(..)) && !(is_pruned && self.scope.has(version))
+                || matches!(self.scope, PlanScope::Below(_)) && !self.scope.has(version)
+                || matches!(self.scope, PlanScope::Run(..))
+                    && !(is_pruned && self.scope.has(version))
             {
-                cast.stored.push((version, Part::Trashed { outlasts: left > trash.for_pruned() }));
+                cast.stored
+                    .push((version, ShelfClaim::Trashed { outlasts: left > trash.for_pruned() }));
                 continue;
             }
             let action = self
@@ -213,7 +219,7 @@ impl<'a> Planner<'a> {
             self.actions.all[action]
                 .figures
                 .add(&scales.freeing_at_home(signed(version.list_bytes())));
-            cast.stored.push((version, Part::Gone(action)));
+            cast.stored.push((version, ShelfClaim::Gone(action)));
             plan.expire.push(held.clone());
         }
     }
@@ -221,7 +227,7 @@ impl<'a> Planner<'a> {
     fn cast_live(
         &mut self,
         scales: &Scales<'_>,
-        plan: &mut Plan,
+        plan: &mut TidyPlan,
         cast: &mut Cast<'a>,
     ) -> Result<()> {
         let mut judged = Vec::new();
@@ -230,20 +236,21 @@ impl<'a> Planner<'a> {
                 judged.extend(
                     self.judge.name(name, |doubt| plan.doubts.push(format!("{name}: {doubt}"))),
                 );
-            } else if matches!(self.scope, Scope::Below(_)) {
+            } else if matches!(self.scope, PlanScope::Below(_)) {
                 // These stay, and keep what they share as warm as they need it.
                 let others = self.judge.name(name, drop).into_iter();
                 judged.extend(others.map(|one| one.kept()));
-            } else if !matches!(self.scope, Scope::Forecast(_)) {
+            } else if !matches!(self.scope, PlanScope::Forecast(_)) {
                 let live = history.versions.values().filter(|held| held.trashed_in.is_none());
-                cast.stored
-                    .extend(live.map(|held| (&*held.version, Part::Trashed { outlasts: true })));
+                cast.stored.extend(
+                    live.map(|held| (&*held.version, ShelfClaim::Trashed { outlasts: true })),
+                );
             }
         }
         plan.doubts.dedup();
         // A base model stays as warm as its adapters.
         let (mut warmest, mut shrinking) = (BTreeMap::new(), Vec::new());
-        for one in judged.iter().filter(|one| !matches!(one.verdict, Verdict::Prune(_))) {
+        for one in judged.iter().filter(|one| !matches!(one.verdict, RuleVerdict::Prune(_))) {
             if let Some(base) = &one.held.version.adapts {
                 let rank = warmest.entry((&base.name, base.number)).or_insert((usize::MAX, None));
                 *rank = [*rank, (self.rank_of(one), one.moved_by)]
@@ -259,7 +266,7 @@ impl<'a> Planner<'a> {
                 .copied()
                 .filter(|(rank, _)| *rank < own.0)
                 .unwrap_or(own);
-            let live = Part::Live(Resident {
+            let live = ShelfClaim::Live(Resident {
                 version,
                 rank,
                 moved_by,
@@ -267,19 +274,19 @@ impl<'a> Planner<'a> {
                 stay: one.stay(),
             });
             match (&one.verdict, self.scope) {
-                (Verdict::Keep, _) => cast.stored.push((version, live)),
-                (_, Scope::Run(_, whole))
+                (RuleVerdict::Keep, _) => cast.stored.push((version, live)),
+                (_, PlanScope::Run(_, whole))
                     if !self.scope.has(version)
                         || whole.contains(&version.id())
-                            && matches!(one.verdict, Verdict::Strip(_)) =>
+                            && matches!(one.verdict, RuleVerdict::Strip(_)) =>
                 {
                     cast.stored.push((version, live))
                 }
-                (Verdict::Prune(_), _) => self.sentence(one, 0, scales, plan, cast),
+                (RuleVerdict::Prune(_), _) => self.sentence(one, 0, scales, plan, cast),
                 _ => shrinking.push((one, live)),
             }
-            if let (Scope::Rules, Some(each), false) =
-                (self.scope, moved_by, matches!(one.verdict, Verdict::Prune(_)))
+            if let (PlanScope::Rules, Some(each), false) =
+                (self.scope, moved_by, matches!(one.verdict, RuleVerdict::Prune(_)))
             {
                 let heading = Heading::of(Verb::Move, version, &each.conditions().into());
                 self.actions
@@ -287,7 +294,7 @@ impl<'a> Planner<'a> {
             }
         }
         let (pool, judge) = (self.pool, self.judge);
-        let rehearse = |one: &Judged<'_>| {
+        let rehearse = |one: &JudgedVersion<'_>| {
             let version = &*one.held.version;
             shrink(pool, judge, (version, &one.verdict), |reduction| {
                 pool.rehearse(version, reduction)
@@ -330,24 +337,24 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn rank_of(&self, judged: &Judged<'_>) -> usize {
+    fn rank_of(&self, judged: &JudgedVersion<'_>) -> usize {
         judged.moved_by.map_or(0, |each| self.terms.tariff.rank(each.to.as_ref()))
     }
 
     /// For a version that goes to the trash, and what is added in its place.
     fn sentence(
         &mut self,
-        judged: &Judged<'a>,
+        judged: &JudgedVersion<'a>,
         added_bytes: u64,
         scales: &Scales<'_>,
-        plan: &mut Plan,
+        plan: &mut TidyPlan,
         cast: &mut Cast<'a>,
     ) {
         let (verb, rule) = match &judged.verdict {
-            Verdict::Keep => return,
-            Verdict::Prune(rule) => (Verb::Prune, rule),
-            Verdict::Strip(rule) => (Verb::Strip, rule),
-            Verdict::Trim(rule) => (Verb::Trim, rule),
+            RuleVerdict::Keep => return,
+            RuleVerdict::Prune(rule) => (Verb::Prune, rule),
+            RuleVerdict::Strip(rule) => (Verb::Strip, rule),
+            RuleVerdict::Trim(rule) => (Verb::Trim, rule),
         };
         let version = &judged.held.version;
         let is_final = self.trash_for_pruned(version).is_zero();
@@ -361,8 +368,10 @@ impl<'a> Planner<'a> {
             let list = scales.freeing_at_home(signed(version.list_bytes()));
             figures.add(&if is_final { list } else { list.beyond(&Figures::default()) });
         }
-        cast.stored
-            .push((version, if is_final { Part::Gone(action) } else { Part::Pruned(action) }));
+        cast.stored.push((
+            version,
+            if is_final { ShelfClaim::Gone(action) } else { ShelfClaim::Pruned(action) },
+        ));
         plan.sentenced.push((version.clone(), judged.verdict.clone()));
     }
 }

@@ -9,22 +9,27 @@ use tender_pool::{Pool, Result, State};
 
 use crate::ages::Ages;
 use crate::judge::{Judge, line_of};
-use crate::plan::{Plan, Scope};
+use crate::plan::{PlanScope, TidyPlan};
 use crate::{Figures, Terms, planner};
 
 /// Only reads. Ages run from the store's timestamps to `now`.
-pub fn plan(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
+pub fn plan(pool: &Pool, terms: Terms, now: Timestamp) -> Result<TidyPlan> {
     plan_below(pool, terms, now, None)
 }
 
 /// With `start`, which ends in `/`, only for that name and those below it.
-pub fn plan_below(pool: &Pool, terms: Terms, now: Timestamp, start: Option<&str>) -> Result<Plan> {
-    plan_within(pool, terms, now, start.map_or(Scope::Pool, Scope::Below))
+pub fn plan_below(
+    pool: &Pool,
+    terms: Terms,
+    now: Timestamp,
+    start: Option<&str>,
+) -> Result<TidyPlan> {
+    plan_within(pool, terms, now, start.map_or(PlanScope::Pool, PlanScope::Below))
 }
 
 /// A plan that is to be carried out. A clock that is fast would end the trash early, so ages run
 /// only up to the store's own time.
-pub fn plan_to_apply(pool: &Pool, terms: Terms, start: Option<&str>) -> Result<Plan> {
+pub fn plan_to_apply(pool: &Pool, terms: Terms, start: Option<&str>) -> Result<TidyPlan> {
     let now = pool.options().environment.now();
     let first = plan_below(pool, terms.clone(), now, start)?;
     if first.is_empty() {
@@ -37,16 +42,16 @@ pub fn plan_to_apply(pool: &Pool, terms: Terms, start: Option<&str>) -> Result<P
 }
 
 /// The versions that some settings would prune, strip, trim and move. It has no figures.
-pub fn preview(pool: &Pool, terms: Terms, now: Timestamp) -> Result<Plan> {
-    plan_within(pool, terms, now, Scope::Rules)
+pub fn preview(pool: &Pool, terms: Terms, now: Timestamp) -> Result<TidyPlan> {
+    plan_within(pool, terms, now, PlanScope::Rules)
 }
 
 pub(crate) fn plan_within(
     pool: &Pool,
     terms: Terms,
     now: Timestamp,
-    scope: Scope<'_>,
-) -> Result<Plan> {
+    scope: PlanScope<'_>,
+) -> Result<TidyPlan> {
     let state = pool.state();
     let ages = read_ages(pool, &state, &terms, scope, now)?;
     plan_at(pool, state, terms, ages, scope)
@@ -56,7 +61,7 @@ pub(crate) fn read_ages(
     pool: &Pool,
     state: &State,
     terms: &Terms,
-    scope: Scope<'_>,
+    scope: PlanScope<'_>,
     now: Timestamp,
 ) -> Result<Ages> {
     Ages::read(pool, dated_entries(state, terms, scope).into_iter(), now)
@@ -67,9 +72,9 @@ pub(crate) fn plan_at(
     state: Arc<State>,
     terms: Terms,
     ages: Ages,
-    scope: Scope<'_>,
-) -> Result<Plan> {
-    let mut plan = Plan {
+    scope: PlanScope<'_>,
+) -> Result<TidyPlan> {
+    let mut plan = TidyPlan {
         state: state.clone(),
         ages: Ages::default(),
         damaged: pool.marked_damaged(&state)?,
@@ -93,7 +98,7 @@ pub(crate) fn plan_at(
     };
     let judge = Judge::new(&state, &terms, &ages).knowing(&plan.damaged);
     planner::fill(pool, &judge, scope, &mut plan)?;
-    if matches!(scope, Scope::Rules) {
+    if matches!(scope, PlanScope::Rules) {
         let is_idle = |rule: &&Spanned<Rule>| {
             let mut named =
                 state.names.iter().filter(|(name, _)| rule.as_ref().matches_name(name.as_str()));
@@ -114,7 +119,7 @@ pub(crate) fn plan_at(
 }
 
 /// The entries whose times matter. Listing a long journal takes many requests, so a rule must ask for it.
-fn dated_entries(state: &State, terms: &Terms, scope: Scope<'_>) -> Vec<u64> {
+fn dated_entries(state: &State, terms: &Terms, scope: PlanScope<'_>) -> Vec<u64> {
     let ages = Ages::default();
     let (judge, mut entries) = (Judge::new(state, terms, &ages), Vec::new());
     for (name, history) in &state.names {
@@ -130,17 +135,17 @@ fn dated_entries(state: &State, terms: &Terms, scope: Scope<'_>) -> Vec<u64> {
         let runs = state
             .runs
             .iter()
-            .filter(|(name, _)| !matches!(scope, Scope::Run(own, _) | Scope::Forecast(Some((own, _))) if own != *name));
+            .filter(|(name, _)| !matches!(scope, PlanScope::Run(own, _) | PlanScope::Forecast(Some((own, _))) if own != *name));
         entries.extend(runs.map(|(_, run)| run.first_entry));
     }
     let has_tiers =
         terms.tariff.tiers().len() > 1 || !terms.tariff.home().price.minimum_duration.is_zero();
     match scope {
-        Scope::Run(..) => {}
-        Scope::Forecast(Some((_, shelves))) => {
+        PlanScope::Run(..) => {}
+        PlanScope::Forecast(Some((_, shelves))) => {
             entries.extend(shelves.first().map(|first| first.0.lease.0).filter(|_| has_tiers))
         }
-        Scope::Forecast(None) => entries.extend(has_tiers.then_some(1)),
+        PlanScope::Forecast(None) => entries.extend(has_tiers.then_some(1)),
         _ => entries.extend(state.leases.keys().map(|lease| lease.0).chain(has_tiers.then_some(1))),
     }
     entries

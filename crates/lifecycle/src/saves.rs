@@ -7,7 +7,7 @@ use tender_policy::{Candidate, Fate, Stay};
 use tender_pool::{Name, State, Version, VersionId};
 use tender_saves::{History, Vote};
 
-pub(crate) struct Saves {
+pub(crate) struct RunSaves {
     stored: Stored,
     history: History,
     /// By version: its place in the history, and the line that it is counted in.
@@ -26,7 +26,7 @@ pub(crate) struct Bound {
     kept_saves: BTreeSet<(u32, u32)>,
 }
 
-impl Saves {
+impl RunSaves {
     pub(crate) fn of(state: &State, run: &Name) -> Self {
         let stored = Stored::of(state, run);
         let history = stored.history(state);

@@ -7,15 +7,15 @@ use tender_policy::{Move, Stay};
 use tender_pool::{ChunkSet, Ordinals, Pool, Result, Rework, Shelf, ShelfId, Version};
 
 use crate::actions::Actions;
-use crate::plan::Step;
+use crate::plan::ShelfStep;
 use crate::weigh::{Decision, Layer, Scales};
-use crate::{Figures, Heading, Plan, Terms, Verb};
+use crate::{Figures, Heading, Terms, TidyPlan, Verb};
 
 const COMPACTS: &str = "tidy.compact_above";
 
 /// What a version is to the shelves that it needs, once the plan is done.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Part<'a> {
+pub(crate) enum ShelfClaim<'a> {
     Live(Resident<'a>),
     /// In the trash already, and whether for longer than what is pruned now.
     Trashed {
@@ -44,11 +44,11 @@ pub(crate) struct Demand<'a> {
     trashed: ChunkSet,
     /// What will still be in the trash when this plan's prunings leave it.
     trashed_longer: ChunkSet,
-    notes: HashMap<ShelfId, Note<'a>>,
+    notes: HashMap<ShelfId, ShelfRemark<'a>>,
 }
 
 #[derive(Default)]
-struct Note<'a> {
+struct ShelfRemark<'a> {
     /// For each tier, the first version that wants it, with the latest use and the longest stay of
     /// all that do. The first is the one that stored the chunks, and a move is listed under it.
     residents: Vec<Resident<'a>>,
@@ -68,33 +68,34 @@ fn in_days(stay: Stay) -> Stay {
 }
 
 impl<'a> Demand<'a> {
-    pub(crate) fn add(&mut self, part: Part<'a>, needs: &ChunkSet) {
+    pub(crate) fn add(&mut self, part: ShelfClaim<'a>, needs: &ChunkSet) {
         match part {
-            Part::Live(resident) => self.live.entry(resident.rank).or_default().absorb(needs),
-            Part::Trashed { outlasts: true } => [&mut self.trashed, &mut self.trashed_longer]
+            ShelfClaim::Live(resident) => self.live.entry(resident.rank).or_default().absorb(needs),
+            ShelfClaim::Trashed { outlasts: true } => [&mut self.trashed, &mut self.trashed_longer]
                 .into_iter()
                 .for_each(|set| set.absorb(needs)),
-            Part::Trashed { .. } | Part::Pruned(_) => self.trashed.absorb(needs),
-            Part::Gone(_) => {}
+            ShelfClaim::Trashed { .. } | ShelfClaim::Pruned(_) => self.trashed.absorb(needs),
+            ShelfClaim::Gone(_) => {}
         }
         for (shelf, ordinals) in needs.shelves() {
             let note = self.notes.entry(shelf).or_default();
-            if let Part::Live(Resident { rank: rank @ 1.., stay, .. }) = part {
+            if let ShelfClaim::Live(Resident { rank: rank @ 1.., stay, .. }) = part {
                 let own = note.stays.entry(rank).or_default().entry(in_days(stay)).or_default();
                 own.extend(ordinals.iter().cloned());
             }
             match part {
-                Part::Live(new) => match note.residents.iter_mut().find(|old| old.rank == new.rank)
-                {
-                    Some(old) => {
-                        (old.used_in, old.stay) =
-                            (old.used_in.max(new.used_in), old.stay.max(new.stay))
+                ShelfClaim::Live(new) => {
+                    match note.residents.iter_mut().find(|old| old.rank == new.rank) {
+                        Some(old) => {
+                            (old.used_in, old.stay) =
+                                (old.used_in.max(new.used_in), old.stay.max(new.stay))
+                        }
+                        None => note.residents.push(new),
                     }
-                    None => note.residents.push(new),
-                },
-                Part::Pruned(action) => note.pruned = Some(action),
-                Part::Gone(action) => note.gone = Some(action),
-                Part::Trashed { .. } => {}
+                }
+                ShelfClaim::Pruned(action) => note.pruned = Some(action),
+                ShelfClaim::Gone(action) => note.gone = Some(action),
+                ShelfClaim::Trashed { .. } => {}
             }
         }
     }
@@ -126,7 +127,7 @@ impl<'a> Demand<'a> {
 }
 
 /// What becomes of a shelf that is not left alone.
-enum Outcome {
+enum ShelfOutcome {
     Released(Figures),
     Decided(Vec<Decision>),
     Unreadable(String),
@@ -145,7 +146,7 @@ impl Shelving<'_> {
         &self,
         is_spared: &dyn Fn(&ShelfId) -> bool,
         is_narrow: bool,
-        plan: &mut Plan,
+        plan: &mut TidyPlan,
         actions: &mut Actions,
     ) -> Result<()> {
         let state = plan.state.clone();
@@ -167,12 +168,12 @@ impl Shelving<'_> {
         self.each(awaited, true, |shelf, outcome| {
             let mut later = Figures::default();
             match outcome {
-                Outcome::Released(figures) => later = figures,
-                Outcome::Decided(decisions) => decisions
+                ShelfOutcome::Released(figures) => later = figures,
+                ShelfOutcome::Decided(decisions) => decisions
                     .iter()
                     .filter(|one| one.route.is_ok())
                     .for_each(|one| later.add(&one.figures)),
-                Outcome::Unreadable(_) => {}
+                ShelfOutcome::Unreadable(_) => {}
             }
             if let Some(action) = note(shelf).and_then(|note| note.pruned) {
                 actions.all[action]
@@ -181,7 +182,7 @@ impl Shelving<'_> {
             }
         })?;
         // A delta is checked against its base as it moves, so it goes first.
-        plan.rework.sort_by_key(|Step { rework, .. }| {
+        plan.rework.sort_by_key(|ShelfStep { rework, .. }| {
             (rework.shelf.deltas == 0, std::cmp::Reverse(rework.shelf.id))
         });
         Ok(())
@@ -192,20 +193,20 @@ impl Shelving<'_> {
         &self,
         shelves: impl Iterator<Item = &'s Arc<Shelf>>,
         is_later: bool,
-        mut visit: impl FnMut(&Arc<Shelf>, Outcome),
+        mut visit: impl FnMut(&Arc<Shelf>, ShelfOutcome),
     ) -> Result<()> {
         let decide = |shelf: &Shelf, layers: &[Layer<'_>]| {
             Result::Ok(
                 self.scales
                     .decide(shelf, layers)?
-                    .map_or_else(Outcome::Unreadable, Outcome::Decided),
+                    .map_or_else(ShelfOutcome::Unreadable, ShelfOutcome::Decided),
             )
         };
         let (mut slow, trash) = (Vec::new(), Stay::For(self.terms.settings.trash.keep));
         for shelf in shelves {
             match self.demand.layers(shelf.id, is_later, trash) {
                 layers if layers.is_empty() => {
-                    visit(shelf, Outcome::Released(self.scales.releasing(shelf)))
+                    visit(shelf, ShelfOutcome::Released(self.scales.releasing(shelf)))
                 }
                 layers if self.scales.is_settled(shelf, &layers) => {}
                 layers if self.scales.reads_table(shelf, &layers) => slow.push((shelf, layers)),
@@ -226,8 +227,8 @@ impl Shelving<'_> {
     fn record(
         &self,
         shelf: &Arc<Shelf>,
-        outcome: Outcome,
-        plan: &mut Plan,
+        outcome: ShelfOutcome,
+        plan: &mut TidyPlan,
         actions: &mut Actions,
     ) -> Figures {
         let (note, mut freed) = (self.demand.notes.get(&shelf.id), Figures::default());
@@ -239,15 +240,15 @@ impl Shelving<'_> {
             }
         };
         match outcome {
-            Outcome::Released(figures) => {
+            ShelfOutcome::Released(figures) => {
                 plan.release.push(shelf.clone());
                 plan.released.add(&figures);
                 credit(Verb::Release, "no version needs them", &figures, actions);
             }
-            Outcome::Unreadable(cause) => {
+            ShelfOutcome::Unreadable(cause) => {
                 plan.warnings.push(format!("shelf {} is left as it is: {cause}", shelf.id.0))
             }
-            Outcome::Decided(decisions) => {
+            ShelfOutcome::Decided(decisions) => {
                 let (mut routes, mut copied_bytes, mut is_move) = (Vec::new(), 0, false);
                 for Decision { route, moved, figures } in decisions {
                     let declined = route.as_ref().err().copied();
@@ -276,7 +277,7 @@ impl Shelving<'_> {
                     is_move |= route.is_ok() && !moved.is_empty();
                     routes.extend(route.ok());
                 }
-                plan.rework.extend((!routes.is_empty()).then(|| Step {
+                plan.rework.extend((!routes.is_empty()).then(|| ShelfStep {
                     rework: Rework { shelf: shelf.clone(), routes },
                     copied_bytes,
                     is_move,

@@ -10,7 +10,7 @@ use tender_layouts::{File, ReadAt, strip, unstrippable};
 use tender_pool::{Content, Error, Pool, Reduction, Result, StoredFile, Version};
 use tender_storage::ErrorKind;
 
-use crate::judge::{Judge, Verdict};
+use crate::judge::{Judge, RuleVerdict};
 
 /// What a checkpoint's listing may take in memory.
 const FILES_MAX: u64 = 100_000;
@@ -27,11 +27,11 @@ pub(crate) enum Shrunk<T> {
 pub(crate) fn shrink<T>(
     pool: &Pool,
     judge: &Judge<'_>,
-    (version, verdict): (&Version, &Verdict),
+    (version, verdict): (&Version, &RuleVerdict),
     then: impl FnOnce(&Reduction) -> Result<T>,
 ) -> Result<Shrunk<T>> {
     let reduction = match verdict {
-        Verdict::Strip(_) => stripping(pool, version),
+        RuleVerdict::Strip(_) => stripping(pool, version),
         _ => trimming(pool, version, judge),
     };
     let shrunk = reduction.and_then(|reduction| match reduction {

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 use tender_pool::{Error, Name, Pool, Progress, Result, VersionId};
 
-use crate::plan::Scope;
+use crate::plan::PlanScope;
 use crate::planning::plan_within;
-use crate::{Done, Plan, Terms, apply};
+use crate::{Done, Terms, TidyPlan, apply};
 
 pub struct Tending {
     run: Name,
@@ -25,10 +25,10 @@ impl Tending {
     }
 
     /// With nothing due, it writes nothing.
-    pub fn tend(&mut self, pool: &Pool, progress: &Progress) -> Result<(Plan, Done)> {
+    pub fn tend(&mut self, pool: &Pool, progress: &Progress) -> Result<(TidyPlan, Done)> {
         let terms = Terms::in_force(pool).map_err(|cause| Error::Refused(cause.0))?;
         let now = pool.options().environment.now() - self.clock_lead.unwrap_or_default();
-        let mut plan = plan_within(pool, terms, now, Scope::Run(&self.run, &self.whole))?;
+        let mut plan = plan_within(pool, terms, now, PlanScope::Run(&self.run, &self.whole))?;
         if !plan.is_empty() && plan.ages.is_read() && self.clock_lead.is_none() {
             self.clock_lead = Some(pool.clock_lead()?);
             return self.tend(pool, progress);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use tender_cost::{Site, Tariff};
+use tender_cost::{Tariff, TierFacts};
 use tender_policy::{HOME, Invalid, Settings, Spanned, Tier};
 use tender_pool::{Agreement, Pool, TierPlace};
 use tender_storage::{AfterDelete, Class, Location};
@@ -33,7 +33,7 @@ impl Terms {
             // Its region is not known without asking.
             sites.insert(
                 name.as_ref().clone(),
-                Site {
+                TierFacts {
                     price_name,
                     is_listed: false,
                     is_archive,
@@ -45,11 +45,11 @@ impl Terms {
             places.insert(name.as_ref().clone(), (location, class));
         }
         let listed = pool.list_price();
-        let home = Site {
+        let home = TierFacts {
             price_name: listed.map(|listed| listed.name),
             is_listed: listed.is_some_and(|listed| listed.is_of_its_region),
             seller: pool.location().seller(),
-            ..Site::default()
+            ..TierFacts::default()
         };
         for (name, _) in settings.tiers.iter().filter(|(_, tier)| tier.parity == Some(false)) {
             let place = places.get(name.as_ref()).map_or(pool.location(), |(place, _)| place);

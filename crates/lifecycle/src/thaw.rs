@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use tender_cost::{Decimal, Objects, Priced};
-use tender_pool::{Archived, Name, Pool, Reader, Result, Search, Thawed, Version};
-use tender_storage::{Speed, Thaw, Warmth};
+use tender_pool::{ArchiveSearch, Archived, Name, Pool, Reader, Result, Thawed, Version};
+use tender_storage::{Speed, ThawRequest, Warmth};
 
 use crate::Terms;
 
@@ -27,7 +27,7 @@ pub struct Quote<'a> {
 }
 
 impl Frozen {
-    pub fn of(pool: &Reader, versions: &[&Version], search: Search) -> Result<Self> {
+    pub fn of(pool: &Reader, versions: &[&Version], search: ArchiveSearch) -> Result<Self> {
         Self::among(pool, pool.maybe_archived(versions, search)?)
     }
 
@@ -113,7 +113,7 @@ impl Frozen {
     pub fn start(&self, pool: &Pool, terms: &Terms, speed: Speed) -> Result<()> {
         pool.thaw(
             self.packs(Warmth::Frozen)
-                .map(|pack| (pack, Thaw { speed, days: terms.thaw_days(&pack.tier) })),
+                .map(|pack| (pack, ThawRequest { speed, days: terms.thaw_days(&pack.tier) })),
         )
     }
 }

@@ -2,24 +2,24 @@
 
 use std::sync::Arc;
 
-use tender_lifecycle::{Plan, Terms};
+use tender_lifecycle::{Terms, TidyPlan};
 use tender_policy::Settings;
-use tender_pool::testing::{Files, TINY};
+use tender_pool::testing::{MemoryFiles, TINY};
 use tender_pool::{Agreement, Draft, Error, Kind, Options, Pool, Progress, Result, System};
-use tender_storage::Memory;
+use tender_storage::MemoryStore;
 
-fn plan(pool: &Pool) -> Result<Plan> {
+fn plan(pool: &Pool) -> Result<TidyPlan> {
     let terms = Terms::in_force(pool).map_err(|invalid| Error::Refused(invalid.0))?;
     tender_lifecycle::plan(pool, terms, jiff::Timestamp::now())
 }
 
 #[test]
 fn a_version_that_was_swept_meanwhile_is_not_taken_for_damage() -> Result<()> {
-    let (store, progress) = (Arc::new(Memory::default()), &Progress::default());
+    let (store, progress) = (Arc::new(MemoryStore::default()), &Progress::default());
     let options = Options { limits: TINY, ..Options::new(Arc::new(System(|_| {})), "test".into()) };
     let (pool, _) = Pool::init(store.clone(), options.clone())?;
     // Enough shelves that the list of its needs is an object of its own.
-    let files = Files((0..50).map(|byte| (vec![b'A' + byte], vec![byte])).collect());
+    let files = MemoryFiles((0..50).map(|byte| (vec![b'A' + byte], vec![byte])).collect());
     let version = pool.put(&files, &Draft::new("name".parse()?, Kind::Dataset), progress)?;
     let stale = Pool::open(store, options)?;
 
@@ -31,12 +31,12 @@ fn a_version_that_was_swept_meanwhile_is_not_taken_for_damage() -> Result<()> {
 
 #[test]
 fn a_plan_moves_all_but_what_has_been_renamed_out_of_its_rule() -> Result<()> {
-    let (tier, progress) = (Arc::new(Memory::default()), &Progress::default());
+    let (tier, progress) = (Arc::new(MemoryStore::default()), &Progress::default());
     let options = Options {
         open_tier: Arc::new(move |_, _| Ok(tier.clone())),
         ..Options::new(Arc::new(System(|_| {})), "test".into())
     };
-    let (pool, _) = Pool::init(Arc::new(Memory::default()), options)?;
+    let (pool, _) = Pool::init(Arc::new(MemoryStore::default()), options)?;
     let rules = "tier.cool = { url = '/cool', usd_per_tb_month = 1 }
         rule = [{ name = 'old/*', move = { to = 'cool', after = '0' } }]";
     let terms = Settings::parse(rules).and_then(|settings| Terms::new(&pool, settings));
@@ -44,7 +44,7 @@ fn a_plan_moves_all_but_what_has_been_renamed_out_of_its_rule() -> Result<()> {
         &terms.map_err(|invalid| Error::Refused(invalid.0))?.agreement(&pool, false),
     )?;
     for name in ["old/a", "old/b"] {
-        let files = Files([(b"file".into(), name.into())].into());
+        let files = MemoryFiles([(b"file".into(), name.into())].into());
         pool.put(&files, &Draft::new(name.parse()?, Kind::Dataset), progress)?;
     }
     let due = plan(&pool)?;
@@ -60,9 +60,9 @@ fn a_plan_moves_all_but_what_has_been_renamed_out_of_its_rule() -> Result<()> {
 
 #[test]
 fn a_plan_expires_nothing_once_the_settings_have_changed() -> Result<()> {
-    let (store, progress) = (Arc::new(Memory::default()), &Progress::default());
+    let (store, progress) = (Arc::new(MemoryStore::default()), &Progress::default());
     let (pool, _) = Pool::init(store, Options::new(Arc::new(System(|_| {})), "test".into()))?;
-    let files = Files([(b"file".into(), b"text".into())].into());
+    let files = MemoryFiles([(b"file".into(), b"text".into())].into());
     pool.remove(
         &[pool.put(&files, &Draft::new("name".parse()?, Kind::Dataset), progress)?],
         false,

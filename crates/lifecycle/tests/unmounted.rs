@@ -9,8 +9,10 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tender_lifecycle::{Terms, apply, plan};
 use tender_policy::Settings;
-use tender_pool::testing::{Files, TINY};
-use tender_pool::{Draft, Item, Kind, Options, Pool, Progress, Result, Source, SourceFile, System};
+use tender_pool::testing::{MemoryFiles, TINY};
+use tender_pool::{
+    Draft, Kind, Options, Pool, Progress, Result, Source, SourceEntry, SourceFile, System,
+};
 use tender_storage::{ErrorKind, Location};
 
 /// Leaves an empty mount point.
@@ -32,10 +34,10 @@ fn pool_in(folder: &Path) -> Result<Pool> {
     Ok(Pool::init(tender_storage::open(&Location::Folder(folder.into()))?, options)?.0)
 }
 
-fn files(seed: u64) -> Files {
+fn files(seed: u64) -> MemoryFiles {
     let mut dice = SmallRng::seed_from_u64(seed);
     let mut noise = || Vec::from_iter((0..5000).map(|_| dice.random::<u8>()));
-    Files((b'a'..=b'h').map(|name| (vec![name], noise())).collect())
+    MemoryFiles((b'a'..=b'h').map(|name| (vec![name], noise())).collect())
 }
 
 fn dataset() -> Draft {
@@ -43,14 +45,14 @@ fn dataset() -> Draft {
 }
 
 /// The pool goes away as `b` is opened, and is back as `g` is, once the upload has begun.
-struct Flickering<'a>(&'a Files, PathBuf, &'a Pool);
+struct Flickering<'a>(&'a MemoryFiles, PathBuf, &'a Pool);
 
 impl Source for Flickering<'_> {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_> {
         self.0.items()
     }
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>> {
         match &item.path[..] {
             _ if self.2.state().leases.is_empty() => {}
             b"b" => unmount(&self.1),
@@ -72,14 +74,14 @@ fn an_upload_never_commits_packs_that_went_to_the_mount_point() -> Result<()> {
     let pool = pool_in(&folder)?;
     let source = Flickering(&files, folder.clone(), &pool);
     let stored = pool.put(&source, &dataset(), &Progress::default());
-    let read = stored.and_then(|version| Files::read(&pool, &version));
+    let read = stored.and_then(|version| MemoryFiles::read(&pool, &version));
     let error = read.map(drop).unwrap_err();
     assert_eq!(error.storage_kind(), Some(ErrorKind::Unreachable), "{error}");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 
     mount(&folder);
     let version = pool.put(&files, &dataset(), &Progress::default())?;
-    assert!(Files::read(&pool, &version)? == files);
+    assert!(MemoryFiles::read(&pool, &version)? == files);
     Ok(())
 }
 
@@ -100,14 +102,14 @@ fn a_tier_that_is_unmounted_after_it_was_opened_takes_no_move_and_stops_no_uploa
     let next = planned()?;
     unmount(&tier);
     let done = apply(&pool, &next, &Progress::default())?;
-    let while_away = Files::read(&pool, &first).map(drop).unwrap_err();
+    let while_away = MemoryFiles::read(&pool, &first).map(drop).unwrap_err();
     // Its chunks are on the tier, so it has to store them again.
     let third = pool.put(&files(1), &dataset(), &Progress::default())?;
-    assert!(Files::read(&pool, &third)? == files(1));
+    assert!(MemoryFiles::read(&pool, &third)? == files(1));
     mount(&tier);
-    assert!(Files::read(&pool, &second)? == files(2));
+    assert!(MemoryFiles::read(&pool, &second)? == files(2));
     assert!(done.failures[0].contains("is not mounted"), "{:?}", done.failures);
     assert_eq!(while_away.storage_kind(), Some(ErrorKind::Unreachable));
-    assert!(Files::read(&pool, &first)? == files(1));
+    assert!(MemoryFiles::read(&pool, &first)? == files(1));
     Ok(())
 }

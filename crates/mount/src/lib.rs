@@ -9,7 +9,7 @@ mod session;
 mod stage;
 mod table;
 
-pub use mount::{Guest, Mount, Occupant, Site};
+pub use mount::{Guest, Mount, MountPoint, Occupant};
 pub use on_demand::{OnDemand, StandIn, clear_dead_links};
 pub use session::{try_fuse, unmount_all_and};
 pub use stage::{Staged, stage};

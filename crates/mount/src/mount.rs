@@ -11,7 +11,7 @@ use tender_codec::Hash;
 use tender_pool::{Error, Feed, PathContext, Pool, Result, Version};
 use tender_storage::create_private_folder;
 
-use crate::files::Files;
+use crate::files::MountedFiles;
 use crate::overlay::Overlay;
 use crate::session::{Mounted, detach, is_dead};
 use crate::table::{SUBTYPE, mounted_at};
@@ -20,7 +20,7 @@ use crate::table::{SUBTYPE, mounted_at};
 const READ_AHEAD_KIB: &str = "1024";
 
 /// A folder that is to show a version. While this is held, no other Tender here mounts on it.
-pub struct Site {
+pub struct MountPoint {
     pool: Pool,
     version: Arc<Version>,
     /// With no link in it.
@@ -55,7 +55,7 @@ impl Guest {
     }
 }
 
-impl Site {
+impl MountPoint {
     /// Makes the folder if it is missing, and clears a mount that a killed Tender left there.
     pub fn prepare(pool: &Pool, version: &Arc<Version>, folder: &Path) -> Result<Self> {
         let folder = Self::locate(folder)?;
@@ -132,7 +132,7 @@ impl Site {
             )));
         }
         let bytes_read = Arc::<AtomicU64>::default();
-        let files = Files::new(feed, Overlay::new(overlay.clone()), bytes_read.clone())?;
+        let files = MountedFiles::new(feed, Overlay::new(overlay.clone()), bytes_read.clone())?;
         Ok(Mounted::new(files, &self.folder, self.source()).map(|mounted| {
             if let Some(device) = &mounted.device {
                 // Only root may.

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{BackingId, FileAttr, FileType, INodeNo};
 use tender_codec::Hash;
-use tender_pool::{Content, Entry, FeedFile, Node};
+use tender_pool::{Content, Entry, FeedFile, TreeNode};
 
 const LOCAL: u64 = 1 << 62;
 /// Files held open that still have a name. The kernel does not say when it is done with one.
@@ -22,7 +22,7 @@ const BLOCK_BYTES: u32 = 128 << 10;
 
 #[derive(Clone)]
 pub(crate) enum Thing {
-    Stored(Node),
+    Stored(TreeNode),
     Local(Vec<u8>),
 }
 
@@ -62,7 +62,7 @@ fn inode(thing: Thing) -> Inode {
 }
 
 impl Inodes {
-    pub(crate) fn new(root: Node) -> Self {
+    pub(crate) fn new(root: TreeNode) -> Self {
         Self {
             known: [(INodeNo::ROOT.0, inode(Thing::Stored(root)))].into(),
             held: VecDeque::new(),
@@ -74,7 +74,7 @@ impl Inodes {
         self.known.get_mut(&number.0)
     }
 
-    pub(crate) fn number_of_stored(&self, node: &Node) -> INodeNo {
+    pub(crate) fn number_of_stored(&self, node: &TreeNode) -> INodeNo {
         let first = u64::from_le_bytes(Hash::of(&node.path).prefix()) % (LOCAL / 2) + 2;
         let is_free = |number: &u64| {
             self.known.get(number).is_none_or(|known| known.thing.path() == node.path)

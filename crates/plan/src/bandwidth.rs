@@ -13,13 +13,13 @@ pub struct Bandwidth {
     pub checkpoint_bytes_per_second: Option<f64>,
     pub pull_seconds: f64,
     pub pull_with_datasets_seconds: f64,
-    pub links: Vec<Link>,
+    pub links: Vec<LinkLoad>,
     /// The place in `links` of the one with the highest load.
     pub bottleneck: Option<usize>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Link {
+pub struct LinkLoad {
     /// `local_disk`, `storage_network` or `internet`.
     pub link: &'static str,
     /// `loader`, `checkpoint` or `models`.
@@ -38,7 +38,7 @@ impl Bandwidth {
         let mut carry =
             |traffic, needed: f64, (link, available, limited_by): (&'static str, f64, String)| {
                 let load = needed / available;
-                let link = Link {
+                let link = LinkLoad {
                     link,
                     traffic,
                     needed_bytes_per_second: needed,

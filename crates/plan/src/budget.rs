@@ -8,9 +8,9 @@ use serde::Serialize;
 use tender_cost::*;
 use tender_policy::{Invalid, Settings};
 
-use crate::capacity::{Capacity, Span};
+use crate::capacity::{Capacity, HeldSpan};
 use crate::pace::Pace;
-use crate::scene::{Scene, Tier};
+use crate::scene::{PlannedTier, Scene};
 use crate::schedule::START_MILLIS;
 use crate::settings::{Extras, to_price};
 use crate::whole;
@@ -20,7 +20,7 @@ const PACK: f64 = 20.0 * 1024.0 * 1024.0;
 const PART: f64 = 8.0 * 1024.0 * 1024.0;
 
 #[derive(Debug, Serialize)]
-pub struct Budget {
+pub struct PlanBudget {
     /// They add up to `storage_usd`, which is for the run's time.
     pub lines: Vec<BudgetLine>,
     pub storage_usd: f64,
@@ -52,11 +52,11 @@ pub struct BudgetLine {
     pub usd: f64,
 }
 
-impl Budget {
+impl PlanBudget {
     pub(crate) fn of(
         scene: &Scene,
         pace: &Pace,
-        spans: &[Span],
+        spans: &[HeldSpan],
         capacity: &Capacity,
     ) -> Result<Self, Invalid> {
         let (usage, end) = (usage(scene, pace, spans), millis(pace.end()));
@@ -65,7 +65,7 @@ impl Budget {
             Accounts::new(&usage, prices, end).bills(&[(0, outlook)]).pop()
         };
         let whole_bill = bill(&all_in, outlook(scene, pace, spans, &all_in));
-        let partial = |extras, differs: fn(&Tier) -> bool, same: &Option<Bill>| {
+        let partial = |extras, differs: fn(&PlannedTier) -> bool, same: &Option<Bill>| {
             if scene.tiers.iter().any(differs) {
                 prices(scene, extras).map(|prices| bill(&prices, Outlook::default()))
             } else {
@@ -76,7 +76,7 @@ impl Budget {
         let bare = partial(Extras::None, |tier| tier.redundancy > 1.0, &unlicensed)?;
         let storage =
             |bill: &Option<Bill>| bill.as_ref().map_or(0.0, |bill| bill.storage_usd().as_f64());
-        let price = |tier: &Tier| &all_in.tier(&tier.name, end).price;
+        let price = |tier: &PlannedTier| &all_in.tier(&tier.name, end).price;
         let (mut unused, mut unused_per_month) = (0.0, 0.0);
         for (tier, held) in scene.tiers.iter().zip(&capacity.tiers) {
             let beyond = |bytes| Objects {
@@ -167,19 +167,19 @@ fn prices(scene: &Scene, extras: Extras) -> Result<Prices, Invalid> {
     };
     let planned = Settings::parse(&to_price(scene, extras)).map_err(without_line)?;
     let settings = Settings { prices: scene.settings.prices.clone(), ..planned };
-    let site = |tier: &Tier| Site {
+    let site = |tier: &PlannedTier| TierFacts {
         is_archive: tier.price().is_some_and(|price| !price.thaws.is_empty()),
-        ..Site::default()
+        ..TierFacts::default()
     };
     let sites = BTreeMap::from_iter(scene.tiers.iter().map(|tier| (tier.name.clone(), site(tier))));
-    let tariff = Tariff::of(&settings, Site::default(), &sites).map_err(without_line)?;
+    let tariff = Tariff::of(&settings, TierFacts::default(), &sites).map_err(without_line)?;
     let mut prices = Prices::new(tariff.clone());
     prices.change(Millis::MIN, &settings, tariff);
     Ok(prices)
 }
 
 /// Lot 0 is the checkpoints. Models and datasets belong to no run, and this one is their only reader.
-fn usage(scene: &Scene, pace: &Pace, spans: &[Span]) -> Usage {
+fn usage(scene: &Scene, pace: &Pace, spans: &[HeldSpan]) -> Usage {
     let mut usage = Usage {
         tiers: scene.tiers.iter().map(|tier| tier.name.clone()).collect(),
         ..Usage::default()
@@ -199,10 +199,10 @@ fn usage(scene: &Scene, pace: &Pace, spans: &[Span]) -> Usage {
             ..Account::default()
         });
         usage.lots.push(Lot { account: lot, sources: Vec::from_iter(is_shared.then_some(lot)) });
-        attempt.readings.extend(is_shared.then_some(Reading {
+        attempt.readings.extend(is_shared.then_some(VersionRead {
             source: lot,
             size: 1,
-            ..Reading::default()
+            ..VersionRead::default()
         }));
     }
     usage.runs.push(RunUsage { attempts: vec![attempt], ..RunUsage::default() });
@@ -248,10 +248,10 @@ fn usage(scene: &Scene, pace: &Pace, spans: &[Span]) -> Usage {
 }
 
 /// After the run, the trash empties and checkpoints may move.
-fn outlook(scene: &Scene, pace: &Pace, spans: &[Span], prices: &Prices) -> Outlook {
+fn outlook(scene: &Scene, pace: &Pace, spans: &[HeldSpan], prices: &Prices) -> Outlook {
     let Some(saving) = &scene.saving else { return Outlook::default() };
     let price = |tier: usize| &prices.tier(&scene.tiers[tier].name, START_MILLIS).price;
-    let relief = |span: &Span| {
+    let relief = |span: &HeldSpan| {
         let objects = Objects { count: whole(span.bytes / PACK), bytes: whole(span.bytes) };
         let now = price(span.tier).per_month(objects);
         match saving.tier_after {

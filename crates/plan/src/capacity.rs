@@ -4,7 +4,7 @@ use serde::Serialize;
 use tender_policy::Invalid;
 
 use crate::pace::Pace;
-use crate::scene::{Scene, Tier};
+use crate::scene::{PlannedTier, Scene};
 use crate::stays::Stays;
 use crate::{BYTES_MAX, YEAR, whole};
 
@@ -14,7 +14,7 @@ const PARTS: u32 = 20;
 
 /// Bytes that are held for a time.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Span {
+pub(crate) struct HeldSpan {
     /// `None` for checkpoints.
     pub(crate) item: Option<usize>,
     pub(crate) tier: usize,
@@ -31,13 +31,13 @@ pub struct Capacity {
     pub bytes: u64,
     /// The sum of the tiers' peaks.
     pub peak_bytes: u64,
-    pub items: Vec<Held>,
+    pub items: Vec<HeldAtEnd>,
     pub tiers: Vec<TierCapacity>,
 }
 
 /// At the end of the run.
 #[derive(Debug, Serialize)]
-pub struct Held {
+pub struct HeldAtEnd {
     /// A table of the plan, or `checkpoint`, or `deleted` for what is in the trash or soft-deleted.
     pub kind: &'static str,
     pub name: String,
@@ -78,11 +78,11 @@ pub struct Drives {
     pub usd: f64,
 }
 
-pub(crate) fn spans(scene: &Scene, pace: &Pace, stays: &Stays) -> Vec<Span> {
+pub(crate) fn spans(scene: &Scene, pace: &Pace, stays: &Stays) -> Vec<HeldSpan> {
     let (mut spans, never) = (Vec::new(), f64::INFINITY);
     for (at, item) in scene.items.iter().enumerate() {
         let (parts, bytes) = (if item.is_growing { PARTS } else { 1 }, scene.bytes_of(item));
-        spans.extend((0..parts).map(|part| Span {
+        spans.extend((0..parts).map(|part| HeldSpan {
             item: Some(at),
             tier: item.tier,
             bytes: bytes / f64::from(parts),
@@ -102,7 +102,7 @@ pub(crate) fn spans(scene: &Scene, pace: &Pace, stays: &Stays) -> Vec<Span> {
     for save in &stays.saves {
         let span = |bytes: f64, dropped: f64| {
             let bytes = bytes * save.copies * scene.job.sweep;
-            Span { item: None, tier, bytes, from: save.at, dropped, until: dropped + grace }
+            HeldSpan { item: None, tier, bytes, from: save.at, dropped, until: dropped + grace }
         };
         if save.stripped < save.pruned {
             spans.extend([span(weights, save.pruned), span(pace.stored - weights, save.stripped)])
@@ -113,7 +113,7 @@ pub(crate) fn spans(scene: &Scene, pace: &Pace, stays: &Stays) -> Vec<Span> {
     spans
 }
 
-impl Span {
+impl HeldSpan {
     /// Times are sums of floats, so a millisecond decides nothing.
     pub(crate) fn is_gone_by(&self, time: f64) -> bool {
         self.until <= time + 0.001
@@ -121,7 +121,7 @@ impl Span {
 }
 
 impl Capacity {
-    pub(crate) fn of(scene: &Scene, pace: &Pace, spans: &[Span]) -> Result<Self, Invalid> {
+    pub(crate) fn of(scene: &Scene, pace: &Pace, spans: &[HeldSpan]) -> Result<Self, Invalid> {
         let tiers = Vec::from_iter(
             (0..scene.tiers.len()).map(|tier| TierCapacity::of(scene, pace, tier, spans)),
         );
@@ -131,7 +131,7 @@ impl Capacity {
         {
             return Err(Invalid("the plan holds over the limit of 1 EB".into()));
         }
-        let held = |kind, name: &str, tier: usize, bytes: f64| Held {
+        let held = |kind, name: &str, tier: usize, bytes: f64| HeldAtEnd {
             kind,
             name: name.into(),
             tier: scene.tiers[tier].name.clone(),
@@ -175,7 +175,7 @@ impl Capacity {
 }
 
 impl TierCapacity {
-    fn of(scene: &Scene, pace: &Pace, place: usize, spans: &[Span]) -> Self {
+    fn of(scene: &Scene, pace: &Pace, place: usize, spans: &[HeldSpan]) -> Self {
         let (tier, end) = (&scene.tiers[place], pace.end());
         let own = || spans.iter().filter(|span| span.tier == place);
         // A save that stands for several was never there with all of them, unless it lasts.
@@ -244,7 +244,7 @@ fn demand(scene: &Scene, pace: &Pace, tier: usize) -> f64 {
 }
 
 impl Drives {
-    fn of(tier: &Tier, raw_bytes: f64, seconds: f64) -> Option<Self> {
+    fn of(tier: &PlannedTier, raw_bytes: f64, seconds: f64) -> Option<Self> {
         let set = tier.drives?;
         let count = set.count.or_else(|| Some((raw_bytes / set.size?).ceil()))?;
         let chance = |drives: f64, seconds: f64| {

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tender_cost::Objects;
 
-use crate::input::Kind;
+use crate::input::InputKind;
 use crate::scene::{Model, Scene};
 use crate::schedule::SAVES_MAX;
 use crate::{DAY, Figures, HORIZON};
@@ -23,9 +23,9 @@ pub(crate) fn of(scene: &Scene, figures: &Figures) -> Vec<Flag> {
     let mut flags = Vec::new();
     let mut raise = |kind, impossible, message| flags.push(Flag { kind, impossible, message });
     let (size, time, share) = (
-        |bytes| Kind::Bytes.show(bytes),
-        |seconds| Kind::Time(0.0).show(seconds),
-        |part| Kind::Share(0.0).show(part),
+        |bytes| InputKind::Bytes.show(bytes),
+        |seconds| InputKind::Time(0.0).show(seconds),
+        |part| InputKind::Share(0.0).show(part),
     );
     let (job, waits) = (&scene.job, figures.time);
     let work = figures.compute.as_ref().and_then(|compute| compute.work.as_ref());

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::Figures;
-use crate::input::Kind;
+use crate::input::InputKind;
 use crate::scene::Scene;
 
 #[derive(Debug, Serialize)]
@@ -18,7 +18,7 @@ impl Hardware {
     pub(crate) fn of(scene: &Scene, figures: &Figures, is_serving: bool) -> Self {
         let needed =
             figures.capacity.tiers.iter().map(|tier| tier.needed_bytes as f64).sum::<f64>();
-        let (job, size) = (&scene.job, |bytes| Kind::Bytes.show(bytes));
+        let (job, size) = (&scene.job, |bytes| InputKind::Bytes.show(bytes));
         let has_model =
             is_serving || job.is_training || scene.items.iter().any(|item| item.table == "model");
         let largest = scene
@@ -72,7 +72,7 @@ impl Hardware {
         if let Some(rate) = rate.filter(|_| tier < 5) {
             buy.extend(
                 (rate > scene.node.write)
-                    .then(|| format!("drives that together write {}", Kind::Rate.show(rate))),
+                    .then(|| format!("drives that together write {}", InputKind::Rate.show(rate))),
             );
             buy.extend((!has_bucket).then(|| {
                 "a bucket or a second machine, for the checkpoints that must outlive this one"

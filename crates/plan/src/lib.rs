@@ -20,22 +20,22 @@ mod serving;
 mod settings;
 mod stays;
 
-pub use bandwidth::{Bandwidth, Link};
-pub use budget::{Budget, BudgetLine};
-pub use capacity::{Capacity, Drives, Held, TierCapacity};
+pub use bandwidth::{Bandwidth, LinkLoad};
+pub use budget::{BudgetLine, PlanBudget};
+pub use capacity::{Capacity, Drives, HeldAtEnd, TierCapacity};
 pub use flags::Flag;
 pub use hardware::Hardware;
-pub use input::{Input, Inputs, KEYS, Key, Source, UNNAMED, count_and_model};
-pub use model::Shape;
+pub use input::{Input, InputKey, InputOrigin, Inputs, KEYS, UNNAMED, count_and_model};
+pub use model::ModelSize;
 pub use options::StorageOption;
-pub use pace::{Checkpoints, Compute, Interval, Time, Work};
+pub use pace::{Checkpoints, Compute, Interval, Time, TrainingWork};
 pub use ranges::Range;
 pub use scene::Model;
 use serde::Serialize;
 pub use serving::{Serving, ServingOption};
 use tender_policy::Invalid;
 
-use crate::input::{Picks, Reader};
+use crate::input::{InputReader, Picks};
 use crate::play::Played;
 use crate::scene::Scene;
 use crate::schedule::Schedules;
@@ -72,7 +72,7 @@ pub struct Figures {
     pub checkpoint: Option<Checkpoints>,
     pub capacity: Capacity,
     pub bandwidth: Bandwidth,
-    pub budget: Budget,
+    pub budget: PlanBudget,
 }
 
 impl Figures {
@@ -93,7 +93,7 @@ impl Figures {
 impl Plan {
     pub fn of(inputs: &Inputs) -> Result<Self, Invalid> {
         let (picks, schedules) = (Picks::new(), Schedules::default());
-        let reader = Reader::new(inputs, &picks);
+        let reader = InputReader::new(inputs, &picks);
         let mut scene = Scene::read(&reader)?;
         let played = play::play(&mut scene, &schedules)?;
         played.pace.record_defaults(&scene, &reader);
@@ -111,7 +111,7 @@ impl Plan {
 
     /// The pool's settings that carry it out.
     pub fn settings(inputs: &Inputs) -> Result<String, Invalid> {
-        settings::to_apply(&Scene::read(&Reader::new(inputs, &Picks::new()))?)
+        settings::to_apply(&Scene::read(&InputReader::new(inputs, &Picks::new()))?)
     }
 }
 

@@ -5,9 +5,9 @@ use tender_cost::Book;
 use tender_policy::{HOME, Invalid};
 
 use crate::DAY;
-use crate::input::Reader;
+use crate::input::InputReader;
 use crate::play::play;
-use crate::scene::{Cost, Lustre, Scene, Tier};
+use crate::scene::{Cost, Lustre, PlannedTier, Scene};
 use crate::schedule::Schedules;
 
 #[derive(Debug, Serialize)]
@@ -34,25 +34,30 @@ pub struct StorageOption {
 
 pub(crate) fn ranked(
     scene: &Scene,
-    reader: &Reader<'_>,
+    reader: &InputReader<'_>,
     schedules: &Schedules,
 ) -> Result<Vec<StorageOption>, Invalid> {
     if !scene.job.is_training {
         return Ok(Vec::new());
     }
     let (number, home) = (|key: &str| reader.number(&format!("option.{key}")), &scene.tiers[0]);
-    let tier = |cost| Tier::new(HOME, cost, home.fill);
-    let own = |name: &str| Tier {
+    let tier = |cost| PlannedTier::new(HOME, cost, home.fill);
+    let own = |name: &str| PlannedTier {
         is_provisioned: true,
         ..tier(Cost::PerTb(number(&format!("{name}.usd_per_tb_month"))))
     };
     let shared = |name: &str| {
         let rate = number(&format!("{name}.rate"));
-        Tier { read: rate, write: rate, latency: number(&format!("{name}.latency")), ..own(name) }
+        PlannedTier {
+            read: rate,
+            write: rate,
+            latency: number(&format!("{name}.latency")),
+            ..own(name)
+        }
     };
     let price = bucket_price(scene, reader);
     let is_google = price.starts_with("gcs-");
-    let bucket = Tier {
+    let bucket = PlannedTier {
         per_node: number("bucket.rate"),
         soft_delete: if home.soft_delete > 0.0 || reader.inputs.has("tier.home.soft_delete") {
             home.soft_delete
@@ -61,12 +66,12 @@ pub(crate) fn ranked(
         },
         ..tier(Cost::listed(reader, &price, true)?)
     };
-    let through_fuse = Tier {
+    let through_fuse = PlannedTier {
         latency: number("bucket.latency"),
         per_save: number("bucket.per_save"),
         ..bucket.clone()
     };
-    let play_with = |option, title, tier: Tier, caveat, background: bool| {
+    let play_with = |option, title, tier: PlannedTier, caveat, background: bool| {
         let mut scene = Scene { is_pooled: option == "tender", ..scene.clone() };
         for item in &mut scene.items {
             let is_on_each_node = tier.is_local && (item.read.is_some() || item.table == "model");
@@ -106,7 +111,7 @@ pub(crate) fn ranked(
     let spooled = scene.saving.as_ref().map(|saving| 2.0 * saving.bytes / scene.job.nodes);
     let can_spool = spooled.is_some_and(|bytes| scene.node.disk.is_none_or(|disk| disk >= bytes));
     // Each kind is shown at its best. Tender always saves in the background.
-    let try_out = |option, title, tier: Tier, caveat| {
+    let try_out = |option, title, tier: PlannedTier, caveat| {
         let modes = [(false, option != "tender"), (true, option == "tender" || can_spool)];
         let modes = modes.into_iter().filter(|(_, is_possible)| *is_possible);
         let played = modes.filter_map(|(background, _)| {
@@ -121,7 +126,7 @@ pub(crate) fn ranked(
         try_out(
             "nvme",
             "Local NVMe",
-            Tier { is_local: true, ..own("nvme") },
+            PlannedTier { is_local: true, ..own("nvme") },
             Some("a lost node takes its checkpoints with it"),
         ),
         try_out("nfs", "NFS", shared("nfs"), None),
@@ -136,7 +141,7 @@ pub(crate) fn ranked(
 }
 
 /// The home tier's, if that is a bucket.
-pub(crate) fn bucket_price(scene: &Scene, reader: &Reader<'_>) -> String {
+pub(crate) fn bucket_price(scene: &Scene, reader: &InputReader<'_>) -> String {
     let default = match &scene.tiers[0].cost {
         cost @ Cost::Listed { name, .. } if cost.is_bucket() => name,
         Cost::Listed { name, .. } if name.starts_with("google") => "gcs-standard",

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::input::Reader;
+use crate::input::InputReader;
 use crate::scene::{Cadence, Saving, Scene};
 use crate::stays::Stays;
 use crate::{HORIZON, HOUR, floor, whole};
@@ -38,12 +38,12 @@ pub struct Compute {
     pub usd_per_hour: f64,
     pub working_gpu_hours: f64,
     pub working_usd: f64,
-    pub work: Option<Work>,
+    pub work: Option<TrainingWork>,
 }
 
 /// One run's 6 × parameters × tokens. The last five are at the utilisation that was given.
 #[derive(Debug, Serialize)]
-pub struct Work {
+pub struct TrainingWork {
     pub flops: f64,
     pub needed_utilisation: f64,
     pub utilisation: f64,
@@ -192,7 +192,7 @@ impl Pace {
         self.time.save_seconds = self.count * self.stall;
     }
 
-    pub(crate) fn record_defaults(&self, scene: &Scene, reader: &Reader<'_>) {
+    pub(crate) fn record_defaults(&self, scene: &Scene, reader: &InputReader<'_>) {
         if let Some(saving) = scene.saving.as_ref().filter(|_| self.count > 0.0) {
             reader.number_or("checkpoint.stall", || self.stall);
             reader.number_or("checkpoint.steps", || self.steps);
@@ -206,7 +206,7 @@ impl Pace {
         let (job, gpus) = (&scene.job, scene.job.gpus.as_ref()?);
         let work = job.flops.zip(gpus.speed).map(|(flops, (peak, utilisation))| {
             let gpu_seconds = flops / (peak * utilisation);
-            Work {
+            TrainingWork {
                 flops,
                 needed_utilisation: flops / (peak * gpus.count * job.working),
                 utilisation,

@@ -2,8 +2,8 @@
 
 use tender_policy::Invalid;
 
-use crate::budget::Budget;
-use crate::capacity::{self, Capacity, Span};
+use crate::budget::PlanBudget;
+use crate::capacity::{self, Capacity, HeldSpan};
 use crate::pace::Pace;
 use crate::scene::Scene;
 use crate::schedule::Schedules;
@@ -13,12 +13,12 @@ pub(crate) struct Played {
     pub(crate) pace: Pace,
     pub(crate) stays: Stays,
     pub(crate) capacity: Capacity,
-    pub(crate) budget: Budget,
+    pub(crate) budget: PlanBudget,
 }
 
 /// It also sizes the tiers that are paid for whole.
 pub(crate) fn play(scene: &mut Scene, schedules: &Schedules) -> Result<Played, Invalid> {
-    let once = |scene: &Scene| -> Result<(Pace, Stays, Vec<Span>, Capacity), Invalid> {
+    let once = |scene: &Scene| -> Result<(Pace, Stays, Vec<HeldSpan>, Capacity), Invalid> {
         let pace = Pace::of(scene);
         let stays = scene
             .saving
@@ -38,5 +38,5 @@ pub(crate) fn play(scene: &mut Scene, schedules: &Schedules) -> Result<Played, I
         outcome = once(scene)?;
     }
     let (pace, stays, spans, capacity) = outcome;
-    Ok(Played { budget: Budget::of(scene, &pace, &spans, &capacity)?, pace, stays, capacity })
+    Ok(Played { budget: PlanBudget::of(scene, &pace, &spans, &capacity)?, pace, stays, capacity })
 }

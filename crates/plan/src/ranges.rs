@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tender_policy::Invalid;
 
-use crate::input::{Picks, Reader};
+use crate::input::{InputReader, Picks};
 use crate::play::play;
 use crate::scene::Scene;
 use crate::schedule::Schedules;
@@ -46,7 +46,7 @@ impl Range {
         debug_assert!(HEADLINES.iter().all(|headline| middle.pointer(headline).is_some()));
         let mut range = Self { low: middle.clone(), high: middle.clone(), flags: Vec::new() };
         let mut try_out = |picks: Picks<'_>| {
-            let mut scene = Scene::read(&Reader::new(inputs, &picks))?;
+            let mut scene = Scene::read(&InputReader::new(inputs, &picks))?;
             let played = play(&mut scene, schedules)?;
             let figures = Figures::of(&scene, played);
             for flag in flags::of(&scene, &figures).into_iter().filter(|flag| flag.impossible) {

@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use tender_policy::{Candidate, Keep, Retention, Stay};
 
 use crate::pace::Pace;
-use crate::stays::{Saved, Stays};
+use crate::stays::{PlannedSave, Stays};
 use crate::{HORIZON, floor, whole};
 
 /// With more, this many are played, and each stands for those since the one before.
@@ -69,20 +69,20 @@ impl Schedules {
         for (at, (&number, ends)) in numbers.iter().zip(ends.iter()).enumerate() {
             let [stripped, pruned] =
                 ends.map(|end| end.map_or(f64::INFINITY, |end| time(numbers[end])));
-            let own = Saved { number, copies: 1.0, at: time(number), stripped, pruned };
+            let own = PlannedSave { number, copies: 1.0, at: time(number), stripped, pruned };
             // The saves between two that are played are kept only by terms that keep many.
             let between = number - at.checked_sub(1).map_or(0.0, |before| numbers[before]) - 1.0;
             let lasting = (weights.0.max(state.0) * (between + 1.0) - 1.0).clamp(0.0, between);
             let stripped = own.at
                 + if state.0 < weights.0 || lasting == 0.0 { state.1 } else { f64::INFINITY };
-            let brief = Saved {
+            let brief = PlannedSave {
                 stripped: own.at + state.1,
                 pruned: own.at + weights.1.max(state.1),
                 ..own
             };
             let others = [
-                Saved { copies: lasting, stripped, pruned: f64::INFINITY, ..own },
-                Saved { copies: between - lasting, ..brief },
+                PlannedSave { copies: lasting, stripped, pruned: f64::INFINITY, ..own },
+                PlannedSave { copies: between - lasting, ..brief },
             ];
             saves.extend(others.into_iter().filter(|save| save.copies > 0.0).chain([own]));
         }

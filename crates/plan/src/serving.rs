@@ -4,9 +4,9 @@ use serde::Serialize;
 use tender_cost::Objects;
 use tender_policy::{HOME, Invalid};
 
-use crate::input::Reader;
+use crate::input::InputReader;
 use crate::options::bucket_price;
-use crate::scene::{Cost, Gpus, Lustre, Model, Scene, Tier, bytes_per_value};
+use crate::scene::{Cost, Gpus, Lustre, Model, PlannedTier, Scene, bytes_per_value};
 use crate::{GIB, HOUR, whole};
 
 const MONTH_HOURS: f64 = 730.0;
@@ -35,7 +35,7 @@ pub struct ServingOption {
 }
 
 impl Serving {
-    pub(crate) fn of(scene: &Scene, reader: &Reader<'_>) -> Result<Option<Self>, Invalid> {
+    pub(crate) fn of(scene: &Scene, reader: &InputReader<'_>) -> Result<Option<Self>, Invalid> {
         if !reader.inputs.has_table("inference") {
             return Ok(None);
         }
@@ -56,7 +56,7 @@ impl Serving {
             replicas * number("inference.starts_per_day") * MONTH_HOURS / 24.0,
         );
         let per_month = |name: &str, bytes: f64| {
-            let tier = Tier::new(HOME, Cost::listed(reader, name, true)?, 1.0);
+            let tier = PlannedTier::new(HOME, Cost::listed(reader, name, true)?, 1.0);
             Ok(tier.price().map_or(0.0, |price| {
                 price.per_month(Objects { count: 1, bytes: whole(bytes) }).as_f64()
             }))

@@ -3,7 +3,7 @@
 use tender_policy::{HOME, Invalid, Settings, as_pattern, show_duration};
 use toml::{Table, Value};
 
-use crate::scene::{Cost, Scene, Tier};
+use crate::scene::{Cost, PlannedTier, Scene};
 use crate::{UNNAMED, whole};
 
 /// How much of a self-hosted tier's price is counted.
@@ -22,7 +22,7 @@ fn decimal(value: f64) -> Value {
     ((value * 1e7).round() / 1e7).into()
 }
 
-fn priced(tier: &Tier, extras: Extras) -> Table {
+fn priced(tier: &PlannedTier, extras: Extras) -> Table {
     let (name, usd) = match &tier.cost {
         Cost::Listed { name, .. } => (Some(name.as_str().into()), None),
         Cost::PerTb(usd) => (None, Some(decimal(*usd))),
@@ -43,7 +43,7 @@ fn priced(tier: &Tier, extras: Extras) -> Table {
 }
 
 pub(crate) fn to_price(scene: &Scene, extras: Extras) -> String {
-    let tier = |tier: &Tier| {
+    let tier = |tier: &PlannedTier| {
         let mut fields = priced(tier, extras);
         fields.extend(table([("url", (tier.name != HOME).then(|| "/".into()))]));
         (tier.name.clone(), fields.into())

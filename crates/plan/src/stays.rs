@@ -2,7 +2,7 @@
 
 /// Times are from the run's start. One that is infinite never comes.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Saved {
+pub(crate) struct PlannedSave {
     pub(crate) number: f64,
     pub(crate) copies: f64,
     pub(crate) at: f64,
@@ -12,12 +12,12 @@ pub(crate) struct Saved {
 
 #[derive(Debug, Default)]
 pub(crate) struct Stays {
-    pub(crate) saves: Vec<Saved>,
+    pub(crate) saves: Vec<PlannedSave>,
     pub(crate) end: f64,
 }
 
 impl Stays {
-    pub(crate) fn kept(&self) -> impl Iterator<Item = &Saved> {
+    pub(crate) fn kept(&self) -> impl Iterator<Item = &PlannedSave> {
         self.saves.iter().filter(|save| save.pruned > self.end)
     }
 }

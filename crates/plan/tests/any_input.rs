@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tender_plan::{Inputs, KEYS, Plan, Source};
+use tender_plan::{InputOrigin, Inputs, KEYS, Plan};
 
 const BASES: [&[(&str, &str)]; 3] = [
     &[("dataset.size", "1 TB")],
@@ -28,10 +28,10 @@ proptest! {
         changes in prop::collection::vec((0..KEYS.len(), 0..VALUES.len()), 1..8),
     ) {
         let mut inputs = Inputs::default();
-        base.iter().for_each(|(key, typed)| inputs.set(key, typed, &Source::Flag).unwrap());
+        base.iter().for_each(|(key, typed)| inputs.set(key, typed, &InputOrigin::Flag).unwrap());
         for (key, first) in changes {
             let (key, mut values) = (KEYS[key].name.replace("*.", ""), VALUES[first..].iter());
-            values.find(|typed| inputs.set(&key, typed, &Source::Flag).is_ok());
+            values.find(|typed| inputs.set(&key, typed, &InputOrigin::Flag).is_ok());
         }
         let _ = Plan::settings(&inputs);
         let Ok(plan) = Plan::of(&inputs) else { return Ok(()) };

@@ -24,9 +24,9 @@ pub use pattern::{Pattern, as_pattern};
 pub use quantity::{
     parse_age, parse_bytes, parse_duration, parse_share, parse_usd, show_bytes, show_duration,
 };
-pub use rule::{Expire, Move, Rule, Standing};
+pub use rule::{Expire, Move, MoveFacts, Rule};
 pub use settings::{Deltas, Settings};
 pub use team::Teams;
 pub use text::{Invalid, decoded, did_you_mean, parse_toml, read_typed};
-pub use tier::{HOME, Minimum, Month, PriceSheet, Step, ThawPrice, Tier};
+pub use tier::{HOME, Minimum, Month, PriceSheet, PriceStep, ThawPrice, Tier};
 pub use toml::Spanned;

@@ -18,7 +18,7 @@ pub struct Rule {
     #[serde(deserialize_with = "list")]
     name: Vec<Pattern>,
     #[serde(deserialize_with = "list")]
-    kind: Vec<Kind>,
+    kind: Vec<KindName>,
     #[serde(deserialize_with = "keep")]
     pub keep: Option<Keep>,
     #[serde(deserialize_with = "keep_optimizer")]
@@ -50,7 +50,7 @@ pub struct Move {
 
 /// What a move needs to know of a version.
 #[derive(Debug, Clone, Copy)]
-pub struct Standing {
+pub struct MoveFacts {
     pub age: SignedDuration,
     pub unread_for: SignedDuration,
     /// Whether a run made it, and that run has succeeded.
@@ -97,7 +97,7 @@ impl Rule {
 }
 
 impl Move {
-    pub fn is_due(&self, standing: Standing) -> bool {
+    pub fn is_due(&self, standing: MoveFacts) -> bool {
         let has_passed = |least: Option<SignedDuration>, time| {
             least.is_none_or(|least| least.is_zero() || time >= least)
         };
@@ -129,9 +129,9 @@ impl Expire {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-struct Kind(&'static str);
+struct KindName(&'static str);
 
-impl<'de> Deserialize<'de> for Kind {
+impl<'de> Deserialize<'de> for KindName {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         parsed(deserializer, |text| {
             let known = KINDS.into_iter().find(|kind| kind.eq_ignore_ascii_case(text.trim()));

@@ -93,7 +93,7 @@ pub struct PriceSheet {
     #[serde(deserialize_with = "usd")]
     pub storage: Option<Decimal>,
     #[serde(deserialize_with = "list")]
-    pub steps: Vec<Step>,
+    pub steps: Vec<PriceStep>,
     #[serde(deserialize_with = "usd")]
     pub per_1000_writes: Option<Decimal>,
     #[serde(deserialize_with = "usd")]
@@ -168,7 +168,7 @@ pub enum Month {
     deny_unknown_fields,
     expecting = r#"a table such as { above = "50 TiB", storage = 0.022 }"#
 )]
-pub struct Step {
+pub struct PriceStep {
     #[serde(deserialize_with = "bytes")]
     pub above: u64,
     #[serde(deserialize_with = "usd")]

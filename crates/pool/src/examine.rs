@@ -11,7 +11,7 @@ use tender_storage::{Bytes, ErrorKind, Stat, Store};
 use crate::error::{if_present, if_readable};
 use crate::parity::{self, SECTOR_BYTES};
 use crate::read::open_frame;
-use crate::table::{Place, Table};
+use crate::table::{FramePlace, Table};
 use crate::want::Want;
 use crate::{Error, Lease, ObjectId, Pool, Result, ShelfId};
 
@@ -28,9 +28,9 @@ pub(crate) struct Examined {
 
 /// By shelf, the chunks whose mark is wrong: the ordinal, the place that was read, and whether it was damaged.
 #[derive(Default)]
-pub(crate) struct Marks(BTreeMap<ShelfId, Vec<(u32, Place, bool)>>);
+pub(crate) struct WrongMarks(BTreeMap<ShelfId, Vec<(u32, FramePlace, bool)>>);
 
-impl Marks {
+impl WrongMarks {
     pub(crate) fn note(&mut self, Want { address, slot, .. }: &Want<()>, is_damaged: bool) {
         if slot.damaged != is_damaged {
             self.0.entry(address.shelf).or_default().push((
@@ -47,7 +47,7 @@ impl Marks {
 }
 
 impl Lease {
-    pub(crate) fn record(&self, marks: &Marks) -> Result<()> {
+    pub(crate) fn record(&self, marks: &WrongMarks) -> Result<()> {
         for (&shelf, marks) in &marks.0 {
             self.revise(shelf, |table| {
                 for &(ordinal, place, damaged) in marks {

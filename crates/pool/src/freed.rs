@@ -50,9 +50,9 @@ impl Users {
     }
 }
 
-type Key<'a> = (&'a Name, u64);
+type VersionKey<'a> = (&'a Name, u64);
 
-fn key(version: &Version) -> Key<'_> {
+fn key(version: &Version) -> VersionKey<'_> {
     (&version.name, version.number)
 }
 
@@ -97,7 +97,7 @@ impl Pool {
         state: &State,
         versions: impl Iterator<Item = &'a Version>,
         reads: &mut usize,
-    ) -> Result<BTreeMap<Key<'a>, (Vec<Stretch>, bool)>> {
+    ) -> Result<BTreeMap<VersionKey<'a>, (Vec<Stretch>, bool)>> {
         let (apart, inline): (Vec<_>, Vec<_>) =
             versions.partition(|version| version.needs.pointer().is_some());
         let (read, unread) = apart.split_at(apart.len().min(*reads));

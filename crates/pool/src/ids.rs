@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use tender_codec::wire::{Put, Reader};
+use tender_codec::wire::{WireReader, WireWriter};
 
 pub(crate) const OBJECTS: &str = "objects/";
 pub(crate) const MIRROR: &str = ".mirror";
@@ -86,7 +86,7 @@ impl ObjectId {
         out.put_uint(self.counter);
     }
 
-    pub(crate) fn read(reader: &mut Reader<'_>) -> Option<Self> {
+    pub(crate) fn read(reader: &mut WireReader<'_>) -> Option<Self> {
         Some(Self {
             lease: LeaseId(reader.uint()?),
             writer: reader.uint()?,
@@ -149,7 +149,7 @@ impl Address {
         out.put_uint(self.ordinal);
     }
 
-    pub(crate) fn read(reader: &mut Reader<'_>) -> Option<Self> {
+    pub(crate) fn read(reader: &mut WireReader<'_>) -> Option<Self> {
         Some(Self { shelf: ShelfId(ObjectId::read(reader)?), ordinal: reader.uint()? })
     }
 }

@@ -13,7 +13,7 @@ use tender_storage::Bytes;
 
 use crate::table::Table;
 use crate::{
-    Error, LeaseId, Name, ObjectId, Op, Pointer, Pool, Precondition, Result, Shelf, ShelfId, State,
+    Error, LeaseId, MetaRef, Name, ObjectId, Op, Pool, Precondition, Result, Shelf, ShelfId, State,
     Version, VersionId,
 };
 
@@ -150,10 +150,10 @@ impl Lease {
     }
 
     /// Stores an object and its mirror.
-    pub(crate) fn write_meta(&self, bytes: Vec<u8>) -> Result<Pointer> {
+    pub(crate) fn write_meta(&self, bytes: Vec<u8>) -> Result<MetaRef> {
         let bytes = Bytes::from(bytes);
         let pointer =
-            Pointer { object: self.next_id(), hash: Hash::of(&bytes), bytes: bytes.len() as u64 };
+            MetaRef { object: self.next_id(), hash: Hash::of(&bytes), bytes: bytes.len() as u64 };
         let keys = pointer.keys().into_iter().filter(|_| !self.is_rehearsal);
         self.pool.transfers().map(keys, |key| {
             Ok(self.pool.store().put_fixed(&key, vec![bytes.clone()], &false.into())?)

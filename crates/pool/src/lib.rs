@@ -59,14 +59,14 @@ pub use buckets::{Buckets, first_entry_key};
 pub use cache::{CachingReader, ChunkRequest, Traffic};
 pub use chunk_set::{ChunkSet, Ordinals};
 pub use diff::{Change, Difference};
-pub use error::{DamagedFile, Error, PathContext, Result};
-pub use feed::{Feed, FeedFile, Feeds, Frames, Node, Warmed, ZoneReply};
+pub use error::{DamagedFile, Error, PathContext, Precondition, Result};
+pub use feed::{Feed, FeedFile, Feeds, Frames, TreeNode, Warmed, ZoneReply};
 pub use freed::Freed;
 pub use ids::{LeaseId, ObjectId, ShelfId};
 pub use journal::records::*;
 pub use journal::{
-    Entry as JournalEntry, Held, History, JobInput, Metric, OUTPUT, Op, OpenLease, Precondition,
-    Renaming, Run, State, TIDY, metrics_hint, ranked, was_removed_as,
+    Entry as JournalEntry, Held, History, JobInput, Metric, OUTPUT, Op, OpenLease, Renaming, Run,
+    State, TIDY, metrics_hint, ranked, was_removed_as,
 };
 pub use lease::Lease;
 pub use local::{
@@ -82,14 +82,14 @@ pub use pool::{Pool, Reader};
 pub use probe::{PROBES, prove_put_if_absent};
 pub use progress::Progress;
 pub use read::StoredFile;
-pub use reclaim::{PackUse, Protected, Rework, Route, Survey};
+pub use reclaim::{PackUse, Protected, Rework, Route, TierSurvey};
 pub use tender_codec::NonFinite;
-pub use thaw::{Archived, Search};
+pub use thaw::{ArchiveSearch, Archived};
 pub use transfer::default_memory_bytes;
 pub use verify::{DamagedVersion, Verification};
 pub use versions::Agreement;
 pub use words::first_few;
 pub use write::{
-    Deltas, Draft, Item, ItemKind, Outlook, Part, Parts, Reduction, Rehearsal, RemoteSource,
-    Source, SourceFile,
+    Deltas, Draft, Outlook, Part, Parts, Reduction, Rehearsal, RemoteSource, Source, SourceEntry,
+    SourceEntryKind, SourceFile,
 };

@@ -14,10 +14,10 @@ use crate::ids::{Address, MIRROR};
 use crate::table::{Slot, Table};
 use crate::table_cache::CACHED_STRETCHES;
 use crate::{
-    ChunkSet, Error, Needs, Pointer, Reader, Result, Shelf, ShelfId, State, Version, VersionId,
+    ChunkSet, Error, MetaRef, Needs, Reader, Result, Shelf, ShelfId, State, Version, VersionId,
 };
 
-impl Pointer {
+impl MetaRef {
     /// The keys of the object and of its mirror.
     pub(crate) fn keys(&self) -> [String; 2] {
         [self.object.meta_key(), self.object.meta_key() + MIRROR]
@@ -26,14 +26,14 @@ impl Pointer {
 
 impl Reader {
     /// One copy of the object, if it is there and whole.
-    pub(crate) fn meta_copy(&self, pointer: &Pointer, key: &str) -> Result<Option<Bytes>> {
+    pub(crate) fn meta_copy(&self, pointer: &MetaRef, key: &str) -> Result<Option<Bytes>> {
         Ok(if_present(self.store().get(key))?.filter(|bytes| Hash::of(bytes) == pointer.hash))
     }
 
     /// `shelf` is the one that it describes, if it is a table.
     fn meta<T>(
         &self,
-        pointer: &Pointer,
+        pointer: &MetaRef,
         shelf: Option<ShelfId>,
         decode: impl Fn(&[u8]) -> Option<T>,
     ) -> Result<T> {

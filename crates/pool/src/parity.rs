@@ -16,7 +16,7 @@ const SECTORS_PER_SPARE: usize = 256;
 const CRC_BYTES: usize = 4;
 
 #[derive(Clone, Copy)]
-struct Shape {
+struct ParityLayout {
     /// Less than a whole sector only in a pack that is.
     sector_bytes: usize,
     sectors: usize,
@@ -25,7 +25,7 @@ struct Shape {
     spares: usize,
 }
 
-impl Shape {
+impl ParityLayout {
     fn of(pack_bytes: usize) -> Self {
         let sector_bytes = pack_bytes.next_multiple_of(2).clamp(2, SECTOR_BYTES);
         let sectors = pack_bytes.div_ceil(sector_bytes).max(1);
@@ -49,7 +49,7 @@ impl Shape {
 
 /// Of the parity for a pack of this size.
 pub(crate) fn size(pack_bytes: u64) -> u64 {
-    Shape::of(pack_bytes as usize).size() as u64
+    ParityLayout::of(pack_bytes as usize).size() as u64
 }
 
 /// Of the parity, given the size of a pack and its parity together.
@@ -89,7 +89,7 @@ fn sectors_in(parts: &[Bytes], sector_bytes: usize) -> Vec<Cow<'_, [u8]>> {
 
 /// The parity of a pack that is these parts, end to end.
 pub(crate) fn encode(parts: &[Bytes]) -> Result<Bytes, reed_solomon_simd::Error> {
-    let shape = Shape::of(parts.iter().map(Bytes::len).sum());
+    let shape = ParityLayout::of(parts.iter().map(Bytes::len).sum());
     let sectors = sectors_in(parts, shape.sector_bytes);
     let (mut parity, mut crcs) = (Vec::with_capacity(shape.size()), vec![0; shape.sectors]);
     let most = shape.sectors_of(0).len();
@@ -109,7 +109,7 @@ pub(crate) fn encode(parts: &[Bytes]) -> Result<Bytes, reed_solomon_simd::Error>
 
 /// Puts right what it can of a pack, which must have its true length. Returns whether it changed anything.
 pub(crate) fn repair(pack: &mut Vec<u8>, parity: &[u8]) -> bool {
-    let (length, shape) = (pack.len(), Shape::of(pack.len()));
+    let (length, shape) = (pack.len(), ParityLayout::of(pack.len()));
     if parity.len() != shape.size() {
         return false;
     }
@@ -122,7 +122,7 @@ pub(crate) fn repair(pack: &mut Vec<u8>, parity: &[u8]) -> bool {
 }
 
 /// `None` if the stripe is sound, or is past repair.
-fn repair_stripe(pack: &mut [u8], parity: &[u8], shape: Shape, stripe: usize) -> Option<()> {
+fn repair_stripe(pack: &mut [u8], parity: &[u8], shape: ParityLayout, stripe: usize) -> Option<()> {
     let (spares, crcs) = parity.split_at(shape.spare_bytes());
     let range = |at: usize| at * shape.sector_bytes..(at + 1) * shape.sector_bytes;
     let is_sound = |at: usize, bytes: &[u8]| {

@@ -13,7 +13,7 @@ use crate::journal::Folded;
 use crate::local::Earlier;
 use crate::meter::Meter;
 use crate::table_cache::TableCache;
-use crate::transfer::{Budget, Codecs};
+use crate::transfer::{Codecs, MemoryBudget};
 use crate::{HOME_TIER, ObjectId, Options, Result, Shelf, State, TierPlace, Traffic};
 
 /// A handle that can change the pool. All that it reads is the pool's own bytes, as a writer, a tidy and `verify` need.
@@ -25,7 +25,7 @@ pub struct Pool(Reader);
 /// A handle that only reads. One from [`Pool::reading`] takes what it can from this machine's cache and its zone.
 #[derive(Clone)]
 pub struct Reader {
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     cache: Option<Arc<CacheView>>,
     /// The files that a `get` is about to replace.
     earlier: Option<Arc<Earlier>>,
@@ -39,13 +39,13 @@ impl std::ops::Deref for Pool {
     }
 }
 
-struct Shared {
+struct PoolState {
     store: Arc<dyn Store>,
     options: Options,
     folded: Mutex<Folded>,
     tables: Mutex<TableCache>,
     codecs: Codecs,
-    budget: Arc<Budget>,
+    budget: Arc<MemoryBudget>,
     last_read: Mutex<Arc<dyn Store>>,
     tiers: Mutex<OpenTiers>,
     suspected: Mutex<BTreeSet<ObjectId>>,
@@ -61,8 +61,8 @@ impl Pool {
     fn metered(store: Arc<dyn Store>, options: Options, meter: Arc<Mutex<Meter>>) -> Self {
         let (folded, tables, tiers, suspected, traffic) = Default::default();
         meter.lock().watch(HOME_TIER, &store);
-        let budget = Budget::within(options.limits.memory_bytes);
-        let shared = Shared {
+        let budget = MemoryBudget::within(options.limits.memory_bytes);
+        let shared = PoolState {
             codecs: Codecs::new(options.limits.cores, budget.bytes()),
             last_read: store.clone().into(),
             store,
@@ -189,7 +189,7 @@ impl Reader {
         self.shared.codecs.lend(work)
     }
 
-    pub(crate) fn budget(&self) -> &Arc<Budget> {
+    pub(crate) fn budget(&self) -> &Arc<MemoryBudget> {
         &self.shared.budget
     }
 

@@ -8,13 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use tender_codec::wire::{Put, Reader};
+use tender_codec::wire::{WireReader, WireWriter};
 use tender_codec::{BASES_MAX, CHUNK_BYTES_MAX, Hash, MARKS_MAX};
 
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
-use crate::want::Want;
-use crate::{HOME_TIER, ObjectId, Ordinals, PackSpan, Pointer, Shelf, ShelfId, parity};
+use crate::{HOME_TIER, MetaRef, ObjectId, Ordinals, PackSpan, Shelf, ShelfId, parity};
 
 const MAGIC: &[u8; 8] = b"TNDRTABL";
 const SLOTS_MAX: usize = 1 << 20;
@@ -25,13 +24,13 @@ const DAMAGED: u8 = 2;
 
 /// Where a frame is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Place {
+pub(crate) struct FramePlace {
     pub(crate) pack: ObjectId,
     pub(crate) offset: u32,
     pub(crate) length: u32,
 }
 
-impl Place {
+impl FramePlace {
     pub(crate) fn range(self) -> Range<u64> {
         self.offset.into()..u64::from(self.offset) + u64::from(self.length)
     }
@@ -41,7 +40,7 @@ impl Place {
 pub(crate) struct Slot {
     pub(crate) hash: Hash,
     pub(crate) size: u32,
-    pub(crate) place: Place,
+    pub(crate) place: FramePlace,
     /// Set by whoever finds it so. No new version may rely on the chunk until it is healed.
     pub(crate) damaged: bool,
     pub(crate) kin: Kin,
@@ -157,11 +156,6 @@ impl Table {
         ids.into_iter().filter_map(|id| Some((id, self.packs.get(&id)?)))
     }
 
-    pub(crate) fn wants_in(&self, pack: ObjectId) -> impl Iterator<Item = Want<()>> {
-        let inside = self.held().filter(move |(_, slot)| slot.place.pack == pack);
-        inside.map(|(address, slot)| Want::new(address, slot.clone()))
-    }
-
     /// Adds a chunk whose frame is the last so far in a new pack.
     pub(crate) fn push(&mut self, slot: Slot) -> Address {
         self.extend_pack(slot.place);
@@ -170,7 +164,7 @@ impl Table {
     }
 
     /// Points a held chunk at a fresh frame, which is the last so far in a new pack.
-    pub(crate) fn relocate(&mut self, ordinal: u32, place: Place) {
+    pub(crate) fn relocate(&mut self, ordinal: u32, place: FramePlace) {
         self.extend_pack(place);
         if let Some(slot) = self.slot_mut(ordinal) {
             (slot.place, slot.damaged) = (place, false);
@@ -178,14 +172,14 @@ impl Table {
     }
 
     /// The same, with a frame that needs no base.
-    pub(crate) fn heal(&mut self, ordinal: u32, place: Place) {
+    pub(crate) fn heal(&mut self, ordinal: u32, place: FramePlace) {
         self.relocate(ordinal, place);
         if let Some(slot) = self.slot_mut(ordinal).filter(|slot| slot.is_delta()) {
             slot.kin = Kin::default();
         }
     }
 
-    fn extend_pack(&mut self, place: Place) {
+    fn extend_pack(&mut self, place: FramePlace) {
         self.packs
             .entry(place.pack)
             .or_insert_with(|| Pack { tier: HOME_TIER.into(), bytes: 0, has_parity: false })
@@ -208,7 +202,7 @@ impl Table {
     }
 
     /// The journal's record of the shelf, once this table is stored at `pointer`.
-    pub(crate) fn record(&self, pointer: Pointer) -> Shelf {
+    pub(crate) fn record(&self, pointer: MetaRef) -> Shelf {
         let mut packs = Vec::<PackSpan>::new();
         for (&id, pack @ &Pack { ref tier, has_parity, .. }) in &self.packs {
             let bytes = pack.stored_bytes();
@@ -265,7 +259,7 @@ impl Table {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader(bytes.strip_prefix(MAGIC)?);
+        let mut reader = WireReader(bytes.strip_prefix(MAGIC)?);
         let mut table = Self::new(ShelfId(ObjectId::read(&mut reader)?));
         table.pages = reader.byte()?.try_into().ok()?;
         let packs = reader.list(SLOTS_MAX, |reader| {
@@ -283,7 +277,7 @@ impl Table {
             let hash = Hash(reader.array()?);
             let size = reader.uint().filter(|&size: &u32| size as usize <= CHUNK_BYTES_MAX)?;
             let (id, pack) = packs.get(reader.uint::<usize>()?)?;
-            let place = Place { pack: *id, offset: reader.uint()?, length: reader.uint()? };
+            let place = FramePlace { pack: *id, offset: reader.uint()?, length: reader.uint()? };
             let bases = reader.list(BASES_MAX, Address::read)?;
             let marks = reader.list(MARKS_MAX, |reader| reader.array().map(u32::from_le_bytes))?;
             let sound = (1..=2 * CHUNK_BYTES_MAX).contains(&(place.length as usize))

@@ -8,7 +8,7 @@ use tender_codec::Hash;
 
 use crate::chunk_set::Stretch;
 use crate::table::{Kin, Table};
-use crate::{ObjectId, Pointer};
+use crate::{MetaRef, ObjectId};
 
 /// A slot takes 72 bytes, so this is 48 MiB.
 const CACHED_SLOTS: usize = 21 * 32_768;
@@ -33,7 +33,7 @@ impl Default for TableCache {
 }
 
 impl TableCache {
-    pub(crate) fn insert(&mut self, pointer: &Pointer, table: Arc<Table>) {
+    pub(crate) fn insert(&mut self, pointer: &MetaRef, table: Arc<Table>) {
         let weight = |table: &Table| {
             let with_kin = table.held().filter(|(_, slot)| slot.kin != Kin::default()).count();
             table.slots.len() + 2 * with_kin + TABLE_OVERHEAD

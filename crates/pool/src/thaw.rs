@@ -1,9 +1,9 @@
 //! Finding what a version has in an archive, and thawing it.
 
-use tender_storage::{ErrorKind, Thaw, Warmth};
+use tender_storage::{ErrorKind, ThawRequest, Warmth};
 
 use crate::error::if_readable;
-use crate::{HOME_TIER, ObjectId, Pointer, Reader, Result, Shelf, Version};
+use crate::{HOME_TIER, MetaRef, ObjectId, Reader, Result, Shelf, Version};
 
 /// An object that may have to be thawed.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,7 +14,7 @@ pub struct Archived {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Search {
+pub enum ArchiveSearch {
     /// What Tender has moved to an archive tier. Finding that takes no request for each pack.
     ArchiveTiers,
     /// All that a read needs, since a bucket's own rule may have archived any of it.
@@ -22,7 +22,7 @@ pub enum Search {
 }
 
 impl Archived {
-    fn meta(pointer: &Pointer) -> Self {
+    fn meta(pointer: &MetaRef) -> Self {
         Self { tier: HOME_TIER.into(), key: pointer.object.meta_key(), bytes: pointer.bytes }
     }
 
@@ -41,8 +41,12 @@ impl Archived {
 impl Reader {
     /// The objects that some versions need and that may be archived, thawed or not. If a version's list
     /// of needs is archived itself, what that lists is found only once it is thawed.
-    pub fn maybe_archived(&self, versions: &[&Version], search: Search) -> Result<Vec<Archived>> {
-        let (state, is_all) = (self.state(), search == Search::Everything);
+    pub fn maybe_archived(
+        &self,
+        versions: &[&Version],
+        search: ArchiveSearch,
+    ) -> Result<Vec<Archived>> {
+        let (state, is_all) = (self.state(), search == ArchiveSearch::Everything);
         if !is_all && !state.tiers.values().any(|place| place.is_archive) {
             return Ok(Vec::new());
         }
@@ -99,8 +103,11 @@ impl Reader {
         })
     }
 
-    pub fn thaw<'a>(&self, objects: impl IntoIterator<Item = (&'a Archived, Thaw)>) -> Result<()> {
-        let thaw = |(object, thaw): (&Archived, Thaw)| {
+    pub fn thaw<'a>(
+        &self,
+        objects: impl IntoIterator<Item = (&'a Archived, ThawRequest)>,
+    ) -> Result<()> {
+        let thaw = |(object, thaw): (&Archived, ThawRequest)| {
             Ok(self.pool().tier_store(&object.tier)?.thaw(&object.key, thaw)?)
         };
         self.transfers().map(objects, thaw).map(drop)

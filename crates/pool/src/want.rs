@@ -1,8 +1,8 @@
 //! A chunk that a read asks for.
 
-use crate::Result;
 use crate::ids::Address;
-use crate::table::Slot;
+use crate::table::{Slot, Table};
+use crate::{ObjectId, Result};
 
 /// A chunk to read, with whatever its reader needs to know about it.
 #[derive(Debug, Clone)]
@@ -19,5 +19,12 @@ pub(crate) type Visit<'a, T> =
 impl Want<()> {
     pub(crate) fn new(address: Address, slot: Slot) -> Self {
         Self { address, slot, tag: () }
+    }
+}
+
+impl Table {
+    pub(crate) fn wants_in(&self, pack: ObjectId) -> impl Iterator<Item = Want<()>> {
+        let inside = self.held().filter(move |(_, slot)| slot.place.pack == pack);
+        inside.map(|(address, slot)| Want::new(address, slot.clone()))
     }
 }

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use tender_pool::{
-    Draft, Error, FolderSource, Item, Kind, Limits, Options, Pool, Progress, Result, Source,
+    Draft, Error, FolderSource, Kind, Limits, Options, Pool, Progress, Result, Source, SourceEntry,
     SourceFile, System,
 };
-use tender_storage::Memory;
+use tender_storage::MemoryStore;
 
 /// Deletes `z` when `a` is opened to be stored, after the first look at both.
 struct Rotating<'a>(FolderSource<'a>, &'a Path, AtomicU32);
 
 impl Source for Rotating<'_> {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_> {
         self.0.items()
     }
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>> {
         if item.path == b"a" && self.2.fetch_add(1, Ordering::Relaxed) == 1 {
             fs::remove_file(self.1.join("z")).unwrap();
         }
@@ -39,7 +39,7 @@ fn put_while_rotating(kind: Kind) -> Result<u64> {
         .for_each(|name| fs::write(folder.path().join(name), vec![7; 2 << 20]).unwrap());
     let limits = Limits { cores: 0, ..Limits::default() };
     let (pool, _) = Pool::init(
-        Arc::new(Memory::default()),
+        Arc::new(MemoryStore::default()),
         Options { limits, ..Options::new(Arc::new(System(|_| {})), "test".into()) },
     )?;
     let source =

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tender_codec::{ReadAt, Splice};
-use tender_pool::testing::{Files, TINY};
+use tender_pool::testing::{MemoryFiles, TINY};
 use tender_pool::{Draft, Kind, Options, Pool, Progress, Reduction, Result, System};
-use tender_storage::Memory;
+use tender_storage::MemoryStore;
 
 #[test]
 fn a_spliced_file_is_its_pieces_and_costs_what_was_rehearsed() -> Result<()> {
@@ -16,9 +16,10 @@ fn a_spliced_file_is_its_pieces_and_costs_what_was_rehearsed() -> Result<()> {
         let (mut dice, options) =
             (SmallRng::seed_from_u64(seed), Options::new(Arc::new(System(|_| {})), "test".into()));
         let (pool, _) =
-            Pool::init(Arc::new(Memory::default()), Options { limits: TINY, ..options })?;
+            Pool::init(Arc::new(MemoryStore::default()), Options { limits: TINY, ..options })?;
         let old = Vec::from_iter((0..5000).map(|_| dice.random::<u8>()));
-        let files = Files([b"cut", b"end", b"old"].map(|name| (name.to_vec(), old.clone())).into());
+        let files =
+            MemoryFiles([b"cut", b"end", b"old"].map(|name| (name.to_vec(), old.clone())).into());
         let version =
             pool.put(&files, &Draft::new("name".parse()?, Kind::Dataset), &Progress::default())?;
 
@@ -44,7 +45,7 @@ fn a_spliced_file_is_its_pieces_and_costs_what_was_rehearsed() -> Result<()> {
         let (reduced, written) =
             pool.open_lease("test", None)?.reduce(&version, &reduction, "a rule", |_| true)?;
         assert_eq!(
-            Files::read(&pool, &reduced)?.0,
+            MemoryFiles::read(&pool, &reduced)?.0,
             [(b"cut".into(), new.clone()), (b"old".into(), old)].into()
         );
         // The rehearsal's ids are a few bytes longer.

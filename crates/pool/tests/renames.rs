@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use tender_pool::testing::Files;
+use tender_pool::testing::MemoryFiles;
 use tender_pool::{
     Attempt, Draft, Error, Held, Input, Kind, Options, Pool, Progress, Reduction, Result, System,
     Version,
 };
-use tender_storage::Memory;
+use tender_storage::MemoryStore;
 
 /// Two handles on one pool.
 fn pools() -> Result<(Pool, Pool)> {
-    let store = Arc::new(Memory::default());
+    let store = Arc::new(MemoryStore::default());
     let options = || Options::new(Arc::new(System(|_| {})), "test".into());
     Ok((Pool::init(store.clone(), options())?.0, Pool::open(store, options())?))
 }
@@ -26,7 +26,7 @@ fn put(pool: &Pool, name: &str, base: Option<&Version>) -> Result<Arc<Version>> 
         derived_from: Vec::from_iter(base.map(Version::id)),
         ..Draft::new(name.parse()?, Kind::Model)
     };
-    pool.put(&Files([(b"file".into(), name.into())].into()), &draft, &Progress::default())
+    pool.put(&MemoryFiles([(b"file".into(), name.into())].into()), &draft, &Progress::default())
 }
 
 fn rename(pool: &Pool, from: &str, to: &str) -> Result<()> {

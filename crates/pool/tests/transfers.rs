@@ -19,8 +19,8 @@ use tender_pool::{
     Restore, Role, System, Version,
 };
 use tender_storage::{
-    Asked, Bytes, ErrorKind, Location, Memory, Object, Origin, OriginFile, Pace, Requests, Result,
-    Stat, Store, Unfinished, Way,
+    Asked, Bytes, ErrorKind, Location, MemoryStore, Object, Origin, OriginFile, Pace, Requests,
+    Result, Stat, Store, Unfinished, Way,
 };
 
 const SEEDS: u64 = 12;
@@ -39,7 +39,7 @@ const LIMITS: Limits = Limits {
 type Files = BTreeMap<String, Vec<u8>>;
 
 struct Unsteady {
-    inner: Memory,
+    inner: MemoryStore,
     location: Location,
     random: Mutex<SmallRng>,
     /// The requests for data that it still answers. Once that is negative, it is out of reach.
@@ -50,7 +50,12 @@ impl Unsteady {
     fn new(seed: u64) -> Arc<Self> {
         let location = Location::parse("s3://bucket/pool", "/".as_ref()).unwrap();
         let random = SmallRng::seed_from_u64(seed).into();
-        Arc::new(Self { inner: Memory::default(), location, random, lifetime: i64::MAX.into() })
+        Arc::new(Self {
+            inner: MemoryStore::default(),
+            location,
+            random,
+            lifetime: i64::MAX.into(),
+        })
     }
 
     fn draw(&self, range: Range<usize>) -> usize {

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyIsADirectoryError, PyNotADirectoryError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tender_pool::{Content, Error, Feed, FeedFile, Node, is_below, show_path};
+use tender_pool::{Content, Error, Feed, FeedFile, TreeNode, is_below, show_path};
 
 use crate::own::Own;
 use crate::raised;
@@ -11,7 +11,7 @@ use crate::raised;
 /// Its size, or none for a folder; when it was modified; and a digest of its bytes.
 type Facts = (Option<u64>, f64, u128);
 
-fn facts_of(node: &Node) -> Facts {
+fn facts_of(node: &TreeNode) -> Facts {
     let modified = node.modified.seconds as f64 + f64::from(node.modified.nanos) / 1e9;
     let digest = node.file().map_or(0, |file| u128::from_be_bytes(file.digest));
     (node.file().map(|file| file.size), modified, digest)
@@ -26,7 +26,7 @@ impl View {
         Self(Own::new(feed))
     }
 
-    fn find(&self, py: Python<'_>, path: &[u8]) -> PyResult<Node> {
+    fn find(&self, py: Python<'_>, path: &[u8]) -> PyResult<TreeNode> {
         py.detach(|| self.0.find(path)).map_err(raised)
     }
 }
@@ -47,7 +47,7 @@ impl View {
         if folder.content != Content::Folder {
             return Err(PyNotADirectoryError::new_err(show_path(path)));
         }
-        let described = |node: &Node| {
+        let described = |node: &TreeNode| {
             let is_link = matches!(node.content, Content::Link(_));
             match if is_link { self.0.find(&node.path) } else { Ok(node.clone()) } {
                 Err(Error::Missing(_)) => None,

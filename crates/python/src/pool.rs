@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tender_client::{Get, Listed, Put, Remove, Shown, Tensors, calling_run, locate, version_json};
+use tender_client::{
+    Get, ListResult, Put, Remove, Shown, Tensors, calling_run, locate, version_json,
+};
 use tender_pool::{CachedFolder, Feeds, Held, Kind, Ref, Selector, State, Version};
 
 use crate::files::View;
@@ -170,8 +172,8 @@ impl Pool {
             let is_live = |held: &&Held| held.trashed_in.is_none();
             let held = match (tender_client::list(state, name.trim(), false)?, sort) {
                 (listed, Some(sort)) => tender_client::rank(listed, &sort.parse()?)?,
-                (Listed::Versions(versions), None) => versions,
-                (Listed::Names(names), None) => names
+                (ListResult::Versions(versions), None) => versions,
+                (ListResult::Names(names), None) => names
                     .iter()
                     .filter_map(|own| own.in_order().into_iter().rfind(is_live))
                     .collect(),

@@ -16,7 +16,7 @@ use crate::nodes::crew::Crew;
 use crate::nodes::rendezvous::Rendezvous;
 use crate::observer::{Ended, Observer};
 use crate::resume::admission;
-use crate::resume::plan::Plan;
+use crate::resume::plan::ResumePlan;
 use crate::resume::portion::Portion;
 use crate::resume::prepare::{Resume, Resumed};
 use crate::stage::Stage;
@@ -143,7 +143,7 @@ impl Stage<'_> {
         let Self { pool, launch, site, observer } = *self;
         // Each node refuses for itself what all would, so that none waits for another that has gone.
         let planned = pool.state();
-        let plan = Plan::of_launch(&planned, launch)?;
+        let plan = ResumePlan::of_launch(&planned, launch)?;
         if launch.node.count == 1 {
             // Many nodes have a lease by now. One alone needs it early only to hold on to an origin.
             let begins_elsewhere = plan.lineage.is_none() && plan.from.is_some();
@@ -157,7 +157,7 @@ impl Stage<'_> {
     }
 
     /// Keeps a rule from pruning what a fork or a rollback is about to restore.
-    fn hold_origin(&self, plan: &Plan) -> Result<()> {
+    fn hold_origin(&self, plan: &ResumePlan) -> Result<()> {
         for kept in
             plan.points.values().flat_map(|point| point.companions.iter().chain([&point.kept]))
         {
@@ -170,7 +170,7 @@ impl Stage<'_> {
     fn restore_and_start(
         &self,
         spool: &Spool,
-        plan: &Plan,
+        plan: &ResumePlan,
         planned: &State,
         crew: Option<Arc<Crew>>,
     ) -> Result<Begun> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tender_lifecycle::Frozen;
-use tender_mount::{Guest, Mount, Occupant, Site, Staged};
+use tender_mount::{Guest, Mount, MountPoint, Occupant, Staged};
 use tender_pool::{
     Attempt, Error, ForeignInput, Input, InputRead, Kind, Pool, Progress, Ref, Result, State,
     Version,
@@ -16,7 +16,7 @@ use tender_storage::Warmth;
 use crate::job::processes::threads;
 use crate::launch::Data;
 use crate::resume::admission::last_attempt;
-use crate::resume::plan::Plan;
+use crate::resume::plan::ResumePlan;
 use crate::stage::Stage;
 
 /// The whole paths of the folders, once they are known not to clash.
@@ -42,7 +42,10 @@ pub(crate) fn folders_of(data: &[Data], out: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// An attempt that resumes reads what the one before read, wherever its refs lead now.
-pub(crate) fn choose(stage: Stage<'_>, plan: &Plan) -> Result<(Vec<Input>, Vec<ForeignInput>)> {
+pub(crate) fn choose(
+    stage: Stage<'_>,
+    plan: &ResumePlan,
+) -> Result<(Vec<Input>, Vec<ForeignInput>)> {
     let (Stage { pool, launch, .. }, state) = (stage, stage.pool.state());
     let last = last_attempt(&state, launch).map(|(_, last)| last);
     let last = last.filter(|last| plan.lineage.is_some() && last.lineage >= plan.era);
@@ -110,7 +113,7 @@ fn choose_in(
     {
         observer.warn(&format!("the last attempt read {old}, and this one reads {version}"));
     }
-    let frozen = Frozen::of(pool, &[&*version], tender_pool::Search::ArchiveTiers)?;
+    let frozen = Frozen::of(pool, &[&*version], tender_pool::ArchiveSearch::ArchiveTiers)?;
     if frozen.bytes(Warmth::Frozen) + frozen.bytes(Warmth::Thawing) > 0 {
         return Err(Error::Refused(format!(
             "{version} is archived; `tender thaw {version} --wait` makes it readable"
@@ -224,7 +227,7 @@ impl Inputs {
 
 fn show(stage: Stage<'_>, pool: &Pool, version: &Arc<Version>, data: &Data) -> Result<Shown> {
     let (Stage { launch, observer, .. }, path) = (stage, &data.path);
-    let site = Site::prepare(pool, version, &data.folder()?)?;
+    let site = MountPoint::prepare(pool, version, &data.folder()?)?;
     let reason = loop {
         match site.occupant()? {
             Occupant::Same => {

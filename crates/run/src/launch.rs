@@ -93,7 +93,7 @@ impl Data {
 
     /// A shell leaves a `~` after the colon as it is.
     pub(crate) fn folder(&self) -> tender_pool::Result<PathBuf> {
-        tender_mount::Site::locate(&tender_storage::from_home(self.path.as_ref()))
+        tender_mount::MountPoint::locate(&tender_storage::from_home(self.path.as_ref()))
     }
 }
 

@@ -14,7 +14,7 @@ pub(crate) const NEARER: i128 = 4;
 
 /// When the nodes wrote one checkpoint, in nanoseconds.
 #[derive(Debug, Clone, Copy)]
-pub struct Span {
+pub struct WriteSpan {
     pub began: i128,
     pub ended: i128,
 }
@@ -28,31 +28,35 @@ pub struct LooseCopy<'a> {
 }
 
 /// A node, and a series of its loose files.
-type Key = (u32, String);
+type NodeSeries = (u32, String);
 
 /// The loose files that went with one checkpoint: for each series, how long after the checkpoint's end each came.
 #[derive(Debug, Clone, Default)]
-pub struct Usual(BTreeMap<Key, Vec<i128>>);
+pub struct UsualLooseFiles(BTreeMap<NodeSeries, Vec<i128>>);
 
-impl Usual {
+impl UsualLooseFiles {
     pub fn note(&mut self, node: u32, path: &str, lag: i128) {
         self.0.entry((node, series_of(path))).or_default().push(lag);
     }
 }
 
 /// One attempt's checkpoints of one series, and its loose files. Both are known by their places.
-pub struct Timeline<'a> {
-    checkpoints: Vec<Span>,
+pub struct SaveTimeline<'a> {
+    checkpoints: Vec<WriteSpan>,
     copies: Vec<LooseCopy<'a>>,
     /// For each checkpoint, the copies that lead or follow it, oldest first.
     rounds: Vec<Vec<usize>>,
     /// What the save that the attempt resumed from had.
-    inherited: Usual,
+    inherited: UsualLooseFiles,
 }
 
-impl<'a> Timeline<'a> {
+impl<'a> SaveTimeline<'a> {
     /// Both are oldest first.
-    pub fn new(checkpoints: Vec<Span>, copies: Vec<LooseCopy<'a>>, inherited: Usual) -> Self {
+    pub fn new(
+        checkpoints: Vec<WriteSpan>,
+        copies: Vec<LooseCopy<'a>>,
+        inherited: UsualLooseFiles,
+    ) -> Self {
         let (mut rounds, mut seen) = (vec![Vec::new(); checkpoints.len()], BTreeSet::new());
         for (at, copy) in copies.iter().enumerate() {
             let next = checkpoints.partition_point(|span| span.began <= copy.written);
@@ -77,7 +81,7 @@ impl<'a> Timeline<'a> {
         Self { checkpoints, copies, rounds, inherited }
     }
 
-    pub fn checkpoints(&self) -> &[Span] {
+    pub fn checkpoints(&self) -> &[WriteSpan] {
         &self.checkpoints
     }
 
@@ -86,7 +90,7 @@ impl<'a> Timeline<'a> {
         self.rounds.iter().skip(checkpoint).flatten().copied().collect()
     }
 
-    fn key(&self, copy: usize) -> Key {
+    fn key(&self, copy: usize) -> NodeSeries {
         (self.copies[copy].node, series_of(self.copies[copy].path))
     }
 
@@ -117,9 +121,9 @@ impl<'a> Timeline<'a> {
     }
 
     /// With `None`, what the save before the first checkpoint had.
-    fn usual(&self, checkpoint: Option<usize>) -> Usual {
+    fn usual(&self, checkpoint: Option<usize>) -> UsualLooseFiles {
         let Some(checkpoint) = checkpoint else { return self.inherited.clone() };
-        let mut usual = Usual::default();
+        let mut usual = UsualLooseFiles::default();
         for copy in self.copies_with(checkpoint).into_iter().map(|at| &self.copies[at]) {
             if !copy.is_removal {
                 usual.note(copy.node, copy.path, copy.written - self.checkpoints[checkpoint].ended);
@@ -164,8 +168,9 @@ mod tests {
     const STATE: &str = "state.json";
 
     /// Each checkpoint takes 10 s, from a second that is given. All the copies are node 1's, and `-` marks a removal.
-    fn timeline<'a>(checkpoints: &[i128], copies: &[(&'a str, i128)]) -> Timeline<'a> {
-        let span = |second: &i128| Span { began: second * SECOND, ended: (second + 10) * SECOND };
+    fn timeline<'a>(checkpoints: &[i128], copies: &[(&'a str, i128)]) -> SaveTimeline<'a> {
+        let span =
+            |second: &i128| WriteSpan { began: second * SECOND, ended: (second + 10) * SECOND };
         let copy = |&(path, second): &(&'a str, i128)| LooseCopy {
             node: 1,
             path: path.trim_start_matches('-'),
@@ -173,7 +178,11 @@ mod tests {
             is_removal: path.starts_with('-'),
         };
         let copies = copies.iter().map(copy).collect();
-        Timeline::new(checkpoints.iter().map(span).collect(), copies, Usual::default())
+        SaveTimeline::new(
+            checkpoints.iter().map(span).collect(),
+            copies,
+            UsualLooseFiles::default(),
+        )
     }
 
     fn bound(copies: &[(&str, i128)]) -> [Vec<usize>; 2] {

@@ -155,7 +155,7 @@ pub enum Warmth {
 
 /// What to ask of an archive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Thaw {
+pub struct ThawRequest {
     pub speed: Speed,
     /// How long it is to stay readable.
     pub days: u32,

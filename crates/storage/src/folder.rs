@@ -27,7 +27,7 @@ const TEMPORARY: &str = "tmp";
 const TEMPORARY_SUFFIX: &str = ".unfinished";
 const READ_BYTES: usize = 256 << 10;
 
-pub(crate) struct Folder {
+pub(crate) struct FolderStore {
     root: PathBuf,
     location: Location,
     requests: Mutex<Requests>,
@@ -35,7 +35,7 @@ pub(crate) struct Folder {
     landmark: OnceLock<PathBuf>,
 }
 
-impl Folder {
+impl FolderStore {
     pub(crate) fn new(root: &Path) -> Self {
         Self {
             root: root.into(),
@@ -128,7 +128,7 @@ impl Folder {
     }
 }
 
-impl Store for Folder {
+impl Store for FolderStore {
     fn location(&self) -> &Location {
         &self.location
     }

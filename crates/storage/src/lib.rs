@@ -24,17 +24,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub use bucket::{AfterDelete, BucketRules, Census, Expiry, Harm, Hazard, Listed, Standing};
+pub use bucket::{
+    AfterDelete, BucketRules, Census, Expiry, Harm, Hazard, ListedObject, ObjectState,
+};
 use bytes::Buf;
 pub use bytes::Bytes;
-pub use class::{Class, Speed, Thaw, Warmth};
+pub use class::{Class, Speed, ThawRequest, Warmth};
 pub use error::{Error, ErrorKind, Result};
 pub use hub::{HubUrl, Repository};
 use jiff::Timestamp;
 pub use link::bandwidth::limit_bandwidth;
 pub use link::{Pace, Way};
 pub use location::{BucketUrl, Location, Provider, from_home};
-pub use memory::Memory;
+pub use memory::MemoryStore;
 pub use origin::{Origin, OriginFile};
 pub use private::{create_private_folder, is_private};
 pub use requests::Requests;
@@ -130,7 +132,7 @@ pub trait Store: Send + Sync {
     }
 
     /// Starts to make a frozen object readable.
-    fn thaw(&self, _key: &str, _thaw: Thaw) -> Result<()> {
+    fn thaw(&self, _key: &str, _thaw: ThawRequest) -> Result<()> {
         Ok(())
     }
 
@@ -194,7 +196,7 @@ pub fn open(location: &Location) -> Result<Arc<dyn Store>> {
 /// The same, for a store whose objects are written in a class.
 pub fn open_in_class(location: &Location, class: Option<Class>) -> Result<Arc<dyn Store>> {
     Ok(match location {
-        Location::Folder(root) => Arc::new(folder::Folder::new(root)),
+        Location::Folder(root) => Arc::new(folder::FolderStore::new(root)),
         Location::Bucket(url) => Arc::new(bucket::Bucket::open(url, class)?),
     })
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::{Error, ErrorKind, Location, Object, Requests, Result, Stat, Store, Unfinished};
 
 /// Its clock stands still until it is set.
-pub struct Memory {
+pub struct MemoryStore {
     location: Location,
     inner: Mutex<Inner>,
 }
@@ -22,13 +22,13 @@ struct Inner {
     requests: Requests,
 }
 
-impl Default for Memory {
+impl Default for MemoryStore {
     fn default() -> Self {
         Self { location: Location::Folder("memory".into()), inner: Mutex::default() }
     }
 }
 
-impl Memory {
+impl MemoryStore {
     pub fn set_time(&self, now: Timestamp) {
         self.inner.lock().now = now;
     }
@@ -44,7 +44,7 @@ impl Memory {
     }
 }
 
-impl Store for Memory {
+impl Store for MemoryStore {
     fn location(&self) -> &Location {
         &self.location
     }

@@ -22,11 +22,11 @@ const CA_VARIABLE: &str = "TENDER_ZONE_CA";
 pub struct Zone {
     endpoints: Vec<Endpoint>,
     access: Arc<Access>,
-    found: Mutex<Found>,
+    found: Mutex<ResolvedServers>,
 }
 
 #[derive(Default)]
-struct Found {
+struct ResolvedServers {
     /// Those of each endpoint.
     servers: Vec<Vec<Arc<ZoneServer>>>,
     looked_up: Option<Instant>,
@@ -74,7 +74,7 @@ impl Zone {
 
     /// Those that have not failed lately.
     pub fn servers(&self) -> Vec<Arc<ZoneServer>> {
-        let Found { servers, looked_up } = &mut *self.found.lock();
+        let ResolvedServers { servers, looked_up } = &mut *self.found.lock();
         if looked_up.is_none_or(|then| then.elapsed() > ASK_AGAIN_AFTER) {
             servers.resize(self.endpoints.len(), Vec::new());
             for (endpoint, known) in self.endpoints.iter().zip(servers.iter_mut()) {

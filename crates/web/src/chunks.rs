@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use tender_pool::{ChunkRequest, Error, Ref, State};
 
-use crate::gate::Scope;
+use crate::gate::ReadScope;
 use crate::reply::streamed;
 use crate::{Refusal, Route, Server};
 
@@ -16,7 +16,7 @@ const STALENESS: Duration = Duration::from_secs(60);
 
 pub(crate) fn answer(
     server: &Arc<Server>,
-    scope: &Scope,
+    scope: &ReadScope,
     body: &[u8],
 ) -> Result<Response, Refusal> {
     let request: ChunkRequest = serde_json::from_slice(body)

@@ -25,9 +25,9 @@ pub enum Audience {
 
 /// What a caller may read: the whole pool, or only a name and those below it.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Scope(Option<Name>);
+pub(crate) struct ReadScope(Option<Name>);
 
-impl Scope {
+impl ReadScope {
     pub(crate) fn is_whole_pool(&self) -> bool {
         self.0.is_none()
     }
@@ -56,15 +56,15 @@ pub fn limited_token(token: &str, prefix: &Name) -> String {
     format!("{}.{:.40}", BASE64_URL_SAFE_NO_PAD.encode(prefix.as_str()), proof.to_hex())
 }
 
-fn scope_of(shown: &str, token: &str) -> Option<Scope> {
+fn scope_of(shown: &str, token: &str) -> Option<ReadScope> {
     // Comparing hashes takes a time that tells nothing of the token.
     let is = |expected: &str| Hash::of(shown.as_bytes()) == Hash::of(expected.as_bytes());
     if is(token) {
-        return Some(Scope(None));
+        return Some(ReadScope(None));
     }
     let prefix = BASE64_URL_SAFE_NO_PAD.decode(shown.split_once('.')?.0).ok()?;
     let prefix = str::from_utf8(&prefix).ok()?.parse().ok()?;
-    is(&limited_token(token, &prefix)).then_some(Scope(Some(prefix)))
+    is(&limited_token(token, &prefix)).then_some(ReadScope(Some(prefix)))
 }
 
 /// The other end of one connection.
@@ -115,7 +115,7 @@ pub(crate) fn check(
     caller: &Caller,
     route: Route,
     headers: &HeaderMap,
-) -> Result<Scope, Refusal> {
+) -> Result<ReadScope, Refusal> {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     if matches!(audience, Audience::Owner) && !caller.is_owner() {
         let cause = "this server answers only the user who started it; start it with a token, or with --all-users";
@@ -133,7 +133,7 @@ pub(crate) fn check(
                 "without a token, call this server localhost or 127.0.0.1",
             )
         };
-        return is_local.then_some(Scope(None)).ok_or_else(refusal);
+        return is_local.then_some(ReadScope(None)).ok_or_else(refusal);
     };
     let scope = token_in(text(AUTHORIZATION), route).and_then(|shown| scope_of(&shown, token));
     let cause =

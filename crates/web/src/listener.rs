@@ -46,9 +46,9 @@ impl Tls {
     }
 }
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+pub(crate) trait Accepted: AsyncRead + AsyncWrite + Unpin + Send {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Accepted for T {}
 
 /// The caller's address, and the server's.
 type Ends = Option<(SocketAddr, SocketAddr)>;
@@ -57,7 +57,7 @@ pub(crate) struct Listener {
     tcp: TcpListener,
     tls: Option<Tls>,
     /// They go on side by side, so that a silent caller holds up no other.
-    handshakes: JoinSet<Option<(Box<dyn Stream>, Ends)>>,
+    handshakes: JoinSet<Option<(Box<dyn Accepted>, Ends)>>,
 }
 
 impl Listener {
@@ -72,13 +72,13 @@ async fn shake_hands(
     acceptor: TlsAcceptor,
     stream: TcpStream,
     ends: Ends,
-) -> Option<(Box<dyn Stream>, Ends)> {
+) -> Option<(Box<dyn Accepted>, Ends)> {
     let stream = tokio::time::timeout(HANDSHAKE_MAX, acceptor.accept(stream)).await.ok()?.ok()?;
     Some((Box::new(stream), ends))
 }
 
 impl axum::serve::Listener for Listener {
-    type Io = Box<dyn Stream>;
+    type Io = Box<dyn Accepted>;
     type Addr = Ends;
 
     async fn accept(&mut self) -> (Self::Io, Ends) {

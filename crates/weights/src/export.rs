@@ -21,7 +21,7 @@ pub struct Shards {
     pub dtype: Option<Dtype>,
 }
 
-pub struct Written {
+pub struct WrittenWeights {
     pub files: Vec<String>,
     /// Of the tensors.
     pub bytes: u64,
@@ -77,7 +77,12 @@ impl Shards {
 
 impl Weights {
     /// PEFT loads only one file, with no index, so an adapter is written as that.
-    pub fn export(&self, folder: &Path, how: Shards, progress: &Progress) -> Result<Written> {
+    pub fn export(
+        &self,
+        folder: &Path,
+        how: Shards,
+        progress: &Progress,
+    ) -> Result<WrittenWeights> {
         let (stem, is_adapter) = (self.stem, self.stem == "adapter_model");
         let shards =
             if is_adapter { Shards { bytes: u64::MAX, ..how } } else { how }.fill(&self.tensors);
@@ -135,6 +140,6 @@ impl Weights {
             std::fs::write(folder.join(&name), format!("{index:#}\n")).at(folder.join(&name))?;
             files.push(name);
         }
-        Ok(Written { files, bytes })
+        Ok(WrittenWeights { files, bytes })
     }
 }

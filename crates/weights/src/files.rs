@@ -13,14 +13,14 @@ const FILES_MAX: u64 = 200_000;
 /// Of an index or a header. safetensors itself stops at 100 MB.
 const INDEX_BYTES_MAX: u64 = 200_000_000;
 
-pub(crate) struct Files {
+pub(crate) struct CheckpointFiles {
     pub(crate) reader: Reader,
     pub(crate) version: Version,
     /// A link to a file of the version is that file.
     contents: BTreeMap<String, FileContent>,
 }
 
-pub(crate) struct File {
+pub(crate) struct CheckpointFile {
     pub(crate) path: String,
     pub(crate) stored: StoredFile,
 }
@@ -37,7 +37,7 @@ pub(crate) fn beside(path: &str, name: &str) -> String {
     }
 }
 
-impl Files {
+impl CheckpointFiles {
     pub(crate) fn of(reader: &Reader, version: &Version) -> Result<Self> {
         if version.files > FILES_MAX {
             return Err(Error::Refused(format!(
@@ -71,15 +71,15 @@ impl Files {
         Err(Error::Refused(format!("{what} in {} {cause}", self.version)))
     }
 
-    pub(crate) fn open(&self, path: &str) -> Result<Arc<File>> {
+    pub(crate) fn open(&self, path: &str) -> Result<Arc<CheckpointFile>> {
         let Some(content) = self.contents.get(path) else { return self.refuse(path, "is missing") };
         let stored =
             self.reader.naming(&self.version, path.as_bytes(), self.reader.open_file(content))?;
-        Ok(Arc::new(File { path: path.into(), stored }))
+        Ok(Arc::new(CheckpointFile { path: path.into(), stored }))
     }
 
     /// Gives a failed read the file's name.
-    pub(crate) fn checked<T>(&self, file: &File, read: io::Result<T>) -> Result<T> {
+    pub(crate) fn checked<T>(&self, file: &CheckpointFile, read: io::Result<T>) -> Result<T> {
         match read {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 self.refuse(&file.path, "is cut short")
@@ -93,11 +93,15 @@ impl Files {
     }
 
     /// Fetches together the chunks that a parser is about to read, and lets go of those before.
-    pub(crate) fn expect(&self, file: &File, offsets: impl IntoIterator<Item = u64>) -> Result<()> {
+    pub(crate) fn expect(
+        &self,
+        file: &CheckpointFile,
+        offsets: impl IntoIterator<Item = u64>,
+    ) -> Result<()> {
         self.reader.naming(&self.version, file.path.as_bytes(), file.stored.expect(offsets))
     }
 
-    pub(crate) fn read(&self, file: &File, offset: u64, length: u64) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self, file: &CheckpointFile, offset: u64, length: u64) -> Result<Vec<u8>> {
         if length > INDEX_BYTES_MAX {
             return self.refuse(
                 &file.path,

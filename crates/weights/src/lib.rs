@@ -15,14 +15,14 @@ mod tables;
 mod weight;
 
 pub use compare::{TensorChange, compare};
-pub use export::{Shards, Written};
-use files::Files;
-pub use names::Choice;
+pub use export::{Shards, WrittenWeights};
+use files::CheckpointFiles;
+pub use names::WeightsChoice;
 use tender_pool::{Error, Reader, Result, Version};
 pub use weight::Weight;
 
 pub struct Weights {
-    files: Files,
+    files: CheckpointFiles,
     /// The folder of the version that they are in, which is empty for its root.
     pub folder: String,
     /// What their files' names begin with, for the library that loads them.
@@ -32,8 +32,8 @@ pub struct Weights {
 
 impl Weights {
     /// What cannot be mapped is refused by name, unless `choice` leaves it out.
-    pub fn of(reader: &Reader, version: &Version, choice: &Choice<'_>) -> Result<Self> {
-        let files = Files::of(reader, version)?;
+    pub fn of(reader: &Reader, version: &Version, choice: &WeightsChoice<'_>) -> Result<Self> {
+        let files = CheckpointFiles::of(reader, version)?;
         let (path, tensors) = formats::find(&files, choice)?;
         if tensors.is_empty() {
             return Err(Error::Missing(format!("{path} in {version} has no such tensors")));

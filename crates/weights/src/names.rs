@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use tender_pool::{Error, Result};
 
-use crate::files::Files;
+use crate::files::CheckpointFiles;
 
 /// What `torch.compile`, FSDP and activation checkpointing put into names.
 const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 
 /// What the user has said about which weights are wanted.
 #[derive(Clone, Copy, Default)]
-pub struct Choice<'a> {
+pub struct WeightsChoice<'a> {
     /// The file or folder of the version that has them.
     pub from: Option<&'a str>,
     /// The keys, joined by dots, of the dictionary that has them.
@@ -21,12 +21,12 @@ pub struct Choice<'a> {
     pub only: Option<&'a (dyn Fn(&str) -> bool + Sync)>,
 }
 
-impl Choice<'_> {
+impl WeightsChoice<'_> {
     /// Gives tensors their final names, and leaves out those that are not wanted. A LightningModule
     /// holds its model as an attribute, whose name is no part of the model's own.
     pub(crate) fn select<T>(
         &self,
-        files: &Files,
+        files: &CheckpointFiles,
         tensors: Vec<(impl AsRef<str>, T)>,
         is_lightning: bool,
     ) -> Result<Vec<(String, T)>> {
@@ -109,7 +109,7 @@ mod tests {
             (["model.model.a", "model.lm_head.weight"], true, ["model.a", "lm_head.weight"]),
             (["layer.weight", "layer.bias"], true, ["layer.weight", "layer.bias"]),
         ] {
-            assert_eq!(Choice::default().rename(&saved, is_lightning), expected);
+            assert_eq!(WeightsChoice::default().rename(&saved, is_lightning), expected);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use tender_pool::Result;
 
-use crate::files::Files;
+use crate::files::CheckpointFiles;
 
 /// The keys that scripts keep a model's state under, likeliest first.
 const MODEL_KEYS: [&str; 11] = [
@@ -25,7 +25,7 @@ const KEYS_SHOWN: usize = 8;
 type Named<T> = Vec<(String, T)>;
 
 /// A dictionary with tensors directly in it.
-pub(crate) struct Table<'a, T> {
+pub(crate) struct TensorDict<'a, T> {
     /// The keys that lead to it.
     pub(crate) keys: Vec<String>,
     pub(crate) tensors: Vec<(&'a str, T)>,
@@ -49,7 +49,7 @@ pub(crate) fn is_parameter(name: &str) -> bool {
     })
 }
 
-impl<T> Table<'_, T> {
+impl<T> TensorDict<'_, T> {
     fn key(&self) -> String {
         self.keys.join(".")
     }
@@ -87,13 +87,13 @@ enum Chosen {
     Unclear,
 }
 
-fn choose<T>(tables: &[Table<'_, T>]) -> Chosen {
+fn choose<T>(tables: &[TensorDict<'_, T>]) -> Chosen {
     if let Some((table, (_, depth, _))) =
         tables.iter().filter_map(|own| Some((own, own.rank()?))).min_by_key(|(_, rank)| *rank)
     {
         return if depth == 0 { Chosen::Top } else { Chosen::Within(table.keys[..depth].to_vec()) };
     }
-    let has_parameters = tables.iter().any(Table::has_parameters);
+    let has_parameters = tables.iter().any(TensorDict::has_parameters);
     match Vec::from_iter(tables.iter().filter(|table| table.has_parameters() == has_parameters))[..]
     {
         [] => Chosen::Top,
@@ -102,7 +102,7 @@ fn choose<T>(tables: &[Table<'_, T>]) -> Chosen {
     }
 }
 
-fn list<'a, T: 'a>(tables: impl IntoIterator<Item = &'a Table<'a, T>>) -> String {
+fn list<'a, T: 'a>(tables: impl IntoIterator<Item = &'a TensorDict<'a, T>>) -> String {
     Vec::from_iter(tables.into_iter().take(KEYS_SHOWN).map(|table| format!("{:?}", table.key())))
         .join(", ")
 }
@@ -110,10 +110,10 @@ fn list<'a, T: 'a>(tables: impl IntoIterator<Item = &'a Table<'a, T>>) -> String
 /// The model's tensors, with the keys that lead to it. A dictionary inside it gives its key to its tensors' names.
 /// There are none if the file has only an optimizer's.
 pub(crate) fn model<T>(
-    files: &Files,
+    files: &CheckpointFiles,
     path: &str,
     key: Option<&str>,
-    mut tables: Vec<Table<'_, T>>,
+    mut tables: Vec<TensorDict<'_, T>>,
 ) -> Result<(Vec<String>, Named<T>)> {
     if !key.is_some_and(is_optimizers) {
         tables.retain(|table| !table.keys.iter().any(|key| is_optimizers(key)));
@@ -174,7 +174,7 @@ mod tests {
     fn chosen(tables: &str) -> String {
         let table = |text: &'static str| {
             let (keys, name) = text.split_once(':').unwrap_or_default();
-            Table {
+            TensorDict {
                 keys: keys.split_terminator('/').map(String::from).collect(),
                 tensors: vec![(name, ())],
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tender_codec::Dtype;
 
-use crate::files::File;
+use crate::files::CheckpointFile;
 
 #[derive(Clone)]
 pub struct Weight {
@@ -14,12 +14,12 @@ pub struct Weight {
     pub shape: Vec<u64>,
     /// The shape that its parts are boxes in: its own, or one dimension for a tensor that was saved flat.
     pub(crate) grid: Vec<u64>,
-    pub(crate) parts: Vec<Part>,
+    pub(crate) parts: Vec<WeightSlice>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Part {
-    pub(crate) file: Arc<File>,
+pub(crate) struct WeightSlice {
+    pub(crate) file: Arc<CheckpointFile>,
     /// Of its first element, in bytes.
     pub(crate) start: u64,
     pub(crate) sides: Vec<Side>,
@@ -41,9 +41,9 @@ pub(crate) fn elements(shape: &[u64]) -> Option<u64> {
     (count < 1 << 56).then(|| if shape.contains(&0) { 0 } else { count })
 }
 
-impl Part {
+impl WeightSlice {
     /// Consecutive elements of a flat tensor.
-    pub(crate) fn flat(file: &Arc<File>, start: u64, offset: u64, size: u64) -> Self {
+    pub(crate) fn flat(file: &Arc<CheckpointFile>, start: u64, offset: u64, size: u64) -> Self {
         Self { file: file.clone(), start, sides: vec![Side { offset, size, stride: 1 }] }
     }
 

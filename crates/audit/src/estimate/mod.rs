@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use tender_codec::{Codec, Outline};
 
 use crate::reach::Allowance;
-use crate::{FileId, Item, Survey};
+use crate::{FileGroup, FileId, Survey};
 
 const PLACES_NEAR: u64 = 1500;
 const PLACES_FAR: u64 = 400;
@@ -43,7 +43,7 @@ pub struct Estimate {
 
 /// A byte that was chosen.
 #[derive(Clone, Copy)]
-struct Place {
+struct SampledByte {
     /// Among those that are stored.
     item: usize,
     file: FileId,
@@ -56,7 +56,7 @@ struct Sampler<'a> {
     survey: &'a Survey,
     allowance: Allowance,
     /// In the order that they are stored.
-    items: Vec<&'a Item>,
+    items: Vec<&'a FileGroup>,
     /// By size, for the sizes that were sampled: the first few files, with their items.
     alike: HashMap<u64, Vec<(usize, FileId)>>,
     /// The items in which tensors may lie.
@@ -140,7 +140,11 @@ impl Survey {
 }
 
 /// One place in each of `count` equal stretches, at points that do not fall in step with the files.
-fn choose(files: impl Iterator<Item = (usize, FileId, u64)>, total: u64, count: u64) -> Vec<Place> {
+fn choose(
+    files: impl Iterator<Item = (usize, FileId, u64)>,
+    total: u64,
+    count: u64,
+) -> Vec<SampledByte> {
     const GOLDEN: f64 = 0.618_033_988_749_895;
     let point = |at: u64| {
         ((at as f64 + (0.5 + at as f64 * GOLDEN).fract()) / count as f64 * total as f64) as u64
@@ -149,7 +153,7 @@ fn choose(files: impl Iterator<Item = (usize, FileId, u64)>, total: u64, count: 
     for (item, file, size) in files {
         let end = start.saturating_add(size);
         while let Some(point) = points.next_if(|&point| point < end) {
-            places.push(Place { item, file, offset: point.saturating_sub(start) });
+            places.push(SampledByte { item, file, offset: point.saturating_sub(start) });
         }
         start = end;
     }

@@ -8,9 +8,9 @@ use tender_codec::worth::{CLEAR_COST, SAME_PLACE_BONUS};
 use tender_codec::{Element, Fit, Outline, Tensor};
 use tender_layouts::is_tensors;
 
-use super::{Place, Sampler};
+use super::{SampledByte, Sampler};
 use crate::reach::Allowance;
-use crate::{FileId, Item, Survey, What};
+use crate::{FileGroup, FileId, Survey, What};
 
 const ALIKE_MAX: usize = 4;
 /// Of one item.
@@ -21,7 +21,7 @@ const PROBE_ELEMENTS: usize = 128;
 
 /// Some of a tensor's elements.
 pub(super) struct Window {
-    pub(super) place: Place,
+    pub(super) place: SampledByte,
     pub(super) tensor: Tensor,
     /// Its tensor's place in its file.
     pub(super) index: usize,
@@ -44,8 +44,8 @@ impl<'a> Sampler<'a> {
     pub(super) fn new(
         survey: &'a Survey,
         allowance: Allowance,
-        items: Vec<&'a Item>,
-        places: &[Place],
+        items: Vec<&'a FileGroup>,
+        places: &[SampledByte],
     ) -> Self {
         let tree = &survey.tree;
         let mut names = HashMap::<u64, Vec<&[u8]>>::new();
@@ -90,7 +90,7 @@ impl<'a> Sampler<'a> {
     }
 
     /// Whether a file of the same size, stored earlier, has these bytes at this offset.
-    pub(super) fn is_repeated(&self, place: Place, offset: u64, bytes: &[u8]) -> bool {
+    pub(super) fn is_repeated(&self, place: SampledByte, offset: u64, bytes: &[u8]) -> bool {
         let (tree, probe) = (&self.survey.tree, &bytes[..bytes.len().min(4096)]);
         let alike = self.alike.get(&tree.file(place.file).size).into_iter().flatten();
         let earlier = alike.filter(|&&other| other < (place.item, place.file)).enumerate();

@@ -6,7 +6,7 @@ use tender_codec::worth::{
 use tender_codec::{Base, Codec, CutSizes, Element, Fit, Hash, Tensor};
 
 use super::relatives::{Counterpart, Window};
-use super::{CHUNK_OVERHEAD, Place, Sampler};
+use super::{CHUNK_OVERHEAD, SampledByte, Sampler};
 
 const TENSOR_WINDOW_BYTES: u64 = 128 << 10;
 const FAR_WINDOW_BYTES: u64 = 256 << 10;
@@ -18,7 +18,12 @@ type Numbers = (Vec<u8>, Element);
 
 impl Sampler<'_> {
     /// Stored bytes for each byte there. `None` if it cannot be read.
-    pub(super) fn ratio_at(&self, place: Place, serial: usize, codec: &mut Codec) -> Option<f64> {
+    pub(super) fn ratio_at(
+        &self,
+        place: SampledByte,
+        serial: usize,
+        codec: &mut Codec,
+    ) -> Option<f64> {
         let (sizes, size) = (CutSizes::default(), self.survey.tree.file(place.file).size);
         let chunk_bytes = sizes.chunk_bytes as u64;
         let outline = if size >= sizes.tensor_bytes_min {
@@ -73,7 +78,7 @@ impl Sampler<'_> {
     }
 
     fn tensor_bytes(&self, window: Window, serial: usize, codec: &mut Codec) -> Option<usize> {
-        let (Place { item, file, .. }, own) =
+        let (SampledByte { item, file, .. }, own) =
             (window.place, (window.bytes.clone(), window.tensor.element));
         let is_before = |other, tensor: &Tensor| {
             (other, tensor.range.start) < (file, window.tensor.range.start)

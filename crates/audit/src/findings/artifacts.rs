@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use tender_policy::show_duration;
 
-use super::{Claims, Entry, Waste};
+use super::{Claims, FindingEntry, Waste};
 use crate::sort::artifact_folder_around;
-use crate::{FileId, Kind};
+use crate::{FileId, FileKind};
 
 impl Claims<'_> {
     pub(super) fn claim_artifacts(&mut self) {
@@ -15,7 +15,7 @@ impl Claims<'_> {
         for folder in tree.all_folders() {
             let is_old = |&id: &FileId| {
                 let file = tree.file(id);
-                matches!(survey.kinds[id as usize], Kind::Artifact | Kind::Logs)
+                matches!(survey.kinds[id as usize], FileKind::Artifact | FileKind::Logs)
                     && file.modified != 0
                     && self.age_of(file.modified.max(file.used)) >= kept_for
                     && !survey.secrets.contains(&id)
@@ -36,7 +36,7 @@ impl Claims<'_> {
                     show_duration(kept_for)
                 );
                 let entry = self.delete(tree.shown_folder(folder), &files, reason);
-                self.add(Waste::Artifacts, Entry { is_estimated: true, ..entry });
+                self.add(Waste::Artifacts, FindingEntry { is_estimated: true, ..entry });
             }
         }
     }

@@ -8,18 +8,23 @@ use jiff::{SignedDuration, Timestamp};
 use tender_layouts::Condition;
 use tender_policy::{Candidate, Retention, Stay};
 
-use super::spared::{SETTLED, Saved, pinned};
-use super::{Claims, Entry, Waste};
-use crate::Item;
+use super::spared::{SETTLED, SparedSave, pinned};
+use super::{Claims, FindingEntry, Waste};
+use crate::FileGroup;
 
 const MAY_BE_BEST: &str = "it may be the Trainer's best checkpoint, which a listing does not show; audit the folder itself, or add --ignore-best";
 
 impl<'a> Claims<'a> {
     pub(super) fn claim_checkpoints(&mut self) {
         let (survey, tree) = (self.survey, self.tree);
-        let saved = |item: &'a Item| {
+        let saved = |item: &'a FileGroup| {
             let bytes = item.files.iter().map(|&id| tree.file(id).size).sum();
-            Some(Saved { item, own: item.checkpoint()?, bytes, written: tree.newest(&item.files) })
+            Some(SparedSave {
+                item,
+                own: item.checkpoint()?,
+                bytes,
+                written: tree.newest(&item.files),
+            })
         };
         let mut doubts = BTreeSet::new();
         for run in survey.items.chunk_by(|a, b| a.run == b.run) {
@@ -42,7 +47,12 @@ impl<'a> Claims<'a> {
         self.findings.notes.extend(doubts);
     }
 
-    fn claim_if_torn(&mut self, one: &Saved<'_>, lineage: &[Saved<'_>], counted: &[&Saved<'_>]) {
+    fn claim_if_torn(
+        &mut self,
+        one: &SparedSave<'_>,
+        lineage: &[SparedSave<'_>],
+        counted: &[&SparedSave<'_>],
+    ) {
         let Condition::Torn(reason) = &one.own.condition else { return };
         let path = one.item.path(self.tree);
         if !counted.iter().any(|other| other.own.facts.resumable || !one.own.facts.resumable) {
@@ -65,7 +75,11 @@ impl<'a> Claims<'a> {
     }
 
     /// Returns why the rule keeps some that it cannot judge.
-    fn claim_old(&mut self, lineage: &[&Saved<'_>], companions: &BTreeSet<&str>) -> Option<String> {
+    fn claim_old(
+        &mut self,
+        lineage: &[&SparedSave<'_>],
+        companions: &BTreeSet<&str>,
+    ) -> Option<String> {
         let pinned = pinned(self.tree, lineage);
         let is_best_unknown = !self.rules.ignore_best
             && lineage
@@ -120,7 +134,10 @@ impl<'a> Claims<'a> {
                     .map(|&(id, bytes)| self.claim(id).split_off(bytes))
                     .sum();
                 let reason = format!("{reason}, which shares files with its weights");
-                self.add(Waste::OldOptimizer, Entry { path, sum, reason, ..Entry::default() });
+                self.add(
+                    Waste::OldOptimizer,
+                    FindingEntry { path, sum, reason, ..FindingEntry::default() },
+                );
             }
         }
         keeping.doubt(&candidates).filter(|_| lineage.len() > 1)
@@ -129,8 +146,8 @@ impl<'a> Claims<'a> {
 
 /// Those that a rule counts. One that is unknown, and smaller than the one before it, may be torn:
 /// it stays, and displaces no other.
-fn counted<'a, 'b>(lineage: &'a [Saved<'b>]) -> Vec<&'a Saved<'b>> {
-    let mut counted = Vec::<&Saved<'_>>::new();
+fn counted<'a, 'b>(lineage: &'a [SparedSave<'b>]) -> Vec<&'a SparedSave<'b>> {
+    let mut counted = Vec::<&SparedSave<'_>>::new();
     for one in lineage.iter().filter(|one| !one.own.is_torn()) {
         let before =
             counted.iter().rfind(|before| before.own.facts.resumable == one.own.facts.resumable);

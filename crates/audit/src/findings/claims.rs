@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::SignedDuration;
 use tender_cost::{Money, Objects};
 
-use super::{Entry, Finding, Findings, Rules, Waste};
+use super::{Finding, FindingEntry, Findings, Rules, Waste};
 use crate::tree::Inode;
 use crate::{FileId, Sum, Survey, Tree};
 
@@ -17,7 +17,7 @@ pub(super) struct Claims<'a> {
     pub(super) findings: Findings,
     /// By [`crate::Tier::account`], the bytes that can still go before a minimum or an allowance is reached.
     pub(super) above_floor: Vec<u64>,
-    entries: BTreeMap<Waste, Vec<Entry>>,
+    entries: BTreeMap<Waste, Vec<FindingEntry>>,
     /// By file.
     claimed: Vec<bool>,
     /// How many of each file's names are claimed.
@@ -29,7 +29,7 @@ pub(super) struct Claims<'a> {
 impl<'a> Claims<'a> {
     pub(super) fn new(survey: &'a Survey, rules: &'a Rules) -> Self {
         let (tree, (findings, entries, links)) = (&survey.tree, Default::default());
-        let above_floor = |tier: &crate::Tier| {
+        let above_floor = |tier: &crate::PricedClass| {
             tier.volume.saturating_sub(tier.price.as_ref().map_or(0, |price| price.floor_bytes()))
         };
         Self {
@@ -87,13 +87,23 @@ impl<'a> Claims<'a> {
     pub(super) fn doubt(&mut self, path: Vec<u8>, files: &[FileId], reason: String) {
         let sum = self.survey.sum_of(files);
         if sum.bytes > 0 {
-            self.findings.unsure.push(Entry { path, sum, reason, ..Entry::default() });
+            self.findings.unsure.push(FindingEntry {
+                path,
+                sum,
+                reason,
+                ..FindingEntry::default()
+            });
         }
     }
 
-    pub(super) fn delete(&mut self, path: Vec<u8>, files: &[FileId], mut reason: String) -> Entry {
+    pub(super) fn delete(
+        &mut self,
+        path: Vec<u8>,
+        files: &[FileId],
+        mut reason: String,
+    ) -> FindingEntry {
         // A backup or another audit reads files too, so this is no ground to keep them.
-        let is_fresh = |file: &crate::File| {
+        let is_fresh = |file: &crate::TreeFile| {
             file.used > file.modified.saturating_add(3600) && self.age_of(file.used).as_hours() < 24
         };
         if files.iter().any(|&id| is_fresh(self.tree.file(id))) {
@@ -101,13 +111,13 @@ impl<'a> Claims<'a> {
         }
         let to_delete = Vec::from_iter(files.iter().copied().filter(|&id| self.is_free(id)));
         let sum = to_delete.iter().map(|&id| self.claim(id)).sum();
-        Entry {
+        FindingEntry {
             path,
             sum,
             fees: self.early_fees(&to_delete),
             reason,
             to_delete,
-            ..Entry::default()
+            ..FindingEntry::default()
         }
     }
 
@@ -139,7 +149,7 @@ impl<'a> Claims<'a> {
         SignedDuration::from_secs((self.survey.now.as_second() - i64::from(seconds)).max(0))
     }
 
-    pub(super) fn add(&mut self, waste: Waste, entry: Entry) {
+    pub(super) fn add(&mut self, waste: Waste, entry: FindingEntry) {
         if entry.sum.files > 0 || entry.sum.bytes > 0 {
             *self.findings.by_source.entry(self.source).or_default() += entry.sum.per_month;
             self.entries.entry(waste).or_default().push(entry);

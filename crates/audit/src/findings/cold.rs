@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use tender_cost::{Book, Change, Money, Objects, Price, Side};
 
 use super::small::SMALL_BYTES;
-use super::{Claims, Entry, Waste};
-use crate::{FileId, FolderId, Item, Sum, Tier, What};
+use super::{Claims, FindingEntry, Waste};
+use crate::{FileGroup, FileId, FolderId, PricedClass, Sum, What};
 
 /// Of an item's cold files in folders that are in use, this many are named one by one.
 const LOOSE_NAMED_MAX: usize = 100;
@@ -42,7 +42,7 @@ struct Group {
 impl Claims<'_> {
     pub(super) fn claim_cold(&mut self) -> Result<()> {
         let (survey, tree) = (self.survey, self.tree);
-        let colder = |tier: &Tier| match (&self.rules.cold_price, &tier.price) {
+        let colder = |tier: &PricedClass| match (&self.rules.cold_price, &tier.price) {
             (_, None) => Ok(None),
             _ if !tier.is_fast => Ok(None),
             (Some(typed), _) => Ok(Some(typed.clone())),
@@ -71,7 +71,7 @@ impl Claims<'_> {
         file.modified != 0 && self.age_of(file.modified.max(file.used)) >= self.rules.cold_after
     }
 
-    fn cold_groups(&self, item: &Item, is_in_use: &[bool]) -> Vec<Group> {
+    fn cold_groups(&self, item: &FileGroup, is_in_use: &[bool]) -> Vec<Group> {
         let tree = self.tree;
         let is_due = |id: &FileId| self.is_cold(*id) && self.is_movable(*id);
         if item.name.is_some() && item.files.iter().all(|&id| self.is_cold(id)) {
@@ -176,7 +176,14 @@ impl Claims<'_> {
                 let sum = Sum { files: count, bytes, per_month, unpriced_bytes: 0 };
                 self.add(
                     Waste::Cold,
-                    Entry { path, sum, fees, reason, is_estimated, ..Entry::default() },
+                    FindingEntry {
+                        path,
+                        sum,
+                        fees,
+                        reason,
+                        is_estimated,
+                        ..FindingEntry::default()
+                    },
                 );
             } else if bytes >= SMALL_BYTES && bytes >= all / 10 {
                 let (to, saving_per_month) = (to.title.clone(), per_month);

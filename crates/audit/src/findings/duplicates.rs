@@ -9,9 +9,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rayon::prelude::*;
 
-use super::{Claims, Entry, Waste};
+use super::{Claims, FindingEntry, Waste};
 use crate::reach::Allowance;
-use crate::{FileId, FolderId, Format, Kind};
+use crate::{FileId, FileKind, FolderId, SourceKind};
 
 const BYTES_MIN: u64 = 64 << 10;
 const DATA_FILE_BYTES_MIN: u64 = 1 << 20;
@@ -28,14 +28,14 @@ enum Copy {
     File(FileId),
 }
 
-struct Member {
+struct Suspect {
     copy: Copy,
     files: Vec<FileId>,
     listed: Option<u64>,
     sampled: Option<u64>,
 }
 
-struct Search<'a, 'b> {
+struct DuplicateSearch<'a, 'b> {
     claims: &'a mut Claims<'b>,
     allowance: Allowance,
     /// By file.
@@ -51,7 +51,7 @@ impl Claims<'_> {
         let items = self.survey.items.iter();
         let item_sizes =
             items.filter_map(|item| Some((*item.files.first()?, item.files.len()))).collect();
-        let mut search = Search { claims: self, allowance, is_kept, item_sizes };
+        let mut search = DuplicateSearch { claims: self, allowance, is_kept, item_sizes };
         search.settle(search.alike_folders().into_iter());
         let (tree, files) = (search.claims.tree, search.files_by_size());
         let sets = files
@@ -72,13 +72,13 @@ impl Claims<'_> {
     }
 }
 
-impl Search<'_, '_> {
-    fn kind(&self, id: FileId) -> Kind {
+impl DuplicateSearch<'_, '_> {
+    fn kind(&self, id: FileId) -> FileKind {
         self.claims.survey.kinds[id as usize]
     }
 
     fn is_comparable(&self, id: FileId) -> bool {
-        matches!(self.kind(id), Kind::Dataset | Kind::Derived | Kind::Model)
+        matches!(self.kind(id), FileKind::Dataset | FileKind::Derived | FileKind::Model)
             && !self.claims.tree.file(id).is_link()
     }
 
@@ -87,7 +87,7 @@ impl Search<'_, '_> {
         let tree = self.claims.tree;
         let own = |folder| {
             let (mut hasher, mut bytes) = (DefaultHasher::new(), 0);
-            for id in tree.own(folder).filter(|&id| self.kind(id) != Kind::Cache) {
+            for id in tree.own(folder).filter(|&id| self.kind(id) != FileKind::Cache) {
                 if !self.is_comparable(id) {
                     return None;
                 }
@@ -125,7 +125,7 @@ impl Search<'_, '_> {
         let tree = self.claims.tree;
         let is_large = |id: FileId| {
             tree.allocated(id)
-                >= if self.kind(id) == Kind::Model { BYTES_MIN } else { DATA_FILE_BYTES_MIN }
+                >= if self.kind(id) == FileKind::Model { BYTES_MIN } else { DATA_FILE_BYTES_MIN }
         };
         let all = 0..tree.files.len() as FileId;
         let mut files = Vec::from_iter(
@@ -149,7 +149,7 @@ impl Search<'_, '_> {
             let wave: Vec<_> =
                 wave.into_iter().map(|set| self.members(set)).filter(|set| set.len() > 1).collect();
             let (survey, allowance) = (self.claims.survey, &self.allowance);
-            let sample = |mut set: Vec<Member>| {
+            let sample = |mut set: Vec<Suspect>| {
                 let is_settled = set
                     .iter()
                     .all(|member| member.listed.is_some() && member.listed == set[0].listed);
@@ -173,18 +173,18 @@ impl Search<'_, '_> {
         }
     }
 
-    fn members(&self, set: Vec<Copy>) -> Vec<Member> {
+    fn members(&self, set: Vec<Copy>) -> Vec<Suspect> {
         let tree = self.claims.tree;
         let member = |copy| {
             let files = match copy {
                 Copy::Folder(folder) => tree
                     .below(folder)
-                    .filter(|&id| self.kind(id) != Kind::Cache && tree.file(id).size > 0)
+                    .filter(|&id| self.kind(id) != FileKind::Cache && tree.file(id).size > 0)
                     .collect(),
                 Copy::File(id) => vec![id],
             };
             let listed = self.claims.survey.listed_print(&files);
-            files.iter().all(|&id| self.claims.is_free(id)).then_some(Member {
+            files.iter().all(|&id| self.claims.is_free(id)).then_some(Suspect {
                 copy,
                 files,
                 listed,
@@ -194,10 +194,10 @@ impl Search<'_, '_> {
         set.into_iter().filter_map(member).collect()
     }
 
-    fn settle_set(&mut self, mut set: Vec<Member>) {
+    fn settle_set(&mut self, mut set: Vec<Suspect>) {
         let (survey, tree) = (self.claims.survey, self.claims.tree);
         set.retain(|member| member.files.iter().all(|&id| self.claims.is_free(id)));
-        let must_stay = |search: &Self, member: &Member| {
+        let must_stay = |search: &Self, member: &Suspect| {
             member.files.iter().any(|&id| search.is_kept[id as usize])
                 || tree.links_to(&member.files).next().is_some()
         };
@@ -223,7 +223,7 @@ impl Search<'_, '_> {
                 .sampled
                 .map(|print| *by_sampled.entry(print).or_insert(at))
                 .filter(|&first| first < at);
-            let is_untold = |first: &Member| {
+            let is_untold = |first: &Suspect| {
                 first.listed.zip(member.listed).is_none()
                     && first.sampled.zip(member.sampled).is_none()
             };
@@ -261,16 +261,16 @@ impl Search<'_, '_> {
     }
 
     /// Fine-tunes of one model have the same sizes, and so do shards of tokens.
-    fn has_telling_sizes(&self, member: &Member) -> bool {
+    fn has_telling_sizes(&self, member: &Suspect) -> bool {
         let sizes = member.files.iter().map(|&id| self.claims.tree.file(id).size);
         member.files.len() >= SIZES_MIN
-            && member.files.iter().all(|&id| self.kind(id) == Kind::Dataset)
+            && member.files.iter().all(|&id| self.kind(id) == FileKind::Dataset)
             && BTreeSet::from_iter(sizes.take(1000)).len() >= SIZES_MIN
     }
 
-    fn claim(&mut self, member: &Member, kept: &Member, evidence: &str, is_sure: bool) {
+    fn claim(&mut self, member: &Suspect, kept: &Suspect, evidence: &str, is_sure: bool) {
         let tree = self.claims.tree;
-        let path = |member: &Member| match member.copy {
+        let path = |member: &Suspect| match member.copy {
             Copy::Folder(folder) => tree.shown_folder(folder),
             Copy::File(id) => tree.full_path(id),
         };
@@ -282,13 +282,15 @@ impl Search<'_, '_> {
         // A listing may be of the very place that another source is.
         let sources = [member, kept].map(|one| tree.source_of(tree.file(one.files[0]).folder));
         let is_apart = sources[0] == sources[1]
-            || sources.iter().all(|&at| self.claims.survey.sources[at].format != Format::Listing);
+            || sources
+                .iter()
+                .all(|&at| self.claims.survey.sources[at].format != SourceKind::Listing);
         if !is_sure || !is_apart || !member.files.iter().any(is_whole) {
             entry.to_delete.clear();
         }
         self.claims.add(
             Waste::Duplicates,
-            Entry { is_estimated: !is_sure, copy_of: Some(path(kept)), ..entry },
+            FindingEntry { is_estimated: !is_sure, copy_of: Some(path(kept)), ..entry },
         );
     }
 }

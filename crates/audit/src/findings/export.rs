@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Findings, Waste};
-use crate::{Format, Survey};
+use crate::{SourceKind, Survey};
 
 impl Findings {
     pub fn paths_to_move(&self, survey: &Survey) -> Vec<Vec<u8>> {
@@ -35,7 +35,7 @@ impl Findings {
                         && tree.subtree(folder).all(|below| !tree.folder(below).is_unread)
                 })
             };
-            if survey.sources[tree.source_of(folder)].format == Format::Folder
+            if survey.sources[tree.source_of(folder)].format == SourceKind::Folder
                 && !emptied.contains(&folder)
             {
                 emptied.extend(

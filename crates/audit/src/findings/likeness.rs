@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use tender_codec::Hash;
 
 use crate::reach::Allowance;
-use crate::{FileId, Format, Kind, Survey};
+use crate::{FileId, FileKind, SourceKind, Survey};
 
 const FILES_SAMPLED: usize = 8;
 const WINDOW_BYTES: u64 = 4 << 10;
@@ -25,7 +25,7 @@ impl Survey {
         let paths = [one, other].map(|id| self.tree.full_path(id));
         let identity = |id: FileId, path: &[u8]| {
             let source = &self.sources[self.tree.source_of(self.tree.file(id).folder)];
-            if source.format != Format::Folder {
+            if source.format != SourceKind::Folder {
                 return None;
             }
             let found = std::fs::metadata(OsStr::from_bytes(path)).ok()?;
@@ -55,7 +55,7 @@ impl Survey {
             .filter(|id| Some(*id) != largest);
         for &id in largest.into_iter().chain(others).filter(|&&id| size(id) > 0) {
             let (file, length) = (self.open(id, allowance)?, size(id).min(WINDOW_BYTES));
-            let windows = if self.kinds[id as usize] == Kind::Model {
+            let windows = if self.kinds[id as usize] == FileKind::Model {
                 WINDOWS_OF_MODEL
             } else {
                 WINDOWS_OF_DATA

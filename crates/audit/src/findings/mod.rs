@@ -58,7 +58,7 @@ pub enum Waste {
 
 /// One checkpoint, copy or folder of a finding.
 #[derive(Debug, Default)]
-pub struct Entry {
+pub struct FindingEntry {
     pub path: Vec<u8>,
     /// What would be freed or moved, and what that would save.
     pub sum: Sum,
@@ -79,7 +79,7 @@ pub struct Finding {
     pub sum: Sum,
     pub fees: Money,
     /// The dearest first.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<FindingEntry>,
 }
 
 #[derive(Debug, Default)]
@@ -89,7 +89,7 @@ pub struct Findings {
     /// The largest first.
     pub declined: Vec<Declined>,
     /// What a rule would delete, and may not be safe to. No saving counts it.
-    pub unsure: Vec<Entry>,
+    pub unsure: Vec<FindingEntry>,
     /// The cold files.
     to_move: Vec<std::ops::Range<FileId>>,
     /// By tier, what soft delete is inferred to hold.

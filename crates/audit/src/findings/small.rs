@@ -2,7 +2,7 @@
 
 use tender_cost::Money;
 
-use super::{Claims, Entry, Waste};
+use super::{Claims, FindingEntry, Waste};
 use crate::{Sum, What};
 
 /// The usual minimum size.
@@ -35,7 +35,10 @@ impl Claims<'_> {
                     sum.files
                 );
                 let path = item.path(self.tree);
-                self.add(Waste::SmallObjects, Entry { path, sum, reason, ..Entry::default() });
+                self.add(
+                    Waste::SmallObjects,
+                    FindingEntry { path, sum, reason, ..FindingEntry::default() },
+                );
             }
         }
     }

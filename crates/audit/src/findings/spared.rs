@@ -5,27 +5,27 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::SignedDuration;
 use tender_layouts::Condition;
 
-use crate::{Checkpoint, FileId, Item, Tree};
+use crate::{Checkpoint, FileGroup, FileId, Tree};
 
 /// A save that is younger may still be going on. Times that are nearer may be those of a copy.
 pub const SETTLED: SignedDuration = SignedDuration::from_hours(1);
 
-pub(super) struct Saved<'a> {
-    pub(super) item: &'a Item,
+pub(super) struct SparedSave<'a> {
+    pub(super) item: &'a FileGroup,
     pub(super) own: &'a Checkpoint,
     pub(super) bytes: u64,
     /// In seconds. Zero is unknown.
     pub(super) written: u32,
 }
 
-impl Saved<'_> {
+impl SparedSave<'_> {
     pub(super) fn is_whole(&self) -> bool {
         self.own.condition == Condition::Whole
     }
 }
 
 /// The places of those that stay whatever the rule.
-pub(super) fn pinned(tree: &Tree, lineage: &[&Saved<'_>]) -> BTreeSet<usize> {
+pub(super) fn pinned(tree: &Tree, lineage: &[&SparedSave<'_>]) -> BTreeSet<usize> {
     let places = || lineage.iter().enumerate();
     let resumable = || places().filter(|(_, one)| one.own.facts.resumable);
     let mut pinned = BTreeSet::new();
@@ -53,7 +53,7 @@ pub(super) fn pinned(tree: &Tree, lineage: &[&Saved<'_>]) -> BTreeSet<usize> {
 }
 
 /// Scripts that put a score in the name keep the best on purpose.
-fn best(lineage: &[&Saved<'_>]) -> Vec<usize> {
+fn best(lineage: &[&SparedSave<'_>]) -> Vec<usize> {
     let scores = Vec::from_iter(lineage.iter().map(|one| one.own.candidate().shortfalls()));
     let lowest = |which: usize| {
         let all = scores.iter().enumerate().filter_map(|(at, own)| Some((at, own.get(which)?)));
@@ -65,8 +65,8 @@ fn best(lineage: &[&Saved<'_>]) -> Vec<usize> {
 }
 
 /// Those that hold what most others and the newest like them lack: a merged model, or notes.
-fn added_to(tree: &Tree, lineage: &[&Saved<'_>]) -> Vec<usize> {
-    let entries = |one: &&Saved<'_>| {
+fn added_to(tree: &Tree, lineage: &[&SparedSave<'_>]) -> Vec<usize> {
+    let entries = |one: &&SparedSave<'_>| {
         let entry = |&id: &FileId| {
             let path = tree.path_from(one.item.folder, id);
             let top = path.into_iter().take_while(|byte| *byte != b'/');

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::SignedDuration;
-use tender_storage::Standing;
+use tender_storage::ObjectState;
 
-use super::{Claims, Entry, Waste};
-use crate::{FileId, Format, Item};
+use super::{Claims, FindingEntry, Waste};
+use crate::{FileGroup, FileId, SourceKind};
 
 /// A run that has missed this many saves has stopped.
 const SAVES_MISSED_MAX: u32 = 3;
@@ -19,11 +19,11 @@ impl Claims<'_> {
         }
         for (&(source, standing), files) in &unseen {
             let (waste, reason) = match standing {
-                Standing::SoftDeleted => (
+                ObjectState::SoftDeleted => (
                     Waste::SoftDeleted,
                     "deleted objects are billed until the bucket's policy lets them go",
                 ),
-                Standing::Unfinished => {
+                ObjectState::Unfinished => {
                     (Waste::Unfinished, "the parts of an upload are billed until it is aborted")
                 }
                 _ => (
@@ -33,14 +33,14 @@ impl Claims<'_> {
             };
             let entry =
                 self.delete(self.survey.sources[source].label().into(), files, reason.into());
-            self.add(waste, Entry { to_delete: Vec::new(), ..entry });
+            self.add(waste, FindingEntry { to_delete: Vec::new(), ..entry });
         }
         let Some(window) = self.rules.soft_delete else { return };
         let listed = tree.files.iter().map(|file| file.modified).max().unwrap_or(0);
-        for lineage in self.survey.items.chunk_by(Item::is_related_to) {
+        for lineage in self.survey.items.chunk_by(FileGroup::is_related_to) {
             let source = tree.source_of(lineage[0].folder);
-            if self.survey.sources[source].format != Format::Folder
-                && !unseen.contains_key(&(source, Standing::SoftDeleted))
+            if self.survey.sources[source].format != SourceKind::Folder
+                && !unseen.contains_key(&(source, ObjectState::SoftDeleted))
             {
                 self.infer_deleted(lineage, window, listed);
             }
@@ -50,11 +50,11 @@ impl Claims<'_> {
     /// A run that keeps its last few deletes one checkpoint with each that it saves.
     fn infer_deleted(
         &mut self,
-        lineage: &[Item],
+        lineage: &[FileGroup],
         window: SignedDuration,
         listed: u32,
     ) -> Option<()> {
-        let mark = |item: &Item| {
+        let mark = |item: &FileGroup| {
             let step = item.checkpoint().filter(|own| !own.is_torn())?.facts.step?;
             Some((
                 step,
@@ -86,12 +86,12 @@ impl Claims<'_> {
         );
         self.add(
             Waste::SoftDeleted,
-            Entry {
+            FindingEntry {
                 path: self.tree.shown_folder(newest.run?),
                 sum,
                 reason,
                 is_estimated: true,
-                ..Entry::default()
+                ..FindingEntry::default()
             },
         );
         Some(())

@@ -9,7 +9,7 @@ use tender_layouts::{
     Candidate, Condition, Facts, File, Form, Holds, Layouts, Open, Sibling, is_tensors, join, strip,
 };
 
-use super::{Item, Kind, Sorting, What, names};
+use super::{FileGroup, FileKind, Sorting, What, names};
 use crate::reach::Allowance;
 use crate::{FileId, FolderId, Survey, Tree};
 
@@ -51,9 +51,9 @@ impl Checkpoint {
 }
 
 /// An item, and the kind of each of its files.
-type Found = (Item, Vec<Kind>);
+type SortedItem = (FileGroup, Vec<FileKind>);
 
-struct Search<'a> {
+struct CheckpointSearch<'a> {
     survey: &'a Survey,
     tree: &'a Tree,
     layouts: &'a Layouts,
@@ -68,7 +68,7 @@ pub(super) fn find(
     layouts: &Layouts,
     allowance: &Allowance,
     sorting: &Sorting<'_>,
-) -> Vec<Found> {
+) -> Vec<SortedItem> {
     let tree = &survey.tree;
     let has_tensors = |folder| tree.own(folder).any(|id| layouts.may_concern(&tree.name_text(id)));
     let has_tensors: Vec<bool> = tree.all_folders().into_par_iter().map(has_tensors).collect();
@@ -77,7 +77,7 @@ pub(super) fn find(
         *count += u32::from(has);
         Some(*count)
     }));
-    let search = Search { survey, tree, layouts, allowance, sorting, tensors_before };
+    let search = CheckpointSearch { survey, tree, layouts, allowance, sorting, tensors_before };
     let mut level =
         Vec::from_iter(tree.all_folders().filter(|&folder| tree.folder(folder).parent.is_none()));
     let mut found = Vec::new();
@@ -105,7 +105,7 @@ pub(super) fn find(
 }
 
 /// Whether they are only numbered one by one, with nothing in them or their names to show a training.
-fn is_numbered_data(lineage: &[Found]) -> bool {
+fn is_numbered_data(lineage: &[SortedItem]) -> bool {
     let all = || lineage.iter().filter_map(|(item, _)| item.checkpoint());
     let is_trained = |own: &Checkpoint| {
         own.facts.resumable && (own.condition == Condition::Whole || own.form != Form::File)
@@ -116,7 +116,7 @@ fn is_numbered_data(lineage: &[Found]) -> bool {
     pairs.any(|steps| steps.is_some_and(|(a, b)| b - a == 1)) && !all().any(is_trained)
 }
 
-impl Search<'_> {
+impl CheckpointSearch<'_> {
     /// A job's output folder could be any of those above, so a layout is shown only the last two parts of a path.
     fn path_of(&self, folder: FolderId) -> String {
         let above = self.tree.folder(folder).parent.map(|parent| self.tree.folder_name(parent));
@@ -145,7 +145,7 @@ impl Search<'_> {
         }
     }
 
-    fn as_folder(&self, folder: FolderId) -> Option<Found> {
+    fn as_folder(&self, folder: FolderId) -> Option<SortedItem> {
         let (tree, named) = (self.tree, self.named(folder));
         if named.is_none() && !self.is_told(folder) {
             return None;
@@ -176,7 +176,7 @@ impl Search<'_> {
     }
 
     /// Orbax and DCP tell of a checkpoint in each of its parts.
-    fn is_part_of(&self, (item, _): &Found, below: FolderId) -> bool {
+    fn is_part_of(&self, (item, _): &SortedItem, below: FolderId) -> bool {
         self.tree.folder(below).parent == Some(item.folder)
             && item.checkpoint().is_some_and(|own| own.facts.layout == "orbax")
     }
@@ -205,7 +205,7 @@ impl Search<'_> {
         claims.into_values().collect()
     }
 
-    fn files_in(&self, folder: FolderId) -> Vec<Found> {
+    fn files_in(&self, folder: FolderId) -> Vec<SortedItem> {
         let (name, tensors) =
             (self.tree.folder_name(folder), Vec::from_iter(self.tensors_in(folder)));
         let is_checkpoint = |id: FileId| {
@@ -227,7 +227,7 @@ impl Search<'_> {
             }
             _ => self.judge(&candidate, folder, files),
         };
-        let mut found: Vec<Found> = claims.into_par_iter().filter_map(judge).collect();
+        let mut found: Vec<SortedItem> = claims.into_par_iter().filter_map(judge).collect();
         // A file that is part of a larger save is no checkpoint of its own.
         found.sort_by_key(|(item, _)| std::cmp::Reverse(item.files.len()));
         let mut taken = std::collections::HashSet::new();
@@ -239,7 +239,7 @@ impl Search<'_> {
         found
     }
 
-    fn judge(&self, candidate: &Candidate, root: FolderId, ids: Vec<FileId>) -> Option<Found> {
+    fn judge(&self, candidate: &Candidate, root: FolderId, ids: Vec<FileId>) -> Option<SortedItem> {
         let tree = self.tree;
         let path_of = |id| String::from_utf8_lossy(&tree.path_from(root, id)).into_owned();
         let regular = Vec::from_iter(ids.iter().copied().filter(|&id| !tree.file(id).is_link()));
@@ -297,19 +297,19 @@ impl Search<'_> {
             && (!checkpoint.facts.resumable || !checkpoint.optimizer_files.is_empty());
         let kind = |&id: &FileId| match holds(&path_of(id)) {
             _ if checkpoint.optimizer_inside.binary_search_by_key(&id, |(id, _)| *id).is_ok() => {
-                Kind::Weights
+                FileKind::Weights
             }
-            _ if checkpoint.optimizer_files.binary_search(&id).is_ok() => Kind::Optimizer,
-            Holds::Optimizer => Kind::Optimizer,
-            Holds::Weights => Kind::Weights,
+            _ if checkpoint.optimizer_files.binary_search(&id).is_ok() => FileKind::Optimizer,
+            Holds::Optimizer => FileKind::Optimizer,
+            Holds::Weights => FileKind::Weights,
             Holds::Other
                 if is_plain
                     && is_tensors(&tree.name_text(id))
                     && tree.file(id).size >= largest / 10 =>
             {
-                Kind::Weights
+                FileKind::Weights
             }
-            Holds::Other => Kind::Checkpoint,
+            Holds::Other => FileKind::Checkpoint,
         };
         let kinds = ids.iter().map(kind).collect();
         let name = match candidate.form {
@@ -324,7 +324,7 @@ impl Search<'_> {
             run = above;
         }
         Some((
-            Item {
+            FileGroup {
                 what: What::Checkpoint(checkpoint.into()),
                 folder: root,
                 name,

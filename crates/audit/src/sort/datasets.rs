@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use tender_layouts::is_by_product;
 
-use super::{Kind, Sorting, What, names};
+use super::{FileKind, Sorting, What, names};
 use crate::FolderId;
 
 /// Less than this is a project's settings and notes.
@@ -56,11 +56,11 @@ impl Sorting<'_> {
                 let is_named = own.derived > 0
                     || names::is_derived(&String::from_utf8_lossy(tree.folder_path(folder)));
                 if names::artifact_folder_around(tree, folder).is_some() {
-                    (What::Artifacts, Kind::Artifact)
+                    (What::Artifacts, FileKind::Artifact)
                 } else if is_named || mix.arrays > mix.data / 2 {
-                    (What::Derived, Kind::Derived)
+                    (What::Derived, FileKind::Derived)
                 } else {
-                    (What::Dataset, Kind::Dataset)
+                    (What::Dataset, FileKind::Dataset)
                 }
             };
             if below.is_data()

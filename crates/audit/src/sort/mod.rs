@@ -15,13 +15,13 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use checkpoints::Checkpoint;
 pub(crate) use names::artifact_folder_around;
 use tender_layouts::{Condition, Form, Layouts, is_by_product};
-use tender_storage::Standing;
+use tender_storage::ObjectState;
 
 use crate::reach::Allowance;
 use crate::{FileId, FolderId, Survey, Tree};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum FileKind {
     Dataset,
     Derived,
     Weights,
@@ -41,9 +41,9 @@ pub enum Kind {
     Unfinished,
 }
 
-impl Kind {
+impl FileKind {
     pub const ALL: [Self; 15] = {
-        use Kind::*;
+        use FileKind::*;
         [
             Dataset,
             Derived,
@@ -66,7 +66,7 @@ impl Kind {
 
 /// Files that belong together.
 #[derive(Debug)]
-pub struct Item {
+pub struct FileGroup {
     pub what: What,
     /// Its files are below this.
     pub folder: FolderId,
@@ -94,7 +94,7 @@ pub enum What {
     Other,
 }
 
-impl Item {
+impl FileGroup {
     pub fn checkpoint(&self) -> Option<&Checkpoint> {
         match &self.what {
             What::Checkpoint(checkpoint) => Some(checkpoint),
@@ -145,9 +145,9 @@ impl Item {
 struct Sorting<'a> {
     tree: &'a Tree,
     secrets: &'a BTreeSet<FileId>,
-    items: Vec<Item>,
+    items: Vec<FileGroup>,
     /// By file. `None` until it is taken.
-    kinds: Vec<Option<Kind>>,
+    kinds: Vec<Option<FileKind>>,
     /// By folder: whether all that is below it has been taken.
     closed: Vec<bool>,
     /// The folders that hold checkpoints, and no other such folder.
@@ -160,13 +160,13 @@ pub(crate) fn sort(
     survey: &Survey,
     layouts: &Layouts,
     allowance: &Allowance,
-) -> (Vec<Item>, Vec<Kind>) {
+) -> (Vec<FileGroup>, Vec<FileKind>) {
     let Survey { tree, secrets, .. } = survey;
     let kinds = tree.files.iter().map(|file| match file.standing {
-        Standing::Current => None,
-        Standing::Noncurrent => Some(Kind::Noncurrent),
-        Standing::SoftDeleted => Some(Kind::SoftDeleted),
-        Standing::Unfinished => Some(Kind::Unfinished),
+        ObjectState::Current => None,
+        ObjectState::Noncurrent => Some(FileKind::Noncurrent),
+        ObjectState::SoftDeleted => Some(FileKind::SoftDeleted),
+        ObjectState::Unfinished => Some(FileKind::Unfinished),
     });
     let (items, runs, landmarks) = Default::default();
     let mut sorting = Sorting {
@@ -214,9 +214,9 @@ pub(crate) fn sort(
         )
     });
     items
-        .chunk_by_mut(Item::is_related_to)
+        .chunk_by_mut(FileGroup::is_related_to)
         .for_each(|lineage| neighbours::doubt_the_short(tree, lineage));
-    (items, kinds.into_iter().map(|kind| kind.unwrap_or(Kind::Other)).collect())
+    (items, kinds.into_iter().map(|kind| kind.unwrap_or(FileKind::Other)).collect())
 }
 
 impl Sorting<'_> {
@@ -261,7 +261,7 @@ impl Sorting<'_> {
     fn take(
         &mut self,
         what: What,
-        kind: Kind,
+        kind: FileKind,
         folder: FolderId,
         name: Option<Vec<u8>>,
         mut files: Vec<FileId>,
@@ -271,11 +271,11 @@ impl Sorting<'_> {
         }
         files.iter().for_each(|&id| self.kinds[id as usize] = Some(kind));
         if !files.is_empty() {
-            self.items.push(Item { what, folder, name, files, run: self.run_around(folder) });
+            self.items.push(FileGroup { what, folder, name, files, run: self.run_around(folder) });
         }
     }
 
-    fn take_folder(&mut self, what: What, kind: Kind, folder: FolderId) {
+    fn take_folder(&mut self, what: What, kind: FileKind, folder: FolderId) {
         self.take(what, kind, folder, None, self.free(self.tree.below(folder)));
         self.close(folder);
     }
@@ -300,17 +300,17 @@ impl Sorting<'_> {
             for &id in &files {
                 let name = tree.name_text(id);
                 self.kinds[id as usize] = Some(if names::is_weights(&name) {
-                    Kind::Model
+                    FileKind::Model
                 } else if holds_artifacts && names::is_code(&name) {
-                    Kind::Other
+                    FileKind::Other
                 } else if holds_logs || names::is_log(&name) {
-                    Kind::Logs
+                    FileKind::Logs
                 } else if holds_artifacts && names::is_data(&name) {
-                    Kind::Artifact
+                    FileKind::Artifact
                 } else if run.is_some() && is_by_product(&name) {
-                    Kind::Logs
+                    FileKind::Logs
                 } else {
-                    Kind::Other
+                    FileKind::Other
                 });
             }
             let run = run.filter(|run| runs.contains(run));
@@ -321,7 +321,7 @@ impl Sorting<'_> {
                 rest.entry((run.unwrap_or(top), run)).or_default().push(id);
             }
         }
-        self.items.extend(rest.into_iter().map(|((folder, run), files)| Item {
+        self.items.extend(rest.into_iter().map(|((folder, run), files)| FileGroup {
             what: if run.is_some() { What::Output } else { What::Other },
             folder,
             name: None,

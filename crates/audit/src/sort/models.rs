@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tender_layouts::shard_in;
 
-use super::{Kind, Sorting, What, names};
+use super::{FileKind, Sorting, What, names};
 use crate::FolderId;
 
 /// More files of weights than this, with no configuration, are features.
@@ -18,7 +18,7 @@ impl Sorting<'_> {
                 && tree.find(folder, b"model_index.json").is_some()
                 && !self.has_landmark(folder)
             {
-                self.take_folder(What::Model, Kind::Model, folder);
+                self.take_folder(What::Model, FileKind::Model, folder);
                 self.landmarks.insert(folder);
             }
         }
@@ -45,7 +45,7 @@ impl Sorting<'_> {
             });
             let files =
                 self.free(tree.own(folder).chain(parts.flat_map(|child| tree.below(child))));
-            self.take(What::Model, Kind::Model, folder, None, files);
+            self.take(What::Model, FileKind::Model, folder, None, files);
         } else if weights.len() <= LOOSE_MAX && self.run_around(folder).is_none() {
             let mut models = BTreeMap::<Vec<u8>, Vec<_>>::new();
             for id in weights.into_iter().filter(|&id| !tree.file(id).is_link()) {
@@ -53,7 +53,7 @@ impl Sorting<'_> {
                 models.entry(pattern.unwrap_or_else(|| tree.name(id).into())).or_default().push(id);
             }
             for (name, files) in models {
-                self.take(What::Model, Kind::Model, folder, Some(name), files);
+                self.take(What::Model, FileKind::Model, folder, Some(name), files);
             }
         } else {
             return;

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use tender_layouts::{Certainty, Condition, Form, is_tensors};
 
-use super::{Item, Kind, What};
+use super::{FileGroup, FileKind, What};
 use crate::Tree;
 
 /// Where no marker ends a save, only its neighbours show how many files it should have.
-pub(super) fn doubt_the_short(tree: &Tree, lineage: &mut [Item]) {
-    let count = |item: &Item| {
+pub(super) fn doubt_the_short(tree: &Tree, lineage: &mut [FileGroup]) {
+    let count = |item: &FileGroup| {
         let is_counted = item.checkpoint().is_some_and(|own| own.facts.resumable && !own.is_torn());
         is_counted.then(|| item.files.iter().filter(|&&id| is_tensors(&tree.name_text(id))).count())
     };
@@ -33,7 +33,7 @@ pub(super) fn doubt_the_short(tree: &Tree, lineage: &mut [Item]) {
 /// A folder whose files cannot be read is torn if it has begun on its optimizer state, and has only
 /// some of the files of the one before it: with one of them cut short, or without those by which its
 /// framework is known.
-pub(super) fn find_cut_off(tree: &Tree, items: &mut [Item], kinds: &[Option<Kind>]) {
+pub(super) fn find_cut_off(tree: &Tree, items: &mut [FileGroup], kinds: &[Option<FileKind>]) {
     let mut series = BTreeMap::<_, Vec<_>>::new();
     for (at, item) in items.iter().enumerate() {
         if let Some(own) =
@@ -45,15 +45,15 @@ pub(super) fn find_cut_off(tree: &Tree, items: &mut [Item], kinds: &[Option<Kind
                 .push((own.place(), at));
         }
     }
-    let sizes = |item: &Item| {
+    let sizes = |item: &FileGroup| {
         BTreeMap::from_iter(
             item.files.iter().map(|&id| (tree.path_from(item.folder, id), tree.file(id).size)),
         )
     };
-    let cause = |item: &Item, earlier: &Item| {
+    let cause = |item: &FileGroup, earlier: &FileGroup| {
         let (own, before) = (item.checkpoint()?, earlier.checkpoint()?);
         let has_optimizer =
-            item.files.iter().any(|&id| kinds[id as usize] == Some(Kind::Optimizer));
+            item.files.iter().any(|&id| kinds[id as usize] == Some(FileKind::Optimizer));
         if !matches!(own.condition, Condition::Unknown(_))
             || !has_optimizer
             || item.files.len() >= earlier.files.len()

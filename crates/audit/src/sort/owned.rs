@@ -1,6 +1,6 @@
 //! Folders that a tool owns. What looks like a checkpoint or a dataset in them is neither.
 
-use super::{Kind, Sorting, What};
+use super::{FileKind, Sorting, What};
 use crate::FolderId;
 
 const HUB: [&str; 3] = ["models--", "datasets--", "spaces--"];
@@ -38,17 +38,17 @@ impl Sorting<'_> {
                         tree.own(first).any(|id| tree.name(id).ends_with(b".entry"))
                     });
             if is_pool {
-                self.take_folder(What::Pool, Kind::Pool, folder);
+                self.take_folder(What::Pool, FileKind::Pool, folder);
             } else if HUB.iter().any(|start| name.starts_with(start))
                 && has("blobs/").or(has("snapshots/")).is_some()
             {
-                self.take_folder(What::HubCache, Kind::HubCache, folder);
+                self.take_folder(What::HubCache, FileKind::HubCache, folder);
             } else if let Some(maker) = self.maker_of(folder) {
-                self.take_folder(What::Cache(maker), Kind::Cache, folder);
+                self.take_folder(What::Cache(maker), FileKind::Cache, folder);
             } else if self.is_loaded_dataset(folder) {
-                self.take_folder(What::Cache("load_dataset"), Kind::Cache, folder);
+                self.take_folder(What::Cache("load_dataset"), FileKind::Cache, folder);
             } else if UNTOUCHED.contains(&&*name) {
-                self.take_folder(What::Other, Kind::Other, folder);
+                self.take_folder(What::Other, FileKind::Other, folder);
             } else if tree.find(folder, b"dataset_info.json").is_some()
                 && tree.own(folder).any(|id| is_own_table(tree.name(id)))
             {
@@ -58,7 +58,7 @@ impl Sorting<'_> {
                 let files = self.free(tree.own(folder).filter(is_mapped));
                 self.take(
                     What::Cache("Dataset.map"),
-                    Kind::Cache,
+                    FileKind::Cache,
                     folder,
                     Some(b"cache-*.arrow".into()),
                     files,

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use super::Intake;
 use crate::reach::open_quietly;
-use crate::tree::{Builder, Inode, Row};
+use crate::tree::{Builder, FileRow, Inode};
 
 /// About a thousand names, so that one large folder is shared among the threads too.
 const LISTING_BYTES: usize = 32 << 10;
@@ -24,10 +24,10 @@ const FAULTS_SHOWN: usize = 10;
 struct Walk<'a> {
     root: &'a [u8],
     advance: &'a (dyn Fn(u64) + Sync),
-    found: Mutex<Found<'a>>,
+    found: Mutex<WalkResults<'a>>,
 }
 
-struct Found<'a> {
+struct WalkResults<'a> {
     builder: &'a mut Builder,
     /// A bind mount can lead back to a folder above it.
     visited: HashSet<(u64, u64)>,
@@ -40,10 +40,10 @@ struct Found<'a> {
 pub(super) fn walk(root: &[u8], intake: &mut Intake<'_>) -> Result<()> {
     open_quietly(CWD, root, OFlags::DIRECTORY)?;
     let (visited, users, faults) = Default::default();
-    let found = Found { builder: intake.builder, visited, users, faults, failure: Ok(()) };
+    let found = WalkResults { builder: intake.builder, visited, users, faults, failure: Ok(()) };
     let walk = Walk { root, advance: intake.advance, found: Mutex::new(found) };
     rayon::scope(|scope| walk.visit(Vec::new(), scope));
-    let Found { mut faults, failure, .. } = walk.found.into_inner();
+    let WalkResults { mut faults, failure, .. } = walk.found.into_inner();
     faults.sort_by(|a, b| a.0.cmp(&b.0));
     intake.notes.extend(faults.iter().take(FAULTS_SHOWN).map(|(path, error)| {
         let path = [root, path].concat();
@@ -137,11 +137,11 @@ impl Walk<'_> {
         (self.advance)(
             files.iter().map(|(_, stat, _)| stat.st_size as u64).fold(0, u64::saturating_add),
         );
-        let Found { builder, users, failure, .. } = &mut *self.found.lock();
+        let WalkResults { builder, users, failure, .. } = &mut *self.found.lock();
         let folder = builder.folder(path);
         for (name, stat, link) in &files {
             let owner = users.entry(stat.st_uid).or_insert_with(|| user_name(stat.st_uid));
-            let row = Row {
+            let row = FileRow {
                 size: stat.st_size as u64,
                 blocks: Some(stat.st_blocks as u64),
                 modified: Some(stat.st_mtime),
@@ -153,7 +153,7 @@ impl Walk<'_> {
                     links: stat.st_nlink as u32,
                 }),
                 link: link.as_deref(),
-                ..Row::default()
+                ..FileRow::default()
             };
             if failure.is_ok() {
                 *failure = builder.push_in(folder, name.to_bytes(), &row);

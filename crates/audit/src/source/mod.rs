@@ -12,24 +12,24 @@ pub use listing::{DateOrder, Hints};
 use tender_cost::Price;
 use tender_storage::{BucketUrl, Census, Location, Provider};
 
-use crate::tree::{Builder, Row};
+use crate::tree::{Builder, FileRow};
 
 /// An object with such a name is tried as a listing before it is taken for a prefix.
 const LISTINGS: [&str; 4] = [".json/", ".csv/", ".gz/", ".parquet/"];
 
 /// A source, as the user gave it.
 #[derive(Debug, Clone)]
-pub struct Place {
+pub struct GivenSource {
     /// `None` is standard input.
     pub location: Option<Location>,
     /// Of what is in its usual class, or in none.
     pub price: Option<Price>,
 }
 
-pub struct Source {
+pub struct AuditedSource {
     /// A folder's has no link in it.
     pub location: Option<Location>,
-    pub format: Format,
+    pub format: SourceKind,
     pub provider: Option<Provider>,
     /// Whether the provider's prices apply, as they do not to a server that only speaks its protocol.
     pub(crate) is_providers: bool,
@@ -44,7 +44,7 @@ pub(crate) enum Access {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Format {
+pub enum SourceKind {
     Folder,
     Bucket,
     /// An inventory report, or a saved listing.
@@ -60,7 +60,7 @@ pub(crate) struct Intake<'a> {
     pub(crate) advance: &'a (dyn Fn(u64) + Sync),
 }
 
-impl Source {
+impl AuditedSource {
     pub fn label(&self) -> String {
         self.location.as_ref().map_or("standard input".into(), |location| {
             location.describe("").trim_end_matches('/').into()
@@ -68,7 +68,7 @@ impl Source {
     }
 
     pub(crate) fn read(
-        Place { location, price }: Place,
+        GivenSource { location, price }: GivenSource,
         earlier: &[Self],
         intake: &mut Intake<'_>,
     ) -> Result<Self> {
@@ -81,7 +81,7 @@ impl Source {
         };
         let mut source = Self {
             location,
-            format: Format::Listing,
+            format: SourceKind::Listing,
             provider: None,
             is_providers: true,
             price,
@@ -100,7 +100,7 @@ impl Source {
                 let root = path.join("").into_os_string().into_vec();
                 intake.builder.begin(root.clone());
                 folder::walk(&root, intake).with_context(|| source.label())?;
-                (source.format, source.access) = (Format::Folder, Access::Folder);
+                (source.format, source.access) = (SourceKind::Folder, Access::Folder);
             }
             Some(Location::Bucket(url)) => source.read_bucket(&url, intake)?,
             local => {
@@ -126,7 +126,7 @@ impl Source {
             count += objects.len();
             (intake.advance)(objects.iter().map(|object| object.size).fold(0, u64::saturating_add));
             for object in objects {
-                let row = Row {
+                let row = FileRow {
                     size: object.size,
                     modified: object.modified.map(|time| time.as_second()),
                     used: object.used.map(|time| time.as_second()),
@@ -134,7 +134,7 @@ impl Source {
                     class: object.class.as_bytes(),
                     standing: object.standing,
                     digest: object.digest.as_bytes(),
-                    ..Row::default()
+                    ..FileRow::default()
                 };
                 if let Some(path) = object.key.strip_prefix(&url.prefix).filter(|_| pushed.is_ok())
                 {
@@ -148,7 +148,7 @@ impl Source {
             .notes
             .extend((count == 0).then(|| format!("{}: no objects are there", self.label())));
         (self.format, self.provider, self.is_providers) =
-            (Format::Bucket, Some(url.provider), census.is_providers());
+            (SourceKind::Bucket, Some(url.provider), census.is_providers());
         self.access = Access::Bucket { census: Arc::new(census), prefix: url.prefix.clone() };
         Ok(())
     }

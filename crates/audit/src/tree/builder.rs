@@ -10,9 +10,11 @@ use anyhow::{Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rayon::slice::ParallelSliceMut;
-use tender_storage::Standing;
+use tender_storage::ObjectState;
 
-use super::{EXTRAS, File, FileId, Folder, FolderId, HAS_INODE, IS_LINK, IS_REPEAT, Inode, Tree};
+use super::{
+    EXTRAS, FileId, FolderId, HAS_INODE, IS_LINK, IS_REPEAT, Inode, Tree, TreeFile, TreeFolder,
+};
 
 const PATH_BYTES_MAX: usize = 8192;
 /// More than any store takes in one object, and small enough that sums do not overflow.
@@ -23,7 +25,7 @@ const INLINE_BYTES_MAX: u64 = 4096;
 const OTHER_OWNERS: &str = "others";
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Row<'a> {
+pub(crate) struct FileRow<'a> {
     pub(crate) size: u64,
     /// Of 512 bytes.
     pub(crate) blocks: Option<u64>,
@@ -31,7 +33,7 @@ pub(crate) struct Row<'a> {
     pub(crate) used: Option<i64>,
     pub(crate) owner: &'a [u8],
     pub(crate) class: &'a [u8],
-    pub(crate) standing: Standing,
+    pub(crate) standing: ObjectState,
     /// An MD5 or an ETag, as listed.
     pub(crate) digest: &'a [u8],
     pub(crate) inode: Option<Inode>,
@@ -48,7 +50,7 @@ pub(crate) struct FolderRow {
 }
 
 /// A symbolic link's folder, name and target.
-type Link = (FolderId, Box<[u8]>, Box<[u8]>);
+type Symlink = (FolderId, Box<[u8]>, Box<[u8]>);
 
 /// It takes one source at a time.
 #[derive(Default)]
@@ -58,7 +60,7 @@ pub(crate) struct Builder {
     last_folder: Option<FolderId>,
     owners: HashMap<Box<[u8]>, u8>,
     last_owner: u8,
-    links: Vec<Link>,
+    links: Vec<Symlink>,
     total: u64,
     /// Where the present source's files start.
     first: usize,
@@ -92,8 +94,14 @@ impl Builder {
         }
         for path in missing.into_iter().rev() {
             let (id, source) = (self.tree.folders.len() as FolderId, self.tree.roots.len() - 1);
-            let folder =
-                Folder { source, path: path.into(), parent, is_unread: false, end: 0, first: 0 };
+            let folder = TreeFolder {
+                source,
+                path: path.into(),
+                parent,
+                is_unread: false,
+                end: 0,
+                first: 0,
+            };
             self.tree.folders.push(folder);
             self.folders.insert(path.into(), id);
             parent = Some(id);
@@ -108,7 +116,7 @@ impl Builder {
     }
 
     /// An empty object whose key ends in `/` only marks a folder, and is left out.
-    pub(crate) fn push(&mut self, path: &[u8], row: &Row<'_>) -> Result<()> {
+    pub(crate) fn push(&mut self, path: &[u8], row: &FileRow<'_>) -> Result<()> {
         ensure!(path.len() <= PATH_BYTES_MAX, "a path is longer than {PATH_BYTES_MAX} bytes");
         let name = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
         let folder = self.folder(&path[..name]);
@@ -119,7 +127,12 @@ impl Builder {
         }
     }
 
-    pub(crate) fn push_in(&mut self, folder: FolderId, name: &[u8], row: &Row<'_>) -> Result<()> {
+    pub(crate) fn push_in(
+        &mut self,
+        folder: FolderId,
+        name: &[u8],
+        row: &FileRow<'_>,
+    ) -> Result<()> {
         let size = if row.link.is_some() { 0 } else { row.size };
         let allocated = row.blocks.map(|blocks| blocks.saturating_mul(512));
         let allocated = allocated.filter(|&allocated| allocated < size && size > INLINE_BYTES_MAX);
@@ -156,7 +169,7 @@ impl Builder {
         }
         let seconds =
             |time: Option<i64>| time.map_or(0, |time| time.clamp(0, u32::MAX.into()) as u32);
-        files.push(File {
+        files.push(TreeFile {
             size: size.min(SIZE_MAX),
             name: start << 16 | name.len() as u64,
             folder,
@@ -218,10 +231,10 @@ impl Builder {
         let mut rank = vec![0; folders.len()];
         folders.iter().zip(0..).for_each(|((_, old), new)| rank[*old] = new);
         tree.folders = Vec::from_iter(folders.into_iter().zip(1..).map(|((folder, _), end)| {
-            Folder { parent: folder.parent.map(|parent| rank[parent as usize]), end, ..folder }
+            TreeFolder { parent: folder.parent.map(|parent| rank[parent as usize]), end, ..folder }
         }));
         for id in tree.all_folders().rev() {
-            if let Folder { parent: Some(parent), end, .. } = *tree.folder(id) {
+            if let TreeFolder { parent: Some(parent), end, .. } = *tree.folder(id) {
                 let parent = &mut tree.folders[parent as usize];
                 parent.end = parent.end.max(end);
             }

@@ -8,9 +8,9 @@ mod builder;
 use std::borrow::Cow;
 use std::ops::Range;
 
-pub(crate) use builder::{Builder, FolderRow, Row};
+pub(crate) use builder::{Builder, FileRow, FolderRow};
 use tender_layouts::Secrecy;
-use tender_storage::Standing;
+use tender_storage::ObjectState;
 
 pub type FileId = u32;
 pub type FolderId = u32;
@@ -25,7 +25,7 @@ const IS_REPEAT: u8 = 16;
 const EXTRAS: [u8; 3] = [HAS_ALLOCATED, HAS_DIGEST, HAS_INODE];
 
 #[derive(Debug, Clone, Copy)]
-pub struct File {
+pub struct TreeFile {
     /// Its length.
     pub size: u64,
     /// Where its name is in the tree's text, and in the low 16 bits how long.
@@ -37,11 +37,11 @@ pub struct File {
     pub(crate) owner: u8,
     pub(crate) tier: u8,
     flags: u8,
-    pub(crate) standing: Standing,
+    pub(crate) standing: ObjectState,
 }
 
 #[derive(Debug)]
-pub(crate) struct Folder {
+pub(crate) struct TreeFolder {
     pub(crate) source: usize,
     /// From its source's root. Empty, or ending in `/`.
     pub(crate) path: Box<[u8]>,
@@ -63,8 +63,8 @@ pub(crate) struct Inode {
 
 #[derive(Default)]
 pub struct Tree {
-    pub(crate) files: Vec<File>,
-    pub(crate) folders: Vec<Folder>,
+    pub(crate) files: Vec<TreeFile>,
+    pub(crate) folders: Vec<TreeFolder>,
     /// What each source's paths start with.
     pub(crate) roots: Vec<Vec<u8>>,
     pub(crate) owners: Vec<String>,
@@ -76,13 +76,13 @@ pub struct Tree {
     text: Vec<u8>,
 }
 
-impl File {
+impl TreeFile {
     pub fn is_link(&self) -> bool {
         self.flags & IS_LINK != 0
     }
 
     pub(crate) fn is_current(&self) -> bool {
-        self.standing == Standing::Current
+        self.standing == ObjectState::Current
     }
 
     pub(crate) fn is_repeat(&self) -> bool {
@@ -95,11 +95,11 @@ impl File {
 }
 
 impl Tree {
-    pub fn file(&self, id: FileId) -> &File {
+    pub fn file(&self, id: FileId) -> &TreeFile {
         &self.files[id as usize]
     }
 
-    pub(crate) fn folder(&self, id: FolderId) -> &Folder {
+    pub(crate) fn folder(&self, id: FolderId) -> &TreeFolder {
         &self.folders[id as usize]
     }
 
@@ -113,7 +113,7 @@ impl Tree {
 
     /// A source's root has the last part of the source's own path.
     pub fn folder_name(&self, id: FolderId) -> Cow<'_, str> {
-        let Folder { source, path, .. } = self.folder(id);
+        let TreeFolder { source, path, .. } = self.folder(id);
         let path = if path.is_empty() { &self.roots[*source][..] } else { path };
         lossy(path.rsplit(|byte| *byte == b'/').nth(1).unwrap_or_default())
     }
@@ -140,7 +140,7 @@ impl Tree {
 
     /// With its source's root, and ending in `/` unless it is empty.
     pub fn full_folder(&self, id: FolderId) -> Vec<u8> {
-        let Folder { source, path, .. } = self.folder(id);
+        let TreeFolder { source, path, .. } = self.folder(id);
         [&self.roots[*source], &path[..]].concat()
     }
 
@@ -195,7 +195,7 @@ impl Tree {
     pub(crate) fn find(&self, folder: FolderId, name: &[u8]) -> Option<FileId> {
         let Range { start, end } = self.own_range(folder);
         let files = &self.files[start as usize..end as usize];
-        let key = (name, Standing::Current);
+        let key = (name, ObjectState::Current);
         let at = files.binary_search_by(|file| (file.name_in(&self.text), file.standing).cmp(&key));
         Some(start + at.ok()? as FileId)
     }

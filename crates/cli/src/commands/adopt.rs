@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tender_adopt::{Adoption, Planned, Verdict};
-use tender_audit::{Options, Place, Survey, What};
+use tender_adopt::{AdoptChoice, Adoption, Planned};
+use tender_audit::{GivenSource, Options, Survey, What};
 use tender_client::{deltas_in_force, locate};
 use tender_lifecycle::Terms;
 use tender_policy::Pattern;
@@ -82,8 +82,10 @@ impl Adopt {
             now: Timestamp::now(),
         };
         let pool = if self.dry_run { context.open_to_look()? } else { context.open()? };
-        let survey =
-            survey(vec![Place { location: Some(locate(&self.source)?), price: None }], &options)?;
+        let survey = survey(
+            vec![GivenSource { location: Some(locate(&self.source)?), price: None }],
+            &options,
+        )?;
         survey.notes.iter().for_each(|note| terminal::warn(note));
         let is_chosen = |path: &[u8]| {
             self.only.is_empty()
@@ -100,7 +102,7 @@ impl Adopt {
         if self.remove {
             self.remove(&survey, &adoption, &plan, &is_chosen, &mut log)?;
         }
-        let held = |item: &tender_audit::Item| survey.sum_of(&item.files).bytes;
+        let held = |item: &tender_audit::FileGroup| survey.sum_of(&item.files).bytes;
         let left = survey
             .items
             .iter()
@@ -170,14 +172,14 @@ impl Adopt {
         for Planned { item, kind, verdict } in plan {
             let (path, bytes) = (item.path(&survey.tree), survey.sum_of(&item.files).bytes);
             let (result, detail) = match verdict {
-                Verdict::Stored(reference) => ("already_stored", reference.clone()),
-                Verdict::Skip(reason) => ("skipped", reason.clone()),
-                Verdict::Refuse(reason) => ("failed", reason.clone()),
-                Verdict::Store(name) if stopped.contains(name) => {
+                AdoptChoice::Stored(reference) => ("already_stored", reference.clone()),
+                AdoptChoice::Skip(reason) => ("skipped", reason.clone()),
+                AdoptChoice::Refuse(reason) => ("failed", reason.clone()),
+                AdoptChoice::Store(name) if stopped.contains(name) => {
                     ("failed", format!("an earlier checkpoint of {name} is not stored"))
                 }
-                Verdict::Store(name) if self.dry_run => ("would_store", name.to_string()),
-                Verdict::Store(name) => match adoption.store(
+                AdoptChoice::Store(name) if self.dry_run => ("would_store", name.to_string()),
+                AdoptChoice::Store(name) => match adoption.store(
                     item,
                     name,
                     *kind,
@@ -243,7 +245,7 @@ impl Adopt {
             )?;
         }
         for Planned { item, verdict, .. } in plan.iter().filter(|_| self.dry_run) {
-            if let Verdict::Store(name) = verdict {
+            if let AdoptChoice::Store(name) = verdict {
                 let (path, bytes) = (item.path(&survey.tree), survey.sum_of(&item.files).bytes);
                 let row = json!({"result": "would_remove", "ref": name.to_string(), "bytes": bytes, "reason": null});
                 log.removals.push(with_path(row, "path", &path));

@@ -4,7 +4,7 @@ use tender_client::{Details, ValueChange};
 use tender_pool::{Change, Difference, Error, Ref, show_path};
 
 use crate::context::Context;
-use crate::terminal::{self, Bar, Stream, say, units, with_path};
+use crate::terminal::{self, Bar, StreamPrinter, say, units, with_path};
 
 /// After a step of training, every tensor has changed.
 const TENSORS_SHOWN: usize = 12;
@@ -27,7 +27,7 @@ impl Diff {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let pool = context.open()?;
         let (old, new) = (pool.state().resolve(&self.old)?, pool.state().resolve(&self.new)?);
-        let (mut stream, mut written) = (Stream::new(context.json), Ok(()));
+        let (mut stream, mut written) = (StreamPrinter::new(context.json), Ok(()));
         let (is_one_object, mut files, mut configs) =
             (context.json && self.details, Vec::new(), Vec::new());
         let compared = pool.diff(&old, &new, |difference| {

@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, bail};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
-use tender_doctor::{Measures, Status};
+use tender_doctor::{CheckResult, Measures};
 use tender_lifecycle::Terms;
 
 use crate::context::Context;
-use crate::terminal::{self, Table, units};
+use crate::terminal::{self, TextTable, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Doctor {
@@ -36,7 +36,7 @@ impl Doctor {
         if let Some(pool) = doctor.check_store(&location, context.options_to_look()?) {
             match Terms::in_force(&pool) {
                 Ok(terms) => terms.locations().for_each(|tier| doctor.check_rules(tier)),
-                Err(cause) => doctor.record("settings", Status::Failed, cause),
+                Err(cause) => doctor.record("settings", CheckResult::Failed, cause),
             }
         }
         if doctor.is_stopped() {
@@ -53,7 +53,7 @@ impl Doctor {
         } else {
             terminal::print(&text(&doctor))?
         }
-        match doctor.checks.iter().filter(|check| check.status == Status::Failed).count() {
+        match doctor.checks.iter().filter(|check| check.status == CheckResult::Failed).count() {
             0 => Ok(()),
             failed => bail!("{} failed", units::count(failed, "check")),
         }
@@ -61,13 +61,13 @@ impl Doctor {
 }
 
 fn text(doctor: &tender_doctor::Doctor<'_>) -> String {
-    let mut checks = Table::new(["CHECK", "STATUS", ""]);
+    let mut checks = TextTable::new(["CHECK", "STATUS", ""]);
     for check in &doctor.checks {
         let status = ["ok", "unknown", "warning", "FAILED"][check.status as usize];
         checks.row([check.check.replace('_', " "), status.into(), check.message.clone()]);
     }
     let (measures, mut figures) =
-        (&doctor.measures, Table::new(["MEASURED", ">WRITE", ">READ", ""]));
+        (&doctor.measures, TextTable::new(["MEASURED", ">WRITE", ">READ", ""]));
     let latency = measures
         .pool_latency_seconds
         .map(|seconds| format!("{:.2} ms for a request", seconds * 1000.0));

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use tender_pool::{Content, Entry, Ref, show_path};
 
 use crate::context::Context;
-use crate::terminal::{Stream, units, with_path};
+use crate::terminal::{StreamPrinter, units, with_path};
 
 #[derive(clap::Args)]
 pub(crate) struct Files {
@@ -15,7 +15,7 @@ impl Files {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let pool = context.open_to_read()?;
         let version = pool.state().resolve(&self.reference)?;
-        let (mut stream, mut failure) = (Stream::new(context.json), None);
+        let (mut stream, mut failure) = (StreamPrinter::new(context.json), None);
         for entry in pool.reading(&version).entries(&version) {
             match entry {
                 Ok(entry) if entry.path.is_empty() => {}

@@ -1,12 +1,12 @@
 use anyhow::Result;
 use serde_json::json;
-use tender_client::{Listed, main_metrics, version_json};
+use tender_client::{ListResult, main_metrics, version_json};
 use tender_lifecycle::kept_until;
 use tender_policy::Goal;
 use tender_pool::{Freed, Held, History, Metric, Pool, State, Version};
 
 use crate::context::Context;
-use crate::terminal::{self, Table, say, units};
+use crate::terminal::{self, TextTable, say, units};
 
 /// A table has columns for no more. `tender show` and JSON have them all.
 const METRICS_SHOWN: usize = 3;
@@ -32,9 +32,11 @@ impl Ls {
         let pool = context.open()?;
         let (state, goal) = (pool.state(), self.sort.as_ref());
         match (tender_client::list(&state, text, self.trash)?, goal) {
-            (Listed::Names(names), None) => list_names(context, &names),
-            (Listed::Versions(versions), None) => list_versions(context, &pool, &versions, &self),
-            (names @ Listed::Names(_), Some(goal)) => {
+            (ListResult::Names(names), None) => list_names(context, &names),
+            (ListResult::Versions(versions), None) => {
+                list_versions(context, &pool, &versions, &self)
+            }
+            (names @ ListResult::Names(_), Some(goal)) => {
                 list_ranking(context, &state, &tender_client::rank(names, goal)?, goal)
             }
             (versions, Some(goal)) => {
@@ -65,9 +67,9 @@ pub(super) fn remarks(state: &State, version: &Version) -> String {
 }
 
 /// The metrics that get a column.
-struct Columns<'a>(Vec<&'a str>);
+struct MetricColumns<'a>(Vec<&'a str>);
 
-impl<'a> Columns<'a> {
+impl<'a> MetricColumns<'a> {
     fn of(versions: &[&'a Held], goal: Option<&'a Goal>) -> Self {
         let first = goal.map(|goal| goal.metric.as_str());
         let others =
@@ -75,9 +77,9 @@ impl<'a> Columns<'a> {
         Self(first.into_iter().chain(others).take(METRICS_SHOWN).collect())
     }
 
-    fn table(&self, before: &[&str], after: &[&str]) -> Table {
+    fn table(&self, before: &[&str], after: &[&str]) -> TextTable {
         let own = Vec::from_iter(self.0.iter().map(|name| format!(">{name}")));
-        Table::new(
+        TextTable::new(
             before
                 .iter()
                 .copied()
@@ -105,7 +107,7 @@ fn list_ranking(context: &Context, state: &State, best: &[&Held], goal: &Goal) -
         };
         return terminal::json(&Vec::from_iter(best.iter().map(row)));
     }
-    let columns = Columns::of(best, Some(goal));
+    let columns = MetricColumns::of(best, Some(goal));
     let mut table = columns.table(&["BEST", "KIND", ">STEP"], &[">SIZE", "STORED", "TAGS"]);
     for held @ Held { version, .. } in best {
         let rest = [
@@ -127,7 +129,7 @@ fn list_names(context: &Context, names: &[&History]) -> Result<()> {
         let row = |(name, newest, versions): (_, &std::sync::Arc<Version>, usize)| json!({"name": name, "ref": newest.to_string(), "kind": newest.kind, "versions": versions, "bytes": newest.bytes, "time": newest.time});
         return terminal::json(&names.map(row).collect::<Vec<_>>());
     }
-    let mut table = Table::new(["NAME", "KIND", ">VERSIONS", ">NEWEST SIZE", "STORED"]);
+    let mut table = TextTable::new(["NAME", "KIND", ">VERSIONS", ">NEWEST SIZE", "STORED"]);
     for (name, newest, versions) in names {
         table.row([
             name.to_string(),
@@ -175,7 +177,7 @@ fn list_versions(
     if !is_exact && !freed.iter().all(|freed| matches!(freed, Freed::Measured(_))) {
         terminal::note("a size after ~ is estimated; --exact measures them all");
     }
-    let columns = Columns::of(held, sort.as_ref());
+    let columns = MetricColumns::of(held, sort.as_ref());
     let after = [">FILES", ">SIZE", ">ADDED", ">FREES", "STORED", "TIER", "TAGS", "KEPT UNTIL"];
     let mut table =
         columns.table(&["REF", "KIND", ">STEP"], &after[..after.len() - usize::from(!trash)]);

@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow, bail};
 use serde_json::json;
 use signal_hook::iterator::Signals;
 use tender_client::Pin;
-use tender_mount::{Occupant, Site};
+use tender_mount::{MountPoint, Occupant};
 use tender_pool::Ref;
 
 use crate::context::Context;
@@ -30,7 +30,8 @@ impl Mount {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
         let pool = context.open_to_read()?;
         let version = pool.state().resolve(&self.reference)?;
-        let (site, folder) = (Site::prepare(&pool, &version, &self.folder)?, self.folder.display());
+        let (site, folder) =
+            (MountPoint::prepare(&pool, &version, &self.folder)?, self.folder.display());
         match site.occupant()? {
             Occupant::Nothing => {}
             Occupant::Files => bail!("{folder} is not empty; choose an empty folder"),

@@ -8,7 +8,7 @@ use tender_client::bills::price_json;
 use tender_cost::{Book, Decimal, Price, Priced, listed_accelerators};
 use tender_policy::Settings;
 
-use crate::terminal::{self, Table, units};
+use crate::terminal::{self, TextTable, units};
 
 pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
     let book = Book::of(settings)?;
@@ -33,7 +33,7 @@ pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
         );
     }
     let mut table =
-        Table::new(["NAME", ">A TB-MONTH", ">MIN. DAYS", "AS OF", "TITLE", "UNVERIFIED"]);
+        TextTable::new(["NAME", ">A TB-MONTH", ">MIN. DAYS", "AS OF", "TITLE", "UNVERIFIED"]);
     for (name, price) in &book.0 {
         table.row([
             name.clone(),
@@ -44,7 +44,7 @@ pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
             price.unverified.clone().unwrap_or_default(),
         ]);
     }
-    let mut hourly = Table::new(["ACCELERATOR", "AN HOUR"]);
+    let mut hourly = TextTable::new(["ACCELERATOR", "AN HOUR"]);
     for (name, prices) in accelerators {
         let prices =
             prices.iter().map(|(provider, usd)| format!("{provider} {}", units::usd(*usd)));

@@ -83,7 +83,7 @@ pub(crate) struct Run {
     spool_cap: Option<u64>,
     /// deferred lets the job go on once its tensors are copied, and Tender writes the file; with plain the job writes it
     #[arg(long, value_enum, ignore_case = true, default_value = "deferred")]
-    saves: Saves,
+    saves: SaveMode,
     #[command(flatten)]
     deltas: DeltasFlag,
     /// For `tender.run` in Python: the process that is the job
@@ -95,7 +95,7 @@ pub(crate) struct Run {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Saves {
+enum SaveMode {
     Deferred,
     Plain,
 }
@@ -183,7 +183,7 @@ impl Run {
             restores_all: self.restore_all,
             command: self.command,
             inside: self.inside,
-            defers_saves: self.saves == Saves::Deferred,
+            defers_saves: self.saves == SaveMode::Deferred,
             layouts,
             deltas: self.deltas.in_force(&pool),
             keep: Keep::union(&self.keep).map(|rule| rule.to_string()),

@@ -5,13 +5,13 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tender_client::bills::tier_json;
 use tender_client::{read_text, warn_of_budgets};
-use tender_lifecycle::{Heading, Plan, Terms, overruns};
+use tender_lifecycle::{Heading, Terms, TidyPlan, overruns};
 use tender_policy::{Deltas as Choice, Settings as Agreed};
 use tender_pool::{Deltas, Pool, show_path};
 
 use super::{prices, tidy};
 use crate::context::Context;
-use crate::terminal::{self, Table, say};
+use crate::terminal::{self, TextTable, say};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Settings {
@@ -80,8 +80,8 @@ fn apply(context: &Context, file: &Path, dry_run: bool, rehome: bool) -> Result<
     }
 }
 
-fn consequences(plan: &Plan) -> String {
-    let mut table = Table::new(["THE RULES WOULD", "VERSIONS", "BY"]);
+fn consequences(plan: &TidyPlan) -> String {
+    let mut table = TextTable::new(["THE RULES WOULD", "VERSIONS", "BY"]);
     for action in &plan.actions {
         let Heading { verb, to, rule, .. } = &action.heading;
         // Some may be there already, or share their chunks with a warmer version.

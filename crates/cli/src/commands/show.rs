@@ -5,7 +5,7 @@ use tender_pool::{JobInput, Ref};
 use super::REFS_SHOWN;
 use super::ls::remarks;
 use crate::context::Context;
-use crate::terminal::{self, Table, for_shell, units};
+use crate::terminal::{self, TextTable, for_shell, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Show {
@@ -24,7 +24,7 @@ impl Show {
         let (held, version, attempt) = (shown.held, &shown.held.version, shown.attempt);
         let trash = if held.trashed_in.is_some() { ", in the trash" } else { "" };
         let title = format!("{}{}{trash}", version.kind.as_str(), remarks(&state, version));
-        let mut table = Table::new([version.to_string().as_str(), &title]);
+        let mut table = TextTable::new([version.to_string().as_str(), &title]);
         let mut add = |label: &str, lines: &mut dyn Iterator<Item = String>| {
             let labels = [label].into_iter().chain(std::iter::repeat(""));
             labels.zip(lines).for_each(|(label, line)| table.row([label.into(), line]));

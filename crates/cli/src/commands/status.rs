@@ -8,7 +8,7 @@ use tender_pool::{Name, Outcome, Ref, Run, Selector, State, show_path};
 use tender_run::Spooled;
 
 use crate::context::Context;
-use crate::terminal::{self, Table, units};
+use crate::terminal::{self, TextTable, units};
 
 #[derive(clap::Args)]
 pub(crate) struct Status {
@@ -17,7 +17,7 @@ pub(crate) struct Status {
 }
 
 #[derive(Serialize)]
-struct Row<'a> {
+struct StatusRow<'a> {
     run: &'a Name,
     state: &'static str,
     attempt: u32,
@@ -78,7 +78,7 @@ impl Status {
             bail!("there is no run named {run}; `tender status` lists the runs");
         }
         let shown = rows.iter_mut().filter(|row| context.json || typed == Some(row.run.as_str()));
-        let read_command = |row: &mut Row<'_>| {
+        let read_command = |row: &mut StatusRow<'_>| {
             pool.command_of(&state.runs[row.run].attempts[&row.attempt])
                 .map(|command| row.command = command)
         };
@@ -94,7 +94,7 @@ impl Status {
         if context.json {
             return terminal::json(&rows);
         }
-        let mut table = Table::new([
+        let mut table = TextTable::new([
             "RUN",
             "STATE",
             ">ATTEMPT",
@@ -151,7 +151,7 @@ fn row<'a>(
     name: &'a Name,
     run: &'a Run,
     spools: &'a [Spooled],
-) -> Option<Row<'a>> {
+) -> Option<StatusRow<'a>> {
     let attempt = run.attempts.values().next_back()?;
     let spools = || spools.iter().filter(move |spool| spool.run == *name);
     let has_lease = state.leases.values().any(|lease| lease.run.as_ref() == Some(name));
@@ -167,7 +167,7 @@ fn row<'a>(
         path: &input.path,
         read_bytes: reads.get(index).and_then(|read| read.bytes),
     });
-    Some(Row {
+    Some(StatusRow {
         inputs: inputs.collect(),
         run: name,
         state: match (run.reports.get(&attempt.number).and_then(|report| report.outcome), local) {

@@ -9,7 +9,7 @@ use std::io::{self, BufWriter, Write};
 pub(crate) use bar::Bar;
 use serde::Serialize;
 pub(crate) use sheet::{Cell, Sheet};
-pub(crate) use table::Table;
+pub(crate) use table::TextTable;
 pub(crate) use tender_client::units;
 use tender_pool::show_path;
 
@@ -56,13 +56,13 @@ pub(crate) fn aside(text: &str) {
 }
 
 /// Prints a listing that may be too long to hold: as lines, or as one JSON array.
-pub(crate) struct Stream {
+pub(crate) struct StreamPrinter {
     out: BufWriter<io::Stdout>,
     as_json: bool,
     rows: u64,
 }
 
-impl Stream {
+impl StreamPrinter {
     pub(crate) fn new(as_json: bool) -> Self {
         Self { out: BufWriter::new(io::stdout()), as_json, rows: 0 }
     }

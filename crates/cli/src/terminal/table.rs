@@ -5,12 +5,12 @@ use std::fmt;
 use tender_pool::show_path;
 use unicode_width::UnicodeWidthStr;
 
-pub(crate) struct Table {
+pub(crate) struct TextTable {
     right: Vec<bool>,
     rows: Vec<Vec<String>>,
 }
 
-impl Table {
+impl TextTable {
     /// A heading that starts with `>` has its column aligned to the right.
     pub(crate) fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
         let column = |heading: &str| {
@@ -35,13 +35,13 @@ impl Table {
     }
 }
 
-impl From<Table> for tender_web::page::Table {
-    fn from(Table { right, rows }: Table) -> Self {
+impl From<TextTable> for tender_web::page::HtmlTable {
+    fn from(TextTable { right, rows }: TextTable) -> Self {
         Self { right, rows }
     }
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for TextTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width =
             |column: usize| self.rows.iter().map(|row| row[column].width()).max().unwrap_or(0);

@@ -18,14 +18,14 @@ const ID_DIGITS: u64 = 20;
 
 pub struct TorchChecksums {
     /// In file order, and apart.
-    parts: VecDeque<(Range<u64>, Part)>,
+    parts: VecDeque<(Range<u64>, ChecksumPart)>,
     /// Of every member with any bytes, in order.
     members: Vec<Sum>,
     /// False if the job has turned CRCs off, so that each is zero.
     is_on: bool,
 }
 
-enum Part {
+enum ChecksumPart {
     Data(usize),
     Crc(usize),
     /// The digits in the last of these members, which are a hash of the others.
@@ -57,13 +57,16 @@ impl TorchChecksums {
             require(member.flags & HAS_DESCRIPTOR != 0)?;
             let (Range { start, end }, index) = (member.range(file)?, self.members.len());
             if member.name.ends_with(ID) && member.size == 2 * ID_DIGITS {
-                self.parts.push_back((start..end - ID_DIGITS, Part::Data(index)));
-                self.parts.push_back((end - ID_DIGITS..end, Part::Id(first..index)));
+                self.parts.push_back((start..end - ID_DIGITS, ChecksumPart::Data(index)));
+                self.parts.push_back((end - ID_DIGITS..end, ChecksumPart::Id(first..index)));
             } else {
-                self.parts.push_back((start..end, Part::Data(index)));
+                self.parts.push_back((start..end, ChecksumPart::Data(index)));
             }
-            self.parts.push_back((end + 4..end + 8, Part::Crc(index)));
-            entries.push((member.entry_offset + 16..member.entry_offset + 20, Part::Crc(index)));
+            self.parts.push_back((end + 4..end + 8, ChecksumPart::Crc(index)));
+            entries.push((
+                member.entry_offset + 16..member.entry_offset + 20,
+                ChecksumPart::Crc(index),
+            ));
             self.members.push(Sum::default());
         }
         self.parts.extend(entries);
@@ -81,12 +84,12 @@ impl TorchChecksums {
                 bytes.iter_mut().zip(value.iter().skip(passed)).for_each(|(to, from)| *to = *from)
             };
             let summed = match part {
-                Part::Data(index) => Some(*index),
-                Part::Crc(index) => {
+                ChecksumPart::Data(index) => Some(*index),
+                ChecksumPart::Crc(index) => {
                     set(&self.crc(*index).to_le_bytes());
                     None
                 }
-                Part::Id(others) => {
+                ChecksumPart::Id(others) => {
                     set(format!("{:020}", self.id(others.clone())).as_bytes());
                     Some(others.end)
                 }

@@ -1,7 +1,7 @@
 //! GGUF versions 2 and 3: typed metadata, a list of tensors, then their aligned data.
 
 use super::{HEADER_BYTES_MAX, Parsed, Stop, TENSORS_MAX, Tensor, read, require, span, sure};
-use crate::wire::Reader;
+use crate::wire::WireReader;
 use crate::{Element, ReadAt};
 
 const STRING: u64 = 8;
@@ -25,15 +25,15 @@ pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Vec<Tensor>> {
     }
 }
 
-struct Described {
+struct GgufTensor {
     offset: u64,
     element: Element,
     /// Unknown for quantised types, which run up to the next tensor.
     bytes: Option<u64>,
 }
 
-fn parse_header(header: &[u8]) -> Option<(u64, Vec<Described>)> {
-    let mut reader = Reader(header.get(8..)?);
+fn parse_header(header: &[u8]) -> Option<(u64, Vec<GgufTensor>)> {
+    let mut reader = WireReader(header.get(8..)?);
     let tensor_count = reader.fixed(8).filter(|&count| count <= TENSORS_MAX as u64)?;
     let mut alignment = DEFAULT_ALIGNMENT;
     for _ in 0..reader.fixed(8)? {
@@ -47,13 +47,13 @@ fn parse_header(header: &[u8]) -> Option<(u64, Vec<Described>)> {
     Some((((header.len() - reader.0.len()) as u64).checked_next_multiple_of(alignment)?, described))
 }
 
-fn describe(reader: &mut Reader<'_>) -> Option<Described> {
+fn describe(reader: &mut WireReader<'_>) -> Option<GgufTensor> {
     string(reader)?;
     let dimensions = reader.fixed(4).filter(|&count| count <= DIMENSIONS_MAX)?;
     let count = (0..dimensions).try_fold(1u64, |count, _| count.checked_mul(reader.fixed(8)?))?;
     let element = element_of(reader.fixed(4)?);
     let width = (element.code() != 0).then_some(element.width() as u64);
-    Some(Described {
+    Some(GgufTensor {
         offset: reader.fixed(8)?,
         element,
         bytes: width.map(|width| count.saturating_mul(width)),
@@ -87,10 +87,10 @@ fn element_of(kind: u64) -> Element {
     }
 }
 
-fn place(mut described: Vec<Described>, data_start: u64, file_size: u64) -> Parsed<Vec<Tensor>> {
+fn place(mut described: Vec<GgufTensor>, data_start: u64, file_size: u64) -> Parsed<Vec<Tensor>> {
     described.sort_by_key(|tensor| std::cmp::Reverse(tensor.offset));
     let mut next_start = file_size;
-    let placed = described.into_iter().map(|Described { offset, element, bytes }| {
+    let placed = described.into_iter().map(|GgufTensor { offset, element, bytes }| {
         let start = sure(data_start.checked_add(offset))?;
         let range = bytes.map_or(Ok(start..next_start), |bytes| span(start, bytes))?;
         next_start = start;
@@ -99,12 +99,12 @@ fn place(mut described: Vec<Described>, data_start: u64, file_size: u64) -> Pars
     placed.collect()
 }
 
-fn string<'a>(reader: &mut Reader<'a>) -> Option<&'a [u8]> {
+fn string<'a>(reader: &mut WireReader<'a>) -> Option<&'a [u8]> {
     let length = reader.fixed(8)?;
     reader.take(length.try_into().ok()?)
 }
 
-fn skip_value(reader: &mut Reader<'_>, kind: u64, depth: u32) -> Option<()> {
+fn skip_value(reader: &mut WireReader<'_>, kind: u64, depth: u32) -> Option<()> {
     match kind {
         0 | 1 | 7 => reader.take(1),
         2 | 3 => reader.take(2),

@@ -24,7 +24,7 @@ pub(crate) use pickled::{Matrix, Pickled};
 pub use shard_index::ShardIndex;
 pub use strip::{Splice, StrippedIndex, StrippedTorch};
 pub use torch::TorchFacts;
-pub use views::{TorchArchive, View};
+pub use views::{TensorView, TorchArchive};
 
 /// The largest header, index or pickle that is parsed. safetensors itself stops at 100 MB.
 const HEADER_BYTES_MAX: u64 = 100_000_000;
@@ -136,7 +136,7 @@ fn read(file: &dyn ReadAt, offset: u64, length: u64) -> Parsed<Vec<u8>> {
 
 /// Reads a little-endian integer of `width` bytes.
 fn read_uint(file: &dyn ReadAt, offset: u64, width: usize) -> Parsed<u64> {
-    sure(crate::wire::Reader(&read(file, offset, width as u64)?).fixed(width))
+    sure(crate::wire::WireReader(&read(file, offset, width as u64)?).fixed(width))
 }
 
 fn span(start: u64, length: u64) -> Parsed<Range<u64>> {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::{Parsed, Stop, Tensor, read, read_uint, require, span, sure, torch};
 use crate::pickle::{Editable, Id, Pickle, Value};
-use crate::wire::Reader;
+use crate::wire::WireReader;
 use crate::{Element, ReadAt};
 
 /// The first of the pickles that the older `torch.save` writes.
@@ -47,7 +47,7 @@ pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Pickled> {
 /// storages' keys. Then comes each storage, after its count of elements.
 fn storages(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Vec<Tensor>> {
     require(read(file, within.start, TORCH_MAGIC.len() as u64)? == TORCH_MAGIC)?;
-    let mut source = Source::new(file, within.clone());
+    let mut source = PickleStream::new(file, within.clone());
     (0..3).try_for_each(|_| source.skeleton().map(drop))?;
     let (object, keys) = (source.skeleton()?, source.skeleton()?);
     let (object, keys) = (sure(Pickle::parse(&object))?, sure(Pickle::parse(&keys))?);
@@ -65,7 +65,7 @@ fn storages(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Vec<Tensor>> {
 }
 
 fn arrays(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Pickled> {
-    let skeleton = Source::new(file, within).skeleton()?;
+    let skeleton = PickleStream::new(file, within).skeleton()?;
     let (pickle, mut found) = (sure(Pickle::parse(&skeleton))?, Pickled::default());
     let mut seen = HashSet::new();
     let mut matrices = Vec::new();
@@ -127,12 +127,12 @@ fn matrix(pickle: &Pickle<'_>, shape: Id, dtype: Id, data: Id) -> Option<Tensor>
 /// Where a string of bytes that was left out of a skeleton is in the file.
 fn place_of(pickle: &Pickle<'_>, bytes: Id) -> Option<Range<u64>> {
     let Value::Bytes(place) = pickle.get(&bytes) else { return None };
-    let mut place = Reader(place);
+    let mut place = WireReader(place);
     Some(place.fixed(8)?..place.fixed(8)?)
 }
 
 /// Reads pickles one after another.
-struct Source<'a> {
+struct PickleStream<'a> {
     file: &'a dyn ReadAt,
     at: u64,
     end: u64,
@@ -140,7 +140,7 @@ struct Source<'a> {
     window: (Vec<u8>, u64),
 }
 
-impl<'a> Source<'a> {
+impl<'a> PickleStream<'a> {
     fn new(file: &'a dyn ReadAt, within: Range<u64>) -> Self {
         Self { file, at: within.start, end: within.end, window: (Vec::new(), within.start) }
     }
@@ -157,7 +157,7 @@ impl<'a> Source<'a> {
     }
 
     fn length(&mut self, width: usize) -> Parsed<u64> {
-        sure(Reader(self.take(width as u64)?).fixed(width))
+        sure(WireReader(self.take(width as u64)?).fixed(width))
     }
 
     /// The next pickle, in which each string of bytes is replaced by its start and end in the file.

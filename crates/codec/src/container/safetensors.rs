@@ -12,7 +12,7 @@ pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Vec<Tensor>> {
     let header = read(file, 8, read_uint(file, 0, 8)?)?;
     let data_start = 8 + header.len() as u64;
     let mut tensors =
-        sure(serde_json::Deserializer::from_slice(&header).deserialize_map(Header).ok())?;
+        sure(serde_json::Deserializer::from_slice(&header).deserialize_map(HeaderVisitor).ok())?;
     for Tensor { range, .. } in &mut tensors {
         *range = range.start.saturating_add(data_start)..range.end.saturating_add(data_start);
     }
@@ -23,16 +23,16 @@ pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Vec<Tensor>> {
 }
 
 #[derive(Deserialize)]
-struct Described<'a> {
+struct HeaderTensor<'a> {
     #[serde(borrow)]
     dtype: Cow<'a, str>,
     data_offsets: (u64, u64),
 }
 
 /// Reads the header one tensor at a time, so that its size does not multiply in memory.
-struct Header;
+struct HeaderVisitor;
 
-impl<'de> Visitor<'de> for Header {
+impl<'de> Visitor<'de> for HeaderVisitor {
     type Value = Vec<Tensor>;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -49,7 +49,7 @@ impl<'de> Visitor<'de> for Header {
             if tensors.len() == TENSORS_MAX {
                 return Err(A::Error::custom("too many tensors"));
             }
-            let Described { dtype, data_offsets: (start, end) } = map.next_value()?;
+            let HeaderTensor { dtype, data_offsets: (start, end) } = map.next_value()?;
             let element = match &*dtype {
                 "BF16" => Element::Bf16,
                 "F16" => Element::F16,

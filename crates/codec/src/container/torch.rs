@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::zip_directory::Member;
-use super::{HEADER_BYTES_MAX, Parsed, Tensor, View, read};
+use super::zip_directory::ZipMember;
+use super::{HEADER_BYTES_MAX, Parsed, Tensor, TensorView, read};
 use crate::pickle::{Pickle, Value};
-use crate::{Dtype, Element, Node, ReadAt};
+use crate::{Dtype, Element, PickleNode, ReadAt};
 
 /// The keys under which training scripts keep their progress, most specific first.
 const STEP_KEYS: [&str; 10] = [
@@ -47,7 +47,7 @@ pub struct TorchFacts {
 /// Adds the archive's storages to `tensors`. `None` if PyTorch did not write the archive.
 pub(super) fn find_tensors(
     file: &dyn ReadAt,
-    members: &[Member],
+    members: &[ZipMember],
     tensors: &mut Vec<Tensor>,
 ) -> Parsed<Option<TorchFacts>> {
     let Some((index, stem)) =
@@ -86,7 +86,7 @@ pub(super) fn find_tensors(
 }
 
 /// Where a script keeps its scores: at the top of its dictionary, and in one there whose key ends in `metrics`.
-fn scored(top: Node<'_>) -> impl Iterator<Item = (&str, Node<'_>)> {
+fn scored(top: PickleNode<'_>) -> impl Iterator<Item = (&str, PickleNode<'_>)> {
     let tables =
         top.entries().filter(|(key, _)| key.text().is_some_and(|key| key.ends_with("metrics")));
     let all = top.entries().chain(tables.take(4).flat_map(|(_, table)| table.entries()));
@@ -94,15 +94,17 @@ fn scored(top: Node<'_>) -> impl Iterator<Item = (&str, Node<'_>)> {
 }
 
 /// Scores that are tensors of one float: those that a script saved, and those that Lightning's callbacks watch.
-fn scalar_tensors(top: Node<'_>) -> impl Iterator<Item = (&str, View<'_>)> {
+fn scalar_tensors(top: PickleNode<'_>) -> impl Iterator<Item = (&str, TensorView<'_>)> {
     // In a bare state dict, such a tensor is a weight.
     let holds_more = top.entries().any(|(_, value)| value.entries().next().is_some());
     let saved = scored(top).filter(move |(name, _)| holds_more && !name.contains('.'));
-    let callbacks = top.get("callbacks").into_iter().flat_map(Node::entries).take(CALLBACKS_MAX);
+    let callbacks =
+        top.get("callbacks").into_iter().flat_map(PickleNode::entries).take(CALLBACKS_MAX);
     let watched = callbacks.filter_map(|(_, state)| {
         Some((state.get("monitor")?.text()?, state.get("current_score")?))
     });
-    let views = saved.chain(watched).filter_map(|(name, value)| Some((name, View::of(value)?)));
+    let views =
+        saved.chain(watched).filter_map(|(name, value)| Some((name, TensorView::of(value)?)));
     views.filter(|(name, view)| {
         name.len() <= KEY_BYTES_MAX
             && view.dtype.can_be_cast()
@@ -111,7 +113,7 @@ fn scalar_tensors(top: Node<'_>) -> impl Iterator<Item = (&str, View<'_>)> {
 }
 
 /// A Python float, or NumPy's, which protocol 2 writes as its type and its bytes in Latin-1.
-fn float(value: Node<'_>) -> Option<f64> {
+fn float(value: PickleNode<'_>) -> Option<f64> {
     let of_numpy = || {
         let mut arguments = value.arguments().filter(|_| value.class() == Some("scalar"))?.items();
         let [kind, bytes] = [arguments.next()?, arguments.next()?]

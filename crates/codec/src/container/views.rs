@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 
-use super::zip_directory::{Member, archive_ending_at};
+use super::zip_directory::{ZipMember, archive_ending_at};
 use super::{Parsed, or_default, read, require, sure};
-use crate::{Dtype, Node, ReadAt};
+use crate::{Dtype, PickleNode, ReadAt};
 
 /// A parameter wraps a tensor, which may wrap another.
 const WRAPPERS_MAX: usize = 4;
@@ -14,7 +14,7 @@ const DIMENSIONS_MAX: usize = 64;
 
 /// A plain, dense tensor. Its offset and strides are in elements.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct View<'a> {
+pub struct TensorView<'a> {
     pub storage: &'a str,
     pub dtype: Dtype,
     pub offset: u64,
@@ -22,9 +22,9 @@ pub struct View<'a> {
     pub strides: Vec<u64>,
 }
 
-impl<'a> View<'a> {
+impl<'a> TensorView<'a> {
     /// `None` for anything else, such as a sparse, quantized or sharded tensor.
-    pub fn of(node: Node<'a>) -> Option<Self> {
+    pub fn of(node: PickleNode<'a>) -> Option<Self> {
         let (mut class, mut arguments) = (node.class()?, node.arguments()?);
         for _ in 0..WRAPPERS_MAX {
             let first = arguments.items().next()?;
@@ -42,7 +42,7 @@ impl<'a> View<'a> {
     }
 
     /// From `(storage, offset, shape, strides, requires_grad, hooks, [dtype], [flags])`.
-    fn rebuilt(arguments: Node<'a>, names_dtype: bool) -> Option<Self> {
+    fn rebuilt(arguments: PickleNode<'a>, names_dtype: bool) -> Option<Self> {
         let mut arguments = arguments.items();
         // A storage is the persistent id `("storage", TYPE, KEY, LOCATION, COUNT)`.
         let mut storage = arguments.next()?.persistent()?.items().skip(1);
@@ -77,7 +77,7 @@ impl<'a> View<'a> {
 /// An archive's pickle, and where its storages are.
 pub struct TorchArchive {
     pub pickle: Vec<u8>,
-    storages: HashMap<Vec<u8>, Member>,
+    storages: HashMap<Vec<u8>, ZipMember>,
 }
 
 impl TorchArchive {
@@ -109,12 +109,16 @@ impl TorchArchive {
     }
 
     /// The offset that [`Self::bytes_of`] reads at.
-    pub fn header_of(&self, view: &View<'_>) -> Option<u64> {
+    pub fn header_of(&self, view: &TensorView<'_>) -> Option<u64> {
         Some(self.storages.get(view.storage.as_bytes())?.header_offset)
     }
 
     /// From a view's first byte in the file to its last. `None` if the archive lacks some.
-    pub fn bytes_of(&self, file: &dyn ReadAt, view: &View<'_>) -> io::Result<Option<Range<u64>>> {
+    pub fn bytes_of(
+        &self,
+        file: &dyn ReadAt,
+        view: &TensorView<'_>,
+    ) -> io::Result<Option<Range<u64>>> {
         let find = || {
             let storage = sure(self.storages.get(view.storage.as_bytes()))?.range(file)?;
             Ok(view.within(&storage).filter(|bytes| bytes.end <= file.size()))

@@ -4,7 +4,7 @@
 //! archive's end. The directory also says where its archive began, which is where the one before
 //! it ends. General zip libraries read only the last archive of a file.
 
-use super::zip_directory::{Archive, Member, archive_ending_at};
+use super::zip_directory::{Archive, ZipMember, archive_ending_at};
 use super::{Format, Outline, Parsed, Stop, TENSORS_MAX, Tensor, numpy, require, torch};
 use crate::ReadAt;
 
@@ -39,7 +39,7 @@ pub(super) fn outline(file: &dyn ReadAt) -> Parsed<Outline> {
     Ok(outline)
 }
 
-fn saved_inside(file: &dyn ReadAt, member: &Member) -> Parsed<Vec<Tensor>> {
+fn saved_inside(file: &dyn ReadAt, member: &ZipMember) -> Parsed<Vec<Tensor>> {
     let (range, mut tensors) = (member.range(file)?, Vec::new());
     let Archive { body, members, .. } = archive_ending_at(file, range.end)?;
     require(body.start == range.start)?;

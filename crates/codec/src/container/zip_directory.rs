@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Parsed, TENSORS_MAX, read, require, span, sure};
 use crate::ReadAt;
-use crate::wire::Reader;
+use crate::wire::WireReader;
 
 const END_BYTES: u64 = 22;
 const LOCATOR_BYTES: u64 = 20;
@@ -13,7 +13,7 @@ const LOCAL_HEADER_BYTES: u64 = 30;
 const IN_ZIP64_FIELD: u64 = 0xffff_ffff;
 
 /// An uncompressed member of an archive.
-pub(super) struct Member {
+pub(super) struct ZipMember {
     pub(super) name: Vec<u8>,
     pub(super) header_offset: u64,
     pub(super) size: u64,
@@ -28,11 +28,11 @@ pub(super) struct Member {
 pub(super) struct Archive {
     /// From its first byte to its directory.
     pub(super) body: Range<u64>,
-    pub(super) members: Vec<Member>,
+    pub(super) members: Vec<ZipMember>,
     pub(super) has_compressed: bool,
 }
 
-impl Member {
+impl ZipMember {
     pub(super) fn range(&self, file: &dyn ReadAt) -> Parsed<Range<u64>> {
         if self.is_aligned {
             return self.aligned_range();
@@ -71,7 +71,7 @@ pub(super) fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<Archive> 
     let directory_start = sure(directory_end.checked_sub(size))?;
     let archive_start = sure(directory_start.checked_sub(offset))?;
     let directory = read(file, directory_start, size)?;
-    let mut reader = Reader(&directory);
+    let mut reader = WireReader(&directory);
     let (mut members, mut has_compressed) = (Vec::new(), false);
     while reader.end().is_none() {
         let entry_offset = directory_end - reader.0.len() as u64;
@@ -100,19 +100,19 @@ pub(super) fn archive_ending_at(file: &dyn ReadAt, end: u64) -> Parsed<Archive> 
 }
 
 /// Reads one directory record. `None` for a compressed member.
-fn next_member(reader: &mut Reader<'_>, entry_offset: u64) -> Parsed<Option<Member>> {
+fn next_member(reader: &mut WireReader<'_>, entry_offset: u64) -> Parsed<Option<ZipMember>> {
     let record = sure(reader.take(46))?;
     require(record.starts_with(b"PK\x01\x02"))?;
     let mut variable = |at| sure(reader.take(field(record, at, 2)? as usize));
     let (name, extra, _comment) = (variable(28)?, variable(30)?, variable(32)?);
-    let mut wide = Reader(zip64_field(extra).unwrap_or_default());
+    let mut wide = WireReader(zip64_field(extra).unwrap_or_default());
     let mut widened = |at| match field(record, at, 4)? {
         IN_ZIP64_FIELD => sure(wide.fixed(8)),
         value => Ok(value),
     };
     let (size, _stored_size, header_offset) = (widened(24)?, widened(20)?, widened(42)?);
     let (flags, crc) = (field(record, 8, 2)? as u16, field(record, 16, 4)? as u32);
-    Ok((field(record, 10, 2)? == 0).then(|| Member {
+    Ok((field(record, 10, 2)? == 0).then(|| ZipMember {
         name: name.to_vec(),
         header_offset,
         size,
@@ -124,7 +124,7 @@ fn next_member(reader: &mut Reader<'_>, entry_offset: u64) -> Parsed<Option<Memb
 }
 
 fn zip64_field(extra: &[u8]) -> Option<&[u8]> {
-    let mut reader = Reader(extra);
+    let mut reader = WireReader(extra);
     loop {
         let (id, length) = (reader.fixed(2)?, reader.fixed(2)?);
         let value = reader.take(length as usize)?;
@@ -135,5 +135,5 @@ fn zip64_field(extra: &[u8]) -> Option<&[u8]> {
 }
 
 fn field(record: &[u8], at: usize, width: usize) -> Parsed<u64> {
-    sure(record.get(at..).and_then(|bytes| Reader(bytes).fixed(width)))
+    sure(record.get(at..).and_then(|bytes| WireReader(bytes).fixed(width)))
 }

@@ -6,10 +6,10 @@
 
 use super::entropy::Entropy;
 use super::groups::{self, Groups};
-use super::planes::Shape;
+use super::planes::PlaneSplit;
 use super::{sized, stream};
 use crate::Element;
-use crate::wire::{Put, Reader};
+use crate::wire::{WireReader, WireWriter};
 
 const SAMPLE_ELEMENTS: usize = 256;
 
@@ -47,7 +47,7 @@ impl Fit {
         let bits_max =
             if element.is_float() { element.exponent().0 + 3 } else { 8 * width as u32 - 1 };
         let number = |bytes: &[u8], width: usize, at: usize| {
-            Reader(&bytes[at * width..]).fixed(width).unwrap_or(0)
+            WireReader(&bytes[at * width..]).fixed(width).unwrap_or(0)
         };
         let half_bits = |at: usize| {
             let own = number(base, kind.width(), at);
@@ -100,7 +100,7 @@ impl Differences {
         let (sorted, planes) = (sized(&mut self.sorted, base.len()), sized(planes, base.len()));
         (words.subtract)(chunk, base, planes);
         (words.sort)(&groups, planes, sorted);
-        Shape::new(width as u8, 0)?.split(sorted, planes);
+        PlaneSplit::new(width as u8, 0)?.split(sorted, planes);
         for plane in planes.chunks_exact(base.len() / width) {
             groups.ranges().for_each(|range| stream::write(entropy, &plane[range], out));
         }
@@ -111,7 +111,7 @@ impl Differences {
     pub(super) fn decode(
         &mut self,
         (entropy, planes): (&mut Entropy, &mut Vec<u8>),
-        mut reader: Reader<'_>,
+        mut reader: WireReader<'_>,
         base: &[u8],
         chunk: &mut [u8],
     ) -> Option<()> {
@@ -129,7 +129,7 @@ impl Differences {
                 .ranges()
                 .try_for_each(|range| stream::read(entropy, &mut reader, &mut plane[range]))?;
         }
-        Shape::new(width as u8, 0)?
+        PlaneSplit::new(width as u8, 0)?
             .join(&Vec::from_iter(planes.chunks_exact(base.len() / width)), sorted);
         let (elements, tail) = chunk.split_at_mut(base.len());
         (words.unsort)(&groups, sorted, elements);

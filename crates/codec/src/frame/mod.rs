@@ -12,12 +12,12 @@ mod stream;
 
 use std::borrow::Cow;
 
-use crate::wire::{Put, Reader};
+use crate::wire::{WireReader, WireWriter};
 use crate::{Element, Hash};
 use difference::Differences;
 pub use difference::Fit;
 use entropy::Entropy;
-use planes::Shape;
+use planes::PlaneSplit;
 
 /// The largest chunk that a frame may claim to hold. File chunks stop at 4 MiB; the rest is room
 /// for the manifest page of a file made of millions of pieces.
@@ -125,8 +125,8 @@ impl Codec {
 
     /// What the chunk in a delta's frame holds, for coding it again by itself.
     pub fn element_of(delta: &[u8]) -> Element {
-        let mut reader = Reader(delta);
-        let header = Header::read(&mut reader).filter(|header| header.codec == DIFFERENCE);
+        let mut reader = WireReader(delta);
+        let header = FrameHeader::read(&mut reader).filter(|header| header.codec == DIFFERENCE);
         header.and_then(|_| Element::number(reader.byte()?)).unwrap_or(Element::Bytes)
     }
 
@@ -156,7 +156,7 @@ impl Codec {
         let rotation = matches!(element, Element::Bf16 | Element::F32).into();
         let shape = width
             .filter(|_| chunk.len() >= PLANES_BYTES_MIN)
-            .and_then(|width| Shape::new(width as u8, rotation));
+            .and_then(|width| PlaneSplit::new(width as u8, rotation));
         let Some(shape) = shape else { return self.encode_zstd(chunk, frame) };
         let planes = self.encode_planes(chunk, shape, frame);
         if element.is_float() {
@@ -183,7 +183,12 @@ impl Codec {
     }
 
     /// `None` if no plane shrank.
-    fn encode_planes(&mut self, chunk: &[u8], shape: Shape, frame: &mut Vec<u8>) -> Option<()> {
+    fn encode_planes(
+        &mut self,
+        chunk: &[u8],
+        shape: PlaneSplit,
+        frame: &mut Vec<u8>,
+    ) -> Option<()> {
         let count = chunk.len() / shape.width();
         let (elements, tail) = chunk.split_at(count * shape.width());
         let planes = sized(&mut self.planes, elements.len());
@@ -210,10 +215,10 @@ impl Codec {
         if let Some(&codec) = frame.first().filter(|&&codec| codec > PATCH) {
             return Err(FrameError::UnknownCodec(codec));
         }
-        let mut reader = Reader(frame);
-        let header = Header::read(&mut reader)
+        let mut reader = WireReader(frame);
+        let header = FrameHeader::read(&mut reader)
             .filter(|header| header.bases.iter().eq(bases.iter().map(|base| &base.hash)));
-        let Header { codec, size, .. } = header.ok_or(FrameError::Malformed)?;
+        let FrameHeader { codec, size, .. } = header.ok_or(FrameError::Malformed)?;
         let chunk = sized(&mut self.chunk, if codec == RAW { 0 } else { size });
         let decoded = match (codec, bases) {
             (RAW, []) if reader.0.len() == size => return Ok(reader.0),
@@ -232,14 +237,14 @@ impl Codec {
     }
 }
 
-struct Header {
+struct FrameHeader {
     codec: u8,
     size: usize,
     bases: Vec<Hash>,
 }
 
-impl Header {
-    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+impl FrameHeader {
+    fn read(reader: &mut WireReader<'_>) -> Option<Self> {
         Some(Self {
             codec: reader.byte()?,
             size: reader.uint().filter(|&size| size <= CHUNK_BYTES_MAX)?,
@@ -250,11 +255,11 @@ impl Header {
 
 fn decode_planes(
     entropy: &mut Entropy,
-    mut reader: Reader<'_>,
+    mut reader: WireReader<'_>,
     buffer: &mut Vec<u8>,
     chunk: &mut [u8],
 ) -> Option<()> {
-    let shape = Shape::new(reader.byte()?, reader.byte()?)?;
+    let shape = PlaneSplit::new(reader.byte()?, reader.byte()?)?;
     let count = Some(chunk.len() / shape.width()).filter(|&count| count > 0)?;
     let mut planes = Vec::with_capacity(shape.width());
     for room in sized(buffer, count * shape.width()).chunks_exact_mut(count) {

@@ -5,12 +5,12 @@
 
 /// How elements are split: their width in bytes, and how many bits they are first rotated left.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct PlaneSplit {
     width: u8,
     rotation: u8,
 }
 
-impl Shape {
+impl PlaneSplit {
     pub(super) fn new(width: u8, rotation: u8) -> Option<Self> {
         matches!((width, rotation), (1.., 0) | (2 | 4, 1)).then_some(Self { width, rotation })
     }
@@ -29,7 +29,7 @@ impl Shape {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             #[target_feature(enable = "avx2")]
-            fn avx2(shape: Shape, elements: &[u8], planes: &mut [u8]) {
+            fn avx2(shape: PlaneSplit, elements: &[u8], planes: &mut [u8]) {
                 shape.split_portable(elements, planes);
             }
             // SAFETY: the processor has AVX2, which is all that the function asks.
@@ -44,7 +44,7 @@ impl Shape {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             #[target_feature(enable = "avx2")]
-            fn avx2(shape: Shape, planes: &[&[u8]], elements: &mut [u8]) {
+            fn avx2(shape: PlaneSplit, planes: &[&[u8]], elements: &mut [u8]) {
                 shape.join_portable(planes, elements);
             }
             // SAFETY: the processor has AVX2, which is all that the function asks.
@@ -140,7 +140,7 @@ mod tests {
     #[test]
     fn the_vector_and_portable_paths_give_the_same_bytes() {
         for (width, rotation) in [(1, 0), (2, 0), (2, 1), (4, 0), (4, 1), (8, 0), (34, 0)] {
-            let shape = Shape::new(width, rotation).unwrap();
+            let shape = PlaneSplit::new(width, rotation).unwrap();
             for count in (1..200).chain([4099]) {
                 let elements: Vec<u8> =
                     (0..count * shape.width()).map(|i| (i * i * 31 / 7) as u8).collect();
@@ -160,7 +160,7 @@ mod tests {
     #[test]
     fn rotation_puts_a_floats_exponent_alone_in_the_last_plane() {
         let mut planes = [0; 4];
-        Shape::new(4, 1).unwrap().split(&(-1.0f32).to_le_bytes(), &mut planes);
+        PlaneSplit::new(4, 1).unwrap().split(&(-1.0f32).to_le_bytes(), &mut planes);
         assert_eq!(planes, [1, 0, 0, 127]);
     }
 }

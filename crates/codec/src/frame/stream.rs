@@ -4,7 +4,7 @@
 //! not zero packs eight answers in a symbol, so Huffman comes close to their entropy.
 
 use super::entropy::Entropy;
-use crate::wire::{Put, Reader};
+use crate::wire::{WireReader, WireWriter};
 
 const ZEROS: u8 = 0;
 const RAW: u8 = 1;
@@ -21,7 +21,11 @@ pub(super) fn write(entropy: &mut Entropy, bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 /// Fills `out`, whose length the stream does not state.
-pub(super) fn read(entropy: &mut Entropy, reader: &mut Reader<'_>, out: &mut [u8]) -> Option<()> {
+pub(super) fn read(
+    entropy: &mut Entropy,
+    reader: &mut WireReader<'_>,
+    out: &mut [u8],
+) -> Option<()> {
     read_at(entropy, reader, out, 0)
 }
 
@@ -52,7 +56,7 @@ fn write_at(entropy: &mut Entropy, bytes: &[u8], out: &mut Vec<u8>, depth: u32) 
 
 fn read_at(
     entropy: &mut Entropy,
-    reader: &mut Reader<'_>,
+    reader: &mut WireReader<'_>,
     out: &mut [u8],
     depth: u32,
 ) -> Option<()> {

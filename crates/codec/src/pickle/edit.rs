@@ -68,7 +68,7 @@ pub(crate) struct Editable<'a> {
 
 /// A pickle, and the values that are in it.
 #[derive(Default)]
-pub(crate) struct Written {
+pub(crate) struct EditedPickle {
     pub(crate) bytes: Vec<u8>,
     pub(crate) values: Vec<Id>,
     memo: HashMap<Id, u32>,
@@ -136,14 +136,14 @@ impl<'a> Editable<'a> {
     }
 
     /// `None` if it nests too deep.
-    pub(crate) fn write(&self) -> Option<Written> {
-        let mut out = Written { bytes: self.protocol.into(), ..Written::default() };
+    pub(crate) fn write(&self) -> Option<EditedPickle> {
+        let mut out = EditedPickle { bytes: self.protocol.into(), ..EditedPickle::default() };
         self.write_value(self.root(), &mut out, 0)?;
         out.bytes.push(b'.');
         Some(out)
     }
 
-    fn write_value(&self, id: Id, out: &mut Written, depth: usize) -> Option<()> {
+    fn write_value(&self, id: Id, out: &mut EditedPickle, depth: usize) -> Option<()> {
         if let Some(&index) = out.memo.get(&id) {
             write_index(&mut out.bytes, [b'h', b'j'], index); // BINGET, LONG_BINGET
             return Some(());
@@ -154,7 +154,7 @@ impl<'a> Editable<'a> {
             return Some(());
         }
         let Making { code, operands, fillings, is_memoized } = &self.makings[id.0 as usize];
-        let apply = |code: &[u8], operands: &[Id], out: &mut Written| {
+        let apply = |code: &[u8], operands: &[Id], out: &mut EditedPickle| {
             out.bytes.extend(MARKED.contains(&code[0]).then_some(MARK));
             let depth = Some(depth + 1).filter(|depth| *depth <= DEPTH_MAX)?;
             operands.iter().try_for_each(|operand| self.write_value(*operand, out, depth))?;

@@ -9,9 +9,9 @@ mod node;
 
 pub(crate) use edit::Editable;
 use edit::Making;
-pub use node::Node;
+pub use node::PickleNode;
 
-use crate::wire::Reader;
+use crate::wire::WireReader;
 
 /// A tensor takes about 20 opcodes, so this reads 100,000 of them, in under 200 MiB.
 const OPCODES_MAX: usize = 2_500_000;
@@ -77,7 +77,7 @@ impl<'a> Pickle<'a> {
         opcodes: usize,
     ) -> Option<(Self, Vec<Making<'a>>)> {
         let mut machine = Machine {
-            input: Reader(bytes),
+            input: WireReader(bytes),
             // Growing would hold a large list twice. Room that is never used is never touched.
             values: Vec::with_capacity((bytes.len() / 4).min(opcodes).min(VALUES_MAX)),
             stack: vec![],
@@ -135,7 +135,7 @@ impl<'a> Pickle<'a> {
 }
 
 struct Machine<'a> {
-    input: Reader<'a>,
+    input: WireReader<'a>,
     values: Vec<Value<'a>>,
     stack: Vec<Id>,
     marks: Vec<usize>,
@@ -279,7 +279,7 @@ impl<'a> Machine<'a> {
 
 /// A little-endian two's complement integer, if it is positive and fits.
 fn long(bytes: &[u8]) -> Value<'static> {
-    match (bytes.last(), Reader(bytes).fixed(bytes.len())) {
+    match (bytes.last(), WireReader(bytes).fixed(bytes.len())) {
         (Some(0..0x80), Some(value)) if bytes.len() <= 8 => Value::Int(value as i64),
         _ => Value::Other,
     }

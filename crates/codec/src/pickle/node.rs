@@ -4,18 +4,18 @@ use super::{Id, Pickle, Value};
 
 /// One value. Each method answers `None`, or with nothing, for a value of another sort.
 #[derive(Clone, Copy)]
-pub struct Node<'a> {
+pub struct PickleNode<'a> {
     pickle: &'a Pickle<'a>,
     id: Id,
 }
 
 impl<'a> Pickle<'a> {
-    pub fn top(&'a self) -> Node<'a> {
-        Node { pickle: self, id: self.root }
+    pub fn top(&'a self) -> PickleNode<'a> {
+        PickleNode { pickle: self, id: self.root }
     }
 }
 
-impl<'a> Node<'a> {
+impl<'a> PickleNode<'a> {
     fn value(self) -> &'a Value<'a> {
         self.pickle.get(&self.id)
     }

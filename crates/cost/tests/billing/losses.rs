@@ -18,7 +18,12 @@ fn a_stall_names_the_rate_that_removes_it_and_is_not_added_to_a_small_cache() {
     let attempt = scene.attempt(run);
     (attempt.data_wait, attempt.data_storage_wait, attempt.fetched_bytes) =
         (Some(hours(50.0)), Some(hours(20.0)), 32 * TB);
-    attempt.readings.push(Reading { source: 0, size: TB, bytes: Some(36 * TB), staged_bytes: 0 });
+    attempt.readings.push(VersionRead {
+        source: 0,
+        size: TB,
+        bytes: Some(36 * TB),
+        staged_bytes: 0,
+    });
     let [stall, cache] = &found(&scene)[..] else { panic!("{:?}", found(&scene)) };
     assert!(
         matches!(stall.waste, Waste::Stall { cause: Cause::Data, rates: Some([100e6, 125e6]), .. }),
@@ -39,7 +44,7 @@ fn an_interval_far_from_dalys_is_named_and_one_near_it_is_not() {
         let attempt = scene.attempt(run);
         (attempt.checkpoint_wait, attempt.saves) = (
             Some(Duration::from_secs(6000)),
-            Saves { count: 100, bytes: TB, last: job, steps: Some((500, 50_000)) },
+            StoredSaves { count: 100, bytes: TB, last: job, steps: Some((500, 50_000)) },
         );
         found(&scene).into_iter().find(|loss| matches!(loss.waste, Waste::Interval { .. }))
     };

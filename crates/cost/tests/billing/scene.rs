@@ -18,7 +18,7 @@ pub(crate) struct Scene {
 }
 
 fn tariff(settings: &Settings) -> Tariff {
-    Tariff::of(settings, Site::default(), &BTreeMap::new()).unwrap()
+    Tariff::of(settings, TierFacts::default(), &BTreeMap::new()).unwrap()
 }
 
 pub(crate) fn hours(count: f64) -> Duration {
@@ -104,7 +104,7 @@ impl Scene {
     }
 
     pub(crate) fn read(&mut self, run: u32, source: u32, bytes: u64) {
-        self.attempt(run).readings.push(Reading {
+        self.attempt(run).readings.push(VersionRead {
             source,
             size: bytes,
             bytes: Some(bytes),

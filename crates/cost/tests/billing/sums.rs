@@ -42,7 +42,12 @@ fn scenes() -> impl Strategy<Value = (Scene, Millis)> {
                 let attempt = scene.attempt(run);
                 attempt.checkpoint_wait = Some(Duration::from_millis(millis / 7));
                 attempt.readings.extend(reads.into_iter().map(|(source, size, is_staged)| {
-                    Reading { source, size, bytes: None, staged_bytes: size * u64::from(is_staged) }
+                    VersionRead {
+                        source,
+                        size,
+                        bytes: None,
+                        staged_bytes: size * u64::from(is_staged),
+                    }
                 }));
                 let deal = Deal::Requests {
                     counts: RequestCounts { reads: millis, writes: 7, lists: 1 },
@@ -86,13 +91,13 @@ fn the_runs_and_the_unallocated_part_sum_to_the_pools_total() {
         let runs = Vec::from_iter(
             (0..accounts.usage.runs.len() as u32).map(|run| (run, Outlook::default())),
         );
-        let whole = accounts.statement(ALWAYS, &[Key::Tier], None);
+        let whole = accounts.statement(ALWAYS, &[GroupBy::Tier], None);
         let parts = Vec::from_iter(
             accounts.bills(&runs).iter().map(Bill::storage_usd).chain([whole.unallocated]),
         );
         assert_eq!(parts.iter().copied().sum::<Money>(), whole.total.usd);
         assert_eq!(Money::cents_of_parts(&parts).iter().sum::<i64>(), whole.total.usd.cents());
-        for key in Key::ALL {
+        for key in GroupBy::ALL {
             let total = accounts.statement(ALWAYS, &[key], None).total;
             assert_eq!(
                 (total.usd, total.idle_usd, total.held_bytes),
@@ -104,7 +109,7 @@ fn the_runs_and_the_unallocated_part_sum_to_the_pools_total() {
         unread.lots.iter_mut().for_each(|lot| lot.sources.clear());
         assert_eq!(
             Accounts::new(&unread, accounts.prices, accounts.now)
-                .statement(ALWAYS, &[Key::Run], None)
+                .statement(ALWAYS, &[GroupBy::Run], None)
                 .total
                 .usd,
             whole.total.usd
@@ -128,16 +133,20 @@ fn days_sum_to_the_month_for_each_run() {
             accounts
                 .statement(
                     may.start() + day * DAY..may.start() + (day + 1) * DAY,
-                    &[Key::Run],
+                    &[GroupBy::Run],
                     None,
                 )
                 .rows
         };
-        let month = sums(accounts.statement(may.start()..may.end(), &[Key::Run], None).rows);
+        let month = sums(accounts.statement(may.start()..may.end(), &[GroupBy::Run], None).rows);
         assert_eq!(
             sums(
                 accounts
-                    .statement(may.start()..may.end(), &[Key::Run, Key::Time(Unit::Day)], None)
+                    .statement(
+                        may.start()..may.end(),
+                        &[GroupBy::Run, GroupBy::Time(Unit::Day)],
+                        None
+                    )
                     .rows
             ),
             month

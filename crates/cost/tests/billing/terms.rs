@@ -13,7 +13,7 @@ fn cost(terms: &str, terabytes: u64, days: Millis) -> String {
         "tier.home.price = 'ours'\n[price.ours]\nstorage = 10\nunit = 'TB'\n{terms}"
     ));
     scene.hold(Stuff::Dataset, None, 0, terabytes * TB, APRIL, None);
-    dollars(scene.at(APRIL + days * DAY).statement(ALWAYS, &[Key::Run], None).total.usd)
+    dollars(scene.at(APRIL + days * DAY).statement(ALWAYS, &[GroupBy::Run], None).total.usd)
 }
 
 #[test]
@@ -32,20 +32,23 @@ fn a_class_beside_a_home_at_another_seller_has_that_sellers_price() {
     let title = |site| {
         let sites = BTreeMap::from([(
             "cool".to_owned(),
-            Site { price_name: Some("s3-standard-ia"), class: "STANDARD_IA", ..site },
+            TierFacts { price_name: Some("s3-standard-ia"), class: "STANDARD_IA", ..site },
         )]);
-        Tariff::of(&Settings::parse(text).unwrap(), Site::default(), &sites)
+        Tariff::of(&Settings::parse(text).unwrap(), TierFacts::default(), &sites)
             .unwrap()
             .get("cool")
             .price
             .title
             .clone()
     };
-    assert!(title(Site { is_beside_home: true, ..Site::default() }).contains("R2 Infrequent"));
     assert!(
-        title(Site { seller: Some("cloudflare"), ..Site::default() }).contains("R2 Infrequent")
+        title(TierFacts { is_beside_home: true, ..TierFacts::default() }).contains("R2 Infrequent")
     );
-    assert!(title(Site::default()).starts_with("S3"));
+    assert!(
+        title(TierFacts { seller: Some("cloudflare"), ..TierFacts::default() })
+            .contains("R2 Infrequent")
+    );
+    assert!(title(TierFacts::default()).starts_with("S3"));
 }
 
 #[test]
@@ -55,7 +58,7 @@ fn an_empty_cold_tier_makes_no_premium() {
     );
     scene.hold(Stuff::Dataset, None, 0, TB, APRIL, None);
     let premium = |scene: &Scene| {
-        let rows = scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[Key::Component], None).rows;
+        let rows = scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[GroupBy::Component], None).rows;
         rows.iter()
             .find(|row| row.labels[0].as_deref() == Some("fast_tier_premium"))
             .map(|row| dollars(row.usd))

@@ -32,7 +32,7 @@ fn a_stall_of_twelve_percent_is_priced_and_never_added_to_the_compute_again() {
         assert_eq!(dollars(bill.usd_of(IdleAccelerators)), expected);
         assert_eq!(bill.with_compute_usd(), bill.compute_usd);
         assert_eq!(
-            scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[Key::Run], None).total.usd,
+            scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[GroupBy::Run], None).total.usd,
             Money::ZERO
         );
     }
@@ -81,14 +81,14 @@ fn a_shared_dataset_is_split_by_bytes_read_and_an_unread_one_is_unallocated() {
             let run = scene.run(&format!("run-{day}"), APRIL + day * 7 * DAY, hours(1.0));
             scene.read(run, data, read * TB);
         }
-        let april = scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[Key::Run], None);
+        let april = scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[GroupBy::Run], None);
         assert_eq!(
             Money::cents_of_parts(&Vec::from_iter(april.rows.iter().map(|row| row.usd))),
             expected
         );
         assert_eq!(april.unallocated, Money::ZERO);
         assert_eq!(
-            scene.at(APRIL + 60 * DAY).statement(ALWAYS, &[Key::Run], None).unallocated,
+            scene.at(APRIL + 60 * DAY).statement(ALWAYS, &[GroupBy::Run], None).unallocated,
             april.total.usd
         );
     }
@@ -114,7 +114,8 @@ fn a_sweep_multiplies_the_checkpoints_and_not_the_dataset() {
         scene.read(run, data, 50 * TB);
         scene.hold(Stuff::Checkpoint, Some(run), 0, TB, APRIL, None);
     }
-    let rows = scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[Key::Project, Key::Kind], None).rows;
+    let rows =
+        scene.at(APRIL + 30 * DAY).statement(ALWAYS, &[GroupBy::Project, GroupBy::Kind], None).rows;
     let shown = rows
         .iter()
         .filter(|row| row.usd > Money::ZERO)
@@ -162,7 +163,7 @@ fn hardware_of_ones_own_costs_its_copies_licences_and_staff() {
     );
     // In May it is empty.
     assert_eq!(
-        dollars(scene.at(APRIL + 61 * DAY).statement(ALWAYS, &[Key::Run], None).unallocated),
+        dollars(scene.at(APRIL + 61 * DAY).statement(ALWAYS, &[GroupBy::Run], None).unallocated),
         "3600.00"
     );
 }
@@ -193,14 +194,17 @@ fn a_price_applies_from_its_date_and_a_comparison_tells_it_from_use() {
     let (july, now) = (APRIL + 91 * DAY, APRIL + 121 * DAY);
     scene.hold(Stuff::Dataset, None, 0, TB, july, None);
     let total =
-        |scene: &Scene| dollars(scene.at(now).statement(ALWAYS, &[Key::Run], None).total.usd);
+        |scene: &Scene| dollars(scene.at(now).statement(ALWAYS, &[GroupBy::Run], None).total.usd);
     // The first real price stands for all the time before it.
     scene.apply(APRIL + 50 * DAY, "tier.home.usd_per_tb_month = 30");
     assert_eq!(total(&scene), "151.00");
     scene.apply(july, "tier.home.usd_per_tb_month = 60");
     assert_eq!(total(&scene), "211.00");
-    let Shift { before, after, by_price, .. } =
-        scene.at(now).comparison("2026-Q3".parse().unwrap(), &[Key::Tier], None).shifts.remove(0);
+    let Shift { before, after, by_price, .. } = scene
+        .at(now)
+        .comparison("2026-Q3".parse().unwrap(), &[GroupBy::Tier], None)
+        .shifts
+        .remove(0);
     assert_eq!([before, after, by_price].map(dollars), ["91.00", "120.00", "60.00"]);
     scene.apply(now, "tier.home = { usd_per_tb_month = 90, since = 2026-06-30 }");
     assert_eq!(total(&scene), "273.00");
@@ -224,7 +228,7 @@ fn what_was_not_measured_is_unknown_and_a_dead_attempt_makes_estimates() {
     );
 
     // It saved four times in eight hours, and died unseen.
-    let saves = Saves { count: 4, last: hours(8.0), ..Saves::default() };
+    let saves = StoredSaves { count: 4, last: hours(8.0), ..StoredSaves::default() };
     scene.usage.runs[0].attempts = vec![
         AttemptUsage { has_succeeded: None, job: Some(hours(8.0)), saves, ..seen.clone() },
         seen,

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::{Layout, accelerate};
-use crate::evidence::{Judged, Stop, Survey, torn};
+use crate::evidence::{FileStructure, Judged, Stop, torn};
 use crate::names::{
     is_temporary, metrics_in, name_of, number_between, numbers_in, parent_of, step_in,
 };
@@ -122,7 +122,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     for file in evidence.files {
         let is_meant = is_hinted(path) && is_saved(&file.path);
         match evidence.survey(file)? {
-            Survey { is_cut_short: true, .. }
+            FileStructure { is_cut_short: true, .. }
                 if is_hinted(path) && (file.size > 0 || *form != Form::File) =>
             {
                 return torn(if *form == Form::File {
@@ -131,8 +131,8 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
                     format!("{} is cut short", file.path)
                 });
             }
-            Survey { is_cut_short: true, .. } => return Err(Stop::Unrecognised),
-            Survey { torch: Some(saved), has_tensors, .. } => {
+            FileStructure { is_cut_short: true, .. } => return Err(Stop::Unrecognised),
+            FileStructure { torch: Some(saved), has_tensors, .. } => {
                 is_checkpoint |= saved.is_dict && has_tensors
                     || saved.step.is_some()
                     || saved.has_optimizer

@@ -37,7 +37,7 @@ const EXPORT: [&str; 14] = [
 ];
 
 #[derive(Deserialize)]
-struct State {
+struct TrainerState {
     global_step: u64,
     best_model_checkpoint: Option<String>,
     #[serde(default)]
@@ -93,7 +93,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         .need_before(marker, |path| ["optimizer.pt", "scheduler.pt", ARGUMENTS].contains(&path))?;
     // Ranks write theirs with no barrier before the marker.
     let ranks = evidence.need_ranks(evidence.world.max(2), rank_of)?;
-    let state: State = evidence.json(marker)?;
+    let state: TrainerState = evidence.json(marker)?;
     dcp::need_shards(evidence)?;
     evidence.need_intact()?;
     evidence.need_indexed_shards()?;
@@ -127,7 +127,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
 }
 
 /// Each metric's last value, and the steps of those that were logged before the checkpoint's.
-fn last_logged(state: &State) -> (BTreeMap<String, f64>, BTreeMap<String, u64>) {
+fn last_logged(state: &TrainerState) -> (BTreeMap<String, f64>, BTreeMap<String, u64>) {
     let mut last = BTreeMap::new();
     for row in &state.log_history {
         let step = row.get("step").and_then(Value::as_u64).filter(|step| *step < state.global_step);

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 use parking_lot::Mutex;
-use tender_lifecycle::{Done, Frozen, Plan, Tending, Terms};
+use tender_lifecycle::{Done, Frozen, Tending, Terms, TidyPlan};
 use tender_policy::Settings;
-use tender_pool::testing::{Files, TINY, codecs_in, named_keys};
+use tender_pool::testing::{MemoryFiles, TINY, codecs_in, named_keys};
 use tender_pool::{
-    Attempt, Capture, Checkpoint, Deltas, Draft, Kind, Lease, Options, Pool, Progress, Result,
-    Search, Version,
+    ArchiveSearch, Attempt, Capture, Checkpoint, Deltas, Draft, Kind, Lease, Options, Pool,
+    Progress, Result, Version,
 };
 use tender_storage::{ErrorKind, Speed, Store};
 
@@ -64,7 +64,7 @@ pub(crate) fn simulate(setup: Setup) -> Outcome {
 
 /// Gives both tidiers something to compact from the start.
 fn leave_sparse_packs(world: &World, pool: &Pool, model: &mut Model) -> Result<()> {
-    let mut put = |files: Files| {
+    let mut put = |files: MemoryFiles| {
         let draft = Draft {
             step: Some(model.offered.len() as u64),
             ..Draft::new("a".parse()?, Kind::Dataset)
@@ -72,8 +72,9 @@ fn leave_sparse_packs(world: &World, pool: &Pool, model: &mut Model) -> Result<(
         model.offered.push(files.clone());
         pool.put(&files, &draft, &Progress::default())
     };
-    let mut files =
-        Files((0..STOCK).map(|number| (vec![b'a' + number as u8], stock(number, 0))).collect());
+    let mut files = MemoryFiles(
+        (0..STOCK).map(|number| (vec![b'a' + number as u8], stock(number, 0))).collect(),
+    );
     let whole = put(files.clone())?;
     files.0.retain(|_, _| world.below(2) == 0);
     let part = put(files)?;
@@ -108,21 +109,21 @@ fn at_rest(world: &Arc<World>) -> (Arc<Tier>, Options) {
 }
 
 /// Thaws it first, if it must.
-pub(crate) fn read(pool: &Pool, version: &Version) -> Result<(Files, bool)> {
-    match Files::read(pool, version) {
+pub(crate) fn read(pool: &Pool, version: &Version) -> Result<(MemoryFiles, bool)> {
+    match MemoryFiles::read(pool, version) {
         Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {
-            Frozen::of(pool, &[version], Search::Everything)?.start(
+            Frozen::of(pool, &[version], ArchiveSearch::Everything)?.start(
                 pool,
                 &Terms::in_force(pool).unwrap(),
                 Speed::Standard,
             )?;
-            Ok((Files::read(pool, version)?, true))
+            Ok((MemoryFiles::read(pool, version)?, true))
         }
         read => Ok((read?, false)),
     }
 }
 
-fn tidy(pool: &Pool, is_hasty: bool, empties_trash: bool) -> Result<(Plan, Done)> {
+fn tidy(pool: &Pool, is_hasty: bool, empties_trash: bool) -> Result<(TidyPlan, Done)> {
     let mut terms = Terms::in_force(pool).unwrap();
     let settings = &mut terms.settings;
     settings.tidy.abandoned_after *= i32::from(!is_hasty);
@@ -213,7 +214,7 @@ impl Actor<'_> {
         let edition = self.world.below(EDITIONS);
         let file =
             |_| (vec![b'a' + self.world.below(5) as u8], stock(self.world.below(STOCK), edition));
-        let mut files = Files((0..1 + self.world.below(4)).map(file).collect());
+        let mut files = MemoryFiles((0..1 + self.world.below(4)).map(file).collect());
         let is_checkpoint = name == "run" && self.world.setup.has_rules();
         files.0.extend(
             is_checkpoint.then(|| (OPTIMIZER.into(), stock(self.world.below(STOCK), edition))),
@@ -233,7 +234,7 @@ impl Actor<'_> {
         }
     }
 
-    fn files_of(&self, draft: &Draft) -> Files {
+    fn files_of(&self, draft: &Draft) -> MemoryFiles {
         self.model.lock().offered[draft.step.unwrap() as usize].clone()
     }
 

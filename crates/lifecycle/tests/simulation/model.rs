@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tender_lifecycle::Frozen;
-use tender_pool::testing::Files;
-use tender_pool::{Error, Name, Op, Pool, Search, Version};
+use tender_pool::testing::MemoryFiles;
+use tender_pool::{ArchiveSearch, Error, Name, Op, Pool, Version};
 
 use crate::stock::{LAST, OPTIMIZER, UNRULED};
 
 #[derive(Default)]
 pub(crate) struct Model {
     /// Everything that a writer ever tried to store. A version's step is its place here.
-    pub(crate) offered: Vec<Files>,
+    pub(crate) offered: Vec<MemoryFiles>,
     /// The step of each ref that a writer was given.
     acknowledged: BTreeMap<String, Option<u64>>,
     /// Refs that someone has asked to remove.
@@ -56,7 +56,7 @@ impl Model {
         }
     }
 
-    pub(crate) fn check_read(&mut self, version: &Version, read: &Files) {
+    pub(crate) fn check_read(&mut self, version: &Version, read: &MemoryFiles) {
         let mut offered = self.offered[version.step.unwrap() as usize].clone();
         offered.0.retain(|path, _| !version.is_stripped() || path != OPTIMIZER);
         if offered != *read {
@@ -72,9 +72,10 @@ impl Model {
             found.insert(held.version.to_string(), held.version.step);
             let is_hot = held.version.name.as_str() == UNRULED
                 && !self.ever_removed.contains(&held.version.to_string());
-            let archived =
-                pool.maybe_archived(&[&held.version], Search::ArchiveTiers).unwrap_or_default();
-            let frozen = Frozen::of(pool, &[&held.version], Search::Everything);
+            let archived = pool
+                .maybe_archived(&[&held.version], ArchiveSearch::ArchiveTiers)
+                .unwrap_or_default();
+            let frozen = Frozen::of(pool, &[&held.version], ArchiveSearch::Everything);
             let is_frozen = !frozen.is_ok_and(|frozen| frozen.is_empty());
             if is_hot && !self.may_be_damaged(&held.version) && (is_frozen || !archived.is_empty())
             {

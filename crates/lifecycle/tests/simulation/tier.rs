@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tender_storage::{
-    Bytes, Error, ErrorKind, Location, Memory, Object, Requests, Result, Stat, Store, Thaw,
-    Unfinished, Warmth,
+    Bytes, Error, ErrorKind, Location, MemoryStore, Object, Requests, Result, Stat, Store,
+    ThawRequest, Unfinished, Warmth,
 };
 
 pub(crate) const TIERS: &str = "tiers/";
@@ -17,14 +17,14 @@ const THAWS: &str = "thaws/";
 pub(crate) struct Tier {
     inner: Arc<dyn Store>,
     /// The same objects, with no faults and no turns.
-    memory: Arc<Memory>,
+    memory: Arc<MemoryStore>,
     location: Location,
     root: String,
     is_archive: bool,
 }
 
 impl Tier {
-    pub(crate) fn home(inner: Arc<dyn Store>, memory: Arc<Memory>) -> Self {
+    pub(crate) fn home(inner: Arc<dyn Store>, memory: Arc<MemoryStore>) -> Self {
         Self {
             location: inner.location().clone(),
             inner,
@@ -99,7 +99,7 @@ impl Store for Tier {
         }
     }
 
-    fn thaw(&self, key: &str, _thaw: Thaw) -> Result<()> {
+    fn thaw(&self, key: &str, _thaw: ThawRequest) -> Result<()> {
         self.inner.put(&format!("{THAWS}{}", self.key(key)), Vec::new())
     }
 

@@ -13,7 +13,8 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tender_pool::{Environment, Precondition};
 use tender_storage::{
-    Bytes, Error, ErrorKind, Location, Memory, Object, Requests, Result, Stat, Store, Unfinished,
+    Bytes, Error, ErrorKind, Location, MemoryStore, Object, Requests, Result, Stat, Store,
+    Unfinished,
 };
 
 pub(crate) const ACTORS: usize = 7;
@@ -21,7 +22,7 @@ pub(crate) const ACTORS: usize = 7;
 pub(crate) const RUN: usize = 2;
 
 pub(crate) type Marks = BTreeMap<&'static str, u64>;
-type Effect = Box<dyn Fn(&Memory) -> Result<()> + Send>;
+type Effect = Box<dyn Fn(&MemoryStore) -> Result<()> + Send>;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Setup {
@@ -42,7 +43,7 @@ impl Setup {
 
 pub(crate) struct World {
     pub(crate) setup: Setup,
-    pub(crate) memory: Arc<Memory>,
+    pub(crate) memory: Arc<MemoryStore>,
     inner: Mutex<Inner>,
     turns: [Condvar; ACTORS],
 }
@@ -214,7 +215,7 @@ impl Process {
         Ok((inner, is_faulty))
     }
 
-    fn read<T>(&self, key: &str, read: impl FnOnce(&Memory) -> Result<T>) -> Result<T> {
+    fn read<T>(&self, key: &str, read: impl FnOnce(&MemoryStore) -> Result<T>) -> Result<T> {
         if self.begin(key, false)?.1 { Err(unreachable()) } else { read(&self.world.memory) }
     }
 

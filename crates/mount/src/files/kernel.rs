@@ -18,7 +18,7 @@ use fuser::{
 };
 use tender_pool::Content;
 
-use super::{Answer, Files, Found, Opens};
+use super::{Answer, Lookup, MountedFiles, OpenMode};
 use crate::nodes::Thing;
 
 const NO_HANDLE: FileHandle = FileHandle(0);
@@ -36,18 +36,18 @@ macro_rules! answer {
     };
 }
 
-fn enter(reply: ReplyEntry, found: Answer<Found>) {
+fn enter(reply: ReplyEntry, found: Answer<Lookup>) {
     answer!(reply, found, |found| reply.entry(&found.valid_for, &found.attributes, FIRST))
 }
 
-impl Files {
+impl MountedFiles {
     /// What the kernel is to use in place of a file in the overlay, if it may.
     fn backing(
         &self,
         number: INodeNo,
         register: impl FnOnce(&File) -> io::Result<BackingId>,
     ) -> Option<Arc<BackingId>> {
-        if self.opens != Opens::PassedThrough {
+        if self.opens != OpenMode::PassedThrough {
             return None;
         }
         let file = self.open_local(number).ok()?;
@@ -60,7 +60,7 @@ impl Files {
     }
 }
 
-impl Filesystem for Files {
+impl Filesystem for MountedFiles {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         self.feed.note_mounted();
         let _ = config.set_max_background(64);
@@ -78,9 +78,9 @@ impl Filesystem for Files {
             && config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
             && config.set_max_stack_depth(1).is_ok()
         {
-            self.opens = Opens::PassedThrough;
+            self.opens = OpenMode::PassedThrough;
         } else if config.capabilities().contains(InitFlags::FUSE_NO_OPEN_SUPPORT) {
-            self.opens = Opens::Unannounced;
+            self.opens = OpenMode::Unannounced;
         }
         Ok(())
     }
@@ -114,7 +114,7 @@ impl Filesystem for Files {
     fn open(&self, _: &Request, number: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         match self.backing(number, |file| reply.open_backing(file)) {
             Some(backing) => reply.opened_passthrough(NO_HANDLE, FopenFlags::empty(), &backing),
-            None if self.opens == Opens::Unannounced => reply.error(Errno::ENOSYS),
+            None if self.opens == OpenMode::Unannounced => reply.error(Errno::ENOSYS),
             None => reply.opened(NO_HANDLE, FopenFlags::FOPEN_KEEP_CACHE),
         }
     }
@@ -177,7 +177,7 @@ impl Filesystem for Files {
         mut reply: ReplyDirectoryPlus,
     ) {
         let listed = self.listed((folder, handle.0, offset), |next, name, found| {
-            let Found { attributes, valid_for, .. } = found;
+            let Lookup { attributes, valid_for, .. } = found;
             let is_full = reply.add(attributes.ino, next, name, valid_for, attributes, FIRST);
             // The kernel does not count the two dots.
             if !is_full && next > 2 {
@@ -223,7 +223,7 @@ impl Filesystem for Files {
         reply: ReplyCreate,
     ) {
         answer!(reply, self.make_file(folder, name, mode & !umask, flags), |found| {
-            let (Found { attributes, valid_for, .. }, flags) = (&found, FopenFlags::empty());
+            let (Lookup { attributes, valid_for, .. }, flags) = (&found, FopenFlags::empty());
             match self.backing(attributes.ino, |file| reply.open_backing(file)) {
                 Some(backing) => reply
                     .created_passthrough(valid_for, attributes, FIRST, NO_HANDLE, flags, &backing),

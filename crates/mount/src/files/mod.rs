@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use fuser::{Errno, FileAttr, INodeNo};
 use parking_lot::{Mutex, RwLock};
-use tender_pool::{Feed, FeedFile, Node};
+use tender_pool::{Feed, FeedFile, TreeNode};
 
 use crate::nodes::{Inode, Inodes, Thing, stored_attributes};
 use crate::overlay::Overlay;
@@ -28,7 +28,7 @@ const WARNINGS_APART: Duration = Duration::from_secs(10);
 
 type Answer<T> = Result<T, Errno>;
 
-pub(crate) struct Files {
+pub(crate) struct MountedFiles {
     feed: Feed,
     overlay: Overlay,
     bytes_read: Arc<AtomicU64>,
@@ -41,12 +41,12 @@ pub(crate) struct Files {
     listings: Mutex<HashMap<u64, Arc<Listing>>>,
     handles: AtomicU64,
     owner: (u32, u32),
-    opens: Opens,
+    opens: OpenMode,
     warned: Mutex<Option<Instant>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Opens {
+enum OpenMode {
     Answered,
     /// And the kernel reads and writes the overlay's files by itself.
     PassedThrough,
@@ -54,18 +54,18 @@ enum Opens {
 }
 
 struct Listing {
-    stored: Vec<Node>,
+    stored: Vec<TreeNode>,
     local: Vec<OsString>,
 }
 
 /// Something that has a name, and for how long the kernel may believe it.
-struct Found {
+struct Lookup {
     thing: Thing,
     attributes: FileAttr,
     valid_for: Duration,
 }
 
-impl Files {
+impl MountedFiles {
     pub(crate) fn new(
         feed: Feed,
         overlay: Overlay,
@@ -74,7 +74,7 @@ impl Files {
         let inodes = Mutex::new(Inodes::new(feed.find(b"")?));
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let (hidden, copying, listings, handles, warned) = Default::default();
-        let opens = Opens::Answered;
+        let opens = OpenMode::Answered;
         Ok(Self {
             feed,
             overlay,
@@ -115,38 +115,38 @@ impl Files {
         })
     }
 
-    fn stored(&self, node: Node) -> Found {
+    fn stored(&self, node: TreeNode) -> Lookup {
         let number = self.inodes.lock().number_of_stored(&node);
         let attributes = stored_attributes(number, &node, self.owner);
-        Found { thing: Thing::Stored(node), attributes, valid_for: FOR_GOOD }
+        Lookup { thing: Thing::Stored(node), attributes, valid_for: FOR_GOOD }
     }
 
-    fn local(&self, path: Vec<u8>) -> Answer<Found> {
+    fn local(&self, path: Vec<u8>) -> Answer<Lookup> {
         let found = self.overlay.metadata(&path)?;
         let attributes = self.inodes.lock().local_attributes(&found)?;
-        Ok(Found { thing: Thing::Local(path), attributes, valid_for: BRIEFLY })
+        Ok(Lookup { thing: Thing::Local(path), attributes, valid_for: BRIEFLY })
     }
 
     /// The version's entry at a path, unless that has been removed or replaced.
-    fn shown(&self, path: &[u8]) -> Answer<Option<Node>> {
+    fn shown(&self, path: &[u8]) -> Answer<Option<TreeNode>> {
         if self.hidden.read().contains(path) { Ok(None) } else { self.told(self.feed.lookup(path)) }
     }
 
-    fn shown_in(&self, folder: &[u8]) -> Answer<Vec<Node>> {
+    fn shown_in(&self, folder: &[u8]) -> Answer<Vec<TreeNode>> {
         let mut children = self.told(self.feed.children(folder))?;
         let hidden = self.hidden.read();
         children.retain(|node| !hidden.contains(&node.path[..]));
         Ok(children)
     }
 
-    fn find(&self, path: Vec<u8>) -> Answer<Found> {
+    fn find(&self, path: Vec<u8>) -> Answer<Lookup> {
         match self.shown(&path)? {
             Some(node) => Ok(self.stored(node)),
             None => self.local(path),
         }
     }
 
-    fn remember(&self, found: &Found) {
+    fn remember(&self, found: &Lookup) {
         self.inodes.lock().remember(found.attributes.ino, found.thing.clone());
     }
 
@@ -186,17 +186,17 @@ impl Files {
     fn listed(
         &self,
         (folder, handle, offset): (INodeNo, u64, u64),
-        mut add: impl FnMut(u64, &OsStr, &Found) -> bool,
+        mut add: impl FnMut(u64, &OsStr, &Lookup) -> bool,
     ) -> Answer<()> {
         let known = self.listings.lock().get(&handle).cloned().filter(|_| offset > 0);
         let listing = known.map_or_else(|| self.list(folder).map(Arc::new), Ok)?;
         self.listings.lock().insert(handle, listing.clone());
         let (Listing { stored, local }, (attributes, valid_for)) =
             (&*listing, self.attributes(folder)?);
-        let itself = Found { thing: self.inode(folder)?.thing, attributes, valid_for };
+        let itself = Lookup { thing: self.inode(folder)?.thing, attributes, valid_for };
         for index in offset as usize..2 + stored.len() + local.len() {
             let mut add =
-                |name: &[u8], found: &Found| add(index as u64 + 1, OsStr::from_bytes(name), found);
+                |name: &[u8], found: &Lookup| add(index as u64 + 1, OsStr::from_bytes(name), found);
             let is_full = match index.checked_sub(2) {
                 None => add(&b".."[..=index], &itself),
                 Some(at) if let Some(node) = stored.get(at) => {
@@ -215,7 +215,7 @@ impl Files {
         Ok(())
     }
 
-    fn open_stored(&self, number: INodeNo, node: &Node) -> Answer<Arc<FeedFile>> {
+    fn open_stored(&self, number: INodeNo, node: &TreeNode) -> Answer<Arc<FeedFile>> {
         let file = Arc::new(self.told(self.feed.open(node))?);
         match file
             .is_large()

@@ -10,12 +10,12 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use fuser::{Errno, INodeNo, TimeOrNow};
-use tender_pool::{Content, Node, remove_tree};
+use tender_pool::{Content, TreeNode, remove_tree};
 
-use super::{Answer, Files, Found};
+use super::{Answer, Lookup, MountedFiles};
 use crate::nodes::{Thing, stored_attributes};
 
-impl Files {
+impl MountedFiles {
     /// A path at which nothing of the version shows.
     fn free_path(&self, folder: INodeNo, name: &OsStr) -> Answer<Vec<u8>> {
         let path = self.path_in(folder, name)?;
@@ -23,7 +23,7 @@ impl Files {
     }
 
     /// Hides a stored entry, and removes what an earlier mount left behind it.
-    fn hide(&self, node: &Node) -> Answer<()> {
+    fn hide(&self, node: &TreeNode) -> Answer<()> {
         let local = self.overlay.local(&node.path);
         let is_folder = node.content == Content::Folder;
         if is_folder
@@ -67,7 +67,7 @@ impl Files {
         Ok(())
     }
 
-    fn copy_file(&self, number: INodeNo, node: &Node, bytes: u64, local: &Path) -> Answer<()> {
+    fn copy_file(&self, number: INodeNo, node: &TreeNode, bytes: u64, local: &Path) -> Answer<()> {
         const STEP_BYTES: u64 = 4 << 20;
         remove_tree(local)?;
         let mut copy = File::options()
@@ -89,7 +89,7 @@ impl Files {
         folder: INodeNo,
         name: &OsStr,
         make: impl FnOnce(&Path) -> io::Result<()>,
-    ) -> Answer<Found> {
+    ) -> Answer<Lookup> {
         let path = self.free_path(folder, name)?;
         make(&self.overlay.place(&path)?)?;
         self.local(path).inspect(|found| self.remember(found))
@@ -101,7 +101,7 @@ impl Files {
         name: &OsStr,
         mode: u32,
         flags: i32,
-    ) -> Answer<Found> {
+    ) -> Answer<Lookup> {
         let (mut options, mut made) = (File::options(), None);
         let kept = flags & (rustix::fs::OFlags::EXCL | rustix::fs::OFlags::TRUNC).bits() as i32;
         options.read(true).write(true).create(true).mode(mode & 0o777).custom_flags(kept);
@@ -156,7 +156,7 @@ impl Files {
         Ok(())
     }
 
-    pub(super) fn link_to(&self, number: INodeNo, folder: INodeNo, name: &OsStr) -> Answer<Found> {
+    pub(super) fn link_to(&self, number: INodeNo, folder: INodeNo, name: &OsStr) -> Answer<Lookup> {
         // As across disks, which makes most callers copy instead.
         let Thing::Local(path) = self.inode(number)?.thing else { return Err(Errno::EXDEV) };
         self.hold(&path);

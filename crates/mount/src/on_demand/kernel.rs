@@ -14,21 +14,21 @@ use fuser::{
 use rustix::fs::OFlags;
 use tender_pool::{Content, Entry, Mtime, ON_DEMAND_INODES};
 
-use super::{Files, Linked};
+use super::{Linked, LinkedFiles};
 use crate::files::FOR_GOOD;
 use crate::nodes::stored_attributes;
 
 /// Readers size their buffers by it, and a few bytes of another rank's shard should cost little.
 const BLOCK_BYTES: u32 = 4096;
 
-pub(super) struct Mount(pub(super) Arc<Files>);
+pub(super) struct OnDemandMount(pub(super) Arc<LinkedFiles>);
 
 fn attributes_of(number: INodeNo, entry: &Entry) -> FileAttr {
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     FileAttr { blksize: BLOCK_BYTES, ..stored_attributes(number, entry, owner) }
 }
 
-impl Mount {
+impl OnDemandMount {
     fn file(&self, number: INodeNo) -> Result<Arc<Linked>, Errno> {
         let at = number.0.checked_sub(ON_DEMAND_INODES.start).ok_or(Errno::EPERM)?;
         self.0.all.read().get(at as usize).cloned().ok_or(Errno::ENOENT)
@@ -42,7 +42,7 @@ impl Mount {
     }
 }
 
-impl Filesystem for Mount {
+impl Filesystem for OnDemandMount {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // Without it, a file that is opened to be written over would be fetched first.
         let _ = config.add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC);

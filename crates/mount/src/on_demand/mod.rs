@@ -40,12 +40,12 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const COPY_BYTES: u64 = 8 << 20;
 
 pub struct OnDemand {
-    files: Arc<Files>,
+    files: Arc<LinkedFiles>,
     scratch: Arc<Scratch>,
     mounted: Mounted,
 }
 
-struct Files {
+struct LinkedFiles {
     mount: PathBuf,
     /// The folders below which links may be.
     roots: Mutex<Vec<PathBuf>>,
@@ -76,10 +76,14 @@ impl OnDemand {
             .suffix(ON_DEMAND_MARK)
             .tempdir_in(std::env::temp_dir().canonicalize()?)?;
         let (mount, roots) = (folder.path().into(), vec![out.into()].into());
-        let files =
-            Arc::new(Files { mount, roots, all: RwLock::default(), has_been_opened: false.into() });
+        let files = Arc::new(LinkedFiles {
+            mount,
+            roots,
+            all: RwLock::default(),
+            has_been_opened: false.into(),
+        });
         let source = format!("{SUBTYPE}:on-demand");
-        let mounted = Mounted::new(kernel::Mount(files.clone()), folder.path(), source)?;
+        let mounted = Mounted::new(kernel::OnDemandMount(files.clone()), folder.path(), source)?;
         let on_demand = Self { files: files.clone(), scratch, mounted };
         let (_, files) = (folder.keep(), Arc::downgrade(&files));
         std::thread::Builder::new().spawn(move || release_deleted(&files))?;
@@ -168,7 +172,7 @@ impl Drop for OnDemand {
     }
 }
 
-fn release_deleted(files: &Weak<Files>) {
+fn release_deleted(files: &Weak<LinkedFiles>) {
     while let Some(all) = files.upgrade().map(|files| files.all.read().clone()) {
         for file in all.into_iter().filter(|file| file.copy.held_bytes() >= RELEASED_BYTES_MIN) {
             if on_demand_target(&file.place).is_none() {
@@ -179,7 +183,7 @@ fn release_deleted(files: &Weak<Files>) {
     }
 }
 
-impl Files {
+impl LinkedFiles {
     /// Each link to this mount, wherever the job has moved or copied it, with its target.
     fn links(&self) -> Vec<(PathBuf, PathBuf)> {
         let roots = self.roots.lock().clone();

@@ -2,29 +2,34 @@
 
 use tender_policy::{Invalid, did_you_mean};
 
-use super::kind::Kind::{self, *};
+use super::kind::InputKind::{self, *};
 
 /// `*` stands for a name of the user's. A default in brackets is worked out from other inputs.
 #[derive(Debug)]
-pub struct Key {
+pub struct InputKey {
     pub name: &'static str,
-    pub(crate) kind: Kind,
+    pub(crate) kind: InputKind,
     pub default: &'static str,
     pub meaning: &'static str,
 }
 
-const fn key(name: &'static str, kind: Kind, default: &'static str, meaning: &'static str) -> Key {
-    Key { name, kind, default, meaning }
+const fn key(
+    name: &'static str,
+    kind: InputKind,
+    default: &'static str,
+    meaning: &'static str,
+) -> InputKey {
+    InputKey { name, kind, default, meaning }
 }
 
-const MANY: Kind = Count(1e3, 1e18);
-const FEW: Kind = Count(1.0, 1e7);
-const SPAN: Kind = Time(0.001);
-const PART: Kind = Share(0.0001);
+const MANY: InputKind = Count(1e3, 1e18);
+const FEW: InputKind = Count(1.0, 1e7);
+const SPAN: InputKind = Time(0.001);
+const PART: InputKind = Share(0.0001);
 const OPTIMIZERS: [&str; 7] = ["adamw", "adam", "adam8bit", "sgd", "muon", "adafactor", "none"];
 
 #[rustfmt::skip]
-pub static KEYS: &[Key] = &[
+pub static KEYS: &[InputKey] = &[
     key("run.name", Text, "", "The run, or the start of the sweep's names, for --write-settings"),
     key("run.model", Text, "(the only one)", "Which model it trains"),
     key("run.tokens", MANY, "", "Tokens to train on, in all"),
@@ -181,7 +186,7 @@ pub(crate) fn is_named(table: &str) -> bool {
     KEYS.iter().any(|key| matches!(parts(key.name), (own, Some("*"), _) if own == table))
 }
 
-impl Key {
+impl InputKey {
     pub(crate) fn find(path: &str) -> Result<&'static Self, Invalid> {
         let (table, name, field) = parts(path);
         let beside = || {
@@ -219,6 +224,6 @@ fn every_default_is_a_value_of_its_key() {
         assert!(key.fixed_default().is_none_or(|text| key.kind.parse(text).is_ok()), "{key:?}");
     }
     for name in RIVALS.iter().flat_map(|(a, b)| [a, b]) {
-        assert!(Key::find(name).is_ok(), "{name}");
+        assert!(InputKey::find(name).is_ok(), "{name}");
     }
 }

@@ -9,7 +9,7 @@ pub(crate) const PRECISIONS: [(&str, f64); 6] =
     [("fp32", 4.0), ("bf16", 2.0), ("fp16", 2.0), ("fp8", 1.0), ("int8", 1.0), ("int4", 0.55)];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum InputKind {
     /// A whole number, from the one to the other.
     Count(f64, f64),
     Number(f64, f64),
@@ -36,7 +36,7 @@ pub(crate) enum Value {
     Text(String),
 }
 
-impl Kind {
+impl InputKind {
     pub(crate) fn parse(self, typed: &str) -> Result<Value, Invalid> {
         let typed = typed.replace(['\u{a0}', '\u{202f}'], " ");
         let (typed, lower) = (typed.trim(), typed.trim().to_lowercase());
@@ -204,20 +204,20 @@ fn rate_unit(unit: &str) -> Option<f64> {
 mod tests {
     use super::*;
 
-    const COUNT: Kind = Kind::Count(1e3, 1e18);
+    const COUNT: InputKind = InputKind::Count(1e3, 1e18);
 
     #[test]
     fn a_quantity_reads_the_same_however_it_is_typed() {
         for (kind, expected, forms) in [
             (COUNT, 7e10, &["70B", "70b", " 70 billion", "7e10", "70,000,000,000", "0.07T"][..]),
             (
-                Kind::Rate,
+                InputKind::Rate,
                 25e6,
                 &["200Mbps", "200 mbps", "200 Mbit/s", "200 Mb/s", "25 MB/s", "25MBps"],
             ),
-            (Kind::Bytes, 1200.0 * 1024.0, &["1,200 KiB", "1200\u{a0}kib"]),
-            (Kind::Time(0.0), 21.0 * DAY, &["3 weeks", "504h", "21 Days", "0.7 months"]),
-            (Kind::Usd, 1250.5, &["$1,250.50", "1250.5"]),
+            (InputKind::Bytes, 1200.0 * 1024.0, &["1,200 KiB", "1200\u{a0}kib"]),
+            (InputKind::Time(0.0), 21.0 * DAY, &["3 weeks", "504h", "21 Days", "0.7 months"]),
+            (InputKind::Usd, 1250.5, &["$1,250.50", "1250.5"]),
         ] {
             for typed in forms {
                 assert_eq!(kind.parse(typed), Ok(Value::Number(expected, expected)), "{typed}");
@@ -230,10 +230,14 @@ mod tests {
     #[test]
     fn a_range_may_name_its_unit_once() {
         for typed in ["30 to 90 min", "30-90min", "30 min..1.5h", "30–90 min"] {
-            assert_eq!(Kind::Time(0.0).parse(typed), Ok(Value::Number(1800.0, 5400.0)), "{typed}");
+            assert_eq!(
+                InputKind::Time(0.0).parse(typed),
+                Ok(Value::Number(1800.0, 5400.0)),
+                "{typed}"
+            );
         }
-        assert_eq!(Kind::Count(1.0, 1e9).parse("500 to 2k"), Ok(Value::Number(500.0, 2000.0)));
-        assert_eq!(Kind::Usd.parse("$35-$50"), Ok(Value::Number(35.0, 50.0)));
+        assert_eq!(InputKind::Count(1.0, 1e9).parse("500 to 2k"), Ok(Value::Number(500.0, 2000.0)));
+        assert_eq!(InputKind::Usd.parse("$35-$50"), Ok(Value::Number(35.0, 50.0)));
     }
 
     #[test]
@@ -243,14 +247,14 @@ mod tests {
             (COUNT, "-70B", "negative"),
             (COUNT, "1,5T", "not a number"),
             (COUNT, "1e999", "over the limit"),
-            (Kind::Rate, "200", "not a rate"),
-            (Kind::Rate, "200 mb/s", "not a rate"),
-            (Kind::Rate, "200 MB", "not a rate"),
-            (Kind::Bytes, "800 Gb", "bits"),
-            (Kind::Time(0.0), "3m", "minutes or months"),
-            (Kind::Time(0.0), "90 to 30 min", "not a duration"),
-            (Kind::Share(0.0), "0.4", "percentage"),
-            (Kind::Usd, "50 to 35", "low end first"),
+            (InputKind::Rate, "200", "not a rate"),
+            (InputKind::Rate, "200 mb/s", "not a rate"),
+            (InputKind::Rate, "200 MB", "not a rate"),
+            (InputKind::Bytes, "800 Gb", "bits"),
+            (InputKind::Time(0.0), "3m", "minutes or months"),
+            (InputKind::Time(0.0), "90 to 30 min", "not a duration"),
+            (InputKind::Share(0.0), "0.4", "percentage"),
+            (InputKind::Usd, "50 to 35", "low end first"),
         ] {
             let fault = kind.parse(typed).unwrap_err().0;
             assert!(fault.contains(cause), "{typed}: {fault}");

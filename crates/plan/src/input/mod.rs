@@ -6,23 +6,23 @@ mod reader;
 
 use std::collections::BTreeMap;
 
-pub use keys::{KEYS, Key};
-pub(crate) use kind::{Kind, PRECISIONS};
+pub use keys::{InputKey, KEYS};
+pub(crate) use kind::{InputKind, PRECISIONS};
 pub use reader::Input;
-pub(crate) use reader::{Picks, Reader};
+pub(crate) use reader::{InputReader, Picks};
 use tender_policy::{Invalid, parse_toml};
 use toml::de::{DeTable, DeValue};
 
 use self::keys::{RIVALS, is_named, parts};
 use self::kind::Value;
-use crate::Shape;
+use crate::ModelSize;
 
 /// The name of a model, dataset or the like that was given none.
 pub const UNNAMED: &str = "main";
 const INPUTS_MAX: usize = 2000;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Source {
+pub enum InputOrigin {
     /// By a real run.
     Measured,
     File(String),
@@ -33,7 +33,7 @@ pub enum Source {
 struct Given {
     typed: String,
     value: Value,
-    source: Source,
+    source: InputOrigin,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -45,7 +45,7 @@ pub struct Inputs {
 
 impl Inputs {
     /// An error names the key.
-    pub fn set(&mut self, path: &str, typed: &str, source: &Source) -> Result<(), Invalid> {
+    pub fn set(&mut self, path: &str, typed: &str, source: &InputOrigin) -> Result<(), Invalid> {
         let (path, typed) = (self.in_full(path.trim()), typed.trim());
         let lower = typed.to_lowercase();
         if let Some((count, model)) = count_and_model(typed).filter(|_| path == "run.gpus") {
@@ -60,7 +60,7 @@ impl Inputs {
                 .for_each(|key| _ = self.given.remove(*key));
             return self.set("checkpoint.steps", steps, source);
         }
-        let key = Key::find(&path)?;
+        let key = InputKey::find(&path)?;
         let value = key.kind.parse(typed).map_err(|cause| Invalid(format!("{path}: {cause}")))?;
         if self.given.len() >= INPUTS_MAX {
             return Err(Invalid(format!("a plan can have {INPUTS_MAX} inputs")));
@@ -81,7 +81,7 @@ impl Inputs {
             _ => &[],
         };
         self.given.retain(|path, given| {
-            given.source != Source::Measured
+            given.source != InputOrigin::Measured
                 || given.source == *source
                 || !outdated.contains(&path.as_str())
         });
@@ -102,7 +102,7 @@ impl Inputs {
     }
 
     /// Takes a plan file's text. An error quotes its line.
-    pub fn read(&mut self, text: &str, source: &Source) -> Result<(), Invalid> {
+    pub fn read(&mut self, text: &str, source: &InputOrigin) -> Result<(), Invalid> {
         parse_toml::<toml::Table>(text)?;
         let table = DeTable::parse(text).map_err(|error| Invalid(error.to_string()))?;
         self.read_table("", table.get_ref(), text, source)
@@ -113,7 +113,7 @@ impl Inputs {
         prefix: &str,
         table: &DeTable<'_>,
         text: &str,
-        source: &Source,
+        source: &InputOrigin,
     ) -> Result<(), Invalid> {
         for (name, value) in table {
             let path = format!("{prefix}{}", name.get_ref());
@@ -121,7 +121,7 @@ impl Inputs {
                 DeValue::String(text) => text.to_string(),
                 _ => text.get(value.span()).unwrap_or_default().into(),
             };
-            let kind = Key::find(&self.in_full(&path)).map(|key| key.kind);
+            let kind = InputKey::find(&self.in_full(&path)).map(|key| key.kind);
             let outcome = match (value.get_ref(), kind) {
                 (DeValue::Table(inner), _) => {
                     self.read_table(&format!("{path}."), inner, text, source)?;
@@ -132,7 +132,7 @@ impl Inputs {
                 {
                     Err(Invalid(format!("give each its own table, as in [{path}.NAME]")))
                 }
-                (DeValue::Array(items), Ok(Kind::Precisions | Kind::Rule)) => {
+                (DeValue::Array(items), Ok(InputKind::Precisions | InputKind::Rule)) => {
                     self.set(&path, &Vec::from_iter(items.iter().map(typed)).join(","), source)
                 }
                 (DeValue::Array(items), Ok(_)) => match &items[..] {
@@ -149,7 +149,7 @@ impl Inputs {
     }
 
     /// The models that are given by a file: the name, the path as typed, and who gave it.
-    pub fn model_files(&self) -> Vec<(String, String, Source)> {
+    pub fn model_files(&self) -> Vec<(String, String, InputOrigin)> {
         let file = |name: &str| {
             let given = self.given.get(&format!("model.{name}.file"))?;
             Some((name.into(), given.typed.clone(), given.source.clone()))
@@ -158,7 +158,7 @@ impl Inputs {
     }
 
     /// Fills in what the user has not said of a model.
-    pub fn learn(&mut self, name: &str, shape: &Shape, source: &Source) {
+    pub fn learn(&mut self, name: &str, shape: &ModelSize, source: &InputOrigin) {
         let is_recast = self.given.contains_key(&format!("model.{name}.precision"));
         let count = |count: u64, unit: &str| {
             (format!("{count}{unit}"), Value::Number(count as f64, count as f64))

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tender_policy::Invalid;
 
-use super::kind::{Kind, Value};
-use super::{Inputs, Key, Source};
+use super::kind::{InputKind, Value};
+use super::{InputKey, InputOrigin, Inputs};
 
 /// For a range, whether its high end is taken. One that is not here stands at its middle.
 pub(crate) type Picks<'a> = BTreeMap<&'a str, bool>;
@@ -21,28 +21,28 @@ pub struct Input {
     pub file: Option<String>,
 }
 
-pub(crate) struct Reader<'a> {
+pub(crate) struct InputReader<'a> {
     pub(crate) inputs: &'a Inputs,
     picks: &'a Picks<'a>,
     defaults: RefCell<BTreeMap<String, String>>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> InputReader<'a> {
     pub(crate) fn new(inputs: &'a Inputs, picks: &'a Picks<'a>) -> Self {
         Self { inputs, picks, defaults: RefCell::default() }
     }
 
-    fn kind(path: &str) -> Kind {
-        let key = Key::find(path);
+    fn kind(path: &str) -> InputKind {
+        let key = InputKey::find(path);
         debug_assert!(key.is_ok(), "{path}");
-        key.map_or(Kind::Text, |key| key.kind)
+        key.map_or(InputKind::Text, |key| key.kind)
     }
 
     fn value(&self, path: &str) -> Option<Value> {
         if let Some(given) = self.inputs.given.get(path) {
             return Some(given.value.clone());
         }
-        let (kind, default) = (Self::kind(path), Key::find(path).ok()?.fixed_default()?);
+        let (kind, default) = (Self::kind(path), InputKey::find(path).ok()?.fixed_default()?);
         self.assume(path, default.into());
         kind.parse(default).ok()
     }
@@ -62,7 +62,7 @@ impl<'a> Reader<'a> {
         Some(match self.picks.get(path) {
             Some(true) => high,
             Some(false) => low,
-            None if low < high && matches!(Self::kind(path), Kind::Count(..)) => {
+            None if low < high && matches!(Self::kind(path), InputKind::Count(..)) => {
                 low.midpoint(high).round()
             }
             None => low.midpoint(high),
@@ -101,9 +101,9 @@ impl<'a> Reader<'a> {
     pub(crate) fn used(&self) -> Vec<Input> {
         let given = self.inputs.given.iter().map(|(key, given)| {
             let (source, file) = match &given.source {
-                Source::Measured => ("measured", None),
-                Source::File(path) => ("file", Some(path.clone())),
-                Source::Flag => ("flag", None),
+                InputOrigin::Measured => ("measured", None),
+                InputOrigin::File(path) => ("file", Some(path.clone())),
+                InputOrigin::Flag => ("flag", None),
             };
             Input { key: key.clone(), value: given.typed.clone(), source, file }
         });

@@ -4,11 +4,11 @@ use serde_json::Value;
 use tender_policy::Invalid;
 
 use super::families::{FAMILIES, TIE, WITH_VISION};
-use super::fields::{self, EXPERTS, Fields, Object};
+use super::fields::{self, EXPERTS, Fields, JsonObject};
 use super::language::LanguageModel;
-use super::{Shape, experts};
+use super::{ModelSize, experts};
 
-impl Shape {
+impl ModelSize {
     pub fn of_config(text: &str) -> Result<Self, Invalid> {
         let config = fields::parse(text)?;
         let Some(kind) = word(&config, "model_type") else {
@@ -61,11 +61,11 @@ impl Shape {
     }
 }
 
-fn word<'a>(object: &'a Object, key: &str) -> Option<&'a str> {
+fn word<'a>(object: &'a JsonObject, key: &str) -> Option<&'a str> {
     object.get(key).and_then(Value::as_str)
 }
 
-fn precision(config: &Object) -> Option<&'static str> {
+fn precision(config: &JsonObject) -> Option<&'static str> {
     match word(config, "dtype").or_else(|| word(config, "torch_dtype"))? {
         "float32" => Some("fp32"),
         "float16" => Some("fp16"),
@@ -74,7 +74,7 @@ fn precision(config: &Object) -> Option<&'static str> {
     }
 }
 
-fn alternatives(config: &Object) -> &'static str {
+fn alternatives(config: &JsonObject) -> &'static str {
     if experts::are_in(config) {
         "give the folder with its safetensors files, or, since it has experts, both counts, as in --model 80B --set model.active_parameters=3B"
     } else {
@@ -82,7 +82,7 @@ fn alternatives(config: &Object) -> &'static str {
     }
 }
 
-fn unknown(name: &str, config: &Object) -> Invalid {
+fn unknown(name: &str, config: &JsonObject) -> Invalid {
     let mut known = Vec::from_iter(FAMILIES.iter().map(|family| family.name));
     // These are only ever nested in another config.
     known.retain(|name| !name.contains("_vl_"));

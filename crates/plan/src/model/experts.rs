@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::fields::{CHOSEN, EXPERTS, Object, stated};
+use super::fields::{CHOSEN, EXPERTS, JsonObject, stated};
 
 pub(super) struct Weight {
     /// In lower case.
@@ -24,7 +24,7 @@ impl Weight {
 }
 
 /// `None` if there are signs of experts, and the count cannot be worked out.
-pub(super) fn active(total: u64, weights: &[Weight], config: Option<&Object>) -> Option<u64> {
+pub(super) fn active(total: u64, weights: &[Weight], config: Option<&JsonObject>) -> Option<u64> {
     let is_named = weights.iter().any(|weight| weight.mentions(&["expert", "moe", "router"]));
     if !is_named && !config.is_some_and(are_in) {
         return Some(total);
@@ -35,7 +35,7 @@ pub(super) fn active(total: u64, weights: &[Weight], config: Option<&Object>) ->
 }
 
 /// Whether a config, or one nested in it, shows signs of experts.
-pub(super) fn are_in(config: &Object) -> bool {
+pub(super) fn are_in(config: &JsonObject) -> bool {
     with_nested(config).into_iter().any(|object| match stated(object, EXPERTS) {
         // The dense members of a family keep its other keys.
         Some(count) => !count.is_null() && whole(count).is_none_or(|count| count > 1),
@@ -47,7 +47,7 @@ pub(super) fn are_in(config: &Object) -> bool {
 }
 
 /// A config and all that are nested in it. The JSON parser limits their depth.
-fn with_nested(config: &Object) -> Vec<&Object> {
+fn with_nested(config: &JsonObject) -> Vec<&JsonObject> {
     let mut all = vec![config];
     all.extend(config.values().filter_map(Value::as_object).flat_map(with_nested));
     all
@@ -60,7 +60,7 @@ fn whole(value: &Value) -> Option<u64> {
 }
 
 /// How many experts a layer has, and how many work on a token, if the whole model has one answer.
-fn routing(config: &Object) -> Option<(u64, u64)> {
+fn routing(config: &JsonObject) -> Option<(u64, u64)> {
     let mut found = None;
     for object in with_nested(config) {
         let Some(count) = stated(object, EXPERTS).filter(|count| !count.is_null()) else {

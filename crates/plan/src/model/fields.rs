@@ -5,7 +5,7 @@
 use serde_json::{Map, Value};
 use tender_policy::Invalid;
 
-pub(super) type Object = Map<String, Value>;
+pub(super) type JsonObject = Map<String, Value>;
 pub(super) type Count = Result<f64, Invalid>;
 /// A key, and its value when the config leaves it out. A switch is 1 or 0.
 pub(super) type Setting = (&'static str, u32);
@@ -27,7 +27,7 @@ const SPELLINGS: [(&str, &[&str]); 6] = [
     ]),
 ];
 
-pub(super) fn parse(text: &str) -> Result<Object, Invalid> {
+pub(super) fn parse(text: &str) -> Result<JsonObject, Invalid> {
     // Python writes these, and JSON has no such words.
     let text = text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
     serde_json::from_str(&text)
@@ -35,20 +35,20 @@ pub(super) fn parse(text: &str) -> Result<Object, Invalid> {
 }
 
 /// A key's value, under any of its names. It is null only if no name has another value.
-pub(super) fn stated<'a>(object: &'a Object, key: &str) -> Option<&'a Value> {
+pub(super) fn stated<'a>(object: &'a JsonObject, key: &str) -> Option<&'a Value> {
     let others = SPELLINGS.iter().filter(|(name, _)| *name == key).flat_map(|(_, others)| *others);
     let values = object.get(key).into_iter().chain(others.filter_map(|name| object.get(*name)));
     values.min_by_key(|value| value.is_null())
 }
 
 pub(super) struct Fields<'a> {
-    object: &'a Object,
+    object: &'a JsonObject,
     /// The keys that the model's class reads. It ignores any other.
     settings: Vec<Setting>,
 }
 
 impl<'a> Fields<'a> {
-    pub(super) fn new(object: &'a Object, settings: Vec<Setting>) -> Self {
+    pub(super) fn new(object: &'a JsonObject, settings: Vec<Setting>) -> Self {
         Self { object, settings }
     }
 

@@ -12,7 +12,7 @@ mod tensors;
 mod vision;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Shape {
+pub struct ModelSize {
     pub parameters: u64,
     /// All but the experts that a token skips. `None` if there are signs of experts, and the files
     /// do not say how many of them work.

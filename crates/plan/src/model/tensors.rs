@@ -6,7 +6,7 @@ use serde::Deserialize;
 use tender_policy::Invalid;
 
 use super::experts::{self, Weight};
-use super::{Shape, fields};
+use super::{ModelSize, fields};
 
 #[derive(Deserialize)]
 struct Tensor {
@@ -15,7 +15,7 @@ struct Tensor {
     data_offsets: [u64; 2],
 }
 
-impl Shape {
+impl ModelSize {
     /// From the JSON at the start of each of a model's files. Its `config.json`, of any family,
     /// says how many experts work on a token.
     pub fn of_headers(headers: &[Vec<u8>], config: Option<&str>) -> Result<Self, Invalid> {

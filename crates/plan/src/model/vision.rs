@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tender_policy::Invalid;
 
-use super::fields::{Count, Fields, Object};
+use super::fields::{Count, Fields, JsonObject};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Tower {
@@ -18,7 +18,7 @@ pub(super) enum Tower {
 
 impl Tower {
     /// From the whole config, and the language model's hidden size.
-    pub(super) fn count(self, config: &Object, text: f64) -> Count {
+    pub(super) fn count(self, config: &JsonObject, text: f64) -> Count {
         let Some(vision) = config.get("vision_config").and_then(Value::as_object) else {
             return Err(Invalid("it gives no vision_config".into()));
         };

@@ -4,12 +4,12 @@ use tender_cost::{Failures, HourlyPrice, listed_accelerator};
 use tender_policy::{Invalid, Retention};
 
 use super::stock::stored_as;
-use super::{Item, Model, Tier, bytes_per_value};
-use crate::input::Reader;
+use super::{Model, PlannedTier, StockItem, bytes_per_value};
+use crate::input::InputReader;
 use crate::{BYTES_MAX, DAY, HOUR};
 
 #[derive(Debug, Clone)]
-pub(crate) struct Job {
+pub(crate) struct PlannedJob {
     pub(crate) name: Option<String>,
     pub(crate) provider: Option<String>,
     /// Otherwise things are only kept, for `working`.
@@ -67,10 +67,10 @@ pub(crate) enum Cadence {
 
 impl Gpus {
     pub(crate) fn read(
-        reader: &Reader<'_>,
+        reader: &InputReader<'_>,
         count: f64,
         needs_speed: bool,
-        home: &Tier,
+        home: &PlannedTier,
     ) -> Result<Self, Invalid> {
         let model = reader.text("run.gpu").unwrap_or_default();
         let listed = listed_accelerator(&model);
@@ -105,12 +105,12 @@ impl Gpus {
     }
 }
 
-impl Job {
+impl PlannedJob {
     pub(super) fn read(
-        reader: &Reader<'_>,
+        reader: &InputReader<'_>,
         model: Option<&Model>,
-        items: &[Item],
-        home: &Tier,
+        items: &[StockItem],
+        home: &PlannedTier,
     ) -> Result<Self, Invalid> {
         let (inputs, tokens) = (reader.inputs, reader.maybe("run.tokens"));
         let active = model.and_then(|model| model.active_parameters);
@@ -180,10 +180,10 @@ impl Job {
 
 impl Saving {
     pub(super) fn read(
-        reader: &Reader<'_>,
+        reader: &InputReader<'_>,
         model: Option<&Model>,
-        job: &Job,
-        tiers: &[Tier],
+        job: &PlannedJob,
+        tiers: &[PlannedTier],
     ) -> Result<Option<Self>, Invalid> {
         let parameters =
             reader.maybe("checkpoint.parameters").or(model.map(|model| model.parameters as f64));
@@ -227,8 +227,8 @@ impl Saving {
             is_background: reader.is("checkpoint.background"),
             stall: reader.maybe("checkpoint.stall"),
             within: reader.number("checkpoint.within"),
-            tier: Tier::named(reader, "checkpoint.tier", tiers)?.unwrap_or(0),
-            tier_after: Tier::named(reader, "checkpoint.tier_after", tiers)?,
+            tier: PlannedTier::named(reader, "checkpoint.tier", tiers)?.unwrap_or(0),
+            tier_after: PlannedTier::named(reader, "checkpoint.tier_after", tiers)?,
         };
         saving.stored_as = reader.number_or("pool.checkpoints_stored_as", || {
             (weights * saving.weights_stored_as + (bytes - weights) * stored_as("fp32")) / bytes
@@ -251,7 +251,7 @@ impl Saving {
         Ok(Some(saving))
     }
 
-    fn cadence(&self, reader: &Reader<'_>, job: &Job) -> Result<Cadence, Invalid> {
+    fn cadence(&self, reader: &InputReader<'_>, job: &PlannedJob) -> Result<Cadence, Invalid> {
         Ok(match (reader.maybe("checkpoint.count"), reader.maybe("checkpoint.every"), self.steps) {
             (Some(0.0), ..) => Cadence::Never,
             (Some(count), ..) => Cadence::Every(job.working / count),
@@ -268,7 +268,7 @@ impl Saving {
 }
 
 /// Gradients are not saved.
-fn bytes_per_parameter(reader: &Reader<'_>, precision: &str) -> f64 {
+fn bytes_per_parameter(reader: &InputReader<'_>, precision: &str) -> f64 {
     let (weights, optimizer) =
         (bytes_per_value(precision), reader.text("checkpoint.optimizer").unwrap_or_default());
     let has_master = optimizer != "none" && weights < 4.0 && reader.is("checkpoint.master");

@@ -4,13 +4,13 @@ mod job;
 mod stock;
 mod tier;
 
-pub(crate) use job::{Cadence, Gpus, Job, Saving};
+pub(crate) use job::{Cadence, Gpus, PlannedJob, Saving};
 pub use stock::Model;
-pub(crate) use stock::{Item, bytes_per_value};
+pub(crate) use stock::{StockItem, bytes_per_value};
 use tender_policy::{Invalid, Settings};
-pub(crate) use tier::{Cost, Lustre, Tier};
+pub(crate) use tier::{Cost, Lustre, PlannedTier};
 
-use crate::input::Reader;
+use crate::input::InputReader;
 use crate::{BYTES_MAX, GIB};
 
 #[derive(Debug, Clone)]
@@ -19,12 +19,12 @@ pub(crate) struct Scene {
     pub(crate) is_pooled: bool,
     /// The one that is trained.
     pub(crate) model: Option<Model>,
-    pub(crate) job: Job,
+    pub(crate) job: PlannedJob,
     pub(crate) saving: Option<Saving>,
-    pub(crate) items: Vec<Item>,
+    pub(crate) items: Vec<StockItem>,
     /// Home is first.
-    pub(crate) tiers: Vec<Tier>,
-    pub(crate) node: Node,
+    pub(crate) tiers: Vec<PlannedTier>,
+    pub(crate) node: NodeSpeeds,
     pub(crate) internet: Internet,
     pub(crate) trash: f64,
     /// The pool's, for its prices.
@@ -32,7 +32,7 @@ pub(crate) struct Scene {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Node {
+pub(crate) struct NodeSpeeds {
     pub(crate) disk: Option<f64>,
     pub(crate) write: f64,
     pub(crate) read: f64,
@@ -51,11 +51,11 @@ pub(crate) struct Internet {
 }
 
 impl Scene {
-    pub(crate) fn read(reader: &Reader<'_>) -> Result<Self, Invalid> {
-        let tiers = Tier::read_all(reader)?;
+    pub(crate) fn read(reader: &InputReader<'_>) -> Result<Self, Invalid> {
+        let tiers = PlannedTier::read_all(reader)?;
         let model = Model::chosen(reader, "run.model")?;
         let items = stock::read(reader, model.as_ref(), &tiers)?;
-        let job = Job::read(reader, model.as_ref(), &items, &tiers[0])?;
+        let job = PlannedJob::read(reader, model.as_ref(), &items, &tiers[0])?;
         let saving = Saving::read(reader, model.as_ref(), &job, &tiers)?;
         if items.iter().map(|item| item.plain).sum::<f64>() > BYTES_MAX {
             return Err(Invalid("the plan holds over the limit of 1 EB".into()));
@@ -63,7 +63,7 @@ impl Scene {
         let egress = reader.maybe("network.egress");
         Ok(Self {
             is_pooled: reader.is("pool.tender"),
-            node: Node {
+            node: NodeSpeeds {
                 disk: reader.maybe("node.disk"),
                 write: reader.number("node.write"),
                 copy: reader.number("node.copy"),
@@ -88,7 +88,7 @@ impl Scene {
         })
     }
 
-    pub(crate) fn bytes_of(&self, item: &Item) -> f64 {
+    pub(crate) fn bytes_of(&self, item: &StockItem) -> f64 {
         (if self.is_pooled { item.pooled } else { item.plain }).round()
     }
 

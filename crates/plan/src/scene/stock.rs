@@ -4,8 +4,8 @@ use serde::Serialize;
 use tender_cost::Stuff;
 use tender_policy::{Invalid, did_you_mean};
 
-use super::Tier;
-use crate::input::{PRECISIONS, Reader};
+use super::PlannedTier;
+use crate::input::{InputReader, PRECISIONS};
 use crate::{UNNAMED, whole};
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -23,7 +23,7 @@ pub struct Model {
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Item {
+pub(crate) struct StockItem {
     pub(crate) table: &'static str,
     pub(crate) name: String,
     pub(crate) stuff: Stuff,
@@ -60,7 +60,7 @@ pub(super) fn stored_as(precision: &str) -> f64 {
 }
 
 impl Model {
-    fn read(reader: &Reader<'_>, name: &str) -> Result<Self, Invalid> {
+    fn read(reader: &InputReader<'_>, name: &str) -> Result<Self, Invalid> {
         let key = |field: &str| format!("model.{name}.{field}");
         let parameters = reader.needed(&key("parameters"))?;
         let precision = reader.text(&key("precision")).unwrap_or_default();
@@ -100,7 +100,7 @@ impl Model {
     }
 
     /// The one that a key names, or else the only one.
-    pub(crate) fn chosen(reader: &Reader<'_>, key: &str) -> Result<Option<Self>, Invalid> {
+    pub(crate) fn chosen(reader: &InputReader<'_>, key: &str) -> Result<Option<Self>, Invalid> {
         let names = reader.inputs.names("model");
         match (reader.text(key), &names[..]) {
             (Some(name), _) if names.contains(&name.as_str()) => {
@@ -118,11 +118,11 @@ impl Model {
 }
 
 pub(super) fn read(
-    reader: &Reader<'_>,
+    reader: &InputReader<'_>,
     trained: Option<&Model>,
-    tiers: &[Tier],
-) -> Result<Vec<Item>, Invalid> {
-    let mut items = Vec::<Item>::new();
+    tiers: &[PlannedTier],
+) -> Result<Vec<StockItem>, Invalid> {
+    let mut items = Vec::<StockItem>::new();
     for (table, stuff) in [
         ("model", Stuff::Model),
         ("adapter", Stuff::Artifact),
@@ -136,8 +136,8 @@ pub(super) fn read(
         }
         for name in names {
             let key = |field: &str| format!("{table}.{name}.{field}");
-            let tier = Tier::named(reader, &key("tier"), tiers)?.unwrap_or(0);
-            let item = |plain: f64, stored_as: f64| Item {
+            let tier = PlannedTier::named(reader, &key("tier"), tiers)?.unwrap_or(0);
+            let item = |plain: f64, stored_as: f64| StockItem {
                 table,
                 name: name.into(),
                 stuff,
@@ -153,12 +153,15 @@ pub(super) fn read(
                     let (model, copies) =
                         (Model::read(reader, name)?, reader.number(&key("copies")));
                     let bytes = model.bytes as f64 * copies;
-                    items.push(Item { pull: bytes, ..item(bytes, stored_as(&model.precision)) });
+                    items.push(StockItem {
+                        pull: bytes,
+                        ..item(bytes, stored_as(&model.precision))
+                    });
                     for precision in
                         reader.text(&key("quantised")).iter().flat_map(|list| list.split(','))
                     {
                         let bytes = model.parameters as f64 * bytes_per_value(precision);
-                        items.push(Item {
+                        items.push(StockItem {
                             name: format!("{name} {precision}"),
                             ..item(bytes, stored_as(precision))
                         });
@@ -190,7 +193,7 @@ pub(super) fn read(
                         size.or(times)
                             .map(|_| item(size.unwrap_or(0.0) + times.unwrap_or(0.0) * data, 1.0)),
                     );
-                    items.extend(per_run.map(|bytes| Item {
+                    items.extend(per_run.map(|bytes| StockItem {
                         is_growing: true,
                         ..item(bytes * reader.number("run.sweep"), 1.0)
                     }));
@@ -201,7 +204,11 @@ pub(super) fn read(
     Ok(items)
 }
 
-fn dataset(reader: &Reader<'_>, blank: Item, trained: Option<&Model>) -> Result<Item, Invalid> {
+fn dataset(
+    reader: &InputReader<'_>,
+    blank: StockItem,
+    trained: Option<&Model>,
+) -> Result<StockItem, Invalid> {
     let key = |field: &str| format!("dataset.{}.{field}", blank.name);
     let (size, usual) = match reader.maybe(&key("size")) {
         Some(size) => (size, 1.0),
@@ -227,7 +234,7 @@ fn dataset(reader: &Reader<'_>, blank: Item, trained: Option<&Model>) -> Result<
     let (copies, versions) = (reader.number(&key("copies")), reader.number(&key("versions")));
     let later =
         if versions > 1.0 { (versions - 1.0) * reader.number(&key("changed")) } else { 0.0 };
-    Ok(Item {
+    Ok(StockItem {
         plain: size * copies * versions,
         pooled: size * copies * (1.0 + later) * stored_as,
         pull: size,

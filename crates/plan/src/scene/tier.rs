@@ -3,14 +3,14 @@
 use tender_cost::{Book, Price};
 use tender_policy::{HOME, Invalid, did_you_mean};
 
-use crate::input::Reader;
+use crate::input::InputReader;
 use crate::{DAY, GIB};
 
 const TIERS_MAX: usize = 16;
 const TIB: f64 = 1024.0 * GIB;
 
 #[derive(Debug, Clone)]
-pub(crate) struct Tier {
+pub(crate) struct PlannedTier {
     pub(crate) name: String,
     pub(crate) cost: Cost,
     pub(crate) redundancy: f64,
@@ -90,7 +90,11 @@ impl Lustre {
 }
 
 impl Cost {
-    pub(crate) fn listed(reader: &Reader<'_>, name: &str, is_given: bool) -> Result<Self, Invalid> {
+    pub(crate) fn listed(
+        reader: &InputReader<'_>,
+        name: &str,
+        is_given: bool,
+    ) -> Result<Self, Invalid> {
         let name = name.to_lowercase();
         let price = Book::of(&reader.inputs.settings)?.get(&name).map_err(Invalid)?.clone().into();
         Ok(Self::Listed { name, price, is_given })
@@ -103,7 +107,7 @@ impl Cost {
     }
 }
 
-impl Tier {
+impl PlannedTier {
     pub(crate) fn new(name: &str, cost: Cost, fill: f64) -> Self {
         Self {
             name: name.into(),
@@ -129,7 +133,7 @@ impl Tier {
         }
     }
 
-    pub(super) fn read_all(reader: &Reader<'_>) -> Result<Vec<Self>, Invalid> {
+    pub(super) fn read_all(reader: &InputReader<'_>) -> Result<Vec<Self>, Invalid> {
         let others = reader.inputs.names("tier").into_iter().filter(|name| *name != HOME);
         let names = Vec::from_iter([HOME].into_iter().chain(others));
         if names.len() > TIERS_MAX {
@@ -138,7 +142,7 @@ impl Tier {
         names.into_iter().map(|name| Self::read(reader, name)).collect()
     }
 
-    fn read(reader: &Reader<'_>, name: &str) -> Result<Self, Invalid> {
+    fn read(reader: &InputReader<'_>, name: &str) -> Result<Self, Invalid> {
         let key = |field: &str| format!("tier.{name}.{field}");
         let (has, maybe) =
             (|field| reader.inputs.has(&key(field)), |field| reader.maybe(&key(field)));
@@ -204,7 +208,7 @@ impl Tier {
 
     /// The place of the one that a key names.
     pub(super) fn named(
-        reader: &Reader<'_>,
+        reader: &InputReader<'_>,
         key: &str,
         tiers: &[Self],
     ) -> Result<Option<usize>, Invalid> {

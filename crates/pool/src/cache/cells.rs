@@ -6,17 +6,16 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use lru::LruCache;
 use parking_lot::Mutex;
-use tender_codec::Hash;
 
-use super::Key;
+use super::CacheKey;
 use super::disk::touch;
+use super::layout::{ChunkRun, Layout, Layouts};
 use crate::ids::Address;
 use crate::local::holds;
-use crate::table::{Slot, Table};
+use crate::table::Slot;
 use crate::want::Want;
 use crate::{ChunkSet, Error, Pool, Reader, Result, ShelfId};
 
@@ -26,69 +25,18 @@ const SLOTS_MAX: usize = 16 << 20;
 const HOLE_CHECK_BYTES: u32 = 64 << 10;
 const TOUCH_EVERY_SECONDS: i64 = 60;
 
-struct Layout {
-    table: Arc<Table>,
-    /// Where each chunk would start if the shelf were one file, and then its end.
-    starts: Vec<u64>,
-    runs: Vec<Run>,
-}
-
-struct Run {
-    ordinals: Range<u32>,
-    key: Key,
-    touched: AtomicI64,
-}
-
-/// By the hash of their tables.
-pub(super) struct Layouts {
-    known: LruCache<Hash, Arc<Layout>>,
-    slots: usize,
-}
-
-impl Default for Layouts {
-    fn default() -> Self {
-        Self { known: LruCache::unbounded(), slots: 0 }
-    }
-}
-
 #[derive(Clone)]
 pub(crate) struct Cell {
     layout: Arc<Layout>,
     index: usize,
 }
 
-impl Layout {
-    fn new(table: Arc<Table>, family: u64, cell_bytes: u64) -> Self {
-        let (mut starts, mut runs, mut hashes, mut first) = (vec![0], Vec::new(), Vec::new(), 0);
-        let mut position = 0;
-        for (end, slot) in (1_u32..).zip(&table.slots) {
-            position += slot.as_ref().map_or(0, |slot| u64::from(slot.size));
-            starts.push(position);
-            hashes.push(slot.as_ref().map_or([0; 32], |slot| slot.hash.0));
-            if position - starts[first as usize] >= cell_bytes || end as usize == table.slots.len()
-            {
-                let hash = Hash::of_parts(&[&u32::to_le_bytes(first), hashes.as_flattened()]);
-                let key = Key { family, name: u128::from_le_bytes(hash.prefix()) };
-                runs.push(Run { ordinals: first..end, key, touched: AtomicI64::new(0) });
-                hashes.clear();
-                first = end;
-            }
-        }
-        Self { table, starts, runs }
-    }
-
-    fn cell(self: &Arc<Self>, ordinal: u32) -> Option<Cell> {
-        let index = self.runs.partition_point(|run| run.ordinals.end <= ordinal);
-        (index < self.runs.len()).then(|| Cell { layout: self.clone(), index })
-    }
-}
-
 impl Cell {
-    fn run(&self) -> &Run {
+    fn run(&self) -> &ChunkRun {
         &self.layout.runs[self.index]
     }
 
-    pub(crate) fn key(&self) -> Key {
+    pub(crate) fn key(&self) -> CacheKey {
         self.run().key
     }
 
@@ -218,5 +166,12 @@ impl<'a> CachedChunks<'a> {
 
     pub(crate) fn get(&self, want: &Want<()>) -> Option<Vec<u8>> {
         self.pool.cached(&self.pool.cell_among(&self.layouts, want.address).ok()?, want)
+    }
+}
+
+impl Layout {
+    fn cell(self: &Arc<Self>, ordinal: u32) -> Option<Cell> {
+        let index = self.runs.partition_point(|run| run.ordinals.end <= ordinal);
+        (index < self.runs.len()).then(|| Cell { layout: self.clone(), index })
     }
 }

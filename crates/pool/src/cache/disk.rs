@@ -33,12 +33,12 @@ const REST: Duration = Duration::from_secs(5);
 
 /// An entry's name: the shelf that it belongs to, and a hash of what it holds when it is full.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
+pub(crate) struct CacheKey {
     pub(super) family: u64,
     pub(super) name: u128,
 }
 
-impl Key {
+impl CacheKey {
     /// Stands for a shelf's table among the keys of cells. No file has it.
     pub(crate) fn of_table(shelf: crate::ShelfId) -> Self {
         Self { family: 0, name: shelf.0.position() }
@@ -56,13 +56,13 @@ pub(super) struct Disk<'a> {
 pub(super) struct Claim {
     since: SystemTime,
     spared: OnceLock<HashSet<u64>>,
-    search: Mutex<Search>,
+    search: Mutex<VictimSearch>,
     /// When a write last failed.
     failed: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
-struct Search {
+struct VictimSearch {
     /// From the last scan, the oldest last.
     victims: Vec<Victim>,
     /// No new entry is made before this.
@@ -70,7 +70,7 @@ struct Search {
 }
 
 struct Victim {
-    key: Key,
+    key: CacheKey,
     used: SystemTime,
 }
 
@@ -100,22 +100,22 @@ impl Claim {
 }
 
 impl Disk<'_> {
-    fn path(self, Key { family, name }: Key) -> PathBuf {
+    fn path(self, CacheKey { family, name }: CacheKey) -> PathBuf {
         self.root.join(format!("{FOLDER}/{:02x}/{family:016x}-{name:032x}", name as u8))
     }
 
-    pub(super) fn open(self, key: Key) -> Option<File> {
+    pub(super) fn open(self, key: CacheKey) -> Option<File> {
         options().open(self.path(key)).ok()
     }
 
     /// What those who ask a zone's server for an entry lock, in place of the entry. A few share each.
-    pub(super) fn zone_turn(self, key: Key) -> Option<File> {
+    pub(super) fn zone_turn(self, key: CacheKey) -> Option<File> {
         let path = self.path(key).with_file_name(format!("turn{:x}", (key.name >> 8) % 16));
         options().write(true).create(true).open(path).ok()
     }
 
     /// The entry, open for writing, if it is there or there is room for it.
-    pub(super) fn admit(self, key: Key, bytes: u64, claim: &Claim) -> Option<File> {
+    pub(super) fn admit(self, key: CacheKey, bytes: u64, claim: &Claim) -> Option<File> {
         if claim.failed.lock().is_some_and(|failed| failed.elapsed() < REST) {
             return None;
         }
@@ -192,7 +192,7 @@ impl Disk<'_> {
             let (name, found) = (entry.file_name(), entry.metadata().ok()?);
             let (family, name) = name.to_str()?.split_once('-')?;
             let family = u64::from_str_radix(family, 16).ok()?;
-            let key = Key { family, name: u128::from_str_radix(name, 16).ok()? };
+            let key = CacheKey { family, name: u128::from_str_radix(name, 16).ok()? };
             used += weight(found.len());
             Some(Victim { key, used: found.modified().ok()? })
                 .filter(|victim| claim.may_evict(victim, now))

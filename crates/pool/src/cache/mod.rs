@@ -7,6 +7,7 @@
 
 mod cells;
 mod disk;
+mod layout;
 mod offline;
 mod through;
 mod view;
@@ -16,7 +17,7 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use cells::{CachedChunks, Cell};
-pub(crate) use disk::Key;
+pub(crate) use disk::CacheKey;
 use disk::{Claim, Disk, Linger};
 use lru::LruCache;
 use tender_codec::Hash;

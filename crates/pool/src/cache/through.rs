@@ -11,9 +11,9 @@ use tender_codec::Hash;
 use super::cells::is_hole;
 use super::disk::{Linger, Lock, touch, write_at};
 use super::view::CacheView;
-use super::{CachingReader, Cell, Key};
+use super::{CacheKey, CachingReader, Cell};
 use crate::want::{Visit, Want};
-use crate::{Pointer, Reader, Result, ShelfId};
+use crate::{MetaRef, Reader, Result, ShelfId};
 
 /// How long to wait for another process's fetch, before fetching the same.
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
@@ -123,20 +123,20 @@ impl Reader {
         Some(bytes)
     }
 
-    fn meta_key(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Key {
+    fn meta_key(&self, pointer: &MetaRef, shelf: Option<ShelfId>) -> CacheKey {
         let family = shelf.map_or(0, |shelf| self.family_of(shelf));
-        Key { family, name: u128::from_le_bytes(pointer.hash.prefix()) }
+        CacheKey { family, name: u128::from_le_bytes(pointer.hash.prefix()) }
     }
 
     /// A table or a list of needs.
-    pub(crate) fn cached_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>) -> Option<Vec<u8>> {
+    pub(crate) fn cached_meta(&self, pointer: &MetaRef, shelf: Option<ShelfId>) -> Option<Vec<u8>> {
         let file = self.cache_view().and(self.disk())?.open(self.meta_key(pointer, shelf))?;
         let mut bytes = Vec::new();
         (&file).take(pointer.bytes).read_to_end(&mut bytes).ok()?;
         (Hash::of(&bytes) == pointer.hash).then_some(bytes).inspect(|_| touch(&file))
     }
 
-    pub(crate) fn keep_meta(&self, pointer: &Pointer, shelf: Option<ShelfId>, bytes: &[u8]) {
+    pub(crate) fn keep_meta(&self, pointer: &MetaRef, shelf: Option<ShelfId>, bytes: &[u8]) {
         let admit = || {
             self.disk()?.admit(self.meta_key(pointer, shelf), pointer.bytes, self.cache_claim()?)
         };
@@ -199,10 +199,10 @@ impl CachingReader {
 mod tests {
     use std::sync::Arc;
 
-    use tender_storage::Memory;
+    use tender_storage::MemoryStore;
 
     use super::*;
-    use crate::testing::{Files, TINY};
+    use crate::testing::{MemoryFiles, TINY};
     use crate::{Draft, Kind, Options, Pool, Progress, System};
 
     #[test]
@@ -210,8 +210,8 @@ mod tests {
         let (cache, bytes) = (tempfile::tempdir().unwrap(), Vec::from_iter(0..200));
         let options = Options::new(Arc::new(System(|_| {})), "test".into());
         let options = Options { limits: TINY, cache: Some(cache.path().into()), ..options };
-        let (pool, _) = Pool::init(Arc::new(Memory::default()), options)?;
-        let files = Files([(b"file".into(), bytes.clone())].into());
+        let (pool, _) = Pool::init(Arc::new(MemoryStore::default()), options)?;
+        let files = MemoryFiles([(b"file".into(), bytes.clone())].into());
         let draft = Draft::new("name".parse()?, Kind::Dataset);
         let version = pool.put(&files, &draft, &Progress::default())?;
         let feed = pool.feed(version.clone())?;

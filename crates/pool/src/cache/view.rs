@@ -7,8 +7,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tender_codec::Hash;
 
-use super::cells::Layouts;
 use super::disk::Claim;
+use super::layout::Layouts;
 use crate::VersionId;
 use crate::table_cache::TableCache;
 

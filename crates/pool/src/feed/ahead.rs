@@ -32,7 +32,7 @@ pub(super) enum Space {
     Shelf(ShelfId),
 }
 
-struct Stream {
+struct ReadStream {
     space: Space,
     end: u64,
     /// What it has read, with small reads counting for more.
@@ -48,7 +48,7 @@ struct Stream {
 /// The last used first.
 #[derive(Default)]
 pub(super) struct Streams {
-    streams: VecDeque<Stream>,
+    streams: VecDeque<ReadStream>,
     reads: u64,
     /// The credit of the stream that was last planned for.
     momentum: u64,
@@ -84,13 +84,13 @@ impl Streams {
         let slack = if begins_file && matches!(space, Space::Shelf(_)) { near / 8 } else { near };
         self.reads += 1;
         let continued =
-            |stream: &Stream| stream.space == space && stream.end.abs_diff(start) <= slack;
+            |stream: &ReadStream| stream.space == space && stream.end.abs_diff(start) <= slack;
         let found = self.streams.iter().position(continued).and_then(|at| self.streams.remove(at));
         let is_new = found.is_none();
         let mut stream = found.unwrap_or_else(|| {
             let came_in_order = matches!(space, Space::File(_)) && start < near && was_foreseen();
             let credit = if came_in_order { self.momentum } else { 0 };
-            Stream { space, end: 0, credit, due: 0, last_read: 0, came_in_order, files: 0 }
+            ReadStream { space, end: 0, credit, due: 0, last_read: 0, came_in_order, files: 0 }
         });
         stream.end = stream.end.max(start + length);
         (stream.credit, stream.last_read) = (stream.credit + credit, self.reads);
@@ -99,8 +99,9 @@ impl Streams {
         let has_order = matches!(space, Space::File(_)) || stream.files >= 5;
         let guess = if has_order && stream.credit >= near && stream.end >= stream.due {
             (stream.due, self.momentum) = (stream.end + near, stream.credit);
-            let is_live =
-                |other: &&Stream| other.credit >= near && self.reads - other.last_read < LIVE_READS;
+            let is_live = |other: &&ReadStream| {
+                other.credit >= near && self.reads - other.last_read < LIVE_READS
+            };
             let live = 1 + self.streams.iter().filter(is_live).count();
             // The lead grows no faster than the reader goes, so that on a full link the cell that
             // it needs next does not share the link with a dozen that it does not.

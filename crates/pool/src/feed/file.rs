@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tender_storage::Bytes;
 
 use super::ahead::{Guess, Space};
-use super::{Feed, Node};
+use super::{Feed, TreeNode};
 use crate::cache::Cell;
 use crate::manifest::FileBuilder;
 use crate::{Kind, Result, Role};
@@ -18,7 +18,7 @@ const GUESS_REACH: usize = 64;
 
 pub struct FeedFile {
     feed: Feed,
-    node: Node,
+    node: TreeNode,
     size: u64,
     digest: [u8; 16],
     /// Each with its offset, its place in `cells` and its ordinal.
@@ -30,7 +30,7 @@ pub struct FeedFile {
 }
 
 impl Feed {
-    pub fn open(&self, node: &Node) -> Result<FeedFile> {
+    pub fn open(&self, node: &TreeNode) -> Result<FeedFile> {
         let file = node.as_file(self.version())?;
         let (mut chunks, mut cells, mut rebuilt) =
             (Vec::new(), Vec::<Cell>::new(), FileBuilder::default());

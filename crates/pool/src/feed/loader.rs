@@ -12,7 +12,7 @@ use tender_codec::Hash;
 use tender_storage::{Bytes, ErrorKind};
 
 use super::ahead::Reach;
-use crate::cache::{Cell, Key};
+use crate::cache::{CacheKey, Cell};
 use crate::ids::Address;
 use crate::transfer::{STREAM_BYTES, THREAD_BYTES};
 use crate::want::Want;
@@ -34,23 +34,23 @@ pub(super) struct Loader {
 
 struct Loads {
     /// Cells that are in memory, or on their way there.
-    held: LruCache<Key, Arc<Load>>,
+    held: LruCache<CacheKey, Arc<Load>>,
     /// Cells that are on their way to the disk alone.
-    filling: HashMap<Key, Arc<Load>>,
+    filling: HashMap<CacheKey, Arc<Load>>,
     /// Every cell that was ever sent for, so that a guess is made once.
-    seen: HashSet<Key>,
+    seen: HashSet<CacheKey>,
     chunks: LruCache<Hash, Bytes>,
     /// Chunks that are on their way without their cells.
     alone: HashMap<Hash, Arc<OnceLock<Option<Bytes>>>>,
-    soon: VecDeque<Job>,
+    soon: VecDeque<LoaderTask>,
     /// These wait while any cell is on its way to memory, since a reader is about to want that.
-    later: VecDeque<Job>,
+    later: VecDeque<LoaderTask>,
     threads: usize,
     holding: usize,
     held_max: usize,
 }
 
-enum Job {
+enum LoaderTask {
     Load(Arc<Load>),
     Fill(Cell),
     Table(Address),
@@ -257,7 +257,7 @@ impl Loader {
             let mut loads = self.loads.lock();
             if loads.held.get(&cell.key()).is_none() {
                 let load = loads.hold(&cell);
-                loads.soon.push_back(Job::Load(load));
+                loads.soon.push_back(LoaderTask::Load(load));
                 drop(loads);
                 self.spawn(None);
             }
@@ -272,7 +272,7 @@ impl Loader {
     ) {
         let is_new = |cell: &Cell| self.loads.lock().seen.insert(cell.key());
         for cell in cells.into_iter().filter(is_new).take(count) {
-            self.loads.lock().later.push_back(Job::Fill(cell));
+            self.loads.lock().later.push_back(LoaderTask::Fill(cell));
             self.spawn(None);
         }
     }
@@ -287,8 +287,8 @@ impl Loader {
                 let first = Address { shelf, ordinal: ordinals.first()?.start };
                 let known = self.reader.known_cell(first);
                 let mut loads = self.loads.lock();
-                if known.is_none() && loads.seen.insert(Key::of_table(shelf)) {
-                    loads.soon.push_back(Job::Table(first));
+                if known.is_none() && loads.seen.insert(CacheKey::of_table(shelf)) {
+                    loads.soon.push_back(LoaderTask::Table(first));
                     drop(loads);
                     self.spawn(None);
                 }
@@ -317,14 +317,16 @@ impl Loader {
                     loader.spawn(None);
                 }
                 match job {
-                    Job::Load(load) => _ = load.begin().then(|| loader.carry_out(&load, true)),
-                    Job::Fill(cell) => {
+                    LoaderTask::Load(load) => {
+                        _ = load.begin().then(|| loader.carry_out(&load, true))
+                    }
+                    LoaderTask::Fill(cell) => {
                         let load = loader.loads.lock().send_for(&cell, false);
                         if load.begin() {
                             loader.carry_out(&load, true);
                         }
                     }
-                    Job::Table(address) => _ = loader.reader.cell_of(address),
+                    LoaderTask::Table(address) => _ = loader.reader.cell_of(address),
                 }
             }
         };
@@ -341,7 +343,7 @@ impl Loader {
         }
     }
 
-    fn next_job(&self) -> Option<Job> {
+    fn next_job(&self) -> Option<LoaderTask> {
         let threads_max = self.threads_max();
         let loads = &mut *self.loads.lock();
         let job = (loads.threads <= threads_max).then(|| {
@@ -393,8 +395,9 @@ impl Loads {
         while self.held.len() > self.held_max {
             self.held.pop_lru();
             let held = &self.held;
-            self.soon
-                .retain(|job| !matches!(job, Job::Load(load) if !held.contains(&load.cell.key())));
+            self.soon.retain(
+                |job| !matches!(job, LoaderTask::Load(load) if !held.contains(&load.cell.key())),
+            );
         }
         load
     }
@@ -403,7 +406,7 @@ impl Loads {
     fn forget_plans(&mut self) {
         self.soon.clear();
         for job in self.later.drain(..) {
-            if let Job::Fill(cell) = job {
+            if let LoaderTask::Fill(cell) = job {
                 self.seen.remove(&cell.key());
             }
         }

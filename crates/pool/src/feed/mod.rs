@@ -21,17 +21,17 @@ use loader::Loader;
 pub use open::Feeds;
 use parking_lot::Mutex;
 pub use reply::{Frames, ZoneReply};
-pub use tree::Node;
 use tree::Pages;
+pub use tree::TreeNode;
 pub use warm::Warmed;
 
 use crate::{CachingReader, ChunkSet, Pool, Result, Version};
 
 /// Cheap to clone, and safe to share between threads.
 #[derive(Clone)]
-pub struct Feed(Arc<Shared>);
+pub struct Feed(Arc<FeedState>);
 
-struct Shared {
+struct FeedState {
     version: Arc<Version>,
     loader: Arc<Loader>,
     pages: Mutex<Pages>,
@@ -45,7 +45,13 @@ impl Pool {
         let (reader, needs) = self.caching_with_needs(&version)?;
         let (loader, pages, streams) =
             (Loader::new(reader, needs), Mutex::default(), Mutex::default());
-        Ok(Feed(Arc::new(Shared { version, loader, pages, streams, own_chunks: OnceLock::new() })))
+        Ok(Feed(Arc::new(FeedState {
+            version,
+            loader,
+            pages,
+            streams,
+            own_chunks: OnceLock::new(),
+        })))
     }
 }
 
@@ -69,7 +75,7 @@ impl Feed {
     }
 }
 
-impl Drop for Shared {
+impl Drop for FeedState {
     fn drop(&mut self) {
         self.loader.forget_plans();
     }

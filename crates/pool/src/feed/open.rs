@@ -20,18 +20,18 @@ pub struct Feeds {
     pool: Pool,
     /// How long a reader waits for the journal, before it goes on with what is known.
     patience: Duration,
-    open: Mutex<LruCache<VersionId, Opened>>,
-    look: Arc<(Mutex<Look>, Condvar)>,
+    open: Mutex<LruCache<VersionId, OpenFeed>>,
+    look: Arc<(Mutex<JournalLook>, Condvar)>,
 }
 
-struct Opened {
+struct OpenFeed {
     feed: Feed,
     used: Instant,
     noted: Option<Instant>,
 }
 
 /// The last look at the journal.
-struct Look {
+struct JournalLook {
     began: Instant,
     is_over: bool,
     failed: Option<Instant>,
@@ -39,7 +39,7 @@ struct Look {
 
 impl Feeds {
     pub fn new(pool: Pool, patience: Duration) -> Self {
-        let look = Look { began: Instant::now(), is_over: true, failed: None };
+        let look = JournalLook { began: Instant::now(), is_over: true, failed: None };
         let (open, look) =
             (LruCache::new(OPEN_MAX).into(), Arc::new((look.into(), Condvar::new())));
         Self { pool, patience, open, look }
@@ -92,14 +92,15 @@ impl Feeds {
             return Ok(opened.feed.clone());
         }
         drop(open);
-        let opened = Opened { feed: self.pool.feed(version.clone())?, used: now, noted: None };
+        let opened = OpenFeed { feed: self.pool.feed(version.clone())?, used: now, noted: None };
         Ok(self.open.lock().get_or_insert(version.id(), || opened).feed.clone())
     }
 
     /// Like [`Pool::note_read`] for a version that is open, but it does not try again soon after it has failed.
     pub fn note_read(&self, version: &Version, run: Option<&Name>) {
         let mut open = self.open.lock();
-        let is_due = |opened: &&mut Opened| opened.noted.is_none_or(|noted| noted.elapsed() > IDLE);
+        let is_due =
+            |opened: &&mut OpenFeed| opened.noted.is_none_or(|noted| noted.elapsed() > IDLE);
         if let Some(opened) = open.peek_mut(&version.id()).filter(is_due) {
             opened.noted = Some(Instant::now());
             drop(open);
@@ -114,7 +115,7 @@ impl Feeds {
     }
 }
 
-fn refresh(pool: &Pool, (look, is_over): &(Mutex<Look>, Condvar)) {
+fn refresh(pool: &Pool, (look, is_over): &(Mutex<JournalLook>, Condvar)) {
     let (failure, mut look) = (pool.refresh().err(), look.lock());
     if let Some(error) = failure.as_ref().filter(|_| look.failed.is_none()) {
         pool.warn(&format!("newer versions are unknown until the pool answers: {error}"));

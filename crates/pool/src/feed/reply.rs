@@ -20,10 +20,10 @@ const KEPT_BYTES_MIN: u32 = 16 << 10;
 /// the same ones at about the same time, so this spares coding each for every node.
 pub struct Frames {
     bytes_max: usize,
-    kept: Mutex<Kept>,
+    kept: Mutex<KeptFrames>,
 }
 
-struct Kept {
+struct KeptFrames {
     /// With each chunk's size.
     frames: LruCache<Hash, (Arc<OnceLock<Bytes>>, usize)>,
     bytes: usize,
@@ -31,7 +31,7 @@ struct Kept {
 
 impl Frames {
     pub fn for_server_of(pool: &Pool) -> Arc<Self> {
-        let kept = Mutex::new(Kept { frames: LruCache::unbounded(), bytes: 0 });
+        let kept = Mutex::new(KeptFrames { frames: LruCache::unbounded(), bytes: 0 });
         Arc::new(Self { bytes_max: pool.budget().bytes() / 4, kept })
     }
 
@@ -40,7 +40,7 @@ impl Frames {
         if want.slot.size < KEPT_BYTES_MIN {
             return Arc::default();
         }
-        let Kept { frames, bytes } = &mut *self.kept.lock();
+        let KeptFrames { frames, bytes } = &mut *self.kept.lock();
         let size = want.slot.size as usize;
         let (place, _) = frames.get_or_insert(want.slot.hash, || {
             *bytes += size;

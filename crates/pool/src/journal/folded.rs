@@ -1,10 +1,14 @@
 //! How far a handle has read the journal.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tender_storage::Bytes;
 
 use super::entry::Sealed;
 use super::state::State;
-use super::summary::{Cadence, Trail};
+use super::{Entry, Op};
 
 /// What one handle has folded so far.
 #[derive(Default)]
@@ -37,3 +41,50 @@ impl Folded {
         follows || *self.broken.get_or_insert(number) != number
     }
 }
+
+/// The base that this handle last read or wrote, and the entries folded since.
+#[derive(Default)]
+pub(super) struct Trail {
+    pub(super) base: Option<u64>,
+    pub(super) entries: Vec<Bytes>,
+    pub(super) bytes: usize,
+}
+
+impl Trail {
+    pub(super) fn from_base(number: u64) -> Self {
+        Self { base: Some(number), ..Self::default() }
+    }
+
+    pub(super) fn push(&mut self, sealed: &Sealed) {
+        self.bytes += sealed.bytes.len();
+        if self.base.is_some() && self.bytes <= TRAIL_BYTES_MAX {
+            self.entries.push(sealed.bytes.clone());
+        } else {
+            *self = Self::default();
+        }
+    }
+}
+
+/// Which entries' writers rewrite `head`. It goes by the entries' times, so that writers who have
+/// folded the same ones agree, and together keep to the store's pause between writes to one key.
+#[derive(Default, Clone, Copy)]
+pub(super) struct Cadence {
+    pub(super) pause: Duration,
+    pub(super) last: Option<Timestamp>,
+}
+
+impl Cadence {
+    /// Another entry soon follows one that only opens a lease.
+    pub(super) fn is_due(&self, ops: &[Op], time: Timestamp) -> bool {
+        !matches!(ops, [Op::OpenLease { .. }])
+            && self.last.is_none_or(|last| time.duration_since(last).unsigned_abs() >= self.pause)
+    }
+
+    pub(super) fn note(&mut self, entry: &Entry) {
+        if self.is_due(&entry.ops, entry.time) {
+            self.last = Some(entry.time);
+        }
+    }
+}
+
+pub(super) const TRAIL_BYTES_MAX: usize = 4 << 20;

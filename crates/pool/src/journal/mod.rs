@@ -34,7 +34,6 @@ pub use state::{Held, History, OpenLease, Run, State};
 pub(crate) use summary::decode_summary;
 pub(crate) use summary::{SUMMARIES, pack_summary, unpack_summary};
 
-pub use crate::error::Precondition;
 use crate::error::if_present;
 use crate::ids::MIRROR;
 use crate::{Error, Pool, Result};

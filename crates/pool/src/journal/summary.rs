@@ -5,16 +5,14 @@
 //! cache: one that is stale, damaged or missing costs time, and the journal has the last word.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_codec::Hash;
 use tender_storage::{Bytes, ErrorKind};
 
-use super::folded::Folded;
-use super::{Entry, Op, Sealed, State};
+use super::folded::{Cadence, Folded, Trail};
+use super::{Sealed, State};
 use crate::error::if_present;
 use crate::{Pool, Result};
 
@@ -22,53 +20,8 @@ use crate::{Pool, Result};
 /// Fields are known by their places, so none of them may be skipped when it is empty.
 pub(crate) const SUMMARIES: &str = "summary/8/";
 const HEAD: &str = "summary/8/head";
-const TRAIL_BYTES_MAX: usize = 4 << 20;
+
 const DECODED_BYTES_MAX: usize = 2 << 30;
-
-/// The base that this handle last read or wrote, and the entries folded since.
-#[derive(Default)]
-pub(super) struct Trail {
-    base: Option<u64>,
-    entries: Vec<Bytes>,
-    bytes: usize,
-}
-
-impl Trail {
-    fn from_base(number: u64) -> Self {
-        Self { base: Some(number), ..Self::default() }
-    }
-
-    pub(super) fn push(&mut self, sealed: &Sealed) {
-        self.bytes += sealed.bytes.len();
-        if self.base.is_some() && self.bytes <= TRAIL_BYTES_MAX {
-            self.entries.push(sealed.bytes.clone());
-        } else {
-            *self = Self::default();
-        }
-    }
-}
-
-/// Which entries' writers rewrite `head`. It goes by the entries' times, so that writers who have
-/// folded the same ones agree, and together keep to the store's pause between writes to one key.
-#[derive(Default, Clone, Copy)]
-pub(super) struct Cadence {
-    pause: Duration,
-    last: Option<Timestamp>,
-}
-
-impl Cadence {
-    /// Another entry soon follows one that only opens a lease.
-    pub(super) fn is_due(&self, ops: &[Op], time: Timestamp) -> bool {
-        !matches!(ops, [Op::OpenLease { .. }])
-            && self.last.is_none_or(|last| time.duration_since(last).unsigned_abs() >= self.pause)
-    }
-
-    pub(super) fn note(&mut self, entry: &Entry) {
-        if self.is_due(&entry.ops, entry.time) {
-            self.last = Some(entry.time);
-        }
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 enum Head {
@@ -224,6 +177,10 @@ fn extend(mut folded: Folded, entries: Vec<Vec<u8>>) -> Folded {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use jiff::Timestamp;
+
     use super::*;
 
     #[test]

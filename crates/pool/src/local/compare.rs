@@ -1,15 +1,14 @@
 //! Whether local files hold what a version does, by hashing them at its chunk boundaries.
 
-use std::fs::{self, File, Metadata};
+use std::fs;
+use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use tender_codec::{Hash, ReadAt};
 
 use super::join;
 use crate::error::catch_damage;
-use crate::table::Slot;
 use crate::transfer::batches;
 use crate::{Content, Entry, Error, FileContent, LocalFile, Reader, Result, Version};
 
@@ -75,10 +74,4 @@ impl Reader {
         };
         Ok(catch_damage(self.computations().in_any_order().run(jobs, compare, Ok))?.is_ok())
     }
-}
-
-/// Whether the file has this chunk at this offset.
-pub(crate) fn holds(file: &File, offset: u64, slot: &Slot, buffer: &mut Vec<u8>) -> bool {
-    buffer.resize(slot.size as usize, 0);
-    file.read_exact_at(buffer, offset).is_ok() && Hash::of(buffer) == slot.hash
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::compare::holds;
+use super::earlier::holds;
 use super::join;
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
@@ -67,11 +67,11 @@ impl Pool {
 
 pub(crate) struct Copies<'a> {
     pool: &'a Pool,
-    found: Mutex<Found>,
+    found: Mutex<LocalCopies>,
 }
 
 #[derive(Default)]
-struct Found {
+struct LocalCopies {
     /// The copies that have not been walked, oldest first. `None` until they are needed.
     waiting: Option<Vec<(Arc<Version>, PathBuf)>>,
     walks: usize,
@@ -140,7 +140,7 @@ impl<'a> Copies<'a> {
             && self.pool.stretches(&version.needs).is_ok_and(|needs| needs.iter().any(covers))
     }
 
-    fn walk(&self, version: &Version, folder: &Path, found: &mut Found) -> Result<()> {
+    fn walk(&self, version: &Version, folder: &Path, found: &mut LocalCopies) -> Result<()> {
         let bytes_min = self.pool.options().limits.cut.base_bytes_min();
         for entry in self.pool.entries(version) {
             let entry = entry?;

@@ -5,13 +5,13 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use rustix::fs::OFlags;
 use tender_codec::Hash;
 
-use super::{holds, join};
+use super::join;
 use crate::table::Slot;
 
 pub(crate) struct Earlier {
@@ -47,4 +47,10 @@ impl Earlier {
             file.is_ok_and(|file| holds(&file, offset, slot, buffer))
         })
     }
+}
+
+/// Whether the file has this chunk at this offset.
+pub(crate) fn holds(file: &File, offset: u64, slot: &Slot, buffer: &mut Vec<u8>) -> bool {
+    buffer.resize(slot.size as usize, 0);
+    file.read_exact_at(buffer, offset).is_ok() && Hash::of(buffer) == slot.hash
 }

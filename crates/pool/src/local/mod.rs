@@ -25,9 +25,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use compare::holds;
 pub(crate) use copies::Copies;
-pub(crate) use earlier::Earlier;
+pub(crate) use earlier::{Earlier, holds};
 pub use folders::CachedFolder;
 pub use partial::{PartialCopy, Scratch};
 pub use restore::{Occupied, Restore, Restored};

@@ -40,12 +40,12 @@ pub struct PartialCopy {
     glancing: Reader,
     streaming: Reader,
     scratch: Arc<Scratch>,
-    held: Mutex<Held>,
+    held: Mutex<FetchedChunks>,
     held_bytes: AtomicU64,
 }
 
 #[derive(Default)]
-struct Held {
+struct FetchedChunks {
     /// Empty until the first read.
     chunks: Vec<Chunk>,
     read_bytes: u64,
@@ -84,7 +84,7 @@ impl PartialCopy {
         if offset >= end {
             return Ok(Vec::new());
         }
-        let Held { chunks, read_bytes } = &mut *self.held.lock();
+        let FetchedChunks { chunks, read_bytes } = &mut *self.held.lock();
         if chunks.is_empty() {
             *chunks = self.list_chunks()?;
         }
@@ -118,7 +118,7 @@ impl PartialCopy {
                 range.end - range.start,
             );
         }
-        *held = Held::default();
+        *held = FetchedChunks::default();
         self.held_bytes.store(0, Relaxed);
     }
 
@@ -175,17 +175,17 @@ impl PartialCopy {
 
 #[cfg(all(test, feature = "testing"))]
 mod tests {
-    use tender_storage::Memory;
+    use tender_storage::MemoryStore;
 
     use super::*;
-    use crate::testing::{Files, TINY};
+    use crate::testing::{MemoryFiles, TINY};
     use crate::{Draft, Kind, Options, Pool, Progress, System};
 
     fn copy_of(bytes: &[u8], folder: &Path) -> Result<PartialCopy> {
         let options =
             Options { limits: TINY, ..Options::new(Arc::new(System(|_| {})), "test".into()) };
-        let (pool, _) = Pool::init(Arc::new(Memory::default()), options)?;
-        let files = Files([(b"file".into(), bytes.to_vec())].into());
+        let (pool, _) = Pool::init(Arc::new(MemoryStore::default()), options)?;
+        let files = MemoryFiles([(b"file".into(), bytes.to_vec())].into());
         let version =
             pool.put(&files, &Draft::new("name".parse()?, Kind::Dataset), &Progress::default())?;
         let content = pool.find(&version, b"file")?.as_file(&version)?.clone();

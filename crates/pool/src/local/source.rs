@@ -15,7 +15,8 @@ use super::staging::is_staging;
 use super::walk::{Links, Walk};
 use super::{Stamp, join};
 use crate::{
-    Error, Item, ItemKind, Mtime, PathContext, Result, Role, Source, SourceFile, show_path,
+    Error, Mtime, PathContext, Result, Role, Source, SourceEntry, SourceEntryKind, SourceFile,
+    show_path,
 };
 
 type Keep<'a> = dyn Fn(&[u8], &Metadata) -> bool + Sync + 'a;
@@ -104,7 +105,7 @@ impl<'a> FolderSource<'a> {
         [special, staging, outward].into_iter().flatten().collect()
     }
 
-    fn item(&self, path: Vec<u8>, metadata: &Metadata) -> Result<Option<Item>> {
+    fn item(&self, path: Vec<u8>, metadata: &Metadata) -> Result<Option<SourceEntry>> {
         let kind = if is_staging(&path) {
             let staging = &mut self.notes.lock().staging;
             if !staging.last().is_some_and(|last| path.starts_with(last)) {
@@ -112,9 +113,9 @@ impl<'a> FolderSource<'a> {
             }
             return Ok(None);
         } else if metadata.is_dir() {
-            ItemKind::Folder
+            SourceEntryKind::Folder
         } else if metadata.is_file() {
-            ItemKind::File {
+            SourceEntryKind::File {
                 size: metadata.len(),
                 role: (self.role)(&path),
                 stamp: self.stamp(&path, metadata),
@@ -126,12 +127,12 @@ impl<'a> FolderSource<'a> {
             {
                 self.notes.lock().outward_links.insert(path.clone());
             }
-            ItemKind::Link(fs::read_link(&local).at(&local)?.into_os_string().into_vec())
+            SourceEntryKind::Link(fs::read_link(&local).at(&local)?.into_os_string().into_vec())
         } else {
             self.notes.lock().special.insert(path);
             return Ok(None);
         };
-        Ok(Some(Item {
+        Ok(Some(SourceEntry {
             path,
             mode: metadata.mode() & 0o7777,
             modified: Stamp::of(metadata).modified,
@@ -161,7 +162,7 @@ impl<'a> FolderSource<'a> {
 }
 
 impl Source for FolderSource<'_> {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_> {
         let Some(name) = &self.only else {
             let walk = Walk::new(&self.root, self.links, &*self.keep);
             return Box::new(walk.filter_map(|found| {
@@ -175,15 +176,20 @@ impl Source for FolderSource<'_> {
             .transpose();
         let modified = file.iter().flatten().map(|file| file.modified).next().unwrap_or_default();
         Box::new(
-            [Ok(Item { path: Vec::new(), mode: 0o755, modified, kind: ItemKind::Folder })]
-                .into_iter()
-                .chain(file),
+            [Ok(SourceEntry {
+                path: Vec::new(),
+                mode: 0o755,
+                modified,
+                kind: SourceEntryKind::Folder,
+            })]
+            .into_iter()
+            .chain(file),
         )
     }
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>> {
         let local = join(&self.root, &item.path);
-        let size = if let ItemKind::File { size, .. } = item.kind { size } else { 0 };
+        let size = if let SourceEntryKind::File { size, .. } = item.kind { size } else { 0 };
         match File::open(&local) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Error::Changed(self.describe(&item.path)))

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::compare::holds;
+use super::earlier::holds;
 use super::join;
 use super::staging::is_staging;
 use super::target::{Target, set_modified};
@@ -28,8 +28,8 @@ pub(super) struct Unpacker<'a> {
     pub(super) progress: &'a Progress,
 }
 
-type Piece = Want<(Arc<Target>, u64)>;
-type Pieces<'a> = Box<dyn Iterator<Item = Result<Piece>> + 'a>;
+type WantedChunk = Want<(Arc<Target>, u64)>;
+type Pieces<'a> = Box<dyn Iterator<Item = Result<WantedChunk>> + 'a>;
 
 impl Unpacker<'_> {
     /// Folders are left writable and private, for the caller to finish. Links are made last, so that nothing is written through one.
@@ -131,7 +131,7 @@ impl Unpacker<'_> {
         Ok(true)
     }
 
-    fn write(&self, pieces: Vec<Piece>) -> Result<DamageByPath> {
+    fn write(&self, pieces: Vec<WantedChunk>) -> Result<DamageByPath> {
         let (mut missing, mut buffer) = (Vec::with_capacity(pieces.len()), Vec::new());
         for piece in pieces {
             let (target, offset) = &piece.tag;

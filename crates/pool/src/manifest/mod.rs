@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use tender_codec::Hash;
 
 pub(crate) use links::follow_links;
-pub(crate) use page::{Child, Page, is_safe};
+pub(crate) use page::{Child, ManifestPage, is_safe};
 pub(crate) use writer::ManifestWriter;
 
 use crate::chunk_set::Stretch;

@@ -1,7 +1,7 @@
 //! The bytes of a manifest page.
 
 use tender_codec::Hash;
-use tender_codec::wire::{Put, Reader};
+use tender_codec::wire::{WireReader, WireWriter};
 
 use super::{Content, Entry, Extent, FileContent, Mtime, Role};
 use crate::PageRef;
@@ -18,7 +18,7 @@ const FILE: u8 = 1;
 const LINK: u8 = 2;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Page {
+pub(crate) enum ManifestPage {
     Leaf(Vec<Entry>),
     /// Its level is one more than its children's, and a leaf's is 0.
     Branch(u8, Vec<Child>),
@@ -30,9 +30,9 @@ pub(crate) struct Child {
     pub(crate) page: PageRef,
 }
 
-impl Page {
+impl ManifestPage {
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader(bytes);
+        let mut reader = WireReader(bytes);
         let page = match reader.byte()? {
             0 => Self::Leaf(reader.list(ROWS_MAX, Entry::read)?),
             level @ ..=LEVEL_MAX => Self::Branch(level, reader.list(ROWS_MAX, Child::read)?),
@@ -91,7 +91,7 @@ impl Child {
         out.extend(self.page.hash.0);
     }
 
-    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+    fn read(reader: &mut WireReader<'_>) -> Option<Self> {
         Some(Self {
             first_path: read_path(reader)?,
             page: PageRef { address: Address::read(reader)?, hash: Hash(reader.array()?) },
@@ -127,7 +127,7 @@ impl Entry {
         }
     }
 
-    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+    fn read(reader: &mut WireReader<'_>) -> Option<Self> {
         let path = read_path(reader)?;
         let mode = reader.uint().filter(|&mode| mode <= 0o7777)?;
         let modified = Mtime {
@@ -156,7 +156,7 @@ impl Entry {
     }
 }
 
-fn read_extent(reader: &mut Reader<'_>) -> Option<Extent> {
+fn read_extent(reader: &mut WireReader<'_>) -> Option<Extent> {
     let (Address { shelf, ordinal }, count, bytes) =
         (Address::read(reader)?, reader.uint()?, reader.uint()?);
     let role = match reader.byte()? {
@@ -167,7 +167,7 @@ fn read_extent(reader: &mut Reader<'_>) -> Option<Extent> {
     Some(Extent { chunks: Stretch(shelf, ordinal, count), bytes, role })
 }
 
-fn read_path(reader: &mut Reader<'_>) -> Option<Vec<u8>> {
+fn read_path(reader: &mut WireReader<'_>) -> Option<Vec<u8>> {
     reader.bytes().filter(|path| is_safe(path)).map(Into::into)
 }
 

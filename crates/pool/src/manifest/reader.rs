@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::page::Child;
-use super::{Content, Entry, Page, is_below, path_order, show_path};
+use super::{Content, Entry, ManifestPage, is_below, path_order, show_path};
 use crate::error::catch_damage;
 use crate::want::Want;
 use crate::{Error, PageRef, Reader, Result, Version};
@@ -37,10 +37,10 @@ impl Reader {
                 .next()
                 .ok_or(Error::Internal("a page was not read"))??
             {
-                Page::Leaf(entries) => {
+                ManifestPage::Leaf(entries) => {
                     return Ok(entries.into_iter().find(|entry| entry.path == path));
                 }
-                Page::Branch(level, children) => {
+                ManifestPage::Branch(level, children) => {
                     let holder = children
                         .into_iter()
                         .rfind(|child| path_order(&child.first_path, path).is_le());
@@ -52,14 +52,15 @@ impl Reader {
     }
 
     /// One result for each page asked for, in order.
-    fn pages(&self, unread: &[Unread]) -> Result<Vec<Result<Page>>> {
+    fn pages(&self, unread: &[Unread]) -> Result<Vec<Result<ManifestPage>>> {
         let mut pages: Vec<_> = unread.iter().map(|_| Err(String::new())).collect();
         let (mut wants, held) = (Vec::new(), self.cache_view().map(|view| &view.pages));
         for (index, PageRef { address, hash }) in
             unread.iter().map(|unread| unread.child.page).enumerate()
         {
             if let Some(bytes) = held.and_then(|held| held.lock().get(&hash).cloned()) {
-                pages[index] = Page::decode_at(&bytes, &unread[index].child, unread[index].level);
+                pages[index] =
+                    ManifestPage::decode_at(&bytes, &unread[index].child, unread[index].level);
                 continue;
             }
             match catch_damage(self.slot(address))? {
@@ -77,7 +78,7 @@ impl Reader {
             {
                 held.lock().put(want.slot.hash, bytes.to_vec());
             }
-            pages[want.tag] = chunk.and_then(|chunk| Page::decode_at(chunk, child, *level));
+            pages[want.tag] = chunk.and_then(|chunk| ManifestPage::decode_at(chunk, child, *level));
             Ok(())
         })?;
         let name = |unread: &Unread, cause| {
@@ -125,8 +126,8 @@ impl Entries<'_> {
         let batch: Vec<_> = self.unread.drain(..leaves.max(1)).collect();
         for page in self.pool.pages(&batch)? {
             match page {
-                Ok(Page::Leaf(entries)) => self.ready.extend(entries.into_iter().map(Ok)),
-                Ok(Page::Branch(level, children)) => {
+                Ok(ManifestPage::Leaf(entries)) => self.ready.extend(entries.into_iter().map(Ok)),
+                Ok(ManifestPage::Branch(level, children)) => {
                     children.into_iter().rev().for_each(|child| {
                         self.unread.push_front(Unread { child, level: Some(level - 1) })
                     });

@@ -6,7 +6,7 @@
 use tender_codec::Hash;
 
 use super::page::{Child, PATH_BYTES_MAX, is_safe};
-use super::{Entry, Page, path_order, show_path};
+use super::{Entry, ManifestPage, path_order, show_path};
 use crate::{Error, PageRef, Result};
 
 const PAGE_BYTES: usize = 256 << 10;
@@ -84,7 +84,8 @@ impl ManifestWriter {
 
     fn close(&mut self, level: usize, store: &mut StorePage<'_>) -> Result<()> {
         let OpenPage { first_path, rows, count, .. } = std::mem::take(&mut self.levels[level]);
-        let child = Child { first_path, page: store(&Page::encode(level as u8, count, &rows))? };
+        let child =
+            Child { first_path, page: store(&ManifestPage::encode(level as u8, count, &rows))? };
         let parent = self.add_row(level + 1, &child.first_path);
         child.write(&mut parent.rows);
         parent.last_child = Some(child.page);

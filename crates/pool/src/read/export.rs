@@ -18,14 +18,14 @@ use crate::{
 };
 
 /// A file's entry comes before its chunks.
-enum Piece<C> {
+enum ExportStep<C> {
     File(Entry),
     Chunk(C),
     /// The rest of a file cannot be read, for this cause.
     Damage(String),
 }
 
-type Unread = Piece<Want<()>>;
+type Unread = ExportStep<Want<()>>;
 
 impl Reader {
     /// A bucket has no links, modes or empty folders, so those are left out.
@@ -120,7 +120,7 @@ impl Reader {
         let mut current = None;
         let mut take = |piece| {
             match piece {
-                Piece::File(entry) => {
+                ExportStep::File(entry) => {
                     let size = entry.file().map_or(0, |file| file.size);
                     let part_bytes = sender.pace().request_bytes(u64::MAX);
                     let writer =
@@ -129,13 +129,13 @@ impl Reader {
                         last.finish(&mut sender)?;
                     }
                 }
-                Piece::Chunk(bytes) => {
+                ExportStep::Chunk(bytes) => {
                     progress.advance(Bytes::len(&bytes) as u64)?;
                     if let Some((_, writer)) = &mut current {
                         writer.write(bytes, &mut sender)?;
                     }
                 }
-                Piece::Damage(cause) => {
+                ExportStep::Damage(cause) => {
                     if let Some((path, ..)) = current.take() {
                         skip(DamagedFile::new(&path, cause), &mut damaged)?;
                     }
@@ -145,7 +145,7 @@ impl Reader {
         };
         self.transfers().run_weighed(
             jobs,
-            |pieces| held_bytes(pieces.iter().filter_map(Piece::chunk)),
+            |pieces| held_bytes(pieces.iter().filter_map(ExportStep::chunk)),
             |pieces| self.read_pieces(pieces),
             |pieces| pieces.into_iter().try_for_each(&mut take),
         )?;
@@ -159,12 +159,12 @@ impl Reader {
 
     fn pieces_of(&self, entry: Result<Entry>) -> Box<dyn Iterator<Item = Result<Unread>> + '_> {
         let piece = |want: Result<Want<_>>| {
-            Ok(catch_damage(want)?.map_or_else(Piece::Damage, |want| {
-                Piece::Chunk(Want::new(want.address, want.slot))
+            Ok(catch_damage(want)?.map_or_else(ExportStep::Damage, |want| {
+                ExportStep::Chunk(Want::new(want.address, want.slot))
             }))
         };
         let chunks = entry.as_ref().ok().and_then(Entry::file).map(|file| self.chunks_of(file));
-        let first = std::iter::once(entry.map(Piece::File));
+        let first = std::iter::once(entry.map(ExportStep::File));
         match chunks {
             Some(Ok(chunks)) => Box::new(first.chain(chunks.map(piece))),
             Some(Err(error)) => Box::new(first.chain([piece(Err(error))])),
@@ -172,28 +172,29 @@ impl Reader {
         }
     }
 
-    fn read_pieces(&self, pieces: Vec<Unread>) -> Result<Vec<Piece<Bytes>>> {
+    fn read_pieces(&self, pieces: Vec<Unread>) -> Result<Vec<ExportStep<Bytes>>> {
         let (mut read, mut wants) = (Vec::new(), Vec::new());
         for piece in pieces {
             match piece {
-                Piece::File(entry) => read.push(Piece::File(entry)),
-                Piece::Damage(cause) => read.push(Piece::Damage(cause)),
-                Piece::Chunk(Want { address, slot, .. }) => {
+                ExportStep::File(entry) => read.push(ExportStep::File(entry)),
+                ExportStep::Damage(cause) => read.push(ExportStep::Damage(cause)),
+                ExportStep::Chunk(Want { address, slot, .. }) => {
                     wants.push(Want { address, slot, tag: read.len() });
-                    read.push(Piece::Chunk(Bytes::new()));
+                    read.push(ExportStep::Chunk(Bytes::new()));
                 }
             }
         }
         self.read_chunks(wants, &mut |want, chunk| {
-            read[want.tag] =
-                chunk.map(Bytes::copy_from_slice).map_or_else(Piece::Damage, Piece::Chunk);
+            read[want.tag] = chunk
+                .map(Bytes::copy_from_slice)
+                .map_or_else(ExportStep::Damage, ExportStep::Chunk);
             Ok(())
         })?;
         Ok(read)
     }
 }
 
-impl<C> Piece<C> {
+impl<C> ExportStep<C> {
     fn chunk(&self) -> Option<&C> {
         if let Self::Chunk(chunk) = self { Some(chunk) } else { None }
     }

@@ -15,14 +15,14 @@ const PARTS_MAX: u64 = 10_000;
 
 /// If it is dropped before its last byte, no object appears.
 pub(super) struct ObjectWriter {
-    upload: Arc<Upload>,
+    upload: Arc<PartUpload>,
     part_bytes: u64,
     bytes_left: u64,
     /// The part that is being gathered, its size and its index.
     part: (Vec<Bytes>, u64, usize),
 }
 
-struct Upload {
+struct PartUpload {
     store: Arc<dyn Store>,
     key: String,
     parts: usize,
@@ -38,7 +38,7 @@ impl ObjectWriter {
         let part_bytes = (request_bytes as u64).max(PART_BYTES_MIN).max(size.div_ceil(PARTS_MAX));
         let (parts, (id, receipts, is_joined)) =
             (size.div_ceil(part_bytes) as usize, Default::default());
-        let upload = Arc::new(Upload { store, key, parts, id, receipts, is_joined });
+        let upload = Arc::new(PartUpload { store, key, parts, id, receipts, is_joined });
         Self { upload, part_bytes, bytes_left: size, part: Default::default() }
     }
 
@@ -71,7 +71,7 @@ impl ObjectWriter {
     }
 }
 
-impl Upload {
+impl PartUpload {
     fn send(&self, index: usize, pieces: Vec<Bytes>) -> Result<()> {
         let Self { store, key, .. } = self;
         if self.parts <= 1 {
@@ -89,7 +89,7 @@ impl Upload {
     }
 }
 
-impl Drop for Upload {
+impl Drop for PartUpload {
     /// Parts that are never joined would be billed for ever.
     fn drop(&mut self) {
         if let (Some(Ok(id)), None) = (self.id.take(), self.is_joined.get()) {

@@ -11,7 +11,7 @@ use tender_storage::{Asked, Bytes, ErrorKind, Store};
 use super::bases::Bases;
 use crate::error::catch_damage;
 use crate::ids::MIRROR;
-use crate::table::{Place, Slot};
+use crate::table::{FramePlace, Slot};
 use crate::want::Want;
 use crate::{ObjectId, Reader, Result};
 
@@ -30,9 +30,9 @@ pub(crate) struct Fetched<'a> {
 }
 
 /// A chunk, or the cause of its damage.
-type Opened<'a> = std::result::Result<Fetched<'a>, String>;
+type ChunkOrDamage<'a> = std::result::Result<Fetched<'a>, String>;
 /// Bytes, or what is wrong with their object.
-type Found<T> = std::result::Result<T, &'static str>;
+type BytesOrDamage<T> = std::result::Result<T, &'static str>;
 
 /// A range of a pack, which holds the next `count` chunks.
 struct Request {
@@ -43,17 +43,17 @@ struct Request {
 }
 
 /// One request's frames, in order.
-struct Reply<'a> {
-    body: Found<Box<dyn Read + 'a>>,
+struct FrameReply<'a> {
+    body: BytesOrDamage<Box<dyn Read + 'a>>,
     /// Where in the pack the body has reached.
     position: u64,
     /// The last frame, which may be wanted more than once.
     frame: Vec<u8>,
 }
 
-impl Reply<'_> {
+impl FrameReply<'_> {
     /// `None` if the body broke off, so that the frame must be asked for again.
-    fn read(&mut self, place: Place) -> Option<Found<&[u8]>> {
+    fn read(&mut self, place: FramePlace) -> Option<BytesOrDamage<&[u8]>> {
         let body = match &mut self.body {
             Ok(body) => body,
             Err(cause) => return Some(Err(cause)),
@@ -83,7 +83,7 @@ impl Reader {
     pub(crate) fn fetch<T>(
         &self,
         wants: Vec<Want<T>>,
-        visit: &mut dyn FnMut(Want<T>, Opened<'_>) -> Result<()>,
+        visit: &mut dyn FnMut(Want<T>, ChunkOrDamage<'_>) -> Result<()>,
     ) -> Result<()> {
         let (mut wants, mut repaired) = (VecDeque::from(wants), None);
         while !wants.is_empty() {
@@ -137,10 +137,11 @@ impl Reader {
         wants: &mut VecDeque<Want<T>>,
         bases: &Bases,
         repaired: &mut Option<(ObjectId, Option<Bytes>)>,
-        visit: &mut dyn FnMut(Want<T>, Opened<'_>) -> Result<()>,
+        visit: &mut dyn FnMut(Want<T>, ChunkOrDamage<'_>) -> Result<()>,
     ) -> Result<bool> {
         let (pack, key) = (*pack, pack.pack_key());
-        let mut reply = Reply { body: found(asked())?, position: range.start, frame: Vec::new() };
+        let mut reply =
+            FrameReply { body: found(asked())?, position: range.start, frame: Vec::new() };
         let mut refreshed = false;
         for _ in 0..*count {
             let Some(want) = wants.pop_front() else { break };
@@ -263,7 +264,7 @@ impl Reader {
 fn one_request<'a, T: 'a>(wants: impl Iterator<Item = &'a Want<T>>) -> (usize, u64) {
     let mut places = wants.map(|want| want.slot.place);
     let Some(mut last) = places.next() else { return (0, 0) };
-    let follows = |place: &Place| {
+    let follows = |place: &FramePlace| {
         let end = last.range().end;
         let is_near = *place == last
             || place.pack == last.pack
@@ -274,7 +275,7 @@ fn one_request<'a, T: 'a>(wants: impl Iterator<Item = &'a Want<T>>) -> (usize, u
     (1 + places.take_while(follows).count(), last.range().end)
 }
 
-fn found<T>(reply: tender_storage::Result<T>) -> Result<Found<T>> {
+fn found<T>(reply: tender_storage::Result<T>) -> Result<BytesOrDamage<T>> {
     match reply {
         Err(error) if error.kind == ErrorKind::NotFound => Ok(Err("is missing")),
         Err(error) if error.kind == ErrorKind::Unreadable => {
@@ -288,10 +289,10 @@ fn found<T>(reply: tender_storage::Result<T>) -> Result<Found<T>> {
 pub(crate) fn open_frame<'a>(
     codec: &'a mut Codec,
     key: &str,
-    bytes: Found<&'a [u8]>,
+    bytes: BytesOrDamage<&'a [u8]>,
     slot: &Slot,
     bases: &[Base<'_>],
-) -> Opened<'a> {
+) -> ChunkOrDamage<'a> {
     let frame = bytes
         .and_then(|bytes| bytes.get(..slot.place.length as usize).ok_or(CUT_SHORT))
         .map_err(|cause| format!("{key} {cause}"))?;

@@ -7,7 +7,7 @@ mod sweep;
 
 pub use protect::Protected;
 pub use rework::{PackUse, Rework, Route};
-pub use sweep::Survey;
+pub use sweep::TierSurvey;
 
 use crate::versions::OPS_PER_ENTRY;
 use crate::{Held, Op, Pool, Precondition, Result, ShelfId, State, Version};

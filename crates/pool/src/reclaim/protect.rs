@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::error::{if_present, if_readable};
-use crate::examine::Marks;
+use crate::examine::WrongMarks;
 use crate::table::Pack;
 use crate::{Lease, ObjectId, Progress, Result, ShelfId};
 
@@ -26,7 +26,7 @@ impl Lease {
             .packs
             .iter()
             .filter(|(_, pack)| !pack.has_parity && pool.wants_parity(&pack.tier));
-        let (mut protected, mut marks) = (BTreeSet::new(), Marks::default());
+        let (mut protected, mut marks) = (BTreeSet::new(), WrongMarks::default());
         let protect = |(&pack, listed): (&ObjectId, &Pack)| {
             let store = &*pool.own_store(&listed.tier)?;
             // A writer that shared it has already made its parity.

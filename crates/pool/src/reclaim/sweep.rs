@@ -12,7 +12,7 @@ use crate::{Error, HOME_TIER, LeaseId, ObjectId, Pool, Result, State};
 
 /// What a listing of one tier adds to the journal.
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct TierSurvey {
     /// The count and size of objects that nothing names or can name.
     pub garbage: (u64, u64),
     /// For each open lease, when it last wrote, and the count and size of what it has not named.
@@ -23,7 +23,7 @@ pub struct Survey {
 }
 
 /// What an object is to a state.
-enum Standing {
+enum ObjectUse {
     Named,
     /// Its lease is open, and may yet name it.
     Claimed,
@@ -37,7 +37,7 @@ impl Pool {
         store: &dyn Store,
         folder: &str,
         state: &State,
-        mut visit: impl FnMut(Object, LeaseId, Standing),
+        mut visit: impl FnMut(Object, LeaseId, ObjectUse),
     ) -> Result<()> {
         // With an entry lost, an object that seems unnamed may be all that is left of a version.
         self.folded().broken.map_or(Ok(()), |number| Err(Error::JournalBroken(number)))?;
@@ -49,11 +49,11 @@ impl Pool {
             let is_note = rest == HEARTBEAT || rest.starts_with(NOTES);
             let id = if is_note { None } else { Some(ObjectId::of_key(&object.key)?) };
             let standing = match id {
-                Some(id) if named.contains(&id.position()) => Standing::Named,
+                Some(id) if named.contains(&id.position()) => ObjectUse::Named,
                 _ if state.has_closed(lease) || id.is_some_and(|id| state.has_named(id)) => {
-                    Standing::Garbage
+                    ObjectUse::Garbage
                 }
-                _ => Standing::Claimed,
+                _ => ObjectUse::Claimed,
             };
             visit(object, lease, standing);
             Some(())
@@ -62,9 +62,9 @@ impl Pool {
     }
 
     /// Lists a tier, in memory that does not grow with the number of objects.
-    pub fn survey(&self, tier: &str, state: &State) -> Result<Survey> {
+    pub fn survey(&self, tier: &str, state: &State) -> Result<TierSurvey> {
         let store = &*self.own_store(tier)?;
-        let mut survey = Survey { unfinished: store.unfinished()?, ..Survey::default() };
+        let mut survey = TierSurvey { unfinished: store.unfinished()?, ..TierSurvey::default() };
         if state.is_archive(tier) {
             store.list(THAWED, "", &mut |copy| survey.thawed.push(copy))?;
         }
@@ -76,12 +76,12 @@ impl Pool {
             let add = |(count, bytes): &mut (u64, u64)| {
                 (*count, *bytes) = (*count + 1, *bytes + object.size)
             };
-            if let Standing::Garbage = standing {
+            if let ObjectUse::Garbage = standing {
                 add(&mut survey.garbage);
             } else if state.leases.contains_key(&lease) {
                 let (last_wrote, unnamed) = survey.leases.entry(lease).or_default();
                 *last_wrote = object.modified.max(*last_wrote);
-                if let Standing::Claimed = standing {
+                if let ObjectUse::Claimed = standing {
                     add(unnamed);
                 }
             }
@@ -128,7 +128,7 @@ impl Pool {
             let mut garbage = Vec::new();
             for folder in folders {
                 self.list_objects(store, folder, &self.state(), |object, _, standing| {
-                    if matches!(standing, Standing::Garbage) && garbage.len() < ROUND {
+                    if matches!(standing, ObjectUse::Garbage) && garbage.len() < ROUND {
                         garbage.push(object);
                     }
                 })?;
@@ -145,7 +145,7 @@ impl Pool {
     }
 
     /// Ends the unfinished uploads and deletes the thawed copies that are in a survey.
-    pub fn abandon(&self, tier: &str, survey: &Survey) -> Result<()> {
+    pub fn abandon(&self, tier: &str, survey: &TierSurvey) -> Result<()> {
         let store = self.own_store(tier)?;
         self.transfers().map(&survey.unfinished, |upload| Ok(store.abandon(upload)?))?;
         self.transfers().map(&survey.thawed, |copy| Ok(store.delete(&copy.key)?)).map(drop)

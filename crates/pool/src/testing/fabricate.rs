@@ -6,9 +6,9 @@ use tender_codec::Hash;
 
 use crate::chunk_set::Stretch;
 use crate::ids::Address;
-use crate::table::{Kin, Place, Slot, Table};
+use crate::table::{FramePlace, Kin, Slot, Table};
 use crate::{
-    Capture, Checkpoint, HOME_TIER, Kind, Lease, Name, Needs, Op, PackSpan, PageRef, Pointer,
+    Capture, Checkpoint, HOME_TIER, Kind, Lease, MetaRef, Name, Needs, Op, PackSpan, PageRef,
     Result, Shelf, ShelfId, Version,
 };
 
@@ -114,7 +114,7 @@ impl Fabricator {
                 table.push(Slot {
                     hash: self.any_hash(),
                     size: CHUNK_BYTES,
-                    place: Place { pack, offset, length: CHUNK_BYTES },
+                    place: FramePlace { pack, offset, length: CHUNK_BYTES },
                     damaged: false,
                     kin: Kin::default(),
                 });
@@ -129,7 +129,7 @@ impl Fabricator {
             bytes,
             has_parity: false,
         };
-        let table = Pointer {
+        let table = MetaRef {
             object: self.lease.next_id(),
             hash: self.any_hash(),
             bytes: 45 * u64::from(slots),

@@ -10,8 +10,8 @@ pub use fabricate::Fabricator;
 use tender_codec::{CutSizes, Hash, ReadAt};
 
 use crate::{
-    Content, Item, ItemKind, Limits, Mtime, ObjectId, Pool, Result, Role, Source, SourceFile,
-    State, Version,
+    Content, Limits, Mtime, ObjectId, Pool, Result, Role, Source, SourceEntry, SourceEntryKind,
+    SourceFile, State, Version,
 };
 
 /// So small that a few kilobytes cross every boundary, and all on the caller's thread.
@@ -29,9 +29,9 @@ pub const TINY: Limits = Limits {
 
 /// A folder of files, in memory. Names have no `/`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Files(pub BTreeMap<Vec<u8>, Vec<u8>>);
+pub struct MemoryFiles(pub BTreeMap<Vec<u8>, Vec<u8>>);
 
-impl Files {
+impl MemoryFiles {
     pub fn read(pool: &Pool, version: &Version) -> Result<Self> {
         let mut files = Self::default();
         for entry in pool.entries(version) {
@@ -64,25 +64,25 @@ pub fn codecs_in(pool: &Pool, version: &Version) -> Result<Vec<u8>> {
     pool.naming(version, b"", read).map(|()| codecs)
 }
 
-impl Source for Files {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+impl Source for MemoryFiles {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_> {
         let item = |path: &[u8], kind| {
-            Ok(Item { path: path.into(), mode: 0o700, modified: Mtime::default(), kind })
+            Ok(SourceEntry { path: path.into(), mode: 0o700, modified: Mtime::default(), kind })
         };
         let files = self.0.iter().map(move |(path, bytes)| {
             item(
                 path,
-                ItemKind::File {
+                SourceEntryKind::File {
                     size: bytes.len() as u64,
                     role: Role::Other,
                     stamp: Some(Hash::of(bytes)),
                 },
             )
         });
-        Box::new([item(b"", ItemKind::Folder)].into_iter().chain(files))
+        Box::new([item(b"", SourceEntryKind::Folder)].into_iter().chain(files))
     }
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>> {
         Ok(Box::new(Unchanging(self.0.get(&item.path).cloned().unwrap_or_default())))
     }
 

@@ -5,14 +5,14 @@ use std::sync::LazyLock;
 use tender_codec::{Base, Codec, Hash};
 
 use crate::journal::{Folded, Sealed, decode_summary};
-use crate::manifest::Page;
+use crate::manifest::ManifestPage;
 use crate::table::Table;
 use crate::write::Catalogue;
-use crate::{Pointer, State};
+use crate::{MetaRef, State};
 
 /// A manifest page names nothing outside its root.
 pub fn manifest(bytes: &[u8]) {
-    if let Some(Page::Leaf(entries)) = Page::decode(bytes) {
+    if let Some(ManifestPage::Leaf(entries)) = ManifestPage::decode(bytes) {
         for entry in entries.iter().filter(|entry| !entry.path.is_empty()) {
             assert!(
                 entry
@@ -38,7 +38,7 @@ pub fn pack(codec: &mut Codec, bytes: &[u8]) {
     if let Some(table) = Table::decode(bytes) {
         assert_eq!(Table::decode(&table.encode()).as_ref(), Some(&table));
         table
-            .record(Pointer { object: table.shelf.0, hash: Hash::default(), bytes: 0 })
+            .record(MetaRef { object: table.shelf.0, hash: Hash::default(), bytes: 0 })
             .stored_bytes();
     }
 }

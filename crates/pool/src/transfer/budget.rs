@@ -34,18 +34,18 @@ fn share_of(total_bytes: u64) -> u64 {
     (total_bytes / 8).clamp(USUAL_BYTES_MIN, 16 << 30).min(total_bytes / 2)
 }
 
-pub(crate) struct Budget {
+pub(crate) struct MemoryBudget {
     bytes: usize,
     held: AtomicUsize,
 }
 
 /// Bytes of a budget, which go back to it when this is dropped.
 pub(crate) struct Hold {
-    budget: Arc<Budget>,
+    budget: Arc<MemoryBudget>,
     bytes: usize,
 }
 
-impl Budget {
+impl MemoryBudget {
     /// A third is left for the allocator's slack, the codecs and the connections.
     pub(crate) fn within(memory_bytes: u64) -> Arc<Self> {
         let bytes = (memory_bytes.saturating_sub(OTHER_BYTES) / 3 * 2).max(BYTES_MIN);

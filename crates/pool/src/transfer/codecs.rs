@@ -34,11 +34,11 @@ pub(super) fn begin_job() {
 
 pub(crate) struct Codecs {
     lent_max: usize,
-    state: Mutex<State>,
+    state: Mutex<LendingState>,
 }
 
 #[derive(Default)]
-struct State {
+struct LendingState {
     idle: Vec<Codec>,
     lent: usize,
     /// By turn.
@@ -63,7 +63,7 @@ impl Codecs {
 
     pub(crate) fn lend<T>(&self, work: impl FnOnce(&mut Codec) -> T) -> T {
         let (had_codec, turn) = (HAS_CODEC.replace(true), TURN.get().unwrap_or_else(next_turn));
-        let must_wait = |state: &mut State| {
+        let must_wait = |state: &mut LendingState| {
             state.lent >= self.lent_max || state.waiting.range(..turn).next().is_some()
         };
         let mut state = self.state.lock();
@@ -79,7 +79,7 @@ impl Codecs {
         work(loan.codec.get_or_insert_default())
     }
 
-    fn call_next(&self, state: &State) {
+    fn call_next(&self, state: &LendingState) {
         if let Some(call) = state.waiting.values().next().filter(|_| state.lent < self.lent_max) {
             call.notify_one();
         }

@@ -1,7 +1,7 @@
 //! The transfer engine, which every read and write of stored data goes through.
 //!
 //! Three things bound its work, and nothing else does. The store's [`Pace`] says how many requests to
-//! have in flight. The [`Budget`] says how many bytes they may hold. [`Codecs`] lets about as many threads
+//! have in flight. The [`MemoryBudget`] says how many bytes they may hold. [`Codecs`] lets about as many threads
 //! compute as there are cores, however many wait on the network.
 //!
 //! A [`Pipeline`] runs jobs within those bounds and hands back their results. A [`Sender`] runs uploads.
@@ -12,7 +12,7 @@ mod pipeline;
 mod sender;
 
 pub use budget::default_memory_bytes;
-pub(crate) use budget::{Budget, THREAD_BYTES};
+pub(crate) use budget::{MemoryBudget, THREAD_BYTES};
 pub(crate) use codecs::Codecs;
 pub(crate) use pipeline::{Pipeline, batches, batches_of};
 pub(crate) use sender::Sender;

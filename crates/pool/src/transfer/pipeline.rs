@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::budget::{Budget, Hold, THREAD_BYTES};
+use super::budget::{Hold, MemoryBudget, THREAD_BYTES};
 use crate::Result;
 
 /// How long a stage that is held back waits before it asks again whether the pace or the budget has
@@ -20,7 +20,7 @@ pub(super) fn look_pause(waiting_since: Instant) -> Duration {
 }
 
 pub(crate) struct Pipeline<'a> {
-    budget: &'a Arc<Budget>,
+    budget: &'a Arc<MemoryBudget>,
     /// With none, each job is done on the caller's thread.
     threads: Box<dyn Fn() -> usize + 'a>,
     job_bytes: usize,
@@ -29,7 +29,7 @@ pub(crate) struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    pub(crate) fn new(budget: &'a Arc<Budget>, threads: impl Fn() -> usize + 'a) -> Self {
+    pub(crate) fn new(budget: &'a Arc<MemoryBudget>, threads: impl Fn() -> usize + 'a) -> Self {
         Self {
             budget,
             threads: Box::new(threads),
@@ -128,7 +128,7 @@ impl<'a> Pipeline<'a> {
 }
 
 /// A job's number, and its result or its panic.
-type Outcome<R> = (u64, std::thread::Result<Result<R>>);
+type JobResult<R> = (u64, std::thread::Result<Result<R>>);
 
 struct Workers<J, W> {
     offered: Mutex<mpsc::Receiver<(u64, J)>>,
@@ -142,7 +142,7 @@ struct Stream<'a, I: Iterator, J, R, G, W> {
     weight: G,
     workers: Arc<Workers<J, W>>,
     offer: mpsc::Sender<(u64, J)>,
-    outcomes: (mpsc::Sender<Outcome<R>>, mpsc::Receiver<Outcome<R>>),
+    outcomes: (mpsc::Sender<JobResult<R>>, mpsc::Receiver<JobResult<R>>),
     begun: u64,
     threads: usize,
     running: usize,
@@ -186,7 +186,7 @@ where
         }
     }
 
-    fn note(&mut self, (number, outcome): Outcome<R>) {
+    fn note(&mut self, (number, outcome): JobResult<R>) {
         self.running -= 1;
         self.finish(number, outcome.unwrap_or_else(|panic| resume_unwind(panic)));
     }
@@ -308,7 +308,7 @@ mod tests {
     fn results_keep_their_order_and_their_budget_whatever_the_pace_does() {
         for seed in 0..20 {
             let (random, budget) =
-                (Mutex::new(SmallRng::seed_from_u64(seed)), Budget::of(100 * MIB));
+                (Mutex::new(SmallRng::seed_from_u64(seed)), MemoryBudget::of(100 * MIB));
             let draw = |most: usize| random.lock().random_range(0..=most);
             let (held, mut taken) = (AtomicUsize::new(0), Vec::new());
             let jobs = Vec::from_iter((0..200).map(|number| (number, draw(20), draw(300))));
@@ -334,7 +334,7 @@ mod tests {
 
     #[test]
     fn in_any_order_a_straggler_holds_up_no_other_job() {
-        let (budget, done) = (Budget::of(100 * MIB), AtomicUsize::new(0));
+        let (budget, done) = (MemoryBudget::of(100 * MIB), AtomicUsize::new(0));
         let work = |job: usize| {
             while job == 0 && done.load(Relaxed) < 499 {
                 std::thread::yield_now();
@@ -347,7 +347,7 @@ mod tests {
 
     #[test]
     fn a_budget_that_others_have_used_up_still_lets_one_job_through() {
-        let budget = Budget::of(100);
+        let budget = MemoryBudget::of(100);
         let _others = budget.hold(100, false);
         let pipeline = Pipeline::new(&budget, || 4).each_holding(1000);
         assert_eq!(pipeline.map(0..5, Ok).unwrap(), [0, 1, 2, 3, 4]);
@@ -355,7 +355,7 @@ mod tests {
 
     #[test]
     fn an_error_comes_in_its_turn_and_stops_the_work() {
-        let (budget, begun, mut taken) = (Budget::of(100), AtomicUsize::new(0), Vec::new());
+        let (budget, begun, mut taken) = (MemoryBudget::of(100), AtomicUsize::new(0), Vec::new());
         let work = |job| {
             begun.fetch_add(1, Relaxed);
             if job == 3 { Err(Error::Refused("three".into())) } else { Ok(job) }
@@ -372,6 +372,6 @@ mod tests {
     #[should_panic(expected = "a fault in the job")]
     fn a_panic_reaches_the_caller_as_itself() {
         let work = |job| if job == 3 { panic!("a fault in the job") } else { Ok(()) };
-        let _ = Pipeline::new(&Budget::of(100), || 4).map(0..10, work);
+        let _ = Pipeline::new(&MemoryBudget::of(100), || 4).map(0..10, work);
     }
 }

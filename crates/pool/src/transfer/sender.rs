@@ -12,22 +12,22 @@ use super::budget::{Hold, THREAD_BYTES};
 use super::pipeline::look_pause;
 use crate::{Error, Reader, Result};
 
-type Upload = Box<dyn FnOnce(&dyn Store) -> Result<()> + Send>;
+type UploadTask = Box<dyn FnOnce(&dyn Store) -> Result<()> + Send>;
 
 pub(crate) struct Sender<'a> {
     reader: &'a Reader,
-    shared: Arc<Shared>,
+    shared: Arc<SenderState>,
 }
 
-struct Shared {
+struct SenderState {
     store: Arc<dyn Store>,
-    work: Mutex<Work>,
+    work: Mutex<UploadQueue>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Work {
-    waiting: VecDeque<(Upload, Hold)>,
+struct UploadQueue {
+    waiting: VecDeque<(UploadTask, Hold)>,
     /// Each has one upload.
     threads: usize,
     /// Of the uploads that have begun or are waiting.
@@ -40,7 +40,11 @@ impl<'a> Sender<'a> {
     pub(crate) fn new(reader: &'a Reader, store: Arc<dyn Store>) -> Self {
         Self {
             reader,
-            shared: Arc::new(Shared { store, work: Mutex::default(), changed: Condvar::new() }),
+            shared: Arc::new(SenderState {
+                store,
+                work: Mutex::default(),
+                changed: Condvar::new(),
+            }),
         }
     }
 
@@ -80,7 +84,7 @@ impl<'a> Sender<'a> {
         self.wait_for(|work, _| (work.threads == 0 && work.waiting.is_empty()).then_some(()))
     }
 
-    fn wait_for<T>(&self, found: impl Fn(&Work, Pace) -> Option<T>) -> Result<T> {
+    fn wait_for<T>(&self, found: impl Fn(&UploadQueue, Pace) -> Option<T>) -> Result<T> {
         let start = Instant::now();
         loop {
             self.shared.dispatch();
@@ -100,7 +104,7 @@ impl<'a> Sender<'a> {
     }
 }
 
-impl Shared {
+impl SenderState {
     /// Begins the waiting uploads that the link has room for.
     fn dispatch(self: &Arc<Self>) {
         let requests = self.store.pace(Way::Up).requests;
@@ -121,7 +125,7 @@ impl Shared {
     }
 
     /// Goes on with the waiting uploads, since the caller may be busy.
-    fn upload_from(&self, mut next: Option<(Upload, Hold)>) {
+    fn upload_from(&self, mut next: Option<(UploadTask, Hold)>) {
         while let Some((upload, hold)) = next.take() {
             let ending = catch_unwind(AssertUnwindSafe(|| upload(&*self.store)));
             let (requests, mut work) = (self.store.pace(Way::Up).requests, self.work.lock());

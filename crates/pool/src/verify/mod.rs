@@ -11,7 +11,7 @@ use tender_storage::Bytes;
 use crate::chunk_set::Stretch;
 use crate::error::{catch_damage, if_readable};
 use crate::{
-    ChunkSet, DamagedFile, Error, FileContent, ObjectId, Pointer, Pool, Progress, Result, Version,
+    ChunkSet, DamagedFile, Error, FileContent, MetaRef, ObjectId, Pool, Progress, Result, Version,
 };
 use shelves::Damage;
 
@@ -138,7 +138,7 @@ impl Pool {
         Ok(())
     }
 
-    fn verify_copies(&self, pointer: &Pointer, found: &mut Verification) -> Result<()> {
+    fn verify_copies(&self, pointer: &MetaRef, found: &mut Verification) -> Result<()> {
         self.repair_twin(pointer.object, pointer.keys(), |key| self.meta_copy(pointer, key), found)
     }
 

@@ -8,7 +8,7 @@ use tender_storage::{Bytes, ErrorKind};
 
 use super::Verification;
 use crate::error::{catch_damage, if_present};
-use crate::examine::{Examined, Marks};
+use crate::examine::{Examined, WrongMarks};
 use crate::ids::{Address, MIRROR, OBJECTS};
 use crate::read::open_frame;
 use crate::table::{Slot, Table};
@@ -118,7 +118,7 @@ impl Pool {
         suspects: &BTreeSet<ObjectId>,
         progress: &Progress,
         found: &mut Verification,
-    ) -> Result<(Damage, Marks, Vec<ObjectId>)> {
+    ) -> Result<(Damage, WrongMarks, Vec<ObjectId>)> {
         let packs =
             shelves.iter().flat_map(|&(shelf, needed)| match catch_damage(self.table(shelf.id)) {
                 Ok(Ok(table)) => Vec::from_iter(
@@ -151,7 +151,8 @@ impl Pool {
                 _ => Ok((pack, bytes, examined)),
             }
         };
-        let (mut damage, mut marks, mut settled) = (Damage::new(), Marks::default(), Vec::new());
+        let (mut damage, mut marks, mut settled) =
+            (Damage::new(), WrongMarks::default(), Vec::new());
         // A pack that has parity is read whole, and any other as it arrives.
         let weight = |(table, pack, _): &(Arc<Table>, ObjectId, _)| {
             let whole =
@@ -189,7 +190,7 @@ impl Pool {
         Ok((damage, marks, settled))
     }
 
-    fn record(&self, marks: &Marks) -> Result<()> {
+    fn record(&self, marks: &WrongMarks) -> Result<()> {
         if marks.is_empty() {
             return Ok(());
         }

@@ -81,7 +81,7 @@ struct Copying<'a> {
     progress: &'a Progress,
 }
 
-enum Piece<C> {
+enum CopyStep<C> {
     Chunk(C),
     /// Comes after its chunks.
     Entry(Entry),
@@ -107,26 +107,26 @@ impl WriteInput for Copying<'_> {
         let bases = if index.allows_deltas() { self.bases()? } else { ChunkSet::default() };
         if bases != ChunkSet::default() {
             // Those that are in the version's own files go ahead of their deltas.
-            let is_base = |piece: &Piece<Wanted>| matches!(piece, Piece::Chunk(want) if bases.covers(Stretch::of(want.address)));
+            let is_base = |piece: &CopyStep<Wanted>| matches!(piece, CopyStep::Chunk(want) if bases.covers(Stretch::of(want.address)));
             self.send(&index, is_base, |piece| match piece {
-                Piece::Chunk(chunk) => {
+                CopyStep::Chunk(chunk) => {
                     self.progress.advance(0).and_then(|()| builder.base(&chunk).map(drop))
                 }
-                Piece::Entry(_) => Ok(()),
+                CopyStep::Entry(_) => Ok(()),
             })?;
         }
         self.send(
             &index,
             |_| true,
             |piece| match piece {
-                Piece::Chunk(chunk) => builder
+                CopyStep::Chunk(chunk) => builder
                     .advance(self.progress, chunk.size.into())
                     .and_then(|()| builder.chunk(chunk)),
-                Piece::Entry(entry) if entry.file().is_some() => {
+                CopyStep::Entry(entry) if entry.file().is_some() => {
                     let content = builder.take_file();
                     builder.entry(&Entry { content, ..entry })
                 }
-                Piece::Entry(entry) => builder.entry(&entry),
+                CopyStep::Entry(entry) => builder.entry(&entry),
             },
         )
     }
@@ -139,7 +139,7 @@ impl Copying<'_> {
         let has_deltas = |id: &ShelfId| state.shelves.get(id).is_some_and(|shelf| shelf.deltas > 0);
         if self.version.known_shelves().is_none_or(|shelves| shelves.iter().any(has_deltas)) {
             for piece in self.pieces() {
-                if let Piece::Chunk(want) = piece? {
+                if let CopyStep::Chunk(want) = piece? {
                     bases.extend(want.slot.kin.bases().iter().copied().map(Stretch::of));
                 }
             }
@@ -150,20 +150,19 @@ impl Copying<'_> {
     fn send(
         &self,
         index: &Index,
-        wanted: impl Fn(&Piece<Wanted>) -> bool,
-        mut take: impl FnMut(Piece<Chunk>) -> Result<()>,
+        wanted: impl Fn(&CopyStep<Wanted>) -> bool,
+        mut take: impl FnMut(CopyStep<Chunk>) -> Result<()>,
     ) -> Result<()> {
         let pieces = self.pieces().filter(|piece| piece.as_ref().map_or(true, &wanted));
-        let weight = |piece: &Piece<Wanted>| {
-            if let Piece::Chunk(want) = piece { want.slot.size as usize } else { 0 }
+        let weight = |piece: &CopyStep<Wanted>| {
+            if let CopyStep::Chunk(want) = piece { want.slot.size as usize } else { 0 }
         };
         let limit = |passed| self.from.held_job_bytes(self.version.bytes.saturating_sub(passed));
-        let held =
-            |pieces: &Vec<Piece<Wanted>>| {
-                held_bytes(pieces.iter().filter_map(|piece| {
-                    if let Piece::Chunk(want) = piece { Some(want) } else { None }
-                }))
-            };
+        let held = |pieces: &Vec<CopyStep<Wanted>>| {
+            held_bytes(pieces.iter().filter_map(|piece| {
+                if let CopyStep::Chunk(want) = piece { Some(want) } else { None }
+            }))
+        };
         // One budget holds what is read and what is being sent.
         self.to.pipeline(|| self.from.read_pace().requests).run_weighed(
             batches_of(pieces, limit, weight),
@@ -173,7 +172,7 @@ impl Copying<'_> {
         )
     }
 
-    fn pieces(&self) -> impl Iterator<Item = Result<Piece<Wanted>>> {
+    fn pieces(&self) -> impl Iterator<Item = Result<CopyStep<Wanted>>> {
         self.from.entries(self.version).flat_map(|entry| match self.pieces_of(entry) {
             Ok(pieces) => pieces,
             Err(error) => Box::new([Err(error)].into_iter()),
@@ -183,7 +182,7 @@ impl Copying<'_> {
     fn pieces_of(
         &self,
         entry: Result<Entry>,
-    ) -> Result<Box<dyn Iterator<Item = Result<Piece<Wanted>>> + '_>> {
+    ) -> Result<Box<dyn Iterator<Item = Result<CopyStep<Wanted>>> + '_>> {
         let entry = self.from.naming(self.version, b"", entry)?;
         let path = Arc::<[u8]>::from(&entry.path[..]);
         let chunks = self.from.naming(
@@ -194,28 +193,28 @@ impl Copying<'_> {
         let piece = move |want| {
             let Want { address, slot, tag: (_, role) } =
                 self.from.naming(self.version, &path, want)?;
-            Ok(Piece::Chunk(Want { address, slot, tag: (role, path.clone()) }))
+            Ok(CopyStep::Chunk(Want { address, slot, tag: (role, path.clone()) }))
         };
-        Ok(Box::new(chunks.into_iter().flatten().map(piece).chain([Ok(Piece::Entry(entry))])))
+        Ok(Box::new(chunks.into_iter().flatten().map(piece).chain([Ok(CopyStep::Entry(entry))])))
     }
 
-    fn fetch(&self, pieces: Vec<Piece<Wanted>>, index: &Index) -> Result<Vec<Piece<Chunk>>> {
+    fn fetch(&self, pieces: Vec<CopyStep<Wanted>>, index: &Index) -> Result<Vec<CopyStep<Chunk>>> {
         let (mut done, mut lacking) = (Vec::new(), Vec::new());
         for piece in pieces {
             done.push(match piece {
-                Piece::Entry(entry) => Piece::Entry(entry),
-                Piece::Chunk(Want { address, slot, tag: (role, path) }) => {
+                CopyStep::Entry(entry) => CopyStep::Entry(entry),
+                CopyStep::Chunk(Want { address, slot, tag: (role, path) }) => {
                     let (hash, size) = (slot.hash, slot.size);
                     if index.lacks(&hash) {
                         lacking.push(Want { address, slot, tag: (done.len(), path) });
                     }
-                    Piece::Chunk(Chunk { hash, size, role, frame: None, kin: Kin::default() })
+                    CopyStep::Chunk(Chunk { hash, size, role, frame: None, kin: Kin::default() })
                 }
             });
         }
         self.from.fetch(lacking, &mut |Want { slot, tag: (position, path), .. }, fetched| {
             let fetched = self.from.naming(self.version, &path, fetched.map_err(Error::Damaged))?;
-            if let Piece::Chunk(chunk) = &mut done[position] {
+            if let CopyStep::Chunk(chunk) = &mut done[position] {
                 let (frame, kin) = self.frame_for_target(&slot, fetched, index)?;
                 (chunk.frame, chunk.kin) = (Some(frame), kin);
             }

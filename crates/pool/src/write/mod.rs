@@ -31,7 +31,7 @@ pub use parts::{Part, Parts};
 pub use reduce::{Reduction, Rehearsal};
 pub use remote::RemoteSource;
 use resume::UploadLog;
-pub use source::{Item, ItemKind, Source, SourceFile};
+pub use source::{Source, SourceEntry, SourceEntryKind, SourceFile};
 
 use crate::table::Slot;
 use crate::{

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tender_storage::{Bytes, ErrorKind};
 
 use crate::ids::MIRROR;
-use crate::table::Place;
+use crate::table::FramePlace;
 use crate::transfer::Sender;
 use crate::{Error, HOME_TIER, Lease, ObjectId, Result, parity};
 
@@ -31,8 +31,9 @@ impl OpenPack {
         Self { id: lease.next_id(), bytes: MAGIC.len(), is_mirrored, parts: Vec::new(), small }
     }
 
-    pub(crate) fn push(&mut self, frame: Bytes) -> Place {
-        let place = Place { pack: self.id, offset: self.bytes as u32, length: frame.len() as u32 };
+    pub(crate) fn push(&mut self, frame: Bytes) -> FramePlace {
+        let place =
+            FramePlace { pack: self.id, offset: self.bytes as u32, length: frame.len() as u32 };
         self.bytes += frame.len();
         if self.small.len() + frame.len() > PART_BYTES {
             self.close_part();
@@ -147,7 +148,7 @@ pub(crate) struct Rewrite {
     is_mirrored: bool,
     pack: Option<OpenPack>,
     /// Each chunk's ordinal and new place.
-    pub(crate) places: Vec<(u32, Place)>,
+    pub(crate) places: Vec<(u32, FramePlace)>,
 }
 
 impl Rewrite {

@@ -9,7 +9,7 @@ use tender_codec::NonFinite;
 use tender_layouts::{Candidate, Form, name_of, parent_of};
 
 use super::builder::{Builder, Built};
-use super::put::Put;
+use super::put::PutJob;
 use super::resume::UploadLog;
 use super::{Catalogue, Draft, REBUILDS_MAX, Source, WriteInput, sketch};
 use crate::chunk_set::Stretch;
@@ -58,7 +58,7 @@ impl Lease {
         self.pool().refresh()?;
         let paths = source.items().map(|item| Ok(placed_path(folder, &item?.path)));
         let paths = paths.collect::<Result<_>>()?;
-        let mut put = PartPut { put: Put::new(self.pool(), source, draft, progress)?, paths };
+        let mut put = PartPut { put: PutJob::new(self.pool(), source, draft, progress)?, paths };
         let built = self.build_checked(draft, &mut put)?;
         Ok(Part {
             root: built.root,
@@ -169,7 +169,7 @@ fn placed_path(folder: &str, path: &[u8]) -> Vec<u8> {
 }
 
 struct PartPut<'a> {
-    put: Put<'a>,
+    put: PutJob<'a>,
     paths: BTreeSet<Vec<u8>>,
 }
 

@@ -11,8 +11,8 @@ use super::deltas::{BaseChooser, Coded, ReadAllowance};
 use super::sketch::{self, Prescan};
 use super::source::ListingDigest;
 use super::stamps::{Stamps, Unchanged};
-use super::tasks::{Opened, Planner, Task};
-use super::{Draft, Item, ItemKind, Source, WriteInput};
+use super::tasks::{OpenFile, Planner, Task};
+use super::{Draft, Source, SourceEntry, SourceEntryKind, WriteInput};
 use crate::transfer::batches_of;
 use crate::{
     Content, Entry, Error, FileContent, Kind, Lease, Pool, Progress, Result, Role, Version,
@@ -26,7 +26,7 @@ impl Pool {
         draft: &Draft,
         progress: &Progress,
     ) -> Result<Arc<Version>> {
-        let mut put = Put::new(self, source, draft, progress)?;
+        let mut put = PutJob::new(self, source, draft, progress)?;
         self.store_alone("put", draft, &mut put).inspect(|version| put.remember(version))
     }
 
@@ -49,12 +49,12 @@ impl Lease {
         draft: &Draft,
         progress: &Progress,
     ) -> Result<Arc<Version>> {
-        let mut put = Put::new(self.pool(), source, draft, progress)?;
+        let mut put = PutJob::new(self.pool(), source, draft, progress)?;
         self.store(draft, &mut put, false, None).inspect(|version| put.remember(version))
     }
 }
 
-pub(super) struct Put<'a> {
+pub(super) struct PutJob<'a> {
     pool: &'a Pool,
     source: &'a dyn Source,
     draft: &'a Draft,
@@ -64,15 +64,15 @@ pub(super) struct Put<'a> {
 }
 
 /// What the builder is told, in order.
-enum Step {
+enum BuildStep {
     Chunk(Coded),
     /// Ends the file that the chunks before it made. A file that is still open is checked for change.
-    File(Item, Option<Arc<Opened>>),
+    File(SourceEntry, Option<Arc<OpenFile>>),
     /// An entry whose content is already known.
-    Known(Item, Content),
+    Known(SourceEntry, Content),
 }
 
-impl<'a> Put<'a> {
+impl<'a> PutJob<'a> {
     pub(super) fn new(
         pool: &'a Pool,
         source: &'a dyn Source,
@@ -93,7 +93,7 @@ impl<'a> Put<'a> {
     }
 }
 
-impl WriteInput for Put<'_> {
+impl WriteInput for PutJob<'_> {
     fn fingerprints(&self) -> &[u32] {
         &self.prescan.fingerprints
     }
@@ -130,17 +130,17 @@ impl WriteInput for Put<'_> {
         let mut has_unread = false;
         let mut take = |step| {
             let (item, content) = match step {
-                Step::Chunk(coded) => {
+                BuildStep::Chunk(coded) => {
                     let chunk = allowance.settle(coded);
                     return builder
                         .advance(self.progress, chunk.size.into())
                         .and_then(|()| builder.chunk(chunk));
                 }
-                Step::File(item, opened) => {
+                BuildStep::File(item, opened) => {
                     opened.map_or(Ok(()), |opened| opened.check_unchanged())?;
                     (item, builder.take_file())
                 }
-                Step::Known(item, content) => {
+                BuildStep::Known(item, content) => {
                     has_unread |= has_weights && item.size() > 0 && item.role() != Role::Optimizer;
                     self.progress.advance(item.size()).map(|()| (item, content))?
                 }
@@ -182,7 +182,7 @@ impl WriteInput for Put<'_> {
     }
 }
 
-impl Put<'_> {
+impl PutJob<'_> {
     /// Leaves in the cache what makes the next `put` cheaper.
     fn remember(self, version: &Version) {
         self.source.home().inspect(|home| self.pool.note_copy(version, home));
@@ -204,9 +204,9 @@ impl Put<'_> {
     }
 }
 
-fn stamp_of(item: &Item) -> Option<Hash> {
+fn stamp_of(item: &SourceEntry) -> Option<Hash> {
     match item.kind {
-        ItemKind::File { stamp, .. } => stamp,
+        SourceEntryKind::File { stamp, .. } => stamp,
         _ => None,
     }
 }
@@ -222,13 +222,13 @@ struct Coder<'a> {
 }
 
 impl Coder<'_> {
-    fn work(&self, tasks: Vec<Task>) -> Result<Vec<Step>> {
+    fn work(&self, tasks: Vec<Task>) -> Result<Vec<BuildStep>> {
         let mut buffer = self.buffers.lock().pop().unwrap_or_default();
         let mut steps = Vec::with_capacity(tasks.len());
         for task in tasks {
             match task {
-                Task::End(item, opened) => steps.push(Step::File(item, Some(opened))),
-                Task::Known(item, content) => steps.push(Step::Known(item, content)),
+                Task::End(item, opened) => steps.push(BuildStep::File(item, Some(opened))),
+                Task::Known(item, content) => steps.push(BuildStep::Known(item, content)),
                 Task::Cut(opened, cut, pieces) => {
                     let bytes = match &pieces[..] {
                         [] => read(&opened, cut.offset, cut.length, &mut buffer)?,
@@ -251,7 +251,7 @@ impl Coder<'_> {
                             &file[cut.offset as usize..][..cut.length],
                         )?);
                     }
-                    steps.push(Step::File(item, None));
+                    steps.push(BuildStep::File(item, None));
                 }
             }
         }
@@ -259,7 +259,7 @@ impl Coder<'_> {
         Ok(steps)
     }
 
-    fn code(&self, opened: &Opened, cut: Cut, bytes: &[u8]) -> Result<Step> {
+    fn code(&self, opened: &OpenFile, cut: Cut, bytes: &[u8]) -> Result<BuildStep> {
         if !opened.floats.is_empty() {
             let count = opened.floats.count_nonfinite(cut.offset, bytes);
             let sum = &mut *self.nonfinite.lock();
@@ -268,7 +268,7 @@ impl Coder<'_> {
         if let Some((_, samples)) = self.prescan.unsampled.get(&opened.path) {
             samples.absorb(cut.offset, bytes);
         }
-        self.chooser.code(&opened.path, cut, bytes, opened.role).map(Step::Chunk)
+        self.chooser.code(&opened.path, cut, bytes, opened.role).map(BuildStep::Chunk)
     }
 }
 
@@ -279,7 +279,7 @@ fn join<'a>(pieces: &[Bytes], buffer: &'a mut Vec<u8>) -> &'a [u8] {
 }
 
 fn read<'a>(
-    opened: &Opened,
+    opened: &OpenFile,
     offset: u64,
     length: usize,
     buffer: &'a mut Vec<u8>,

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tender_codec::{Hash, ReadAt};
 use tender_storage::{Bytes, Origin, OriginFile, Pace};
 
-use super::{Item, ItemKind, Source, SourceFile};
+use super::{Source, SourceEntry, SourceEntryKind, SourceFile};
 use crate::manifest::{is_below, is_safe, path_order};
 use crate::{Error, Mtime, Result, Role};
 
@@ -17,12 +17,12 @@ use crate::{Error, Mtime, Result, Role};
 const AROUND_BYTES: u64 = 32 << 10;
 
 pub struct RemoteSource {
-    shared: Arc<Shared>,
-    items: Vec<Item>,
+    shared: Arc<RemoteFiles>,
+    items: Vec<SourceEntry>,
     by_path: HashMap<Vec<u8>, usize>,
 }
 
-struct Shared {
+struct RemoteFiles {
     origin: Box<dyn Origin>,
     files: Vec<OriginFile>,
 }
@@ -37,8 +37,12 @@ impl RemoteSource {
         files.sort_by(|a, b| path_order(a.path.as_bytes(), b.path.as_bytes()));
         let time_of = |file: &OriginFile| Mtime { seconds: file.modified.as_second(), nanos: 0 };
         let modified = files.iter().map(time_of).max().unwrap_or_default();
-        let folder =
-            |path: &[u8]| Item { path: path.into(), mode: 0o755, modified, kind: ItemKind::Folder };
+        let folder = |path: &[u8]| SourceEntry {
+            path: path.into(),
+            mode: 0o755,
+            modified,
+            kind: SourceEntryKind::Folder,
+        };
         let (mut items, mut last) = (vec![folder(b"")], &b""[..]);
         for file in &files {
             let path = file.path.as_bytes();
@@ -58,21 +62,26 @@ impl RemoteSource {
                 .tag
                 .as_ref()
                 .map(|tag| Hash::of_parts(&[tag.as_bytes(), &file.size.to_le_bytes()]));
-            let kind = ItemKind::File { size: file.size, role: role_of(path), stamp };
-            items.push(Item { path: path.into(), mode: 0o644, modified: time_of(file), kind });
+            let kind = SourceEntryKind::File { size: file.size, role: role_of(path), stamp };
+            items.push(SourceEntry {
+                path: path.into(),
+                mode: 0o644,
+                modified: time_of(file),
+                kind,
+            });
             last = path;
         }
         let by_path = files.iter().map(|file| file.path.clone().into()).zip(0..).collect();
-        Ok(Self { shared: Arc::new(Shared { origin, files }), items, by_path })
+        Ok(Self { shared: Arc::new(RemoteFiles { origin, files }), items, by_path })
     }
 }
 
 impl Source for RemoteSource {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_> {
         Box::new(self.items.iter().cloned().map(Ok))
     }
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>> {
         let missing = || Error::Missing(format!("{} is not a file", self.describe(&item.path)));
         let index = *self.by_path.get(&item.path).ok_or_else(missing)?;
         Ok(Box::new(RemoteFile { shared: self.shared.clone(), index, last: Mutex::default() }))
@@ -88,7 +97,7 @@ impl Source for RemoteSource {
 }
 
 struct RemoteFile {
-    shared: Arc<Shared>,
+    shared: Arc<RemoteFiles>,
     index: usize,
     /// The last small read, and its offset.
     last: Mutex<(u64, Bytes)>,

@@ -11,14 +11,14 @@ use tender_storage::{ErrorKind, Stat};
 
 use super::builder::Built;
 use crate::error::{if_present, if_readable};
-use crate::examine::Marks;
+use crate::examine::WrongMarks;
 use crate::ids::Address;
 use crate::table::Table;
 use crate::want::Want;
 use crate::{Error, Lease, ObjectId, Pool, Precondition, Result, Shelf, Version};
 
 /// A chunk, with the cause if a new version cannot rely on it.
-type Judged = (Want<()>, Option<String>);
+type CheckedChunk = (Want<()>, Option<String>);
 
 impl Lease {
     /// Fails with [`Precondition::NeedsHeld`] if the version must be built again.
@@ -32,7 +32,7 @@ impl Lease {
         }
         pool.refresh()?;
         let (suspects, mut marks, mut examined, mut lost) =
-            (pool.suspects()?, Marks::default(), Vec::new(), None);
+            (pool.suspects()?, WrongMarks::default(), Vec::new(), None);
         let tables = pool.transfers().map(&shared, |&(id, needed)| {
             pool.require(Precondition::NeedsHeld, pool.state().shelves.contains_key(&id))?;
             let (shelf, table) = match pool.shelf_and_table(id) {
@@ -124,7 +124,12 @@ impl Pool {
     }
 
     /// Empty if the pack can be trusted without a read.
-    fn judge_pack(&self, table: &Table, pack: ObjectId, is_suspect: bool) -> Result<Vec<Judged>> {
+    fn judge_pack(
+        &self,
+        table: &Table,
+        pack: ObjectId,
+        is_suspect: bool,
+    ) -> Result<Vec<CheckedChunk>> {
         let Some(listed) = table.packs.get(&pack) else { return Ok(Vec::new()) };
         let store = &*self.tier_store(&listed.tier)?;
         let condemn = |cause: &str| {

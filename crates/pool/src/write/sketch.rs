@@ -16,7 +16,7 @@ use tender_codec::{CutSizes, Element, Hash, Outline, ReadAt, Tensor};
 
 use super::samples::Samples;
 use super::source::ListingDigest;
-use super::{Catalogue, Item, Source};
+use super::{Catalogue, Source, SourceEntry};
 use crate::{Error, Pool, Result, State, Version};
 
 const KEPT: usize = 16;
@@ -35,7 +35,7 @@ pub(super) struct Prescan {
     pub(super) fingerprints: Vec<u32>,
     pub(super) catalogue: Catalogue,
     /// The files in the catalogue, by path.
-    pub(super) containers: BTreeMap<Vec<u8>, Item>,
+    pub(super) containers: BTreeMap<Vec<u8>, SourceEntry>,
     /// By path, the remote files whose samples are picked up as they are stored. The catalogue lacks them.
     pub(super) unsampled: BTreeMap<Vec<u8>, (Vec<Tensor>, Samples)>,
 }
@@ -52,7 +52,7 @@ impl Prescan {
 
 /// `has_earlier` if there is a version that its tensors may be coded against.
 pub(super) fn prescan(pool: &Pool, source: &dyn Source, has_earlier: bool) -> Result<Prescan> {
-    let (mut bytes, mut largest) = (0, BTreeMap::<_, Item>::new());
+    let (mut bytes, mut largest) = (0, BTreeMap::<_, SourceEntry>::new());
     let (mut items, mut listing) = (0, ListingDigest::default());
     for (index, item) in source.items().enumerate() {
         let item = item?;
@@ -86,12 +86,12 @@ pub(super) fn prescan(pool: &Pool, source: &dyn Source, has_earlier: bool) -> Re
 fn sample_local(
     pool: &Pool,
     source: &dyn Source,
-    files: impl Iterator<Item = (usize, Item)>,
+    files: impl Iterator<Item = (usize, SourceEntry)>,
     prescan: &mut Prescan,
 ) -> Result<()> {
     let (cut, is_full, mut listed) =
         (pool.options().limits.cut, AtomicBool::new(false), Vec::new());
-    let look = |rank: usize, item: &Item| {
+    let look = |rank: usize, item: &SourceEntry| {
         let file = source.open(item).ok()?;
         let tensors = Outline::of(&*file).ok()?.tensors;
         let found =
@@ -120,13 +120,13 @@ fn sample_local(
 fn sample_remote(
     pool: &Pool,
     source: &dyn Source,
-    files: impl Iterator<Item = (usize, Item)>,
+    files: impl Iterator<Item = (usize, SourceEntry)>,
     has_earlier: bool,
     prescan: &mut Prescan,
 ) -> Result<()> {
     let cut = pool.options().limits.cut;
     let requests = || pool.pipeline(|| source.pace().map_or(1, |pace| pace.requests));
-    let outline = |(rank, item): (usize, Item)| {
+    let outline = |(rank, item): (usize, SourceEntry)| {
         let outline = source.open(&item).ok().and_then(|file| Outline::of(&*file).ok());
         Ok(outline.map(|outline| (rank, item, outline.tensors)))
     };
@@ -154,7 +154,7 @@ fn sample_remote(
     let reads = files.flat_map(|(item, _, samples)| {
         samples.requests().into_iter().map(move |range| Ok((item, samples, range)))
     });
-    let read = |(item, samples, range): (&Item, &Samples, Range<u64>)| {
+    let read = |(item, samples, range): (&SourceEntry, &Samples, Range<u64>)| {
         let bytes = source.open(item)?.read_range(range.clone());
         let bytes = bytes.map_err(|error| Error::of_read(source.describe(&item.path), error))?;
         samples.absorb(range.start, &bytes);

@@ -13,9 +13,9 @@ use crate::{FileContent, Mtime, Result, Role};
 /// A tree of files.
 pub trait Source: Sync {
     /// The root folder, whose path is empty, then everything in it: depth first, and by name within a folder.
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_>;
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_>;
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>>;
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>>;
 
     /// The folder in which these files may be found later, to serve as bases.
     fn home(&self) -> Option<PathBuf> {
@@ -47,15 +47,15 @@ pub trait SourceFile: ReadAt {
 }
 
 #[derive(Debug, Clone)]
-pub struct Item {
+pub struct SourceEntry {
     pub path: Vec<u8>,
     pub mode: u32,
     pub modified: Mtime,
-    pub kind: ItemKind,
+    pub kind: SourceEntryKind,
 }
 
 #[derive(Debug, Clone)]
-pub enum ItemKind {
+pub enum SourceEntryKind {
     Folder,
     Link(Vec<u8>),
     File {
@@ -73,8 +73,8 @@ pub enum ItemKind {
 pub(super) struct ListingDigest(u64);
 
 impl ListingDigest {
-    pub(super) fn count(&mut self, item: &Item) {
-        if let ItemKind::File { size, .. } = item.kind {
+    pub(super) fn count(&mut self, item: &SourceEntry) {
+        if let SourceEntryKind::File { size, .. } = item.kind {
             let mut hasher = DefaultHasher::new();
             (self.0, &item.path, size, item.modified.seconds, item.modified.nanos)
                 .hash(&mut hasher);
@@ -83,14 +83,14 @@ impl ListingDigest {
     }
 }
 
-impl Item {
+impl SourceEntry {
     pub(super) fn role(&self) -> Role {
-        if let ItemKind::File { role, .. } = self.kind { role } else { Role::Other }
+        if let SourceEntryKind::File { role, .. } = self.kind { role } else { Role::Other }
     }
 
     pub(super) fn size(&self) -> u64 {
         match self.kind {
-            ItemKind::File { size, .. } => size,
+            SourceEntryKind::File { size, .. } => size,
             _ => 0,
         }
     }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use tender_codec::Hash;
 
-use super::{Deltas, Draft, Item, ItemKind};
+use super::{Deltas, Draft, SourceEntry, SourceEntryKind};
 
 use crate::manifest::path_order;
 use crate::{Content, Entry, FileContent, Name, Pool, Result, Version};
@@ -69,8 +69,8 @@ impl<'a> Unchanged<'a> {
     }
 
     /// Items must come in path order.
-    pub(super) fn content_of(&mut self, item: &Item) -> Result<Option<Content>> {
-        let ItemKind::File { stamp: Some(stamp), .. } = &item.kind else { return Ok(None) };
+    pub(super) fn content_of(&mut self, item: &SourceEntry) -> Result<Option<Content>> {
+        let SourceEntryKind::File { stamp: Some(stamp), .. } = &item.kind else { return Ok(None) };
         while self.previous.next_if(|entry| path_order(&entry.path, &item.path).is_lt()).is_some() {
         }
         let Some(Entry { content: Content::File(file), .. }) =

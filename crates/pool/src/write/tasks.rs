@@ -15,22 +15,22 @@ use tender_codec::{Cut, CutSizes, Cutter, Floats, Outline, ReadAt};
 use tender_storage::Bytes;
 
 use super::stamps::Unchanged;
-use super::{Item, ItemKind, Source, SourceFile};
+use super::{Source, SourceEntry, SourceEntryKind, SourceFile};
 use crate::transfer::THREAD_BYTES;
 use crate::{Content, Error, PathContext, Pool, Result, Role};
 
 pub(super) enum Task {
     /// A file of about one chunk or less, to be opened by the thread that codes it.
-    Small(Item),
+    Small(SourceEntry),
     /// With its bytes, in pieces, if they have been read.
-    Cut(Arc<Opened>, Cut, Vec<Bytes>),
+    Cut(Arc<OpenFile>, Cut, Vec<Bytes>),
     /// Ends the file that the cuts before it were of.
-    End(Item, Arc<Opened>),
+    End(SourceEntry, Arc<OpenFile>),
     /// An entry whose content is already known.
-    Known(Item, Content),
+    Known(SourceEntry, Content),
 }
 
-pub(super) struct Opened {
+pub(super) struct OpenFile {
     pub(super) file: Box<dyn SourceFile>,
     pub(super) path: Vec<u8>,
     name: String,
@@ -39,7 +39,7 @@ pub(super) struct Opened {
     pub(super) floats: Floats,
 }
 
-impl Opened {
+impl OpenFile {
     pub(super) fn check_unchanged(&self) -> Result<()> {
         if self.file.is_unchanged() { Ok(()) } else { Err(Error::Changed(self.name.clone())) }
     }
@@ -65,16 +65,16 @@ pub(super) struct Planner<'a> {
 }
 
 /// What the stage that opens files is given, and then the stage that reads spans.
-enum Step {
+enum ReadStep {
     Ready(Task),
-    Unopened(Item),
+    Unopened(SourceEntry),
     /// Its spans follow, and cover it.
-    Begin(Item, Arc<Opened>, Box<Cutter>),
-    Span(Span),
+    Begin(SourceEntry, Arc<OpenFile>, Box<Cutter>),
+    Span(FileSpan),
 }
 
-struct Span {
-    opened: Arc<Opened>,
+struct FileSpan {
+    opened: Arc<OpenFile>,
     range: Range<u64>,
     /// Whether it is read ahead. Otherwise each chunk in it is read by the thread that codes it.
     is_read: bool,
@@ -108,13 +108,13 @@ impl<'a> Planner<'a> {
         let opened = pool.pipeline(move || requests().unwrap_or(0)).stream(
             scope,
             steps,
-            |step| matches!(step, Step::Unopened(_)).then_some(0),
+            |step| matches!(step, ReadStep::Unopened(_)).then_some(0),
             move |step| self.begin(step),
         );
         let mut passed = 0;
         let steps = opened.flat_map(move |step| {
             let spans = match &step {
-                Ok(Step::Begin(_, opened, cutter)) => {
+                Ok(ReadStep::Begin(_, opened, cutter)) => {
                     let left = self.bytes.saturating_sub(passed);
                     passed += opened.file.size();
                     Some(self.spans(
@@ -126,7 +126,7 @@ impl<'a> Planner<'a> {
                 _ => None,
             };
             std::iter::once(step)
-                .chain(spans.into_iter().flatten().map(|span| Ok(Step::Span(span))))
+                .chain(spans.into_iter().flatten().map(|span| Ok(ReadStep::Span(span))))
         });
         // Reading and cutting are a third of the work, at most.
         let readers = move || requests().unwrap_or(pool.options().limits.cores.div_ceil(2));
@@ -134,7 +134,7 @@ impl<'a> Planner<'a> {
             scope,
             steps,
             |step| match step {
-                Step::Span(span) if span.is_read => {
+                ReadStep::Span(span) if span.is_read => {
                     Some((span.range.end - span.range.start) as usize)
                 }
                 _ => None,
@@ -146,38 +146,42 @@ impl<'a> Planner<'a> {
         std::iter::from_fn(move || cutting.next().transpose())
     }
 
-    fn first_step(&self, item: Item, unchanged: Option<&mut Unchanged<'_>>) -> Result<Step> {
+    fn first_step(
+        &self,
+        item: SourceEntry,
+        unchanged: Option<&mut Unchanged<'_>>,
+    ) -> Result<ReadStep> {
         let known = match &item.kind {
-            ItemKind::Folder => Some(Content::Folder),
-            ItemKind::Link(target) => Some(Content::Link(target.clone())),
-            ItemKind::Stored(content) => Some(Content::File(content.clone())),
-            ItemKind::File { .. } => {
+            SourceEntryKind::Folder => Some(Content::Folder),
+            SourceEntryKind::Link(target) => Some(Content::Link(target.clone())),
+            SourceEntryKind::Stored(content) => Some(Content::File(content.clone())),
+            SourceEntryKind::File { .. } => {
                 unchanged.map(|unchanged| unchanged.content_of(&item)).transpose()?.flatten()
             }
         };
         Ok(match known {
-            Some(content) => Step::Ready(Task::Known(item, content)),
+            Some(content) => ReadStep::Ready(Task::Known(item, content)),
             None if item.size() <= self.sizes().chunk_bytes as u64 => {
-                Step::Ready(Task::Small(item))
+                ReadStep::Ready(Task::Small(item))
             }
-            None => Step::Unopened(item),
+            None => ReadStep::Unopened(item),
         })
     }
 
-    fn begin(&self, step: Step) -> Result<Step> {
-        let Step::Unopened(mut item) = step else { return Ok(step) };
+    fn begin(&self, step: ReadStep) -> Result<ReadStep> {
+        let ReadStep::Unopened(mut item) = step else { return Ok(step) };
         let opened = self.open(&mut item)?;
         let (cutter, floats) = opened.explain(self.cutter(&*opened.file, opened.role))?;
-        Ok(Step::Begin(item, Arc::new(Opened { floats, ..opened }), Box::new(cutter)))
+        Ok(ReadStep::Begin(item, Arc::new(OpenFile { floats, ..opened }), Box::new(cutter)))
     }
 
     /// Takes away the item's stamp if that cannot be relied on.
-    pub(super) fn open(&self, item: &mut Item) -> Result<Opened> {
+    pub(super) fn open(&self, item: &mut SourceEntry) -> Result<OpenFile> {
         let file = self.source.open(item)?;
-        if let ItemKind::File { stamp, .. } = &mut item.kind {
+        if let SourceEntryKind::File { stamp, .. } = &mut item.kind {
             stamp.take_if(|_| !file.will_show_changes());
         }
-        Ok(Opened {
+        Ok(OpenFile {
             file,
             path: item.path.clone(),
             name: self.source.describe(&item.path),
@@ -196,10 +200,10 @@ impl<'a> Planner<'a> {
     /// All of a remote file is read ahead, and of a local one what is cut by content. `left` counts from the file's start.
     fn spans(
         self,
-        opened: Arc<Opened>,
+        opened: Arc<OpenFile>,
         mut untyped: VecDeque<Range<u64>>,
         left: u64,
-    ) -> impl Iterator<Item = Span> + 'a {
+    ) -> impl Iterator<Item = FileSpan> + 'a {
         let (limits, size, mut start) = (self.pool.options().limits, opened.file.size(), 0);
         untyped.retain(|range| range.end - range.start > limits.cut.chunk_bytes as u64 / 2);
         // A span whose guesses never fall in leaves cuts to the one thread, which must keep up with all the others.
@@ -229,7 +233,7 @@ impl<'a> Planner<'a> {
                 Vec::from_iter(untyped.iter().take_while(|range| range.start < end).cloned());
             let runs_on = untyped.last().is_some_and(|range| range.end > end);
             let (to_next, from_this) = runs_on.then(mpsc::channel).unzip();
-            Some(Span {
+            Some(FileSpan {
                 opened: opened.clone(),
                 range: std::mem::replace(&mut start, end)..end,
                 is_read,
@@ -242,8 +246,8 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn read(&self, mut step: Step) -> Result<Step> {
-        if let Step::Span(span @ Span { is_read: true, .. }) = &mut step {
+    fn read(&self, mut step: ReadStep) -> Result<ReadStep> {
+        if let ReadStep::Span(span @ FileSpan { is_read: true, .. }) = &mut step {
             span.bytes = span.opened.explain(span.opened.file.read_range(span.range.clone()))?;
             span.guess(self.sizes());
         }
@@ -251,7 +255,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-impl Span {
+impl FileSpan {
     /// It waits for the span before, which began first, and whose failure drops its end of the channel.
     fn guess(&mut self, sizes: CutSizes) {
         let Self { range, bytes, guesses, .. } = self;
@@ -282,18 +286,18 @@ impl Span {
 struct Cutting<I> {
     steps: I,
     sizes: CutSizes,
-    file: Option<(Item, Arc<Opened>, Box<Cutter>)>,
+    file: Option<(SourceEntry, Arc<OpenFile>, Box<Cutter>)>,
     /// From the one that the next cut begins in.
-    spans: VecDeque<Span>,
+    spans: VecDeque<FileSpan>,
 }
 
-impl<I: Iterator<Item = Result<Step>>> Cutting<I> {
+impl<I: Iterator<Item = Result<ReadStep>>> Cutting<I> {
     fn next(&mut self) -> Result<Option<Task>> {
         let Some((_, opened, cutter)) = &mut self.file else {
             return match self.steps.next().transpose()? {
                 None => Ok(None),
-                Some(Step::Ready(task)) => Ok(Some(task)),
-                Some(Step::Begin(item, opened, cutter)) => {
+                Some(ReadStep::Ready(task)) => Ok(Some(task)),
+                Some(ReadStep::Begin(item, opened, cutter)) => {
                     self.file = Some((item, opened, cutter));
                     self.next()
                 }
@@ -303,7 +307,7 @@ impl<I: Iterator<Item = Result<Step>>> Cutting<I> {
         let reach =
             (cutter.position() + self.sizes.chunk_bytes_max() as u64).min(opened.file.size());
         while self.spans.back().is_none_or(|last| last.range.end < reach) {
-            let Some(Step::Span(mut span)) = self.steps.next().transpose()? else {
+            let Some(ReadStep::Span(mut span)) = self.steps.next().transpose()? else {
                 return Err(Error::Internal("a file was not read to its end"));
             };
             cutter.foresee(std::mem::take(&mut span.guesses));
@@ -326,7 +330,7 @@ impl<I: Iterator<Item = Result<Step>>> Cutting<I> {
 /// A file, some of which is in memory.
 struct ReadAhead<'a> {
     file: &'a dyn SourceFile,
-    spans: &'a VecDeque<Span>,
+    spans: &'a VecDeque<FileSpan>,
 }
 
 impl ReadAhead<'_> {

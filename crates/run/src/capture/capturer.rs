@@ -9,7 +9,7 @@ use tender_pool::{Capture, Checkpoint, Name, Result, State, remove_tree};
 
 use super::hold::{Hold, Taken};
 use super::places::Places;
-use crate::store::held::Held;
+use crate::store::held::HeldCheckpoint;
 use crate::store::spool::{Record, Spool};
 
 pub(crate) struct Capturer<'a> {
@@ -71,11 +71,11 @@ impl<'a> Capturer<'a> {
         name: Name,
         capture: Capture,
         checkpoint: Checkpoint,
-    ) -> Held {
+    ) -> HeldCheckpoint {
         let folder = self.captures.join(capture.number.to_string());
         let is_moved = !taken.is_borrowed
             && remove_tree(&folder).and_then(|()| std::fs::rename(&taken.folder, &folder)).is_ok();
-        Held {
+        HeldCheckpoint {
             folder,
             name,
             order: capture.number,

@@ -6,7 +6,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use tender_checkpoints::{Listed, Listing};
+use tender_checkpoints::{ListedFile, Listing};
 use tender_layouts::is_by_product;
 use tender_saves::QUIET;
 
@@ -20,14 +20,15 @@ pub(super) struct Emptying(Option<(Vec<PathBuf>, Instant)>);
 impl Emptying {
     /// Whether it is too early to believe `listing`. `before` is the last one that was believed.
     pub(super) fn goes_on(&mut self, before: &Listing, listing: &Listing, now: Instant) -> bool {
-        let emptied = |file: &Listed| {
+        let emptied = |file: &ListedFile| {
             let old = before.find(&file.path).filter(|old| old.inode == file.inode)?;
             // A time that has moved may be that of a save which went unseen.
             let wait = if old.stamp.modified == file.stamp.modified { FREEING_MAX } else { QUIET };
             (old.stamp.size > 0).then(|| (file.path.clone(), wait))
         };
-        let is_empty =
-            |file: &&Listed| file.stamp.size == 0 && !is_by_product(&file.path.to_string_lossy());
+        let is_empty = |file: &&ListedFile| {
+            file.stamp.size == 0 && !is_by_product(&file.path.to_string_lossy())
+        };
         let (paths, waits): (Vec<_>, Vec<_>) =
             listing.files().filter(is_empty).filter_map(emptied).unzip();
         let since = self.0.take().filter(|(same, _)| *same == paths).map_or(now, |(_, at)| at);
@@ -39,16 +40,16 @@ impl Emptying {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tender_checkpoints::Shape;
+    use tender_checkpoints::FileShape;
     use tender_pool::{Mtime, Stamp};
 
     /// Each file's name, size and time.
     type Files<'a> = &'a [(&'a str, u64, i64)];
 
     fn listing(files: Files) -> Listing {
-        let listed = |&(path, size, seconds): &(&str, u64, i64)| Listed {
+        let listed = |&(path, size, seconds): &(&str, u64, i64)| ListedFile {
             path: path.into(),
-            shape: Shape::File,
+            shape: FileShape::File,
             inode: 1,
             stamp: Stamp { size, modified: Mtime { seconds, nanos: 0 } },
         };

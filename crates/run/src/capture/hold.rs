@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use tender_checkpoints::{Listed, Listing, Shape, Site};
+use tender_checkpoints::{FileShape, ListedFile, Listing, Site};
 use tender_layouts::{Candidate, Form};
 use tender_pool::{Mtime, Stamp, remove_tree, show_path};
 
@@ -90,17 +90,17 @@ impl Hold<'_> {
         for item in &listing.items {
             let (from, to) = (listing.root.join(&item.path), tree.join(&item.path));
             match item.shape {
-                Shape::Folder => fs::create_dir_all(to)?,
-                Shape::Link => std::os::unix::fs::symlink(fs::read_link(from)?, to)?,
+                FileShape::Folder => fs::create_dir_all(to)?,
+                FileShape::Link => std::os::unix::fs::symlink(fs::read_link(from)?, to)?,
                 // A file that is fetched on demand is listed as a file, and is a link.
-                Shape::File
+                FileShape::File
                     if !(from.is_symlink() || self.must_copy && has_room)
                         && fs::hard_link(&from, &to).is_ok() =>
                 {
                     check_unchanged(item, &fs::metadata(to)?)?
                 }
-                Shape::File if has_room => copy(item, &from, &to)?,
-                Shape::File => return Err(io::ErrorKind::StorageFull.into()),
+                FileShape::File if has_room => copy(item, &from, &to)?,
+                FileShape::File => return Err(io::ErrorKind::StorageFull.into()),
             }
         }
         self.finish_folders(tree);
@@ -109,7 +109,7 @@ impl Hold<'_> {
 
     /// Gives the twin's folders the times and modes of the job's.
     fn finish_folders(&self, tree: &Path) {
-        for item in self.listing.items.iter().rev().filter(|item| item.shape == Shape::Folder) {
+        for item in self.listing.items.iter().rev().filter(|item| item.shape == FileShape::Folder) {
             let twin = tree.join(&item.path);
             let _ = File::open(&twin)
                 .and_then(|folder| folder.set_modified(system_time(item.stamp.modified)));
@@ -119,7 +119,7 @@ impl Hold<'_> {
     }
 }
 
-fn check_unchanged(item: &Listed, now: &fs::Metadata) -> io::Result<()> {
+fn check_unchanged(item: &ListedFile, now: &fs::Metadata) -> io::Result<()> {
     if Stamp::of(now) == item.stamp { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
 }
 
@@ -127,7 +127,7 @@ pub(crate) fn free_bytes(folder: &Path) -> u64 {
     tender_pool::free_bytes(folder).unwrap_or(u64::MAX)
 }
 
-fn copy(item: &Listed, from: &Path, to: &Path) -> io::Result<()> {
+fn copy(item: &ListedFile, from: &Path, to: &Path) -> io::Result<()> {
     let (mut from, mut twin) = (File::open(from)?, File::create_new(to)?);
     // The kernel does this, and shares the blocks where the file system can.
     io::copy(&mut from, &mut twin)?;
@@ -141,8 +141,9 @@ pub(crate) fn age_of(stamp: &Stamp) -> Duration {
     system_time(stamp.modified).elapsed().unwrap_or_default()
 }
 
-fn time_for_item(Listed { stamp, shape, .. }: &Listed) -> Duration {
-    let opening = if *shape == Shape::File && stamp.size == 0 { OPENING } else { Duration::ZERO };
+fn time_for_item(ListedFile { stamp, shape, .. }: &ListedFile) -> Duration {
+    let opening =
+        if *shape == FileShape::File && stamp.size == 0 { OPENING } else { Duration::ZERO };
     stamp.resolution().max(opening).saturating_sub(age_of(stamp))
 }
 
@@ -158,7 +159,7 @@ mod tests {
     fn a_new_file_that_is_empty_is_given_time_to_be_opened() {
         let wait = |size, seconds| {
             let stamp = Stamp { size, modified: Mtime { seconds, nanos: 1 } };
-            time_for_item(&Listed { path: "a".into(), shape: Shape::File, inode: 1, stamp })
+            time_for_item(&ListedFile { path: "a".into(), shape: FileShape::File, inode: 1, stamp })
         };
         // A time to come has no age, however slowly the test runs.
         let (old, new) = (1, i64::from(u32::MAX));

@@ -16,10 +16,10 @@ pub(crate) struct Places {
     run: Name,
     attempt: u32,
     /// By number. Those whose versions are gone have no mark.
-    made: BTreeMap<u32, Option<Mark>>,
+    made: BTreeMap<u32, Option<StepMark>>,
 }
 
-struct Mark {
+struct StepMark {
     series: String,
     step: Option<u64>,
     written: Option<Timestamp>,
@@ -47,7 +47,7 @@ impl Places {
     pub(crate) fn note(&mut self, number: u32, record: &Checkpoint, step: Option<u64>) {
         self.made.insert(
             number,
-            Some(Mark { series: record.series.clone(), step, written: record.written }),
+            Some(StepMark { series: record.series.clone(), step, written: record.written }),
         );
     }
 
@@ -58,7 +58,7 @@ impl Places {
 
     /// A place after all the others, or before the first that is its successor by both time and step.
     pub(crate) fn take(&mut self, record: &Checkpoint, step: Option<u64>) -> Result<Capture> {
-        let follows = |other: &Mark| {
+        let follows = |other: &StepMark| {
             other.series == record.series && other.written > record.written && other.step >= step
         };
         let number = match self.made.iter().find(|(_, other)| other.as_ref().is_some_and(follows)) {

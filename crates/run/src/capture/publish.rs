@@ -9,16 +9,16 @@ use std::fs;
 use tender_checkpoints::{Listing, Pointers, Site, numbering_record};
 use tender_layouts::{Candidate, Facts, is_progress_note, rank_of};
 use tender_pool::{Capture, Checkpoint, Name, OUTPUT, Result, Save, Stamp};
-use tender_saves::{Ended, Fate, Grouper};
+use tender_saves::{Ended, Grouper, SaveEnd};
 
 use super::capturer::Capturer;
 use super::hold::Taken;
 use crate::store::backlog::Backlog;
-use crate::store::held::Held;
-use crate::store::settled::{Settled, Standing};
+use crate::store::held::HeldCheckpoint;
+use crate::store::settled::{FileState, Settled};
 
 /// A piece that has been taken hold of.
-pub(crate) struct Piece {
+pub(crate) struct HeldPiece {
     pub(crate) candidate: Candidate,
     pub(crate) taken: Taken,
     /// Its step and its record, if it is a checkpoint.
@@ -28,7 +28,7 @@ pub(crate) struct Piece {
     pub(crate) is_note: bool,
 }
 
-impl Piece {
+impl HeldPiece {
     pub(crate) fn new(
         candidate: &Candidate,
         listing: &Listing,
@@ -78,14 +78,18 @@ impl<'a> Publisher<'a> {
     }
 
     /// The saves come oldest first.
-    pub(crate) fn publish<T>(&mut self, mut saves: Vec<Ended<Piece>>, grouper: &mut Grouper<T>) {
+    pub(crate) fn publish<T>(
+        &mut self,
+        mut saves: Vec<Ended<HeldPiece>>,
+        grouper: &mut Grouper<T>,
+    ) {
         for ended in &mut saves {
             self.drop_unusable(ended);
             match &ended.fate {
-                Fate::Doubtful(reason) => self.backlog.warn(&format!(
+                SaveEnd::Doubtful(reason) => self.backlog.warn(&format!(
                     "the job may have crashed in its last save, though its shell exited with 0: {reason}; that save is stored as incomplete, and the one before it stands"
                 )),
-                Fate::Unusual(reason) => self.backlog.warn(&format!(
+                SaveEnd::Unusual(reason) => self.backlog.warn(&format!(
                     "the job's last save is unlike those before it: {reason}; it is stored as the run's result, and the one before it is kept in case the job's shell hid a crash"
                 )),
                 _ => {}
@@ -113,8 +117,8 @@ impl<'a> Publisher<'a> {
     }
 
     /// Files that no earlier save had, such as a final model, do not hold up the checkpoints beside them.
-    fn put_newcomers_last(&self, mut ended: Ended<Piece>) -> Vec<Ended<Piece>> {
-        let is_new = |(path, _): &(String, Piece)| self.firsts.contains(path);
+    fn put_newcomers_last(&self, mut ended: Ended<HeldPiece>) -> Vec<Ended<HeldPiece>> {
+        let is_new = |(path, _): &(String, HeldPiece)| self.firsts.contains(path);
         if !ended.pieces.iter().all(|piece| is_new(piece) == piece.1.checkpoint.is_none()) {
             return vec![ended];
         }
@@ -124,7 +128,7 @@ impl<'a> Publisher<'a> {
     }
 
     /// Leaves only what is to be stored with the save.
-    fn drop_unusable(&self, ended: &mut Ended<Piece>) {
+    fn drop_unusable(&self, ended: &mut Ended<HeldPiece>) {
         let is_only_notes = ended.pieces.iter().all(|(_, piece)| piece.is_note)
             && !self.queued.contains_key(&ended.id);
         let is_urgent = |path: &str| {
@@ -135,18 +139,20 @@ impl<'a> Publisher<'a> {
             let leave_to_snapshot = || {
                 self.settled.set(
                     path,
-                    Standing::Saved { stamp: piece.stamp, output: self.settled.last_output() },
+                    FileState::Saved { stamp: piece.stamp, output: self.settled.last_output() },
                 )
             };
             match (&ended.fate, &piece.checkpoint) {
-                (Fate::Doubtful(_) | Fate::Unusual(_), _) => return true,
-                (Fate::Whole, _) if !can_wait => return true,
-                (Fate::Whole, _) => leave_to_snapshot(),
-                (Fate::Partial, Some(_)) => return ended.fate.stores(&piece.candidate),
-                (Fate::Partial, None) if ended.fate.stores(&piece.candidate) => leave_to_snapshot(),
-                (Fate::CutShort(reason), Some(_)) => self.backlog.skip(path.clone(), reason),
-                (Fate::CutShort(_), None) if self.firsts.contains(path) => leave_to_snapshot(),
-                (Fate::CutShort(reason), None) if !piece.is_note => {
+                (SaveEnd::Doubtful(_) | SaveEnd::Unusual(_), _) => return true,
+                (SaveEnd::Whole, _) if !can_wait => return true,
+                (SaveEnd::Whole, _) => leave_to_snapshot(),
+                (SaveEnd::Partial, Some(_)) => return ended.fate.stores(&piece.candidate),
+                (SaveEnd::Partial, None) if ended.fate.stores(&piece.candidate) => {
+                    leave_to_snapshot()
+                }
+                (SaveEnd::CutShort(reason), Some(_)) => self.backlog.skip(path.clone(), reason),
+                (SaveEnd::CutShort(_), None) if self.firsts.contains(path) => leave_to_snapshot(),
+                (SaveEnd::CutShort(reason), None) if !piece.is_note => {
                     self.backlog.skip(path.clone(), reason)
                 }
                 _ => {}
@@ -155,7 +161,7 @@ impl<'a> Publisher<'a> {
         });
     }
 
-    fn queue<T>(&mut self, ended: Ended<Piece>, grouper: &mut Grouper<T>) -> Result<()> {
+    fn queue<T>(&mut self, ended: Ended<HeldPiece>, grouper: &mut Grouper<T>) -> Result<()> {
         let Some((first, _)) = ended.pieces.first() else { return Ok(()) };
         let targets = self.pointers.targets_beside(first, &self.checkpoints);
         let (mut held, mut loose) = (Vec::new(), Vec::new());
@@ -167,7 +173,10 @@ impl<'a> Publisher<'a> {
             record.numbering = Some(numbering_record(grouper.numbering_of(&piece.candidate, step)));
             let (name, capture) =
                 (self.capturer.name_for(&record)?, self.capturer.places.take(&record, step)?);
-            held.push(Held { step, ..self.capturer.capture(piece.taken, name, capture, record) });
+            held.push(HeldCheckpoint {
+                step,
+                ..self.capturer.capture(piece.taken, name, capture, record)
+            });
         }
         let main = held
             .iter()
@@ -192,8 +201,8 @@ impl<'a> Publisher<'a> {
         let save = Save {
             id,
             size: queued.checkpoints.len() as u32,
-            closing: if ended.fate == Fate::Whole { last } else { 0 },
-            is_result: matches!(ended.fate, Fate::Unusual(_)),
+            closing: if ended.fate == SaveEnd::Whole { last } else { 0 },
+            is_result: matches!(ended.fate, SaveEnd::Unusual(_)),
             ..Save::default()
         };
         for held in &mut held {
@@ -212,7 +221,7 @@ impl<'a> Publisher<'a> {
     }
 
     /// One capture for a save's files that are no checkpoints. Any that cannot be moved into it is borrowed.
-    fn gather(&mut self, pieces: Vec<Piece>, name: Name) -> Held {
+    fn gather(&mut self, pieces: Vec<HeldPiece>, name: Name) -> HeldCheckpoint {
         let number = self.settled.next_output();
         let mut all = Taken {
             folder: self.capturer.new_folder(),
@@ -220,20 +229,23 @@ impl<'a> Publisher<'a> {
             files: Vec::new(),
             stamps: Vec::new(),
         };
-        for Piece { candidate, taken, stamp, .. } in pieces {
+        for HeldPiece { candidate, taken, stamp, .. } in pieces {
             let (from, to) = (
                 taken.folder.join("tree").join(candidate.name()),
                 all.folder.join("tree").join(&candidate.path),
             );
             let _ =
                 to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(from, &to));
-            self.settled.set(&candidate.path, Standing::Saved { stamp, output: number });
+            self.settled.set(&candidate.path, FileState::Saved { stamp, output: number });
             all.stamps.extend(fs::symlink_metadata(to).ok().map(|held| Stamp::of(&held)).or(stamp));
             all.files.push(candidate.path);
         }
         let capture =
             Capture { run: self.capturer.run.clone(), attempt: self.capturer.attempt, number };
-        Held { is_output: true, ..self.capturer.capture(all, name, capture, Checkpoint::default()) }
+        HeldCheckpoint {
+            is_output: true,
+            ..self.capturer.capture(all, name, capture, Checkpoint::default())
+        }
     }
 
     /// Queues saves that are in the output folder and that no watcher saw.
@@ -257,7 +269,7 @@ impl<'a> Publisher<'a> {
                     let taken = taken.ok_or_else(|| {
                         std::io::Error::other("it changed while it was being read")
                     })?;
-                    Ok(Piece::new(
+                    Ok(HeldPiece::new(
                         candidate,
                         &listing,
                         taken,
@@ -276,7 +288,7 @@ impl<'a> Publisher<'a> {
                             candidate.series(),
                             &format!("it could not be captured: {error}"),
                         );
-                        ended.fate = Fate::Partial;
+                        ended.fate = SaveEnd::Partial;
                     }
                 }
             }

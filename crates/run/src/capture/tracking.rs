@@ -5,21 +5,21 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::time::{Instant, SystemTime};
 
-use tender_checkpoints::{Belief, Listed, Listing, Shape, Site, nanos_of, signposts};
+use tender_checkpoints::{Belief, FileShape, ListedFile, Listing, Site, nanos_of, signposts};
 use tender_layouts::{
     Candidate, Content, End, Facts, Form, Verdict, is_note, is_pointers_name, is_progress_note,
     join, name_of, parent_of,
 };
 use tender_pool::{LocalFile, Stamp};
-use tender_saves::{Again, Disk, Job, Reading, SeenFile, Tracker};
+use tender_saves::{Again, Disk, JobActivity, JudgedBy, SeenFile, Tracker};
 
 use super::hold::is_change;
-use super::publish::{Piece, Publisher};
+use super::publish::{HeldPiece, Publisher};
 use super::watch::{Look, Sighting, Taker, Wish};
 use crate::job::probe::Probe;
 use crate::resume::uptake::Uptake;
 use crate::store::backlog::Backlog;
-use crate::store::settled::{Settled, Standing};
+use crate::store::settled::{FileState, Settled};
 
 pub(crate) struct Tracking<'a> {
     pub(crate) site: &'a Site,
@@ -28,7 +28,7 @@ pub(crate) struct Tracking<'a> {
     pub(crate) probe: &'a Probe,
     pub(crate) uptake: &'a Uptake<'a>,
     pub(crate) publisher: Publisher<'a>,
-    pub(crate) tracker: Tracker<Piece>,
+    pub(crate) tracker: Tracker<HeldPiece>,
     pub(crate) started: Instant,
     /// Whether the job's status is that of a shell.
     pub(crate) has_shell: bool,
@@ -40,8 +40,8 @@ pub(crate) struct Tracking<'a> {
     pub(crate) troubled: BTreeSet<String>,
 }
 
-fn seen(item: &Listed) -> SeenFile {
-    let Listed { path, inode, stamp, .. } = item;
+fn seen(item: &ListedFile) -> SeenFile {
+    let ListedFile { path, inode, stamp, .. } = item;
     SeenFile {
         path: path.to_string_lossy().into(),
         size: stamp.size,
@@ -51,11 +51,11 @@ fn seen(item: &Listed) -> SeenFile {
 }
 
 impl Tracking<'_> {
-    fn job(&self, look: &Look<'_>) -> Job {
+    fn job(&self, look: &Look<'_>) -> JobActivity {
         let now = self.started.elapsed();
         let has_ended = look.ending.is_some();
         let may_hide_crash = has_ended && self.may_hide_crash(self.last_rewrite);
-        Job {
+        JobActivity {
             now,
             is_full_look: look.is_poll,
             stepped: self.probe.since_step().map(|age| now.saturating_sub(age)),
@@ -81,10 +81,11 @@ impl Tracking<'_> {
         &self,
         Sighting { candidate, listing, is_late, .. }: &Sighting,
     ) -> tender_saves::Sighting {
-        let is_file = |item: &&Listed| item.shape == Shape::File || candidate.form == Form::File;
+        let is_file =
+            |item: &&ListedFile| item.shape == FileShape::File || candidate.form == Form::File;
         let mut files = Vec::from_iter(listing.items.iter().filter(is_file).map(seen));
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-        let folders = listing.items.iter().filter(|item| item.shape == Shape::Folder);
+        let folders = listing.items.iter().filter(|item| item.shape == FileShape::Folder);
         let mut beside = DefaultHasher::new();
         listing
             .siblings
@@ -133,7 +134,7 @@ impl Tracking<'_> {
         if self.spread.iter().any(|checkpoint| checkpoint.contains(path)) {
             self.settled.forget_one(path);
         } else if self.is_signpost(path) {
-            self.settled.set(path, Standing::Live);
+            self.settled.set(path, FileState::Live);
         } else {
             return true;
         }
@@ -202,8 +203,8 @@ impl Taker for Tracking<'_> {
         let standing = self.tracker.look(&mut disk, &shown, &job);
         let is_loose = disk.is_loose;
         if let Ok(
-            tender_saves::Standing::Held { has_predecessor: true }
-            | tender_saves::Standing::Unfinished { has_predecessor: true, .. },
+            tender_saves::PieceState::Held { has_predecessor: true }
+            | tender_saves::PieceState::Unfinished { has_predecessor: true, .. },
         ) = standing
             && (!is_note(path) || is_progress_note(path))
         {
@@ -211,12 +212,12 @@ impl Taker for Tracking<'_> {
         }
         match standing {
             Err(error) => self.after_error(candidate, &error, look),
-            Ok(tender_saves::Standing::Unchanged) => Again::Never,
-            Ok(tender_saves::Standing::Ignored) => {
-                self.settled.set(path, Standing::Live);
+            Ok(tender_saves::PieceState::Unchanged) => Again::Never,
+            Ok(tender_saves::PieceState::Ignored) => {
+                self.settled.set(path, FileState::Live);
                 Again::Never
             }
-            Ok(tender_saves::Standing::Held { has_predecessor }) => {
+            Ok(tender_saves::PieceState::Held { has_predecessor }) => {
                 if has_predecessor {
                     self.publisher.firsts.remove(path)
                 } else {
@@ -229,13 +230,13 @@ impl Taker for Tracking<'_> {
                 }
                 Again::Never
             }
-            Ok(tender_saves::Standing::Unfinished { again, reason, has_predecessor }) => {
+            Ok(tender_saves::PieceState::Unfinished { again, reason, has_predecessor }) => {
                 match (is_loose, has_predecessor) {
                     (true, true) if look.ending.is_some() && self.may_hide_crash(shown.time()) => {
-                        self.settled.set(path, Standing::CutShort)
+                        self.settled.set(path, FileState::CutShort)
                     }
                     (true, true) => self.settled.unsettle(path),
-                    (true, false) => self.settled.set(path, Standing::Live),
+                    (true, false) => self.settled.set(path, FileState::Live),
                     (false, _) => self.settled.forget_one(path),
                 }
                 if let Some(reason) = reason.filter(|_| look.ending.is_some()) {
@@ -252,9 +253,10 @@ impl Taker for Tracking<'_> {
         self.publisher.checkpoints.remove(path);
         self.publisher.pointers.read(&self.site.out, path);
         self.settled.note_gone(path);
-        if let Some(reason) =
-            self.tracker.forget(candidate, &Job { now: self.started.elapsed(), ..Job::default() })
-        {
+        if let Some(reason) = self.tracker.forget(
+            candidate,
+            &JobActivity { now: self.started.elapsed(), ..JobActivity::default() },
+        ) {
             self.backlog.skip(path.clone(), reason);
         }
     }
@@ -293,21 +295,21 @@ impl OnDisk<'_, '_, '_> {
     }
 
     fn is_link(&self) -> bool {
-        self.listing().items[0].shape == Shape::Link
+        self.listing().items[0].shape == FileShape::Link
     }
 }
 
 impl Disk for OnDisk<'_, '_, '_> {
-    type Hold = Piece;
+    type Hold = HeldPiece;
 
-    fn judge(&mut self, reading: Reading) -> io::Result<Verdict> {
+    fn judge(&mut self, reading: JudgedBy) -> io::Result<Verdict> {
         let Sighting { candidate, listing, .. } = self.sighting;
         match reading {
-            Reading::Names => listing
+            JudgedBy::Names => listing
                 .glance(self.site, candidate, self.belief)
                 .ok_or(io::ErrorKind::WouldBlock.into()),
-            Reading::Files => listing.judge(self.site, candidate, &listing.root, self.belief),
-            Reading::WithoutLayout => listing.judge_without_layout(self.site, candidate),
+            JudgedBy::Files => listing.judge(self.site, candidate, &listing.root, self.belief),
+            JudgedBy::WithoutLayout => listing.judge_without_layout(self.site, candidate),
         }
     }
 
@@ -342,7 +344,7 @@ impl Disk for OnDisk<'_, '_, '_> {
         Ok(content)
     }
 
-    fn hold(&mut self, facts: Option<&Facts>, must_copy: bool) -> io::Result<Option<Piece>> {
+    fn hold(&mut self, facts: Option<&Facts>, must_copy: bool) -> io::Result<Option<HeldPiece>> {
         let Sighting { candidate, listing, .. } = self.sighting;
         let Some(taken) = self.publisher.capturer.take(candidate, listing, must_copy)? else {
             return Ok(None);
@@ -350,7 +352,7 @@ impl Disk for OnDisk<'_, '_, '_> {
         let lineage = facts.and_then(|facts| {
             self.uptake.lineage_after_saving(candidate, Some(facts), self.was_open)
         });
-        let piece = Piece::new(
+        let piece = HeldPiece::new(
             candidate,
             listing,
             taken,
@@ -362,7 +364,7 @@ impl Disk for OnDisk<'_, '_, '_> {
             self.publisher.pointers.read(&self.site.out, &candidate.path);
             self.publisher.checkpoints.remove(&candidate.path);
         }
-        Ok(Some(Piece {
+        Ok(Some(HeldPiece {
             is_note: self.is_loose && (self.is_text || is_note(&candidate.path)),
             ..piece
         }))

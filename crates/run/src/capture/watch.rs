@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
-use tender_checkpoints::{Candidates, Listed, Listing, Scanner, Shape, Site};
+use tender_checkpoints::{Candidates, FileShape, ListedFile, Listing, Scanner, Site};
 use tender_layouts::{Candidate, Form, is_by_product, may_hold_state};
 use tender_pool::{Mtime, on_demand_target};
 use tender_saves::{Again, Ending};
@@ -404,7 +404,7 @@ impl<'a> Watcher<'a> {
 /// Whether a write since the look before is long past. One that made no event is found only by a poll.
 fn has_old_news(listing: &Listing, before: Option<&Listing>) -> bool {
     // A file that is being emptied keeps its time, which is no news.
-    let is_emptying = |file: &Listed| {
+    let is_emptying = |file: &ListedFile| {
         let old = before.and_then(|before| before.find(&file.path));
         file.stamp.size == 0 && old.is_some_and(|old| old.stamp.modified == file.stamp.modified)
     };
@@ -413,6 +413,6 @@ fn has_old_news(listing: &Listing, before: Option<&Listing>) -> bool {
 
 /// A folder that changed after its last write may be losing its files one by one.
 fn may_be_going(listing: &Listing) -> bool {
-    let folders = listing.items.iter().filter(|item| item.shape == Shape::Folder);
+    let folders = listing.items.iter().filter(|item| item.shape == FileShape::Folder);
     folders.map(|folder| folder.stamp.modified).max() > listing.written()
 }

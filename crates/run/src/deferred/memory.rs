@@ -27,7 +27,7 @@ const V1: Names = (&["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_"
 ///
 /// Without `tender run`, nothing holds the save before an unwritten one, so no more are deferred.
 pub(super) fn watch(arena: &Arena, queue: &OwnedFd) {
-    let (memory, parent) = (Memory::under(Path::new("/")), rustix::process::getppid());
+    let (memory, parent) = (MemoryLimits::under(Path::new("/")), rustix::process::getppid());
     // With 0, the kernel never breaks a lease.
     let patience = number_in(Path::new("/proc/sys/fs/lease-break-time"));
     let patience = patience.filter(|&seconds| seconds > 0).unwrap_or(45);
@@ -54,13 +54,13 @@ pub(super) fn watch(arena: &Arena, queue: &OwnedFd) {
     }
 }
 
-struct Memory {
+struct MemoryLimits {
     root: PathBuf,
     /// This process's control group and those above it, where they have a limit.
     groups: Vec<(PathBuf, Names)>,
 }
 
-impl Memory {
+impl MemoryLimits {
     /// `root` has `proc` and `sys`.
     fn under(root: &Path) -> Self {
         let mut groups = Vec::new();
@@ -132,7 +132,7 @@ mod tests {
             fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
             fs::write(root.path().join(path), text).unwrap();
         }
-        Memory::under(root.path()).available()
+        MemoryLimits::under(root.path()).available()
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub(crate) struct Probe {
 
 /// One process's waits so far, in seconds, with when the first began and the last ended.
 #[derive(Debug, Default, Deserialize)]
-struct Reading {
+struct ProcessWaits {
     first: f64,
     last: f64,
     data: Option<f64>,
@@ -178,9 +178,10 @@ impl Probe {
         self.readings().iter().any(|reading| reading.checkpoint.is_some())
     }
 
-    fn readings(&self) -> Vec<Reading> {
+    fn readings(&self) -> Vec<ProcessWaits> {
         let files = fs::read_dir(self.spool.join("waits")).into_iter().flatten().flatten();
-        let mut readings: Vec<Reading> = files.filter_map(|file| read_json(&file.path())).collect();
+        let mut readings: Vec<ProcessWaits> =
+            files.filter_map(|file| read_json(&file.path())).collect();
         readings.sort_by(|a, b| a.first.total_cmp(&b.first));
         readings
     }
@@ -211,7 +212,7 @@ impl Probe {
 
 /// Processes that overlap are ranks, where one that waits holds them all, so the longest wait
 /// counts. Those that follow one another add up.
-fn total(readings: &[Reading], of: fn(&Reading) -> Option<f64>) -> Option<f64> {
+fn total(readings: &[ProcessWaits], of: fn(&ProcessWaits) -> Option<f64>) -> Option<f64> {
     let (mut finished, mut longest, mut end) = (0.0, None, f64::MIN);
     for (reading, seconds) in readings.iter().filter_map(|reading| Some((reading, of(reading)?))) {
         if reading.first > end {
@@ -229,7 +230,8 @@ mod tests {
 
     #[test]
     fn ranks_are_not_summed_and_stages_are() {
-        let reading = |first, last, data| Reading { first, last, data, ..Reading::default() };
+        let reading =
+            |first, last, data| ProcessWaits { first, last, data, ..ProcessWaits::default() };
         let readings = [
             reading(0.0, 10.0, Some(2.0)),
             reading(1.0, 9.0, Some(3.0)),

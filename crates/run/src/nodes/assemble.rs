@@ -21,7 +21,7 @@ use tender_saves::Ending;
 use super::binder::{Binder, Bundle, Scene};
 use super::crew::{Crew, Sent, folder_of};
 use super::notes::{BEAT, OUTPUTS, POLL_MIN, SHARES, decode, now, poll_pause};
-use super::save::{NO_SHARE_AFTER, Save, saves_in};
+use super::save::{NO_SHARE_AFTER, SharedSave, saves_in};
 use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT, Places};
 use crate::observer::{Observer, list_some};
 use crate::store::backlog::Backlog;
@@ -51,7 +51,7 @@ pub(crate) struct Assembler<'a> {
     outputs: Vec<Option<Part>>,
 }
 
-enum Standing {
+enum AssemblyState {
     /// Committed, or of no use.
     Settled,
     /// With the reason.
@@ -159,7 +159,12 @@ impl<'a> Assembler<'a> {
     }
 
     /// Stores a checkpoint alone, as no place to resume from. Returns false if its data is lost.
-    fn store_unresumable(&self, save: &Save<'_>, facts: &Facts, reason: &str) -> Result<bool> {
+    fn store_unresumable(
+        &self,
+        save: &SharedSave<'_>,
+        facts: &Facts,
+        reason: &str,
+    ) -> Result<bool> {
         let commit =
             |lease: &Lease| self.commit(lease, save, &Bundle::default(), facts.clone(), false);
         match self.crew.run_lease.under_lease(commit) {
@@ -204,11 +209,11 @@ impl<'a> Assembler<'a> {
             let stored = Stored::of(&pool.state(), run);
             let scene = self.binder.survey(&stored, &left, sent);
             match self.settle(save, &stored, &scene)? {
-                Standing::Settled => {
+                AssemblyState::Settled => {
                     left.retain(|other| other.names != save.names);
                     lease.withdraw(&save.names)?
                 }
-                Standing::Open(reason) => unsettled.push((save, reason)),
+                AssemblyState::Open(reason) => unsettled.push((save, reason)),
             }
         }
         let stored = Stored::of(&pool.state(), run);
@@ -235,7 +240,12 @@ impl<'a> Assembler<'a> {
         capture.as_ref().is_some_and(|capture| capture.attempt == self.record.attempt)
     }
 
-    fn settle(&mut self, save: &Save<'_>, stored: &Stored, scene: &Scene<'_>) -> Result<Standing> {
+    fn settle(
+        &mut self,
+        save: &SharedSave<'_>,
+        stored: &Stored,
+        scene: &Scene<'_>,
+    ) -> Result<AssemblyState> {
         let (record, node) = (save.record(), save.shares[0].node);
         let mut own = stored.in_series(&record.series).filter(|kept| self.is_own(&kept.capture));
         let has_series = own.clone().next().is_some();
@@ -259,21 +269,23 @@ impl<'a> Assembler<'a> {
                 late,
                 &format!("came after {} was stored, and is not in it", record.path),
             );
-            return Ok(Standing::Settled);
+            return Ok(AssemblyState::Settled);
         }
         if record.form == Form::File {
             let is_owner = *self.owners.entry(record.series.clone()).or_insert(node) == node;
             let own = stored.in_series(&record.series).filter(|kept| self.is_own(&kept.capture));
             if let Some(fellow) = save.fellow_among(own) {
                 self.keep_node_files(save, &fellow.version, &[])?;
-                return Ok(Standing::Settled);
+                return Ok(AssemblyState::Settled);
             }
             let now = now(self.crew.run_lease.pool()) + self.crew.seat.correction;
             if !is_owner
                 && !self.is_concluding
                 && now - first.taken < NO_SHARE_AFTER.as_nanos() as i128
             {
-                return Ok(Standing::Open("another node may have saved to the same path".into()));
+                return Ok(AssemblyState::Open(
+                    "another node may have saved to the same path".into(),
+                ));
             }
         }
         let is_in_a_row = |(at, sent): (usize, &&Sent)| {
@@ -283,7 +295,10 @@ impl<'a> Assembler<'a> {
                         == (sent.node, sent.share.index)
         };
         if let Some((_, sent)) = save.shares.iter().enumerate().find(|each| !is_in_a_row(*each)) {
-            return Ok(Standing::Open(format!("some of node {}'s share is missing", sent.node)));
+            return Ok(AssemblyState::Open(format!(
+                "some of node {}'s share is missing",
+                sent.node
+            )));
         }
         if !self.verdicts.contains_key(&save.names) {
             let verdict = match save.judge(self.crew, self.layouts) {
@@ -295,9 +310,9 @@ impl<'a> Assembler<'a> {
         }
         let facts = match self.verdicts[&save.names].clone() {
             Verdict::Whole(facts) => facts,
-            Verdict::Torn(reason) => return Ok(Standing::Open(reason)),
+            Verdict::Torn(reason) => return Ok(AssemblyState::Open(reason)),
             Verdict::Unrecognised => {
-                return Ok(Standing::Open("no known layout matches it".into()));
+                return Ok(AssemblyState::Open("no known layout matches it".into()));
             }
         };
         let earlier = stored
@@ -309,10 +324,10 @@ impl<'a> Assembler<'a> {
         if let Some(node) =
             save.awaited(self.crew, &facts, has_series || earlier.is_some_and(repeats))?
         {
-            return Ok(Standing::Open(format!("node {node} did not finish its share")));
+            return Ok(AssemblyState::Open(format!("node {node} did not finish its share")));
         }
         if let Some(node) = self.binder.awaited(scene, save)? {
-            return Ok(Standing::Open(format!(
+            return Ok(AssemblyState::Open(format!(
                 "node {node} did not write all that it saves beside it"
             )));
         }
@@ -329,20 +344,20 @@ impl<'a> Assembler<'a> {
                 Err(Error::Conflict(Precondition::NeedsHeld))
                     if !loose.is_empty() && self.store_unresumable(save, &facts, LOST_DATA)? =>
                 {
-                    return Ok(Standing::Settled);
+                    return Ok(AssemblyState::Settled);
                 }
                 Err(Error::Conflict(Precondition::NeedsHeld)) => {
                     self.verdicts.insert(save.names.clone(), Verdict::Torn(LOST_DATA.into()));
-                    return Ok(Standing::Open(LOST_DATA.into()));
+                    return Ok(AssemblyState::Open(LOST_DATA.into()));
                 }
                 Err(error @ (Error::Conflict(_) | Error::Damaged(_))) => {
-                    return Ok(Standing::Open(error.to_string()));
+                    return Ok(AssemblyState::Open(error.to_string()));
                 }
                 committed => {
                     if committed? {
                         self.binder.note_stored(&loose);
                     }
-                    return Ok(Standing::Settled);
+                    return Ok(AssemblyState::Settled);
                 }
             }
         }
@@ -352,7 +367,7 @@ impl<'a> Assembler<'a> {
     /// `earlier` has those of the save before, and a node keeps the ones that it has not written again.
     fn keep_node_files(
         &self,
-        save: &Save<'_>,
+        save: &SharedSave<'_>,
         checkpoint: &Version,
         earlier: &[&Arc<Version>],
     ) -> Result<()> {
@@ -393,7 +408,7 @@ impl<'a> Assembler<'a> {
     fn commit(
         &self,
         lease: &Lease,
-        save: &Save<'_>,
+        save: &SharedSave<'_>,
         loose: &Bundle<'_>,
         facts: Facts,
         is_whole: bool,

@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tender_checkpoints::{Kept, LooseFiles, OTHER_NODES, Stored, loose_folder_of, nanos_of};
 use tender_layouts::parent_of;
 use tender_pool::{Draft, Error, Form, Kind, Lease, Parts, Result};
-use tender_saves::{Ending, LooseCopy, Span, Timeline, Usual};
+use tender_saves::{Ending, LooseCopy, SaveTimeline, UsualLooseFiles, WriteSpan};
 
 use super::crew::{Crew, Sent};
-use super::save::Save;
+use super::save::SharedSave;
 use crate::observer::Observer;
 use crate::store::spool::Record;
 
@@ -24,7 +24,7 @@ pub(super) struct Binder<'a> {
     record: &'a Record,
     observer: &'a dyn Observer,
     /// The series and the loose files of the save that the attempt resumed from, once they have been read.
-    inherited: Option<(String, Usual)>,
+    inherited: Option<(String, UsualLooseFiles)>,
     ended: BTreeMap<i128, i128>,
     /// The notes that each has been stored with.
     bound: BTreeMap<i128, BTreeSet<String>>,
@@ -34,7 +34,7 @@ pub(super) struct Binder<'a> {
 
 /// What is known, at one moment, of the run's main series and its loose files.
 pub(super) struct Scene<'s> {
-    timeline: Timeline<'s>,
+    timeline: SaveTimeline<'s>,
     /// For each of the timeline's checkpoints. `None` until it is stored.
     stored: Vec<Option<&'s Kept>>,
     /// For each of its copies.
@@ -54,9 +54,9 @@ impl<'a> Binder<'a> {
         Self { crew, record, observer, inherited: None, ended, bound, oldest: None }
     }
 
-    fn inherit(&self) -> Result<(String, Usual)> {
+    fn inherit(&self) -> Result<(String, UsualLooseFiles)> {
         let pool = self.crew.run_lease.pool();
-        let (state, mut usual) = (pool.state(), Usual::default());
+        let (state, mut usual) = (pool.state(), UsualLooseFiles::default());
         let origin = || {
             let attempt = state.runs.get(&self.record.run)?.attempts.get(&self.record.attempt)?;
             let version = state.resolve(&attempt.resumed_from.as_ref()?.parse().ok()?).ok()?;
@@ -76,7 +76,7 @@ impl<'a> Binder<'a> {
     pub(super) fn survey<'s>(
         &mut self,
         stored: &'s Stored,
-        open: &[&Save<'_>],
+        open: &[&SharedSave<'_>],
         sent: &'s BTreeMap<String, Sent>,
     ) -> Scene<'s> {
         // The job has resumed from it, so only a passing fault can keep it from being read.
@@ -94,7 +94,7 @@ impl<'a> Binder<'a> {
         // Other nodes' copies of a single file, and late parts of a checkpoint, are not more checkpoints.
         let open = Vec::from_iter(open.iter().filter(|save| save.record().series == *series));
         let owner = open.iter().map(|save| save.shares[0].node).min();
-        let is_copy = |save: &Save<'_>| {
+        let is_copy = |save: &SharedSave<'_>| {
             save.record().form == Form::File
                 && (Some(save.shares[0].node) != owner || save.fellow_among(own()).is_some())
         };
@@ -114,14 +114,15 @@ impl<'a> Binder<'a> {
 
         let mut notes = Vec::from_iter(sent.iter().filter(|(_, sent)| sent.share.is_loose));
         notes.sort_by_key(|(_, sent)| sent.share.began);
-        let span = |&began: &i128| Span { began, ended: *self.ended.get(&began).unwrap_or(&began) };
+        let span =
+            |&began: &i128| WriteSpan { began, ended: *self.ended.get(&began).unwrap_or(&began) };
         let copy = |&(_, sent): &(_, &'s Sent)| LooseCopy {
             node: sent.node,
             path: &sent.record.path,
             written: sent.share.began,
             is_removal: sent.share.files.is_empty(),
         };
-        let timeline = Timeline::new(
+        let timeline = SaveTimeline::new(
             checkpoints.keys().map(span).collect(),
             notes.iter().map(copy).collect(),
             usual,
@@ -130,7 +131,7 @@ impl<'a> Binder<'a> {
     }
 
     /// A node that may still have a loose file of this save to write or to send.
-    pub(super) fn awaited(&self, scene: &Scene<'_>, save: &Save<'_>) -> Result<Option<u32>> {
+    pub(super) fn awaited(&self, scene: &Scene<'_>, save: &SharedSave<'_>) -> Result<Option<u32>> {
         let mut awaited =
             scene.place_of(save).map(|at| scene.timeline.awaited(at)).unwrap_or_default();
         awaited.retain(|node, _| self.crew.seat.keepers.contains(node));
@@ -201,7 +202,7 @@ impl<'a> Binder<'a> {
 }
 
 impl<'s> Scene<'s> {
-    fn place_of(&self, save: &Save<'_>) -> Option<usize> {
+    fn place_of(&self, save: &SharedSave<'_>) -> Option<usize> {
         self.timeline.checkpoints().iter().position(|span| span.began == save.shares[0].share.began)
     }
 
@@ -210,7 +211,7 @@ impl<'s> Scene<'s> {
         Bundle { began: self.timeline.checkpoints()[place].began, notes }
     }
 
-    pub(super) fn bundle_for(&self, save: &Save<'_>) -> Bundle<'s> {
+    pub(super) fn bundle_for(&self, save: &SharedSave<'_>) -> Bundle<'s> {
         self.place_of(save).map(|place| self.bundle(place)).unwrap_or_default()
     }
 

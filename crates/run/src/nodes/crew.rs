@@ -11,7 +11,7 @@ use super::heartbeat::{Heartbeat, status_name};
 use super::notes::{OUTPUTS, SHARES, decode, encode, pauses};
 use super::seat::Seat;
 use super::share::Share;
-use super::status::{Announced, Status};
+use super::status::{Announced, NodeStatus};
 use crate::store::run_lease::RunLease;
 use crate::store::spool::Record;
 
@@ -44,8 +44,10 @@ impl Crew {
             return Ok(None);
         };
         let node = seat.node.index;
-        let posted: Status = decode(pool.read_note(id, &status_name(node))?).unwrap_or_default();
-        let mut status = Status { beat: posted.beat, ..seat.last_status.clone().unwrap_or(posted) };
+        let posted: NodeStatus =
+            decode(pool.read_note(id, &status_name(node))?).unwrap_or_default();
+        let mut status =
+            NodeStatus { beat: posted.beat, ..seat.last_status.clone().unwrap_or(posted) };
         status.ending = status.ending.or(Some(Ending::Died));
         let run_lease = Arc::new(RunLease::new(
             pool.join_lease(id, node)?,
@@ -63,11 +65,11 @@ impl Crew {
         self.seat.node.index == 0
     }
 
-    pub(super) fn post(&self, change: impl FnOnce(&mut Status)) -> Result<()> {
+    pub(super) fn post(&self, change: impl FnOnce(&mut NodeStatus)) -> Result<()> {
         self.heartbeat.post(&self.run_lease.current(), self.seat.node.index, change)
     }
 
-    pub(super) fn hear(&self, nodes: &[u32]) -> Result<Vec<(Status, bool)>> {
+    pub(super) fn hear(&self, nodes: &[u32]) -> Result<Vec<(NodeStatus, bool)>> {
         self.heartbeat.hear(&self.run_lease.current(), nodes)
     }
 
@@ -79,7 +81,7 @@ impl Crew {
     pub(super) fn wait_for(
         &self,
         mut awaited: Vec<u32>,
-        is_done: impl Fn(&Status) -> bool,
+        is_done: impl Fn(&NodeStatus) -> bool,
         is_over: impl Fn() -> bool,
     ) -> Result<()> {
         let mut pause = pauses(self.seat.node.count);

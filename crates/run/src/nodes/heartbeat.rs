@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use tender_pool::{Lease, Result};
 
 use super::notes::{BEAT, decode, encode};
-use super::status::Status;
+use super::status::NodeStatus;
 use crate::launch::Node;
 use crate::store::run_lease::RunLease;
 
@@ -21,13 +21,13 @@ const SILENCE: Duration = Duration::from_secs(20);
 
 /// This node's voice, and what it has heard from the others.
 pub(super) struct Heartbeat {
-    pub(super) status: Mutex<Status>,
+    pub(super) status: Mutex<NodeStatus>,
     quick_beats: Mutex<u32>,
     news: Condvar,
     /// Held across a post, so that posts land in order.
     posting: Mutex<()>,
     /// By node, with when it last changed.
-    heard: Mutex<BTreeMap<u32, (Status, Instant)>>,
+    heard: Mutex<BTreeMap<u32, (NodeStatus, Instant)>>,
 }
 
 pub(super) fn status_name(node: u32) -> String {
@@ -35,7 +35,7 @@ pub(super) fn status_name(node: u32) -> String {
 }
 
 impl Heartbeat {
-    pub(super) fn new(status: Status) -> Arc<Self> {
+    pub(super) fn new(status: NodeStatus) -> Arc<Self> {
         let (quick_beats, news, posting, heard) = Default::default();
         Arc::new(Self { status: Mutex::new(status), quick_beats, news, posting, heard })
     }
@@ -65,7 +65,7 @@ impl Heartbeat {
         &self,
         lease: &Lease,
         node: u32,
-        change: impl FnOnce(&mut Status),
+        change: impl FnOnce(&mut NodeStatus),
     ) -> Result<()> {
         change(&mut self.status.lock());
         let _turn = self.posting.lock();
@@ -77,22 +77,22 @@ impl Heartbeat {
     }
 
     /// Changes the status without waiting for the pool.
-    pub(super) fn tell(&self, change: impl FnOnce(&mut Status)) {
+    pub(super) fn tell(&self, change: impl FnOnce(&mut NodeStatus)) {
         change(&mut self.status.lock());
         *self.quick_beats.lock() = QUICK_BEATS;
         self.news.notify_all();
     }
 
     /// The newest status of each of these nodes, and whether it has fallen silent.
-    pub(super) fn hear(&self, lease: &Lease, nodes: &[u32]) -> Result<Vec<(Status, bool)>> {
+    pub(super) fn hear(&self, lease: &Lease, nodes: &[u32]) -> Result<Vec<(NodeStatus, bool)>> {
         let notes =
             lease.read_notes(&Vec::from_iter(nodes.iter().map(|&node| status_name(node))))?;
         let mut heard = self.heard.lock();
         let listen = |(&node, note)| {
             let (known, since) =
-                heard.entry(node).or_insert_with(|| (Status::default(), Instant::now()));
+                heard.entry(node).or_insert_with(|| (NodeStatus::default(), Instant::now()));
             // A note that was sent twice may land after its successor.
-            if let Some(new) = decode::<Status>(note)
+            if let Some(new) = decode::<NodeStatus>(note)
                 .filter(|new| new.nonce != known.nonce || new.beat > known.beat)
             {
                 (*known, *since) = (new, Instant::now());

@@ -8,7 +8,7 @@ use tender_saves::Ending;
 use super::crew::Crew;
 use super::notes::BEAT;
 use super::seat::Seat;
-use super::status::Status;
+use super::status::NodeStatus;
 use crate::store::spool::Record;
 
 impl Crew {
@@ -50,7 +50,7 @@ impl Crew {
         is_over: impl Fn() -> bool,
     ) -> Result<()> {
         let start = Instant::now();
-        let is_hanging = |status: &Status| {
+        let is_hanging = |status: &NodeStatus| {
             ending == Ending::Died && status.ending.is_none() && start.elapsed() > BEAT
         };
         self.wait_for(self.others(), |status| status.is_drained || is_hanging(status), is_over)

@@ -18,11 +18,11 @@ use super::heartbeat::{Heartbeat, status_name};
 use super::notes::{CLOCK_ERROR_NANOS, decode, encode, now, pauses};
 use super::ranks::{FolderRanks, ranks_of};
 use super::seat::Seat;
-use super::status::Status;
+use super::status::NodeStatus;
 use crate::job::whereabouts::mount_view;
 use crate::launch::{Launch, job_name, variable};
 use crate::observer::{Observer, list_some};
-use crate::resume::plan::Plan;
+use crate::resume::plan::ResumePlan;
 use crate::store::run_lease::RunLease;
 
 const CALL: &str = "call";
@@ -46,7 +46,7 @@ struct Roster {
     views: Vec<u64>,
     /// How far the store's clock is ahead of node 0's.
     offset: i128,
-    plan: Plan,
+    plan: ResumePlan,
 }
 
 pub(crate) struct Rendezvous<'a> {
@@ -62,13 +62,13 @@ struct Joined {
     heartbeat: Arc<Heartbeat>,
     purpose: String,
     offset: i128,
-    _mark: Option<Mark>,
+    _mark: Option<KeeperMark>,
 }
 
 /// Whoever makes this folder in the output folder is its keeper. It goes before the job starts.
-struct Mark(PathBuf);
+struct KeeperMark(PathBuf);
 
-impl Drop for Mark {
+impl Drop for KeeperMark {
     fn drop(&mut self) {
         let _ = remove_tree(&self.0);
     }
@@ -76,7 +76,7 @@ impl Drop for Mark {
 
 impl Rendezvous<'_> {
     /// Returns once every node is there.
-    pub(crate) fn gather(&self) -> Result<(Arc<Crew>, Plan)> {
+    pub(crate) fn gather(&self) -> Result<(Arc<Crew>, ResumePlan)> {
         let (node, deadline) =
             (self.launch.node, Instant::now().checked_add(self.launch.join_timeout));
         self.observer
@@ -128,7 +128,7 @@ impl Rendezvous<'_> {
         let entries = fs::read_dir(&self.site.out).into_iter().flatten().flatten();
         entries
             .filter(|entry| entry.file_name().to_string_lossy().starts_with(KEEPER_MARK))
-            .for_each(|entry| drop(Mark(entry.path())));
+            .for_each(|entry| drop(KeeperMark(entry.path())));
         let purpose = format!(
             "run {name} on {} nodes ({:08x})",
             node.count,
@@ -159,7 +159,7 @@ impl Rendezvous<'_> {
                 ranks: present.iter().map(|(status, _)| status.ranks.clone()).collect(),
                 views: present.iter().map(|(status, _)| status.view).collect(),
                 offset: joined.offset,
-                plan: Plan::of_launch(&pool.state(), self.launch)?,
+                plan: ResumePlan::of_launch(&pool.state(), self.launch)?,
             };
             lease.post(ROSTER, encode(&roster)?).map(|()| roster)
         });
@@ -235,15 +235,15 @@ impl Rendezvous<'_> {
         };
         let mut inside = fs::read_dir(&mark).into_iter().flatten().flatten();
         let named = inside.find_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let heartbeat = Heartbeat::new(Status {
+        let heartbeat = Heartbeat::new(NodeStatus {
             nonce: self.pool.options().environment.random(),
             is_keeper,
             keeper: if is_keeper { Some(node) } else { named.filter(|other| *other != node) },
             ranks: ranks_of(self.launch.node, &self.launch.command, variable),
             view: mount_view(),
-            ..Status::default()
+            ..NodeStatus::default()
         });
-        let mark = is_keeper.then(|| Mark(mark));
+        let mark = is_keeper.then(|| KeeperMark(mark));
         let offset = offset_of(&lease, node)?;
         heartbeat.post(&lease, node, |_| {})?;
         let run_lease =
@@ -270,7 +270,7 @@ fn offset_of(lease: &Lease, node: u32) -> Result<i128> {
     Ok(stored - stored.clamp(before, after))
 }
 
-fn check_willing(node: u32, status: &Status) -> Result<()> {
+fn check_willing(node: u32, status: &NodeStatus) -> Result<()> {
     status
         .refusal
         .as_ref()
@@ -296,10 +296,11 @@ impl Crew {
     pub(crate) fn start_together(&self, attempt: Attempt) -> Result<Attempt> {
         self.post(|status| status.is_ready = true)?;
         let awaited = if self.leads() { self.others() } else { vec![0] };
-        let is_set =
-            |status: &Status| if self.leads() { status.is_ready } else { status.attempt.is_some() };
+        let is_set = |status: &NodeStatus| {
+            if self.leads() { status.is_ready } else { status.attempt.is_some() }
+        };
         let refused = std::cell::Cell::new(false);
-        let is_done = |status: &Status| {
+        let is_done = |status: &NodeStatus| {
             refused.set(refused.get() || status.refusal.is_some());
             is_set(status)
         };

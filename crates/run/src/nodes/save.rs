@@ -13,7 +13,7 @@ use tender_saves::{Ending, Habit, QUIET, shape_of};
 
 use super::crew::{Crew, Sent};
 use super::pairing::{Sighted, pair};
-use super::status::Status;
+use super::status::NodeStatus;
 
 /// A node that has written nothing this long after the first save of a series is taken to have no share in it.
 pub(super) const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
@@ -21,12 +21,12 @@ pub(super) const NO_SHARE_AFTER: Duration = Duration::from_secs(30);
 const TOGETHER: Duration = Duration::from_millis(200);
 
 /// The shares of one save, by node and in order.
-pub(super) struct Save<'a> {
+pub(super) struct SharedSave<'a> {
     pub(super) names: Vec<String>,
     pub(super) shares: Vec<&'a Sent>,
 }
 
-impl Save<'_> {
+impl SharedSave<'_> {
     pub(super) fn record(&self) -> &Checkpoint {
         &self.shares[0].record
     }
@@ -176,7 +176,7 @@ impl Save<'_> {
         let doubted = Vec::from_iter(
             seat.keepers.iter().copied().filter(|&node| late.is_some() || !is_sure(node)),
         );
-        let has_finished = |node: u32, (status, is_silent): &(Status, bool)| {
+        let has_finished = |node: u32, (status, is_silent): &(NodeStatus, bool)| {
             let has_ended_well = matches!(status.ending, Some(Ending::Succeeded | Ending::Stopped));
             let is_quiet_since =
                 |time: i128, wait: Duration| status.quiet_until > time + wait.as_nanos() as i128;
@@ -231,7 +231,7 @@ impl Save<'_> {
 }
 
 /// Oldest first. A single file is a save of its own, whatever other nodes have at its path.
-pub(super) fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<Save<'_>> {
+pub(super) fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<SharedSave<'_>> {
     let sighted = |Sent { node, share, .. }: &Sent| Sighted {
         began: share.began,
         node: *node,
@@ -253,7 +253,7 @@ pub(super) fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<Save<'_>> {
                 .filter(|(_, sent)| save.contains(&sighted(sent)))
                 .map(|(name, sent)| (String::clone(name), *sent))
                 .unzip();
-            saves.push(Save { names, shares });
+            saves.push(SharedSave { names, shares });
         }
     }
     saves.sort_by_key(|save| (save.began(), save.shares[0].node));

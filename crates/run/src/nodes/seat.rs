@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ranks::FolderRanks;
-use super::status::Status;
+use super::status::NodeStatus;
 use crate::launch::Node;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub(crate) struct Seat {
     /// Nanoseconds that turn this node's clock into node 0's. Zero if they agree as far as the store can tell.
     pub(super) correction: i128,
     /// Set once its job has ended.
-    pub(super) last_status: Option<Status>,
+    pub(super) last_status: Option<NodeStatus>,
 }
 
 impl Seat {

@@ -8,9 +8,11 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
-use tender_checkpoints::{Belief, Listed, Listing, OTHER_NODES, Shape, Site, nanos_of, opener};
+use tender_checkpoints::{
+    Belief, FileShape, ListedFile, Listing, OTHER_NODES, Site, nanos_of, opener,
+};
 use tender_layouts::{
-    Candidate, Facts, File, Form, Sibling, Survey, Verdict, is_by_product, is_temporary,
+    Candidate, Facts, File, FileStructure, Form, Sibling, Verdict, is_by_product, is_temporary,
 };
 use tender_pool::{Checkpoint, ON_DEMAND_INODES};
 use tender_saves::{Again, Ending, Habit, QUIET, has_outlived};
@@ -29,7 +31,7 @@ use crate::job::whereabouts::Whereabouts;
 use crate::resume::link_guard::LinkGuard;
 use crate::resume::uptake::Uptake;
 use crate::store::backlog::Backlog;
-use crate::store::held::Held;
+use crate::store::held::HeldCheckpoint;
 
 pub(crate) struct Shares<'a> {
     pub(crate) site: &'a Site,
@@ -41,13 +43,13 @@ pub(crate) struct Shares<'a> {
     pub(crate) capturer: Capturer<'a>,
     /// See [`crate::job::whereabouts::program_id`].
     pub(crate) program: u32,
-    pub(crate) memory: Memory,
+    pub(crate) memory: ShareHistory,
 }
 
 #[derive(Default)]
-pub(crate) struct Memory {
+pub(crate) struct ShareHistory {
     /// By path. They outlive their files, since a path may be used again.
-    saves: BTreeMap<String, Save>,
+    saves: BTreeMap<String, LocalSave>,
     /// By series, what this node wrote in its last save, and how many of those bytes had no structure to check.
     habits: BTreeMap<String, (Habit, u64)>,
     /// How many shares of checkpoints it has taken.
@@ -57,15 +59,15 @@ pub(crate) struct Memory {
 }
 
 #[derive(Default)]
-struct Save {
+struct LocalSave {
     /// What was there when it began.
-    stale: Vec<Listed>,
+    stale: Vec<ListedFile>,
     began: Option<i128>,
     /// Set if `began` may be the time of an earlier save, whose files this one was writing over.
     is_date_doubtful: bool,
     /// When the save before it began.
     previous: Option<i128>,
-    taken: Vec<Listed>,
+    taken: Vec<ListedFile>,
     siblings: Vec<Sibling>,
     shares: u32,
     is_late: bool,
@@ -77,17 +79,17 @@ struct Save {
     expected: Option<(Habit, u64)>,
 }
 
-impl Save {
+impl LocalSave {
     /// The files and links that were written since it began, and are in none of its shares.
-    fn untaken<'a>(&self, listing: &'a Listing) -> Vec<&'a Listed> {
+    fn untaken<'a>(&self, listing: &'a Listing) -> Vec<&'a ListedFile> {
         let taken: BTreeSet<_> = self.taken.iter().map(|file| &file.path).collect();
         let stale: BTreeMap<_, _> = self.stale.iter().map(|file| (&file.path, file)).collect();
-        let is_new = |item: &&Listed| {
+        let is_new = |item: &&ListedFile| {
             !taken.contains(&item.path)
                 && stale.get(&item.path).is_none_or(|old| !is_unwritten(old, item))
                 && !is_temporary(&text(item))
         };
-        listing.items.iter().filter(|item| item.shape != Shape::Folder).filter(is_new).collect()
+        listing.items.iter().filter(|item| item.shape != FileShape::Folder).filter(is_new).collect()
     }
 
     /// The save that has begun to write over this one's files.
@@ -96,7 +98,7 @@ impl Save {
         let may_be_mixed = self
             .untaken(listing)
             .iter()
-            .any(|file| file.shape == Shape::File && !is_by_product(&text(file)));
+            .any(|file| file.shape == FileShape::File && !is_by_product(&text(file)));
         let known = self.stale.into_iter().chain(self.taken);
         let stale = known.filter(|file| is_unchanged(file, listing)).collect();
         Self { stale, may_be_mixed, previous: self.began.or(self.previous), ..Self::default() }
@@ -104,28 +106,28 @@ impl Save {
 }
 
 /// A link to a shard may become the real file, or an empty stand-in for it. Both have the stored time.
-fn is_unwritten(old: &Listed, now: &Listed) -> bool {
+fn is_unwritten(old: &ListedFile, now: &ListedFile) -> bool {
     old == now || ON_DEMAND_INODES.contains(&old.inode) && now.stamp.modified == old.stamp.modified
 }
 
-fn is_unchanged(old: &Listed, listing: &Listing) -> bool {
+fn is_unchanged(old: &ListedFile, listing: &Listing) -> bool {
     listing.find(&old.path).is_some_and(|now| is_unwritten(old, now))
 }
 
-fn text(file: &Listed) -> String {
+fn text(file: &ListedFile) -> String {
     file.path.to_string_lossy().into_owned()
 }
 
 impl Shares<'_> {
     fn take(
         &mut self,
-        save: &mut Save,
+        save: &mut LocalSave,
         Sighting { candidate, listing, is_late, since }: &Sighting,
         look: &mut Look<'_>,
     ) -> io::Result<Again> {
         let ending = look.ending;
-        let is_rewritten = |file: &Listed| {
-            listing.find(&file.path).is_some_and(|now| now != file && now.shape == Shape::File)
+        let is_rewritten = |file: &ListedFile| {
+            listing.find(&file.path).is_some_and(|now| now != file && now.shape == FileShape::File)
         };
         if save.taken.iter().any(|file| is_rewritten(file) && !is_by_product(&text(file))) {
             *save = std::mem::take(save).followed_by(listing);
@@ -182,7 +184,7 @@ impl Shares<'_> {
         let folders = listing
             .items
             .iter()
-            .filter(|item| item.shape == Shape::Folder && !is_temporary(&text(item)));
+            .filter(|item| item.shape == FileShape::Folder && !is_temporary(&text(item)));
         let mut piece = Listing {
             secrets: Vec::new(),
             items: folders.chain(new).cloned().collect(),
@@ -225,7 +227,7 @@ impl Shares<'_> {
             unchanged: save
                 .stale
                 .iter()
-                .filter(|file| file.shape == Shape::File && is_unchanged(file, listing))
+                .filter(|file| file.shape == FileShape::File && is_unchanged(file, listing))
                 .map(text)
                 .collect(),
             siblings: listing
@@ -277,7 +279,7 @@ impl Shares<'_> {
         }
         self.link_guard.inspect(|guard| guard.note_save());
         save.unchecked_bytes = unchecked_bytes;
-        save.taken.extend(piece.items.into_iter().filter(|item| item.shape != Shape::Folder));
+        save.taken.extend(piece.items.into_iter().filter(|item| item.shape != FileShape::Folder));
         (save.shares, save.siblings) = (save.shares + 1, listing.siblings.clone());
         save.may_be_mixed = false;
         self.memory.shares += 1;
@@ -357,7 +359,8 @@ impl Shares<'_> {
         };
         let name = name.map_err(io::Error::other)?;
         let capture = capturer.places.take(&record, None).map_err(io::Error::other)?;
-        let held = Held { share: Some(share), ..capturer.capture(taken, name, capture, record) };
+        let held =
+            HeldCheckpoint { share: Some(share), ..capturer.capture(taken, name, capture, record) };
         held.seal();
         self.backlog.push(vec![held], false);
         Ok(true)
@@ -375,7 +378,8 @@ impl Shares<'_> {
 
 /// Node 0 will judge the whole from these, without reading the files.
 fn surveyed(piece: &Listing, root: &Path) -> io::Result<Vec<File>> {
-    let survey = |file: File| Ok(File { survey: Some(Survey::of(&file, &opener(root))?), ..file });
+    let survey =
+        |file: File| Ok(File { survey: Some(FileStructure::of(&file, &opener(root))?), ..file });
     piece.for_layout(false).into_iter().map(survey).collect()
 }
 
@@ -383,7 +387,7 @@ impl Taker for Shares<'_> {
     fn inherit(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
         self.memory.saves.insert(
             candidate.path.clone(),
-            Save { stale: listing.items.clone(), ..Save::default() },
+            LocalSave { stale: listing.items.clone(), ..LocalSave::default() },
         );
     }
 
@@ -438,7 +442,7 @@ impl Taker for Shares<'_> {
             _ = self.queue_loose(candidate, nothing, now(self.crew.run_lease.pool()));
         }
         if let Some(save) = self.memory.saves.get_mut(&candidate.path) {
-            *save = Save { previous: save.began.or(save.previous), ..Save::default() };
+            *save = LocalSave { previous: save.began.or(save.previous), ..LocalSave::default() };
         }
     }
 }

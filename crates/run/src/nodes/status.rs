@@ -8,7 +8,7 @@ use tender_saves::Ending;
 
 /// All that a node tells the others about itself. Each note replaces the one before.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct Status {
+pub(super) struct NodeStatus {
     /// Tells this process from an earlier one with the same number.
     pub(super) nonce: u64,
     pub(super) beat: u64,

@@ -15,7 +15,7 @@ use tender_pool::{
 use tender_saves::series_of;
 
 use super::fetch::{Fetcher, STAGING, cannot_restore};
-use super::plan::Plan;
+use super::plan::ResumePlan;
 
 use crate::store::sqlite::SIDECARS;
 
@@ -27,7 +27,7 @@ impl Fetcher<'_> {
     /// With `only`, just those paths. Returns what it has restored.
     pub(super) fn restore_output(
         &self,
-        plan: &Plan,
+        plan: &ResumePlan,
         only: Option<&BTreeSet<&String>>,
         time: &str,
     ) -> Result<Vec<PathBuf>> {
@@ -91,7 +91,7 @@ impl Fetcher<'_> {
     /// written again elsewhere. What was there before the run began, or has been copied in since, is the user's.
     fn move_outdated(
         &self,
-        plan: &Plan,
+        plan: &ResumePlan,
         version: &Arc<Version>,
         entries: &[Entry],
         time: &str,

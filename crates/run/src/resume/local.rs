@@ -7,7 +7,7 @@ use tender_layouts::{Candidate, Facts, OVERRULED_LAYOUT, Verdict};
 use tender_pool::{Mtime, PathContext, Result};
 use tender_saves::Habit;
 
-use super::plan::Plan;
+use super::plan::ResumePlan;
 
 pub(crate) struct Local {
     pub(crate) candidate: Candidate,
@@ -33,7 +33,7 @@ impl Local {
 pub(super) fn find(
     site: &Site,
     stored: &Stored,
-    plan: &Plan,
+    plan: &ResumePlan,
     is_whole_job: bool,
 ) -> Result<BTreeMap<String, Vec<Local>>> {
     let points = || plan.points.values().map(|point| &point.kept);
@@ -87,7 +87,7 @@ pub(super) fn find(
 }
 
 /// Whether the job has plainly finished checkpoints that a layout calls torn: it wrote two alike, or it went on to succeed.
-fn is_layout_wrong(locals: &[Local], plan: &Plan) -> bool {
+fn is_layout_wrong(locals: &[Local], plan: &ResumePlan) -> bool {
     let torn =
         Vec::from_iter(locals.iter().filter(|local| matches!(local.verdict, Verdict::Torn(_))));
     let has_twin = |(at, local): (usize, &&Local)| {

@@ -12,7 +12,7 @@ use tender_checkpoints::{Kept, LooseFiles, candidate_of, loose_folder_of, node_f
 use tender_pool::{Content, PathContext, Restore, Result, Stamp, Version, is_below, remove_tree};
 
 use super::fetch::{Fetcher, STAGING, cannot_restore};
-use super::plan::Plan;
+use super::plan::ResumePlan;
 use crate::nodes::crew::folder_of;
 
 impl Fetcher<'_> {
@@ -51,7 +51,7 @@ impl Fetcher<'_> {
     /// are moved aside, unless they have only just been `restored` from the output.
     pub(super) fn restore_loose_files(
         &self,
-        plan: &Plan,
+        plan: &ResumePlan,
         node: u32,
         restored: &[PathBuf],
         time: &str,

@@ -14,13 +14,13 @@ use super::admission::{check_unfinished, last_attempt, outcome_of};
 use crate::launch::{Launch, is_restart_of};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct ResumePlan {
     /// `None` to begin a new one.
     pub(crate) lineage: Option<u32>,
     /// See [`era_of`].
     pub(crate) era: u32,
     /// By strand.
-    pub(crate) points: BTreeMap<String, Point>,
+    pub(crate) points: BTreeMap<String, ResumePoint>,
     /// The checkpoints of each point's save, oldest save first.
     pub(crate) saves: Vec<Vec<Kept>>,
     /// Newer checkpoints that are passed over because their saves have NaN weights.
@@ -44,7 +44,7 @@ pub(crate) struct Plan {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Point {
+pub(crate) struct ResumePoint {
     pub(crate) kept: Kept,
     /// The checkpoints that it, or a pointer of its save, names.
     pub(crate) companions: Vec<Kept>,
@@ -54,8 +54,8 @@ pub(crate) struct Point {
 
 /// What is chosen from one run's checkpoints.
 #[derive(Default)]
-struct Choice {
-    points: BTreeMap<String, Point>,
+struct ResumeChoice {
+    points: BTreeMap<String, ResumePoint>,
     saves: Vec<Vec<Kept>>,
     diverged: Vec<Kept>,
     output: OutputChoice,
@@ -63,7 +63,7 @@ struct Choice {
     last_incomplete: Option<u32>,
 }
 
-impl Plan {
+impl ResumePlan {
     pub(crate) fn of_launch(state: &State, launch: &Launch) -> Result<Self> {
         let (start, last) = (&launch.start, last_attempt(state, launch));
         let began = last.and_then(|(run, _)| run.attempts.get(&era_of(state, &launch.name)));
@@ -83,7 +83,7 @@ impl Plan {
         let origin = start.from.as_ref().map(|from| state.resolve(from)).transpose()?;
         let mut choice = origin
             .as_ref()
-            .map(|origin| Choice::at(state, origin))
+            .map(|origin| ResumeChoice::at(state, origin))
             .transpose()?
             .unwrap_or_default();
         // The files of the saves that are being left behind must go too.
@@ -118,7 +118,7 @@ impl Plan {
         };
         let history = &stored.history(state);
         let mut choice =
-            Choice::of(state, &stored, history, |at| is_descendant(&stored.kept[at]), false);
+            ResumeChoice::of(state, &stored, history, |at| is_descendant(&stored.kept[at]), false);
         choice.choose_output(state, &stored, history, Outputs::of(state, name, era));
         let is_stripped =
             |kept: &&Kept| kept.record.stripped && is_descendant(kept) && !kept.is_trashed;
@@ -132,7 +132,10 @@ impl Plan {
         }
         if let Some(Attempt { asked_from: Some(_), resumed_from: Some(origin), .. }) = attempt(era)
         {
-            match state.resolve(&origin.parse()?).and_then(|origin| Choice::at(state, &origin)) {
+            match state
+                .resolve(&origin.parse()?)
+                .and_then(|origin| ResumeChoice::at(state, &origin))
+            {
                 Ok(inherited) => choice.inherit(inherited),
                 Err(error) if choice.points.is_empty() && choice.output.saves.is_empty() => {
                     return Err(Error::Refused(format!(
@@ -160,7 +163,7 @@ impl Plan {
     fn with(
         state: &State,
         name: &Name,
-        Choice { mut points, saves, diverged, output, last_incomplete }: Choice,
+        ResumeChoice { mut points, saves, diverged, output, last_incomplete }: ResumeChoice,
     ) -> Self {
         let run = state.runs.get(name);
         let attempts = || run.into_iter().flat_map(|run| run.attempts.values());
@@ -200,7 +203,7 @@ impl Plan {
 
     /// Whether a path is restored with one of its checkpoints, as a file of that or a pointer to it.
     pub(super) fn has(&self, path: &str) -> bool {
-        self.points.values().any(|Point { kept, .. }| {
+        self.points.values().any(|ResumePoint { kept, .. }| {
             let (candidate, signposts) = (candidate_of(&kept.record), &kept.record.signposts);
             candidate.contains(path)
                 || parent_of(path) == candidate.parent()
@@ -216,7 +219,7 @@ impl Plan {
     }
 }
 
-impl Choice {
+impl ResumeChoice {
     fn of(
         state: &State,
         stored: &Stored,
@@ -241,7 +244,7 @@ impl Choice {
                 history.fellows(at).iter().any(|fellow| history.members[*fellow].is_resumable);
             choice.points.insert(
                 history.strand_name(at).into(),
-                Point { kept: kept(at), companions, is_resumable },
+                ResumePoint { kept: kept(at), companions, is_resumable },
             );
         }
         let saves = BTreeSet::from_iter(resume.points.iter().map(|at| history.fellows(*at)));
@@ -341,10 +344,10 @@ impl Choice {
     fn inherit(&mut self, origin: Self) {
         let mut is_used = false;
         for (strand, point) in origin.points {
-            let is_same = |own: &Point| own.kept.record.path == point.kept.record.path;
+            let is_same = |own: &ResumePoint| own.kept.record.path == point.kept.record.path;
             let own =
                 self.points.get(&strand).or_else(|| self.points.values().find(|own| is_same(own)));
-            let is_better = |own: &Point| {
+            let is_better = |own: &ResumePoint| {
                 let [new, old] =
                     [own, &point].map(|point| point.kept.version.nonfinite.map(|count| count.nans));
                 point.kept.record.resumable && !own.kept.record.resumable

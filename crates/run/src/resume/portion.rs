@@ -39,7 +39,7 @@ pub(crate) struct Portion<'a> {
 }
 
 /// A checkpoint's files, by path.
-type Files<'e> = BTreeMap<&'e str, &'e Entry>;
+type FilesByPath<'e> = BTreeMap<&'e str, &'e Entry>;
 
 /// What becomes of a checkpoint's shards. Its other files are restored as on every node.
 #[derive(Default)]
@@ -60,7 +60,12 @@ impl Portion<'_> {
     }
 
     /// It tells the user too.
-    fn choose<'a>(&'a self, fetcher: Fetcher<'_>, kept: &Kept, files: &Files<'a>) -> Shards<'a> {
+    fn choose<'a>(
+        &'a self,
+        fetcher: Fetcher<'_>,
+        kept: &Kept,
+        files: &FilesByPath<'a>,
+    ) -> Shards<'a> {
         let (Fetcher { pool, site, observer, .. }, path) = (fetcher, &kept.record.path);
         let all = shards_among(files.keys().copied());
         let bytes: u64 =
@@ -127,7 +132,7 @@ impl Portion<'_> {
             || entries.iter().filter_map(|entry| Some((str::from_utf8(&entry.path).ok()?, entry)));
         let files =
             named().filter(|(_, entry)| entry.file().is_some() && !replaced.contains(&entry.path));
-        let files = Files::from_iter(files);
+        let files = FilesByPath::from_iter(files);
         let Shards { own, left_out, lazy } = self.choose(fetcher, kept, &files);
 
         let is_in = |paths: &BTreeSet<&str>, path: &[u8]| {

@@ -13,17 +13,17 @@ use super::fetch::Fetcher;
 use super::lazy::{Lazy, clear_dead_links};
 use super::local::Local;
 use super::order::put_in_order;
-use super::plan::{Plan, Point, order_of};
+use super::plan::{ResumePlan, ResumePoint, order_of};
 use super::portion::Portion;
 use super::reconcile::{Reconciled, Reconciler};
-use super::replay::{Adopted, Usual};
+use super::replay::{Adopted, ResumedPieces};
 use crate::observer::{Observer, list_some};
 
 pub(crate) struct Resume<'a> {
     pub(crate) pool: &'a Pool,
     pub(crate) run: &'a Name,
     pub(crate) site: &'a Site,
-    pub(crate) plan: &'a Plan,
+    pub(crate) plan: &'a ResumePlan,
     pub(crate) observer: &'a dyn Observer,
     /// Set if other nodes have folders of their own.
     pub(crate) portion: Option<Portion<'a>>,
@@ -38,7 +38,7 @@ pub(crate) struct Resumed {
     pub(crate) files: Vec<String>,
     /// See [`Reconciled`] for these two.
     pub(crate) adopted: Vec<Adopted>,
-    pub(crate) usual: Vec<Usual>,
+    pub(crate) usual: Vec<ResumedPieces>,
     pub(crate) lazy: Option<Lazy>,
 }
 
@@ -126,7 +126,7 @@ impl Resume<'_> {
         Ok(Resumed { points, files: saved, adopted, usual, lazy })
     }
 
-    fn announce(&self, points: &[Point], newer: &[Checkpoint], adopted: &[Adopted]) {
+    fn announce(&self, points: &[ResumePoint], newer: &[Checkpoint], adopted: &[Adopted]) {
         /// A sweep may have thousands.
         const LINES_MAX: usize = 12;
         let plan = self.plan;
@@ -150,7 +150,9 @@ impl Resume<'_> {
                 "restored {hidden} earlier checkpoints, since no later one is known to replace them"
             ));
         }
-        for Point { kept: Kept { version, record, .. }, is_resumable, .. } in &stored[hidden..] {
+        for ResumePoint { kept: Kept { version, record, .. }, is_resumable, .. } in
+            &stored[hidden..]
+        {
             let details = [
                 Some(record.path.clone()).filter(|_| record.form != Form::Files),
                 version.step.map(|step| format!("step {step}")),

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use tender_checkpoints::{Belief, Kept, Site, Stored, candidate_of};
 use tender_layouts::{Candidate, Certainty, Facts, Form, Verdict, may_be_begun, training_of};
 use tender_pool::{Checkpoint, Entry, Mtime, Name, PathContext, Pool, Result, Stamp};
-use tender_saves::{Fate as SaveFate, Grouper, Habit, History, cut_off, patience};
+use tender_saves::{Grouper, Habit, History, SaveEnd as SaveFate, cut_off, patience};
 
 use super::fetch::cannot_restore;
 use super::local::{self, Local};
-use super::plan::{Plan, Point};
-use super::replay::{Adopted, Replay, Usual};
+use super::plan::{ResumePlan, ResumePoint};
+use super::replay::{Adopted, Replay, ResumedPieces};
 
 #[derive(Default)]
 pub(crate) struct Reconciled {
@@ -23,9 +23,9 @@ pub(crate) struct Reconciled {
     /// What has been learnt from those about the numbers in their paths.
     pub(crate) grouper: Grouper<(Candidate, Option<Facts>)>,
     /// The saves that the job will find, and so write more of.
-    pub(crate) usual: Vec<Usual>,
+    pub(crate) usual: Vec<ResumedPieces>,
     /// The points that the job will find, and the adopted checkpoints that stand in for others.
-    pub(crate) points: Vec<Point>,
+    pub(crate) points: Vec<ResumePoint>,
     pub(crate) newer: Vec<Checkpoint>,
     /// What must be fetched.
     pub(crate) missing: Vec<Kept>,
@@ -35,13 +35,13 @@ pub(crate) struct Reconciler<'a> {
     pub(crate) pool: &'a Pool,
     pub(crate) run: &'a Name,
     pub(crate) site: &'a Site,
-    pub(crate) plan: &'a Plan,
+    pub(crate) plan: &'a ResumePlan,
     /// False if other nodes have folders of their own, which would lack what this one adopted.
     pub(crate) may_adopt: bool,
 }
 
 /// What becomes of a local checkpoint.
-enum Fate {
+enum LocalFate {
     Left,
     IsThePoint,
     /// It is adopted, if the rest of its save is there.
@@ -52,10 +52,10 @@ enum Fate {
 }
 
 /// What is stored of one series.
-struct Series<'a> {
+struct StoredSeries<'a> {
     /// Those of its saves that were committed whole.
     kept: Vec<&'a Kept>,
-    points: Vec<(&'a String, &'a Point)>,
+    points: Vec<(&'a String, &'a ResumePoint)>,
 }
 
 impl Reconciler<'_> {
@@ -83,7 +83,7 @@ impl Reconciler<'_> {
                 .points
                 .iter()
                 .filter(|(_, point)| candidate_of(&point.kept.record).series() == series);
-            let series = &Series {
+            let series = &StoredSeries {
                 points: points.collect(),
                 kept: kept.remove(&series).unwrap_or_default(),
             };
@@ -93,14 +93,14 @@ impl Reconciler<'_> {
                 .collect::<Result<Vec<_>>>()?;
             for (local, fate) in locals.into_iter().zip(fates) {
                 match fate {
-                    Fate::Left => {}
-                    Fate::IsThePoint => in_place.push(local.candidate.path),
-                    Fate::Aside(reason) => reconciled.aside.push((local, reason)),
-                    Fate::Unfinished(reason) => {
+                    LocalFate::Left => {}
+                    LocalFate::IsThePoint => in_place.push(local.candidate.path),
+                    LocalFate::Aside(reason) => reconciled.aside.push((local, reason)),
+                    LocalFate::Unfinished(reason) => {
                         replay.add(&local, false);
                         reconciled.aside.push((local, reason));
                     }
-                    Fate::Newer => {
+                    LocalFate::Newer => {
                         replay.add(&local, true);
                         newer.insert(local.candidate.path.clone(), local);
                     }
@@ -195,9 +195,9 @@ impl Reconciler<'_> {
         &self,
         local: &Local,
         locals: &[Local],
-        series: &Series<'_>,
+        series: &StoredSeries<'_>,
         history: &History,
-    ) -> Result<Fate> {
+    ) -> Result<LocalFate> {
         let path = &local.candidate.path;
         let points = || series.points.iter().map(|(_, point)| &point.kept);
         let is_of_training = |kept: &&Kept| training_of(&kept.record.path) == training_of(path);
@@ -215,31 +215,32 @@ impl Reconciler<'_> {
         let is_later = before.is_none_or(|kept| {
             kept.record.written < local.listing.written().and_then(Mtime::timestamp)
         });
-        let unfinished =
-            |reason: String| if is_later { Fate::Unfinished(reason) } else { Fate::Aside(reason) };
+        let unfinished = |reason: String| {
+            if is_later { LocalFate::Unfinished(reason) } else { LocalFate::Aside(reason) }
+        };
         Ok(match &local.verdict {
             Verdict::Whole(facts) => {
                 let strand = history.strand_of(&local.candidate, &facts.layout, facts.step);
                 let in_strand = || self.plan.points.get(&strand).map(|point| &point.kept);
                 let point = points().find(|kept| kept.record.path == *path).or_else(in_strand);
                 if self.is_false_companion(local, facts)? {
-                    return Ok(Fate::Aside("it differs from the stored checkpoint".into()));
+                    return Ok(LocalFate::Aside("it differs from the stored checkpoint".into()));
                 }
                 let is_lone_start =
                     facts.certainty == Certainty::Begun && locals.len() == 1 && before.is_none();
                 match self.fate_of_whole(local, facts, point, point.or(before), &series.kept)? {
-                    Fate::Newer if is_lone_start && self.plan.cut_short.is_some() => {
+                    LocalFate::Newer if is_lone_start && self.plan.cut_short.is_some() => {
                         unfinished("it is not a whole checkpoint".into())
                     }
                     fate => fate,
                 }
             }
-            _ if self.is_someone_elses(local, before.is_some()) => Fate::Left,
+            _ if self.is_someone_elses(local, before.is_some()) => LocalFate::Left,
             Verdict::Torn(_) | Verdict::Unrecognised
                 if self.plan.is_scattered
                     && series.kept.iter().any(|kept| kept.record.path == *path) =>
             {
-                Fate::Aside("it is only this node's share of a checkpoint".into())
+                LocalFate::Aside("it is only this node's share of a checkpoint".into())
             }
             Verdict::Torn(reason) => unfinished(reason.clone()),
             Verdict::Unrecognised => {
@@ -249,7 +250,7 @@ impl Reconciler<'_> {
                 if is_first_save || is_next() {
                     unfinished("it is not a whole checkpoint".into())
                 } else {
-                    Fate::Left
+                    LocalFate::Left
                 }
             }
         })
@@ -272,7 +273,7 @@ impl Reconciler<'_> {
         point: Option<&Kept>,
         before: Option<&Kept>,
         kept: &[&Kept],
-    ) -> Result<Fate> {
+    ) -> Result<LocalFate> {
         let files = before.map(|before| self.files_of(before)).transpose()?;
         let is_later = match (point, facts.step.zip(point.and_then(|point| point.version.step))) {
             (None, _) => true,
@@ -284,12 +285,12 @@ impl Reconciler<'_> {
             }
         };
         if !is_later && point.is_some_and(|point| point.record.path != local.candidate.path) {
-            return Ok(Fate::Left);
+            return Ok(LocalFate::Left);
         }
         let reason =
             match self.twin(local, facts, point.into_iter().chain(kept.iter().rev().copied()))? {
                 Some(twin) if point.is_some_and(|point| point.version == twin.version) => {
-                    return Ok(Fate::IsThePoint);
+                    return Ok(LocalFate::IsThePoint);
                 }
                 // Nothing shows that a later one supersedes it, and the job would not take it for its newest.
                 Some(twin)
@@ -299,14 +300,16 @@ impl Reconciler<'_> {
                                 && before.record.lineage == twin.record.lineage
                         }) =>
                 {
-                    return Ok(Fate::Left);
+                    return Ok(LocalFate::Left);
                 }
                 Some(twin) => format!("it is {}, which is not the resume point", twin.version),
                 None if !is_later => "it differs from the stored checkpoint".into(),
                 None if self.plan.may_find_strangers => {
                     "it is not known to descend from where this run now starts".into()
                 }
-                None if self.is_someone_elses(local, point.is_some()) => return Ok(Fate::Left),
+                None if self.is_someone_elses(local, point.is_some()) => {
+                    return Ok(LocalFate::Left);
+                }
                 None if !self.may_adopt => "it is not stored, so the other nodes lack it".into(),
                 None if self.plan.is_scattered
                     && local.candidate.form != Form::File
@@ -319,17 +322,17 @@ impl Reconciler<'_> {
                         && !facts.resumable
                 }) =>
                 {
-                    return Ok(Fate::Unfinished("it has weights only".into()));
+                    return Ok(LocalFate::Unfinished("it has weights only".into()));
                 }
                 None => match self.doubt(local, facts, files.as_deref())? {
-                    Some(doubt) => return Ok(Fate::Unfinished(doubt)),
+                    Some(doubt) => return Ok(LocalFate::Unfinished(doubt)),
                     None if self.has_diverged(local, before)? => {
-                        return Ok(Fate::Unfinished("it has NaN weights".into()));
+                        return Ok(LocalFate::Unfinished("it has NaN weights".into()));
                     }
-                    None => return Ok(Fate::Newer),
+                    None => return Ok(LocalFate::Newer),
                 },
             };
-        Ok(Fate::Aside(reason))
+        Ok(LocalFate::Aside(reason))
     }
 
     fn has_diverged(&self, local: &Local, before: Option<&Kept>) -> Result<bool> {
@@ -384,7 +387,7 @@ impl Reconciler<'_> {
         let old = BTreeMap::from_iter(
             before.into_iter().flatten().filter_map(|file| Some((path_of(file), stamp_of(file)?))),
         );
-        let is_new = |file: &&tender_checkpoints::Listed| {
+        let is_new = |file: &&tender_checkpoints::ListedFile| {
             file.path.to_str().and_then(|path| old.get(path)) != Some(&file.stamp)
         };
         let new = Vec::from_iter(local.listing.files().filter(is_new));

@@ -4,26 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::Duration;
 
-use tender_checkpoints::{Listed, Listing, Scanner, Site, candidate_of, nanos_of};
+use tender_checkpoints::{ListedFile, Listing, Scanner, Site, candidate_of, nanos_of};
 use tender_layouts::{
     COUNTER_BYTES, Candidate, Certainty, Content, End, Facts, Form, is_by_product, is_note,
     is_progress_note,
 };
 use tender_pool::{Entry, LocalFile, Pool, Result, Stamp};
 use tender_saves::{
-    Ended, Ending, Fate, Grouper, Habit, History, Job, Piece, has_shrunk, series_of,
+    Ended, Ending, Grouper, Habit, History, JobActivity, Piece, SaveEnd, has_shrunk, series_of,
 };
 
 use super::fetch::cannot_restore;
 use super::local::Local;
-use super::plan::Plan;
+use super::plan::ResumePlan;
 
 /// A local save. A piece with no facts is no checkpoint.
 pub(crate) type Adopted = Ended<(Candidate, Option<Facts>)>;
 
 /// One write, as the grouper is told of it.
 #[derive(Debug, Clone)]
-pub(crate) struct Written {
+pub(crate) struct ReplayedWrite {
     candidate: Candidate,
     facts: Option<Facts>,
     time: i128,
@@ -33,9 +33,9 @@ pub(crate) struct Written {
 
 /// The pieces of a save that the job resumes from.
 #[derive(Debug, Clone)]
-pub(crate) struct Usual(Vec<Written>);
+pub(crate) struct ResumedPieces(Vec<ReplayedWrite>);
 
-impl Written {
+impl ReplayedWrite {
     fn piece(&self) -> Piece<'_> {
         let Self { candidate, facts, time, is_note, .. } = self;
         Piece {
@@ -52,21 +52,21 @@ impl Written {
     }
 }
 
-impl Usual {
+impl ResumedPieces {
     pub(crate) fn teach<T>(&self, grouper: &mut Grouper<T>) {
-        grouper.expect(&Vec::from_iter(self.0.iter().map(Written::piece)));
+        grouper.expect(&Vec::from_iter(self.0.iter().map(ReplayedWrite::piece)));
     }
 }
 
 pub(super) struct Replay<'a> {
     site: &'a Site,
-    plan: &'a Plan,
+    plan: &'a ResumePlan,
     grouper: Grouper<(Candidate, Option<Facts>)>,
-    usual: Vec<Usual>,
+    usual: Vec<ResumedPieces>,
     /// By path, the stored files that are no checkpoints, and of a kind that saves have.
     stored: BTreeMap<String, Entry>,
     series: BTreeSet<String>,
-    written: Vec<Written>,
+    written: Vec<ReplayedWrite>,
 }
 
 pub(super) struct Replayed {
@@ -74,7 +74,7 @@ pub(super) struct Replayed {
     pub(super) saves: Vec<Adopted>,
     pub(super) stale_files: Vec<(String, String)>,
     pub(super) grouper: Grouper<(Candidate, Option<Facts>)>,
-    pub(super) usual: Vec<Usual>,
+    pub(super) usual: Vec<ResumedPieces>,
 }
 
 impl Replayed {
@@ -82,7 +82,7 @@ impl Replayed {
     pub(super) fn is_outdone(&self, local: &Local) -> bool {
         let (series, time) = (local.candidate.series(), local.listing.written().map(nanos_of));
         let mut later =
-            self.saves.iter().filter(|save| save.fate == Fate::Whole && Some(save.time) > time);
+            self.saves.iter().filter(|save| save.fate == SaveEnd::Whole && Some(save.time) > time);
         later.any(|save| save.pieces.iter().any(|(_, (other, _))| other.series() == series))
     }
 }
@@ -95,7 +95,7 @@ impl<'a> Replay<'a> {
     pub(super) fn new(
         pool: &Pool,
         site: &'a Site,
-        plan: &'a Plan,
+        plan: &'a ResumePlan,
         history: &History,
     ) -> Result<Self> {
         let saves = || {
@@ -137,7 +137,7 @@ impl<'a> Replay<'a> {
                 ..Facts::default()
             };
             let time = record.written.map_or(0, |written| written.as_nanosecond());
-            let written = Written {
+            let written = ReplayedWrite {
                 candidate: candidate_of(record),
                 facts: Some(facts),
                 time,
@@ -155,7 +155,7 @@ impl<'a> Replay<'a> {
             for (path, entry) in save.files.iter().filter_map(|path| stored.get_key_value(path)) {
                 let is_note =
                     is_note(path) || entry.file().is_none_or(|file| file.size <= COUNTER_BYTES);
-                let written = Written {
+                let written = ReplayedWrite {
                     candidate: file_at(path),
                     facts: None,
                     time: nanos_of(entry.modified),
@@ -167,7 +167,7 @@ impl<'a> Replay<'a> {
                 }
             }
         }
-        let mut usual = Vec::from_iter(usual.into_values().map(Usual));
+        let mut usual = Vec::from_iter(usual.into_values().map(ResumedPieces));
         usual.sort_by_key(|save| save.0.iter().map(|written| written.time).max());
         let mut grouper = Grouper::default();
         grouper.recall(history);
@@ -186,7 +186,7 @@ impl<'a> Replay<'a> {
             .filter(|last| is_finished && last.is_finished)
             .map_or(time, |last| time.max(last.time + 1));
         let facts = local.facts().filter(|_| is_finished).cloned();
-        self.written.push(Written {
+        self.written.push(ReplayedWrite {
             candidate: local.candidate.clone(),
             facts,
             time,
@@ -206,7 +206,7 @@ impl<'a> Replay<'a> {
         for (path, candidate) in
             found.into_iter().filter(|(path, _)| self.series.contains(&series_of(path)))
         {
-            let Some(Listed { stamp, .. }) = Listing::of(site, &candidate)
+            let Some(ListedFile { stamp, .. }) = Listing::of(site, &candidate)
                 .ok()
                 .and_then(|listing| listing.items.into_iter().next())
             else {
@@ -254,7 +254,7 @@ impl<'a> Replay<'a> {
                     End::Missing => false,
                 };
                 stale.extend(Some((path, "it is cut short".into())).filter(|_| !is_finished));
-                self.written.push(Written {
+                self.written.push(ReplayedWrite {
                     candidate,
                     facts: None,
                     time: nanos_of(stamp.modified),
@@ -276,18 +276,18 @@ impl<'a> Replay<'a> {
                     &one.piece(),
                     (one.candidate.clone(), one.facts.clone()),
                     false,
-                    &Job::default(),
+                    &JobActivity::default(),
                 );
             } else {
-                grouper.begin(&one.piece(), &Job::default());
+                grouper.begin(&one.piece(), &JobActivity::default());
             }
         }
         let ending = if self.plan.cut_short.is_some() { Ending::Died } else { Ending::Succeeded };
-        let mut saves = grouper.advance(&Job {
+        let mut saves = grouper.advance(&JobActivity {
             now: Duration::ZERO,
             ending: Some(ending),
             is_full_look: true,
-            ..Job::default()
+            ..JobActivity::default()
         });
         let written_at = |path: &String| written.iter().find(|one| one.candidate.path == *path);
         // A user or a launch script may have changed a settings file, which is no save.
@@ -304,10 +304,12 @@ impl<'a> Replay<'a> {
                 .filter(|(_, (_, facts))| facts.is_none())
                 .map(|(path, _)| path.clone());
             match &save.fate {
-                Fate::CutShort(reason) | Fate::Doubtful(reason) | Fate::Unusual(reason) => {
+                SaveEnd::CutShort(reason)
+                | SaveEnd::Doubtful(reason)
+                | SaveEnd::Unusual(reason) => {
                     stale_files.extend(files.map(|path| (path, reason.clone())))
                 }
-                Fate::Partial => {
+                SaveEnd::Partial => {
                     let in_place = files.filter(|path| series_of(path) == *path);
                     stale_files.extend(
                         in_place.map(|path| {
@@ -315,8 +317,8 @@ impl<'a> Replay<'a> {
                         }),
                     );
                 }
-                Fate::Whole => {
-                    self.usual.push(Usual(
+                SaveEnd::Whole => {
+                    self.usual.push(ResumedPieces(
                         save.pieces
                             .iter()
                             .filter_map(|(path, _)| written_at(path))
@@ -334,7 +336,7 @@ impl<'a> Replay<'a> {
 /// that differ from `old`, the files of the last whole one.
 pub(super) fn why_unfinished(
     local: &Local,
-    new: &[&Listed],
+    new: &[&ListedFile],
     old: &BTreeMap<String, Stamp>,
     before: Option<&Habit>,
 ) -> io::Result<Option<String>> {

@@ -25,10 +25,10 @@ pub(crate) struct Uptake<'a> {
     points: Mutex<BTreeMap<(String, String), Kept>>,
     /// The ref of what was restored.
     from: String,
-    state: Mutex<State>,
+    state: Mutex<UptakeState>,
 }
 
-enum State {
+enum UptakeState {
     Watching(Opens),
     /// The job has opened it, or that cannot be known.
     Settled,
@@ -63,9 +63,9 @@ impl<'a> Uptake<'a> {
         let saved = resumed.files.iter().take(FILES_MAX).map(|file| site.out.join(file));
         files.extend(saved.filter(|file| file.is_file()));
         let state = if is_watched {
-            Opens::of(&files).map_or(State::Settled, State::Watching)
+            Opens::of(&files).map_or(UptakeState::Settled, UptakeState::Watching)
         } else {
-            State::Settled
+            UptakeState::Settled
         };
         let by_kind = |kept: &Kept| (kind_of(&candidate_of(&kept.record)), kept.clone());
         let points = Mutex::new(resumed.points.iter().map(by_kind).collect());
@@ -83,14 +83,14 @@ impl<'a> Uptake<'a> {
     /// False if the job has not opened it so far.
     pub(crate) fn look(&self) -> bool {
         let mut state = self.state.lock();
-        if let State::Watching(opens) = &mut *state
+        if let UptakeState::Watching(opens) = &mut *state
             && (opens.has_been_read()
                 || self.probe.has_restored()
                 || self.lazy.is_some_and(|lazy| lazy.files.has_been_opened()))
         {
-            *state = State::Settled;
+            *state = UptakeState::Settled;
         }
-        matches!(*state, State::Settled)
+        matches!(*state, UptakeState::Settled)
     }
 
     /// A job that saves a successor without having opened it, or at an earlier step, has begun a
@@ -114,7 +114,7 @@ impl<'a> Uptake<'a> {
                 ));
             }
         }
-        if matches!(*self.state.lock(), State::Ignored) { Some(self.attempt) } else { None }
+        if matches!(*self.state.lock(), UptakeState::Ignored) { Some(self.attempt) } else { None }
     }
 
     /// Call it once the job has succeeded.
@@ -125,7 +125,10 @@ impl<'a> Uptake<'a> {
     }
 
     fn warn(&self, what: &str) {
-        if !matches!(std::mem::replace(&mut *self.state.lock(), State::Ignored), State::Ignored) {
+        if !matches!(
+            std::mem::replace(&mut *self.state.lock(), UptakeState::Ignored),
+            UptakeState::Ignored
+        ) {
             self.observer.warn(&format!(
                 "THE JOB DID NOT RESUME: {what} {0}; make the script resume from its output folder, then launch with --from {0}",
                 self.from

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use tender_pool::Progress;
 
-use super::held::Held;
+use super::held::HeldCheckpoint;
 use super::queue::{BEHIND, Queue};
 use crate::capture::hold::free_bytes;
 use crate::observer::Observer;
@@ -22,12 +22,12 @@ pub(crate) struct Backlog<'a> {
     /// On the spool's file system.
     captures: PathBuf,
     cap: Option<u64>,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<BacklogState>>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Shared {
+struct BacklogState {
     queue: Queue,
     /// Set when a fuller capture replaces the one being stored.
     is_superseded: bool,
@@ -56,14 +56,15 @@ impl<'a> Backlog<'a> {
     }
 
     /// Queues the captures of one save. With `replaces`, it is a fuller capture of the last one at its path.
-    pub(crate) fn push(&self, save: Vec<Held>, replaces: bool) {
+    pub(crate) fn push(&self, save: Vec<HeldCheckpoint>, replaces: bool) {
         let (free, now) = (free_bytes(&self.captures), Instant::now());
         let mut guard = self.shared.lock();
-        let Shared { queue, is_superseded, next_eviction, tally, .. } = &mut *guard;
+        let BacklogState { queue, is_superseded, next_eviction, tally, .. } = &mut *guard;
         let mut replaced = Vec::new();
         for held in save {
             if replaces {
-                let is_replaced = |other: &Held| other.checkpoint.path == held.checkpoint.path;
+                let is_replaced =
+                    |other: &HeldCheckpoint| other.checkpoint.path == held.checkpoint.path;
                 if let Some(at) = queue.waiting.iter().rposition(|(other, _)| is_replaced(other)) {
                     replaced.push(queue.waiting.remove(at).0);
                 } else if let Some((_, progress)) =
@@ -89,7 +90,7 @@ impl<'a> Backlog<'a> {
         }
         drop(guard);
         self.changed.notify_all();
-        replaced.iter().chain(&evicted).for_each(Held::release);
+        replaced.iter().chain(&evicted).for_each(HeldCheckpoint::release);
         for held in evicted {
             self.skip(
                 held.label(),
@@ -115,13 +116,13 @@ impl<'a> Backlog<'a> {
     }
 
     /// The job has written over a capture's files.
-    pub(crate) fn give_up(&self, held: &Held, reason: &str) {
+    pub(crate) fn give_up(&self, held: &HeldCheckpoint, reason: &str) {
         self.shared.lock().queue.spoil(held);
         self.skip(held.label(), reason);
     }
 
     /// Blocks until there is one to store. `None` once the backlog is closed.
-    pub(crate) fn take(&self) -> Option<(Held, Arc<Progress>)> {
+    pub(crate) fn take(&self) -> Option<(HeldCheckpoint, Arc<Progress>)> {
         let mut shared = self.shared.lock();
         while !shared.is_closed {
             match shared.queue.next() {
@@ -134,7 +135,7 @@ impl<'a> Backlog<'a> {
     }
 
     /// Notes whether a capture has pointers, which a job writes after it.
-    pub(crate) fn note_stragglers(&self, held: &Held, has_any: bool) {
+    pub(crate) fn note_stragglers(&self, held: &HeldCheckpoint, has_any: bool) {
         *self
             .shared
             .lock()
@@ -145,7 +146,7 @@ impl<'a> Backlog<'a> {
     }
 
     /// The next of those that a closed backlog has left.
-    pub(crate) fn take_rest(&self) -> Option<(Held, Arc<Progress>)> {
+    pub(crate) fn take_rest(&self) -> Option<(HeldCheckpoint, Arc<Progress>)> {
         let queue = &mut self.shared.lock().queue;
         queue.next().and_then(|(at, _)| queue.begin(at))
     }
@@ -199,7 +200,7 @@ impl<'a> Backlog<'a> {
     }
 
     /// Lets the storer end after the one that it is on, which is returned. The rest stay in the spool.
-    pub(crate) fn close(&self) -> Option<(Held, Arc<Progress>)> {
+    pub(crate) fn close(&self) -> Option<(HeldCheckpoint, Arc<Progress>)> {
         let mut shared = self.shared.lock();
         shared.is_closed = true;
         self.changed.notify_all();

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use tender_checkpoints::{Outputs, Site, era_of};
 use tender_layouts::{Content as Shown, End, Secrecy, may_hold_state};
-use tender_pool::{Capture, Content, Entry, Item, LocalFile, Pool, Result, Stamp, is_below};
+use tender_pool::{Capture, Content, Entry, LocalFile, Pool, Result, SourceEntry, Stamp, is_below};
 use tender_saves::series_of;
 
-use super::held::{Held, stamp_of};
-use super::settled::{Standing, View};
+use super::held::{HeldCheckpoint, stamp_of};
+use super::settled::{FileState, OutputView};
 use super::sqlite::{self, SIDECARS};
 use super::tree::{Extras, is_log, local};
 use crate::capture::hold::{age_of, system_time};
@@ -30,7 +30,7 @@ const BUSY_BYTES_MAX: u64 = 64 << 20;
 pub(super) struct Composer<'a> {
     pub(super) pool: &'a Pool,
     pub(super) site: &'a Site,
-    pub(super) view: &'a View,
+    pub(super) view: &'a OutputView,
     pub(super) capture: &'a Capture,
     /// Whether the job has finished everything that it wrote.
     pub(super) has_succeeded: bool,
@@ -98,7 +98,7 @@ impl Composer<'_> {
     }
 
     /// Returns false if the job has written over one that the spool has no copy of.
-    pub(super) fn add_held(&mut self, held: &Held) -> bool {
+    pub(super) fn add_held(&mut self, held: &HeldCheckpoint) -> bool {
         held.files.iter().zip(&held.stamps).all(|(file, stamp)| {
             let mut places = [held.tree(), self.site.out.clone()].into_iter();
             places.any(|root| self.extras.add_local(file.as_bytes(), root.join(file), Some(*stamp)))
@@ -108,11 +108,11 @@ impl Composer<'_> {
     /// Adds each file that is part of a save. Those in `restless` have changed while they were being read.
     pub(super) fn add_saved(&mut self, restless: &BTreeSet<Vec<u8>>) -> Result<()> {
         for (path, standing) in &self.view.files {
-            if *standing == Standing::CutShort {
+            if *standing == FileState::CutShort {
                 self.withheld.insert(path.as_bytes().into());
                 self.carry(path.as_bytes())?;
             }
-            let (Standing::Saved { stamp, output }, bytes) = (*standing, path.as_bytes()) else {
+            let (FileState::Saved { stamp, output }, bytes) = (*standing, path.as_bytes()) else {
                 continue;
             };
             let file = self.site.out.join(path);
@@ -175,10 +175,10 @@ impl Composer<'_> {
         let replaced = BTreeSet::from_iter(self.extras.paths().map(series));
         for path in gone.iter().filter(|path| !replaced.contains(&series_of(path))) {
             let is_recent = match self.view.files.get(path) {
-                Some(Standing::Gone(since)) => {
+                Some(FileState::Gone(since)) => {
                     since.elapsed() < BETWEEN_SAVES && !tender_layouts::is_note(path)
                 }
-                Some(Standing::Saved { .. }) => true,
+                Some(FileState::Saved { .. }) => true,
                 _ => false,
             };
             if is_recent || unfinished.contains(&series_of(path)) {
@@ -192,7 +192,7 @@ impl Composer<'_> {
     /// copies go in `scratch`.
     pub(super) fn check_recent(
         &mut self,
-        walk: impl Iterator<Item = Item>,
+        walk: impl Iterator<Item = SourceEntry>,
         scratch: &Path,
     ) -> Result<()> {
         let mut recent = BinaryHeap::new();
@@ -263,7 +263,7 @@ fn copy_if_unchanged(from: &Path, to: &Path, stamp: Stamp) -> bool {
 }
 
 /// Whether a file that a walk finds may be the start of a save which the watcher has yet to see.
-pub(super) fn is_unseen(view: &View, path: &[u8], metadata: &Metadata) -> bool {
+pub(super) fn is_unseen(view: &OutputView, path: &[u8], metadata: &Metadata) -> bool {
     let is_new = view.seen_until.is_some_and(|seen| {
         metadata.modified().is_ok_and(|written| written > seen && written.elapsed().is_ok())
     });

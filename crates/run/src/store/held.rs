@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tender_checkpoints::candidate_of;
 use tender_pool::{
-    Capture, Checkpoint, FolderSource, Item, ItemKind, Name, Result, Source, Stamp, remove_tree,
+    Capture, Checkpoint, FolderSource, Name, Result, Source, SourceEntry, SourceEntryKind, Stamp,
+    remove_tree,
 };
 
 use crate::json::{read_json, write_json};
@@ -19,7 +20,7 @@ use crate::observer::list_some;
 const CAPTURE: &str = "capture.json";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Held {
+pub(crate) struct HeldCheckpoint {
     #[serde(skip)]
     pub(crate) folder: PathBuf,
     pub(crate) name: Name,
@@ -43,7 +44,7 @@ pub(crate) struct Held {
     pub(crate) stamps: Vec<Stamp>,
 }
 
-impl Held {
+impl HeldCheckpoint {
     pub(crate) fn read(folder: PathBuf) -> Option<Self> {
         let held: Self = read_json(&folder.join(CAPTURE))?;
         Some(Self {
@@ -129,9 +130,9 @@ impl Held {
     }
 }
 
-pub(crate) fn stamp_of(item: &Item) -> Option<Stamp> {
+pub(crate) fn stamp_of(item: &SourceEntry) -> Option<Stamp> {
     match item.kind {
-        ItemKind::File { size, .. } => Some(Stamp { size, modified: item.modified }),
+        SourceEntryKind::File { size, .. } => Some(Stamp { size, modified: item.modified }),
         _ => None,
     }
 }

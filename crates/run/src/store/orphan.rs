@@ -10,7 +10,7 @@ use super::backlog::Backlog;
 use super::brake::Brake;
 use super::output::Output;
 use super::run_lease::RunLease;
-use super::settled::{Settled, Standing};
+use super::settled::{FileState, Settled};
 use super::spool::{Record, Spool, Spooled, record_in, spooled};
 use super::storer::Storer;
 use crate::capture::capturer::Capturer;
@@ -21,7 +21,7 @@ use crate::job::probe::Probe;
 use crate::nodes::assemble::Assembler;
 use crate::nodes::crew::Crew;
 use crate::observer::Observer;
-use crate::resume::plan::Plan;
+use crate::resume::plan::ResumePlan;
 use crate::resume::reconcile::Reconciler;
 
 /// A spool whose own process has gone.
@@ -185,7 +185,7 @@ impl Orphan<'_> {
     /// Captures the saves in the output folder that the attempt's own process did not.
     fn adopt(&self, site: &Site, backlog: &Backlog<'_>, settled: &Settled) -> Result<()> {
         let Self { pool, record, .. } = *self;
-        let plan = Plan::resuming(&pool.state(), &record.run).ok();
+        let plan = ResumePlan::resuming(&pool.state(), &record.run).ok();
         let Some(mut plan) = plan.filter(|plan| plan.era <= record.lineage && site.out.is_dir())
         else {
             return Ok(());
@@ -198,7 +198,7 @@ impl Orphan<'_> {
         let mut reconciled =
             Reconciler { pool, run: &record.run, site, plan, may_adopt: true }.reconcile()?;
         for (path, _) in &reconciled.stale_files {
-            settled.set(path, Standing::Saved { stamp: None, output: FIRST_OUTPUT });
+            settled.set(path, FileState::Saved { stamp: None, output: FIRST_OUTPUT });
         }
         let mut capturer = Capturer::new(site, &pool.state(), self.spool, record);
         capturer.lineage = lineage;

@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 use tender_checkpoints::{Site, Stored, adapter_in};
 use tender_lifecycle::outlook;
 use tender_pool::{
-    Capture, Draft, Error, FolderSource, Item, ItemKind, Kind, OUTPUT, Outcome, Progress, Report,
-    Result, Source, Version, remove_tree,
+    Capture, Draft, Error, FolderSource, Kind, OUTPUT, Outcome, Progress, Report, Result, Source,
+    SourceEntry, SourceEntryKind, Version, remove_tree,
 };
 
 use super::compose::{Composer, entries_before, is_unseen};
-use super::held::Held;
+use super::held::HeldCheckpoint;
 use super::run_lease::RunLease;
-use super::settled::{Settled, View};
+use super::settled::{OutputView, Settled};
 use super::sorted::Sorted;
 use super::spool::Record;
 use super::tree::{Tree, is_log};
@@ -41,7 +41,7 @@ pub(crate) struct Output<'a> {
 impl Output<'_> {
     fn composer<'a>(
         &'a self,
-        view: &'a View,
+        view: &'a OutputView,
         capture: &'a Capture,
         has_succeeded: bool,
     ) -> Composer<'a> {
@@ -82,7 +82,7 @@ impl Output<'_> {
     /// Stores the files of a save that are no checkpoints, in a version that has all else as it was.
     pub(crate) fn store_saved(
         &self,
-        held: &Held,
+        held: &HeldCheckpoint,
         report: Option<Report>,
         progress: &Progress,
     ) -> Result<()> {
@@ -169,11 +169,11 @@ impl Output<'_> {
     fn store(
         &self,
         number: u32,
-        view: &View,
+        view: &OutputView,
         sorted: &Sorted,
         has_succeeded: bool,
         progress: &Progress,
-    ) -> Result<Found> {
+    ) -> Result<OutputRemarks> {
         let Self { run_lease, crew, site, record, .. } = *self;
         let capture = &Capture { run: record.run.clone(), attempt: record.attempt, number };
         let (draft, scratch) = (&self.draft(capture)?, &self.scratch.join(number.to_string()));
@@ -201,18 +201,20 @@ impl Output<'_> {
             composer.carry_deleted()?;
             let folder = &walk(composer.withheld)?;
             let tree = &Tree::new(Some(folder), composer.extras, &site.out);
-            let is_state = |item: Item| {
-                matches!(item.kind, ItemKind::File { size: 1.., .. } | ItemKind::Stored(_))
-                    && !is_log(&item.path)
+            let is_state = |item: SourceEntry| {
+                matches!(
+                    item.kind,
+                    SourceEntryKind::File { size: 1.., .. } | SourceEntryKind::Stored(_)
+                ) && !is_log(&item.path)
             };
-            let mut found = Found {
+            let mut found = OutputRemarks {
                 is_empty: tree.items().nth(1).is_none(),
                 has_state: tree.items().flatten().any(is_state),
-                ..Found::default()
+                ..OutputRemarks::default()
             };
             if tree
                 .items()
-                .any(|item| !item.is_ok_and(|item| matches!(item.kind, ItemKind::Folder)))
+                .any(|item| !item.is_ok_and(|item| matches!(item.kind, SourceEntryKind::Folder)))
             {
                 found.version = run_lease.under_lease(|lease| match crew {
                     Some(crew) => {
@@ -240,7 +242,7 @@ impl Output<'_> {
 
 /// What storing the output folder came across.
 #[derive(Default)]
-struct Found {
+struct OutputRemarks {
     version: Option<Arc<Version>>,
     warnings: Vec<String>,
     /// Secrets, and tools' own folders.

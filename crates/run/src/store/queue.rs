@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tender_pool::Progress;
 
-use super::held::Held;
+use super::held::HeldCheckpoint;
 
 /// A checkpoint waits this long for the files and pointers that follow it, so that it is stored once.
 const SETTLE: Duration = Duration::from_millis(300);
@@ -27,8 +27,8 @@ const OUTPUT_PAUSE_MAX: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub(super) struct Queue {
     /// In the order in which they are to be committed.
-    pub(super) waiting: Vec<(Held, Instant)>,
-    pub(super) storing: Option<(Held, Arc<Progress>)>,
+    pub(super) waiting: Vec<(HeldCheckpoint, Instant)>,
+    pub(super) storing: Option<(HeldCheckpoint, Arc<Progress>)>,
     pub(super) newest_first: bool,
     overtakings: u32,
     /// By series, the order of the newest that has been begun.
@@ -40,7 +40,7 @@ pub(super) struct Queue {
 }
 
 /// The same for the captures of one save, and for the shares of one.
-pub(super) fn save_of(held: &Held) -> (&str, i128) {
+pub(super) fn save_of(held: &HeldCheckpoint) -> (&str, i128) {
     match (&held.share, &held.checkpoint.save) {
         (Some(share), _) => (&held.checkpoint.path, share.began),
         (_, Some(save)) => ("", save.id.into()),
@@ -49,8 +49,8 @@ pub(super) fn save_of(held: &Held) -> (&str, i128) {
 }
 
 impl Queue {
-    pub(super) fn insert(&mut self, held: Held, since: Instant) {
-        let place = |held: &Held| {
+    pub(super) fn insert(&mut self, held: HeldCheckpoint, since: Instant) {
+        let place = |held: &HeldCheckpoint| {
             (
                 held.order,
                 held.is_only_output(),
@@ -84,7 +84,7 @@ impl Queue {
     /// The first capture of the newest save. One of the run's own name comes before the others, and
     /// each series' newest before any that it has outdone.
     fn most_urgent(&self) -> Option<usize> {
-        let urgency = |(_, (held, _)): &(usize, &(Held, Instant))| {
+        let urgency = |(_, (held, _)): &(usize, &(HeldCheckpoint, Instant))| {
             let is_outdone =
                 self.begun.get(&held.checkpoint.series).is_some_and(|newest| *newest > held.order)
                     && !held.is_output;
@@ -105,7 +105,7 @@ impl Queue {
     }
 
     /// The link would stand idle meanwhile, so a large one waits only if its series may need that.
-    fn settle(&self, held: &Held) -> Duration {
+    fn settle(&self, held: &HeldCheckpoint) -> Duration {
         let is_prompt = self.has_stragglers.get(&held.checkpoint.series) == Some(&false);
         if self.newest_first
             || held.is_output
@@ -117,7 +117,7 @@ impl Queue {
         }
     }
 
-    pub(super) fn begin(&mut self, at: usize) -> Option<(Held, Arc<Progress>)> {
+    pub(super) fn begin(&mut self, at: usize) -> Option<(HeldCheckpoint, Arc<Progress>)> {
         let (held, _) = self.waiting.remove(at);
         if held.is_only_output() {
             self.outputs = (self.outputs.0 + 1, Some(Instant::now()));
@@ -145,8 +145,8 @@ impl Queue {
     }
 
     /// Takes out the saves with no checkpoint whose every file a new one has too.
-    pub(super) fn take_outdone_outputs(&mut self, new: &Held) -> Vec<Held> {
-        let is_outdone = |(old, _): &mut (Held, Instant)| {
+    pub(super) fn take_outdone_outputs(&mut self, new: &HeldCheckpoint) -> Vec<HeldCheckpoint> {
+        let is_outdone = |(old, _): &mut (HeldCheckpoint, Instant)| {
             new.is_only_output()
                 && old.is_only_output()
                 && old.files.iter().all(|file| new.files.contains(file))
@@ -155,7 +155,7 @@ impl Queue {
     }
 
     /// One of a save's captures will never be stored, so the others make no place to resume from.
-    pub(super) fn spoil(&mut self, lost: &Held) {
+    pub(super) fn spoil(&mut self, lost: &HeldCheckpoint) {
         for (held, _) in self.waiting.iter_mut().filter(|(held, _)| save_of(held) == save_of(lost))
         {
             if let Some(save) = &mut held.checkpoint.save {
@@ -168,20 +168,21 @@ impl Queue {
     /// Makes room. What the job still has is borrowed, and never dropped. Of what it has deleted or
     /// written over, the oldest go, but never a series' newest, its newest that can be resumed from,
     /// or what those name. Returns the ones that are dropped.
-    pub(super) fn evict(&mut self, out: &Path, cap: Option<u64>, free: u64) -> Vec<Held> {
+    pub(super) fn evict(&mut self, out: &Path, cap: Option<u64>, free: u64) -> Vec<HeldCheckpoint> {
         let all = || {
             self.waiting
                 .iter()
                 .map(|(held, _)| held)
                 .chain(self.storing.as_ref().map(|(held, _)| held))
         };
-        let most = all().map(Held::bytes).sum::<u64>();
+        let most = all().map(HeldCheckpoint::bytes).sum::<u64>();
         if most <= cap.unwrap_or(free.saturating_add(most) / 2)
             && self.waiting.len() <= SERIES_WAITING_MAX
         {
             return Vec::new();
         }
-        let mut bytes = all().filter(|held| held.takes_room()).map(Held::bytes).sum::<u64>();
+        let mut bytes =
+            all().filter(|held| held.takes_room()).map(HeldCheckpoint::bytes).sum::<u64>();
         let cap = cap.unwrap_or(free.saturating_add(bytes) / 2);
         let (mut evicted, mut spoilt) = (Vec::new(), BTreeSet::new());
         let later_saves = self.later_saves();
@@ -266,25 +267,27 @@ mod tests {
     use super::*;
 
     fn queue(checkpoints: &[(&str, bool, &[&str])]) -> Queue {
-        let held = |(number, &(path, resumable, companions)): (u32, &(&str, bool, &[&str]))| Held {
-            folder: Path::new("/dev/null").join(path),
-            name: "run".parse().unwrap(),
-            capture: Capture { run: "run".parse().unwrap(), attempt: 1, number },
-            order: number,
-            step: None,
-            checkpoint: Checkpoint {
-                path: path.into(),
-                form: Form::File,
-                series: path[..1].into(),
-                resumable,
-                companions: companions.iter().map(|&path| path.into()).collect(),
-                ..Checkpoint::default()
-            },
-            share: None,
-            is_output: false,
-            is_borrowed: false,
-            files: Vec::new(),
-            stamps: vec![Stamp { size: 100, modified: Default::default() }],
+        let held = |(number, &(path, resumable, companions)): (u32, &(&str, bool, &[&str]))| {
+            HeldCheckpoint {
+                folder: Path::new("/dev/null").join(path),
+                name: "run".parse().unwrap(),
+                capture: Capture { run: "run".parse().unwrap(), attempt: 1, number },
+                order: number,
+                step: None,
+                checkpoint: Checkpoint {
+                    path: path.into(),
+                    form: Form::File,
+                    series: path[..1].into(),
+                    resumable,
+                    companions: companions.iter().map(|&path| path.into()).collect(),
+                    ..Checkpoint::default()
+                },
+                share: None,
+                is_output: false,
+                is_borrowed: false,
+                files: Vec::new(),
+                stamps: vec![Stamp { size: 100, modified: Default::default() }],
+            }
         };
         Queue {
             waiting: (1..).zip(checkpoints).map(|each| (held(each), Instant::now())).collect(),
@@ -293,7 +296,7 @@ mod tests {
     }
 
     fn evicted(mut queue: Queue, cap: Option<u64>, free: u64) -> Vec<String> {
-        queue.evict("/dev/null".as_ref(), cap, free).iter().map(Held::label).collect()
+        queue.evict("/dev/null".as_ref(), cap, free).iter().map(HeldCheckpoint::label).collect()
     }
 
     #[test]
@@ -315,7 +318,7 @@ mod tests {
     fn only_a_large_save_of_a_series_that_nothing_follows_starts_at_once() {
         let (small, _) = queue(&[("a1", true, &[])]).waiting.remove(0);
         let stamps = vec![Stamp { size: LARGE_BYTES, modified: Default::default() }];
-        let large = Held { stamps, ..small.clone() };
+        let large = HeldCheckpoint { stamps, ..small.clone() };
         for (known, held, expected) in [
             (None, &large, SETTLE),
             (Some(true), &large, SETTLE),

@@ -10,7 +10,7 @@ use tender_pool::Stamp;
 use crate::capture::places::FIRST_OUTPUT;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Standing {
+pub(crate) enum FileState {
     /// It is no part of a save, and is stored as it is found.
     Live,
     /// It may be stored only as it was with this stamp, and from this capture of the output on.
@@ -23,9 +23,9 @@ pub(crate) enum Standing {
 }
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct View {
+pub(crate) struct OutputView {
     /// By path.
-    pub(crate) files: BTreeMap<String, Standing>,
+    pub(crate) files: BTreeMap<String, FileState>,
     /// A file that is not among those and was written after this may not have been seen yet.
     pub(crate) seen_until: Option<SystemTime>,
     /// False if no watcher has kept it.
@@ -35,18 +35,18 @@ pub(crate) struct View {
     last_output: u32,
 }
 
-pub(crate) struct Settled(Mutex<View>);
+pub(crate) struct Settled(Mutex<OutputView>);
 
 impl Settled {
     /// `last_output` is the highest capture of the output that the attempt has made.
     pub(crate) fn new(last_output: Option<u32>) -> Self {
-        Self(Mutex::new(View {
+        Self(Mutex::new(OutputView {
             last_output: last_output.unwrap_or(FIRST_OUTPUT),
-            ..View::default()
+            ..OutputView::default()
         }))
     }
 
-    pub(crate) fn view(&self) -> View {
+    pub(crate) fn view(&self) -> OutputView {
         self.0.lock().clone()
     }
 
@@ -60,21 +60,21 @@ impl Settled {
         view.last_output
     }
 
-    pub(crate) fn set(&self, path: &str, standing: Standing) {
+    pub(crate) fn set(&self, path: &str, standing: FileState) {
         let mut view = self.0.lock();
         let has_changed = view.files.insert(path.into(), standing) != Some(standing);
         view.changes += u64::from(has_changed);
     }
 
     pub(crate) fn inherit(&self, path: &str, stamp: Option<Stamp>) {
-        self.0.lock().files.entry(path.into()).or_insert(Standing::Saved { stamp, output: 0 });
+        self.0.lock().files.entry(path.into()).or_insert(FileState::Saved { stamp, output: 0 });
     }
 
     /// It has been written again, and that write's save has not ended.
     pub(crate) fn unsettle(&self, path: &str) {
         let mut view = self.0.lock();
-        if !matches!(view.files.get(path), Some(Standing::Saved { .. })) {
-            view.files.insert(path.into(), Standing::Saved { stamp: None, output: FIRST_OUTPUT });
+        if !matches!(view.files.get(path), Some(FileState::Saved { .. })) {
+            view.files.insert(path.into(), FileState::Saved { stamp: None, output: FIRST_OUTPUT });
         }
     }
 
@@ -91,7 +91,7 @@ impl Settled {
     pub(crate) fn note_gone(&self, path: &str) {
         let mut view = self.0.lock();
         match view.files.get_mut(path) {
-            Some(standing @ Standing::Saved { .. }) => *standing = Standing::Gone(Instant::now()),
+            Some(standing @ FileState::Saved { .. }) => *standing = FileState::Gone(Instant::now()),
             _ => _ = view.files.remove(path),
         }
     }

@@ -6,12 +6,12 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use tender_checkpoints::Site;
-use tender_pool::{FolderSource, ItemKind, Progress, Source};
+use tender_pool::{FolderSource, Progress, Source, SourceEntryKind};
 
 use super::backlog::Backlog;
 use super::brake::Brake;
 use super::output::Output;
-use super::settled::View;
+use super::settled::OutputView;
 use super::sorted::Sorted;
 use crate::job::probe::Probe;
 
@@ -64,7 +64,7 @@ impl Output<'_> {
 }
 
 /// Something that differs if any file of the output does, how long it took to find, and the count of files.
-fn look(site: &Site, view: &View) -> (u64, Duration, usize) {
+fn look(site: &Site, view: &OutputView) -> (u64, Duration, usize) {
     let mut files = 0;
     let (start, mut hasher, sorted) =
         (Instant::now(), DefaultHasher::new(), Sorted::while_running(site, view));
@@ -75,7 +75,7 @@ fn look(site: &Site, view: &View) -> (u64, Duration, usize) {
             .items()
             .flatten()
         {
-            if let ItemKind::File { size, .. } = item.kind {
+            if let SourceEntryKind::File { size, .. } = item.kind {
                 (item.path, size, item.modified.seconds, item.modified.nanos).hash(&mut hasher);
                 files += 1;
             }

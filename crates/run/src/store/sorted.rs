@@ -10,7 +10,7 @@ use tender_checkpoints::{Belief, Listing, Scanner, Site, Stored};
 use tender_layouts::{Facts, Form, Verdict, is_by_product};
 use tender_pool::{Mtime, ON_DEMAND_INODES, on_demand_target};
 
-use super::settled::{Standing, View};
+use super::settled::{FileState, OutputView};
 
 /// The candidates in the output folder, by what becomes of them.
 #[derive(Default)]
@@ -26,11 +26,11 @@ pub(super) struct Sorted {
 
 impl Sorted {
     /// While the job runs, nothing is opened, and whatever might be a checkpoint is left out.
-    pub(super) fn while_running(site: &Site, view: &View) -> Self {
+    pub(super) fn while_running(site: &Site, view: &OutputView) -> Self {
         let mut sorted = Self::default();
         for candidate in Scanner::new(site).scan("", |_| {}).into_values() {
             let Ok(listing) = Listing::of(site, &candidate) else { continue };
-            let is_live = view.files.get(&candidate.path) == Some(&Standing::Live);
+            let is_live = view.files.get(&candidate.path) == Some(&FileState::Live);
             if !is_live && listing.files().any(|file| !is_by_product(&file.path.to_string_lossy()))
             {
                 sorted

@@ -14,7 +14,7 @@ use tender_layouts::Layouts;
 use tender_pool::{Deltas, LeaseId, Name, PathContext, Pool, Report, Result, remove_tree};
 use tender_storage::create_private_folder;
 
-use super::held::Held;
+use super::held::HeldCheckpoint;
 use crate::job::processes::Process;
 use crate::json::{read_json, write_json};
 use crate::nodes::seat::Seat;
@@ -164,7 +164,7 @@ impl Spool {
     }
 
     /// Oldest first.
-    pub(crate) fn held(&self) -> Vec<Held> {
+    pub(crate) fn held(&self) -> Vec<HeldCheckpoint> {
         held_in(&self.folder)
     }
 
@@ -198,13 +198,13 @@ pub(super) fn record_in(spool: &Path) -> Option<Record> {
     read_json(&spool.join(RECORD))
 }
 
-fn held_in(spool: &Path) -> Vec<Held> {
+fn held_in(spool: &Path) -> Vec<HeldCheckpoint> {
     let folders = fs::read_dir(spool.join(CAPTURES))
         .into_iter()
         .flatten()
         .flatten()
         .map(|entry| entry.path());
-    let mut held: Vec<_> = folders.filter_map(Held::read).collect();
+    let mut held: Vec<_> = folders.filter_map(HeldCheckpoint::read).collect();
     held.sort_by_key(|held| (held.order, held.capture.number));
     held
 }
@@ -234,8 +234,8 @@ pub fn spooled(spools: &Path) -> Vec<Spooled> {
             run: record.run,
             attempt: record.attempt,
             running: record.job.is_some_and(|job| job.is_alive()),
-            waiting: held.iter().map(Held::label).collect(),
-            bytes: held.iter().map(Held::bytes).sum(),
+            waiting: held.iter().map(HeldCheckpoint::label).collect(),
+            bytes: held.iter().map(HeldCheckpoint::bytes).sum(),
         })
     };
     let mut found: Vec<_> = fs::read_dir(spools)

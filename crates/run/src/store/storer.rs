@@ -10,13 +10,13 @@ use tender_checkpoints::{Stored, adapter_in, candidate_of, role_of, signposts};
 use tender_layouts::Secrecy;
 use tender_lifecycle::outlook;
 use tender_pool::{
-    Draft, Error, FolderSource, Form, Input, Item, Kind, Outcome, Precondition, Progress, Report,
-    Result, Source, SourceFile, State, Twin, Version, show_path,
+    Draft, Error, FolderSource, Form, Input, Kind, Outcome, Precondition, Progress, Report, Result,
+    Source, SourceEntry, SourceFile, State, Twin, Version, show_path,
 };
 
 use super::backlog::Backlog;
 use super::brake::Brake;
-use super::held::{Held, stamp_of, stamps_of};
+use super::held::{HeldCheckpoint, stamp_of, stamps_of};
 use super::output::Output;
 use crate::inputs::model_among;
 use crate::job::probe::Probe;
@@ -78,7 +78,7 @@ impl Storer<'_> {
     /// Stores one that was taken from the backlog, and tells the user its fate. After an error it waits there again.
     pub(crate) fn take_turn(
         &self,
-        held: &Held,
+        held: &HeldCheckpoint,
         report: Option<Report>,
         progress: &Progress,
     ) -> Result<()> {
@@ -96,7 +96,12 @@ impl Storer<'_> {
         stored
     }
 
-    fn store(&self, held: &Held, report: Option<Report>, progress: &Progress) -> Result<()> {
+    fn store(
+        &self,
+        held: &HeldCheckpoint,
+        report: Option<Report>,
+        progress: &Progress,
+    ) -> Result<()> {
         if held.is_output {
             let is_stored = self.output.run_lease.pool().state().has_committed(&held.capture);
             return if is_stored {
@@ -177,7 +182,7 @@ impl Storer<'_> {
             .map(|version| self.output.observer.stored(&version))
     }
 
-    fn is_copy(&self, held: &Held, version: &Version) -> Result<bool> {
+    fn is_copy(&self, held: &HeldCheckpoint, version: &Version) -> Result<bool> {
         let (pool, tree) = (self.output.run_lease.pool(), held.tree());
         let is_copy = match held.checkpoint.form {
             Form::File => {
@@ -195,7 +200,7 @@ impl Storer<'_> {
 }
 
 /// The checkpoint that the attempt started from, or else the model that it reads, until its name has a version of its own.
-fn first_base(state: &State, held: &Held, inputs: &[Input]) -> Option<Arc<Version>> {
+fn first_base(state: &State, held: &HeldCheckpoint, inputs: &[Input]) -> Option<Arc<Version>> {
     let attempt = state.runs.get(&held.capture.run)?.attempts.get(&held.capture.attempt)?;
     state.history(&held.name).err()?;
     let origin = || state.resolve(&attempt.resumed_from.as_ref()?.parse().ok()?).ok();
@@ -228,12 +233,12 @@ fn while_saving(is_urgent: impl Fn() -> bool, probe: Probe, bytes: u64) -> impl 
 /// that each is still as listed once it has been read.
 struct AsCaptured<'a> {
     folder: &'a FolderSource<'a>,
-    held: &'a Held,
+    held: &'a HeldCheckpoint,
     out: &'a Path,
 }
 
 impl Source for AsCaptured<'_> {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_> {
         let (mut items, mut expected) = (self.folder.items(), self.held.stamps.iter());
         let changed = || Err(Error::Changed(self.held.label()));
         Box::new(std::iter::from_fn(move || match items.next() {
@@ -247,7 +252,7 @@ impl Source for AsCaptured<'_> {
         }))
     }
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>> {
         self.folder.open(item)
     }
 

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use tender_codec::ReadAt;
 use tender_layouts::is_by_product;
 use tender_pool::{
-    Content, Entry, Error, FolderSource, Item, ItemKind, LocalFile, Mtime, PathContext, Result,
-    Role, Source, SourceFile, Stamp, path_order, show_path,
+    Content, Entry, Error, FolderSource, LocalFile, Mtime, PathContext, Result, Role, Source,
+    SourceEntry, SourceEntryKind, SourceFile, Stamp, path_order, show_path,
 };
 
 pub(super) fn local(out: &Path, path: &[u8]) -> PathBuf {
@@ -27,7 +27,7 @@ pub(super) fn is_log(path: &[u8]) -> bool {
 #[derive(Default)]
 pub(super) struct Extras {
     /// By path. One that is on this machine has its file.
-    items: BTreeMap<Vec<u8>, (Item, Option<PathBuf>)>,
+    items: BTreeMap<Vec<u8>, (SourceEntry, Option<PathBuf>)>,
 }
 
 impl Extras {
@@ -48,13 +48,13 @@ impl Extras {
             return false;
         };
         let kind = match fs::read_link(&file) {
-            Ok(target) => ItemKind::Link(target.into_os_string().into_vec()),
+            Ok(target) => SourceEntryKind::Link(target.into_os_string().into_vec()),
             Err(_) if found.is_file() => {
-                ItemKind::File { size: found.len(), role: Role::Other, stamp: None }
+                SourceEntryKind::File { size: found.len(), role: Role::Other, stamp: None }
             }
             Err(_) => return false,
         };
-        let item = Item {
+        let item = SourceEntry {
             path: path.into(),
             mode: found.mode() & 0o7777,
             modified: Stamp::of(&found).modified,
@@ -66,15 +66,15 @@ impl Extras {
 
     pub(super) fn add_stored(&mut self, Entry { path, mode, modified, content }: Entry) {
         let kind = match content {
-            Content::Folder => ItemKind::Folder,
-            Content::Link(target) => ItemKind::Link(target),
-            Content::File(file) => ItemKind::Stored(file),
+            Content::Folder => SourceEntryKind::Folder,
+            Content::Link(target) => SourceEntryKind::Link(target),
+            Content::File(file) => SourceEntryKind::Stored(file),
         };
-        self.items.insert(path.clone(), (Item { path, mode, modified, kind }, None));
+        self.items.insert(path.clone(), (SourceEntry { path, mode, modified, kind }, None));
     }
 
     /// In the order of a version, with a folder for each that is above one. A link gives way to that.
-    fn in_order(mut self, out: &Path) -> Vec<(Item, Option<PathBuf>)> {
+    fn in_order(mut self, out: &Path) -> Vec<(SourceEntry, Option<PathBuf>)> {
         let ends = |path: &Vec<u8>| {
             Vec::from_iter(
                 (0..path.len())
@@ -83,14 +83,17 @@ impl Extras {
             )
         };
         for path in std::collections::BTreeSet::from_iter(self.items.keys().flat_map(ends)) {
-            if !matches!(self.items.get(&path), Some((Item { kind: ItemKind::Folder, .. }, _))) {
+            if !matches!(
+                self.items.get(&path),
+                Some((SourceEntry { kind: SourceEntryKind::Folder, .. }, _))
+            ) {
                 let found = fs::metadata(local(out, &path)).ok().filter(fs::Metadata::is_dir);
                 let (mode, modified) = found.map_or((0o755, Mtime::default()), |found| {
                     (found.mode() & 0o7777, Stamp::of(&found).modified)
                 });
                 self.items.insert(
                     path.clone(),
-                    (Item { path, mode, modified, kind: ItemKind::Folder }, None),
+                    (SourceEntry { path, mode, modified, kind: SourceEntryKind::Folder }, None),
                 );
             }
         }
@@ -103,7 +106,7 @@ impl Extras {
 /// A log may grow while it is read, and is stored as far as it went when it was listed.
 pub(super) struct Tree<'a> {
     folder: Option<&'a FolderSource<'a>>,
-    extras: Vec<(Item, Option<PathBuf>)>,
+    extras: Vec<(SourceEntry, Option<PathBuf>)>,
     out: &'a Path,
 }
 
@@ -114,7 +117,7 @@ impl<'a> Tree<'a> {
 }
 
 impl Source for Tree<'_> {
-    fn items(&self) -> Box<dyn Iterator<Item = Result<Item>> + '_> {
+    fn items(&self) -> Box<dyn Iterator<Item = Result<SourceEntry>> + '_> {
         let mut walked = self.folder.into_iter().flat_map(Source::items).peekable();
         let mut extras = self.extras.iter().map(|(item, _)| item).peekable();
         Box::new(std::iter::from_fn(move || {
@@ -127,14 +130,18 @@ impl Source for Tree<'_> {
                 let (found, extra) = (walked.next()?, extras.next()?);
                 // What is in a folder follows it, so a folder is never replaced.
                 return Some(found.map(|found| {
-                    if matches!(found.kind, ItemKind::Folder) { found } else { extra.clone() }
+                    if matches!(found.kind, SourceEntryKind::Folder) {
+                        found
+                    } else {
+                        extra.clone()
+                    }
                 }));
             }
             if order.is_lt() { walked.next() } else { extras.next().cloned().map(Ok) }
         }))
     }
 
-    fn open(&self, item: &Item) -> Result<Box<dyn SourceFile>> {
+    fn open(&self, item: &SourceEntry) -> Result<Box<dyn SourceFile>> {
         let extra = self.extras.binary_search_by(|(extra, _)| path_order(&extra.path, &item.path));
         let extra = extra.ok().and_then(|at| self.extras[at].1.clone());
         let may_grow = extra.is_none() && is_log(&item.path);
@@ -145,7 +152,7 @@ impl Source for Tree<'_> {
             }
             file => file.at(&path)?,
         };
-        let size = if let ItemKind::File { size, .. } = item.kind { size } else { 0 };
+        let size = if let SourceEntryKind::File { size, .. } = item.kind { size } else { 0 };
         let file = LocalFile { file, stamp: Stamp { size, modified: item.modified } };
         Ok(if may_grow { Box::new(Log(file)) } else { Box::new(file) })
     }

@@ -12,7 +12,7 @@ use super::running::Running;
 use crate::capture::events::Hint;
 use crate::job::Exit;
 use crate::observer::{Ended, list_some};
-use crate::resume::plan::Plan;
+use crate::resume::plan::ResumePlan;
 use crate::stage::Stage;
 use crate::store::spool::Record;
 use crate::store::upkeep::Upkeep;
@@ -112,7 +112,7 @@ impl<'a> Running<'a> {
         if exit.outcome != Outcome::Succeeded
             && (launch.node.index == 0 || exit.ending() == Ending::Stopped)
         {
-            let plan = Plan::resuming(&pool.state(), &launch.name).unwrap_or_default();
+            let plan = ResumePlan::resuming(&pool.state(), &launch.name).unwrap_or_default();
             let durable = match plan.main().map(|kept| (&kept.version, kept.version.step)) {
                 Some((version, Some(step))) => {
                     format!("the last durable step is {step}, in {version}")

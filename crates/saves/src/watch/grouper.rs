@@ -7,8 +7,8 @@ use tender_layouts::{
     occasion_of, step_in, training_of,
 };
 
-use super::job::{Job, QUIET, nanos};
-use super::save::{Ended, Entry, Fate, Part, Partials, Save, Status};
+use super::job::{JobActivity, QUIET, nanos};
+use super::save::{Ended, Partials, PieceRole, PieceStatus, PieceWrite, SaveEnd, WatchedSave};
 use super::team::{Context, Team};
 use super::usual::Usual;
 use crate::numbering::{Launches, Learner, Numbering, Numbers, Recent};
@@ -49,7 +49,7 @@ pub struct Grouper<T> {
     /// By path, the pieces that are unfinished, and each one's key.
     unfinished: BTreeMap<String, String>,
     /// By path, the save that each piece was last reported with.
-    published: BTreeMap<String, (u64, Fate)>,
+    published: BTreeMap<String, (u64, SaveEnd)>,
     /// The last is the latest.
     recent: Vec<usize>,
     waiting: BTreeSet<usize>,
@@ -100,19 +100,19 @@ impl<T> Grouper<T> {
 
     /// These pieces are a save that the job resumes from, so its next will be like them.
     pub fn expect(&mut self, pieces: &[Piece<'_>]) {
-        let job = &Job::default();
+        let job = &JobActivity::default();
         let mut entries = Vec::new();
         for piece in pieces {
             let key = self.note_numbers(piece, true, job);
-            entries.push(Entry {
+            entries.push(PieceWrite {
                 first_look: 0,
                 look: 0,
-                ..self.entry(piece, key, Status::Published, job)
+                ..self.entry(piece, key, PieceStatus::Published, job)
             });
         }
         let Some(path) = entries.first().map(|first| first.path.clone()) else { return };
         // Twice, since the save that a job resumes from is not usually its first.
-        let (mut save, mut usual) = (Save::new(0, entries), Usual::default());
+        let (mut save, mut usual) = (WatchedSave::new(0, entries), Usual::default());
         for id in [u64::MAX, 0] {
             save.id = id;
             usual.learn(&save);
@@ -133,13 +133,13 @@ impl<T> Grouper<T> {
     }
 
     /// The job has begun a piece, or is still writing it.
-    pub fn begin(&mut self, piece: &Piece<'_>, job: &Job) {
-        self.write(piece, Status::Unfinished, false, job);
+    pub fn begin(&mut self, piece: &Piece<'_>, job: &JobActivity) {
+        self.write(piece, PieceStatus::Unfinished, false, job);
     }
 
     /// With `amends`, the job has added files to a checkpoint that was finished before.
-    pub fn finish(&mut self, piece: &Piece<'_>, hold: T, amends: bool, job: &Job) {
-        self.write(piece, Status::Held(hold), amends, job);
+    pub fn finish(&mut self, piece: &Piece<'_>, hold: T, amends: bool, job: &JobActivity) {
+        self.write(piece, PieceStatus::Held(hold), amends, job);
     }
 
     /// A piece that was begun is no part of any save after all.
@@ -151,8 +151,8 @@ impl<T> Grouper<T> {
     pub fn lose(&mut self, path: &str) {
         let Some((at, entry, Some(id))) = self.take_unfinished(path) else { return };
         if let Some(save) = self.teams[at].saves.iter_mut().find(|save| save.id == id) {
-            save.entries.push(Entry {
-                status: Status::Published,
+            save.entries.push(PieceWrite {
+                status: PieceStatus::Published,
                 time: entry.began,
                 is_open: false,
                 ..entry
@@ -177,8 +177,9 @@ impl<T> Grouper<T> {
             .waiting
             .iter()
             .flat_map(|at| self.teams[*at].saves.iter().map(move |save| (*at, save)));
-        let has_it =
-            |save: &Save<T>| save.entries.iter().any(|entry| entry.path == path && entry.is_held());
+        let has_it = |save: &WatchedSave<T>| {
+            save.entries.iter().any(|entry| entry.path == path && entry.is_held())
+        };
         let found =
             Vec::from_iter(saves.filter(|(_, save)| has_it(save)).map(|(at, save)| (at, save.id)));
         for (at, id) in found {
@@ -191,7 +192,7 @@ impl<T> Grouper<T> {
     }
 
     /// The job has deleted a piece.
-    pub fn forget(&mut self, candidate: &Candidate, job: &Job) {
+    pub fn forget(&mut self, candidate: &Candidate, job: &JobActivity) {
         self.withdraw(&candidate.path);
         for &at in &self.recent {
             if let Some(key) = self.teams[at].drop_passing_note(&candidate.path, job) {
@@ -233,7 +234,7 @@ impl<T> Grouper<T> {
             let mut unsettled =
                 team.saves.iter().filter(|save| save.closed.is_some() && !save.is_done);
             unsettled.any(|save| {
-                !save.entries.iter().any(Entry::is_unfinished)
+                !save.entries.iter().any(PieceWrite::is_unfinished)
                     && !team.usual.lacking(save).is_empty()
             })
         };
@@ -241,7 +242,7 @@ impl<T> Grouper<T> {
     }
 
     /// Ends a look. Returns the saves that have ended, oldest first.
-    pub fn advance(&mut self, job: &Job) -> Vec<Ended<T>> {
+    pub fn advance(&mut self, job: &JobActivity) -> Vec<Ended<T>> {
         let mut due = std::mem::take(&mut self.waiting);
         due.extend(&self.recent);
         while let Some(at) = due.pop_first() {
@@ -260,7 +261,13 @@ impl<T> Grouper<T> {
         std::mem::take(&mut self.ended)
     }
 
-    fn write(&mut self, piece: &Piece<'_>, status: Status<T>, amends: bool, job: &Job) {
+    fn write(
+        &mut self,
+        piece: &Piece<'_>,
+        status: PieceStatus<T>,
+        amends: bool,
+        job: &JobActivity,
+    ) {
         let path = &piece.candidate.path;
         let is_new_write = !amends && !self.unfinished.contains_key(path);
         let key = self.note_numbers(piece, is_new_write, job);
@@ -274,7 +281,7 @@ impl<T> Grouper<T> {
             && old.is_none()
             && let Some((id, fate)) = self.published.get(path).cloned()
         {
-            return self.ended.extend(Save::new(id, vec![entry]).publish(fate));
+            return self.ended.extend(WatchedSave::new(id, vec![entry]).publish(fate));
         }
         if entry.is_unfinished() {
             self.unfinished.insert(path.clone(), key.clone());
@@ -305,14 +312,22 @@ impl<T> Grouper<T> {
         });
     }
 
-    fn take_unfinished(&mut self, path: &str) -> Option<(usize, Entry<T>, Option<u64>)> {
+    fn take_unfinished(&mut self, path: &str) -> Option<(usize, PieceWrite<T>, Option<u64>)> {
         let key = self.unfinished.remove(path)?;
         let at = *self.team_of.get(&(key, training_of(path)))?;
         self.waiting.insert(at);
-        self.teams[at].remove(path, Entry::is_unfinished).map(|(entry, save)| (at, entry, save))
+        self.teams[at]
+            .remove(path, PieceWrite::is_unfinished)
+            .map(|(entry, save)| (at, entry, save))
     }
 
-    fn entry(&self, piece: &Piece<'_>, key: String, status: Status<T>, job: &Job) -> Entry<T> {
+    fn entry(
+        &self,
+        piece: &Piece<'_>,
+        key: String,
+        status: PieceStatus<T>,
+        job: &JobActivity,
+    ) -> PieceWrite<T> {
         let path = &piece.candidate.path;
         let is_sufficient = |facts: &&Facts| {
             facts.resumable
@@ -324,9 +339,9 @@ impl<T> Grouper<T> {
                 && !is_auxiliary(path)
         };
         let part = match piece.facts.filter(is_sufficient) {
-            Some(_) => Part::Sufficient,
-            None if piece.is_note => Part::Note,
-            None => Part::State,
+            Some(_) => PieceRole::Sufficient,
+            None if piece.is_note => PieceRole::Note,
+            None => PieceRole::State,
         };
         let family = piece.facts.filter(is_sufficient).map(|facts| family(&facts.layout, &key));
         // Any other number in a path may be a date or a size.
@@ -334,7 +349,7 @@ impl<T> Grouper<T> {
             .facts
             .is_some_and(|facts| facts.inner_step.is_some() || numbers_its_saves(&facts.layout))
             || numbers_in(path).any(|number| number.is_progress());
-        Entry {
+        PieceWrite {
             path: path.clone(),
             family: family.filter(|family| *family != key),
             key,
@@ -356,7 +371,12 @@ impl<T> Grouper<T> {
         }
     }
 
-    fn team_for(&mut self, entry: &Entry<T>, slot: &(String, String), job: &Job) -> usize {
+    fn team_for(
+        &mut self,
+        entry: &PieceWrite<T>,
+        slot: &(String, String),
+        job: &JobActivity,
+    ) -> usize {
         let ((key, training), occasion) = (slot, occasion_of(&entry.path));
         let is_fellow = |team: &Team<T>| team.training == *training && team.occasion == occasion;
         if let Some(&at) = self.team_of.get(slot) {
@@ -408,12 +428,12 @@ impl<T> Grouper<T> {
     }
 
     /// New kinds of piece that were written just before a team's next save began are part of it.
-    fn take_in_forerunners(&mut self, at: usize, entry: &Entry<T>, job: &Job) {
+    fn take_in_forerunners(&mut self, at: usize, entry: &PieceWrite<T>, job: &JobActivity) {
         let own = &self.teams[at];
         let begins = own.saves.last().is_none_or(|save| save.find(&entry.key).is_some());
         let is_forerunner = |other: &&usize| {
             let team = &self.teams[**other];
-            let is_close = |new: &Entry<T>| {
+            let is_close = |new: &PieceWrite<T>| {
                 new.is_held() && (0..nanos(QUIET)).contains(&(entry.began - new.time))
             };
             **other != at
@@ -446,7 +466,7 @@ impl<T> Grouper<T> {
     fn with_team(
         &mut self,
         at: usize,
-        job: &Job,
+        job: &JobActivity,
         change: impl FnOnce(&mut Team<T>, &mut Context<'_, T>),
     ) {
         let (last_id, ended) = (&mut self.last_id, &mut self.ended);
@@ -457,7 +477,7 @@ impl<T> Grouper<T> {
     }
 
     /// Learns from a piece's path, and returns its key.
-    fn note_numbers(&mut self, piece: &Piece<'_>, is_new_write: bool, job: &Job) -> String {
+    fn note_numbers(&mut self, piece: &Piece<'_>, is_new_write: bool, job: &JobActivity) -> String {
         let numbers = Numbers::of(piece.candidate);
         let learner = self.learners.entry(numbers.family()).or_default();
         let (before, inner_step) =
@@ -473,7 +493,7 @@ impl<T> Grouper<T> {
     }
 
     /// What were taken for one piece's successive writes have turned out to be the parts of one save.
-    fn tell_parts_apart(&mut self, piece: &Piece<'_>, old_key: &str, job: &Job) {
+    fn tell_parts_apart(&mut self, piece: &Piece<'_>, old_key: &str, job: &JobActivity) {
         let (learner, form) =
             (&self.learners[&Numbers::of(piece.candidate).family()], piece.candidate.form);
         let key_of = |path: &str| {
@@ -496,8 +516,8 @@ impl<T> Grouper<T> {
                 if training_of(&candidate.path) == slot.1 {
                     let written = Piece { candidate, time: *time, ..*piece };
                     let entry =
-                        self.entry(&written, key_of(&candidate.path), Status::Published, job);
-                    earlier.push(Entry { step: None, ..entry });
+                        self.entry(&written, key_of(&candidate.path), PieceStatus::Published, job);
+                    earlier.push(PieceWrite { step: None, ..entry });
                 }
             }
             self.teams[at].rename((old_key, &key_of(&piece.candidate.path)), key_of, earlier);

@@ -20,7 +20,7 @@ pub enum Ending {
 
 /// Its times are on the watcher's clock. Files have their own, which are compared only with each other.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Job {
+pub struct JobActivity {
     pub now: Duration,
     /// Whether this look is at the whole folder, and not only where events pointed.
     pub is_full_look: bool,
@@ -39,7 +39,7 @@ pub struct Job {
     pub has_lost_program: bool,
 }
 
-impl Job {
+impl JobActivity {
     pub(crate) fn since(&self, time: Duration) -> Duration {
         self.now.saturating_sub(time)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tender_layouts::{Certainty, Content, End, Facts, Form, Verdict, is_note};
 
-use super::job::{Ending, Job, LONG_QUIET, QUIET};
+use super::job::{Ending, JobActivity, LONG_QUIET, QUIET};
 use super::patience::{Habit, cut_off, has_outlived, has_shrunk, patience};
 use super::rounds::Rounds;
 use super::sighting::{SeenFile, Sighting};
@@ -29,7 +29,7 @@ pub enum Again {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reading {
+pub enum JudgedBy {
     /// It fails with `WouldBlock` if names and times are not enough.
     Names,
     Files,
@@ -41,7 +41,7 @@ pub enum Reading {
 pub trait Disk {
     type Hold;
 
-    fn judge(&mut self, reading: Reading) -> io::Result<Verdict>;
+    fn judge(&mut self, reading: JudgedBy) -> io::Result<Verdict>;
 
     /// Whether any process of the job has the file open to write.
     fn is_open(&mut self, file: &SeenFile) -> bool;
@@ -58,7 +58,7 @@ pub trait Disk {
     fn hold(&mut self, facts: Option<&Facts>, must_copy: bool) -> io::Result<Option<Self::Hold>>;
 }
 
-pub(super) enum Outcome<H> {
+pub(super) enum LookResult<H> {
     /// It is as it was when it was last held.
     Unchanged,
     /// It is no part of any save.
@@ -78,7 +78,7 @@ pub(super) enum Outcome<H> {
 
 /// What is known of one path.
 #[derive(Default)]
-pub(super) struct Known {
+pub(super) struct PathFacts {
     shown: Vec<SeenFile>,
     /// When it was first seen like that, and when it was last found open.
     since: Duration,
@@ -106,7 +106,7 @@ pub(super) struct Known {
 
 /// What is known of the paths that differ only in their numbers.
 #[derive(Default)]
-pub(super) struct Series {
+pub(super) struct SeriesFacts {
     /// What its last save wrote.
     pub(super) habit: Option<Habit>,
     /// When that was, and when any of its checkpoints was last written to.
@@ -125,7 +125,7 @@ fn habit_of<'a>(files: impl Iterator<Item = &'a SeenFile>) -> Habit {
     Habit::of(files.map(|file| (&file.path, file.size)))
 }
 
-impl Known {
+impl PathFacts {
     pub(super) fn inherited(files: &[SeenFile]) -> Self {
         let mut known =
             Self { captured: Some(files.into()), is_inherited: true, ..Self::default() };
@@ -134,7 +134,7 @@ impl Known {
     }
 }
 
-impl Series {
+impl SeriesFacts {
     pub(super) fn inherit(&mut self, sighting: &Sighting) {
         if sighting.time() >= self.latest {
             (self.habit, self.latest) = (Some(habit_of(sighting.files.iter())), sighting.time());
@@ -142,16 +142,16 @@ impl Series {
     }
 }
 
-pub(super) struct Look<'a, D> {
+pub(super) struct PieceLook<'a, D> {
     pub(super) disk: &'a mut D,
     pub(super) sighting: &'a Sighting,
-    pub(super) known: &'a mut Known,
-    pub(super) series: &'a mut Series,
-    pub(super) job: &'a Job,
+    pub(super) known: &'a mut PathFacts,
+    pub(super) series: &'a mut SeriesFacts,
+    pub(super) job: &'a JobActivity,
 }
 
-impl<D: Disk> Look<'_, D> {
-    pub(super) fn settle(&mut self) -> io::Result<Outcome<D::Hold>> {
+impl<D: Disk> PieceLook<'_, D> {
+    pub(super) fn settle(&mut self) -> io::Result<LookResult<D::Hold>> {
         let (sighting, job) = (self.sighting, self.job);
         self.known.owed = None;
         if self.known.shown != sighting.files || self.known.begun.is_none() {
@@ -167,7 +167,7 @@ impl<D: Disk> Look<'_, D> {
             .as_deref()
             .is_some_and(|held| sighting.since(Some(held)).next().is_none())
         {
-            return Ok(Outcome::Unchanged);
+            return Ok(LookResult::Unchanged);
         }
         self.known.begun.get_or_insert(job.now);
         let state = sighting.files.iter().filter(|file| file.is_state());
@@ -178,10 +178,10 @@ impl<D: Disk> Look<'_, D> {
         }
         if let Some(file) = sighting.files.iter().find(|file| self.disk.has_failed(file)) {
             let reason = format!("the disk failed the write of {}", file.path);
-            return Ok(Outcome::Unfinished(Again::OnAnyEvent, Some(reason)));
+            return Ok(LookResult::Unfinished(Again::OnAnyEvent, Some(reason)));
         }
         if !sighting.is_loose && self.known.torn.is_none() {
-            match self.disk.judge(Reading::Names) {
+            match self.disk.judge(JudgedBy::Names) {
                 Ok(Verdict::Torn(reason)) => self.known.torn = Some(reason),
                 Ok(Verdict::Unrecognised) if sighting.candidate.form != Form::File => {
                     return Ok(self.unrecognised());
@@ -201,14 +201,14 @@ impl<D: Disk> Look<'_, D> {
         let mut verdict = if sighting.is_loose {
             Verdict::Unrecognised
         } else {
-            self.disk.judge(Reading::Files)?
+            self.disk.judge(JudgedBy::Files)?
         };
         if let Verdict::Torn(reason) = verdict {
             self.known.torn = Some(reason);
             if !self.doubts_layout() {
                 return Ok(self.torn());
             }
-            verdict = self.disk.judge(Reading::WithoutLayout)?;
+            verdict = self.disk.judge(JudgedBy::WithoutLayout)?;
         } else if matches!(&verdict, Verdict::Whole(facts) if facts.certainty == Certainty::Proven && sighting.files.len() > 1)
         {
             self.series.is_layout_wrong = false;
@@ -219,7 +219,7 @@ impl<D: Disk> Look<'_, D> {
                 self.believe(None, contents)
             }
             Verdict::Unrecognised => Ok(self.unrecognised()),
-            Verdict::Torn(_) => Ok(Outcome::Unfinished(Again::OnAnyEvent, None)),
+            Verdict::Torn(_) => Ok(LookResult::Unfinished(Again::OnAnyEvent, None)),
         }
     }
 
@@ -228,17 +228,17 @@ impl<D: Disk> Look<'_, D> {
     }
 
     /// A folder that has nothing of a checkpoint yet may be about to.
-    fn unrecognised(&self) -> Outcome<D::Hold> {
+    fn unrecognised(&self) -> LookResult<D::Hold> {
         let is_only_logs =
             !self.sighting.files.is_empty() && !self.sighting.files.iter().any(SeenFile::is_state);
         if is_only_logs || self.series.habit.is_none() && self.closed_for() >= LONG_QUIET {
-            Outcome::Ignored
+            LookResult::Ignored
         } else {
-            Outcome::Unfinished(Again::OnAnyEvent, None)
+            LookResult::Unfinished(Again::OnAnyEvent, None)
         }
     }
 
-    fn torn(&mut self) -> Outcome<D::Hold> {
+    fn torn(&mut self) -> LookResult<D::Hold> {
         let Sighting { candidate, files, .. } = self.sighting;
         let is_same_place =
             self.series.left_torn.as_ref().is_none_or(|(path, _)| *path == candidate.path);
@@ -247,7 +247,7 @@ impl<D: Disk> Look<'_, D> {
         if self.series.habit.is_none() && is_same_place && is_at_rest {
             self.series.left_torn = Some((candidate.path.clone(), files.clone()));
         }
-        Outcome::Unfinished(Again::OnAnyEvent, None)
+        LookResult::Unfinished(Again::OnAnyEvent, None)
     }
 
     /// Whether the job finishes save after save, and each is called torn.
@@ -266,11 +266,11 @@ impl<D: Disk> Look<'_, D> {
         self.series.is_layout_wrong = (is_repeat || is_abandoned)
             && !files.iter().any(|file| self.disk.is_open(file))
             && (self.sighting.is_loose
-                || matches!(self.disk.judge(Reading::WithoutLayout), Ok(Verdict::Whole(_))));
+                || matches!(self.disk.judge(JudgedBy::WithoutLayout), Ok(Verdict::Whole(_))));
         self.series.is_layout_wrong
     }
 
-    fn while_open(&mut self) -> io::Result<Outcome<D::Hold>> {
+    fn while_open(&mut self) -> io::Result<LookResult<D::Hold>> {
         let (sighting, job) = (self.sighting, self.job);
         self.known.last_open = job.now;
         if sighting.is_loose {
@@ -285,16 +285,16 @@ impl<D: Disk> Look<'_, D> {
                 && content.end != End::Missing;
             if content.is_database || is_log || is_kept_open {
                 self.known.is_ignored = true;
-                return Ok(Outcome::Ignored);
+                return Ok(LookResult::Ignored);
             }
             let again = if open_for < LONG_QUIET { Again::Soon } else { Again::OnAnyEvent };
-            return Ok(Outcome::Unfinished(again, None));
+            return Ok(LookResult::Unfinished(again, None));
         }
         if job.ending.is_some() {
             return Err(io::Error::other("something is still writing to it"));
         }
         self.owe(habit_of(sighting.files.iter()));
-        Ok(Outcome::Unfinished(Again::Soon, None))
+        Ok(LookResult::Unfinished(Again::Soon, None))
     }
 
     fn owe(&mut self, habit: Habit) {
@@ -346,7 +346,7 @@ impl<D: Disk> Look<'_, D> {
         &mut self,
         facts: Option<Facts>,
         mut contents: BTreeMap<String, Content>,
-    ) -> io::Result<Outcome<D::Hold>> {
+    ) -> io::Result<LookResult<D::Hold>> {
         let (sighting, job) = (self.sighting, self.job);
         let candidate = &sighting.candidate;
         // A callback or another rank has added files to a checkpoint that was already held.
@@ -376,7 +376,7 @@ impl<D: Disk> Look<'_, D> {
         }
         if facts.is_none() && last.is_none_or(|(_, content)| content.is_database) {
             self.known.is_ignored = last.is_some();
-            return Ok(Outcome::Ignored);
+            return Ok(LookResult::Ignored);
         }
         if has_no_end && !job.has_succeeded() {
             self.known.torn = Some("it is cut short".into());
@@ -408,7 +408,7 @@ impl<D: Disk> Look<'_, D> {
         let Some(hold) = self.disk.hold(facts.as_ref(), must_copy)? else {
             self.known.last_open = job.now;
             self.owe(habit);
-            return Ok(Outcome::Unfinished(
+            return Ok(LookResult::Unfinished(
                 Again::Soon,
                 Some("it changed while it was being read".into()),
             ));
@@ -429,7 +429,7 @@ impl<D: Disk> Look<'_, D> {
         let is_note = facts.is_none()
             && (is_note(&candidate.path)
                 || last.is_some_and(|(file, content)| content.is_text || file.size == 0));
-        Ok(Outcome::Held {
+        Ok(LookResult::Held {
             hold,
             facts,
             is_note,
@@ -447,7 +447,7 @@ impl<D: Disk> Look<'_, D> {
         habit: &Habit,
         amends: bool,
         unchecked: Option<&SeenFile>,
-    ) -> Option<Outcome<D::Hold>> {
+    ) -> Option<LookResult<D::Hold>> {
         let (sighting, job) = (self.sighting, self.job);
         if job.has_succeeded() {
             return None;
@@ -506,7 +506,7 @@ impl<D: Disk> Look<'_, D> {
             DELETED.into()
         } else if certainty == Certainty::Amended && self.known.is_inherited {
             // In a folder from an earlier attempt, new weights beside an old marker are a second save.
-            return Some(Outcome::Unfinished(Again::OnAnyEvent, None));
+            return Some(LookResult::Unfinished(Again::OnAnyEvent, None));
         } else if let Some(reason) = suspicion.filter(|_| !has_gone_on) {
             reason
         } else {
@@ -528,11 +528,11 @@ impl<D: Disk> Look<'_, D> {
                     if self.known.expected.is_none() {
                         self.known.expected = self.series.habit.replace(habit.clone());
                     }
-                    return Some(Outcome::Unfinished(Again::OnAnyEvent, Some(reason)));
+                    return Some(LookResult::Unfinished(Again::OnAnyEvent, Some(reason)));
                 }
             }
         };
         self.owe(habit.clone());
-        Some(Outcome::Unfinished(Again::Soon, Some(reason)))
+        Some(LookResult::Unfinished(Again::Soon, Some(reason)))
     }
 }

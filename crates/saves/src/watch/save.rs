@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use tender_layouts::{Candidate, training_of};
 
-use super::job::Job;
+use super::job::JobActivity;
 use crate::numbering::shape_of;
 
 /// How much a piece amounts to by itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Part {
+pub(super) enum PieceRole {
     /// Settings, a counter or a link.
     Note,
     State,
@@ -18,19 +18,19 @@ pub(super) enum Part {
     Sufficient,
 }
 
-pub(super) enum Status<T> {
+pub(super) enum PieceStatus<T> {
     Unfinished,
     Held(T),
     Published,
 }
 
 /// One write of a piece.
-pub(super) struct Entry<T> {
+pub(super) struct PieceWrite<T> {
     pub(super) path: String,
     /// What it shares with its counterparts in other saves.
     pub(super) key: String,
-    pub(super) status: Status<T>,
-    pub(super) part: Part,
+    pub(super) status: PieceStatus<T>,
+    pub(super) part: PieceRole,
     pub(super) step: Option<u64>,
     /// Set where a framework saves one model under several names, each in its own time.
     pub(super) family: Option<String>,
@@ -56,23 +56,23 @@ pub(super) struct Entry<T> {
     pub(super) has_overlapped: bool,
 }
 
-impl<T> Entry<T> {
+impl<T> PieceWrite<T> {
     pub(super) fn is_unfinished(&self) -> bool {
-        matches!(self.status, Status::Unfinished)
+        matches!(self.status, PieceStatus::Unfinished)
     }
 
     pub(super) fn is_held(&self) -> bool {
-        matches!(self.status, Status::Held(_))
+        matches!(self.status, PieceStatus::Held(_))
     }
 
     pub(super) fn is_state(&self) -> bool {
-        self.part > Part::Note
+        self.part > PieceRole::Note
     }
 }
 
-pub(super) struct Save<T> {
+pub(super) struct WatchedSave<T> {
     pub(super) id: u64,
-    pub(super) entries: Vec<Entry<T>>,
+    pub(super) entries: Vec<PieceWrite<T>>,
     /// The look and the time at which the job was seen to begin the next.
     pub(super) closed: Option<(u64, Duration)>,
     /// The file time at which the next began.
@@ -86,7 +86,7 @@ pub(super) struct Save<T> {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Fate {
+pub enum SaveEnd {
     Whole,
     /// The job finished it, but wrote over some of it before Tender saw that. What is left is worth
     /// storing, and is no place to resume from.
@@ -101,9 +101,9 @@ pub enum Fate {
     CutShort(String),
 }
 
-impl Fate {
+impl SaveEnd {
     /// Of a last save that falls short of those before it, though the job's shell exited with 0.
-    pub(super) fn of_shortfall(reason: String, job: &Job) -> Self {
+    pub(super) fn of_shortfall(reason: String, job: &JobActivity) -> Self {
         if job.has_lost_program { Self::Doubtful(reason) } else { Self::Unusual(reason) }
     }
 
@@ -121,7 +121,7 @@ impl Fate {
 #[derive(Debug)]
 pub struct Ended<T> {
     pub id: u64,
-    pub fate: Fate,
+    pub fate: SaveEnd,
     /// Each one's path and hold, in the order in which they were written.
     pub pieces: Vec<(String, T)>,
     /// When the last of them was.
@@ -134,8 +134,8 @@ pub(super) struct Partials<T>(pub(super) Vec<Ended<T>>);
 
 impl<T> Partials<T> {
     /// Takes the saves that have ended, and returns those that can be reported.
-    pub(super) fn sift(&mut self, mut ended: Vec<Ended<T>>, job: &Job) -> Vec<Ended<T>> {
-        self.0.extend(ended.extract_if(.., |save| save.fate == Fate::Partial));
+    pub(super) fn sift(&mut self, mut ended: Vec<Ended<T>>, job: &JobActivity) -> Vec<Ended<T>> {
+        self.0.extend(ended.extract_if(.., |save| save.fate == SaveEnd::Partial));
         let kinds = |save: &Ended<T>| {
             BTreeSet::from_iter(
                 save.pieces.iter().map(|(path, _)| (shape_of(path), training_of(path))),
@@ -143,22 +143,22 @@ impl<T> Partials<T> {
         };
         let is_followed = |partial: &mut Ended<T>| {
             let mut later = ended.iter().filter(|save| {
-                save.fate == Fate::Whole && save.time > partial.time && save.id > partial.id
+                save.fate == SaveEnd::Whole && save.time > partial.time && save.id > partial.id
             });
             job.has_succeeded() || later.any(|save| !kinds(save).is_disjoint(&kinds(partial)))
         };
         let followed = Vec::from_iter(self.0.extract_if(.., is_followed));
         ended.extend(followed);
         if job.ending.is_some() {
-            let fate = Fate::CutShort("the job wrote over some of its save".into());
+            let fate = SaveEnd::CutShort("the job wrote over some of its save".into());
             ended.extend(self.0.drain(..).map(|save| Ended { fate: fate.clone(), ..save }));
         }
         ended
     }
 }
 
-impl<T> Save<T> {
-    pub(super) fn new(id: u64, entries: Vec<Entry<T>>) -> Self {
+impl<T> WatchedSave<T> {
+    pub(super) fn new(id: u64, entries: Vec<PieceWrite<T>>) -> Self {
         Self {
             id,
             entries,
@@ -174,16 +174,16 @@ impl<T> Save<T> {
         self.entries.iter().position(|entry| entry.key == key)
     }
 
-    pub(super) fn finished(&self) -> impl Iterator<Item = &Entry<T>> + Clone {
+    pub(super) fn finished(&self) -> impl Iterator<Item = &PieceWrite<T>> + Clone {
         self.entries.iter().filter(|entry| !entry.is_unfinished())
     }
 
     pub(super) fn has_held(&self) -> bool {
-        self.entries.iter().any(Entry::is_held)
+        self.entries.iter().any(PieceWrite::is_held)
     }
 
     /// What the best of its finished pieces amounts to.
-    pub(super) fn part(&self) -> Option<Part> {
+    pub(super) fn part(&self) -> Option<PieceRole> {
         self.finished().map(|entry| entry.part).max()
     }
 
@@ -197,12 +197,14 @@ impl<T> Save<T> {
     }
 
     /// Reports the pieces that are held.
-    pub(super) fn publish(&mut self, fate: Fate) -> Option<Ended<T>> {
-        let fate = if fate == Fate::Whole && self.has_lost { Fate::Partial } else { fate };
+    pub(super) fn publish(&mut self, fate: SaveEnd) -> Option<Ended<T>> {
+        let fate = if fate == SaveEnd::Whole && self.has_lost { SaveEnd::Partial } else { fate };
         self.entries.sort_by_key(|entry| entry.time);
         let (mut pieces, mut time) = (Vec::new(), 0);
         for entry in self.entries.iter_mut().filter(|entry| entry.is_held()) {
-            if let Status::Held(hold) = std::mem::replace(&mut entry.status, Status::Published) {
+            if let PieceStatus::Held(hold) =
+                std::mem::replace(&mut entry.status, PieceStatus::Published)
+            {
                 pieces.push((entry.path.clone(), hold));
                 time = entry.time;
             }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use tender_layouts::{is_auxiliary, is_note, name_of, parent_of};
 
-use super::job::{Job, LONG_QUIET, QUIET, nanos};
-use super::save::{Ended, Entry, Fate, Part, Save};
+use super::job::{JobActivity, LONG_QUIET, QUIET, nanos};
+use super::save::{Ended, PieceRole, PieceWrite, SaveEnd, WatchedSave};
 use super::usual::{Lack, Usual, says_the_step};
 use super::verdict::{doubt_of_size, fate_of};
 use crate::numbering::shape_of;
@@ -24,14 +24,14 @@ pub(super) struct Team<T> {
     pub(super) occasion: Option<&'static str>,
     pub(super) usual: Usual,
     /// Oldest first. All but the last are closed.
-    pub(super) saves: Vec<Save<T>>,
+    pub(super) saves: Vec<WatchedSave<T>>,
     /// Notes that were written again, which either begin the next save or belong to none.
-    early: Vec<Entry<T>>,
+    early: Vec<PieceWrite<T>>,
 }
 
 /// What a team needs from, and leaves to, whoever has all the teams.
 pub(super) struct Context<'a, T> {
-    pub(super) job: &'a Job,
+    pub(super) job: &'a JobActivity,
     pub(super) look: u64,
     pub(super) last_id: &'a mut u64,
     pub(super) ended: &'a mut Vec<Ended<T>>,
@@ -40,9 +40,9 @@ pub(super) struct Context<'a, T> {
 }
 
 impl<T> Context<'_, T> {
-    fn new_save(&mut self, entries: Vec<Entry<T>>) -> Save<T> {
+    fn new_save(&mut self, entries: Vec<PieceWrite<T>>) -> WatchedSave<T> {
         *self.last_id += 1;
-        Save::new(*self.last_id, entries)
+        WatchedSave::new(*self.last_id, entries)
     }
 }
 
@@ -60,7 +60,7 @@ impl<T> Team<T> {
         Self { training, occasion, usual, saves: Vec::new(), early: Vec::new() }
     }
 
-    fn entries(&self) -> impl Iterator<Item = &Entry<T>> {
+    fn entries(&self) -> impl Iterator<Item = &PieceWrite<T>> {
         self.saves.iter().flat_map(|save| &save.entries).chain(&self.early)
     }
 
@@ -73,8 +73,8 @@ impl<T> Team<T> {
     }
 
     pub(super) fn has_state(&self) -> bool {
-        self.usual.places.values().any(|place| place.part > Part::Note)
-            || self.entries().any(Entry::is_state)
+        self.usual.places.values().any(|place| place.part > PieceRole::Note)
+            || self.entries().any(PieceWrite::is_state)
     }
 
     /// Whether it has something that only a later look can settle.
@@ -94,9 +94,9 @@ impl<T> Team<T> {
     }
 
     /// Whether a kind of piece that has not been seen before belongs to this team's latest save.
-    pub(super) fn accepts(&self, new: &Entry<T>) -> bool {
+    pub(super) fn accepts(&self, new: &PieceWrite<T>) -> bool {
         let Some(save) = self.save_at(new.time).map(|at| &self.saves[at]) else { return false };
-        let time_of = |entry: &Entry<T>| if entry.is_open { entry.began } else { entry.time };
+        let time_of = |entry: &PieceWrite<T>| if entry.is_open { entry.began } else { entry.time };
         let Some(last) = save.entries.iter().map(time_of).max().filter(|_| !save.is_done) else {
             return false;
         };
@@ -110,7 +110,7 @@ impl<T> Team<T> {
         if new.family.is_some() && save.entries.iter().any(|entry| entry.family == new.family) {
             return false;
         }
-        if part <= Some(Part::Note) && !has_unfinished {
+        if part <= Some(PieceRole::Note) && !has_unfinished {
             return is_close && save.has_held();
         }
         // What comes with every save comes with the first, so this is the next trial's.
@@ -120,9 +120,9 @@ impl<T> Team<T> {
         if has_lookalike && !is_first && !has_same_step {
             return false;
         }
-        if new.part >= Part::Sufficient
+        if new.part >= PieceRole::Sufficient
             && has_other_step
-            && (has_unfinished || part >= Some(Part::Sufficient))
+            && (has_unfinished || part >= Some(PieceRole::Sufficient))
         {
             return is_close && !has_unfinished;
         }
@@ -134,7 +134,7 @@ impl<T> Team<T> {
         if save.has_stepped || pause > nanos(PAUSE_MAX) || !has_state {
             return false;
         }
-        let is_sufficient = part >= Some(Part::Sufficient);
+        let is_sufficient = part >= Some(PieceRole::Sufficient);
         if !new.is_state() {
             is_first && !is_sufficient
         } else if has_lookalike {
@@ -145,16 +145,17 @@ impl<T> Team<T> {
     }
 
     /// Whether a new kind of piece, which joined a save before it was finished, is no part of it after all.
-    pub(super) fn disowns(&self, new: &Entry<T>, save: Option<u64>) -> bool {
+    pub(super) fn disowns(&self, new: &PieceWrite<T>, save: Option<u64>) -> bool {
         let Some(save) = self.saves.iter().find(|own| Some(own.id) == save) else { return false };
         let earlier = || save.entries.iter().filter(|entry| entry.began <= new.began);
-        let is_stranger = |entry: &Entry<T>| {
+        let is_stranger = |entry: &PieceWrite<T>| {
             let is_far = entry.is_unfinished() || new.began - entry.time >= nanos(QUIET);
             entry.step.zip(new.step).is_some_and(|(own, new)| own != new)
                 && is_far
-                && (entry.part >= Part::Sufficient || entry.is_unfinished() && entry.is_state())
+                && (entry.part >= PieceRole::Sufficient
+                    || entry.is_unfinished() && entry.is_state())
         };
-        new.part >= Part::Sufficient
+        new.part >= PieceRole::Sufficient
             && !self.usual.places.contains_key(&new.key)
             && earlier().any(|entry| {
                 new.family.is_some() && entry.family == new.family || is_stranger(entry)
@@ -165,9 +166,9 @@ impl<T> Team<T> {
     pub(super) fn remove(
         &mut self,
         path: &str,
-        is_it: impl Fn(&Entry<T>) -> bool,
-    ) -> Option<(Entry<T>, Option<u64>)> {
-        let is_it = |entry: &Entry<T>| entry.path == path && is_it(entry);
+        is_it: impl Fn(&PieceWrite<T>) -> bool,
+    ) -> Option<(PieceWrite<T>, Option<u64>)> {
+        let is_it = |entry: &PieceWrite<T>| entry.path == path && is_it(entry);
         if let Some(at) = self.early.iter().position(is_it) {
             return Some((self.early.remove(at), None));
         }
@@ -188,7 +189,7 @@ impl<T> Team<T> {
     }
 
     /// A note that the job deletes as soon as it has saved, such as a lock, is no part of the save.
-    pub(super) fn drop_passing_note(&mut self, path: &str, job: &Job) -> Option<String> {
+    pub(super) fn drop_passing_note(&mut self, path: &str, job: &JobActivity) -> Option<String> {
         let save = self.saves.last_mut().filter(|save| save.closed.is_none())?;
         let at = save.entries.iter().position(|entry| entry.path == path && !entry.is_state())?;
         // Numbered counters go by rotation instead.
@@ -205,28 +206,28 @@ impl<T> Team<T> {
     }
 
     /// Puts an entry back in the save that it was taken from, unless it has since become a later write.
-    pub(super) fn put_back(&mut self, entry: Entry<T>, id: u64, context: &mut Context<'_, T>) {
+    pub(super) fn put_back(&mut self, entry: PieceWrite<T>, id: u64, context: &mut Context<'_, T>) {
         let Some(at) = self.saves.iter().position(|save| save.id == id) else {
             return self.insert(entry, context);
         };
         let next = self.saves.get(at + 1).filter(|next| next.find(&entry.key).is_none());
-        let next_began = self.saves[at].next_began.or(next.and_then(Save::began));
+        let next_began = self.saves[at].next_began.or(next.and_then(WatchedSave::began));
         let began = entry.began;
-        let entry = Entry { began: entry.time, ..entry };
+        let entry = PieceWrite { began: entry.time, ..entry };
         let is_past = self.usual.is_fast && self.usual.is_past(&entry, &self.saves[at].entries);
         if entry.is_in_place && (is_past || next_began.is_some_and(|next| next < entry.time)) {
             self.saves[at].has_lost = true;
             self.insert(entry, context)
         } else {
-            self.add_to(at, Entry { began, ..entry })
+            self.add_to(at, PieceWrite { began, ..entry })
         }
     }
 
-    fn add_to(&mut self, at: usize, mut entry: Entry<T>) {
+    fn add_to(&mut self, at: usize, mut entry: PieceWrite<T>) {
         let save = &mut self.saves[at];
         if entry.is_unfinished() && entry.is_state() {
             let look = entry.look;
-            let is_beside = |other: &&mut Entry<T>| {
+            let is_beside = |other: &&mut PieceWrite<T>| {
                 other.is_unfinished()
                     && other.is_state()
                     && other.look == look
@@ -244,7 +245,7 @@ impl<T> Team<T> {
         }
     }
 
-    pub(super) fn insert(&mut self, new: Entry<T>, context: &mut Context<'_, T>) {
+    pub(super) fn insert(&mut self, new: PieceWrite<T>, context: &mut Context<'_, T>) {
         let last = self.saves.len().wrapping_sub(1);
         let at = self.save_at(new.time).filter(|&at| self.saves[at].find(&new.key).is_none());
         let at = at.filter(|&at| at != last || self.saves[at].closed.is_none());
@@ -270,7 +271,7 @@ impl<T> Team<T> {
         if is_replaced {
             let keys = BTreeSet::from_iter(stale.iter().map(|(entry, _)| entry.key.clone()));
             let next = stale.iter().map(|(_, witness)| witness.time).min();
-            let is_old = |entry: &mut Entry<T>| {
+            let is_old = |entry: &mut PieceWrite<T>| {
                 let is_left = !entry.is_state()
                     && Some(entry.time) < next
                     && self.usual.is_past(&new, std::slice::from_ref(entry));
@@ -278,14 +279,15 @@ impl<T> Team<T> {
             };
             let old = self.saves[last].entries.extract_if(.., is_old).collect();
             let closed = Some((context.look, context.job.now));
-            self.saves.insert(last, Save { closed, has_lost: true, ..context.new_save(old) });
+            self.saves
+                .insert(last, WatchedSave { closed, has_lost: true, ..context.new_save(old) });
             return self.add_to(last + 1, new);
         }
         if !new.is_state() && self.has_state() {
             return self.repeat_note(new, context);
         }
         // Where steps are known, they may show that this save's last pieces are the next one's first.
-        let is_ahead = |entry: &&Entry<T>| {
+        let is_ahead = |entry: &&PieceWrite<T>| {
             let old = &save.entries[old];
             entry.step == new.step
                 && old.step.is_some()
@@ -294,7 +296,7 @@ impl<T> Team<T> {
                 && entry.key != new.key
         };
         let start = save.entries.iter().filter(is_ahead).map(|entry| entry.time).min();
-        let is_next = |entry: &mut Entry<T>| {
+        let is_next = |entry: &mut PieceWrite<T>| {
             start.is_some_and(|start| entry.time >= start) && entry.key != new.key
         };
         let mut next = Vec::from_iter(self.saves[last].entries.extract_if(.., is_next));
@@ -304,7 +306,11 @@ impl<T> Team<T> {
 
     /// Takes new kinds of piece that came just before the next save. What comes with every save
     /// comes with the first, so they are that one's if they were close to it.
-    pub(super) fn take_in(&mut self, mut entries: Vec<Entry<T>>, context: &mut Context<'_, T>) {
+    pub(super) fn take_in(
+        &mut self,
+        mut entries: Vec<PieceWrite<T>>,
+        context: &mut Context<'_, T>,
+    ) {
         if let Some(first) = self.saves.last_mut().filter(|_| self.usual.places.is_empty())
             && let Some(end) = first.entries.iter().map(|entry| entry.time).max()
             && entries.iter().all(|entry| entry.began - end < nanos(QUIET))
@@ -315,7 +321,7 @@ impl<T> Team<T> {
     }
 
     /// Closes the latest save, and begins the next.
-    fn begin_with(&mut self, mut entries: Vec<Entry<T>>, context: &mut Context<'_, T>) {
+    fn begin_with(&mut self, mut entries: Vec<PieceWrite<T>>, context: &mut Context<'_, T>) {
         if let Some(save) = self.saves.last_mut().filter(|save| save.closed.is_none()) {
             save.closed = Some((context.look, context.job.now));
             save.next_began = entries.iter().map(|entry| entry.began).min();
@@ -323,12 +329,12 @@ impl<T> Team<T> {
             self.usual.learn(save);
         }
         // A note that follows its save's state is left from a save that the watcher missed.
-        let is_left = |note: &mut Entry<T>| {
+        let is_left = |note: &mut PieceWrite<T>| {
             self.usual.is_fast
                 && entries.iter().any(|entry| self.usual.is_past(entry, std::slice::from_ref(note)))
         };
         let left = Vec::from_iter(self.early.extract_if(.., is_left));
-        let ended = context.new_save(left).publish(Fate::Partial);
+        let ended = context.new_save(left).publish(SaveEnd::Partial);
         context.ended.extend(ended);
         entries.append(&mut self.early);
         self.saves.push(context.new_save(entries));
@@ -339,7 +345,7 @@ impl<T> Team<T> {
         &mut self,
         (old, new): (&str, &str),
         key_of: impl Fn(&str) -> String,
-        earlier: Vec<Entry<T>>,
+        earlier: Vec<PieceWrite<T>>,
     ) {
         let place = self.usual.places.remove(old);
         let entries =
@@ -363,13 +369,13 @@ impl<T> Team<T> {
         }
     }
 
-    fn repeat_note(&mut self, new: Entry<T>, context: &mut Context<'_, T>) {
+    fn repeat_note(&mut self, new: PieceWrite<T>, context: &mut Context<'_, T>) {
         let Some(at) = self.early.iter().position(|early| early.key == new.key) else {
             return self.early.push(new);
         };
         let old = std::mem::replace(&mut self.early[at], new);
         if self.is_racing(&old) {
-            let ended = context.new_save(vec![old]).publish(Fate::Partial);
+            let ended = context.new_save(vec![old]).publish(SaveEnd::Partial);
             context.ended.extend(ended);
         } else {
             self.dismiss_early(context);
@@ -381,11 +387,11 @@ impl<T> Team<T> {
     fn take_corrections(&mut self) {
         let Some(save) = self.saves.last_mut().filter(|save| save.closed.is_none()) else { return };
         for new in std::mem::take(&mut self.early) {
-            let is_corrected = |old: &Entry<T>| {
+            let is_corrected = |old: &PieceWrite<T>| {
                 old.path == new.path
                     && old.is_held()
                     && new.began - old.time < nanos(QUIET)
-                    && save.entries.iter().any(Entry::is_state)
+                    && save.entries.iter().any(PieceWrite::is_state)
                     && save.entries.iter().all(|entry| entry.time <= old.time)
             };
             match save.entries.iter().position(is_corrected) {
@@ -396,8 +402,9 @@ impl<T> Team<T> {
     }
 
     /// Whether a counter came so soon after the team's state that a save between them may have been missed.
-    fn is_racing(&self, note: &Entry<T>) -> bool {
-        let is_close = |entry: &Entry<T>| entry.is_state() && note.time - entry.time < nanos(QUIET);
+    fn is_racing(&self, note: &PieceWrite<T>) -> bool {
+        let is_close =
+            |entry: &PieceWrite<T>| entry.is_state() && note.time - entry.time < nanos(QUIET);
         says_the_step(&note.key) && self.entries().any(is_close)
     }
 
@@ -407,7 +414,7 @@ impl<T> Team<T> {
             self.usual.places.remove(&entry.key);
             for save in &mut self.saves {
                 let old = Vec::from_iter(save.entries.extract_if(.., |old| old.key == entry.key));
-                let ended = context.new_save(old).publish(Fate::Whole);
+                let ended = context.new_save(old).publish(SaveEnd::Whole);
                 context.ended.extend(ended);
             }
             let mut team = Self::new(self.training.clone(), self.occasion, Usual::default());
@@ -428,7 +435,8 @@ impl<T> Team<T> {
                 continue;
             }
             let save = &mut self.saves[at];
-            if !save.entries.iter().any(Entry::is_unfinished) && job.has_stepped_since(save.seen())
+            if !save.entries.iter().any(PieceWrite::is_unfinished)
+                && job.has_stepped_since(save.seen())
             {
                 save.has_stepped = true;
             }
@@ -440,7 +448,7 @@ impl<T> Team<T> {
         // A save that is not settled needs those after it, which show what the watcher missed.
         let (last, mut is_needed) = (self.saves.last().map(|save| save.id), false);
         self.saves.retain(|save| {
-            let is_awaited = save.entries.iter().any(Entry::is_unfinished);
+            let is_awaited = save.entries.iter().any(PieceWrite::is_unfinished);
             is_needed |= !save.is_done && !is_awaited;
             is_needed || is_awaited || !save.is_done || Some(save.id) == last
         });
@@ -452,7 +460,7 @@ impl<T> Team<T> {
         let first_state = usual
             .places
             .values()
-            .filter(|place| place.part > Part::Note)
+            .filter(|place| place.part > PieceRole::Note)
             .map(|place| place.offset)
             .min();
         let current = self.saves.last();
@@ -475,9 +483,9 @@ impl<T> Team<T> {
         } else if job.ending.is_some() {
             let reason = "the job ended before the rest of the save began".into();
             let fate = if job.has_succeeded() {
-                Fate::of_shortfall(reason, job)
+                SaveEnd::of_shortfall(reason, job)
             } else {
-                Fate::CutShort(reason)
+                SaveEnd::CutShort(reason)
             };
             let ended = context.new_save(std::mem::take(&mut self.early)).publish(fate);
             context.ended.extend(ended);
@@ -522,7 +530,7 @@ impl<T> Team<T> {
         }
         let save = &mut self.saves[at];
         save.is_done = true;
-        let fate = if is_partial { Fate::Partial } else { Fate::Whole };
+        let fate = if is_partial { SaveEnd::Partial } else { SaveEnd::Whole };
         context.ended.extend(save.publish(doubt.unwrap_or(fate)));
         true
     }

@@ -6,14 +6,14 @@ use std::io;
 use tender_layouts::{Candidate, Form, Verdict, is_note, is_progress_note, may_name_checkpoints};
 
 use super::grouper::{Grouper, Piece};
-use super::job::Job;
-use super::pieces::{Again, DELETED, Disk, Known, Look, Outcome, Series};
+use super::job::JobActivity;
+use super::pieces::{Again, DELETED, Disk, LookResult, PathFacts, PieceLook, SeriesFacts};
 use super::sighting::Sighting;
 use crate::stored::history::History;
 
 /// What a look has made of a piece.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Standing {
+pub enum PieceState {
     /// It is as it was when it was last held, or before the job.
     Unchanged,
     /// It is no part of any save: a log, a database, or a folder with no checkpoint in it.
@@ -33,8 +33,8 @@ pub enum Standing {
 pub struct Tracker<H> {
     pub grouper: Grouper<H>,
     /// By path.
-    known: BTreeMap<String, Known>,
-    series: BTreeMap<String, Series>,
+    known: BTreeMap<String, PathFacts>,
+    series: BTreeMap<String, SeriesFacts>,
 }
 
 impl<H> Tracker<H> {
@@ -54,7 +54,7 @@ impl<H> Tracker<H> {
             series.inherit(sighting);
             series.is_layout_wrong |= matches!(verdict, Some(Verdict::Torn(_)));
         }
-        self.known.insert(sighting.candidate.path.clone(), Known::inherited(&sighting.files));
+        self.known.insert(sighting.candidate.path.clone(), PathFacts::inherited(&sighting.files));
     }
 
     /// Call it for each piece that may have changed, in the order of their times, and then end the
@@ -63,15 +63,15 @@ impl<H> Tracker<H> {
         &mut self,
         disk: &mut impl Disk<Hold = H>,
         sighting: &Sighting,
-        job: &Job,
-    ) -> io::Result<Standing> {
+        job: &JobActivity,
+    ) -> io::Result<PieceState> {
         let candidate = &sighting.candidate;
         let path = &candidate.path;
         let is_plain_note = !is_progress_note(path) && !may_name_checkpoints(path);
         let is_ignored = self.known.get(path).is_some_and(|known| known.is_ignored);
         if is_ignored || sighting.is_loose && is_plain_note && self.grouper.is_chatter(candidate) {
             self.grouper.withdraw(path);
-            return Ok(Standing::Ignored);
+            return Ok(PieceState::Ignored);
         }
         if candidate.form != Form::File && !self.known.contains_key(path) {
             self.grouper.absorb(candidate);
@@ -82,9 +82,9 @@ impl<H> Tracker<H> {
         if known.captured.as_deref().is_some_and(|held| sighting.has_finished_and_replaced(held)) {
             self.grouper.spoil(path);
         }
-        let mut outcome = Look { disk, sighting, known, series, job }.settle();
+        let mut outcome = PieceLook { disk, sighting, known, series, job }.settle();
         if series.is_layout_wrong != was_layout_wrong
-            && let Ok(Outcome::Unfinished(again, _)) = &mut outcome
+            && let Ok(LookResult::Unfinished(again, _)) = &mut outcome
         {
             *again = Again::Soon;
         }
@@ -97,28 +97,36 @@ impl<H> Tracker<H> {
             is_short: false,
             has_no_end: false,
             is_open: known.last_open == job.now,
-            looks_whole: matches!(outcome, Ok(Outcome::Unfinished(Again::Soon, Some(_)))),
+            looks_whole: matches!(outcome, Ok(LookResult::Unfinished(Again::Soon, Some(_)))),
         };
         // Files that are added to a finished checkpoint begin no new save.
         let is_growing = known.captured.as_ref().is_some_and(|held| {
             !held.is_empty() && held.iter().all(|file| file.is_among(&sighting.files))
         });
-        if matches!(outcome, Err(_) | Ok(Outcome::Unfinished(..))) && !is_growing {
+        if matches!(outcome, Err(_) | Ok(LookResult::Unfinished(..))) && !is_growing {
             self.grouper.begin(&begun, job);
         }
         Ok(match outcome? {
-            Outcome::Unchanged => {
+            LookResult::Unchanged => {
                 self.grouper.withdraw(path);
-                Standing::Unchanged
+                PieceState::Unchanged
             }
-            Outcome::Ignored => {
+            LookResult::Ignored => {
                 self.grouper.withdraw(path);
-                Standing::Ignored
+                PieceState::Ignored
             }
-            Outcome::Unfinished(again, reason) => {
-                Standing::Unfinished { again, reason, has_predecessor }
+            LookResult::Unfinished(again, reason) => {
+                PieceState::Unfinished { again, reason, has_predecessor }
             }
-            Outcome::Held { hold, facts, is_note, is_unchecked, is_short, has_no_end, amends } => {
+            LookResult::Held {
+                hold,
+                facts,
+                is_note,
+                is_unchecked,
+                is_short,
+                has_no_end,
+                amends,
+            } => {
                 let piece = Piece {
                     facts: facts.as_ref(),
                     is_note,
@@ -129,13 +137,13 @@ impl<H> Tracker<H> {
                     ..begun
                 };
                 self.grouper.finish(&piece, hold, amends, job);
-                Standing::Held { has_predecessor }
+                PieceState::Held { has_predecessor }
             }
         })
     }
 
     /// The piece has gone. Returns why it is not stored, if it looked finished and was never held.
-    pub fn forget(&mut self, candidate: &Candidate, job: &Job) -> Option<&'static str> {
+    pub fn forget(&mut self, candidate: &Candidate, job: &JobActivity) -> Option<&'static str> {
         let known = self.known.remove(&candidate.path)?;
         if known.captured.is_some() {
             self.grouper.forget(candidate, job);
@@ -156,7 +164,7 @@ mod tests {
     use tender_layouts::{Content, End, Facts};
 
     use super::*;
-    use crate::{Reading, SeenFile};
+    use crate::{JudgedBy, SeenFile};
 
     struct Short {
         has_failed: bool,
@@ -165,7 +173,7 @@ mod tests {
     impl Disk for Short {
         type Hold = ();
 
-        fn judge(&mut self, _: Reading) -> io::Result<Verdict> {
+        fn judge(&mut self, _: JudgedBy) -> io::Result<Verdict> {
             Ok(Verdict::Unrecognised)
         }
 
@@ -199,9 +207,10 @@ mod tests {
         for has_failed in [false, true] {
             let mut tracker = Tracker::new(&History::default());
             let is_held = (0..100).any(|seconds| {
-                let job = Job { now: Duration::from_secs(seconds), ..Job::default() };
+                let job =
+                    JobActivity { now: Duration::from_secs(seconds), ..JobActivity::default() };
                 let standing = tracker.look(&mut Short { has_failed }, &sighting, &job);
-                matches!(standing, Ok(Standing::Held { .. }))
+                matches!(standing, Ok(PieceState::Held { .. }))
             });
             assert_eq!(is_held, !has_failed);
         }

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use tender_layouts::{is_progress_note, name_of};
 
 use super::job::{QUIET, nanos};
-use super::save::{Entry, Part, Save};
+use super::save::{PieceRole, PieceWrite, WatchedSave};
 
 /// One kind of piece.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct PieceKind {
     /// Nanoseconds from the first piece of the save to this one.
     pub(super) offset: i128,
-    pub(super) part: Part,
+    pub(super) part: PieceRole,
     /// How many saves have had it.
     pub(super) saves: u32,
     last_save: u64,
@@ -25,7 +25,7 @@ pub(super) struct Place {
 #[derive(Debug, Clone, Default)]
 pub(super) struct Usual {
     /// By key.
-    pub(super) places: BTreeMap<String, Place>,
+    pub(super) places: BTreeMap<String, PieceKind>,
     /// Set once the order has been seen to vary, as it does when ranks write side by side.
     is_racy: bool,
     /// Set while the order is another trial's, and so not to be relied on.
@@ -39,7 +39,7 @@ pub(super) struct Usual {
 /// A usual piece that a save does not have.
 pub(super) struct Lack<'a> {
     pub(super) key: &'a str,
-    pub(super) place: Place,
+    pub(super) place: PieceKind,
     /// Whether its turn is still to come.
     pub(super) follows: bool,
     /// Whether it came so close to another piece that the two may change places.
@@ -48,7 +48,7 @@ pub(super) struct Lack<'a> {
 
 impl Lack<'_> {
     pub(super) fn says_the_step(&self) -> bool {
-        self.place.part == Part::Note && says_the_step(self.key)
+        self.place.part == PieceRole::Note && says_the_step(self.key)
     }
 }
 
@@ -59,12 +59,12 @@ pub(super) fn says_the_step(key: &str) -> bool {
 
 impl Usual {
     /// It may be told of the same save again, when that has gained a piece.
-    pub(super) fn learn<T>(&mut self, save: &Save<T>) {
+    pub(super) fn learn<T>(&mut self, save: &WatchedSave<T>) {
         // What stays open or torn may never be finished, and no save must come to wait for that.
         let closed =
             || save.entries.iter().filter(|entry| !entry.is_unfinished() || entry.looks_whole);
         let Some(start) = closed().map(|entry| entry.time).min() else { return };
-        let is_awaited = |entry: &Entry<T>| {
+        let is_awaited = |entry: &PieceWrite<T>| {
             entry.is_unfinished() && !entry.looks_whole && self.places.contains_key(&entry.key)
         };
         let is_sound = !save.has_lost && !save.entries.iter().any(is_awaited);
@@ -82,12 +82,13 @@ impl Usual {
         closed().filter_map(|entry| entry.step).for_each(|step| {
             *steps.entry(step).or_default() += 1;
         });
-        let is_earlier = |place: &Place| place.saves > 1 || place.last_save != save.id;
+        let is_earlier = |place: &PieceKind| place.saves > 1 || place.last_save != save.id;
         let is_late = is_own && self.places.values().any(is_earlier);
         for entry in closed() {
             let shares_step = entry.step.is_some_and(|step| steps[&step] > 1);
             let (offset, part) = (entry.time - start, entry.part);
-            let new = Place { offset, part, saves: 1, last_save: save.id, is_late, shares_step };
+            let new =
+                PieceKind { offset, part, saves: 1, last_save: save.id, is_late, shares_step };
             let place = self.places.entry(entry.key.clone()).or_insert(new);
             if std::mem::replace(&mut place.last_save, save.id) != save.id {
                 place.saves += 1;
@@ -106,13 +107,13 @@ impl Usual {
     }
 
     /// Whether a piece comes after its turn in a save, and so belongs to the next.
-    pub(super) fn is_past<T>(&self, new: &Entry<T>, save: &[Entry<T>]) -> bool {
+    pub(super) fn is_past<T>(&self, new: &PieceWrite<T>, save: &[PieceWrite<T>]) -> bool {
         let Some(own) = self.places.get(&new.key).filter(|_| self.has_order()) else {
             return false;
         };
         let least = if self.is_fast { 1 } else { nanos(QUIET) };
         save.iter().any(|entry| {
-            let is_later = |place: &Place| place.offset - own.offset >= least;
+            let is_later = |place: &PieceKind| place.offset - own.offset >= least;
             entry.time < new.began
                 && !entry.is_unfinished()
                 && entry.step.zip(new.step).is_none_or(|(old, new)| old != new)
@@ -122,10 +123,10 @@ impl Usual {
 
     /// Whether a fast job's save seems to be parts of two, of which the watcher
     /// missed the rest: its pieces are out of order, or one came much later than usual.
-    pub(super) fn is_jumbled<T>(&self, save: &Save<T>) -> bool {
+    pub(super) fn is_jumbled<T>(&self, save: &WatchedSave<T>) -> bool {
         let mut placed = self.placed(save);
         placed.retain(|(_, entry)| !entry.is_unfinished());
-        let is_odd = |pair: &[(Place, &Entry<T>)]| {
+        let is_odd = |pair: &[(PieceKind, &PieceWrite<T>)]| {
             let [(first_place, first), (place, entry)] = pair else { return false };
             let delay = (entry.time - first.time) - (place.offset - first_place.offset);
             let is_unwatched =
@@ -140,13 +141,13 @@ impl Usual {
     }
 
     /// Neither finished nor begun.
-    pub(super) fn lacking<T>(&self, save: &Save<T>) -> Vec<Lack<'_>> {
+    pub(super) fn lacking<T>(&self, save: &WatchedSave<T>) -> Vec<Lack<'_>> {
         let present = BTreeSet::from_iter(save.entries.iter().map(|entry| &*entry.key));
         let offsets =
             Vec::from_iter(present.iter().filter_map(|key| Some(self.places.get(*key)?.offset)));
         let latest = offsets.iter().max();
         let absent = self.places.iter().filter(|(key, _)| !present.contains(&***key));
-        let lack = |(key, place): (_, &Place)| Lack {
+        let lack = |(key, place): (_, &PieceKind)| Lack {
             key: String::as_str(key),
             place: *place,
             follows: self.is_racy || latest.is_none_or(|latest| place.offset >= *latest),
@@ -155,7 +156,7 @@ impl Usual {
         absent.map(lack).collect()
     }
 
-    fn placed<'a, T>(&self, save: &'a Save<T>) -> Vec<(Place, &'a Entry<T>)> {
+    fn placed<'a, T>(&self, save: &'a WatchedSave<T>) -> Vec<(PieceKind, &'a PieceWrite<T>)> {
         let placed =
             save.entries.iter().filter_map(|entry| Some((*self.places.get(&entry.key)?, entry)));
         let mut placed = Vec::from_iter(placed);
@@ -163,18 +164,21 @@ impl Usual {
         placed
     }
 
-    fn is_in_order<T>(&self, save: &Save<T>) -> bool {
+    fn is_in_order<T>(&self, save: &WatchedSave<T>) -> bool {
         self.placed(save).is_sorted_by_key(|(_, entry)| entry.time)
     }
 
     /// The pieces that belong to an earlier save than the others, because the watcher missed the
     /// write that went with them. Each comes with the piece that shows it.
-    pub(super) fn stale<'a, T>(&self, save: &'a Save<T>) -> Vec<(&'a Entry<T>, &'a Entry<T>)> {
+    pub(super) fn stale<'a, T>(
+        &self,
+        save: &'a WatchedSave<T>,
+    ) -> Vec<(&'a PieceWrite<T>, &'a PieceWrite<T>)> {
         let placed = self.placed(save);
         let stepped =
             || placed.iter().filter(|(place, entry)| place.shares_step && entry.step.is_some());
         let newest = stepped().map(|(_, entry)| *entry).max_by_key(|entry| entry.step);
-        let (mut stale, mut latest) = (Vec::new(), None::<&Entry<T>>);
+        let (mut stale, mut latest) = (Vec::new(), None::<&PieceWrite<T>>);
         for group in placed.chunk_by(|(a, _), (b, _)| a.offset == b.offset) {
             for (place, entry) in group
                 .iter()
@@ -201,8 +205,9 @@ impl Usual {
     }
 
     /// Whether `new` follows `witness` about as soon as it usually does.
-    pub(super) fn is_on_time<T>(&self, witness: &Entry<T>, new: &Entry<T>) -> bool {
-        let offset = |entry: &Entry<T>| self.places.get(&entry.key).map_or(0, |place| place.offset);
+    pub(super) fn is_on_time<T>(&self, witness: &PieceWrite<T>, new: &PieceWrite<T>) -> bool {
+        let offset =
+            |entry: &PieceWrite<T>| self.places.get(&entry.key).map_or(0, |place| place.offset);
         let usual = (offset(new) - offset(witness)).max(0);
         witness.is_unfinished() || new.began - witness.time <= 4 * usual + nanos(QUIET)
     }

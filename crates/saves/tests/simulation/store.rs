@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tender_layouts::{Candidate, Facts};
 use tender_policy::{Candidate as Judged, Retention};
 use tender_saves::{
-    Ended, Fate, Grouper, History, Member, Numbering, StoredOutput, Vote, outputs_to_undo,
+    Ended, Grouper, History, Member, Numbering, SaveEnd, StoredOutput, Vote, outputs_to_undo,
 };
 
 use crate::trainer::Origin;
@@ -91,7 +91,7 @@ impl Store {
         let (members, mut loose): (Vec<_>, Vec<_>) =
             ended.pieces.into_iter().partition(|(_, hold)| hold.facts.is_some());
         // The other files of a partial save go into the pool with their successors.
-        if ended.fate == Fate::Partial && is_bound {
+        if ended.fate == SaveEnd::Partial && is_bound {
             self.left.append(&mut loose);
         }
         let kind =
@@ -102,7 +102,7 @@ impl Store {
         paths.extend(members.iter().map(|(path, _)| path.clone()));
         let (size, start) = (paths.len() as u32, self.busy_until.max(now));
         self.busy_until = start + self.pace * (members.len() as u64 + 1);
-        let closed = if ended.fate == Fate::Whole { self.busy_until } else { u64::MAX };
+        let closed = if ended.fate == SaveEnd::Whole { self.busy_until } else { u64::MAX };
         if !loose.is_empty() {
             let mut files = self.outputs.last().map(|last| last.files.clone()).unwrap_or_default();
             files.extend(loose.iter().map(|(path, hold)| (path.clone(), hold.files[0])));

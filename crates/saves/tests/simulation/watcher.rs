@@ -7,11 +7,11 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::rngs::SmallRng;
 use tender_layouts::{
-    Candidate, Content, End, Evidence, Facts, File, Form, Layouts, Survey, TorchFacts, Verdict,
-    name_of,
+    Candidate, Content, End, Evidence, Facts, File, FileStructure, Form, Layouts, TorchFacts,
+    Verdict, name_of,
 };
 use tender_saves::{
-    Again, Disk, Ending, History, Job, Reading, SeenFile, Sighting, Standing, Tracker,
+    Again, Disk, Ending, History, JobActivity, JudgedBy, PieceState, SeenFile, Sighting, Tracker,
 };
 
 use crate::store::{Binding, Copy, Hold, Store};
@@ -41,7 +41,7 @@ struct Seen<'a> {
 impl Disk for Seen<'_> {
     type Hold = Hold;
 
-    fn judge(&mut self, reading: Reading) -> io::Result<Verdict> {
+    fn judge(&mut self, reading: JudgedBy) -> io::Result<Verdict> {
         let file = |(path, file): (&String, &OnDisk)| {
             let Origin { format, step, has_optimizer, .. } = file.origin;
             let torch = match format {
@@ -52,12 +52,12 @@ impl Disk for Seen<'_> {
                 _ => None,
             };
             let is_tensors = matches!(format, Format::Torch { .. } | Format::Safetensors);
-            let survey = Survey {
+            let survey = FileStructure {
                 is_cut_short: is_tensors && !file.is_whole,
                 has_tensors: is_tensors && file.is_whole,
                 torch,
             };
-            let survey = Some(survey).filter(|_| reading != Reading::Names);
+            let survey = Some(survey).filter(|_| reading != JudgedBy::Names);
             File {
                 path: path.clone(),
                 size: file.size(),
@@ -73,7 +73,7 @@ impl Disk for Seen<'_> {
             open: &|_| Err(io::ErrorKind::WouldBlock.into()),
         };
         match reading {
-            Reading::WithoutLayout => self.layouts.judge_without_layout(evidence),
+            JudgedBy::WithoutLayout => self.layouts.judge_without_layout(evidence),
             _ => self.layouts.judge_saved(evidence),
         }
     }
@@ -120,7 +120,7 @@ struct Watcher<'a> {
     gone: Vec<Candidate>,
     tracker: Tracker<Hold>,
     store: Store,
-    job: Job,
+    job: JobActivity,
     schedule: &'a Schedule,
     is_told: bool,
 }
@@ -209,12 +209,12 @@ impl Watcher<'_> {
             (sighting.files, sighting.is_late) = (files.iter().map(seen).collect(), is_late);
             let disk = &mut Seen { layouts: &self.layouts, sighting, files };
             let standing = self.tracker.look(disk, sighting, &self.job).unwrap();
-            if self.is_told && matches!(standing, Standing::Held { .. }) {
+            if self.is_told && matches!(standing, PieceState::Held { .. }) {
                 println!("{now:>7}     held {path}");
             }
             match standing {
-                Standing::Unfinished { again: Again::Soon, .. } => _ = self.due.insert(path),
-                Standing::Unfinished { .. } => _ = self.stalled.insert(path),
+                PieceState::Unfinished { again: Again::Soon, .. } => _ = self.due.insert(path),
+                PieceState::Unfinished { .. } => _ = self.stalled.insert(path),
                 _ => {}
             }
         }
@@ -259,7 +259,7 @@ pub(crate) fn watch(
             schedule.keep_last,
             random.random_range(1..300).min(BACKLOG_MAX / (commits + 1)),
         ),
-        job: Job { is_full_look: true, world: 1, ..Job::default() },
+        job: JobActivity { is_full_look: true, world: 1, ..JobActivity::default() },
         schedule,
         is_told,
     };

@@ -13,7 +13,7 @@ use object_store::ObjectStoreExt;
 
 use super::Bucket;
 use super::signed::{Signer, refusal};
-use crate::{Error, ErrorKind, Result, Stat, THAWED, Thaw, Warmth};
+use crate::{Error, ErrorKind, Result, Stat, THAWED, ThawRequest, Warmth};
 
 /// Set on an object that S3's Intelligent-Tiering has moved to one of its archives.
 const TIERED_ARCHIVE: &str = "x-amz-archive-status";
@@ -121,7 +121,11 @@ impl Bucket {
         }
     }
 
-    pub(super) fn ask_thaw(&self, key: &str, Thaw { speed, days }: Thaw) -> Result<()> {
+    pub(super) fn ask_thaw(
+        &self,
+        key: &str,
+        ThawRequest { speed, days }: ThawRequest,
+    ) -> Result<()> {
         let signed = &self.client.signed;
         let (path, copy) = (self.path(key)?, self.path(&self.readable_key(key))?);
         // Intelligent-Tiering brings an object back for good, and refuses a number of days.

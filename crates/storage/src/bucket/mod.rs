@@ -37,9 +37,9 @@ use tokio::runtime::Runtime;
 
 use crate::{
     Asked, BucketUrl, Class, Error, ErrorKind, ListPrice, Location, Object, Pace, Provider,
-    Requests, Result, Stat, Store, Thaw, Unfinished, Warmth, Way,
+    Requests, Result, Stat, Store, ThawRequest, Unfinished, Warmth, Way,
 };
-pub use census::{Census, Listed, Standing};
+pub use census::{Census, ListedObject, ObjectState};
 pub use hazards::{AfterDelete, BucketRules, Harm, Hazard};
 pub use lifecycle::Expiry;
 pub(crate) use origin::Objects;
@@ -234,7 +234,7 @@ impl Store for Bucket {
         self.ask_warmth(key)
     }
 
-    fn thaw(&self, key: &str, thaw: Thaw) -> Result<()> {
+    fn thaw(&self, key: &str, thaw: ThawRequest) -> Result<()> {
         self.ask_thaw(key, thaw)
     }
 

@@ -10,22 +10,22 @@ use serde::Deserialize;
 
 use super::census::query;
 use super::signed::{Signed, failed, refusal};
-use crate::{Listed, Standing, Unfinished};
+use crate::{ListedObject, ObjectState, Unfinished};
 
 const UPLOADS_AT_ONCE: usize = 32;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Page {
+struct UploadsPage {
     is_truncated: bool,
     next_key_marker: String,
     next_upload_id_marker: String,
-    upload: Vec<Upload>,
+    upload: Vec<UnfinishedUpload>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Upload {
+struct UnfinishedUpload {
     key: String,
     upload_id: String,
     initiated: Timestamp,
@@ -38,19 +38,19 @@ struct Upload {
 struct Parts {
     is_truncated: bool,
     next_part_number_marker: String,
-    part: Vec<Part>,
+    part: Vec<UploadedPart>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Part {
+struct UploadedPart {
     size: u64,
 }
 
 impl Signed {
     /// Listing uploads is a permission of its own, and a pool works without it.
     pub(super) async fn unfinished(&self, prefix: &str) -> object_store::Result<Vec<Unfinished>> {
-        let within = |Upload { key, upload_id, initiated, .. }| {
+        let within = |UnfinishedUpload { key, upload_id, initiated, .. }| {
             Some(Unfinished {
                 key: key.strip_prefix(prefix)?.into(),
                 id: upload_id,
@@ -61,18 +61,21 @@ impl Signed {
     }
 
     /// Each with the size of its parts.
-    pub(super) async fn unfinished_sizes(&self, prefix: &str) -> object_store::Result<Vec<Listed>> {
+    pub(super) async fn unfinished_sizes(
+        &self,
+        prefix: &str,
+    ) -> object_store::Result<Vec<ListedObject>> {
         let uploads = self.uploads(prefix).await?;
         let uploads =
             uploads.ok_or_else(|| failed("the store does not let these credentials list them"))?;
         let sized = futures::stream::iter(uploads).map(async |upload| {
-            object_store::Result::<_>::Ok(self.size_of(&upload).await?.map(|size| Listed {
+            object_store::Result::<_>::Ok(self.size_of(&upload).await?.map(|size| ListedObject {
                 key: upload.key,
                 size,
                 modified: Some(upload.initiated),
                 class: upload.storage_class,
-                standing: Standing::Unfinished,
-                ..Listed::default()
+                standing: ObjectState::Unfinished,
+                ..ListedObject::default()
             }))
         });
         let sized: Vec<_> = sized.buffer_unordered(UPLOADS_AT_ONCE).try_collect().await?;
@@ -80,7 +83,7 @@ impl Signed {
     }
 
     /// `None` if it has ended since it was listed.
-    async fn size_of(&self, upload: &Upload) -> object_store::Result<Option<u64>> {
+    async fn size_of(&self, upload: &UnfinishedUpload) -> object_store::Result<Option<u64>> {
         let (mut size, mut parts) = (0u64, Parts::default());
         loop {
             let after = parts.next_part_number_marker;
@@ -101,7 +104,7 @@ impl Signed {
     }
 
     /// `None` if they may not be listed.
-    async fn uploads(&self, prefix: &str) -> object_store::Result<Option<Vec<Upload>>> {
+    async fn uploads(&self, prefix: &str) -> object_store::Result<Option<Vec<UnfinishedUpload>>> {
         let Some(mut found) = self.uploads_by(prefix).await? else { return Ok(None) };
         if found.is_empty() && !prefix.is_empty() {
             // MinIO takes a prefix for a whole key. Given none, it lists the uploads of every bucket.
@@ -114,8 +117,11 @@ impl Signed {
         Ok(Some(found))
     }
 
-    async fn uploads_by(&self, prefix: &str) -> object_store::Result<Option<Vec<Upload>>> {
-        let (mut found, mut page) = (Vec::new(), Page::default());
+    async fn uploads_by(
+        &self,
+        prefix: &str,
+    ) -> object_store::Result<Option<Vec<UnfinishedUpload>>> {
+        let (mut found, mut page) = (Vec::new(), UploadsPage::default());
         loop {
             let query = query([
                 ("prefix", prefix),

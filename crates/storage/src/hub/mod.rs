@@ -40,7 +40,7 @@ struct Revision {
 }
 
 #[derive(Deserialize)]
-struct Listed {
+struct HubEntry {
     r#type: String,
     path: String,
     #[serde(default)]
@@ -111,10 +111,10 @@ impl Origin for Repository {
         first.set_query(Some("recursive=true"));
         let (mut files, mut next) = (Vec::new(), Some(first));
         while let Some(address) = next {
-            let page: Vec<Listed>;
+            let page: Vec<HubEntry>;
             (page, next) = json(&self.session, address, &self.url)?;
             let listed = page.into_iter().filter(|listed| listed.r#type == "file");
-            files.extend(listed.map(|Listed { path, size, oid, .. }| OriginFile {
+            files.extend(listed.map(|HubEntry { path, size, oid, .. }| OriginFile {
                 path,
                 size,
                 modified: self.modified,

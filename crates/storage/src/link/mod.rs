@@ -71,11 +71,11 @@ impl Pace {
 #[derive(Debug)]
 pub(crate) struct Link {
     opened: Instant,
-    known: Mutex<Known>,
+    known: Mutex<LinkMeasures>,
 }
 
 #[derive(Debug)]
-struct Known {
+struct LinkMeasures {
     /// By [`Way`].
     windows: [Window; 2],
     lateness: Lateness,
@@ -96,7 +96,7 @@ impl Link {
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let most = (files / 4).clamp(1, REQUESTS_MAX as u64) as usize;
         let windows = [Way::Up, Way::Down].map(|way| Window::new(way, most));
-        let known = Mutex::new(Known { windows, lateness: Lateness::default() });
+        let known = Mutex::new(LinkMeasures { windows, lateness: Lateness::default() });
         Arc::new(Self { opened: Instant::now(), known })
     }
 
@@ -118,14 +118,15 @@ impl Link {
 
     /// For a request with little or no body.
     pub(crate) fn note_answer(&self, waited: Duration) {
-        let Known { windows, lateness } = &mut *self.known.lock();
+        let LinkMeasures { windows, lateness } = &mut *self.known.lock();
         windows.iter_mut().for_each(|window| window.note_answer(waited));
         lateness.note_answer(waited);
     }
 
     /// Whether a request that has had no answer should be sent a second time. `bytes` is the size of its data.
     pub(crate) fn should_repeat(&self, way: Way, bytes: u64, waited: Duration) -> bool {
-        let (Known { windows, lateness }, now) = (&mut *self.known.lock(), self.opened.elapsed());
+        let (LinkMeasures { windows, lateness }, now) =
+            (&mut *self.known.lock(), self.opened.elapsed());
         let load = lateness.load_for(bytes, windows[way as usize].load(now));
         // Under a limit, an upload also waits for its turn.
         !(way == Way::Up && bandwidth::is_limited())
@@ -140,7 +141,8 @@ impl Link {
 
     /// Whether a reply that is so far behind should be dropped, and the rest of it asked for again.
     pub(crate) fn should_abandon(&self, arrears: Duration) -> bool {
-        let (Known { windows, lateness }, now) = (&mut *self.known.lock(), self.opened.elapsed());
+        let (LinkMeasures { windows, lateness }, now) =
+            (&mut *self.known.lock(), self.opened.elapsed());
         lateness.is_behind(arrears)
             && lateness.allow_repeat(now, windows[Way::Down as usize].load(now))
     }
@@ -154,7 +156,7 @@ impl InFlight {
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        let Known { windows, lateness } = &mut *self.link.known.lock();
+        let LinkMeasures { windows, lateness } = &mut *self.link.known.lock();
         let took =
             windows[self.way as usize].end(self.link.opened.elapsed(), self.begun, self.moved);
         if let Some(bytes) = self.moved {

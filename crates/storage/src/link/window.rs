@@ -52,7 +52,7 @@ pub(super) struct Window {
     speed: Speed,
     is_near: bool,
     round: Round,
-    step: Step,
+    step: Trial,
     /// What a step multiplies or divides the count by. It is smaller once the top has been passed.
     factor: f64,
     /// About the count that last proved too low, which is not tried again while connections keep their speed.
@@ -75,7 +75,7 @@ enum Speed {
 
 /// What the round under way is to show. A step has the count and the throughput from before it.
 #[derive(Debug, Clone, Copy)]
-enum Step {
+enum Trial {
     None,
     Up(usize, f64),
     Down(usize, f64),
@@ -117,7 +117,7 @@ impl Window {
             speed: Speed::Unknown,
             is_near: false,
             round: Round::default(),
-            step: Step::None,
+            step: Trial::None,
             factor: 2.0,
             too_few: 0,
             backed_off: None,
@@ -155,7 +155,7 @@ impl Window {
     fn open_many(&mut self) {
         if self.backed_off.is_none() {
             self.factor = 4.0;
-            self.set(self.requests.max(SLOW_REQUESTS), Step::None);
+            self.set(self.requests.max(SLOW_REQUESTS), Trial::None);
         }
     }
 
@@ -227,7 +227,7 @@ impl Window {
             (self.backed_off, self.factor) = (Some(now), 1.25);
             // One refusal among a few requests is no sign that there are too many.
             let used = self.requests.min(self.in_flight.max(self.least));
-            self.set((used / 2).max(1), Step::Rest(1));
+            self.set((used / 2).max(1), Trial::Rest(1));
         }
     }
 
@@ -251,11 +251,11 @@ impl Window {
         let fewer = (FIRST_BYTES.max(self.requests * before) / size(self)).max(self.least);
         if fewer < self.requests * 2 / 3 {
             self.factor = self.factor.min(2.0);
-            self.set(fewer, Step::None);
+            self.set(fewer, Trial::None);
         }
     }
 
-    fn set(&mut self, requests: usize, step: Step) {
+    fn set(&mut self, requests: usize, step: Trial) {
         (self.requests, self.step) = (requests.min(self.most), step);
         self.round = Round { number: self.round.number + 1, ..Round::default() };
     }
@@ -271,37 +271,37 @@ impl Window {
         }
         // If the callers did not use what they had, the round shows nothing about the link.
         if seconds / shared_seconds < 0.5 * requests as f64 {
-            return self.set(requests, Step::None);
+            return self.set(requests, Trial::None);
         }
         let gain_needed = |from: usize, to: usize| (to as f64 / from as f64).sqrt();
         match self.step {
-            Step::Rest(rounds @ 1..) => self.set(requests, Step::Rest(rounds - 1)),
-            Step::Up(before, then) if throughput < then * gain_needed(before, requests) => {
+            Trial::Rest(rounds @ 1..) => self.set(requests, Trial::Rest(rounds - 1)),
+            Trial::Up(before, then) if throughput < then * gain_needed(before, requests) => {
                 self.factor = 1.25;
                 // It has passed the top. A little more speed is still worth the requests.
                 if throughput > then * gain_needed(before, requests).powf(0.3) {
-                    self.set(requests, Step::Rest(1));
+                    self.set(requests, Trial::Rest(1));
                 } else if self.too_few < before / 2 {
                     self.step_down(before, then);
                 } else {
-                    self.set(before, Step::Rest(ROUNDS_OF_REST));
+                    self.set(before, Trial::Rest(ROUNDS_OF_REST));
                 }
             }
-            Step::Down(before, then) if throughput < then * KEPT_MIN => {
+            Trial::Down(before, then) if throughput < then * KEPT_MIN => {
                 (self.factor, self.too_few) = (1.25, before * 2 / 3);
-                self.set(before, Step::Rest(ROUNDS_OF_REST));
+                self.set(before, Trial::Rest(ROUNDS_OF_REST));
             }
-            Step::Down(..) => self.step_down(requests, throughput),
+            Trial::Down(..) => self.step_down(requests, throughput),
             _ if is_crowded && requests >= self.least => self.step_down(requests, throughput),
-            _ if requests == self.most => self.set(requests, Step::None),
+            _ if requests == self.most => self.set(requests, Trial::None),
             step => {
                 // Two good steps in a row show that the top is some way off.
-                if matches!(step, Step::Up(..)) && self.backed_off.is_none() {
+                if matches!(step, Trial::Up(..)) && self.backed_off.is_none() {
                     self.factor = (self.factor * 1.25).min(2.0);
                 }
                 let more = (requests as f64 * self.factor).ceil() as usize;
                 self.factor = self.factor.min(2.0);
-                self.set(more, Step::Up(requests, throughput));
+                self.set(more, Trial::Up(requests, throughput));
             }
         }
     }
@@ -309,9 +309,9 @@ impl Window {
     fn step_down(&mut self, from: usize, throughput: f64) {
         self.factor = 1.25;
         if from <= self.least {
-            self.set(from, Step::Rest(ROUNDS_OF_REST));
+            self.set(from, Trial::Rest(ROUNDS_OF_REST));
         } else {
-            self.set((from / 2).max(self.least), Step::Down(from, throughput));
+            self.set((from / 2).max(self.least), Trial::Down(from, throughput));
         }
     }
 }

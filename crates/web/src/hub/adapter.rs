@@ -3,12 +3,15 @@
 
 use tender_codec::Hash;
 use tender_layouts::{ADAPTER_CONFIG, with_base_model};
-use tender_pool::{Feed, FileContent, Node, Result};
+use tender_pool::{Feed, FileContent, Result, TreeNode};
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
 
 /// A file as a client is to have it: with its bytes, if those are not the stored ones.
-pub(super) fn served(feed: &Feed, node: &Node) -> Result<Option<(FileContent, Option<Vec<u8>>)>> {
+pub(super) fn served(
+    feed: &Feed,
+    node: &TreeNode,
+) -> Result<Option<(FileContent, Option<Vec<u8>>)>> {
     let Some(file) = node.file() else { return Ok(None) };
     let state = feed.reader().state();
     let base =

@@ -6,7 +6,7 @@ use tender_codec::Hash;
 use tender_pool::{Name, Ref, State, Version};
 use tender_storage::HubUrl;
 
-use crate::gate::Scope;
+use crate::gate::ReadScope;
 
 pub(super) enum Repository<'a> {
     Named(&'a Name),
@@ -20,7 +20,7 @@ pub(super) enum Repository<'a> {
 
 impl<'a> Repository<'a> {
     /// What lies outside the scope is as if it were not stored.
-    pub(super) fn find(state: &'a State, scope: &Scope, id: &str) -> Option<Self> {
+    pub(super) fn find(state: &'a State, scope: &ReadScope, id: &str) -> Option<Self> {
         let live = || {
             let all =
                 state.held().filter(|held| held.trashed_in.is_none()).map(|held| &held.version);

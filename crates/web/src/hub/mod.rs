@@ -16,7 +16,7 @@ use tender_codec::Hash;
 use tender_pool::{Feed, FileContent};
 
 use self::find::{Repository, commit_of};
-use crate::gate::Scope;
+use crate::gate::ReadScope;
 use crate::{Refusal, Server, UNANSWERED};
 
 const STALENESS: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ struct Asked<'a> {
 
 pub(crate) fn answer(
     server: &Arc<Server>,
-    scope: &Scope,
+    scope: &ReadScope,
     head: &Parts,
 ) -> Result<Response, Refusal> {
     let parts = head.uri.path().split('/').filter(|part| !part.is_empty());

@@ -2,12 +2,12 @@
 
 use maud::{Markup, html};
 
-use super::{Axis, Link, Scale, colour, legend, percent};
+use super::{Axis, Hyperlink, Scale, colour, legend, percent};
 
 /// More labels than this do not fit under a chart on a phone.
 const LABELS_MAX: usize = 4;
 
-pub struct Series {
+pub struct ChartSeries {
     pub name: String,
     pub values: Vec<f64>,
 }
@@ -28,9 +28,9 @@ pub struct Bar {
     pub shown: String,
 }
 
-pub struct Columns {
+pub struct ColumnChart {
     pub labels: Vec<String>,
-    pub series: Vec<Series>,
+    pub series: Vec<ChartSeries>,
     pub scale: Scale,
     pub show: fn(f64) -> String,
 }
@@ -39,17 +39,17 @@ pub struct Columns {
 pub struct Areas {
     pub times: Vec<f64>,
     pub along: Axis,
-    pub series: Vec<Series>,
+    pub series: Vec<ChartSeries>,
     pub scale: Scale,
     pub projected_from: Option<f64>,
 }
 
-fn keys(series: &[Series]) -> Markup {
+fn keys(series: &[ChartSeries]) -> Markup {
     legend(series.iter().enumerate().map(|(at, series)| (series.name.as_str(), colour(at))))
 }
 
 /// Of the first `count` series, at one place.
-fn stacked(series: &[Series], count: usize, place: usize) -> f64 {
+fn stacked(series: &[ChartSeries], count: usize, place: usize) -> f64 {
     series
         .iter()
         .take(count)
@@ -58,7 +58,7 @@ fn stacked(series: &[Series], count: usize, place: usize) -> f64 {
         .sum()
 }
 
-fn side(series: &[Series], places: usize, scale: Scale) -> Axis {
+fn side(series: &[ChartSeries], places: usize, scale: Scale) -> Axis {
     Axis::covering((0..places).map(|at| stacked(series, usize::MAX, at)).fold(0.0, f64::max), scale)
 }
 
@@ -72,7 +72,7 @@ impl Bars {
                     @for bar in &self.bars {
                         div.label {
                             @match bar.href.clone() {
-                                Some(href) => (Link { text: bar.label.clone(), href }.render()),
+                                Some(href) => (Hyperlink { text: bar.label.clone(), href }.render()),
                                 None => bdi { (bar.label) },
                             }
                         }
@@ -90,7 +90,7 @@ impl Bars {
     }
 }
 
-impl Columns {
+impl ColumnChart {
     pub(super) fn render(&self) -> Markup {
         let (side, count) = (side(&self.series, self.labels.len(), self.scale), self.labels.len());
         let every = count.div_ceil(LABELS_MAX);

@@ -10,10 +10,10 @@ const POINTS_MAX: usize = 400;
 pub struct Lines {
     pub title: String,
     /// The first is drawn on top.
-    pub lines: Vec<Line>,
+    pub lines: Vec<PlotLine>,
 }
 
-pub struct Line {
+pub struct PlotLine {
     pub name: String,
     pub points: Vec<Point>,
 }
@@ -44,7 +44,7 @@ impl Lines {
         let place = |point: &Point| {
             (percent(point.step, along.end), percent(point.value - start, side.end))
         };
-        let path = |line: &Line| {
+        let path = |line: &PlotLine| {
             let every = line.points.len().div_ceil(POINTS_MAX).max(1);
             let shown = line
                 .points

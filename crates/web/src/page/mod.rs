@@ -9,10 +9,10 @@ mod lines;
 mod strips;
 
 pub use axis::{Axis, Scale};
-pub use charts::{Areas, Bar, Bars, Columns, Series};
-pub use lines::{Line, Lines, Point};
+pub use charts::{Areas, Bar, Bars, ChartSeries, ColumnChart};
+pub use lines::{Lines, PlotLine, Point};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-pub use strips::{Mark, Marks, Segment, Shape, Strip, Timeline, Track};
+pub use strips::{Mark, MarkShape, Segment, Strip, StripChart, Timeline, Track};
 
 /// What the page may load: only its own style.
 pub(crate) const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
@@ -24,7 +24,7 @@ pub struct Page {
     pub kind: &'static str,
     pub subject: String,
     pub dateline: String,
-    pub up: Option<Link>,
+    pub up: Option<Hyperlink>,
     pub figures: Vec<Figure>,
     pub summary: Vec<String>,
     pub warnings: Vec<String>,
@@ -33,7 +33,7 @@ pub struct Page {
 }
 
 #[derive(Clone)]
-pub struct Link {
+pub struct Hyperlink {
     pub text: String,
     pub href: String,
 }
@@ -53,20 +53,20 @@ pub struct Section {
 
 pub enum Block {
     Text(Vec<String>),
-    Table(Table),
+    Table(HtmlTable),
     /// A table that is shut until it is asked for.
-    Folded(&'static str, Table),
+    Folded(&'static str, HtmlTable),
     Actions(Vec<Action>),
     Bars(Bars),
-    Columns(Columns),
+    Columns(ColumnChart),
     Areas(Areas),
     Lines(Lines),
     Timeline(Timeline),
-    Marks(Marks),
+    Marks(StripChart),
 }
 
 /// The first row is the headings.
-pub struct Table {
+pub struct HtmlTable {
     pub right: Vec<bool>,
     pub rows: Vec<Vec<String>>,
 }
@@ -132,7 +132,7 @@ impl Page {
     }
 }
 
-impl Link {
+impl Hyperlink {
     fn render(&self) -> Markup {
         html! { a href=(self.href) { (self.text) } }
     }
@@ -173,7 +173,7 @@ impl Block {
     }
 }
 
-impl Table {
+impl HtmlTable {
     fn render(&self) -> Markup {
         let Some((headings, rows)) = self.rows.split_first() else { return html! {} };
         let cells = |row: &'_ [String]| Vec::from_iter(row.iter().cloned().zip(&self.right));

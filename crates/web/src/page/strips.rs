@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::{Axis, Link, Scale, legend, percent};
+use super::{Axis, Hyperlink, Scale, legend, percent};
 
 pub struct Timeline {
     /// Each with its place among the colours.
@@ -27,7 +27,7 @@ pub struct Segment {
     pub seconds: f64,
 }
 
-pub struct Marks {
+pub struct StripChart {
     pub strips: Vec<Strip>,
 }
 
@@ -41,13 +41,13 @@ pub struct Strip {
 }
 
 pub struct Mark {
-    pub shape: Shape,
+    pub shape: MarkShape,
     pub title: String,
 }
 
 /// Told apart by height as well as by colour. The later one wins where marks are merged.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Shape {
+pub enum MarkShape {
     Gone,
     Due,
     Weights,
@@ -55,7 +55,7 @@ pub enum Shape {
     Diverged,
 }
 
-impl Shape {
+impl MarkShape {
     const ALL: [Self; 5] = [Self::Whole, Self::Weights, Self::Diverged, Self::Due, Self::Gone];
 
     pub fn name(self) -> &'static str {
@@ -103,20 +103,21 @@ impl Timeline {
     }
 }
 
-impl Marks {
+impl StripChart {
     /// In one strip. More would be thinner than a phone's pixel.
     const MAX: usize = 150;
 
     pub(super) fn render(&self) -> Markup {
         let marks = || self.strips.iter().flat_map(|strip| &strip.marks);
-        let used = Shape::ALL.into_iter().filter(|shape| marks().any(|mark| mark.shape == *shape));
+        let used =
+            MarkShape::ALL.into_iter().filter(|shape| marks().any(|mark| mark.shape == *shape));
         html! {
             figure {
                 @for strip in &self.strips {
                     div.strip {
                         p.label {
                             @match strip.href.clone() {
-                                Some(href) => (Link { text: strip.label.clone(), href }.render()),
+                                Some(href) => (Hyperlink { text: strip.label.clone(), href }.render()),
                                 None => bdi { (strip.label) },
                             }
                             span.quiet { " " (strip.remark) }

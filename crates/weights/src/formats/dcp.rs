@@ -4,17 +4,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use tender_codec::{Dtype, Node, Pickle, ReadAt};
+use tender_codec::{Dtype, Pickle, PickleNode, ReadAt};
 use tender_pool::Result;
 
-use super::torch::Saved;
-use crate::files::{Files, beside};
-use crate::tables::{self, Table};
-use crate::weight::{Part, elements};
-use crate::{Choice, Weight};
+use super::torch::TorchFile;
+use crate::files::{CheckpointFiles, beside};
+use crate::tables::{self, TensorDict};
+use crate::weight::{WeightSlice, elements};
+use crate::{Weight, WeightsChoice};
 
 /// One box of a tensor.
-struct Piece {
+struct TensorBox {
     tensor: usize,
     offsets: Vec<u64>,
     sizes: Vec<u64>,
@@ -22,16 +22,16 @@ struct Piece {
 }
 
 /// By the path of their file.
-type Pieces = BTreeMap<String, Vec<Piece>>;
+type Pieces = BTreeMap<String, Vec<TensorBox>>;
 
 pub(super) fn tensors(
-    files: &Files,
+    files: &CheckpointFiles,
     path: &str,
-    choice: &Choice<'_>,
+    choice: &WeightsChoice<'_>,
 ) -> Result<Option<Vec<Weight>>> {
     // The index may take hundreds of megabytes, so it is let go before the files are looked at.
     let Some((mut weights, pieces)) = plan(files, path, choice)? else { return Ok(None) };
-    let locate = |(shard, pieces): (String, Vec<Piece>)| {
+    let locate = |(shard, pieces): (String, Vec<TensorBox>)| {
         let file = files.open(&beside(path, &shard))?;
         if pieces.iter().any(|piece| piece.range.end > file.stored.size()) {
             return files.refuse(&file.path, "is cut short");
@@ -40,9 +40,9 @@ pub(super) fn tensors(
             &file,
             pieces.iter().flat_map(|piece| [piece.range.start, piece.range.end - 1]),
         )?;
-        let part = |Piece { tensor, offsets, sizes, range }| {
+        let part = |TensorBox { tensor, offsets, sizes, range }| {
             let (whole, saved): (&Weight, _) =
-                (&weights[tensor], Saved::within(files, &file, range)?);
+                (&weights[tensor], TorchFile::within(files, &file, range)?);
             let mut found = saved.weight(whole.name.clone(), saved.pickle()?.top())?;
             match found.parts.pop().filter(|_| (found.dtype, &found.shape) == (whole.dtype, &sizes))
             {
@@ -59,7 +59,7 @@ pub(super) fn tensors(
                 ),
             }
         };
-        let parts = pieces.into_iter().map(part).collect::<Result<Vec<(usize, Part)>>>();
+        let parts = pieces.into_iter().map(part).collect::<Result<Vec<(usize, WeightSlice)>>>();
         files.expect(&file, []).and(parts)
     };
     for (tensor, part) in files.map(pieces, locate)?.into_iter().flatten() {
@@ -69,7 +69,11 @@ pub(super) fn tensors(
 }
 
 /// The tensors with no parts yet, and their pieces.
-fn plan(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Option<(Vec<Weight>, Pieces)>> {
+fn plan(
+    files: &CheckpointFiles,
+    path: &str,
+    choice: &WeightsChoice<'_>,
+) -> Result<Option<(Vec<Weight>, Pieces)>> {
     let bytes = files.read_all(path)?;
     let pickle = Pickle::read(&bytes);
     let attribute = |name| pickle.as_ref()?.top().attribute(name);
@@ -93,7 +97,7 @@ fn plan(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Option<(Vec<We
         HashMap::<_, _>::from_iter(wanted.iter().map(|(_, (fqn, _))| (*fqn, HashMap::new())));
     for (index, place) in places.entries() {
         if let Some(own) = index.attribute("fqn").and_then(|fqn| stored.get_mut(fqn.text()?)) {
-            own.insert(index.attribute("offset").and_then(Node::counts), place);
+            own.insert(index.attribute("offset").and_then(PickleNode::counts), place);
         }
     }
     let (mut weights, mut pieces) = (Vec::new(), Pieces::new());
@@ -105,7 +109,7 @@ fn plan(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Option<(Vec<We
             );
         };
         let mut covered = 0u64;
-        for chunk in item.attribute("chunks").into_iter().flat_map(Node::items) {
+        for chunk in item.attribute("chunks").into_iter().flat_map(PickleNode::items) {
             let Some((shard, piece)) = piece_of(chunk, weights.len(), &shape, &stored[fqn]) else {
                 continue;
             };
@@ -124,10 +128,13 @@ fn plan(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Option<(Vec<We
 }
 
 /// `plans` has, for each flat name, the keys that led to it in the saved dictionary.
-fn tables_in<'a>(items: Node<'a>, plans: Option<Node<'a>>) -> Vec<Table<'a, (&'a str, Node<'a>)>> {
+fn tables_in<'a>(
+    items: PickleNode<'a>,
+    plans: Option<PickleNode<'a>>,
+) -> Vec<TensorDict<'a, (&'a str, PickleNode<'a>)>> {
     let plans = plans
         .into_iter()
-        .flat_map(Node::entries)
+        .flat_map(PickleNode::entries)
         .filter_map(|(fqn, keys)| Some((fqn.text()?, keys)));
     let (plans, mut tables) = (HashMap::<_, _>::from_iter(plans), BTreeMap::<_, Vec<_>>::new());
     for (fqn, item) in
@@ -135,8 +142,8 @@ fn tables_in<'a>(items: Node<'a>, plans: Option<Node<'a>>) -> Vec<Table<'a, (&'a
     {
         let Some(fqn) = fqn.text() else { continue };
         let mut keys = Vec::from_iter(plans.get(fqn).into_iter().flat_map(|keys| keys.items()));
-        let name = keys.pop().and_then(Node::text).unwrap_or(fqn);
-        let text = |key: Node<'_>| {
+        let name = keys.pop().and_then(PickleNode::text).unwrap_or(fqn);
+        let text = |key: PickleNode<'_>| {
             key.text().map_or_else(|| key.count().unwrap_or(0).to_string(), Into::into)
         };
         tables
@@ -144,10 +151,10 @@ fn tables_in<'a>(items: Node<'a>, plans: Option<Node<'a>>) -> Vec<Table<'a, (&'a
             .or_default()
             .push((name, (fqn, item)));
     }
-    tables.into_iter().map(|(keys, tensors)| Table { keys, tensors }).collect()
+    tables.into_iter().map(|(keys, tensors)| TensorDict { keys, tensors }).collect()
 }
 
-fn described(item: Node<'_>) -> Option<(Dtype, Vec<u64>)> {
+fn described(item: PickleNode<'_>) -> Option<(Dtype, Vec<u64>)> {
     let properties = item.attribute("properties")?.state()?;
     let dtype = Dtype::of_torch(properties.items().next().or(properties.get("dtype"))?.global()?)?;
     Some((dtype, item.attribute("size")?.counts().filter(|shape| elements(shape).is_some())?))
@@ -155,11 +162,11 @@ fn described(item: Node<'_>) -> Option<(Dtype, Vec<u64>)> {
 
 /// `None` for one that is empty, or that cannot be read.
 fn piece_of<'a>(
-    chunk: Node<'a>,
+    chunk: PickleNode<'a>,
     tensor: usize,
     shape: &[u64],
-    stored: &HashMap<Option<Vec<u64>>, Node<'a>>,
-) -> Option<(&'a str, Piece)> {
+    stored: &HashMap<Option<Vec<u64>>, PickleNode<'a>>,
+) -> Option<(&'a str, TensorBox)> {
     let (offsets, sizes) =
         (chunk.attribute("offsets")?.counts()?, chunk.attribute("sizes")?.counts()?);
     let fits = |at: usize| {
@@ -173,5 +180,5 @@ fn piece_of<'a>(
         (place.attribute("offset")?.count()?, place.attribute("length")?.count()?);
     let range =
         Some(start..start.checked_add(length)?).filter(|range| !range.is_empty() && !is_coded)?;
-    Some((place.attribute("relative_path")?.text()?, Piece { tensor, offsets, sizes, range }))
+    Some((place.attribute("relative_path")?.text()?, TensorBox { tensor, offsets, sizes, range }))
 }

@@ -11,16 +11,16 @@ use serde::Deserialize;
 use tender_layouts::{Holds, holds};
 use tender_pool::{Error, Result};
 
-use crate::files::{Files, beside, split};
+use crate::files::{CheckpointFiles, beside, split};
 use crate::tables::{is_optimizers, is_parameter};
-use crate::{Choice, Weight};
+use crate::{Weight, WeightsChoice};
 
 /// More files that might each be the model are not looked into.
 const TRIED_MAX: usize = 16;
 
 /// Of two in one folder, the first is taken.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Format {
+enum WeightsFormat {
     SafetensorsIndex,
     /// Named as `save_pretrained` names a model in one file.
     SafetensorsModel,
@@ -32,7 +32,7 @@ enum Format {
     Torch,
 }
 
-fn format_of(path: &str) -> Option<Format> {
+fn format_of(path: &str) -> Option<WeightsFormat> {
     const NOT_WEIGHTS: [&str; 7] = [
         "training_args.",
         "rng_state",
@@ -47,31 +47,31 @@ fn format_of(path: &str) -> Option<Format> {
     let is_model =
         ["model", "pytorch_model", "adapter_model", "diffusion_pytorch_model"].contains(&stem);
     Some(match extension {
-        "metadata" if stem.is_empty() && !is_optimizers(split(folder).1) => Format::Dcp,
-        "json" if stem.ends_with(".safetensors.index") => Format::SafetensorsIndex,
-        "json" if stem.ends_with(".bin.index") => Format::TorchIndex,
+        "metadata" if stem.is_empty() && !is_optimizers(split(folder).1) => WeightsFormat::Dcp,
+        "json" if stem.ends_with(".safetensors.index") => WeightsFormat::SafetensorsIndex,
+        "json" if stem.ends_with(".bin.index") => WeightsFormat::TorchIndex,
         _ if holds(path) == Holds::Optimizer => return None,
-        "safetensors" if is_model => Format::SafetensorsModel,
-        "safetensors" => Format::Safetensors,
-        "pt" if stem.ends_with("model_states") => Format::Zero,
-        "bin" | "pt" | "pth" | "ckpt" if is_model => Format::TorchModel,
+        "safetensors" if is_model => WeightsFormat::SafetensorsModel,
+        "safetensors" => WeightsFormat::Safetensors,
+        "pt" if stem.ends_with("model_states") => WeightsFormat::Zero,
+        "bin" | "pt" | "pth" | "ckpt" if is_model => WeightsFormat::TorchModel,
         "pt" | "pth" | "ckpt" | "bin" | "tar"
             if !NOT_WEIGHTS.iter().any(|start| name.starts_with(start)) =>
         {
-            Format::Torch
+            WeightsFormat::Torch
         }
         _ => return None,
     })
 }
 
-type Found<'a> = (Format, &'a str);
+type FormatAt<'a> = (WeightsFormat, &'a str);
 
 /// The files that might each lead to a model.
-fn candidates<'a>(files: &'a Files, from: Option<&str>) -> Vec<Found<'a>> {
+fn candidates<'a>(files: &'a CheckpointFiles, from: Option<&str>) -> Vec<FormatAt<'a>> {
     // A script may give its checkpoint any name.
     let only = files.paths().next().filter(|_| from.is_none() && files.version.files == 1);
     if let Some(path) = files.paths().find(|path| Some(*path) == from).or(only) {
-        return vec![(format_of(path).unwrap_or(Format::Torch), path)];
+        return vec![(format_of(path).unwrap_or(WeightsFormat::Torch), path)];
     }
     let is_inside = |path: &&str| {
         from.is_none_or(|from| path.strip_prefix(from).is_some_and(|rest| rest.starts_with('/')))
@@ -80,13 +80,14 @@ fn candidates<'a>(files: &'a Files, from: Option<&str>) -> Vec<Found<'a>> {
         files.paths().filter(is_inside).filter_map(|path| Some((format_of(path)?, path))),
     );
     // The shards of an index, and the ranks of a DeepSpeed save, are one model.
-    let indexed = found
-        .iter()
-        .filter(|(format, _)| matches!(format, Format::SafetensorsIndex | Format::TorchIndex));
+    let indexed = found.iter().filter(|(format, _)| {
+        matches!(format, WeightsFormat::SafetensorsIndex | WeightsFormat::TorchIndex)
+    });
     let indexed = BTreeSet::from_iter(indexed.map(|(_, path)| split(path).0));
     found.retain(|(_, path)| !(is_shard(path) && indexed.contains(split(path).0)));
-    found
-        .dedup_by_key(|(format, path)| if *format == Format::Zero { split(path).0 } else { *path });
+    found.dedup_by_key(
+        |(format, path)| if *format == WeightsFormat::Zero { split(path).0 } else { *path },
+    );
     found
 }
 
@@ -96,26 +97,31 @@ fn is_shard(path: &str) -> bool {
 }
 
 fn tensors_of(
-    files: &Files,
-    (format, path): Found<'_>,
-    choice: &Choice<'_>,
+    files: &CheckpointFiles,
+    (format, path): FormatAt<'_>,
+    choice: &WeightsChoice<'_>,
 ) -> Result<Option<Vec<Weight>>> {
     if is_shard(path) && choice.from != Some(path) {
         return files.refuse(path, "is one of several shards, and their index is missing");
     }
     match format {
-        Format::SafetensorsIndex | Format::TorchIndex => indexed(files, path, choice).map(Some),
-        Format::SafetensorsModel | Format::Safetensors => {
+        WeightsFormat::SafetensorsIndex | WeightsFormat::TorchIndex => {
+            indexed(files, path, choice).map(Some)
+        }
+        WeightsFormat::SafetensorsModel | WeightsFormat::Safetensors => {
             safetensors::alone(files, path, choice).map(Some)
         }
-        Format::Dcp => dcp::tensors(files, path, choice),
-        Format::Zero => zero::tensors(files, path, choice).map(Some),
-        Format::Torch | Format::TorchModel => torch::tensors(files, path, choice),
+        WeightsFormat::Dcp => dcp::tensors(files, path, choice),
+        WeightsFormat::Zero => zero::tensors(files, path, choice).map(Some),
+        WeightsFormat::Torch | WeightsFormat::TorchModel => torch::tensors(files, path, choice),
     }
 }
 
 /// The tensors, and the path of the file that led to them. That is the model nearest to the top.
-pub(crate) fn find(files: &Files, choice: &Choice<'_>) -> Result<(String, Vec<Weight>)> {
+pub(crate) fn find(
+    files: &CheckpointFiles,
+    choice: &WeightsChoice<'_>,
+) -> Result<(String, Vec<Weight>)> {
     let from = choice
         .from
         .map(|from| from.trim_start_matches("./").trim_matches('/'))
@@ -123,20 +129,26 @@ pub(crate) fn find(files: &Files, choice: &Choice<'_>) -> Result<(String, Vec<We
     let (version, mut found) = (&files.version, candidates(files, from));
     if choice.key.is_some() {
         found.retain(|(format, _)| {
-            matches!(format, Format::Dcp | Format::Zero | Format::Torch | Format::TorchModel)
+            matches!(
+                format,
+                WeightsFormat::Dcp
+                    | WeightsFormat::Zero
+                    | WeightsFormat::Torch
+                    | WeightsFormat::TorchModel
+            )
         });
     }
     let depth = |path: &str| path.matches('/').count();
     // In one folder, the likeliest format is taken. A file of any name counts beside others only if it has layers.
-    let is_outdone = |own: &Found<'_>, found: &[Found<'_>]| {
+    let is_outdone = |own: &FormatAt<'_>, found: &[FormatAt<'_>]| {
         found.iter().any(|other| split(other.1).0 == split(own.1).0 && other.0 < own.0)
     };
     let mut rivals = Vec::from_iter(
         found.iter().copied().take(TRIED_MAX * TRIED_MAX).filter(|own| !is_outdone(own, &found)),
     );
     if (2..=TRIED_MAX).contains(&rivals.len()) {
-        let whole = Choice { key: choice.key, ..Choice::default() };
-        let has_layers = |own: Found<'_>| -> Result<bool> {
+        let whole = WeightsChoice { key: choice.key, ..WeightsChoice::default() };
+        let has_layers = |own: FormatAt<'_>| -> Result<bool> {
             match tensors_of(files, own, &whole) {
                 Err(Error::Refused(_)) => Ok(choice.key.is_none()),
                 tensors => {
@@ -144,7 +156,8 @@ pub(crate) fn find(files: &Files, choice: &Choice<'_>) -> Result<(String, Vec<We
                 }
             }
         };
-        let is_sure = |format: Format| format < Format::Safetensors && choice.key.is_none();
+        let is_sure =
+            |format: WeightsFormat| format < WeightsFormat::Safetensors && choice.key.is_none();
         let nearest =
             rivals.iter().filter(|(format, _)| is_sure(*format)).map(|(_, path)| depth(path)).min();
         rivals.retain(|(_, path)| nearest.is_none_or(|nearest| depth(path) <= nearest));
@@ -156,7 +169,7 @@ pub(crate) fn find(files: &Files, choice: &Choice<'_>) -> Result<(String, Vec<We
     let nearest = rivals.iter().map(|(_, path)| depth(path)).min();
     rivals.retain(|(_, path)| Some(depth(path)) == nearest);
     let some =
-        |all: &[Found<'_>]| Vec::from_iter(all.iter().take(6).map(|(_, path)| *path)).join(", ");
+        |all: &[FormatAt<'_>]| Vec::from_iter(all.iter().take(6).map(|(_, path)| *path)).join(", ");
     let tensors = match rivals[..] {
         [] => None,
         [one] => tensors_of(files, one, choice)?.map(|tensors| (one.1, tensors)),
@@ -178,7 +191,9 @@ pub(crate) fn find(files: &Files, choice: &Choice<'_>) -> Result<(String, Vec<We
     // The others are copies of the model in another format, or a trainer's own state.
     found.retain(|(format, other)| {
         let is_elsewhere = split(other).0 != split(path).0;
-        *other != path && (*format == Format::Safetensors || *format < Format::Dcp && is_elsewhere)
+        *other != path
+            && (*format == WeightsFormat::Safetensors
+                || *format < WeightsFormat::Dcp && is_elsewhere)
     });
     if !found.is_empty() {
         files.reader.warn(&format!(
@@ -190,7 +205,7 @@ pub(crate) fn find(files: &Files, choice: &Choice<'_>) -> Result<(String, Vec<We
 }
 
 /// Those of the shards that `save_pretrained` lists in an index.
-fn indexed(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Vec<Weight>> {
+fn indexed(files: &CheckpointFiles, path: &str, choice: &WeightsChoice<'_>) -> Result<Vec<Weight>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,

@@ -8,25 +8,25 @@ use serde_json::value::RawValue;
 use tender_codec::{Dtype, ReadAt};
 use tender_pool::Result;
 
-use crate::files::{File, Files};
-use crate::weight::{Part, elements};
-use crate::{Choice, Weight};
+use crate::files::{CheckpointFile, CheckpointFiles};
+use crate::weight::{WeightSlice, elements};
+use crate::{Weight, WeightsChoice};
 
 #[derive(Deserialize)]
-struct Described {
+struct TensorSpec {
     dtype: String,
     shape: Vec<u64>,
     data_offsets: [u64; 2],
 }
 
-struct Header {
-    file: Arc<File>,
+struct SafetensorsFile {
+    file: Arc<CheckpointFile>,
     data_start: u64,
     tensors: BTreeMap<String, Box<RawValue>>,
 }
 
-impl Header {
-    fn read(files: &Files, path: &str) -> Result<Self> {
+impl SafetensorsFile {
+    fn read(files: &CheckpointFiles, path: &str) -> Result<Self> {
         let file = files.open(path)?;
         let mut length = [0; 8];
         files.checked(&file, file.stored.read_at(0, &mut length))?;
@@ -43,10 +43,10 @@ impl Header {
     }
 
     /// In the file's order. Each is given by its final name and its saved one.
-    fn weights(&self, files: &Files, names: Vec<(String, &str)>) -> Result<Vec<Weight>> {
+    fn weights(&self, files: &CheckpointFiles, names: Vec<(String, &str)>) -> Result<Vec<Weight>> {
         let weight = |(name, saved): (String, &str)| {
             let what = format!("{saved} of {}", self.file.path);
-            let Some(Ok(Described { dtype, shape, data_offsets: [start, end] })) =
+            let Some(Ok(TensorSpec { dtype, shape, data_offsets: [start, end] })) =
                 self.tensors.get(saved).map(|json| serde_json::from_str(json.get()))
             else {
                 return files.refuse(what, "is missing");
@@ -61,7 +61,8 @@ impl Header {
                 .filter(|count| end.checked_sub(start) == Some(count * dtype.bytes))
             {
                 Some(count) if end <= self.file.stored.size() - self.data_start => {
-                    let parts = vec![Part::flat(&self.file, self.data_start + start, 0, count)];
+                    let parts =
+                        vec![WeightSlice::flat(&self.file, self.data_start + start, 0, count)];
                     Ok(Weight { name, dtype, shape, grid: vec![count], parts })
                 }
                 _ => files.refuse(what, "is cut short"),
@@ -73,12 +74,20 @@ impl Header {
     }
 }
 
-pub(super) fn alone(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Vec<Weight>> {
-    let header = Header::read(files, path)?;
+pub(super) fn alone(
+    files: &CheckpointFiles,
+    path: &str,
+    choice: &WeightsChoice<'_>,
+) -> Result<Vec<Weight>> {
+    let header = SafetensorsFile::read(files, path)?;
     let names = header.tensors.keys().map(|name| (name.as_str(), name.as_str()));
     header.weights(files, choice.select(files, names.collect(), false)?)
 }
 
-pub(super) fn named(files: &Files, path: &str, names: Vec<(String, &str)>) -> Result<Vec<Weight>> {
-    Header::read(files, path)?.weights(files, names)
+pub(super) fn named(
+    files: &CheckpointFiles,
+    path: &str,
+    names: Vec<(String, &str)>,
+) -> Result<Vec<Weight>> {
+    SafetensorsFile::read(files, path)?.weights(files, names)
 }

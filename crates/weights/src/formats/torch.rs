@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use tender_codec::{Node, Pickle, ReadAt, TorchArchive, View};
+use tender_codec::{Pickle, PickleNode, ReadAt, TensorView, TorchArchive};
 use tender_pool::Result;
 
-use crate::files::{File, Files};
-use crate::tables::{self, Table, is_model_key};
-use crate::weight::{Part, Side, elements};
-use crate::{Choice, Weight};
+use crate::files::{CheckpointFile, CheckpointFiles};
+use crate::tables::{self, TensorDict, is_model_key};
+use crate::weight::{Side, WeightSlice, elements};
+use crate::{Weight, WeightsChoice};
 
 /// No script keeps its model under more keys than this.
 const DEPTH_MAX: usize = 4;
@@ -18,21 +18,25 @@ const DEPTH_MAX: usize = 4;
 const EXPANDED_BYTES_MAX: u64 = 1 << 30;
 
 /// An archive, which may be only a part of its file.
-pub(super) struct Saved<'a> {
-    files: &'a Files,
-    file: Arc<File>,
+pub(super) struct TorchFile<'a> {
+    files: &'a CheckpointFiles,
+    file: Arc<CheckpointFile>,
     archive: TorchArchive,
 }
 
-impl<'a> Saved<'a> {
-    pub(super) fn open(files: &'a Files, path: &str) -> Result<Self> {
+impl<'a> TorchFile<'a> {
+    pub(super) fn open(files: &'a CheckpointFiles, path: &str) -> Result<Self> {
         let file = files.open(path)?;
         // The directory is at its end, and the pickle at its start.
         files.expect(&file, [0, file.stored.size().saturating_sub(1)])?;
         Self::within(files, &file, 0..file.stored.size())
     }
 
-    pub(super) fn within(files: &'a Files, file: &Arc<File>, range: Range<u64>) -> Result<Self> {
+    pub(super) fn within(
+        files: &'a CheckpointFiles,
+        file: &Arc<CheckpointFile>,
+        range: Range<u64>,
+    ) -> Result<Self> {
         match files.checked(file, TorchArchive::open(&file.stored, range))? {
             Some(archive) => Ok(Self { files, file: file.clone(), archive }),
             None => files.refuse(
@@ -49,9 +53,9 @@ impl<'a> Saved<'a> {
         )
     }
 
-    pub(super) fn weight(&self, name: String, node: Node<'_>) -> Result<Weight> {
+    pub(super) fn weight(&self, name: String, node: PickleNode<'_>) -> Result<Weight> {
         let what = || format!("{name} of {}", self.file.path);
-        let Some(view) = View::of(node).filter(|view| elements(&view.shape).is_some()) else {
+        let Some(view) = TensorView::of(node).filter(|view| elements(&view.shape).is_some()) else {
             let class =
                 node.class().map(|class| format!(" (it is made by {class})")).unwrap_or_default();
             return self.files.refuse(
@@ -78,7 +82,7 @@ impl<'a> Saved<'a> {
             size,
             stride: if size > 1 && !is_empty { stride } else { 0 },
         };
-        let part = Part {
+        let part = WeightSlice {
             file: self.file.clone(),
             start: bytes.start,
             sides: view.shape.iter().zip(&view.strides).map(side).collect(),
@@ -93,30 +97,30 @@ impl<'a> Saved<'a> {
     }
 
     /// The headers of their storages are fetched together.
-    pub(super) fn weights(&self, tensors: Vec<(String, Node<'_>)>) -> Result<Vec<Weight>> {
+    pub(super) fn weights(&self, tensors: Vec<(String, PickleNode<'_>)>) -> Result<Vec<Weight>> {
         let headers =
-            tensors.iter().filter_map(|(_, node)| self.archive.header_of(&View::of(*node)?));
+            tensors.iter().filter_map(|(_, node)| self.archive.header_of(&TensorView::of(*node)?));
         self.files.expect(&self.file, headers)?;
         let weights = tensors.into_iter().map(|(name, node)| self.weight(name, node)).collect();
         self.files.expect(&self.file, []).and(weights)
     }
 }
 
-fn is_tensor(node: Node<'_>) -> bool {
+fn is_tensor(node: PickleNode<'_>) -> bool {
     node.class().is_some_and(|class| class.starts_with("_rebuild") || class.ends_with("Tensor"))
 }
 
 /// A state dict's tensors, with whatever else stands where only a tensor should, so that it is refused and not lost.
-pub(super) fn tensors_in(mapping: Node<'_>) -> Vec<(&str, Node<'_>)> {
+pub(super) fn tensors_in(mapping: PickleNode<'_>) -> Vec<(&str, PickleNode<'_>)> {
     let entries = mapping.entries().filter_map(|(key, value)| Some((key.text()?, value)));
-    let is_weight = |(name, value): &(&str, Node<'_>)| {
+    let is_weight = |(name, value): &(&str, PickleNode<'_>)| {
         let is_data = value.class().is_some() || value.items().any(is_tensor);
         is_tensor(*value) || is_data && name.contains('.') && !name.ends_with("._extra_state")
     };
     entries.filter(is_weight).collect()
 }
 
-fn tables_in(top: Node<'_>) -> Vec<Table<'_, Node<'_>>> {
+fn tables_in(top: PickleNode<'_>) -> Vec<TensorDict<'_, PickleNode<'_>>> {
     let (mut tables, mut waiting, mut seen) =
         (Vec::new(), VecDeque::from([(Vec::new(), top)]), BTreeSet::new());
     while let Some((keys, mapping)) = waiting.pop_front() {
@@ -132,27 +136,27 @@ fn tables_in(top: Node<'_>) -> Vec<Table<'_, Node<'_>>> {
         }
         let tensors = tensors_in(mapping);
         if tensors.iter().any(|(_, value)| is_tensor(*value)) {
-            tables.push(Table { keys, tensors });
+            tables.push(TensorDict { keys, tensors });
         }
     }
     tables
 }
 
-pub(super) fn is_lightning(top: Node<'_>) -> bool {
+pub(super) fn is_lightning(top: PickleNode<'_>) -> bool {
     top.get("pytorch-lightning_version").is_some()
 }
 
 /// `None` if it has no weights.
 pub(super) fn tensors(
-    files: &Files,
+    files: &CheckpointFiles,
     path: &str,
-    choice: &Choice<'_>,
+    choice: &WeightsChoice<'_>,
 ) -> Result<Option<Vec<Weight>>> {
-    let saved = Saved::open(files, path)?;
+    let saved = TorchFile::open(files, path)?;
     let pickle = saved.pickle()?;
     let top = pickle.top();
     let (keys, tensors) = tables::model(files, path, choice.key, tables_in(top))?;
-    let is_the_model = |key: Node<'_>| {
+    let is_the_model = |key: PickleNode<'_>| {
         keys.is_empty()
             || key.text().is_some_and(is_model_key) && !keys.iter().any(|own| is_model_key(own))
     };
@@ -175,12 +179,12 @@ pub(super) fn tensors(
 
 /// Tensors of the dictionary under `key`, or of the top one. Each is given by its final name and its saved one.
 pub(super) fn named(
-    files: &Files,
+    files: &CheckpointFiles,
     path: &str,
     key: Option<&str>,
     names: Vec<(String, &str)>,
 ) -> Result<Vec<Weight>> {
-    let saved = Saved::open(files, path)?;
+    let saved = TorchFile::open(files, path)?;
     let pickle = saved.pickle()?;
     let table = key.map_or(Some(pickle.top()), |key| pickle.top().get(key));
     let all = HashMap::<_, _>::from_iter(table.map(tensors_in).unwrap_or_default());

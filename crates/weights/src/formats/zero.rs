@@ -6,25 +6,29 @@
 
 use std::collections::HashMap;
 
-use tender_codec::Node;
+use tender_codec::PickleNode;
 use tender_pool::Result;
 
-use super::torch::{Saved, is_lightning, named, tensors_in};
-use crate::files::{Files, split};
-use crate::weight::{Part, elements};
-use crate::{Choice, Weight};
+use super::torch::{TorchFile, is_lightning, named, tensors_in};
+use crate::files::{CheckpointFiles, split};
+use crate::weight::{WeightSlice, elements};
+use crate::{Weight, WeightsChoice};
 
 /// Where one of stage 3's tensors is.
 #[derive(Clone)]
-enum Place<'a> {
+enum PartitionOffset<'a> {
     /// Whole, in rank 0's file.
-    Buffer(Node<'a>),
+    Buffer(PickleNode<'a>),
     /// With its shape, and where its share begins among each rank's elements.
     Trained(Vec<u64>, u64),
     Frozen(Vec<u64>, &'a str),
 }
 
-pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<Vec<Weight>> {
+pub(super) fn tensors(
+    files: &CheckpointFiles,
+    path: &str,
+    choice: &WeightsChoice<'_>,
+) -> Result<Vec<Weight>> {
     let folder = split(path).0;
     let own = || files.paths().filter(move |own| split(own).0 == folder);
     let is_slice = |own: &&str| {
@@ -49,12 +53,12 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
         }
         None => {}
     }
-    let saved = Saved::open(files, path)?;
+    let saved = TorchFile::open(files, path)?;
     let pickle = saved.pickle()?;
     let top = pickle.top();
     let module = top.get("module").map(tensors_in).unwrap_or_default();
     if module.is_empty()
-        || top.get("mp_world_size").and_then(Node::count).is_some_and(|size| size > 1)
+        || top.get("mp_world_size").and_then(PickleNode::count).is_some_and(|size| size > 1)
     {
         return files.refuse(path, "does not hold a whole model");
     }
@@ -67,7 +71,7 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
             |own: &str| own.strip_suffix(end)?.rsplit_once("zero_pp_rank_")?.1.parse::<u64>().ok();
         HashMap::<_, _>::from_iter(own().filter_map(|own| Some((rank_of(own)?, own))))
     };
-    let world = top.get("dp_world_size").and_then(Node::count).unwrap_or(1).max(1);
+    let world = top.get("dp_world_size").and_then(PickleNode::count).unwrap_or(1).max(1);
     let of_ranks = |end: &str| {
         let found = by_rank(end);
         let of = |rank| {
@@ -86,9 +90,9 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
     let wanted = choice.select(files, places, is_lightning(top))?;
 
     let frozen = Vec::from_iter(wanted.iter().filter_map(|(_, place)| {
-        if let Place::Frozen(_, name) = place { Some(*name) } else { None }
+        if let PartitionOffset::Frozen(_, name) = place { Some(*name) } else { None }
     }));
-    let has_trained = wanted.iter().any(|(_, place)| matches!(place, Place::Trained(..)));
+    let has_trained = wanted.iter().any(|(_, place)| matches!(place, PartitionOffset::Trained(..)));
     let trained = if has_trained { of_ranks("_mp_rank_00_optim_states.pt")? } else { Vec::new() };
     let trained = files.map(trained, |path| flat_groups(files, path, share))?;
     let fragments =
@@ -99,14 +103,14 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
     })?;
 
     let mut frozen_at = 0..;
-    let weight = |(name, place): (String, Place<'_>)| {
+    let weight = |(name, place): (String, PartitionOffset<'_>)| {
         let (shape, joined) = match place {
-            Place::Buffer(node) => return saved.weight(name, node),
-            Place::Trained(shape, start) => (
+            PartitionOffset::Buffer(node) => return saved.weight(name, node),
+            PartitionOffset::Trained(shape, start) => (
                 shape.clone(),
                 join(trained.iter().map(|groups| &groups[..]), start, &shape, world),
             ),
-            Place::Frozen(shape, _) => {
+            PartitionOffset::Frozen(shape, _) => {
                 let at = frozen_at.next().unwrap_or(0);
                 (shape.clone(), join(fragments.iter().map(|own| &own[at..=at]), 0, &shape, world))
             }
@@ -124,11 +128,11 @@ pub(super) fn tensors(files: &Files, path: &str, choice: &Choice<'_>) -> Result<
 
 /// In the model's own order, with how many trained elements each rank has.
 fn places<'a>(
-    top: Node<'a>,
-    module: &[(&'a str, Node<'a>)],
+    top: PickleNode<'a>,
+    module: &[(&'a str, PickleNode<'a>)],
     world: u64,
-) -> Option<(Vec<(&'a str, Place<'a>)>, u64)> {
-    let shapes = |table: Node<'a>| {
+) -> Option<(Vec<(&'a str, PartitionOffset<'a>)>, u64)> {
+    let shapes = |table: PickleNode<'a>| {
         table.entries().map(|(name, shape)| {
             Some((name.text()?, shape.counts().filter(|own| elements(own).is_some())?))
         })
@@ -137,26 +141,31 @@ fn places<'a>(
     for entry in top.get("param_shapes")?.items().flat_map(shapes) {
         let (name, shape) = entry?;
         let end = share.checked_add(elements(&shape)?.div_ceil(world))?;
-        known.insert(name, Place::Trained(shape, std::mem::replace(&mut share, end)));
+        known.insert(name, PartitionOffset::Trained(shape, std::mem::replace(&mut share, end)));
     }
     for entry in top.get("frozen_param_shapes").into_iter().flat_map(shapes) {
         let (name, shape) = entry?;
-        known.insert(name, Place::Frozen(shape, name));
+        known.insert(name, PartitionOffset::Frozen(shape, name));
     }
-    for (alias, source) in top.get("shared_params").into_iter().flat_map(Node::entries) {
+    for (alias, source) in top.get("shared_params").into_iter().flat_map(PickleNode::entries) {
         if let Some(place) = known.get(source.text()?).cloned() {
             known.entry(alias.text()?).or_insert(place);
         }
     }
     let buffers = Vec::from_iter(
-        top.get("buffer_names").into_iter().flat_map(Node::items).filter_map(Node::text),
+        top.get("buffer_names")
+            .into_iter()
+            .flat_map(PickleNode::items)
+            .filter_map(PickleNode::text),
     );
     let mut places = Vec::new();
     for &(name, node) in module {
         // A parameter is only an empty placeholder here.
         places.push((
             name,
-            known.remove(name).or(buffers.contains(&name).then_some(Place::Buffer(node)))?,
+            known
+                .remove(name)
+                .or(buffers.contains(&name).then_some(PartitionOffset::Buffer(node)))?,
         ));
     }
     let mut rest = Vec::from_iter(known);
@@ -165,15 +174,15 @@ fn places<'a>(
     Some((places, share))
 }
 
-fn flat_groups(files: &Files, path: &str, share: u64) -> Result<Vec<Weight>> {
-    let saved = Saved::open(files, path)?;
+fn flat_groups(files: &CheckpointFiles, path: &str, share: u64) -> Result<Vec<Weight>> {
+    let saved = TorchFile::open(files, path)?;
     let pickle = saved.pickle()?;
     let groups =
         pickle.top().get("optimizer_state_dict").and_then(|state| state.get("fp32_flat_groups"));
     let groups = saved.weights(
         groups
             .into_iter()
-            .flat_map(Node::items)
+            .flat_map(PickleNode::items)
             .map(|group| ("fp32_flat_groups".into(), group))
             .collect(),
     )?;
@@ -201,7 +210,7 @@ fn join<'a>(
                 && (*size <= 1 || part.sides[0].stride == 1);
             let taken = is_plain.then(|| size.saturating_sub(skipped).min(end - filled))?;
             if taken > 0 {
-                parts.push(Part::flat(
+                parts.push(WeightSlice::flat(
                     &part.file,
                     part.start + skipped * flat.dtype.bytes,
                     filled,

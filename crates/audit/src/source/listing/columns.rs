@@ -5,13 +5,13 @@ use std::borrow::Cow;
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
 use percent_encoding::percent_decode;
-use tender_storage::{Provider, Standing};
+use tender_storage::{ObjectState, Provider};
 
 use super::folders::{FOLDER_BYTES_MAX, is_total};
-use super::reading::{Counts, Reading};
+use super::reading::{Counts, ListingReader};
 use super::values::{SizeStyle, number, size, unit_bytes};
 use crate::saved::{plain_name, quoted};
-use crate::tree::{Inode, Row};
+use crate::tree::{FileRow, Inode};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Field {
@@ -146,7 +146,7 @@ impl Columns {
     /// Takes one row, whose cell in a column is `cell` of it.
     pub(super) fn take<'a>(
         &self,
-        reading: &mut Reading<'_, '_>,
+        reading: &mut ListingReader<'_, '_>,
         cell: impl Fn(usize) -> &'a [u8],
     ) -> Result<()> {
         let mut cells = [&[][..]; NAMES.len()];
@@ -230,9 +230,9 @@ impl Columns {
         let is_versioned = self.at(Field::IsLatest).is_some() && is_set(Field::Version);
         let is_older = is_false(Field::IsLatest) || is_versioned && !is_set(Field::IsLatest);
         let standing = match (is_set(Field::SoftDeleted), is_older || is_set(Field::Superseded)) {
-            (true, _) => Standing::SoftDeleted,
-            (false, true) => Standing::Noncurrent,
-            (false, false) => Standing::Current,
+            (true, _) => ObjectState::SoftDeleted,
+            (false, true) => ObjectState::Noncurrent,
+            (false, false) => ObjectState::Current,
         };
         let class = match get(Field::AccessTier) {
             [] => Cow::Borrowed(get(Field::Class)),
@@ -241,7 +241,7 @@ impl Columns {
         let count = |field| number(get(field));
         let inode = |(number, links): (u64, u64)| Inode { device: 0, number, links: links as u32 };
         let ls_date = reading.dates.read(get(Field::LsDate)).unwrap_or(None);
-        let row = Row {
+        let row = FileRow {
             size,
             blocks: count(Field::Blocks)
                 .or(count(Field::Kibibytes).map(|own| own.saturating_mul(2))),

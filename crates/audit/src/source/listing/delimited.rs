@@ -6,7 +6,7 @@ use regex::bytes::Regex;
 use tender_storage::Provider;
 
 use super::columns::{Columns, Field};
-use super::reading::Reading;
+use super::reading::ListingReader;
 use crate::saved::{DELIMITERS, Text, cells_of};
 
 /// The columns of an S3 inventory that may follow its sizes, each with what its cells are like.
@@ -17,14 +17,14 @@ const OPTIONAL: [(&str, &str); 4] = [
     ("IntelligentTieringAccessTier", "^((IN)?FREQUENT|(DEEP_)?ARCHIVE(_INSTANT_ACCESS)?)$"),
 ];
 
-pub(super) struct Table {
+pub(super) struct CsvLayout {
     columns: Columns,
     delimiter: u8,
     /// Its names. A row that repeats them is a header too, as where shards were joined.
     header: ByteRecord,
 }
 
-impl Table {
+impl CsvLayout {
     pub(super) fn named(header: ByteRecord, delimiter: u8) -> Self {
         let mut columns = Columns::named(&header);
         columns.is_encoded =
@@ -53,7 +53,7 @@ impl Table {
     /// `above` lines come before it.
     pub(super) fn read(
         &self,
-        reading: &mut Reading<'_, '_>,
+        reading: &mut ListingReader<'_, '_>,
         text: Text,
         above: usize,
     ) -> Result<()> {

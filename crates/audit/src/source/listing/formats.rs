@@ -18,7 +18,7 @@ pub(super) const WORDS: [(&str, &str); 5] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(super) struct Format {
+pub(super) struct LineFormat {
     pub(super) name: &'static str,
     pub(super) row: &'static str,
     pub(super) provider: Option<Provider>,
@@ -26,16 +26,16 @@ pub(super) struct Format {
     pub(super) heading: Option<&'static str>,
 }
 
-const fn files(name: &'static str, row: &'static str) -> Format {
-    Format { name, row, provider: None, heading: None }
+const fn files(name: &'static str, row: &'static str) -> LineFormat {
+    LineFormat { name, row, provider: None, heading: None }
 }
 
-const fn objects(name: &'static str, provider: Provider, row: &'static str) -> Format {
-    Format { provider: Some(provider), ..files(name, row) }
+const fn objects(name: &'static str, provider: Provider, row: &'static str) -> LineFormat {
+    LineFormat { provider: Some(provider), ..files(name, row) }
 }
 
-const fn by_folder(name: &'static str, heading: &'static str, row: &'static str) -> Format {
-    Format { heading: Some(heading), ..files(name, row) }
+const fn by_folder(name: &'static str, heading: &'static str, row: &'static str) -> LineFormat {
+    LineFormat { heading: Some(heading), ..files(name, row) }
 }
 
 /// Its rows may be folders, and its sizes have no unit.
@@ -46,7 +46,7 @@ pub(super) const SPACED: &str = "find -printf or rclone ls";
 pub(super) const FIND_LS: &str = "find -ls";
 
 #[rustfmt::skip]
-pub(super) const FORMATS: &[Format] = &[
+pub(super) const FORMATS: &[LineFormat] = &[
     objects("s3cmd ls", S3, r"STAMP +(?:SIZE|(?<type>DIR)OBJ) +(?:ETAG +)?(?:CLASS +)?(?<path>s3://.*)"),
     objects("aws s3 ls --human-readable", S3, r"STAMP +(?<size>[\d.]+ (?:Bytes?|[KMGTP]iB)) "),
     objects("s5cmd ls", S3, r"(?<modified>\d{4}/\S+ \S+) +(?:CLASS +)?(?:ETAG +)?SIZE  "),

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::columns::Columns;
 use super::manifest::Manifest;
-use super::reading::Reading;
+use super::reading::ListingReader;
 use crate::saved::Text;
 
 /// The fields of a reply that list objects.
@@ -26,7 +26,7 @@ pub(super) fn may_start(line: &[u8]) -> bool {
 }
 
 pub(super) fn read(
-    reading: &mut Reading<'_, '_>,
+    reading: &mut ListingReader<'_, '_>,
     text: Text,
     above: usize,
 ) -> Result<Option<Manifest>> {
@@ -66,7 +66,7 @@ pub(super) fn read(
 }
 
 struct Items<'r, 'a, 'b> {
-    reading: &'r mut Reading<'a, 'b>,
+    reading: &'r mut ListingReader<'a, 'b>,
     /// Those of the item before, which the next is likely to have too.
     names: Vec<String>,
     columns: Columns,

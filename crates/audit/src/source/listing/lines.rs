@@ -8,12 +8,12 @@ use regex::bytes::{CaptureLocations, Regex};
 
 use super::columns::{Columns, Field};
 use super::folders::depth_of;
-use super::formats::{DU, FIND, FIND_LS, FORMATS, Format, NO_ROW, PREFIX, SPACED, WORDS};
-use super::reading::Reading;
+use super::formats::{DU, FIND, FIND_LS, FORMATS, LineFormat, NO_ROW, PREFIX, SPACED, WORDS};
+use super::reading::ListingReader;
 use crate::saved::{Text, quoted};
 
-pub(super) struct Reader {
-    format: Format,
+pub(super) struct LineReader {
+    format: LineFormat,
     row: Regex,
     /// The groups that hold the path: as it is, and as a cell of CSV.
     paths: [Option<usize>; 2],
@@ -23,7 +23,7 @@ pub(super) struct Reader {
 }
 
 /// What one line leaves for the next.
-struct Place {
+struct LineState {
     groups: CaptureLocations,
     /// That of the last heading.
     folder: Vec<u8>,
@@ -37,7 +37,7 @@ fn compiled(pattern: &str) -> Option<Regex> {
     Regex::new(&format!("(?s-u)^(?:{pattern})")).ok()
 }
 
-impl Reader {
+impl LineReader {
     /// With the count of the lines above the listing.
     pub(super) fn for_sample(lines: &[Vec<u8>]) -> Option<(Self, usize)> {
         let title = compiled(r"20\d\d [^/.]*$")?;
@@ -57,7 +57,7 @@ impl Reader {
     /// `above` lines come before it.
     pub(super) fn read(
         &self,
-        reading: &mut Reading<'_, '_>,
+        reading: &mut ListingReader<'_, '_>,
         text: Text,
         above: usize,
     ) -> Result<()> {
@@ -83,7 +83,7 @@ impl Reader {
         let is_padded = terminator != 0 && ends.len() > 1 && !ends.contains(&false);
         let (mut reader, mut buffer, mut at) = (text.below(above, true)?, Vec::new(), above);
         let groups = self.row.capture_locations();
-        let mut place = Place { groups, folder: Vec::new(), was_heading: false };
+        let mut place = LineState { groups, folder: Vec::new(), was_heading: false };
         while reader.read_until(terminator, &mut buffer)? > 0 {
             at += 1;
             ensure!(
@@ -106,10 +106,10 @@ impl Reader {
 
     fn take(
         &self,
-        reading: &mut Reading<'_, '_>,
+        reading: &mut ListingReader<'_, '_>,
         columns: &Columns,
         line: &[u8],
-        Place { groups, folder, was_heading }: &mut Place,
+        LineState { groups, folder, was_heading }: &mut LineState,
     ) -> Result<()> {
         let is_after_heading = std::mem::take(was_heading);
         let Some(found) = self.row.captures_read(groups, line) else {

@@ -9,15 +9,15 @@ use serde_json::{Map, Value};
 use tender_layouts::name_of;
 use tender_storage::{Census, Provider};
 
-use super::delimited::Table;
-use super::reading::Reading;
+use super::delimited::CsvLayout;
+use super::reading::ListingReader;
 
 pub(super) struct Manifest {
     provider: Provider,
     /// Each file's key, and its size if that is given.
     files: Vec<(String, Option<u64>)>,
     /// `None` if the files have headers.
-    pub(super) table: Option<Table>,
+    pub(super) table: Option<CsvLayout>,
     rows: Option<u64>,
 }
 
@@ -38,7 +38,7 @@ impl Manifest {
             |key| list(&json["files"]).map(|own| (text(&own[key]), count(&own["size"]))).collect();
         if let Some(format) = json["fileFormat"].as_str() {
             let names = ByteRecord::from_iter(text(&json["fileSchema"]).split(',').map(str::trim));
-            let table = format.eq_ignore_ascii_case("csv").then(|| Table::named(names, b','));
+            let table = format.eq_ignore_ascii_case("csv").then(|| CsvLayout::named(names, b','));
             ensure!(
                 table.is_some() || format.eq_ignore_ascii_case("parquet"),
                 "its files are {format}, which Tender does not read; have the inventory written as CSV or Parquet"
@@ -70,7 +70,8 @@ impl Manifest {
                 ByteRecord::from_iter(list(names).map(|own| text(&own))),
                 delimiter.bytes().next(),
             );
-            let table = (!names.is_empty()).then(|| Table::named(names, delimiter.unwrap_or(b',')));
+            let table =
+                (!names.is_empty()).then(|| CsvLayout::named(names, delimiter.unwrap_or(b',')));
             let (files, rows) = (
                 shards.iter().map(|shard| (text(shard), None)).collect(),
                 count(&json["records_processed"]),
@@ -94,7 +95,11 @@ impl Manifest {
     }
 
     /// Only the files that it names, since their folder holds other days' too.
-    pub(super) fn read(&self, reading: &mut Reading<'_, '_>, shelf: &Shelf<'_>) -> Result<()> {
+    pub(super) fn read(
+        &self,
+        reading: &mut ListingReader<'_, '_>,
+        shelf: &Shelf<'_>,
+    ) -> Result<()> {
         reading.provider = Some(self.provider);
         for (key, size) in &self.files {
             let name = name_of(key);

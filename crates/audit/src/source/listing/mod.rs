@@ -18,7 +18,7 @@ use anyhow::{Result, bail};
 use columns::Columns;
 use manifest::{Manifest, Shelf};
 use parquet::file::reader::ChunkReader;
-use reading::Reading;
+use reading::ListingReader;
 use tender_policy::Encoding;
 use tender_storage::{Bytes, Census, Provider};
 pub use values::DateOrder;
@@ -46,7 +46,7 @@ pub(super) fn read_file(
     label: &str,
     intake: &mut Intake<'_>,
 ) -> Result<Option<Provider>> {
-    Reading::of(label, intake, |reading| {
+    ListingReader::of(label, intake, |reading| {
         let manifest = match path {
             Some(path) => reading.read_opened(File::open(path)?, None),
             None => reading.read_text(Box::new(io::stdin()), None),
@@ -62,14 +62,14 @@ pub(super) fn read_object(
     label: &str,
     intake: &mut Intake<'_>,
 ) -> Result<Option<Provider>> {
-    Reading::of(label, intake, |reading| {
+    ListingReader::of(label, intake, |reading| {
         let manifest = reading.read_bytes(bytes, None)?;
         manifest.map_or(Ok(()), |manifest| manifest.read(reading, &Shelf::Bucket(census, key)))
     })
 }
 
 /// Each of these returns the manifest, if that is what it has read.
-impl Reading<'_, '_> {
+impl ListingReader<'_, '_> {
     fn read_opened(&mut self, file: File, known: Option<&Manifest>) -> Result<Option<Manifest>> {
         let mut start = Vec::new();
         (&file).take(4).read_to_end(&mut start)?;
@@ -108,13 +108,13 @@ impl Reading<'_, '_> {
         for (above, line) in lines.iter().enumerate().take(TITLE_LINES_MAX) {
             if json::may_start(line) {
                 return json::read(self, text, above);
-            } else if let Some(table) = delimited::Table::of(&lines[above..]) {
+            } else if let Some(table) = delimited::CsvLayout::of(&lines[above..]) {
                 check_title(&lines[..above], line)?;
                 self.counts.unit = lines[..above].iter().find_map(|title| values::unit_in(title));
                 return table.read(self, text, above).map(|()| None);
             }
         }
-        if let Some((reader, above)) = lines::Reader::for_sample(&lines) {
+        if let Some((reader, above)) = lines::LineReader::for_sample(&lines) {
             check_title(&lines[..above], &lines[above])?;
             return reader.read(self, text, above).map(|()| None);
         }

@@ -9,13 +9,13 @@ use super::Dates;
 use super::folders::{Folders, depth_of};
 use super::formats::FIND;
 use crate::source::Intake;
-use crate::tree::Row;
+use crate::tree::FileRow;
 
 const ROWS_PER_REPORT: u64 = 1 << 16;
 /// `az storage blob list` stops here unless it is told not to.
 const AZURE_PAGE: u64 = 5000;
 
-pub(super) struct Reading<'a, 'b> {
+pub(super) struct ListingReader<'a, 'b> {
     pub(super) intake: &'a mut Intake<'b>,
     pub(super) provider: Option<Provider>,
     pub(super) bucket: Vec<u8>,
@@ -49,16 +49,16 @@ pub(super) struct Counts {
     reported_bytes: u64,
 }
 
-impl Reading<'_, '_> {
+impl ListingReader<'_, '_> {
     pub(super) fn of(
         label: &str,
         intake: &mut Intake<'_>,
-        read: impl FnOnce(&mut Reading<'_, '_>) -> Result<()>,
+        read: impl FnOnce(&mut ListingReader<'_, '_>) -> Result<()>,
     ) -> Result<Option<Provider>> {
         intake.builder.begin(Vec::new());
         let (dates, (provider, bucket, remarks, counts)) =
             (Dates::new(intake.hints.date_order), Default::default());
-        let mut reading = Reading { intake, provider, bucket, dates, remarks, counts };
+        let mut reading = ListingReader { intake, provider, bucket, dates, remarks, counts };
         read(&mut reading).and_then(|()| reading.finish()).with_context(|| label.to_owned())?;
         reading.intake.notes.extend(reading.remarks.iter().map(|text| format!("{label}: {text}")));
         Ok(reading.provider)
@@ -96,7 +96,9 @@ impl Reading<'_, '_> {
                 "its folders are not the sums of their rows, as with du -S or a coarse unit; list again with du -ab"
             );
             for (folder, size) in folders.unlisted(counts.has_rounded_sizes) {
-                intake.builder.push(&[folder, b"*"].concat(), &Row { size, ..Row::default() })?;
+                intake
+                    .builder
+                    .push(&[folder, b"*"].concat(), &FileRow { size, ..FileRow::default() })?;
             }
         }
         if let Some(root) = intake.builder.root().filter(|_| !bucket.is_empty()) {
@@ -130,7 +132,7 @@ impl Reading<'_, '_> {
         counts.shallowest_folder = Some(counts.shallowest_folder.unwrap_or(depth).min(depth));
     }
 
-    pub(super) fn push(&mut self, path: &[u8], row: &Row<'_>) -> Result<()> {
+    pub(super) fn push(&mut self, path: &[u8], row: &FileRow<'_>) -> Result<()> {
         let counts = &mut self.counts;
         if !counts.has_keys && matches!(path, b"." | b"" | b"/") {
             counts.top = Some((if path == b"/" { b"/" } else { b"" }, row.size));

@@ -13,7 +13,7 @@ pub(super) enum About<'a> {
 
 /// A finding, in words.
 #[derive(Default)]
-pub(crate) struct Item {
+pub(crate) struct AdviceItem {
     pub(crate) kind: &'static str,
     pub(crate) title: String,
     pub(crate) evidence: String,
@@ -29,7 +29,7 @@ pub(crate) struct Item {
     pub(crate) overlaps: Vec<usize>,
 }
 
-impl Item {
+impl AdviceItem {
     pub(super) fn period(&self) -> &'static str {
         if self.run.is_some() { "last_12_months" } else { "next_12_months" }
     }

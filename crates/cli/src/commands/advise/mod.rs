@@ -3,7 +3,7 @@ mod ranking;
 mod wording;
 
 use anyhow::Result;
-pub(super) use items::Item;
+pub(super) use items::AdviceItem;
 use jiff::SignedDuration;
 pub(super) use ranking::Advised;
 use serde_json::{Value, json};
@@ -109,7 +109,7 @@ impl Advise {
     }
 }
 
-fn to_text((at, item): (usize, &Item)) -> String {
+fn to_text((at, item): (usize, &AdviceItem)) -> String {
     let worth = item.worth();
     let overlaps = match Vec::from_iter(item.overlaps.iter().map(usize::to_string)).join(", ") {
         none if none.is_empty() => none,
@@ -131,11 +131,11 @@ fn to_text((at, item): (usize, &Item)) -> String {
     lines.map(|line| show_path(line.trim_end().as_bytes()) + "\n").collect()
 }
 
-fn basis(item: &Item) -> &'static str {
+fn basis(item: &AdviceItem) -> &'static str {
     if item.usd.is_some() { "estimated" } else { "unknown" }
 }
 
-fn to_json((at, item): (usize, &Item)) -> Value {
+fn to_json((at, item): (usize, &AdviceItem)) -> Value {
     json!({
         "rank": at + 1,
         "kind": item.kind,
@@ -154,7 +154,7 @@ fn to_json((at, item): (usize, &Item)) -> Value {
     })
 }
 
-fn to_csv(items: &[Item]) -> Result<String> {
+fn to_csv(items: &[AdviceItem]) -> Result<String> {
     let mut sheet = Sheet::new([
         "rank", "kind", "usd", "basis", "period", "effort", "run", "evidence", "remedy", "rule",
         "commands", "overlaps",

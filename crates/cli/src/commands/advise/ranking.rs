@@ -8,12 +8,12 @@ use tender_cost::{Money, losses, without_overlap};
 use tender_lifecycle::{Advice, Books};
 use tender_pool::Version;
 
-use super::items::{About, Item};
+use super::items::{About, AdviceItem};
 use super::wording;
 
 pub(crate) struct Advised {
     /// The greatest first.
-    pub(crate) items: Vec<Item>,
+    pub(crate) items: Vec<AdviceItem>,
     pub(crate) advice: Advice,
     /// With no overlap counted twice: of storage in the year to come, and of compute in the last.
     pub(crate) saving: Money,
@@ -59,7 +59,7 @@ impl Advised {
                     wording::of_loss(loss, &books.ledger.usage.runs[loss.run as usize].name)
                 }
             };
-            Item {
+            AdviceItem {
                 overlaps: all.iter().enumerate().filter(overlaps).map(|(at, _)| at + 1).collect(),
                 ..worded
             }

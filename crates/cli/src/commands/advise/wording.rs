@@ -7,7 +7,7 @@ use tender_cost::{Cause, Loss, Waste};
 use tender_lifecycle::{Finding, Remedy, Topic};
 use tender_policy::show_duration;
 
-use super::Item;
+use super::AdviceItem;
 use crate::terminal::{for_shell, units};
 
 const TIDY: &str = "tender tidy --apply";
@@ -16,7 +16,7 @@ const REFS_PER_COMMAND: usize = 200;
 pub(super) fn of_finding(
     Finding { topic, versions, remedy, usd }: &Finding,
     unread_for: SignedDuration,
-) -> Item {
+) -> AdviceItem {
     let names =
         Vec::from_iter(BTreeSet::from_iter(versions.iter().map(|version| version.name.as_str())));
     let names = match &names[..] {
@@ -82,7 +82,7 @@ pub(super) fn of_finding(
         refs.iter().fold(start.to_owned(), |command, one| command + " " + &for_shell(one))
     };
     let commands = removals.chunks(REFS_PER_COMMAND).map(removal).chain([TIDY.into()]).collect();
-    Item {
+    AdviceItem {
         kind,
         title: title.into(),
         evidence,
@@ -92,12 +92,12 @@ pub(super) fn of_finding(
         commands,
         refs,
         usd: Some(*usd),
-        ..Item::default()
+        ..AdviceItem::default()
     }
 }
 
-pub(crate) fn of_loss(loss: &Loss, run: &str) -> Item {
-    let item = Item { run: Some(run.into()), usd: loss.usd, ..Item::default() };
+pub(crate) fn of_loss(loss: &Loss, run: &str) -> AdviceItem {
+    let item = AdviceItem { run: Some(run.into()), usd: loss.usd, ..AdviceItem::default() };
     match loss.waste {
         Waste::Stall { cause, seconds, share, speed_up, rates } => {
             let (on, part, effort, how) = match cause {
@@ -136,7 +136,7 @@ pub(crate) fn of_loss(loss: &Loss, run: &str) -> Item {
                 Some([had, needed]) => format!("{needed}/s, where it had {had}/s"),
                 None => format!("{speed_up:.1} times the speed"),
             };
-            Item {
+            AdviceItem {
                 kind: "stall",
                 title: format!("{run} waits on {on}"),
                 evidence: format!(
@@ -151,7 +151,7 @@ pub(crate) fn of_loss(loss: &Loss, run: &str) -> Item {
         }
         Waste::SmallCache { size, fetched } => {
             let gigabytes = (size as f64 * 1.1 / 1e9).ceil();
-            Item {
+            AdviceItem {
                 kind: "small_cache",
                 title: format!("The cache is too small for {run}"),
                 evidence: format!("It fetched {} to read inputs of {}.", units::bytes(fetched), units::bytes(size)),
@@ -171,7 +171,7 @@ pub(crate) fn of_loss(loss: &Loss, run: &str) -> Item {
                 .unwrap_or_default();
             let [stall, every_text, best_text, between] =
                 [stall, every, best, between_failures].map(units::seconds);
-            Item {
+            AdviceItem {
                 kind: "checkpoint_interval",
                 title: format!("{run} saves too {}", if every < best { "often" } else { "seldom" }),
                 evidence: format!(

@@ -5,11 +5,11 @@ use tender_audit::Sum;
 use tender_cost::Money;
 
 use super::digest::{Breakdown, breakdowns};
-use super::{Report, wording};
+use super::{AuditResult, wording};
 use crate::terminal::{Cell, Sheet};
 
 /// Each table's rows sum to the total, but for the findings'.
-pub(super) fn of(report: &Report<'_>) -> Result<String> {
+pub(super) fn of(report: &AuditResult<'_>) -> Result<String> {
     let mut sheet = Sheet::new(["table", "name", "bytes", "files", "usd_per_month", "reason"])?;
     let mut row = |table: &str, name: &str, sum: &Sum, reason: Option<&str>| {
         let usd = sum.known_per_month().map(Money::as_decimal);

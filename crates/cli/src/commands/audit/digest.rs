@@ -2,13 +2,13 @@
 
 use std::cmp::Reverse;
 
-use tender_audit::{AGES, Declined, Entry, Finding, Sum, Survey, Waste};
+use tender_audit::{AGES, Declined, Finding, FindingEntry, Sum, Survey, Waste};
 use tender_cost::Money;
 use tender_layouts::Condition;
 use tender_pool::show_path;
 
-use super::{Report, wording};
-use crate::terminal::{Table, units};
+use super::{AuditResult, wording};
+use crate::terminal::{TextTable, units};
 
 /// All of the bytes, divided in one way.
 pub(super) struct Breakdown {
@@ -29,7 +29,7 @@ fn shown(survey: &Survey, path: &[u8]) -> String {
 }
 
 pub(super) fn summary(
-    Report { survey, totals, findings, estimate, .. }: &Report<'_>,
+    AuditResult { survey, totals, findings, estimate, .. }: &AuditResult<'_>,
 ) -> Vec<String> {
     let (all, waste) = (&totals.all, findings.sum());
     let cost = match all.known_per_month().map(units::money) {
@@ -135,7 +135,7 @@ pub(super) fn fees(finding: &Finding) -> String {
     fees.map(|fees| format!(", for a one-time fee of {fees}")).unwrap_or_default()
 }
 
-pub(super) fn entries(survey: &Survey, entries: &[Entry], top: usize) -> Vec<String> {
+pub(super) fn entries(survey: &Survey, entries: &[FindingEntry], top: usize) -> Vec<String> {
     let lines = entries.iter().take(top).map(|entry| {
         let copy =
             entry.copy_of.as_ref().map(|kept| format!("a copy of {}, ", shown(survey, kept)));
@@ -147,9 +147,15 @@ pub(super) fn entries(survey: &Survey, entries: &[Entry], top: usize) -> Vec<Str
     lines.chain(more).map(|line| show_path(line.as_bytes())).collect()
 }
 
-pub(super) fn of_declined(survey: &Survey, declined: &[Declined], top: usize) -> Table {
-    let mut table =
-        Table::new(["COLD, AND NOT WORTH MOVING", ">SIZE", ">FILES", "TO", ">FEES", "BREAKS EVEN"]);
+pub(super) fn of_declined(survey: &Survey, declined: &[Declined], top: usize) -> TextTable {
+    let mut table = TextTable::new([
+        "COLD, AND NOT WORTH MOVING",
+        ">SIZE",
+        ">FILES",
+        "TO",
+        ">FEES",
+        "BREAKS EVEN",
+    ]);
     for one in declined.iter().take(top) {
         let date = one.break_even.map_or("never".into(), units::date);
         table.row([
@@ -168,10 +174,10 @@ pub(super) fn of_declined(survey: &Survey, declined: &[Declined], top: usize) ->
 }
 
 pub(super) fn breakdowns(
-    Report { survey, totals, folders, .. }: &Report<'_>,
+    AuditResult { survey, totals, folders, .. }: &AuditResult<'_>,
     top: usize,
 ) -> Vec<Breakdown> {
-    let tier = |tier: &tender_audit::Tier| {
+    let tier = |tier: &tender_audit::PricedClass| {
         let price = tier.price.as_ref().map_or("no known price", |price| &price.title);
         let class = if tier.name.is_empty() { String::new() } else { format!(" {}", tier.name) };
         format!("{}{class}, at {price}", survey.sources[tier.source].label())
@@ -221,7 +227,7 @@ impl Breakdown {
     }
 }
 
-pub(super) fn notes(report: &Report<'_>, top: usize) -> Vec<String> {
+pub(super) fn notes(report: &AuditResult<'_>, top: usize) -> Vec<String> {
     let mut notes = Vec::from_iter(report.notes().map(|note| show_path(note.as_bytes())));
     let most = top.max(5).saturating_mul(4);
     if notes.len() > most {

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Value, json};
-use tender_audit::{Place, Waste};
+use tender_audit::{GivenSource, Waste};
 use tender_client::read_text;
 use tender_policy::parse_age;
 use tender_pool::PathContext;
 use tender_storage::{Expiry, Location, Provider};
 
-use super::{Audit, Report, Usage, wording};
+use super::{Audit, AuditResult, Usage, wording};
 use crate::terminal::{self, for_shell, pretty, units, with_path};
 
 const FOR_A_BUCKET: &str =
@@ -41,8 +41,8 @@ fn write_paths(file: &Path, paths: &[Vec<u8>], remark: &str) -> Result<()> {
 
 impl Audit {
     /// Before the listing, which may take minutes.
-    pub(super) fn check_files(&self, places: &[Place]) -> Result<()> {
-        let is_bucket = |place: &Place| matches!(place.location, Some(Location::Bucket(_)));
+    pub(super) fn check_files(&self, places: &[GivenSource]) -> Result<()> {
+        let is_bucket = |place: &GivenSource| matches!(place.location, Some(Location::Bucket(_)));
         if self.lifecycle.is_some() && (places.len() > 1 || !places.iter().all(is_bucket)) {
             return Err(Usage(FOR_A_BUCKET.into()).into());
         }
@@ -68,7 +68,7 @@ impl Audit {
         Ok(())
     }
 
-    pub(super) fn write_files(&self, report: &Report<'_>) -> Result<()> {
+    pub(super) fn write_files(&self, report: &AuditResult<'_>) -> Result<()> {
         if let Some(file) = &self.export_cold {
             write_paths(file, &report.findings.paths_to_move(report.survey), "nothing was moved")?;
         }
@@ -103,11 +103,11 @@ impl Audit {
         self.lifecycle.as_ref().map_or(Ok(()), |file| self.write_rules(report, file))
     }
 
-    fn write_rules(&self, report: &Report<'_>, file: &Path) -> Result<()> {
+    fn write_rules(&self, report: &AuditResult<'_>, file: &Path) -> Result<()> {
         let source = &report.survey.sources[0];
         let (Some(provider), Some(Location::Bucket(url))) = (
             source.provider,
-            source.location.as_ref().filter(|_| source.format == tender_audit::Format::Bucket),
+            source.location.as_ref().filter(|_| source.format == tender_audit::SourceKind::Bucket),
         ) else {
             bail!(FOR_A_BUCKET);
         };

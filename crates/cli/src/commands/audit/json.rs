@@ -2,25 +2,27 @@
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tender_audit::{AGES, Declined, Entry, Finding, Format, Item, Sum, Survey, Tier};
+use tender_audit::{
+    AGES, Declined, FileGroup, Finding, FindingEntry, PricedClass, SourceKind, Sum, Survey,
+};
 use tender_cost::Money;
 use tender_layouts::Condition;
 
-use super::{Report, wording};
+use super::{AuditResult, wording};
 use crate::terminal::with_path;
 
-pub(super) fn of(report: &Report<'_>) -> Value {
-    let Report { survey, totals, findings, estimate, folders } = report;
+pub(super) fn of(report: &AuditResult<'_>) -> Value {
+    let AuditResult { survey, totals, findings, estimate, folders } = report;
     let tree = &survey.tree;
-    let source = |source: &tender_audit::Source| {
+    let source = |source: &tender_audit::AuditedSource| {
         let format = match source.format {
-            Format::Folder => "folder",
-            Format::Bucket => "bucket",
-            Format::Listing => "listing",
+            SourceKind::Folder => "folder",
+            SourceKind::Bucket => "bucket",
+            SourceKind::Listing => "listing",
         };
         json!({"source": source.label(), "format": format})
     };
-    let tier = |(tier, sum): (&Tier, &Sum)| {
+    let tier = |(tier, sum): (&PricedClass, &Sum)| {
         let basis = match &tier.price {
             None => "unknown",
             Some(_) if tier.is_assumed => "estimated",
@@ -33,7 +35,7 @@ pub(super) fn of(report: &Report<'_>) -> Value {
             sum,
         )
     };
-    let item = |item: &Item| {
+    let item = |item: &FileGroup| {
         Some(with_path(
             of_files(survey, item, json!({"kind": wording::of_item(&item.what)?})),
             "path",
@@ -92,14 +94,14 @@ fn with_sum(mut object: Value, sum: &Sum) -> Value {
     object
 }
 
-fn of_files(survey: &Survey, item: &Item, mut object: Value) -> Value {
+fn of_files(survey: &Survey, item: &FileGroup, mut object: Value) -> Value {
     let written = Some(survey.tree.newest(&item.files)).filter(|seconds| *seconds > 0);
     object["written"] =
         json!(written.and_then(|seconds| Timestamp::from_second(seconds.into()).ok()));
     with_sum(object, &survey.sum_of(&item.files))
 }
 
-fn of_checkpoint(survey: &Survey, item: &Item) -> Option<Value> {
+fn of_checkpoint(survey: &Survey, item: &FileGroup) -> Option<Value> {
     let own = item.checkpoint()?;
     let (whole, reason) = match &own.condition {
         Condition::Whole => (Some(true), None),
@@ -124,7 +126,7 @@ fn basis(is_estimated: bool) -> &'static str {
 
 fn of_finding(Finding { waste, sum, fees, entries }: &Finding, is_assumed: bool) -> Value {
     let words = wording::of(*waste);
-    let entry = |Entry { path, sum, fees, reason, is_estimated, copy_of, to_delete }: &Entry| {
+    let entry = |FindingEntry { path, sum, fees, reason, is_estimated, copy_of, to_delete }: &FindingEntry| {
         let object = json!({"reason": reason, "basis": basis(*is_estimated || is_assumed), "fees_usd": fees.as_f64(), "exportable": !to_delete.is_empty()});
         let object = with_path(with_sum(object, sum), "path", path);
         copy_of.iter().fold(object, |object, kept| with_path(object, "copy_of", kept))

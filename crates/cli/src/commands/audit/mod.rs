@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use tender_audit::{
-    DateOrder, Estimate, Findings, FolderId, Hints, Options, Place, Rules, Sum, Survey, Totals,
+    DateOrder, Estimate, Findings, FolderId, GivenSource, Hints, Options, Rules, Sum, Survey,
+    Totals,
 };
 use tender_client::locate;
 use tender_cost::{Book, Price};
@@ -26,7 +27,7 @@ use crate::terminal::{self, Bar};
 #[derive(clap::Args)]
 pub(crate) struct Audit {
     #[command(flatten)]
-    scope: Scope,
+    scope: AuditOptions,
     /// How to print it
     #[arg(long, value_enum, ignore_case = true, conflicts_with = "json", default_value = "table")]
     format: Sheets,
@@ -53,7 +54,7 @@ pub(crate) struct Audit {
 /// What to look at, and what to take for waste.
 #[derive(clap::Args)]
 #[group(skip)]
-pub(crate) struct Scope {
+pub(crate) struct AuditOptions {
     /// A folder, a bucket URL, an inventory report or a saved listing; - reads one from standard input
     #[arg(value_name = "PATH", required = true)]
     sources: Vec<OsString>,
@@ -111,7 +112,7 @@ pub(crate) struct Scope {
 }
 
 /// All that an audit found.
-struct Report<'a> {
+struct AuditResult<'a> {
     survey: &'a Survey,
     totals: Totals,
     findings: Findings,
@@ -120,7 +121,7 @@ struct Report<'a> {
     estimate: Result<Estimate, &'static str>,
 }
 
-impl Report<'_> {
+impl AuditResult<'_> {
     fn notes(&self) -> impl Iterator<Item = &str> {
         const TRACES: &str = "reading other users' files renews their access times, so a later audit may not find them cold; keep this report, and use --read 0 or root to leave no trace";
         let notes =
@@ -169,7 +170,7 @@ fn cap(text: &str) -> Result<u64, String> {
     if text.trim() == "0" { Ok(0) } else { parse_bytes(text).map_err(|error| error.0) }
 }
 
-pub(super) fn survey(places: Vec<Place>, options: &Options) -> Result<Survey> {
+pub(super) fn survey(places: Vec<GivenSource>, options: &Options) -> Result<Survey> {
     let bar = Bar::new("listing");
     Survey::of(places, options, &|bytes| _ = bar.progress.advance(bytes))
 }
@@ -190,7 +191,7 @@ impl Audit {
     }
 }
 
-impl Scope {
+impl AuditOptions {
     pub(super) fn page(&self, context: &Context) -> Result<tender_web::page::Page> {
         let book = Book::of(&context.settings_if_any())?;
         self.look(self.places(&book)?, book, context, |report| Ok(page::of(report, self.top)))
@@ -203,7 +204,7 @@ impl Scope {
     /// `left_out` are folders that are accounted for elsewhere.
     pub(super) fn audit(
         &self,
-        places: Vec<Place>,
+        places: Vec<GivenSource>,
         book: Book,
         left_out: Vec<Vec<u8>>,
         context: &Context,
@@ -243,14 +244,14 @@ impl Scope {
 
     fn look<T>(
         &self,
-        places: Vec<Place>,
+        places: Vec<GivenSource>,
         book: Book,
         context: &Context,
-        show: impl FnOnce(&Report<'_>) -> Result<T>,
+        show: impl FnOnce(&AuditResult<'_>) -> Result<T>,
     ) -> Result<T> {
         let (survey, findings) = self.audit(places, book, Vec::new(), context)?;
         let bar = Bar::new("sampling");
-        let report = Report {
+        let report = AuditResult {
             survey: &survey,
             totals: survey.totals(&findings.unlisted),
             findings,
@@ -261,9 +262,9 @@ impl Scope {
         show(&report)
     }
 
-    pub(super) fn places(&self, book: &Book) -> Result<Vec<Place>> {
+    pub(super) fn places(&self, book: &Book) -> Result<Vec<GivenSource>> {
         let location = |text: &std::ffi::OsStr| (text != "-").then(|| locate(text)).transpose();
-        let place = |text: &OsString| Ok(Place { location: location(text)?, price: None });
+        let place = |text: &OsString| Ok(GivenSource { location: location(text)?, price: None });
         let label = |location: &Option<Location>| {
             location.as_ref().map(|own| own.describe("").trim_end_matches('/').to_owned())
         };

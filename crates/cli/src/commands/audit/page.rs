@@ -5,12 +5,12 @@ use tender_pool::show_path;
 use tender_web::page::{Action, Bar, Bars, Block, Figure, Page};
 
 use super::digest::*;
-use super::{Report, wording};
+use super::{AuditResult, wording};
 use crate::terminal::units;
 use crate::terminal::units::{capitalised, dateline};
 
-pub(super) fn of(report: &Report<'_>, top: usize) -> Page {
-    let Report { survey, findings, .. } = report;
+pub(super) fn of(report: &AuditResult<'_>, top: usize) -> Page {
+    let AuditResult { survey, findings, .. } = report;
     let sources = Vec::from_iter(survey.sources.iter().map(|source| source.label()));
     let mut page = Page {
         kind: "Storage audit",
@@ -50,7 +50,9 @@ pub(super) fn of(report: &Report<'_>, top: usize) -> Page {
     page
 }
 
-fn figures(Report { survey, totals, findings, estimate, .. }: &Report<'_>) -> Vec<Figure> {
+fn figures(
+    AuditResult { survey, totals, findings, estimate, .. }: &AuditResult<'_>,
+) -> Vec<Figure> {
     let (all, waste) = (&totals.all, findings.sum());
     let basis = if all.unpriced_bytes > 0 {
         format!("{} has no known price", units::bytes(all.unpriced_bytes))

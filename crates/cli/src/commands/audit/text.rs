@@ -3,11 +3,11 @@
 use tender_audit::{Finding, Survey};
 
 use super::digest::*;
-use super::{Report, wording};
-use crate::terminal::{Table, units};
+use super::{AuditResult, wording};
+use crate::terminal::{TextTable, units};
 
-pub(super) fn of(report: &Report<'_>, top: usize) -> String {
-    let Report { survey, findings, .. } = report;
+pub(super) fn of(report: &AuditResult<'_>, top: usize) -> String {
+    let AuditResult { survey, findings, .. } = report;
     let mut parts = vec![summary(report).join("\n") + "\n"];
     parts.extend(
         findings
@@ -52,7 +52,8 @@ fn of_finding(survey: &Survey, rank: usize, finding: &Finding, top: usize) -> St
 }
 
 fn table(Breakdown { heading, rows }: &Breakdown) -> String {
-    let mut table = Table::new([heading.to_uppercase().as_str(), ">SIZE", ">FILES", ">A MONTH"]);
+    let mut table =
+        TextTable::new([heading.to_uppercase().as_str(), ">SIZE", ">FILES", ">A MONTH"]);
     for (label, sum) in rows {
         table.row([label.clone(), units::bytes(sum.bytes), sum.files.to_string(), monthly(sum)]);
     }

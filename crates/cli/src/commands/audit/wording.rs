@@ -1,6 +1,6 @@
 //! What an audit's kinds and findings are called, and what to do about each.
 
-use tender_audit::{Kind, Waste, What};
+use tender_audit::{FileKind, Waste, What};
 
 pub(super) const EXPORTED: [Waste; 4] =
     [Waste::Torn, Waste::OldCheckpoints, Waste::OldOptimizer, Waste::Caches];
@@ -82,23 +82,23 @@ pub(super) fn deletable(text: &str) -> Result<Waste, String> {
 }
 
 /// Its key in JSON, and its label.
-pub(super) fn of_kind(kind: Kind) -> (&'static str, &'static str) {
+pub(super) fn of_kind(kind: FileKind) -> (&'static str, &'static str) {
     match kind {
-        Kind::Dataset => ("dataset", "datasets"),
-        Kind::Derived => ("derived", "derived copies"),
-        Kind::Weights => ("checkpoint_weights", "checkpoints: weights"),
-        Kind::Optimizer => ("checkpoint_optimizer", "checkpoints: optimizer"),
-        Kind::Checkpoint => ("checkpoint_other", "checkpoints: unsplit or other"),
-        Kind::Model => ("model", "models"),
-        Kind::HubCache => ("hub_cache", "Hub caches"),
-        Kind::Cache => ("cache", "other caches"),
-        Kind::Logs => ("logs", "logs"),
-        Kind::Artifact => ("artifact", "evaluation output and samples"),
-        Kind::Pool => ("pool", "Tender pools"),
-        Kind::Other => ("other", "other"),
-        Kind::Noncurrent => ("noncurrent_versions", "noncurrent versions"),
-        Kind::SoftDeleted => ("soft_deleted", "soft-deleted objects"),
-        Kind::Unfinished => ("unfinished_uploads", "unfinished uploads"),
+        FileKind::Dataset => ("dataset", "datasets"),
+        FileKind::Derived => ("derived", "derived copies"),
+        FileKind::Weights => ("checkpoint_weights", "checkpoints: weights"),
+        FileKind::Optimizer => ("checkpoint_optimizer", "checkpoints: optimizer"),
+        FileKind::Checkpoint => ("checkpoint_other", "checkpoints: unsplit or other"),
+        FileKind::Model => ("model", "models"),
+        FileKind::HubCache => ("hub_cache", "Hub caches"),
+        FileKind::Cache => ("cache", "other caches"),
+        FileKind::Logs => ("logs", "logs"),
+        FileKind::Artifact => ("artifact", "evaluation output and samples"),
+        FileKind::Pool => ("pool", "Tender pools"),
+        FileKind::Other => ("other", "other"),
+        FileKind::Noncurrent => ("noncurrent_versions", "noncurrent versions"),
+        FileKind::SoftDeleted => ("soft_deleted", "soft-deleted objects"),
+        FileKind::Unfinished => ("unfinished_uploads", "unfinished uploads"),
     }
 }
 
@@ -106,14 +106,14 @@ pub(super) fn of_kind(kind: Kind) -> (&'static str, &'static str) {
 pub(super) fn of_item(what: &What) -> Option<&'static str> {
     let kind = match what {
         What::Checkpoint(_) | What::Output => return None,
-        What::Model => Kind::Model,
-        What::Dataset => Kind::Dataset,
-        What::Derived => Kind::Derived,
-        What::Artifacts => Kind::Artifact,
-        What::HubCache => Kind::HubCache,
-        What::Cache(_) => Kind::Cache,
-        What::Pool => Kind::Pool,
-        What::Other => Kind::Other,
+        What::Model => FileKind::Model,
+        What::Dataset => FileKind::Dataset,
+        What::Derived => FileKind::Derived,
+        What::Artifacts => FileKind::Artifact,
+        What::HubCache => FileKind::HubCache,
+        What::Cache(_) => FileKind::Cache,
+        What::Pool => FileKind::Pool,
+        What::Other => FileKind::Other,
     };
     Some(of_kind(kind).0)
 }

@@ -8,12 +8,12 @@ use tender_client::read_text;
 use tender_cost::{Cause, Component};
 use tender_lifecycle::Books;
 
-use super::{Format, number};
+use super::{CostFormat, number};
 use crate::commands::plan::{Measured, Scenario, size};
 use crate::context::Context;
-use crate::terminal::{Cell, Sheet, Table, pretty, units};
+use crate::terminal::{Cell, Sheet, TextTable, pretty, units};
 
-struct Row {
+struct PlanRow {
     figure: &'static str,
     label: &'static str,
     show: fn(f64) -> String,
@@ -21,7 +21,7 @@ struct Row {
     actual: Option<f64>,
 }
 
-impl Row {
+impl PlanRow {
     fn change(&self) -> Option<f64> {
         Some(self.actual? / self.planned.filter(|planned| *planned > 0.0)? - 1.0)
     }
@@ -44,7 +44,7 @@ fn read_plan(file: &Path, context: &Context) -> Result<Value> {
     Ok(plan)
 }
 
-fn rows(plan: &Value, run: &Measured<'_>) -> Vec<Row> {
+fn rows(plan: &Value, run: &Measured<'_>) -> Vec<PlanRow> {
     let at = |pointer: &str| plan.pointer(pointer).and_then(Value::as_f64);
     // A sweep's totals are shared evenly.
     let each = |total: Option<f64>| Some(total? / at("/compute/runs").unwrap_or(1.0));
@@ -59,7 +59,8 @@ fn rows(plan: &Value, run: &Measured<'_>) -> Vec<Row> {
         .find(|line| line.component == Component::CheckpointCapacity)
         .and_then(|line| line.quantity);
     let usd = |key: &str| each(at(&format!("/budget/{key}")));
-    let row = |figure, label, show, planned, actual| Row { figure, label, show, planned, actual };
+    let row =
+        |figure, label, show, planned, actual| PlanRow { figure, label, show, planned, actual };
     vec![
         row(
             "wall_seconds",
@@ -122,13 +123,13 @@ pub(super) fn render(
     run: &str,
     file: &Path,
     context: &Context,
-    format: Format,
+    format: CostFormat,
 ) -> Result<String> {
     let (plan, run) = (read_plan(file, context)?, Measured::of(books, run)?);
     let rows = rows(&plan, &run);
     match format {
-        Format::Json => {
-            let row = |row: &Row| {
+        CostFormat::Json => {
+            let row = |row: &PlanRow| {
                 (
                     row.figure.to_owned(),
                     json!({"planned": row.planned, "actual": row.actual, "change": row.change()}),
@@ -138,8 +139,9 @@ pub(super) fn render(
             result["against"] = rows.iter().map(row).collect();
             pretty(&result)
         }
-        Format::Table => {
-            let mut table = Table::new([run.usage.name.as_str(), ">PLAN", ">ACTUAL", ">CHANGE"]);
+        CostFormat::Table => {
+            let mut table =
+                TextTable::new([run.usage.name.as_str(), ">PLAN", ">ACTUAL", ">CHANGE"]);
             for row in &rows {
                 let [planned, actual] =
                     [row.planned, row.actual].map(|value| value.map_or("-".into(), row.show));

@@ -4,25 +4,25 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use tender_client::bills::{Billed, bill_json, billed, bills_json, unit};
-use tender_cost::{Bill, Cause, Component, Line, Money, RunUsage};
+use tender_cost::{Bill, BillLine, Cause, Component, Money, RunUsage};
 use tender_lifecycle::Books;
 
-use super::{Format, amount, footnotes, word};
-use crate::terminal::{Cell, Sheet, Table, pretty, units};
+use super::{CostFormat, amount, footnotes, word};
+use crate::terminal::{Cell, Sheet, TextTable, pretty, units};
 
 /// With `unread`, which is what the data that no run read has cost, the runs are a list.
 pub(super) fn render(
     books: &Books<'_>,
     runs: &[u32],
     unread: Option<Money>,
-    format: Format,
+    format: CostFormat,
 ) -> Result<String> {
     let all = billed(books, runs)?;
     match (format, &all[..], unread) {
-        (Format::Json, [one], None) => pretty(&bill_json(books, one)),
-        (Format::Json, ..) => pretty(&bills_json(books, &all, unread.unwrap_or_default())),
-        (Format::Table, [one], None) => Ok(to_text(books, one)),
-        (Format::Table, ..) => Ok(side_by_side(books, &all, unread.unwrap_or_default())),
+        (CostFormat::Json, [one], None) => pretty(&bill_json(books, one)),
+        (CostFormat::Json, ..) => pretty(&bills_json(books, &all, unread.unwrap_or_default())),
+        (CostFormat::Table, [one], None) => Ok(to_text(books, one)),
+        (CostFormat::Table, ..) => Ok(side_by_side(books, &all, unread.unwrap_or_default())),
         _ => to_csv(&all, unread.unwrap_or_default()),
     }
 }
@@ -47,13 +47,13 @@ pub(crate) fn label(component: Component) -> (&'static str, &'static str) {
     }
 }
 
-fn is_shown(line: &Line) -> bool {
+fn is_shown(line: &BillLine) -> bool {
     use Component::*;
     line.usd != Some(Money::ZERO)
         || matches!(line.component, CheckpointCapacity | Requests | IdleAccelerators | Retention)
 }
 
-fn quantity(line: &Line) -> String {
+fn quantity(line: &BillLine) -> String {
     let shown = line.quantity.map(|quantity| match line.component {
         Component::Requests => quantity.to_string(),
         Component::IdleAccelerators => units::seconds(quantity),
@@ -76,7 +76,7 @@ fn to_text(books: &Books<'_>, (run, bill): &Billed<'_>) -> String {
 }
 
 /// What was spent, what waiting cost and what is forecast, with no sum across them.
-pub(crate) fn table(title: &str, bill: &Bill) -> Table {
+pub(crate) fn table(title: &str, bill: &Bill) -> TextTable {
     const CAUSES: [&str; 6] = [
         "on data",
         "on saves",
@@ -85,8 +85,8 @@ pub(crate) fn table(title: &str, bill: &Bill) -> Table {
         "on the last uploads",
         "redoing lost progress",
     ];
-    let mut table = Table::new([title, ">", ">", ""]);
-    let row = |line: &Line, usd: Option<String>| {
+    let mut table = TextTable::new([title, ">", ">", ""]);
+    let row = |line: &BillLine, usd: Option<String>| {
         [
             format!("  {}", label(line.component).0),
             quantity(line),
@@ -202,8 +202,9 @@ fn side_by_side(books: &Books<'_>, all: &[Billed<'_>], unread: Money) -> String 
     columns.push(column("SPENT", &|bill| Some(bill.storage_usd()), Some(unread)));
     columns.extend(others.iter().map(of_line));
     columns.push(column("COMPUTE", &|bill| bill.compute_usd, None));
-    let mut table =
-        Table::new(["RUN"].into_iter().chain(columns.iter().map(|(heading, _)| heading.as_str())));
+    let mut table = TextTable::new(
+        ["RUN"].into_iter().chain(columns.iter().map(|(heading, _)| heading.as_str())),
+    );
     let names = all
         .iter()
         .map(|(run, _)| run.name.as_str())

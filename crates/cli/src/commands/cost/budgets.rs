@@ -7,7 +7,7 @@ use tender_cost::{Money, Period, Unit};
 use tender_lifecycle::{Books, MonthlySpend, overruns};
 
 use crate::commands::{Overspent, Usage};
-use crate::terminal::{self, Table, pretty, units};
+use crate::terminal::{self, TextTable, pretty, units};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Check {
@@ -29,10 +29,10 @@ pub(crate) fn of(
     budgets
 }
 
-pub(crate) fn table(budgets: &[MonthlySpend]) -> Table {
+pub(crate) fn table(budgets: &[MonthlySpend]) -> TextTable {
     let month = budgets.first().map(|first| first.month.to_string()).unwrap_or_default();
     let title = format!("BUDGETS FOR {month}");
-    let mut table = Table::new([&*title, ">BUDGET", ">SPENT", ">FORECAST", ""]);
+    let mut table = TextTable::new([&*title, ">BUDGET", ">SPENT", ">FORECAST", ""]);
     for own in budgets {
         let MonthlySpend { team, budget, spending, .. } = own;
         let state = if own.is_over() {

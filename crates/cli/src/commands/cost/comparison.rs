@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tender_cost::{Comparison, Money, Period, Shift, Statement};
 
 use super::statement::{labels_csv, labels_json, labels_text, table_of, time, total_label};
-use super::{Format, amount, number};
+use super::{CostFormat, amount, number};
 use crate::terminal::{Sheet, pretty, units};
 
 const FIGURES: [&str; 5] = ["before_usd", "after_usd", "change_usd", "by_use_usd", "by_price_usd"];
@@ -17,14 +17,14 @@ fn figures(&Shift { before, after, by_price, .. }: &Shift) -> [Money; 5] {
 pub(super) fn render(
     period: Period,
     Comparison { before, after, shifts }: &Comparison,
-    format: Format,
+    format: CostFormat,
 ) -> Result<String> {
     let (keys, by_price) = (&after.keys, shifts.iter().map(|shift| shift.by_price).sum());
     let total =
         Shift { labels: Vec::new(), before: before.total.usd, after: after.total.usd, by_price };
     let periods = [(period.previous(), before), (period, after)];
     match format {
-        Format::Json => {
+        CostFormat::Json => {
             let row = |shift: &Shift| {
                 let mut object = labels_json(keys, &shift.labels);
                 object.extend(
@@ -45,7 +45,7 @@ pub(super) fn render(
             result["rows"] = shifts.iter().map(row).collect();
             pretty(&result)
         }
-        Format::Table => {
+        CostFormat::Table => {
             let [earlier, later] = periods.map(|(period, _)| format!(">{period}"));
             let mut table = table_of(keys, &[&earlier, &later, ">CHANGE", ">BY USE", ">BY PRICE"]);
             let cells = |shift: &Shift| {

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use serde::Serializer;
-use tender_cost::{Key, Millis, Period, Row, Statement, Unit};
+use tender_cost::{GroupBy, Millis, Period, Row, Statement, Unit};
 use tender_lifecycle::Books;
 use tender_pool::Pool;
 
@@ -14,15 +14,15 @@ use super::statement::time;
 use super::{amount, word};
 use crate::terminal::{self, Cell, Sheet};
 
-pub(super) const KEYS: [Key; 8] = [
-    Key::Time(Unit::Month),
-    Key::Run,
-    Key::Project,
-    Key::Owner,
-    Key::Name,
-    Key::Kind,
-    Key::Tier,
-    Key::Component,
+pub(super) const KEYS: [GroupBy; 8] = [
+    GroupBy::Time(Unit::Month),
+    GroupBy::Run,
+    GroupBy::Project,
+    GroupBy::Owner,
+    GroupBy::Name,
+    GroupBy::Kind,
+    GroupBy::Tier,
+    GroupBy::Component,
 ];
 const GIB: f64 = (1u64 << 30) as f64;
 

@@ -6,19 +6,19 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 use tender_audit::{Charged, Invoice, Meter};
-use tender_cost::{Component, Key, Millis, Money, Period, Unit};
+use tender_cost::{Component, GroupBy, Millis, Money, Period, Unit};
 use tender_lifecycle::Books;
 use tender_pool::show_path;
 use tender_storage::{Location, Provider};
 
-use super::{Format, amount};
-use crate::terminal::{Cell, Sheet, Table, pretty, units};
+use super::{CostFormat, amount};
+use crate::terminal::{Cell, Sheet, TextTable, pretty, units};
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// A difference under this share of a line, or under a cent, needs no explaining.
 const NOISE: f64 = 0.01;
 
-struct Line {
+struct InvoiceLine {
     month: Period,
     meter: Meter,
     ours: Charged,
@@ -55,7 +55,7 @@ fn meter_of(component: &str) -> Option<Meter> {
         .map_or(Some(Meter::Storage), |(_, meter)| *meter)
 }
 
-impl Line {
+impl InvoiceLine {
     fn difference(&self) -> Money {
         self.billed.usd - self.ours.usd
     }
@@ -139,15 +139,16 @@ fn lines(
     tiers: &BTreeSet<String>,
     charges: &BTreeMap<(Millis, Meter), Charged>,
     until: Millis,
-) -> Vec<Line> {
+) -> Vec<InvoiceLine> {
     let mut all = BTreeMap::from_iter(
         charges.iter().map(|(key, billed)| (*key, (Charged::default(), *billed))),
     );
     let accounts = books.accounts();
     for start in BTreeSet::from_iter(charges.keys().map(|(start, _)| *start)) {
         let end = Period::around(start, Unit::Month).end();
-        for row in
-            accounts.statement(start..end.min(until), &[Key::Tier, Key::Component], None).rows
+        for row in accounts
+            .statement(start..end.min(until), &[GroupBy::Tier, GroupBy::Component], None)
+            .rows
         {
             let is_billed = row.labels[0].as_ref().is_some_and(|tier| tiers.contains(tier));
             if let Some(meter) = row.labels[1].as_deref().and_then(meter_of).filter(|_| is_billed) {
@@ -157,7 +158,7 @@ fn lines(
             }
         }
     }
-    let line = |((start, meter), (ours, billed))| Line {
+    let line = |((start, meter), (ours, billed))| InvoiceLine {
         month: Period::around(start, Unit::Month),
         meter,
         ours,
@@ -174,7 +175,7 @@ pub(super) fn render(
     files: &[PathBuf],
     named: &[String],
     span: std::ops::Range<Millis>,
-    format: Format,
+    format: CostFormat,
 ) -> Result<String> {
     let ((buckets, tiers), mut invoice) = (buckets_of(books, named)?, Invoice::default());
     for file in files {
@@ -215,12 +216,15 @@ pub(super) fn render(
     if let Some(until) = until.filter(|until| lines.iter().any(|line| *until < line.month.end())) {
         notes.push(format!("The invoice ends on {}, so Tender's figures do too.", day(until - 1)));
     }
-    let total = |of: fn(&Line) -> Money| lines.iter().map(of).sum::<Money>();
-    let totals =
-        [total(|line| line.ours.usd), total(|line| line.billed.usd), total(Line::difference)];
+    let total = |of: fn(&InvoiceLine) -> Money| lines.iter().map(of).sum::<Money>();
+    let totals = [
+        total(|line| line.ours.usd),
+        total(|line| line.billed.usd),
+        total(InvoiceLine::difference),
+    ];
     match format {
-        Format::Json => {
-            let row = |line: &Line| {
+        CostFormat::Json => {
+            let row = |line: &InvoiceLine| {
                 let parts = line.by_size_and_price();
                 json!({
                     "month": line.month.to_string(),
@@ -244,9 +248,11 @@ pub(super) fn render(
                 "notes": notes,
             }))
         }
-        Format::Table => {
-            let (mut table, mut remarks) =
-                (Table::new(["MONTH", "FOR", ">TENDER", ">INVOICE", ">DIFFERENCE"]), Vec::new());
+        CostFormat::Table => {
+            let (mut table, mut remarks) = (
+                TextTable::new(["MONTH", "FOR", ">TENDER", ">INVOICE", ">DIFFERENCE"]),
+                Vec::new(),
+            );
             for line in &lines {
                 let (month, label) = (line.month.to_string(), names(line.meter).1);
                 remarks.extend(

@@ -14,7 +14,7 @@ pub(super) use after_run::after_run;
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tender_client::bills::{number, prices_json, unread_usd};
-use tender_cost::{Basis, Key, Millis, Money, Period, Unit};
+use tender_cost::{Basis, GroupBy, Millis, Money, Period, Unit};
 use tender_lifecycle::Books;
 
 use super::{Usage, prices};
@@ -31,7 +31,7 @@ pub(crate) struct Cost {
     runs: Vec<String>,
     /// Sum by these, joined by commas [default: run]
     #[arg(long, value_name = "KEY", value_delimiter = ',', value_parser = keys(), ignore_case = true)]
-    by: Vec<Key>,
+    by: Vec<GroupBy>,
     /// Only a year, a quarter, a month or a day, in UTC: 2026, 2026-Q4, 2026-11 or 2026-11-03
     #[arg(long, conflicts_with_all = ["since", "until"])]
     period: Option<Period>,
@@ -61,26 +61,29 @@ pub(crate) struct Cost {
     bucket: Vec<String>,
     /// focus is CSV in the FinOps Foundation's FOCUS 1.4 format
     #[arg(long, value_enum, ignore_case = true, conflicts_with = "json", default_value = "table")]
-    format: Format,
+    format: CostFormat,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
+enum CostFormat {
     Table,
     Json,
     Csv,
     Focus,
 }
 
-fn keys() -> impl TypedValueParser<Value = Key> {
-    PossibleValuesParser::new(Key::ALL.map(Key::as_str)).try_map(|name| {
-        Key::ALL.into_iter().find(|key| key.as_str().eq_ignore_ascii_case(&name)).ok_or("not a key")
+fn keys() -> impl TypedValueParser<Value = GroupBy> {
+    PossibleValuesParser::new(GroupBy::ALL.map(GroupBy::as_str)).try_map(|name| {
+        GroupBy::ALL
+            .into_iter()
+            .find(|key| key.as_str().eq_ignore_ascii_case(&name))
+            .ok_or("not a key")
     })
 }
 
 impl Cost {
     pub(super) fn execute(mut self, context: &Context) -> Result<()> {
-        let format = if context.json { Format::Json } else { self.format };
+        let format = if context.json { CostFormat::Json } else { self.format };
         let span = self.period.or(self.since).map_or(Millis::MIN, Period::start)
             ..self.period.or(self.until).map_or(Millis::MAX, Period::end);
         let mut seen = BTreeSet::new();
@@ -88,16 +91,19 @@ impl Cost {
         let faults = [
             (span.is_empty(), "--since is after --until"),
             (
-                format == Format::Focus && (self.compare || !self.by.is_empty()),
+                format == CostFormat::Focus && (self.compare || !self.by.is_empty()),
                 "FOCUS has its own rows; leave out --by and --compare",
             ),
             (
-                self.compare && self.by.iter().any(|key| matches!(key, Key::Time(_))),
+                self.compare && self.by.iter().any(|key| matches!(key, GroupBy::Time(_))),
                 "--compare takes its times from --period; leave them out of --by",
             ),
             (self.against.is_some() && self.runs.len() != 1, "--against needs one RUN"),
-            (self.against.is_some() && format == Format::Focus, "--against has no FOCUS form"),
-            (!self.invoice.is_empty() && format == Format::Focus, "--invoice has no FOCUS form"),
+            (self.against.is_some() && format == CostFormat::Focus, "--against has no FOCUS form"),
+            (
+                !self.invoice.is_empty() && format == CostFormat::Focus,
+                "--invoice has no FOCUS form",
+            ),
         ];
         if let Some((_, fault)) = faults.iter().find(|(applies, _)| *applies) {
             return Err(Usage(fault.to_string()).into());
@@ -132,9 +138,10 @@ impl Cost {
         }
         let (payers, is_whole) =
             (payers.as_ref(), span == (Millis::MIN..Millis::MAX) && self.by.is_empty());
-        let keys =
-            |default: &[Key]| if self.by.is_empty() { default.to_vec() } else { self.by.clone() };
-        if format == Format::Focus {
+        let keys = |default: &[GroupBy]| {
+            if self.by.is_empty() { default.to_vec() } else { self.by.clone() }
+        };
+        if format == CostFormat::Focus {
             return focus::print(
                 &books,
                 &pool,
@@ -144,13 +151,17 @@ impl Cost {
         terminal::print(&if self.compare {
             let period =
                 self.period.unwrap_or(Period::around(books.now.as_millisecond(), Unit::Quarter));
-            let comparison =
-                books.accounts().comparison(period, &keys(&[Key::Project, Key::Component]), payers);
+            let comparison = books.accounts().comparison(
+                period,
+                &keys(&[GroupBy::Project, GroupBy::Component]),
+                payers,
+            );
             comparison::render(period, &comparison, format)?
         } else if runs.is_empty() || !is_whole {
-            let by = if runs.is_empty() && !self.runs.is_empty() { Key::Name } else { Key::Run };
+            let by =
+                if runs.is_empty() && !self.runs.is_empty() { GroupBy::Name } else { GroupBy::Run };
             let statement = books.accounts().statement(span, &keys(&[by]), payers);
-            let has_budgets = self.runs.is_empty() && format != Format::Csv;
+            let has_budgets = self.runs.is_empty() && format != CostFormat::Csv;
             let budgets = if has_budgets {
                 budgets::of(&books, self.period, self.team.as_deref())
             } else {

@@ -4,23 +4,23 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 use tender_client::budgets::budget_json;
-use tender_cost::{Key, Millis, Money, Row, Statement};
+use tender_cost::{GroupBy, Millis, Money, Row, Statement};
 use tender_lifecycle::{Books, MonthlySpend};
 
-use super::{Format, amount, footnotes, number, prices_json, word};
-use crate::terminal::{Cell, Sheet, Table, pretty, units};
+use super::{CostFormat, amount, footnotes, number, prices_json, word};
+use crate::terminal::{Cell, Sheet, TextTable, pretty, units};
 
 pub(super) fn render(
     books: &Books<'_>,
     statement: &Statement,
     budgets: &[MonthlySpend],
-    format: Format,
+    format: CostFormat,
 ) -> Result<String> {
     let Statement { keys, rows, total, unallocated, tiers } = statement;
     let amounts = Vec::from_iter(rows.iter().map(|row| row.usd));
     let with_cents = || rows.iter().zip(Money::cents_of_parts(&amounts));
     match format {
-        Format::Json => {
+        CostFormat::Json => {
             let row = |(row, cents): (&Row, i64)| {
                 let mut object = labels_json(keys, &row.labels);
                 object.extend([
@@ -44,10 +44,10 @@ pub(super) fn render(
                 "prices": prices_json(books, tiers),
             }))
         }
-        Format::Table if total.span.is_empty() => {
+        CostFormat::Table if total.span.is_empty() => {
             Ok("The pool has no records from that time.\n".into())
         }
-        Format::Table => {
+        CostFormat::Table => {
             let mut table = table_of(keys, &[">SPENT", "", ">MEAN SIZE", ">IDLE GPUS"]);
             let figures = |row: &Row, usd| {
                 [
@@ -65,11 +65,11 @@ pub(super) fn render(
                 .map(|at| time(at).strftime("%F"));
             let unallocated = match keys.iter().find(|key| key.is_payer()) {
                 _ if *unallocated == Money::ZERO => String::new(),
-                Some(Key::Run) => format!(
+                Some(GroupBy::Run) => format!(
                     " {} is unallocated: data that no run made or read that month, and the pool's upkeep.",
                     units::money(*unallocated)
                 ),
-                Some(Key::Team) => format!(
+                Some(GroupBy::Team) => format!(
                     " {} is unallocated: names and owners that no [team.NAME] of the settings has, and the pool's upkeep.",
                     units::money(*unallocated)
                 ),
@@ -126,23 +126,26 @@ pub(super) fn time(time: Millis) -> Timestamp {
     Timestamp::from_millisecond(time).unwrap_or(Timestamp::MAX)
 }
 
-pub(super) fn table_of(keys: &[Key], figures: &[&str]) -> Table {
+pub(super) fn table_of(keys: &[GroupBy], figures: &[&str]) -> TextTable {
     let headings = Vec::from_iter(keys.iter().map(|key| key.as_str().to_uppercase()));
-    Table::new(headings.iter().map(String::as_str).chain(figures.iter().copied()))
+    TextTable::new(headings.iter().map(String::as_str).chain(figures.iter().copied()))
 }
 
-pub(super) fn total_label(keys: &[Key]) -> impl Iterator<Item = String> {
+pub(super) fn total_label(keys: &[GroupBy]) -> impl Iterator<Item = String> {
     ["Total".into()].into_iter().chain(vec![String::new(); keys.len() - 1])
 }
 
-pub(super) fn labels_text(keys: &[Key], labels: &[Option<String>]) -> impl Iterator<Item = String> {
-    let absent = |key: &Key| {
+pub(super) fn labels_text(
+    keys: &[GroupBy],
+    labels: &[Option<String>],
+) -> impl Iterator<Item = String> {
+    let absent = |key: &GroupBy| {
         if key.is_payer() { "(unallocated)" } else { "-" }
     };
     keys.iter().zip(labels).map(move |(key, label)| label.as_deref().unwrap_or(absent(key)).into())
 }
 
-pub(super) fn labels_json(keys: &[Key], labels: &[Option<String>]) -> Map<String, Value> {
+pub(super) fn labels_json(keys: &[GroupBy], labels: &[Option<String>]) -> Map<String, Value> {
     keys.iter()
         .zip(labels)
         .map(|(key, label)| (key.as_str().into(), label.as_deref().into()))
@@ -150,11 +153,11 @@ pub(super) fn labels_json(keys: &[Key], labels: &[Option<String>]) -> Map<String
 }
 
 pub(super) fn labels_csv<'a>(
-    keys: &[Key],
+    keys: &[GroupBy],
     labels: &'a [Option<String>],
 ) -> impl Iterator<Item = Cell<'a>> {
     keys.iter().zip(labels).map(|(key, label)| match key {
-        Key::Time(_) => Cell::of(label.as_ref()),
+        GroupBy::Time(_) => Cell::of(label.as_ref()),
         _ => Cell::named(label.as_deref()),
     })
 }

@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context as _, Result};
-use tender_audit::{Format, Place};
-use tender_cost::{Basis, Key, Money, Period, Spending};
+use tender_audit::{GivenSource, SourceKind};
+use tender_cost::{Basis, GroupBy, Money, Period, Spending};
 use tender_lifecycle::Books;
 use tender_policy::{HOME, Settings};
 use tender_pool::{Error, Pool};
 use tender_storage::Location;
 
 use super::advise::{Advised, unread_for};
-use super::audit::Scope;
+use super::audit::AuditOptions;
 use super::{Sheets, Usage};
 use crate::context::Context;
 use crate::terminal;
@@ -32,7 +32,7 @@ pub(crate) struct Estate {
 #[group(skip)]
 pub(crate) struct Places {
     #[command(flatten)]
-    pub(super) scope: Scope,
+    pub(super) scope: AuditOptions,
     /// The year, quarter, month or day for which pools show what they spent [default: this month]
     #[arg(long)]
     period: Option<Period>,
@@ -112,7 +112,7 @@ impl Places {
     fn add_audited(
         &self,
         statement: &mut Statement,
-        places: Vec<Place>,
+        places: Vec<GivenSource>,
         pooled: Vec<Vec<u8>>,
         settings: &[Settings],
         context: &Context,
@@ -130,9 +130,9 @@ impl Places {
             statement.holdings.push(Holding {
                 place: source.label(),
                 kind: match source.format {
-                    Format::Folder => "folder",
-                    Format::Bucket => "bucket",
-                    Format::Listing => "listing",
+                    SourceKind::Folder => "folder",
+                    SourceKind::Bucket => "bucket",
+                    SourceKind::Listing => "listing",
                 },
                 bytes: sum.bytes,
                 per_month: sum.known_per_month(),
@@ -157,7 +157,7 @@ impl Statement {
         let (place, by_team) = (place.trim_end_matches('/'), accounts.spending(self.period));
         let mut all = Spending::default();
         by_team.values().for_each(|own| all += *own);
-        let whole = accounts.statement(i64::MIN..i64::MAX, &[Key::Tier], None);
+        let whole = accounts.statement(i64::MIN..i64::MAX, &[GroupBy::Tier], None);
         let advised = Advised::of(books, unread_for(), None)?;
         self.holdings.push(Holding {
             place: place.into(),
@@ -181,7 +181,7 @@ impl Statement {
 }
 
 /// `None` if there is no pool at that very place.
-fn open(place: &Place, context: &Context) -> Result<Option<Pool>> {
+fn open(place: &GivenSource, context: &Context) -> Result<Option<Pool>> {
     let Some(location) =
         place.location.as_ref().filter(|own| own.folder().is_none_or(|folder| folder.is_dir()))
     else {

@@ -12,7 +12,7 @@ use tender_web::page::{Bar, Bars, Block, Figure, Page};
 
 use super::{Holding, Statement};
 use crate::commands::cost::word;
-use crate::terminal::{Cell, Sheet, Table, units};
+use crate::terminal::{Cell, Sheet, TextTable, units};
 
 const NO_TEAM: &str = "(no team)";
 const MEANING: &str = "A month is at today's size. Only a pool has records of what it has spent. `tender advise` and `tender audit` say how to save what is avoidable.";
@@ -40,9 +40,10 @@ impl Statement {
         teams
     }
 
-    fn table(&self) -> Table {
+    fn table(&self) -> TextTable {
         let spent = format!(">SPENT IN {}", self.period);
-        let mut table = Table::new(["PLACE", "", ">SIZE", ">A MONTH", "", ">AVOIDABLE", &*spent]);
+        let mut table =
+            TextTable::new(["PLACE", "", ">SIZE", ">A MONTH", "", ">AVOIDABLE", &*spent]);
         let known = |usd: Option<Money>| usd.map_or("-".into(), units::money);
         for Holding { place, kind, bytes, per_month, avoidable, spent, basis, .. } in &self.holdings
         {
@@ -74,7 +75,7 @@ impl Statement {
 }
 
 pub(super) fn text(statement: &Statement) -> String {
-    let mut teams = Table::new(["TEAM", ">A MONTH"]);
+    let mut teams = TextTable::new(["TEAM", ">A MONTH"]);
     for (team, usd) in statement.teams() {
         teams.row([team.unwrap_or(NO_TEAM).into(), units::money(usd)]);
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use tender_client::read_text;
-use tender_plan::{Inputs, Shape, Source};
+use tender_plan::{InputOrigin, Inputs, ModelSize};
 use tender_pool::PathContext;
 
 /// The format's own limit.
@@ -17,7 +17,8 @@ const INDEX: &str = "model.safetensors.index.json";
 /// A path in a plan file starts from that file's folder.
 pub(super) fn learn_models(inputs: &mut Inputs) -> Result<()> {
     for (name, typed, source) in inputs.model_files() {
-        let base = if let Source::File(plan) = &source { Path::new(plan).parent() } else { None };
+        let base =
+            if let InputOrigin::File(plan) = &source { Path::new(plan).parent() } else { None };
         let path = base.unwrap_or(Path::new("")).join(tender_storage::from_home(typed.as_ref()));
         if !path.exists() {
             bail!(
@@ -25,21 +26,21 @@ pub(super) fn learn_models(inputs: &mut Inputs) -> Result<()> {
                 path.display()
             );
         }
-        inputs.learn(&name, &shape_of(&path)?, &Source::File(path.display().to_string()));
+        inputs.learn(&name, &shape_of(&path)?, &InputOrigin::File(path.display().to_string()));
     }
     Ok(())
 }
 
-fn shape_of(path: &Path) -> Result<Shape> {
+fn shape_of(path: &Path) -> Result<ModelSize> {
     let config = |path: &Path| {
-        Shape::of_config(&read_text(path)?).with_context(|| path.display().to_string())
+        ModelSize::of_config(&read_text(path)?).with_context(|| path.display().to_string())
     };
     let described =
         if path.is_dir() { path.join("config.json") } else { path.with_file_name("config.json") };
     let headers = |files: &[PathBuf]| {
         let headers = files.iter().map(|file| header_of(file)).collect::<Result<Vec<_>>>()?;
         let text = if described.is_file() { read_text(&described).ok() } else { None };
-        Shape::of_headers(&headers, text.as_deref()).with_context(|| path.display().to_string())
+        ModelSize::of_headers(&headers, text.as_deref()).with_context(|| path.display().to_string())
     };
     if !path.is_dir() {
         return match path.to_string_lossy().to_lowercase() {
@@ -68,7 +69,7 @@ fn shape_of(path: &Path) -> Result<Shape> {
         (Some(shape), true) => shape,
         (Some(Ok(shape)), false) => {
             let stored = headers(&files).unwrap_or_default();
-            Ok(Shape {
+            Ok(ModelSize {
                 bytes: stored.bytes,
                 precision: stored.precision.or(shape.precision),
                 ..shape

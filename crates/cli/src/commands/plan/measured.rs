@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use tender_cost::{Bill, Cause, RunUsage, Stuff};
 use tender_lifecycle::Books;
-use tender_plan::{Inputs, Source};
+use tender_plan::{InputOrigin, Inputs};
 use tender_policy::HOME;
 
 pub(crate) struct Measured<'a> {
@@ -112,7 +112,7 @@ impl<'a> Measured<'a> {
         for (key, typed) in
             of_run.into_iter().chain(of_saves.into_iter().filter(|_| self.saves > 0.0))
         {
-            typed.iter().try_for_each(|typed| inputs.set(key, typed, &Source::Measured))?;
+            typed.iter().try_for_each(|typed| inputs.set(key, typed, &InputOrigin::Measured))?;
         }
         Ok(())
     }

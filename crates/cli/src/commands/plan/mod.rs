@@ -13,13 +13,13 @@ use serde_json::json;
 use tender_client::read_text;
 use tender_cost::Book;
 use tender_lifecycle::Books;
-use tender_plan::{Inputs, KEYS, Source};
+use tender_plan::{InputOrigin, Inputs, KEYS};
 use tender_policy::{HOME, Invalid};
 pub(super) use wording::size;
 
 use super::Usage;
 use crate::context::Context;
-use crate::terminal::{self, Table};
+use crate::terminal::{self, TextTable};
 
 #[derive(clap::Args)]
 pub(crate) struct Plan {
@@ -130,7 +130,7 @@ impl Scenario {
         }
         for file in &self.files {
             let (text, shown) = (read_text(file)?, file.display().to_string());
-            inputs.read(&text, &Source::File(shown.clone())).context(shown)?;
+            inputs.read(&text, &InputOrigin::File(shown.clone())).context(shown)?;
         }
         let is_count = |text: &&String| {
             text.trim_start().starts_with(|c: char| c.is_ascii_digit() || c == '-')
@@ -183,22 +183,22 @@ impl Scenario {
                     cause.0.split_once(": ").map_or(&*cause.0, |(_, rest)| rest)
                 ))
             };
-            typed
-                .iter()
-                .try_for_each(|typed| inputs.set(key, typed, &Source::Flag).map_err(by_flag))?;
+            typed.iter().try_for_each(|typed| {
+                inputs.set(key, typed, &InputOrigin::Flag).map_err(by_flag)
+            })?;
         }
         for pair in &self.set {
             let (key, typed) = pair
                 .split_once('=')
                 .ok_or_else(|| Usage(format!("--set {pair:?} has no value; write KEY=VALUE")))?;
-            inputs.set(key, typed.trim().trim_matches('"'), &Source::Flag).map_err(usage)?;
+            inputs.set(key, typed.trim().trim_matches('"'), &InputOrigin::Flag).map_err(usage)?;
         }
         if inputs.is_empty() {
             let cause = "there is nothing to plan; give a file, or flags such as --model 70B --tokens 1.5T --gpus 64xH100";
             return Err(Usage(cause.into()).into());
         }
         if self.tender || (is_for_a_pool && !inputs.has("pool.tender")) {
-            inputs.set("pool.tender", "true", &Source::Flag)?;
+            inputs.set("pool.tender", "true", &InputOrigin::Flag)?;
         }
         take_home_price(&mut inputs)?;
         files::learn_models(&mut inputs)?;
@@ -224,7 +224,7 @@ fn take_home_price(inputs: &mut Inputs) -> Result<(), Invalid> {
     {
         let key = format!("tier.home.{key}");
         if let Some(value) = value.filter(|_| !inputs.has(&key)) {
-            inputs.set(&key, &value, &Source::File("the pool's settings".into()))?;
+            inputs.set(&key, &value, &InputOrigin::File("the pool's settings".into()))?;
         }
     }
     Ok(())
@@ -261,7 +261,7 @@ fn list_keys(as_json: bool) -> Result<()> {
             |[key, default, meaning]| json!({"key": key, "default": default, "meaning": meaning}),
         )));
     }
-    let mut table = Table::new(["KEY", "DEFAULT", "MEANING"]);
+    let mut table = TextTable::new(["KEY", "DEFAULT", "MEANING"]);
     rows.for_each(|row| table.row(row));
     terminal::print(&table.to_string())
 }

@@ -1,12 +1,12 @@
 //! A plan as a page.
 
 use tender_plan::Plan;
-use tender_web::page::{Action, Areas, Axis, Bar, Bars, Block, Figure, Page, Scale, Series};
+use tender_web::page::{Action, Areas, Axis, Bar, Bars, Block, ChartSeries, Figure, Page, Scale};
 
 use super::tables;
 use super::wording::*;
 use crate::terminal::units::{capitalised, dateline};
-use crate::terminal::{Table, units};
+use crate::terminal::{TextTable, units};
 
 pub(super) fn of(plan: &Plan, name: Option<String>) -> Page {
     let of_run =
@@ -21,7 +21,7 @@ pub(super) fn of(plan: &Plan, name: Option<String>) -> Page {
         notes: price_remarks(plan),
         ..Page::default()
     };
-    let table = |table: Table| Block::Table(table.into());
+    let table = |table: TextTable| Block::Table(table.into());
     page.add("What to do", [Block::Actions(actions(plan))]);
     page.add(
         "Which storage",
@@ -35,7 +35,7 @@ pub(super) fn of(plan: &Plan, name: Option<String>) -> Page {
     page.add("Bandwidth", [table(tables::bandwidth(plan)), Block::Text(bandwidth_remarks(plan))]);
     let remarks = plan.inference.iter().map(serving_remark).collect();
     page.add("Inference", [table(tables::serving(plan)), Block::Text(remarks)]);
-    let mut inputs = Table::new(["KEY", "VALUE", "FROM"]);
+    let mut inputs = TextTable::new(["KEY", "VALUE", "FROM"]);
     for input in &plan.inputs {
         inputs.row([input.key.clone(), input.value.clone(), input.source.to_string()]);
     }
@@ -134,7 +134,7 @@ fn capacity(plan: &Plan) -> Block {
     let tiers = &plan.figures.capacity.tiers;
     let times =
         Vec::from_iter(tiers.iter().take(1).flat_map(|tier| &tier.timeline).map(|(at, _)| *at));
-    let series = tiers.iter().map(|tier| Series {
+    let series = tiers.iter().map(|tier| ChartSeries {
         name: tier.name.clone(),
         values: tier.timeline.iter().skip(1).map(|(_, bytes)| *bytes as f64).collect(),
     });

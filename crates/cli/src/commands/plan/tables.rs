@@ -3,12 +3,12 @@
 use tender_plan::Plan;
 
 use super::wording::*;
-use crate::terminal::{Table, units};
+use crate::terminal::{TextTable, units};
 
 /// `is_drawn` adds each tier's course over time, in characters.
-pub(super) fn capacity(plan: &Plan, is_drawn: bool) -> Table {
+pub(super) fn capacity(plan: &Plan, is_drawn: bool) -> TextTable {
     let capacity = &plan.figures.capacity;
-    let mut table = Table::new([
+    let mut table = TextTable::new([
         "CAPACITY",
         ">AT THE END",
         ">PEAK",
@@ -39,9 +39,9 @@ pub(super) fn capacity(plan: &Plan, is_drawn: bool) -> Table {
     table
 }
 
-pub(super) fn bandwidth(plan: &Plan) -> Table {
+pub(super) fn bandwidth(plan: &Plan) -> TextTable {
     let (links, mut table) =
-        (&plan.figures.bandwidth.links, Table::new(["BANDWIDTH", ">NEEDS", ">HAS", ">LOAD"]));
+        (&plan.figures.bandwidth.links, TextTable::new(["BANDWIDTH", ">NEEDS", ">HAS", ">LOAD"]));
     for link in links {
         let [needs, has] =
             [link.needed_bytes_per_second, link.available_bytes_per_second].map(units::rate);
@@ -50,8 +50,9 @@ pub(super) fn bandwidth(plan: &Plan) -> Table {
     table
 }
 
-pub(super) fn budget(plan: &Plan) -> Table {
-    let (budget, mut table) = (&plan.figures.budget, Table::new(["BUDGET, ESTIMATED", ">", ""]));
+pub(super) fn budget(plan: &Plan) -> TextTable {
+    let (budget, mut table) =
+        (&plan.figures.budget, TextTable::new(["BUDGET, ESTIMATED", ">", ""]));
     let mut row = |label: &str, usd: Option<f64>, pointer: &str| {
         let range = spread(plan, &format!("/budget/{pointer}"), units::dollars);
         if usd.is_some_and(|usd| usd > 0.0) || range.is_some() {
@@ -80,9 +81,9 @@ pub(super) fn budget(plan: &Plan) -> Table {
     table
 }
 
-pub(super) fn options(plan: &Plan) -> Table {
+pub(super) fn options(plan: &Plan) -> TextTable {
     let mut table =
-        Table::new(["EVERYTHING ON", ">SIZE", ">A SAVE", ">STORAGE", ">IDLE", ">TOTAL", ""]);
+        TextTable::new(["EVERYTHING ON", ">SIZE", ">A SAVE", ">STORAGE", ">IDLE", ">TOTAL", ""]);
     for option in &plan.options {
         let dollars = [Some(option.storage_usd), option.idle_usd, Some(option.total_usd)]
             .map(|usd| usd.map_or("-".into(), units::dollars));
@@ -96,9 +97,9 @@ pub(super) fn options(plan: &Plan) -> Table {
     table
 }
 
-pub(super) fn serving(plan: &Plan) -> Table {
+pub(super) fn serving(plan: &Plan) -> TextTable {
     let mut table =
-        Table::new(["INFERENCE, A MONTH", ">COLD START", ">STORAGE", ">IDLE", ">TOTAL"]);
+        TextTable::new(["INFERENCE, A MONTH", ">COLD START", ">STORAGE", ">IDLE", ">TOTAL"]);
     for option in plan.inference.iter().flat_map(|serving| &serving.options) {
         let dollars =
             [option.storage_usd_per_month, option.idle_usd_per_month, option.total_usd_per_month]

@@ -5,12 +5,12 @@ use tender_pool::show_path;
 
 use super::tables;
 use super::wording::*;
-use crate::terminal::Table;
+use crate::terminal::TextTable;
 
 const WIDTH: usize = 100;
 
 pub(super) fn render(plan: &Plan) -> String {
-    let section = |table: Table, remarks: Vec<String>| {
+    let section = |table: TextTable, remarks: Vec<String>| {
         (if table.is_empty() { String::new() } else { table.to_string() }) + &lines(remarks)
     };
     let sections = [

@@ -1,7 +1,7 @@
 //! A plan's names and sentences, for the terminal and for a page.
 
 use serde_json::Value;
-use tender_plan::{Held, Link, Plan, StorageOption, UNNAMED};
+use tender_plan::{HeldAtEnd, LinkLoad, Plan, StorageOption, UNNAMED};
 
 use crate::terminal::units;
 
@@ -41,7 +41,7 @@ pub(super) fn budget_label(component: &str) -> &str {
     }
 }
 
-pub(super) fn held_label(held: &Held) -> String {
+pub(super) fn held_label(held: &HeldAtEnd) -> String {
     match held.kind {
         "deleted" => "deleted, and still billed".into(),
         "checkpoint" => "checkpoints".into(),
@@ -53,7 +53,7 @@ pub(super) fn held_label(held: &Held) -> String {
     }
 }
 
-pub(super) fn link_label(link: &Link) -> String {
+pub(super) fn link_label(link: &LinkLoad) -> String {
     format!("{}, {}", link.link.replace('_', " "), link.traffic)
 }
 

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tender_ledger::Save;
+use tender_ledger::StoredCheckpoint;
 use tender_lifecycle::{Books, Verb, preview};
 use tender_pool::Result;
-use tender_web::page::{Block, Mark, Marks, Shape, Strip};
+use tender_web::page::{Block, Mark, MarkShape, Strip, StripChart};
 
 use crate::terminal::units;
 
-pub(super) fn title(save: &Save) -> String {
+pub(super) fn title(save: &StoredCheckpoint) -> String {
     let step = save.step.map(|step| format!("step {}", units::grouped(&step.to_string())));
     step.unwrap_or(format!("@{}", save.number))
 }
@@ -33,20 +33,20 @@ pub(super) fn kept(
         let (pruned, stripped, mut shapes) = (due(Verb::Prune), due(Verb::Strip), BTreeMap::new());
         for version in state.names.get(&name).into_iter().flat_map(|history| history.live()) {
             let shape = if pruned.contains(&version.number) {
-                Shape::Due
+                MarkShape::Due
             } else if version.nans() > 0 {
-                Shape::Diverged
+                MarkShape::Diverged
             } else if version.is_resumable() && !stripped.contains(&version.number) {
-                Shape::Whole
+                MarkShape::Whole
             } else {
-                Shape::Weights
+                MarkShape::Weights
             };
             let best = shapes.entry(version.place()).or_insert(shape);
             *best = shape.max(*best);
         }
         let saves = books.ledger.saves_of(run).flat_map(|(_, saves)| saves);
         let marks = Vec::from_iter(saves.map(|save| Mark {
-            shape: shapes.get(&save.number).copied().unwrap_or(Shape::Gone),
+            shape: shapes.get(&save.number).copied().unwrap_or(MarkShape::Gone),
             title: title(save),
         }));
         let Some((first, last)) = marks.first().zip(marks.last()) else { continue };
@@ -54,7 +54,7 @@ pub(super) fn kept(
         let rules = [("keep", retention.keep), ("keep_optimizer", retention.keep_optimizer)];
         let rules = rules.into_iter().filter_map(|(key, rule)| Some(format!("{key} {}", rule?)));
         let rules = rules.reduce(|a, b| format!("{a} and {b}"));
-        let kept = marks.iter().filter(|mark| mark.shape >= Shape::Weights).count();
+        let kept = marks.iter().filter(|mark| mark.shape >= MarkShape::Weights).count();
         strips.push(Strip {
             label: name.to_string(),
             href: has_links.then(|| tender_web::href_of_run(name.as_str())),
@@ -70,5 +70,5 @@ pub(super) fn kept(
             marks,
         });
     }
-    Ok([Block::Marks(Marks { strips })])
+    Ok([Block::Marks(StripChart { strips })])
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use tender_cost::{Component, Key, Millis, Money, Period, Unit};
+use tender_cost::{Component, GroupBy, Millis, Money, Period, Unit};
 use tender_pool::Result;
-use tender_web::page::{Areas, Axis, Block, Columns, Scale, Series};
+use tender_web::page::{Areas, Axis, Block, ChartSeries, ColumnChart, Scale};
 
 use super::Subject;
-use crate::terminal::{Table, units};
+use crate::terminal::{TextTable, units};
 
 const MONTHS_MAX: usize = 24;
 const SAMPLES: i64 = 120;
@@ -38,7 +38,7 @@ pub(super) fn day(time: Millis) -> String {
 }
 
 pub(super) fn cost_by_month(subject: &Subject<'_>) -> [Block; 3] {
-    let statement = subject.statement(&[Key::Time(Unit::Month), Key::Component]);
+    let statement = subject.statement(&[GroupBy::Time(Unit::Month), GroupBy::Component]);
     let mut months = BTreeMap::<Millis, [Money; GROUPS.len()]>::new();
     for row in &statement.rows {
         let is_own = |component: &Component| row.labels[1].as_deref() == Some(component.as_str());
@@ -53,20 +53,20 @@ pub(super) fn cost_by_month(subject: &Subject<'_>) -> [Block; 3] {
     let headings =
         Vec::from_iter(used.iter().map(|at| format!(">{}", GROUPS[*at].0.to_uppercase())));
     let mut table =
-        Table::new(["MONTH", ">TOTAL"].into_iter().chain(headings.iter().map(String::as_str)));
+        TextTable::new(["MONTH", ">TOTAL"].into_iter().chain(headings.iter().map(String::as_str)));
     for (month, sums) in &months {
         let first = [written(*month, "%Y-%m"), units::money(sums.iter().copied().sum())];
         let parts = Vec::from_iter(used.iter().map(|at| sums[*at]));
         table.row(first.into_iter().chain(units::money_parts(&parts)));
     }
     let drawn = || months.iter().skip(months.len().saturating_sub(MONTHS_MAX));
-    let series = used.iter().map(|at| Series {
+    let series = used.iter().map(|at| ChartSeries {
         name: GROUPS[*at].0.into(),
         values: drawn().map(|(_, sums)| sums[*at].as_f64()).collect(),
     });
     let labels = drawn().map(|(month, _)| written(*month, "%b %Y")).collect();
     [
-        Block::Columns(Columns { labels, series: series.collect(), scale: Scale::Dollars, show: units::dollars }),
+        Block::Columns(ColumnChart { labels, series: series.collect(), scale: Scale::Dollars, show: units::dollars }),
         Block::Text(vec!["This is what the stores have charged, without idle GPUs. The present month counts only so far.".into()]),
         Block::Folded("Figures", table.into()),
     ]
@@ -85,7 +85,7 @@ pub(super) fn bytes_by_tier(
     let (present, mut times) =
         (past as f64, Vec::from_iter(times.iter().map(|time| (time - (now - past)) as f64)));
     let ahead = present.min(YEAR as f64);
-    let mut table = Table::new(["TIER", ">NOW", ">PEAK", ">IN 12 MONTHS"]);
+    let mut table = TextTable::new(["TIER", ">NOW", ">PEAK", ">IN 12 MONTHS"]);
     growth.retain(|(after, ..)| after.as_millis() <= YEAR.into());
     for together in growth.chunk_by(|a, b| a.0 == b.0) {
         times.push(present + ahead * together[0].0.as_millis() as f64 / YEAR as f64);
@@ -104,7 +104,7 @@ pub(super) fn bytes_by_tier(
         table.row(
             [name.clone()].into_iter().chain(sizes.map(|bytes| units::bytes(*bytes.unwrap_or(&0)))),
         );
-        series.push(Series {
+        series.push(ChartSeries {
             name: name.clone(),
             values: levels.iter().map(|bytes| *bytes as f64).collect(),
         });

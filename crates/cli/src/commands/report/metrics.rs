@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tender_client::main_metrics;
 use tender_lifecycle::Books;
 use tender_pool::{Error, Held, Name, Result, State, metrics_hint};
-use tender_web::page::{Block, Line, Lines, Point};
+use tender_web::page::{Block, Lines, PlotLine, Point};
 
 use crate::terminal::units;
 
@@ -63,7 +63,7 @@ pub(super) fn charts(books: &Books<'_>, runs: &[Name], metrics: &[&str]) -> Vec<
         let line = |(lineage, points)| {
             let name =
                 if runs.len() > 1 { run.to_string() } else { format!("from attempt {lineage} on") };
-            Line { name, points }
+            PlotLine { name, points }
         };
         Vec::from_iter(
             lineages.into_iter().rev().take(if runs.len() > 1 { 1 } else { super::TOP }).map(line),

@@ -47,7 +47,7 @@ pub(crate) struct Report {
 #[derive(clap::Subcommand)]
 enum Other {
     /// A page on storage that is no pool, as `tender audit` sees it
-    Audit(Box<audit::Scope>),
+    Audit(Box<audit::AuditOptions>),
     /// A page on several pools, buckets and folders, as `tender estate` sees them
     Estate(Box<estate::Places>),
     /// A page on a run to come, as `tender plan` sees it
@@ -88,7 +88,7 @@ impl Report {
             Some(Other::Estate(places)) => places.page(context)?,
             None => {
                 let Self { run, metric, team, period, .. } = &self;
-                let choice = Choice {
+                let choice = ReportSubject {
                     run: run.as_deref(),
                     metric: metric.as_deref(),
                     team: team.as_deref(),
@@ -112,12 +112,12 @@ impl Report {
 }
 
 pub(super) fn live(pool: &Pool, run: Option<&str>) -> tender_pool::Result<Page> {
-    of_pool(pool, Choice { run, ..Choice::default() }, true)
+    of_pool(pool, ReportSubject { run, ..ReportSubject::default() }, true)
 }
 
 /// What of a pool a page is about.
 #[derive(Default)]
-struct Choice<'a> {
+struct ReportSubject<'a> {
     run: Option<&'a str>,
     metric: Option<&'a str>,
     team: Option<&'a str>,
@@ -126,7 +126,7 @@ struct Choice<'a> {
 
 fn of_pool(
     pool: &Pool,
-    Choice { run, metric, team, period }: Choice<'_>,
+    ReportSubject { run, metric, team, period }: ReportSubject<'_>,
     is_live: bool,
 ) -> tender_pool::Result<Page> {
     let books = Books::open(pool)?;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use tender_client::budgets::overspend;
-use tender_cost::{Key, Money, Row, Statement};
+use tender_cost::{GroupBy, Money, Row, Statement};
 use tender_pool::Result;
 use tender_web::page::{Bar, Bars, Block, Figure, Page};
 
@@ -13,7 +13,7 @@ use crate::terminal::units::{self, dateline};
 
 pub(super) fn page(subject: &Subject<'_>) -> Result<Page> {
     let &Subject { ref books, team, period, .. } = subject;
-    let (by_run, budgets) = (subject.statement(&[Key::Run]), budgets::of(books, period, team));
+    let (by_run, budgets) = (subject.statement(&[GroupBy::Run]), budgets::of(books, period, team));
     let (total, place) = (&by_run.total, books.pool.location().describe(""));
     let time = match period {
         Some(period) => format!("It covers {period}; its advice and forecasts are for today."),
@@ -59,14 +59,15 @@ pub(super) fn page(subject: &Subject<'_>) -> Result<Page> {
     page.add("What to do", subject.what_to_do());
     page.add("Cost by month", history::cost_by_month(subject));
     let has_teams = team.is_none() && !books.terms.settings.teams.all().is_empty();
-    let teams = has_teams.then(|| bars(subject, &subject.statement(&[Key::Team]), Some("Team")));
+    let teams =
+        has_teams.then(|| bars(subject, &subject.statement(&[GroupBy::Team]), Some("Team")));
     page.add(
         "Who pays",
         teams.into_iter().chain([bars(subject, &by_run, has_teams.then_some("Run"))]),
     );
     if team.is_some() || period.is_some() {
         let by = |key, title| bars(subject, &subject.statement(&[key]), Some(title));
-        page.add("What it is for", [by(Key::Name, "Data"), by(Key::Tier, "Tier")]);
+        page.add("What it is for", [by(GroupBy::Name, "Data"), by(GroupBy::Tier, "Tier")]);
         return Ok(page);
     }
     page.add("Bytes by tier", history::bytes_by_tier(subject, total.span.start)?);
@@ -139,7 +140,7 @@ fn bars(subject: &Subject<'_>, statement: &Statement, title: Option<&'static str
     let (dearest, rest) =
         rows.split_at(rows.len().min(if subject.is_live { 5 * TOP } else { TOP }));
     let bars = dearest.iter().map(|row| match &row.labels[0] {
-        Some(run) => bar(run.clone(), subject.href(run).filter(|_| key == Key::Run), &[row]),
+        Some(run) => bar(run.clone(), subject.href(run).filter(|_| key == GroupBy::Run), &[row]),
         None => bar(if key.is_payer() { "(unallocated)" } else { "(upkeep)" }.into(), None, &[row]),
     });
     let rest = (!rest.is_empty()).then(|| bar(format!("{} more", rest.len()), None, rest));

@@ -2,7 +2,7 @@
 
 use tender_cost::{Bill, Component};
 use tender_pool::Result;
-use tender_web::page::{Block, Figure, Link, Page};
+use tender_web::page::{Block, Figure, Hyperlink, Page};
 
 use super::{Subject, checkpoints, history, metrics, timeline};
 use crate::commands::cost::{bills, footnotes, word};
@@ -25,7 +25,7 @@ pub(super) fn page(subject: &Subject<'_>, run: u32, metric: Option<&str>) -> Res
         } else {
             format!("It began on {}, and {state}.", history::day(began))
         }),
-        up: subject.is_live.then(|| Link { text: "The whole pool".into(), href: "./".into() }),
+        up: subject.is_live.then(|| Hyperlink { text: "The whole pool".into(), href: "./".into() }),
         figures: figures(&bill).into_iter().chain([subject.avoidable()]).collect(),
         summary: bills::remarks(books, usage, &bill),
         notes: footnotes(books, &bill.tiers).lines().map(Into::into).collect(),

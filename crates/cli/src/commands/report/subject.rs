@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use tender_cost::{Key, Millis, Money, Period, Statement};
+use tender_cost::{GroupBy, Millis, Money, Period, Statement};
 use tender_lifecycle::Books;
 use tender_web::page::{Action, Block, Figure};
 
-use crate::commands::advise::{Advised, Item, TO_ADD_A_RULE};
+use crate::commands::advise::{AdviceItem, Advised, TO_ADD_A_RULE};
 use crate::terminal::units;
 
 /// Of each list on a page.
@@ -27,7 +27,7 @@ pub(super) struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    pub(super) fn statement(&self, keys: &[Key]) -> Statement {
+    pub(super) fn statement(&self, keys: &[GroupBy]) -> Statement {
         let span = self.period.map_or(Millis::MIN..Millis::MAX, |own| own.start()..own.end());
         self.books.accounts().statement(span, keys, self.payers.as_ref())
     }
@@ -71,7 +71,7 @@ impl Subject<'_> {
     }
 }
 
-fn action(item: &Item) -> Action {
+fn action(item: &AdviceItem) -> Action {
     let is_long =
         item.code().count() > 3 * TOP || item.code().any(|line| line.len() > CODE_LINE_MAX);
     Action {

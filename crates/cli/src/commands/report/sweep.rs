@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included};
 
-use tender_cost::{Key, Millis, Money};
+use tender_cost::{GroupBy, Millis, Money};
 use tender_lifecycle::Books;
 use tender_policy::Goal;
 use tender_pool::{Held, Metric, Name, Result, State, Version, ranked};
-use tender_web::page::{Block, Figure, Link, Page};
+use tender_web::page::{Block, Figure, Hyperlink, Page};
 
 use super::{TOP, checkpoints, metrics};
 use crate::commands::cost::word;
-use crate::terminal::Table;
+use crate::terminal::TextTable;
 use crate::terminal::units::{self, dateline};
 
-struct Row<'a> {
+struct SweepRow<'a> {
     name: Name,
     run: u32,
     best: Option<Best<'a>>,
@@ -65,7 +65,7 @@ impl<'a> Best<'a> {
     }
 }
 
-impl Row<'_> {
+impl SweepRow<'_> {
     fn outcome(&self, books: &Books<'_>, state: &State) -> &'static str {
         let newest = state.names.get(&self.name).and_then(|history| history.live().next_back());
         let last = books.ledger.usage.runs[self.run as usize].attempts.last();
@@ -89,33 +89,41 @@ pub(super) fn page(
     for &run in runs {
         let name = books.name_of(run)?;
         if state.runs.get(&name).is_some_and(|own| !own.is_removed) {
-            rows.push(Row { name, run, best: None });
+            rows.push(SweepRow { name, run, best: None });
         }
     }
-    let names = |rows: &[Row<'_>]| Vec::from_iter(rows.iter().map(|row| row.name.clone()));
+    let names = |rows: &[SweepRow<'_>]| Vec::from_iter(rows.iter().map(|row| row.name.clone()));
     let shown = metrics::chosen(&state, &names(&rows), asked.map(|goal| goal.metric.as_str()))?;
     let goal = asked.cloned().or_else(|| shown.iter().find_map(|metric| Goal::implied_by(metric)));
     if let Some(goal) = &goal {
         for row in &mut rows {
             row.best = Best::of(books, &state, &row.name, goal);
         }
-        let cost = |row: &Row<'_>| row.best.map_or(f64::INFINITY, |best| goal.cost(best.value));
+        let cost =
+            |row: &SweepRow<'_>| row.best.map_or(f64::INFINITY, |best| goal.cost(best.value));
         rows.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
     }
 
     let chosen = BTreeSet::from_iter(rows.iter().map(|row| row.run));
     let statement = books.accounts().statement(
         Millis::MIN..Millis::MAX,
-        &[Key::Run],
+        &[GroupBy::Run],
         Some(&books.accounts_of_runs(&Vec::from_iter(chosen.iter().copied()))),
     );
     let spent =
         BTreeMap::from_iter(statement.rows.iter().map(|row| (row.labels[0].as_deref(), row.usd)));
     let heading = format!(">{}", goal.as_ref().map_or("BEST", |goal| &goal.metric));
-    let mut table =
-        Table::new(["RUN", &heading, ">AT STEP", "VERSION", "STATE", ">KEPT", ">STORAGE SO FAR"]);
+    let mut table = TextTable::new([
+        "RUN",
+        &heading,
+        ">AT STEP",
+        "VERSION",
+        "STATE",
+        ">KEPT",
+        ">STORAGE SO FAR",
+    ]);
     let start = format!("{}/", typed.trim().trim_end_matches('/'));
-    for row @ Row { name, best, .. } in &rows {
+    for row @ SweepRow { name, best, .. } in &rows {
         let cells = [
             Some(name.as_str().strip_prefix(&start).unwrap_or(name.as_str()).into()),
             best.map(|best| units::metric(best.value)),
@@ -150,7 +158,7 @@ pub(super) fn page(
         dateline: dateline(
             &goal.map_or_else(unranked, |goal| format!("Runs are ranked by {goal}.")),
         ),
-        up: is_live.then(|| Link { text: "The whole pool".into(), href: "./".into() }),
+        up: is_live.then(|| Hyperlink { text: "The whole pool".into(), href: "./".into() }),
         figures: winner.into_iter().chain(figures).collect(),
         ..Page::default()
     };

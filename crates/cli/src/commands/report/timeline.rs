@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use tender_cost::{AttemptUsage, Cause, Waits};
-use tender_ledger::Save;
+use tender_ledger::StoredCheckpoint;
 use tender_lifecycle::Books;
 use tender_web::page::{Block, Segment, Timeline, Track};
 
 use super::checkpoints::title;
-use crate::terminal::{Table, units};
+use crate::terminal::{TextTable, units};
 
 const ATTEMPTS_MAX: usize = 30;
 /// In one attempt. More would be thinner than a pixel.
@@ -41,8 +41,9 @@ pub(super) fn of(books: &Books<'_>, run: u32) -> [Block; 3] {
         let outcome = attempt
             .has_succeeded
             .map_or("no end was seen", |is_done| if is_done { "finished" } else { "stopped" });
-        let event =
-            |save: &Save| ((attempt.lead + attempt.staging + save.into).as_secs_f64(), title(save));
+        let event = |save: &StoredCheckpoint| {
+            ((attempt.lead + attempt.staging + save.into).as_secs_f64(), title(save))
+        };
         if at >= hidden {
             tracks.push(Track {
                 label: format!(
@@ -57,7 +58,7 @@ pub(super) fn of(books: &Books<'_>, run: u32) -> [Block; 3] {
             from += length;
         }
     }
-    let (all, mut table) = (totals.iter().sum::<f64>(), Table::new(["TIME", ">", ">SHARE"]));
+    let (all, mut table) = (totals.iter().sum::<f64>(), TextTable::new(["TIME", ">", ">SHARE"]));
     for (kind, seconds) in totals.into_iter().enumerate().filter(|(_, seconds)| *seconds > 0.0) {
         table.row([KINDS[kind].0.into(), units::seconds(seconds), units::percent(seconds / all)]);
     }
@@ -73,12 +74,12 @@ pub(super) fn of(books: &Books<'_>, run: u32) -> [Block; 3] {
 }
 
 /// The last is among them.
-fn thinned(saves: &[Save]) -> impl Iterator<Item = &Save> {
-    saves.chunks(saves.len().div_ceil(STRETCHES_MAX).max(1)).filter_map(<[Save]>::last)
+fn thinned(saves: &[StoredCheckpoint]) -> impl Iterator<Item = &StoredCheckpoint> {
+    saves.chunks(saves.len().div_ceil(STRETCHES_MAX).max(1)).filter_map(<[StoredCheckpoint]>::last)
 }
 
 /// They add up to the attempt's time, and each kind of wait to the bill's, as far as that fits.
-fn segments(attempt: &AttemptUsage, waits: &Waits, saves: &[Save]) -> Vec<Segment> {
+fn segments(attempt: &AttemptUsage, waits: &Waits, saves: &[StoredCheckpoint]) -> Vec<Segment> {
     let wait = |cause| waits.on(cause).time.unwrap_or_default();
     let lead = attempt.lead.min(wait(Cause::Restore));
     let work = if waits.are_seen() { COMPUTING } else { UNSEEN };

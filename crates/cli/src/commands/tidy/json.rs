@@ -1,9 +1,9 @@
 //! A plan, for scripts.
 
 use serde_json::{Value, json};
-use tender_lifecycle::{Action, Figures, Plan};
+use tender_lifecycle::{Action, Figures, TidyPlan};
 
-pub(super) fn plan(plan: &Plan) -> Value {
+pub(super) fn plan(plan: &TidyPlan) -> Value {
     let lease = |stale: &tender_lifecycle::Stale| json!({"purpose": stale.lease.purpose, "owner": stale.lease.owner, "last_seen": stale.last_seen});
     let base = |base: &tender_lifecycle::HeldBase| {
         let dependants = Vec::from_iter(base.dependants.iter().map(ToString::to_string));
@@ -35,7 +35,7 @@ pub(super) fn plan(plan: &Plan) -> Value {
     with_figures(plan_json, &plan.total())
 }
 
-pub(in crate::commands) fn kept_whole(plan: &Plan) -> Vec<Value> {
+pub(in crate::commands) fn kept_whole(plan: &TidyPlan) -> Vec<Value> {
     plan.kept_whole
         .iter()
         .map(|(version, reason)| json!({"ref": version.to_string(), "reason": reason}))

@@ -4,19 +4,26 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use rust_decimal::Decimal;
-use tender_lifecycle::{Action, Figures, Plan, Verb};
+use tender_lifecycle::{Action, Figures, TidyPlan, Verb};
 use tender_pool::{first_few, show_path};
 
 use crate::commands::prices;
-use crate::terminal::Table;
+use crate::terminal::TextTable;
 use crate::terminal::units::{self, count};
 
 /// A list of versions is cut short after this many.
 const NAMED_MAX: usize = 3;
 
-pub(super) fn plan(plan: &Plan) -> String {
-    let mut table =
-        Table::new(["ACTION", "WHAT", "RULE", ">FREES", ">FEES", ">SAVES A MONTH", "BREAKS EVEN"]);
+pub(super) fn plan(plan: &TidyPlan) -> String {
+    let mut table = TextTable::new([
+        "ACTION",
+        "WHAT",
+        "RULE",
+        ">FREES",
+        ">FEES",
+        ">SAVES A MONTH",
+        "BREAKS EVEN",
+    ]);
     let (declined, due): (Vec<_>, Vec<_>) =
         plan.actions.iter().partition(|action| action.heading.declined.is_some());
     for action in &due {
@@ -114,7 +121,7 @@ fn refusal(action: &Action) -> String {
     )
 }
 
-fn chores(plan: &Plan) -> Vec<String> {
+fn chores(plan: &TidyPlan) -> Vec<String> {
     let leases = plan.close.iter().map(|stale| {
         format!(
             "close the lease of `{}` by {}, silent since {}",
@@ -139,7 +146,7 @@ fn chores(plan: &Plan) -> Vec<String> {
 }
 
 /// What the rules ask for and will not get.
-pub(in crate::commands) fn remarks(plan: &Plan) -> Vec<String> {
+pub(in crate::commands) fn remarks(plan: &TidyPlan) -> Vec<String> {
     let mut whole = BTreeMap::<_, Vec<_>>::new();
     plan.kept_whole.iter().for_each(|(version, reason)| {
         whole.entry((&version.name, reason)).or_default().push(&**version)

@@ -5,7 +5,7 @@ use std::io;
 
 use super::{Recipe, Splice};
 use crate::ReadAt;
-use crate::container::zip_directory::{Archive, Member, archive_ending_at};
+use crate::container::zip_directory::{Archive, ZipMember, archive_ending_at};
 use crate::container::{Parsed, Stop, read, require, sure};
 use crate::pickle::{Editable, Id, Value};
 
@@ -68,7 +68,7 @@ fn strip(file: &dyn ReadAt) -> Parsed<StrippedTorch> {
     let storages = written.values.iter().filter_map(key_of).collect::<Parsed<HashSet<_>>>()?;
 
     let stem = &index.name[..index.name.len() - b"/data.pkl".len()];
-    let stays = |member: &Member| match member.name.strip_prefix(stem) {
+    let stays = |member: &ZipMember| match member.name.strip_prefix(stem) {
         Some(b"/data.pkl" | PROMISE_OF_ORDER) => false,
         rest => rest
             .and_then(|rest| rest.strip_prefix(b"/data/"))
@@ -176,7 +176,7 @@ impl Zip {
         ]);
         self.recipe.add([b"PK\x03\x04", &header[..], name, &bytes].concat());
         self.list(
-            &Member {
+            &ZipMember {
                 name: name.into(),
                 header_offset: offset,
                 size,
@@ -190,7 +190,7 @@ impl Zip {
     }
 
     /// The member keeps its header, and a gap before that keeps its alignment.
-    fn keep(&mut self, member: &Member, end: u64) {
+    fn keep(&mut self, member: &ZipMember, end: u64) {
         self.recipe.add(vec![
             0;
             (member.header_offset.wrapping_sub(self.recipe.size) % ALIGNMENT)
@@ -201,7 +201,7 @@ impl Zip {
     }
 
     /// Sizes and offsets always go in the 64-bit field.
-    fn list(&mut self, Member { name, size, flags, crc, .. }: &Member, offset: u64) {
+    fn list(&mut self, ZipMember { name, size, flags, crc, .. }: &ZipMember, offset: u64) {
         let wide = fields(&[(1, 2), (24, 2), (*size, 8), (*size, 8), (offset, 8)]);
         let start = fields(&[
             (ZIP64, 2),

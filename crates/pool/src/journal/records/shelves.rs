@@ -27,7 +27,7 @@ pub struct TierPlace {
 
 /// A mirrored object, known by its hash.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pointer {
+pub struct MetaRef {
     pub object: ObjectId,
     pub hash: Hash,
     /// Of one copy.
@@ -39,7 +39,7 @@ pub struct Shelf {
     pub id: ShelfId,
     /// Whether it holds manifest pages. Each of its packs then has a mirror.
     pub pages: bool,
-    pub table: Pointer,
+    pub table: MetaRef,
     /// How many ordinals the shelf has, how many of them still hold a chunk, and how many of those are damaged.
     pub slots: u32,
     pub held: u32,
@@ -76,7 +76,7 @@ impl Shelf {
     }
 }
 
-impl Pointer {
+impl MetaRef {
     pub(crate) fn positions(&self) -> Range<u128> {
         self.object.position()..self.object.position() + 1
     }

@@ -180,7 +180,7 @@ pub(crate) struct PageRef {
 pub(crate) enum Needs {
     Inline(Vec<Stretch>),
     /// The same list, as JSON, in an object.
-    Object(Pointer),
+    Object(MetaRef),
 }
 
 impl Needs {
@@ -188,7 +188,7 @@ impl Needs {
         self.pointer().map_or(0, |pointer| pointer.bytes.saturating_mul(2))
     }
 
-    pub(crate) fn pointer(&self) -> Option<&Pointer> {
+    pub(crate) fn pointer(&self) -> Option<&MetaRef> {
         match self {
             Self::Inline(_) => None,
             Self::Object(pointer) => Some(pointer),

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::io;
 use std::sync::Arc;
 
-use tender_codec::wire::{Put, Reader};
+use tender_codec::wire::{WireReader, WireWriter};
 use tender_codec::{CutSizes, Element, ReadAt, Tensor, TensorSample};
 
 use crate::error::catch_damage;
@@ -126,7 +126,7 @@ impl Catalogue {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader(bytes);
+        let mut reader = WireReader(bytes);
         let files = reader.list(Self::TENSORS_MAX, |reader| {
             let path = Arc::<[u8]>::from(reader.bytes()?);
             reader.list(Self::TENSORS_MAX, |reader| {

@@ -16,7 +16,7 @@ use crate::want::Want;
 use crate::write::builder::Builder;
 use crate::write::sketch::may_have_roundings;
 use crate::write::stamps::Unchanged;
-use crate::{Item, Result, Role};
+use crate::{Result, Role, SourceEntry};
 
 /// 40 MB of notes, for 200 GB of roundings.
 const CHUNKS_MAX: usize = 200_000;
@@ -84,7 +84,8 @@ impl BaseChooser<'_> {
             let tensor = &tensors[index];
             let length = (tensor.bytes - start).min(chunk_bytes as u64) as usize;
             let cut = Cut { offset: tensor.offset + start, length, element: tensor.element() };
-            let role = self.prescan.containers.get(&*tensor.path).map_or(Role::Other, Item::role);
+            let role =
+                self.prescan.containers.get(&*tensor.path).map_or(Role::Other, SourceEntry::role);
             // A file that cannot be read here is reported when its turn comes.
             let chunk = self
                 .read(&tensor.path, cut.offset, length)

@@ -5,12 +5,12 @@ use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-use super::{Listed, Page, Scope, Standing};
+use super::{ListedObject, ListingPage, ListingScope, ObjectState};
 use crate::bucket::signed::{Signed, failed};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Reply {
+struct AzurePage {
     blobs: Blobs,
     next_marker: String,
 }
@@ -67,18 +67,22 @@ impl Name {
     }
 }
 
-pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_store::Result<Page> {
+pub(super) async fn page(
+    signed: &Signed,
+    scope: ListingScope,
+    query: &str,
+) -> object_store::Result<ListingPage> {
     let include = match scope {
-        Scope::Current => "",
+        ListingScope::Current => "",
         _ => "&include=deleted%2Csnapshots%2Cversions",
     };
     let url = format!("{}?restype=container&comp=list{include}{query}", signed.bucket_url);
-    let Reply { blobs, next_marker } =
+    let AzurePage { blobs, next_marker } =
         quick_xml::de::from_reader(&signed.fetch(Request::get(url)).await?[..]).map_err(failed)?;
     let time = |text: &str| DateTimeParser::new().parse_timestamp(text).ok();
     let listed = |Blob { name, snapshot, version_id, is_current_version, deleted, properties }| {
         let is_older = !snapshot.is_empty() || !version_id.is_empty() && !is_current_version;
-        Listed {
+        ListedObject {
             key: name.decoded(),
             size: properties.size,
             modified: time(&properties.modified),
@@ -87,16 +91,16 @@ pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_s
             owner: properties.owner,
             digest: properties.md5,
             standing: if deleted {
-                Standing::SoftDeleted
+                ObjectState::SoftDeleted
             } else if is_older {
-                Standing::Noncurrent
+                ObjectState::Noncurrent
             } else {
-                Standing::Current
+                ObjectState::Current
             },
         }
     };
     let files = blobs.blob.into_iter().filter(|blob| blob.properties.resource_type != "directory");
-    Ok(Page {
+    Ok(ListingPage {
         objects: files.map(listed).collect(),
         folders: blobs.blob_prefix.into_iter().map(|folder| folder.name.decoded()).collect(),
         next: (!next_marker.is_empty()).then(|| vec![("marker", next_marker)]),

@@ -5,20 +5,20 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Listed, Page, Scope, Standing};
+use super::{ListedObject, ListingPage, ListingScope, ObjectState};
 use crate::bucket::signed::{Signed, failed};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Reply {
-    items: Vec<Object>,
+struct GooglePage {
+    items: Vec<GoogleObject>,
     prefixes: Vec<String>,
     next_page_token: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Object {
+struct GoogleObject {
     name: String,
     size: String,
     /// `updated` also moves when its class does.
@@ -33,30 +33,34 @@ fn resource(signed: &Signed) -> String {
     format!("{server}/storage/v1/b/{bucket}")
 }
 
-pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_store::Result<Page> {
+pub(super) async fn page(
+    signed: &Signed,
+    scope: ListingScope,
+    query: &str,
+) -> object_store::Result<ListingPage> {
     let which = match scope {
-        Scope::Current => "versions=false",
-        Scope::Versions => "versions=true",
-        Scope::SoftDeleted => "softDeleted=true",
+        ListingScope::Current => "versions=false",
+        ListingScope::Versions => "versions=true",
+        ListingScope::SoftDeleted => "softDeleted=true",
     };
     let body = signed.fetch(Request::get(format!("{}/o?{which}{query}", resource(signed)))).await?;
-    let reply: Reply = serde_json::from_slice(&body).map_err(failed)?;
-    let listed = |object: Object| {
-        Ok(Listed {
+    let reply: GooglePage = serde_json::from_slice(&body).map_err(failed)?;
+    let listed = |object: GoogleObject| {
+        Ok(ListedObject {
             size: object.size.parse().map_err(failed)?,
             key: object.name,
             modified: object.time_created,
             class: object.storage_class,
             digest: object.md5_hash,
             standing: match object.time_deleted {
-                _ if scope == Scope::SoftDeleted => Standing::SoftDeleted,
-                Some(_) => Standing::Noncurrent,
-                None => Standing::Current,
+                _ if scope == ListingScope::SoftDeleted => ObjectState::SoftDeleted,
+                Some(_) => ObjectState::Noncurrent,
+                None => ObjectState::Current,
             },
-            ..Listed::default()
+            ..ListedObject::default()
         })
     };
-    Ok(Page {
+    Ok(ListingPage {
         objects: reply.items.into_iter().map(listed).collect::<object_store::Result<_>>()?,
         folders: reply.prefixes,
         next: reply.next_page_token.map(|token| vec![("pageToken", token)]),

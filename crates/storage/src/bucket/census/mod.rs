@@ -28,7 +28,7 @@ const FOLDERS_IN_PAGE_MAX: usize = 8;
 const FOLDERS_MAX: usize = 256;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum ObjectState {
     #[default]
     Current,
     /// An older version, or a snapshot.
@@ -39,7 +39,7 @@ pub enum Standing {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Listed {
+pub struct ListedObject {
     /// From the bucket's root.
     pub key: String,
     pub size: u64,
@@ -49,12 +49,12 @@ pub struct Listed {
     pub owner: String,
     /// Its MD5, or an ETag that is made from MD5s.
     pub digest: String,
-    pub standing: Standing,
+    pub standing: ObjectState,
 }
 
 /// Which objects a listing asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Scope {
+enum ListingScope {
     Current,
     Versions,
     /// Google lists these apart.
@@ -63,7 +63,7 @@ enum Scope {
 
 #[derive(Clone)]
 struct Ask {
-    scope: Scope,
+    scope: ListingScope,
     prefix: String,
     by_folder: bool,
     /// What the page before gave to go on from. Empty for the first.
@@ -71,8 +71,8 @@ struct Ask {
 }
 
 #[derive(Default)]
-struct Page {
-    objects: Vec<Listed>,
+struct ListingPage {
+    objects: Vec<ListedObject>,
     folders: Vec<String>,
     next: Option<Vec<(&'static str, String)>>,
 }
@@ -90,21 +90,21 @@ impl Census {
     }
 
     /// Visits everything below the prefix, in no order. Returns what could not be seen, in words.
-    pub fn list(&self, visit: &mut dyn FnMut(Vec<Listed>)) -> Result<Vec<String>> {
+    pub fn list(&self, visit: &mut dyn FnMut(Vec<ListedObject>)) -> Result<Vec<String>> {
         let (signed, mut unseen) = (&self.0.client.signed, Vec::new());
         let root =
             |scope| Ask { scope, prefix: self.0.prefix.clone(), by_folder: false, after: vec![] };
         let first = |scope| self.0.run("", signed.step(root(scope)));
         let is_refusal = |error: &Error| error.is_refusal();
-        let mut begun = vec![match first(Scope::Versions) {
-            Err(error) if is_refusal(&error) => first(Scope::Current).inspect(|_| {
+        let mut begun = vec![match first(ListingScope::Versions) {
+            Err(error) if is_refusal(&error) => first(ListingScope::Current).inspect(|_| {
                 unseen
                     .push(format!("older versions could not be listed, and are left out: {error}"))
             }),
             listed => listed,
         }?];
         if matches!(signed.signer, Signer::Google { .. }) {
-            match first(Scope::SoftDeleted) {
+            match first(ListingScope::SoftDeleted) {
                 // It is refused where the bucket has no such policy.
                 Err(error) if matches!(error.kind, ErrorKind::Other | ErrorKind::Unsupported) => {}
                 Err(error) => unseen.push(format!("soft-deleted objects are left out: {error}")),
@@ -185,7 +185,7 @@ impl Signed {
         }
     }
 
-    async fn page(&self, ask: &Ask) -> object_store::Result<Page> {
+    async fn page(&self, ask: &Ask) -> object_store::Result<ListingPage> {
         let own =
             [("prefix", &ask.prefix[..]), ("delimiter", if ask.by_folder { "/" } else { "" })];
         let after = ask.after.iter().map(|(name, value)| (*name, &value[..]));
@@ -204,7 +204,7 @@ impl Signed {
     }
 
     /// One page's objects, and the listings that follow from it.
-    async fn step(&self, mut ask: Ask) -> object_store::Result<(Vec<Listed>, Vec<Ask>)> {
+    async fn step(&self, mut ask: Ask) -> object_store::Result<(Vec<ListedObject>, Vec<Ask>)> {
         let mut page = self.page(&ask).await?;
         if page.next.is_some() && ask.after.is_empty() {
             let below = page.objects.iter().filter_map(|object| object.key.get(ask.prefix.len()..));

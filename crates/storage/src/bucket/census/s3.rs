@@ -5,25 +5,25 @@ use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-use super::{Listed, Page, Scope, Standing};
+use super::{ListedObject, ListingPage, ListingScope, ObjectState};
 use crate::bucket::signed::{Signed, failed};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Reply {
+struct S3Page {
     is_truncated: bool,
     encoding_type: String,
     next_key_marker: String,
     next_version_id_marker: String,
     next_continuation_token: String,
-    version: Vec<Object>,
-    contents: Vec<Object>,
-    common_prefixes: Vec<Folder>,
+    version: Vec<S3Object>,
+    contents: Vec<S3Object>,
+    common_prefixes: Vec<S3Prefix>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Object {
+struct S3Object {
     key: String,
     size: u64,
     last_modified: Option<Timestamp>,
@@ -34,15 +34,19 @@ struct Object {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Folder {
+struct S3Prefix {
     prefix: String,
 }
 
-pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_store::Result<Page> {
-    let call = if scope == Scope::Current { "list-type=2" } else { "versions=" };
+pub(super) async fn page(
+    signed: &Signed,
+    scope: ListingScope,
+    query: &str,
+) -> object_store::Result<ListingPage> {
+    let call = if scope == ListingScope::Current { "list-type=2" } else { "versions=" };
     // XML cannot hold every character that a key can.
     let url = format!("{}?{call}&encoding-type=url{query}", signed.bucket_url);
-    let reply: Reply =
+    let reply: S3Page =
         quick_xml::de::from_reader(&signed.fetch(Request::get(url)).await?[..]).map_err(failed)?;
     let decode = |key: String| {
         if reply.encoding_type == "url" {
@@ -51,21 +55,21 @@ pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_s
             key
         }
     };
-    let listed = |object: Object| Listed {
+    let listed = |object: S3Object| ListedObject {
         key: decode(object.key),
         size: object.size,
         modified: object.last_modified,
         class: object.storage_class,
         digest: object.e_tag,
         standing: if object.is_latest == Some(false) {
-            Standing::Noncurrent
+            ObjectState::Noncurrent
         } else {
-            Standing::Current
+            ObjectState::Current
         },
-        ..Listed::default()
+        ..ListedObject::default()
     };
     let next = match scope {
-        Scope::Current => vec![("continuation-token", reply.next_continuation_token)],
+        ListingScope::Current => vec![("continuation-token", reply.next_continuation_token)],
         _ => vec![
             ("key-marker", decode(reply.next_key_marker)),
             ("version-id-marker", reply.next_version_id_marker),
@@ -75,7 +79,7 @@ pub(super) async fn page(signed: &Signed, scope: Scope, query: &str) -> object_s
     if reply.is_truncated && next[0].1.is_empty() {
         return Err(failed("the server cut its listing short, and did not say where it goes on"));
     }
-    Ok(Page {
+    Ok(ListingPage {
         objects: reply.version.into_iter().chain(reply.contents).map(listed).collect(),
         folders: reply.common_prefixes.into_iter().map(|folder| decode(folder.prefix)).collect(),
         next: reply.is_truncated.then_some(next),

@@ -44,11 +44,11 @@ pub(super) struct Keys {
     /// Whether the store may be in the cloud that this machine is in. If not, the machine's
     /// identity is asked for only at an endpoint that a variable names.
     is_own_cloud: bool,
-    held: Mutex<Option<Held>>,
+    held: Mutex<Option<CachedKeys>>,
 }
 
 #[derive(Debug)]
-struct Held {
+struct CachedKeys {
     credential: Arc<AwsCredential>,
     refresh_at: SystemTime,
     expiry: Option<SystemTime>,
@@ -105,7 +105,7 @@ impl Keys {
         chain
     }
 
-    async fn fetch(&self) -> std::result::Result<Held, CredentialsError> {
+    async fn fetch(&self) -> std::result::Result<CachedKeys, CredentialsError> {
         let (fetched, now) = (self.provider().provide_credentials().await?, SystemTime::now());
         let expiry = fetched.expiry();
         let left = expiry.map_or(Duration::MAX, |end| end.duration_since(now).unwrap_or_default());
@@ -114,7 +114,7 @@ impl Keys {
             secret_key: fetched.secret_access_key().into(),
             token: fetched.session_token().map(Into::into),
         });
-        Ok(Held { credential, refresh_at: now + REFRESH.min(left / 2), expiry })
+        Ok(CachedKeys { credential, refresh_at: now + REFRESH.min(left / 2), expiry })
     }
 
     pub(super) async fn current(&self) -> Result<Arc<AwsCredential>> {
