@@ -8,6 +8,8 @@ mod originals;
 mod plan;
 mod remove;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use adopted::Adopted;
 use anyhow::{Result, bail};

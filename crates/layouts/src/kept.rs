@@ -83,12 +83,13 @@ impl Layouts {
                 (is_named || facts.resumable).then_some((Condition::Whole, facts))
             }
             // A folder such as `tmp_run` may hold a finished save.
-            Ok(Verdict::Torn(reason)) if is_temporary(candidate.name()) => match is_named {
-                true if evidence.has(|path| self.may_concern(name_of(path))) => {
+            Ok(Verdict::Torn(reason)) if is_temporary(candidate.name()) => {
+                if is_named && evidence.has(|path| self.may_concern(name_of(path))) {
                     Some((Condition::Torn(reason), guess))
+                } else {
+                    unknown("it has a temporary name".into())
                 }
-                _ => unknown("it has a temporary name".into()),
-            },
+            }
             Ok(Verdict::Torn(reason)) if frameworks::is_marked_unfinished(&evidence) => {
                 Some((Condition::Torn(reason), guess))
             }

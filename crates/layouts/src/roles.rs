@@ -19,14 +19,10 @@ pub fn holds(path: &str) -> Holds {
         Holds::Other
     } else if under(&["optim", "distrib_optim"]) || name.ends_with("_optim_states.pt") {
         Holds::Optimizer
-    } else if name.ends_with(".safetensors") || name.ends_with("_model_states.pt") {
-        Holds::Weights
-    } else if under(&[
-        "pytorch_model",
-        "diffusion_pytorch_model",
-        "adapter_model",
-        "model_world_size",
-    ]) {
+    } else if name.ends_with(".safetensors")
+        || name.ends_with("_model_states.pt")
+        || under(&["pytorch_model", "diffusion_pytorch_model", "adapter_model", "model_world_size"])
+    {
         Holds::Weights
     } else {
         Holds::Other

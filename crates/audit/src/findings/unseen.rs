@@ -67,7 +67,7 @@ impl Claims<'_> {
             return None;
         };
         let (stride, pace) = (step.checked_sub(step_before)?, time.checked_sub(time_before)?);
-        if stride <= 0 || pace <= 0 || (listed - time) / pace >= SAVES_MISSED_MAX {
+        if stride == 0 || pace == 0 || (listed - time) / pace >= SAVES_MISSED_MAX {
             return None;
         }
         let in_window = u64::try_from(window.as_secs()).ok()? / u64::from(pace);
@@ -75,7 +75,7 @@ impl Claims<'_> {
         let (count, newest) = (in_window.min(gone), lineage.last()?);
         let at = usize::from(self.tree.file(*newest.files.first()?).tier);
         let (tier, bytes) = (&self.survey.tiers[at], bytes.saturating_mul(count));
-        if count <= 0 {
+        if count == 0 {
             return None;
         }
         let sum = tier.sum(0, bytes, tier.marginal.of(bytes));

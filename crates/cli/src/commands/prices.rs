@@ -58,7 +58,7 @@ pub(super) fn footnotes<'a>(tiers: impl IntoIterator<Item = &'a Priced>) -> Stri
     let line = |Priced { tier, price, is_assumed, .. }: &Priced| {
         let text = if *is_assumed {
             format!(
-                "The tier {tier} has no price of its own, and is priced as {price}; set one in [tier.{tier}]."
+                "No price is set for the storage tier \"{tier}\", so it is priced as {price}; set one under [tier.{tier}] in the settings."
             )
         } else {
             format!("The tier {tier} is priced as {price}.")

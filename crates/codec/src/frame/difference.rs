@@ -65,7 +65,7 @@ impl Fit {
 
     fn counterparts(self, base: &[u8], chunk_bytes: usize) -> Option<&[u8]> {
         let count = chunk_bytes / self.element.width();
-        if !self.element.can_follow(self.base) || count <= 0 {
+        if !self.element.can_follow(self.base) || count == 0 {
             return None;
         }
         base.get(self.offset..)?.get(..count * self.base.width())

@@ -158,7 +158,7 @@ pub fn heed_signals_as_first_process() {
 
 /// A signal that comes before the job has started ends Tender, and must not leave a dead mount.
 pub(crate) fn unmount_at_signals() -> tender_pool::Result<()> {
-    let failed = |error| tender_pool::Error::Refused(format!("signals cannot be caught: {error}"));
+    let failed = |error| tender_pool::Error::of_read("catching signals", error);
     let mut signals =
         Signals::new(PASSED_ON.into_iter().filter(|signal| !is_ignored(signal))).map_err(failed)?;
     let watch = move || {

@@ -177,7 +177,9 @@ impl Rendezvous<'_> {
                 let (lease, nonce) = (own.run_lease.current(), own.heartbeat.status.lock().nonce);
                 match decode::<Roster>(pool.read_note(lease.id(), ROSTER)?) {
                     Some(roster) if roster.nonces.get(node.index as usize) == Some(&nonce) => {
-                        return joined.map(|joined| (joined, roster)).ok_or(Error::Cancelled);
+                        let joined =
+                            joined.ok_or(Error::Internal("a node that had joined has not"))?;
+                        return Ok((joined, roster));
                     }
                     Some(_) => {
                         let error = Error::Refused(format!(
@@ -325,6 +327,8 @@ impl Crew {
         let started = heard
             .iter()
             .find_map(|(status, _)| state.runs.get(&attempt.run)?.attempts.get(&status.attempt?));
-        started.cloned().ok_or(Error::Cancelled)
+        let cause =
+            "node 0 has started an attempt that the pool does not show; launch the nodes again";
+        started.cloned().ok_or_else(|| Error::Missing(cause.into()))
     }
 }

@@ -302,7 +302,9 @@ impl Reconciler<'_> {
                 {
                     return Ok(LocalFate::Left);
                 }
-                Some(twin) => format!("it is {}, which is not the resume point", twin.version),
+                Some(twin) => {
+                    format!("it is {}, and this attempt does not start from that", twin.version)
+                }
                 None if !is_later => "it differs from the stored checkpoint".into(),
                 None if self.plan.may_find_strangers => {
                     "it is not known to descend from where this run now starts".into()

@@ -4,6 +4,7 @@ use std::sync::mpsc::Sender;
 use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
+use signal_hook::consts::SIGINT;
 use tender_pool::{Outcome, Report, Result};
 use tender_saves::Ending;
 
@@ -123,7 +124,11 @@ impl<'a> Running<'a> {
                 }
                 None => "no checkpoint is durable".into(),
             };
-            let what = if exit.outcome == Outcome::Preempted { "was preempted" } else { "failed" };
+            let what = match exit.outcome {
+                Outcome::Preempted if i32::from(exit.code) == 128 + SIGINT => "was interrupted",
+                Outcome::Preempted => "was preempted",
+                _ => "failed",
+            };
             observer.note(&format!("attempt {} {what}; {durable}", self.begun.attempt.number));
         }
         let is_stored = matches!(finished, Ok(true)) && tally.lost.is_empty();
