@@ -8,16 +8,17 @@ use crate::ids::MARKER;
 use crate::journal::key_of;
 use crate::{Error, HOME_TIER, Op, PROBES, Pool, Result};
 
-/// What the buckets' own settings are now.
+/// The current settings of the pool's buckets.
 #[derive(Debug, Default)]
 pub struct Buckets {
     /// Each rule that deletes or archives the pool's objects, in words.
     pub dangers: Vec<String>,
-    /// By tier. One whose bucket could not be asked has what was last recorded.
+    /// What each tier's bucket keeps after a delete. A bucket that could not be asked has what was
+    /// last recorded.
     pub after_delete: BTreeMap<String, AfterDelete>,
 }
 
-/// The oldest object at home, which shows what the bucket's rules do to all.
+/// The key of the oldest object at home, which shows what the bucket's rules do to all objects.
 pub fn first_entry_key() -> String {
     key_of(1)
 }
@@ -43,7 +44,7 @@ pub(crate) fn check_fit(store: &dyn Store, random: u64) -> Result<()> {
 }
 
 impl Pool {
-    /// Only reads. A tier that is out of reach is passed over.
+    /// Reads the buckets' settings, and writes nothing. A tier that is out of reach is skipped.
     pub fn look_at_buckets(&self) -> Buckets {
         let state = self.state();
         let mut found = Buckets { after_delete: state.after_delete.clone(), ..Buckets::default() };

@@ -16,13 +16,15 @@ fn first_name(attempt: &Attempt) -> &Name {
     attempt.first_name.as_ref().unwrap_or(&attempt.run)
 }
 
-/// An attempt has no number until its entry is written, and its command must be there by then.
+/// The key of an attempt's command. It uses the start time, since the command must be stored before
+/// the entry that numbers the attempt.
 fn key_of(attempt: &Attempt) -> String {
     format!("{}{}.json", folder_of(first_name(attempt)), attempt.started.as_nanosecond())
 }
 
 impl Pool {
-    /// A command is only for people to read, so a failure is no reason to stop a job.
+    /// Stores an attempt's command. A command is only for people to read, so a failure is no reason
+    /// to stop a job.
     pub fn keep_command(&self, attempt: &Attempt, command: &[String]) {
         let json = serde_json::to_vec(command).unwrap_or_default();
         if let Err(error) = self.store().put(&key_of(attempt), vec![json.into()]) {
@@ -30,7 +32,7 @@ impl Pool {
         }
     }
 
-    /// Empty if it has been erased.
+    /// The command that an attempt ran. Empty if it has been erased.
     pub fn command_of(&self, attempt: &Attempt) -> Result<Vec<String>> {
         if !attempt.command.is_empty() {
             return Ok(attempt.command.clone());
@@ -39,7 +41,7 @@ impl Pool {
         Ok(json.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default())
     }
 
-    /// Returns how many the run had.
+    /// Erases a run's stored commands, and returns how many it had.
     pub fn erase_commands(&self, run: &Name, is_dry_run: bool) -> Result<usize> {
         let (state, mut keys) = (self.state(), Vec::new());
         let attempts = state.runs.values().flat_map(|run| run.attempts.values());

@@ -10,9 +10,9 @@ use crate::{Content, Entry, Pool, Result, Version};
 pub enum Change {
     Added,
     Removed,
-    /// Its bytes, its target or its type.
+    /// The entry's bytes, link target or type changed.
     Modified,
-    /// Only its permissions. Times alone are not a change.
+    /// Only the entry's permissions changed. Times alone are not a change.
     Mode,
 }
 
@@ -20,7 +20,7 @@ pub enum Change {
 pub struct Difference {
     pub change: Change,
     pub path: Vec<u8>,
-    /// The size before and after, where it is a file.
+    /// The size before and after, where the entry is a file.
     pub sizes: [Option<u64>; 2],
 }
 

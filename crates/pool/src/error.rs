@@ -93,7 +93,7 @@ impl<T, E: Into<io::Error>> PathContext<T> for std::result::Result<T, E> {
     }
 }
 
-/// Sets damage apart from the errors that should stop the work.
+/// Separates damage, as the inner error, from the errors that should stop the work.
 pub(crate) fn catch_damage<T>(result: Result<T>) -> Result<std::result::Result<T, String>> {
     match result {
         Err(Error::Damaged(cause)) => Ok(Err(cause)),
@@ -101,7 +101,7 @@ pub(crate) fn catch_damage<T>(result: Result<T>) -> Result<std::result::Result<T
     }
 }
 
-/// `None` for what is damaged or archived, which a writer can do without.
+/// Gives `None` for data that is damaged or archived, which a writer can do without.
 pub(crate) fn if_readable<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error::Damaged(_)) => Ok(None),
@@ -110,7 +110,7 @@ pub(crate) fn if_readable<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// `None` for an object that does not exist, or that its disk has lost.
+/// Gives `None` for an object that does not exist, or that its disk has lost.
 pub(crate) fn if_present<T>(result: tender_storage::Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Unreadable) => Ok(None),
@@ -120,35 +120,43 @@ pub(crate) fn if_present<T>(result: tender_storage::Result<T>) -> Result<Option<
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Precondition {
-    /// A writer pauses; a tidy closes its lease and deletes its packs; the writer names them.
+    /// Prevents this: a writer pauses; a tidy closes its lease and deletes its packs; the writer
+    /// names them.
     #[error("the lease was closed")]
     LeaseOpen,
-    /// A pack is committed, removed, and about to be deleted; a `put` that resumes finds it and names it again.
+    /// Prevents this: a pack is committed, removed, and about to be deleted; a `put` that resumes
+    /// finds it and names it again.
     #[error("a pack was already named by another shelf")]
     NamedOnce,
-    /// A writer finds a chunk already stored; its last user is removed and a tidy drops it, or archives it; the writer commits.
+    /// Prevents this: a writer finds a chunk already stored; its last user is removed and a tidy
+    /// drops it, or archives it; the writer commits.
     #[error("a chunk that the version shares was dropped, archived or found damaged")]
     NeedsHeld,
-    /// A lifecycle rule deletes a pack, or a disk loses it; a writer shares its chunks, and commits.
-    /// The writer asks the store about this one, since the journal cannot know.
+    /// Prevents this: a lifecycle rule deletes a pack, or a disk loses it; a writer shares its
+    /// chunks, and commits. The writer asks the store about this one, since the journal cannot
+    /// know.
     #[error("a pack that the version shares is lost")]
     SharedIsThere,
-    /// A commit lands and its reply is lost; the capture is stored again.
+    /// Prevents this: a commit lands and its reply is lost; the capture is stored again.
     #[error("this capture is already stored")]
     CaptureIsNew,
-    /// A tidy finds a version due; someone undeletes it; the tidy expires it.
+    /// Prevents this: a tidy finds a version due; someone undeletes it; the tidy expires it.
     #[error("the version is no longer in the trash")]
     StillInTrash,
-    /// A tidy finds a chunk unused; a writer commits a version that shares it; the tidy drops it.
+    /// Prevents this: a tidy finds a chunk unused; a writer commits a version that shares it; the
+    /// tidy drops it.
     #[error("a version needs a chunk that was to be dropped")]
     Unneeded,
-    /// Two tidies read one table; the first replaces a pack and deletes it; the second's table still names it.
+    /// Prevents this: two tidies read one table; the first replaces a pack and deletes it; the
+    /// second's table still names it.
     #[error("the shelf was revised by someone else")]
     TableUnchanged,
-    /// A tidy finds that a rule lets a version go; someone tags it, or removes its successor; the tidy prunes it.
+    /// Prevents this: a tidy finds that a rule lets a version go; someone tags it, or removes its
+    /// successor; the tidy prunes it.
     #[error("the rule no longer selects the version")]
     StillSelected,
-    /// A tidy finds a chunk cold; a writer commits a version that shares it; the tidy archives it.
+    /// Prevents this: a tidy finds a chunk cold; a writer commits a version that shares it; the
+    /// tidy archives it.
     #[error("a chunk that was to be moved has been used since")]
     StillCold,
 }

@@ -22,7 +22,7 @@ pub(crate) struct Examined {
     /// The keys that were written again, and the failures to do so.
     pub(crate) repaired: Vec<String>,
     pub(crate) problems: Vec<String>,
-    /// Whether it is now sound, and has parity that is.
+    /// Whether the pack is now sound, and has sound parity.
     pub(crate) is_protected: bool,
 }
 
@@ -66,7 +66,7 @@ impl Lease {
 struct Salvaged {
     bytes: Bytes,
     parity: Option<Bytes>,
-    /// Whether the store holds anything else than `bytes`.
+    /// Whether the store holds anything other than `bytes`.
     differs: bool,
 }
 
@@ -99,7 +99,8 @@ impl Pool {
         }))
     }
 
-    /// The pack as its parity says it should be, if it has any and is not so.
+    /// The pack as its parity says it should be. `None` if it has no parity, holds pages, or has no
+    /// readable table.
     pub(crate) fn repaired_pack(
         &self,
         store: &dyn Store,
@@ -204,7 +205,7 @@ fn salvage(
     parity: Option<Bytes>,
 ) -> Result<Salvaged> {
     let mut bytes = Vec::with_capacity(size as usize + SECTOR_BYTES);
-    // One byte more shows a pack that has grown.
+    // Reading one extra byte reveals a pack that has grown.
     let is_whole = read_around_faults(store, &pack.pack_key(), 0..size + 1, &mut bytes)?;
     let is_intact = is_whole && bytes.len() as u64 == size;
     bytes.resize(size as usize, 0);

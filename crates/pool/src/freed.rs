@@ -6,7 +6,8 @@ use crate::chunk_set::Stretch;
 use crate::error::catch_damage;
 use crate::{ChunkSet, Name, Ordinals, Pool, Result, Shelf, ShelfId, State, Version};
 
-/// What a listing may spend on this, unless it is asked to be exact. A full table is 2 MB.
+/// How many reads a listing may spend on freed sizes, unless it is asked to be exact. A full table
+/// is 2 MB.
 const READS_MAX: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,10 +58,10 @@ fn key(version: &Version) -> VersionKey<'_> {
 }
 
 impl Pool {
-    /// One for each version. Those in the trash count among the others.
+    /// What removing each version would free. Versions in the trash count as users of chunks.
     pub fn freed_by(&self, versions: &[&Version], is_exact: bool) -> Result<Vec<Freed>> {
         let (state, mut reads) = (self.state(), if is_exact { usize::MAX } else { READS_MAX });
-        // The newest are likeliest to be looked at.
+        // The newest versions are likeliest to be looked at.
         let mut own = self.read_needs(&state, versions.iter().rev().copied(), &mut reads)?;
         let shelves: BTreeSet<_> =
             own.values().flat_map(|(needs, _)| needs.iter().map(|stretch| stretch.0)).collect();
@@ -91,7 +92,8 @@ impl Pool {
         Ok(freed)
     }
 
-    /// Each version's needs, and whether those are only its whole shelves. One that lists neither is left out.
+    /// Each version's needs, and whether those are only its whole shelves. A version that lists
+    /// neither is left out.
     fn read_needs<'a>(
         &self,
         state: &State,
@@ -172,7 +174,7 @@ impl Pool {
         Ok((own, bases))
     }
 
-    /// What some chunks of a shelf take. `None` if the table is lost.
+    /// The stored size of some chunks of a shelf. `None` if the table is lost.
     pub fn frame_bytes(&self, shelf: &Shelf, ordinals: &Ordinals) -> Result<Option<u64>> {
         let Ok(table) = catch_damage(self.table(shelf.id))? else { return Ok(None) };
         let slots = table.held().filter(|(address, _)| ordinals.contains(&address.ordinal));

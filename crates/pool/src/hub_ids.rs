@@ -4,7 +4,7 @@ use tender_codec::Hash;
 
 use crate::{Name, State, VersionId};
 
-/// Stands in for an owner.
+/// The owner in the Hub id of a name that has none.
 const OWNER: &str = "tender";
 const ID_BYTES_MAX: usize = 96;
 
@@ -16,7 +16,7 @@ fn is_valid(part: &str) -> bool {
         && !(part.contains("--") || part.contains("..") || part.ends_with(".git"))
 }
 
-/// Something of the text for people, and its hash to tell it from others.
+/// An id made of a readable part of the text, and a hash that tells it from others.
 fn hashed(text: &str) -> String {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let words = Vec::from_iter(words).join("_");
@@ -24,28 +24,29 @@ fn hashed(text: &str) -> String {
 }
 
 impl VersionId {
-    /// A repository that has only this version.
+    /// The id of a Hub repository that has only this version.
     pub fn hub_id(&self) -> String {
         hashed(&self.to_string())
     }
 }
 
 impl Name {
-    /// `fineweb` is `tender/fineweb`, and `sweep/a/output` is `sweep/a.output`.
+    /// The name's short Hub id: `fineweb` is `tender/fineweb`, and `sweep/a/output` is
+    /// `sweep/a.output`.
     pub fn short_hub_id(&self) -> Option<String> {
         let (owner, rest) = self.as_str().split_once('/').unwrap_or((OWNER, self.as_str()));
         let id = format!("{owner}/{}", rest.replace('/', "."));
         (id.len() <= ID_BYTES_MAX && id.split('/').all(is_valid)).then_some(id)
     }
 
-    /// No other name has it.
+    /// The name's long Hub id, which no other name has.
     pub fn long_hub_id(&self) -> String {
         hashed(self.as_str())
     }
 }
 
 impl State {
-    /// The name of that spelling, or else the only one with that id.
+    /// The name that is spelled as `id`, or else the only name with that Hub id.
     pub fn name_of_hub_id(&self, id: &str) -> Option<&Name> {
         let names = self.names.iter().filter(|(_, history)| !history.versions.is_empty());
         let names = || names.clone().map(|(name, _)| name).chain(self.runs.keys());

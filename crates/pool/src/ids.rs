@@ -8,7 +8,7 @@ use tender_codec::wire::{WireReader, WireWriter};
 pub(crate) const OBJECTS: &str = "objects/";
 pub(crate) const MIRROR: &str = ".mirror";
 
-/// The number of the journal entry that opened the lease.
+/// A lease's id: the number of the journal entry that opened the lease.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LeaseId(pub u64);
 

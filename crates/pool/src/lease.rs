@@ -28,12 +28,12 @@ pub struct Lease {
     pub(crate) writer: u32,
     counter: AtomicU32,
     last_heartbeat: Mutex<Timestamp>,
-    /// Nothing that it is given is written.
+    /// Whether the lease is for a dry run, so that nothing given to it is written.
     pub(crate) is_rehearsal: bool,
 }
 
 impl Pool {
-    /// `purpose` is shown to users. What the lease stores is billed to `run`.
+    /// Opens a lease. `purpose` is shown to users. What the lease stores is billed to `run`.
     pub fn open_lease(&self, purpose: &str, run: Option<&Name>) -> Result<Lease> {
         let seen = run.map(|run| (run, self.state()));
         let entry = self.transact(|state| {
@@ -115,7 +115,8 @@ impl Lease {
         self.pool.transact(read).map(drop)
     }
 
-    /// Call often during long work. A missed beat at worst costs the lease, so it cannot fail.
+    /// Shows that the lease's holder is alive. Call it often during long work. A missed beat at
+    /// worst costs the lease, so it cannot fail.
     pub fn keep_alive(&self) {
         let now = self.pool.options().environment.now();
         let mut last = self.last_heartbeat.lock();
@@ -129,8 +130,8 @@ impl Lease {
         }
     }
 
-    /// A lease's own objects go missing when a tidy has closed it, and that is no damage.
-    /// After damage, the handle's state is the newest.
+    /// Tells a swept lease from damage. A lease's own objects go missing when a tidy has closed it,
+    /// and that is no damage. After damage, the handle's state is the newest.
     pub(crate) fn unless_swept<T>(&self, result: Result<T>) -> Result<T> {
         if matches!(result, Err(Error::Damaged(_))) {
             self.pool.refresh()?;
@@ -188,7 +189,7 @@ impl Lease {
         }
     }
 
-    /// `table` may name only packs of `was`, and packs of this lease.
+    /// Replaces a shelf's table. `table` may name only packs of `was`, and packs of this lease.
     fn replace_table(&self, was: &Shelf, table: Table) -> Result<()> {
         let shelf = self.write_table(table)?;
         self.pool

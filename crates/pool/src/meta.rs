@@ -30,7 +30,7 @@ impl Reader {
         Ok(if_present(self.store().get(key))?.filter(|bytes| Hash::of(bytes) == pointer.hash))
     }
 
-    /// `shelf` is the one that it describes, if it is a table.
+    /// Reads and parses a mirrored object. If it is a table, `shelf` is the one that it describes.
     fn meta<T>(
         &self,
         pointer: &MetaRef,
@@ -65,7 +65,7 @@ impl Reader {
         Ok(table)
     }
 
-    /// The same, or `None` if it cannot be read because a later entry has replaced it.
+    /// Like `table_of`, but `None` if it cannot be read because a later entry has replaced it.
     pub(crate) fn table_unless_revised(&self, shelf: &Shelf) -> Result<Option<Arc<Table>>> {
         match self.table_of(shelf) {
             Err(Error::Damaged(cause)) => {
@@ -150,7 +150,8 @@ impl Reader {
         }
     }
 
-    /// A version that has been removed and swept since this handle last looked needs nothing.
+    /// The chunks that a version needs. A version that has been removed and swept since this handle
+    /// last looked needs nothing.
     pub(crate) fn stretches_unless_removed(&self, version: &Version) -> Result<Vec<Stretch>> {
         catch_damage(self.stretches(&version.needs))?.or_else(|cause| {
             self.pool().refresh()?;

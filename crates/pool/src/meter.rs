@@ -10,7 +10,7 @@ use tender_storage::{Requests, Store};
 
 use crate::{HOME_TIER, Name};
 
-/// By tier.
+/// Counts of requests, by tier.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Used(pub BTreeMap<String, Requests>);
 
@@ -33,11 +33,11 @@ impl Used {
     }
 }
 
-/// Shared by the handles that come from one.
+/// Counts requests for all the handles that come from one.
 #[derive(Default)]
 pub(crate) struct Meter {
     stores: Vec<(String, Arc<dyn Store>)>,
-    /// Of other processes, which write no entry themselves.
+    /// The requests of other processes, which write no entry themselves.
     pub(crate) absorbed: Used,
     recorded: Used,
     pub(crate) run: Option<Name>,
@@ -50,7 +50,7 @@ impl Meter {
         }
     }
 
-    /// With `writes` more at home, which are about to be made.
+    /// The requests that no entry has recorded, plus `writes` at home that are about to be made.
     pub(crate) fn unrecorded(&self, writes: u64) -> Used {
         let mut all = self.absorbed.clone();
         self.stores.iter().for_each(|(tier, store)| all.add(tier, store.requests()));

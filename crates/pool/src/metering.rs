@@ -5,26 +5,28 @@ use crate::{Name, Op, Pool, Thawed, Version};
 
 /// A reader that fetched less writes no entry for it, which would cost more than the read.
 const RECORDED_BYTES_MIN: u64 = 16 << 20;
-/// A thousand nodes may finish one read together, and none should wait long to say so.
+/// The most races to lose in recording use. A thousand nodes may finish one read together, and none
+/// should wait long to say so.
 const RACES_MAX: u32 = 8;
 
 impl Pool {
-    /// What this process stores and asks for from now on is that run's.
+    /// Bills to `run` what this process stores and asks for from now on.
     pub fn work_for(&self, run: Option<Name>) {
         self.meter().run = run;
     }
 
-    /// What no entry of this process has carried yet.
+    /// The requests that no entry of this process has carried yet.
     pub fn unrecorded(&self) -> Used {
         self.meter().unrecorded(0)
     }
 
-    /// The next entry carries this too.
+    /// Adds another process's requests to those that the next entry carries.
     pub fn absorb(&self, used: &Used) {
         self.meter().absorbed.absorb(used);
     }
 
-    /// For a process that has read a version, and will write nothing else. Like [`Pool::note_read`], it cannot fail.
+    /// Records the requests of a process that has read a version and will write nothing else. Like
+    /// [`Pool::note_read`], it cannot fail.
     pub fn record_use(&self, version: &Version) {
         let fetched =
             self.unrecorded().0.values().map(|used| used.read_bytes).fold(0, u64::saturating_add);
@@ -37,7 +39,7 @@ impl Pool {
         }
     }
 
-    /// For what a process has asked since its last entry.
+    /// Records the requests that this process has made since its last entry.
     pub fn record_rest(&self) {
         self.mention(vec![Op::Meter { after_delete: None }]);
     }

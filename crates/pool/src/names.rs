@@ -20,7 +20,7 @@ impl Name {
         &self.0
     }
 
-    /// `NAME/PART`.
+    /// The name `NAME/PART`, below this one.
     pub fn join(&self, part: &str) -> Result<Self> {
         format!("{self}/{part}").parse()
     }
@@ -77,7 +77,8 @@ pub fn check_tag(tag: &str) -> Result<()> {
     )))
 }
 
-/// `NAME`, `NAME@3`, `NAME@step=500`, `NAME@TAG`, `NAME@best=METRIC` or `PREFIX/@best=METRIC`.
+/// A ref, which picks a version: `NAME`, `NAME@3`, `NAME@step=500`, `NAME@TAG`, `NAME@best=METRIC`
+/// or `PREFIX/@best=METRIC`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Ref {
     pub name: Name,
@@ -92,7 +93,7 @@ pub enum Selector {
     Step(u64),
     Tag(String),
     Best(Goal),
-    /// The best under all the names below the ref's.
+    /// The best version under all the names below the ref's.
     BestBelow(Goal),
 }
 

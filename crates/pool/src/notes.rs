@@ -23,12 +23,12 @@ impl Pool {
 }
 
 impl Lease {
-    /// Replaces any note of that name.
+    /// Posts a note, replacing any of that name.
     pub fn post(&self, name: &str, note: Vec<u8>) -> Result<()> {
         Ok(self.pool().store().put(&key_of(self.id(), name), vec![note.into()])?)
     }
 
-    /// One for each name, in order.
+    /// Reads the note of each name, in order.
     pub fn read_notes(&self, names: &[String]) -> Result<Vec<Option<Bytes>>> {
         self.pool().transfers().map(names, |name| self.pool().read_note(self.id(), name))
     }
@@ -44,7 +44,8 @@ impl Lease {
         Ok(found)
     }
 
-    /// Keys that may not delete empty each note instead, and an empty note counts as none.
+    /// Deletes notes. Without permission to delete, it empties each instead, and an empty note
+    /// counts as none.
     pub fn withdraw(&self, names: &[String]) -> Result<()> {
         let delete = |name: &String| match self.pool().store().delete(&key_of(self.id(), name)) {
             Err(error) if error.kind == ErrorKind::Denied => self.post(name, Vec::new()),
@@ -53,7 +54,8 @@ impl Lease {
         self.pool().transfers().map(names, delete).map(drop)
     }
 
-    /// No two handles may name objects alike, so each takes its number with put-if-absent.
+    /// Claims a free writer number. No two handles may name objects alike, so each takes its number
+    /// with put-if-absent.
     pub(crate) fn claim_writer(&self, first: u32) -> Result<u32> {
         let numbers =
             (0..WRITER_TRIES).filter_map(|tries| first.checked_add(tries * WRITER_STRIDE));

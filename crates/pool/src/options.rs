@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 use tender_codec::CutSizes;
 use tender_storage::{Class, Location, Store, Zone};
 
-/// Time, randomness and the user's ear, passed in so that a simulation replays from its seed.
+/// Time, randomness and warnings, passed in so that a simulation replays from its seed.
 pub trait Environment: Send + Sync {
     fn now(&self) -> Timestamp;
     fn sleep(&self, duration: Duration);
@@ -49,7 +49,7 @@ pub struct Options {
     pub owner: String,
     /// Where this machine keeps copies of stored data, and what lets a `put` skip work. Nothing in it is needed.
     pub cache: Option<PathBuf>,
-    /// The most that those copies may take. By default, half of the free space.
+    /// The most that the cache's copies may take. By default, half of the free space.
     pub cache_bytes: Option<u64>,
     pub zone: Option<Arc<Zone>>,
     pub limits: Limits,
@@ -75,19 +75,20 @@ impl Options {
     }
 }
 
-/// None of these is part of the format. Tests shrink them so that kilobytes cross every boundary.
+/// Limits on sizes and threads. None of these is part of the format. Tests shrink them so that
+/// kilobytes cross every boundary.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// With none, everything happens on the caller's thread.
+    /// How many cores to use. With none, everything happens on the caller's thread.
     pub cores: usize,
     /// About the most that the process takes during a transfer. A write of millions of chunks adds its index, up to 82 MiB.
     pub memory_bytes: u64,
     pub cut: CutSizes,
-    /// The most in a pack, but for its last frame.
+    /// The most bytes in a pack, apart from its last frame.
     pub pack_bytes: usize,
     /// The most that one job reads into memory, and the size of the cache's cells.
     pub read_bytes: usize,
-    /// A full table is 1.4 MB, and a petabyte is 31,000 of them.
+    /// The most chunks on a shelf. A full table is 1.4 MB, and a petabyte is 31,000 of them.
     pub shelf_chunks: usize,
     /// The mean number of entries in a manifest page.
     pub page_entries: u64,

@@ -17,7 +17,7 @@ const CRC_BYTES: usize = 4;
 
 #[derive(Clone, Copy)]
 struct ParityLayout {
-    /// Less than a whole sector only in a pack that is.
+    /// A sector's size, which is less than a whole sector only in a pack smaller than one.
     sector_bytes: usize,
     sectors: usize,
     stripes: usize,
@@ -47,12 +47,12 @@ impl ParityLayout {
     }
 }
 
-/// Of the parity for a pack of this size.
+/// The size of the parity for a pack of this size.
 pub(crate) fn size(pack_bytes: u64) -> u64 {
     ParityLayout::of(pack_bytes as usize).size() as u64
 }
 
-/// Of the parity, given the size of a pack and its parity together.
+/// The size of the parity, given the size of a pack and its parity together.
 pub(crate) fn share_of(total_bytes: u64) -> u64 {
     let (mut fits, mut too_large) = (0, total_bytes);
     while too_large - fits > 1 {
@@ -66,7 +66,8 @@ pub(crate) fn share_of(total_bytes: u64) -> u64 {
     total_bytes - fits
 }
 
-/// The last is filled with zeros. Only one that spans two parts is copied.
+/// Cuts the parts into sectors. The last is filled with zeros. Only one that spans two parts is
+/// copied.
 fn sectors_in(parts: &[Bytes], sector_bytes: usize) -> Vec<Cow<'_, [u8]>> {
     let (mut sectors, mut begun) = (Vec::new(), Vec::new());
     for part in parts {
@@ -121,7 +122,7 @@ pub(crate) fn repair(pack: &mut Vec<u8>, parity: &[u8]) -> bool {
     has_changed
 }
 
-/// `None` if the stripe is sound, or is past repair.
+/// Repairs one stripe. `None` if the stripe is sound, or is past repair.
 fn repair_stripe(pack: &mut [u8], parity: &[u8], shape: ParityLayout, stripe: usize) -> Option<()> {
     let (spares, crcs) = parity.split_at(shape.spare_bytes());
     let range = |at: usize| at * shape.sector_bytes..(at + 1) * shape.sector_bytes;

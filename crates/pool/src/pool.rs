@@ -137,12 +137,12 @@ impl Reader {
         self.store().location()
     }
 
-    /// Of the home tier.
+    /// The list price of the home tier.
     pub fn list_price(&self) -> Option<ListPrice> {
         self.store().list_price()
     }
 
-    /// Made of the home tier.
+    /// The requests made to the home tier so far.
     pub fn requests(&self) -> Requests {
         self.store().requests()
     }
@@ -202,10 +202,10 @@ impl Reader {
     }
 }
 
-/// By name.
+/// The stores of the tiers that have been opened, by name.
 #[derive(Default)]
 pub(crate) struct OpenTiers {
-    /// Each with the place that it was opened for.
+    /// Each tier's store, with the place that it was opened for.
     pub(crate) stores: BTreeMap<String, (TierPlace, Arc<dyn Store>)>,
     pub(crate) failed: BTreeMap<String, Timestamp>,
 }

@@ -9,11 +9,13 @@ use crate::{Error, Result};
 /// Where objects that only test a store are written.
 pub const PROBES: &str = "tmp/";
 const WRITERS: usize = 16;
-/// The first race in a bucket also opens the connections, so the later ones are closer.
+/// How many races test a bucket. The first race in a bucket also opens the connections, so the
+/// later ones are closer.
 const BUCKET_RACES: usize = 6;
 
-/// Some stores accept the condition and overwrite anyway. Others check it and then write, so that
-/// two writers who arrive together both win. Without `in_parallel`, only the first kind is found.
+/// Tests that the store's put-if-absent is atomic. Some stores accept the condition and overwrite
+/// anyway. Others check it and then write, so that two writers who arrive together both win.
+/// Without `in_parallel`, only the first kind is found.
 pub fn prove_put_if_absent(store: &dyn Store, random: u64, in_parallel: bool) -> Result<()> {
     let races = if in_parallel && store.location().folder().is_none() { BUCKET_RACES } else { 1 };
     let mut faults = (0..races).map(|race| {

@@ -17,7 +17,7 @@ impl Pool {
         self.cache_file("suspects", b"")
     }
 
-    /// Returns false if this handle has done so already.
+    /// Notes a pack as suspect. Returns false if this handle has already noted it.
     pub(crate) fn suspect(&self, pack: ObjectId) -> bool {
         if !self.suspected().insert(pack) {
             return false;
@@ -42,7 +42,8 @@ impl Pool {
         Ok(packs)
     }
 
-    /// For a pack that is gone, or whose damage has been repaired or recorded. A note that stays only costs a read.
+    /// Removes the note for a pack that is gone, or whose damage has been repaired or recorded. A
+    /// note that stays only costs a read.
     pub(crate) fn clear_suspect(&self, pack: ObjectId) {
         self.suspected().remove(&pack);
         let _ = self.store().delete(&format!("{SUSPECTS}{pack}"));

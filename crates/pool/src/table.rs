@@ -41,7 +41,8 @@ pub(crate) struct Slot {
     pub(crate) hash: Hash,
     pub(crate) size: u32,
     pub(crate) place: FramePlace,
-    /// Set by whoever finds it so. No new version may rely on the chunk until it is healed.
+    /// Set by whoever finds the chunk damaged. No new version may rely on the chunk until it is
+    /// healed.
     pub(crate) damaged: bool,
     pub(crate) kin: Kin,
 }
@@ -51,7 +52,7 @@ impl Slot {
         !self.kin.bases().is_empty()
     }
 
-    /// `pack` is its pack's place in the table's list.
+    /// Appends the slot's bytes. `pack` is its pack's index in the table's list.
     fn write(&self, pack: usize, out: &mut Vec<u8>) {
         out.push(if self.damaged { DAMAGED } else { HELD });
         out.extend(self.hash.0);
@@ -65,7 +66,7 @@ impl Slot {
         out.extend(self.kin.marks().iter().flat_map(|mark| mark.to_le_bytes()));
     }
 
-    /// What dropping it takes off its table, to within a byte.
+    /// What dropping the slot takes off its table, to within a byte.
     pub(crate) fn table_bytes(&self) -> u64 {
         let mut written = Vec::with_capacity(128);
         self.write(0, &mut written);
@@ -82,12 +83,12 @@ impl Kin {
         Self((bases.len() + marks.len() > 0).then(|| Arc::new((bases, marks))))
     }
 
-    /// The chunks that its frame is coded against. They have none themselves.
+    /// The chunks that this chunk's frame is coded against. They have none themselves.
     pub(crate) fn bases(&self) -> &[Address] {
         self.0.as_ref().map_or(&[], |kin| &kin.0)
     }
 
-    /// Hashes of a few of its bytes, by which a chunk that resembles it finds it.
+    /// Hashes of a few of the chunk's bytes, by which a chunk that resembles it finds it.
     pub(crate) fn marks(&self) -> &[u32] {
         self.0.as_ref().map_or(&[], |kin| &kin.1)
     }
@@ -97,7 +98,7 @@ impl Kin {
 pub(crate) struct Pack {
     pub(crate) tier: String,
     pub(crate) bytes: u64,
-    /// The shelf's record says this, and the stored table does not.
+    /// Whether the pack has parity. The shelf's record says this, and the stored table does not.
     pub(crate) has_parity: bool,
 }
 
@@ -114,7 +115,7 @@ pub(crate) struct Table {
     pub(crate) pages: bool,
     /// Every pack that a slot names.
     pub(crate) packs: BTreeMap<ObjectId, Pack>,
-    /// `None` where a chunk was dropped. An ordinal is never used again.
+    /// The slots by ordinal. `None` where a chunk was dropped. An ordinal is never used again.
     pub(crate) slots: Vec<Option<Slot>>,
 }
 
@@ -171,7 +172,7 @@ impl Table {
         }
     }
 
-    /// The same, with a frame that needs no base.
+    /// Points a held chunk at a fresh frame that needs no base.
     pub(crate) fn heal(&mut self, ordinal: u32, place: FramePlace) {
         self.relocate(ordinal, place);
         if let Some(slot) = self.slot_mut(ordinal).filter(|slot| slot.is_delta()) {

@@ -10,18 +10,20 @@ use crate::chunk_set::Stretch;
 use crate::table::{Kin, Table};
 use crate::{MetaRef, ObjectId};
 
-/// A slot takes 72 bytes, so this is 48 MiB.
+/// The most slots that are cached. A slot takes 72 bytes, so this is 48 MiB.
 const CACHED_SLOTS: usize = 21 * 32_768;
-/// 24 MiB.
+/// The most stretches that are cached: 24 MiB.
 pub(crate) const CACHED_STRETCHES: usize = 1 << 20;
 /// What a table takes beside its slots, in slots.
 const TABLE_OVERHEAD: usize = 16;
 
 pub(crate) struct TableCache {
-    /// Two records may point to equal bytes and differ in parity, so the object is part of the key.
+    /// The cached tables. Two records may point to equal bytes and differ in parity, so the object
+    /// is part of the key.
     pub(crate) tables: LruCache<(ObjectId, Hash), Arc<Table>>,
     pub(crate) slots: usize,
-    /// Never evicted: a tidy reads them all, in the same order, before each entry.
+    /// The lists of needs, never evicted: a tidy reads them all, in the same order, before each
+    /// entry.
     pub(crate) needs: HashMap<Hash, Vec<Stretch>>,
     pub(crate) stretches: usize,
 }

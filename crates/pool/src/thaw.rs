@@ -26,7 +26,7 @@ impl Archived {
         Self { tier: HOME_TIER.into(), key: pointer.object.meta_key(), bytes: pointer.bytes }
     }
 
-    /// For a shelf whose table cannot be read yet.
+    /// All of a shelf's packs, for when its table cannot be read yet.
     fn all_packs(shelf: &Shelf) -> impl Iterator<Item = Self> {
         shelf.packs.iter().flat_map(|span| {
             span.ids().map(|id| Self {
@@ -88,7 +88,8 @@ impl Reader {
         Ok(self.pool().tier_store(tier)?.warmth(&pack.pack_key())?)
     }
 
-    /// One for each object. No thaw helps one that is missing, so a read is left to name it.
+    /// How near each object is to being readable. No thaw helps a missing one, so a read is left to
+    /// name it.
     pub fn warmths(&self, objects: &[Archived]) -> Result<Vec<Warmth>> {
         self.transfers().map(objects, |object| {
             match self.pool().tier_store(&object.tier)?.warmth(&object.key) {

@@ -36,7 +36,8 @@ impl State {
         self.shelves.values().flat_map(|shelf| &shelf.packs).any(|span| span.tier == tier)
     }
 
-    /// A pack that no shelf names yet, or any more, is looked for at home.
+    /// The tier that a pack is on. A pack that no shelf names yet, or any more, is looked for at
+    /// home.
     pub(crate) fn tier_of(&self, shelf: ShelfId, pack: ObjectId) -> &str {
         let mut spans = self
             .shelves
@@ -59,7 +60,7 @@ impl TierPlace {
         self.url.starts_with('/')
     }
 
-    /// Where its objects are.
+    /// Where the tier's objects are.
     pub(crate) fn root(&self, name: &str) -> Result<Location> {
         let folder = format!("{name}-{}", self.id);
         if !folder.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)) {
@@ -77,7 +78,8 @@ impl Pool {
         format!("{} (inode {inode})", folder.canonicalize().unwrap_or(folder.into()).display())
     }
 
-    /// A copy of a pool's files has its id and its tiers. It may read them, and must not change them.
+    /// Refuses a tier that another pool owns. A copy of a pool's files has its id and its tiers. It
+    /// may read them, and must not change them.
     pub(crate) fn check_owns(&self, tier: &str) -> Result<()> {
         match self.state().tiers.get(tier).filter(|place| place.home != self.identity()) {
             Some(TierPlace { home, .. }) => Err(Error::Refused(format!(
@@ -148,7 +150,8 @@ impl Pool {
         });
     }
 
-    /// Also returns whether its marker is there. That is listed, since an archive cannot be read.
+    /// Opens a tier, and returns whether its marker is there. The marker is found by a listing,
+    /// since an archive cannot be read.
     fn open_tier(&self, name: &str, place: &TierPlace) -> Result<(Arc<dyn Store>, bool)> {
         let root = place.root(name)?;
         let class = place.class.as_ref().map(|class| root.class(class)).transpose()?;
@@ -221,7 +224,7 @@ impl Pool {
     }
 }
 
-/// At their sizes.
+/// Whether the store has all of a tier's packs, at their right sizes.
 fn has_all_packs(store: &dyn Store, state: &State, tier: &str) -> Result<bool> {
     let spans = || {
         state

@@ -14,7 +14,7 @@ use crate::{
 /// Keeps an entry that removes many versions to a few hundred kilobytes.
 pub(crate) const OPS_PER_ENTRY: usize = 2000;
 
-/// Notes are in every client's memory.
+/// The limit on a note's message, since notes are in every client's memory.
 const MESSAGE_BYTES_MAX: usize = 4096;
 const METRIC_BYTES_MAX: usize = 255;
 const METRICS_MAX: usize = 1000;
@@ -33,7 +33,8 @@ pub struct Agreement {
 }
 
 impl Agreement {
-    /// A tier that has packs stays, in its class.
+    /// Refuses settings that would remove a tier that has packs, set it up again, or change its
+    /// class.
     pub fn check(&self, state: &State) -> Result<()> {
         for (name, old) in state.tiers.iter().filter(|(name, _)| state.has_packs_on(name)) {
             let change = match self.tiers.get(name) {
@@ -116,8 +117,8 @@ impl Pool {
         Err(Error::Refused(fault))
     }
 
-    /// An evaluator may be late, so the version may be in the trash, or stripped since. Returns the
-    /// one that stands for it now.
+    /// Adds a note to a version. An evaluator may be late, so the version may be in the trash, or
+    /// stripped since. Returns the one that stands for it now.
     pub fn note(&self, reference: &Ref, note: &Note) -> Result<Arc<Version>> {
         let find = |state: &State| {
             state.resolve(reference).or_else(|error| {
@@ -162,7 +163,8 @@ impl Pool {
         let restoration = |state: &State, version: &Version| {
             let VersionId { name, number } = state.id_now(version.id());
             match state.find(&name, number) {
-                // Its whole run has been removed meanwhile, and comes back only as a whole.
+                // The version's whole run has been removed meanwhile, and comes back only as a
+                // whole.
                 Some(_) if name != version.name && state.is_of_removed_run(&name) => {
                     Some(Err(Error::Missing(format!(
                         "the run of {version} has just been removed; `tender undelete RUN/` brings it back"
@@ -180,7 +182,7 @@ impl Pool {
         Ok(())
     }
 
-    /// The caller has checked the text.
+    /// Stores new settings. The caller has checked their text.
     pub fn apply_settings(&self, agreement: &Agreement) -> Result<()> {
         let Agreement { text, tiers, records_reads, parity } = agreement.clone();
         agreement.check(&self.state())?;
@@ -262,7 +264,8 @@ impl Pool {
     }
 }
 
-/// A write continues what an earlier one uploaded under a lease with the same purpose.
+/// The purpose of a run's leases. A write continues what an earlier one uploaded under a lease with
+/// the same purpose.
 fn purpose_of(run: &Name) -> String {
     format!("run {run}")
 }
@@ -271,7 +274,7 @@ fn starting(state: &State, attempt: &mut Attempt, lineage: u32, own: Option<Leas
     let last = state.runs.get(&attempt.run).and_then(|run| run.attempts.keys().last());
     attempt.number = last.map_or(1, |last| last.saturating_add(1));
     attempt.lineage = if lineage == 0 { attempt.number } else { lineage };
-    // What it reads may have been renamed while it was restoring.
+    // The attempt's inputs may have been renamed while it was restoring.
     for input in &mut attempt.inputs {
         input.version = state.id_now(input.version.clone());
     }

@@ -21,7 +21,7 @@ use crate::{ChunkSet, Error, Pool, Reader, Result, ShelfId};
 
 /// A shuffled pass needs every table of its version at hand. Each slot takes 80 bytes.
 const SLOTS_MAX: usize = 16 << 20;
-/// A smaller chunk is read sooner than asked about.
+/// A chunk smaller than this is quicker to read than to check for a hole.
 const HOLE_CHECK_BYTES: u32 = 64 << 10;
 const TOUCH_EVERY_SECONDS: i64 = 60;
 
@@ -40,7 +40,7 @@ impl Cell {
         self.run().key
     }
 
-    /// Its shelf's family, and its place on that shelf.
+    /// The family of the cell's shelf, and the cell's index on that shelf.
     pub(super) fn place(&self) -> (u64, usize) {
         (self.key().family, self.index)
     }
@@ -57,7 +57,7 @@ impl Cell {
         address.shelf == self.shelf() && self.ordinals().contains(&address.ordinal)
     }
 
-    /// Of one of its chunks, in the whole shelf.
+    /// The offset of one of the cell's chunks within the whole shelf.
     pub(crate) fn position(&self, ordinal: u32) -> u64 {
         self.layout.starts[ordinal as usize]
     }
@@ -75,7 +75,7 @@ impl Cell {
         self.layout.table.slot(ordinal).ok_or_else(|| not_held(address))
     }
 
-    /// Those of its chunks that are in a set.
+    /// The cell's chunks that are in `set`.
     pub(crate) fn wants(&self, set: &ChunkSet) -> Vec<Want<()>> {
         let (shelf, own) = (self.shelf(), self.ordinals());
         let ranges = set.on(shelf).into_iter().flat_map(|ordinals| ordinals.overlapping(&own));
@@ -86,7 +86,7 @@ impl Cell {
         ordinals.filter_map(want).collect()
     }
 
-    /// The next on its shelf to have a chunk in the set.
+    /// The next cell on this shelf that has a chunk in `set`.
     pub(crate) fn next(&self, set: &ChunkSet) -> Option<Self> {
         let rest = self.ordinals().end..u32::MAX;
         let first = set.on(self.shelf())?.overlapping(&rest).next()?.start.max(rest.start);
@@ -107,7 +107,8 @@ impl Cell {
     }
 }
 
-/// Reading a hole and hashing its zeros would cost as much as a hit. False where the file system cannot say.
+/// Whether a range of the file is a hole. Reading a hole and hashing its zeros would cost as much
+/// as a hit. False where the file system cannot say.
 pub(super) fn is_hole(file: &File, range: Range<u64>) -> bool {
     match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(range.start)) {
         Ok(data) => data >= range.end,

@@ -22,13 +22,14 @@ const FOLDER: &str = "chunks";
 /// only leave it too high, and each scan corrects it.
 const LEDGER: &str = "bytes";
 const BLOCK_BYTES: u64 = 4096;
-/// Left free on the disk, or a twentieth of it if that is less.
+/// The space to leave free on the disk, or a twentieth of the disk if that is less.
 const FLOOR_BYTES: u64 = 1 << 30;
 const LEDGER_PATIENCE: Duration = Duration::from_secs(2);
 /// After this long unused, an entry makes way for any other version, and then even for its own.
 const IDLE: Duration = Duration::from_secs(3600);
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
-/// A reader that found no room looks again after this, or after twenty times as long as it took.
+/// A reader that found no room looks again after this, or after twenty times as long as the search
+/// took.
 const REST: Duration = Duration::from_secs(5);
 
 /// An entry's name: the shelf that it belongs to, and a hash of what it holds when it is full.
@@ -48,7 +49,7 @@ impl CacheKey {
 #[derive(Clone, Copy)]
 pub(super) struct Disk<'a> {
     pub(super) root: &'a Path,
-    /// By default, half of what would be free without the cache.
+    /// The most that the cache may take. By default, half of what would be free without it.
     pub(super) bytes_max: Option<u64>,
 }
 
@@ -63,7 +64,7 @@ pub(super) struct Claim {
 
 #[derive(Default)]
 struct VictimSearch {
-    /// From the last scan, the oldest last.
+    /// The entries that the last scan found could be evicted, oldest last.
     victims: Vec<Victim>,
     /// No new entry is made before this.
     resting_until: Option<Instant>,
@@ -108,7 +109,7 @@ impl Disk<'_> {
         options().open(self.path(key)).ok()
     }
 
-    /// What those who ask a zone's server for an entry lock, in place of the entry. A few share each.
+    /// The file that a zone server's clients lock in place of an entry. A few entries share each.
     pub(super) fn zone_turn(self, key: CacheKey) -> Option<File> {
         let path = self.path(key).with_file_name(format!("turn{:x}", (key.name >> 8) % 16));
         options().write(true).create(true).open(path).ok()
@@ -174,7 +175,7 @@ impl Disk<'_> {
         used.saturating_add(wanted) <= bytes_max && wanted + FLOOR_BYTES.min(size / 20) <= free
     }
 
-    /// Returns the bytes freed. One that has been used since the scan stays.
+    /// Deletes an entry, unless it has been used since the scan. Returns the bytes freed.
     fn evict(self, victim: &Victim) -> u64 {
         let path = self.path(victim.key);
         let is_idle = |found: &fs::Metadata| found.modified().is_ok_and(|now| now == victim.used);
@@ -182,7 +183,8 @@ impl Disk<'_> {
         found.filter(|_| fs::remove_file(&path).is_ok()).map_or(0, |found| weight(found.len()))
     }
 
-    /// Returns the bytes in use. Files that Tender did not name are neither counted nor removed.
+    /// Scans the cache for victims, and returns the bytes in use. Files that Tender did not name
+    /// are neither counted nor removed.
     fn scan(self, claim: &Claim, victims: &mut Vec<Victim>) -> u64 {
         let inside = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
         let entries = inside(self.root.join(FOLDER)).flat_map(|folder| inside(folder.path()));
@@ -206,7 +208,7 @@ fn weight(bytes: u64) -> u64 {
     bytes.next_multiple_of(BLOCK_BYTES)
 }
 
-/// Others may write in a shared cache, so a link there is never followed.
+/// Options for opening a cache file. Others may write in a shared cache, so links are not followed.
 fn options() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).custom_flags(OFlags::NOFOLLOW.bits() as i32);
@@ -232,17 +234,18 @@ pub(super) fn write_at(file: &File, offset: u64, bytes: &[u8], linger: Linger) -
     file.write_all_at(&bytes[done..], offset + done as u64)
 }
 
-/// An entry's time is when it was last used.
+/// Marks an entry as used now, by setting its file's time.
 pub(super) fn touch(file: &File) {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
     let _ = rustix::fs::futimens(file, &Timestamps { last_access: now, last_modification: now });
 }
 
-/// It is let go explicitly, since a forked child may hold the file open.
+/// A file lock. It is released explicitly, since a forked child may hold the file open.
 pub(super) struct Lock<'a>(&'a File);
 
 impl<'a> Lock<'a> {
-    /// `None` if its holder, which may be stopped, keeps it too long. A file system without locks always gives one.
+    /// Takes the lock, or returns `None` if its holder, which may be stopped, keeps it too long. On
+    /// a file system without locks this always succeeds.
     pub(super) fn take(file: &'a File, patience: Duration) -> Option<Self> {
         let start = Instant::now();
         while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {

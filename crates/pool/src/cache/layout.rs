@@ -44,7 +44,7 @@ impl Layout {
     }
 }
 
-/// By the hash of their tables.
+/// The shelf layouts held in memory, by the hash of their tables.
 pub(super) struct Layouts {
     pub(super) known: LruCache<Hash, Arc<Layout>>,
     pub(super) slots: usize,

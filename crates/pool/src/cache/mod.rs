@@ -51,7 +51,7 @@ impl Pool {
         self.caching_with_needs(version).map(|(reader, _)| reader)
     }
 
-    /// Also returns what the version needs.
+    /// Returns a caching reader for `version`, and the chunks that the version needs.
     pub(crate) fn caching_with_needs(
         &self,
         version: &Version,

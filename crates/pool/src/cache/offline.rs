@@ -38,7 +38,7 @@ impl Pool {
         Ok(pool)
     }
 
-    /// The file starts with the hash of the last entry folded.
+    /// Saves the pool's state in the cache. The file starts with the hash of the last entry folded.
     pub(super) fn remember_state(&self) -> Option<()> {
         let (path, state) = (path_of(self.location(), self.options())?, self.state());
         let mut head = Hash::default();

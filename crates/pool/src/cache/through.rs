@@ -18,8 +18,8 @@ use crate::{MetaRef, Reader, Result, ShelfId};
 /// How long to wait for another process's fetch, before fetching the same.
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
 
-/// Follows a cell's chunks in its file: which of them were last fetched in full. It only saves
-/// read-ahead from reading them to find out.
+/// A mark after the chunks in a cell's file, saying which of them were last fetched in full. It
+/// only saves read-ahead from reading them to find out.
 type Seal = [u8; 16];
 
 fn seal_of(wants: &[Want<()>]) -> Seal {
@@ -40,7 +40,7 @@ impl Reader {
         };
         let (mut wants, mut uncached) = (wants.into_iter().peekable(), Vec::new());
         while let Some(first) = wants.peek() {
-            // A tidy may have dropped it. The read from the pool then says so.
+            // A tidy may have dropped the chunk. The read from the pool then says so.
             let Ok(cell) = self.cell_of(first.address) else { break };
             let own = std::iter::from_fn(|| wants.next_if(|want| cell.contains(want.address)));
             let own = Vec::from_iter(own);
@@ -60,7 +60,8 @@ impl Reader {
         self.fetch_chunks(uncached, visit)
     }
 
-    /// Returns whether the file now has them all. It is written only if `writes` says how.
+    /// Reads chunks through a cell's file, and returns whether the file now has them all. The file
+    /// is written only if `writes` is set.
     fn read_in<T>(
         &self,
         cell: &Cell,
@@ -128,7 +129,7 @@ impl Reader {
         CacheKey { family, name: u128::from_le_bytes(pointer.hash.prefix()) }
     }
 
-    /// A table or a list of needs.
+    /// A table or a list of needs, if the cache has it.
     pub(crate) fn cached_meta(&self, pointer: &MetaRef, shelf: Option<ShelfId>) -> Option<Vec<u8>> {
         let file = self.cache_view().and(self.disk())?.open(self.meta_key(pointer, shelf))?;
         let mut bytes = Vec::new();

@@ -15,11 +15,11 @@ use crate::table_cache::TableCache;
 /// What the handles that read one version share.
 pub(crate) struct CacheView {
     pub(super) version: VersionId,
-    /// Set if what is fetched is also kept.
+    /// The right to add to the cache. Set if fetched chunks are also kept.
     pub(super) claim: Option<Claim>,
     /// Set for a mount, where the kernel keeps its own copy of what is read.
     pub(crate) is_mounted: AtomicBool,
-    /// Apart from a writer's, since these may have come from the cache.
+    /// The readers' tables, kept apart from a writer's since these may have come from the cache.
     pub(crate) tables: Mutex<TableCache>,
     pub(super) layouts: Mutex<Layouts>,
     /// The manifest pages that were read last. A `get` of some files goes through the manifest several times.

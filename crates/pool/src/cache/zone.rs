@@ -20,7 +20,7 @@ use crate::chunk_set::Stretch;
 use crate::want::{Visit, Want};
 use crate::{ChunkSet, Error, Reader, Result, VersionId};
 
-/// A frame that holds its chunk as it is has a few bytes more.
+/// How many bytes a frame may exceed its chunk by, as it does when the chunk is stored raw.
 const FRAME_EXCESS_MAX: u32 = 64;
 const REQUEST_CHUNKS_MAX: usize = 1 << 16;
 
@@ -34,7 +34,7 @@ pub struct ChunkRequest {
 }
 
 impl ChunkRequest {
-    /// Refuses any chunk that is not the version's.
+    /// The chunks that the request asks for. Refuses any that the version does not need.
     pub(crate) fn wants(&self, pool: &Reader, needs: &ChunkSet) -> Result<Vec<Want<()>>> {
         let count: u64 = self.chunks.iter().map(|stretch| u64::from(stretch.2)).sum();
         if count > REQUEST_CHUNKS_MAX as u64 {
@@ -56,8 +56,9 @@ fn owner_among<'a>(ids: impl Iterator<Item = &'a str>, cell: (u64, usize)) -> us
     ids.enumerate().max_by_key(|(_, id)| score(id, cell)).map_or(0, |(at, _)| at)
 }
 
-/// A server ranks each run of neighbouring cells by their hashes, and its score is the rank. So each
-/// has as many high scores as any other, and shares vary about 30% less than with the hashes alone.
+/// A server's score for a cell. A server ranks each run of neighbouring cells by their hashes, and
+/// its score is the rank. So each has as many high scores as any other, and shares vary about 30%
+/// less than with the hashes alone.
 fn score(id: &str, (family, index): (u64, usize)) -> (usize, [u8; 32]) {
     const RUN: usize = 32;
     let hash_of = |index: usize| {
@@ -72,7 +73,7 @@ impl Reader {
         self.cache_view().and(self.options().zone.as_deref())
     }
 
-    /// Chunks from beyond this machine, in order.
+    /// Fetches chunks from the zone or the pool, and visits them in order.
     pub(super) fn fetch_chunks<T>(&self, wants: Vec<Want<T>>, visit: Visit<'_, T>) -> Result<()> {
         let mut wants = VecDeque::from(wants);
         if let Some((zone, view)) = self.zone().zip(self.cache_view()).filter(|_| !wants.is_empty())
@@ -102,7 +103,8 @@ impl Reader {
         })
     }
 
-    /// The server of each of the first chunks. They end at one that a tidy has dropped, which the pool then explains.
+    /// The server of each of the first chunks. The list ends at a chunk that a tidy has dropped,
+    /// which the pool then explains.
     fn owners_of<T>(&self, wants: &VecDeque<Want<T>>, servers: &[Arc<ZoneServer>]) -> Vec<usize> {
         let mut last = None::<(Cell, usize)>;
         let owner = |want: &Want<T>| {

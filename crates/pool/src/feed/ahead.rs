@@ -7,19 +7,20 @@ use std::collections::VecDeque;
 
 use crate::ShelfId;
 
-/// More than the workers of one node's loaders.
+/// The most streams that are tracked: more than the workers of one node's loaders.
 const STREAMS_MAX: usize = 32;
 /// A stream counts as live until this many other reads have gone by.
 const LIVE_READS: u64 = 1024;
 
-/// On slow connections only many at once keep up with a reader, so its lead grows this many times as fast.
+/// On slow connections only many requests at once keep up with a reader, so its lead grows this
+/// many times as fast.
 const SLOW_LEAD_FACTOR: u64 = 64;
 
 /// How many cells may be on their way.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Reach {
     pub(super) in_all: usize,
-    /// For one stream.
+    /// How many cells may be on their way for one stream.
     pub(super) each: usize,
     /// See [`tender_storage::Pace::is_slow`].
     pub(super) is_slow: bool,
@@ -27,7 +28,7 @@ pub(super) struct Reach {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Space {
-    /// By its digest.
+    /// A file, identified by its digest.
     File([u8; 16]),
     Shelf(ShelfId),
 }
@@ -35,17 +36,17 @@ pub(super) enum Space {
 struct ReadStream {
     space: Space,
     end: u64,
-    /// What it has read, with small reads counting for more.
+    /// The bytes that the stream has read, with small reads counting for more.
     credit: u64,
-    /// Where it must reach before it is planned for again.
+    /// The offset that the stream must reach before more read-ahead is planned.
     due: u64,
     last_read: u64,
     came_in_order: bool,
-    /// How many files it has begun.
+    /// How many files the stream has begun.
     files: u32,
 }
 
-/// The last used first.
+/// The streams being tracked, most recently used first.
 #[derive(Default)]
 pub(super) struct Streams {
     streams: VecDeque<ReadStream>,
@@ -57,7 +58,7 @@ pub(super) struct Streams {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Guess {
-    /// It continues no stream.
+    /// The read continues no stream.
     Jump,
     Nothing,
     /// Load this many cells ahead. Past the file's end too, if the file was begun in its turn.
@@ -68,7 +69,8 @@ pub(super) enum Guess {
 }
 
 impl Streams {
-    /// `was_foreseen` is asked of a new stream: whether its start was read ahead.
+    /// Records a read, and guesses what follows. `was_foreseen` is asked of a new stream: whether
+    /// its start was read ahead.
     pub(super) fn read(
         &mut self,
         space: Space,

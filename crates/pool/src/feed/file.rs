@@ -21,11 +21,12 @@ pub struct FeedFile {
     node: TreeNode,
     size: u64,
     digest: [u8; 16],
-    /// Each with its offset, its place in `cells` and its ordinal.
+    /// The file's chunks, each as its offset, its index in `cells` and its ordinal.
     chunks: Vec<(u64, u32, u32)>,
-    /// In the file's order. One may come again.
+    /// The file's cells, in file order. A cell may appear more than once.
     cells: Vec<Cell>,
-    /// Weights are mapped and read all over, and nearly always in full.
+    /// Whether to fetch the whole file. Weights are mapped and read all over, nearly always in
+    /// full.
     is_wanted_whole: AtomicBool,
 }
 
@@ -68,7 +69,7 @@ impl FeedFile {
         self.size
     }
 
-    /// Whether it is worth keeping open between reads.
+    /// Whether the file is worth keeping open between reads.
     pub fn is_large(&self) -> bool {
         self.size > self.cell_bytes()
     }

@@ -18,9 +18,9 @@ use crate::transfer::{STREAM_BYTES, THREAD_BYTES};
 use crate::want::Want;
 use crate::{CachingReader, ChunkSet, Error, Result};
 
-/// 320 MiB at the default size of a cell.
+/// How many cells are usually held in memory: 320 MiB at the default size of a cell.
 const CELLS_HELD_USUAL: usize = 40;
-/// Chunks that were read singly. The kernel asks for one in several pieces.
+/// How many singly read chunks are held. The kernel asks for one in several pieces.
 const CHUNKS_HELD: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
 /// A chunk smaller than this is cheaper to read again than to hold.
 const HELD_BYTES_MIN: usize = 64 << 10;
@@ -43,7 +43,8 @@ struct Loads {
     /// Chunks that are on their way without their cells.
     alone: HashMap<Hash, Arc<OnceLock<Option<Bytes>>>>,
     soon: VecDeque<LoaderTask>,
-    /// These wait while any cell is on its way to memory, since a reader is about to want that.
+    /// Tasks that wait while any cell is on its way to memory, since a reader is about to want
+    /// that.
     later: VecDeque<LoaderTask>,
     threads: usize,
     holding: usize,
@@ -59,7 +60,7 @@ enum LoaderTask {
 /// The fetch of what the version needs of one cell.
 struct Load {
     cell: Cell,
-    /// Whether its chunks are held in memory as well.
+    /// Whether the cell's chunks are held in memory as well.
     holds: bool,
     has_begun: AtomicBool,
     arrivals: Mutex<Arrivals>,
@@ -69,7 +70,7 @@ struct Load {
 #[derive(Default)]
 struct Arrivals {
     chunks: HashMap<u32, Bytes>,
-    /// What has yet to be read of it, once it is known.
+    /// How many of the cell's bytes have yet to be read, once that is known.
     unread_bytes: u64,
     is_over: bool,
     /// Set if the store gave no answer, so that those who waited need not wait again.
@@ -82,7 +83,7 @@ impl Load {
         Arc::new(Self { cell: cell.clone(), holds, has_begun, arrivals, changed })
     }
 
-    /// Whether the caller is the one to do it.
+    /// Marks the load as begun, and returns whether the caller is the one to carry it out.
     fn begin(&self) -> bool {
         !self.has_begun.swap(true, Relaxed)
     }
@@ -113,7 +114,8 @@ impl Loader {
         Arc::new(Self { reader, needs, loads })
     }
 
-    /// The caller will use `used` bytes of it. With `holds`, a miss brings its whole cell into memory.
+    /// Gets a chunk, of which the caller will use `used` bytes. With `holds`, a miss brings its
+    /// whole cell into memory.
     pub(super) fn chunk(
         self: &Arc<Self>,
         cell: &Cell,
@@ -139,7 +141,7 @@ impl Loader {
             return hit(self.hold(&want, bytes, used));
         }
         awaited?;
-        // With no room in the cache, its neighbours would be fetched for nothing.
+        // With no room in the cache, the chunk's neighbours would be fetched for nothing.
         if self.reader.makes_room_for(cell) {
             let load = self.loads.lock().send_for(cell, holds);
             let cached =
@@ -151,7 +153,8 @@ impl Loader {
         Ok(Loaded { bytes: self.fetch_alone(&want, used)?, was_missed: true })
     }
 
-    /// The kernel asks for the parts of a chunk at once, and one fetch answers them all.
+    /// Fetches a chunk without its cell. The kernel asks for a chunk's parts at once, and one fetch
+    /// answers them all.
     fn fetch_alone(&self, want: &Want<()>, used: usize) -> Result<Bytes> {
         let (hash, mut own) = (want.slot.hash, None);
         let fetch =
@@ -174,7 +177,7 @@ impl Loader {
         bytes
     }
 
-    /// `None` if the load has ended without it.
+    /// Waits for a chunk of a load. `None` if the load has ended without it.
     fn wait(
         self: &Arc<Self>,
         load: &Arc<Load>,
@@ -240,7 +243,7 @@ impl Loader {
         load.changed.notify_all();
     }
 
-    /// How far ahead of its readers it may be.
+    /// How far ahead of its readers the loader may fetch.
     pub(super) fn reach(&self) -> Reach {
         let (pace, held) = (self.reader.read_pace(), cells_held(&self.reader));
         self.loads.lock().held_max = held;
@@ -264,7 +267,7 @@ impl Loader {
         }
     }
 
-    /// Brings into the cache up to `count` of these that were never sent for, if it has room.
+    /// Brings into the cache up to `count` of `cells` that were never sent for, if it has room.
     pub(super) fn fill_later(
         self: &Arc<Self>,
         cells: impl IntoIterator<Item = Cell>,
@@ -367,7 +370,8 @@ impl Loader {
     }
 }
 
-/// Enough for every request that the link has room for, and for those before them that are yet to be read.
+/// How many cells to hold: enough for every request that the link has room for, and for earlier
+/// cells that are yet to be read.
 fn cells_held(reader: &CachingReader) -> usize {
     let memory_allows = reader.budget().bytes() / reader.options().limits.read_bytes;
     CELLS_HELD_USUAL.max(reader.read_pace().requests * 5 / 2).min(memory_allows).max(4)
@@ -402,7 +406,7 @@ impl Loads {
         load
     }
 
-    /// A load that stays in `held` is begun by whoever wants it.
+    /// Drops the queued read-ahead. A load that stays in `held` is begun by whoever wants it.
     fn forget_plans(&mut self) {
         self.soon.clear();
         for job in self.later.drain(..) {

@@ -27,7 +27,7 @@ pub use warm::Warmed;
 
 use crate::{CachingReader, ChunkSet, Pool, Result, Version};
 
-/// Cheap to clone, and safe to share between threads.
+/// A version that is open for reading. Cheap to clone, and safe to share between threads.
 #[derive(Clone)]
 pub struct Feed(Arc<FeedState>);
 
@@ -36,7 +36,7 @@ struct FeedState {
     loader: Arc<Loader>,
     pages: Mutex<Pages>,
     streams: Mutex<Streams>,
-    /// What it needs, less the bases of its deltas.
+    /// The chunks that the version needs, less the bases of its deltas.
     own_chunks: OnceLock<ChunkSet>,
 }
 

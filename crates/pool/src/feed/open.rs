@@ -49,7 +49,7 @@ impl Feeds {
         &self.pool
     }
 
-    /// Asks a state that is no older than `age`, and if that fails, the newest.
+    /// Queries a state that is no older than `age`, and if that fails, the newest.
     pub fn ask<T, E>(
         &self,
         age: Duration,
@@ -58,7 +58,8 @@ impl Feeds {
         question(&self.state(age, false)).or_else(|_| question(&self.state(Duration::ZERO, true)))
     }
 
-    /// One who `insists` waits even for a pool that has just been down.
+    /// The pool's state, refreshed if it is older than `age`. A caller that `insists` waits even
+    /// for a pool that has just been down.
     fn state(&self, age: Duration, insists: bool) -> Arc<State> {
         let (asked, mut look) = (Instant::now(), self.look.0.lock());
         while age < Duration::MAX

@@ -13,7 +13,7 @@ use crate::transfer::batches_of;
 use crate::want::Want;
 use crate::{CachingReader, ChunkRequest, ChunkSet, Error, Pool, Result};
 
-/// A smaller chunk is coded sooner than it is looked up.
+/// A chunk smaller than this is quicker to code again than to look up.
 const KEPT_BYTES_MIN: u32 = 16 << 10;
 
 /// The frames that were sent last. The cache has chunks decoded, and a zone's nodes mostly ask for
@@ -24,7 +24,7 @@ pub struct Frames {
 }
 
 struct KeptFrames {
-    /// With each chunk's size.
+    /// The frames by their chunks' hashes, each with its chunk's size.
     frames: LruCache<Hash, (Arc<OnceLock<Bytes>>, usize)>,
     bytes: usize,
 }
@@ -93,7 +93,8 @@ impl Feed {
 }
 
 impl ZoneReply {
-    /// They are gathered a few at a time, so that a slow receiver keeps no cell locked.
+    /// Sends the chunks. They are gathered a few at a time, so that a slow receiver keeps no cell
+    /// locked.
     pub fn send(
         mut self,
         frames: &Frames,

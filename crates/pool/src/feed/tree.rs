@@ -11,7 +11,7 @@ use super::Feed;
 use crate::manifest::{Child, ManifestPage, follow_links, is_below, path_order};
 use crate::{Entry, Error, Result};
 
-/// Enough for sixteen million files, at 150 bytes each.
+/// How many manifest pages are held: enough for sixteen million files, at 150 bytes each.
 const PAGES_HELD: NonZeroUsize = NonZeroUsize::new(16 << 10).expect("not zero");
 
 pub(super) struct Pages(LruCache<Hash, Arc<ManifestPage>>);
@@ -76,8 +76,8 @@ impl Feed {
         Ok(children)
     }
 
-    /// The first entry that has not passed. It is looked for in `tries` children of each branch,
-    /// from the last whose first path has.
+    /// The first entry whose path fails `has_passed`. It is looked for in `tries` children of each
+    /// branch, from the last child whose first path meets `has_begun`.
     fn seek(
         &self,
         has_begun: Test<'_>,

@@ -6,7 +6,7 @@ use crate::ids::Address;
 use crate::transfer::STREAM_BYTES;
 use crate::{Error, Progress, Result};
 
-/// In decoded bytes. A chunk that several files share counts once.
+/// What `warm` did, in decoded bytes. A chunk that several files share counts once.
 #[derive(Debug, Default)]
 pub struct Warmed {
     pub cached_bytes: u64,
@@ -14,7 +14,8 @@ pub struct Warmed {
 }
 
 impl Feed {
-    /// Chunks that are already there are checked, and fetched again if they are damaged.
+    /// Fills the cache with the version. Chunks that are already there are checked, and fetched
+    /// again if they are damaged.
     pub fn warm(&self, progress: &Progress) -> Result<Warmed> {
         let (reader, version) = (self.reader(), self.version());
         // Reading the manifest and the tables caches them. Bases are left out, since chunks are cached decoded.

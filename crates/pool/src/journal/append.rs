@@ -12,7 +12,8 @@ use crate::error::{catch_damage, if_present};
 use crate::ids::MIRROR;
 use crate::{Error, Pool, Result};
 
-/// Each lost race is another writer's success, so this many means a store that misbehaves.
+/// The most races that one write may lose. Each is another writer's success, so this many means a
+/// store that misbehaves.
 const RACES_MAX: u32 = 1000;
 /// How often to try one number when the store neither takes the entry nor shows another.
 const TRIES_MAX: u32 = 8;
@@ -83,7 +84,7 @@ impl Pool {
         let time = environment.now();
         let is_summarised = self.folded().cadence.is_due(&ops, time);
         let meter = self.meter();
-        // The entry, its mirror and the summary.
+        // The writes to come are the entry, its mirror and the summary.
         let (run, used) = (meter.run.clone(), meter.unrecorded(2 + u64::from(is_summarised)));
         drop(meter);
         Sealed::new(Entry {
@@ -101,14 +102,14 @@ impl Pool {
         })
     }
 
-    /// Returns whether this entry won its number.
+    /// Writes an entry, and returns whether it won its number.
     pub(crate) fn append(&self, sealed: &Sealed) -> Result<bool> {
         let key = key_of(sealed.entry.number);
         let is_summarised = self.folded().cadence.is_due(&sealed.entry.ops, sealed.entry.time);
         if !self.claim(&key, sealed)? {
             return Ok(false);
         }
-        // Before the fold, after which another thread may seal the next.
+        // Noted before the fold, after which another thread may seal the next entry.
         self.meter().note_recorded(&sealed.entry.used);
         self.folded().fold(sealed.entry.number, Some(sealed));
         // The entry stands whatever happens next. `verify` writes a mirror that is missing.
@@ -120,7 +121,7 @@ impl Pool {
     }
 
     fn claim(&self, key: &str, sealed: &Sealed) -> Result<bool> {
-        // The outer error is one that may pass.
+        // The outer error is transient, and is retried.
         let once = || match self.store().create(key, sealed.bytes.clone()) {
             Ok(()) => Ok::<_, Error>(Ok(true)),
             Err(error)

@@ -8,18 +8,19 @@ use tender_policy::{Goal, did_you_mean};
 use super::{Held, State};
 use crate::{Error, Name, Ref, Selector, Version};
 
-/// An error lists no more of the metrics that there are.
+/// The most metric names that an error lists.
 const METRICS_SHOWN: usize = 12;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Metric {
     pub value: f64,
-    /// Set if it was measured at a step before the version's own.
+    /// The step at which the metric was measured, if that is before the version's own.
     pub earlier_step: Option<u64>,
 }
 
 impl Held {
-    /// A score from a note overrides what the checkpoint says of itself.
+    /// The version's value for a metric. A score from a note overrides what the checkpoint says of
+    /// itself.
     pub fn metric(&self, name: &str) -> Option<Metric> {
         if let Some(&value) = self.scores.get(name) {
             return Some(Metric { value, earlier_step: None });
@@ -36,8 +37,9 @@ impl Held {
     }
 }
 
-/// Best first, leaving out those with no such metric or with NaN weights. In a tie, one that was
-/// measured at its own step goes first, then one under its run's own name, and then the earliest.
+/// Ranks versions best first, leaving out those with no such metric or with NaN weights. In a tie,
+/// one that was measured at its own step goes first, then one under its run's own name, and then
+/// the earliest.
 pub fn ranked<'a>(among: impl IntoIterator<Item = &'a Held>, goal: &Goal) -> Vec<&'a Held> {
     let mut scored = Vec::from_iter(among.into_iter().filter_map(|held| {
         let metric = held.metric(&goal.metric)?;
@@ -55,7 +57,7 @@ impl State {
         let (Selector::Best(goal) | Selector::BestBelow(goal)) = &reference.selector else {
             return None;
         };
-        // From the trash comes only one that beats all that are live.
+        // A version in the trash is chosen only if it beats all live ones.
         let among =
             self.rivals(reference).into_iter().filter(|held| trashed || held.trashed_in.is_none());
         let best = *ranked(among, goal).first()?;
@@ -68,7 +70,7 @@ impl State {
         all.filter(|held| held.version.belongs_to(name))
     }
 
-    /// What a `@best` chooses among, trashed or not.
+    /// The versions that a `@best` chooses among, trashed or not.
     fn rivals(&self, Ref { name, selector }: &Ref) -> Vec<&Held> {
         if matches!(selector, Selector::BestBelow(_)) {
             self.names_within(name).flat_map(|(_, history)| history.versions.values()).collect()

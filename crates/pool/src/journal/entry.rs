@@ -17,12 +17,13 @@ use crate::{
 pub(crate) const FORMAT: u32 = 1;
 pub(crate) const JOURNAL: &str = "journal/";
 
-/// Entries are about a kilobyte, and the largest that Tender writes, with a settings file, is near 1 MiB.
+/// The limit on an entry's size. Entries are about a kilobyte, and the largest that Tender writes,
+/// with a settings file, is near 1 MiB.
 const ENTRY_BYTES_MAX: usize = 16 << 20;
 
 /// Features beyond format 1 that this version of Tender has.
 const KNOWN_FEATURES: [&str; 2] = [NOTES, RENAMES];
-/// A tidy that cannot see the scores would prune the best checkpoint.
+/// The feature that notes need: a tidy that cannot see the scores would prune the best checkpoint.
 const NOTES: &str = "notes";
 const RENAMES: &str = "renames";
 
@@ -30,7 +31,7 @@ const RENAMES: &str = "renames";
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Op {
-    /// The lease is named by this entry's number.
+    /// Opens a lease, which is named by this entry's number.
     OpenLease {
         purpose: String,
         run: Option<Name>,
@@ -54,13 +55,13 @@ pub enum Op {
         number: u64,
         twin: Twin,
     },
-    /// With no number, removes the tag.
+    /// Points a tag at a version, or with no number removes the tag.
     Tag {
         name: Name,
         tag: String,
         number: Option<u64>,
     },
-    /// Adds to a version, and to what a rule leaves of it.
+    /// Adds a note to a version, and to what a rule leaves of it.
     Note {
         name: Name,
         number: u64,
@@ -71,7 +72,7 @@ pub enum Op {
         name: Name,
         number: u64,
     },
-    /// Like `Trash`, by a rule.
+    /// Moves a version to the trash because of a rule.
     Prune {
         name: Name,
         number: u64,
@@ -110,7 +111,8 @@ pub enum Op {
     },
     StartAttempt(Attempt),
     Report(Report),
-    /// These two are only for the bill. The second is written for its entry's `used`.
+    /// Records a thaw. This and `Meter`, which is written for its entry's `used`, are only for the
+    /// bill.
     Thaw(Thawed),
     Meter {
         /// By tier, what its bucket keeps of what is deleted from here on.
@@ -168,12 +170,13 @@ pub struct Entry<O = Op> {
     pub number: u64,
     /// The hash of the entry before. All zeros in the first.
     pub previous: Hash,
-    /// Tells a writer its own entry from a rival's with the same content.
+    /// A random value that tells a writer its own entry from a rival's with the same content.
     pub nonce: String,
-    /// By the writer's clock. Ages come from the store's clock instead.
+    /// When the entry was written, by the writer's clock. Ages come from the store's clock instead.
     pub time: Timestamp,
     pub by: String,
-    /// The run that its writer works for, and what that has asked of the stores since its last entry.
+    /// The run that the entry's writer works for. `used` has the writer's requests since its last
+    /// entry.
     pub run: Option<Name>,
     #[serde(default)]
     pub used: Used,
@@ -200,7 +203,8 @@ impl Sealed {
         })
     }
 
-    /// `None` for damaged bytes. An entry that is whole but from a newer Tender is an error.
+    /// Parses an entry, or gives `None` for damaged bytes. A whole entry from a newer Tender is an
+    /// error.
     pub(crate) fn parse(bytes: Bytes) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Format {
@@ -221,7 +225,8 @@ impl Sealed {
         for op in ops {
             match serde_json::from_str(op.get()) {
                 Ok(op) => known.push(op),
-                // Its author says that it matters only to writers, and this client will not write.
+                // The entry's author says that this change matters only to writers, and this client
+                // will not write.
                 Err(_) if features.check_writable().is_err() => {}
                 Err(error) => {
                     return Err(Error::Newer(format!(
@@ -254,7 +259,7 @@ fn checked_line(bytes: &[u8]) -> Option<(&[u8], Hash)> {
     (Hash::of(line) == hash).then_some((line, hash))
 }
 
-/// A thousand entries share a folder, so that finding the newest lists little.
+/// The key of an entry. A thousand entries share a folder, so that finding the newest lists little.
 pub(crate) fn key_of(number: u64) -> String {
     format!("{JOURNAL}{:09}/{number:012}.entry", number / 1000)
 }

@@ -65,8 +65,9 @@ impl Trail {
     }
 }
 
-/// Which entries' writers rewrite `head`. It goes by the entries' times, so that writers who have
-/// folded the same ones agree, and together keep to the store's pause between writes to one key.
+/// Decides which entries' writers rewrite the `head` summary. It goes by the entries' times, so
+/// that writers who have folded the same ones agree, and together keep to the store's pause between
+/// writes to one key.
 #[derive(Default, Clone, Copy)]
 pub(super) struct Cadence {
     pub(super) pause: Duration,
@@ -74,7 +75,8 @@ pub(super) struct Cadence {
 }
 
 impl Cadence {
-    /// Another entry soon follows one that only opens a lease.
+    /// Whether an entry's writer rewrites `head`. It does not if the entry only opens a lease,
+    /// since another entry soon follows.
     pub(super) fn is_due(&self, ops: &[Op], time: Timestamp) -> bool {
         !matches!(ops, [Op::OpenLease { .. }])
             && self.last.is_none_or(|last| time.duration_since(last).unsigned_abs() >= self.pause)

@@ -19,7 +19,8 @@ impl State {
         })
     }
 
-    /// Whether a version is part of a finished run's last save, which had less than those before it.
+    /// Whether a version is part of a finished run's last save, which had less than the saves
+    /// before it.
     pub fn is_unusual_result(&self, version: &Version) -> bool {
         version.save().is_some_and(|save| save.is_result)
             && version.capture.as_ref().is_some_and(|capture| self.has_succeeded(&capture.run))
@@ -35,7 +36,8 @@ impl State {
         self.is_closed(version) || self.is_unusual_result(version)
     }
 
-    /// If a version holds such a result, the last whole save before it.
+    /// If a version holds an unusual result (see `is_unusual_result`), the last whole save before
+    /// it.
     pub fn whole_before_result(&self, version: &Version) -> Option<&Arc<Version>> {
         let is_save = |own: &&Arc<Version>| own.place() <= version.place() && own.save().is_some();
         let mut saves = self.names.get(&version.name)?.live().filter(is_save);
@@ -91,7 +93,8 @@ impl State {
         Some(last).filter(|last| last.place() > version.place() && !self.is_closed(last))
     }
 
-    /// `None` unless a job stored the name's newest version, or the name is a run's and has none.
+    /// The checkpoint that a bare name means. `None` unless a job stored the name's newest version,
+    /// or the name is a run's and has none.
     pub fn newest_state(&self, name: &Name) -> Option<&Arc<Version>> {
         let Some(mut newest) = self.newest_in_series(name) else { return self.saved_output(name) };
         if self.runs.contains_key(name) {
@@ -124,7 +127,7 @@ impl State {
             // A file that is written once, under a name of its own, is a dump or a copy.
             let is_series = name_of(&own.series) == name_of(&record.series)
                 || (newest.number > 1 || own.series.contains('#')) && first.nans() == 0;
-            // One in a folder below is a side task, such as a linear probe.
+            // A series in a folder below is a side task, such as a linear probe.
             let is_beside = own.path.matches('/').count() <= record.path.matches('/').count();
             let is_resumable = rank_of(&own.path, own.resumable || own.stripped) == Rank::Resumable;
             (is_later && is_series && is_beside && is_resumable).then_some((save_of(first), newest))
@@ -150,7 +153,8 @@ impl State {
         resumable.or(Some(newest))
     }
 
-    /// A run whose saves have no checkpoint that could stand for it has its state in its output.
+    /// The output that holds a run's state, when its saves have no checkpoint that could stand for
+    /// it.
     fn saved_output(&self, run: &Name) -> Option<&Arc<Version>> {
         if self.history(run).is_ok() || !self.runs.contains_key(run) {
             return None;

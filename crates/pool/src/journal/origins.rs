@@ -9,7 +9,7 @@ use crate::{Attempt, AttemptId, Name, Version, VersionId};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct JobInput<'a> {
     pub version: &'a VersionId,
-    /// Where `--data` showed it. `None` if the job asked for it by itself.
+    /// Where `--data` showed the version. `None` if the job asked for it by itself.
     pub path: Option<&'a str>,
 }
 
@@ -63,7 +63,7 @@ impl State {
     pub fn ancestors_of(&self, attempt: &Attempt) -> Vec<&Attempt> {
         let parent =
             |child: &Attempt| self.attempt(self.runs.get(&child.run)?.parents.get(&child.number)?);
-        // Only a damaged journal has a circle.
+        // Only a damaged journal has a cycle.
         let mut seen = BTreeSet::new();
         std::iter::successors(parent(attempt), |child| parent(child))
             .take_while(|&own| seen.insert((&own.run, own.number)))
@@ -74,7 +74,7 @@ impl State {
         self.runs.get(&id.run)?.attempts.get(&id.number)
     }
 
-    /// Whether its run has gone back to before it, or started afresh.
+    /// Whether a version's run has rolled back to before it, or started afresh.
     pub fn is_abandoned(&self, version: &Version) -> bool {
         let Some((capture, record)) = version.capture.as_ref().zip(version.checkpoint.as_ref())
         else {

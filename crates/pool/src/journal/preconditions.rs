@@ -16,7 +16,7 @@ pub(super) fn check(pool: &Pool, state: &State, ops: &[Op]) -> Result<()> {
     ops.iter().try_for_each(|op| checker.check(op))
 }
 
-/// Those of some independent changes whose preconditions hold.
+/// Filters independent changes to those whose preconditions hold.
 pub(crate) fn allowed(pool: &Pool, state: &State, ops: &[Op]) -> Result<Vec<Op>> {
     let mut checker = Checker { pool, state, added: BTreeMap::new(), needed: None };
     let keep = |op| match checker.check(op) {
@@ -68,7 +68,7 @@ impl<'a> Checker<'a> {
     }
 
     fn check_commit(&self, version: &Version) -> Result<()> {
-        // What is left of a version has that one's capture, and may be as cold as that was.
+        // What is left of a version has the original's capture, and may be as cold as it was.
         let is_new = version.origin.is_none();
         let repeated = is_new
             && version.capture.as_ref().is_some_and(|capture| self.state.has_committed(capture));

@@ -20,7 +20,7 @@ pub fn was_removed_as(name: &str, start: &str) -> bool {
 }
 
 impl Renaming {
-    /// `None` for a name that stays.
+    /// The new name for `old`, or `None` if it is not renamed.
     pub fn name(&self, old: &Name) -> Option<Name> {
         let rest =
             old.as_str().strip_prefix(self.from.as_str()).filter(|_| old.is_within(&self.from))?;
@@ -149,7 +149,8 @@ impl State {
         later.any(|(_, own)| name.is_within(&own.renaming.to))
     }
 
-    /// Going on under a run's old name would split it in two. `seen` is the state that the name was taken from.
+    /// Refuses a run that has been renamed. Going on under a run's old name would split it in two.
+    /// `seen` is the state that the name was taken from.
     pub(crate) fn check_not_renamed(&self, run: &Name, seen: &State) -> Result<()> {
         let now = self.name_now(run, seen.head);
         if now == *run || !seen.is_taken(run) {
@@ -187,7 +188,7 @@ impl State {
         self.names_within(name).any(|(_, history)| !history.versions.is_empty())
     }
 
-    /// Whether it, or a name below it, has a version or is a run's.
+    /// Whether `name`, or a name below it, has a version or is a run's.
     pub fn is_taken(&self, name: &Name) -> bool {
         self.holds_within(name) || self.runs.keys().any(|run| run.is_within(name))
     }
@@ -242,7 +243,8 @@ impl State {
         Ok(renaming)
     }
 
-    /// A removal is a renaming, so that the run's bill and its trash stay apart from the next run of that name.
+    /// The renaming that removes a run. Renaming keeps the run's bill and its trash apart from the
+    /// next run of that name.
     pub fn removal(&self, run: &Name) -> Result<Renaming> {
         let to = format!("{run}{REMOVED}{}", self.head + 1).parse()?;
         Ok(Renaming { is_removal: true, ..self.renaming(run, &to)? })

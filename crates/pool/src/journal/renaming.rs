@@ -12,7 +12,7 @@ pub struct Renaming {
     pub to: Name,
     /// By old name, what is added to the numbers of its versions, unless that is nothing.
     pub shifts: BTreeMap<Name, u64>,
-    /// Whether its versions also go to the trash.
+    /// Whether the name's versions also go to the trash.
     pub is_removal: bool,
 }
 
@@ -20,6 +20,7 @@ pub struct Renaming {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Renamed {
     pub(super) renaming: Renaming,
-    /// By old name, the highest number that it moved. Higher ones were stored under that name later.
+    /// By old name, the highest number that the renaming moved. Higher ones were stored under that
+    /// name later.
     pub(super) last_numbers: BTreeMap<Name, u64>,
 }

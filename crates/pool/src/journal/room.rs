@@ -13,7 +13,7 @@ use crate::{Pool, Result};
 
 /// How far back mirrors are taken, which bounds what another writer on the disk can swallow.
 const BORROWED_MAX: u64 = 64;
-/// How far back a tidy looks for them. `verify` looks at all.
+/// How far back a tidy looks for missing mirrors. `verify` looks at all.
 const RETURNED_MAX: u64 = 1000;
 /// The purpose of a tidy's lease.
 pub const TIDY: &str = "tidy";

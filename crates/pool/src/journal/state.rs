@@ -29,7 +29,7 @@ pub struct State {
     pub(crate) features: Features,
     /// The team's settings, as TOML.
     pub settings: String,
-    /// Those other than home.
+    /// The tiers other than home, by name.
     pub tiers: BTreeMap<String, TierPlace>,
     /// The tiers in buckets whose packs get parity.
     pub parity: BTreeSet<String>,
@@ -41,7 +41,7 @@ pub struct State {
     pub shelves: BTreeMap<ShelfId, Arc<Shelf>>,
     pub names: BTreeMap<Name, History>,
     pub runs: BTreeMap<Name, Run>,
-    /// By entry, for those who know a run or a version by an earlier name.
+    /// The renamings by entry, for clients that know a run or a version by an earlier name.
     pub(super) renamings: BTreeMap<u64, Renamed>,
 }
 
@@ -50,39 +50,41 @@ pub struct OpenLease {
     pub owner: String,
     pub purpose: String,
     pub run: Option<Name>,
-    /// Shelves that it has added for a version that is not committed yet.
+    /// Shelves that the lease has added for a version that is not committed yet.
     pub pending: Vec<ShelfId>,
     pub reading: Vec<VersionId>,
-    /// The positions of its objects that a shelf has ever named.
+    /// The positions of the lease's objects that a shelf has ever named.
     pub(crate) named: RangeSet<u128>,
 }
 
 /// The versions of one name.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
-    /// Numbers are never used again, even when their versions are gone.
+    /// The highest version number so far. Numbers are never used again, even when their versions
+    /// are gone.
     pub last_number: u64,
     pub versions: BTreeMap<u64, Held>,
     pub tags: BTreeMap<String, u64>,
-    /// Where its versions went, with what was added to their numbers, until it gets new ones.
+    /// Where the name's versions went, with what was added to their numbers, until it gets new
+    /// ones.
     pub renamed_to: Option<(Name, u64)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Held {
     pub version: Arc<Version>,
-    /// The entry that put it in the trash, while it is there.
+    /// The entry that put the version in the trash, while it is there.
     pub trashed_in: Option<u64>,
-    /// The rule that did so, if one did.
+    /// The rule that put the version in the trash, if one did.
     pub pruned_by: Option<String>,
     pub twins: Vec<Twin>,
-    /// Oldest first.
+    /// The version's notes, oldest first.
     pub notes: Vec<Note>,
-    /// The newest value of each metric in those.
+    /// The newest value of each metric in `notes`.
     pub scores: BTreeMap<String, f64>,
-    /// The entry that committed it, or its origin.
+    /// The entry that committed the version, or that committed its origin.
     pub stored_in: u64,
-    /// The last entry to store it, undelete it, read it or resume from it.
+    /// The last entry to store the version, undelete it, read it or resume from it.
     pub used_in: u64,
     /// When a read was last recorded, by its reader's clock.
     pub(crate) last_read: Option<Timestamp>,
@@ -90,7 +92,7 @@ pub struct Held {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
-    /// The entry that opened its first attempt's lease.
+    /// The entry that opened the run's first attempt's lease.
     pub first_entry: u64,
     pub attempts: BTreeMap<u32, Attempt>,
     /// For each attempt that resumed, the attempt that wrote that checkpoint. It outlasts the checkpoint.
@@ -101,12 +103,12 @@ pub struct Run {
     pub captures: BTreeMap<u32, Ordinals>,
     /// For each attempt, the versions that its job asked for by itself, each with the entry of that.
     pub reads: BTreeMap<u32, Vec<(VersionId, u64)>>,
-    /// Whether it was removed whole, and is here only for its bill and its trash.
+    /// Whether the run was removed whole, and is here only for its bill and its trash.
     pub is_removed: bool,
 }
 
 impl Run {
-    /// An attempt had at least this many ranks.
+    /// The least number of ranks that an attempt is known to have had.
     pub fn least_ranks(&self, attempt: u32) -> Option<usize> {
         let world = self.reports.get(&attempt).and_then(|report| report.world_size);
         Some(world.unwrap_or(1).max(self.attempts.get(&attempt)?.nodes) as usize)
@@ -114,8 +116,8 @@ impl Run {
 }
 
 impl History {
-    /// Oldest first. Captured versions go by attempt and capture, whatever order they were stored in.
-    /// What a rule has left of a version comes just before it.
+    /// The versions, oldest first. Captured versions go by attempt and capture, whatever order they
+    /// were stored in. What a rule has left of a version comes just before it.
     pub fn in_order(&self) -> Vec<&Held> {
         let mut all = Vec::from_iter(self.versions.values());
         all.sort_by_key(|held| (held.version.place(), Reverse(held.version.number)));
@@ -276,7 +278,8 @@ impl State {
         self.shelves.get(&shelf.id).is_some_and(|current| **current == *shelf)
     }
 
-    /// A lease past the head is neither open nor closed: this state has not seen it.
+    /// Whether a lease has been closed. A lease past the head is neither open nor closed: this
+    /// state has not seen it.
     pub(crate) fn has_closed(&self, lease: LeaseId) -> bool {
         lease.0 <= self.head && !self.leases.contains_key(&lease)
     }
@@ -295,7 +298,8 @@ impl State {
             .collect()
     }
 
-    /// Never fails: an entry's author checked it, and a change to something that is gone does nothing.
+    /// Applies an entry to the state. It never fails: an entry's author checked it, and a change to
+    /// something that is gone does nothing.
     pub(crate) fn fold(&mut self, Sealed { entry, hash, .. }: &Sealed) {
         (self.head, self.head_hash) = (entry.number, *hash);
         self.pool.clone_from(&entry.pool);

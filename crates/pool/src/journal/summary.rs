@@ -16,8 +16,9 @@ use super::{Sealed, State};
 use crate::error::if_present;
 use crate::{Pool, Result};
 
-/// The number changes with any type inside [`State`], so that clients of two ages keep theirs apart.
-/// Fields are known by their places, so none of them may be skipped when it is empty.
+/// The folder of summaries. The number changes with any type inside [`State`], so that clients of
+/// two ages keep theirs apart. Fields are known by their places, so none of them may be skipped
+/// when it is empty.
 pub(crate) const SUMMARIES: &str = "summary/8/";
 const HEAD: &str = "summary/8/head";
 
@@ -46,7 +47,8 @@ impl Pool {
             None => self.bases()?.last().map(|&base| self.read_base(base)).transpose()?.flatten(),
         };
         let Some(folded) = folded else { return Ok(()) };
-        // One that came from a copy of the pool, or from a pool that was here before, is of another history.
+        // A summary that came from a copy of the pool, or from a pool that was here before, is of
+        // another history.
         let last = self.read_entry(folded.state.head)?;
         if last.as_ref().is_none_or(|(sealed, _)| sealed.hash == folded.state.head_hash) {
             folded.state.features.check_readable()?;
@@ -120,7 +122,7 @@ impl Pool {
         }))
     }
 
-    /// In ascending order.
+    /// The entry numbers of the stored bases, in ascending order.
     fn bases(&self) -> Result<Vec<u64>> {
         let mut bases = Vec::new();
         let number =

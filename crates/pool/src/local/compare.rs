@@ -56,7 +56,7 @@ impl Reader {
         LocalFile::open(local).map_or(Ok(false), |file| self.is_content_of(content, &file))
     }
 
-    /// Whether a stored file has these very bytes. Those that cannot be read differ.
+    /// Whether a stored file has these very bytes. Bytes that cannot be read differ.
     pub fn is_content_of(&self, content: &FileContent, file: &dyn ReadAt) -> Result<bool> {
         if content.size != file.size() {
             return Ok(false);

@@ -19,9 +19,9 @@ use crate::want::Want;
 use crate::{Name, Pool, Result, ShelfId, Version, VersionId};
 
 const LISTED_MAX: usize = 256;
-/// Each takes reading a manifest.
+/// The most copies that are walked, since each walk reads a manifest.
 const WALKS_MAX: usize = 8;
-/// 48 bytes each.
+/// The most chunks whose places are remembered, at 48 bytes each.
 const CHUNKS_MAX: usize = 450_000;
 
 #[derive(Serialize, Deserialize)]
@@ -51,7 +51,8 @@ impl Pool {
             .filter(|version| state.is_live(version))
     }
 
-    /// Of two processes that do this at once, one may not be remembered.
+    /// Records that `folder` holds a copy of `version`. Of two processes that do this at once, one
+    /// may not be remembered.
     pub(crate) fn note_copy(&self, version: &Version, folder: &Path) {
         let Some((path, mut listed)) = self.listed_copies() else { return };
         listed.retain(|old| old.folder != folder || old.name != version.name);
@@ -77,9 +78,9 @@ struct LocalCopies {
     walks: usize,
     /// Shelves for which no copy is left to walk.
     hopeless: BTreeSet<ShelfId>,
-    /// `None` for one that has changed.
+    /// The files of the walked copies. `None` for a file that has changed.
     files: Vec<Option<PathBuf>>,
-    /// A place in `files`, and an offset.
+    /// Where each chunk is: an index into `files`, and an offset.
     chunks: HashMap<Address, (usize, u64)>,
 }
 

@@ -17,7 +17,7 @@ use crate::table::Slot;
 pub(crate) struct Earlier {
     pub(super) folder: PathBuf,
     pub(super) files: Vec<PathBuf>,
-    /// By the start of their hashes, a place in `files` and an offset.
+    /// Where each chunk is, by the start of its hash: an index into `files`, and an offset.
     pub(super) chunks: HashMap<u128, (usize, u64)>,
 }
 
@@ -26,7 +26,8 @@ pub(super) fn key(hash: &Hash) -> u128 {
 }
 
 impl Earlier {
-    /// Whether it has put the chunk in `buffer`. `place` is its path and offset in the new version.
+    /// Reads a chunk into `buffer`, and returns whether it could. `place` is the chunk's path and
+    /// offset in the new version.
     pub(crate) fn read(
         &self,
         place: Option<(&[u8], u64)>,
@@ -41,7 +42,7 @@ impl Earlier {
             place.filter(|(_, offset)| *offset == 0).map(|(path, _)| (join(&self.folder, path), 0))
         };
         known.or_else(small).is_some_and(|(path, offset)| {
-            // A pipe in its place must not make this wait.
+            // A pipe in the file's place must not make this wait.
             let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW;
             let file = File::options().read(true).custom_flags(flags.bits() as i32).open(path);
             file.is_ok_and(|file| holds(&file, offset, slot, buffer))

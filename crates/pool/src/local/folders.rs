@@ -14,7 +14,7 @@ use crate::{Content, Error, PathContext, Progress, Reader, Result, Version};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-/// It stays in the cache until this is dropped.
+/// A version's folder, which stays in the cache until this is dropped.
 pub struct CachedFolder {
     pub path: PathBuf,
     _in_use: File,
@@ -24,7 +24,7 @@ fn open_lock(path: &Path) -> Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).open(path).at(path)
 }
 
-/// A file system without locks is no reason to refuse.
+/// Waits for a lock, and goes on without it on a file system that has none.
 fn wait_for(
     lock: impl Fn() -> std::result::Result<(), fs::TryLockError>,
     progress: &Progress,
@@ -37,8 +37,9 @@ fn wait_for(
 }
 
 impl Reader {
-    /// `label` tells apart the folders of one version. `fill` is called, by one process at a time, unless
-    /// the folder `is_whole`. It should make the folder appear in one step.
+    /// A version's folder in the cache. `label` tells apart the folders of one version. `fill` is
+    /// called, by one process at a time, unless the folder `is_whole`. It should make the folder
+    /// appear in one step.
     pub fn cached_folder(
         &self,
         version: &Version,
@@ -104,7 +105,8 @@ impl Reader {
     }
 }
 
-/// By default the folders take up to half of the room that there would be without them.
+/// Evicts cached folders to make room. By default the folders take up to half of the room that
+/// there would be without them.
 fn evict(all: &Path, wanted_bytes: u64, limit: Option<u64>) -> io::Result<()> {
     let size_of = |folder: &Path| {
         Walk::new(folder, Links::None, &|_, _| true)

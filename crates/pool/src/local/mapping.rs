@@ -8,17 +8,21 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-/// The kernel writes a changed page back within half a minute, unless it is tuned or overloaded.
+/// How long until a changed page is taken to be on disk. The kernel writes a changed page back
+/// within half a minute, unless it is tuned or overloaded.
 const WRITTEN_BACK: Duration = Duration::from_secs(3600);
-/// In a container each new file costs a wait for the disk. Past this many, a small one is cheaper to read again.
+/// The most small files that are synced, since in a container each costs a wait for the disk. Past
+/// this many, a small file is cheaper to read again.
 const SMALL_SYNCS_MAX: u32 = 256;
 const SMALL_BYTES: u64 = 1 << 20;
-/// What is on tmpfs, ramfs or hugetlbfs is never written back, and a mapping that has read a page may write it without a fault.
+/// The magic numbers of tmpfs, ramfs and hugetlbfs. What is on them is never written back, and a
+/// mapping that has read a page may write it without a fault.
 const IN_MEMORY: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x9584_58f6];
-/// On overlayfs and FUSE a mapping may hold the file underneath, which a lease does not see.
+/// The magic numbers of overlayfs and FUSE. There a mapping may hold the file underneath, which a
+/// lease does not see.
 const LAYERED: [u32; 2] = [0x794c_7630, 0x6573_5546];
 
-/// Call it before the file is read.
+/// Whether the file's times will show its next change. Call this before the file is read.
 pub(super) fn will_show_changes(file: &File) -> bool {
     static SMALL_SYNCS: AtomicU32 = AtomicU32::new(0);
     let (Ok(found), Ok(disk)) = (file.metadata(), rustix::fs::fstatfs(file)) else { return false };
@@ -38,8 +42,8 @@ pub(super) fn will_show_changes(file: &File) -> bool {
     has_no_writer(file) || file.sync_data().is_ok()
 }
 
-/// The kernel grants a read lease only if no process has the file open or mapped to write. Asking
-/// saves waiting for the disk on a file that has just been saved.
+/// Whether no process has the file open or mapped to write: only then does the kernel grant a read
+/// lease. Asking saves waiting for the disk on a file that has just been saved.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 fn has_no_writer(file: &File) -> bool {

@@ -35,16 +35,17 @@ pub use walk::Links;
 
 use crate::Mtime;
 
-/// How the name ends of the file beside a staged folder, which says what that holds.
+/// The suffix of the marker file beside a staged folder, which says what the folder holds.
 pub const STAGED_MARK: &str = ".tender-staged";
 
-/// How the name ends of the mount that has the files of a checkpoint which are fetched as they are read.
+/// The suffix of the mount that has a checkpoint's on-demand files, which are fetched as they are
+/// read.
 pub const ON_DEMAND_MARK: &str = ".tender-on-demand";
 
-/// The inode numbers of such files, which are far from a disk's own.
+/// The inode numbers of on-demand files, which are far from a disk's own.
 pub const ON_DEMAND_INODES: std::ops::RangeFrom<u64> = 1 << 62..;
 
-/// Where a link leads, if that is to such a file.
+/// Where a link leads, if that is to an on-demand file.
 pub fn on_demand_target(link: &Path) -> Option<PathBuf> {
     let is_mount =
         |folder: &Path| folder.as_os_str().as_bytes().ends_with(ON_DEMAND_MARK.as_bytes());
@@ -93,7 +94,8 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     }
 }
 
-/// What this user may still write. A file system that tells no size is taken to be endless.
+/// How many bytes this user may still write. A file system that tells no size is taken to be
+/// endless.
 pub fn free_bytes(folder: &Path) -> io::Result<u64> {
     let disk = rustix::fs::statvfs(folder)?;
     Ok(if disk.f_blocks == 0 { u64::MAX } else { disk.f_bavail.saturating_mul(disk.f_frsize) })

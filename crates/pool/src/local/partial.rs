@@ -17,7 +17,7 @@ use rustix::fs::FallocateFlags;
 use crate::want::Want;
 use crate::{Error, FileContent, PathContext, Reader, Result};
 
-/// A read waits for all that is fetched with it.
+/// The most that is fetched ahead, since a read waits for all that is fetched with it.
 const AHEAD_BYTES_MAX: u64 = 2 << 30;
 
 /// A file with no name, which holds the chunks of many copies. Its space is freed however the process ends.
@@ -36,7 +36,7 @@ impl Scratch {
 
 pub struct PartialCopy {
     content: FileContent,
-    /// For chunks that are wanted without their neighbours, and for the rest.
+    /// The reader for chunks that are wanted without their neighbours. `streaming` reads the rest.
     glancing: Reader,
     streaming: Reader,
     scratch: Arc<Scratch>,
@@ -46,7 +46,7 @@ pub struct PartialCopy {
 
 #[derive(Default)]
 struct FetchedChunks {
-    /// Empty until the first read.
+    /// The file's chunks. Empty until the first read.
     chunks: Vec<Chunk>,
     read_bytes: u64,
 }
@@ -54,7 +54,7 @@ struct FetchedChunks {
 struct Chunk {
     want: Want<()>,
     range: Range<u64>,
-    /// Where it is in the scratch file.
+    /// Where the chunk is in the scratch file.
     place: Option<u64>,
 }
 
@@ -78,7 +78,7 @@ impl PartialCopy {
         self.held_bytes.load(Relaxed)
     }
 
-    /// Fewer bytes where the file ends.
+    /// Reads `length` bytes from `offset`, or fewer where the file ends.
     pub fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         let end = offset.saturating_add(length).min(self.content.size);
         if offset >= end {
@@ -103,7 +103,7 @@ impl PartialCopy {
         Ok(bytes)
     }
 
-    /// Gives its space back. What is read afterwards is fetched again.
+    /// Gives the copy's space back. What is read afterwards is fetched again.
     pub fn release(&self) {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let mut held = self.held.lock();

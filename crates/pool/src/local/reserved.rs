@@ -19,7 +19,7 @@ pub(super) fn reserve(_: &File, _: u64) -> io::Result<()> {
 pub(super) struct Mapped(memmap2::MmapRaw);
 
 impl Mapped {
-    /// Of a file in a restore's private folder, whose blocks are reserved.
+    /// Maps a file in a restore's private folder, whose blocks are reserved.
     pub(super) fn new(file: &File, size: u64) -> Option<Self> {
         /// ext4, XFS and tmpfs write reserved blocks in place, so a full disk cannot fail a fault.
         const IN_PLACE: [u32; 3] = [0xef53, 0x5846_5342, 0x0102_1994];
@@ -34,7 +34,8 @@ impl Mapped {
         Some(Self(map))
     }
 
-    /// Fails, having written nothing, before Linux 5.14. No other thread may be writing the same bytes.
+    /// Copies bytes into the mapping. Fails, having written nothing, before Linux 5.14. No other
+    /// thread may be writing the same bytes.
     #[allow(unsafe_code)]
     pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         let (map, start) = (&self.0, offset as usize);

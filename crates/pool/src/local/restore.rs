@@ -23,9 +23,9 @@ use crate::{
 pub enum Occupied {
     #[default]
     Refuse,
-    /// Delete them, once the version has arrived whole.
+    /// Delete the other things, once the version has arrived whole.
     Replace,
-    /// Leave them, unless the version has the same path.
+    /// Leave the other things, unless the version has the same path.
     Merge,
 }
 

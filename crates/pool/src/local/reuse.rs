@@ -11,16 +11,16 @@ use super::walk::{Links, Walk};
 use super::{LocalFile, join};
 use crate::{Progress, Reader, Result, Version};
 
-/// A smaller file is looked for only under its own path.
+/// A file smaller than this is looked for only under its own path.
 const FILE_BYTES_MIN: u64 = 256 << 10;
-/// 33 bytes each.
+/// The most chunks that are indexed, at 33 bytes each.
 const CHUNKS_MAX: usize = 2_000_000;
-/// A folder with much more in it than the version has is not read to its end.
+/// Reading a folder stops after this many times the version's size.
 const TIMES_THE_VERSION: u64 = 4;
 const CUTS_PER_JOB: usize = 16;
 
 impl Earlier {
-    /// What cannot be read is left out, and so is fetched.
+    /// Indexes the chunks in a folder. What cannot be read is left out, and so is fetched.
     pub(super) fn in_folder(
         pool: &Reader,
         folder: &Path,

@@ -24,9 +24,9 @@ type Keep<'a> = dyn Fn(&[u8], &Metadata) -> bool + Sync + 'a;
 type RoleOf<'a> = dyn Fn(&[u8]) -> Role + Sync + 'a;
 
 pub struct FolderSource<'a> {
-    /// The folder, or the file's.
+    /// The folder, or for a single file the folder that it is in.
     root: PathBuf,
-    /// Set when the source is one file.
+    /// The file's name, when the source is one file.
     only: Option<Vec<u8>>,
     links: Links,
     keep: Box<Keep<'a>>,
@@ -43,7 +43,8 @@ struct Notes {
 }
 
 impl<'a> FolderSource<'a> {
-    /// One file becomes a version that holds just that file, under its own name.
+    /// A source for a folder or a file. One file becomes a version that holds just that file, under
+    /// its own name.
     pub fn new(path: &Path, now: Timestamp) -> Result<Self> {
         let metadata = fs::metadata(path).at(path)?;
         let (root, only) = match (path.parent(), path.file_name()) {
@@ -140,7 +141,8 @@ impl<'a> FolderSource<'a> {
         }))
     }
 
-    /// The change time cannot be set back, so it shows a write even when the modification time was restored.
+    /// A hash of a file's metadata. The change time cannot be set back, so it shows a write even
+    /// when the modification time was restored.
     fn stamp(&self, path: &[u8], metadata: &Metadata) -> Option<Hash> {
         let changed = Stamp {
             size: 0,

@@ -12,8 +12,8 @@ use tender_codec::Hash;
 use super::remove_tree;
 use crate::{Error, PathContext, Result};
 
-/// Its name inside DEST, and the end of its name beside DEST.
-/// No version may hold such a name, or one `get` could steer the next.
+/// The staging folder's name inside DEST, and the end of its name beside DEST. No version may hold
+/// such a name, or one `get` could steer the next.
 pub(super) const STAGING: &str = ".tender-partial";
 const LOCK: &str = "getting";
 
@@ -29,7 +29,8 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    /// It is beside a DEST that does not exist, and inside one that does, which may be a mount point.
+    /// Opens the staging folder. It is beside a DEST that does not exist, and inside one that does,
+    /// which may be a mount point.
     pub(super) fn open(destination: &Path, identity: Hash) -> Result<Self> {
         let folder = match destination.file_name().filter(|_| !destination.exists()) {
             Some(name) => destination.with_file_name(
@@ -87,7 +88,7 @@ impl Staging {
             for entry in fs::read_dir(destination).at(destination)? {
                 let entry = entry.at(destination)?;
                 if entry.file_name() != STAGING {
-                    // Moving a folder needs leave to write in it.
+                    // Moving a folder needs permission to write in it.
                     fs::rename(entry.path(), old.join(entry.file_name()))
                         .or_else(|_| remove_tree(&entry.path()))
                         .at(entry.path())?;
@@ -106,7 +107,7 @@ impl Staging {
     }
 }
 
-/// Never follows a link at the destination.
+/// Moves `from` to `to`, or merges it into that folder. Never follows a link at the destination.
 fn merge(from: &Path, to: &Path, into_folder: bool) -> io::Result<()> {
     if !into_folder {
         return fs::rename(from, to);

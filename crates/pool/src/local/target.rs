@@ -15,10 +15,11 @@ use crate::Mtime;
 
 const BLOCK_BYTES: usize = 4096;
 
-/// A pool is shared, and one user's file must not come back setuid for another.
+/// The mode bits that are restored. A pool is shared, and one user's file must not come back setuid
+/// for another.
 const FILE_MODE_BITS: u32 = 0o1777;
 
-/// Whoever writes its last byte gives it its mode and time.
+/// A file being restored. Whoever writes its last byte gives it its mode and time.
 pub(super) struct Target {
     pub(super) path: Vec<u8>,
     pub(super) local: PathBuf,
@@ -26,9 +27,10 @@ pub(super) struct Target {
     modified: Mtime,
     size: u64,
     written: AtomicU64,
-    /// The kernel lets one thread at a time `write` a file, and would have the others spin.
+    /// Held to `write`. The kernel lets one thread at a time `write` a file, and would have the
+    /// others spin.
     turn: Mutex<()>,
-    /// The way in for a thread whose turn it is not.
+    /// The mapping that a thread writes through while another holds `turn`.
     mapped: Option<Mapped>,
     kept: Option<OnceLock<Arc<File>>>,
 }
@@ -45,12 +47,13 @@ impl Target {
         Self { path, local, mode, modified, size, written, turn, mapped: None, kept: None }
     }
 
-    /// From its first piece to its last. Small files are too many for that.
+    /// Keeps the file open from its first piece to its last. Small files are too many for that.
     pub(super) fn keep_open(&mut self) {
         self.kept = Some(OnceLock::new());
     }
 
-    /// Reserving the blocks at once makes each write cheaper. Not every file system can.
+    /// Reserves the file's blocks at once, which makes each write cheaper. Not every file system
+    /// can.
     pub(super) fn reserve(&mut self, has_many_writers: bool) {
         let Ok(file) = self.open_anew() else { return };
         if reserved::reserve(&file, self.size).is_ok() && has_many_writers {
@@ -58,7 +61,7 @@ impl Target {
         }
     }
 
-    /// With `may_be_written`, the file may have other bytes there.
+    /// Writes a chunk at `offset`. With `may_be_written`, the file may have other bytes there.
     pub(super) fn write(&self, chunk: &[u8], offset: u64, may_be_written: bool) -> io::Result<()> {
         let (file, turn) = (self.open()?, self.turn.try_lock());
         let mapped = self.mapped.as_ref().filter(|_| turn.is_none());
@@ -69,7 +72,7 @@ impl Target {
         if self.completes(chunk.len() as u64) { self.finish(&file) } else { Ok(()) }
     }
 
-    /// For bytes that are there already.
+    /// Counts bytes that are in the file already as written.
     pub(super) fn count(&self, bytes: u64) -> io::Result<()> {
         if self.completes(bytes) { self.finish(&*self.open()?) } else { Ok(()) }
     }
@@ -99,7 +102,7 @@ impl Target {
     }
 
     fn finish(&self, file: &File) -> io::Result<()> {
-        // It may end in a hole.
+        // The file may end in a hole.
         if self.size >= BLOCK_BYTES as u64 && file.metadata()?.len() != self.size {
             file.set_len(self.size)?;
         }
@@ -108,7 +111,7 @@ impl Target {
     }
 }
 
-/// Leaves a hole for each whole block of zeros.
+/// Writes a chunk, leaving a hole for each whole block of zeros.
 fn write_sparse(file: &File, chunk: &[u8], offset: u64, may_be_written: bool) -> io::Result<()> {
     const ZEROS: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
     let is_blank = |at: usize, length: usize| {
@@ -131,7 +134,7 @@ fn write_sparse(file: &File, chunk: &[u8], offset: u64, may_be_written: bool) ->
     file.write_all_at(&chunk[unwritten..], offset + unwritten as u64)
 }
 
-/// Of the link itself, if it is one.
+/// Sets a path's modification time, without following a link.
 pub(super) fn set_modified(path: &Path, modified: Mtime) -> io::Result<()> {
     Ok(rustix::fs::utimensat(CWD, path, &timestamps(modified), AtFlags::SYMLINK_NOFOLLOW)?)
 }

@@ -32,7 +32,8 @@ type WantedChunk = Want<(Arc<Target>, u64)>;
 type Pieces<'a> = Box<dyn Iterator<Item = Result<WantedChunk>> + 'a>;
 
 impl Unpacker<'_> {
-    /// Folders are left writable and private, for the caller to finish. Links are made last, so that nothing is written through one.
+    /// Writes the entries. Folders are left writable and private, for the caller to finish. Links
+    /// are made last, so that nothing is written through one.
     pub(super) fn unpack(
         &self,
         entries: impl Iterator<Item = Result<Entry>>,

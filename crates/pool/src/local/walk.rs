@@ -36,12 +36,12 @@ pub(super) struct Walk<'a> {
 }
 
 struct OpenFolder {
-    /// Empty, or ending in `/`.
+    /// The folder's path: empty, or ending in `/`.
     prefix: Vec<u8>,
     identity: (u64, u64),
-    /// End to end, since a folder may have millions.
+    /// The names in the folder, end to end, since a folder may have millions.
     names: Vec<u8>,
-    /// Where each name is. The last is the next.
+    /// Where each name is in `names`. The last is visited next.
     places: Vec<Range<usize>>,
 }
 
@@ -60,7 +60,7 @@ impl<'a> Walk<'a> {
             .then(|| fs::metadata(&local).ok())
             .flatten();
         let metadata = match followed.map_or_else(|| fs::symlink_metadata(&local), Ok) {
-            // It was listed and has gone, as temporary files do.
+            // The entry was listed and has gone, as temporary files do.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound && !path.is_empty() => {
                 return Ok(None);
             }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use super::{Content, Entry, show_path};
 use crate::{Error, Result, Version};
 
-/// As many as Linux follows.
+/// The most links that are followed, as on Linux.
 const LINKS_MAX: usize = 40;
 
 /// The entry that a path leads to. `lookup` gives the one at exactly a path.

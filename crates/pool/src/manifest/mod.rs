@@ -21,7 +21,7 @@ use crate::{Error, Result, Version};
 /// One file, folder or symbolic link.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
-    /// Parts joined by `/`, in any encoding. The root folder's is empty.
+    /// The entry's path: parts joined by `/`, in any encoding. The root folder's is empty.
     pub path: Vec<u8>,
     /// The twelve permission bits.
     pub mode: u32,
@@ -39,7 +39,7 @@ pub enum Content {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct FileContent {
     pub size: u64,
-    /// The start of a hash over its chunks' hashes. Equal digests mean equal bytes.
+    /// The start of a hash over the file's chunks' hashes. Equal digests mean equal bytes.
     pub digest: [u8; 16],
     pub(crate) extents: Vec<Extent>,
 }
@@ -98,7 +98,7 @@ impl Entry {
         self.file().ok_or_else(|| Error::Refused(other()))
     }
 
-    /// The last part of its path.
+    /// The last part of the entry's path.
     pub fn name(&self) -> &[u8] {
         self.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()
     }
@@ -145,7 +145,7 @@ impl FileBuilder {
     }
 }
 
-/// Part by part, so that a folder's contents come straight after it.
+/// Compares paths part by part, so that a folder's contents come straight after it.
 pub fn path_order(a: &[u8], b: &[u8]) -> Ordering {
     let rank = |&byte: &u8| if byte == b'/' { 0 } else { byte };
     a.iter().map(rank).cmp(b.iter().map(rank))

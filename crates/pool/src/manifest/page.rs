@@ -20,7 +20,7 @@ const LINK: u8 = 2;
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum ManifestPage {
     Leaf(Vec<Entry>),
-    /// Its level is one more than its children's, and a leaf's is 0.
+    /// A page that lists other pages. Its level is one more than its children's, and a leaf's is 0.
     Branch(u8, Vec<Child>),
 }
 
@@ -41,7 +41,7 @@ impl ManifestPage {
         reader.end().and(page.first_path()).is_some().then_some(page)
     }
 
-    /// `level` is unknown for the root.
+    /// Decodes a child page. `level` is unknown for the root.
     pub(crate) fn decode_at(
         bytes: &[u8],
         child: &Child,
@@ -57,7 +57,7 @@ impl ManifestPage {
         })
     }
 
-    /// None, unless it is a leaf.
+    /// The page's entries. A branch has none.
     pub(crate) fn entries(&self) -> &[Entry] {
         if let Self::Leaf(entries) = self { entries } else { &[] }
     }

@@ -26,7 +26,7 @@ impl Reader {
         Entries { pool: self, unread: VecDeque::from([root]), ready: VecDeque::new(), last: None }
     }
 
-    /// One entry, for one read on each level of the manifest.
+    /// The entry at exactly this path. It takes one read on each level of the manifest.
     pub fn lookup(&self, version: &Version, path: &[u8]) -> Result<Option<Entry>> {
         let mut next =
             Unread { child: Child { first_path: Vec::new(), page: version.root }, level: None };
@@ -51,7 +51,7 @@ impl Reader {
         }
     }
 
-    /// One result for each page asked for, in order.
+    /// Reads pages, giving one result for each, in order.
     fn pages(&self, unread: &[Unread]) -> Result<Vec<Result<ManifestPage>>> {
         let mut pages: Vec<_> = unread.iter().map(|_| Err(String::new())).collect();
         let (mut wants, held) = (Vec::new(), self.cache_view().map(|view| &view.pages));
@@ -97,7 +97,7 @@ impl Reader {
 
 struct Unread {
     child: Child,
-    /// Unknown for the root.
+    /// The page's level in the tree. Unknown for the root.
     level: Option<u8>,
 }
 
@@ -138,7 +138,8 @@ impl Entries<'_> {
         Ok(())
     }
 
-    /// In path order, anything below a link or a file would come straight after it.
+    /// Checks that an entry is in its right place. In path order, anything below a link or a file
+    /// would come straight after it.
     fn check(&mut self, entry: Entry) -> Result<Entry> {
         let misplaced = |(last, is_folder): &(Vec<u8>, bool)| {
             path_order(last, &entry.path).is_ge() || !is_folder && is_below(&entry.path, last)

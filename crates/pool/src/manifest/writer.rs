@@ -47,7 +47,7 @@ impl ManifestWriter {
         self.close_if_due(0, &entry.path, store)
     }
 
-    /// Returns the root page.
+    /// Stores the open pages, and returns the root page.
     pub(crate) fn finish(mut self, store: &mut StorePage<'_>) -> Result<PageRef> {
         let mut level = 0;
         while let Some(page) = self.levels.get(level) {

@@ -25,7 +25,7 @@ impl Reader {
         mut collect: impl FnMut(R),
     ) -> Result<()> {
         let size = |want: &Want<T>| want.slot.size as usize;
-        // Requests are of stored bytes, which are about three quarters of these.
+        // Requests are of stored bytes, which are about three quarters of the decoded bytes.
         let (left, in_flight) = (Cell::new(bytes), Cell::new(0));
         let request_bytes = || self.read_pace().request_bytes(left.get() / 4 * 3);
         let windows = batches(wants, WINDOW_PACKS * self.options().limits.pack_bytes, size);

@@ -18,7 +18,7 @@ pub(crate) struct Bases(BTreeMap<Address, std::result::Result<(Hash, Vec<u8>), S
 
 pub(super) struct BasePlan {
     wanted: Vec<Want<()>>,
-    /// Those that are known to be damaged.
+    /// The bases that are known to be damaged.
     bases: Bases,
 }
 
@@ -46,7 +46,7 @@ impl Reader {
         Ok((count, self.fetch_bases(plan)?))
     }
 
-    /// The same, before any is asked for.
+    /// Like `bases_of_first`, but only plans the bases, and fetches none.
     pub(super) fn plan_bases<T>(&self, wants: &VecDeque<Want<T>>) -> Result<(usize, BasePlan)> {
         let (mut bases, mut wanted) = (Bases::default(), BTreeMap::new());
         let (mut count, mut bytes) = (0, 0);
@@ -96,7 +96,7 @@ impl Reader {
         Ok(bases)
     }
 
-    /// About how much of bases is held at once for one job.
+    /// About how many bytes of bases are held at once for one job.
     pub(super) fn group_bytes(&self) -> usize {
         self.options().limits.read_bytes / 2
     }

@@ -17,7 +17,7 @@ use crate::{
     Version, show_path,
 };
 
-/// A file's entry comes before its chunks.
+/// One step of an export. A file's entry comes before its chunks.
 enum ExportStep<C> {
     File(Entry),
     Chunk(C),
@@ -28,7 +28,8 @@ enum ExportStep<C> {
 type Unread = ExportStep<Want<()>>;
 
 impl Reader {
-    /// A bucket has no links, modes or empty folders, so those are left out.
+    /// Writes a version to a bucket. A bucket has no links, modes or empty folders, so those are
+    /// left out.
     pub fn export(
         &self,
         version: &Version,
@@ -87,7 +88,8 @@ impl Reader {
         Ok(restored)
     }
 
-    /// Reads across the ends of files, and uploads several at once. Returns those that were skipped.
+    /// Reads across the ends of files, and uploads several at once. Returns the files that were
+    /// skipped.
     fn upload(
         &self,
         version: &Version,

@@ -9,11 +9,11 @@ use tender_storage::{Bytes, Store, Unfinished};
 use crate::transfer::Sender;
 use crate::{Error, Result};
 
-/// S3's limits.
+/// The smallest part that S3 allows.
 const PART_BYTES_MIN: u64 = 5 << 20;
 const PARTS_MAX: u64 = 10_000;
 
-/// If it is dropped before its last byte, no object appears.
+/// Writes one object. If it is dropped before its last byte, no object appears.
 pub(super) struct ObjectWriter {
     upload: Arc<PartUpload>,
     part_bytes: u64,
@@ -26,14 +26,14 @@ struct PartUpload {
     store: Arc<dyn Store>,
     key: String,
     parts: usize,
-    /// Set by the first part to be sent.
+    /// The upload's id, set by the first part to be sent.
     id: OnceLock<tender_storage::Result<String>>,
     receipts: Mutex<BTreeMap<usize, String>>,
     is_joined: OnceLock<()>,
 }
 
 impl ObjectWriter {
-    /// A part is of about `request_bytes`.
+    /// A writer for an object of `size` bytes, in parts of about `request_bytes`.
     pub(super) fn new(store: Arc<dyn Store>, key: String, size: u64, request_bytes: usize) -> Self {
         let part_bytes = (request_bytes as u64).max(PART_BYTES_MIN).max(size.div_ceil(PARTS_MAX));
         let (parts, (id, receipts, is_joined)) =
@@ -90,7 +90,7 @@ impl PartUpload {
 }
 
 impl Drop for PartUpload {
-    /// Parts that are never joined would be billed for ever.
+    /// Abandons an unfinished upload, whose parts would otherwise be billed for ever.
     fn drop(&mut self) {
         if let (Some(Ok(id)), None) = (self.id.take(), self.is_joined.get()) {
             let _ = self.store.abandon(&Unfinished {

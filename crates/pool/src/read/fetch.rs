@@ -52,7 +52,7 @@ struct FrameReply<'a> {
 }
 
 impl FrameReply<'_> {
-    /// `None` if the body broke off, so that the frame must be asked for again.
+    /// Reads a frame. `None` if the body broke off, so that the frame must be asked for again.
     fn read(&mut self, place: FramePlace) -> Option<BytesOrDamage<&[u8]>> {
         let body = match &mut self.body {
             Ok(body) => body,
@@ -91,7 +91,8 @@ impl Reader {
             let mut group: VecDeque<_> = wants.drain(..count).collect();
             let (mut plan, mut bases) = (Some(plan), Bases::default());
             while !group.is_empty() {
-                // These are on their way while the bases are fetched, and while the first is read.
+                // These requests are on their way while the bases are fetched, and while the first
+                // is read.
                 let requests = self.first_requests(&group)?;
                 let asked = Vec::from_iter(requests.iter().map(|request| {
                     request.store.ask_for_range(&request.pack.pack_key(), request.range.clone())
@@ -109,7 +110,7 @@ impl Reader {
         Ok(())
     }
 
-    /// At least one.
+    /// The requests for the first of `wants`. There is at least one.
     fn first_requests<T>(&self, wants: &VecDeque<Want<T>>) -> Result<Vec<Request>> {
         let (mut requests, mut taken, mut bytes) = (Vec::new(), 0, 0);
         while let Some(Want { address, slot, .. }) = wants.get(taken)

@@ -14,14 +14,15 @@ use crate::{Error, FileContent, Reader, Result, Role};
 /// Enough for a parser that goes back and forth between a file's header and its end.
 const CHUNKS_KEPT: usize = 4;
 
-/// A failed read carries the pool's [`Error`], which [`StoredFile::cause`] takes out again.
+/// A stored file, readable at any offset. A failed read carries the pool's [`Error`], which
+/// [`StoredFile::cause`] takes out again.
 pub struct StoredFile {
     pool: Reader,
     size: u64,
     chunks: Vec<Want<(u64, Role)>>,
-    /// By place in `chunks`, the last used last.
+    /// The chunks read lately, by index in `chunks`, the last used last.
     recent: Mutex<Vec<(usize, Arc<[u8]>)>>,
-    /// By place in `chunks`, those that were fetched ahead.
+    /// The chunks that were fetched ahead, by index in `chunks`.
     expected: Mutex<BTreeMap<usize, Arc<[u8]>>>,
 }
 
@@ -69,7 +70,7 @@ impl StoredFile {
         Error::of_read("a stored file", error)
     }
 
-    /// In `chunks`, of those that have part of a range.
+    /// The indexes in `chunks` of the chunks that overlap a range.
     fn places(&self, range: &Range<u64>) -> Range<usize> {
         let end = self.chunks.partition_point(|want| want.tag.0 < range.end);
         let start = self.chunks.partition_point(|want| want.tag.0 <= range.start).saturating_sub(1);

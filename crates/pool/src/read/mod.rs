@@ -23,7 +23,7 @@ pub(crate) fn streamed_bytes<'a, T: 'a>(wants: impl IntoIterator<Item = &'a Want
     STREAM_BYTES + deltas.map(|want| want.slot.size as usize).sum::<usize>()
 }
 
-/// The same for one that keeps them all.
+/// The bytes held by a job that keeps all the chunks that it reads.
 pub(crate) fn held_bytes<'a, T: 'a>(wants: impl IntoIterator<Item = &'a Want<T>> + Clone) -> usize {
     streamed_bytes(wants.clone())
         + wants.into_iter().map(|want| want.slot.size as usize).sum::<usize>()

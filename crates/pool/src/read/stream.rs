@@ -21,7 +21,7 @@ impl Reader {
         self.naming(version, &entry.path, read)
     }
 
-    /// A whole file, whose size the caller has checked.
+    /// Reads a whole file, whose size the caller has checked.
     pub fn read_to_vec(&self, version: &Version, entry: &Entry) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.read_file(version, entry, |more| {
@@ -48,7 +48,7 @@ impl Reader {
         )
     }
 
-    /// The chunks, end to end.
+    /// Reads chunks, and joins them end to end.
     pub(crate) fn gather<T>(&self, wants: Vec<Want<T>>) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(wants.iter().map(|want| want.slot.size as usize).sum());
         self.read_chunks(wants, &mut |_, chunk| {

@@ -13,12 +13,13 @@ pub struct Protected {
     pub packs: usize,
     /// What the shelf has grown by.
     pub added_bytes: u64,
-    /// Why some of its packs have none.
+    /// Why some of the shelf's packs have no parity.
     pub problems: Vec<String>,
 }
 
 impl Lease {
-    /// Each pack is checked first, since parity would keep its damage. What is damaged is marked.
+    /// Adds parity to a shelf's packs. Each pack is checked first, since parity would keep its
+    /// damage. What is damaged is marked.
     pub fn add_parity(&self, id: ShelfId, progress: &Progress) -> Result<Protected> {
         let (pool, mut done) = (self.pool(), Protected::default());
         let Some((before, table)) = if_readable(pool.shelf_and_table(id))? else { return Ok(done) };
@@ -29,7 +30,7 @@ impl Lease {
         let (mut protected, mut marks) = (BTreeSet::new(), WrongMarks::default());
         let protect = |(&pack, listed): (&ObjectId, &Pack)| {
             let store = &*pool.own_store(&listed.tier)?;
-            // A writer that shared it has already made its parity.
+            // A writer that shared the pack has already made its parity.
             let found = if_present(store.stat(&pack.pack_key()))?;
             let has_parity =
                 found.map_or(Ok(false), |found| pool.is_protected(store, pack, found))?;

@@ -21,12 +21,12 @@ use crate::{
 pub struct PackUse {
     pub pack: ObjectId,
     pub tier: String,
-    /// With its parity.
+    /// The pack's size, with its parity.
     pub bytes: u64,
     pub parity_bytes: u64,
     /// For each set of chunks that was asked about, the frames that are in it and in no earlier one.
     pub needed_bytes: Vec<u64>,
-    /// What its other chunks take in the table and its mirror.
+    /// What the pack's other chunks take in the table and its mirror.
     pub dead_table_bytes: u64,
 }
 
@@ -40,9 +40,9 @@ pub struct Rework {
 /// Packs that are treated alike.
 #[derive(Debug, Clone)]
 pub struct Route {
-    /// `None` is all of them.
+    /// The packs to replace. `None` means all of them.
     pub packs: Option<BTreeSet<ObjectId>>,
-    /// Each of their chunks goes to the first tier here that lists it, or else is dropped.
+    /// Where the chunks go. Each goes to the first tier here that lists it, or else is dropped.
     pub kept: Vec<(String, Ordinals)>,
 }
 
@@ -55,7 +55,7 @@ impl Pool {
     ) -> Result<std::result::Result<Vec<PackUse>, String>> {
         let table = match catch_damage(self.table(shelf.id))? {
             Ok(table) => table,
-            // Another tidy has released it.
+            // Another tidy has released the shelf.
             Err(_) if !self.state().shelves.contains_key(&shelf.id) => return Ok(Ok(Vec::new())),
             Err(cause) => return Ok(Err(cause)),
         };
@@ -106,8 +106,9 @@ impl Pool {
 }
 
 impl Lease {
-    /// Returns the bytes written, or `None`, having changed nothing, if since the state `planned`
-    /// someone has revised the shelf, come to need more of it, or used or renamed what was to be moved.
+    /// Rewrites a shelf's packs. Returns the bytes written, or `None`, having changed nothing, if
+    /// since the state `planned` someone has revised the shelf, come to need more of it, or used or
+    /// renamed what was to be moved.
     pub fn rework(&self, rework: &Rework, planned: &State) -> Result<Option<u64>> {
         let shelf = &rework.shelf;
         match self.unless_swept(self.rewrite(rework, planned)) {
@@ -116,7 +117,8 @@ impl Lease {
             )) => Ok(None),
             // Another tidy has dropped the chunks that this one was copying.
             Err(Error::Damaged(_)) if !self.pool().state().has_shelf(shelf) => Ok(None),
-            // Or the bases of a version that has been removed since the plan was made.
+            // Another tidy may also have dropped the bases of a version that has been removed since
+            // the plan was made.
             Err(Error::Damaged(_)) if shelf.deltas > 0 && self.needs_less(rework)? => Ok(None),
             written => written.map(Some),
         }

@@ -25,7 +25,7 @@ pub struct TierSurvey {
 /// What an object is to a state.
 enum ObjectUse {
     Named,
-    /// Its lease is open, and may yet name it.
+    /// The object's lease is open, and may yet name it.
     Claimed,
     Garbage,
 }
@@ -68,7 +68,7 @@ impl Pool {
         if state.is_archive(tier) {
             store.list(THAWED, "", &mut |copy| survey.thawed.push(copy))?;
         }
-        // Only what Tender's own keys could have left.
+        // Keep only the uploads that Tender's own keys could have left.
         survey.unfinished.retain(|upload| {
             ["tmp/", OBJECTS, "journal/", "summary/"].iter().any(|own| upload.key.starts_with(own))
         });
@@ -114,7 +114,7 @@ impl Pool {
         self.transfers().map(copies, |key| Ok(store.delete(&key)?)).map(|_| swept)
     }
 
-    /// The same at home, for some leases only, without listing the rest.
+    /// Like `sweep` at home, for some leases only, without listing the rest.
     pub fn sweep_leases(&self, leases: &BTreeSet<LeaseId>) -> Result<(u64, u64)> {
         let store = self.tier_store(HOME_TIER)?;
         self.sweep_folders(&*store, &Vec::from_iter(leases.iter().map(|lease| lease.folder())))

@@ -14,7 +14,7 @@ use crate::{
     SourceFile, State, Version,
 };
 
-/// So small that a few kilobytes cross every boundary, and all on the caller's thread.
+/// Limits so small that a few kilobytes cross every boundary, and all on the caller's thread.
 pub const TINY: Limits = Limits {
     cores: 0,
     memory_bytes: 0,

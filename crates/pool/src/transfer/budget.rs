@@ -5,20 +5,22 @@ use std::sync::{Arc, LazyLock};
 
 use sysinfo::{MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
-/// What the program and the tables of a large version take.
+/// The memory that the program and the tables of a large version take.
 const OTHER_BYTES: u64 = 64 << 20;
 /// What the allocator and a connection keep for a thread that moves data, as measured with huge pages.
 pub(crate) const THREAD_BYTES: usize = 2 << 20;
 const USUAL_BYTES_MIN: u64 = 384 << 20;
 const BYTES_MIN: u64 = 16 << 20;
 
-/// An eighth of the machine's or the container's memory, since the rest is the job's. A small one gives up to half.
+/// The default memory limit: an eighth of the machine's or the container's memory, since the rest
+/// is the job's. A small one gives up to half.
 pub fn default_memory_bytes() -> u64 {
     static BYTES: LazyLock<u64> = LazyLock::new(|| total_bytes().map_or(USUAL_BYTES_MIN, share_of));
     *BYTES
 }
 
-/// A Slurm job's limit is its own group's, and not that of the root.
+/// The memory of the machine or container. A Slurm job's limit is its own group's, and not that of
+/// the root.
 fn total_bytes() -> Option<u64> {
     let (mut system, own) = (System::new().ok()?, Pid::from_u32(std::process::id()));
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
@@ -29,7 +31,7 @@ fn total_bytes() -> Option<u64> {
         .filter(|&bytes| bytes > 0)
 }
 
-/// 100 Gbit/s needs 5 GB in flight.
+/// The part of the total memory that transfers get. 100 Gbit/s needs 5 GB in flight.
 fn share_of(total_bytes: u64) -> u64 {
     (total_bytes / 8).clamp(USUAL_BYTES_MIN, 16 << 30).min(total_bytes / 2)
 }
@@ -46,7 +48,8 @@ pub(crate) struct Hold {
 }
 
 impl MemoryBudget {
-    /// A third is left for the allocator's slack, the codecs and the connections.
+    /// A budget within a memory limit. A third is left for the allocator's slack, the codecs and
+    /// the connections.
     pub(crate) fn within(memory_bytes: u64) -> Arc<Self> {
         let bytes = (memory_bytes.saturating_sub(OTHER_BYTES) / 3 * 2).max(BYTES_MIN);
         Self::of(usize::try_from(bytes).unwrap_or(usize::MAX))
@@ -60,7 +63,8 @@ impl MemoryBudget {
         self.bytes
     }
 
-    /// A stage that holds nothing must `insist`, and is never refused, so that no stage can starve another.
+    /// Takes bytes from the budget, if it has room. A stage that holds nothing must `insist`, and
+    /// is never refused, so that no stage can starve another.
     pub(crate) fn hold(self: &Arc<Self>, bytes: usize, insists: bool) -> Option<Hold> {
         let more = |held: usize| {
             Some(held + bytes).filter(|&more| insists || bytes == 0 || more <= self.bytes)

@@ -15,7 +15,7 @@ use tender_codec::Codec;
 const CODEC_BYTES: usize = 4 << 20;
 
 thread_local! {
-    /// A thread that has a codec must not wait for another.
+    /// Whether this thread has a codec. If so, it must not wait for another.
     static HAS_CODEC: Cell<bool> = const { Cell::new(false) };
     /// The place in the queue of the job that this thread is doing.
     static TURN: Cell<Option<u64>> = const { Cell::new(None) };
@@ -41,7 +41,7 @@ pub(crate) struct Codecs {
 struct LendingState {
     idle: Vec<Codec>,
     lent: usize,
-    /// By turn.
+    /// The threads that wait for a codec, by turn.
     waiting: BTreeMap<u64, Arc<Condvar>>,
 }
 
@@ -52,7 +52,8 @@ struct Loan<'a> {
 }
 
 impl Codecs {
-    /// A borrower also writes what it decodes, and may wait for a disk, so there are more than cores.
+    /// Codecs for this many cores. A borrower also writes what it decodes, and may wait for a disk,
+    /// so there are more than cores.
     pub(crate) fn new(cores: usize, budget_bytes: usize) -> Self {
         let lent_max = match cores {
             0 => usize::MAX,

@@ -42,7 +42,7 @@ impl Reader {
         Pace { bytes_min: pace.bytes_min.min(most), bytes_max: pace.bytes_max.min(most), ..pace }
     }
 
-    /// Of the tier that data was last read from.
+    /// The pace of the tier that data was last read from.
     pub(crate) fn read_pace(&self) -> Pace {
         let pace = self.pace_of(&*self.last_read_store(), Way::Down);
         let servers = self.zone().map_or(0, |zone| zone.servers().len());
@@ -59,12 +59,13 @@ impl Reader {
         Pipeline::new(self.budget(), move || if self.is_threaded() { threads() } else { 0 })
     }
 
-    /// For jobs that wait on the store.
+    /// A pipeline for jobs that wait on the store.
     pub(crate) fn transfers(&self) -> Pipeline<'_> {
         self.pipeline(|| self.read_pace().requests)
     }
 
-    /// For jobs that wait on the store and return megabytes, of a size that is not known ahead.
+    /// A pipeline for jobs that wait on the store and return megabytes, of a size that is not known
+    /// ahead.
     pub(crate) fn downloads(&self) -> Pipeline<'_> {
         let requests = || self.read_pace().requests.div_ceil(2);
         self.pipeline(requests).each_holding(self.options().limits.read_bytes)

@@ -21,7 +21,7 @@ pub(super) fn look_pause(waiting_since: Instant) -> Duration {
 
 pub(crate) struct Pipeline<'a> {
     budget: &'a Arc<MemoryBudget>,
-    /// With none, each job is done on the caller's thread.
+    /// How many threads to use. With none, each job is done on the caller's thread.
     threads: Box<dyn Fn() -> usize + 'a>,
     job_bytes: usize,
     has_queue: bool,
@@ -39,17 +39,17 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    /// For [`Self::run`] and [`Self::map`].
+    /// Sets the bytes that each job holds, for [`Self::run`] and [`Self::map`].
     pub(crate) fn each_holding(self, job_bytes: usize) -> Self {
         Self { job_bytes, ..self }
     }
 
-    /// Jobs wait ready for the threads, which so stay busy while the caller is.
+    /// Queues jobs ahead for the threads, so that they stay busy while the caller is busy.
     pub(crate) fn with_queue(self) -> Self {
         Self { has_queue: true, ..self }
     }
 
-    /// Results come as they are ready, so that a slow job holds up no other.
+    /// Gives results as they are ready, so that a slow job holds up no other.
     pub(crate) fn in_any_order(self) -> Self {
         Self { is_in_order: false, ..self }
     }
@@ -84,7 +84,7 @@ impl<'a> Pipeline<'a> {
         std::iter::from_fn(move || stream.next(scope))
     }
 
-    /// `jobs` and `collect` run on the caller's thread.
+    /// Runs jobs that each hold `weight` bytes. `jobs` and `collect` run on the caller's thread.
     pub(crate) fn run_weighed<J: Send, R: Send>(
         self,
         jobs: impl IntoIterator<Item = Result<J>>,
@@ -112,7 +112,7 @@ impl<'a> Pipeline<'a> {
         self.run_weighed(jobs, |_| bytes, work, collect)
     }
 
-    /// Every result.
+    /// Does `work` for each job, and returns every result.
     pub(crate) fn map<J: Send, R: Send>(
         self,
         jobs: impl IntoIterator<Item = J>,
@@ -146,7 +146,7 @@ struct Stream<'a, I: Iterator, J, R, G, W> {
     begun: u64,
     threads: usize,
     running: usize,
-    /// For each job that has begun, and whose result has not been taken.
+    /// The budget held by each job that has begun, and whose result has not been taken.
     holds: BTreeMap<u64, Hold>,
     held_bytes: usize,
     ready: BTreeMap<u64, Result<R>>,
@@ -231,7 +231,8 @@ where
         true
     }
 
-    /// A container may allow no more threads, and the work then goes on with those that there are.
+    /// Starts a worker thread. A container may allow no more threads, and the work then goes on
+    /// with those that there are.
     fn spawn(&mut self, scope: &'scope Scope<'scope, '_>) {
         let (workers, outcomes) = (self.workers.clone(), self.outcomes.0.clone());
         let spawned = std::thread::Builder::new().spawn_scoped(scope, move || {
@@ -263,7 +264,7 @@ pub(crate) fn batches<T>(
     batches_of(items, move |_| limit, weight)
 }
 
-/// The same, with a limit for each job. It is told what those before have weighed.
+/// Like `batches`, with a limit for each job. `limit` is given the weight of the jobs so far.
 pub(crate) fn batches_of<T>(
     mut items: impl Iterator<Item = Result<T>>,
     limit: impl Fn(u64) -> usize,

@@ -28,9 +28,9 @@ struct SenderState {
 #[derive(Default)]
 struct UploadQueue {
     waiting: VecDeque<(UploadTask, Hold)>,
-    /// Each has one upload.
+    /// How many threads are running, each with one upload.
     threads: usize,
-    /// Of the uploads that have begun or are waiting.
+    /// The size of the uploads that have begun or are waiting.
     bytes: usize,
     /// The first error or panic. No upload begins after it.
     failure: Option<std::thread::Result<Error>>,
@@ -52,7 +52,8 @@ impl<'a> Sender<'a> {
         self.reader.pace_of(&*self.shared.store, Way::Up)
     }
 
-    /// Waits until the link and the budget have room for `bytes` more. The error may be an earlier upload's.
+    /// Starts an upload, once the link and the budget have room for `bytes` more. The error may be
+    /// an earlier upload's.
     pub(crate) fn start(
         &mut self,
         bytes: usize,
@@ -142,7 +143,8 @@ impl SenderState {
 }
 
 impl Drop for Sender<'_> {
-    /// So that a caller who tries again does not pile new uploads on the old.
+    /// Waits for the uploads in flight, so that a caller who tries again does not pile new ones on
+    /// them.
     fn drop(&mut self) {
         let mut work = self.shared.work.lock();
         let unsent = std::mem::take(&mut work.waiting);

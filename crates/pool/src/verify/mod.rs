@@ -20,7 +20,7 @@ pub struct Verification {
     pub versions: u64,
     /// Stored bytes that were read and matched against their hashes.
     pub read_bytes: u64,
-    /// Those that could not be, because they are in an archive and not thawed.
+    /// Stored bytes that could not be checked, because they are in an archive and not thawed.
     pub archived_bytes: u64,
     pub damaged: Vec<DamagedVersion>,
     /// Copies that were missing or wrong and have been written again.

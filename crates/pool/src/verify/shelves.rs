@@ -111,7 +111,8 @@ impl Pool {
         Ok(listed)
     }
 
-    /// Also returns the suspects that need no note any more.
+    /// Reads the chosen chunks. Returns their damage, the wrong marks, and the suspect packs that
+    /// need no note any more.
     fn read_shelves(
         &self,
         shelves: &[(&Shelf, &Ordinals)],

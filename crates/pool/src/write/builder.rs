@@ -40,7 +40,7 @@ pub(super) struct Built {
     pub(super) files: u64,
     pub(super) bytes: u64,
     pub(super) shelves: Vec<Arc<Shelf>>,
-    /// What it has stored again, on earlier shelves, in place of damaged chunks.
+    /// The bytes that the write has stored again, on earlier shelves, in place of damaged chunks.
     pub(super) healed_bytes: u64,
     named: usize,
 }
@@ -122,7 +122,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// The same, for one that is stored already.
+    /// Adds a chunk that is stored already to the current file.
     pub(super) fn stored_chunk(&mut self, address: Address, slot: &Slot, role: Role) {
         self.file.push(address, &slot.hash, slot.size, role);
     }
@@ -198,7 +198,7 @@ enum ShelfKind {
 
 struct OpenShelf {
     table: Table,
-    /// With the ordinal of its first chunk.
+    /// The pack being filled, with the ordinal of its first chunk.
     pack: Option<(OpenPack, usize)>,
 }
 
@@ -208,13 +208,13 @@ struct Shelver<'a> {
     index: Arc<Index>,
     log: &'a mut UploadLog,
     uploads: Uploads<'a>,
-    /// By [`ShelfKind`].
+    /// The shelves being filled, by [`ShelfKind`].
     open: [Option<OpenShelf>; 2],
     shelves: Vec<Arc<Shelf>>,
     named: usize,
     repairs: BTreeMap<ShelfId, Rewrite>,
     healed_bytes: u64,
-    /// Of new frames: so far, and about how many are to come.
+    /// The bytes of new frames so far, and about how many are to come.
     framed_bytes: u64,
     bytes_left: u64,
     needs: ChunkSet,
@@ -249,7 +249,7 @@ impl Shelver<'_> {
         Ok(address)
     }
 
-    /// `None` if a tidy has released the shelf.
+    /// A shelf's table. `None` if a tidy has released the shelf.
     fn table(&self, id: ShelfId) -> Result<Option<Arc<Table>>> {
         let pool = self.lease.pool();
         let is_held = || pool.state().shelves.contains_key(&id);
@@ -270,7 +270,8 @@ impl Shelver<'_> {
         Ok(table.and_then(|table| table.slot(ordinal).cloned()))
     }
 
-    /// A chunk that is gone adds nothing, and the commit is refused for it. A frame never gains a base.
+    /// Adds the bases of the needed chunks to the needs. A chunk that is gone adds nothing, and the
+    /// commit is refused for it. A frame never gains a base.
     fn need_bases(&mut self) -> Result<()> {
         let (state, mut bases) = (self.lease.pool().state(), ChunkSet::default());
         let own: BTreeMap<_, _> = self.shelves.iter().map(|shelf| (shelf.id, shelf)).collect();

@@ -6,18 +6,18 @@ use tender_storage::Bytes;
 use crate::table::Kin;
 use crate::{Pool, Result, Role};
 
-/// A chunk on its way in.
+/// A chunk on its way into a pack.
 pub(super) struct Chunk {
     pub(super) hash: Hash,
     pub(super) size: u32,
     pub(super) role: Role,
-    /// Left out when the index does not lack the chunk.
+    /// The coded chunk. Left out when the index does not lack the chunk.
     pub(super) frame: Option<Bytes>,
     pub(super) kin: Kin,
 }
 
 impl Chunk {
-    /// Without a frame yet.
+    /// A chunk of these bytes, with no frame yet.
     pub(super) fn of(bytes: &[u8], role: Role) -> Self {
         Self {
             hash: Hash::of(bytes),

@@ -83,7 +83,7 @@ struct Copying<'a> {
 
 enum CopyStep<C> {
     Chunk(C),
-    /// Comes after its chunks.
+    /// A manifest entry, which comes after its chunks.
     Entry(Entry),
 }
 
@@ -106,7 +106,7 @@ impl WriteInput for Copying<'_> {
         let index = builder.index();
         let bases = if index.allows_deltas() { self.bases()? } else { ChunkSet::default() };
         if bases != ChunkSet::default() {
-            // Those that are in the version's own files go ahead of their deltas.
+            // Bases that are in the version's own files go ahead of their deltas.
             let is_base = |piece: &CopyStep<Wanted>| matches!(piece, CopyStep::Chunk(want) if bases.covers(Stretch::of(want.address)));
             self.send(&index, is_base, |piece| match piece {
                 CopyStep::Chunk(chunk) => {
@@ -133,7 +133,7 @@ impl WriteInput for Copying<'_> {
 }
 
 impl Copying<'_> {
-    /// Of the deltas in the version's files.
+    /// The bases of the deltas in the version's files.
     fn bases(&self) -> Result<ChunkSet> {
         let (state, mut bases) = (self.from.state(), ChunkSet::default());
         let has_deltas = |id: &ShelfId| state.shelves.get(id).is_some_and(|shelf| shelf.deltas > 0);

@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 /// When a chunk is stored as a delta.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Deltas {
-    /// While reading the version with its bases takes no more bytes than its files have.
+    /// Use a delta while reading the version with its bases takes no more bytes than its files
+    /// have.
     #[default]
     Auto,
-    /// Wherever it is smaller.
+    /// Use a delta wherever it is smaller.
     Max,
     Off,
 }

@@ -13,9 +13,10 @@ use crate::ids::Address;
 use crate::table::{Slot, Table};
 use crate::{ChunkSet, Pool, Result, ShelfId, Version};
 
-/// What 2^21 buckets of 41 bytes hold: 1.8 TB of large files. Past it, new chunks are stored but not indexed.
+/// The most chunks indexed, which is what 2^21 buckets of 41 bytes hold: 1.8 TB of large files.
+/// Past it, new chunks are stored but not indexed.
 const CHUNKS_MAX: usize = 1_800_000;
-/// As many buckets of 13 bytes: the marks of 300 GB.
+/// The most marks indexed, in as many buckets of 13 bytes: the marks of 300 GB.
 const MARKS_MAX: usize = CHUNKS_MAX;
 const PARTS: usize = 16;
 
@@ -30,12 +31,13 @@ type Spot = (u32, u32);
 #[derive(Default)]
 struct Inner {
     deltas: Deltas,
-    /// In parts, since a map that grows holds its old table beside its new one.
+    /// The sound chunks by hash. The map is in parts, since a map that grows holds its old table
+    /// beside its new one.
     sound: [HashMap<Hash, Spot>; PARTS],
     sound_count: usize,
     /// The plain chunks of live versions, by their marks.
     marked: HashMap<u32, Spot>,
-    /// Each with whether the chunks that point here are deltas.
+    /// The shelves, each with whether the chunks that point here are deltas.
     shelves: Vec<(ShelfId, bool)>,
     /// Chunks anywhere in the pool that were found damaged, which this write may be able to heal.
     damaged: HashMap<Hash, BTreeSet<Address>>,
@@ -63,7 +65,8 @@ impl Inner {
 }
 
 impl Index {
-    /// `offered` says which chunks of a related version to take. Whatever cannot be read is left out.
+    /// Builds the index. `offered` says which chunks of a related version to take. Whatever cannot
+    /// be read is left out.
     pub(super) fn load(
         pool: &Pool,
         own: &BTreeSet<ShelfId>,
@@ -142,7 +145,7 @@ impl Index {
         self.0.read().sound_count >= CHUNKS_MAX
     }
 
-    /// The first address given for a hash is the one that is kept.
+    /// Adds a chunk. The first address given for a hash is the one that is kept.
     pub(super) fn insert(&self, hash: Hash, address: Address, is_delta: bool) {
         let inner = &mut *self.0.write();
         if inner.sound_count < CHUNKS_MAX && inner.find(&hash).is_none() {
@@ -157,7 +160,7 @@ impl Index {
         inner.find(hash).map(|spot| inner.address(spot))
     }
 
-    /// The same, if the chunk can be a base.
+    /// The address of the chunk with this hash, if it is plain and so can be a base.
     pub(super) fn get_plain(&self, hash: &Hash) -> Option<Address> {
         let inner = self.0.read();
         let spot = inner.find(hash).filter(|spot| !inner.shelves[spot.0 as usize].1);
@@ -187,7 +190,7 @@ impl Index {
         inner.find(hash).is_none() || inner.damaged.contains_key(hash)
     }
 
-    /// Whether that frame must be plain, to heal the chunk.
+    /// Whether the chunk was found damaged, so that its frame must be plain to heal it.
     pub(super) fn is_damaged(&self, hash: &Hash) -> bool {
         self.0.read().damaged.contains_key(hash)
     }

@@ -39,7 +39,8 @@ use crate::{
     Result, Save, ShelfId, State, Version, VersionId,
 };
 
-/// Each rebuild follows the loss of a shared pack, or a tidy that dropped a shared chunk at just the wrong moment.
+/// The most times that a version is rebuilt. Each rebuild follows the loss of a shared pack, or a
+/// tidy that dropped a shared chunk at just the wrong moment.
 const REBUILDS_MAX: u32 = 4;
 
 /// Everything about a version that its files do not say.
@@ -51,7 +52,7 @@ pub struct Draft {
     /// A version that this one is likely to resemble.
     pub base: Option<Arc<Version>>,
     pub deltas: Deltas,
-    /// Set if a rule will prune its relatives.
+    /// What the rules will do to the version. Set if a rule will prune its relatives.
     pub outlook: Option<Outlook>,
     /// See [`Version::adapts`].
     pub adapts: Option<VersionId>,
@@ -60,10 +61,10 @@ pub struct Draft {
     pub source: Option<String>,
     /// See [`Version::put_by`].
     pub put_by: Option<AttemptId>,
-    /// These are committed with it.
+    /// Notes to commit with the version.
     pub notes: Vec<Note>,
     pub tags: Vec<String>,
-    /// When its files were made, if it is to be dated by that.
+    /// When the version's files were made, if it is to be dated by that.
     pub time: Option<jiff::Timestamp>,
     /// Read every file, even those that look unchanged since the last `put`.
     pub reread: bool,
@@ -71,7 +72,8 @@ pub struct Draft {
     pub checkpoint: Option<Checkpoint>,
     /// See [`Version::output_of`].
     pub output_of: Option<Save>,
-    /// Recorded in the same entry, so that what an attempt measured outlives its machine.
+    /// The attempt's report, recorded in the same entry, so that what an attempt measured outlives
+    /// its machine.
     pub report: Option<Report>,
 }
 
@@ -108,7 +110,7 @@ trait WriteInput {
     /// Gives the builder every entry. It may be called again.
     fn fill(&mut self, builder: &mut Builder<'_>) -> Result<()>;
 
-    /// If it is only one node's part of a version: its files' paths there.
+    /// If the input is only one node's part of a version: its files' paths there.
     fn paths_of_part(&self) -> Option<&BTreeSet<Vec<u8>>> {
         None
     }
@@ -140,7 +142,7 @@ impl Pool {
 }
 
 impl Lease {
-    /// `own` are the shelves that this writer has uploaded already.
+    /// Uploads a version's data. `own` are the shelves that this writer has uploaded already.
     fn build(
         &self,
         draft: &Draft,
@@ -161,7 +163,7 @@ impl Lease {
         builder.finish()
     }
 
-    /// For `derived`, see [`Lease::commit_parts_with`].
+    /// Builds and commits a version. For `derived`, see [`Lease::commit_parts_with`].
     fn store(
         &self,
         draft: &Draft,
@@ -227,7 +229,7 @@ impl Lease {
         Ok(())
     }
 
-    /// Its number and what it adds are known only at the commit.
+    /// The version to commit. Its number and what it adds are known only at the commit.
     fn version_of(&self, draft: &Draft, built: &Built, sketch: Vec<u32>) -> Version {
         Version {
             name: draft.name.clone(),
@@ -270,7 +272,8 @@ impl Lease {
             version.added_bytes =
                 built.healed_bytes + shelves.map(|shelf| shelf.stored_bytes()).sum::<u64>();
             version.number = state.next_number(&draft.name);
-            // Its base model may have been renamed during the upload, and rules keep that by this ref.
+            // The version's base model may have been renamed during the upload, and rules keep that
+            // by this ref.
             for id in version.adapts.iter_mut().chain(&mut version.derived_from) {
                 *id = state.id_now(id.clone());
             }

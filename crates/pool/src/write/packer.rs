@@ -65,7 +65,7 @@ pub(crate) struct Uploads<'a> {
     /// Whether the tier must show that it holds each pack.
     is_checked: bool,
     adds_parity: bool,
-    /// Once it is set, those in flight give up the link.
+    /// Once this is set, the uploads in flight give up the link.
     pub(crate) cancelled: Arc<AtomicBool>,
 }
 
@@ -77,7 +77,7 @@ impl<'a> Uploads<'a> {
         Self { lease, sender, is_checked: false, adds_parity, cancelled: Arc::default() }
     }
 
-    /// To a tier, which must then show that it holds each pack.
+    /// Uploads to a tier, which must then show that it holds each pack.
     pub(crate) fn checked(lease: &'a Lease, tier: &str) -> Result<Self> {
         let pool = lease.pool();
         let (sender, adds_parity) =
@@ -121,7 +121,7 @@ impl<'a> Uploads<'a> {
                 )
                 .into());
             }
-            // Second, since parity that is older than its pack is not trusted.
+            // Parity is written second, since parity that is older than its pack is not trusted.
             if let Some(key) = parity_key {
                 store.put_fixed(&key, vec![parity::encode(&parts)?], &cancelled)?;
             }
@@ -164,7 +164,8 @@ impl Rewrite {
     ) -> Result<()> {
         let pack = self.pack.get_or_insert_with(|| OpenPack::new(uploads.lease, self.is_mirrored));
         self.places.push((ordinal, pack.push(frame)));
-        // Nobody waits for these, and a colder tier charges more for each object, so they are of the full size.
+        // Nobody waits for these packs, and a colder tier charges more for each object, so they are
+        // of the full size.
         if pack.bytes >= uploads.lease.pool().options().limits.pack_bytes {
             self.flush(uploads)
         } else {

@@ -34,7 +34,7 @@ pub struct Part {
 /// Parts whose manifests have been read and joined.
 pub struct Parts {
     view: Pool,
-    /// In path order.
+    /// The joined entries, in path order.
     entries: Vec<Entry>,
     shelves: Vec<Arc<Shelf>>,
     fingerprints: Vec<u32>,
@@ -45,8 +45,9 @@ pub struct Parts {
 }
 
 impl Lease {
-    /// `draft` says what the whole will be, so that the part can share chunks with its predecessors.
-    /// `folder` is where in it the part will be, and is empty for the root.
+    /// Stores one writer's part of a version. `draft` says what the whole will be, so that the part
+    /// can share chunks with its predecessors. `folder` is where in it the part will be, and is
+    /// empty for the root.
     pub fn put_part(
         &self,
         source: &dyn Source,
@@ -73,7 +74,8 @@ impl Lease {
         self.commit_parts_with(parts, draft, None)
     }
 
-    /// `derived` is committed in the same entry, under another name, as a version that is derived from this one.
+    /// Commits joined parts. `derived` is committed in the same entry, under another name, as a
+    /// version that is derived from this one.
     pub fn commit_parts_with(
         &self,
         mut parts: &Parts,
@@ -100,7 +102,8 @@ impl Lease {
         }
     }
 
-    /// Each part goes in the folder that is given with it, whose path is empty for the root.
+    /// Joins the parts' manifests. Each part goes in the folder that is given with it, whose path
+    /// is empty for the root.
     pub fn join_parts(&self, parts: &[(&str, &Part)]) -> Result<Parts> {
         self.pool().refresh()?;
         let shelves = || parts.iter().flat_map(|(_, part)| &part.shelves);
@@ -274,7 +277,7 @@ impl Parts {
         Ok(())
     }
 
-    /// The whole of a small file.
+    /// Reads the whole of a small file.
     pub fn read(&self, path: &str) -> Result<Vec<u8>> {
         let found =
             self.entries.iter().find(|entry| entry.path == path.as_bytes()).and_then(Entry::file);

@@ -172,7 +172,7 @@ impl WriteInput for PutJob<'_> {
             )
         })?;
         builder.catalogue(&self.prescan.late_catalogue(limits.cut))?;
-        // Files go unread only if the previous version had none.
+        // Files go unread only if the previous version had no NaNs or infinities.
         let has_unread = has_unread && self.draft.output_of.is_none();
         let previous =
             has_unread.then(|| super::previous(&self.pool.state(), &self.draft.name)).flatten();
@@ -189,7 +189,8 @@ impl PutJob<'_> {
         self.stamps.save();
     }
 
-    /// Each file was whole when it was read. The files of a checkpoint or a model must also be of one save.
+    /// Checks that the files of a checkpoint or a model are of one save. That each file was whole
+    /// when it was read is not enough.
     fn check_one_moment(&self, stored: ListingDigest) -> Result<()> {
         let root = self.source.describe(b"");
         if !matches!(self.draft.kind, Kind::Checkpoint | Kind::Model) {

@@ -25,14 +25,14 @@ pub struct Reduction {
     /// Files, and folders with all that is in them.
     pub dropped: BTreeSet<Vec<u8>>,
     pub rewritten: BTreeMap<Vec<u8>, Vec<Splice>>,
-    /// Whether that is its optimizer state.
+    /// Whether what is lost is the version's optimizer state.
     pub is_strip: bool,
 }
 
-/// What the result would be.
+/// What a reduction would give, worked out without writing.
 #[derive(Debug, Clone)]
 pub struct Rehearsal {
-    /// Its new chunks are on shelves that do not exist.
+    /// The chunks that the result would need. Its new ones are on shelves that do not exist.
     pub needs: ChunkSet,
     pub added_bytes: u64,
 }
@@ -62,7 +62,7 @@ impl Reduction {
 }
 
 impl Pool {
-    /// Writes nothing.
+    /// Works out what a reduction would give, and writes nothing.
     pub fn rehearse(&self, version: &Version, reduction: &Reduction) -> Result<Rehearsal> {
         let mut lease = self.lease_opened_by(self.state().head + 1);
         (lease.is_rehearsal, lease.writer) = (true, u32::MAX);
@@ -124,7 +124,7 @@ impl Lease {
             else {
                 return Err(Error::Conflict(Precondition::StillSelected));
             };
-            // What it was made from may have been renamed since the plan.
+            // What the version was made from may have been renamed since the plan.
             reduced.adapts.clone_from(&now.adapts);
             reduced.derived_from.clone_from(&now.derived_from);
             reduced.put_by.clone_from(&now.put_by);
@@ -171,7 +171,8 @@ enum Segment {
 }
 
 impl Pool {
-    /// What is left of a file that held weights and optimizer state is weights.
+    /// Rewrites a file from its splices. What is left of a file that held weights and optimizer
+    /// state is weights.
     fn splice(
         &self,
         file: &FileContent,

@@ -28,7 +28,7 @@ struct RemoteFiles {
 }
 
 impl RemoteSource {
-    /// `files` are some or all of the origin's.
+    /// A source of `files`, which are some or all of the origin's.
     pub fn new(
         origin: Box<dyn Origin>,
         mut files: Vec<OriginFile>,
@@ -133,7 +133,7 @@ impl SourceFile for RemoteFile {
         self.shared.origin.read(&self.shared.files[self.index], range).map_err(io::Error::other)
     }
 
-    /// An origin fails any read of a file that has changed since it was listed.
+    /// Always true: an origin fails any read of a file that has changed since it was listed.
     fn is_unchanged(&self) -> bool {
         true
     }

@@ -18,7 +18,7 @@ use crate::{Error, Lease, LeaseId, Name, Pool, Result, ShelfId, State};
 
 #[derive(Default)]
 pub(super) struct UploadLog {
-    /// Locked, so that a log with a living writer is left to it.
+    /// The log's file. It is locked, so that a log with a living writer is left to it.
     file: Option<(File, PathBuf)>,
     /// The leases of the writes that this one continues.
     leases: BTreeSet<LeaseId>,

@@ -17,13 +17,13 @@ const REQUEST_BYTES_MAX: u64 = 1 << 20;
 /// A file that has only its samples. They are zeros until they have been given.
 pub(super) struct Samples {
     size: u64,
-    /// By offset.
+    /// The sampled bytes, by offset.
     pieces: Mutex<BTreeMap<u64, Vec<u8>>>,
     longest: u64,
 }
 
 impl Samples {
-    /// Where `sample` reads must not depend on what it finds.
+    /// Finds which bytes `sample` reads. Where `sample` reads must not depend on what it finds.
     pub(super) fn wanted_by(size: u64, sample: impl FnOnce(&dyn ReadAt)) -> Self {
         let samples = Self { size, pieces: Mutex::default(), longest: 0 };
         sample(&samples);

@@ -83,7 +83,8 @@ impl Lease {
 }
 
 impl Pool {
-    /// The same check for a whole version, which a twin shares. Damage is left for the next write to record.
+    /// Checks the packs of a whole version, which a twin shares. Damage is left for the next write
+    /// to record.
     pub(crate) fn is_intact(&self, version: &Version) -> Result<bool> {
         let Some(needs) = if_readable(self.needed_by([version]))? else { return Ok(false) };
         let suspects = self.suspects()?;
@@ -107,7 +108,8 @@ impl Pool {
         Ok(true)
     }
 
-    /// A long run has tables in memory that the store may have lost since.
+    /// Writes a shelf's table again if the store has lost it, as it may have while a long run held
+    /// the table in memory.
     fn keep_table(&self, shelf: &Shelf, table: &Arc<Table>) -> Result<()> {
         let [key, mirror] = shelf.table.keys();
         let is_sound = |found: Stat| found.size == shelf.table.bytes && !found.is_archived;
@@ -123,7 +125,7 @@ impl Pool {
         Ok(())
     }
 
-    /// Empty if the pack can be trusted without a read.
+    /// Checks a shared pack's chunks. Empty if the pack can be trusted without a read.
     fn judge_pack(
         &self,
         table: &Table,
@@ -151,7 +153,7 @@ impl Pool {
             return Ok(Vec::new());
         }
         match self.examine(table, pack, |_| true) {
-            // One of its deltas has a base there.
+            // One of the pack's deltas has a base there.
             Err(error) if error.storage_kind() == Some(ErrorKind::Archived) => {
                 condemn("needs a pack that is archived")
             }

@@ -31,7 +31,7 @@ pub(super) struct Prescan {
     pub(super) bytes: u64,
     pub(super) items: u64,
     pub(super) listing: ListingDigest,
-    /// In ascending order.
+    /// The source's fingerprints, in ascending order.
     pub(super) fingerprints: Vec<u32>,
     pub(super) catalogue: Catalogue,
     /// The files in the catalogue, by path.
@@ -41,7 +41,7 @@ pub(super) struct Prescan {
 }
 
 impl Prescan {
-    /// Of the unsampled files, once they have been stored.
+    /// The catalogue of the unsampled files, once they have been stored.
     pub(super) fn late_catalogue(&self, cut: CutSizes) -> Catalogue {
         let of = |(path, (tensors, samples)): (&Vec<u8>, &(Vec<Tensor>, Samples))| {
             Catalogue::of(path, samples, tensors, cut).unwrap_or_default().0
@@ -50,7 +50,8 @@ impl Prescan {
     }
 }
 
-/// `has_earlier` if there is a version that its tensors may be coded against.
+/// Takes a first look at a source. `has_earlier` is set if there is a version that its tensors may
+/// be coded against.
 pub(super) fn prescan(pool: &Pool, source: &dyn Source, has_earlier: bool) -> Result<Prescan> {
     let (mut bytes, mut largest) = (0, BTreeMap::<_, SourceEntry>::new());
     let (mut items, mut listing) = (0, ListingDigest::default());
@@ -82,7 +83,8 @@ pub(super) fn prescan(pool: &Pool, source: &dyn Source, has_earlier: bool) -> Re
     Ok(prescan)
 }
 
-/// Each file comes with its rank by size. One that cannot be read here is reported when its turn comes.
+/// Samples local files. Each file comes with its rank by size. One that cannot be read here is
+/// reported when its turn comes.
 fn sample_local(
     pool: &Pool,
     source: &dyn Source,
@@ -116,7 +118,8 @@ fn sample_local(
     Ok(())
 }
 
-/// The catalogue takes eight reads of each tensor, so those are made only if a delta could come of them.
+/// Samples remote files. The catalogue takes eight reads of each tensor, so those are made only if
+/// a delta could come of them.
 fn sample_remote(
     pool: &Pool,
     source: &dyn Source,
@@ -182,7 +185,7 @@ fn fingerprints(file: &dyn ReadAt, tensors: &[Tensor]) -> io::Result<Vec<u32>> {
     let large = lengths.filter(|(_, length)| *length >= 16 * SAMPLE_BYTES).take(TENSORS_SAMPLED);
     let mut samples: Vec<_> = large.map(|(start, length)| middle(start, length)).collect();
     if samples.is_empty() {
-        // The start finds a file that has grown.
+        // A sample of the start matches a file that has grown.
         samples = vec![(0, 0), middle(0, file.size())];
     }
     let fingerprint = |(offset, length): (u64, u64)| {

@@ -22,7 +22,7 @@ pub trait Source: Sync {
         None
     }
 
-    /// Set if each read is a request.
+    /// The pace to read at, if each read is a request.
     fn pace(&self) -> Option<Pace> {
         None
     }
@@ -40,7 +40,8 @@ pub trait SourceFile: ReadAt {
     /// Whether the file is still as it was listed. Asked after its last byte is read.
     fn is_unchanged(&self) -> bool;
 
-    /// Whether its stamp will differ after any later change. Asked before its first byte is read.
+    /// Whether the file's stamp will differ after any later change. Asked before its first byte is
+    /// read.
     fn will_show_changes(&self) -> bool {
         true
     }

@@ -18,7 +18,8 @@ use crate::{Content, Entry, FileContent, Name, Pool, Result, Version};
 
 type Seal = [u8; 16];
 
-/// It changes with the conditions under which a file gets a seal, so that none made under weaker ones matches.
+/// The version of the seals. It changes with the conditions under which a file gets a seal, so that
+/// none made under weaker ones matches.
 const SEALS: &[u8] = b"2";
 
 fn seal(stamp: &Hash, file: &FileContent) -> Seal {
@@ -40,7 +41,8 @@ impl Stamps {
         self.seals.extend(stamp.zip(entry.file()).map(|(stamp, file)| seal(&stamp, file)));
     }
 
-    /// A file that is torn or mixed with another's only fails to match.
+    /// Writes the seals to the cache. A file that is torn or mixed with another's only fails to
+    /// match.
     pub(super) fn save(mut self) {
         self.seals.sort_unstable();
         let _ = self.path.map(|path| fs::write(path, self.seals.as_flattened()));
@@ -68,7 +70,7 @@ impl<'a> Unchanged<'a> {
         Some(Self { pool, deltas: draft.deltas, seals, previous: previous.peekable() })
     }
 
-    /// Items must come in path order.
+    /// The stored content of an item, if it is unchanged. Items must come in path order.
     pub(super) fn content_of(&mut self, item: &SourceEntry) -> Result<Option<Content>> {
         let SourceEntryKind::File { stamp: Some(stamp), .. } = &item.kind else { return Ok(None) };
         while self.previous.next_if(|entry| path_order(&entry.path, &item.path).is_lt()).is_some() {

@@ -22,7 +22,7 @@ use crate::{Content, Error, PathContext, Pool, Result, Role};
 pub(super) enum Task {
     /// A file of about one chunk or less, to be opened by the thread that codes it.
     Small(SourceEntry),
-    /// With its bytes, in pieces, if they have been read.
+    /// A chunk of a file, with its bytes, in pieces, if they have been read.
     Cut(Arc<OpenFile>, Cut, Vec<Bytes>),
     /// Ends the file that the cuts before it were of.
     End(SourceEntry, Arc<OpenFile>),
@@ -58,7 +58,7 @@ impl OpenFile {
 pub(super) struct Planner<'a> {
     pub(super) pool: &'a Pool,
     pub(super) source: &'a dyn Source,
-    /// Of the whole source.
+    /// The size of the whole source.
     pub(super) bytes: u64,
     /// Whether NaNs are counted.
     pub(super) has_weights: bool,
@@ -68,7 +68,7 @@ pub(super) struct Planner<'a> {
 enum ReadStep {
     Ready(Task),
     Unopened(SourceEntry),
-    /// Its spans follow, and cover it.
+    /// Begins a file. Its spans follow, and cover it.
     Begin(SourceEntry, Arc<OpenFile>, Box<Cutter>),
     Span(FileSpan),
 }
@@ -76,9 +76,10 @@ enum ReadStep {
 struct FileSpan {
     opened: Arc<OpenFile>,
     range: Range<u64>,
-    /// Whether it is read ahead. Otherwise each chunk in it is read by the thread that codes it.
+    /// Whether the span is read ahead. Otherwise each chunk in it is read by the thread that codes
+    /// it.
     is_read: bool,
-    /// The ranges of the file that are cut by content, and reach into it.
+    /// The ranges of the file that are cut by content, and reach into this span.
     untyped: Vec<Range<u64>>,
     bytes: Bytes,
     /// The offset and length of each chunk that is likely.
@@ -93,7 +94,7 @@ impl<'a> Planner<'a> {
         self.pool.options().limits.cut
     }
 
-    /// In the order of the source's items.
+    /// The tasks, in the order of the source's items.
     pub(super) fn tasks<'scope>(
         self,
         scope: &'scope Scope<'scope, '_>,
@@ -175,7 +176,7 @@ impl<'a> Planner<'a> {
         Ok(ReadStep::Begin(item, Arc::new(OpenFile { floats, ..opened }), Box::new(cutter)))
     }
 
-    /// Takes away the item's stamp if that cannot be relied on.
+    /// Opens an item, and takes away the item's stamp if that cannot be relied on.
     pub(super) fn open(&self, item: &mut SourceEntry) -> Result<OpenFile> {
         let file = self.source.open(item)?;
         if let SourceEntryKind::File { stamp, .. } = &mut item.kind {
@@ -197,7 +198,8 @@ impl<'a> Planner<'a> {
         Ok((Cutter::new(tensors, self.sizes()), floats))
     }
 
-    /// All of a remote file is read ahead, and of a local one what is cut by content. `left` counts from the file's start.
+    /// Splits a file into spans. All of a remote file is read ahead, and of a local one what is cut
+    /// by content. `left` counts from the file's start.
     fn spans(
         self,
         opened: Arc<OpenFile>,
@@ -256,7 +258,8 @@ impl<'a> Planner<'a> {
 }
 
 impl FileSpan {
-    /// It waits for the span before, which began first, and whose failure drops its end of the channel.
+    /// Guesses the span's cuts. It waits for the span before, which began first, and whose failure
+    /// drops its end of the channel.
     fn guess(&mut self, sizes: CutSizes) {
         let Self { range, bytes, guesses, .. } = self;
         let part = |untyped: &Range<u64>| {
@@ -287,7 +290,7 @@ struct Cutting<I> {
     steps: I,
     sizes: CutSizes,
     file: Option<(SourceEntry, Arc<OpenFile>, Box<Cutter>)>,
-    /// From the one that the next cut begins in.
+    /// The file's spans, from the one that the next cut begins in.
     spans: VecDeque<FileSpan>,
 }
 
@@ -334,7 +337,7 @@ struct ReadAhead<'a> {
 }
 
 impl ReadAhead<'_> {
-    /// `None` unless all of the range has been read.
+    /// The bytes of a range, in pieces. `None` unless all of it has been read.
     fn pieces(&self, Range { mut start, end }: Range<u64>) -> Option<Vec<Bytes>> {
         let mut pieces = Vec::new();
         while start < end {

@@ -10,16 +10,16 @@ use crate::Name;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attempt {
     pub run: Name,
-    /// From 1.
+    /// The attempt's number within its run, from 1.
     pub number: u32,
     pub owner: String,
     pub started: Timestamp,
-    /// How long node 0 took to restore, before that.
+    /// How long node 0 took to restore, before `started`.
     #[serde(default)]
     pub restore_micros: u64,
-    /// The version that it resumed from, as a ref.
+    /// The version that the attempt resumed from, as a ref.
     pub resumed_from: Option<String>,
-    /// The attempt that began the line of descent that it goes on with: its own number after a
+    /// The attempt that began the line of descent that this one continues: its own number after a
     /// rollback, a fork or a fresh start.
     pub lineage: u32,
     /// What the user asked to start from, as it was typed.
@@ -27,22 +27,23 @@ pub struct Attempt {
     pub asked_fresh: bool,
     /// The scheduler's name for the job, which a restart keeps.
     pub job: Option<String>,
-    /// Its `tender run` process, by which a launch on the same machine can tell that it has ended.
+    /// The attempt's `tender run` process, by which a launch on the same machine can tell that it
+    /// has ended.
     #[serde(default)]
     pub process: Option<String>,
-    /// Empty unless the first release wrote it. See [`crate::Pool::command_of`].
+    /// The job's command. Empty unless the first release wrote it. See [`crate::Pool::command_of`].
     pub command: Vec<String>,
     pub git_commit: Option<String>,
-    /// Whether the code differed from that commit.
+    /// Whether the code differed from its git commit.
     #[serde(default)]
     pub git_dirty: Option<bool>,
     /// The output folder.
     pub out: String,
-    /// How many nodes share it, and how many different output folders they have.
+    /// How many nodes share the attempt, and how many different output folders they have.
     pub nodes: u32,
     pub folders: u32,
     pub accelerators: Option<u32>,
-    /// As the driver or the user spells it.
+    /// The GPU or other accelerator, as the driver or the user spells it.
     pub accelerator_type: Option<String>,
     /// Dollars for one accelerator for one hour, as a decimal.
     pub accelerator_price: Option<String>,
@@ -53,7 +54,7 @@ pub struct Attempt {
     pub inputs: Vec<Input>,
     #[serde(default)]
     pub foreign_inputs: Vec<ForeignInput>,
-    /// What its run was called when it began, if that has been renamed. No entry has it.
+    /// What the run was called when the attempt began, if it has been renamed. No entry has it.
     #[serde(default)]
     pub first_name: Option<Name>,
 }
@@ -87,13 +88,14 @@ impl Attempt {
         AttemptId { run: self.run.clone(), number: self.number }
     }
 
-    /// The version that it resumed from.
+    /// The version that the attempt resumed from.
     pub fn origin(&self) -> Option<VersionId> {
         let (name, number) = self.resumed_from.as_ref()?.split_once('@')?;
         Some(VersionId { name: name.parse().ok()?, number: number.parse().ok()? })
     }
 
-    /// On one node, with nothing else known. The pool numbers it, and begins a lineage with it unless given one.
+    /// An attempt on one node, with nothing else known. The pool numbers it, and begins a lineage
+    /// with it unless given one.
     pub fn new(run: Name, owner: String, started: Timestamp) -> Self {
         Self {
             run,
@@ -131,17 +133,18 @@ pub struct Report {
     pub run: Name,
     pub attempt: u32,
     pub time: Timestamp,
-    /// `None` until the attempt ends.
+    /// How the attempt ended. `None` until the attempt ends.
     pub outcome: Option<Outcome>,
     /// How many ranks the job had, if it said.
     pub world_size: Option<u32>,
     /// How long the job has run. `None` if it died unseen.
     pub job_micros: Option<u64>,
     pub waits: Waits,
-    /// What the nodes have fetched for its inputs, from the pool or a zone, once decoded.
+    /// The decoded bytes that the nodes have fetched for the inputs, from the pool or a zone.
     #[serde(default)]
     pub fetched_bytes: u64,
-    /// One for each of the attempt's inputs, and then of its foreign inputs, once the job has started.
+    /// What was read of each of the attempt's inputs, and then of its foreign inputs, once the job
+    /// has started.
     #[serde(default)]
     pub reads: Vec<InputRead>,
 }
@@ -149,9 +152,10 @@ pub struct Report {
 /// What an attempt's nodes have read of an input, together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InputRead {
-    /// Through a mount, or into staged files. `None` where only another job's mount was used.
+    /// The bytes read through a mount, or into staged files. `None` where only another job's mount
+    /// was used.
     pub bytes: Option<u64>,
-    /// How long the job's start waited for it to be staged.
+    /// How long the job's start waited for the input to be staged.
     pub staging_micros: u64,
 }
 
@@ -168,13 +172,13 @@ pub enum Outcome {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Waits {
     pub data_micros: Option<u64>,
-    /// The part of that which was not decoding.
+    /// The part of `data_micros` that was not decoding.
     pub data_storage_micros: Option<u64>,
     pub checkpoint_micros: Option<u64>,
     pub restore_micros: Option<u64>,
-    /// From the job's end until all was stored.
+    /// The wait from the job's end until all was stored.
     pub drain_micros: Option<u64>,
-    /// About how much longer its saves would have taken, had they not been deferred.
+    /// About how much longer the job's saves would have taken, had they not been deferred.
     #[serde(default)]
     pub avoided_micros: Option<u64>,
 }

@@ -13,13 +13,14 @@ pub const HOME_TIER: &str = "home";
 /// Where a tier other than home is.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TierPlace {
-    /// Drawn at random when it is set up, so that no other pool, nor an earlier copy of this one, has its folder.
+    /// A random id, drawn when the tier is set up, so that no other pool, nor an earlier copy of
+    /// this one, has its folder.
     pub id: String,
     /// A bucket URL, or an absolute path.
     pub url: String,
-    /// As the provider spells it.
+    /// The storage class, as the provider spells it.
     pub class: Option<String>,
-    /// Whether its objects must be thawed to be read.
+    /// Whether the tier's objects must be thawed to be read.
     pub is_archive: bool,
     /// The pool that may write and delete there. See [`crate::Pool::identity`].
     pub home: String,
@@ -30,21 +31,21 @@ pub struct TierPlace {
 pub struct MetaRef {
     pub object: ObjectId,
     pub hash: Hash,
-    /// Of one copy.
+    /// The size of one copy.
     pub bytes: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shelf {
     pub id: ShelfId,
-    /// Whether it holds manifest pages. Each of its packs then has a mirror.
+    /// Whether the shelf holds manifest pages. Each of its packs then has a mirror.
     pub pages: bool,
     pub table: MetaRef,
     /// How many ordinals the shelf has, how many of them still hold a chunk, and how many of those are damaged.
     pub slots: u32,
     pub held: u32,
     pub damaged: u32,
-    /// How many are coded against other chunks.
+    /// How many chunks are coded against other chunks.
     #[serde(default)]
     pub deltas: u32,
     pub packs: Vec<PackSpan>,
@@ -61,7 +62,7 @@ impl Shelf {
         1 + u64::from(self.pages)
     }
 
-    /// `None` if its packs are on several.
+    /// The tier that holds all of the shelf's packs. `None` if they are on several.
     pub fn only_tier(&self) -> Option<&str> {
         let first = &self.packs.first()?.tier;
         self.packs.iter().all(|span| span.tier == *first).then_some(first)
@@ -88,7 +89,7 @@ pub struct PackSpan {
     pub tier: String,
     pub first: ObjectId,
     pub count: u32,
-    /// With their parity.
+    /// The packs' total size, with their parity.
     pub bytes: u64,
     #[serde(default)]
     pub has_parity: bool,
@@ -106,7 +107,7 @@ impl PackSpan {
         if self.has_parity { count * parity::share_of(self.bytes / count) } else { 0 }
     }
 
-    /// How many objects one copy of them is.
+    /// How many objects one copy of the packs is.
     pub fn objects(&self) -> u64 {
         u64::from(self.count) * (1 + u64::from(self.has_parity))
     }

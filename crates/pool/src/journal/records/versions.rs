@@ -51,40 +51,43 @@ pub struct Version {
     pub number: u64,
     pub kind: Kind,
     pub step: Option<u64>,
-    /// When it was stored, by its writer's clock, or when its files were written, if it was adopted.
+    /// When the version was stored, by its writer's clock, or when its files were written, if it
+    /// was adopted.
     pub time: Timestamp,
     pub lease: LeaseId,
     pub files: u64,
-    /// The sum of its files' sizes.
+    /// The sum of the version's files' sizes.
     pub bytes: u64,
-    /// What storing it added to the pool.
+    /// What storing the version added to the pool.
     pub added_bytes: u64,
     pub(crate) root: PageRef,
     pub(crate) needs: Needs,
-    /// The shelves in a list of needs that is an object, unless they are many.
+    /// The shelves that the version needs, if its list of needs is an object, unless they are many.
     #[serde(default)]
     pub(crate) shelves: Vec<ShelfId>,
-    /// The catalogue of its tensors, by which a later version finds bases.
+    /// The catalogue of the version's tensors, by which a later version finds bases.
     pub(crate) tensors: Option<PageRef>,
-    /// A few fingerprints of its content, by which a later `put` finds it worth comparing with.
+    /// A few fingerprints of the version's content, by which a later `put` finds it worth comparing
+    /// with.
     pub(crate) sketch: Vec<u32>,
     pub capture: Option<Capture>,
     pub checkpoint: Option<Checkpoint>,
-    /// If it is a run's output that was stored with a save, that save.
+    /// The save that the version was stored with, if it is a run's output.
     #[serde(default)]
     pub output_of: Option<Save>,
-    /// If it is what a rule left of another version, the number of the first of that line.
+    /// If this version is what a rule left of another version, the number of the first of that
+    /// line.
     pub origin: Option<u64>,
-    /// How many of its weights are NaN or infinite, if it has any that could be read.
+    /// How many of the version's weights are NaN or infinite, if it has any that could be read.
     pub nonfinite: Option<NonFinite>,
-    /// If it holds an adapter, the model that that needs.
+    /// The base model, if the version holds an adapter such as a LoRA.
     pub adapts: Option<VersionId>,
-    /// The versions that it was made from.
+    /// The versions that this one was made from.
     #[serde(default)]
     pub derived_from: Vec<VersionId>,
-    /// The URL that it was put or adopted from. One on the Hub ends in its commit.
+    /// The URL that the version was put or adopted from. One on the Hub ends in its commit.
     pub source: Option<String>,
-    /// If a job stored it by hand, with `put`, that job's attempt.
+    /// The attempt whose job stored the version itself, with `put`.
     #[serde(default)]
     pub put_by: Option<AttemptId>,
 }
@@ -115,12 +118,12 @@ impl Version {
         VersionId { name: self.name.clone(), number: self.number }
     }
 
-    /// The number by which it is ordered.
+    /// The number by which the version is ordered.
     pub fn place(&self) -> u64 {
         self.origin.unwrap_or(self.number)
     }
 
-    /// What its list of needs takes in the store, apart from any shelf.
+    /// What the version's list of needs takes in the store, apart from any shelf.
     pub fn list_bytes(&self) -> u64 {
         self.needs.stored_bytes()
     }
@@ -133,7 +136,8 @@ impl Version {
         self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.stripped)
     }
 
-    /// The shelves that it needs, where those are known without a read. One may be repeated.
+    /// The shelves that the version needs, where those are known without a read. One may be
+    /// repeated.
     pub fn known_shelves(&self) -> Option<Vec<ShelfId>> {
         match &self.needs {
             Needs::Inline(stretches) => Some(stretches.iter().map(|stretch| stretch.0).collect()),
@@ -141,7 +145,7 @@ impl Version {
         }
     }
 
-    /// The save that it is a checkpoint or the output of.
+    /// The save that the version is a checkpoint or the output of.
     pub fn save(&self) -> Option<&Save> {
         self.checkpoint.as_ref().map_or(self.output_of.as_ref(), |record| record.save.as_ref())
     }
@@ -150,7 +154,7 @@ impl Version {
         self.nonfinite.map_or(0, |count| count.nans)
     }
 
-    /// Whether a name stands for it: its own, or that of the run that saved it.
+    /// Whether a name stands for the version: its own, or that of the run that saved it.
     pub fn belongs_to(&self, name: &Name) -> bool {
         self.name == *name || self.capture.as_ref().is_some_and(|capture| capture.run == *name)
     }
@@ -160,7 +164,7 @@ impl Version {
     }
 }
 
-/// As a ref: `NAME@NUMBER`.
+/// Shows a version as a ref: `NAME@NUMBER`.
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}@{}", self.name, self.number)
@@ -179,7 +183,7 @@ pub(crate) struct PageRef {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Needs {
     Inline(Vec<Stretch>),
-    /// The same list, as JSON, in an object.
+    /// The list of stretches, as JSON, in an object.
     Object(MetaRef),
 }
 
@@ -208,38 +212,40 @@ pub struct Capture {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub layout: String,
-    /// Whether it holds optimizer state as well as weights.
+    /// Whether the checkpoint holds optimizer state as well as weights.
     pub resumable: bool,
-    /// Whether a rule has taken that out of it.
+    /// Whether a rule has removed the checkpoint's optimizer state.
     #[serde(default)]
     pub stripped: bool,
-    /// Where it lay in the job's output folder.
+    /// Where the checkpoint lay in the job's output folder.
     pub path: String,
     pub form: Form,
-    /// When its last file was written.
+    /// When the checkpoint's last file was written.
     pub written: Option<Timestamp>,
-    /// What its successors and predecessors have in common: its path without the step.
+    /// What the checkpoint's successors and predecessors have in common: its path without the step.
     pub series: String,
-    /// The attempt that began its line of descent.
+    /// The attempt that began the checkpoint's line of descent.
     pub lineage: u32,
     /// The paths of other checkpoints that the framework expects to find beside it.
     pub companions: Vec<String>,
     pub signposts: Vec<Signpost>,
     pub metrics: BTreeMap<String, f64>,
-    /// For each metric that was measured before the checkpoint's own step, the step of that.
+    /// For each metric that was measured before the checkpoint's own step, the step of that
+    /// measurement.
     #[serde(default)]
     pub metric_steps: BTreeMap<String, u64>,
-    /// `None` if it was stored by itself: by `put`, by several nodes, or by Tender 0.1.
+    /// The save that the checkpoint is part of. `None` if it was stored by itself: by `put`, by
+    /// several nodes, or by Tender 0.1.
     #[serde(default)]
     pub save: Option<Save>,
-    /// `None` if no job was watched writing it.
+    /// What the numbers in the checkpoint's path mean. `None` if no job was watched writing it.
     #[serde(default)]
     pub numbering: Option<Numbering>,
-    /// Whether its attempt found it in the output folder, and did not see it saved.
+    /// Whether the attempt found the checkpoint in the output folder, and did not see it saved.
     #[serde(default)]
     pub was_found: bool,
-    /// Set if nodes with a folder each saw their job write it, as Tender's user and with Tender's mounts:
-    /// a hash of the name of that job's program.
+    /// A hash of the name of the job's program. Set if nodes with a folder each saw their job write
+    /// the checkpoint, as Tender's user and with Tender's mounts.
     #[serde(default)]
     pub local_program: Option<u32>,
 }
@@ -247,17 +253,18 @@ pub struct Checkpoint {
 /// What binds the checkpoints and output files that a job wrote together. Each of them has it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Save {
-    /// The number of its first capture, which names it within its attempt.
+    /// The number of the save's first capture, which names it within its attempt.
     pub id: u32,
-    /// How many checkpoints it has.
+    /// How many checkpoints the save has.
     pub size: u32,
-    /// The number of the capture that is committed last. Until then it is no place to resume
+    /// The number of the capture that is committed last. Until then the save is no place to resume
     /// from, and with 0 it never is.
     pub closing: u32,
-    /// Whether it is what its run's name means once the run has succeeded, though it is never closed.
+    /// Whether the save is what its run's name means once the run has succeeded, though it is never
+    /// closed.
     #[serde(default)]
     pub is_result: bool,
-    /// The paths of its files in the run's output.
+    /// The paths of the save's files in the run's output.
     pub files: Vec<String>,
     /// The paths of the checkpoints that the job's links and pointer files named at that moment.
     pub targets: Vec<String>,
@@ -266,11 +273,11 @@ pub struct Save {
 /// What the job has shown the numbers in a checkpoint's path to mean. Bit 0 is the first number.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Numbering {
-    /// These change from a checkpoint to the one that supersedes it.
+    /// A mask of the numbers that change from a checkpoint to the one that supersedes it.
     pub counting: u64,
-    /// These tell separate things apart.
+    /// A mask of the numbers that tell separate things apart.
     pub separating: u64,
-    /// If its folder is a new launch's, the line of checkpoints that it continues.
+    /// If the checkpoint's folder is a new launch's, the line of checkpoints that it continues.
     pub continues: Option<String>,
 }
 

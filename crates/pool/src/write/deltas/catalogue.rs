@@ -13,7 +13,7 @@ use crate::error::catch_damage;
 use crate::want::Want;
 use crate::{PageRef, Pool, Result};
 
-/// In order of path and offset.
+/// A version's tensors, in order of path and offset.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Catalogue(pub(crate) Vec<ListedTensor>);
 
@@ -40,10 +40,10 @@ impl ListedTensor {
 }
 
 impl Catalogue {
-    /// About 9 MB of fp32 samples.
+    /// The most tensors in a catalogue: about 9 MB of fp32 samples.
     pub(crate) const TENSORS_MAX: usize = 65_536;
 
-    /// Keeps the largest.
+    /// A catalogue of these tensors. If there are too many, it keeps the largest.
     pub(crate) fn new(mut listed: Vec<ListedTensor>) -> Self {
         if listed.len() > Self::TENSORS_MAX {
             listed.sort_by_key(|listed| Reverse(listed.count()));
@@ -54,7 +54,7 @@ impl Catalogue {
         Self(listed)
     }
 
-    /// Of one file.
+    /// The catalogue of one file's tensors.
     pub(crate) fn of(
         path: &[u8],
         file: &dyn ReadAt,
@@ -146,7 +146,7 @@ impl Catalogue {
 }
 
 impl Pool {
-    /// One that is absent or damaged is empty.
+    /// Reads a catalogue. If it is absent or damaged, the result is empty.
     pub(crate) fn catalogue(&self, page: Option<PageRef>) -> Result<Catalogue> {
         let mut catalogue = None;
         if let Some(PageRef { address, hash }) = page

@@ -13,19 +13,20 @@ use crate::ids::Address;
 use crate::want::Want;
 use crate::{Draft, Pool, Result, Version};
 
-/// The offset and address of each in a file.
+/// The offset and address of each chunk in a file.
 type Chunks = Vec<(u64, Address)>;
 
-/// 8 MB. Files are stored in order, so the ones that are forgotten are seldom asked about again.
+/// The most chunks that are remembered: 8 MB. Files are stored in order, so the ones that are
+/// forgotten are seldom asked about again.
 const CHUNKS_MAX: usize = 250_000;
 
 pub(super) struct Earlier<'a> {
     pool: &'a Pool,
     version: Arc<Version>,
     catalogue: Catalogue,
-    /// For each tensor being stored.
+    /// The counterpart of each tensor being stored.
     pairs: Vec<Option<Pair>>,
-    /// Those of its files that have been asked about.
+    /// The chunks of the earlier version's files that have been asked about.
     files: Mutex<HashMap<Arc<[u8]>, Chunks>>,
 }
 

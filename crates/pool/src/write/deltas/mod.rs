@@ -56,7 +56,7 @@ pub(super) struct BaseChooser<'a> {
 /// A plain chunk that a tensor's chunk might be subtracted from.
 struct Offer {
     base: Want<()>,
-    /// Where in it the counterparts start, if they are 16-bit roundings.
+    /// Where in the base the counterparts start, if they are 16-bit roundings.
     half: usize,
     /// The size that samples suggest for the delta.
     expected: usize,
@@ -73,7 +73,7 @@ struct Offer {
 struct Delta {
     frame: Vec<u8>,
     bases: Vec<Address>,
-    /// What they add to a cold read.
+    /// What the bases add to a cold read.
     fetched: usize,
     /// About the size of the plain frame.
     estimate: usize,
@@ -82,7 +82,8 @@ struct Delta {
 /// A chunk, and what it does to the size of a cold read.
 pub(super) struct Coded {
     chunk: Chunk,
-    /// How many bytes fewer than its size it takes to read. It is negative only with a fallback.
+    /// How many bytes fewer than its size the chunk takes to read. It is negative only with a
+    /// fallback.
     spare: i64,
     fallback: Option<(Bytes, Kin)>,
 }
@@ -133,14 +134,15 @@ impl<'a> BaseChooser<'a> {
         }
     }
 
-    /// More than the cores, once they wait for downloads.
+    /// How many threads should code: more than the cores, once they wait for downloads.
     pub(super) fn threads(&self) -> usize {
         let downloads =
             if self.supply.has_downloaded() { self.pool.read_pace().requests } else { 0 };
         self.pool.options().limits.cores.max(downloads)
     }
 
-    /// How many chunks a job should have: then, as many as one request brings bases for.
+    /// How many chunks a job should have: once bases are being downloaded, as many as one request
+    /// brings bases for.
     pub(super) fn job_chunks(&self) -> usize {
         if self.supply.has_downloaded() { supply::RUN_CHUNKS as usize } else { 2 }
     }
@@ -319,7 +321,7 @@ impl<'a> BaseChooser<'a> {
         Ok(frame.map(|frame| Delta { frame, bases, fetched, estimate }))
     }
 
-    /// From a file in the catalogue.
+    /// Reads bytes from a file in the catalogue.
     fn read(&self, path: &[u8], offset: u64, length: usize) -> Option<Vec<u8>> {
         let file = self.source.open(self.prescan.containers.get(path)?).ok()?;
         file.read_range(offset..offset + length as u64).ok().map(Vec::from)

@@ -16,7 +16,7 @@ use crate::{ChunkSet, Draft, Pool, Role, Version};
 pub struct Outlook {
     /// A relative that no rule will prune.
     pub anchor: Option<Arc<Version>>,
-    /// Whether a rule will strip that, so that only its weights last.
+    /// Whether a rule will strip the anchor, so that only its weights last.
     pub strips_anchor: bool,
     /// Whether the new version will last too.
     pub is_lasting: bool,

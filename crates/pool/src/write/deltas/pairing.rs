@@ -16,7 +16,7 @@ const COMPARISONS_EACH: usize = 256;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Pair {
-    /// Its place among the others.
+    /// The counterpart's index among the other tensors.
     pub(super) other: usize,
     /// See [`tender_codec::TensorSample::cost_against`].
     pub(super) cost: f32,

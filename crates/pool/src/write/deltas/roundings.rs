@@ -18,12 +18,12 @@ use crate::write::sketch::may_have_roundings;
 use crate::write::stamps::Unchanged;
 use crate::{Result, Role, SourceEntry};
 
-/// 40 MB of notes, for 200 GB of roundings.
+/// The most chunks of roundings that are tracked: 40 MB of notes, for 200 GB of roundings.
 const CHUNKS_MAX: usize = 200_000;
 
 #[derive(Default)]
 pub(super) struct Roundings {
-    /// By the master's place in the catalogue.
+    /// Each master's rounding, by the master's index in the catalogue.
     pairs: BTreeMap<usize, Pair>,
     rounded: BTreeSet<usize>,
     /// The chunks of the roundings, by tensor and start.

@@ -42,9 +42,9 @@ pub(super) struct BaseReader<'a> {
     cells: CachedChunks<'a>,
     /// By the first address of each, the runs of bases that were asked for together.
     runs: Mutex<LruCache<Address, Arc<OnceLock<Unclaimed>>>>,
-    /// Opened on first use.
+    /// The disk cache of bases, opened on first use.
     cache: OnceLock<Option<Cache>>,
-    /// A write goes on without bases sooner than fail for them.
+    /// Whether a fetch has failed. A write goes on without bases rather than fail for them.
     has_failed: AtomicBool,
     has_warned: AtomicBool,
     has_downloaded: AtomicBool,
@@ -69,7 +69,8 @@ impl<'a> BaseReader<'a> {
         self.has_downloaded.load(Relaxed)
     }
 
-    /// `saving` is how many stored bytes the base is expected to save. For `around`, see [`super::Offer`].
+    /// Gets a base's bytes. `saving` is how many stored bytes the base is expected to save. For
+    /// `around`, see [`super::Offer`].
     pub(super) fn get(
         &self,
         base: &Want<()>,
@@ -115,7 +116,8 @@ impl<'a> BaseReader<'a> {
         take(shared.get_or_init(|| self.fetch(run, cache()).into())).or_else(|| alone(cache()))
     }
 
-    /// Those of a base's neighbours in its tensor that are at home beside it, with itself, and the address of the first.
+    /// A base and the neighbours in its tensor that are at home beside it, and the address of the
+    /// first.
     fn run_of(&self, base: &Want<()>, (before, after): (u32, u32)) -> (Address, Vec<Want<()>>) {
         let (at, ordinal) = (|ordinal| Address { ordinal, ..base.address }, base.address.ordinal);
         let first = ordinal.saturating_sub(before % RUN_CHUNKS);
@@ -132,7 +134,7 @@ impl<'a> BaseReader<'a> {
         (run.first().map_or(base.address, |want| want.address), run)
     }
 
-    /// By ordinal, those that could be read.
+    /// Fetches bases, and returns by ordinal those that could be read.
     fn fetch(&self, bases: Vec<Want<()>>, cache: Option<&Cache>) -> BTreeMap<u32, Vec<u8>> {
         let mut read = BTreeMap::new();
         if self.has_failed.load(Relaxed) {
@@ -207,7 +209,7 @@ impl Cache {
         pool.with_codec(|codec| codec.decode(&frame, &[], &base.slot.hash).map(Vec::from).ok())
     }
 
-    /// A torn file only fails its hash.
+    /// Keeps a base's frame, if there is room. A torn file only fails its hash.
     fn write(&self, base: &Want<()>, frame: &[u8]) {
         if self.room.fetch_sub(frame.len() as i64, Relaxed) >= frame.len() as i64 {
             let _ = fs::write(self.path(base), frame);
