@@ -4,9 +4,9 @@ use crate::{Error, ErrorKind, Location, Provider, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Class {
-    /// As the provider spells it.
+    /// The class's name, as the provider spells it.
     pub name: &'static str,
-    /// Its entry in the price book.
+    /// The class's entry in the price book.
     pub price_name: Option<&'static str>,
     pub is_archive: bool,
 }
@@ -27,7 +27,7 @@ const S3: [Class; 6] = [
     archive("GLACIER", "s3-glacier"),
     archive("DEEP_ARCHIVE", "s3-deep-archive"),
 ];
-/// Even Google's coldest answers at once.
+/// Google's classes. Even the coldest answers at once.
 const GOOGLE: [Class; 4] = [
     online("STANDARD", "gcs-standard"),
     online("NEARLINE", "gcs-nearline"),
@@ -47,7 +47,8 @@ const TENCENT: [Class; 4] = [
     archive("DEEP_ARCHIVE", "cos-deep-archive"),
 ];
 
-/// Those that a listing may show, and that no tier is written in. An inventory adds the access tier.
+/// S3's classes that a listing may show, and that no tier is written in. An inventory adds the
+/// access tier.
 const S3_LISTED: [Class; 7] = [
     online("INTELLIGENT_TIERING", "s3-intelligent"),
     online("INTELLIGENT_TIERING/FREQUENT", "s3-intelligent"),
@@ -59,7 +60,7 @@ const S3_LISTED: [Class; 7] = [
 ];
 const GOOGLE_LISTED: [Class; 1] = [online("REGIONAL", "gcs-standard")];
 
-/// Those who sell storage through S3's protocol, by their hosts, as the price book names them.
+/// The sellers of storage through S3's protocol, by their hosts, as the price book names them.
 const SELLERS: [(&str, &str); 5] = [
     ("r2.cloudflarestorage.com", "cloudflare"),
     ("wasabisys.com", "wasabi"),
@@ -76,7 +77,7 @@ impl Class {
 }
 
 impl Provider {
-    /// From hot to cold.
+    /// The provider's classes, from hot to cold.
     pub fn classes(self) -> &'static [Class] {
         match self {
             Self::S3 => &S3,
@@ -99,13 +100,14 @@ impl Provider {
 }
 
 impl Location {
-    /// A folder has none.
+    /// The storage classes available here. A folder has none.
     fn classes(&self) -> &'static [Class] {
         let Self::Bucket(url) = self else { return &[] };
         url.provider.classes()
     }
 
-    /// By the provider's name for it, in any case. `hot`, `cool` and `archive` work for all.
+    /// Finds a class by the provider's name for it, in any case. `hot`, `cool` and `archive` work
+    /// for all.
     pub fn class(&self, typed: &str) -> Result<Class> {
         let (classes, name) = (self.classes(), typed.trim().replace(['-', ' '], "_"));
         let common = || match name.to_lowercase().as_str() {
@@ -126,7 +128,7 @@ impl Location {
         })
     }
 
-    /// Whose server it is, if that is known and is not the protocol's own provider.
+    /// Who runs the server, if that is known and is not the protocol's own provider.
     pub fn seller(&self) -> Option<&'static str> {
         let Self::Bucket(url) = self else { return None };
         let host = url.endpoint.as_ref()?.split_once("://")?.1.split([':', '/']).next()?;
@@ -157,7 +159,7 @@ pub enum Warmth {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ThawRequest {
     pub speed: Speed,
-    /// How long it is to stay readable.
+    /// How long the object is to stay readable.
     pub days: u32,
 }
 

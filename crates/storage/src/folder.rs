@@ -53,7 +53,8 @@ impl FolderStore {
         Ok(())
     }
 
-    /// An object is not taken for lost while its whole store is away.
+    /// The error for a failure at `path`. An object is not taken for lost while its whole store is
+    /// away.
     fn error_at(&self, path: &Path, error: &io::Error) -> Error {
         self.check_mounted().err().unwrap_or_else(|| Error::from_io(path.display(), error))
     }
@@ -99,7 +100,8 @@ impl FolderStore {
                 sync_parent(path)
             })
         });
-        // Gone already after a rename. If this fails, the file is swept as unfinished.
+        // The temporary file is already gone after a rename. If this fails, the file is swept as
+        // unfinished.
         let _ = fs::remove_file(&temporary);
         written
     }

@@ -58,7 +58,7 @@ pub struct ListPrice {
 pub struct Object {
     pub key: String,
     pub size: u64,
-    /// By the store's clock.
+    /// When the object was written, by the store's clock.
     pub modified: Timestamp,
 }
 
@@ -66,9 +66,9 @@ pub struct Object {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Stat {
     pub size: u64,
-    /// When it was last written, if it is a file, which can change in place.
+    /// When the object was last written, if it is a file, which can change in place.
     pub written: Option<Timestamp>,
-    /// Whether it is in an archive class, thawed or not.
+    /// Whether the object is in an archive class, thawed or not.
     pub is_archived: bool,
 }
 
@@ -94,8 +94,8 @@ pub trait Store: Send + Sync {
     /// The bytes in `range`, which is not empty. Fewer, or none, when the object ends sooner.
     fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
 
-    /// The same bytes as they arrive, so that they need not all be held at once. A distant store
-    /// is asked straight away, so that one thread can have several requests in flight.
+    /// The bytes in `range` as they arrive, so that they need not all be held at once. A distant
+    /// store is asked straight away, so that one thread can have several requests in flight.
     fn ask_for_range<'a>(&'a self, key: &str, range: Range<u64>) -> Asked<'a> {
         let key = key.to_owned();
         Box::new(move || Ok(Box::new(self.get_range(&key, range)?.reader())))
@@ -147,7 +147,8 @@ pub trait Store: Send + Sync {
         Err(takes_no_parts(self.location(), key))
     }
 
-    /// Returns the part's receipt. Parts may come in any order, and all but the last are of one size.
+    /// Uploads one part, and returns its receipt. Parts may come in any order, and all but the last
+    /// are of one size.
     fn put_part(&self, key: &str, _id: &str, _index: usize, _bytes: Vec<Bytes>) -> Result<String> {
         Err(takes_no_parts(self.location(), key))
     }
@@ -156,7 +157,7 @@ pub trait Store: Send + Sync {
         Err(takes_no_parts(self.location(), key))
     }
 
-    /// Succeeds whether or not the object exists.
+    /// Deletes an object, and succeeds whether or not it exists.
     fn delete(&self, key: &str) -> Result<()>;
 
     /// Visits, in no particular order, each object below the folder `prefix` whose key sorts after `after`.
@@ -193,7 +194,7 @@ pub fn open(location: &Location) -> Result<Arc<dyn Store>> {
     open_in_class(location, None)
 }
 
-/// The same, for a store whose objects are written in a class.
+/// Like [`open`], for a store whose objects are written in a class.
 pub fn open_in_class(location: &Location, class: Option<Class>) -> Result<Arc<dyn Store>> {
     Ok(match location {
         Location::Folder(root) => Arc::new(folder::FolderStore::new(root)),

@@ -32,7 +32,7 @@ const SCHEMES: [(&str, Provider); 4] = [
 ];
 
 impl Provider {
-    /// By the scheme that a path in a listing starts with.
+    /// Finds the provider by the scheme that a path in a listing starts with.
     pub fn of_url(path: &[u8]) -> Option<Self> {
         let has = |scheme: &str| {
             path.strip_prefix(scheme.as_bytes()).is_some_and(|rest| rest.starts_with(b"://"))
@@ -41,12 +41,12 @@ impl Provider {
     }
 }
 
-/// `SCHEME://BUCKET/PREFIX?endpoint=URL&region=NAME`. It never holds a secret.
+/// A bucket's URL: `SCHEME://BUCKET/PREFIX?endpoint=URL&region=NAME`. It never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct BucketUrl {
     pub provider: Provider,
     pub bucket: String,
-    /// Empty, or parts that each end with `/`.
+    /// The prefix of the keys: empty, or parts that each end with `/`.
     pub prefix: String,
     pub endpoint: Option<String>,
     /// The other options, in the order of [`OPTIONS`].
@@ -233,7 +233,7 @@ impl Endpoint {
         format!("{}:{port}", self.0.host_str().unwrap_or_default())
     }
 
-    /// `None` for an IP address.
+    /// The server's domain name. `None` for an IP address.
     pub(crate) fn domain(&self) -> Option<&str> {
         self.0.domain()
     }
@@ -242,8 +242,8 @@ impl Endpoint {
         self.0.scheme() == "https"
     }
 
-    /// A server on this machine is not the cloud that the machine runs in, so the machine's own
-    /// identity is never fetched for it.
+    /// Whether the server is on this machine. Such a server is not the cloud that the machine runs
+    /// in, so the machine's own identity is never fetched for it.
     pub(crate) fn is_loopback(&self) -> bool {
         match self.0.host() {
             Some(Host::Ipv4(address)) => address.is_loopback(),

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::{Error, ErrorKind, Location, Object, Requests, Result, Stat, Store, Unfinished};
 
-/// Its clock stands still until it is set.
+/// A store in memory. Its clock stands still until it is set.
 pub struct MemoryStore {
     location: Location,
     inner: Mutex<Inner>,

@@ -11,7 +11,7 @@ pub struct OriginFile {
     pub path: String,
     pub size: u64,
     pub modified: Timestamp,
-    /// Its ETag, or its hash.
+    /// The file's ETag, or its hash.
     pub tag: Option<String>,
 }
 
@@ -21,10 +21,10 @@ pub trait Origin: Send + Sync {
     /// Exactly these bytes of the file as it was listed, or an error. The range is not empty.
     fn read(&self, file: &OriginFile, range: Range<u64>) -> Result<Bytes>;
 
-    /// For its reads.
+    /// The pace for reads from this origin.
     fn pace(&self) -> Pace;
 
-    /// How messages name a path in it.
+    /// How messages name a path in this origin.
     fn describe(&self, path: &str) -> String;
 }
 

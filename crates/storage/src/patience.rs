@@ -24,7 +24,8 @@ pub(crate) fn silence() -> Duration {
     seconds("TENDER_TIMEOUT_SECONDS", SILENCE_SECONDS).max(Duration::from_secs(1))
 }
 
-/// Throttling, server errors, time-outs and cut bodies are retried, with jittered backoff.
+/// How requests are retried. Throttling, server errors, time-outs and cut bodies are retried, with
+/// jittered backoff.
 pub(crate) fn retry() -> RetryConfig {
     let patience = retry_patience();
     let max_backoff = (patience / 5).clamp(Duration::from_millis(200), Duration::from_secs(10));

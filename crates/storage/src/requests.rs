@@ -4,13 +4,13 @@ use std::ops::{Add, Sub};
 
 use serde::{Deserialize, Serialize};
 
-/// Deletes are free everywhere, and are not counted.
+/// Counts of requests and bytes. Deletes are free everywhere, and are not counted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Requests {
     pub reads: u64,
     pub writes: u64,
     pub lists: u64,
-    /// Of the bodies.
+    /// The bytes in the bodies that were read.
     pub read_bytes: u64,
     pub written_bytes: u64,
 }

@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result, patience};
 pub(crate) const USER_AGENT: &str = concat!("tender/", env!("CARGO_PKG_VERSION"));
 const CONNECT: Duration = Duration::from_secs(3);
 
-/// It follows no redirect, so that a token goes nowhere by itself.
+/// An HTTP client that follows no redirect, so that a token goes nowhere by itself.
 pub(crate) fn client() -> ClientBuilder {
     Client::builder()
         .user_agent(USER_AGENT)
@@ -53,14 +53,14 @@ pub(crate) fn explain_distrust(cause: &str, variable: &str) -> String {
 pub(crate) struct Authorities(Option<Arc<[u8]>>);
 
 impl Authorities {
-    /// `setting` is what named the file.
+    /// Reads a PEM file of authorities. `setting` is what named the file.
     pub(crate) fn read(setting: &str, path: &Path) -> Result<Self> {
         let invalid = |cause: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Invalid, format_args!("{setting} ({})", path.display()), cause)
         };
         let authorities = Self(Some(std::fs::read(path).map_err(|error| invalid(&error))?.into()));
         let certificates = authorities.certificates();
-        // Only making a client parses them.
+        // Only making a client parses the certificates.
         let client = || reqwest::Client::builder().tls_certs_only(certificates.clone()).build();
         if certificates.is_empty() || client().is_err() {
             return Err(invalid(

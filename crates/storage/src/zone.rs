@@ -27,7 +27,7 @@ pub struct Zone {
 
 #[derive(Default)]
 struct ResolvedServers {
-    /// Those of each endpoint.
+    /// The servers of each endpoint.
     servers: Vec<Vec<Arc<ZoneServer>>>,
     looked_up: Option<Instant>,
 }
@@ -39,7 +39,7 @@ struct Access {
 
 pub struct ZoneServer {
     endpoint: Endpoint,
-    /// Set if the endpoint's name has other addresses too.
+    /// The server's address. Set if the endpoint's name has other addresses too.
     address: Option<SocketAddr>,
     id: String,
     access: Arc<Access>,
@@ -50,7 +50,8 @@ pub struct ZoneServer {
 impl Zone {
     pub const ROUTE: &str = "/-/chunks/2";
 
-    /// `urls` are joined by commas. `ca` is the PEM file of a private certificate authority.
+    /// A client for a zone. `urls` are joined by commas. `ca` is the PEM file of a private
+    /// certificate authority.
     pub fn new(urls: &str, token: Option<String>, ca: Option<&Path>) -> Result<Self> {
         let listed = urls.split(',').map(str::trim).filter(|url| !url.is_empty());
         let endpoints = listed.map(Endpoint::parse).collect::<Result<Vec<_>>>()?;
@@ -72,7 +73,7 @@ impl Zone {
         }
     }
 
-    /// Those that have not failed lately.
+    /// The servers that have not failed lately.
     pub fn servers(&self) -> Vec<Arc<ZoneServer>> {
         let ResolvedServers { servers, looked_up } = &mut *self.found.lock();
         if looked_up.is_none_or(|then| then.elapsed() > ASK_AGAIN_AFTER) {
@@ -85,7 +86,8 @@ impl Zone {
         servers.iter().flatten().filter(|server| server.is_up()).cloned().collect()
     }
 
-    /// Those that are `known` already are kept, with their connections and failures.
+    /// The servers at an endpoint. Any that are `known` already are kept, with their connections
+    /// and failures.
     fn servers_at(
         &self,
         endpoint: &Endpoint,
@@ -123,7 +125,7 @@ fn addresses_of(endpoint: &Endpoint) -> Vec<SocketAddr> {
 }
 
 impl ZoneServer {
-    /// What every client knows it by.
+    /// The id that every client knows the server by.
     pub fn id(&self) -> &str {
         &self.id
     }
@@ -132,7 +134,7 @@ impl ZoneServer {
         self.failed.lock().is_none_or(|failed| failed.elapsed() > ASK_AGAIN_AFTER)
     }
 
-    /// Returns whether this is its first failure.
+    /// Marks the server as failed, and returns whether this is its first failure.
     pub fn set_aside(&self) -> bool {
         self.failed.lock().replace(Instant::now()).is_none()
     }

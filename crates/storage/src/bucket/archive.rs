@@ -21,12 +21,13 @@ const TIERED_ARCHIVE: &str = "x-amz-archive-status";
 pub(super) struct Headers(HeaderMap);
 
 impl Headers {
-    /// Empty if there is none.
+    /// A header's value, or an empty string if it is absent.
     pub(super) fn text(&self, name: &str) -> &str {
         self.0.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     }
 
-    /// Google's `ARCHIVE` answers at once, and so does not count.
+    /// Whether the object is in an archive class. Google's `ARCHIVE` answers at once, and so does
+    /// not count.
     fn is_archived(&self) -> bool {
         let classes = ["x-amz-storage-class", "x-cos-storage-class"].map(|name| self.text(name));
         classes.iter().any(|class| *class == "GLACIER" || class.contains("ARCHIVE"))

@@ -98,7 +98,8 @@ pub(super) fn client(url: &BucketUrl, transport: &Transport) -> Result<Client> {
     })
 }
 
-/// `az login` lists the user's subscriptions in this file, and `az logout` empties the list.
+/// Whether the `az` command is logged in. `az login` lists the user's subscriptions in this file,
+/// and `az logout` empties the list.
 fn has_command_login() -> bool {
     let folder = variable("AZURE_CONFIG_DIR")
         .map(Into::into)

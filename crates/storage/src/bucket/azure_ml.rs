@@ -31,13 +31,14 @@ pub(super) struct MlIdentity {
 #[derive(Deserialize)]
 struct Issued {
     access_token: String,
-    /// Seconds since 1970, as a number or as text. Older hosts give a date.
+    /// When the token expires: seconds since 1970, as a number or as text. Older hosts give a date.
     #[serde(default)]
     expires_on: serde_json::Value,
 }
 
 impl MlIdentity {
-    /// App Service sets these variables too, beside its own, which `object_store` reads.
+    /// The job's identity, from its `MSI_` variables. App Service sets these variables too, beside
+    /// its own, which `object_store` reads.
     pub(super) fn of_this_job(url: &BucketUrl) -> Option<Self> {
         let (endpoint, secret) = (variable("MSI_ENDPOINT")?, variable("MSI_SECRET")?);
         let identity = Self { url: url.clone(), endpoint, secret, held: Mutex::default() };
@@ -78,7 +79,7 @@ impl Issued {
     }
 }
 
-/// It shows no secret.
+/// Leaves the secret out.
 impl std::fmt::Debug for MlIdentity {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("MlIdentity").field("endpoint", &self.endpoint).finish_non_exhaustive()

@@ -23,7 +23,7 @@ pub(super) const WRONG_CREDENTIALS: [&str; 9] = [
 ];
 const NO_PATH_STYLE: [&str; 3] =
     ["PathStyleRequestNotAllowed", "PathStyleDomainForbidden", "SecondLevelDomainForbidden"];
-/// How `object_store` words the failures of its Azure logins, whose type is private.
+/// The phrases in `object_store`'s Azure login errors, whose type is private.
 const AZURE_LOGIN: [&str; 3] =
     ["token request", "federated token file", "az account get-access-token"];
 const ARCHIVED: [&str; 3] = ["InvalidObjectState", "BlobArchived", "BlobBeingRehydrated"];
@@ -106,7 +106,7 @@ pub(super) fn code_in(body: &[u8]) -> &str {
     str::from_utf8(body).ok().and_then(|text| element(text, "Code")).unwrap_or_default()
 }
 
-/// `object_store` keeps the status in a private type, and shows it only as text.
+/// The HTTP status in an error's text. `object_store` keeps the status in a private type.
 fn status(text: &str) -> Option<u16> {
     text.split_once("status code: ")?.1.get(..3)?.parse().ok()
 }

@@ -157,7 +157,7 @@ impl Tokens {
     }
 }
 
-/// It shows no secret.
+/// Leaves the tokens out.
 impl std::fmt::Debug for Tokens {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Tokens").field("url", &self.url).finish_non_exhaustive()

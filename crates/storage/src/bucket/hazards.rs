@@ -41,7 +41,7 @@ pub enum AfterDelete {
 }
 
 impl AfterDelete {
-    /// With a soft delete of this many days after it.
+    /// This outcome, followed by a soft delete of `more` days.
     pub(super) fn and_days(self, more: u32) -> Self {
         match self {
             Self::Gone if more > 0 => Self::KeptDays(more),
@@ -82,7 +82,8 @@ pub(super) fn soft_delete(days: u32) -> Option<Hazard> {
     (days > 0).then_some(Hazard { harm: Harm::Costs, message })
 }
 
-/// `expiry` is the least number of days after which a rule ends an older version.
+/// The rules of a bucket, allowing for its versioning. `expiry` is the least number of days after
+/// which a rule ends an older version.
 fn with_versioning(
     mut hazards: Vec<Hazard>,
     is_versioned: bool,
@@ -113,7 +114,7 @@ fn reaches(filter: &str, prefix: &str) -> bool {
     prefix.starts_with(filter) || filter.strip_prefix(prefix).is_some_and(is_own)
 }
 
-/// Whether it reaches all the packs there.
+/// Whether a rule for `filter` reaches all the packs below `prefix`.
 fn covers(filter: &str, prefix: &str) -> bool {
     format!("{prefix}objects/").starts_with(filter)
 }
@@ -123,7 +124,7 @@ fn start_of(rule: &Value) -> &str {
     parts.iter().find_map(|part| part["Prefix"].as_str()).unwrap_or("")
 }
 
-/// `rules` are as the AWS command spells them.
+/// Reads an S3 bucket's rules. `rules` are as the AWS command spells them.
 pub(super) fn of_s3(rules: &Value, is_versioned: bool, prefix: &str) -> BucketRules {
     let applies = |rule: &&Value| {
         let (filter, and) = (&rule["Filter"], &rule["Filter"]["And"]);
@@ -157,7 +158,7 @@ pub(super) fn of_s3(rules: &Value, is_versioned: bool, prefix: &str) -> BucketRu
     with_versioning(hazards, is_versioned, rules.iter().filter_map(expiry).min())
 }
 
-/// `bucket` is its resource in the JSON API.
+/// Reads a Google bucket's rules. `bucket` is its resource in the JSON API.
 pub(super) fn of_google(bucket: &Value, prefix: &str) -> BucketRules {
     let (mut hazards, mut expiries) = (Vec::new(), Vec::new());
     for (at, rule) in list(&bucket["lifecycle"]["rule"]).iter().enumerate() {

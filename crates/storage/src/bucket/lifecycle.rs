@@ -16,20 +16,21 @@ use crate::Provider;
 /// What is to expire.
 #[derive(Debug, Clone, Copy)]
 pub struct Expiry<'a> {
-    /// On Azure it starts with the container.
+    /// The prefix that the rules apply to. On Azure it starts with the container.
     pub prefix: &'a str,
     pub days: u32,
 }
 
 impl Expiry<'_> {
-    /// Adds its rules to `existing`, which is null if there are none, in place of any that it added before.
+    /// Adds Tender's rules to `existing`, which is null if there are none, in place of any that it
+    /// added before.
     pub fn merged(self, provider: Provider, existing: Value) -> Result<Value, String> {
         let (list, most, name) = match provider {
             Provider::S3 | Provider::Tencent => ("Rules", 1000, "S3"),
             Provider::Google => ("rule", 100, "Google Cloud Storage"),
             Provider::Azure => ("rules", 100, "Azure"),
         };
-        // As the commands that show rules wrap them.
+        // The commands that show rules wrap them in one of these keys.
         let wrapped =
             ["lifecycle", "lifecycle_config", "policy"].iter().find_map(|key| existing.get(key));
         let mut rules = match wrapped.unwrap_or(&existing) {
@@ -41,7 +42,8 @@ impl Expiry<'_> {
         };
         for own in self.rules(provider) {
             let is_earlier = |rule: &Value| match provider {
-                // Its rules have no names, so one that is only like Tender's may be the user's.
+                // Google's rules have no names, so one that is only like Tender's may be the
+                // user's.
                 Provider::Google => *rule == own,
                 _ => ["ID", "name"].iter().any(|key| own[key].is_string() && rule[key] == own[key]),
             };

@@ -15,7 +15,8 @@ pub(super) fn reason_of(error: &dyn Error) -> String {
         .unwrap_or_else(|| innermost(error))
 }
 
-/// From a JSON reply that the text quotes, or from the fields that AWS's library prints.
+/// The reason for a failure, from a JSON reply that the text quotes, or from the fields that AWS's
+/// library prints.
 pub(super) fn reason_in(text: &str) -> Option<String> {
     let mut quoted =
         serde_json::Deserializer::from_str(&text[text.find('{')?..]).into_iter::<Value>();

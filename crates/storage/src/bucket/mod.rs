@@ -49,7 +49,7 @@ use transport::Transport;
 pub(crate) struct Bucket {
     location: Location,
     prefix: String,
-    /// Of what it writes.
+    /// The storage class that new objects are written in.
     class: Option<Class>,
     client: Client,
     transport: Transport,
@@ -65,7 +65,8 @@ struct Client {
     /// Whether a listing can begin after a key.
     lists_from_a_key: bool,
     signed: Signed,
-    /// Whether it is the provider's own service, and whether in the region of the price book.
+    /// Whether the store is the provider's own service, and whether in the region of the price
+    /// book.
     is_providers: bool,
     is_at_list_price: bool,
 }
@@ -129,7 +130,8 @@ impl Bucket {
         }
     }
 
-    /// `is_repeatable` if it may be sent again while the first is still on its way.
+    /// Writes an object. `is_repeatable` if the write may be sent again while the first is on its
+    /// way.
     fn write(
         &self,
         key: &str,
@@ -190,7 +192,8 @@ impl Store for Bucket {
                 reply => reply.map(GetResult::into_stream),
             }
         };
-        // Each holds a socket, so only as many go ahead as the link has room for. The others wait until they are wanted.
+        // Each request holds a socket, so only as many go ahead as the link has room for. The
+        // others wait until they are wanted.
         let has_room = Arc::strong_count(&self.asked_ahead) <= self.pace(Way::Down).requests;
         let path = self.path(&self.readable_key(&key)).ok().filter(|_| has_room);
         let ahead =

@@ -48,7 +48,8 @@ struct UploadedPart {
 }
 
 impl Signed {
-    /// Listing uploads is a permission of its own, and a pool works without it.
+    /// The unfinished uploads below a prefix. Listing uploads is a permission of its own, and a
+    /// pool works without it.
     pub(super) async fn unfinished(&self, prefix: &str) -> object_store::Result<Vec<Unfinished>> {
         let within = |UnfinishedUpload { key, upload_id, initiated, .. }| {
             Some(Unfinished {
@@ -60,7 +61,7 @@ impl Signed {
         Ok(self.uploads(prefix).await?.into_iter().flatten().filter_map(within).collect())
     }
 
-    /// Each with the size of its parts.
+    /// The unfinished uploads below a prefix, each with the size of its parts.
     pub(super) async fn unfinished_sizes(
         &self,
         prefix: &str,
@@ -82,7 +83,7 @@ impl Signed {
         Ok(sized.into_iter().flatten().collect())
     }
 
-    /// `None` if it has ended since it was listed.
+    /// The size of an upload's parts. `None` if the upload has ended since it was listed.
     async fn size_of(&self, upload: &UnfinishedUpload) -> object_store::Result<Option<u64>> {
         let (mut size, mut parts) = (0u64, Parts::default());
         loop {
@@ -103,7 +104,7 @@ impl Signed {
         }
     }
 
-    /// `None` if they may not be listed.
+    /// The uploads below a prefix. `None` if they may not be listed.
     async fn uploads(&self, prefix: &str) -> object_store::Result<Option<Vec<UnfinishedUpload>>> {
         let Some(mut found) = self.uploads_by(prefix).await? else { return Ok(None) };
         if found.is_empty() && !prefix.is_empty() {

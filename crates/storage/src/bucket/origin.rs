@@ -14,7 +14,7 @@ use crate::{BucketUrl, Error, ErrorKind, Origin, OriginFile, Pace, Result, Way};
 
 pub(crate) struct Objects {
     bucket: Bucket,
-    /// The folder above it, if the URL names one object.
+    /// The folder above the object, if the URL names just one.
     above: Option<String>,
     listed: Vec<ObjectMeta>,
 }

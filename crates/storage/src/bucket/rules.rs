@@ -70,7 +70,8 @@ impl Bucket {
         Ok(rules)
     }
 
-    /// An object's headers say whether a rule will expire it, and whether it has versions.
+    /// The rules that one object's headers show: whether it will expire, and whether it has
+    /// versions.
     fn rules_shown_by(&self, sample: &str, unread: String) -> Result<BucketRules> {
         let mut rules = BucketRules {
             unread: Some(unread),
@@ -95,7 +96,7 @@ impl Bucket {
     }
 }
 
-/// `None` if these keys may not ask the account.
+/// The days of Azure's soft delete. `None` if these keys may not ask the account.
 async fn soft_delete_days(signed: &Signed) -> Option<u32> {
     let (account, _) = signed.bucket_url.rsplit_once('/')?;
     let request = Request::get(format!("{account}/?restype=service&comp=properties"));

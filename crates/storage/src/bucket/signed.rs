@@ -12,7 +12,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::transport::may_pass;
 use crate::patience;
 
-/// What a signature leaves as it is in a path.
+/// The characters to escape in a signed path: all but letters, digits and `/-._~`.
 const ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
@@ -24,7 +24,7 @@ pub(super) struct Signed {
 }
 
 pub(super) enum Signer {
-    /// Its `http` signs by itself.
+    /// S3, whose HTTP client signs requests itself.
     S3,
     Google {
         store: GoogleCloudStorage,
@@ -40,7 +40,7 @@ impl Signed {
         format!("{}/{}", self.bucket_url, utf8_percent_encode(path.as_ref(), ESCAPED))
     }
 
-    /// The same, with the token that lets Azure read it as the source of a copy.
+    /// An object's URL, with the token that lets Azure read it as the source of a copy.
     pub(super) async fn source_url_of(&self, path: &Path) -> object_store::Result<String> {
         let mut url = url::Url::parse(&self.url_of(path)).map_err(failed)?;
         if let Signer::Azure { store, .. } = &self.signer
@@ -51,7 +51,8 @@ impl Signed {
         Ok(url.into())
     }
 
-    /// Any answer of the server's is returned, once retrying has had its chance.
+    /// Sends a signed request. Any answer of the server's is returned, once retrying has had its
+    /// chance.
     pub(super) async fn send(
         &self,
         request: http::Result<Request<Bytes>>,
@@ -67,7 +68,7 @@ impl Signed {
         once.retry(patience::backoff()).await.unwrap_or_else(Ok)?.map_err(failed)
     }
 
-    /// The inner error is one that may pass.
+    /// Sends a request once. The inner error may be transient.
     async fn send_once(
         &self,
         request: &Request<Bytes>,

@@ -19,7 +19,8 @@ use crate::patience::silence;
 const LOOK_EVERY: Duration = Duration::from_millis(25);
 const REPEATS_MAX: u32 = 2;
 
-/// No request is late in its first 400 ms, and one that has waited long is looked at seldom.
+/// How long to wait before checking a request again. No request is late in its first 400 ms, and
+/// one that has waited long is looked at seldom.
 fn look_pause(waited: Duration) -> Duration {
     Duration::from_millis(400).saturating_sub(waited).max(LOOK_EVERY).max(waited / 8)
 }
@@ -83,7 +84,8 @@ struct Watched {
     body: HttpResponseBody,
     link: Arc<Link>,
     in_flight: Option<InFlight>,
-    /// Set if `object_store` would resume it, which it does only with an ETag, and only for so long.
+    /// Set if `object_store` would resume the reply, which it does only with an ETag, and only for
+    /// so long.
     resumable: Option<(Abandoned, Instant)>,
     length: u64,
     received: u64,

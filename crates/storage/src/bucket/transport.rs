@@ -65,8 +65,8 @@ impl HttpConnector for Transport {
 struct Service {
     transport: Transport,
     options: ClientOptions,
-    /// Each is by whether the request is encrypted, and is made on first use, because loading the
-    /// system's certificates takes longer than most commands.
+    /// The clients for plain and for encrypted requests. Each is made on first use, because loading
+    /// the system's certificates takes longer than most commands.
     clients: [OnceLock<HttpClient>; 2],
     uploaders: [OnceLock<reqwest::Client>; 2],
 }
@@ -97,7 +97,7 @@ fn made_once<T>(
 }
 
 impl Service {
-    /// Tells the link how it went, and sends it again if it is late.
+    /// Sends a request, tells the link how it went, and sends it again if it is late.
     async fn send(&self, request: HttpRequest) -> Result<Reply, HttpError> {
         let (link, load) = (&self.transport.link, stragglers::load_of(&request));
         let (way, bytes) = load.unwrap_or((Way::Down, 0));
@@ -154,8 +154,8 @@ impl Service {
         Ok(Reply::Whole(Response::from_parts(head, body)))
     }
 
-    /// `object_store` retries only until a deadline, which one slow try can pass. So it is left the
-    /// failures that come quickly, and the others are retried here.
+    /// Sends a large body. `object_store` retries only until a deadline, which one slow try can
+    /// pass. So it is left the failures that come quickly, and the others are retried here.
     async fn send_large(
         &self,
         request: HttpRequest,
@@ -216,7 +216,8 @@ impl HttpService for Service {
     }
 }
 
-/// S3 answers a body that stalls with a 400, where others send the 408 that clients retry.
+/// Whether a reply is S3's time-out. S3 answers a body that stalls with a 400, where others send
+/// the 408 that clients retry.
 fn is_timeout(reply: &Response<Bytes>) -> bool {
     reply.status() == StatusCode::BAD_REQUEST && code_in(reply.body()) == "RequestTimeout"
 }

@@ -18,7 +18,8 @@ use crate::web::Authorities;
 pub(super) const PIECE_BYTES: usize = 256 << 10;
 /// The most that the kernel and the network hold of a body that seems to have been sent.
 const BUFFERED_BYTES_MAX: usize = 8 << 20;
-/// With ten uploads in flight, this suits any link of 5 Mbit/s or more.
+/// The slowest upload allowed for. With ten uploads in flight, this suits any link of 5 Mbit/s or
+/// more.
 const BYTES_PER_SECOND_MIN: usize = 64 << 10;
 const CONNECT: Duration = Duration::from_secs(5);
 

@@ -1,4 +1,4 @@
-//! `hf://ORG/REPO@REVISION`.
+//! The address of a Hub repository: `hf://ORG/REPO@REVISION`.
 
 use std::fmt;
 
@@ -7,13 +7,13 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct HubUrl {
     pub is_dataset: bool,
-    /// `ORG/REPO`, or just `REPO` for the oldest.
+    /// `ORG/REPO`, or just `REPO` for the oldest repositories.
     pub repository: String,
     pub revision: Option<String>,
 }
 
 impl HubUrl {
-    /// `None` for text with another scheme, or none.
+    /// Parses an `hf://` URL. `None` for text with another scheme, or none.
     pub fn parse(text: &str) -> Option<Result<Self>> {
         let (_, rest) = text
             .trim()

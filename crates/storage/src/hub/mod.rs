@@ -25,7 +25,7 @@ const LISTING_BYTES_MAX: u64 = 256 << 20;
 pub struct Repository {
     session: Session,
     link: Arc<Link>,
-    /// Its revision is a commit.
+    /// The repository's URL, whose revision is a commit.
     url: HubUrl,
     modified: Timestamp,
     /// Where each large file was last redirected. Asking there again does not count against the rate limit.
@@ -49,7 +49,7 @@ struct HubEntry {
 }
 
 impl Repository {
-    /// `warn` is told of each wait for the rate limit.
+    /// Opens a repository. `warn` is told of each wait for the rate limit.
     pub fn open(url: &HubUrl, warn: Box<dyn Fn(&str) + Send + Sync>) -> Result<Self> {
         let session = Session::new(warn)?;
         let ask = |url: &HubUrl| {
@@ -81,7 +81,7 @@ impl Repository {
     }
 }
 
-/// Also returns the address of the next page, if there is one.
+/// Fetches a page of JSON. Also returns the address of the next page, if there is one.
 fn json<T: DeserializeOwned>(
     session: &Session,
     address: Url,

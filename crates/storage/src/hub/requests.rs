@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result, patience, web};
 
 const ENDPOINT: &str = "https://huggingface.co";
 const REDIRECTS_MAX: usize = 10;
-/// The Hub counts requests in windows of five minutes.
+/// The longest wait for the rate limit, in seconds. The Hub counts requests in five-minute windows.
 const LIMIT_WAIT_MAX: u64 = 360;
 const EXPIRIES_MAX: u32 = 4;
 const LIMIT_WAITS_MAX: u32 = 8;
@@ -34,7 +34,7 @@ pub(super) fn header<'a>(reply: &'a Response, name: &str) -> Option<&'a str> {
     reply.headers().get(name)?.to_str().ok()
 }
 
-/// `HF_TOKEN`, or else the one that `hf auth login` saved.
+/// The user's token: `HF_TOKEN`, or else the one that `hf auth login` saved.
 fn token() -> Option<String> {
     let cache = || {
         variable("XDG_CACHE_HOME").map(PathBuf::from).or(Some(std::env::home_dir()?.join(".cache")))
@@ -45,7 +45,7 @@ fn token() -> Option<String> {
     variable("HF_TOKEN").or_else(saved).filter(|token| !token.is_empty())
 }
 
-/// From `RateLimit: "api";r=0;t=55`, or `Retry-After`.
+/// The wait that a reply asks for, from `RateLimit: "api";r=0;t=55`, or `Retry-After`.
 fn seconds_to_wait(reply: &Response) -> Option<u64> {
     let mut fields = header(reply, "ratelimit").unwrap_or_default().split([';', ',']);
     let reset = fields.find_map(|field| field.trim().strip_prefix("t="));
@@ -77,7 +77,7 @@ impl Session {
         take: impl Fn(Response) -> std::result::Result<T, String>,
     ) -> Result<T> {
         let (mut waits, mut expiries) = (0, 0);
-        // The outer error is a cause that may pass.
+        // The outer error is transient, and is retried.
         let once = || loop {
             let until = *self.limited_until.lock();
             std::thread::sleep(until.saturating_duration_since(Instant::now()));

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// With less for each, a request would seem to have stalled.
+/// The least bandwidth for each request. With less, a request would seem to have stalled.
 const BYTES_PER_SECOND_EACH: u64 = 1 << 20;
 /// Time that went unused, as when a sleep overran, is made up for by this much.
 const CATCH_UP: Duration = Duration::from_millis(50);
 
-/// 0 for no limit.
+/// The limit on bandwidth, or 0 for none.
 static BYTES_PER_SECOND: AtomicU64 = AtomicU64::new(0);
 static BUSY_UNTIL: Mutex<Option<Instant>> = Mutex::new(None);
 

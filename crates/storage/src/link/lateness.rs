@@ -8,22 +8,26 @@ use super::{LARGE_BYTES, Load, Way};
 const REMEMBERED: usize = 64;
 /// Fewer requests than this show nothing of what is usual.
 const SAMPLES_MIN: usize = 4;
-/// The first request also has a name to look up, and perhaps a server to wake.
+/// The wait before the first request is late. That request also has a name to look up, and perhaps
+/// a server to wake.
 const FIRST_WAIT: Duration = Duration::from_secs(3);
-/// Time enough for a new connection, on a machine that is busy.
+/// The least wait before a request is late: time enough for a new connection, on a machine that is
+/// busy.
 const WAIT_MIN: Duration = Duration::from_secs(1);
-/// The same in a large transfer, whose end would wait for the straggler.
+/// The least wait before a request is late in a large transfer, whose end would wait for the
+/// straggler.
 const WAIT_IN_TRANSFER_MIN: Duration = Duration::from_millis(400);
 /// A request may take this many times as long as the slower of the others.
 const TOLERANCE: f64 = 3.0;
-/// The same, as against quicker ones, when the end waits for the request.
+/// When a transfer's end waits for a request, that request may take this many times as long as
+/// quicker ones.
 const DRAINING_TOLERANCE: f64 = 1.25;
 /// A body that is smaller than this takes no time to speak of.
 const SMALL_BYTES: u64 = 256 << 10;
 /// A store that is slow for everyone must not be given twice the work: one request in this many is repeated, and a few more.
 const REQUESTS_PER_REPEAT: u64 = 10;
 const SPARE_REPEATS: u64 = 4;
-/// At a transfer's end no other requests are made, and the stragglers are all that is left.
+/// How often an extra repeat is allowed at a transfer's end, when only stragglers are left.
 const SPARE_REPEAT_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
@@ -32,7 +36,7 @@ pub(super) struct Lateness {
     answers: Recent,
     /// Seconds for each byte of large requests, by [`Way`].
     transfers: [Recent; 2],
-    /// In requests, each of which pays off one.
+    /// The debt that repeats have run up, in requests. Each new request pays off one.
     debt: u64,
     last_repeat: Duration,
 }
@@ -40,7 +44,7 @@ pub(super) struct Lateness {
 #[derive(Debug, Default)]
 struct Recent {
     values: VecDeque<f64>,
-    /// What nine in ten of them stay within.
+    /// The value that nine in ten recent samples stay within.
     high: Option<f64>,
     median: Option<f64>,
     low: Option<f64>,
@@ -72,7 +76,8 @@ impl Lateness {
         }
     }
 
-    /// Any number of requests for names and notes may be in flight, and no window counts them.
+    /// The load to judge a request by. Any number of requests for names and notes may be in flight,
+    /// and no window counts them.
     pub(super) fn load_for(&self, bytes: u64, counted: Load) -> Load {
         match counted {
             _ if !self.has_transferred() => Load::Busy,
@@ -106,7 +111,8 @@ impl Lateness {
         waited > least && waited.as_secs_f64() > allowed
     }
 
-    /// Bytes pay off the time that was spent waiting, at a fraction of the usual speed. None is paid ahead.
+    /// How far a reply has fallen behind. Bytes pay off the time that was spent waiting, at a
+    /// fraction of the usual speed. None is paid ahead.
     pub(super) fn arrears(&self, before: Duration, waited: Duration, bytes: usize) -> Duration {
         let Some(per_byte) = self.transfers[Way::Down as usize].high else { return Duration::ZERO };
         (before + waited)
@@ -145,7 +151,7 @@ mod tests {
         Duration::from_millis(count)
     }
 
-    /// Of 40 ms and 3 MB/s, where one answer in fifty took 10 s.
+    /// A link of 40 ms and 3 MB/s, where one answer in fifty took 10 s.
     fn slow_link() -> Lateness {
         let mut lateness = Lateness::default();
         for turn in 0..50 {

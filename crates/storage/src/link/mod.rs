@@ -18,7 +18,7 @@ use window::{Begun, Window};
 
 /// A smaller request's time says more of the store's latency than of a connection's speed.
 pub(crate) const LARGE_BYTES: u64 = 3 << 19;
-/// What AWS's own client opens for 100 Gbit/s.
+/// The most requests in flight: what AWS's own client opens for 100 Gbit/s.
 const REQUESTS_MAX: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,7 @@ enum Load {
     Busy,
     /// The callers have stopped asking, and are waiting for their last requests.
     Draining,
-    /// So few of those are left that each has the link to itself.
+    /// So few requests are left that each has the link to itself.
     Idle,
 }
 
@@ -50,7 +50,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// For a store that is no further away than a disk.
+    /// The pace for a store that is no further away than a disk.
     pub fn nearby(way: Way) -> Self {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
@@ -76,7 +76,7 @@ pub(crate) struct Link {
 
 #[derive(Debug)]
 struct LinkMeasures {
-    /// By [`Way`].
+    /// The window for each [`Way`].
     windows: [Window; 2],
     lateness: Lateness,
 }
@@ -111,12 +111,12 @@ impl Link {
         InFlight { link: self.clone(), way, begun, moved: None }
     }
 
-    /// The store has asked for fewer requests.
+    /// Backs off, because the store has asked for fewer requests.
     pub(crate) fn back_off(&self, way: Way) {
         self.known.lock().windows[way as usize].back_off(self.opened.elapsed());
     }
 
-    /// For a request with little or no body.
+    /// Records the wait for a request with little or no body.
     pub(crate) fn note_answer(&self, waited: Duration) {
         let LinkMeasures { windows, lateness } = &mut *self.known.lock();
         windows.iter_mut().for_each(|window| window.note_answer(waited));

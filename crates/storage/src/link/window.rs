@@ -40,7 +40,7 @@ const BACK_OFF_EVERY: Duration = Duration::from_millis(500);
 pub(super) struct Window {
     way: Way,
     requests: usize,
-    /// Only a store's throttling takes the count below the least.
+    /// The usual minimum of the count. Only a store's throttling takes it lower.
     least: usize,
     most: usize,
     in_flight: usize,
@@ -60,7 +60,7 @@ pub(super) struct Window {
     backed_off: Option<Duration>,
 }
 
-/// Of one connection.
+/// The speed of one connection.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Speed {
     Unknown,
@@ -69,7 +69,7 @@ enum Speed {
     High,
     /// No trial ended in its time.
     Low,
-    /// The best of late, in bytes a second.
+    /// The best speed of late, in bytes a second.
     Known(f64),
 }
 
@@ -90,7 +90,7 @@ struct Round {
     work: f64,
     seconds: f64,
     shared_seconds: f64,
-    /// Of the large ones.
+    /// The bytes of the round's large requests.
     large_bytes: f64,
     large_seconds: f64,
 }
@@ -132,7 +132,8 @@ impl Window {
         }
         let (requests, quick) = (self.requests, self.quick_bytes());
         if !matches!(self.speed, Speed::Known(_) | Speed::High) {
-            // So few that a link of 1 Gbit/s carries them all in the trial's time.
+            // A trial has so few requests that a link of 1 Gbit/s carries them all in the trial's
+            // time.
             let is_on_trial = matches!(self.speed, Speed::OnTrialSince(_));
             let requests =
                 if is_on_trial { requests.min(self.least.div_ceil(2)) } else { requests };
@@ -151,7 +152,8 @@ impl Window {
         Pace { requests, bytes_min, bytes_max, is_slow: quick < SLOW_BYTES }
     }
 
-    /// For connections that have proved to be slow. Their rounds are long, so the next step is a large one too.
+    /// Opens many connections, once they have proved to be slow. Their rounds are long, so the next
+    /// step is a large one too.
     fn open_many(&mut self) {
         if self.backed_off.is_none() {
             self.factor = 4.0;
@@ -169,7 +171,7 @@ impl Window {
 
     pub(super) fn note_answer(&mut self, waited: Duration) {
         if self.speed == Speed::Unknown && waited < NEAR {
-            // Its rounds are short, and a step that is not needed costs memory.
+            // A near store's rounds are short, and a step that is not needed costs memory.
             (self.speed, self.is_near, self.factor) = (Speed::High, true, 1.25);
         }
     }
@@ -196,7 +198,8 @@ impl Window {
         Begun { time: now, shared_seconds: self.shared_seconds, round: self.round.number }
     }
 
-    /// `moved` is `None` if it failed or was given up. Returns how long it took.
+    /// Ends a request, and returns how long it took. `moved` is `None` if it failed or was given
+    /// up.
     pub(super) fn end(&mut self, now: Duration, begun: Begun, moved: Option<u64>) -> Duration {
         self.advance(now);
         self.in_flight -= 1;
@@ -237,7 +240,8 @@ impl Window {
         self.updated += passed;
     }
 
-    /// Larger requests come in smaller numbers, so that the bytes in flight grow only by steps.
+    /// Records one connection's speed. Larger requests come in smaller numbers, so that the bytes
+    /// in flight grow only by steps.
     fn note_speed(&mut self, speed: f64) {
         if matches!(self.speed, Speed::Known(best) if best >= speed) {
             return;
@@ -278,7 +282,7 @@ impl Window {
             Trial::Rest(rounds @ 1..) => self.set(requests, Trial::Rest(rounds - 1)),
             Trial::Up(before, then) if throughput < then * gain_needed(before, requests) => {
                 self.factor = 1.25;
-                // It has passed the top. A little more speed is still worth the requests.
+                // The count has passed the top. A little more speed is still worth the requests.
                 if throughput > then * gain_needed(before, requests).powf(0.3) {
                     self.set(requests, Trial::Rest(1));
                 } else if self.too_few < before / 2 {
@@ -323,7 +327,7 @@ mod tests {
 
     use super::*;
 
-    /// Speeds are in MB/s.
+    /// A simulated network. Speeds are in MB/s.
     #[derive(Debug, Clone, Copy)]
     struct Network {
         latency_ms: u64,
@@ -338,11 +342,12 @@ mod tests {
         seconds: f64,
         requests: usize,
         refused: usize,
-        /// Of uploads. A download is decoded as it arrives.
+        /// The most bytes that uploads held at once. A download is decoded as it arrives.
         peak_bytes: usize,
     }
 
-    /// In steps of a millisecond. Connections differ by a fifth in speed, and share the total equally.
+    /// Simulates a transfer in steps of a millisecond. Connections differ by a fifth in speed, and
+    /// share the total equally.
     fn transfer(way: Way, network: Network, gigabytes: f64, seed: u64) -> Outcome {
         let (mut window, mut random) = (Window::new(way, 256), SmallRng::seed_from_u64(seed));
         let (mut left, mut outcome) = ((gigabytes * 1e9) as usize, Outcome::default());

@@ -21,7 +21,8 @@ struct GooglePage {
 struct GoogleObject {
     name: String,
     size: String,
-    /// `updated` also moves when its class does.
+    /// When the object was created. `updated` would not do, since it also moves when the class
+    /// does.
     time_created: Option<Timestamp>,
     time_deleted: Option<Timestamp>,
     storage_class: String,

@@ -22,8 +22,8 @@ use crate::origin::changed;
 use crate::{BucketUrl, Error, ErrorKind, Result};
 
 const REQUESTS_AT_ONCE: usize = 32;
-/// A listing is split by folder unless that would take many more requests. It is if a page's keys
-/// lie in this few folders, or if the folders are this few in all.
+/// A listing is split by folder unless that would take many more requests. It is split if a page's
+/// keys lie in this few folders, or if the folders are this few in all.
 const FOLDERS_IN_PAGE_MAX: usize = 8;
 const FOLDERS_MAX: usize = 256;
 
@@ -40,14 +40,14 @@ pub enum ObjectState {
 
 #[derive(Debug, Clone, Default)]
 pub struct ListedObject {
-    /// From the bucket's root.
+    /// The object's key, from the bucket's root.
     pub key: String,
     pub size: u64,
     pub modified: Option<Timestamp>,
     pub used: Option<Timestamp>,
     pub class: String,
     pub owner: String,
-    /// Its MD5, or an ETag that is made from MD5s.
+    /// The object's MD5, or an ETag that is made from MD5s.
     pub digest: String,
     pub standing: ObjectState,
 }
@@ -57,7 +57,7 @@ pub struct ListedObject {
 enum ListingScope {
     Current,
     Versions,
-    /// Google lists these apart.
+    /// Soft-deleted objects, which Google lists separately.
     SoftDeleted,
 }
 
@@ -84,7 +84,7 @@ impl Census {
         Bucket::open(url, None).map(Self)
     }
 
-    /// Whether it is the provider's own service, so that the provider's prices apply.
+    /// Whether the store is the provider's own service, so that the provider's prices apply.
     pub fn is_providers(&self) -> bool {
         self.0.client.is_providers
     }
@@ -105,7 +105,7 @@ impl Census {
         }?];
         if matches!(signed.signer, Signer::Google { .. }) {
             match first(ListingScope::SoftDeleted) {
-                // It is refused where the bucket has no such policy.
+                // The listing is refused where the bucket has no such policy.
                 Err(error) if matches!(error.kind, ErrorKind::Other | ErrorKind::Unsupported) => {}
                 Err(error) => unseen.push(format!("soft-deleted objects are left out: {error}")),
                 Ok(listed) => begun.push(listed),

@@ -3,7 +3,7 @@
 use super::express;
 use crate::location::Endpoint;
 
-/// These prefer the bucket in the host, as Amazon does, or refuse it in the path.
+/// Domains that prefer the bucket in the host, as Amazon does, or refuse it in the path.
 const VIRTUAL_DOMAINS: [&str; 6] = [
     "amazonaws.com",
     "amazonaws.com.cn",
@@ -15,7 +15,7 @@ const VIRTUAL_DOMAINS: [&str; 6] = [
 
 pub(super) struct Address<'a> {
     pub(super) bucket: &'a str,
-    /// `None` for Amazon's own.
+    /// The server's address. `None` for Amazon's own.
     pub(super) endpoint: Option<&'a Endpoint>,
     pub(super) region: &'a str,
     /// `virtual` or `path`, if the user has said.

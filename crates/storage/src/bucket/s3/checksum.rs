@@ -9,12 +9,14 @@ use md5::{Digest, Md5};
 
 pub(super) const CRC_HEADER: &str = "x-amz-checksum-crc64nvme";
 
-/// A bucket with Object Lock refuses a write that has neither a CRC nor an MD5.
+/// How a body is checksummed. A bucket with Object Lock refuses a write that has neither a CRC nor
+/// an MD5.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Checksum {
-    /// It costs both ends a tenth as much as the others, and older servers ignore or refuse it.
+    /// A CRC. It costs both ends a tenth as much as the others, and older servers ignore or refuse
+    /// it.
     Crc,
-    /// With a signed SHA-256. Every server but S3 Express takes it.
+    /// An MD5, with a signed SHA-256. Every server but S3 Express takes it.
     Md5,
     /// Only the signed SHA-256.
     Signature,
@@ -36,7 +38,7 @@ impl Checksum {
         }
     }
 
-    /// What the signature covers the body by, if it does.
+    /// The body's SHA-256, if the signature is to cover the body.
     pub(super) fn sha256(self, body: &[Bytes]) -> Option<Vec<u8>> {
         if self == Self::Crc {
             return None;

@@ -17,7 +17,7 @@ pub(super) fn zone_of(bucket: &str) -> Option<&str> {
 
 #[derive(Debug, Clone)]
 pub(super) struct Session {
-    /// It has no token, since the session's goes in a header of its own.
+    /// The session's keys. They have no token, since the session's goes in a header of its own.
     pub(super) credential: Arc<AwsCredential>,
     pub(super) token: http::HeaderValue,
     began: Instant,
@@ -38,7 +38,7 @@ struct Credentials {
 }
 
 impl Session {
-    /// From the reply to `CreateSession`.
+    /// Reads a session from the reply to `CreateSession`.
     pub(super) fn parse(xml: &[u8]) -> Option<Self> {
         let keys = quick_xml::de::from_reader::<_, Created>(xml).ok()?.credentials;
         let credential = AwsCredential {

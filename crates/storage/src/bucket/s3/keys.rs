@@ -37,9 +37,9 @@ const REFRESH_AFTER_FAILURE: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(super) struct Keys {
     url: BucketUrl,
-    /// The bucket's, which also serves for STS.
+    /// The bucket's region, which also serves for STS.
     pub(super) region: String,
-    /// Set if there are more authorities to trust than the system's.
+    /// The client for STS and SSO. Set if there are more authorities to trust than the system's.
     http: Option<SharedHttpClient>,
     /// Whether the store may be in the cloud that this machine is in. If not, the machine's
     /// identity is asked for only at an endpoint that a variable names.
@@ -65,7 +65,8 @@ impl Keys {
         Self { url, region, http, is_own_cloud, held: Mutex::default() }
     }
 
-    /// A provider parses the profile's files only once, so each fetch has a new one.
+    /// A new chain of credential providers. A provider parses the profile's files only once, so
+    /// each fetch has a new one.
     fn provider(&self) -> CredentialsProviderChain {
         let config = ProviderConfig::without_region()
             .with_region(Some(Region::new(self.region.clone())))
@@ -145,7 +146,8 @@ impl Keys {
     }
 }
 
-/// For STS and SSO. It differs from `aws-config`'s own client only in what it trusts.
+/// An HTTP client for STS and SSO. It differs from `aws-config`'s own client only in what it
+/// trusts.
 fn client_trusting(pem: &[u8]) -> Option<SharedHttpClient> {
     let trusted = TrustStore::default().with_pem_certificate(pem);
     let context = TlsContext::builder().with_trust_store(trusted).build().ok()?;

@@ -30,7 +30,7 @@ pub(super) struct Signing {
     url: BucketUrl,
     http: HttpClient,
     keys: Keys,
-    /// For each request that begins an object.
+    /// The encryption headers for each request that begins an object.
     encryption: HeaderMap,
     checks_crc: OnceLock<bool>,
     /// For S3 Express: where a session is asked for, and the one in use.
@@ -83,8 +83,9 @@ impl Signing {
         }
     }
 
-    /// A part of an upload has no CRC, which would have to be declared when the upload begins.
-    /// A create has none on trial, since it cannot be sent again if the server ignores it.
+    /// The checksum to send a request with. A part of an upload has no CRC, which would have to be
+    /// declared when the upload begins. A create has none on trial, since it cannot be sent again
+    /// if the server ignores it.
     fn checksum_for(&self, request: &HttpRequest) -> Checksum {
         let is_part = request.uri().query().is_some();
         let may_try = request.body().content_length() <= TRIAL_BYTES_MAX
@@ -98,7 +99,7 @@ impl Signing {
         }
     }
 
-    /// A request whose keys are refused is sent again, if there are newer ones.
+    /// Sends a request. If its keys are refused and there are newer ones, sends it again.
     async fn send(&self, mut request: HttpRequest, checksum: Checksum) -> Result<HttpResponse> {
         let body: Vec<Bytes> = request.body().clone().into_data_stream().try_collect().await?;
         if let Some((name, value)) = checksum.header(&body) {
@@ -148,7 +149,7 @@ impl Signing {
         Ok(reply)
     }
 
-    /// Also returns whether the reply may be a refusal of the keys.
+    /// Signs and sends a request. Also returns whether the reply may be a refusal of the keys.
     async fn send_signed(
         &self,
         request: &HttpRequest,
@@ -179,7 +180,7 @@ impl Signing {
         Ok((Response::from_parts(head, body.into()), is_refused))
     }
 
-    /// The inner error is the store's refusal.
+    /// Opens an S3 Express session. The inner error is the store's refusal.
     async fn begin_session(&self, url: &str) -> Result<std::result::Result<Session, HttpResponse>> {
         let request = Request::get(url).body(Bytes::new().into()).map_err(fatal)?;
         let sha256 = Checksum::Signature.sha256(&[]);
@@ -212,7 +213,7 @@ impl HttpService for Signing {
     }
 }
 
-/// An error of this kind is not retried.
+/// Wraps an error so that it is not retried.
 fn fatal(error: impl std::error::Error + Send + Sync + 'static) -> HttpError {
     HttpError::new(HttpErrorKind::Unknown, error)
 }
