@@ -5,9 +5,9 @@ use half::{bf16, f16};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Dtype {
     pub safetensors: &'static str,
-    /// What follows `torch.`.
+    /// The type's name in PyTorch, after `torch.`.
     pub torch: &'static str,
-    /// What PyTorch's storage of it is called before `Storage`, if it has one of its own.
+    /// The name of PyTorch's storage class for the type, before `Storage`, if it has its own.
     storage: &'static str,
     pub bytes: u64,
 }
@@ -53,13 +53,14 @@ impl Dtype {
         Self::ALL.into_iter().find(|own| own.safetensors == name)
     }
 
-    /// `float32`, or `FloatStorage`.
+    /// The type with a PyTorch name such as `float32` or `FloatStorage`.
     pub fn of_torch(name: &str) -> Option<Self> {
         let storage = name.strip_suffix("Storage").filter(|stem| !stem.is_empty());
         Self::ALL.into_iter().find(|own| own.torch == name || Some(own.storage) == storage)
     }
 
-    /// Eight-bit floats do not count, since they mean nothing without their scales.
+    /// Whether this is a float that can be cast. Eight-bit floats do not count, since they mean
+    /// nothing without their scales.
     pub fn can_be_cast(self) -> bool {
         Self::ALL[..4].contains(&self)
     }

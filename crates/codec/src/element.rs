@@ -17,14 +17,15 @@ pub enum Element {
     Block(u8),
 }
 
-/// Those that can be subtracted. A type's place here, from 1, is its code in frames and catalogues.
+/// The types that can be subtracted. A type's place here, from 1, is its code in frames and
+/// catalogues.
 const NUMBERS: [Element; 9] = {
     use Element::*;
     [F8, F16, Bf16, F32, F64, I8, I16, I32, I64]
 };
 
 impl Element {
-    /// Zero unless it is a number.
+    /// The type's code in frames and catalogues. Zero unless it is a number.
     pub fn code(self) -> u8 {
         NUMBERS.iter().position(|number| *number == self).map_or(0, |at| at as u8 + 1)
     }
@@ -33,7 +34,7 @@ impl Element {
         NUMBERS.get(usize::from(code).checked_sub(1)?).copied()
     }
 
-    /// Signed or not, since only its width matters.
+    /// The integer type of this many bits, signed or not, since only its width matters.
     pub(crate) fn integer(bits: &str) -> Self {
         match bits {
             "8" => Self::I8,
@@ -44,7 +45,7 @@ impl Element {
         }
     }
 
-    /// In bytes.
+    /// An element's width, in bytes.
     pub fn width(self) -> usize {
         match self {
             Self::Bytes | Self::F8 | Self::I8 => 1,
@@ -59,7 +60,7 @@ impl Element {
         self.exponent().1 != 0
     }
 
-    /// Whether it can be coded against numbers of this type: its own, or for fp32 a rounding of it.
+    /// Whether this type can be coded against `base`: the same type, or for fp32 a rounding of it.
     pub fn can_follow(self, base: Self) -> bool {
         self.code() != 0
             && (self == base || self == Self::F32 && matches!(base, Self::Bf16 | Self::F16))

@@ -18,7 +18,7 @@ pub struct TensorSample {
 impl TensorSample {
     pub const ELEMENTS: usize = RUNS as usize * RUN_ELEMENTS;
 
-    /// `None` unless it has that many numbers.
+    /// Samples a tensor. `None` unless it has enough numbers.
     pub fn of(file: &dyn ReadAt, Tensor { range, element }: &Tensor) -> io::Result<Option<Self>> {
         let width = element.width();
         let stretch = (range.end - range.start) / width as u64 / RUNS;

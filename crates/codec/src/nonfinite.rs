@@ -27,7 +27,7 @@ impl NonFinite {
     }
 }
 
-/// Words in the key of a pickled array that holds measurements, and in that of one that is trained.
+/// Words in the key of a pickled array that holds measurements. `WEIGHT_WORDS` mark a trained one.
 const SCORE_WORDS: [&str; 19] = [
     "loss",
     "losses",
@@ -70,7 +70,7 @@ const LAYER_ELEMENTS_MIN: u64 = 64;
 #[derive(Debug, Default)]
 pub struct Floats {
     counted: Vec<Tensor>,
-    /// Whether it also has matrices in a pickle that have not diverged.
+    /// Whether the file also has matrices in a pickle that have not diverged.
     has_finite: bool,
 }
 
@@ -80,9 +80,9 @@ impl Floats {
         if tensors.is_empty() { Self::in_pickle(file) } else { Ok(Self::among(tensors)) }
     }
 
-    /// An array in a pickle may be a table of scores, in which a NaN is no harm. Weights that have
-    /// diverged are NaN throughout. They are named as weights, or are several layers, or are a
-    /// tenth or more of the matrices.
+    /// Finds the weights in a pickle. An array in a pickle may be a table of scores, in which a NaN
+    /// is no harm. Weights that have diverged are NaN throughout. They are named as weights, or are
+    /// several layers, or are a tenth or more of the matrices.
     fn in_pickle(file: &dyn ReadAt) -> io::Result<Self> {
         const START_BYTES: u64 = 512;
         let Pickled { storages, matrices } = Pickled::of(file)?;
@@ -136,7 +136,8 @@ impl Floats {
         self.counted.is_empty() && !self.has_finite
     }
 
-    /// In the file's `bytes` from `offset`. An element that lies across either end is left out.
+    /// Counts NaNs and infinities in the file's `bytes` from `offset`. An element that lies across
+    /// either end is left out.
     pub fn count_nonfinite(&self, offset: u64, bytes: &[u8]) -> NonFinite {
         let end = offset + bytes.len() as u64;
         let first = self.counted.partition_point(|tensor| tensor.range.end <= offset);
@@ -166,7 +167,8 @@ enum Purpose {
     Scores,
 }
 
-/// The innermost key that says either decides. One that says both, such as `class_weight_history`, is of scores.
+/// Whether keys name weights or scores. The innermost that says either decides. One that says both,
+/// such as `class_weight_history`, is of scores.
 fn purpose_of(keys: &[String]) -> Option<Purpose> {
     keys.iter().find_map(|key| {
         let key = key.to_lowercase();
@@ -181,7 +183,8 @@ fn purpose_of(keys: &[String]) -> Option<Purpose> {
     })
 }
 
-/// Such an element has every bit of its exponent set, and that lies in its top two bytes.
+/// Counts the elements that are not finite. Each has every bit of its exponent set, and that lies
+/// in its top two bytes.
 fn count<const WIDTH: usize>(bytes: &[u8], exponent: u16) -> NonFinite {
     let top = |element: &[u8; WIDTH]| u16::from_le_bytes([element[WIDTH - 2], element[WIDTH - 1]]);
     let elements = bytes.as_chunks::<WIDTH>().0;

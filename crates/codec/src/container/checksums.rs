@@ -17,9 +17,9 @@ const ID: &[u8] = b"/.data/serialization_id";
 const ID_DIGITS: u64 = 20;
 
 pub struct TorchChecksums {
-    /// In file order, and apart.
+    /// The ranges of the file that matter to the checksums, in file order and not overlapping.
     parts: VecDeque<(Range<u64>, ChecksumPart)>,
-    /// Of every member with any bytes, in order.
+    /// The checksum of every member with any bytes, in order.
     members: Vec<Sum>,
     /// False if the job has turned CRCs off, so that each is zero.
     is_on: bool,
@@ -39,7 +39,7 @@ struct Sum {
 }
 
 impl TorchChecksums {
-    /// For the archives that end at these offsets, in ascending order.
+    /// Plans the checksums of the archives that end at these offsets, in ascending order.
     pub fn of(file: &dyn ReadAt, ends: &[u64], is_on: bool) -> io::Result<Self> {
         let mut sums = Self { parts: VecDeque::new(), members: Vec::new(), is_on };
         match ends.iter().try_for_each(|&end| sums.plan(file, end)) {
@@ -73,7 +73,7 @@ impl TorchChecksums {
         Ok(())
     }
 
-    /// Give it every byte of the file, in order.
+    /// Fills in the checksums in a block. It must be given every byte of the file, in order.
     pub fn fill(&mut self, offset: u64, block: &mut [u8]) {
         let end = offset + block.len() as u64;
         while let Some((range, part)) = self.parts.front().filter(|(range, _)| range.start < end) {
@@ -109,7 +109,8 @@ impl TorchChecksums {
         if self.is_on { self.members[index].crc.clone().finalize() } else { 0 }
     }
 
-    /// PyTorch takes a CRC from any write that begins as a descriptor does, even a tensor's.
+    /// The hash of these members' CRCs. PyTorch takes a CRC from any write that begins as a
+    /// descriptor does, even a tensor's.
     fn id(&self, members: Range<usize>) -> u64 {
         let crcs = members.flat_map(|index| {
             let lookalike = self.members[index].start.strip_prefix(DESCRIPTOR);

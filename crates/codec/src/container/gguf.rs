@@ -28,7 +28,7 @@ pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Vec<Tensor>> {
 struct GgufTensor {
     offset: u64,
     element: Element,
-    /// Unknown for quantised types, which run up to the next tensor.
+    /// The tensor's size. Unknown for quantised types, which run up to the next tensor.
     bytes: Option<u64>,
 }
 
@@ -60,7 +60,7 @@ fn describe(reader: &mut WireReader<'_>) -> Option<GgufTensor> {
     })
 }
 
-/// By ggml's number for the type.
+/// The element type for one of ggml's type numbers.
 fn element_of(kind: u64) -> Element {
     match kind {
         0 => Element::F32,

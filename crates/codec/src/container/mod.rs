@@ -51,11 +51,11 @@ pub struct Tensor {
 /// What a file was found to hold.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Outline {
-    /// `None` unless the file is a whole, consistent container.
+    /// The file's format. `None` unless the file is a whole, consistent container.
     pub format: Option<Format>,
-    /// In file order, not empty, not overlapping, and inside the file.
+    /// The tensors: in file order, not empty, not overlapping, and inside the file.
     pub tensors: Vec<Tensor>,
-    /// Present for a file written by `torch.save`.
+    /// What the pickle says, for a file written by `torch.save`.
     pub torch: Option<TorchFacts>,
 }
 
@@ -92,7 +92,7 @@ impl Outline {
 }
 
 impl Pickled {
-    /// A file that is no pickle has none.
+    /// Finds the tensors in a pickle. A file that is no pickle has none.
     pub(crate) fn of(file: &dyn ReadAt) -> io::Result<Self> {
         or_default(pickled::tensors(file))
     }

@@ -13,9 +13,10 @@ use crate::{Element, ReadAt};
 
 /// The first of the pickles that the older `torch.save` writes.
 const TORCH_MAGIC: &[u8] = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.";
-/// Enough for 50,000 arrays. What has more structure than this is data, and not a model.
+/// The largest pickle without its arrays: enough for 50,000 arrays. What has more structure than
+/// this is data, and not a model.
 const SKELETON_BYTES_MAX: usize = 8 << 20;
-/// Values can hold one another in a circle.
+/// The limit on depth, since values can hold one another in a cycle.
 const DEPTH_MAX: usize = 32;
 const KEY_BYTES_MAX: usize = 200;
 const WINDOW_BYTES: u64 = 16 << 10;
@@ -23,7 +24,7 @@ const WINDOW_BYTES: u64 = 16 << 10;
 /// The tensors in a pickle.
 #[derive(Default)]
 pub(crate) struct Pickled {
-    /// PyTorch's.
+    /// PyTorch's storages.
     pub(crate) storages: Vec<Tensor>,
     /// NumPy's and JAX's arrays of floats that have two dimensions or more.
     pub(crate) matrices: Vec<Matrix>,
@@ -31,7 +32,7 @@ pub(crate) struct Pickled {
 
 pub(crate) struct Matrix {
     pub(crate) tensor: Tensor,
-    /// The keys and attributes that lead to it, innermost first.
+    /// The keys and attributes that lead to the matrix, innermost first.
     pub(crate) keys: Vec<String>,
 }
 
@@ -43,8 +44,9 @@ pub(super) fn tensors(file: &dyn ReadAt) -> Parsed<Pickled> {
     }
 }
 
-/// The older `torch.save` writes three pickles about itself, the saved object, and a list of its
-/// storages' keys. Then comes each storage, after its count of elements.
+/// Finds the storages in the older `torch.save` format. It has three pickles about itself, the
+/// saved object, and a list of its storages' keys. Then comes each storage, after its count of
+/// elements.
 fn storages(file: &dyn ReadAt, within: Range<u64>) -> Parsed<Vec<Tensor>> {
     require(read(file, within.start, TORCH_MAGIC.len() as u64)? == TORCH_MAGIC)?;
     let mut source = PickleStream::new(file, within.clone());
@@ -227,7 +229,7 @@ impl Operand {
 mod tests {
     use super::*;
 
-    /// As protocol 5 writes an fp32 array of this shape.
+    /// An fp32 array of this shape, as protocol 5 writes it.
     fn array(shape: &[u8], data: &[u8]) -> Vec<u8> {
         let shape = Vec::from_iter(shape.iter().flat_map(|size| [b'K', *size]));
         let length = (data.len() as u64).to_le_bytes();

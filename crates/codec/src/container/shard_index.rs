@@ -16,7 +16,7 @@ pub struct ShardIndex {
 }
 
 impl ShardIndex {
-    /// `None` if it is no pickle, or is over the limit of opcodes.
+    /// Parses an index. `None` if it is no pickle, or is over the limit of opcodes.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (pickle, mut index) = (Pickle::parse(bytes)?, Self::default());
         let place = |value| {

@@ -23,24 +23,25 @@ const STEP_KEYS: [&str; 10] = [
     "epoch",
 ];
 
-/// Keeps what is recorded of a checkpoint small.
+/// The most numbers taken from a pickle, which keeps a checkpoint's record small.
 const NUMBERS_MAX: usize = 64;
 
 const CALLBACKS_MAX: usize = 16;
 
-/// PyTorch numbers its storages.
+/// The longest storage key. PyTorch's keys are only numbers.
 const KEY_BYTES_MAX: usize = 256;
 
 /// What the pickle of a `torch.save` file says about the saved object.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TorchFacts {
     pub is_dict: bool,
-    /// Whether an optimizer's state is in it, at any depth.
+    /// Whether an optimizer's state is in the saved object, at any depth.
     pub has_optimizer: bool,
     pub step: Option<u64>,
     /// The whole numbers at the top of the dictionary.
     pub counts: BTreeMap<String, u64>,
-    /// The finite floats there, and in a dictionary there whose key ends in `metrics`, and the scores that Lightning monitors.
+    /// The finite floats at the top of the dictionary and in any there whose key ends in `metrics`,
+    /// and the scores that Lightning monitors.
     pub metrics: BTreeMap<String, f64>,
 }
 

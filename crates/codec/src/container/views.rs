@@ -8,7 +8,7 @@ use super::zip_directory::{ZipMember, archive_ending_at};
 use super::{Parsed, or_default, read, require, sure};
 use crate::{Dtype, PickleNode, ReadAt};
 
-/// A parameter wraps a tensor, which may wrap another.
+/// The most wrappers around a tensor. A parameter wraps a tensor, which may wrap another.
 const WRAPPERS_MAX: usize = 4;
 const DIMENSIONS_MAX: usize = 64;
 
@@ -23,7 +23,8 @@ pub struct TensorView<'a> {
 }
 
 impl<'a> TensorView<'a> {
-    /// `None` for anything else, such as a sparse, quantized or sharded tensor.
+    /// The view that a node describes. `None` for anything else, such as a sparse, quantized or
+    /// sharded tensor.
     pub fn of(node: PickleNode<'a>) -> Option<Self> {
         let (mut class, mut arguments) = (node.class()?, node.arguments()?);
         for _ in 0..WRAPPERS_MAX {
@@ -41,7 +42,8 @@ impl<'a> TensorView<'a> {
         None
     }
 
-    /// From `(storage, offset, shape, strides, requires_grad, hooks, [dtype], [flags])`.
+    /// Reads a view from `(storage, offset, shape, strides, requires_grad, hooks, [dtype],
+    /// [flags])`.
     fn rebuilt(arguments: PickleNode<'a>, names_dtype: bool) -> Option<Self> {
         let mut arguments = arguments.items();
         // A storage is the persistent id `("storage", TYPE, KEY, LOCATION, COUNT)`.
@@ -57,7 +59,7 @@ impl<'a> TensorView<'a> {
         is_sound.then_some(Self { storage, dtype, offset, shape, strides })
     }
 
-    /// Its bytes in a storage that lies at this range, if they are all inside it.
+    /// The view's bytes in a storage that lies at this range, if they are all inside it.
     pub fn within(&self, storage: &Range<u64>) -> Option<Range<u64>> {
         if self.shape.contains(&0) {
             return Some(storage.start..storage.start);
@@ -81,7 +83,8 @@ pub struct TorchArchive {
 }
 
 impl TorchArchive {
-    /// `None` unless that range of the file is an archive that a little-endian PyTorch wrote.
+    /// Opens an archive. `None` unless that range of the file is an archive that a little-endian
+    /// PyTorch wrote.
     pub fn open(file: &dyn ReadAt, range: Range<u64>) -> io::Result<Option<Self>> {
         or_default(Self::parse(file, range).map(Some))
     }
@@ -113,7 +116,8 @@ impl TorchArchive {
         Some(self.storages.get(view.storage.as_bytes())?.header_offset)
     }
 
-    /// From a view's first byte in the file to its last. `None` if the archive lacks some.
+    /// The range of the file from a view's first byte to its last. `None` if the archive lacks
+    /// some.
     pub fn bytes_of(
         &self,
         file: &dyn ReadAt,

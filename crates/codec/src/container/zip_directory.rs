@@ -19,14 +19,14 @@ pub(super) struct ZipMember {
     pub(super) size: u64,
     pub(super) flags: u16,
     pub(super) crc: u32,
-    /// Where its record in the directory begins.
+    /// Where the member's record in the directory begins.
     pub(super) entry_offset: u64,
     /// Set where a read of each header would be a request, and PyTorch wrote the archive.
     pub(super) is_aligned: bool,
 }
 
 pub(super) struct Archive {
-    /// From its first byte to its directory.
+    /// The range from the archive's first byte to its directory.
     pub(super) body: Range<u64>,
     pub(super) members: Vec<ZipMember>,
     pub(super) has_compressed: bool,
@@ -43,7 +43,8 @@ impl ZipMember {
         span(self.header_offset + LOCAL_HEADER_BYTES + variable, self.size)
     }
 
-    /// The same with no read, if PyTorch wrote it: it pads each header, with a field of its own, to 64 bytes.
+    /// The member's range, found without a read if PyTorch wrote it. PyTorch pads each header, with
+    /// a field of its own, to 64 bytes.
     fn aligned_range(&self) -> Parsed<Range<u64>> {
         let wide = |number: u64, bytes: u64| if number >= IN_ZIP64_FIELD { bytes } else { 0 };
         let zip64 = wide(self.size.max(self.header_offset), 4)

@@ -19,7 +19,7 @@ pub struct Fit {
     pub element: Element,
     pub base: Element,
     offset: usize,
-    /// From a sample: the share of its size that the chunk would take.
+    /// The share of its size that the chunk would take, estimated from a sample.
     pub cost: f32,
 }
 
@@ -142,9 +142,9 @@ impl Differences {
 /// The loops over elements of one width, in integers of that width so that they vectorise.
 struct Words {
     exponents: fn(&[u8], Element, &mut [u8]),
-    /// A chunk and its base to differences, with 0, -1, 1, -2 as 0, 1, 2, 3.
+    /// Turns a chunk and its base into differences, with 0, -1, 1, -2 as 0, 1, 2, 3.
     subtract: fn(&[u8], &[u8], &mut [u8]),
-    /// A base to its differences, in place.
+    /// Adds a base to its differences, in place.
     add: fn(&[u8], &mut [u8]),
     sort: fn(&Groups<'_>, &mut [u8], &mut [u8]),
     unsort: fn(&Groups<'_>, &[u8], &mut [u8]),

@@ -7,7 +7,7 @@ use zstd::zstd_safe::{self, CCtx, DCtx};
 
 use super::huffman;
 
-/// zstd's default. Level 1 stores source text 9% larger.
+/// The level for text: zstd's default. Level 1 stores source text 9% larger.
 pub(super) const TEXT_LEVEL: i32 = 3;
 const SPARSE_LEVEL: i32 = 1;
 
@@ -51,7 +51,7 @@ fn bits_per_byte(counts: &[u32; 256]) -> f32 {
     fn weigh(count: usize) -> f32 {
         count as f32 * (count.max(1) as f32).log2()
     }
-    /// For a small file, 256 logarithms take as long as its hash.
+    /// A table of weights: for a small file, 256 logarithms take as long as its hash.
     static WEIGHTS: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(weigh));
     let (weights, total) = (&*WEIGHTS, counts.iter().sum::<u32>() as usize);
     let weight = |count: usize| weights.get(count).copied().unwrap_or_else(|| weigh(count));

@@ -6,9 +6,11 @@
 use std::ops::{Range, RangeInclusive};
 
 const LANES: usize = 4;
-/// Lanes that lay a power of two apart would compete for the same lines of the cache.
+/// The offset between lanes. Lanes that lay a power of two apart would compete for the same lines
+/// of the cache.
 const STAGGER: usize = 88;
-/// Rarer exponents at either end join their neighbours, since each group has its own tables.
+/// The least size of a group. Rarer exponents at either end join their neighbours, since each group
+/// has its own tables.
 const GROUP_ELEMENTS_MIN: usize = 1024;
 /// One exponent in this many is looked at, to find the rare ones.
 const SAMPLE_STEP: usize = 17;
@@ -42,7 +44,7 @@ fn each_lane<T>(keys: &[u8], items: &mut [T], mut visit: impl FnMut(usize, usize
 }
 
 impl<'a> Groups<'a> {
-    /// Exponents outside `kept` are moved to its ends.
+    /// Groups elements by exponent. Exponents outside `kept` are moved to its ends.
     pub(super) fn new(exponents: &'a mut [u8], kept: RangeInclusive<u8>) -> Self {
         let (lowest, highest) = kept.into_inner();
         exponents.iter_mut().for_each(|exponent| *exponent = (*exponent).max(lowest).min(highest));
@@ -58,7 +60,7 @@ impl<'a> Groups<'a> {
         Self { keys: exponents, starts }
     }
 
-    /// Of the groups that are not empty.
+    /// The ranges of the groups that are not empty.
     pub(super) fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
         let starts = self.starts[0].iter().map(|&start| start as usize);
         let ends = starts.clone().skip(1).chain([self.keys.len()]);

@@ -12,7 +12,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use zstd_sys as _;
 
 const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
-/// A single segment, with a four-byte content size and no checksum.
+/// The frame's descriptor: a single segment, with a four-byte content size and no checksum.
 const DESCRIPTOR: u8 = 0b1010_0000;
 const BLOCK_BYTES: usize = 128 << 10;
 const BLOCK_HEADER_BYTES: usize = 3;
@@ -60,7 +60,7 @@ pub(super) fn write_frame(plane: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// Returns the block's kind and the size that its header must state.
+/// Appends a block's body. Returns its kind and the size that its header must state.
 fn write_block_body(block: &[u8], out: &mut Vec<u8>) -> (u32, usize) {
     if block.iter().all(|&byte| byte == block[0]) {
         out.push(block[0]);

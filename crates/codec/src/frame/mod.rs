@@ -90,7 +90,8 @@ impl Codec {
         coded.min(trial.len()) * chunk.len() / trial.len().max(1)
     }
 
-    /// `None` unless the frame is smaller than the chunk, and decodes to it.
+    /// Codes a chunk as its difference from a base. `None` unless the frame is smaller than the
+    /// chunk, and decodes to it.
     pub fn encode_difference(&mut self, chunk: &[u8], base: Base<'_>, fit: Fit) -> Option<Vec<u8>> {
         self.checked(chunk, &[base], |codec, frame| {
             start_frame(frame, DIFFERENCE, chunk, &[base]);
@@ -104,7 +105,8 @@ impl Codec {
         })
     }
 
-    /// Likewise.
+    /// Codes a chunk as a patch on its bases. `None` unless the frame is smaller, and decodes to
+    /// it.
     pub fn encode_patch(&mut self, chunk: &[u8], bases: &[Base<'_>]) -> Option<Vec<u8>> {
         self.checked(chunk, bases, |_, frame| {
             start_frame(frame, PATCH, chunk, bases);
@@ -145,7 +147,8 @@ impl Codec {
         exact
     }
 
-    /// Floats are split into planes. Whatever else has a width is, unless zstd does better.
+    /// Codes a chunk with no base. Floats are split into planes, as is anything else with a width,
+    /// unless zstd does better.
     fn encode_alone(&mut self, chunk: &[u8], element: Element, frame: &mut Vec<u8>) -> Option<()> {
         let width = match element {
             Element::Bytes if entropy::is_noise(chunk) => return None,
@@ -182,7 +185,7 @@ impl Codec {
         self.entropy.code_bytes(chunk, frame).then_some(())
     }
 
-    /// `None` if no plane shrank.
+    /// Codes a chunk as byte planes. `None` if no plane shrank.
     fn encode_planes(
         &mut self,
         chunk: &[u8],

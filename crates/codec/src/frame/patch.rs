@@ -4,7 +4,7 @@ use zstd::zstd_safe::{self, CCtx, CParameter, DCtx};
 
 use super::entropy::TEXT_LEVEL;
 
-/// Appends the frame.
+/// Appends a frame of `chunk` that may copy from `prefix`.
 pub(super) fn encode(chunk: &[u8], prefix: &[u8], out: &mut Vec<u8>) -> Option<()> {
     // A context borrows its prefix, so none is kept.
     let mut compressor = CCtx::try_create()?;
@@ -24,7 +24,7 @@ pub(super) fn encode(chunk: &[u8], prefix: &[u8], out: &mut Vec<u8>) -> Option<(
     compressor.compress2(&mut end, chunk).ok().map(drop)
 }
 
-/// The frame must fill `chunk` exactly.
+/// Decodes a frame, which must fill `chunk` exactly.
 pub(super) fn decode(frame: &[u8], prefix: &[u8], chunk: &mut [u8]) -> Option<()> {
     let mut decompressor = DCtx::try_create()?;
     decompressor.ref_prefix(prefix).ok()?;

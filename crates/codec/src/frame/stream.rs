@@ -11,7 +11,7 @@ const RAW: u8 = 1;
 const ZSTD: u8 = 2;
 const SPARSE: u8 = 3;
 
-/// A map may have a map, and that one another.
+/// The limit on nesting: a map may have a map, and that one another.
 const DEPTH_MAX: u32 = 3;
 /// A shorter stream is not worth a table.
 const CODED_BYTES_MIN: usize = 48;
@@ -87,7 +87,7 @@ struct Spread {
     count: u8,
 }
 
-/// By the map's byte.
+/// The spread for each value of a map's byte.
 static SPREADS: [Spread; 256] = {
     let (mut spreads, mut bits) = ([Spread { moves: [0; 3], places: 0, count: 0 }; 256], 0);
     while bits < 256 {
@@ -111,7 +111,7 @@ static SPREADS: [Spread; 256] = {
     spreads
 };
 
-/// The map, and the `others` bytes that are not zero.
+/// Splits bytes into a map and the `others` bytes that are not zero.
 fn thin(bytes: &[u8], others: usize) -> (Vec<u8>, Vec<u8>) {
     const LOW: u64 = u64::from_le_bytes([0x7f; 8]);
     let (words, tail) = bytes.as_chunks::<8>();

@@ -6,7 +6,8 @@ use std::collections::{HashMap, HashSet};
 
 use super::{Id, Machine, Pickle, Value};
 
-/// Python's own pickler gives up near 1,000, and checkpoints nest about ten deep.
+/// The limit on nesting. Python's own pickler gives up near 1,000, and checkpoints nest about ten
+/// deep.
 const DEPTH_MAX: usize = 200;
 
 const MARK: u8 = b'(';
@@ -21,13 +22,13 @@ pub(super) struct Making<'a> {
     /// The opcode and its argument.
     code: &'a [u8],
     operands: Vec<Id>,
-    /// The opcodes that filled it afterwards, with theirs.
+    /// The opcodes that filled the value afterwards, with their operands.
     fillings: Vec<(u8, Vec<Id>)>,
     is_memoized: bool,
 }
 
 impl<'a> Machine<'a> {
-    /// `before` is the input from the opcode on.
+    /// Runs an opcode, and records how it made its value. `before` is the input from the opcode on.
     pub(super) fn step_and_record(&mut self, opcode: u8, before: &'a [u8]) -> Option<()> {
         let first = match opcode {
             _ if MARKED.contains(&opcode) => *self.marks.last()?,
@@ -61,7 +62,7 @@ pub(crate) struct Editable<'a> {
     makings: Vec<Making<'a>>,
     /// The opcode that names the protocol.
     protocol: &'a [u8],
-    /// Each is a mapping and one of its keys.
+    /// The entries to leave out, each as a mapping and one of its keys.
     dropped: HashSet<(Id, Id)>,
     numbers: HashMap<Id, u64>,
 }
@@ -122,7 +123,7 @@ impl<'a> Editable<'a> {
         operands.iter().chain(fillings.iter().flat_map(|(_, operands)| operands)).copied()
     }
 
-    /// Whether it is a list or a tuple.
+    /// Whether a value is a list or a tuple.
     pub(crate) fn is_sequence(&self, id: Id) -> bool {
         matches!(self.makings[id.0 as usize].code, [b']' | b't' | 0x85..=0x87])
     }
@@ -135,7 +136,7 @@ impl<'a> Editable<'a> {
         self.numbers.insert(id, number);
     }
 
-    /// `None` if it nests too deep.
+    /// Writes the edited pickle. `None` if it nests too deep.
     pub(crate) fn write(&self) -> Option<EditedPickle> {
         let mut out = EditedPickle { bytes: self.protocol.into(), ..EditedPickle::default() };
         self.write_value(self.root(), &mut out, 0)?;

@@ -13,10 +13,11 @@ pub use node::PickleNode;
 
 use crate::wire::WireReader;
 
-/// A tensor takes about 20 opcodes, so this reads 100,000 of them, in under 200 MiB.
+/// The limit on opcodes. A tensor takes about 20, so this reads 100,000 tensors, in under 200 MiB.
 const OPCODES_MAX: usize = 2_500_000;
-/// For a pickle that someone has asked to have read. The index of a distributed checkpoint takes about
-/// 20 values and 1.5 kB for each piece of a tensor, so this reads 500,000 pieces in 750 MB.
+/// The limit on opcodes for a pickle that someone has asked to have read. The index of a
+/// distributed checkpoint takes about 20 values and 1.5 kB for each piece of a tensor, so this
+/// reads 500,000 pieces in 750 MB.
 const ASKED_OPCODES_MAX: usize = 56_000_000;
 const VALUES_MAX: usize = 11_500_000;
 
@@ -29,7 +30,7 @@ pub(crate) enum Value<'a> {
     Float(f64),
     Bool(bool),
     Text(&'a [u8]),
-    /// At most 255 of them. A longer string of bytes is `Other`.
+    /// A string of at most 255 bytes. A longer one is `Other`.
     Bytes(&'a [u8]),
     /// A name in some module.
     Global(&'a [u8]),
@@ -65,12 +66,12 @@ impl<'a> Pickle<'a> {
         Self::run(bytes, None, OPCODES_MAX).map(|(pickle, _)| pickle)
     }
 
-    /// The same, with room for a much larger one.
+    /// Like `parse`, with room for a much larger pickle.
     pub fn read(bytes: &'a [u8]) -> Option<Self> {
         Self::run(bytes, None, ASKED_OPCODES_MAX).map(|(pickle, _)| pickle)
     }
 
-    /// With `makings`, it also returns how each value was made.
+    /// Runs a pickle's opcodes. With `makings`, it also returns how each value was made.
     fn run(
         bytes: &'a [u8],
         makings: Option<Vec<Making<'a>>>,
@@ -142,12 +143,12 @@ struct Machine<'a> {
     memo: Vec<Id>,
     /// The numbers below 256 are each kept once, unless one of them may be changed.
     small: [Option<Id>; 256],
-    /// One for each value, if the pickle is to be written again.
+    /// How each value was made, if the pickle is to be written again.
     makings: Option<Vec<Making<'a>>>,
 }
 
 impl<'a> Machine<'a> {
-    /// The names beside the opcodes are those of Python's `pickletools`.
+    /// Runs one opcode. The names beside the opcodes are those of Python's `pickletools`.
     fn step(&mut self, opcode: u8) -> Option<()> {
         let next = Id(self.values.len() as u32);
         let value = match opcode {

@@ -24,7 +24,7 @@ impl<'a> PickleNode<'a> {
         Self { id, ..self }
     }
 
-    /// Equal for two ways to the same value.
+    /// A number that is equal for two ways to the same value.
     pub fn identity(self) -> u32 {
         self.id.0
     }
@@ -58,7 +58,7 @@ impl<'a> PickleNode<'a> {
         str::from_utf8(name).ok()
     }
 
-    /// Of a list or a tuple.
+    /// The items of a list or a tuple.
     pub fn items(self) -> impl ExactSizeIterator<Item = Self> + Clone {
         let items = if let Value::Tuple(items) | Value::List(items) = self.value() {
             &items[..]
@@ -87,7 +87,7 @@ impl<'a> PickleNode<'a> {
         self.entries().find(|(own, _)| own.text() == Some(key)).map(|(_, value)| value)
     }
 
-    /// What would have been called to make it.
+    /// What would have been called to make the value.
     pub fn class(self) -> Option<&'a str> {
         let Value::Object { call: Some([class, _]), .. } = self.value() else { return None };
         self.at(*class).global()
@@ -98,7 +98,7 @@ impl<'a> PickleNode<'a> {
         Some(self.at(*arguments))
     }
 
-    /// Of an instance: usually a mapping of its attributes.
+    /// An instance's state: usually a mapping of its attributes.
     pub fn state(self) -> Option<Self> {
         let Value::Object { state, .. } = self.value() else { return None };
         state.map(|id| self.at(id))
@@ -108,7 +108,7 @@ impl<'a> PickleNode<'a> {
         self.state()?.get(name)
     }
 
-    /// What names something that is kept outside the pickle.
+    /// A persistent id, which names something that is kept outside the pickle.
     pub(crate) fn persistent(self) -> Option<Self> {
         if let Value::Persistent(id) = self.value() { Some(self.at(*id)) } else { None }
     }

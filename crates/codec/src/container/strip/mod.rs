@@ -13,7 +13,7 @@ pub use torch::StrippedTorch;
 /// A piece of a new file.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Splice {
-    /// Of the old file.
+    /// A range of the old file.
     Kept(Range<u64>),
     New(Vec<u8>),
 }
@@ -34,7 +34,7 @@ struct Recipe {
 }
 
 impl Recipe {
-    /// Returns where the range starts in the new file.
+    /// Keeps a range of the old file, and returns where it starts in the new file.
     fn keep(&mut self, range: Range<u64>) -> u64 {
         let start = self.size;
         self.size = self.size.saturating_add(range.end - range.start);

@@ -28,13 +28,13 @@ const NAME_BYTES_MAX: usize = 1024;
 pub struct StrippedIndex {
     /// The new `.metadata`.
     pub index: Vec<u8>,
-    /// Each shard that the old one named. One with no pieces goes.
+    /// Each shard that the old index named, with its pieces. A shard with none is dropped.
     pub shards: BTreeMap<String, Vec<Splice>>,
     pub dropped_items: usize,
 }
 
 impl StrippedIndex {
-    /// `None` if it is not an index that Tender can read.
+    /// Strips an index of optimizer state. `None` if it is not an index that Tender can read.
     pub fn of(bytes: &[u8]) -> Option<Self> {
         let mut index = Editable::parse(bytes)?;
         let table = |name| index.attribute(index.root(), name);
@@ -98,7 +98,8 @@ fn optimizer_root(name: &str) -> Option<String> {
     Some(parts[..=last].join("."))
 }
 
-/// All that is under a root is. Of the `state` beside a root's groups, only what is named as a slot is.
+/// Whether an item is optimizer state. All under a root is, and of the `state` beside a root's
+/// groups, only what is named as a slot.
 fn is_optimizers(name: &str, roots: &BTreeSet<String>) -> bool {
     let is_slot = name.rsplit('.').next().is_some_and(|last| SLOTS.contains(&last));
     name.match_indices('.').map(|(end, _)| end).chain([name.len()]).any(|end| {

@@ -24,7 +24,7 @@ const ZIP64: u64 = 45;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum StrippedTorch {
-    /// It is not a whole `torch.save` file that Tender can read.
+    /// The file is not a whole `torch.save` file that Tender can read.
     Unreadable,
     NoOptimizer,
     /// The saved object is itself an optimizer's state.
@@ -103,7 +103,7 @@ fn has_optimizer(pickle: &Editable<'_>, id: Id) -> bool {
     named.all(|[key, _]| listed.any(|name| Some(name) == pickle.text(*key)))
 }
 
-/// The same, with nothing beside them that could hold a tensor.
+/// Like `has_optimizer`, with nothing beside the two keys that could hold a tensor.
 fn is_optimizer(pickle: &Editable<'_>, id: Id) -> bool {
     let is_own = |[key, value]: &[Id; 2]| {
         pickle.text(*key).is_some_and(|key| OPTIMIZER_KEYS.contains(&key))
@@ -163,7 +163,7 @@ fn fields(fields: &[(u64, usize)]) -> Vec<u8> {
 }
 
 impl Zip {
-    /// `bytes` are under 4 GiB, as all that is parsed is.
+    /// Adds a new member. `bytes` are under 4 GiB, as all that is parsed is.
     fn add(&mut self, name: &[u8], bytes: Vec<u8>) {
         let (crc, size, offset) = (crc32fast::hash(&bytes), bytes.len() as u64, self.recipe.size);
         let header = fields(&[
@@ -189,7 +189,8 @@ impl Zip {
         );
     }
 
-    /// The member keeps its header, and a gap before that keeps its alignment.
+    /// Copies a member of the old archive. It keeps its header, and a gap before that keeps its
+    /// alignment.
     fn keep(&mut self, member: &ZipMember, end: u64) {
         self.recipe.add(vec![
             0;
@@ -200,7 +201,7 @@ impl Zip {
         self.list(member, offset);
     }
 
-    /// Sizes and offsets always go in the 64-bit field.
+    /// Adds a member to the directory. Sizes and offsets always go in the 64-bit field.
     fn list(&mut self, ZipMember { name, size, flags, crc, .. }: &ZipMember, offset: u64) {
         let wide = fields(&[(1, 2), (24, 2), (*size, 8), (*size, 8), (offset, 8)]);
         let start = fields(&[
