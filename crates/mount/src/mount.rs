@@ -23,7 +23,7 @@ const READ_AHEAD_KIB: &str = "1024";
 pub struct MountPoint {
     pool: Pool,
     version: Arc<Version>,
-    /// With no link in it.
+    /// The folder's path, with no link in it.
     pub folder: PathBuf,
     /// This machine's place for what is kept about the folder.
     own: PathBuf,
@@ -44,7 +44,7 @@ pub struct Mount {
     bytes_read: Arc<AtomicU64>,
 }
 
-/// A claim on another process's mount, which that keeps for as long as it can.
+/// A claim on another process's mount, which that process keeps for as long as it can.
 pub struct Guest {
     root: File,
 }
@@ -78,7 +78,7 @@ impl MountPoint {
         Ok(Self { pool: pool.clone(), version: version.clone(), folder, own, _lock: lock })
     }
 
-    /// Its whole path. It need not exist, and may be a dead mount.
+    /// The folder's absolute path. It need not exist, and may be a dead mount.
     pub fn locate(folder: &Path) -> Result<PathBuf> {
         let whole: PathBuf = std::path::absolute(folder).at(folder)?.components().collect();
         let known = whole.ancestors().find_map(|above| {
@@ -112,14 +112,15 @@ impl MountPoint {
         Ok(if has_files { Occupant::Files } else { Occupant::Nothing })
     }
 
-    /// `None` if the mount went meanwhile.
+    /// Joins the mount that is there, as a guest. `None` if the mount went meanwhile.
     pub fn join(&self) -> Result<Option<Guest>> {
         let root = File::open(&self.folder).at(&self.folder)?;
         let _ = root.lock_shared();
         Ok(matches!(self.occupant()?, Occupant::Same).then_some(Guest { root }))
     }
 
-    /// The inner error is why FUSE does not work here. By default the overlay is in the cache.
+    /// Mounts the version. The inner error is why FUSE does not work here. By default the overlay
+    /// is in the cache.
     pub fn mount(&self, feed: Feed, overlay: Option<&Path>) -> Result<io::Result<Mount>> {
         let default = || self.own.join(format!("{:.24}", self.identity()));
         let overlay = overlay.map_or_else(|| Ok(default()), Self::locate)?;
@@ -135,7 +136,7 @@ impl MountPoint {
         let files = MountedFiles::new(feed, Overlay::new(overlay.clone()), bytes_read.clone())?;
         Ok(Mounted::new(files, &self.folder, self.source()).map(|mounted| {
             if let Some(device) = &mounted.device {
-                // Only root may.
+                // Only root may set this.
                 let _ = fs::write(format!("/sys/class/bdi/{device}/read_ahead_kb"), READ_AHEAD_KIB);
             }
             Mount { mounted, overlay, bytes_read }
@@ -144,22 +145,23 @@ impl MountPoint {
 }
 
 impl Mount {
-    /// Of stored files, by the kernel. What it had in its page cache is not counted again.
+    /// The bytes of stored files that the kernel has read. What it had in its page cache is not
+    /// counted again.
     pub fn bytes_read(&self) -> u64 {
         self.bytes_read.load(Relaxed)
     }
 
-    /// Whether it was unmounted.
+    /// Whether the folder has been unmounted.
     pub fn has_ended(&self) -> bool {
         self.mounted.has_ended()
     }
 
-    /// `None` if nothing is in it.
+    /// The overlay's folder, or `None` if nothing is in it.
     pub fn overlay(&self) -> Option<&Path> {
         self.overlay.read_dir().ok()?.next().map(|_| &*self.overlay)
     }
 
-    /// Returns false, having done nothing, while a [`Guest`] uses it.
+    /// Unmounts the folder. Returns false, having done nothing, while a [`Guest`] uses it.
     pub fn unmount_unless_shared(&self) -> bool {
         let root =
             self.mounted.is_uppermost().then(|| File::open(&self.mounted.folder).ok()).flatten();

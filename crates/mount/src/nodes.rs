@@ -15,9 +15,10 @@ use tender_codec::Hash;
 use tender_pool::{Content, Entry, FeedFile, TreeNode};
 
 const LOCAL: u64 = 1 << 62;
-/// Files held open that still have a name. The kernel does not say when it is done with one.
+/// The most files held open that still have a name. The kernel does not say when it is done with
+/// one.
 const HELD_MAX: usize = 128;
-/// Readers size their buffers by it.
+/// The block size that files report. Readers size their buffers by it.
 const BLOCK_BYTES: u32 = 128 << 10;
 
 #[derive(Clone)]
@@ -40,9 +41,10 @@ pub(crate) struct Inode {
     pub(crate) thing: Thing,
     /// A large stored file, once it has been read.
     pub(crate) stored: Option<Arc<FeedFile>>,
-    /// A local file that may have no name any more, or no leave to be opened again.
+    /// A local file that may have no name any more, or no permission to be opened again.
     pub(crate) local: Option<Arc<File>>,
-    /// Every open of an inode must give the kernel the same one, or none.
+    /// The backing file for passthrough. Every open of an inode must give the kernel the same one,
+    /// or none.
     pub(crate) backing: Option<Option<Arc<BackingId>>>,
     /// The local number of its copy in the overlay, if it was a stored file.
     copy: Option<u64>,
@@ -51,9 +53,9 @@ pub(crate) struct Inode {
 
 pub(crate) struct Inodes {
     known: HashMap<u64, Inode>,
-    /// Those whose files were last held open, oldest first.
+    /// The inodes whose files were last held open, oldest first.
     held: VecDeque<INodeNo>,
-    /// By their local numbers, the files that keep a stored file's.
+    /// The inode numbers that copies of stored files keep, by the copies' local numbers.
     copies: HashMap<u64, INodeNo>,
 }
 
@@ -90,7 +92,7 @@ impl Inodes {
         Ok(FileAttr { ino: self.number_of_local(found), ..found.try_into()? })
     }
 
-    /// A stored file is this file in the overlay from now on.
+    /// Records that a stored file is this file in the overlay from now on.
     pub(crate) fn note_copy(&mut self, number: INodeNo, copy: &Metadata) {
         let Some(known) = self.get(number) else { return };
         (known.thing, known.stored) = (Thing::Local(known.thing.path().into()), None);
@@ -153,7 +155,8 @@ pub(crate) fn kind_of(node: &Entry) -> FileType {
     }
 }
 
-/// Everything is the mounting user's, and folders are writable, for the overlay's sake.
+/// A stored entry's attributes. Everything is the mounting user's, and folders are writable, for
+/// the overlay's sake.
 pub(crate) fn stored_attributes(number: INodeNo, node: &Entry, (uid, gid): (u32, u32)) -> FileAttr {
     let (size, mode) = match &node.content {
         Content::Folder => (4096, node.mode | 0o700),

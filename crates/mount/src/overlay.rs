@@ -9,7 +9,8 @@ use std::path::PathBuf;
 
 use rustix::fs::OFlags;
 
-/// It has the version's folders only where something was written in them.
+/// The folder that takes a mount's writes. It has the version's folders only where something was
+/// written in them.
 pub(crate) struct Overlay {
     root: PathBuf,
 }
@@ -23,7 +24,7 @@ impl Overlay {
         self.root.join(OsStr::from_bytes(path))
     }
 
-    /// The same, with the folders above it made.
+    /// A path's place in the overlay, with the folders above it made.
     pub(crate) fn place(&self, path: &[u8]) -> io::Result<PathBuf> {
         let local = self.local(path);
         local.parent().map_or(Ok(()), fs::create_dir_all).map(|()| local)
@@ -44,14 +45,14 @@ impl Overlay {
         inside.map(|entry| entry.file_name()).collect()
     }
 
-    /// For writing too, if its mode allows that.
+    /// Opens a file to read, and to write too if its mode allows that.
     pub(crate) fn open(&self, path: &[u8]) -> io::Result<File> {
         let (mut options, local) = (File::options(), self.local(path));
         options.read(true).custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32);
         options.clone().write(true).open(&local).or_else(|_| options.open(&local))
     }
 
-    /// Of the disk that it is on, or would be.
+    /// The statistics of the disk that the overlay is on, or would be.
     pub(crate) fn disk(&self) -> Option<rustix::fs::StatVfs> {
         self.root.ancestors().find_map(|above| rustix::fs::statvfs(above).ok())
     }

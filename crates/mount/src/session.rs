@@ -14,7 +14,7 @@ use rustix::mount::UnmountFlags;
 
 use crate::table::{SUBTYPE, mounted_at};
 
-/// A thread that waits for the network serves nobody else.
+/// How many threads serve a mount. A thread that waits for the network serves nobody else.
 const THREADS: usize = 16;
 
 /// The folder and device of each mount that this process has made. It is held while one is being made.
@@ -28,7 +28,7 @@ pub(crate) struct Mounted {
 }
 
 impl Mounted {
-    /// `source` is what the table of mounts shows.
+    /// Mounts a file system. `source` is what the table of mounts shows.
     pub(crate) fn new(files: impl Filesystem, folder: &Path, source: String) -> io::Result<Self> {
         let mut config = Config::default();
         config.n_threads = Some(THREADS);
@@ -76,10 +76,11 @@ pub(crate) fn is_dead(folder: &Path) -> bool {
     matches!(rustix::fs::statfs(folder), Err(Errno::NOTCONN | Errno::CONNABORTED))
 }
 
-/// The mount leaves the tree at once, and ends when its last file is closed.
+/// Unmounts lazily: the mount leaves the tree at once, and ends when its last file is closed.
 pub(crate) fn detach(folder: &Path) -> io::Result<()> {
     rustix::mount::unmount(folder, UnmountFlags::DETACH).or_else(|error| {
-        // Wherever `fuser` may have found the one that mounted, since a job's PATH may lack them.
+        // Look wherever `fuser` may have found `fusermount`, since a job's PATH may lack those
+        // folders.
         let usual = ["", "/bin/", "/sbin/", "/usr/bin/"].into_iter().flat_map(|folder| {
             ["fusermount3", "fusermount"].map(|name| OsString::from(format!("{folder}{name}")))
         });
@@ -104,7 +105,7 @@ pub fn unmount_all_and(end: impl FnOnce()) {
     end();
 }
 
-/// Mounts nothing on an empty folder, and unmounts it.
+/// Tests FUSE: mounts an empty file system on an empty folder, and unmounts it.
 pub fn try_fuse(folder: &Path) -> io::Result<()> {
     struct Empty;
     impl fuser::Filesystem for Empty {}

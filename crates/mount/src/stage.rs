@@ -21,10 +21,11 @@ use tender_pool::{
 
 const MARKER: &str = tender_pool::STAGED_MARK;
 const ASIDE: &str = ".tender-aside";
-/// Each file wastes about half a block, and takes an inode.
+/// The disk space to allow for each file's overhead. Each file wastes about half a block, and takes
+/// an inode.
 const BYTES_PER_FILE: u64 = 4096;
 
-/// While it is held, no other job here stages another version in its place.
+/// A staged version. While this is held, no other job here stages another version in its place.
 pub struct Staged {
     pub bytes: u64,
     pub was_there: bool,
@@ -36,7 +37,7 @@ fn beside(folder: &Path, end: &str) -> PathBuf {
     folder.with_file_name(OsString::from_iter(name))
 }
 
-/// Beside the folder, or else in the cache.
+/// Opens a staged folder's marker: beside the folder, or else in the cache.
 fn open_marker(pool: &Pool, folder: &Path) -> Option<File> {
     let open = |path: PathBuf| {
         fs::create_dir_all(path.parent()?).ok()?;
@@ -46,7 +47,7 @@ fn open_marker(pool: &Pool, folder: &Path) -> Option<File> {
     open(beside(folder, MARKER)).or_else(|| open(pool.options().cache.as_ref()?.join(elsewhere)))
 }
 
-/// `folder` exists, and has no link in its path.
+/// Stages a version in `folder`, which exists and has no link in its path.
 pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress) -> Result<Staged> {
     let (marker, mut text) = (open_marker(pool, folder), String::new());
     marker
@@ -101,7 +102,7 @@ pub fn stage(pool: &Pool, version: &Version, folder: &Path, progress: &Progress)
     Ok(Staged { bytes: version.bytes, was_there, _folder: in_use })
 }
 
-/// `get`'s advice is about its own flags.
+/// Rewords an error of `get`, whose advice is about its own flags.
 fn reworded(error: Error) -> Error {
     match error {
         Error::Refused(ref cause)
@@ -176,7 +177,8 @@ fn lacking(pool: &Pool, version: &Version, folder: &Path) -> Result<(BTreeSet<Ve
     Ok((paths, bytes))
 }
 
-/// Checks the space. The cache is filled too, unless it would compete for that.
+/// Checks the space, and returns a reader that also fills the cache, unless the cache would compete
+/// for that space.
 fn reader_for(
     pool: &Pool,
     version: &Version,

@@ -8,7 +8,7 @@ pub(crate) const SUBTYPE: &str = "tender";
 /// One line of the table. Its paths are escaped as the kernel has them.
 #[derive(Debug, Clone)]
 pub(crate) struct MountEntry {
-    /// `MAJOR:MINOR`.
+    /// The device, as `MAJOR:MINOR`.
     pub(crate) device: String,
     /// The folder of the device that is mounted.
     root: String,
@@ -22,7 +22,7 @@ pub(crate) struct MountEntry {
 pub struct MountTable(Vec<MountEntry>);
 
 impl MountTable {
-    /// `process` is an id, or `self`.
+    /// Reads the table of `process`, which is an id or `self`.
     pub fn of(process: &str) -> Option<Self> {
         let table = std::fs::read(format!("/proc/{process}/mountinfo")).ok()?;
         Some(Self::parse(&String::from_utf8_lossy(&table)))

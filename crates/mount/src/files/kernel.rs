@@ -200,7 +200,7 @@ impl Filesystem for MountedFiles {
         reply.ok();
     }
 
-    /// The free space is the overlay's.
+    /// Reports the file system's sizes. The free space is the overlay's.
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         const BLOCK: u64 = 4096;
         let (version, disk) = (self.feed.version(), self.overlay.disk());

@@ -22,7 +22,8 @@ use crate::nodes::{Inode, Inodes, Thing, stored_attributes};
 use crate::overlay::Overlay;
 
 pub(crate) const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
-/// Someone may change the overlay's own folder.
+/// How long the kernel may cache overlay entries, since someone may change the overlay's own
+/// folder.
 const BRIEFLY: Duration = Duration::from_secs(1);
 const WARNINGS_APART: Duration = Duration::from_secs(10);
 
@@ -37,7 +38,7 @@ pub(crate) struct MountedFiles {
     hidden: RwLock<HashSet<Vec<u8>>>,
     /// Held while a stored file is copied to the overlay.
     copying: Mutex<()>,
-    /// By the handles of open folders.
+    /// The listings of open folders, by handle.
     listings: Mutex<HashMap<u64, Arc<Listing>>>,
     handles: AtomicU64,
     owner: (u32, u32),
@@ -48,7 +49,7 @@ pub(crate) struct MountedFiles {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum OpenMode {
     Answered,
-    /// And the kernel reads and writes the overlay's files by itself.
+    /// Opens are announced, and the kernel reads and writes the overlay's files by itself.
     PassedThrough,
     Unannounced,
 }
@@ -90,7 +91,7 @@ impl MountedFiles {
         })
     }
 
-    /// The reader sees only an I/O error, so the cause goes to whoever mounted.
+    /// Tells whoever mounted the cause of an error, since the reader sees only an I/O error.
     fn told<T>(&self, result: tender_pool::Result<T>) -> Answer<T> {
         result.map_err(|error| {
             let warned = &mut *self.warned.lock();

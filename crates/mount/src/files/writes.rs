@@ -46,13 +46,13 @@ impl MountedFiles {
         }
         let _turn = self.copying.lock();
         let Thing::Stored(node) = self.inode(number)?.thing else { return Ok(()) };
-        // It is open, and has lost its name to another file.
+        // The file is open, and has lost its name to another file.
         if self.shown(&node.path)?.is_none() {
             return Err(Errno::EROFS);
         }
         let local = self.overlay.place(&node.path)?;
         let copied = match &node.content {
-            // As across disks, which makes `mv` copy the folder file by file.
+            // Fail as across disks, which makes `mv` copy the folder file by file.
             Content::Folder => return Err(Errno::EXDEV),
             Content::Link(target) => remove_tree(&local)
                 .and_then(|()| std::os::unix::fs::symlink(OsStr::from_bytes(target), &local))
@@ -107,7 +107,7 @@ impl MountedFiles {
         options.read(true).write(true).create(true).mode(mode & 0o777).custom_flags(kept);
         let found =
             self.make(folder, name, |local| options.open(local).map(|file| made = Some(file)))?;
-        // Its maker may write to it, whatever its mode.
+        // A file's maker may write to it, whatever its mode.
         if let Some(file) = made.filter(|_| mode & 0o600 != 0o600) {
             self.inodes.lock().hold(found.attributes.ino, || Some(file));
         }
@@ -157,7 +157,7 @@ impl MountedFiles {
     }
 
     pub(super) fn link_to(&self, number: INodeNo, folder: INodeNo, name: &OsStr) -> Answer<Lookup> {
-        // As across disks, which makes most callers copy instead.
+        // Fail as across disks, which makes most callers copy instead.
         let Thing::Local(path) = self.inode(number)?.thing else { return Err(Errno::EXDEV) };
         self.hold(&path);
         self.make(folder, name, |local| fs::hard_link(self.overlay.local(&path), local))

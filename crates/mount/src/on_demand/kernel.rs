@@ -18,7 +18,8 @@ use super::{Linked, LinkedFiles};
 use crate::files::FOR_GOOD;
 use crate::nodes::stored_attributes;
 
-/// Readers size their buffers by it, and a few bytes of another rank's shard should cost little.
+/// The block size that files report. Readers size their buffers by it, and a few bytes of another
+/// rank's shard should cost little.
 const BLOCK_BYTES: u32 = 4096;
 
 pub(super) struct OnDemandMount(pub(super) Arc<LinkedFiles>);
@@ -34,7 +35,8 @@ impl OnDemandMount {
         self.0.all.read().get(at as usize).cloned().ok_or(Errno::ENOENT)
     }
 
-    /// Always an error: the one that makes the kernel try again, if all went well.
+    /// Makes a file real. Always returns an error: if all went well, one that makes the kernel
+    /// retry.
     fn make_real(&self, number: INodeNo, is_to_be_emptied: bool) -> Errno {
         let made =
             self.file(number).and_then(|file| Ok(self.0.make_real(&file, is_to_be_emptied)?));
@@ -44,7 +46,7 @@ impl OnDemandMount {
 
 impl Filesystem for OnDemandMount {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Without it, a file that is opened to be written over would be fetched first.
+        // Without this capability, a file that is opened to be written over would be fetched first.
         let _ = config.add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC);
         Ok(())
     }

@@ -8,7 +8,8 @@ use tender_pool::{ON_DEMAND_MARK, on_demand_target};
 use crate::session::{detach, is_dead};
 use crate::table::mounted_at;
 
-/// Each with its target. It stays out of mounted datasets.
+/// The on-demand links below `root`, each with its target. The search stays out of mounted
+/// datasets.
 pub(super) fn links_below(root: &Path) -> Vec<(PathBuf, PathBuf)> {
     let device = |path: &Path| rustix::fs::lstat(path).ok().map(|found| found.st_dev);
     let (mut folders, mut links, own) = (vec![root.to_owned()], Vec::new(), device(root));
@@ -39,7 +40,7 @@ fn clear_dead_mounts() {
     }
 }
 
-/// Removes those mounts, and the links to them below these folders.
+/// Removes dead mounts, and the links to them below these folders.
 pub fn clear_dead_links<'a>(roots: impl Iterator<Item = &'a PathBuf>) {
     clear_dead_mounts();
     for (link, _) in roots.flat_map(|root| links_below(root)).filter(|(_, target)| !target.exists())

@@ -34,7 +34,8 @@ use crate::table::SUBTYPE;
 /// How often to look for files that the job has deleted, whose space its next save may need.
 const RELEASE_EVERY: Duration = Duration::from_millis(500);
 const RELEASED_BYTES_MIN: u64 = 4 << 20;
-/// Each try is retried for a while by itself. A job that fails here loses more than these minutes.
+/// How many times a failed read is tried again. Each try is retried for a while by itself. A job
+/// that fails here loses more than these minutes.
 const RETRIES: usize = 9;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const COPY_BYTES: u64 = 8 << 20;
@@ -49,7 +50,7 @@ struct LinkedFiles {
     mount: PathBuf,
     /// The folders below which links may be.
     roots: Mutex<Vec<PathBuf>>,
-    /// A file's name in the mount is its place here.
+    /// The linked files. A file's name in the mount is its index here.
     all: RwLock<Vec<Arc<Linked>>>,
     has_been_opened: AtomicBool,
 }
@@ -59,15 +60,16 @@ struct Linked {
     entry: Entry,
     reader: Reader,
     copy: PartialCopy,
-    /// Where its link was made.
+    /// Where the file's link was made.
     place: PathBuf,
     target: PathBuf,
-    /// Held while its links are replaced.
+    /// Held while the file's links are replaced.
     replacing: Mutex<()>,
 }
 
 impl OnDemand {
-    /// What is read takes space on the disk of `out`. The error is why this does not work here.
+    /// Makes the mount. What is read takes space on the disk of `out`. The error is why this does
+    /// not work here.
     pub fn mount(out: &Path) -> io::Result<Self> {
         let scratch = Scratch::in_folder(out).map_err(io::Error::other)?;
         let (mut folder, owner) = (tempfile::Builder::new(), format!("{}-", std::process::id()));
@@ -121,7 +123,7 @@ impl OnDemand {
         Ok(())
     }
 
-    /// Whether the job has opened any of them.
+    /// Whether the job has opened any of the linked files.
     pub fn has_been_opened(&self) -> bool {
         self.files.has_been_opened.load(Relaxed)
     }
@@ -241,7 +243,7 @@ impl Linked {
         Ok(self.copy_beside(link, &false.into())?.persist(link).map(drop)?)
     }
 
-    /// The job sees only an I/O error, so the cause goes to the user.
+    /// Reads part of the file. The job sees only an I/O error, so the cause goes to the user.
     fn read(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
         let is_passing = |error: &Error| error.storage_kind() == Some(ErrorKind::Unreachable);
         let backoff = ConstantBuilder::new().with_delay(RETRY_PAUSE).with_max_times(RETRIES);

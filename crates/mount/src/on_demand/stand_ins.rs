@@ -9,7 +9,8 @@ use std::sync::atomic::AtomicBool;
 
 use super::Linked;
 
-/// It has the stored file's time, which tells it from one that the job has emptied.
+/// An empty file that stands for a stored one. It has the stored file's time, which tells it from
+/// one that the job has emptied.
 pub struct StandIn {
     place: PathBuf,
     file: Arc<Linked>,
