@@ -70,7 +70,7 @@ fn scope_of(shown: &str, token: &str) -> Option<ReadScope> {
 /// The other end of one connection.
 #[derive(Clone)]
 pub(crate) struct Caller {
-    /// Its address, and the server's.
+    /// The caller's address, and the server's.
     ends: Option<(SocketAddr, SocketAddr)>,
     is_owner: Arc<OnceLock<bool>>,
 }
@@ -90,7 +90,7 @@ impl Caller {
     }
 }
 
-/// A browser can ask a person only for a password.
+/// The authentication challenge for a route. A browser can ask a person only for a password.
 pub(crate) fn challenge(route: Route) -> HeaderValue {
     HeaderValue::from_static(match route {
         Route::Reports => "Basic realm=\"Tender: any name, and the token as the password\"",

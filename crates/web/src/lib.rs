@@ -34,7 +34,7 @@ use tender_pool::{Feeds, Frames, Pool};
 use tender_storage::Zone;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// For the journal. A Hub client gives up on a request after ten seconds.
+/// How long to wait for the journal. A Hub client gives up on a request after ten seconds.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(3);
 const UNANSWERED: &str =
     "this is a Tender cache, which answers only the Hub's downloads and listings, / and /metrics";
@@ -45,7 +45,7 @@ struct Server {
     frames: Arc<Frames>,
     audience: Audience,
     metrics: Metrics,
-    /// A report folds the pool's whole history, so they are made one at a time.
+    /// Makes the reports. A report folds the pool's whole history, so they are made one at a time.
     reporter: parking_lot::Mutex<Reporter>,
 }
 

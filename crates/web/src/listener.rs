@@ -15,8 +15,9 @@ use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-/// A zone's nodes start together, each with dozens of connections. One that waits for room in the usual
-/// queue of 128 can time out, and its client then has the other servers fetch this one's share too.
+/// The length of the queue of connections. A zone's nodes start together, each with dozens of
+/// connections. One that waits for room in the usual queue of 128 can time out, and its client then
+/// has the other servers fetch this one's share too.
 const BACKLOG: i32 = 4096;
 const HANDSHAKE_MAX: Duration = Duration::from_secs(10);
 
@@ -24,7 +25,7 @@ const HANDSHAKE_MAX: Duration = Duration::from_secs(10);
 pub struct Tls(TlsAcceptor);
 
 impl Tls {
-    /// From PEM files. The error is for the user.
+    /// Reads the certificate and key from PEM files. The error is for the user.
     pub fn read(certificate: &Path, key: &Path) -> Result<Self, String> {
         let (certificate_name, key_name) = (certificate.display(), key.display());
         let chain: Vec<_> = CertificateDer::pem_file_iter(certificate)
@@ -56,7 +57,8 @@ type Ends = Option<(SocketAddr, SocketAddr)>;
 pub(crate) struct Listener {
     tcp: TcpListener,
     tls: Option<Tls>,
-    /// They go on side by side, so that a silent caller holds up no other.
+    /// The TLS handshakes under way. They run side by side, so that a silent caller holds up no
+    /// other.
     handshakes: JoinSet<Option<(Box<dyn Accepted>, Ends)>>,
 }
 

@@ -25,16 +25,16 @@ const ROUTES: [&str; 4] = ["chunks", "hub", "metrics", "reports"];
 
 #[derive(Default)]
 pub(crate) struct Metrics {
-    /// By route and status.
+    /// Counts of requests, by route and status.
     requests: Mutex<BTreeMap<(&'static str, u16), u64>>,
     sent: [AtomicU64; ROUTES.len()],
     broken: AtomicU64,
     gauges: Mutex<Gauges>,
 }
 
-/// Working them out reads the journal, so they are kept for this long.
+/// Working the gauges out reads the journal, so they are kept for this long.
 const GAUGES_FRESH: Duration = Duration::from_secs(60);
-/// A scrape waits this long for new ones, and then goes on with the last.
+/// A scrape waits this long for new gauges, and then goes on with the last.
 const GAUGES_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ struct Gauges {
 pub struct Gauge {
     pub name: &'static str,
     pub help: &'static str,
-    /// Each with its team, if it has one.
+    /// The gauge's values, each with its team, if it has one.
     pub samples: Vec<(Option<String>, f64)>,
 }
 
@@ -75,7 +75,8 @@ pub(crate) fn answer(server: &Arc<Server>) -> Response {
         let (server, (done, waiting)) = (server.clone(), std::sync::mpsc::channel::<()>());
         std::thread::spawn(move || {
             let (reporter, pool) = (server.reporter.lock(), server.feeds.pool());
-            // With the pool out of reach there are none, which an alert can tell from old ones.
+            // With the pool out of reach there are no gauges, which an alert can tell from old
+            // ones.
             let gauges = pool.refresh().and_then(|_| (reporter.gauges)(pool)).unwrap_or_default();
             server.metrics.gauges.lock().text = gauges.iter().map(Gauge::text).collect();
             drop(done);

@@ -3,7 +3,8 @@
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
-/// A table is read in pieces, and one that changes meanwhile may leave a socket out.
+/// How many times to read the socket tables. A table is read in pieces, and one that changes
+/// meanwhile may leave a socket out.
 const READS: usize = 3;
 
 /// Whether [`user_at`] can know.
@@ -34,7 +35,8 @@ fn user_in(table: &str, peer: SocketAddr, server: SocketAddr) -> Option<u32> {
     })
 }
 
-/// The kernel prints each 32 bits of an address as a number in the machine's own byte order.
+/// Parses an address in `/proc`. The kernel prints each 32 bits of an address as a number in the
+/// machine's own byte order.
 fn address(text: &str) -> Option<(IpAddr, u16)> {
     let (host, port) = text.split_once(':')?;
     let word = |at: usize| Some(u32::from_str_radix(host.get(at..at + 8)?, 16).ok()?.to_ne_bytes());

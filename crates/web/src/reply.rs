@@ -15,7 +15,7 @@ const PIECES_QUEUED: usize = 1;
 
 pub(crate) struct Refusal {
     status: StatusCode,
-    /// What a Hub client goes by.
+    /// The error code that a Hub client goes by.
     code: Option<&'static str>,
     message: String,
 }
@@ -56,7 +56,8 @@ impl IntoResponse for Refusal {
 
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(Bytes) -> tender_pool::Result<()>;
 
-/// `produce` runs on a thread of its own. If it fails, the body ends short of its stated length.
+/// A streamed body. `produce` runs on a thread of its own. If it fails, the body ends short of its
+/// stated length.
 pub(crate) fn streamed(
     server: &Arc<Server>,
     route: Route,

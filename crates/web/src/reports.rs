@@ -16,7 +16,7 @@ pub struct Reporter {
     pub gauges: fn(&Pool) -> tender_pool::Result<Vec<Gauge>>,
 }
 
-/// It is relative, so that it works behind a proxy.
+/// The link to a run's report. It is relative, so that it works behind a proxy.
 pub fn href_of_run(run: &str) -> String {
     format!("?run={}", String::from_iter(form_urlencoded::byte_serialize(run.as_bytes())))
 }

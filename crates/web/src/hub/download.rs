@@ -21,14 +21,16 @@ const PIECE_BYTES: u64 = 1 << 20;
 /// `huggingface_hub` fetches a larger file only by the Hub's own Xet protocol.
 const PLAIN_DOWNLOAD_BYTES_MAX: u64 = 50_000_000_000;
 
-/// The client prints this before its own error, which says to install a package that would not help.
+/// A warning header for a file that is too large. The client prints this before its own error,
+/// which says to install a package that would not help.
 fn size_warning(size: u64) -> Option<[(&'static str, &'static str); 1]> {
     let warning = "tender-large-file; This file is over 50 GB, and huggingface_hub will not download it from a Tender server, \
         with hf_xet or without. Fetch it with `tender get` or `curl`.";
     (size > PLAIN_DOWNLOAD_BYTES_MAX).then_some([("x-hf-warning", warning)])
 }
 
-/// `None` for a header that is to be ignored. An empty range cannot be met.
+/// Parses a `Range` header. `None` for a header that is to be ignored. An empty range cannot be
+/// met.
 fn range_of(header: &str, size: u64) -> Option<Range<u64>> {
     match header.trim().strip_prefix("bytes=")?.split_once('-')? {
         ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),

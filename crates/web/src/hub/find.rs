@@ -10,16 +10,16 @@ use crate::gate::ReadScope;
 
 pub(super) enum Repository<'a> {
     Named(&'a Name),
-    /// The versions that were put from it, oldest first.
+    /// The versions that were put from this Hub repository, oldest first.
     Pulled(Vec<&'a Arc<Version>>),
-    /// It has one version, whatever revision is asked for.
+    /// A repository with one version, whatever revision is asked for.
     Pinned(&'a Arc<Version>),
-    /// It stands for the names below this one.
+    /// A repository that stands for the names below this one.
     Prefix(Name),
 }
 
 impl<'a> Repository<'a> {
-    /// What lies outside the scope is as if it were not stored.
+    /// Finds a repository by its id. What lies outside the scope is as if it were not stored.
     pub(super) fn find(state: &'a State, scope: &ReadScope, id: &str) -> Option<Self> {
         let live = || {
             let all =
@@ -84,7 +84,8 @@ pub(super) fn source_of(version: &Version) -> Option<HubUrl> {
     HubUrl::parse(version.source.as_ref().filter(|_| version.origin.is_none())?)?.ok()
 }
 
-/// Forty hexadecimal digits. One that was put from the Hub keeps its own, so that a pinned revision still works.
+/// A version's commit id, of forty hexadecimal digits. A version that was put from the Hub keeps
+/// its own, so that a pinned revision still works.
 pub(super) fn commit_of(state: &State, version: &Version) -> String {
     let own = || {
         format!("{:.40}", Hash::of_parts(&[state.pool.as_bytes(), version.to_string().as_bytes()]))

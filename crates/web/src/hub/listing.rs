@@ -9,7 +9,8 @@ use super::adapter::served;
 use super::{no_entry, tag_of};
 use crate::Refusal;
 
-/// Each with its path, and no content for a folder. A link to a file is that file, and any other is left out.
+/// The entries below a folder, each with its path, and no content for a folder. A link to a file is
+/// that file, and any other is left out.
 fn below(
     feed: &Feed,
     folder: &str,

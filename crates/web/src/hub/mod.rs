@@ -97,7 +97,8 @@ pub(crate) fn answer(
     Ok(axum::response::IntoResponse::into_response(([("x-repo-commit", commit)], response)))
 }
 
-/// Equal for equal files, so that a client's cache shares them among revisions.
+/// A file's ETag. It is equal for equal files, so that a client's cache shares them among
+/// revisions.
 fn tag_of(file: &FileContent) -> String {
     format!("{:.40}", Hash::of(&file.digest))
 }

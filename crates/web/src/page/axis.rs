@@ -14,14 +14,14 @@ pub enum Scale {
     Count,
 }
 
-/// From zero.
+/// A chart's axis, starting from zero.
 pub struct Axis {
     pub end: f64,
     pub ticks: Vec<(f64, String)>,
 }
 
 impl Axis {
-    /// It ends at `end`, which may be past its last tick.
+    /// An axis that ends at `end`, which may be past its last tick.
     pub fn up_to(end: f64, scale: Scale) -> Self {
         let end = if end.is_finite() && end > 0.0 { end } else { 1.0 };
         let (step, show) = scale.step(end);
@@ -29,13 +29,14 @@ impl Axis {
         Self { end, ticks: ticks.map(|at| (at, show(at))).collect() }
     }
 
-    /// It ends at the first tick that covers `most`.
+    /// An axis that ends at the first tick that covers `most`.
     pub(super) fn covering(most: f64, scale: Scale) -> Self {
         let step = scale.step(if most > 0.0 { most } else { 1.0 }).0;
         Self::up_to((most / step).ceil() * step, scale)
     }
 
-    /// For values that need not be near zero. It begins at the value that is returned with it.
+    /// An axis for values that need not be near zero. It begins at the value that is returned with
+    /// it.
     pub(super) fn between(least: f64, most: f64) -> (f64, Self) {
         let span = [most - least, least.abs() / 10.0].into_iter().find(|span| span.is_normal());
         let step = round_step(span.unwrap_or(1.0) / STEPS);
@@ -73,7 +74,7 @@ impl Axis {
     }
 }
 
-/// The least of 1, 2 and 5 times a power of ten that is no less.
+/// The least of 1, 2 and 5 times a power of ten that is no less than `rough`.
 fn round_step(rough: f64) -> f64 {
     let power = 10f64.powf(rough.log10().floor());
     let mut steps = [1.0, 2.0, 5.0].into_iter().map(|times| times * power);

@@ -12,7 +12,7 @@ pub struct ChartSeries {
     pub values: Vec<f64>,
 }
 
-/// Each bar is split into the same parts.
+/// A bar chart, in which each bar is split into the same parts.
 #[derive(Default)]
 pub struct Bars {
     pub title: Option<&'static str>,
@@ -35,7 +35,7 @@ pub struct ColumnChart {
     pub show: fn(f64) -> String,
 }
 
-/// Each value holds from its time until the next.
+/// A chart of stacked areas. Each value holds from its time until the next.
 pub struct Areas {
     pub times: Vec<f64>,
     pub along: Axis,
@@ -48,7 +48,7 @@ fn keys(series: &[ChartSeries]) -> Markup {
     legend(series.iter().enumerate().map(|(at, series)| (series.name.as_str(), colour(at))))
 }
 
-/// Of the first `count` series, at one place.
+/// The sum of the first `count` series, at one place.
 fn stacked(series: &[ChartSeries], count: usize, place: usize) -> f64 {
     series
         .iter()

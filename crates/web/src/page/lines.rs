@@ -9,7 +9,7 @@ const POINTS_MAX: usize = 400;
 
 pub struct Lines {
     pub title: String,
-    /// The first is drawn on top.
+    /// The chart's lines. The first is drawn on top.
     pub lines: Vec<PlotLine>,
 }
 
@@ -21,11 +21,12 @@ pub struct PlotLine {
 pub struct Point {
     pub step: f64,
     pub value: f64,
-    /// What its dot says, if it has one.
+    /// What the point's dot says, if it has one.
     pub dot: Option<String>,
 }
 
-/// A few spikes would flatten the rest, so they run off the chart's edge.
+/// The range of values to show. A few spikes would flatten the rest, so they run off the chart's
+/// edge.
 fn extent(mut values: Vec<f64>) -> [f64; 2] {
     values.sort_by(f64::total_cmp);
     let Some((&least, &most)) = values.first().zip(values.last()) else { return [0.0; 2] };

@@ -20,7 +20,7 @@ const COLOURS: usize = 8;
 
 #[derive(Default)]
 pub struct Page {
-    /// What sort of report it is, and what it is about.
+    /// What sort of report this is, and what it is about.
     pub kind: &'static str,
     pub subject: String,
     pub dateline: String,
@@ -38,11 +38,11 @@ pub struct Hyperlink {
     pub href: String,
 }
 
-/// A part of the answer.
+/// A headline number in a report.
 pub struct Figure {
     pub label: &'static str,
     pub value: String,
-    /// Where it came from.
+    /// Where the figure came from.
     pub remark: String,
 }
 
@@ -65,7 +65,7 @@ pub enum Block {
     Marks(StripChart),
 }
 
-/// The first row is the headings.
+/// A table whose first row is the headings.
 pub struct HtmlTable {
     pub right: Vec<bool>,
     pub rows: Vec<Vec<String>>,
@@ -76,7 +76,7 @@ pub struct Action {
     pub title: String,
     pub worth: String,
     pub sentences: Vec<String>,
-    /// Blocks, each of which can be pasted somewhere.
+    /// Blocks of code, each of which can be pasted somewhere.
     pub code: Vec<String>,
 }
 
@@ -230,7 +230,7 @@ fn legend<'a>(keys: impl IntoIterator<Item = (&'a str, String)>) -> Markup {
     html! { ul.legend { @for (name, class) in keys { li { i class=(class) {} (name) } } } }
 }
 
-/// Of the whole, for CSS or SVG. It is a number whatever it is given.
+/// `part` as a percentage of `whole`, for CSS or SVG. The result is a number whatever is given.
 fn percent(part: f64, whole: f64) -> f64 {
     let share = if whole > 0.0 && part > 0.0 { (part / whole).min(1.0) } else { 0.0 };
     (share * 1e5).round() / 1e3

@@ -5,16 +5,16 @@ use maud::{Markup, html};
 use super::{Axis, Hyperlink, Scale, legend, percent};
 
 pub struct Timeline {
-    /// Each with its place among the colours.
+    /// The kinds of segment, each with the index of its colour.
     pub kinds: Vec<(&'static str, usize)>,
     pub tracks: Vec<Track>,
 }
 
 pub struct Track {
     pub label: String,
-    /// How far along the axis it begins, in seconds.
+    /// How far along the axis the track begins, in seconds.
     pub from: f64,
-    /// End to end.
+    /// The track's segments, end to end.
     pub segments: Vec<Segment>,
     /// Seconds after `from`, each with what happened then.
     pub events: Vec<(f64, String)>,
@@ -22,7 +22,7 @@ pub struct Track {
 
 #[derive(Clone, Copy)]
 pub struct Segment {
-    /// A place in the timeline's kinds.
+    /// An index into the timeline's kinds.
     pub kind: usize,
     pub seconds: f64,
 }
@@ -31,7 +31,7 @@ pub struct StripChart {
     pub strips: Vec<Strip>,
 }
 
-/// Its marks are evenly spaced.
+/// A row of evenly spaced marks.
 pub struct Strip {
     pub label: String,
     pub href: Option<String>,
@@ -45,7 +45,8 @@ pub struct Mark {
     pub title: String,
 }
 
-/// Told apart by height as well as by colour. The later one wins where marks are merged.
+/// The kinds of mark, told apart by height as well as by colour. The later one wins where marks are
+/// merged.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MarkShape {
     Gone,
@@ -104,7 +105,7 @@ impl Timeline {
 }
 
 impl StripChart {
-    /// In one strip. More would be thinner than a phone's pixel.
+    /// The most marks in one strip. More would be thinner than a phone's pixel.
     const MAX: usize = 150;
 
     pub(super) fn render(&self) -> Markup {
