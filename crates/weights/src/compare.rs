@@ -8,14 +8,15 @@ use tender_pool::{Progress, Result};
 use crate::weight::Side;
 use crate::{Weight, Weights};
 
-/// A tensor that one of them lacks, or that has other bytes, another type or another shape.
+/// A tensor that one of two checkpoints lacks, or that has other bytes, another type or another
+/// shape.
 pub struct TensorChange<'a> {
     pub name: &'a str,
     pub sides: [Option<&'a Weight>; 2],
 }
 
-/// Where the chunks' hashes settle it, no tensor is fetched. That is so for all but small tensors,
-/// unless the two are saved in different ways.
+/// Compares two checkpoints' tensors. Where the chunks' hashes settle it, no tensor is fetched.
+/// That is so for all but small tensors, unless the two are saved in different ways.
 pub fn compare<'a>(
     old: &'a Weights,
     new: &'a Weights,
@@ -48,7 +49,8 @@ pub fn compare<'a>(
     Ok(changed.map(|(change, _)| change).chain(removed).collect())
 }
 
-/// `None` unless both are cut alike into parts that are whole chunks.
+/// Whether two tensors differ, by their chunks' hashes. `None` unless both are cut alike into parts
+/// that are whole chunks.
 fn differs_by_hashes(old: &Weight, new: &Weight) -> Option<bool> {
     fn cut(weight: &Weight) -> Option<Vec<(&[Side], Vec<Hash>)>> {
         let parts = weight.parts.iter().map(|part| {

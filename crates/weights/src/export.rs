@@ -15,7 +15,7 @@ const CAST_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Shards {
-    /// The most in one, unless a single tensor is larger.
+    /// The most bytes in one shard, unless a single tensor is larger.
     pub bytes: u64,
     /// What floats are cast to.
     pub dtype: Option<Dtype>,
@@ -23,7 +23,7 @@ pub struct Shards {
 
 pub struct WrittenWeights {
     pub files: Vec<String>,
-    /// Of the tensors.
+    /// The total size of the tensors.
     pub bytes: u64,
 }
 
@@ -76,7 +76,8 @@ impl Shards {
 }
 
 impl Weights {
-    /// PEFT loads only one file, with no index, so an adapter is written as that.
+    /// Writes the tensors as safetensors. PEFT loads only one file, with no index, so an adapter is
+    /// written as that.
     pub fn export(
         &self,
         folder: &Path,

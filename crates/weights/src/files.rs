@@ -8,15 +8,15 @@ use std::sync::Arc;
 use tender_codec::ReadAt;
 use tender_pool::{Content, Error, FileContent, Reader, Result, StoredFile, Version};
 
-/// A version with more is a dataset.
+/// A version with more files than this is taken for a dataset.
 const FILES_MAX: u64 = 200_000;
-/// Of an index or a header. safetensors itself stops at 100 MB.
+/// The limit on the size of an index or a header. safetensors itself stops at 100 MB.
 const INDEX_BYTES_MAX: u64 = 200_000_000;
 
 pub(crate) struct CheckpointFiles {
     pub(crate) reader: Reader,
     pub(crate) version: Version,
-    /// A link to a file of the version is that file.
+    /// Each file's content, by path. A link to a file of the version is that file.
     contents: BTreeMap<String, FileContent>,
 }
 
@@ -119,7 +119,7 @@ impl CheckpointFiles {
         self.read(&file, 0, file.stored.size())
     }
 
-    /// Several at a time. The results are in order.
+    /// Does `work` for several jobs at a time. The results are in order.
     pub(crate) fn map<J: Send, R: Send>(
         &self,
         jobs: impl IntoIterator<Item = J>,

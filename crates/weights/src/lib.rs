@@ -23,15 +23,16 @@ pub use weight::Weight;
 
 pub struct Weights {
     files: CheckpointFiles,
-    /// The folder of the version that they are in, which is empty for its root.
+    /// The folder of the version that the weights are in, which is empty for its root.
     pub folder: String,
-    /// What their files' names begin with, for the library that loads them.
+    /// What the weight files' names begin with, for the library that loads them.
     stem: &'static str,
     pub tensors: Vec<Weight>,
 }
 
 impl Weights {
-    /// What cannot be mapped is refused by name, unless `choice` leaves it out.
+    /// Finds a version's weights. What cannot be mapped is refused by name, unless `choice` leaves
+    /// it out.
     pub fn of(reader: &Reader, version: &Version, choice: &WeightsChoice<'_>) -> Result<Self> {
         let files = CheckpointFiles::of(reader, version)?;
         let (path, tensors) = formats::find(&files, choice)?;

@@ -12,12 +12,12 @@ const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_w
 /// What the user has said about which weights are wanted.
 #[derive(Clone, Copy, Default)]
 pub struct WeightsChoice<'a> {
-    /// The file or folder of the version that has them.
+    /// The file or folder of the version that has the weights.
     pub from: Option<&'a str>,
-    /// The keys, joined by dots, of the dictionary that has them.
+    /// The keys, joined by dots, of the dictionary that has the weights.
     pub key: Option<&'a str>,
     pub strip_prefix: Option<&'a str>,
-    /// By their final names.
+    /// Chooses tensors by their final names.
     pub only: Option<&'a (dyn Fn(&str) -> bool + Sync)>,
 }
 
@@ -75,7 +75,7 @@ impl WeightsChoice<'_> {
             let first = format!("{}.", names.next()?.split_once('.')?.0);
             names.all(|name| name.starts_with(&first)).then_some(first)
         };
-        // DistributedDataParallel's.
+        // DistributedDataParallel adds this prefix.
         while let Some(prefix) = shared(&names).filter(|prefix| prefix == "module.") {
             strip(&mut names, &prefix);
         }

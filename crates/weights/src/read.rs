@@ -12,20 +12,20 @@ use crate::{Weight, Weights};
 
 /// Threads that write to one tensor wait for each other only within a block of this size.
 const BLOCK_BYTES: usize = 256 << 10;
-/// A stream holds two of these. Each keeps 128 requests of 1.5 MB in flight.
+/// The size of a window. A stream holds two. Each keeps 128 requests of 1.5 MB in flight.
 const WINDOW_BYTES: u64 = 192 << 20;
 
 /// A part, in its file.
 struct Placed {
     span: Range<u64>,
-    /// The furthest that it, or a part before it, reaches.
+    /// The furthest that this part, or a part before it, reaches.
     reach: u64,
     tensor: usize,
     loops: Loops,
 }
 
 impl Weights {
-    /// Each buffer has the size of its tensor.
+    /// Reads tensors into buffers, each of which has the size of its tensor.
     pub fn fill(&self, tensors: Vec<(&Weight, &mut [u8])>, progress: &Progress) -> Result<()> {
         let (mut by_path, mut blocks) = (BTreeMap::new(), Vec::new());
         for (tensor, (weight, buffer)) in tensors.into_iter().enumerate() {

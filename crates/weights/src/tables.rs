@@ -18,7 +18,7 @@ const MODEL_KEYS: [&str; 11] = [
     "params",
     "model_weights",
 ];
-/// These only hold other things.
+/// Keys that only hold other things.
 const OUTER_KEYS: [&str; 5] = ["app", "app_state", "state", "checkpoint", "train_state"];
 const KEYS_SHOWN: usize = 8;
 
@@ -26,7 +26,7 @@ type Named<T> = Vec<(String, T)>;
 
 /// A dictionary with tensors directly in it.
 pub(crate) struct TensorDict<'a, T> {
-    /// The keys that lead to it.
+    /// The keys that lead to the dictionary.
     pub(crate) keys: Vec<String>,
     pub(crate) tensors: Vec<(&'a str, T)>,
 }
@@ -58,7 +58,7 @@ impl<T> TensorDict<'_, T> {
         self.tensors.iter().any(|(name, _)| is_parameter(name))
     }
 
-    /// If it is the model or a part of it, how many of its keys lead to the model.
+    /// If the dictionary is the model or a part of it, how many of its keys lead to the model.
     fn model_depth(&self) -> Option<usize> {
         let known = self
             .keys
@@ -69,7 +69,7 @@ impl<T> TensorDict<'_, T> {
         depth.or((self.keys.is_empty() && self.has_parameters()).then_some(0))
     }
 
-    /// Lower is likelier.
+    /// How likely the dictionary is to be the model. Lower is likelier.
     fn rank(&self) -> Option<(bool, usize, Option<usize>)> {
         let depth = self.model_depth()?;
         let place = MODEL_KEYS
@@ -170,7 +170,7 @@ pub(crate) fn model<T>(
 mod tests {
     use super::*;
 
-    /// Each table is `KEYS:NAME`.
+    /// What is chosen among `tables`, each of which is written `KEYS:NAME`.
     fn chosen(tables: &str) -> String {
         let table = |text: &'static str| {
             let (keys, name) = text.split_once(':').unwrap_or_default();

@@ -12,7 +12,8 @@ pub struct Weight {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<u64>,
-    /// The shape that its parts are boxes in: its own, or one dimension for a tensor that was saved flat.
+    /// The shape that the tensor's parts are boxes in: its own, or one dimension for a tensor that
+    /// was saved flat.
     pub(crate) grid: Vec<u64>,
     pub(crate) parts: Vec<WeightSlice>,
 }
@@ -20,7 +21,7 @@ pub struct Weight {
 #[derive(Clone)]
 pub(crate) struct WeightSlice {
     pub(crate) file: Arc<CheckpointFile>,
-    /// Of its first element, in bytes.
+    /// The offset of the slice's first element in the file, in bytes.
     pub(crate) start: u64,
     pub(crate) sides: Vec<Side>,
 }
@@ -28,14 +29,14 @@ pub(crate) struct WeightSlice {
 /// One dimension of a part, in elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Side {
-    /// Where it begins in the tensor.
+    /// Where the part begins in the tensor.
     pub(crate) offset: u64,
     pub(crate) size: u64,
-    /// In the file.
+    /// The stride in the file.
     pub(crate) stride: u64,
 }
 
-/// `None` if there are more than any file holds.
+/// The number of elements in a shape. `None` if there are more than any file holds.
 pub(crate) fn elements(shape: &[u64]) -> Option<u64> {
     let count = shape.iter().try_fold(1u64, |count, size| count.checked_mul((*size).max(1)))?;
     (count < 1 << 56).then(|| if shape.contains(&0) { 0 } else { count })
@@ -51,7 +52,7 @@ impl WeightSlice {
         self.sides.iter().map(|side| side.size).product()
     }
 
-    /// From its first byte in the file to its last.
+    /// The range from the slice's first byte in the file to its last.
     pub(crate) fn span(&self, width: u64) -> Range<u64> {
         let last = || self.sides.iter().map(|side| (side.size - 1) * side.stride).sum::<u64>();
         self.start..self.start + if self.elements() == 0 { 0 } else { (last() + 1) * width }
@@ -63,13 +64,14 @@ impl Weight {
         self.grid.iter().product::<u64>() * self.dtype.bytes
     }
 
-    /// Equal for tensors that were one in memory when they were saved, as tied embeddings are.
+    /// A key that is equal for tensors that were one in memory when they were saved, as tied
+    /// embeddings are.
     pub fn identity(&self) -> impl Eq + std::hash::Hash {
         let parts = self.parts.iter().map(|part| (&part.file.path, part.start, &part.sides));
         (self.dtype.torch, &self.shape, Vec::from_iter(parts))
     }
 
-    /// Consecutive pieces of it, each of at most `limit` bytes.
+    /// Consecutive pieces of the tensor, each of at most `limit` bytes.
     pub(crate) fn split(&self, limit: u64) -> Vec<Self> {
         let Some(axis) =
             self.grid.iter().position(|size| *size > 1).filter(|_| self.bytes() > limit)
@@ -109,7 +111,7 @@ pub(crate) struct Loops {
     run: u64,
 }
 
-/// All in bytes, but for the count.
+/// One loop of a copy. The steps are in bytes.
 struct Loop {
     count: u64,
     from_step: u64,
@@ -135,7 +137,7 @@ impl Loops {
         Self { from: start, to, loops, run }
     }
 
-    /// Passes on what a chunk of the file has of it, each run with its offset in the tensor.
+    /// Passes on what a chunk of the file has of the part, each run with its offset in the tensor.
     pub(crate) fn scatter(&self, offset: u64, chunk: &[u8], write: &mut impl FnMut(u64, &[u8])) {
         self.within(&self.loops, [self.from, self.to], offset, chunk, write);
     }

@@ -21,7 +21,7 @@ struct TensorBox {
     range: Range<u64>,
 }
 
-/// By the path of their file.
+/// The boxes of tensors, by the path of their file.
 type Pieces = BTreeMap<String, Vec<TensorBox>>;
 
 pub(super) fn tensors(
@@ -127,7 +127,8 @@ fn plan(
     Ok(Some((weights, pieces)))
 }
 
-/// `plans` has, for each flat name, the keys that led to it in the saved dictionary.
+/// The dictionaries of tensors in an index. `plans` has, for each flat name, the keys that led to
+/// it in the saved dictionary.
 fn tables_in<'a>(
     items: PickleNode<'a>,
     plans: Option<PickleNode<'a>>,
@@ -160,7 +161,7 @@ fn described(item: PickleNode<'_>) -> Option<(Dtype, Vec<u64>)> {
     Some((dtype, item.attribute("size")?.counts().filter(|shape| elements(shape).is_some())?))
 }
 
-/// `None` for one that is empty, or that cannot be read.
+/// Reads one box of a tensor. `None` if it is empty, or cannot be read.
 fn piece_of<'a>(
     chunk: PickleNode<'a>,
     tensor: usize,

@@ -15,10 +15,10 @@ use crate::files::{CheckpointFiles, beside, split};
 use crate::tables::{is_optimizers, is_parameter};
 use crate::{Weight, WeightsChoice};
 
-/// More files that might each be the model are not looked into.
+/// The most files that are examined as possibly being the model.
 const TRIED_MAX: usize = 16;
 
-/// Of two in one folder, the first is taken.
+/// The formats of weights. Of two in one folder, the one listed first is taken.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum WeightsFormat {
     SafetensorsIndex,
@@ -204,7 +204,7 @@ pub(crate) fn find(
     Ok((path.into(), tensors))
 }
 
-/// Those of the shards that `save_pretrained` lists in an index.
+/// The tensors in the shards that `save_pretrained` lists in an index.
 fn indexed(files: &CheckpointFiles, path: &str, choice: &WeightsChoice<'_>) -> Result<Vec<Weight>> {
     #[derive(Deserialize)]
     struct Index {

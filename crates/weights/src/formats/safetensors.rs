@@ -42,7 +42,7 @@ impl SafetensorsFile {
         Ok(Self { file, data_start: 8 + length, tensors })
     }
 
-    /// In the file's order. Each is given by its final name and its saved one.
+    /// The named tensors, in the file's order. Each is given by its final name and its saved one.
     fn weights(&self, files: &CheckpointFiles, names: Vec<(String, &str)>) -> Result<Vec<Weight>> {
         let weight = |(name, saved): (String, &str)| {
             let what = format!("{saved} of {}", self.file.path);

@@ -14,7 +14,7 @@ use crate::{Weight, WeightsChoice};
 
 /// No script keeps its model under more keys than this.
 const DEPTH_MAX: usize = 4;
-/// What `expand` makes costs nothing to save, and may be of any size.
+/// The limit on an expanded tensor, since what `expand` makes costs nothing to save at any size.
 const EXPANDED_BYTES_MAX: u64 = 1 << 30;
 
 /// An archive, which may be only a part of its file.
@@ -27,7 +27,7 @@ pub(super) struct TorchFile<'a> {
 impl<'a> TorchFile<'a> {
     pub(super) fn open(files: &'a CheckpointFiles, path: &str) -> Result<Self> {
         let file = files.open(path)?;
-        // The directory is at its end, and the pickle at its start.
+        // The directory is at the file's end, and the pickle at its start.
         files.expect(&file, [0, file.stored.size().saturating_sub(1)])?;
         Self::within(files, &file, 0..file.stored.size())
     }
@@ -96,7 +96,7 @@ impl<'a> TorchFile<'a> {
         })
     }
 
-    /// The headers of their storages are fetched together.
+    /// Describes these tensors. The headers of their storages are fetched together.
     pub(super) fn weights(&self, tensors: Vec<(String, PickleNode<'_>)>) -> Result<Vec<Weight>> {
         let headers =
             tensors.iter().filter_map(|(_, node)| self.archive.header_of(&TensorView::of(*node)?));
@@ -146,7 +146,7 @@ pub(super) fn is_lightning(top: PickleNode<'_>) -> bool {
     top.get("pytorch-lightning_version").is_some()
 }
 
-/// `None` if it has no weights.
+/// The tensors of a `torch.save` file. `None` if it has no weights.
 pub(super) fn tensors(
     files: &CheckpointFiles,
     path: &str,

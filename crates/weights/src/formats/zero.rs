@@ -17,9 +17,9 @@ use crate::{Weight, WeightsChoice};
 /// Where one of stage 3's tensors is.
 #[derive(Clone)]
 enum PartitionOffset<'a> {
-    /// Whole, in rank 0's file.
+    /// A buffer, which is whole in rank 0's file.
     Buffer(PickleNode<'a>),
-    /// With its shape, and where its share begins among each rank's elements.
+    /// A trained parameter, with its shape, and where its share begins among each rank's elements.
     Trained(Vec<u64>, u64),
     Frozen(Vec<u64>, &'a str),
 }
@@ -126,7 +126,7 @@ pub(super) fn tensors(
     wanted.into_iter().map(weight).collect()
 }
 
-/// In the model's own order, with how many trained elements each rank has.
+/// Where each tensor is, in the model's own order, with how many trained elements each rank has.
 fn places<'a>(
     top: PickleNode<'a>,
     module: &[(&'a str, PickleNode<'a>)],
