@@ -20,7 +20,7 @@ pub enum Form {
 }
 
 impl Candidate {
-    /// The folder that its files' paths start from.
+    /// The folder that the paths of the candidate's files start from.
     pub fn root(&self) -> &str {
         if self.form == Form::Folder { &self.path } else { self.parent() }
     }
@@ -33,17 +33,18 @@ impl Candidate {
         name_of(&self.path)
     }
 
-    /// The numbers that may differ in its successor.
+    /// The numbers in the path that may differ in the next checkpoint.
     pub fn moving_numbers(&self) -> impl Iterator<Item = Number> {
         // A numbered folder's parents are as often a sweep's settings.
         let is_numbered = self.form == Form::Folder && numbers_in(self.name()).next().is_some();
         let kept = if is_numbered { self.parent().len() } else { 0 };
-        // The digit of `.h5` is no count.
+        // The digit of `.h5` is not a step number.
         let counted = self.path.strip_suffix(".h5").unwrap_or(&self.path);
         numbers_in(counted).filter(move |number| number.at.start >= kept && number.moves_on())
     }
 
-    /// What its predecessors and successors share: the path, with `#` for each number that moves on.
+    /// The path with `#` for each number that changes between saves, so the same for a whole
+    /// series.
     pub fn series(&self) -> String {
         let (mut series, mut done) = (String::new(), 0);
         for number in self.moving_numbers() {
@@ -53,7 +54,7 @@ impl Candidate {
         series + &self.path[done..]
     }
 
-    /// Sorts a series as a framework that looks for the highest number does.
+    /// A key that sorts a series the way a framework does when it looks for the highest number.
     pub fn position(&self) -> Vec<u64> {
         self.moving_numbers().filter_map(|number| self.path[number.at].parse().ok()).collect()
     }

@@ -32,7 +32,8 @@ enum Patterns {
 #[serde(try_from = "String", into = "String")]
 struct Pattern {
     text: String,
-    /// With any run of characters that starts with a digit for `{step}`.
+    /// The compiled pattern, in which `{step}` matches any run of characters that starts with a
+    /// digit.
     glob: GlobMatcher,
 }
 
@@ -76,7 +77,8 @@ impl Pattern {
         self.glob.is_match(path) && (!self.text.contains(STEP) || self.digits(path).is_some())
     }
 
-    /// Those that stand for `{step}`: the number that has the pattern's own text on both sides.
+    /// The digits in `path` that stand for `{step}`: the number that has the pattern's own text on
+    /// both sides.
     fn digits<'a>(&self, path: &'a str) -> Option<&'a str> {
         const WILD: [char; 6] = ['*', '?', '[', ']', '{', '}'];
         let (before, after) = self.text.split_once(STEP)?;
@@ -111,7 +113,7 @@ impl UserLayout {
         Some(if is_weights { Holds::Weights } else { Holds::Other })
     }
 
-    /// A single file's marker lies beside it.
+    /// The name of a single-file checkpoint's marker, which lies beside the file.
     pub(crate) fn sibling(&self, candidate: &Candidate) -> Option<String> {
         let marker = self.marker.as_ref().filter(|_| candidate.form == Form::File)?;
         let step = self.pattern.digits(&candidate.path).unwrap_or_default();

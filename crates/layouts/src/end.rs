@@ -10,7 +10,7 @@ use crate::roles::has_extension;
 
 /// A program writes this much text, or a counter this small, in one call, so a kill leaves all of it or none.
 const TEXT_BYTES: u64 = 4096;
-/// A file no larger than this is taken for a counter or a marker, and no state.
+/// A file no larger than this is taken for a counter or a marker, not for training state.
 pub const COUNTER_BYTES: u64 = 256;
 const JSON_BYTES_MAX: u64 = 16 << 20;
 const HEAD_BYTES: u64 = 512;
@@ -19,7 +19,7 @@ const HEAD_BYTES: u64 = 512;
 pub enum End {
     Reached,
     Missing,
-    /// Its format does not show where it ends.
+    /// The file's format does not show where it ends.
     Unknown,
 }
 
@@ -82,7 +82,7 @@ fn end_of(path: &str, head: &[u8], file: &dyn ReadAt) -> io::Result<End> {
     }
 }
 
-/// The record that closes an archive is followed by nothing but its comment.
+/// Whether a zip file ends in its closing record, which only the archive's comment may follow.
 fn has_zip_directory(file: &dyn ReadAt) -> io::Result<bool> {
     const RECORD_BYTES: usize = 22;
     let length = file.size().min(RECORD_BYTES as u64 + u64::from(u16::MAX));

@@ -10,16 +10,17 @@ use tender_codec::{Outline, ReadAt, TorchFacts};
 use crate::names::{name_of, step_in};
 use crate::{Candidate, Facts, Holds, holds};
 
-/// A log of a million steps is about 150 MB.
+/// The most text that a layout reads from a file. A log of a million steps is about 150 MB.
 const TEXT_BYTES_MAX: u64 = 1 << 30;
 
 pub struct Evidence<'a> {
     pub candidate: &'a Candidate,
-    /// Their paths start from the candidate's root.
+    /// The candidate's files, with paths that start from its root.
     pub files: &'a [File],
-    /// Those that exist. `None` if they say nothing about this save, as when it was copied there.
+    /// The sibling files that exist. `None` if they say nothing about this save, as when it was
+    /// copied there.
     pub siblings: Option<&'a [Sibling]>,
-    /// The job has at least this many ranks.
+    /// The minimum number of ranks that the job has.
     pub world: usize,
     pub open: &'a Open<'a>,
 }
@@ -31,9 +32,10 @@ pub type Open<'a> = dyn Fn(&File) -> io::Result<Box<dyn ReadAt>> + 'a;
 pub struct File {
     pub path: String,
     pub size: u64,
-    /// In nanoseconds. `None` where times say nothing about the order of writes, as after a copy.
+    /// The modification time in nanoseconds. `None` where times say nothing about the order of
+    /// writes, as after a copy.
     pub modified: Option<i128>,
-    /// Made beforehand, for a file on another node.
+    /// The file's structure, read beforehand if the file is on another node.
     pub survey: Option<FileStructure>,
 }
 
@@ -48,14 +50,14 @@ pub struct Sibling {
 /// What a file's own structure shows.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct FileStructure {
-    /// Whether it is, or begins as, a container that does not parse.
+    /// Whether the file is, or begins as, a container that does not parse.
     pub is_cut_short: bool,
     pub has_tensors: bool,
     pub torch: Option<TorchFacts>,
 }
 
 impl FileStructure {
-    /// Whether it is a container whose content Tender can read.
+    /// Whether the file is a container whose content Tender can read.
     pub(crate) fn is_tensor_file(&self) -> bool {
         self.has_tensors || self.torch.is_some()
     }
@@ -90,9 +92,10 @@ impl FileStructure {
     }
 }
 
-/// The superblock states the file's end, and gets its last value when the file is closed.
+/// Whether an HDF5 file is whole. Its superblock states the file's end, and gets its last value
+/// when the file is closed.
 pub(crate) fn is_whole_hdf5(file: &dyn ReadAt) -> io::Result<bool> {
-    /// A new file's superblock, root group and reserved metadata.
+    /// The size of a new file's superblock, root group and reserved metadata.
     const EMPTY_BYTES: u64 = 2048;
     const SIGNATURE: &[u8] = b"\x89HDF\r\n\x1a\n";
     let head = file.read_vec(0, file.size().min(56) as usize)?;
@@ -141,7 +144,7 @@ impl Evidence<'_> {
         self.files.iter().any(|file| is_it(&file.path))
     }
 
-    /// A file that must be there, and not empty.
+    /// Returns the file at `path`. The checkpoint is torn if that file is missing or empty.
     pub(crate) fn need(&self, path: &str) -> Judged<&File> {
         self.file(path)
             .filter(|file| file.size > 0)
@@ -171,7 +174,8 @@ impl Evidence<'_> {
         Ok(saved)
     }
 
-    /// The framework writes these before the marker, so a later one is from a second save.
+    /// Requires that no file that `precedes` selects is newer than the marker. The framework writes
+    /// those first, so a newer one is from a second save.
     pub(crate) fn need_before(&self, marker: &File, precedes: impl Fn(&str) -> bool) -> Judged<()> {
         match self.files.iter().find(|file| precedes(&file.path) && file.modified > marker.modified)
         {
@@ -180,7 +184,8 @@ impl Evidence<'_> {
         }
     }
 
-    /// If any rank has such a file, each from 0 to the last must, and at least `least` of them. Returns how many.
+    /// If `rank_of` finds any rank's file, requires one for each rank from 0 to the last, and at
+    /// least `least` of them. Returns how many ranks there are.
     pub(crate) fn need_ranks(
         &self,
         least: usize,
@@ -195,7 +200,7 @@ impl Evidence<'_> {
         }
     }
 
-    /// The same, where a script may also leave all the saving to rank 0.
+    /// Requires a file from every rank, unless the script left all the saving to rank 0.
     pub(crate) fn need_all_ranks_or_one(
         &self,
         rank_of: impl Fn(&str) -> Option<u64>,
@@ -206,7 +211,8 @@ impl Evidence<'_> {
         }
     }
 
-    /// A file beside the checkpoint, which the framework rewrites after `last` to name this save or a later one.
+    /// Requires the pointer file beside the checkpoint, which the framework rewrites after `last`
+    /// to name this save or a later one.
     pub(crate) fn need_pointer(&self, name: &str, target: &str, last: &File) -> Judged<()> {
         let is_written = self.sibling(name).is_some_and(|pointer| {
             let text = name_of(pointer.text.trim());
@@ -231,14 +237,14 @@ impl Evidence<'_> {
         Ok((self.open)(file)?.read_vec(0, file.size as usize)?)
     }
 
-    /// It must be whole JSON of this shape.
+    /// Parses a file as JSON. The checkpoint is torn unless the file is whole and of shape `T`.
     pub(crate) fn json<T: DeserializeOwned>(&self, file: &File) -> Judged<T> {
         let mut text = self.read(file)?;
         blank_non_finite(&mut text);
         serde_json::from_slice(&text).or_else(|_| torn(format!("{} is unfinished", file.path)))
     }
 
-    /// Every shard that a `model.safetensors.index.json` or its kin lists.
+    /// Requires every shard that `model.safetensors.index.json` or a similar index lists.
     pub(crate) fn need_indexed_shards(&self) -> Judged<()> {
         #[derive(Deserialize)]
         struct Index {
@@ -276,12 +282,13 @@ pub(crate) fn blank_non_finite(text: &mut [u8]) {
     }
 }
 
-/// The layout that is recorded for such a checkpoint.
+/// The layout name recorded for a checkpoint that no layout recognises.
 pub(crate) const UNKNOWN_LAYOUT: &str = "files";
-/// And for one that a built-in layout calls torn, though the job plainly finished it.
+/// The layout name recorded for a checkpoint that a built-in layout calls torn, though the job
+/// plainly finished it.
 pub const OVERRULED_LAYOUT: &str = "unmatched";
 
-/// Whether no layout vouches for a checkpoint that was recorded with this one.
+/// Whether no layout vouches for a checkpoint that was recorded with this layout name.
 pub fn is_unknown(layout: &str) -> bool {
     layout == UNKNOWN_LAYOUT || layout == OVERRULED_LAYOUT
 }

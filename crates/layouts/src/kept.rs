@@ -15,29 +15,33 @@ use crate::{
     holds, is_tensors,
 };
 
-/// With one of these in its name, a file is meant as a checkpoint even if it has no step.
+/// Words that mark a file as a checkpoint even if its name has no step.
 const WORDS: [&str; 6] = ["ckpt", "checkpoint", "last", "latest", "best", "snapshot"];
-/// A bare number after one of these may be a step. After `layer` or `states` it is none.
+/// Words after which a bare number may be a step. After `layer` or `states` it is not.
 const SAVED: [&str; 9] =
     ["", "model", "models", "weights", "state", "dict", "net", "snapshot", "save"];
-/// A number after one of these differs from save to save, and is no setting of the run.
+/// Scores for which lower is better. A score in a name differs from save to save, and is not a
+/// setting of the run.
 const LOWER_IS_BETTER: [&str; 4] = ["loss", "ppl", "wer", "fid"];
 const HIGHER_IS_BETTER: [&str; 6] = ["acc", "accuracy", "bleu", "map", "miou", "psnr"];
 const EITHER_IS_BETTER: [&str; 2] = ["val", "score"];
 const EPOCHS: [&str; 2] = ["epoch", "ep"];
-/// Beside a step or an epoch, a number after one of these is a fold or a setting.
+/// Words that count checkpoints. Beside a step or an epoch, the number after one is a fold or a
+/// setting.
 const COUNTERS: [&str; 3] = ["checkpoint", "ckpt", "chkpt"];
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Condition {
     Whole,
     Torn(String),
-    /// For the reason given. Its facts are then what its names suggest.
+    /// The checkpoint cannot be judged, for the reason given. Its facts are then guessed from its
+    /// names.
     Unknown(String),
 }
 
 impl Layouts {
-    /// Whether a file's name could make it, or its folder, a candidate. Far quicker than asking.
+    /// Whether a file's name could make it, or its folder, a candidate. Far quicker than the full
+    /// check.
     pub fn may_concern(&self, name: &str) -> bool {
         !self.0.is_empty()
             || name == frameworks::ORBAX_METADATA
@@ -52,7 +56,8 @@ impl Layouts {
             .or_else(|| unfinished().map(|_| Candidate { path: path.into(), form: Form::File }))
     }
 
-    /// `None` if it is no checkpoint. A file that `open` refuses makes it unknown, and never torn.
+    /// Judges a candidate at rest. `None` if it is not a checkpoint. A file that `open` refuses
+    /// makes it unknown, and never torn.
     pub fn judge_kept(
         &self,
         candidate: &Candidate,
@@ -123,7 +128,8 @@ impl Layouts {
         }
     }
 
-    /// An evaluation may have left arrays of its own in a checkpoint, and not finished them.
+    /// Whether a checkpoint is whole apart from stray arrays, which an evaluation may have left
+    /// unfinished in it.
     fn is_whole_but_for_strays(&self, evidence: &Evidence<'_>) -> bool {
         let is_own = |file: &&File| {
             ![".npy", ".npz", ".pkl", ".pt", ".h5"].iter().any(|end| file.path.ends_with(end))
@@ -140,14 +146,16 @@ impl Layouts {
     }
 }
 
-/// Activations and embeddings are saved as safetensors too.
+/// Whether a file is named as part of a model. Activations and embeddings are saved as safetensors
+/// too.
 fn is_models(name: &str) -> bool {
     let known =
         ["model", "weights", "adapter", "adapters", "lora", "consolidated", "config", "params"];
     words(name).any(|word| known.contains(&&*word))
 }
 
-/// The index comes last, so a save without one may still lack some.
+/// Requires all the shards that the `-of-N` names promise. The index is written last, so a save
+/// without one may still lack some.
 fn need_named_shards(files: &[File]) -> Judged<()> {
     let mut seen = BTreeMap::new();
     for shard in files.iter().filter_map(|file| shard_in(&file.path)) {
@@ -159,7 +167,7 @@ fn need_named_shards(files: &[File]) -> Judged<()> {
     }
 }
 
-/// `model.pt` for `model.pt.tmp`.
+/// The name that a temporary file will be given: `model.pt` for `model.pt.tmp`.
 fn unrenamed(path: &str) -> Option<&str> {
     path.rsplit_once('.').filter(|(_, end)| is_temporary(end)).map(|(meant, _)| meant)
 }
@@ -174,7 +182,8 @@ fn has_save_name(name: &str) -> bool {
             && step_number(name).is_some_and(|step| step.follows(&SAVED))
 }
 
-/// Optimizer state is in a file of its own, or in one whose name does not say what it holds.
+/// Whether a checkpoint may have optimizer state: in a file of its own, or in one whose name does
+/// not say what it holds.
 fn may_resume(candidate: &Candidate, files: &[File]) -> bool {
     let largest = files.iter().max_by_key(|file| file.size);
     candidate.form != Form::Folder
@@ -183,8 +192,8 @@ fn may_resume(candidate: &Candidate, files: &[File]) -> bool {
 }
 
 impl Candidate {
-    /// Its name, with `#` for progress and scores. Unlike [`Self::series`] it keeps every other
-    /// number, since `lr0.1_step5.pt` and `lr0.2_step5.pt` in one folder are two runs.
+    /// The candidate's name, with `#` for progress and scores. Unlike [`Self::series`] it keeps
+    /// every other number, since `lr0.1_step5.pt` and `lr0.2_step5.pt` in one folder are two runs.
     pub fn lineage(&self, layout: &str) -> String {
         let name = self.name();
         let name = name.split_once(".orbax-checkpoint-tmp").map_or(name, |(step, _)| step);
@@ -225,8 +234,8 @@ impl Candidate {
                 && words(self.name()).any(|word| COUNTERS.contains(&&*word))
     }
 
-    /// The scores in its name, each turned so that the lowest is the best. One whose sense is
-    /// unknown is there both ways.
+    /// The scores in the candidate's name, each turned so that the lowest is the best. One whose
+    /// sense is unknown is there both ways.
     pub fn shortfalls(&self) -> Vec<f64> {
         let (name, mut found) = (self.name(), Vec::new());
         for number in numbers_in(name).filter(is_score) {

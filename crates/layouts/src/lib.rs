@@ -56,9 +56,9 @@ pub struct Layouts(pub Vec<UserLayout>);
 #[derive(Debug, Clone, PartialEq)]
 pub enum Verdict {
     Whole(Facts),
-    /// Some framework's, and unfinished, for the reason given.
+    /// A framework's checkpoint that is unfinished, for the reason given.
     Torn(String),
-    /// Nothing shows that it is a checkpoint.
+    /// Nothing shows that the candidate is a checkpoint.
     Unrecognised,
 }
 
@@ -69,18 +69,19 @@ pub struct Facts {
     pub step: Option<u64>,
     /// The step that the files themselves state, where the layout would otherwise go by the path.
     pub inner_step: Option<u64>,
-    /// The epoch that they state. A step may start again with each.
+    /// The epoch that the files themselves state. A step may start again with each.
     pub inner_epoch: Option<u64>,
-    /// Whether training can go on from it exactly: it has more than weights.
+    /// Whether training can go on from the checkpoint exactly: it has more than weights.
     pub resumable: bool,
-    /// How many ranks were found to have written their share. Zero if it has no shares.
+    /// How many ranks were found to have written their share. Zero if the checkpoint has no shares.
     pub ranks: usize,
     /// The paths of other checkpoints that the framework expects to find on resuming.
     pub companions: Vec<String>,
     pub pointers: Vec<Pointer>,
-    /// All finite.
+    /// The checkpoint's metrics by name. Every value is finite.
     pub metrics: BTreeMap<String, f64>,
-    /// For each metric that was measured before the checkpoint's own step, the step of that.
+    /// For each metric that was measured before the checkpoint's own step, the step at which it
+    /// was.
     pub metric_steps: BTreeMap<String, u64>,
 }
 
@@ -94,7 +95,7 @@ pub enum Certainty {
     Marked,
     /// Each file is whole, and nothing says that there are no more.
     Unmarked,
-    /// It is an export, or only what some framework writes first.
+    /// The checkpoint is an export, or only what some framework writes first.
     Begun,
     /// The model was written after the marker: by a callback, or as the start of a second save.
     Amended,

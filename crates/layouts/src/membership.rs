@@ -6,7 +6,7 @@ use crate::frameworks::tensorflow;
 use crate::names::{name_of, number_between, parent_of};
 
 impl Candidate {
-    /// Whether an entry of its root is part of it.
+    /// Whether an entry of the candidate's root folder is part of the candidate.
     pub fn owns(&self, name: &str) -> bool {
         match self.form {
             Form::File => name == self.name(),
@@ -19,7 +19,7 @@ impl Candidate {
         }
     }
 
-    /// Whether a path in the output folder is it, or is in it.
+    /// Whether a path in the output folder is the candidate, or is in it.
     pub fn contains(&self, path: &str) -> bool {
         match self.form {
             Form::Folder => path
@@ -34,8 +34,8 @@ impl Candidate {
         number_between(name, before, after)
     }
 
-    /// What one of its files has in common with its counterpart in the next save. `None` for those
-    /// that a layout counts, since their number follows the number of ranks.
+    /// What a checkpoint's file has in common with its counterpart in the next save. `None` for
+    /// files that a layout counts, since their number follows the number of ranks.
     pub fn pattern_of(file: &str) -> Option<String> {
         (!frameworks::is_counted(file))
             .then(|| Self { path: file.into(), form: Form::File }.series())

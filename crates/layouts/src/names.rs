@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// A number after one of these counts progress. The most specific come first.
+/// Words after which a number counts progress. The most specific come first.
 const PROGRESS: [&str; 10] =
     ["step", "steps", "ba", "iter", "iteration", "epoch", "ep", "checkpoint", "ckpt", "chkpt"];
-/// So does a number after one of these, though they do not make a folder a checkpoint.
+/// More words after which a number counts progress. These do not make a folder a checkpoint.
 const MORE_PROGRESS: [&str; 7] =
     ["it", "iters", "iterations", "itr", "snapshot", "update", "updates"];
-/// And a number before one of these, as in `ppo_2048_steps.zip`.
+/// Words before which a number counts progress, as in `ppo_2048_steps.zip`.
 const UNITS: [&str; 5] = ["epochs", "iterations", "iters", "steps", "updates"];
-/// A number after one of these tells apart the shares of one save.
+/// Words after which a number tells apart the shares of one save.
 const SHARES: [&str; 5] = ["rank", "shard", "part", "node", "worker"];
-/// After one of these, it tells apart the parts of one model.
+/// Words after which a number tells apart the parts of one model.
 const PARTS: [&str; 8] = ["stage", "expert", "layer", "block", "pp", "tp", "gpu", "device"];
-/// And after one of these, trainings that go on side by side.
+/// Words after which a number tells apart trainings that run side by side.
 const SIBLINGS: [&str; 6] = ["fold", "seed", "trial", "run", "task", "client"];
-/// A number after one of these is a score, which differs from save to save.
+/// Words after which a number is a score, which differs from save to save.
 const SCORES: [&str; 14] = [
     "acc", "accuracy", "auc", "bleu", "dice", "fid", "loss", "map", "miou", "ppl", "psnr",
     "reward", "score", "wer",
@@ -28,9 +28,9 @@ const TEMPORARY: [&str; 3] = ["tmp", "temp", "partial"];
 #[derive(Debug, Clone)]
 pub struct Number {
     pub at: Range<usize>,
-    /// The letters before it, in lower case, past one `_`, `-`, `=` or `.`.
+    /// The letters before the number, in lower case, past one `_`, `-`, `=` or `.`.
     word: String,
-    /// Set if what is around it shows it to be a step, though its word does not.
+    /// Whether the number's surroundings show it to be a step, though its word does not.
     is_step_by_place: bool,
 }
 
@@ -59,7 +59,7 @@ impl Number {
         words.contains(&&*self.word)
     }
 
-    /// Whether the next save is likely to have another.
+    /// Whether the next save is likely to have a different number here.
     pub fn moves_on(&self) -> bool {
         self.is_step_by_place || !self.is_share() && !self.is_sibling() && !self.follows(&PARTS)
     }
@@ -92,7 +92,8 @@ fn has_unit(after: &str) -> bool {
     })
 }
 
-/// `checkpoints/000100` and `checkpoints/2500`. Trials and ranks are numbered 0, 1, 2.
+/// Whether a number names a step's folder, as in `checkpoints/000100` and `checkpoints/2500`.
+/// Trials and ranks are numbered 0, 1, 2.
 fn is_step_folder(path: &str, at: Range<usize>) -> bool {
     let digits = &path[at.clone()];
     let is_padded = digits.len() >= 4 && digits.starts_with('0');
@@ -154,7 +155,7 @@ fn is_in_date(path: &str, number: &Number) -> bool {
     path.as_bytes()[before.len()..].windows(DATE.len()).take(starts).any(is_date)
 }
 
-/// Lightning's `val_loss=0.41`.
+/// The metrics in a name, such as Lightning's `val_loss=0.41`.
 pub(crate) fn metrics_in(name: &str) -> BTreeMap<String, f64> {
     let metric = |(at, _): (usize, &str)| {
         let key = name[..at].rsplit(['-', '=']).next()?;
@@ -184,12 +185,12 @@ pub(crate) fn is_checkpoints(name: &str) -> bool {
 
 /// One of the files that weights are split into.
 pub struct Shard {
-    /// Its name, with `*` for its number.
+    /// The shard's name, with `*` for its number.
     pub pattern: String,
     pub count: u64,
 }
 
-/// From a name such as `model-00002-of-00005.gguf`.
+/// Parses a name such as `model-00002-of-00005.gguf`.
 pub fn shard_in(name: &str) -> Option<Shard> {
     let (before, after) = name.rsplit_once("-of-")?;
     let stem = before.trim_end_matches(|c: char| c.is_ascii_digit());
@@ -197,7 +198,8 @@ pub fn shard_in(name: &str) -> Option<Shard> {
     Some(Shard { pattern: format!("{stem}*-of-{after}"), count })
 }
 
-/// Whether it is named as something that will be renamed. `temp_0.07` and `partial_finetune` are settings.
+/// Whether a path is named as something that will be renamed. `temp_0.07` and `partial_finetune`
+/// are settings.
 pub fn is_temporary(path: &str) -> bool {
     let is_passing = |name: &str| {
         let words = Vec::from_iter(name.split(|c: char| !c.is_alphanumeric()));

@@ -6,9 +6,10 @@ use crate::names::{
 };
 use crate::roles::{has_extension, is_by_product, is_tensors};
 
-/// What a job writes now and then, beside the state that it resumes from.
+/// Words for what a job writes now and then, beside the state that it resumes from.
 const OCCASIONAL: [&str; 6] = ["best", "top", "final", "export", "exported", "merged"];
-/// What a model puts out. A step in such a name is when it was made, and no later one replaces it.
+/// Words for what a model puts out. A step in such a name is when it was made, and no later one
+/// replaces it.
 const RESULTS: [&str; 28] = [
     "activations",
     "embedding",
@@ -39,9 +40,9 @@ const RESULTS: [&str; 28] = [
     "trace",
     "videos",
 ];
-/// Those of them that also name parts of a model.
+/// The words in `RESULTS` that also name parts of a model.
 const PARTS: [&str; 5] = ["embedding", "embeddings", "eval", "features", "stats"];
-/// State that is of no use without the weights that it was saved with.
+/// Words for state that is of no use without the weights that it was saved with.
 const AUXILIARY: [&str; 17] = [
     "adam",
     "adamw",
@@ -78,7 +79,7 @@ pub fn occasion_of(path: &str) -> Option<&'static str> {
         .or_else(|| is_result(path).then_some("result"))
 }
 
-/// Whether it is named as predictions, samples or the like. `ckpt_eval_loss=0.4.pt` is not.
+/// Whether a path is named as predictions, samples or the like. `ckpt_eval_loss=0.4.pt` is not.
 pub fn is_result(path: &str) -> bool {
     let (name, folder) = (name_of(path), name_of(parent_of(path)));
     let is_state = |text: &str| {
@@ -104,7 +105,7 @@ pub fn may_be_result(path: &str) -> bool {
         && first_word_among(name, &["model", "net", "network", "state"]).is_none()
 }
 
-/// Whether it is named as an optimizer, a scheduler or the like.
+/// Whether a path is named as an optimizer, a scheduler or the like.
 pub fn is_auxiliary(path: &str) -> bool {
     let name = name_of(path);
     let words = Vec::from_iter(words(name));
@@ -116,7 +117,8 @@ pub fn is_auxiliary(path: &str) -> bool {
     words.iter().any(|word| AUXILIARY.contains(&&**word)) && !is_opt_model && !says_weights
 }
 
-/// Settings, counters and markers: small text that goes with a save, and holds no tensors.
+/// Whether a file is a note (settings, a counter or a marker): small text that goes with a save,
+/// and holds no tensors.
 pub fn is_note(path: &str) -> bool {
     const TEXT: [&str; 14] = [
         "cfg", "ini", "jinja", "json", "lock", "md", "py", "sh", "toml", "tsv", "txt", "xml",

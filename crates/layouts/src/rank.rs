@@ -3,12 +3,12 @@
 use crate::names::{name_of, words};
 use crate::purpose::{is_auxiliary, occasion_of};
 
-/// The order is by the strength of the claim.
+/// How strong a series' claim to the run's name is, weakest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     /// An optimizer or the like, which never has the name.
     Auxiliary,
-    /// A best model, a moving average or an export: it is not where training has got to.
+    /// A best model, a moving average or an export: not where training has got to.
     Aside,
     Weights,
     Resumable,

@@ -6,7 +6,7 @@ use crate::names::name_of;
 pub enum Holds {
     Weights,
     Optimizer,
-    /// Anything else, and files that hold both.
+    /// Neither weights nor optimizer state, or both in one file.
     Other,
 }
 
@@ -54,7 +54,7 @@ pub fn is_by_product(path: &str) -> bool {
 /// What a folder is, going by the paths of its files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FolderKind {
-    /// As `save_pretrained` writes it: weights, and a config that says what they are for.
+    /// A model as `save_pretrained` writes it: weights, and a config that says what they are for.
     Model,
     /// Weights, and an optimizer's state.
     Checkpoint,

@@ -9,9 +9,9 @@ use std::io;
 use serde_json::Value;
 use tender_codec::ReadAt;
 
-/// A chain of certificates with its key is far smaller.
+/// The largest file that is searched for keys. A chain of certificates with its key is far smaller.
 const KEY_BYTES_MAX: u64 = 256 << 10;
-/// Pickle, zip, NumPy, HDF5 and gzip.
+/// The first bytes of the formats that hold state: pickle, zip, NumPy, HDF5 and gzip.
 const STATE_STARTS: [&[u8]; 8] = [
     b"\x80\x02",
     b"\x80\x03",
@@ -22,14 +22,16 @@ const STATE_STARTS: [&[u8]; 8] = [
     b"\x89HDF",
     b"\x1f\x8b\x08",
 ];
-/// Two 32-bit words, which now and then are all printable. Some of its generators have four.
+/// The size of a JAX random key: two 32-bit words, which now and then are all printable. Some JAX
+/// generators have four.
 const JAX_KEY_BYTES: usize = 8;
-/// The name of a generator, such as `MT19937`, is shorter than any password worth keeping.
+/// The shortest string taken for a password. The name of a generator, such as `MT19937`, is shorter
+/// than any password worth keeping.
 const PASSWORD_BYTES_MIN: usize = 8;
 
 const FOLDERS: [&str; 10] =
     [".mc", ".oci", ".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".secrets", ".kaggle"];
-/// Inside `.config`.
+/// The folders inside `.config` that hold keys.
 const CONFIG_FOLDERS: [&str; 4] = ["gcloud", "gh", "git", "rclone"];
 const FILES: [&str; 30] = [
     "secrets.py",
@@ -65,7 +67,7 @@ const FILES: [&str; 30] = [
 ];
 const STARTS: [&str; 5] = [".netrc.", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
 const EXTENSIONS: [&str; 6] = ["pem", "p12", "pfx", "ppk", "jks", "keytab"];
-/// In the name of a file of settings.
+/// Words that mark a settings file as secret when they are in its name.
 const WORDS: [&str; 7] = [
     "credentials",
     "secrets",
@@ -76,7 +78,8 @@ const WORDS: [&str; 7] = [
     "api_key",
 ];
 const SETTINGS: [&str; 8] = ["", "json", "yaml", "yml", "toml", "ini", "cfg", "conf"];
-/// A file of text or settings that is named for one of these alone, or for a service and one of these.
+/// Kinds of secret. A text or settings file is suspect if named for one alone, or for a service and
+/// one.
 const KINDS: [&str; 10] = [
     "token",
     "key",
@@ -106,20 +109,20 @@ const SERVICES: [&str; 14] = [
     "private",
 ];
 
-/// In the name of a `.key` file, which may then be nothing but random bytes.
+/// Words that mark a `.key` file as a cipher's key, even if it is nothing but random bytes.
 const CIPHER_WORDS: [&str; 12] = [
     "secret", "private", "master", "server", "client", "tls", "ssl", "aes", "crypt", "sign",
     "hmac", "luks",
 ];
 
-/// In the name of a `.key` file, whose random bytes are then a generator's.
+/// Words that mark a `.key` file's random bytes as a random generator's key.
 const GENERATOR_WORDS: [&str; 15] = [
     "state", "rng", "random", "seed", "jax", "dropout", "noise", "sampl", "shuffle", "augment",
     "loader", "data", "param", "train", "step",
 ];
-/// A word of a name that begins or ends with one of these is a reason to look for a key inside.
+/// Hints of a key. A file is searched if a word of its name begins or ends with one.
 const HINTS: [&str; 8] = ["key", "keys", "token", "secret", "cred", "rsa", "ssh", "account"];
-/// Inside a file, these show a private key, or the keys that AWS's console gives out.
+/// Text in a file that shows a private key, or the keys that AWS's console gives out.
 const MARKS: [&str; 2] = ["PRIVATE KEY-----", "Access key ID,Secret access key"];
 /// How the tokens of well-known services begin.
 const TOKEN_STARTS: [&str; 27] = [
@@ -166,12 +169,12 @@ pub enum Secrecy {
     UnlessState,
     /// Named for a random generator's key.
     UnlessNumbers,
-    /// Its name only hints at a key.
+    /// The name only hints at a key.
     IfMarked,
 }
 
 impl Secrecy {
-    /// By its own name. `parent` is the name of the folder that it is in.
+    /// Judges a file or folder by its own name. `parent` is the name of the folder that it is in.
     pub fn of(parent: &str, name: &str, is_folder: bool) -> Self {
         // Most names are in lower case already, and an audit asks about millions.
         let lowered = name.contains(char::is_uppercase).then(|| name.to_lowercase());
@@ -185,7 +188,7 @@ impl Secrecy {
         if is_secret { Self::Secret } else { Self::Public }
     }
 
-    /// By its name and those of the folders above it. A folder's path ends in `/`.
+    /// Judges a path by its name and those of the folders above it. A folder's path ends in `/`.
     pub fn of_path(path: &str) -> Self {
         let parts = Vec::from_iter([""].into_iter().chain(path.split('/')));
         let pairs = parts.windows(2).enumerate();
@@ -241,7 +244,8 @@ impl Secrecy {
         }
     }
 
-    /// Calls `open` only if the name leaves a doubt. A file that cannot be read is judged by its name.
+    /// Whether the file holds keys. Calls `open` only if the name leaves a doubt. A file that
+    /// cannot be read is judged by its name.
     pub fn holds_keys(self, open: impl FnOnce() -> io::Result<Box<dyn ReadAt>>) -> bool {
         let judge = |file: Box<dyn ReadAt>| {
             if file.size() > KEY_BYTES_MAX {
@@ -312,7 +316,8 @@ fn has_long_string(value: &Value) -> bool {
     }
 }
 
-/// The binary form of a private key is one ASN.1 sequence, as long as the file.
+/// Whether bytes are DER, the binary form of a private key: one ASN.1 sequence, as long as the
+/// file.
 fn is_der(bytes: &[u8]) -> bool {
     match bytes {
         [0x30, 0x82, high, low, rest @ ..] => {

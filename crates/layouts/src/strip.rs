@@ -11,16 +11,17 @@ use tender_codec::{Splice, StrippedIndex, StrippedTorch};
 use crate::names::{join, name_of, parent_of};
 use crate::{File, Holds, Open, holds};
 
-/// bf16 weights are a sixth of Adam's state with fp32 masters. Far less than that is not a model.
+/// The most bytes dropped for each byte kept. bf16 weights are a sixth of Adam's state with fp32
+/// masters. Far less than that is not a model.
 const DROPPED_PER_KEPT_MAX: u64 = 24;
-/// A file smaller than this share of the checkpoint is not worth a look inside.
+/// A file smaller than the largest file's size divided by this is not worth a look inside.
 const SHARE_MIN: u64 = 1000;
 const INDEX_BYTES_MAX: u64 = 1 << 30;
 const SAVED: [&str; 5] = [".pt", ".pth", ".ckpt", ".tar", ".bin"];
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Stripping {
-    /// Files, and folders with all that is in them.
+    /// The paths to drop: files, and folders with all that is in them.
     pub dropped: BTreeSet<String>,
     pub rewritten: BTreeMap<String, Vec<Splice>>,
 }
@@ -38,7 +39,7 @@ pub fn unstrippable(layout: &str) -> Option<&'static str> {
     }
 }
 
-/// The inner error is the reason for keeping it whole.
+/// Plans how to strip a checkpoint. The inner error is the reason for keeping it whole.
 pub fn strip(files: &[File], open: &Open<'_>) -> io::Result<Result<Stripping, String>> {
     let (mut stripping, total) =
         (Stripping::default(), files.iter().map(|file| file.size).sum::<u64>());
@@ -90,7 +91,8 @@ pub fn strip(files: &[File], open: &Open<'_>) -> io::Result<Result<Stripping, St
     })
 }
 
-/// `optimizer.pt`, `optimizer_1.bin`, `rank3-of-8-optimizer.pt`, `optim_world_size_8_rank_3.pt`.
+/// Whether a name can only be an optimizer's: `optimizer.pt`, `optimizer_1.bin`,
+/// `rank3-of-8-optimizer.pt`, `optim_world_size_8_rank_3.pt`.
 fn is_optimizers(name: &str) -> bool {
     const OWN: [&str; 3] = ["optim", "optimizer", "opt"];
     const FILLERS: [&str; 9] =
@@ -114,7 +116,8 @@ impl Stripping {
         ends.into_iter().any(|end| self.dropped.contains(&path[..end]))
     }
 
-    /// DeepSpeed's third stage keeps the only weights in the optimizer's shards, unless they were also gathered.
+    /// Drops DeepSpeed's ZeRO stage 3 folder if it can. That stage keeps the only weights in the
+    /// optimizer's shards, unless they were also gathered.
     fn drop_zero3(&mut self, files: &[File]) -> Result<(), String> {
         let is_shard = |file: &&File| {
             name_of(&file.path).starts_with("zero_pp_rank_")
@@ -188,7 +191,7 @@ impl Stripping {
 mod tests {
     use super::*;
 
-    /// What goes from files that have no content to go by.
+    /// The paths that stripping drops, given files that have no content to go by.
     fn dropped(files: &[(&str, u64)]) -> Result<Vec<String>, String> {
         let file = |&(path, size): &(&str, u64)| File {
             path: path.into(),

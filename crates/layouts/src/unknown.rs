@@ -27,7 +27,7 @@ impl Layouts {
                 tensorflow::prefix_of(path).map_or_else(alone, tensorflow::candidate_at);
             Some(candidate).filter(|candidate| is_stepped_file(&candidate.path))
         };
-        // That is Megatron-Bridge's copy of its newest checkpoint's counters.
+        // This file is Megatron-Bridge's copy of its newest checkpoint's counters.
         let is_copy = name_of(path) == "latest_train_state.pt";
         self.file(path).or_else(stepped).filter(|_| !is_copy && !is_result(path))
     }
@@ -37,7 +37,7 @@ impl Layouts {
         self.is_named_folder(path) || is_stepped_folder(path)
     }
 
-    /// Like [`Self::judge`], and what no layout recognises is judged by its files alone.
+    /// Like [`Self::judge`], but what no layout recognises is judged by its files alone.
     pub fn judge_saved(&self, evidence: &Evidence<'_>) -> io::Result<Verdict> {
         let Candidate { path, form } = evidence.candidate;
         let is_stepped = match form {
@@ -51,7 +51,8 @@ impl Layouts {
         }
     }
 
-    /// Judges the files alone, for when a built-in layout is wrong about a job. A user's own never is.
+    /// Judges the files alone, for when a built-in layout is wrong about a job. A user's own layout
+    /// is never overruled.
     pub fn judge_without_layout(&self, evidence: &Evidence<'_>) -> io::Result<Verdict> {
         let path = &evidence.candidate.path;
         if self.is_described(path)
@@ -72,7 +73,8 @@ fn is_stepped_file(path: &str) -> bool {
     let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
     let start = path.len() - name.len();
     let mut own = numbers_in(path).filter(|number| number.at.start >= start);
-    // `style_000000250.safetensors` and `model_3.safetensors`. A dataset's are only numbers.
+    // Weights such as `style_000000250.safetensors` and `model_3.safetensors`. A dataset's names
+    // are only numbers.
     let is_weights = has_extension(name, &["safetensors"])
         && words(stem).next().is_some()
         && !words(stem).any(|word| ["data", "train", "val", "latents", "cache"].contains(&&*word));
@@ -91,7 +93,8 @@ fn is_stepped_file(path: &str) -> bool {
         && !has_extension(name, &["done", "out", "err", "parquet", "arrow", "wandb"])
 }
 
-/// `checkpoints/000100`, or a name with nothing but a step and a word for what is saved.
+/// Whether a folder is like `checkpoints/000100`, or is named with only a step and a word for what
+/// is saved.
 fn is_stepped_folder(path: &str) -> bool {
     const SAVED: [&str; 7] = ["global", "model", "policy", "save", "snapshot", "state", "weights"];
     let name = name_of(path);

@@ -21,7 +21,7 @@ pub(super) fn is_rank_file(name: &str) -> bool {
     rank_of(name).is_some()
 }
 
-/// `optimizer.bin`, `optimizer_1.bin` and their kin.
+/// Whether a name is `optimizer.bin`, `optimizer_1.bin` or a similar state file.
 pub(super) fn is_state(name: &str) -> bool {
     ["optimizer", "scheduler", "sampler", "dl_state_dict"]
         .iter()
@@ -48,7 +48,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     })?;
     let ranks = evidence.need_all_ranks_or_one(rank_of)?;
     evidence.need_intact()?;
-    // Its automatic names count saves, and nothing in the files gives the step.
+    // Accelerate's automatic names count saves, and nothing in the files gives the step.
     let is_automatic = name_of(evidence.candidate.parent()) == "checkpoints"
         && number_between(evidence.name(), "checkpoint_", "").is_some();
     Ok(Facts {

@@ -13,7 +13,7 @@ use crate::{Certainty, Evidence, Facts, File, Holds, holds};
 pub(super) const LAYOUT: Layout = Layout { name: "dcp", tells, recognises, judge };
 
 const INDEX: &str = ".metadata";
-/// torchtitan's last save, when it is told to export.
+/// The index that torchtitan's last save has when it is told to export.
 const EXPORT: &str = "model.safetensors.index.json";
 
 fn rank_of(name: &str) -> Option<u64> {
@@ -28,7 +28,8 @@ pub(super) fn is_member(name: &str) -> bool {
     is_shard(name) || name == INDEX || number_between(name, "__", INDEX).is_some()
 }
 
-/// NeMo puts the shards in `weights/`, beside `context/`.
+/// Whether an entry marks its folder as a checkpoint. NeMo puts the shards in `weights/`, beside
+/// `context/`.
 fn tells(folder: &str, name: &str) -> bool {
     is_shard(name) || is_nemos(folder) && ["weights", "context"].contains(&name)
 }
@@ -52,7 +53,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     if name.ends_with(".ckpt") && evidence.file("metadata.json").is_none() {
         evidence.need("meta.pt")?;
     }
-    // A script that saves several into one folder may have another to come.
+    // A script that saves several checkpoints into one folder may have another to come.
     if evidence.file(INDEX).is_none() && !facts.resumable {
         facts.certainty = Certainty::Unmarked;
     }
@@ -67,7 +68,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     Ok(Facts { step, metrics: metrics_in(name), ..facts })
 }
 
-/// Checks each folder of shards against its index. Returns what those show.
+/// Checks each folder of shards against its index. Returns what the shards and indexes show.
 pub(super) fn need_shards(evidence: &Evidence<'_>) -> Judged {
     let members = evidence.files.iter().filter(|file| is_member(name_of(&file.path)));
     let folders: BTreeSet<_> = members.map(|file| parent_of(&file.path)).collect();
@@ -101,12 +102,13 @@ pub(super) fn need_shards(evidence: &Evidence<'_>) -> Judged {
     Ok(facts)
 }
 
-/// Returns whether the index has optimizer state, or may have.
+/// Requires every shard that an index lists. Returns whether the index has optimizer state, or may
+/// have.
 fn need_listed(evidence: &Evidence<'_>, folder: &str, index: &File) -> Judged<bool> {
     evidence.need(&index.path)?;
     let parsed = ShardIndex::parse(&evidence.read(index)?).filter(|parsed| !parsed.ends.is_empty());
     let Some(ShardIndex { ends, has_optimizer }) = parsed else {
-        // It is too large to parse, so the shards must speak for themselves.
+        // The index is too large to parse, so check the shards themselves.
         let is_here = |path: &str| is_shard(path) && parent_of(path) == folder;
         evidence.need_before(index, is_here)?;
         evidence
@@ -129,7 +131,8 @@ fn need_listed(evidence: &Evidence<'_>, folder: &str, index: &File) -> Judged<bo
     Ok(has_optimizer)
 }
 
-/// A deferred save has its full size from the start, and its last archive's end is written last.
+/// Whether a shard is still being filled in. A deferred save has its full size from the start, and
+/// its last archive's end is written last.
 fn is_unwritten(evidence: &Evidence<'_>, shard: &File) -> Judged<bool> {
     const END_BYTES: usize = 22;
     let (None, Some(start)) = (&shard.survey, shard.size.checked_sub(END_BYTES as u64)) else {

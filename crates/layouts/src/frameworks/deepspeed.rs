@@ -29,7 +29,8 @@ fn shard_of(path: &str) -> Option<(u64, &str)> {
     Some((rank.parse().ok()?, rest))
 }
 
-/// Each replica loads only its own optimizer shard. With no other parallelism, its number is its rank.
+/// The one rank that reads each optimizer shard. Each replica loads only its own. With no other
+/// parallelism, a replica's number is its rank.
 pub(crate) fn sole_readers<'a>(
     paths: impl Iterator<Item = &'a str> + Clone,
     world: u64,

@@ -31,7 +31,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     let legacy = evidence.files.iter().filter(|file| file.path.starts_with("mp_rank_"));
     let last = match legacy.max_by_key(|file| file.modified) {
         Some(last) => last,
-        // `torch_dist` closes with it. `fsdp_dtensor` and `torch_dcp` are bare DCP.
+        // `torch_dist` writes `metadata.json` last. `fsdp_dtensor` and `torch_dcp` are bare DCP.
         None if evidence.file("common.pt").or(evidence.file(METADATA)).is_some() => {
             evidence.need(METADATA)?
         }

@@ -22,7 +22,8 @@ pub(crate) use plain::is_hinted;
 
 pub(crate) const PLAIN: &str = plain::LAYOUT.name;
 
-/// The first that recognises a candidate judges it, so those that wrap another's files come before it.
+/// The built-in layouts, in order. The first that recognises a candidate judges it, so a layout
+/// that wraps another's files comes before that other.
 pub(crate) const FRAMEWORKS: [Layout; 11] = [
     trainer::LAYOUT,
     accelerate::LAYOUT,
@@ -37,16 +38,18 @@ pub(crate) const FRAMEWORKS: [Layout; 11] = [
     plain::LAYOUT,
 ];
 
-/// One framework's habits.
+/// How to recognise and judge one framework's checkpoints.
 pub(crate) struct Layout {
-    /// As stored with each checkpoint, unless `judge` gives another.
+    /// The name stored with each checkpoint, unless `judge` gives another.
     name: &'static str,
     /// Given a folder's name and an entry's, whether the entry makes the folder a candidate. Folders
     /// that are named for a step are candidates anyway.
     pub(crate) tells: fn(&str, &str) -> bool,
-    /// By names alone. It should hold from the first file that a later layout would take for its own.
+    /// Whether a candidate is this framework's, by file names alone. It should be true from the
+    /// first file that a later layout would take for its own.
     recognises: fn(&Evidence<'_>) -> bool,
-    /// It looks for the marker before it reads anything, since it is asked at every write.
+    /// Decides whether the checkpoint is whole. It runs at every write, so it looks for the marker
+    /// before it reads anything.
     judge: fn(&Evidence<'_>) -> Judged,
 }
 
@@ -75,7 +78,7 @@ pub(crate) fn siblings(candidate: &Candidate) -> Vec<String> {
     pointers.chain(unfinished_marks(candidate.name())).collect()
 }
 
-/// NeMo keeps one beside a checkpoint while it saves it, whatever is inside.
+/// The names of the mark that NeMo keeps beside a checkpoint while it saves it, whatever is inside.
 fn unfinished_marks(name: &str) -> impl Iterator<Item = String> {
     name.strip_suffix(".ckpt").into_iter().chain([name]).map(|stem| format!("{stem}-unfinished"))
 }
@@ -84,7 +87,7 @@ pub(crate) fn is_marked_unfinished(evidence: &Evidence<'_>) -> bool {
     unfinished_marks(evidence.name()).any(|mark| evidence.sibling(&mark).is_some())
 }
 
-/// The layout that its names suggest.
+/// The layout that a candidate's file names suggest.
 pub(crate) fn recognised(evidence: &Evidence<'_>) -> Option<&'static str> {
     FRAMEWORKS.iter().find(|layout| (layout.recognises)(evidence)).map(|layout| layout.name)
 }
@@ -108,7 +111,7 @@ pub(crate) fn is_counted(path: &str) -> bool {
     dcp::is_shard(name) || accelerate::is_rank_file(name) || name.contains("zero_pp_rank_")
 }
 
-/// Whether one that is not recognised has only what some framework writes first.
+/// Whether an unrecognised candidate has only what some framework writes first.
 pub fn may_be_begun(candidate: &Candidate, files: &[File]) -> bool {
     match candidate.form {
         Form::Folder => files.iter().all(|file| trainer::is_exported(name_of(&file.path))),
@@ -116,7 +119,7 @@ pub fn may_be_begun(candidate: &Candidate, files: &[File]) -> bool {
     }
 }
 
-/// Whether a layout vouches that the number in a checkpoint's name counts its saves. The others
+/// Whether a layout vouches that the number in a checkpoint's name counts its saves. Other layouts
 /// take any name that a script gives them.
 pub fn numbers_its_saves(layout: &str) -> bool {
     const ANY_NAME: [&str; 7] = [PLAIN, "", "accelerate", "dcp", "keras", "lightning", "peft"];

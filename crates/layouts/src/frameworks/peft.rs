@@ -26,7 +26,7 @@ fn is_weights(name: &str) -> bool {
 }
 
 fn judge(evidence: &Evidence<'_>) -> Judged {
-    // The Trainer's save begins as an adapter's.
+    // The Trainer's save begins with the same files as an adapter's.
     if trainer::is_named(evidence.name())
         && !evidence.has(|path| !trainer::is_exported(name_of(path)))
     {
@@ -52,7 +52,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
 pub fn with_base_model(config: &[u8], place: &str) -> Option<Vec<u8>> {
     let mut config: serde_json::Map<_, _> = serde_json::from_slice(config).ok()?;
     config.insert("base_model_name_or_path".into(), place.into())?;
-    // That was a revision of the old place.
+    // The revision belonged to the old base model.
     config.entry("revision").and_modify(|revision| *revision = serde_json::Value::Null);
     serde_json::to_vec_pretty(&config).ok()
 }

@@ -17,11 +17,11 @@ pub(super) const LAYOUT: Layout = Layout {
     judge,
 };
 
-/// These keep one model under several names.
+/// The layouts that keep one model under several names.
 pub(super) const SEVERAL_NAMES: [&str; 3] = ["lightning", "timm", "ultralytics"];
 
 const EXTENSIONS: [&str; 6] = [".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar", ".bin"];
-/// A path with one of these in it is meant as a checkpoint.
+/// Words that show that a path is meant as a checkpoint.
 const HINTS: [&str; 13] = [
     "ckpt",
     "checkpoint",
@@ -54,7 +54,7 @@ fn is_saved(path: &str) -> bool {
     EXTENSIONS.iter().any(|extension| name.ends_with(extension)) && !is_anothers && !is_passing
 }
 
-/// Where the rank is in a path.
+/// Where the rank's number is in a path.
 fn share_in(path: &str) -> Option<std::ops::Range<usize>> {
     numbers_in(path).filter(|number| number.is_share()).last().map(|number| number.at)
 }

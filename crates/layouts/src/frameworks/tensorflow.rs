@@ -23,7 +23,7 @@ pub(crate) fn prefix_in(pattern: &str) -> Option<&str> {
     pattern.strip_suffix(ANY_EXTENSION)
 }
 
-/// TensorFlow writes the index last.
+/// Requires the `.index` file, which TensorFlow writes last.
 pub(crate) fn need_index(evidence: &Evidence<'_>) -> Judged<()> {
     let has_data = evidence.has(|path| shard_in(path).is_some());
     if has_data && !evidence.has(|path| path.ends_with(".index")) {

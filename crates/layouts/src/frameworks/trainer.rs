@@ -14,7 +14,7 @@ pub(super) const LAYOUT: Layout =
     Layout { name: "hf-trainer", tells: |_, _| false, recognises, judge };
 
 const MARKER: &str = "trainer_state.json";
-/// Present while a save that a signal began is under way.
+/// The file that is present while a save triggered by a signal is under way.
 const INCOMPLETE: &str = "checkpoint-is-incomplete.txt";
 const ARGUMENTS: &str = "training_args.bin";
 
@@ -56,7 +56,7 @@ fn rank_of(path: &str) -> Option<u64> {
     number_between(path, "rng_state_", ".pth")
 }
 
-/// Other tools use the same folder names, and none of them writes these.
+/// Whether a folder is the Trainer's. Other tools use the same folder names, but not these files.
 fn recognises(evidence: &Evidence<'_>) -> bool {
     let is_trainers = |path: &str| {
         [MARKER, INCOMPLETE].contains(&path)
@@ -70,7 +70,8 @@ fn recognises(evidence: &Evidence<'_>) -> bool {
             || evidence.file(ARGUMENTS).is_some() && evidence.has(has_state))
 }
 
-/// Whole weights alone may be another script's export. Less than that is a save that was cut short.
+/// Judges a folder that has only the Trainer's first files. Whole weights alone may be another
+/// script's export. Less than that is a save that was cut short.
 pub(super) fn judge_start(evidence: &Evidence<'_>) -> Judged<()> {
     if !is_named(evidence.name()) || evidence.has(|path| !is_exported(path)) {
         return Ok(());
@@ -91,7 +92,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     }
     evidence
         .need_before(marker, |path| ["optimizer.pt", "scheduler.pt", ARGUMENTS].contains(&path))?;
-    // Ranks write theirs with no barrier before the marker.
+    // Ranks write their RNG state with no barrier before the marker.
     let ranks = evidence.need_ranks(evidence.world.max(2), rank_of)?;
     let state: TrainerState = evidence.json(marker)?;
     dcp::need_shards(evidence)?;

@@ -16,14 +16,16 @@ fn step_of(name: &str) -> Option<u64> {
     number_between(name, "global_step_", "")
 }
 
-/// `actor/optim_world_size_8_rank_3.pt` is rank 3 of the 8 of `actor/optim`.
+/// A shard's kind, world size and rank: `actor/optim_world_size_8_rank_3.pt` is rank 3 of the 8 of
+/// `actor/optim`.
 fn share_of(path: &str) -> Option<(&str, usize, u64)> {
     let (kind, rest) = path.strip_suffix(".pt")?.split_once("_world_size_")?;
     let (world, rank) = rest.split_once("_rank_")?;
     Some((kind, world.parse::<u16>().ok()?.into(), rank.parse().ok()?))
 }
 
-/// Each rank loads only the files that are named for it and for its job's size.
+/// The one rank that reads a file. Each rank loads only the files that are named for it and for its
+/// job's size.
 pub(crate) fn sole_reader(path: &str, world: u64) -> Option<u64> {
     share_of(path).filter(|(_, own, _)| *own as u64 == world).map(|(.., rank)| rank)
 }
@@ -39,7 +41,7 @@ fn is_roles(path: &str) -> bool {
     path.starts_with("actor/") || path.starts_with("critic/")
 }
 
-/// Where the Megatron engine puts its shards.
+/// Whether a path is where the Megatron engine puts its shards.
 fn is_engines(path: &str) -> bool {
     path.starts_with("dist_ckpt/") || path.starts_with("model/dist_ckpt/")
 }
@@ -76,7 +78,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     evidence.need_intact()?;
     let step = step_of(evidence.name());
     Ok(Facts {
-        // Replicas write theirs with no barrier, and nothing says how many there are.
+        // Replicas write their `data_R.pt` with no barrier, and nothing says how many there are.
         certainty: if marker.path == MARKER { Certainty::Proven } else { Certainty::Unmarked },
         step,
         resumable: facts.resumable || evidence.has(|path| holds(path) == Holds::Optimizer),
