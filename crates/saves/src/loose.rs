@@ -30,7 +30,8 @@ pub struct LooseCopy<'a> {
 /// A node, and a series of its loose files.
 type NodeSeries = (u32, String);
 
-/// The loose files that went with one checkpoint: for each series, how long after the checkpoint's end each came.
+/// The loose files that went with one checkpoint: for each series, how long after the checkpoint's
+/// end each file came.
 #[derive(Debug, Clone, Default)]
 pub struct UsualLooseFiles(BTreeMap<NodeSeries, Vec<i128>>);
 
@@ -40,18 +41,18 @@ impl UsualLooseFiles {
     }
 }
 
-/// One attempt's checkpoints of one series, and its loose files. Both are known by their places.
+/// One attempt's checkpoints of one series, and its loose files. Both are referred to by index.
 pub struct SaveTimeline<'a> {
     checkpoints: Vec<WriteSpan>,
     copies: Vec<LooseCopy<'a>>,
     /// For each checkpoint, the copies that lead or follow it, oldest first.
     rounds: Vec<Vec<usize>>,
-    /// What the save that the attempt resumed from had.
+    /// The loose files of the save that the attempt resumed from.
     inherited: UsualLooseFiles,
 }
 
 impl<'a> SaveTimeline<'a> {
-    /// Both are oldest first.
+    /// Builds the timeline. `checkpoints` and `copies` must both be oldest first.
     pub fn new(
         checkpoints: Vec<WriteSpan>,
         copies: Vec<LooseCopy<'a>>,
@@ -96,7 +97,8 @@ impl<'a> SaveTimeline<'a> {
 
     /// The last copy of each node's path that goes with a checkpoint.
     pub fn copies_with(&self, checkpoint: usize) -> Vec<usize> {
-        // After the newest, what comes later than usual is the start of a save with no checkpoint yet.
+        // After the newest checkpoint, what comes later than usual is the start of a save with no
+        // checkpoint yet.
         let mut reach = BTreeMap::new();
         if checkpoint + 1 == self.checkpoints.len() {
             let lags = self.usual(checkpoint.checked_sub(1)).0.into_iter();
@@ -120,7 +122,7 @@ impl<'a> SaveTimeline<'a> {
         chosen.into_values().collect()
     }
 
-    /// With `None`, what the save before the first checkpoint had.
+    /// The loose files that went with a checkpoint or, for `None`, with the save before the first.
     fn usual(&self, checkpoint: Option<usize>) -> UsualLooseFiles {
         let Some(checkpoint) = checkpoint else { return self.inherited.clone() };
         let mut usual = UsualLooseFiles::default();
@@ -140,7 +142,7 @@ impl<'a> SaveTimeline<'a> {
         let mut awaited = BTreeMap::<_, i128>::new();
         for (key, lags) in self.usual(checkpoint.checked_sub(1)).0 {
             let lag = lags.iter().copied().fold(0, i128::max);
-            // One save shows little, so no checkpoint waits long on its word.
+            // One earlier save is weak evidence, so no checkpoint waits long because of it.
             let is_usual = older
                 .as_ref()
                 .map_or(lag <= LONG_QUIET.as_nanos() as i128, |older| older.contains_key(&key));
@@ -148,7 +150,7 @@ impl<'a> SaveTimeline<'a> {
             let is_due = |at: &&usize| {
                 let LooseCopy { written, is_removal, .. } = self.copies[**at];
                 self.key(**at) == key && (lag < QUIET_NANOS / 2 || written >= span.began || is_removal)
-                    // To rotate an earlier number away is not to write the next.
+                    // Deleting an earlier numbered file does not count as writing the next.
                     && !(is_removal && key.1.contains('#'))
             };
             if is_usual && own.iter().filter(is_due).count() < lags.len() {
@@ -167,7 +169,8 @@ mod tests {
     const SECOND: i128 = 1_000_000_000;
     const STATE: &str = "state.json";
 
-    /// Each checkpoint takes 10 s, from a second that is given. All the copies are node 1's, and `-` marks a removal.
+    /// A timeline whose checkpoints each take 10 s from the given second. All the copies are node
+    /// 1's, and `-` marks a removal.
     fn timeline<'a>(checkpoints: &[i128], copies: &[(&'a str, i128)]) -> SaveTimeline<'a> {
         let span =
             |second: &i128| WriteSpan { began: second * SECOND, ended: (second + 10) * SECOND };

@@ -11,7 +11,7 @@ use tender_layouts::{
     words,
 };
 
-/// Enough for the files of one save that differ only by a number.
+/// How many writes a learner remembers: enough for one save's files that differ only by a number.
 const RECENT_MAX: usize = 1024;
 /// A number that rises with the step inside counts saves once both have risen evenly this many times
 /// in a row, or unevenly that many. Three folds' best epochs rise by chance one time in six.
@@ -22,9 +22,9 @@ const RISES_MIN: usize = 5;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Numbering {
     pub counting: u64,
-    /// These win over `counting`.
+    /// The mask of numbers that tell separate things apart. It wins over `counting`.
     pub separating: u64,
-    /// The strand that it continues, if its folder is a new launch's.
+    /// The strand that the series continues, if its folder is a new launch's.
     pub continues: Option<String>,
 }
 
@@ -32,7 +32,7 @@ pub struct Numbering {
 enum Sort {
     Progress,
     Score,
-    /// In the name of a folder above it.
+    /// A number in the name of a folder above the checkpoint.
     Folder,
     Bare,
 }
@@ -71,8 +71,8 @@ impl Numbers {
         Self { path: path.clone(), slots, trial: training_folder(path).len() }
     }
 
-    /// The checkpoints whose numbers mean what its own do. Each trial has its own, unless the
-    /// trial's number is the last in the path, and so may be a step after all.
+    /// A key for the checkpoints whose numbers mean the same as this one's. Each trial has its own,
+    /// unless the trial's number is the last in the path, and so may be a step after all.
     pub(crate) fn family(&self) -> String {
         let own = self.mask(|_, slot| slot.at.start >= self.trial);
         self.blanking(if own == 0 { u64::MAX } else { own })
@@ -119,14 +119,16 @@ impl Numbers {
         text + &self.path[done..]
     }
 
-    /// A `[[layout]]` pattern that matches both, with `{step}` for the first number that differs.
+    /// A `[[layout]]` pattern that matches both paths, with `{step}` for the first number that
+    /// differs.
     pub(crate) fn pattern(&self, other: &Self) -> Option<String> {
         let differing = self.differing_from(other);
         let pattern = self.blanking(differing).replacen('#', "{step}", 1).replace('#', "*");
         Some(pattern).filter(|_| differing != 0)
     }
 
-    /// What it shares with the checkpoints of its trial that it may supersede: only known parts are told apart.
+    /// The key that a checkpoint shares with those of its trial that it may supersede: only known
+    /// parts are told apart.
     pub(crate) fn key(&self, numbering: &Numbering) -> String {
         let has_progress = self.of_sort(Sort::Progress) != 0;
         let settings = if has_progress { self.of_sort(Sort::Folder) } else { 0 };
@@ -136,7 +138,7 @@ impl Numbers {
         if trial.is_empty() { blanked } else { format!("{}#{rest}", shape_of(trial)) }
     }
 
-    /// What it shares with the checkpoints that it is shown to supersede.
+    /// The strand's name: what a checkpoint shares with those that it is shown to supersede.
     pub(crate) fn strand(&self, numbering: &Numbering, layout: &str, step: Option<u64>) -> String {
         let mut moving =
             (self.of_sort(Sort::Progress) | numbering.counting) & !numbering.separating;
@@ -166,14 +168,15 @@ pub(crate) struct Learner {
     /// By how much the number and the step have risen at each of the last writes.
     rises: Vec<(u64, u64)>,
     last_risen: String,
-    /// How many of the oldest the job has deleted, in order.
+    /// How many of the oldest checkpoints the job has deleted, in order.
     rotated: usize,
-    /// The last of those, if it had no successor yet.
+    /// The checkpoint that was deleted last, if it had no successor yet.
     deleted: Option<Numbers>,
 }
 
 impl Learner {
-    /// Its step inside may not be known yet. Call it again for the same write once it is.
+    /// Learns from a write. If the step inside is not known yet, call this again for the same write
+    /// once it is.
     pub(crate) fn note(&mut self, new: Recent, is_new_write: bool) {
         let same = self.recent.iter().rposition(|old| old.numbers.path == new.numbers.path);
         let at = match same.filter(|_| !is_new_write) {
@@ -199,7 +202,7 @@ impl Learner {
         }
     }
 
-    /// The job has deleted a checkpoint.
+    /// Records that the job has deleted a checkpoint.
     pub(crate) fn forget(&mut self, path: &str) {
         let Some(oldest) = self.recent.get(self.rotated).filter(|old| old.numbers.path == path)
         else {
@@ -224,7 +227,7 @@ impl Learner {
         }
     }
 
-    /// Sets a write against the one before it.
+    /// Compares a write with the one before it, to learn what their numbers mean.
     fn compare(&mut self, at: usize) {
         let (old, new) = (&self.recent[at - 1], &self.recent[at]);
         let (numbers, known) = (&new.numbers, &mut self.numbering);
@@ -233,7 +236,8 @@ impl Learner {
         let steps = old.inner_step.zip(new.inner_step);
         if numbers.of_sort(Sort::Progress) != 0 {
             if numbers.progress().eq(old.numbers.progress()) {
-                // Two that differ by their time of day are two saves, and not the parts of one.
+                // Two paths that differ by their time of day are two saves, and not the parts of
+                // one.
                 if steps.is_none_or(|(old, new)| old == new) && !is_dated(name_of(&numbers.path)) {
                     known.separating |= moved & bare & !known.counting;
                 }
@@ -265,7 +269,8 @@ impl Learner {
             self.rises.push((pairs[0].1.wrapping_sub(pairs[0].0), step - old_step));
             self.last_risen.clone_from(&numbers.path);
             let even = self.rises.iter().rev().take_while(|rise| Some(*rise) == self.rises.last());
-            // Numbered folders are more often trials, so theirs must also be in proportion to the step.
+            // Numbered folders are more often trials, so their numbers must also be in proportion
+            // to the step.
             let may_count = unworded & folders == 0 || is_in_proportion(pairs[0], (old_step, step));
             let is_steady = even.count() >= EVEN_RISES_MIN && may_count
                 || self.rises.len() >= RISES_MIN && unworded & folders == 0;
@@ -278,7 +283,8 @@ impl Learner {
         }
     }
 
-    /// A number that goes 0, 1, 0 while all else stands still numbers the parts of each save.
+    /// Finds a number that goes 0, 1, 0 while all else stands still: it numbers the parts of each
+    /// save.
     fn find_return(&mut self, at: usize) {
         let (last, new) = (&self.recent[at - 1], &self.recent[at]);
         let unworded = new.numbers.of_sort(Sort::Bare) | new.numbers.of_sort(Sort::Folder);
@@ -380,7 +386,7 @@ fn is_setting(folder: &str) -> bool {
 pub(crate) struct Launches {
     /// Each strand's newest checkpoint and its step, oldest first.
     earlier: Vec<(String, Candidate, Option<u64>)>,
-    /// By series and folder.
+    /// The strand that each series continues, if any, by series and folder.
     continued: BTreeMap<(String, String), Option<String>>,
     /// The strands that this launch has continued. Any more folders that it makes are a sweep's.
     taken: BTreeSet<String>,
@@ -427,7 +433,8 @@ impl Launches {
     }
 }
 
-/// `v1-20260302-091500`, `2026-03-02` and `version_3`. A sweep's `lr0.001` and `3` are not.
+/// Whether a folder is named for a launch, like `v1-20260302-091500`, `2026-03-02` and `version_3`.
+/// A sweep's `lr0.001` and `3` are not.
 fn is_launch(folder: &str) -> bool {
     const WORDS: [&str; 6] = ["attempt", "job", "launch", "restart", "v", "version"];
     let is_dated = folder.bytes().filter(u8::is_ascii_digit).count() >= 6;

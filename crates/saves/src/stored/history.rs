@@ -11,12 +11,13 @@ use crate::numbering::{Learner, Numbering, Numbers, Recent};
 /// The weights that an optimizer was saved for are among this many checkpoints before it.
 const NEIGHBOURS: usize = 64;
 
-/// Members are known by their places in `members`.
+/// A run's stored checkpoints, sorted into saves and strands. A member is referred to by its index
+/// in `members`.
 #[derive(Default)]
 pub struct History {
-    /// Oldest first.
+    /// The stored checkpoints, oldest first.
     pub members: Vec<Member>,
-    /// By [`Numbers::family`].
+    /// What is known of each series' numbers, by [`Numbers::family`].
     numberings: BTreeMap<String, Numbering>,
     strand_names: Vec<String>,
     /// For each member: its strand, its save, and the series that it would be of without evidence.
@@ -26,9 +27,9 @@ pub struct History {
     pub(super) numbers: Vec<Numbers>,
     /// The members of each save.
     pub(super) saves: Vec<Vec<usize>>,
-    /// By path, the intact members that were there.
+    /// The intact members that were saved at each path.
     at_path: BTreeMap<String, Vec<usize>>,
-    /// Saves with no record, which are taken to lack a checkpoint that the one before had.
+    /// Saves with no record, which are taken to lack a checkpoint that the save before had.
     lacking: BTreeSet<usize>,
 }
 
@@ -48,7 +49,7 @@ impl History {
         for ((member, series), numbers) in members.iter().zip(&series).zip(&numbers) {
             let numbering = &history.numberings[series];
             let continues = member.numbering.as_ref().and_then(|own| own.continues.clone());
-            // What is put by hand is one line, whatever its folders were called.
+            // Checkpoints that were put by hand form one line, whatever their folders were called.
             let strand = match member.attempt {
                 Some(_) => continues
                     .clone()
@@ -64,7 +65,7 @@ impl History {
             history.strand_names.extend(Some(strand).filter(|_| at == history.strand_names.len()));
             history.strand.push(at);
         }
-        // A strand that several launches share is of one kin.
+        // All members of a strand get the same `kin`, even if several launches share the strand.
         let mut first_kin = BTreeMap::new();
         for (strand, kin) in history.strand.iter().zip(&mut history.kin) {
             *kin = *first_kin.entry(strand).or_insert(*kin);
@@ -118,7 +119,7 @@ impl History {
         continued.unwrap_or_else(|| Numbers::of(candidate).strand(&numbering, layout, step))
     }
 
-    /// Oldest first.
+    /// The newest member of each strand, oldest first.
     pub(crate) fn newest_of_each_strand(&self) -> BTreeSet<usize> {
         let newest =
             BTreeMap::from_iter(self.strand.iter().enumerate().map(|(at, strand)| (strand, at)));
@@ -162,8 +163,8 @@ impl History {
         weights.filter_map(|member| member.nans).chain(output).reduce(u64::saturating_add)
     }
 
-    /// The members that one needs beside it: what it names, and the weights that an optimizer was
-    /// saved for. Each is the last that was at its path by then.
+    /// The other members that one member needs: what it names, and the weights that an optimizer
+    /// was saved for. Each is the last that was at its path by then.
     pub fn needs(&self, at: usize) -> Vec<usize> {
         let own = &self.members[at];
         let end = self.fellows(at).last().map_or(at, |last| *last);
@@ -187,7 +188,8 @@ impl History {
     }
 }
 
-/// What was recorded, and what can be learnt from the checkpoints that have no record.
+/// Each series' numbering: what was recorded, and what can be learnt from the checkpoints that have
+/// no record.
 fn learn(
     members: &[Member],
     series: &[String],

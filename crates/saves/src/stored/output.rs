@@ -9,13 +9,13 @@ use crate::numbering::series_of;
 
 /// One version of a run's output.
 pub struct StoredOutput<'a> {
-    /// The files that were saved with it. None, if it is only a snapshot.
+    /// The files that were saved with this version. Empty if it is only a snapshot.
     pub files: &'a [String],
-    /// Whether that save is one that a resume passes over.
+    /// Whether a resume passes over this version's save.
     pub is_skipped: bool,
 }
 
-/// From a run's outputs, oldest first. Returns, by series, the output that has the files of that
+/// Takes a run's outputs, oldest first. Returns, by series, the output that has the files of that
 /// series as the resume needs them, or `None` if they must be left out. Other series are not named.
 pub fn outputs_to_undo(outputs: &[StoredOutput<'_>]) -> BTreeMap<String, Option<usize>> {
     let (mut sound, mut undone) = (BTreeMap::new(), BTreeMap::new());

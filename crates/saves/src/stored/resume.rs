@@ -9,7 +9,7 @@ use super::history::History;
 /// Why a newer checkpoint is passed over.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Skip {
-    /// Some of its save was never stored, or has been removed.
+    /// Some of the checkpoint's save was never stored, or has been removed.
     Incomplete,
     Diverged,
     WeightsOnly,
@@ -17,21 +17,22 @@ pub enum Skip {
 
 #[derive(Debug, Default)]
 pub struct Resume {
-    /// One member of each strand, oldest first.
+    /// The resume points: one member of each strand, oldest first.
     pub points: Vec<usize>,
     /// The members that are newer than their strand's point, or that leave it with none.
     pub skipped: Vec<(usize, Skip)>,
 }
 
 impl History {
-    /// Chooses among the members that `may_be` allows. With `is_asked`, the user has named the last
-    /// of them, so NaN is no reason to go back.
+    /// Chooses what to restore among the members that `may_be` allows. With `is_asked`, the user
+    /// has named the last of them, so NaN is no reason to go back.
     pub fn resume(&self, may_be: impl Fn(usize) -> bool, is_asked: bool) -> Resume {
         let allowed = Vec::from_iter(
             (0..self.members.len()).filter(|&at| self.members[at].is_intact && may_be(at)),
         );
         let mut skips = BTreeMap::new();
-        // Even without evidence that they supersede each other, a job looks for the highest number.
+        // Even without evidence that checkpoints supersede each other, a job looks for the highest
+        // number.
         for kin in group(&allowed, &self.kin).values() {
             let whole = Vec::from_iter(kin.iter().copied().filter(|&at| self.is_whole(at)));
             let finite = whole.iter().copied().rfind(|&at| self.nans(at) == Some(0));
@@ -62,7 +63,8 @@ impl History {
                 skips.extend(later.into_iter().map(|at| (at, Skip::WeightsOnly)));
             }
         }
-        // A save is passed over as a whole. What joined one late and was never stored spoils nothing.
+        // A save is passed over as a whole. A member that joined a save late and was never stored
+        // spoils nothing.
         for (at, skip) in skips.clone().into_iter().filter(|(at, _)| self.is_closed(*at)) {
             for &fellow in self.fellows(at) {
                 skips.entry(fellow).or_insert(skip);
@@ -106,7 +108,8 @@ impl History {
     }
 }
 
-/// A checkpoint in a format that Tender cannot read is only presumed to be resumable.
+/// Whether a checkpoint is known to have optimizer state. One in a format that Tender cannot read
+/// is only presumed to be resumable.
 pub fn has_optimizer(layout: &str, is_resumable: bool) -> bool {
     is_resumable && !is_unknown(layout)
 }

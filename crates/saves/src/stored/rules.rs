@@ -7,13 +7,13 @@ use tender_layouts::{is_auxiliary, occasion_of};
 use super::history::History;
 use super::resume::group;
 
-/// How much of a member stays. The order is by how much.
+/// How much of a member stays. The variants go from least to most.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Vote {
     Nothing,
     Weights,
     Whole,
-    /// Something other than a rule holds it, and so all of its save.
+    /// Something other than a rule holds the member, and so all of its save.
     Pinned,
 }
 
@@ -95,7 +95,8 @@ impl History {
 
     /// For each series that a rule leaves alone only for lack of evidence, the pattern that would describe its layout.
     pub fn unproven(&self, members: &[usize]) -> Vec<String> {
-        /// Two files that differ by a number are more often two things than two saves.
+        /// The fewest strands that suggest a series. Two files that differ by a number are more
+        /// often two things than two saves.
         const STRANDS_MIN: usize = 3;
         let mut unproven = Vec::new();
         for kin in group(members, &self.kin).into_values() {

@@ -55,7 +55,7 @@ impl Sorted<'_> {
         found
     }
 
-    /// What was written for each thing being trained, in order.
+    /// The members that were written for each thing being trained, in order.
     fn sequences(&self) -> Vec<Vec<usize>> {
         let mut strands = BTreeMap::<_, BTreeSet<_>>::new();
         for (kin, strand) in self.kin.iter().zip(self.strand) {
@@ -89,7 +89,7 @@ impl Sorted<'_> {
         self.numbers[at].count().or(self.members[at].step)
     }
 
-    /// `later` are the members that follow it.
+    /// Whether the member at `at` belongs to `save`. `later` are the members that follow it.
     fn joins(&self, at: usize, save: &[usize], later: &[usize]) -> bool {
         let own = &self.members[at];
         let is_repeat = |new: usize| save.iter().any(|&old| self.strand[old] == self.strand[new]);
@@ -139,7 +139,8 @@ mod tests {
 
     use crate::{History, Member};
 
-    /// Each is a path, its step, and the second at which it was written.
+    /// The write times of what a resume restores. Each file is a path, its step, and the second at
+    /// which it was written.
     fn resumed(attempt: Option<u32>, files: &[(&str, Option<u64>, i128)]) -> Vec<i128> {
         let member = |&(path, step, second): &(&str, Option<u64>, i128)| Member {
             candidate: Candidate { path: path.into(), form: Form::File },

@@ -14,43 +14,43 @@ use super::usual::Usual;
 use crate::numbering::{Launches, Learner, Numbering, Numbers, Recent};
 use crate::stored::history::History;
 
-/// A new kind of piece may join any of this many teams that were written last.
+/// A new kind of piece may join any of this many most recently written teams.
 const RECENT_TEAMS: usize = 8;
 
 /// One write of a checkpoint, or of another file.
 #[derive(Debug, Clone, Copy)]
 pub struct Piece<'a> {
     pub candidate: &'a Candidate,
-    /// When it was last written, in nanoseconds.
+    /// When the piece was last written, in nanoseconds.
     pub time: i128,
-    /// `None` unless it is a finished checkpoint.
+    /// What the layout found. `None` unless the piece is a finished checkpoint.
     pub facts: Option<&'a Facts>,
     pub is_note: bool,
-    /// Whether nothing in its last file shows that the file is all there.
+    /// Whether nothing in the piece's last file shows that the file is all there.
     pub is_unchecked: bool,
-    /// Whether it has less that is new than its counterpart in the save before had.
+    /// Whether the piece has less that is new than its counterpart in the save before had.
     pub is_short: bool,
     /// Whether a file's own format shows that it stops before its end.
     pub has_no_end: bool,
-    /// Whether the job has a file of it open to write.
+    /// Whether the job has a file of the piece open for writing.
     pub is_open: bool,
-    /// Set if it is unfinished only because more of it may come.
+    /// Whether the piece is unfinished only because more of it may come.
     pub looks_whole: bool,
 }
 
-/// `T` is whatever the caller has of a finished piece.
+/// Sorts pieces into saves. `T` is the caller's hold on a finished piece.
 pub struct Grouper<T> {
-    /// By [`Numbers::family`].
+    /// The learner of each series' numbers, by [`Numbers::family`].
     learners: BTreeMap<String, Learner>,
     launches: Launches,
     teams: Vec<Team<T>>,
-    /// By key and training.
+    /// The index of each piece's team, by key and training.
     team_of: BTreeMap<(String, String), usize>,
-    /// By path, the pieces that are unfinished, and each one's key.
+    /// The key of each unfinished piece, by path.
     unfinished: BTreeMap<String, String>,
     /// By path, the save that each piece was last reported with.
     published: BTreeMap<String, (u64, SaveEnd)>,
-    /// The last is the latest.
+    /// The indexes of the teams that were written to most recently, the latest last.
     recent: Vec<usize>,
     waiting: BTreeSet<usize>,
     ended: Vec<Ended<T>>,
@@ -98,7 +98,8 @@ impl<T> Grouper<T> {
         }
     }
 
-    /// These pieces are a save that the job resumes from, so its next will be like them.
+    /// Learns from the pieces of the save that the job resumes from, since its next will be like
+    /// them.
     pub fn expect(&mut self, pieces: &[Piece<'_>]) {
         let job = &JobActivity::default();
         let mut entries = Vec::new();
@@ -111,7 +112,7 @@ impl<T> Grouper<T> {
             });
         }
         let Some(path) = entries.first().map(|first| first.path.clone()) else { return };
-        // Twice, since the save that a job resumes from is not usually its first.
+        // Learn it twice, since the save that a job resumes from is not usually its first.
         let (mut save, mut usual) = (WatchedSave::new(0, entries), Usual::default());
         for id in [u64::MAX, 0] {
             save.id = id;
@@ -132,22 +133,23 @@ impl<T> Grouper<T> {
         }
     }
 
-    /// The job has begun a piece, or is still writing it.
+    /// Records that the job has begun a piece, or is still writing it.
     pub fn begin(&mut self, piece: &Piece<'_>, job: &JobActivity) {
         self.write(piece, PieceStatus::Unfinished, false, job);
     }
 
-    /// With `amends`, the job has added files to a checkpoint that was finished before.
+    /// Records a finished piece and its hold. With `amends`, the job has added files to a
+    /// checkpoint that was finished before.
     pub fn finish(&mut self, piece: &Piece<'_>, hold: T, amends: bool, job: &JobActivity) {
         self.write(piece, PieceStatus::Held(hold), amends, job);
     }
 
-    /// A piece that was begun is no part of any save after all.
+    /// Withdraws a piece that was begun, but is not part of any save after all.
     pub fn withdraw(&mut self, path: &str) {
         self.take_unfinished(path);
     }
 
-    /// The job has deleted a piece that was never held, so its save cannot be whole.
+    /// Records that the job has deleted a piece that was never held, so its save cannot be whole.
     pub fn lose(&mut self, path: &str) {
         let Some((at, entry, Some(id))) = self.take_unfinished(path) else { return };
         if let Some(save) = self.teams[at].saves.iter_mut().find(|save| save.id == id) {
@@ -161,7 +163,7 @@ impl<T> Grouper<T> {
         }
     }
 
-    /// What were taken for pieces by themselves have turned out to be the first files of this checkpoint.
+    /// Forgets the separate pieces that have turned out to be the first files of this checkpoint.
     pub(super) fn absorb(&mut self, checkpoint: &Candidate) {
         let is_inside = |path: &str| path != checkpoint.path && checkpoint.contains(path);
         self.unfinished.retain(|path, _| !is_inside(path));
@@ -171,7 +173,7 @@ impl<T> Grouper<T> {
         }
     }
 
-    /// What is held of a folder has turned out to be only the start of its save.
+    /// Marks the saves that hold this folder as incomplete: what is held was only the start of it.
     pub(super) fn spoil(&mut self, path: &str) {
         let saves = self
             .waiting
@@ -191,7 +193,7 @@ impl<T> Grouper<T> {
         }
     }
 
-    /// The job has deleted a piece.
+    /// Records that the job has deleted a piece.
     pub fn forget(&mut self, candidate: &Candidate, job: &JobActivity) {
         self.withdraw(&candidate.path);
         for &at in &self.recent {
@@ -383,7 +385,8 @@ impl<T> Grouper<T> {
             self.take_in_forerunners(at, entry, job);
             return at;
         }
-        // Each trial of a sweep, and each of a job's numbered folders, is saved as the last one was.
+        // Each trial of a sweep, and each of a job's numbered folders, is saved the way the last
+        // one was.
         let others = self
             .team_of
             .range((key.clone(), String::new())..)
@@ -427,7 +430,7 @@ impl<T> Grouper<T> {
         self.add_team(Team::new(training.clone(), occasion, usual))
     }
 
-    /// New kinds of piece that were written just before a team's next save began are part of it.
+    /// Moves into a team's next save the new kinds of piece that were written just before it began.
     fn take_in_forerunners(&mut self, at: usize, entry: &PieceWrite<T>, job: &JobActivity) {
         let own = &self.teams[at];
         let begins = own.saves.last().is_none_or(|save| save.find(&entry.key).is_some());
@@ -492,7 +495,8 @@ impl<T> Grouper<T> {
         key
     }
 
-    /// What were taken for one piece's successive writes have turned out to be the parts of one save.
+    /// Gives separate keys to what seemed one piece's successive writes, but are the parts of one
+    /// save.
     fn tell_parts_apart(&mut self, piece: &Piece<'_>, old_key: &str, job: &JobActivity) {
         let (learner, form) =
             (&self.learners[&Numbers::of(piece.candidate).family()], piece.candidate.form);

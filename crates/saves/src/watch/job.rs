@@ -6,19 +6,20 @@ use serde::{Deserialize, Serialize};
 
 /// How long a job must write nothing, to show that nothing more is coming.
 pub const QUIET: Duration = Duration::from_secs(1);
-/// The same, when there is a reason to expect more.
+/// How long a job must write nothing when there is a reason to expect more.
 pub const LONG_QUIET: Duration = Duration::from_secs(5);
 
 /// What the way a job ended says about its last save.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Ending {
     Succeeded,
-    /// It was signalled, and exited with 0, or all of its ranks did.
+    /// The job was signalled, and exited with 0, or all of its ranks did.
     Stopped,
     Died,
 }
 
-/// Its times are on the watcher's clock. Files have their own, which are compared only with each other.
+/// What is known of the job at one look. Its times are on the watcher's clock. Files have their
+/// own, which are compared only with each other.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct JobActivity {
     pub now: Duration,
@@ -26,12 +27,12 @@ pub struct JobActivity {
     pub is_full_look: bool,
     /// When the probe last saw an optimizer step.
     pub stepped: Option<Duration>,
-    /// Whether the probe sees it inside a save, or saw it die in one.
+    /// Whether the probe sees the job inside a save, or saw it die in one.
     pub is_saving: bool,
-    /// It has at least this many ranks.
+    /// The minimum number of ranks that the job has.
     pub world: usize,
     pub ending: Option<Ending>,
-    /// Whether a signal ended it, so that it chose nothing about the moment.
+    /// Whether a signal ended the job, so that it did not choose when to stop.
     pub was_killed: bool,
     /// Whether a shell's status of 0 may hide a crash, as that of `python train.py | tee log` does.
     pub may_hide_crash: bool,
@@ -48,7 +49,8 @@ impl JobActivity {
         self.stepped.is_some_and(|stepped| stepped > time)
     }
 
-    /// A background thread may save while the job trains, so a step counts only once all is quiet.
+    /// Whether the job has trained on since `time`. A background thread may save while the job
+    /// trains, so a step counts only once all is quiet.
     pub(crate) fn has_gone_on_since(&self, time: Duration) -> bool {
         self.has_stepped_since(time) && self.since(time) >= QUIET && !self.is_saving
     }

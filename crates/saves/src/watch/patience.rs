@@ -14,14 +14,14 @@ use super::job::{Ending, LONG_QUIET, QUIET};
 /// What one checkpoint's save wrote.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Habit {
-    /// By name without its steps: how many files had it, and the size of the smallest.
+    /// For each file name without its steps: how many files had it, and the size of the smallest.
     names: BTreeMap<String, (usize, u64)>,
-    /// How many files it had of the kinds that each rank writes.
+    /// How many files the save had of the kinds that each rank writes.
     shares: usize,
 }
 
 impl Habit {
-    /// From each file's path and size.
+    /// Builds a habit from each file's path and size.
     pub fn of(files: impl Iterator<Item = (impl AsRef<str>, u64)>) -> Self {
         let mut habit = Self::default();
         for (file, size) in files {
@@ -40,7 +40,7 @@ impl Habit {
         habit
     }
 
-    /// What `before` had, and this has none or fewer of.
+    /// The file names that `before` had, and this save has none or fewer of.
     pub fn lacks<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = &'a String> {
         let is_lacking = |(name, (count, _)): &(&String, &(usize, u64))| {
             self.names.get(*name).is_none_or(|(own, _)| own < count)
@@ -48,7 +48,7 @@ impl Habit {
         before.names.iter().filter(is_lacking).map(|(name, _)| name)
     }
 
-    /// A file that has no bytes here, and had some in `before`.
+    /// A file that is empty in this save, and was not in `before`.
     pub fn unfilled<'a>(&'a self, before: &'a Self) -> Option<&'a String> {
         let is_unfilled = |(name, (_, size)): &(&String, &(usize, u64))| {
             *size == 0 && before.names.get(*name).is_some_and(|(_, old)| *old > 0)
@@ -56,7 +56,7 @@ impl Habit {
         self.names.iter().find(is_unfilled).map(|(name, _)| name)
     }
 
-    /// The size of this file's counterpart.
+    /// The size of a file's counterpart in this save.
     pub fn size_of(&self, file: &str) -> Option<u64> {
         self.names.get(&Candidate::pattern_of(file)?).map(|(_, size)| *size)
     }

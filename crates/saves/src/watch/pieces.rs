@@ -24,16 +24,16 @@ pub(super) const DELETED: &str = "the job deleted it before it could be captured
 pub enum Again {
     Never,
     Soon,
-    /// It is unfinished, and may be finished by a file that makes no event of its own.
+    /// The piece is unfinished, and may be finished by a file that makes no event of its own.
     OnAnyEvent,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum JudgedBy {
-    /// It fails with `WouldBlock` if names and times are not enough.
+    /// By names and times alone. Judging fails with `WouldBlock` if they are not enough.
     Names,
     Files,
-    /// As if no built-in layout knew it.
+    /// By the files alone, as if no built-in layout knew the piece.
     WithoutLayout,
 }
 
@@ -53,17 +53,17 @@ pub trait Disk {
 
     fn content(&mut self, file: &SeenFile) -> io::Result<Content>;
 
-    /// Keeps its files as they were listed. `None` if they have changed since. `facts` is `None`
-    /// for a file that is no checkpoint.
+    /// Keeps the piece's files as they were listed. `None` if they have changed since. `facts` is
+    /// `None` for a file that is no checkpoint.
     fn hold(&mut self, facts: Option<&Facts>, must_copy: bool) -> io::Result<Option<Self::Hold>>;
 }
 
 pub(super) enum LookResult<H> {
-    /// It is as it was when it was last held.
+    /// The piece is as it was when it was last held.
     Unchanged,
-    /// It is no part of any save.
+    /// The piece is not part of any save.
     Ignored,
-    /// With the reason, if it is worth telling should the job end now.
+    /// The piece is unfinished. Has the reason, if that is worth reporting should the job end now.
     Unfinished(Again, Option<String>),
     Held {
         hold: H,
@@ -80,43 +80,45 @@ pub(super) enum LookResult<H> {
 #[derive(Default)]
 pub(super) struct PathFacts {
     shown: Vec<SeenFile>,
-    /// When it was first seen like that, and when it was last found open.
+    /// When the piece was first seen as in `shown`, and when it was last found open.
     since: Duration,
     pub(super) last_open: Duration,
-    /// When it was first seen to differ from what was held.
+    /// When the piece was first seen to differ from what was held.
     pub(super) begun: Option<Duration>,
     /// The files that were last held, or were there before the job.
     pub(super) captured: Option<Vec<SeenFile>>,
-    /// The ones that those replaced.
+    /// The files that `captured` replaced.
     replaced: Option<Vec<SeenFile>>,
     is_inherited: bool,
-    /// Set if it was written over unseen, so that its files may be of two saves until the job is seen to rest.
+    /// Whether the piece was written over unseen, so that its files may be of two saves until the
+    /// job is seen to rest.
     may_be_mixed: bool,
-    /// The habit that it fell short of, once its series has been given a lesser one.
+    /// The habit that the piece fell short of, once its series has been given a lesser one.
     expected: Option<Habit>,
-    /// What it had written when it looked finished, if it has not been held since.
+    /// What the piece had when it looked finished, if it has not been held since.
     pub(super) owed: Option<Habit>,
     rounds: Rounds,
     /// The verdict on `shown`, if that is torn.
     torn: Option<String>,
     beside: u64,
-    /// Set once it has shown itself to be a log or a database.
+    /// Whether the piece has shown itself to be a log or a database.
     pub(super) is_ignored: bool,
 }
 
 /// What is known of the paths that differ only in their numbers.
 #[derive(Default)]
 pub(super) struct SeriesFacts {
-    /// What its last save wrote.
+    /// What the series' last save wrote.
     pub(super) habit: Option<Habit>,
-    /// When that was, and when any of its checkpoints was last written to.
+    /// When the series' last save was written, and when any of its checkpoints was last written to.
     latest: i128,
     active: i128,
-    /// When the first file of that checkpoint was written.
+    /// When the first file of the most recently written checkpoint was written.
     active_began: i128,
     /// Set once the job has shown that it finishes what a layout calls torn.
     pub(super) is_layout_wrong: bool,
-    /// Until then, the last one that the job left torn, with its path.
+    /// The path and files of the last checkpoint that the job left torn, until `is_layout_wrong` is
+    /// set.
     left_torn: Option<(String, Vec<SeenFile>)>,
     shrinkings: (u32, i128),
 }
@@ -227,7 +229,8 @@ impl<D: Disk> PieceLook<'_, D> {
         self.job.since(self.known.since.max(self.known.last_open))
     }
 
-    /// A folder that has nothing of a checkpoint yet may be about to.
+    /// The result for an unrecognised piece. A folder that has nothing of a checkpoint yet may be
+    /// about to.
     fn unrecognised(&self) -> LookResult<D::Hold> {
         let is_only_logs =
             !self.sighting.files.is_empty() && !self.sighting.files.iter().any(SeenFile::is_state);
@@ -250,7 +253,7 @@ impl<D: Disk> PieceLook<'_, D> {
         LookResult::Unfinished(Again::OnAnyEvent, None)
     }
 
-    /// Whether the job finishes save after save, and each is called torn.
+    /// Whether the layout seems wrong: the job finishes save after save, and each is called torn.
     fn doubts_layout(&mut self) -> bool {
         if self.series.is_layout_wrong || self.series.habit.is_some() {
             return self.series.is_layout_wrong;
@@ -360,7 +363,7 @@ impl<D: Disk> PieceLook<'_, D> {
         let habit = habit_of(new.iter());
         self.known.may_be_mixed |= sighting.is_late && before.is_some() && !amends && new.len() > 1;
         if amends && sighting.files.iter().any(|file| file.modified >= self.series.latest) {
-            // Its successor may be begun before this is held again, and must be as full.
+            // The next checkpoint may be begun before this one is held again, and must be as full.
             self.series.habit = Some(habit.clone());
         }
         let certainty = facts.as_ref().map_or(Certainty::Marked, |facts| facts.certainty);
@@ -440,7 +443,8 @@ impl<D: Disk> PieceLook<'_, D> {
         })
     }
 
-    /// `unchecked` is its last file, if nothing in that shows where it ends.
+    /// The result to give if the piece may be unfinished, or `None` to hold it. `unchecked` is its
+    /// last file, if nothing in that shows where it ends.
     fn doubt(
         &mut self,
         certainty: Certainty,
@@ -482,7 +486,8 @@ impl<D: Disk> PieceLook<'_, D> {
                 || expected.is_some_and(|expected| habit.lacks(expected).next().is_some()));
         let stale =
             self.known.rounds.stale(&sighting.files).filter(|_| certainty != Certainty::Proven);
-        // No more can come of a single file. Whether more can of its save is the grouper's to say.
+        // A single file is complete by itself. The grouper decides whether more of its save may
+        // come.
         let own = if sighting.candidate.form == Form::File { Certainty::Proven } else { certainty };
         let is_small_and_in_place = sighting.candidate.is_overwritten()
             && sighting.candidate.form == Form::Folder
@@ -494,7 +499,8 @@ impl<D: Disk> PieceLook<'_, D> {
             None if self.known.may_be_mixed && certainty != Certainty::Proven => {
                 Ok(wait.max(QUIET))
             }
-            // It may be written over before any wait is up, so it is held now and the grouper waits.
+            // The folder may be written over before any wait is up, so it is held now and the
+            // grouper waits.
             None if expected.is_none() && is_small_and_in_place => Ok(Duration::ZERO),
             None if expected.is_none() && !amends && self.known.rounds.has_come_round() => {
                 Ok(Duration::ZERO)

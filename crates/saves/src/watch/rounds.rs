@@ -23,7 +23,7 @@ pub(super) struct Rounds {
 }
 
 impl Rounds {
-    /// These files are one save.
+    /// Records that these files are one save.
     pub(super) fn settle(&mut self, files: &[SeenFile]) {
         self.seen = files.iter().map(|file| (file.path.clone(), file.clone())).collect();
         self.is_guess = false;

@@ -11,7 +11,7 @@ use crate::numbering::shape_of;
 /// How much a piece amounts to by itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum PieceRole {
-    /// Settings, a counter or a link.
+    /// A note: settings, a counter or a link.
     Note,
     State,
     /// A checkpoint with both weights and optimizer state.
@@ -27,29 +27,30 @@ pub(super) enum PieceStatus<T> {
 /// One write of a piece.
 pub(super) struct PieceWrite<T> {
     pub(super) path: String,
-    /// What it shares with its counterparts in other saves.
+    /// What the piece shares with its counterparts in other saves.
     pub(super) key: String,
     pub(super) status: PieceStatus<T>,
     pub(super) part: PieceRole,
     pub(super) step: Option<u64>,
-    /// Set where a framework saves one model under several names, each in its own time.
+    /// The piece's family, set where a framework saves one model under several names, each in its
+    /// own time.
     pub(super) family: Option<String>,
     pub(super) is_in_place: bool,
-    /// Whether nothing in its last file shows that the file is all there.
+    /// Whether nothing in the piece's last file shows that the file is all there.
     pub(super) is_unchecked: bool,
-    /// Whether it has less that is new than its counterpart in the save before had.
+    /// Whether the piece has less that is new than its counterpart in the save before had.
     pub(super) is_short: bool,
     /// Whether a file's own format shows that it stops before its end.
     pub(super) has_no_end: bool,
     pub(super) is_open: bool,
-    /// Set if it is unfinished only because more of it may come.
+    /// Whether the piece is unfinished only because more of it may come.
     pub(super) looks_whole: bool,
-    /// The file times at which it was first seen, and last written.
+    /// The file times at which the piece was first seen, and last written.
     pub(super) began: i128,
     pub(super) time: i128,
-    /// When the watcher last saw it change.
+    /// When the watcher last saw the piece change.
     pub(super) seen: Duration,
-    /// The looks at which it was first seen, and last changed.
+    /// The looks at which the piece was first seen, and last changed.
     pub(super) first_look: u64,
     pub(super) look: u64,
     /// Whether another piece of its save was being written at the same time.
@@ -73,36 +74,37 @@ impl<T> PieceWrite<T> {
 pub(super) struct WatchedSave<T> {
     pub(super) id: u64,
     pub(super) entries: Vec<PieceWrite<T>>,
-    /// The look and the time at which the job was seen to begin the next.
+    /// The look and the time at which the job was seen to begin the next save.
     pub(super) closed: Option<(u64, Duration)>,
-    /// The file time at which the next began.
+    /// The file time at which the next save began.
     pub(super) next_began: Option<i128>,
-    /// Set once it is closed, and nothing more will be decided about it.
+    /// Whether the save is closed, and nothing more will be decided about it.
     pub(super) is_done: bool,
-    /// Whether the job has taken an optimizer step since its last write.
+    /// Whether the job has taken an optimizer step since the save's last write.
     pub(super) has_stepped: bool,
-    /// Whether the job deleted a finished piece of it before that was held.
+    /// Whether the job deleted a finished piece of the save before the piece was held.
     pub(super) has_lost: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SaveEnd {
     Whole,
-    /// The job finished it, but wrote over some of it before Tender saw that. What is left is worth
-    /// storing, and is no place to resume from.
+    /// The job finished the save, but wrote over some of it before Tender saw that. What is left is
+    /// worth storing, and is no place to resume from.
     Partial,
     /// The job says that it succeeded, but seems to have crashed in this save, for this reason. All of it
     /// is stored, and it is no place to resume from.
     Doubtful(String),
-    /// It has less than the saves before it, and nothing else points to a crash. It is the job's
-    /// result, and is no place to resume from.
+    /// The save has less than the saves before it, and nothing else points to a crash. It is the
+    /// job's result, and is no place to resume from.
     Unusual(String),
-    /// With the reason.
+    /// The save was cut short, for the reason given.
     CutShort(String),
 }
 
 impl SaveEnd {
-    /// Of a last save that falls short of those before it, though the job's shell exited with 0.
+    /// The end of a last save that falls short of those before it, though the job's shell exited
+    /// with 0.
     pub(super) fn of_shortfall(reason: String, job: &JobActivity) -> Self {
         if job.has_lost_program { Self::Doubtful(reason) } else { Self::Unusual(reason) }
     }
@@ -122,9 +124,9 @@ impl SaveEnd {
 pub struct Ended<T> {
     pub id: u64,
     pub fate: SaveEnd,
-    /// Each one's path and hold, in the order in which they were written.
+    /// Each piece's path and hold, in the order in which they were written.
     pub pieces: Vec<(String, T)>,
-    /// When the last of them was.
+    /// When the last of the pieces was written.
     pub time: i128,
 }
 
@@ -182,7 +184,7 @@ impl<T> WatchedSave<T> {
         self.entries.iter().any(PieceWrite::is_held)
     }
 
-    /// What the best of its finished pieces amounts to.
+    /// The highest role among the save's finished pieces.
     pub(super) fn part(&self) -> Option<PieceRole> {
         self.finished().map(|entry| entry.part).max()
     }
@@ -191,7 +193,7 @@ impl<T> WatchedSave<T> {
         self.entries.iter().map(|entry| entry.began).min()
     }
 
-    /// When the watcher last saw a piece of it finished.
+    /// When the watcher last saw a piece of the save finished.
     pub(super) fn seen(&self) -> Duration {
         self.finished().map(|entry| entry.seen).max().unwrap_or_default()
     }

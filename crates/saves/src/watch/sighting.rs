@@ -4,24 +4,24 @@ use tender_layouts::{Candidate, is_by_product, is_temporary};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SeenFile {
-    /// From the piece's root.
+    /// The file's path from the piece's root.
     pub path: String,
     pub size: u64,
     pub inode: u64,
-    /// In nanoseconds.
+    /// The modification time in nanoseconds.
     pub modified: i128,
 }
 
 #[derive(Debug, Clone)]
 pub struct Sighting {
     pub candidate: Candidate,
-    /// Set for a file or a link that is not named like a checkpoint.
+    /// Whether the piece is a file or a link that is not named like a checkpoint.
     pub is_loose: bool,
-    /// In path order.
+    /// The piece's files, in path order.
     pub files: Vec<SeenFile>,
-    /// When any of its folders last gained or lost an entry.
+    /// When any of the piece's folders last gained or lost an entry.
     pub folder_modified: Option<i128>,
-    /// Something that differs whenever the pointers and marks beside it do.
+    /// A value that changes whenever the pointers and marks beside the piece do.
     pub beside: u64,
     /// Whether the watcher had been away, so that whole saves may have come and gone.
     pub is_late: bool,
@@ -39,7 +39,7 @@ impl SeenFile {
 }
 
 impl Sighting {
-    /// When it was last written, or else made.
+    /// When the piece was last written, or else made.
     pub fn time(&self) -> i128 {
         let state = self.files.iter().filter(|file| file.is_state());
         let latest = state.map(|file| file.modified).max();
@@ -47,12 +47,14 @@ impl Sighting {
         latest.or(self.folder_modified).unwrap_or_default()
     }
 
-    /// A folder that changed after its last write may be losing its files one by one.
+    /// Whether the folder may be losing its files one by one, because it changed after its last
+    /// write.
     pub(crate) fn may_be_going(&self) -> bool {
         self.folder_modified > self.files.iter().map(|file| file.modified).max()
     }
 
-    /// Whether it gained a file after `held` was listed, and only then began to write over those.
+    /// Whether the piece gained a file after `held` was listed, and only then began to write over
+    /// those.
     pub(crate) fn has_finished_and_replaced(&self, held: &[SeenFile]) -> bool {
         let new = self.since(Some(held)).filter(|file| file.is_state());
         let (replaced, added): (Vec<_>, Vec<_>) =
@@ -61,7 +63,7 @@ impl Sighting {
         first(&added).zip(first(&replaced)).is_some_and(|(added, replaced)| added < replaced)
     }
 
-    /// Its files that `before` does not have as they are now.
+    /// The piece's files that `before` does not have as they are now.
     pub(crate) fn since<'a>(
         &'a self,
         before: Option<&'a [SeenFile]>,

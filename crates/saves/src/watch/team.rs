@@ -18,24 +18,24 @@ use crate::numbering::shape_of;
 const PAUSE_MAX: Duration = Duration::from_secs(600);
 
 pub(super) struct Team<T> {
-    /// The training that it belongs to.
+    /// The training that the team belongs to.
     pub(super) training: String,
-    /// Set if its pieces are named as ones that come only sometimes.
+    /// The word, such as `best`, that names the team's pieces as ones that come only sometimes.
     pub(super) occasion: Option<&'static str>,
     pub(super) usual: Usual,
-    /// Oldest first. All but the last are closed.
+    /// The team's saves, oldest first. All but the last are closed.
     pub(super) saves: Vec<WatchedSave<T>>,
     /// Notes that were written again, which either begin the next save or belong to none.
     early: Vec<PieceWrite<T>>,
 }
 
-/// What a team needs from, and leaves to, whoever has all the teams.
+/// What a team needs from, and leaves to, the grouper.
 pub(super) struct Context<'a, T> {
     pub(super) job: &'a JobActivity,
     pub(super) look: u64,
     pub(super) last_id: &'a mut u64,
     pub(super) ended: &'a mut Vec<Ended<T>>,
-    /// Those that have been split off.
+    /// The teams that have been split off.
     pub(super) new_teams: Vec<Team<T>>,
 }
 
@@ -46,7 +46,8 @@ impl<T> Context<'_, T> {
     }
 }
 
-/// The same file in another folder, as an actor's and a critic's are, or two trials'.
+/// Whether two paths are the same file in different folders, as an actor's and a critic's are, or
+/// two trials'.
 fn is_lookalike(a: &str, b: &str) -> bool {
     parent_of(a) != parent_of(b) && shape_of(name_of(a)) == shape_of(name_of(b))
 }
@@ -77,7 +78,7 @@ impl<T> Team<T> {
             || self.entries().any(PieceWrite::is_state)
     }
 
-    /// Whether it has something that only a later look can settle.
+    /// Whether the team has something that only a later look can settle.
     pub(super) fn is_waiting(&self) -> bool {
         !self.early.is_empty()
             || self
@@ -188,11 +189,11 @@ impl<T> Team<T> {
         keys
     }
 
-    /// A note that the job deletes as soon as it has saved, such as a lock, is no part of the save.
+    /// Drops a note that the job deletes as soon as it has saved, such as a lock. Returns its key.
     pub(super) fn drop_passing_note(&mut self, path: &str, job: &JobActivity) -> Option<String> {
         let save = self.saves.last_mut().filter(|save| save.closed.is_none())?;
         let at = save.entries.iter().position(|entry| entry.path == path && !entry.is_state())?;
-        // Numbered counters go by rotation instead.
+        // Numbered counters are removed by rotation instead.
         if is_note(path) && name_of(&save.entries[at].key).contains('#') {
             return None;
         }
@@ -305,7 +306,7 @@ impl<T> Team<T> {
     }
 
     /// Takes new kinds of piece that came just before the next save. What comes with every save
-    /// comes with the first, so they are that one's if they were close to it.
+    /// comes with the first, so they join the first if they were close to it.
     pub(super) fn take_in(
         &mut self,
         mut entries: Vec<PieceWrite<T>>,
@@ -355,7 +356,8 @@ impl<T> Team<T> {
             return self.usual.places.extend(place.map(|place| (new.into(), place)));
         }
         let Some((last, before)) = self.saves.split_last_mut() else { return };
-        // They were taken for saves of their own, and those that still wait can join their fellows.
+        // These writes were taken for saves of their own. Those that still wait can join the last
+        // save.
         for save in before.iter_mut().rev().filter(|save| !save.is_done) {
             if save.entries.iter().any(|entry| last.find(&entry.key).is_some()) {
                 break;
@@ -382,8 +384,8 @@ impl<T> Team<T> {
         }
     }
 
-    /// A save's last note that is written again at once is still that save's. It takes a whole look
-    /// to show that no state was written in between.
+    /// Keeps a save's last note in that save when it is written again at once. It takes a whole
+    /// look to show that no state was written in between.
     fn take_corrections(&mut self) {
         let Some(save) = self.saves.last_mut().filter(|save| save.closed.is_none()) else { return };
         for new in std::mem::take(&mut self.early) {
@@ -408,7 +410,7 @@ impl<T> Team<T> {
         says_the_step(&note.key) && self.entries().any(is_close)
     }
 
-    /// Notes that are written in their own time go to teams of their own.
+    /// Moves notes that are written on their own schedule to teams of their own.
     fn dismiss_early(&mut self, context: &mut Context<'_, T>) {
         for entry in std::mem::take(&mut self.early) {
             self.usual.places.remove(&entry.key);
@@ -492,7 +494,8 @@ impl<T> Team<T> {
         }
     }
 
-    /// Returns false if the team may yet learn from this save what the next should have.
+    /// Ends a closed save if it can. Returns false if the team may yet learn from this save what
+    /// the next should have.
     fn settle_closed(&mut self, at: usize, context: &mut Context<'_, T>) -> bool {
         let (job, save) = (context.job, &self.saves[at]);
         let (look, time) = save.closed.unwrap_or_default();
@@ -535,9 +538,10 @@ impl<T> Team<T> {
         true
     }
 
-    /// The job has gone on without these kinds of piece, so they are not part of every save.
+    /// Moves to a new team the kinds of piece that the job has gone on without, since they are not
+    /// part of every save.
     fn split(&mut self, at: usize, absent: &BTreeSet<String>, context: &mut Context<'_, T>) {
-        // Trials that go at their own pace part by folder, so that each keeps all its files.
+        // Trials that go at their own pace are split by folder, so that each keeps all its files.
         let next = self
             .saves
             .get(at + 1)

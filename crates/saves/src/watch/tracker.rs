@@ -14,31 +14,31 @@ use crate::stored::history::History;
 /// What a look has made of a piece.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum PieceState {
-    /// It is as it was when it was last held, or before the job.
+    /// The piece is as it was when it was last held, or before the job.
     Unchanged,
-    /// It is no part of any save: a log, a database, or a folder with no checkpoint in it.
+    /// The piece is not part of any save: a log, a database, or a folder with no checkpoint in it.
     Ignored,
     Unfinished {
         again: Again,
-        /// Why, if the user should be told when the job ends with it so.
+        /// Why the piece is unfinished, if the user should be told when the job ends with it so.
         reason: Option<String>,
-        /// Whether an earlier write of its kind is known, which it must not displace.
+        /// Whether an earlier write of the piece's kind is known, which it must not displace.
         has_predecessor: bool,
     },
-    /// The grouper will report it with its save.
+    /// The piece is held, and the grouper will report it with its save.
     Held { has_predecessor: bool },
 }
 
-/// `H` is the caller's hold on a piece.
+/// Follows the pieces in a job's output folder. `H` is the caller's hold on a piece.
 pub struct Tracker<H> {
     pub grouper: Grouper<H>,
-    /// By path.
+    /// What is known of each piece, by path.
     known: BTreeMap<String, PathFacts>,
     series: BTreeMap<String, SeriesFacts>,
 }
 
 impl<H> Tracker<H> {
-    /// For a job that goes on from what earlier attempts stored.
+    /// A tracker for a job that goes on from what earlier attempts stored.
     pub fn new(history: &History) -> Self {
         let mut tracker =
             Self { grouper: Grouper::default(), known: BTreeMap::new(), series: BTreeMap::new() };
@@ -46,8 +46,9 @@ impl<H> Tracker<H> {
         tracker
     }
 
-    /// The piece was there before the job, so the job's next will be like it. `verdict` is what its
-    /// names show, if they are enough. One that is torn and was left in place proves its layout wrong.
+    /// Records a piece that was there before the job, so the job's next will be like it. `verdict`
+    /// is what its names show, if they are enough. One that is torn and was left in place proves
+    /// its layout wrong.
     pub fn inherit(&mut self, sighting: &Sighting, verdict: Option<Verdict>) {
         if verdict != Some(Verdict::Unrecognised) {
             let series = self.series.entry(sighting.candidate.series()).or_default();
@@ -57,8 +58,9 @@ impl<H> Tracker<H> {
         self.known.insert(sighting.candidate.path.clone(), PathFacts::inherited(&sighting.files));
     }
 
-    /// Call it for each piece that may have changed, in the order of their times, and then end the
-    /// look with [`Grouper::advance`]. After an error the piece counts as unfinished.
+    /// Looks at one piece. Call it for each piece that may have changed, in the order of their
+    /// times, and then end the look with [`Grouper::advance`]. After an error the piece counts as
+    /// unfinished.
     pub fn look(
         &mut self,
         disk: &mut impl Disk<Hold = H>,
@@ -142,7 +144,8 @@ impl<H> Tracker<H> {
         })
     }
 
-    /// The piece has gone. Returns why it is not stored, if it looked finished and was never held.
+    /// Forgets a piece that has gone. Returns why it is not stored, if it looked finished and was
+    /// never held.
     pub fn forget(&mut self, candidate: &Candidate, job: &JobActivity) -> Option<&'static str> {
         let known = self.known.remove(&candidate.path)?;
         if known.captured.is_some() {

@@ -13,20 +13,20 @@ pub(super) struct PieceKind {
     /// Nanoseconds from the first piece of the save to this one.
     pub(super) offset: i128,
     pub(super) part: PieceRole,
-    /// How many saves have had it.
+    /// How many saves have had this kind of piece.
     pub(super) saves: u32,
     last_save: u64,
-    /// Whether a save before its first went without it.
+    /// Whether an earlier save went without this kind of piece.
     pub(super) is_late: bool,
-    /// Whether its step was that of the other pieces.
+    /// Whether the piece's step was that of the other pieces.
     shares_step: bool,
 }
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Usual {
-    /// By key.
+    /// The kinds of piece that a save usually has, by key.
     pub(super) places: BTreeMap<String, PieceKind>,
-    /// Set once the order has been seen to vary, as it does when ranks write side by side.
+    /// Set once the pieces' order has been seen to vary, as it does when ranks write side by side.
     is_racy: bool,
     /// Set while the order is another trial's, and so not to be relied on.
     pub(super) is_borrowed: bool,
@@ -40,9 +40,9 @@ pub(super) struct Usual {
 pub(super) struct Lack<'a> {
     pub(super) key: &'a str,
     pub(super) place: PieceKind,
-    /// Whether its turn is still to come.
+    /// Whether the piece's turn is still to come.
     pub(super) follows: bool,
-    /// Whether it came so close to another piece that the two may change places.
+    /// Whether the piece came so close to another that the two may change places.
     pub(super) is_close: bool,
 }
 
@@ -58,7 +58,7 @@ pub(super) fn says_the_step(key: &str) -> bool {
 }
 
 impl Usual {
-    /// It may be told of the same save again, when that has gained a piece.
+    /// Learns from a save. It may be given the same save again, when that has gained a piece.
     pub(super) fn learn<T>(&mut self, save: &WatchedSave<T>) {
         // What stays open or torn may never be finished, and no save must come to wait for that.
         let closed =
@@ -140,7 +140,7 @@ impl Usual {
         self.is_fast && self.has_order() && placed.windows(2).any(is_odd)
     }
 
-    /// Neither finished nor begun.
+    /// The usual pieces that a save has neither finished nor begun.
     pub(super) fn lacking<T>(&self, save: &WatchedSave<T>) -> Vec<Lack<'_>> {
         let present = BTreeSet::from_iter(save.entries.iter().map(|entry| &*entry.key));
         let offsets =

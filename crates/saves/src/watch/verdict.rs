@@ -14,13 +14,13 @@ const DYING: Duration = Duration::from_millis(250);
 /// A reason to think that more is coming.
 struct Doubt {
     reason: String,
-    /// How long the job must be quiet for it to pass. `None` if it never does by itself.
+    /// How long the job must be quiet for the doubt to pass. `None` if it never does by itself.
     lasts: Option<Duration>,
     /// Whether the save is cut short if the job ends first.
     is_fatal: bool,
 }
 
-/// `None` while it is too early to say.
+/// How the save ended, or `None` while it is too early to say.
 pub(super) fn fate_of<T>(
     save: &WatchedSave<T>,
     usual: &Usual,
@@ -65,7 +65,8 @@ pub(super) fn fate_of<T>(
     )
 }
 
-/// A job that says it succeeded has all its pieces held, even those that a death would leave unfinished.
+/// Doubts a save that has a short piece. A job that says it succeeded has all its pieces held, even
+/// those that a death would leave unfinished.
 pub(super) fn doubt_of_size<T>(save: &WatchedSave<T>, job: &JobActivity) -> Option<SaveEnd> {
     let short = save.entries.iter().filter(|entry| entry.is_short && entry.is_held());
     let short = short.max_by_key(|entry| entry.has_no_end);
@@ -100,7 +101,7 @@ fn doubts_of<T>(
     }
     let is_new = |entry: &PieceWrite<T>| entry.is_held() && !usual.places.contains_key(&entry.key);
     if save.entries.iter().any(is_new) && (!is_sufficient || is_occasional) {
-        // A job that the probe sees stepping will soon say so itself.
+        // A job that the probe sees stepping will soon show that it has gone on.
         let lasts =
             if job.stepped.is_some() && part > PieceRole::Note { LONG_QUIET } else { QUIET };
         let is_fresh = job.is_saving || job.since(save.seen()) < QUIET;
