@@ -7,10 +7,11 @@ use tender_layouts::{ADAPTER_CONFIG, base_model_in};
 use tender_pool::{Input, Kind, Pool, VersionId};
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
-/// Each named adapter has a folder, and only this many are looked in.
+/// The most folders that are searched for an adapter. Each named adapter has its own.
 const FOLDERS_MAX: usize = 64;
 
-/// `None` unless a folder, or one just inside it, holds an adapter. The inner one is its model, if the pool has that.
+/// Finds an adapter in a folder or just inside it, or returns `None`. The inner option is the
+/// adapter's base model, if the pool has that.
 pub fn adapter_in(pool: &Pool, folder: &Path, inputs: &[Input]) -> Option<Option<VersionId>> {
     let inside =
         std::fs::read_dir(folder).ok()?.flatten().take(FOLDERS_MAX).map(|entry| entry.path());
@@ -24,12 +25,12 @@ pub fn adapter_in(pool: &Pool, folder: &Path, inputs: &[Input]) -> Option<Option
     Some(base_of(pool, &config, inputs))
 }
 
-/// The input or the version that this machine has in the folder that the config names, or else the newest
-/// model or checkpoint whose name is the same, or ends the same.
+/// An adapter's base model: the input or the version that this machine has in the folder that the
+/// config names, or else the newest model or checkpoint whose name is the same, or ends the same.
 pub fn base_of(pool: &Pool, config: &[u8], inputs: &[Input]) -> Option<VersionId> {
     let (named, state) = (base_model_in(config)?, pool.state());
     let named = named.trim_end_matches('/');
-    // Only the folder above it is looked at, since it may be this process's own mount.
+    // Only the folder above the path is resolved, since the path may be this process's own mount.
     let whole = std::path::absolute(named).ok();
     let whole =
         whole.and_then(|whole| Some(whole.parent()?.canonicalize().ok()?.join(whole.file_name()?)));

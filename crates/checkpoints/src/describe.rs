@@ -10,13 +10,13 @@ use crate::scan::Scanner;
 use crate::site::Site;
 
 pub enum Described {
-    /// With its step.
+    /// A whole checkpoint, with its step.
     Whole(Option<u64>, Box<Checkpoint>),
-    /// With the reason.
+    /// A torn checkpoint, with the reason.
     Torn(String),
 }
 
-/// `None` if no layout knows the file or folder.
+/// Describes a file or folder as a checkpoint. `None` if no layout knows it.
 pub fn describe(path: &Path, layouts: Layouts) -> Option<Described> {
     let path = path.canonicalize().ok()?;
     let (site, name) = (&Site::bare(path.parent()?.into(), layouts), path.file_name()?.to_str()?);

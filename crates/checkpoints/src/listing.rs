@@ -12,7 +12,7 @@ use tender_pool::{Checkpoint, LocalFile, Mtime, Stamp, on_demand_target};
 use crate::records::record_of;
 use crate::site::{Site, holds_keys};
 
-/// Far above any framework's checkpoint on one node.
+/// The most files that a listing may have: far above any framework's checkpoint on one node.
 const FILES_MAX: usize = 100_000;
 const SIBLING_BYTES_MAX: u64 = 4096;
 
@@ -20,10 +20,11 @@ const SIBLING_BYTES_MAX: u64 = 4096;
 pub struct Listing {
     /// The candidate's folder, or the one that holds its files.
     pub root: PathBuf,
-    /// By path, so a folder comes before what is in it. A candidate's own folder has the empty path.
+    /// The entries, sorted by path, so a folder comes before what is in it. A candidate's own
+    /// folder has the empty path.
     pub items: Vec<ListedFile>,
     pub siblings: Vec<Sibling>,
-    /// The files and folders of keys in it, which are not among its items.
+    /// The files and folders in the candidate that hold keys. They are left out of `items`.
     pub secrets: Vec<PathBuf>,
 }
 
@@ -46,9 +47,10 @@ pub enum FileShape {
 #[derive(Clone, Copy)]
 pub enum Belief {
     Nothing,
-    /// The pointers and marks beside it. Its times may be those of a copy.
+    /// The pointers and marks beside the checkpoint. Its times may be those of a copy.
     Siblings,
-    /// Those, and that a job of at least `world` ranks wrote it there in the order of its times.
+    /// The pointers and marks, and that a job of at least `world` ranks wrote the checkpoint there
+    /// in the order of its times.
     Job {
         world: usize,
     },
@@ -59,7 +61,8 @@ impl Listing {
         let root: PathBuf = site.out.join(candidate.root()).components().collect();
         let mut listing =
             Self { root, items: Vec::new(), siblings: Vec::new(), secrets: Vec::new() };
-        // Read first, so that a pointer never seems to vouch for files older than itself.
+        // Read the siblings first, so that a pointer never seems to vouch for files older than
+        // itself.
         let beside = site.out.join(candidate.parent());
         listing.siblings.extend(
             site.layouts
@@ -99,7 +102,8 @@ impl Listing {
             }
         };
         let mut metadata = stat()?;
-        // It stands for a restored file. If its Tender has been killed, that file is not there.
+        // The link stands for a restored file. If its Tender has been killed, that file is not
+        // there.
         if metadata.is_symlink() && on_demand_target(&local).is_some() {
             let Ok(file) = fs::metadata(&local) else { return Ok(()) };
             metadata = file;
@@ -110,7 +114,8 @@ impl Listing {
         }
         if metadata.is_dir() {
             fs::read_dir(&local)?.try_for_each(|entry| self.add(path.join(entry?.file_name())))?;
-            // After its contents, so that its time shows a delete that they may reflect.
+            // Stat the folder after its contents, so that its time shows a delete that they may
+            // reflect.
             metadata = stat()?;
         }
         if self.items.len() >= FILES_MAX {
@@ -131,7 +136,7 @@ impl Listing {
         self.files().map(|file| file.stamp.modified).max()
     }
 
-    /// Whether each of its files is in `other`, unchanged.
+    /// Whether each of the listed files is in `other`, unchanged.
     pub fn is_within(&self, other: &Self) -> bool {
         self.files().all(|file| other.find(&file.path) == Some(file))
     }
@@ -143,13 +148,13 @@ impl Listing {
             .map(|at| &self.items[at])
     }
 
-    /// Its files that `before` does not have as they are now.
+    /// The listed files that `before` does not have as they are now.
     pub fn since<'a>(&'a self, before: Option<&'a Self>) -> impl Iterator<Item = &'a ListedFile> {
         self.files()
             .filter(move |file| before.is_none_or(|before| before.find(&file.path) != Some(file)))
     }
 
-    /// The paths in the output folder that make it up.
+    /// The paths in the output folder that make up the candidate.
     pub fn members(&self, candidate: &Candidate) -> Vec<String> {
         let names = self
             .items
@@ -164,7 +169,8 @@ impl Listing {
         }
     }
 
-    /// With `in_order`, the files' times are taken for the order in which the job wrote them.
+    /// The files as a layout takes them. With `in_order`, the files' times are taken for the order
+    /// in which the job wrote them.
     pub fn for_layout(&self, in_order: bool) -> Vec<File> {
         let file = |ListedFile { path, stamp, .. }: &ListedFile| {
             let modified = in_order.then(|| nanos_of(stamp.modified));
@@ -184,13 +190,13 @@ impl Listing {
         self.show(candidate, &opener(root), belief, |evidence| site.layouts.judge_saved(evidence))
     }
 
-    /// The same, as if no built-in layout knew it.
+    /// Judges the files as if no built-in layout knew the candidate.
     pub fn judge_without_layout(&self, site: &Site, candidate: &Candidate) -> io::Result<Verdict> {
         let judge = |evidence: &Evidence<'_>| site.layouts.judge_without_layout(evidence);
         self.show(candidate, &opener(&self.root), Belief::Siblings, judge)
     }
 
-    /// Whether any of its weights is NaN. It reads them all.
+    /// Whether any of the checkpoint's weights is NaN. This reads them all.
     pub fn has_nans(&self, site: &Site, candidate: &Candidate) -> io::Result<bool> {
         const BLOCK_BYTES: u64 = 4 << 20;
         for listed in self.files() {
@@ -242,7 +248,7 @@ impl Listing {
         })
     }
 
-    /// What is stored with it.
+    /// The record that is stored with the checkpoint.
     pub fn record(&self, candidate: &Candidate, facts: Facts) -> Checkpoint {
         record_of(candidate, facts, self.written().and_then(Mtime::timestamp))
     }

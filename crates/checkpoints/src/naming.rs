@@ -10,7 +10,7 @@ use crate::stored::Stored;
 
 pub struct Naming {
     run: Name,
-    /// By family.
+    /// The name that each family of series is stored under.
     names: BTreeMap<String, Name>,
     holder: Option<Holder>,
 }
@@ -45,7 +45,8 @@ impl Naming {
         self.names.insert(family, name);
     }
 
-    /// The run's name goes to the series with the best claim, and to a new launch's folder of that series.
+    /// The name to store a checkpoint under. The run's name goes to the series with the best claim,
+    /// and to a new launch's folder of that series.
     pub fn name_for(&mut self, record: &Checkpoint, attempt: u32) -> Result<Name> {
         let (family, rank) =
             (family(&record.layout, &record.series), rank_of(&record.path, record.resumable));
@@ -75,7 +76,7 @@ impl Naming {
     }
 }
 
-/// `ema/weights_#.pt` is `ema-weights`.
+/// A series' label below the run's name: `ema-weights` for `ema/weights_#.pt`.
 pub fn series_label(series: &str, clash: u32) -> String {
     let stem = series
         .rsplit_once('.')
@@ -96,7 +97,7 @@ mod tests {
     use super::*;
     use crate::record_of;
 
-    /// Each is a path, whether it is resumable, and its attempt.
+    /// The names that these saves get. Each is a path, whether it is resumable, and its attempt.
     fn names(saves: &[(&str, bool, u32)]) -> Vec<String> {
         let mut naming = Naming::of(&Stored::of(&State::default(), &"run".parse().unwrap()));
         let name = |&(path, resumable, attempt): &(&str, bool, u32)| {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use tender_pool::{Entry, Kind, Name, OUTPUT, Pool, Result, Stamp, State, Version};
 
-/// It is also the folder of `RUN/output` that has the output of the nodes that do not share node 0's.
+/// The last part of `RUN/other-nodes`. It is also the folder of `RUN/output` that has the output of
+/// the nodes that do not share node 0's.
 pub const OTHER_NODES: &str = "other-nodes";
 
 /// Where a version of `RUN/other-nodes` has a node's loose files, by their paths in its output folder.
@@ -19,7 +20,7 @@ pub fn loose_folder_of(node: u32) -> String {
 /// What the nodes saved beside one checkpoint.
 pub struct LooseFiles {
     pub version: Arc<Version>,
-    /// Each with its node.
+    /// Each file's node, path and stamp.
     pub files: Vec<(u32, String, Stamp)>,
 }
 
@@ -55,7 +56,8 @@ pub fn run_of_node_files(version: &Version) -> Option<&str> {
     (version.kind == Kind::Artifact && is_derived).then_some(run)
 }
 
-/// Whether the checkpoint that such a version goes with is held, or what a rule has left of it.
+/// Whether the checkpoint that a version of `RUN/other-nodes` goes with is held, or what a rule has
+/// left of it.
 pub fn has_its_checkpoint(state: &State, node_files: &Version) -> bool {
     node_files.derived_from.iter().any(|checkpoint| {
         let mut held =
@@ -74,7 +76,7 @@ pub fn has_nodes_own_copies(pool: &Pool, checkpoint: &Version) -> Result<bool> {
     Ok(false)
 }
 
-/// Those that go with a checkpoint.
+/// The live versions of `RUN/other-nodes` that go with a checkpoint.
 pub fn node_files_of<'a>(state: &'a State, checkpoint: &Version) -> Vec<&'a Arc<Version>> {
     let name = checkpoint.capture.as_ref().and_then(|capture| capture.run.join(OTHER_NODES).ok());
     let live = name.and_then(|name| state.names.get(&name)).into_iter().flat_map(|own| own.live());

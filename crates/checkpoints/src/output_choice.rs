@@ -24,7 +24,8 @@ pub struct OutputChoice {
 }
 
 impl Outputs {
-    /// For a resume from the newest sound saves among the run's checkpoints.
+    /// Chooses the output versions for a resume from the newest sound saves among the run's
+    /// checkpoints.
     pub fn choose_for(&self, state: &State, stored: &Stored, history: &History) -> OutputChoice {
         let first = self
             .0

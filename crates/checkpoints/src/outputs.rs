@@ -17,7 +17,7 @@ pub(crate) fn nans_in(output: &Version) -> Option<u64> {
 }
 
 impl Outputs {
-    /// Those of the attempts from `first` on.
+    /// The outputs of a run's attempts from `first` on.
     pub fn of(state: &State, run: &Name, first: u32) -> Self {
         let history = run.join(OUTPUT).ok().and_then(|name| state.names.get(&name));
         let is_wanted = |output: &&Arc<Version>| {

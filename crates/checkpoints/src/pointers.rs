@@ -6,7 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use tender_layouts::{is_note, may_name_checkpoints, name_of, parent_of, training_folder};
 
-/// Ray Train's list of a thousand checkpoints, with their metrics, is smaller.
+/// The largest pointer file that is read. Ray Train's list of a thousand checkpoints, with their
+/// metrics, is smaller.
 const TEXT_BYTES_MAX: u64 = 4 << 20;
 const NOTE_BYTES_MAX: u64 = 256 << 10;
 
@@ -17,7 +18,7 @@ enum PointerTarget {
     Names(BTreeSet<String>),
 }
 
-/// By path in the output folder.
+/// The pointers in an output folder, by path.
 #[derive(Default)]
 pub struct Pointers(BTreeMap<String, PointerTarget>);
 
@@ -34,7 +35,7 @@ impl Pointers {
         self.0.remove(path);
     }
 
-    /// Those of these checkpoints that the pointer at this path names.
+    /// The checkpoints, among those given, that the pointer at this path names.
     pub fn targets_of<'a>(&self, path: &str, checkpoints: &'a BTreeSet<String>) -> Vec<&'a String> {
         let is_named = |checkpoint: &&String| match self.0.get(path) {
             Some(PointerTarget::Path(target)) => target.starts_with(checkpoint),
@@ -47,7 +48,7 @@ impl Pointers {
         checkpoints.iter().filter(is_named).collect()
     }
 
-    /// Those that any pointer names, other than the pointers of another trial than this path's.
+    /// The checkpoints that any pointer names, ignoring pointers in a different trial from `path`.
     pub fn targets_beside(&self, path: &str, checkpoints: &BTreeSet<String>) -> Vec<String> {
         let own = self.0.keys().filter(|pointer| path.starts_with(training_folder(pointer)));
         let targets =

@@ -1,4 +1,4 @@
-//! Between what layouts say of a checkpoint and what the pool records of it.
+//! Converting between what layouts say of a checkpoint and what the pool records of it.
 
 use jiff::Timestamp;
 use tender_layouts::{Candidate, Facts, Form, Pointer};

@@ -12,7 +12,7 @@ use crate::site::Site;
 
 /// A folder changed this recently may change again and keep its time.
 const SETTLED: Duration = Duration::from_secs(2);
-/// Files that are not named like checkpoints are followed up to this many, since each costs a
+/// The most loose files (those not named like checkpoints) that are followed, since each costs a
 /// look. Of those that differ only by a number, as a dataset's do, only the highest are.
 const LOOSE_MAX: usize = 2048;
 const LOOSE_IN_SERIES_MAX: usize = 256;
@@ -20,14 +20,14 @@ const LOOSE_IN_SERIES_MAX: usize = 256;
 const LINKED_FOLDERS_MAX: usize = 1000;
 const LINKED_ENTRIES_MAX: usize = 20_000;
 
-/// By path.
+/// Candidates by path.
 pub type Candidates = BTreeMap<String, Candidate>;
 
 pub struct Scanner<'a> {
     site: &'a Site,
-    /// A folder of one of these series is a candidate, however little is in it.
+    /// The known series. A folder of one is a candidate, however little is in it.
     series: BTreeSet<String>,
-    /// By path. A folder is listed again only when its time has changed.
+    /// What each folder held, by path. A folder is listed again only when its time has changed.
     folders: HashMap<String, ScannedFolder>,
     finds_loose: bool,
 }
@@ -51,7 +51,8 @@ impl<'a> Scanner<'a> {
         Self { site, series: BTreeSet::new(), folders: HashMap::new(), finds_loose: false }
     }
 
-    /// It also finds the other files and links that may be part of a save. See [`Site::is_loose`].
+    /// Makes the scanner also find the other files and links that may be part of a save. See
+    /// [`Site::is_loose`].
     pub fn with_loose(self) -> Self {
         Self { finds_loose: true, ..self }
     }
@@ -61,7 +62,8 @@ impl<'a> Scanner<'a> {
         self.folders.values().flat_map(|folder| &folder.linked).map(|(_, target)| target)
     }
 
-    /// One look, which also finds the barely begun successors of the stored and the local checkpoints.
+    /// Scans the whole output folder once, also finding the barely begun successors of the stored
+    /// and the local checkpoints.
     pub fn everything<'s>(site: &'a Site, stored: impl Iterator<Item = &'s String>) -> Candidates {
         let found = Self::new(site).scan("", |_| {});
         let series = found.values().map(Candidate::series).chain(stored.cloned()).collect();
@@ -71,7 +73,7 @@ impl<'a> Scanner<'a> {
     /// The candidates at and below a folder. `on_new` is told of each folder before it is first listed.
     pub fn scan(&mut self, top: &str, mut on_new: impl FnMut(&Path)) -> Candidates {
         let (mut before, mut found) = (std::mem::take(&mut self.folders), BTreeMap::new());
-        // The shallowest come first, and what links lead to comes last.
+        // The shallowest folders come first, and what links lead to comes last.
         let (mut own, mut linked) = (VecDeque::new(), VecDeque::new());
         if self.site.link_above(top).is_some() { &mut linked } else { &mut own }
             .push_back(top.to_owned());

@@ -11,7 +11,7 @@ use crate::records::signpost_of;
 
 const TEXT_BYTES_MAX: u64 = 4096;
 
-/// What is at a path, if it could be one.
+/// Reads the file or link at a path, if it could be a pointer.
 pub fn read(folder: &Path, name: &str) -> Option<Pointer> {
     let path = folder.join(name);
     let metadata = fs::symlink_metadata(&path).ok()?;
@@ -25,7 +25,7 @@ pub fn read(folder: &Path, name: &str) -> Option<Pointer> {
     Some(Pointer { name: name.into(), target, is_link: metadata.is_symlink() })
 }
 
-/// Those beside a checkpoint that lead into its series, as they would be if they led to it.
+/// The signposts beside a checkpoint that lead into its series, as they would be if they led to it.
 pub fn beside(out: &Path, candidate: &Candidate) -> Vec<Signpost> {
     let folder = out.join(candidate.parent());
     let names = fs::read_dir(&folder)
@@ -39,7 +39,7 @@ pub fn beside(out: &Path, candidate: &Candidate) -> Vec<Signpost> {
     found.map(signpost_of).collect()
 }
 
-/// Adds those that are beside it now to the ones that its layout gave.
+/// Adds the signposts now beside a checkpoint to those that its layout gave.
 pub fn gather(out: &Path, candidate: &Candidate, signposts: &mut Vec<Signpost>) {
     let mut found = beside(out, candidate);
     found.retain(|found| !signposts.iter().any(|known| known.name == found.name));
@@ -47,7 +47,8 @@ pub fn gather(out: &Path, candidate: &Candidate, signposts: &mut Vec<Signpost>) 
     fill_blanks(&out.join(candidate.parent()), signposts);
 }
 
-/// A marker counts from the moment that it is made, which may be before its text is written.
+/// Reads empty signposts again. A marker counts from the moment that it is made, which may be
+/// before its text is written.
 fn fill_blanks(folder: &Path, signposts: &mut [Signpost]) {
     for blank in signposts.iter_mut().filter(|signpost| signpost.target.is_empty()) {
         if let Some(now) = read(folder, &blank.name) {
@@ -62,7 +63,7 @@ pub fn is_in_place(folder: &Path, wanted: &Signpost) -> bool {
     })
 }
 
-/// Nothing may be there.
+/// Creates a signpost. Fails if anything is already at its path.
 pub fn write(folder: &Path, Signpost { name, target, is_link }: &Signpost) -> io::Result<()> {
     if *is_link {
         std::os::unix::fs::symlink(target, folder.join(name))

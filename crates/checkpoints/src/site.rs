@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use tender_layouts::{Candidate, Form, Layouts, Secrecy};
 use tender_pool::{Deltas, Error, LocalFile, Pool, Result};
 
-/// How the folder begins with which nodes find out whether they share an output folder.
+/// The name prefix of the folder by which nodes find out whether they share an output folder.
 pub const KEEPER_MARK: &str = ".tender-keeper-";
 
 pub struct Site {
-    /// With no symbolic link above it.
+    /// The output folder's path, with no symbolic link above it.
     pub out: PathBuf,
     pub layouts: Layouts,
     pub deltas: Deltas,
-    /// The pool, the cache, the spools and the folders of `--data`.
+    /// Tender's own folders: the pool, the cache, the spools and the folders of `--data`.
     own: Vec<PathBuf>,
 }
 
@@ -25,7 +25,8 @@ pub struct Claim {
     _folder: Option<File>,
 }
 
-/// By its own name, and by its content where that leaves a doubt. A link is judged by what it leads to.
+/// Whether a file or folder holds keys, by its own name, and by its content where that leaves a
+/// doubt. A link is judged by what it leads to.
 pub(crate) fn holds_keys(local: &Path, is_folder: bool) -> bool {
     let parent = local.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
     let name = local.file_name().unwrap_or_default().to_string_lossy();
@@ -49,12 +50,12 @@ impl Site {
         self
     }
 
-    /// One that is only read.
+    /// A site that is only read.
     pub fn bare(out: PathBuf, layouts: Layouts) -> Self {
         Self { out, layouts, deltas: Deltas::default(), own: Vec::new() }
     }
 
-    /// Whether a path in it is neither watched nor stored.
+    /// Whether a path in the output folder is neither watched nor stored.
     pub fn excludes(&self, path: &Path, is_folder: bool) -> bool {
         let name = path.file_name().unwrap_or_default().as_bytes();
         let is_own = || {
@@ -72,7 +73,8 @@ impl Site {
             || is_folder && (is_own() || is_environment())
     }
 
-    /// Where a link in it leads, if that is a folder elsewhere which the job may be saving into.
+    /// Where a link in the output folder leads, if that is a folder elsewhere which the job may be
+    /// saving into.
     pub fn linked_folder(&self, link: &Path) -> Option<PathBuf> {
         let target = link.canonicalize().ok()?;
         let is_related = |other: &PathBuf| target.starts_with(other) || other.starts_with(&target);
@@ -81,7 +83,8 @@ impl Site {
             .filter(|_| !is_ours && target.is_dir() && !self.excludes(&target, true))
     }
 
-    /// The link that a path in it is reached by, if any: the path itself, or a folder above it.
+    /// The link that a path in the output folder is reached by, if any: the path itself, or a
+    /// folder above it.
     pub fn link_above(&self, path: &str) -> Option<PathBuf> {
         let local = self.out.join(path);
         let inside = local.ancestors().take_while(|above| *above != self.out);
@@ -120,9 +123,10 @@ impl Site {
         Ok(Claim { _folder: folder })
     }
 
-    /// Whether the folder is on the same local disk.
+    /// Whether `folder` is on the same local disk as the output folder.
     pub fn shares_a_disk_with(&self, folder: &Path) -> bool {
-        /// NFS, Lustre, CephFS, GPFS, BeeGFS, WekaFS, SMB and FUSE, which may outlive this machine.
+        /// The magic numbers of NFS, Lustre, CephFS, GPFS, BeeGFS, WekaFS, SMB and FUSE, which may
+        /// outlive this machine.
         const REMOTE: [u32; 8] = [
             0x6969,
             0x0bd0_0bd0,

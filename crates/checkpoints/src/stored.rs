@@ -10,7 +10,8 @@ use tender_saves::{Binding, History, Member};
 use crate::outputs::{Outputs, nans_in};
 use crate::records::{candidate_of, numbering_of};
 
-/// Twins are saved within moments of each other.
+/// How many versions are tried as a checkpoint's twin. Twins are saved within moments of each
+/// other.
 const TWINS_TRIED: usize = 4;
 
 /// One stored checkpoint, or one twin of it.
@@ -27,12 +28,12 @@ impl Kept {
         self.capture != self.version.capture
     }
 
-    /// Whether it is in the trash, or stripped, and so no place to resume from.
+    /// Whether the checkpoint is in the trash, or stripped, and so no place to resume from.
     pub fn is_retired(&self) -> bool {
         self.is_trashed || self.version.is_stripped()
     }
 
-    /// Its attempt, and the id of its save in that.
+    /// The checkpoint's attempt, and the id of its save in that attempt.
     pub fn save(&self) -> Option<(u32, u32)> {
         let capture = self.capture.as_ref()?;
         Some((capture.attempt, self.record.save.as_ref().map_or(capture.number, |save| save.id)))
@@ -41,7 +42,7 @@ impl Kept {
 
 pub struct Stored {
     pub run: Name,
-    /// Oldest first.
+    /// The run's checkpoints, oldest first.
     pub kept: Vec<Kept>,
 }
 
@@ -77,7 +78,7 @@ impl Stored {
     pub fn of(state: &State, run: &Name) -> Self {
         let (mut kept, folders) = (Vec::new(), folders_adopted_as(state, run));
         for (_, history) in state.names_within(run) {
-            // One that was put by hand follows the capture that it was put after.
+            // A version that was put by hand follows the capture that it was put after.
             let mut after = None;
             for held in history.in_order() {
                 let version = &held.version;
@@ -111,7 +112,7 @@ impl Stored {
         self.kept.iter().filter(move |kept| kept.record.series == series)
     }
 
-    /// Its members are `kept`, in the same order.
+    /// The run's history, whose members are `kept` in the same order.
     pub fn history(&self, state: &State) -> History {
         let outputs = Outputs::of(state, &self.run, 0).0;
         let nans = BTreeMap::from_iter(outputs.iter().filter_map(|output| {
@@ -159,8 +160,8 @@ impl Stored {
         History::new(self.kept.iter().map(member).collect())
     }
 
-    /// Versions of this attempt and this size in other series, nearest in time first. What is to
-    /// have the run's own `name` is never the twin of a version under another.
+    /// Versions of this attempt and this size in other series, nearest in time first. A checkpoint
+    /// that is to have the run's own `name` is never the twin of a version under another.
     pub fn possible_twins(
         &self,
         name: &Name,

@@ -1,4 +1,4 @@
-//! Which files are open for writing, as `/proc` tells it. Where there is none, no file is.
+//! Which files are open for writing, as `/proc` tells it. Without `/proc`, no file counts as open.
 
 use std::collections::BTreeSet;
 use std::fs;
