@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use crate::launch::{Accelerators, Node, variable};
 
-/// A driver that is stuck must not keep the job from starting.
+/// How long to wait for `nvidia-smi`. A driver that is stuck must not keep the job from starting.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Accelerators {
-    /// Looks on this machine for what the user has not said. The other nodes are taken to be like it.
+    /// Looks on this machine for what the user has not said. The other nodes are taken to be like
+    /// this one.
     pub fn completed(self, node: Node) -> Self {
         let is_told = self.count == Some(0)
             || self.count.is_some() && (self.model.is_some() || self.price.is_some());
@@ -31,7 +32,7 @@ impl Accelerators {
 type Variable<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 fn ask_driver() -> Option<String> {
-    // An empty list hides them all, and `variable` would take it for no list.
+    // An empty list hides every GPU, and `variable` would take it for no list.
     if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty()) {
         return None;
     }
@@ -46,7 +47,7 @@ fn ask_driver() -> Option<String> {
     Some(String::from_utf8_lossy(&output.stdout).into())
 }
 
-/// `listing` has a name and a UUID on each line.
+/// The model and the count of the job's GPUs. `listing` has a name and a UUID on each line.
 fn gpus(listing: &str, node: Node, variable: Variable<'_>) -> Option<(String, u32)> {
     let lines = listing.lines().filter(|line| !line.trim().is_empty());
     let all = Vec::from_iter(lines.map(|line| line.rsplit_once(',').unwrap_or((line, ""))));
@@ -70,7 +71,8 @@ fn gpus(listing: &str, node: Node, variable: Variable<'_>) -> Option<(String, u3
     Some((visible.first()?.0.trim().into(), seen.saturating_mul(node.count) / sharers.unwrap_or(1)))
 }
 
-/// The variable describes the whole slice. Some generations count its cores, of which a chip has two.
+/// The model and the count of the job's TPU chips. `TPU_ACCELERATOR_TYPE` describes the whole
+/// slice. Some generations count its cores, of which a chip has two.
 fn tpus(variable: Variable<'_>) -> Option<(String, u32)> {
     let slice = variable("TPU_ACCELERATOR_TYPE")?;
     let (generation, size) = slice.rsplit_once('-')?;

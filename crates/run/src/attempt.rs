@@ -141,11 +141,13 @@ impl Stage<'_> {
 
     fn begin(&self, spool: &Spool, left_by: Option<u32>) -> Result<Begun> {
         let Self { pool, launch, site, observer } = *self;
-        // Each node refuses for itself what all would, so that none waits for another that has gone.
+        // Each node makes these checks itself, so that none waits for another that has already
+        // refused.
         let planned = pool.state();
         let plan = ResumePlan::of_launch(&planned, launch)?;
         if launch.node.count == 1 {
-            // Many nodes have a lease by now. One alone needs it early only to hold on to an origin.
+            // A job on many nodes opens its lease at the rendezvous. A lone node needs one early
+            // only to hold on to an origin.
             let begins_elsewhere = plan.lineage.is_none() && plan.from.is_some();
             let early = begins_elsewhere.then(|| pool.open_run_lease(&launch.name)).transpose()?;
             let begun = self.restore_and_start(spool, &plan.for_folder_of(left_by), &planned, None);

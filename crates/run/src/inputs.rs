@@ -19,7 +19,7 @@ use crate::resume::admission::last_attempt;
 use crate::resume::plan::ResumePlan;
 use crate::stage::Stage;
 
-/// The whole paths of the folders, once they are known not to clash.
+/// The absolute paths of the `--data` folders, once they are known not to clash.
 pub(crate) fn folders_of(data: &[Data], out: &Path) -> Result<Vec<PathBuf>> {
     let folders = data.iter().map(Data::folder).collect::<Result<Vec<_>>>()?;
     for (index, folder) in folders.iter().enumerate() {
@@ -41,7 +41,8 @@ pub(crate) fn folders_of(data: &[Data], out: &Path) -> Result<Vec<PathBuf>> {
     Ok(folders)
 }
 
-/// An attempt that resumes reads what the one before read, wherever its refs lead now.
+/// Chooses the versions that the job reads. An attempt that resumes reads what the one before read,
+/// wherever its refs lead now.
 pub(crate) fn choose(
     stage: Stage<'_>,
     plan: &ResumePlan,
@@ -74,7 +75,7 @@ pub(crate) fn choose(
     Ok((own, foreign))
 }
 
-/// `before` is what the last attempt read from that pool.
+/// Chooses one input's version in a pool. `before` is what the last attempt read from that pool.
 fn choose_in(
     Stage { launch, observer, .. }: Stage<'_>,
     pool: &Pool,
@@ -138,15 +139,15 @@ enum Shown {
 /// An attempt's inputs, for as long as its job may read them.
 #[derive(Default)]
 pub(crate) struct Inputs {
-    /// With connections of its own, so that no read waits behind an upload.
+    /// The pool, reopened with connections of its own, so that no read waits behind an upload.
     pool: Option<Pool>,
     shown: Vec<Shown>,
-    /// The job waits for these, so they keep its priority.
+    /// The threads that serve the mounts. The job waits for them, so they keep its priority.
     pub(crate) threads: BTreeSet<u32>,
 }
 
 impl Inputs {
-    /// The run's own pool's come first, as in its reports.
+    /// Shows each input as a folder. Those from the run's own pool come first, as in its reports.
     pub(crate) fn show(stage: Stage<'_>, attempt: &Attempt) -> Result<Self> {
         let mut given = Vec::from_iter(&stage.launch.data);
         given.sort_by_key(|data| data.other_pool(stage.pool).is_some());

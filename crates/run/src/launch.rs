@@ -10,7 +10,8 @@ use tender_layouts::Layouts;
 use tender_pool::{Deltas, Error, Name, Pool, Ref};
 use tender_storage::Location;
 
-/// Keeps an entry that names every node's shelves far below the journal's limit.
+/// The most nodes that a job may have. It keeps an entry that names every node's shelves far below
+/// the journal's limit.
 const NODES_MAX: u32 = 8192;
 
 /// What to run, and where.
@@ -30,7 +31,7 @@ pub struct Launch {
     pub defers_saves: bool,
     pub layouts: Layouts,
     pub deltas: Deltas,
-    /// Rules that have been checked.
+    /// The `--keep` rules, which have been checked already.
     pub keep: Option<String>,
     pub keep_optimizer: Option<String>,
     pub start: Start,
@@ -48,7 +49,7 @@ pub struct Launch {
     pub spool_cap: Option<u64>,
 }
 
-/// `REF:PATH`, or `POOL#REF:PATH`.
+/// One `--data` argument: `REF:PATH`, or `POOL#REF:PATH`.
 #[derive(Debug, Clone)]
 pub struct Data {
     pool: Option<Location>,
@@ -86,12 +87,13 @@ impl FromStr for Data {
 }
 
 impl Data {
-    /// Where its pool is, unless that is the run's own.
+    /// Where the input's pool is, unless that is the run's own.
     pub(crate) fn other_pool(&self, own: &Pool) -> Option<&Location> {
         self.pool.as_ref().filter(|pool| *pool != own.location())
     }
 
-    /// A shell leaves a `~` after the colon as it is.
+    /// The folder that the input is shown at. It expands a `~`, which a shell leaves as it is after
+    /// the colon.
     pub(crate) fn folder(&self) -> tender_pool::Result<PathBuf> {
         tender_mount::MountPoint::locate(&tender_storage::from_home(self.path.as_ref()))
     }
@@ -99,10 +101,10 @@ impl Data {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Accelerators {
-    /// On all nodes.
+    /// The number of accelerators on all nodes together.
     pub count: Option<u32>,
     pub model: Option<String>,
-    /// Dollars for one for an hour, as a decimal.
+    /// The price of one accelerator for an hour, in dollars, as a decimal.
     pub price: Option<String>,
 }
 
@@ -111,9 +113,9 @@ pub struct Accelerators {
 pub struct Start {
     pub from: Option<Ref>,
     pub fresh: bool,
-    /// Even if the run has finished.
+    /// Whether to go on even if the run has finished.
     pub again: bool,
-    /// Even if the run is someone else's.
+    /// Whether to go on even if the run is someone else's.
     pub take_over: bool,
 }
 
@@ -141,9 +143,11 @@ impl Node {
         (index < count && count <= NODES_MAX).then_some(Self { index, count })
     }
 
-    /// From the variables of the innermost launcher that has started this process.
+    /// This node's index and count, from the variables of the innermost launcher that has started
+    /// this process.
     pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
-        /// Slurm's own steps, such as a batch script and an interactive shell, have the highest ids.
+        /// The end of ordinary step ids. Slurm's own steps, such as a batch script and an
+        /// interactive shell, have the highest ids.
         const STEPS_END: u32 = 0xffff_fff0;
         let is_worker = variable("TORCHELASTIC_RUN_ID").or(variable("LOCAL_RANK")).is_some();
         // A batch script has the whole allocation's variables, and runs once.
@@ -174,7 +178,8 @@ pub(crate) fn job_name() -> Option<String> {
     ["TENDER_JOB", "SKYPILOT_TASK_ID", "SLURM_JOB_ID"].into_iter().find_map(variable)
 }
 
-/// A Slurm allocation may see many launches by hand, so there only a requeue is a restart.
+/// Whether this launch is a restart of `job`. A Slurm allocation may see many launches by hand, so
+/// there only a requeue is a restart.
 pub(crate) fn is_restart_of(job: &str) -> bool {
     let is_requeued = variable("SLURM_RESTART_COUNT").is_some_and(|count| count != "0");
     job_name()

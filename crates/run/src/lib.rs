@@ -2,8 +2,8 @@
 //!
 //! `attempt` makes ready and `supervise` runs the job, with threads beside it. The watcher takes
 //! hold of each finished save in the spool, the storer moves the spool to the pool, and the
-//! caller's passes on signals. Neither the first nor the last talks to the pool, so a slow pool
-//! delays neither the job nor the next capture.
+//! caller's thread passes on signals. Neither the watcher nor the caller's thread talks to the
+//! pool, so a slow pool delays neither the job nor the next capture.
 
 mod accelerators;
 mod attempt;

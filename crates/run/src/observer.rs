@@ -4,10 +4,10 @@ use tender_pool::{Progress, Version, first_few, show_path};
 
 #[derive(Debug)]
 pub struct Ended {
-    /// The job's exit status, or 128 and the signal that ended it.
+    /// The job's exit status, or 128 plus the signal that ended it.
     pub code: u8,
     pub was_preempted: bool,
-    /// Whether its newest checkpoint and its output are in the pool.
+    /// Whether the job's newest checkpoint and its output are in the pool.
     pub is_stored: bool,
 }
 

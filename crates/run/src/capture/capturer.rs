@@ -45,7 +45,7 @@ impl<'a> Capturer<'a> {
     pub(super) fn new_folder(&mut self) -> PathBuf {
         self.takings += 1;
         let folder = self.captures.join(format!("taking-{}", self.takings));
-        // A Tender that was killed may have left one.
+        // A Tender that was killed may have left a folder of this name.
         let _ = remove_tree(&folder);
         folder
     }

@@ -10,7 +10,8 @@ use tender_checkpoints::{ListedFile, Listing};
 use tender_layouts::is_by_product;
 use tender_saves::QUIET;
 
-/// Freeing takes a fraction of a second for each GiB.
+/// The longest wait for a file's blocks to be freed. Freeing takes a fraction of a second for each
+/// GiB.
 const FREEING_MAX: Duration = Duration::from_secs(60);
 
 /// A candidate's files that had bytes and now have none.

@@ -13,7 +13,7 @@ const WATCHES_MAX: usize = 2000;
 
 pub(crate) enum Hint {
     Changed(PathBuf),
-    /// With whether a signal ended it.
+    /// The job has ended: how, and whether a signal ended it.
     JobEnded(Ending, bool),
 }
 
@@ -51,7 +51,7 @@ impl Events {
         }
     }
 
-    /// The kernel has dropped its own watch, with the folder.
+    /// Forgets a deleted folder, whose watch the kernel has already dropped.
     pub(crate) fn forget(&mut self, folder: &Path) {
         self.watched.remove(folder);
     }

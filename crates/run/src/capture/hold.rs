@@ -16,15 +16,16 @@ use tender_pool::{Mtime, Stamp, remove_tree, show_path};
 
 use crate::store::held::stamps_of;
 
-/// `open` makes a file before the job has a descriptor for it, and a busy machine can stop it between the two.
+/// How long an empty file is given to finish opening. `open` makes a file before the job has a
+/// descriptor for it, and a busy machine can stop it between the two.
 const OPENING: Duration = Duration::from_millis(100);
 
 /// A piece's files as they were listed. Dropping it lets them go.
 pub(crate) struct Taken {
-    /// Its `tree` has them, unless they are borrowed.
+    /// The piece's folder in the spool. Its `tree` has the files, unless they are borrowed.
     pub(crate) folder: PathBuf,
     pub(crate) is_borrowed: bool,
-    /// In path order, from the piece's root.
+    /// The files' paths from the piece's root, in path order.
     pub(crate) files: Vec<String>,
     pub(crate) stamps: Vec<Stamp>,
 }
@@ -35,7 +36,7 @@ impl Drop for Taken {
     }
 }
 
-/// Files' times move in ticks. Once this much has passed, any further write or delete shows in one.
+/// How long until any further write or delete would show in a file's time, which moves in ticks.
 pub(crate) fn time_to_settle(listing: &Listing) -> Duration {
     listing.items.iter().map(time_for_item).max().unwrap_or_default()
 }
@@ -53,7 +54,8 @@ pub(crate) struct Hold<'a> {
 }
 
 impl Hold<'_> {
-    /// Call it once the listing has settled, and no file of it is open. `None` if it has changed since.
+    /// Takes hold of the piece. Call it once the listing has settled, and no file of it is open.
+    /// `None` if it has changed since.
     pub(crate) fn take(&self, folder: PathBuf) -> io::Result<Option<Taken>> {
         let listing = self.listing;
         let files =
@@ -107,7 +109,7 @@ impl Hold<'_> {
         Ok(())
     }
 
-    /// Gives the twin's folders the times and modes of the job's.
+    /// Gives the held copy's folders the times and modes of the job's.
     fn finish_folders(&self, tree: &Path) {
         for item in self.listing.items.iter().rev().filter(|item| item.shape == FileShape::Folder) {
             let twin = tree.join(&item.path);
@@ -129,7 +131,7 @@ pub(crate) fn free_bytes(folder: &Path) -> u64 {
 
 fn copy(item: &ListedFile, from: &Path, to: &Path) -> io::Result<()> {
     let (mut from, mut twin) = (File::open(from)?, File::create_new(to)?);
-    // The kernel does this, and shares the blocks where the file system can.
+    // The kernel does the copy, and shares the blocks where the file system can.
     io::copy(&mut from, &mut twin)?;
     let metadata = from.metadata()?;
     twin.set_permissions(metadata.permissions())?;
@@ -161,7 +163,7 @@ mod tests {
             let stamp = Stamp { size, modified: Mtime { seconds, nanos: 1 } };
             time_for_item(&ListedFile { path: "a".into(), shape: FileShape::File, inode: 1, stamp })
         };
-        // A time to come has no age, however slowly the test runs.
+        // A future time has no age, however slowly the test runs.
         let (old, new) = (1, i64::from(u32::MAX));
         assert_eq!(wait(0, new), OPENING);
         assert!(wait(1, new) < OPENING);

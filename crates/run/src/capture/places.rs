@@ -6,16 +6,17 @@ use jiff::Timestamp;
 use tender_checkpoints::Stored;
 use tender_pool::{Capture, Checkpoint, Error, Name, Result, State};
 
-/// Numbers leave this much room, since a checkpoint may be noticed after its successor.
+/// The gap between capture numbers. It leaves room, since a checkpoint may be noticed after its
+/// successor.
 const STRIDE: u32 = 4096;
-/// The output's captures are numbered above every checkpoint's.
+/// The first number for the output's captures, which are numbered above every checkpoint's.
 pub(crate) const FIRST_OUTPUT: u32 = 0xf000_0000;
 pub(crate) const LAST_OUTPUT: u32 = u32::MAX - 1;
 
 pub(crate) struct Places {
     run: Name,
     attempt: u32,
-    /// By number. Those whose versions are gone have no mark.
+    /// The captures made so far, by number. Those whose versions are gone have no mark.
     made: BTreeMap<u32, Option<StepMark>>,
 }
 
@@ -56,7 +57,8 @@ impl Places {
         self.made.last_key_value().map_or(0, |(last, _)| *last)
     }
 
-    /// A place after all the others, or before the first that is its successor by both time and step.
+    /// Numbers a new capture: after all the others, or before the first that is its successor by
+    /// both time and step.
     pub(crate) fn take(&mut self, record: &Checkpoint, step: Option<u64>) -> Result<Capture> {
         let follows = |other: &StepMark| {
             other.series == record.series && other.written > record.written && other.step >= step
@@ -69,7 +71,8 @@ impl Places {
                     .next_back()
                     .map(|(last, _)| last + 1)
                     .filter(|&first| first < next);
-                // Late ones come in a row: oldest first from a watcher, and newest first from a spool.
+                // Late captures come in a row: oldest first from a watcher, and newest first from a
+                // spool.
                 first.map(|first| match (first % STRIDE, next % STRIDE) {
                     (1, 0) => first + (next - first) / 2,
                     (_, 0) => first + (next - first) / 64,

@@ -21,9 +21,9 @@ use crate::store::settled::{FileState, Settled};
 pub(crate) struct HeldPiece {
     pub(crate) candidate: Candidate,
     pub(crate) taken: Taken,
-    /// Its step and its record, if it is a checkpoint.
+    /// The piece's step and record, if it is a checkpoint.
     pub(crate) checkpoint: Option<(Option<u64>, Checkpoint)>,
-    /// That of a file or a link which is no checkpoint.
+    /// The stamp of a file or a link that is not a checkpoint.
     pub(crate) stamp: Option<Stamp>,
     pub(crate) is_note: bool,
 }
@@ -62,7 +62,7 @@ pub(crate) struct Publisher<'a> {
     pub(super) checkpoints: BTreeSet<String>,
     /// Files that are the first of their kind, and so cannot displace a better one.
     pub(super) firsts: BTreeSet<String>,
-    /// By the grouper's id.
+    /// What has been queued of each save, by the grouper's id.
     queued: BTreeMap<u64, Queued>,
 }
 
@@ -77,7 +77,7 @@ impl<'a> Publisher<'a> {
         Self { site, backlog, settled, capturer, pointers, checkpoints, firsts, queued }
     }
 
-    /// The saves come oldest first.
+    /// Queues saves that have ended. `saves` must be oldest first.
     pub(crate) fn publish<T>(
         &mut self,
         mut saves: Vec<Ended<HeldPiece>>,
@@ -116,7 +116,8 @@ impl<'a> Publisher<'a> {
         }
     }
 
-    /// Files that no earlier save had, such as a final model, do not hold up the checkpoints beside them.
+    /// Splits off files that no earlier save had, such as a final model, so that they do not hold
+    /// up the checkpoints beside them.
     fn put_newcomers_last(&self, mut ended: Ended<HeldPiece>) -> Vec<Ended<HeldPiece>> {
         let is_new = |(path, _): &(String, HeldPiece)| self.firsts.contains(path);
         if !ended.pieces.iter().all(|piece| is_new(piece) == piece.1.checkpoint.is_none()) {
@@ -220,7 +221,8 @@ impl<'a> Publisher<'a> {
         Ok(())
     }
 
-    /// One capture for a save's files that are no checkpoints. Any that cannot be moved into it is borrowed.
+    /// Makes one capture of a save's files that are not checkpoints. Any that cannot be moved into
+    /// it is borrowed.
     fn gather(&mut self, pieces: Vec<HeldPiece>, name: Name) -> HeldCheckpoint {
         let number = self.settled.next_output();
         let mut all = Taken {

@@ -120,7 +120,7 @@ impl Tracking<'_> {
         is_checkpoint && self.site.out.join(target).exists() || pointer.target.trim().is_empty()
     }
 
-    /// Returns false if the tracker is not to be shown it.
+    /// Whether to show a sighting to the tracker.
     fn admit(&mut self, Sighting { candidate, listing, .. }: &Sighting) -> bool {
         let path = &candidate.path;
         if !self.is_loose(candidate, listing) {
@@ -281,11 +281,11 @@ struct OnDisk<'a, 'b, 'c> {
     look: &'a mut Look<'c>,
     belief: Belief,
     uptake: &'a Uptake<'b>,
-    /// Whether the job had opened what was restored, before Tender read this.
+    /// Whether the job had opened what was restored, before Tender read this piece.
     was_open: bool,
     publisher: &'a mut Publisher<'b>,
     is_text: bool,
-    /// Whether it has turned out to be no checkpoint.
+    /// Whether the piece has turned out not to be a checkpoint.
     is_loose: bool,
 }
 

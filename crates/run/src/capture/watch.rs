@@ -24,7 +24,7 @@ const POLL_MAX: Duration = Duration::from_secs(120);
 /// The pause between polls is this many times a poll's length, which keeps polling to 0.25% of a core.
 const POLL_IDLENESS: u32 = 400;
 
-/// No event names a deferred file when it becomes whole.
+/// How often to look while a deferred file is unwritten, since no event says when it is whole.
 const WHILE_UNWRITTEN: Duration = Duration::from_millis(25);
 
 /// The watcher wakes at least this often.
@@ -33,14 +33,14 @@ const TICK: Duration = Duration::from_millis(500);
 const PROMPT_FOR: Duration = Duration::from_secs(6);
 /// An unfinished piece that nothing happens to is shown again this often.
 const STALLED_EVERY: Duration = Duration::from_secs(5);
-/// If it has not looked for this long, it was paused or busy.
+/// If the watcher has not looked for this long, it was paused or busy.
 const AWAY: Duration = Duration::from_secs(1);
 
 /// A candidate as it is now.
 pub(crate) struct Sighting {
     pub(crate) candidate: Candidate,
     pub(crate) listing: Listing,
-    /// When it was first seen like this.
+    /// When the candidate was first seen like this.
     pub(crate) since: Instant,
     /// Whether the watcher had been away, so that whole saves may have come and gone.
     pub(crate) is_late: bool,
@@ -50,7 +50,7 @@ pub(crate) struct Sighting {
 pub(crate) struct Look<'a> {
     pub(crate) ending: Option<Ending>,
     pub(crate) was_killed: bool,
-    /// Whether it is at the whole folder.
+    /// Whether this look is at the whole folder.
     pub(crate) is_poll: bool,
     pub(crate) began: SystemTime,
     /// Whether the job is alive, and all that it has written so far has been shown.
@@ -80,12 +80,13 @@ impl Look<'_> {
         open.contains(&inode)
     }
 
-    /// Whether it is a deferred file, so that opening it would wait until it is written.
+    /// Whether an inode is a deferred file, so that opening it would wait until it is written.
     pub(crate) fn is_unwritten(&self, inode: u64) -> bool {
         self.unwritten.contains_key(&inode)
     }
 
-    /// Until its last deferred file is written, a save goes on, whatever the job does meanwhile.
+    /// Whether any deferred file is unwritten. Until the last is written, its save goes on,
+    /// whatever the job does meanwhile.
     pub(crate) fn has_unwritten(&self) -> bool {
         !self.unwritten.is_empty()
     }
@@ -99,15 +100,15 @@ pub(crate) struct Wish {
 }
 
 pub(crate) trait Taker: Send {
-    /// It was there before the job.
+    /// Tells the taker of a candidate that was there before the job.
     fn inherit(&mut self, sighting: &Sighting);
 
     fn look(&mut self, sighting: &Sighting, look: &mut Look<'_>) -> Again;
 
-    /// It has gone.
+    /// Tells the taker that a candidate has gone.
     fn forget(&mut self, sighting: &Sighting);
 
-    /// All that has changed has been shown.
+    /// Ends a look, once all that has changed has been shown.
     fn end_look(&mut self, look: &Look<'_>) -> Wish;
 }
 
@@ -116,7 +117,7 @@ struct Seen {
     sighting: Sighting,
     again: Again,
     emptying: Emptying,
-    /// A later one, which the taker has not been shown.
+    /// A later sighting, which the taker has not been shown.
     held_back: Option<Sighting>,
 }
 
@@ -138,7 +139,8 @@ pub(crate) struct Watcher<'a> {
 }
 
 impl<'a> Watcher<'a> {
-    /// What is in the folder now is shown to the taker only if it changes.
+    /// Makes a watcher. The taker inherits what is in the folder now, and looks at it only if it
+    /// changes.
     pub(crate) fn new(site: &'a Site, marks: Marks, mut taker: Box<dyn Taker + 'a>) -> Self {
         let found = Scanner::new(site).with_loose().scan("", |_| {});
         let inherit = |(path, candidate): (String, Candidate)| {
@@ -163,7 +165,8 @@ impl<'a> Watcher<'a> {
         }
     }
 
-    /// Returns once the job has ended and its last saves are captured. It calls `on_wake` at least twice a second.
+    /// Watches until the job has ended and its last saves are captured. It calls `on_wake` at least
+    /// twice a second.
     pub(crate) fn watch(
         mut self,
         mut events: Events,
@@ -207,7 +210,7 @@ impl<'a> Watcher<'a> {
             if start - std::mem::replace(&mut last_wake, start) > AWAY {
                 back = Some(start);
             }
-            // The events of that time are still on their way.
+            // The events from while the watcher was away are still on their way.
             let is_late = back.is_some_and(|back| back.elapsed() < TICK);
             let is_poll = self.ending.is_some() || start >= next_poll;
             if is_poll {
@@ -250,7 +253,7 @@ impl<'a> Watcher<'a> {
         }
     }
 
-    /// Everything in the folder. The taker is told of what has gone.
+    /// Finds every candidate in the folder. The taker is told of what has gone.
     fn poll(&mut self, scanner: &mut Scanner<'_>, events: &mut Events) -> Candidates {
         let mut found = scanner.scan("", |folder| events.watch(folder));
         self.roots =
@@ -326,7 +329,8 @@ impl<'a> Watcher<'a> {
         Some(())
     }
 
-    /// Those that need a look, in the order that they were written, and the files that are unwritten.
+    /// The candidates that need a look, in the order that they were written, and the files that are
+    /// unwritten.
     fn changed(
         &self,
         candidates: Candidates,
@@ -338,7 +342,7 @@ impl<'a> Watcher<'a> {
         }));
         unwritten.append(&mut self.marks.unwritten());
         if self.ending.is_some() {
-            // Any that are left have lost their writer, and show that they are cut short.
+            // Files still unwritten have lost their writer, and show that they are cut short.
             unwritten.clear();
         }
         // Each of the writer's writes moves a file's time for a moment.
@@ -359,12 +363,13 @@ impl<'a> Watcher<'a> {
                 candidate.path.len(),
             )
         });
-        // One that may be going waits until its successor, if it has one, is known.
+        // A folder that may be half deleted waits until its successor, if it has one, is known.
         changed.sort_by_key(|(_, listing)| may_be_going(listing));
         (changed, unwritten)
     }
 
-    /// Returns false if it is held back, because the job may be in the middle of opening one of its files.
+    /// Shows a candidate to the taker. Returns false if it is held back, because the job may be in
+    /// the middle of opening one of its files.
     fn show(
         &mut self,
         candidate: Candidate,
@@ -411,7 +416,7 @@ fn has_old_news(listing: &Listing, before: Option<&Listing>) -> bool {
     listing.since(before).any(|file| age_of(&file.stamp) > AWAY && !is_emptying(file))
 }
 
-/// A folder that changed after its last write may be losing its files one by one.
+/// Whether a folder may be losing its files one by one, because it changed after its last write.
 fn may_be_going(listing: &Listing) -> bool {
     let folders = listing.items.iter().filter(|item| item.shape == FileShape::Folder);
     folders.map(|folder| folder.stamp.modified).max() > listing.written()

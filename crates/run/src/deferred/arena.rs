@@ -10,14 +10,15 @@ use std::sync::Arc;
 use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags};
 
 const DATA_START: u64 = 4096;
-/// It grows by this much at a time, between looks at the memory that is left.
+/// The arena grows by this much at a time, between looks at the memory that is left.
 const STEP_BYTES: u64 = 16 << 20;
 
-/// The numbers at its start, which `mailbox.py` also knows. Times are nanoseconds of the monotonic clock.
+/// The numbers at the arena's start, which `mailbox.py` also knows. Times are nanoseconds of the
+/// monotonic clock.
 #[derive(Clone, Copy)]
 pub(super) enum Word {
     IsReady,
-    /// The most bytes that the job may put in it.
+    /// The most bytes that the job may put in the arena.
     Allowance,
     /// When the last file became whole.
     FinishedAt,
@@ -25,7 +26,7 @@ pub(super) enum Word {
     Busy,
     /// How many whole files the writer still has open, to sync them.
     Unsynced,
-    /// The job asks the writer to stand still until then.
+    /// The time until which the job asks the writer to stand still.
     QuietUntil,
     /// How many ranks may be saving to the same disk.
     Sharers,
@@ -37,7 +38,7 @@ pub(super) enum Word {
     HasFailed,
     /// The number of a write's error, until the job has raised it.
     Unraised,
-    /// In bytes a second, or zero until the disk has been timed.
+    /// The disk's rate in bytes a second, or zero until the disk has been timed.
     DiskRate,
     /// When the job began the file that a writer last set to work on.
     Begun,
@@ -61,12 +62,12 @@ impl Arena {
         let _ = self.0.write_all_at(&value.to_ne_bytes(), 8 * word as u64);
     }
 
-    /// The memory that saves take in it.
+    /// The memory that saves take in the arena.
     pub(super) fn bytes(&self) -> u64 {
         self.0.metadata().map_or(0, |found| (found.blocks() * 512).saturating_sub(DATA_START))
     }
 
-    /// Takes a step towards having this many bytes. Its pages are all at its start.
+    /// Grows the arena by one step towards this many bytes. Its pages are all at its start.
     pub(super) fn grow(&self, bytes: u64, is_needed: impl FnOnce() -> bool) -> io::Result<()> {
         self.unless_in_use(|| {
             if is_needed() {
@@ -78,7 +79,7 @@ impl Arena {
         })
     }
 
-    /// Gives its memory back, unless `is_needed` says so once the job cannot be filling it.
+    /// Gives the arena's memory back, unless `is_needed` says so once the job cannot be filling it.
     pub(super) fn free(&self, is_needed: impl FnOnce() -> bool) -> io::Result<()> {
         self.unless_in_use(|| {
             if !is_needed() {

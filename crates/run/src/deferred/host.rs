@@ -21,7 +21,8 @@ use super::arena::{Arena, Word};
 use super::marks::Marks;
 use crate::job::processes::WRITER;
 
-/// ext4, XFS, Btrfs, F2FS and overlayfs. No other machine reads them behind the kernel's back, and they reserve blocks.
+/// The magic numbers of ext4, XFS, Btrfs, F2FS and overlayfs. No other machine reads them behind
+/// the kernel's back, and they reserve blocks.
 const LOCAL: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x794c_7630];
 /// A writer that dies more often than this is left dead, and the job then saves plainly.
 const WRITERS_MAX: usize = 4;
@@ -44,7 +45,7 @@ impl Host {
         self.0.lock().iter().any(|arena| arena.get(Word::Unraised) != 0)
     }
 
-    /// Returns when the process has ended, and all that it posted is written.
+    /// Serves one of the job's processes until it has ended, and all that it posted is written.
     fn serve(&self, line: UnixStream, marks: &Marks) -> io::Result<()> {
         let arena = Arena::create()?;
         self.0.lock().push(arena.clone());
@@ -56,7 +57,8 @@ impl Host {
     }
 }
 
-/// Returns the device of the output folder.
+/// Starts listening for processes that want to defer saves. Returns the device of the output
+/// folder.
 fn listen(host: &Host, marks: &Marks, out: &Path) -> io::Result<u64> {
     marks.create()?;
     if !LOCAL.contains(&(rustix::fs::statfs(out)?.f_type as u32)) {
@@ -70,7 +72,7 @@ fn listen(host: &Host, marks: &Marks, out: &Path) -> io::Result<u64> {
             io::Error::other(format!("the spool cannot hold a socket ({error}); set TENDER_SPOOL"))
         })?;
     let (host, marks) = (host.clone(), marks.clone());
-    // By this name, it and its writers keep their priority.
+    // With this name, the thread and its writers keep their priority.
     let prompt = || std::thread::Builder::new().name("notify-saves".into());
     prompt().spawn(move || {
         for line in listener.incoming().map_while(Result::ok) {
@@ -107,7 +109,7 @@ fn keep_writer(line: UnixStream, arena: &Arena, marks: &Marks) -> io::Result<()>
     writer.wait().map(drop)
 }
 
-/// In a group of its own, so that it outlives a kill of the job's.
+/// Starts a writer in a process group of its own, so that it outlives a kill of the job's.
 fn start_writer(queue: &OwnedFd, arena: &Arena, marks: &Marks) -> io::Result<std::process::Child> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0(WRITER).arg(&marks.folder).process_group(0).current_dir("/");

@@ -15,7 +15,7 @@ use crate::observer::Observer;
 /// A writer that has died is replaced within this time, or never.
 const REPLACING: Duration = Duration::from_secs(1);
 
-/// Each mark is an empty file, whose name is numbers.
+/// The folder of marks. Each mark is an empty file, whose name is numbers.
 #[derive(Clone)]
 pub(crate) struct Marks {
     pub(super) folder: PathBuf,
@@ -26,22 +26,24 @@ impl Marks {
         Self { folder: spool.join("deferred") }
     }
 
-    /// Named by the arena, the file's inode and its time.
+    /// The folder of unwritten files' marks, each named by the arena, the file's inode and its
+    /// time.
     pub(super) fn unwritten_folder(&self) -> PathBuf {
         self.folder.join("unwritten")
     }
 
-    /// Named by the boot, the file's inode, its time and its CRC.
+    /// The folder of unsynced files' marks, each named by the boot, the file's inode, its time and
+    /// its CRC.
     pub(super) fn unsynced_folder(&self) -> PathBuf {
         self.folder.join("unsynced")
     }
 
-    /// Has the marks of files that the disk failed, moved from the unwritten.
+    /// The folder that a mark moves to from `unwritten` if the disk fails its file.
     pub(super) fn failed_folder(&self) -> PathBuf {
         self.folder.join("failed")
     }
 
-    /// Has a link to each hidden name that a job may have given a file.
+    /// The folder that has a link to each hidden name that a job may have given a file.
     fn drafts_folder(&self) -> PathBuf {
         self.folder.join("drafts")
     }
@@ -52,7 +54,7 @@ impl Marks {
             .try_for_each(|folder| fs::create_dir_all(folder(self)))
     }
 
-    /// Every writer holds this, shared.
+    /// Opens the lock file, on which every writer holds a shared lock.
     pub(super) fn lock(&self) -> io::Result<File> {
         File::options().read(true).append(true).create(true).open(self.folder.join("lock"))
     }
@@ -69,7 +71,8 @@ impl Marks {
         marks.map(|(_, [_, inode, nanos])| (inode, nanos.into())).collect()
     }
 
-    /// For an arena whose queue has ended. Its job may have died between a mark and its order.
+    /// Removes the marks of an arena whose queue has ended. Its job may have died between a mark
+    /// and its order.
     pub(super) fn forget(&self, arena: u64) {
         for (path, [own, _, _]) in numbered(&self.unwritten_folder()) {
             if own == arena {
@@ -78,7 +81,8 @@ impl Marks {
         }
     }
 
-    /// For a job that has ended. Returns when no file is unwritten, or no writer is left.
+    /// Waits for the writers of a job that has ended. Returns when no file is unwritten, or no
+    /// writer is left.
     pub(crate) fn settle(&self) {
         for link in fs::read_dir(self.drafts_folder()).into_iter().flatten().flatten() {
             let hidden = fs::read_link(link.path()).unwrap_or_default();
@@ -98,8 +102,8 @@ impl Marks {
         }
     }
 
-    /// A disk takes a file's pages in any order, so after a power cut its index may be there without
-    /// its tensors. Such a file is cut short, as a plain save would have been.
+    /// Cuts short the files that a power cut has torn, as a plain save would have been. A disk
+    /// takes a file's pages in any order, so its index may be there without its tensors.
     pub(crate) fn expose_torn_files(&self, roots: &[&Path], observer: &dyn Observer) {
         let marks = numbered(&self.unsynced_folder()).into_iter().map(|(_, numbers)| numbers);
         let doubted = BTreeMap::from_iter(
@@ -166,7 +170,7 @@ fn time_of(nanos: u64) -> Mtime {
     Mtime { seconds: (nanos / 1_000_000_000) as i64, nanos: (nanos % 1_000_000_000) as u32 }
 }
 
-/// A number for this start of the machine.
+/// A number that identifies this boot of the machine.
 pub(super) fn boot() -> u64 {
     crc32fast::hash(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()).into()
 }

@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use super::arena::{Arena, Word};
 
-/// Never taken, however much else is free.
+/// The memory that an arena never takes, however much else is free.
 const RESERVE_BYTES: u64 = 256 << 20;
-/// In bytes a second, until the disk has been timed: a little under a cloud's cheapest.
+/// The disk's assumed rate in bytes a second, until the disk has been timed: a little under a
+/// cloud's cheapest.
 const DISK_RATE_ASSUMED: u64 = 100_000_000;
-/// The same of reading and summing a file that is still in memory.
+/// The assumed rate, in bytes a second, of reading and summing a file that is still in memory.
 const CACHE_RATE: u64 = 1_000_000_000;
 /// No more is deferred than the disk takes in this part of the time after which the kernel breaks a lease.
 const PATIENCE_DIVISOR: u64 = 3;
-/// A job can touch a few hundred megabytes in this time.
+/// How often free memory is checked. A job can touch a few hundred megabytes in this time.
 const LOOK_EVERY: Duration = Duration::from_millis(40);
 
 /// The files of a control group that have its limits, its use, and the prefix of its totals.
@@ -61,7 +62,7 @@ struct MemoryLimits {
 }
 
 impl MemoryLimits {
-    /// `root` has `proc` and `sys`.
+    /// Reads the limits from the `proc` and `sys` folders under `root`.
     fn under(root: &Path) -> Self {
         let mut groups = Vec::new();
         for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
@@ -93,12 +94,13 @@ impl MemoryLimits {
     }
 }
 
-/// An arena that has `held` bytes may grow until it has as much as is left. Several that grow at once so stop each other.
+/// The most that an arena of `held` bytes may grow to: as much as would be left free. So several
+/// that grow at once stop each other.
 fn allowance(available: u64, held: u64) -> u64 {
     (available + held).saturating_sub(RESERVE_BYTES) / 2
 }
 
-/// Whether the job has grown since the arena did.
+/// Whether memory is short, because the job has grown since the arena did.
 fn is_short(available: u64, held: u64) -> bool {
     held > 0 && available < RESERVE_BYTES + held / 4 * 3
 }

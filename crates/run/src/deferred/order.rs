@@ -9,15 +9,15 @@ use std::time::{Duration, SystemTime};
 use serde::Deserialize;
 use tender_codec::{ReadAt, TorchChecksums};
 
-/// It stays in the processor's cache between the read, the CRC and the write.
+/// A block this small stays in the processor's cache between the read, the CRC and the write.
 const BLOCK_BYTES: u64 = 512 << 10;
 /// Files' times come from a clock that may be this far behind.
 const TICK: Duration = Duration::from_millis(20);
 
-/// As `draft.py` posts it.
+/// An order to write one deferred file, as `draft.py` posts it.
 #[derive(Deserialize)]
 pub(super) struct Order {
-    /// For messages. The job may have renamed it since.
+    /// The file's path, for messages. The job may have renamed it since.
     pub(super) path: String,
     pub(super) size: u64,
     /// In file order, each run of bytes that is in the arena: its offset in the file, its length,
@@ -52,12 +52,13 @@ pub(super) struct Image<'a> {
 pub(super) struct Unsealed<'a> {
     file: TimedFile<'a>,
     index: (u64, Vec<u8>),
-    /// Of the whole file.
+    /// The CRC of the whole file.
     pub(super) crc: u32,
 }
 
 impl<'a> Image<'a> {
-    /// From `offset` to the end of its run, and the place of those bytes if they are in the arena.
+    /// The range from `offset` to the end of its run, and the place of those bytes if they are in
+    /// the arena.
     fn run_at(&self, offset: u64) -> (Range<u64>, Option<u64>) {
         let pieces = &self.order.pieces;
         match pieces.get(pieces.partition_point(|(start, length, _)| start + length <= offset)) {
@@ -68,7 +69,8 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// It may be done again after a death at any point. `pause` is called before each block.
+    /// Writes all of the file but its index. It may be done again after a death at any point.
+    /// `pause` is called before each block.
     pub(super) fn write(&self, mut pause: impl FnMut()) -> io::Result<Unsealed<'a>> {
         let Order { size, archive_ends, has_checksums, index: (first, last), .. } = self.order;
         let mut checksums = TorchChecksums::of(self, archive_ends, *has_checksums)?;
@@ -122,7 +124,8 @@ impl ReadAt for Image<'_> {
     }
 }
 
-/// A file whose time is put back after each write, since jobs rotate and resume by time. With its size.
+/// A file whose time is put back after each write, since jobs rotate and resume by time, and its
+/// size.
 struct TimedFile<'a>(&'a File, u64);
 
 impl TimedFile<'_> {
@@ -141,7 +144,7 @@ impl TimedFile<'_> {
     }
 }
 
-/// A writer that died between a write and the putting back has left the time of that write.
+/// Puts a file's time back, if a writer died after a write and before it could do so.
 pub(super) fn mend_time(order: &Order, file: &File) -> io::Result<()> {
     let found = file.metadata()?;
     if (found.mtime(), found.mtime_nsec()) == (found.ctime(), found.ctime_nsec()) {
@@ -150,7 +153,8 @@ pub(super) fn mend_time(order: &Order, file: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// For a file that cannot be finished. Whatever its format, it then shows that it is not whole.
+/// Truncates a file that cannot be finished. Whatever its format, it then shows that it is not
+/// whole.
 pub(super) fn cut_short(order: &Order, file: &File) -> io::Result<()> {
     file.set_len(order.size / 2)?;
     file.set_modified(order.time())

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::arena::{Arena, Word, now};
 use super::marks::Marks;
 
-/// The time of a smaller file says little of the disk's rate.
+/// The fewest bytes that are timed, since less says little of the disk's rate.
 const TIMED_BYTES_MIN: u64 = 64 << 20;
 /// A file that the job has deleted is let go within this time.
 const LET_GO_WITHIN: Duration = Duration::from_millis(120);
@@ -34,7 +34,7 @@ struct Burst {
 }
 
 impl Burst {
-    /// Returns the disk's rate, if there are bytes enough to tell.
+    /// Adds a synced file to the burst. Returns the disk's rate, if there are bytes enough to tell.
     fn add(&mut self, bytes: u64, began: u64, ended: u64) -> Option<u64> {
         if began > self.ended {
             *self = Self { began, ..Self::default() };
@@ -77,7 +77,8 @@ impl Syncer {
         }
     }
 
-    /// A plain save is not synced, so an error here is not the job's.
+    /// Syncs one file, and times the disk. A plain save is not synced, so an error here is not the
+    /// job's.
     fn sync(&self, Unsynced { file, path, mark, began }: Unsynced, burst: &mut Burst) -> File {
         let bytes = file.metadata().ok().filter(|found| found.nlink() > 0).map(|found| found.len());
         if let Some(Err(error)) = bytes.map(|_| file.sync_data()) {

@@ -27,7 +27,8 @@ struct Writer {
     syncer: Syncer,
 }
 
-/// An early call of `main`. Returns true, having served, if this process was started as a writer.
+/// Serves as a writer and returns true, if this process was started as one. Call it early in
+/// `main`.
 pub fn serve_if_writer() -> bool {
     let mut words = std::env::args_os();
     let (true, Some(folder)) = (words.next().is_some_and(|name| name == WRITER), words.next())
@@ -40,7 +41,7 @@ pub fn serve_if_writer() -> bool {
     true
 }
 
-/// With `is_once` it only empties the queue.
+/// Writes the orders in the queue. With `is_once` it only empties the queue.
 fn serve(marks: Marks, is_once: bool) -> io::Result<()> {
     // A scheduler signals every process, and the job saves in answer. A limit on files' size is an error.
     for signal in PASSED_ON.into_iter().chain([SIGXFSZ]) {
@@ -158,7 +159,8 @@ impl Writer {
         self.marks.note_failure(&format!("the save {} could not be written: {error}", order.path));
     }
 
-    /// Returns the file's mark as unsynced, and the nanoseconds that the work took.
+    /// Writes an order's file. Returns the file's mark as unsynced, and the nanoseconds that the
+    /// work took.
     fn write(&self, order: &Order, file: &File) -> io::Result<(Option<PathBuf>, u64)> {
         let (start, mut paused) = (now(), 0);
         let unsealed = Image { order, arena: &self.arena.0, file }.write(|| {

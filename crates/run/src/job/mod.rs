@@ -45,7 +45,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// How long the work after the job has to stop by itself, after an interrupt.
 const BRAKING: Duration = Duration::from_secs(2);
 const TELL_AFTER: Duration = Duration::from_secs(3);
-/// What has outlived the job and used under 1% of a core for this long is a server, and may never end.
+/// A process that has outlived the job and used under 1% of a core for this long is a server, and
+/// may never end.
 const IDLE: Duration = Duration::from_secs(30);
 const IDLE_TICKS: u64 = 30;
 
@@ -54,13 +55,13 @@ pub(crate) enum Event {
         number: i32,
         is_from_keyboard: bool,
     },
-    /// All that could be stored is.
+    /// Everything that could be stored has been.
     Finished,
 }
 
 pub(crate) struct Job {
     child: Pid,
-    /// As a shell would report it, once the first process has ended.
+    /// The exit status as a shell would report it, once the first process has ended.
     code: Option<u8>,
     was_killed: bool,
     signalled: Option<Instant>,
@@ -76,7 +77,7 @@ pub(crate) struct Exit {
 }
 
 impl Exit {
-    /// Whether a signal ended it, as a shell's status tells that.
+    /// Whether a signal ended the job, going by its status as a shell reports it.
     pub(crate) fn was_killed(self) -> bool {
         self.code > 128
     }
@@ -97,7 +98,7 @@ pub(crate) fn check_program(command: &[OsString], is_restored: bool) -> tender_p
         Some(folders) => {
             std::env::split_paths(&folders).any(|folder| folder.join(program).is_file())
         }
-        // A relative one may be in the output that is about to be restored.
+        // A relative path may be in the output that is about to be restored.
         None => program.is_relative() && !is_restored || program.is_file(),
     };
     if is_found { Ok(()) } else { Err(not_started(command, &io::ErrorKind::NotFound.into())) }
@@ -142,7 +143,8 @@ pub fn is_ignored(signal: &i32) -> bool {
 /// Whether SIGINT and SIGTERM end Tender, as they do until a job starts.
 static IS_MORTAL: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
 
-/// The kernel drops a signal that a container's first process does not handle. Call this at once.
+/// Lets SIGINT and SIGTERM end Tender as process 1. The kernel drops a signal that a container's
+/// first process does not handle. Call this at once.
 pub fn heed_signals_as_first_process() {
     for signal in [SIGINT, SIGTERM]
         .into_iter()
@@ -156,7 +158,8 @@ pub fn heed_signals_as_first_process() {
     }
 }
 
-/// A signal that comes before the job has started ends Tender, and must not leave a dead mount.
+/// Makes a signal that comes before the job has started unmount everything before it ends Tender,
+/// so that no dead mount is left.
 pub(crate) fn unmount_at_signals() -> tender_pool::Result<()> {
     let failed = |error| tender_pool::Error::of_read("catching signals", error);
     let mut signals =
@@ -172,8 +175,8 @@ pub(crate) fn unmount_at_signals() -> tender_pool::Result<()> {
 }
 
 impl Job {
-    /// From here on, the signals that are meant for the job are caught. Call it on the main thread,
-    /// which is the one that orphans are given to.
+    /// Starts the job. From here on, the signals that are meant for the job are caught. Call it on
+    /// the main thread, which is the one that orphans are given to.
     pub(crate) fn start(
         &Launch { ref command, inside, grace, .. }: &Launch,
         variables: Vec<(&str, OsString)>,
@@ -284,7 +287,7 @@ impl Job {
         }
     }
 
-    /// Of the grace, less a reserve.
+    /// The time left of the grace, less a reserve.
     fn time_left(&self, reserve: impl Fn(Duration) -> Duration) -> Duration {
         let left = |(since, grace): (Instant, Duration)| {
             (grace - reserve(grace)).saturating_sub(since.elapsed())
@@ -295,7 +298,8 @@ impl Job {
     /// Collects the children that have ended, orphans among them. Returns whether there were any.
     fn reap(&mut self) -> bool {
         let mut has_reaped = false;
-        /// Leaves the children of other threads, such as a `credential_process`, to those threads.
+        /// Linux's `__WNOTHREAD`, which leaves the children of other threads, such as a
+        /// `credential_process`, to those threads.
         const OWN_THREAD: u32 = if cfg!(target_os = "linux") { 0x2000_0000 } else { 0 };
         while let Ok(Some((id, status))) =
             rustix::process::wait(WaitOptions::NOHANG | WaitOptions::from_bits_retain(OWN_THREAD))
@@ -317,7 +321,8 @@ impl Job {
         descendants().into_iter().filter(|process| !self.witness.is(process.id)).collect()
     }
 
-    /// The first process while it lives, and otherwise those that it has left. Or all.
+    /// The processes to signal. With `only_children`, that is the job's first process while it
+    /// lives, and then the children that it has left. Otherwise it is all of them.
     fn targets(&self, only_children: bool) -> Vec<Pid> {
         let first = self.code.is_none().then_some(self.child);
         let others = if only_children && first.is_some() { Vec::new() } else { self.others() };
@@ -358,7 +363,7 @@ impl Job {
             (lingering.active, lingering.ticks) = (now, ticks);
         }
         if others.is_empty() {
-            // One that ended during the look may have left a child that the look missed.
+            // A process that ended during the look may have left a child that the look missed.
             return self.reap();
         }
         if lingering.began.take_if(|began| began.elapsed() > TELL_AFTER).is_some() {
@@ -379,9 +384,9 @@ impl Job {
 
 /// Processes that have outlived the job's first.
 struct Lingering {
-    /// Taken once the user has been told.
+    /// When the wait began. `None` once the user has been told.
     began: Option<Instant>,
-    /// When they last used the processor, and how much they had used then.
+    /// When the processes last used the processor, and how much they had used then.
     active: Instant,
     ticks: u64,
 }

@@ -7,16 +7,17 @@ use std::time::{Duration, Instant};
 use super::probe::Probe;
 use crate::observer::Observer;
 
-/// Some frameworks save in a temporary folder and then move that to where it belongs.
+/// How long to wait before warning of a save. Some frameworks save in a temporary folder and then
+/// move that to where it belongs.
 const STAGING: Duration = Duration::from_millis(500);
-/// The same, where the folder is named as a temporary one.
+/// How long to wait before warning of a save in a folder that is named as a temporary one.
 const LONG_STAGING: Duration = Duration::from_secs(600);
 
 pub(crate) struct OutsideSaves<'a> {
     probe: &'a Probe,
     out: &'a Path,
     observer: &'a dyn Observer,
-    /// When each was first heard of, until it has been dealt with.
+    /// When each outside save was first heard of, until it has been dealt with.
     heard: BTreeMap<PathBuf, Option<Instant>>,
     has_warned: bool,
 }
@@ -26,7 +27,7 @@ impl<'a> OutsideSaves<'a> {
         Self { probe, out, observer, heard: BTreeMap::new(), has_warned: false }
     }
 
-    /// Warns once. With `is_last`, the job has ended.
+    /// Warns, once only, of a save outside the output folder. With `is_last`, the job has ended.
     pub(crate) fn check(&mut self, is_last: bool) {
         if self.has_warned {
             return;

@@ -6,10 +6,11 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// It reads the ids of the paused processes, and continues them when its input closes.
+/// A shell script that reads the ids of the paused processes, and continues them when its input
+/// closes.
 const WAKER: &str = r#"while read id; do all="$all $id"; done; kill -CONT $all"#;
 
-/// The processes go on when this is dropped.
+/// A set of paused processes, which go on when this is dropped.
 pub(crate) struct Pause {
     paused: BTreeSet<u32>,
     waker: Option<Child>,
@@ -22,7 +23,7 @@ impl Pause {
         Self { paused: BTreeSet::new(), waker: waker.spawn().ok() }
     }
 
-    /// Another user's process is passed over.
+    /// Pauses a process. Another user's is passed over.
     pub(crate) fn add(&mut self, id: u32) {
         if self.waker.as_ref().is_some_and(|waker| waker.id() == id) || !self.paused.insert(id) {
             return;

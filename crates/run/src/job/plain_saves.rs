@@ -16,7 +16,7 @@ impl<'a> PlainSaves<'a> {
         Self { marks, observer, said: BTreeSet::new() }
     }
 
-    /// Says each thing once, however many ranks have found it.
+    /// Reports each reason and failure once, however many ranks have found it.
     pub(crate) fn check(&mut self) {
         for reason in self.marks.reasons() {
             if self.said.insert(reason.clone()) {

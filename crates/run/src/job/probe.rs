@@ -69,7 +69,7 @@ impl Probe {
             ("PYTHONPATH", path),
             ("TENDER_PROBE_SPOOL", self.spool.clone().into()),
             ("TENDER_PROBE_OUT", out.into()),
-            // A run around this one may have set it.
+            // An outer `tender run` may have set this variable.
             ("TENDER_PROBE_SAVES", OsString::new()),
         ])
     }
@@ -163,7 +163,7 @@ impl Probe {
         fs::read_to_string(self.spool.join("world")).ok()?.trim().parse().ok()
     }
 
-    /// The job has at least this many ranks.
+    /// The minimum number of ranks that the job has.
     pub(crate) fn least_world(&self) -> usize {
         self.world_size().unwrap_or(1).max(self.nodes) as usize
     }
@@ -186,15 +186,15 @@ impl Probe {
         readings
     }
 
-    /// From the first wait to the last: the least that the job ran for.
+    /// The time from the first wait to the last: the least that the job ran for.
     pub(crate) fn span_micros(&self) -> Option<u64> {
         let readings = self.readings();
         let last = readings.iter().map(|reading| reading.last).reduce(f64::max)?;
         Some(((last - readings.first()?.first) * 1e6) as u64)
     }
 
-    /// `restore_micros` is Tender's own part of the restore. Saves that the probe did not see are
-    /// unknown, and zero only if there were none.
+    /// The job's waits. `restore_micros` is Tender's own part of the restore. Saves that the probe
+    /// did not see are unknown, and zero only if there were none.
     pub(crate) fn waits(&self, restore_micros: u64, has_saved: bool) -> Waits {
         let readings = self.readings();
         let micros = |of| total(&readings, of).map(|seconds| (seconds * 1e6) as u64);
@@ -210,8 +210,8 @@ impl Probe {
     }
 }
 
-/// Processes that overlap are ranks, where one that waits holds them all, so the longest wait
-/// counts. Those that follow one another add up.
+/// The total of one kind of wait. Processes that overlap are ranks, where one that waits holds them
+/// all, so the longest wait counts. Those that follow one another add up.
 fn total(readings: &[ProcessWaits], of: fn(&ProcessWaits) -> Option<f64>) -> Option<f64> {
     let (mut finished, mut longest, mut end) = (0.0, None, f64::MIN);
     for (reading, seconds) in readings.iter().filter_map(|reading| Some((reading, of(reading)?))) {

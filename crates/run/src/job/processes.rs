@@ -1,4 +1,4 @@
-//! What `/proc` tells about the job. Where there is none, every answer is the mild one.
+//! What `/proc` tells about the job. Without `/proc`, no process is found.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -22,7 +22,7 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// `None` once it has ended.
+    /// The process with this id, or `None` once it has ended.
     pub(crate) fn of(id: u32) -> Option<Self> {
         let fields = status_of(id).filter(|fields| !fields.starts_with(['Z', 'X']))?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -35,7 +35,8 @@ impl Process {
         Some(format!("{} {} {}", own.id, namespace()?, own.started))
     }
 
-    /// `None` if that process was on another machine, or in another container.
+    /// Whether the process named by [`Self::own_name`] is alive. `None` if it was on another
+    /// machine, or in another container.
     pub(crate) fn is_named_alive(name: &str) -> Option<bool> {
         let own = Self::own_name()?;
         let place = |name: &str| Vec::from_iter(name.split(' ').skip(1).take(2).map(String::from));
@@ -53,7 +54,7 @@ fn namespace() -> Option<String> {
     fs::read_link("/proc/self/ns/pid").ok()?.into_os_string().into_string().ok()
 }
 
-/// The fields after the command's name, from the state on.
+/// The fields of `/proc/ID/stat` after the command's name, from the state on.
 fn status_of(id: u32) -> Option<String> {
     let status = fs::read(format!("/proc/{id}/stat")).ok()?;
     Some(String::from_utf8_lossy(&status).rsplit_once(") ")?.1.into())
@@ -110,7 +111,7 @@ fn below(own: u32) -> Vec<Descendant> {
             fields.split(' ').nth(index).and_then(|field| field.parse::<u64>().ok()).unwrap_or(0)
         };
         let (parent, ticks) = (field(1) as u32, field(11) + field(12));
-        // A process whose first thread has ended looks like a zombie, and has more than one.
+        // A process whose first thread has ended looks like a zombie, and has more than one thread.
         if !fields.starts_with(['Z', 'X']) || field(17) > 1 {
             children.entry(parent).or_default().push(Descendant {
                 id,
@@ -129,7 +130,8 @@ fn below(own: u32) -> Vec<Descendant> {
     found
 }
 
-/// Once it has ended, and while it waits for the disk to let it go, it has only its short name.
+/// Whether a process is a save writer. Once it has ended, and while it waits for the disk to let it
+/// go, it has only its short name.
 fn is_writer(id: u32) -> bool {
     let starts = |file| {
         fs::read(format!("/proc/{id}/{file}")).is_ok_and(|name| name.starts_with(WRITER.as_bytes()))

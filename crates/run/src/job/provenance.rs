@@ -11,7 +11,7 @@ fn git(arguments: &[&OsStr]) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
 }
 
-/// Of the repository that holds the current folder.
+/// The commit of the repository that holds the current folder.
 pub(crate) fn git_commit() -> Option<String> {
     git(&["rev-parse", "--verify", "--quiet", "HEAD"].map(OsStr::new))
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use tender_layouts::is_token;
 
 const MASK: &str = "***";
-/// Between arguments, none of which can hold it.
+/// The separator between arguments, none of which can contain it.
 const BREAK: char = '\0';
 const COMMAND_BYTES_MAX: usize = 8192;
 
@@ -29,7 +29,7 @@ const LAST_WORDS: [&str; 14] = [
     "cookie",
     "creds",
 ];
-/// These make a name a secret's wherever they are in it, as in `secret_key_base`.
+/// Words that mark a name as a secret's wherever they are in it, as in `secret_key_base`.
 const ANY_WORDS: [&str; 10] = [
     "secret",
     "password",
@@ -42,7 +42,7 @@ const ANY_WORDS: [&str; 10] = [
     "webhook",
     "accesskey",
 ];
-/// The same, run together with the word before, as in `PGPASSWORD`.
+/// Endings that mark a secret's name even when joined to the word before, as in `PGPASSWORD`.
 const ENDS: [&str; 12] = [
     "password",
     "passwd",
@@ -64,10 +64,10 @@ const HARMLESS_WORDS: [&str; 13] = [
     "file", "path", "dir", "name", "id", "revision", "rev", "commit", "sha", "hash", "checkout",
     "py", "sh",
 ];
-/// A shorter run may be random by chance.
+/// The shortest run that is taken for a random key. A shorter one may look random by chance.
 const RANDOM_BYTES_MIN: usize = 20;
 const HEX_BYTES_MIN: usize = 32;
-/// A shorter value in the environment would mask ordinary words.
+/// The shortest environment value that is masked. A shorter one would mask ordinary words.
 const VALUE_BYTES_MIN: usize = 8;
 
 pub(crate) fn masked(command: &[OsString]) -> Vec<String> {
@@ -78,7 +78,7 @@ pub(crate) fn masked(command: &[OsString]) -> Vec<String> {
     let known = Vec::from_iter(known.filter(|value| value.len() >= VALUE_BYTES_MIN));
     let arguments = Vec::from_iter(command.iter().map(|argument| argument.to_string_lossy()));
     let mut text = arguments.join(&BREAK.to_string());
-    // Enough more than is kept that a secret at the cut is still seen whole.
+    // Mask well past what is kept, so that a secret at the cut is still seen whole.
     text.truncate(text.floor_char_boundary(4 * COMMAND_BYTES_MAX));
     let mut text = mask(&text, &known);
     if text.len() > COMMAND_BYTES_MAX {
@@ -122,7 +122,7 @@ fn runs_of(text: &str, belongs: impl Fn(char) -> bool) -> Vec<Range<usize>> {
     runs.map(|run| start_of(run)..start_of(run) + run.len()).collect()
 }
 
-/// In lower case. `apiKey` is two.
+/// The words of a name, in lower case. `apiKey` is two.
 fn words_in(name: &str) -> Vec<String> {
     let parts = name.as_bytes().split(|byte| !byte.is_ascii_alphabetic());
     let words = parts
@@ -218,7 +218,8 @@ fn introduced_by(text: &str, at: Range<usize>) -> Option<Range<usize>> {
     }
 }
 
-/// A user and password, and the path of a webhook. `start` is just after the `://`.
+/// The secrets in a URL: a user and password, and the path of a webhook. `start` is just after the
+/// `://`.
 fn secrets_in_url(text: &str, start: usize) -> impl Iterator<Item = Range<usize>> {
     let rest = text[start..].split([' ', '\t', '\n', '"', '\'', BREAK]).next().unwrap_or_default();
     let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
@@ -231,7 +232,7 @@ fn secrets_in_url(text: &str, start: usize) -> impl Iterator<Item = Range<usize>
     login.map(|end| start..start + end).into_iter().chain(path)
 }
 
-/// In `USER:PASSWORD@HOST`, with no scheme. An image's `NAME:TAG@sha256:…` has none.
+/// The passwords in `USER:PASSWORD@HOST`, with no scheme. An image's `NAME:TAG@sha256:…` has none.
 fn bare_passwords(text: &str) -> impl Iterator<Item = Range<usize>> {
     let runs = runs_of(text, |c| !c.is_whitespace() && !"\0='\"".contains(c));
     runs.into_iter().filter_map(|run| {
@@ -269,7 +270,8 @@ fn random_runs(text: &str) -> Vec<Range<usize>> {
     runs
 }
 
-/// Random letters and digits step up to a capital, or to or from a digit, at nearly half of their places. Names do far less often.
+/// Whether a run looks random. Random letters and digits step up to a capital, or to or from a
+/// digit, at nearly half of their places. Names do far less often.
 fn is_random(run: &str) -> bool {
     let bytes = run.as_bytes();
     let share = |is_it: fn(&u8) -> bool| {
@@ -294,7 +296,7 @@ fn is_random(run: &str) -> bool {
 mod tests {
     use super::*;
 
-    /// With `|` between arguments.
+    /// A command as it is masked, with `|` between arguments.
     fn shown(command: &str) -> String {
         mask(&command.replace('|', "\0"), &["from-the-env".into()]).replace(BREAK, "|")
     }

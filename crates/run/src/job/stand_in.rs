@@ -21,7 +21,8 @@ pub(super) fn command(variables: &[(&str, OsString)]) -> Command {
     command
 }
 
-/// One of the first calls of `main`. Returns a status, having served, if this process was started as a stand-in.
+/// Serves as a stand-in and returns a status, if this process was started as one. Call it early in
+/// `main`.
 pub fn serve_if_stand_in() -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
     arguments.next().filter(|name| name == NAME)?;

@@ -20,7 +20,7 @@ use super::witness::is_witness;
 /// Programs that start work outside their own process tree.
 const REMOTE: [&str; 9] =
     ["docker", "podman", "nerdctl", "sbatch", "srun", "ssh", "kubectl", "qsub", "bsub"];
-/// A look reads all of `/proc`, so they are this far apart unless a save needs one.
+/// A look reads all of `/proc`, so looks are this far apart unless a save needs one.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 
 /// What has been seen of the job's processes while it saved.
@@ -40,7 +40,8 @@ impl Default for Whereabouts {
 }
 
 impl Whereabouts {
-    /// Call it often. What the job writes long before a save, such as a download, is no sign of who saves.
+    /// Notes how much the job has written so far. Call it often. What the job writes long before a
+    /// save, such as a download, is no sign of who saves.
     pub(crate) fn look_between_saves(&mut self) {
         if !self.has_saved_here && self.last_look.elapsed() >= LOOK_EVERY {
             self.written_before = [self.written_before[1], bytes_written(&job())];
@@ -48,15 +49,16 @@ impl Whereabouts {
         }
     }
 
-    /// Call it while a save of at least `bytes` is on the disk. `is_saver_seen` tells whether one
-    /// of Tender's descendants is known to be saving.
+    /// Looks at where the job runs. Call it while a save of at least `bytes` is on the disk.
+    /// `is_saver_seen` tells whether one of Tender's descendants is known to be saving.
     pub(crate) fn look(&mut self, bytes: u64, is_saver_seen: impl FnOnce() -> bool) {
         if self.has_gone_elsewhere || self.has_saved_here && self.last_look.elapsed() < LOOK_EVERY {
             return;
         }
         let job = job();
         self.has_gone_elsewhere = job.iter().copied().any(is_elsewhere);
-        // A container that a daemon has started is no descendant, so the bytes are written by none of these.
+        // A container that a daemon has started is no descendant, so the bytes are written by none
+        // of these processes.
         let written = bytes_written(&job).saturating_sub(self.written_before[0]);
         self.has_saved_here |= !job.is_empty() && (written >= bytes || is_saver_seen());
         self.last_look = Instant::now();
@@ -89,7 +91,7 @@ fn is_elsewhere(id: u32) -> bool {
     REMOTE.contains(&name_of(id).as_str()) || has_another_view
 }
 
-/// By these processes, and by their threads and children that have ended.
+/// The bytes written by these processes, and by their threads and children that have ended.
 fn bytes_written(processes: &[u32]) -> u64 {
     let of_one = |id: &u32| {
         let counts = fs::read_to_string(format!("/proc/{id}/io")).ok()?;
@@ -98,7 +100,8 @@ fn bytes_written(processes: &[u32]) -> u64 {
     processes.iter().filter_map(of_one).sum()
 }
 
-/// Equal for processes that can use each other's FUSE mounts: those of one user, in one machine's one mount namespace.
+/// An id that is equal for processes that can use each other's FUSE mounts: those of one user, in
+/// one machine's one mount namespace.
 pub(crate) fn mount_view() -> u64 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let (namespace, user) = view_of("self").unwrap_or_default();
@@ -112,7 +115,8 @@ pub(crate) fn remote_launcher(command: &[OsString]) -> Option<&str> {
     program_of(command).filter(|program| REMOTE.contains(program))
 }
 
-/// Equal for commands that start the same program. It is a hash, since any word of a command may be a secret.
+/// An id that is equal for commands that start the same program. It is a hash, since any word of a
+/// command may be a secret.
 pub(crate) fn program_id(command: &[OsString]) -> u32 {
     let program = program_of(command).unwrap_or_default();
     u32::from_le_bytes(Hash::of_parts(&[program.as_bytes()]).prefix())

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, setrlimit};
 
-/// Not "tender", so that `pkill tender` passes it by.
+/// The witness's process name. Not "tender", so that `pkill tender` passes it by.
 const NAME: &str = "signal-witness";
 /// How long a signal waits to be passed on, while a scheduler goes through the processes.
 pub(super) const DELAY: Duration = Duration::from_millis(50);
@@ -20,11 +20,12 @@ pub(super) const ECHO: Duration = Duration::from_millis(300);
 
 pub(super) struct Witness {
     process: Option<Child>,
-    /// The signal that ended the last one.
+    /// The signal that ended the last witness process, and when.
     seen: Option<(i32, Instant)>,
 }
 
-/// The first call of `main`. Returns true, having served, if this process was started as a witness.
+/// Serves as a witness and returns true, if this process was started as one. Call it first in
+/// `main`.
 pub fn serve_if_witness() -> bool {
     let is_witness = std::env::args_os().next().is_some_and(|name| name == NAME);
     if is_witness {
@@ -58,7 +59,7 @@ impl Witness {
         self.process.as_ref().is_some_and(|process| process.id() == id)
     }
 
-    /// Tells it of any child that has been reaped.
+    /// Tells the witness of any child that has been reaped.
     pub(super) fn note_end(&mut self, id: Pid, signal: Option<i32>) {
         if self.is(id.as_raw_pid() as u32) {
             self.seen = signal.map(|signal| (signal, Instant::now()));

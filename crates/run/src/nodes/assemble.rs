@@ -38,9 +38,9 @@ pub(crate) struct Assembler<'a> {
     layouts: &'a Layouts,
     backlog: &'a Backlog<'a>,
     observer: &'a dyn Observer,
-    /// By the name of its note.
+    /// The shares that nodes have sent, by the name of each one's note.
     sent: BTreeMap<String, Sent>,
-    /// By the notes that were judged.
+    /// The verdict on each save, by the names of the notes that were judged.
     verdicts: BTreeMap<Vec<String>, Verdict>,
     /// For a series of single files, the node whose copies are the checkpoints.
     owners: BTreeMap<String, u32>,
@@ -52,9 +52,9 @@ pub(crate) struct Assembler<'a> {
 }
 
 enum AssemblyState {
-    /// Committed, or of no use.
+    /// The save is committed, or of no use.
     Settled,
-    /// With the reason.
+    /// The save cannot be committed yet, for the reason given.
     Open(String),
 }
 
@@ -91,7 +91,7 @@ impl<'a> Assembler<'a> {
             (BEAT * 4, Instant::now(), FIRST_OUTPUT);
         let mut next_pass = Instant::now();
         while stop.recv_timeout(POLL_MIN * 2) == Err(RecvTimeoutError::Timeout) {
-            // The others save when this node does.
+            // The other nodes save when this node does.
             let own = self.crew.heartbeat.status.lock().saves.back().cloned();
             if std::mem::replace(&mut announced, own) != announced {
                 (pause, next_pass) = (least, Instant::now());
@@ -111,7 +111,7 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    /// The last pass. It names each save that is not whole.
+    /// Makes the last pass, and names each save that is not whole.
     pub(crate) fn conclude(&mut self) -> Result<()> {
         self.is_concluding = true;
         let open = self.pass()?;
@@ -141,7 +141,8 @@ impl<'a> Assembler<'a> {
         self.join_outputs(LAST_OUTPUT)
     }
 
-    /// A job that has succeeded has finished its last save, whatever a layout says.
+    /// Stores the last save of a job that has succeeded, and so finished it, whatever a layout
+    /// says.
     fn store_as_it_is(&self, candidate: &Candidate, reason: &str) -> Result<()> {
         let saves = saves_in(&self.sent);
         let Some(save) = saves.iter().rfind(|save| save.record().path == candidate.path) else {
@@ -179,7 +180,8 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    /// Returns each save that is still open, why, and whether a later one is stored.
+    /// Commits the saves that are ready. Returns each save that is still open, why, and whether a
+    /// later one is stored.
     fn pass(&mut self) -> Result<Vec<(Candidate, String, bool)>> {
         let lease = &self.crew.run_lease.current();
         let listed: BTreeSet<_> = lease.notes(SHARES)?.into_iter().map(|note| note.key).collect();
@@ -318,7 +320,7 @@ impl<'a> Assembler<'a> {
         let earlier = stored
             .in_series(&record.series)
             .rfind(|kept| !kept.is_retired() && kept.record.save.is_none());
-        // One that cannot be read shows nothing.
+        // An earlier checkpoint that cannot be read shows nothing.
         let repeats =
             |kept: &Kept| save.repeats(self.crew.run_lease.pool(), &kept.version).unwrap_or(false);
         if let Some(node) =
@@ -338,7 +340,7 @@ impl<'a> Assembler<'a> {
                 .run_lease
                 .under_lease(|lease| self.commit(lease, save, &loose, facts.clone(), true))
             {
-                // A `flush` on another node has committed something, perhaps this.
+                // A `flush` on another node has committed something, perhaps this save.
                 Err(Error::Conflict(Precondition::CaptureIsNew)) => {}
                 // If only the files beside it are lost, the checkpoint is still worth having.
                 Err(Error::Conflict(Precondition::NeedsHeld))
@@ -404,7 +406,8 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    /// Returns whether it has made a new version, and so stored the loose files too.
+    /// Commits a save. Returns whether it has made a new version, and so stored the loose files
+    /// too.
     fn commit(
         &self,
         lease: &Lease,

@@ -18,7 +18,7 @@ use crate::store::spool::Record;
 /// A checkpoint waits for what this many before it had.
 const SAVES_COMPARED: usize = 2;
 
-/// Checkpoints are known here by when they began.
+/// Binds loose files to checkpoints, each of which is known here by when it began.
 pub(super) struct Binder<'a> {
     crew: &'a Crew,
     record: &'a Record,
@@ -26,18 +26,18 @@ pub(super) struct Binder<'a> {
     /// The series and the loose files of the save that the attempt resumed from, once they have been read.
     inherited: Option<(String, UsualLooseFiles)>,
     ended: BTreeMap<i128, i128>,
-    /// The notes that each has been stored with.
+    /// The notes that each checkpoint has been stored with.
     bound: BTreeMap<i128, BTreeSet<String>>,
-    /// Nothing more is bound to those before this one.
+    /// When the oldest checkpoint that may still gain loose files began.
     oldest: Option<i128>,
 }
 
 /// What is known, at one moment, of the run's main series and its loose files.
 pub(super) struct Scene<'s> {
     timeline: SaveTimeline<'s>,
-    /// For each of the timeline's checkpoints. `None` until it is stored.
+    /// The stored form of each of the timeline's checkpoints. `None` until it is stored.
     stored: Vec<Option<&'s Kept>>,
-    /// For each of its copies.
+    /// The note of each of the timeline's copies.
     notes: Vec<(&'s String, &'s Sent)>,
 }
 
@@ -72,14 +72,14 @@ impl<'a> Binder<'a> {
         Ok((record.series, usual))
     }
 
-    /// `open` are the saves that may not be stored yet.
+    /// Builds the current scene. `open` are the saves that may not be stored yet.
     pub(super) fn survey<'s>(
         &mut self,
         stored: &'s Stored,
         open: &[&SharedSave<'_>],
         sent: &'s BTreeMap<String, Sent>,
     ) -> Scene<'s> {
-        // The job has resumed from it, so only a passing fault can keep it from being read.
+        // The job has resumed from that save, so only a passing fault can keep it from being read.
         self.inherited = self.inherited.take().or_else(|| self.inherit().ok());
         let (inherited_series, usual) = self.inherited.clone().unwrap_or_default();
         let attempt = self.record.attempt;
@@ -226,7 +226,7 @@ impl Bundle<'_> {
         self.notes.is_empty()
     }
 
-    /// As a version of `RUN/other-nodes`. `None` if there are no files.
+    /// Joins the loose files as a version of `RUN/other-nodes`. `None` if there are no files.
     pub(super) fn join(
         &self,
         lease: &Lease,

@@ -36,7 +36,8 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    /// For a process that finishes another's spool. `None` if the attempt's lease has been closed.
+    /// Rejoins an attempt, for a process that finishes another's spool. `None` if the attempt's
+    /// lease has been closed.
     pub(crate) fn rejoin(pool: &Pool, record: &Record, seat: &Seat) -> Result<Option<Arc<Self>>> {
         let state = pool.state();
         let Some((&id, _)) = state.leases.iter().find(|(_, lease)| lease.purpose == seat.purpose)
@@ -98,7 +99,7 @@ impl Crew {
     }
 
     pub(super) fn announce(&self, save: Announced) {
-        /// More than the spool holds of one series.
+        /// The most saves that a status lists: more than the spool holds of one series.
         const SAVES_MAX: usize = 128;
         if self.heartbeat.status.lock().saves.contains(&save) {
             return;
@@ -133,7 +134,7 @@ impl Crew {
         let is_it = |save: &&Announced| (&save.path, save.began) == (&record.path, share.began);
         let known =
             self.heartbeat.status.lock().saves.iter().find(is_it).map_or(0, |save| save.shares);
-        // A Tender that was killed may not have told of it.
+        // A Tender that was killed may not have announced this save.
         if known <= share.index && !share.is_loose {
             let (path, series) = (record.path.clone(), record.series.clone());
             self.announce(Announced { path, series, began: share.began, shares: share.index + 1 });

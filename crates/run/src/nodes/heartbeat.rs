@@ -14,19 +14,20 @@ use crate::store::run_lease::RunLease;
 
 /// After news, this many beats come sooner, since node 0 may be waiting to hear that nothing followed.
 const QUICK_BEATS: u32 = 3;
-/// They are a second apart, or more in a job so large that it would post over this many a second.
+/// Quick beats are a second apart, or more in a job so large that it would post over this many a
+/// second.
 const QUICK_BEATS_A_SECOND: u32 = 64;
 /// A node whose status has not changed for this long is taken for dead.
 const SILENCE: Duration = Duration::from_secs(20);
 
-/// This node's voice, and what it has heard from the others.
+/// This node's status, and what it has heard from the others.
 pub(super) struct Heartbeat {
     pub(super) status: Mutex<NodeStatus>,
     quick_beats: Mutex<u32>,
     news: Condvar,
     /// Held across a post, so that posts land in order.
     posting: Mutex<()>,
-    /// By node, with when it last changed.
+    /// The last status heard from each node, with when it last changed.
     heard: Mutex<BTreeMap<u32, (NodeStatus, Instant)>>,
 }
 
@@ -40,7 +41,7 @@ impl Heartbeat {
         Arc::new(Self { status: Mutex::new(status), quick_beats, news, posting, heard })
     }
 
-    /// Posts the status every few seconds, for as long as both of these live.
+    /// Posts the status every few seconds, for as long as the heartbeat and the lease both live.
     pub(super) fn beat(self: &Arc<Self>, run_lease: &Arc<RunLease>, node: Node) {
         let quick_pause =
             (Duration::from_secs(1) * node.count / QUICK_BEATS_A_SECOND).clamp(BEAT / 5, BEAT);

@@ -13,11 +13,13 @@ const STILL: Duration = Duration::from_millis(300);
 /// The files of one series that come within this time are one burst, such as one for each rank.
 const BURST: Duration = Duration::from_secs(1);
 const BURST_FILES_MAX: u32 = 32;
-/// Where no checkpoint comes between a series' bursts, the least pause grows by this with each, and with its size.
+/// Where no checkpoint comes between a series' bursts, the least pause between them grows by this
+/// with each burst, and with the file's size.
 const PAUSE_STEP: Duration = Duration::from_millis(100);
 const BYTES_PER_SECOND: u64 = 1_000_000;
 const PAUSE_MAX: Duration = Duration::from_secs(60);
-/// In that longest pause. The others are sent if they are written again.
+/// The most new series that are sent within `PAUSE_MAX`. The others are sent if they are written
+/// again.
 const NEW_SERIES_MAX: u32 = 32;
 
 #[derive(Default)]
@@ -26,7 +28,7 @@ pub(super) struct Loose {
     pub(super) pointers: BTreeSet<String>,
     /// The paths that have been sent, and not removed since.
     pub(super) sent: BTreeSet<String>,
-    /// By series.
+    /// The last burst of each series.
     bursts: BTreeMap<String, Burst>,
     /// Since when new series have been counted, and how many.
     news: Option<(Instant, u32)>,
@@ -53,12 +55,12 @@ struct Burst {
 }
 
 impl Loose {
-    /// For a file that has been as it is since `since`.
+    /// Whether a file that has not changed since `since` has been still for long enough to send.
     pub(super) fn is_still(since: Instant) -> bool {
         since.elapsed() >= STILL
     }
 
-    /// Ask once for each write.
+    /// Whether a write should be sent. Ask once for each write.
     pub(super) fn is_wanted(
         &mut self,
         Write { path, bytes, seen, checkpoints }: Write<'_>,

@@ -41,7 +41,7 @@ pub(super) fn pauses(nodes: u32) -> impl FnMut() {
     }
 }
 
-/// In nanoseconds, by this node's own clock.
+/// The time in nanoseconds, by this node's own clock.
 pub(super) fn now(pool: &Pool) -> i128 {
     pool.options().environment.now().as_nanosecond()
 }

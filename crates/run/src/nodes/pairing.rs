@@ -7,16 +7,16 @@
 /// One node's view of a save.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Sighted {
-    /// In nanoseconds, by node 0's clock.
+    /// When the save began, in nanoseconds, by node 0's clock.
     pub(super) began: i128,
     pub(super) node: u32,
-    /// Since that node's last save to the path, if it has seen one.
+    /// The time since that node's last save to the path, if it has seen one.
     pub(super) gap: Option<i128>,
     /// How wrong `began` may be.
     pub(super) error: i128,
 }
 
-/// Sorts them into saves, oldest first. Where it cannot be sure, it keeps them apart.
+/// Sorts the nodes' views into saves, oldest first. Where it cannot be sure, it keeps them apart.
 pub(super) fn pair(mut sighted: Vec<Sighted>) -> Vec<Vec<Sighted>> {
     sighted.sort();
     sighted.dedup();

@@ -28,7 +28,8 @@ impl Crew {
         endings.unwrap_or(Some(Ending::Died)).map_or(ending, |worst| worst.max(ending))
     }
 
-    /// Call it once the job's last saves are announced. Returns what a later `flush` needs, if the pool is down.
+    /// Tells the other nodes how the job ended. Call it once the job's last saves are announced.
+    /// Returns what a later `flush` needs, if the pool is down.
     pub(crate) fn all_is_captured(&self, ending: Ending, report: Report) -> Seat {
         self.heartbeat.tell(|status| (status.ending, status.report) = (Some(ending), Some(report)));
         Seat { last_status: Some(self.heartbeat.status.lock().clone()), ..self.seat.clone() }
@@ -56,7 +57,8 @@ impl Crew {
         self.wait_for(self.others(), |status| status.is_drained || is_hanging(status), is_over)
     }
 
-    /// For the others: whether node 0 has stored the newest checkpoint. `None` if it will not say.
+    /// For nodes other than 0: whether node 0 has stored the newest checkpoint. `None` if it will
+    /// not say.
     pub(crate) fn wait_for_last_word(
         &self,
         record: &Record,
@@ -90,7 +92,8 @@ impl Crew {
     }
 }
 
-/// One rank that waits holds all of them, so the longest wait counts. A node that never reported has failed.
+/// Adds a node's report to the total. One rank that waits holds all of them, so the longest wait
+/// counts. A node that never reported has failed.
 fn merged(all: Report, node: Option<Report>) -> Report {
     let outcome = match (all.outcome, node.as_ref().and_then(|node| node.outcome)) {
         (Some(Outcome::Preempted), _) | (_, Some(Outcome::Preempted)) => Some(Outcome::Preempted),

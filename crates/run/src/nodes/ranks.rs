@@ -16,7 +16,8 @@ pub(crate) struct FolderRanks {
 }
 
 impl FolderRanks {
-    /// `None` unless every node knows its ranks, and together they have each rank once.
+    /// The ranks of the nodes in `nodes_here`. `None` unless every node knows its ranks, and
+    /// together they have each rank once.
     pub(super) fn of(
         all: &[Option<Range<u64>>],
         nodes_here: impl Iterator<Item = u32>,
@@ -60,7 +61,8 @@ pub(super) fn ranks_of(
     }
 }
 
-/// Any rendezvous but the static one gives out node ranks as it likes.
+/// The ranks that torchrun will start on this node. Any rendezvous but the static one gives out
+/// node ranks as it likes.
 fn of_torchrun(
     arguments: &[&str],
     variable: impl Fn(&str) -> Option<String>,

@@ -38,9 +38,9 @@ struct Call {
 
 #[derive(Serialize, Deserialize)]
 struct Roster {
-    /// By node.
+    /// Each node's nonce, by node.
     nonces: Vec<u64>,
-    /// By node, as each one's status has them.
+    /// Each node's keeper, as its status has it. `ranks` and `views` are by node too.
     keepers: Vec<Option<u32>>,
     ranks: Vec<Option<Range<u64>>>,
     views: Vec<u64>,
@@ -75,7 +75,7 @@ impl Drop for KeeperMark {
 }
 
 impl Rendezvous<'_> {
-    /// Returns once every node is there.
+    /// Meets the other nodes, and returns once every node is there.
     pub(crate) fn gather(&self) -> Result<(Arc<Crew>, ResumePlan)> {
         let (node, deadline) =
             (self.launch.node, Instant::now().checked_add(self.launch.join_timeout));
@@ -229,7 +229,7 @@ impl Rendezvous<'_> {
             .site
             .out
             .join(format!("{KEEPER_MARK}{:.8}", tender_codec::Hash::of(purpose.as_bytes())));
-        // The number inside lets a node that was restarted know its own.
+        // The number inside lets a node that was restarted know its own mark.
         let own = mark.join(node.to_string());
         let is_keeper = match fs::create_dir(&mark).and_then(|()| fs::create_dir(&own)) {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => own.exists(),

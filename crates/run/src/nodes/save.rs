@@ -31,12 +31,12 @@ impl SharedSave<'_> {
         &self.shares[0].record
     }
 
-    /// With the path, it tells this save from any other of the attempt.
+    /// When the save began. With the path, that tells this save from any other of the attempt.
     pub(super) fn began(&self) -> Option<Timestamp> {
         Timestamp::from_nanosecond(self.shares[0].share.began).ok()
     }
 
-    /// Whether it is only what nodes have added to shares that are stored already.
+    /// Whether the save is only what nodes have added to shares that are stored already.
     pub(super) fn is_late(&self) -> bool {
         self.shares.iter().all(|sent| sent.share.index > 0)
     }
@@ -46,8 +46,8 @@ impl SharedSave<'_> {
         self.shares.chunk_by(|a, b| a.node == b.node).filter_map(<[_]>::last)
     }
 
-    /// If some node has seen its job save beside it, and none has seen it elsewhere. One whose job
-    /// had ended by the time that it looked has no say.
+    /// The id of the job's program, if some node has seen its job save beside Tender, and none has
+    /// seen it elsewhere. One whose job had ended by the time that it looked has no say.
     pub(super) fn local_program(&self) -> Option<u32> {
         let is_anywhere_else = self.shares.iter().any(|sent| sent.share.is_from_elsewhere);
         self.lasts().find_map(|sent| sent.record.local_program).filter(|_| !is_anywhere_else)
@@ -132,7 +132,8 @@ impl SharedSave<'_> {
         self.shares.iter().flat_map(|sent| &sent.share.files).map(|file| file.path.as_str())
     }
 
-    /// Whether it has every file of an earlier attempt's checkpoint, in which no node had a file of its own.
+    /// Whether the save has every file of an earlier attempt's checkpoint, in which no node had a
+    /// file of its own.
     pub(super) fn repeats(&self, pool: &Pool, earlier: &Version) -> Result<bool> {
         let state = pool.state();
         let had_several_nodes = state.maker_of(earlier).is_some_and(|attempt| attempt.nodes > 1);
@@ -230,7 +231,8 @@ impl SharedSave<'_> {
     }
 }
 
-/// Oldest first. A single file is a save of its own, whatever other nodes have at its path.
+/// Groups the shares into saves, oldest first. A single file is a save of its own, whatever other
+/// nodes have at its path.
 pub(super) fn saves_in(sent: &BTreeMap<String, Sent>) -> Vec<SharedSave<'_>> {
     let sighted = |Sent { node, share, .. }: &Sent| Sighted {
         began: share.began,

@@ -9,20 +9,20 @@ use crate::launch::Node;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Seat {
     pub(crate) node: Node,
-    /// Of the lease.
+    /// The purpose of the attempt's lease, by which the nodes find it.
     pub(super) purpose: String,
     pub(super) keepers: Vec<u32>,
-    /// The other nodes that may write in its folder.
+    /// The other nodes that may write in this node's folder.
     #[serde(default)]
     pub(super) guests: Vec<u32>,
     #[serde(default)]
     pub(crate) ranks: Option<FolderRanks>,
-    /// Whether its guests can use its mounts.
+    /// Whether this node's guests can use its mounts.
     #[serde(default)]
     pub(crate) shares_mounts: bool,
     /// Nanoseconds that turn this node's clock into node 0's. Zero if they agree as far as the store can tell.
     pub(super) correction: i128,
-    /// Set once its job has ended.
+    /// The node's last status, set once its job has ended.
     pub(super) last_status: Option<NodeStatus>,
 }
 

@@ -48,11 +48,11 @@ pub(crate) struct Shares<'a> {
 
 #[derive(Default)]
 pub(crate) struct ShareHistory {
-    /// By path. They outlive their files, since a path may be used again.
+    /// This node's saves, by path. They outlive their files, since a path may be used again.
     saves: BTreeMap<String, LocalSave>,
     /// By series, what this node wrote in its last save, and how many of those bytes had no structure to check.
     habits: BTreeMap<String, (Habit, u64)>,
-    /// How many shares of checkpoints it has taken.
+    /// How many shares of checkpoints this node has taken.
     shares: u64,
     loose: Loose,
     whereabouts: Whereabouts,
@@ -60,27 +60,28 @@ pub(crate) struct ShareHistory {
 
 #[derive(Default)]
 struct LocalSave {
-    /// What was there when it began.
+    /// The files that were there when the save began.
     stale: Vec<ListedFile>,
     began: Option<i128>,
     /// Set if `began` may be the time of an earlier save, whose files this one was writing over.
     is_date_doubtful: bool,
-    /// When the save before it began.
+    /// When the save before this one began.
     previous: Option<i128>,
     taken: Vec<ListedFile>,
     siblings: Vec<Sibling>,
     shares: u32,
     is_late: bool,
-    /// Set if it was written over unseen, so that its files may be of two saves until the job is seen to rest.
+    /// Whether the save was written over unseen, so that its files may be of two saves until the
+    /// job is seen to rest.
     may_be_mixed: bool,
-    /// When the job was last found writing to it.
+    /// When the job was last found writing to the save.
     last_busy: Option<Instant>,
     unchecked_bytes: u64,
     expected: Option<(Habit, u64)>,
 }
 
 impl LocalSave {
-    /// The files and links that were written since it began, and are in none of its shares.
+    /// The files and links that were written since the save began, and are in none of its shares.
     fn untaken<'a>(&self, listing: &'a Listing) -> Vec<&'a ListedFile> {
         let taken: BTreeSet<_> = self.taken.iter().map(|file| &file.path).collect();
         let stale: BTreeMap<_, _> = self.stale.iter().map(|file| (&file.path, file)).collect();
@@ -105,7 +106,8 @@ impl LocalSave {
     }
 }
 
-/// A link to a shard may become the real file, or an empty stand-in for it. Both have the stored time.
+/// Whether the job has left a file as it was. A link to a shard may become the real file, or an
+/// empty stand-in for it. Both have the stored time.
 fn is_unwritten(old: &ListedFile, now: &ListedFile) -> bool {
     old == now || ON_DEMAND_INODES.contains(&old.inode) && now.stamp.modified == old.stamp.modified
 }
@@ -160,7 +162,7 @@ impl Shares<'_> {
         if save.shares == 0 && (save.began.is_none() || is_late || save.is_date_doubtful) {
             let first = new.iter().map(|file| file.stamp).min_by_key(|stamp| stamp.modified);
             let began = first.map_or(0, |stamp| nanos_of(stamp.modified) + correction);
-            // What it was waiting to take may since have been written over.
+            // What this node was waiting to take may since have been written over.
             if let Some(wrong) = save.began.replace(began).filter(|before| *before != began) {
                 let path = &candidate.path;
                 self.crew.heartbeat.tell(|status| {
@@ -292,7 +294,7 @@ impl Shares<'_> {
         Sighting { candidate, listing, since, .. }: &Sighting,
         look: &mut Look<'_>,
     ) -> io::Result<Again> {
-        // An empty one is a flag, such as `STOP`, or has yet to be filled.
+        // An empty file is a flag, such as `STOP`, or has yet to be filled.
         let Some(file) = listing.files().find(|file| file.stamp.size > 0) else {
             return Ok(Again::Never);
         };
@@ -321,7 +323,7 @@ impl Shares<'_> {
         Ok(Again::Never)
     }
 
-    /// An empty listing says that the file has been removed.
+    /// Queues a loose file. An empty listing says that the file has been removed.
     fn queue_loose(
         &mut self,
         candidate: &Candidate,
@@ -341,7 +343,8 @@ impl Shares<'_> {
         Ok(is_queued)
     }
 
-    /// Returns false if the files have changed since they were listed.
+    /// Takes hold of a share and queues it. Returns false if the files have changed since they were
+    /// listed.
     fn queue(
         &mut self,
         candidate: &Candidate,
@@ -376,7 +379,8 @@ impl Shares<'_> {
     }
 }
 
-/// Node 0 will judge the whole from these, without reading the files.
+/// A piece's files with their structure, from which node 0 will judge the whole save, without
+/// reading the files.
 fn surveyed(piece: &Listing, root: &Path) -> io::Result<Vec<File>> {
     let survey =
         |file: File| Ok(File { survey: Some(FileStructure::of(&file, &opener(root))?), ..file });

@@ -9,38 +9,39 @@ use tender_saves::Ending;
 /// All that a node tells the others about itself. Each note replaces the one before.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct NodeStatus {
-    /// Tells this process from an earlier one with the same number.
+    /// A random number that tells this process from an earlier one with the same node number.
     pub(super) nonce: u64,
     pub(super) beat: u64,
     pub(super) is_keeper: bool,
-    /// The keeper of its folder, if it could see which node that is.
+    /// The keeper of the node's folder, if it could see which node that is.
     #[serde(default)]
     pub(super) keeper: Option<u32>,
-    /// The job's ranks that it will run, if that is known.
+    /// The job's ranks that the node will run, if that is known.
     #[serde(default)]
     pub(super) ranks: Option<std::ops::Range<u64>>,
     /// See [`crate::job::whereabouts::mount_view`].
     #[serde(default)]
     pub(super) view: u64,
     pub(super) is_ready: bool,
-    /// Why its job cannot start.
+    /// Why the node's job cannot start.
     pub(super) refusal: Option<String>,
-    /// Set by node 0 once all are ready.
+    /// The attempt's number, which node 0 sets once all are ready.
     pub(super) attempt: Option<u32>,
-    /// Until this time its job was alive and in no save, and all that it had written is in `saves`.
+    /// Until this time the node's job was alive and in no save, and all that it had written is in
+    /// `saves`.
     pub(super) quiet_until: i128,
-    /// The last few, oldest first.
+    /// The last few saves that the node has seen begin, oldest first.
     pub(super) saves: VecDeque<Announced>,
-    /// Those that it has ever had a share of.
+    /// The series that the node has ever had a share of.
     pub(super) series: BTreeSet<String>,
-    /// How many copies of loose files it has taken.
+    /// How many copies of loose files the node has taken.
     #[serde(default)]
     pub(super) loose_copies: u32,
     pub(super) ending: Option<Ending>,
     pub(super) report: Option<Report>,
-    /// What it has asked of the pool, for node 0 to record.
+    /// What the node has asked of the pool, for node 0 to record.
     pub(super) used: tender_pool::Used,
-    /// Whether all its shares and its output are in the pool.
+    /// Whether all the node's shares and its output are in the pool.
     pub(super) is_drained: bool,
     /// Node 0's last word: whether the newest checkpoint is stored.
     pub(super) is_stored: Option<bool>,
@@ -52,6 +53,6 @@ pub(super) struct Announced {
     pub(super) path: String,
     pub(super) series: String,
     pub(super) began: i128,
-    /// How many shares of it the node has or is waiting to take.
+    /// How many shares of the save the node has or is waiting to take.
     pub(super) shares: u32,
 }

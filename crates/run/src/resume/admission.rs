@@ -49,8 +49,9 @@ pub(crate) fn check_name(state: &State, launch: &Launch, owner: &str) -> Result<
     }
 }
 
-/// Two people who pick one name must not resume from each other's checkpoints, or prune them. A
-/// relaunch has the same command, the same folder or the same job, and is never refused.
+/// Refuses a name that an unrelated job is running under. Two people who pick one name must not
+/// resume from each other's checkpoints, or prune them. A relaunch has the same command, the same
+/// folder or the same job, and is never refused.
 pub(crate) fn check_unrelated(pool: &Pool, launch: &Launch, out: &std::path::Path) -> Result<()> {
     let state = pool.state();
     let Some((run, last)) = last_attempt(&state, launch) else { return Ok(()) };
@@ -83,12 +84,13 @@ fn is_alive(pool: &Pool, state: &State, attempt: &Attempt) -> Result<bool> {
     Ok(pool.options().environment.now().duration_since(said.unwrap_or(attempt.started)) < SILENCE)
 }
 
-/// Call it each minute while the job runs. One that is missed does no harm.
+/// Posts the `ALIVE` note. Call it each minute while the job runs. One that is missed does no harm.
 pub(crate) fn say_alive(lease: &Lease) {
     let _ = lease.post(ALIVE, lease.pool().options().environment.now().to_string().into());
 }
 
-/// A trainer that resumes a finished run may train past its end, and rotate its last checkpoint away.
+/// Refuses a finished run, without `--again`. A trainer that resumes one may train past its end,
+/// and rotate its last checkpoint away.
 pub(crate) fn check_unfinished(state: &State, launch: &Launch) -> Result<()> {
     match last_attempt(state, launch) {
         Some((run, last))
@@ -103,7 +105,8 @@ pub(crate) fn check_unfinished(state: &State, launch: &Launch) -> Result<()> {
     }
 }
 
-/// For an attempt that goes on from a checkpoint of the same run.
+/// Warns of what has changed since the last attempt, for one that goes on from a checkpoint of the
+/// same run.
 pub(crate) fn warn_of_changes(
     pool: &Pool,
     new: &Attempt,
@@ -143,7 +146,7 @@ pub(crate) fn warn_of_changes(
 
 const RESHARDING: &str = "; not every framework can resume across that";
 
-/// Once the job has said how many ranks it has.
+/// Warns if the world size has changed. Call it once the job has said how many ranks it has.
 pub(crate) fn warn_of_world_size(
     state: &State,
     new: &Attempt,

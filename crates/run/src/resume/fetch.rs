@@ -12,7 +12,8 @@ use tender_pool::{
 
 use crate::observer::Observer;
 
-/// Its end keeps it out of the output, should a crash leave it behind.
+/// The folder that files are restored through. Its suffix keeps it out of the output, should a
+/// crash leave it behind.
 pub(super) const STAGING: &str = ".restoring.tender-spool";
 
 #[derive(Clone, Copy)]
@@ -25,7 +26,8 @@ pub(super) struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
-    /// The version's one file may have been stored under its twin's name, and `twin` may have it already.
+    /// Restores a version's one file to `local`. The file may have been stored under its twin's
+    /// name, and `twin` may have it already.
     pub(super) fn get_file(
         &self,
         version: &Version,
@@ -46,8 +48,9 @@ impl Fetcher<'_> {
         fs::rename(file, local).and_then(|()| remove_tree(staging)).at(local)
     }
 
-    /// The path comes from the pool, so it is trusted no more than a manifest's. It may pass through a
-    /// link that was in the folder already, as the job's own saves would.
+    /// Where a checkpoint goes in the output folder. The path comes from the pool, so it is trusted
+    /// no more than a manifest's. It may pass through a link that was in the folder already, as the
+    /// job's own saves would.
     pub(super) fn place_of(&self, version: &Version, path: &str) -> Result<PathBuf> {
         if path.is_empty()
             || !Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
@@ -61,7 +64,8 @@ impl Fetcher<'_> {
         Ok(self.site.out.join(path))
     }
 
-    /// Scratch space that has been wiped leaves a link that leads nowhere.
+    /// Creates the folder that a link leads to. Wiped scratch space leaves a link that leads
+    /// nowhere.
     pub(super) fn open_link(&self, link: &Path) -> Result<()> {
         fs::read_link(link)
             .and_then(|target| fs::create_dir_all(link.with_file_name(target)))
@@ -86,7 +90,8 @@ impl Fetcher<'_> {
         got.map(drop).map_err(|error| cannot_restore(version, error))
     }
 
-    /// To a folder beside the output, or inside it if it is a mount point, or inside the linked folder that has it.
+    /// Moves a path aside: to a folder beside the output, or inside it if it is a mount point, or
+    /// inside the linked folder that has it.
     pub(super) fn move_aside(&self, path: &str, reason: &str, time: &str) -> Result<()> {
         let mut name = OsString::from(self.site.out.file_name().unwrap_or_default());
         name.push(".tender-aside");

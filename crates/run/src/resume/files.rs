@@ -24,7 +24,7 @@ fn path_of(bytes: &[u8]) -> &Path {
 }
 
 impl Fetcher<'_> {
-    /// With `only`, just those paths. Returns what it has restored.
+    /// Restores the run's output or, with `only`, just those paths. Returns what it has restored.
     pub(super) fn restore_output(
         &self,
         plan: &ResumePlan,
@@ -87,8 +87,9 @@ impl Fetcher<'_> {
         Ok(restored)
     }
 
-    /// A job that is requeued on a machine which it has used before finds files that it has since
-    /// written again elsewhere. What was there before the run began, or has been copied in since, is the user's.
+    /// Moves aside local files that are older than the stored ones. A job that is requeued on a
+    /// machine which it has used before finds files that it has since written again elsewhere. What
+    /// was there before the run began, or has been copied in since, is the user's.
     fn move_outdated(
         &self,
         plan: &ResumePlan,
@@ -128,7 +129,7 @@ impl Fetcher<'_> {
         let Some(attempt) = attempt else { return false };
         entries.iter().filter(|entry| entry.file().is_some()).any(|entry| {
             fs::symlink_metadata(self.site.out.join(path_of(&entry.path))).is_ok_and(|found| {
-                // No copy can set this time.
+                // No copy can set a file's change time.
                 let changed = jiff::Timestamp::new(found.ctime(), found.ctime_nsec() as i32)
                     .unwrap_or_default();
                 Stamp::of(&found).modified == entry.modified
@@ -137,7 +138,8 @@ impl Fetcher<'_> {
         })
     }
 
-    /// With `link`, they are all below that link to another folder.
+    /// Restores these paths of a version. With `link`, they are all below that link to another
+    /// folder.
     fn restore_paths(
         &self,
         version: &Version,

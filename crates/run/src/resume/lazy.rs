@@ -12,17 +12,17 @@ use tender_pool::{Entry, PathContext, Pool, Result, Version};
 
 use crate::observer::Observer;
 
-/// They can be read for as long as this lives.
+/// Shards that are fetched on demand. They can be read for as long as this lives.
 pub(crate) struct Lazy {
     pub(crate) files: OnDemand,
-    /// With connections of its own, so that no read waits behind an upload.
+    /// The pool, reopened with connections of its own, so that no read waits behind an upload.
     pool: Pool,
-    /// The job waits for these, so they keep its priority.
+    /// The threads that serve the shards. The job waits for them, so they keep its priority.
     pub(crate) threads: BTreeSet<u32>,
 }
 
 impl Lazy {
-    /// The error is why there can be none here.
+    /// Mounts the file system that serves shards. The error is why that cannot be done here.
     pub(super) fn mount(pool: &Pool, site: &Site) -> std::result::Result<Self, String> {
         let pool = crate::job::unmount_at_signals().and_then(|()| pool.reopen());
         let pool = pool.map_err(|error| error.to_string())?;
@@ -40,7 +40,8 @@ impl Lazy {
         let through_zone = self.pool.reading(version);
         for (path, entry) in shards {
             let place = folder.join(path);
-            // As when a checkpoint that is a set of files is restored, one at its path is replaced.
+            // As when a checkpoint that is a set of files is restored, a file already at the path
+            // is replaced.
             if fs::symlink_metadata(&place).is_ok() {
                 fs::remove_file(&place).at(&place)?;
             }

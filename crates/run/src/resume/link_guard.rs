@@ -28,7 +28,8 @@ const PAUSE_MIN: Duration = Duration::from_millis(20);
 const IDLENESS: u32 = 10;
 /// Looks are this many times rarer once something has read the checkpoint from here.
 const CALM: u32 = 10;
-/// Their containers are hidden where `/proc` shows only a user's own processes.
+/// Programs that start containers. The containers are hidden where `/proc` shows only a user's own
+/// processes.
 const CONTAINER_CLIENTS: [&str; 3] = ["docker", "podman", "nerdctl"];
 /// A smaller process is no trainer unless it is Python, so `sudo nvidia-smi` costs no download.
 const TRAINER_KIB_MIN: u64 = 64 << 10;
@@ -46,7 +47,7 @@ pub(crate) struct LinkGuard<'a> {
 }
 
 impl<'a> LinkGuard<'a> {
-    /// Call it before the job starts.
+    /// Makes a guard. Call it before the job starts.
     pub(crate) fn new(files: &'a OnDemand, out: &Path) -> Self {
         Self {
             files,
@@ -60,12 +61,12 @@ impl<'a> LinkGuard<'a> {
         }
     }
 
-    /// A job that saves has finished loading.
+    /// Records that the job has saved, and so has finished loading.
     pub(crate) fn note_save(&self) {
         self.has_saved.store(true, Relaxed);
     }
 
-    /// A paused job could not act on a signal, so it goes on while the rest is fetched.
+    /// Records a signal. A paused job could not act on it, so it goes on while the rest is fetched.
     pub(crate) fn note_signal(&self) {
         self.is_signalled.store(true, Relaxed);
     }
@@ -74,7 +75,7 @@ impl<'a> LinkGuard<'a> {
         self.has_ended.store(true, Relaxed);
     }
 
-    /// Returns once the job has saved or ended, or has been given real files.
+    /// Watches until the job has saved or ended, or has been given real files.
     pub(crate) fn watch(&self, probe: &Probe, observer: &dyn Observer) {
         let mut is_read = false;
         while !self.has_ended.load(Relaxed) && !self.has_saved.load(Relaxed) {

@@ -29,7 +29,8 @@ impl Local {
     }
 }
 
-/// By series, each oldest first. Every series that the plan has a point in is there.
+/// The local checkpoints by series, each series oldest first. Every series that the plan has a
+/// point in is there.
 pub(super) fn find(
     site: &Site,
     stored: &Stored,

@@ -38,7 +38,8 @@ impl Fetcher<'_> {
         Ok(paths)
     }
 
-    /// Call it once the checkpoint is in place.
+    /// Restores a node's own copies of a checkpoint's files. Call it once the checkpoint is in
+    /// place.
     pub(super) fn restore_node_files(&self, kept: &Kept, node: u32) -> Result<()> {
         let root = self.site.out.join(candidate_of(&kept.record).root());
         for own in self.node_files(kept) {
@@ -79,7 +80,7 @@ impl Fetcher<'_> {
         self.restore_below(&version, &loose_folder_of(node), out, |local| wanted.contains(local))
     }
 
-    /// Never over what the folder has. Returns what it has restored.
+    /// Restores a node's output, but never over what the folder has. Returns what it has restored.
     pub(super) fn restore_node_output(&self, output: &Version, node: u32) -> Result<Vec<PathBuf>> {
         let is_missing = |local: &Path| {
             fs::symlink_metadata(local)

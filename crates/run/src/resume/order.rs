@@ -49,7 +49,7 @@ pub(super) fn put_in_order(checkpoints: &[PathBuf], files: &[PathBuf]) {
     }
 }
 
-/// Returns the new change time.
+/// Updates a file's change time, and returns the new one.
 fn touch(path: &Path) -> Option<(i64, i64)> {
     fs::set_permissions(path, fs::metadata(path).ok()?.permissions()).ok()?;
     fs::metadata(path).ok().map(|metadata| (metadata.ctime(), metadata.ctime_nsec()))

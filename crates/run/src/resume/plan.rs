@@ -15,11 +15,11 @@ use crate::launch::{Launch, is_restart_of};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct ResumePlan {
-    /// `None` to begin a new one.
+    /// The lineage that the attempt continues, or `None` to begin a new one.
     pub(crate) lineage: Option<u32>,
     /// See [`era_of`].
     pub(crate) era: u32,
-    /// By strand.
+    /// The resume point of each strand.
     pub(crate) points: BTreeMap<String, ResumePoint>,
     /// The checkpoints of each point's save, oldest save first.
     pub(crate) saves: Vec<Vec<Kept>>,
@@ -35,7 +35,7 @@ pub(crate) struct ResumePlan {
     pub(crate) cut_short: Option<usize>,
     /// When the attempt before ended, if Tender saw that.
     pub(crate) ended: Option<Timestamp>,
-    /// The same, if it succeeded.
+    /// When the attempt before ended, if it succeeded.
     pub(crate) succeeded: Option<Timestamp>,
     /// Whether some attempt's nodes each had a folder with only their share of a checkpoint.
     pub(crate) is_scattered: bool,
@@ -46,9 +46,9 @@ pub(crate) struct ResumePlan {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct ResumePoint {
     pub(crate) kept: Kept,
-    /// The checkpoints that it, or a pointer of its save, names.
+    /// The checkpoints that the point, or a pointer of its save, names.
     pub(crate) companions: Vec<Kept>,
-    /// Whether its save has optimizer state anywhere.
+    /// Whether the point's save has optimizer state anywhere.
     pub(crate) is_resumable: bool,
 }
 
@@ -101,7 +101,8 @@ impl ResumePlan {
         })
     }
 
-    /// From the newest saves since the run was last told where to start, or else from that start.
+    /// The plan that resumes from the newest saves since the run was last told where to start, or
+    /// else from that start.
     pub(crate) fn resuming(state: &State, name: &Name) -> Result<Self> {
         let (stored, era) = (Stored::of(state, name), era_of(state, name));
         let attempt = |number: u32| state.runs.get(name)?.attempts.get(&number);
@@ -171,7 +172,8 @@ impl ResumePlan {
         let has_succeeded =
             last.is_some_and(|(run, last)| outcome_of(run, last) == Some(Outcome::Succeeded));
         let report = last.and_then(|(run, last)| run.reports.get(&last.number));
-        // What was saved in a folder before that showed itself to be a checkpoint is part of it.
+        // What was saved in a folder before the folder showed itself to be a checkpoint is part of
+        // it.
         let folders = points.values().filter(|point| point.kept.record.form == Form::Folder);
         let folders = Vec::from_iter(folders.map(|point| format!("{}/", point.kept.record.path)));
         points.retain(|_, point| {
@@ -195,13 +197,15 @@ impl ResumePlan {
         }
     }
 
-    /// For a folder whose last job, which Tender did not see end, was of the lineage `left_by`.
+    /// Adjusts the plan for a folder whose last job, which Tender did not see end, was of the
+    /// lineage `left_by`.
     pub(crate) fn for_folder_of(self, left_by: Option<u32>) -> Self {
         let is_other = |left_by: u32| self.lineage.is_none() || left_by < self.era;
         Self { may_find_strangers: left_by.map_or(self.may_find_strangers, is_other), ..self }
     }
 
-    /// Whether a path is restored with one of its checkpoints, as a file of that or a pointer to it.
+    /// Whether a path is restored with one of the plan's checkpoints, as a file of it or a pointer
+    /// to it.
     pub(super) fn has(&self, path: &str) -> bool {
         self.points.values().any(|ResumePoint { kept, .. }| {
             let (candidate, signposts) = (candidate_of(&kept.record), &kept.record.signposts);
@@ -255,7 +259,8 @@ impl ResumeChoice {
         choice
     }
 
-    /// A save with its twins, and the run's other strands as they were at that point.
+    /// Chooses the save `origin` with its twins, and the run's other strands as they were at that
+    /// point.
     fn at(state: &State, origin: &Version) -> Result<Self> {
         let stored = Stored::of(state, run_of(origin));
         let history = &stored.history(state);
@@ -370,7 +375,7 @@ impl ResumeChoice {
     }
 }
 
-/// Another run's checkpoints come before this one's own.
+/// A sort key that puts another run's checkpoints before this run's own.
 pub(super) fn order_of<'a>(kept: &'a Kept, run: &Name) -> impl Ord + use<'a> {
     kept.capture.as_ref().map(|capture| (capture.run == *run, capture))
 }

@@ -32,7 +32,8 @@ pub(crate) struct Portion<'a> {
     pub(crate) restores_all: bool,
     /// How the last attempt ended, if it resumed from this very point.
     pub(crate) last_try: Option<Outcome>,
-    /// Made when it is first wanted. The error is why there is none.
+    /// The mount that serves shards on demand, made when first wanted. The error is why there is
+    /// none.
     pub(crate) lazy: OnceCell<std::result::Result<Lazy, String>>,
     /// The process's threads before the restore.
     pub(crate) earlier_threads: BTreeSet<u32>,
@@ -44,22 +45,22 @@ type FilesByPath<'e> = BTreeMap<&'e str, &'e Entry>;
 /// What becomes of a checkpoint's shards. Its other files are restored as on every node.
 #[derive(Default)]
 struct Shards<'a> {
-    /// Those that only this folder's ranks read.
+    /// The shards that only this folder's ranks read.
     own: BTreeSet<&'a str>,
     left_out: BTreeSet<&'a str>,
-    /// If there is none, those that are left out are empty files.
+    /// The mount that serves the shards that are left out. Without one, they are empty files.
     lazy: Option<&'a Lazy>,
 }
 
 impl Portion<'_> {
-    /// Call it once the restore is over.
+    /// Takes the on-demand mount, if one was made. Call it once the restore is over.
     pub(super) fn into_lazy(self) -> Option<Lazy> {
         let mut lazy = self.lazy.into_inner()?.ok()?;
         lazy.threads = &threads() - &self.earlier_threads;
         Some(lazy)
     }
 
-    /// It tells the user too.
+    /// Chooses which shards to restore here, and tells the user.
     fn choose<'a>(
         &'a self,
         fetcher: Fetcher<'_>,
@@ -117,7 +118,8 @@ impl Portion<'_> {
         }
     }
 
-    /// `replaced` are the paths at which this node has a file of its own.
+    /// Restores this folder's portion of a checkpoint. `replaced` are the paths at which this node
+    /// has a file of its own.
     pub(super) fn restore(
         &self,
         fetcher: Fetcher<'_>,

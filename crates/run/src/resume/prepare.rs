@@ -25,7 +25,7 @@ pub(crate) struct Resume<'a> {
     pub(crate) site: &'a Site,
     pub(crate) plan: &'a ResumePlan,
     pub(crate) observer: &'a dyn Observer,
-    /// Set if other nodes have folders of their own.
+    /// This folder's portion of each checkpoint, if other nodes have folders of their own.
     pub(crate) portion: Option<Portion<'a>>,
     pub(crate) node: u32,
 }
@@ -34,9 +34,9 @@ pub(crate) struct Resume<'a> {
 pub(crate) struct Resumed {
     /// The stored checkpoints that the job will find.
     pub(crate) points: Vec<Kept>,
-    /// The files of their saves that are no checkpoints.
+    /// The files of the points' saves that are not checkpoints.
     pub(crate) files: Vec<String>,
-    /// See [`Reconciled`] for these two.
+    /// Whole local saves that are newer than any stored. See [`Reconciled`] for this and `usual`.
     pub(crate) adopted: Vec<Adopted>,
     pub(crate) usual: Vec<ResumedPieces>,
     pub(crate) lazy: Option<Lazy>,
@@ -66,7 +66,8 @@ impl Resume<'_> {
         }
         let fetcher = self.fetcher();
         let time = &pool.options().environment.now().strftime("%Y%m%dT%H%M%S%.3fZ").to_string();
-        // First, since an earlier release stored in the output some of what are checkpoints now.
+        // The output comes first, since an earlier release stored in the output some of what are
+        // checkpoints now.
         let mut files = match &plan.output.newest {
             Some(output) if node > 0 => fetcher.restore_node_output(output, node)?,
             _ if node > 0 => Vec::new(),
@@ -127,7 +128,7 @@ impl Resume<'_> {
     }
 
     fn announce(&self, points: &[ResumePoint], newer: &[Checkpoint], adopted: &[Adopted]) {
-        /// A sweep may have thousands.
+        /// The most resume points that are listed. A sweep may have thousands.
         const LINES_MAX: usize = 12;
         let plan = self.plan;
         let diverged = plan.diverged.iter().map(|kept| &kept.version).chain(&plan.output.diverged);
@@ -183,7 +184,8 @@ impl Resume<'_> {
         }
     }
 
-    /// Oldest first. Frameworks rotate by time, and delete each new checkpoint if a restored one is dated later.
+    /// Restores checkpoints, oldest first. Frameworks rotate by time, and delete each new
+    /// checkpoint if a restored one is dated later.
     fn restore(&self, wanted: &[Kept]) -> Result<()> {
         let fetcher = self.fetcher();
         let (mut places, mut files) = (Vec::new(), BTreeMap::<_, PathBuf>::new());
@@ -217,7 +219,8 @@ impl Resume<'_> {
         Ok(())
     }
 
-    /// Last, so that none leads to something that is not there yet.
+    /// Writes the signposts, such as `latest`. Call it last, so that none leads to something that
+    /// is not there yet.
     fn set_signposts(
         &self,
         points: &[Kept],
@@ -232,7 +235,7 @@ impl Resume<'_> {
         let mut wanted = BTreeMap::new();
         for (Local { candidate, .. }, _) in aside {
             let found = signposts::beside(out, candidate).into_iter().map(|signpost| signpost.name);
-            // What an adopted checkpoint's framework wrote leads to that.
+            // An adopted checkpoint's own signposts already lead to it.
             let is_led_on = adopted.iter().any(|newer| newer.series == candidate.series());
             let names = found
                 .chain(self.site.layouts.siblings(candidate))

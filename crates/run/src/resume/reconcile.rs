@@ -1,4 +1,4 @@
-//! Setting the output folder against a plan. It only reads.
+//! Comparing the output folder with a plan. It only reads.
 
 use std::collections::BTreeMap;
 
@@ -16,11 +16,11 @@ use super::replay::{Adopted, Replay, ResumedPieces};
 pub(crate) struct Reconciled {
     /// What the job must not find, each with the reason. Frameworks take the highest number unchecked.
     pub(crate) aside: Vec<(Local, String)>,
-    /// The same, for files that are no checkpoints.
+    /// The other files that the job must not find, each with the reason.
     pub(crate) stale_files: Vec<(String, String)>,
     /// Whole local saves that are newer than any stored, oldest first.
     pub(crate) adopted: Vec<Adopted>,
-    /// What has been learnt from those about the numbers in their paths.
+    /// What has been learnt from the adopted saves about the numbers in their paths.
     pub(crate) grouper: Grouper<(Candidate, Option<Facts>)>,
     /// The saves that the job will find, and so write more of.
     pub(crate) usual: Vec<ResumedPieces>,
@@ -36,7 +36,8 @@ pub(crate) struct Reconciler<'a> {
     pub(crate) run: &'a Name,
     pub(crate) site: &'a Site,
     pub(crate) plan: &'a ResumePlan,
-    /// False if other nodes have folders of their own, which would lack what this one adopted.
+    /// Whether local saves may be adopted. False if other nodes have folders of their own, which
+    /// would lack what this one adopted.
     pub(crate) may_adopt: bool,
 }
 
@@ -44,16 +45,16 @@ pub(crate) struct Reconciler<'a> {
 enum LocalFate {
     Left,
     IsThePoint,
-    /// It is adopted, if the rest of its save is there.
+    /// The checkpoint is newer than any stored, and is adopted if the rest of its save is there.
     Newer,
-    /// It is a later save than the point, and was cut short.
+    /// The checkpoint is a later save than the point, and was cut short.
     Unfinished(String),
     Aside(String),
 }
 
 /// What is stored of one series.
 struct StoredSeries<'a> {
-    /// Those of its saves that were committed whole.
+    /// The series' checkpoints whose saves were committed whole.
     kept: Vec<&'a Kept>,
     points: Vec<(&'a String, &'a ResumePoint)>,
 }
@@ -144,7 +145,8 @@ impl Reconciler<'_> {
         Ok(reconciled)
     }
 
-    /// `newest` has, by strand, the local checkpoints that stand in for points.
+    /// Adds the points that the job will find. `newest` has, by strand, the local checkpoints that
+    /// stand in for points.
     fn add_points(
         &self,
         reconciled: &mut Reconciled,
@@ -256,7 +258,8 @@ impl Reconciler<'_> {
         })
     }
 
-    /// One node's share of a checkpoint from before Tender cannot be judged, and is all that the job has.
+    /// Whether a checkpoint is one node's share from before Tender. Such a share cannot be judged,
+    /// and is all that the job has.
     fn is_someone_elses(&self, local: &Local, has_point: bool) -> bool {
         let is_older = self
             .plan
@@ -265,7 +268,8 @@ impl Reconciler<'_> {
         !self.may_adopt && !has_point && is_older && self.plan.lineage == Some(1)
     }
 
-    /// `point` is the one that it would supersede, and `before` the last whole one of its kind.
+    /// What becomes of a whole local checkpoint. `point` is the one that it would supersede, and
+    /// `before` the last whole one of its kind.
     fn fate_of_whole(
         &self,
         local: &Local,
@@ -346,7 +350,7 @@ impl Reconciler<'_> {
             && local.listing.has_nans(self.site, &local.candidate).at(&local.listing.root)?)
     }
 
-    /// Another lineage's checkpoint may be at the path of one that a point names.
+    /// Whether a local checkpoint is another lineage's, at the path of one that a point names.
     fn is_false_companion(&self, local: &Local, facts: &Facts) -> Result<bool> {
         let path = &local.candidate.path;
         let companions = self.plan.points.values().flat_map(|point| &point.companions);
@@ -429,7 +433,7 @@ impl Reconciler<'_> {
         files.collect::<Result<_>>().map_err(|error| cannot_restore(&point.version, error))
     }
 
-    /// The first that it matches byte for byte.
+    /// The first stored checkpoint in `among` that the local one matches byte for byte.
     fn twin<'k>(
         &self,
         local: &Local,

@@ -18,7 +18,7 @@ use super::fetch::cannot_restore;
 use super::local::Local;
 use super::plan::ResumePlan;
 
-/// A local save. A piece with no facts is no checkpoint.
+/// A local save. A piece with no facts is not a checkpoint.
 pub(crate) type Adopted = Ended<(Candidate, Option<Facts>)>;
 
 /// One write, as the grouper is told of it.
@@ -63,14 +63,14 @@ pub(super) struct Replay<'a> {
     plan: &'a ResumePlan,
     grouper: Grouper<(Candidate, Option<Facts>)>,
     usual: Vec<ResumedPieces>,
-    /// By path, the stored files that are no checkpoints, and of a kind that saves have.
+    /// By path, the stored files that are not checkpoints, and of a kind that saves have.
     stored: BTreeMap<String, Entry>,
     series: BTreeSet<String>,
     written: Vec<ReplayedWrite>,
 }
 
 pub(super) struct Replayed {
-    /// Oldest first.
+    /// The local saves, oldest first.
     pub(super) saves: Vec<Adopted>,
     pub(super) stale_files: Vec<(String, String)>,
     pub(super) grouper: Grouper<(Candidate, Option<Facts>)>,
@@ -175,11 +175,12 @@ impl<'a> Replay<'a> {
         Ok(Self { site, plan, grouper, usual, stored, series, written: Vec::new() })
     }
 
-    /// A local checkpoint that is later than any stored.
+    /// Adds a local checkpoint that is later than any stored.
     pub(super) fn add(&mut self, local: &Local, is_finished: bool) {
         let made = || local.listing.items.first().map(|item| item.stamp.modified);
         let time = local.listing.written().or_else(made).map_or(0, nanos_of);
-        // They come in the order of their steps, which a clock that was set back does not change.
+        // Checkpoints come in the order of their steps, which a clock that was set back does not
+        // change.
         let before =
             self.written.last().filter(|last| last.candidate.series() == local.candidate.series());
         let time = before

@@ -30,14 +30,15 @@ pub(crate) struct Uptake<'a> {
 
 enum UptakeState {
     Watching(Opens),
-    /// The job has opened it, or that cannot be known.
+    /// The job has opened what was restored, or that cannot be known.
     Settled,
-    /// The job has not gone on from it.
+    /// The job has not gone on from what was restored.
     Ignored,
 }
 
 impl<'a> Uptake<'a> {
-    /// Call it once Tender has finished reading the restored files, and before the job starts.
+    /// Starts watching. Call it once Tender has finished reading the restored files, and before the
+    /// job starts.
     pub(crate) fn new(
         site: &Site,
         resumed: &'a Resumed,
@@ -80,7 +81,7 @@ impl<'a> Uptake<'a> {
         }
     }
 
-    /// False if the job has not opened it so far.
+    /// Whether the job has opened what was restored. Also true if that cannot be known.
     pub(crate) fn look(&self) -> bool {
         let mut state = self.state.lock();
         if let UptakeState::Watching(opens) = &mut *state
@@ -93,8 +94,9 @@ impl<'a> Uptake<'a> {
         matches!(*state, UptakeState::Settled)
     }
 
-    /// A job that saves a successor without having opened it, or at an earlier step, has begun a
-    /// lineage of its own. `was_open` is what [`Self::look`] said before Tender read the successor.
+    /// The job's new lineage, if it has begun one by saving a successor without opening what was
+    /// restored, or at an earlier step. `was_open` is what [`Self::look`] said before Tender read
+    /// the successor.
     pub(crate) fn lineage_after_saving(
         &self,
         new: &Candidate,
@@ -117,7 +119,7 @@ impl<'a> Uptake<'a> {
         if matches!(*self.state.lock(), UptakeState::Ignored) { Some(self.attempt) } else { None }
     }
 
-    /// Call it once the job has succeeded.
+    /// Warns if the job never opened what was restored. Call it once the job has succeeded.
     pub(crate) fn conclude(&self) {
         if !self.look() {
             self.warn("it finished and never opened the restored");
@@ -145,11 +147,13 @@ fn kind_of(candidate: &Candidate) -> (String, String) {
 #[cfg(target_os = "linux")]
 struct Opens {
     queue: std::os::fd::OwnedFd,
-    /// By watch.
+    /// The files that have been opened, by inotify watch descriptor.
     opened: BTreeSet<i32>,
-    /// Opened to write and left as they were, as a deferred save does before it opens one to ask who else has.
+    /// The files that were opened to write and left as they were, as a deferred save does before it
+    /// opens one to ask who else has.
     touched: BTreeSet<i32>,
-    /// Once the job has begun to write over them, later opens are its own or Tender's, and show nothing.
+    /// Whether the job has begun to write over the files. Later opens are its own or Tender's, and
+    /// show nothing.
     is_overwritten: bool,
 }
 

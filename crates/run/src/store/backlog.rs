@@ -19,7 +19,7 @@ const EVICTING_IDLENESS: u32 = 20;
 pub(crate) struct Backlog<'a> {
     observer: &'a dyn Observer,
     out: &'a Path,
-    /// On the spool's file system.
+    /// The folder of captures, on the spool's file system.
     captures: PathBuf,
     cap: Option<u64>,
     shared: Arc<Mutex<BacklogState>>,
@@ -109,19 +109,19 @@ impl<'a> Backlog<'a> {
         self.shared.lock().tally.skipped.push(label);
     }
 
-    /// The same, for one that a later `flush` may yet store from the output folder.
+    /// Skips a checkpoint that a later `flush` may yet store from the output folder.
     pub(crate) fn lose(&self, label: String, series: String, reason: &str) {
         self.skip(label, reason);
         self.shared.lock().tally.lost.insert(series);
     }
 
-    /// The job has written over a capture's files.
+    /// Skips a capture whose files the job has written over.
     pub(crate) fn give_up(&self, held: &HeldCheckpoint, reason: &str) {
         self.shared.lock().queue.spoil(held);
         self.skip(held.label(), reason);
     }
 
-    /// Blocks until there is one to store. `None` once the backlog is closed.
+    /// Blocks until there is a capture to store. `None` once the backlog is closed.
     pub(crate) fn take(&self) -> Option<(HeldCheckpoint, Arc<Progress>)> {
         let mut shared = self.shared.lock();
         while !shared.is_closed {
@@ -145,13 +145,13 @@ impl<'a> Backlog<'a> {
             .or_default() |= has_any;
     }
 
-    /// The next of those that a closed backlog has left.
+    /// Takes the next of the captures that a closed backlog has left.
     pub(crate) fn take_rest(&self) -> Option<(HeldCheckpoint, Arc<Progress>)> {
         let queue = &mut self.shared.lock().queue;
         queue.next().and_then(|(at, _)| queue.begin(at))
     }
 
-    /// Tells whether any checkpoint is on its way to the pool.
+    /// Returns a function that tells whether any checkpoint is on its way to the pool.
     pub(crate) fn business(&self) -> impl Fn() -> bool + Send + Sync + use<> {
         let shared = self.shared.clone();
         move || {
@@ -160,7 +160,7 @@ impl<'a> Backlog<'a> {
         }
     }
 
-    /// Ends the turn of the one that was taken. Unless it is `done`, it waits for another.
+    /// Ends the turn of the capture that was taken. Unless it is `done`, it waits for another.
     pub(crate) fn give_back(&self, done: bool) {
         let mut shared = self.shared.lock();
         let Some((held, _)) = shared.queue.storing.take() else { return };
@@ -176,7 +176,7 @@ impl<'a> Backlog<'a> {
         self.changed.wait_while_for(&mut self.shared.lock(), |shared| !shared.is_closed, duration);
     }
 
-    /// Tells whether the job has ended, or been told to.
+    /// Returns a function that tells whether the job has ended, or been told to.
     pub(crate) fn urgency(&self) -> impl Fn() -> bool + Send + Sync + use<> {
         let shared = self.shared.clone();
         move || {
@@ -185,13 +185,14 @@ impl<'a> Backlog<'a> {
         }
     }
 
-    /// Tells whether it has been told to.
+    /// Returns a function that tells whether the job has been told to stop.
     pub(crate) fn haste(&self) -> impl Fn() -> bool + Send + Sync + use<> {
         let shared = self.shared.clone();
         move || shared.lock().queue.newest_first
     }
 
-    /// The job has been told to stop, and the machine may soon be gone.
+    /// Stores the newest first from now on: the job has been told to stop, and the machine may soon
+    /// be gone.
     pub(crate) fn hurry(&self) {
         let queue = &mut self.shared.lock().queue;
         queue.newest_first = true;
@@ -199,7 +200,8 @@ impl<'a> Backlog<'a> {
         self.changed.notify_all();
     }
 
-    /// Lets the storer end after the one that it is on, which is returned. The rest stay in the spool.
+    /// Lets the storer end after the capture that it is on, which is returned. The rest stay in the
+    /// spool.
     pub(crate) fn close(&self) -> Option<(HeldCheckpoint, Arc<Progress>)> {
         let mut shared = self.shared.lock();
         shared.is_closed = true;

@@ -97,7 +97,8 @@ impl Composer<'_> {
         Ok(is_there)
     }
 
-    /// Returns false if the job has written over one that the spool has no copy of.
+    /// Adds a capture's files. Returns false if the job has written over one that the spool has no
+    /// copy of.
     pub(super) fn add_held(&mut self, held: &HeldCheckpoint) -> bool {
         held.files.iter().zip(&held.stamps).all(|(file, stamp)| {
             let mut places = [held.tree(), self.site.out.clone()].into_iter();
@@ -119,7 +120,8 @@ impl Composer<'_> {
             let Some(found) = fs::symlink_metadata(&file)
                 .ok()
                 .filter(|found| !found.is_dir() && !self.extras.has(bytes))
-                // It may have been empty when it was first seen, and have had a key written in it since.
+                // The file may have been empty when it was first seen, and have had a key written
+                // in it since.
                 .filter(|_| !self.site.excludes(&file, false))
             else {
                 continue;
@@ -141,7 +143,8 @@ impl Composer<'_> {
         Ok(())
     }
 
-    /// For a version that is stored with a save, and must not wait for logs: all else stays as it was.
+    /// Keeps all other files as they were, since a version stored with a save must not wait for
+    /// logs.
     pub(super) fn carry_the_rest(&mut self) -> Result<()> {
         let is_left = |path: &&Vec<u8>| {
             let is_state = std::str::from_utf8(path).is_ok_and(may_hold_state);

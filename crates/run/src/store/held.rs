@@ -25,22 +25,24 @@ pub(crate) struct HeldCheckpoint {
     pub(crate) folder: PathBuf,
     pub(crate) name: Name,
     pub(crate) capture: Capture,
-    /// The captures that were queued together share it, and later ones have a higher one.
+    /// The capture's place in the queue. Captures queued together share it, and later ones have a
+    /// higher one.
     #[serde(default)]
     pub(crate) order: u32,
     pub(crate) step: Option<u64>,
-    /// Of the output's files it has only the save.
+    /// The checkpoint's record. For a capture of the output's files, it has only the save.
     pub(crate) checkpoint: Checkpoint,
-    /// Set if it is some of one node's files, and not the whole.
+    /// Set if the capture is some of one node's files, and not the whole.
     pub(crate) share: Option<Share>,
     #[serde(default)]
     pub(crate) is_output: bool,
-    /// Set if the spool has no copy, and its files are read where the job left them.
+    /// Set if the spool has no copy, and the capture's files are read where the job left them.
     #[serde(default)]
     pub(crate) is_borrowed: bool,
     #[serde(default)]
     pub(crate) files: Vec<String>,
-    /// One for each file. The job can write to one that is linked or borrowed, and these show that.
+    /// A stamp for each file. The job can write to a file that is linked or borrowed, and these
+    /// show that.
     pub(crate) stamps: Vec<Stamp>,
 }
 
@@ -62,7 +64,7 @@ impl HeldCheckpoint {
         self.folder.join("tree")
     }
 
-    /// The job's own folder that its files' paths start from.
+    /// The job's own folder that the capture's file paths start from.
     pub(crate) fn origin(&self, out: &Path) -> PathBuf {
         if self.is_output { out.into() } else { out.join(candidate_of(&self.checkpoint).root()) }
     }
@@ -80,7 +82,7 @@ impl HeldCheckpoint {
         self.files.len() == self.stamps.len() && self.files.iter().zip(&self.stamps).all(is_there)
     }
 
-    /// Whether it takes room that the job's own files do not.
+    /// Whether the capture takes room that the job's own files do not.
     pub(crate) fn takes_room(&self) -> bool {
         let largest = self.files.iter().zip(&self.stamps).max_by_key(|(_, stamp)| stamp.size);
         !self.is_borrowed
@@ -96,17 +98,17 @@ impl HeldCheckpoint {
         let _ = remove_tree(&self.tree());
     }
 
-    /// Whether it is the last of its save to be committed.
+    /// Whether the capture is the last of its save to be committed.
     pub(crate) fn is_closing(&self) -> bool {
         self.checkpoint.save.as_ref().is_none_or(|save| save.closing == self.capture.number)
     }
 
-    /// Whether it is a save by itself, of files that are no checkpoints.
+    /// Whether the capture is a save by itself, of files that are not checkpoints.
     pub(crate) fn is_only_output(&self) -> bool {
         self.is_output && self.checkpoint.save.as_ref().is_some_and(|save| save.size == 0)
     }
 
-    /// How messages name it.
+    /// How messages name the capture.
     pub(crate) fn label(&self) -> String {
         match self.step {
             _ if self.is_output => list_some(&self.files),
@@ -117,13 +119,14 @@ impl HeldCheckpoint {
         }
     }
 
-    /// On a full disk it is known only to this process, and a `flush` finds it in the output folder.
+    /// Writes `capture.json`. On a full disk the capture is known only to this process, and a
+    /// `flush` finds it in the output folder.
     pub(crate) fn seal(&self) {
         let _ =
             fs::create_dir_all(&self.folder).map(|()| write_json(&self.folder.join(CAPTURE), self));
     }
 
-    /// What cannot be removed now goes with the spool.
+    /// Removes the capture from the spool. What cannot be removed now goes with the spool.
     pub(crate) fn release(&self) {
         let _ = fs::remove_file(self.folder.join(CAPTURE));
         let _ = remove_tree(&self.folder);
@@ -137,7 +140,7 @@ pub(crate) fn stamp_of(item: &SourceEntry) -> Option<Stamp> {
     }
 }
 
-/// Of the files in a folder, in path order.
+/// The stamps of the files in a folder, in path order.
 pub(crate) fn stamps_of(folder: &Path) -> Result<Vec<Stamp>> {
     let source = FolderSource::new(folder, Default::default())?;
     source.items().filter_map(|item| item.map(|item| stamp_of(&item)).transpose()).collect()

@@ -34,7 +34,8 @@ pub(crate) struct Orphan<'a> {
 }
 
 impl Orphan<'_> {
-    /// With `with_output` false, the output folder is left to a later attempt.
+    /// Stores what the spool holds. With `with_output` false, the output folder is left to a later
+    /// attempt.
     pub(crate) fn finish(&self, with_output: bool) -> Result<()> {
         let Self { pool, spool, record, observer, .. } = *self;
         pool.work_for(Some(record.run.clone()));
@@ -112,7 +113,8 @@ impl Orphan<'_> {
         pool.close_leases(&[record.lease])
     }
 
-    /// Whichever node is the last to do this commits the checkpoint.
+    /// Sends this node's remaining shares. Whichever node is the last to do this commits the
+    /// checkpoint.
     fn finish_share(
         &self,
         crew: Option<Arc<Crew>>,
@@ -219,7 +221,7 @@ pub fn flush(
     flush_all_but(pool, spools, run, None, observer)
 }
 
-/// The output folder `taken` is about to have another job, and is left to that.
+/// Like [`flush`], but leaves the output folder `taken` to the job that is about to have it.
 pub(crate) fn flush_all_but(
     pool: &Pool,
     spools: &Path,

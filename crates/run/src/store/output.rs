@@ -23,12 +23,13 @@ use crate::capture::places::LAST_OUTPUT;
 use crate::nodes::crew::{Crew, folder_of};
 use crate::observer::{Observer, list_some};
 
-/// Each try leaves out one more file that changed while it was being read.
+/// The most tries at storing the output. Each try leaves out one more file that changed while it
+/// was being read.
 const TRIES: u32 = 12;
 
 pub(crate) struct Output<'a> {
     pub(crate) run_lease: &'a RunLease,
-    /// Set if the nodes have several folders, and this one's output is a part.
+    /// The crew, if the nodes have several folders and this one's output is only a part.
     pub(crate) crew: Option<&'a Crew>,
     pub(crate) site: &'a Site,
     pub(crate) record: &'a Record,
@@ -63,7 +64,8 @@ impl Output<'_> {
         Ok(Draft { outlook: outlook(pool, &draft, Some(&record.run), None), ..draft })
     }
 
-    /// Calls `store` until no file changes under it. It is given those that have.
+    /// Calls `store` until no file changes under it. `store` is given the paths that have changed
+    /// so far.
     fn try_until_still<T>(&self, store: impl Fn(&BTreeSet<Vec<u8>>) -> Result<T>) -> Result<T> {
         let (mut restless, mut tries) = (BTreeSet::new(), 0);
         let start = format!("{}/", self.site.out.display());
@@ -79,7 +81,8 @@ impl Output<'_> {
         }
     }
 
-    /// Stores the files of a save that are no checkpoints, in a version that has all else as it was.
+    /// Stores the files of a save that are not checkpoints, in a version that has all else as it
+    /// was.
     pub(crate) fn store_saved(
         &self,
         held: &HeldCheckpoint,
@@ -116,7 +119,8 @@ impl Output<'_> {
         self.store(number, view, &Sorted::while_running(self.site, view), false, progress).map(drop)
     }
 
-    /// Stores it once the job has ended, unless that is done already, and says what was left out.
+    /// Stores the output folder once the job has ended, unless that is done already, and says what
+    /// was left out.
     pub(crate) fn store_last(&self, outcome: Option<Outcome>, progress: &Progress) -> Result<()> {
         let Self { run_lease, crew, site, record, observer, .. } = *self;
         let state = run_lease.pool().state();
@@ -245,9 +249,9 @@ impl Output<'_> {
 struct OutputRemarks {
     version: Option<Arc<Version>>,
     warnings: Vec<String>,
-    /// Secrets, and tools' own folders.
+    /// The paths that were left out: secrets, and tools' own folders.
     excluded: BTreeSet<String>,
     is_empty: bool,
-    /// Whether it has anything but logs.
+    /// Whether the output has anything but logs.
     has_state: bool,
 }

@@ -11,13 +11,16 @@ use super::held::HeldCheckpoint;
 
 /// A checkpoint waits this long for the files and pointers that follow it, so that it is stored once.
 const SETTLE: Duration = Duration::from_millis(300);
-/// One this large is still being stored when that time is up, and can be superseded until then.
+/// A checkpoint this large is still being stored when `SETTLE` is up, and can be superseded until
+/// then.
 const LARGE_BYTES: u64 = 128 << 20;
 /// When a checkpoint has waited this long, the pool is behind, and the newest goes first.
 pub(super) const BEHIND: Duration = Duration::from_secs(30);
-/// Bounds the time that a job which saves faster than the pool takes will need to drain.
+/// The most saves of one series that may wait. It bounds the time that a job which saves faster
+/// than the pool takes will need to drain.
 const SERIES_WAITING_MAX: usize = 64;
-/// A job that goes on saving after a signal must not keep each checkpoint from being finished.
+/// How many times a capture may make way for its successor. A job that goes on saving after a
+/// signal must not keep each checkpoint from being finished.
 const OVERTAKINGS_MAX: u32 = 3;
 /// Saves that have no checkpoint each make a version of the whole output. The pause between them
 /// grows by this with each one, so that a file which is rewritten every second makes few.
@@ -26,20 +29,21 @@ const OUTPUT_PAUSE_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// In the order in which they are to be committed.
+    /// The waiting captures, in the order in which they are to be committed.
     pub(super) waiting: Vec<(HeldCheckpoint, Instant)>,
     pub(super) storing: Option<(HeldCheckpoint, Arc<Progress>)>,
     pub(super) newest_first: bool,
     overtakings: u32,
-    /// By series, the order of the newest that has been begun.
+    /// By series, the order of the newest capture that has been begun.
     begun: BTreeMap<String, u32>,
-    /// By series, whether anything has followed a capture. One that has not been stored is absent.
+    /// By series, whether anything has followed a capture. A series that has not been stored is
+    /// absent.
     pub(super) has_stragglers: BTreeMap<String, bool>,
     /// How many saves with no checkpoint have been begun, and when the last was.
     outputs: (u32, Option<Instant>),
 }
 
-/// The same for the captures of one save, and for the shares of one.
+/// A key that is the same for the captures of one save, and for the shares of one.
 pub(super) fn save_of(held: &HeldCheckpoint) -> (&str, i128) {
     match (&held.share, &held.checkpoint.save) {
         (Some(share), _) => (&held.checkpoint.path, share.began),
@@ -64,7 +68,7 @@ impl Queue {
         self.waiting.insert(at, (held, since));
     }
 
-    /// The next to be stored, and when.
+    /// The index of the next capture to be stored, and when.
     pub(super) fn next(&self) -> Option<(usize, Instant)> {
         let checkpoints = || self.waiting.iter().filter(|(held, _)| !held.is_only_output());
         let is_behind = checkpoints().next().is_some_and(|(_, since)| since.elapsed() > BEHIND);
@@ -104,7 +108,8 @@ impl Queue {
         }
     }
 
-    /// The link would stand idle meanwhile, so a large one waits only if its series may need that.
+    /// How long a capture waits for what may follow it. The network would stand idle meanwhile, so
+    /// a large one waits only if its series may need that.
     fn settle(&self, held: &HeldCheckpoint) -> Duration {
         let is_prompt = self.has_stragglers.get(&held.checkpoint.series) == Some(&false);
         if self.newest_first
@@ -128,7 +133,8 @@ impl Queue {
         self.storing.clone()
     }
 
-    /// In a hurry, the one being stored makes way for its successor. What it has sent is not sent again.
+    /// In a hurry, the capture being stored makes way for its successor. What it has sent is not
+    /// sent again.
     pub(super) fn overtake(&mut self) {
         let Some((storing, progress)) = self.storing.as_ref().filter(|_| self.newest_first) else {
             return;
@@ -154,7 +160,7 @@ impl Queue {
         self.waiting.extract_if(.., is_outdone).map(|(held, _)| held).collect()
     }
 
-    /// One of a save's captures will never be stored, so the others make no place to resume from.
+    /// Marks a save as no place to resume from, because one of its captures will never be stored.
     pub(super) fn spoil(&mut self, lost: &HeldCheckpoint) {
         for (held, _) in self.waiting.iter_mut().filter(|(held, _)| save_of(held) == save_of(lost))
         {
@@ -210,7 +216,8 @@ impl Queue {
         evicted
     }
 
-    /// For each that waits, how many later saves of its series do. `None` if a resume may need it.
+    /// For each capture that waits, how many later saves of its series do. `None` if a resume may
+    /// need it.
     fn later_saves(&self) -> Vec<Option<usize>> {
         #[derive(Default)]
         struct Later<'a> {

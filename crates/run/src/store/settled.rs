@@ -11,26 +11,27 @@ use crate::capture::places::FIRST_OUTPUT;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum FileState {
-    /// It is no part of a save, and is stored as it is found.
+    /// The file is not part of a save, and is stored as it is found.
     Live,
-    /// It may be stored only as it was with this stamp, and from this capture of the output on.
-    /// With 0 there, it was in the folder before the job.
+    /// The file may be stored only as it was with this stamp, and from this capture of the output
+    /// on. With 0 there, it was in the folder before the job.
     Saved { stamp: Option<Stamp>, output: u32 },
-    /// The job seems to have crashed as it wrote it, whatever its status says. The last good copy stands.
+    /// The job seems to have crashed as it wrote the file, whatever its status says. The last good
+    /// copy stands.
     CutShort,
-    /// The job deleted it then.
+    /// The job deleted the file at this time.
     Gone(Instant),
 }
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct OutputView {
-    /// By path.
+    /// The state of each file, by path.
     pub(crate) files: BTreeMap<String, FileState>,
-    /// A file that is not among those and was written after this may not have been seen yet.
+    /// A file that is not in `files` and was written after this may not have been seen yet.
     pub(crate) seen_until: Option<SystemTime>,
-    /// False if no watcher has kept it.
+    /// Whether a watcher has kept this view up to date.
     pub(crate) is_watched: bool,
-    /// It goes up whenever more may be stored.
+    /// A counter that goes up whenever more may be stored.
     pub(crate) changes: u64,
     last_output: u32,
 }
@@ -70,7 +71,7 @@ impl Settled {
         self.0.lock().files.entry(path.into()).or_insert(FileState::Saved { stamp, output: 0 });
     }
 
-    /// It has been written again, and that write's save has not ended.
+    /// Records that a file has been written again, and that write's save has not ended.
     pub(crate) fn unsettle(&self, path: &str) {
         let mut view = self.0.lock();
         if !matches!(view.files.get(path), Some(FileState::Saved { .. })) {
@@ -78,12 +79,12 @@ impl Settled {
         }
     }
 
-    /// It has turned out to be a checkpoint.
+    /// Forgets a file that has turned out to be a checkpoint.
     pub(crate) fn forget_one(&self, path: &str) {
         self.0.lock().files.remove(path);
     }
 
-    /// These have turned out to be parts of one.
+    /// Forgets the files that have turned out to be parts of a checkpoint.
     pub(crate) fn forget_all(&self, is_it: impl Fn(&str) -> bool) {
         self.0.lock().files.retain(|path, _| !is_it(path));
     }
@@ -96,7 +97,8 @@ impl Settled {
         }
     }
 
-    /// With `None`, the job has ended and all that it wrote has been seen.
+    /// Records when a look at the whole folder began. With `None`, the job has ended and all that
+    /// it wrote has been seen.
     pub(crate) fn note_full_look(&self, began: Option<SystemTime>) {
         let mut view = self.0.lock();
         (view.seen_until, view.is_watched) = (began, true);

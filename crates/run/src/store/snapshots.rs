@@ -23,7 +23,8 @@ const FILES_MANY: usize = 10_000;
 const HELD_BACK: Duration = Duration::from_millis(50);
 
 impl Output<'_> {
-    /// Returns once `stop` is dropped, or the brake applied. A snapshot stands still while any checkpoint is on its way.
+    /// Stores snapshots until `stop` is dropped, or the brake applied. A snapshot stands still
+    /// while any checkpoint is on its way.
     pub(crate) fn store_periodically(
         &self,
         every: Duration,
@@ -63,7 +64,8 @@ impl Output<'_> {
     }
 }
 
-/// Something that differs if any file of the output does, how long it took to find, and the count of files.
+/// A hash that changes if any file of the output does, how long it took to find, and the count of
+/// files.
 fn look(site: &Site, view: &OutputView) -> (u64, Duration, usize) {
     let mut files = 0;
     let (start, mut hasher, sorted) =

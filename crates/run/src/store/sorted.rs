@@ -20,12 +20,13 @@ pub(super) struct Sorted {
     pub(super) torn: Vec<String>,
     /// The files of keys inside checkpoints.
     pub(super) secrets: Vec<String>,
-    /// Stored as output, though they are named like checkpoints.
+    /// The paths that are stored as output, though they are named like checkpoints.
     pub(super) unrecognised: Vec<String>,
 }
 
 impl Sorted {
-    /// While the job runs, nothing is opened, and whatever might be a checkpoint is left out.
+    /// Sorts the folder while the job runs. Nothing is opened, and whatever might be a checkpoint
+    /// is left out.
     pub(super) fn while_running(site: &Site, view: &OutputView) -> Self {
         let mut sorted = Self::default();
         for candidate in Scanner::new(site).scan("", |_| {}).into_values() {
@@ -41,7 +42,8 @@ impl Sorted {
         sorted
     }
 
-    /// A job that has succeeded is in no save, so what looks torn then is of some layout that Tender does not know.
+    /// Sorts the folder once the job has ended. A job that has succeeded is in no save, so what
+    /// looks torn then is of some layout that Tender does not know.
     pub(super) fn at_the_end(site: &Site, stored: &Stored, is_whole_job: bool) -> Self {
         let mut sorted = Self::default();
         for (path, candidate) in
@@ -87,7 +89,8 @@ impl Sorted {
         sorted
     }
 
-    /// `on_excluded` is told of each secret and each tool's folder.
+    /// Whether a path belongs in the output. `on_excluded` is told of each secret and each tool's
+    /// folder.
     pub(super) fn keeps(
         &self,
         site: &Site,

@@ -36,18 +36,18 @@ pub(crate) struct Record {
     pub(crate) attempt: u32,
     pub(crate) lineage: u32,
     pub(crate) lease: LeaseId,
-    /// Its place among several nodes.
+    /// This node's place among several nodes.
     pub(crate) seat: Option<Seat>,
     pub(crate) layouts: Layouts,
     pub(crate) deltas: Deltas,
-    /// As bytes, since a path need not be text.
+    /// The output folder's path, as bytes, since a path need not be text.
     pub(crate) out: Vec<u8>,
     pub(crate) job: Option<Process>,
     /// How long the restore took.
     pub(crate) restore_micros: u64,
-    /// Written when the job ends.
+    /// The attempt's report, written when the job ends.
     pub(crate) report: Option<Report>,
-    /// If its run has been renamed, the entry as of which `run` is its name.
+    /// If the run has been renamed, the entry as of which `run` is its name.
     #[serde(default)]
     pub(crate) named_in: u64,
 }
@@ -89,7 +89,7 @@ impl Spool {
         spools.join(format!("{:.16}", Hash::of_parts(&parts)))
     }
 
-    /// `None` if another process has it.
+    /// Locks the spool in a folder. `None` if another process has it.
     pub(crate) fn lock(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join("lock");
         loop {
@@ -99,7 +99,7 @@ impl Spool {
             if let Err(TryLockError::WouldBlock) = lock.try_lock() {
                 return Ok(None);
             }
-            // Its last holder may have removed it meanwhile.
+            // The lock file's last holder may have removed it meanwhile.
             if fs::metadata(&path)
                 .is_ok_and(|named| lock.metadata().is_ok_and(|held| held.ino() == named.ino()))
             {
@@ -108,8 +108,8 @@ impl Spool {
         }
     }
 
-    /// Hard links cannot cross mounts, even of one file system, so the captures go beside the
-    /// output folder if that is on its mount and the spool is not.
+    /// Creates the folder of captures. Hard links cannot cross mounts, even of one file system, so
+    /// the captures go beside the output folder if that is on its mount and the spool is not.
     pub(crate) fn prepare(&self, out: &Path) -> Result<()> {
         let captures = self.captures();
         let mut name = OsString::from(".");
@@ -124,7 +124,8 @@ impl Spool {
         }
     }
 
-    /// Whether its captures are on a disk that this machine does not have, as when homes are shared.
+    /// Whether the spool's captures are on a disk that this machine does not have, as when homes
+    /// are shared.
     pub(crate) fn is_elsewhere(&self) -> bool {
         self.captures().is_symlink() && !self.captures().exists()
     }
@@ -133,7 +134,7 @@ impl Spool {
         self.folder.join(CAPTURES)
     }
 
-    /// For copies that are needed only while they are being stored.
+    /// The folder for copies that are needed only while they are being stored.
     pub(crate) fn scratch(&self) -> PathBuf {
         self.captures().join("scratch")
     }
@@ -142,7 +143,8 @@ impl Spool {
         record_in(&self.folder)
     }
 
-    /// Its record, having given it and the captures their run's present name. Another run may have the old one.
+    /// Returns the spool's record, having given it and the captures their run's present name.
+    /// Another run may have the old one.
     pub(crate) fn renamed_record(&self, state: &tender_pool::State) -> Result<Option<Record>> {
         let Some(mut record) = self.record() else { return Ok(None) };
         let (old, new) = (record.run.clone(), record.run_now(state));
@@ -163,7 +165,7 @@ impl Spool {
         write_json(&self.folder.join(RECORD), record)
     }
 
-    /// Oldest first.
+    /// The captures in the spool, oldest first.
     pub(crate) fn held(&self) -> Vec<HeldCheckpoint> {
         held_in(&self.folder)
     }
@@ -217,7 +219,7 @@ pub struct Spooled {
     pub pool: String,
     pub run: Name,
     pub attempt: u32,
-    /// Whether its job is alive.
+    /// Whether the spool's job is alive.
     pub running: bool,
     /// The checkpoints that wait, oldest first.
     pub waiting: Vec<String>,

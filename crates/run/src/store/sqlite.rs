@@ -12,7 +12,8 @@ use rusqlite::{Connection, OpenFlags};
 /// What SQLite keeps beside a database. The last holds nothing that the others do not.
 pub(crate) const SIDECARS: [&str; 3] = ["-journal", "-wal", "-shm"];
 const TRIES: u32 = 8;
-/// Copying this much keeps a writer waiting for far less than the five seconds that Python's allows.
+/// The largest database that is copied under a lock. That much keeps a writer waiting for far less
+/// than the five seconds that Python's `sqlite3` allows.
 const LOCKED_BYTES_MAX: u64 = 128 << 20;
 
 pub(super) fn beside(database: &Path, end: &str) -> PathBuf {
@@ -48,7 +49,8 @@ pub(super) fn copy(from: &Path, to: &Path) -> io::Result<()> {
     }
 }
 
-/// If the database reads the same before and after its journal is copied, the two are of one moment.
+/// Copies a database and its journal. If the database reads the same before and after its journal
+/// is copied, the two are of one moment.
 fn copy_without_lock(from: &Path, to: &Path) -> io::Result<bool> {
     fs::copy(from, to)?;
     for end in &SIDECARS[..2] {

@@ -61,7 +61,7 @@ impl Storer<'_> {
             let _shown =
                 self.output.observer.show(&format!("storing {}", held.label()), progress.clone());
             match self.take_turn(&held, None, &progress) {
-                // It has made way for a later one.
+                // The capture has made way for a later one.
                 Err(Error::Cancelled) if !brake.is_applied() => {}
                 stored => stored?,
             }
@@ -75,7 +75,8 @@ impl Storer<'_> {
         self.output.store_last(outcome, &progress)
     }
 
-    /// Stores one that was taken from the backlog, and tells the user its fate. After an error it waits there again.
+    /// Stores a capture that was taken from the backlog, and tells the user its fate. After an
+    /// error it waits there again.
     pub(crate) fn take_turn(
         &self,
         held: &HeldCheckpoint,
@@ -199,7 +200,8 @@ impl Storer<'_> {
     }
 }
 
-/// The checkpoint that the attempt started from, or else the model that it reads, until its name has a version of its own.
+/// The first delta base: the checkpoint that the attempt started from, or else the model that it
+/// reads, until the capture's name has a version of its own.
 fn first_base(state: &State, held: &HeldCheckpoint, inputs: &[Input]) -> Option<Arc<Version>> {
     let attempt = state.runs.get(&held.capture.run)?.attempts.get(&held.capture.attempt)?;
     state.history(&held.name).err()?;
@@ -211,11 +213,12 @@ pub(crate) fn tell_of_twin(twin: &Twin, version: &Version, observer: &dyn Observ
     observer.note(&format!("{} is the same as {version}", twin.checkpoint.path));
 }
 
-/// Storing shares the disk and the memory bus with a save, whatever its priority, so it stands
-/// still during one. The pauses are limited, or a job that is always saving would starve it.
+/// Returns a function that pauses storing while the job saves. Storing shares the disk and the
+/// memory bus with a save, whatever its priority. The pauses are limited, or a job that is always
+/// saving would starve it.
 fn while_saving(is_urgent: impl Fn() -> bool, probe: Probe, bytes: u64) -> impl Fn() -> bool {
     const PAUSE: Duration = Duration::from_millis(20);
-    /// A second in all for each 50 MB.
+    /// The bytes that earn one pause: a second in all for each 50 MB.
     const BYTES_PER_PAUSE: u64 = 1_000_000;
     let pauses = AtomicU64::new(0);
     move || {
@@ -256,7 +259,7 @@ impl Source for AsCaptured<'_> {
         self.folder.open(item)
     }
 
-    /// The spool's copy is about to go, and the job's may stay.
+    /// The job's folder for these files. The spool's copy is about to go, and the job's may stay.
     fn home(&self) -> Option<PathBuf> {
         let local = self.out.join(&self.held.checkpoint.path);
         if self.held.checkpoint.form == Form::Folder {

@@ -26,7 +26,7 @@ pub(super) fn is_log(path: &[u8]) -> bool {
 /// What a version has besides, or instead of, what a walk of the folder finds.
 #[derive(Default)]
 pub(super) struct Extras {
-    /// By path. One that is on this machine has its file.
+    /// The extra entries by path, each with its local file if it is on this machine.
     items: BTreeMap<Vec<u8>, (SourceEntry, Option<PathBuf>)>,
 }
 
@@ -73,7 +73,8 @@ impl Extras {
         self.items.insert(path.clone(), (SourceEntry { path, mode, modified, kind }, None));
     }
 
-    /// In the order of a version, with a folder for each that is above one. A link gives way to that.
+    /// The entries in the order of a version, with a folder for each that is above one. A link
+    /// gives way to such a folder.
     fn in_order(mut self, out: &Path) -> Vec<(SourceEntry, Option<PathBuf>)> {
         let ends = |path: &Vec<u8>| {
             Vec::from_iter(
@@ -103,7 +104,8 @@ impl Extras {
     }
 }
 
-/// A log may grow while it is read, and is stored as far as it went when it was listed.
+/// The files of one version of the output. A log may grow while it is read, and is stored as far as
+/// it went when it was listed.
 pub(super) struct Tree<'a> {
     folder: Option<&'a FolderSource<'a>>,
     extras: Vec<(SourceEntry, Option<PathBuf>)>,

@@ -11,11 +11,12 @@ use tender_pool::{Error, Name, Pool, Progress, Result};
 use super::brake::Brake;
 use crate::observer::Observer;
 
-/// A look costs no request.
+/// How often to look for new commits. A look costs no request.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// The trash expires, and versions age, between checkpoints too.
+/// The longest pause between applying the rules. The trash expires, and versions age, between
+/// checkpoints too.
 const IDLE_MAX: Duration = Duration::from_secs(600);
-/// A look at a bucket's rules costs two requests.
+/// How often to look at the buckets' lifecycle rules. A look costs two requests.
 const BUCKETS_EVERY: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Upkeep<'a> {
@@ -56,7 +57,7 @@ impl<'a> Upkeep<'a> {
         }
     }
 
-    /// Someone may add a lifecycle rule at any time.
+    /// Warns of dangerous bucket settings. Someone may add a lifecycle rule at any time.
     fn look_at_buckets(&mut self) {
         self.looked_at_buckets = Some(Instant::now());
         let buckets = self.pool.look_at_buckets();

@@ -19,7 +19,8 @@ use crate::store::spool::Record;
 use crate::store::upkeep::Upkeep;
 
 impl<'a> Running<'a> {
-    /// Returns whether the other nodes' part of the newest checkpoint is stored too.
+    /// Stores what the job has left, and ends the attempt. Returns whether the other nodes' part of
+    /// the newest checkpoint is stored too.
     pub(super) fn finish(
         &self,
         helpers: Helpers<'_, 'a>,
@@ -77,7 +78,7 @@ impl<'a> Running<'a> {
                 word => return Ok(word.unwrap_or(true)),
             }
         }
-        // Node 0, or another in its place if it has gone.
+        // Node 0 assembles the last saves, or another node does if it has gone.
         assembler = assembler.or(self.assembler());
         assembler.map_or(Ok(()), |mut assembler| assembler.conclude())?;
         crew.conclude(report(), backlog.tally().lost.is_empty())
@@ -138,7 +139,8 @@ impl<'a> Running<'a> {
         )
     }
 
-    /// With `tends`, the rules are applied once more. A machine that may be about to go leaves that to a tidy.
+    /// Stops the upkeep thread. With `tends`, the rules are applied once more. A machine that may
+    /// be about to go leaves that to a tidy.
     pub(super) fn end_upkeep(
         &self,
         upkeep: Option<(Sender<()>, ScopedJoinHandle<'_, Upkeep<'a>>)>,
@@ -154,7 +156,7 @@ impl<'a> Running<'a> {
         }
     }
 
-    /// Another job on this machine may be reading through this process's mounts.
+    /// Waits for any other job on this machine that is reading through this process's mounts.
     pub(super) fn outlast_guests(&self, exit: Exit) {
         if exit.outcome != Outcome::Preempted && !self.inputs().withdraw() {
             self.stage.observer.note("waiting for another job that reads the same --data folder");

@@ -15,14 +15,14 @@ use crate::store::upkeep::Upkeep;
 const TICK: Duration = Duration::from_secs(10);
 const TICKS_PER_HEARTBEAT: u64 = 6;
 
-/// Each that has a sender works until that is dropped.
+/// The threads beside the job. Each that has a sender works until that is dropped.
 pub(super) struct Helpers<'scope, 'a> {
     pub(super) hint: Sender<Hint>,
     pub(super) watching: Option<ScopedJoinHandle<'scope, ()>>,
     pub(super) storing: ScopedJoinHandle<'scope, ()>,
     pub(super) snapshots: (Sender<()>, ScopedJoinHandle<'scope, ()>),
     pub(super) assembling: Option<(Sender<()>, ScopedJoinHandle<'scope, Assembler<'a>>)>,
-    /// On node 0.
+    /// The thread that applies the rules, on node 0 only.
     pub(super) upkeep: Option<(Sender<()>, ScopedJoinHandle<'scope, Upkeep<'a>>)>,
     _ticking: Sender<()>,
 }
@@ -106,7 +106,7 @@ impl<'a> Running<'a> {
             if is_over {
                 return;
             }
-            // Not on this thread, which must not outlast the grace.
+            // Renew the lease on another thread, since this one must not outlast the grace.
             if ticks.is_multiple_of(TICKS_PER_HEARTBEAT) {
                 let (lease, leads) = (self.begun.run_lease.current(), launch.node.index == 0);
                 std::thread::spawn(move || {

@@ -80,7 +80,7 @@ pub(crate) fn supervise(stage: Stage<'_>, spool: Spool, begun: Begun) -> Result<
 }
 
 impl<'a> Running<'a> {
-    /// Also returns whether the spool is finished with.
+    /// Runs the job and stores what it leaves. Also returns whether the spool is finished with.
     fn run(&self) -> Result<(Ended, bool)> {
         let (hint, hints) = mpsc::channel();
         let watcher = self.is_keeper().then(|| {

@@ -48,11 +48,12 @@ pub(super) struct Running<'a> {
     pub(super) link_guard: Option<&'a LinkGuard<'a>>,
     pub(super) storer: Storer<'a>,
     pub(super) host: Host,
-    /// Set just before the job starts, and at its start and end.
+    /// The job's inputs, set just before it starts. `began` and `ended` are set at its start and
+    /// end.
     pub(super) inputs: OnceLock<Inputs>,
     pub(super) began: OnceLock<Instant>,
     pub(super) ended: OnceLock<Instant>,
-    /// Stop the work after the job, the snapshots of the output, and the rules.
+    /// Stops the work after the job. The next two brakes stop the output's snapshots and the rules.
     pub(super) brake: Brake,
     pub(super) snapshot_brake: Brake,
     pub(super) upkeep_brake: Brake,
@@ -79,7 +80,7 @@ impl<'a> Running<'a> {
         self.inputs.get_or_init(Inputs::default)
     }
 
-    /// It has queued the saves that were adopted.
+    /// Makes the watcher's taker, and queues the saves that were adopted.
     pub(super) fn taker(&self) -> Box<dyn Taker + 'a> {
         let (Stage { pool, site, .. }, Storer { backlog, output }) = (self.stage, self.storer);
         let (state, &Self { probe, uptake, begun, .. }) = (pool.state(), self);
@@ -146,7 +147,8 @@ impl<'a> Running<'a> {
         self.host.has_unraised_error() || !self.marks().unwritten().is_empty()
     }
 
-    /// The same exit as a failure, if a deferred save or a shell has hidden the trainer's.
+    /// Turns an exit into a failure, if a deferred save or a shell has hidden the trainer's
+    /// failure.
     pub(super) fn unmask(&self, exit: Exit) -> Exit {
         self.marks().settle();
         if exit.code == 0 && self.has_lost_a_save() {
