@@ -24,7 +24,7 @@ pub enum Meter {
     Other,
 }
 
-/// Parts of a usage type or a description, in lower case. The first that is found counts.
+/// For each meter, lower-case parts of a usage type or description. The first match counts.
 const METERS: [(Meter, &[&str]); 6] = [
     (Meter::Other, &["tables - ", "queues", "files - ", "defender"]),
     (Meter::EarlyDeletion, &["earlydelete", "early delete"]),
@@ -61,7 +61,8 @@ enum Column {
     End,
 }
 
-/// In that order, as FOCUS and AWS name them. A row's value is the first of them that it has.
+/// The names that FOCUS and AWS give each field, in field order. A row's value is from the first
+/// such column that it has.
 const NAMES: [&str; 10] = [
     "billingperiodstart billbillingperiodstartdate chargeperiodstart lineitemusagestartdate",
     "billedcost lineitemnetunblendedcost lineitemunblendedcost",
@@ -78,19 +79,19 @@ const NAMES: [&str; 10] = [
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Charged {
     pub usd: Money,
-    /// For storage, where its unit is a gigabyte for a month. A provider's gigabyte is 2^30 bytes.
+    /// The storage billed, where its unit is a gigabyte-month. A provider's gigabyte is 2^30 bytes.
     pub gib_months: f64,
 }
 
 #[derive(Debug, Default)]
 pub struct Invoice {
-    /// By the start of the month.
+    /// The charges, by the start of the month and the meter.
     pub charges: BTreeMap<(i64, Meter), Charged>,
-    /// For the provider's buckets, with no bucket named.
+    /// The charges for the provider's object storage that name no bucket.
     pub unattributed: BTreeMap<(i64, Meter), Charged>,
-    /// The other buckets that it names.
+    /// The charges for the other buckets that the invoice names.
     pub others: BTreeMap<String, Money>,
-    /// The end of its last charge for use, in milliseconds, if it says.
+    /// The end of the last usage charge, in milliseconds, if the invoice gives it.
     pub until: Option<i64>,
 }
 
@@ -221,7 +222,7 @@ impl Invoice {
     }
 }
 
-/// From a bare name, an ARN, or a resource's path at Google or Azure.
+/// The bucket's name, from a bare name, an ARN, or a resource's path at Google or Azure.
 fn bucket_in(resource: &str) -> &str {
     let after = ["/buckets/", "/storageaccounts/", ":bucket/", ":::"]
         .iter()
@@ -229,7 +230,8 @@ fn bucket_in(resource: &str) -> &str {
     after.map_or(resource, |(_, rest)| rest.split('/').next().unwrap_or(rest))
 }
 
-/// A billing period starts on a first day, so a spreadsheet's `01/11/2026` is November as `11/1/2026` is.
+/// The start of a date's month. A billing period starts on the 1st, so both `01/11/2026` and
+/// `11/1/2026` are November.
 fn month_of(text: &[u8]) -> Result<i64> {
     let mut dates = Dates::new(None);
     let mut seconds = dates.read(text)?.ok_or_else(|| anyhow!("it has no date"))?;

@@ -35,7 +35,7 @@ pub use tiers::PricedClass;
 pub use totals::{AGES, Sum, Totals};
 pub use tree::{FileId, FolderId, Tree, TreeFile};
 
-/// Most of them wait for a disk or a bucket.
+/// The fewest threads that an audit uses. Most of them wait for a disk or a bucket.
 const THREADS_MIN: usize = 16;
 
 pub struct Options {
@@ -44,11 +44,11 @@ pub struct Options {
     pub hints: Hints,
     /// Folders that are accounted for elsewhere, each with its source's root and ending in `/`.
     pub left_out: Vec<Vec<u8>>,
-    /// By storage class, in place of the list price.
+    /// Prices by storage class, to use in place of the list prices.
     pub class_prices: Vec<(String, Price)>,
-    /// The most that is read from files, for headers and samples.
+    /// The most bytes to read from files, for headers and samples.
     pub read_bytes: u64,
-    /// Whether to read an object that a read moves to a dearer tier.
+    /// Whether to read an object even if that moves it to a more expensive tier.
     pub may_warm: bool,
     pub now: Timestamp,
 }
@@ -57,20 +57,20 @@ pub struct Survey {
     pub tree: Tree,
     pub sources: Vec<AuditedSource>,
     pub tiers: Vec<PricedClass>,
-    /// Each current file is in one. Models and datasets come first, oldest first, and then each
-    /// run: its lineages in the order of their steps, and its output.
+    /// The items, with each current file in exactly one. Models and datasets come first, oldest
+    /// first, and then each run: its lineages in the order of their steps, and its output.
     pub items: Vec<FileGroup>,
-    /// The files that hold keys, and so belong to nothing that is adopted.
+    /// The files that hold secret keys, and so belong to nothing that is adopted.
     pub secrets: BTreeSet<FileId>,
-    /// What could not be seen.
+    /// Notes on what could not be seen.
     pub notes: Vec<String>,
-    /// The one of those notes that qualifies the total.
+    /// The note that the files take much less room than their sizes, which qualifies the total.
     pub holes: Option<String>,
-    /// What has no price, or an assumed one.
+    /// Notes on what has no price, or an assumed one.
     pub price_notes: Vec<String>,
     pub now: Timestamp,
     book: Book,
-    /// By file.
+    /// The kind of each file.
     kinds: Vec<FileKind>,
     allowance: Allowance,
     may_warm: bool,
@@ -79,7 +79,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// `advance` is told of the bytes as they are listed.
+    /// Lists, prices and sorts the sources. `advance` is told of the bytes as they are listed.
     pub fn of(
         places: Vec<GivenSource>,
         options: &Options,
@@ -139,7 +139,7 @@ impl Survey {
         Ok(survey)
     }
 
-    /// From files, so far.
+    /// The bytes read from files so far.
     pub fn bytes_read(&self) -> u64 {
         self.allowance.spent()
     }

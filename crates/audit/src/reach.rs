@@ -19,13 +19,14 @@ use crate::Survey;
 use crate::source::Access;
 use crate::tree::FileId;
 
-/// A small read from a bucket takes this much, since the next is likely to be beside it.
+/// The size of a small read from a bucket. It reads extra, since the next read is likely to be
+/// nearby.
 const GLIMPSE_BYTES: u64 = 16 << 10;
 
 /// What one stage of an audit may read. Its clones spend together.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Allowance {
-    /// The value of `spent` at which it ends.
+    /// The value of `spent` at which the allowance ends.
     cap: u64,
     spent: Arc<AtomicU64>,
     ran_out: Arc<AtomicBool>,
@@ -36,7 +37,7 @@ impl Allowance {
         Self { cap, ..Self::default() }
     }
 
-    /// A part of what is left.
+    /// An allowance for a fraction of what is left.
     pub(crate) fn share(&self, part: f64) -> Self {
         let cap = self.spent().saturating_add((self.left() as f64 * part) as u64).min(self.cap);
         Self { cap, spent: self.spent.clone(), ran_out: Arc::default() }
@@ -63,7 +64,8 @@ impl Allowance {
     }
 }
 
-/// Leaves the access time as it is where this user may, since the next audit goes by it. Says whether it does.
+/// Opens a file without changing its access time, if this user may, since the next audit goes by
+/// that time. Also returns whether it could.
 pub(crate) fn open_quietly(
     folder: impl AsFd,
     path: &[u8],
@@ -102,7 +104,7 @@ impl Survey {
         matches!(self.sources[source].access, Access::Bucket { .. })
     }
 
-    /// With no cap on the bytes read.
+    /// Opens a file with no cap on the bytes read.
     pub(crate) fn open_freely(&self, id: FileId) -> io::Result<Box<dyn ReadAt>> {
         self.open(id, &Allowance::of(u64::MAX))
     }
@@ -141,7 +143,8 @@ fn changed() -> io::Error {
     io::Error::other("it changed during the audit")
 }
 
-/// A parser takes the end of a file for a fault of the file, so only the listed end may give that error.
+/// Checks a read against the listed size. A parser blames an early end on the file, so only the
+/// listed end may give that error.
 fn check_within(size: u64, offset: u64, buffer: &[u8]) -> io::Result<u64> {
     let end = offset.checked_add(buffer.len() as u64).filter(|end| *end <= size);
     end.ok_or(io::ErrorKind::UnexpectedEof.into())

@@ -10,7 +10,7 @@ use tender_storage::Location;
 use super::*;
 
 const GB: u64 = 1_000_000_000;
-/// 2026-12-31.
+/// 2026-12-31, in seconds since 1970.
 const NOW: i64 = 1_798_675_200;
 
 fn survey_with(listing: &str, hints: Hints, price: Option<&str>) -> Result<Survey> {
@@ -47,7 +47,7 @@ fn files(survey: &Survey) -> Vec<(String, u64)> {
     (0..survey.tree.files.len() as FileId).map(file).collect()
 }
 
-/// As `find -printf` has them, from paths, sizes and ages in days.
+/// A listing as `find -printf` prints it, from paths, sizes and ages in days.
 fn listing(files: &[(&str, u64, i64)]) -> String {
     files
         .iter()
@@ -164,7 +164,7 @@ fn du_is_taken_for_bytes_only_where_that_shows() {
     assert!(refusal(&late).contains("--size-unit kB"));
     let in_kb = Hints { size_unit: Some(1000), ..Hints::default() };
     assert_eq!(total(survey_with(&late, in_kb, None).unwrap()), 9000 * GB + 4100);
-    // As `sort -h` and `sort -rh` leave it.
+    // The listing as `sort -h` and `sort -rh` leave it.
     let sorted =
         ["1.0G\t./a/x", "2.0G\t./b", "3.0G\t./a/y", "4.0G\t./a/", "6.0G\t.", "6.0G\ttotal"];
     let reversed = Vec::from_iter(sorted.into_iter().rev());

@@ -9,26 +9,28 @@ use tender_storage::{Class, Location, Provider};
 use crate::tree::FileId;
 use crate::{AuditedSource, Options, SourceKind, Sum, Survey, Tree};
 
-/// Where a listing does not say whose it is. No two of these price a name that the first has.
+/// The providers to try where a listing does not name its own. No two of them price a class name
+/// that the first has.
 const PROVIDERS: [Provider; 3] = [Provider::S3, Provider::Azure, Provider::Google];
 
 /// One storage class of one source.
 pub struct PricedClass {
     pub source: usize,
-    /// As it was listed. Empty if none was.
+    /// The class's name as listed. Empty if none was.
     pub name: String,
-    /// `None` is unknown.
+    /// The class's price. `None` if it is unknown.
     pub price: Option<Price>,
     /// Whether the price is only a stand-in for the store's own.
     pub is_assumed: bool,
     pub(crate) class: Option<Class>,
-    /// Whether it is the store's usual class, or one that is faster still.
+    /// Whether this is the store's usual class, or one that is faster still.
     pub(crate) is_fast: bool,
     /// The bytes that have the same price, and so count towards its volume steps.
     pub(crate) volume: u64,
     /// The first tier that has the same price.
     pub(crate) account: usize,
-    /// What a file costs, and what is saved without it. They differ by the volume steps.
+    /// The mean monthly price, which is what a file costs. What deleting it saves differs by the
+    /// volume steps.
     pub(crate) mean: Monthly,
     pub(crate) marginal: Monthly,
 }
@@ -40,7 +42,7 @@ impl PricedClass {
     }
 }
 
-/// Also returns remarks on the prices that are unknown or assumed.
+/// Prices each source's classes, and returns remarks on the prices that are unknown or assumed.
 pub(crate) fn of(
     tree: &Tree,
     sources: &[AuditedSource],
@@ -139,7 +141,8 @@ impl Survey {
         self.tiers.iter().any(|tier| tier.is_assumed)
     }
 
-    /// For each source that is a file system and may be paid for by its size: whether it is known to be.
+    /// The file systems that may be billed by provisioned size, each with whether that is known for
+    /// sure.
     pub fn provisioned(&self) -> impl Iterator<Item = (&AuditedSource, bool)> {
         self.sources.iter().enumerate().filter_map(|(at, source)| {
             let has_classes =

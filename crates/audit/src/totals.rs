@@ -7,7 +7,7 @@ use tender_cost::Money;
 
 use crate::{FileId, FileKind, FolderId, Survey};
 
-/// By the time since a file was written: a label, and the days that it is under.
+/// The age groups, by time since a file was written: a label, and the upper limit in days.
 pub const AGES: [(&str, i64); 5] = [
     ("under 7 days", 7),
     ("7 to 30 days", 30),
@@ -20,7 +20,7 @@ pub const AGES: [(&str, i64); 5] = [
 pub struct Sum {
     pub files: u64,
     pub bytes: u64,
-    /// Of the bytes that have a price.
+    /// The monthly cost of the bytes that have a price.
     pub per_month: Money,
     pub unpriced_bytes: u64,
 }
@@ -28,25 +28,25 @@ pub struct Sum {
 #[derive(Debug, Default)]
 pub struct Totals {
     pub all: Sum,
-    /// Without older versions, deleted objects and unfinished uploads.
+    /// The total without older versions, deleted objects and unfinished uploads.
     pub live: Sum,
     pub kinds: BTreeMap<FileKind, Sum>,
-    /// As [`Survey::tiers`].
+    /// The total of each tier, in the order of [`Survey::tiers`].
     pub tiers: Vec<Sum>,
     pub runs: BTreeMap<FolderId, Sum>,
-    /// An unknown one has no name.
+    /// The total of each owner. An unknown owner has an empty name.
     pub owners: Vec<(String, Sum)>,
-    /// As [`AGES`], and then what has no time.
+    /// The total of each of [`AGES`], and then of the files with no time.
     pub ages: [Sum; AGES.len() + 1],
 }
 
 impl Sum {
-    /// `None` if none of it has a price.
+    /// The monthly cost. `None` if none of the bytes has a price.
     pub fn known_per_month(&self) -> Option<Money> {
         (self.unpriced_bytes == 0 || self.unpriced_bytes < self.bytes).then_some(self.per_month)
     }
 
-    /// Moves some of its bytes, with their cost, to the result.
+    /// Moves some of this sum's bytes, with their cost, to the result.
     pub(crate) fn split_off(&mut self, bytes: u64) -> Self {
         let bytes = bytes.min(self.bytes);
         let per_month = self.per_month.times(bytes as f64 / self.bytes.max(1) as f64);
@@ -89,7 +89,7 @@ impl Survey {
         files.iter().map(|&id| self.cost_of(id)).sum()
     }
 
-    /// `unlisted` is what a tier is inferred to hold in soft delete.
+    /// Adds up the survey. `unlisted` is what a tier is inferred to hold in soft delete.
     pub fn totals(&self, unlisted: &[(usize, Sum)]) -> Totals {
         let owners = self.tree.owners.iter().map(|name| (name.clone(), Sum::default())).collect();
         let mut totals =
@@ -142,8 +142,9 @@ impl Survey {
 }
 
 impl Survey {
-    /// What is this many levels below the deepest folder that holds a whole source, and the files above that.
-    /// Each comes with whether it is only the files that are directly in the folder.
+    /// The totals of the folders `depth` levels below the deepest folder that holds a whole source,
+    /// and of the files above them. Each comes with whether it covers only the files directly in
+    /// the folder.
     pub fn folders(&self, depth: usize) -> Vec<(FolderId, bool, Sum)> {
         let tree = &self.tree;
         let is_passage =
@@ -168,7 +169,8 @@ impl Survey {
         rows
     }
 
-    /// By source, and by what `key` makes of a folder's path in its source and of a file's owner.
+    /// Totals by source, and by what `key` makes of a folder's path in its source and of a file's
+    /// owner.
     pub fn sums_by<K: Ord>(&self, key: impl Fn(&str, &str) -> K) -> BTreeMap<(usize, K), Sum> {
         let (tree, mut sums) = (&self.tree, BTreeMap::<_, Sum>::new());
         for folder in tree.all_folders() {

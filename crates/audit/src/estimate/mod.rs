@@ -17,34 +17,35 @@ use crate::{FileGroup, FileId, Survey};
 
 const PLACES_NEAR: u64 = 1500;
 const PLACES_FAR: u64 = 400;
-/// For a source so small that more would read it several times over.
+/// The number of places to sample in a source so small that more would read it several times over.
 const PLACES_SMALL: u64 = 100;
 const PLACES_MIN: usize = 16;
-/// About what one place takes to read, with its relatives.
+/// About how many bytes are read to sample one place, with its related files.
 const PLACE_BYTES: u64 = 1 << 20;
 /// A chunk's row in its table, with the mirror, and a file's entry in its manifest.
 const CHUNK_OVERHEAD: u64 = 90;
 const FILE_OVERHEAD: u64 = 40;
 /// A journal entry with its mirror, and the version's own lists.
 const VERSION_OVERHEAD: u64 = 4000;
-/// What the sample cannot show: the pool chooses bases among all that it has.
+/// The allowance for what the sample cannot show: a pool chooses bases among all that it has.
 const MODEL_ERROR: f64 = 0.03;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Estimate {
-    /// Of what `adopt` would store and could be read.
+    /// The size of the readable files that `adopt` would store.
     pub bytes: u64,
     pub pool_bytes: u64,
-    /// Two standard errors of the sample, and an allowance for the method.
+    /// The low end of the estimate. The margin is two standard errors, plus an allowance for the
+    /// method.
     pub low: u64,
     pub high: u64,
     pub samples: usize,
 }
 
-/// A byte that was chosen.
+/// A byte chosen for the sample.
 #[derive(Clone, Copy)]
 struct SampledByte {
-    /// Among those that are stored.
+    /// The index of the byte's item among the items that would be stored.
     item: usize,
     file: FileId,
     offset: u64,
@@ -55,9 +56,9 @@ type Outlined = Arc<OnceLock<Option<Arc<Outline>>>>;
 struct Sampler<'a> {
     survey: &'a Survey,
     allowance: Allowance,
-    /// In the order that they are stored.
+    /// The items, in the order that `adopt` stores them.
     items: Vec<&'a FileGroup>,
-    /// By size, for the sizes that were sampled: the first few files, with their items.
+    /// For each sampled file size, the first few files of that size, with their items.
     alike: HashMap<u64, Vec<(usize, FileId)>>,
     /// The items in which tensors may lie.
     models: Vec<usize>,
@@ -65,7 +66,7 @@ struct Sampler<'a> {
 }
 
 impl Survey {
-    /// The error says why there is none.
+    /// Estimates what a pool would hold. The error says why there is no estimate.
     pub fn estimate(&self) -> Result<Estimate, &'static str> {
         let (tree, items) =
             (&self.tree, Vec::from_iter(self.items.iter().filter(|item| item.is_adopted())));
@@ -101,7 +102,7 @@ impl Survey {
         let places =
             choose(readable().map(|(item, id)| (item, id, tree.file(id).size)), lengths, count);
         let sampler = Sampler::new(self, allowance, items.clone(), &places);
-        // In a scattered order, so that a cap that is reached leaves an even sample.
+        // Sample in a scattered order, so that a cap that is reached leaves an even sample.
         let mut order = Vec::from_iter(0..places.len());
         order.sort_by_key(|at| at.reverse_bits());
         let measure = |codec: &mut Codec, at: usize| {
@@ -139,7 +140,8 @@ impl Survey {
     }
 }
 
-/// One place in each of `count` equal stretches, at points that do not fall in step with the files.
+/// Chooses one place in each of `count` equal stretches, at points that do not fall in step with
+/// the files.
 fn choose(
     files: impl Iterator<Item = (usize, FileId, u64)>,
     total: u64,

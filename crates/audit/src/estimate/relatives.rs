@@ -13,7 +13,7 @@ use crate::reach::Allowance;
 use crate::{FileGroup, FileId, Survey, What};
 
 const ALIKE_MAX: usize = 4;
-/// Of one item.
+/// The most files of one item that are searched for a counterpart.
 const FILES_MAX: usize = 16;
 const PROBES_NEAR: usize = 128;
 const PROBES_FAR: usize = 3;
@@ -23,20 +23,20 @@ const PROBE_ELEMENTS: usize = 128;
 pub(super) struct Window {
     pub(super) place: SampledByte,
     pub(super) tensor: Tensor,
-    /// Its tensor's place in its file.
+    /// The tensor's index in its file.
     pub(super) index: usize,
-    /// The first element.
+    /// The index of the window's first element.
     pub(super) first: u64,
     pub(super) bytes: Vec<u8>,
 }
 
-/// The same elements of another tensor.
+/// The elements of another tensor that correspond to a window.
 #[derive(Clone, Copy)]
 pub(super) struct Counterpart {
     file: FileId,
     offset: u64,
     element: Element,
-    /// About what share of its size the window would take as a difference from it.
+    /// About what share of its size the window would take as a difference from these elements.
     pub(super) cost: f32,
 }
 
@@ -103,7 +103,7 @@ impl<'a> Sampler<'a> {
         })
     }
 
-    /// The likest tensor in an item, among those that `allowed` accepts.
+    /// The tensor in an item that is most like the window's, among those that `allowed` accepts.
     pub(super) fn counterpart(
         &self,
         window: &Window,

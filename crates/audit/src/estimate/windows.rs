@@ -13,11 +13,11 @@ const FAR_WINDOW_BYTES: u64 = 256 << 10;
 /// How many models and runs before its own a lineage's first checkpoint is compared with.
 const STRANGERS_MAX: usize = 12;
 
-/// Numbers, and their type.
+/// The raw bytes of some numbers, and their element type.
 type Numbers = (Vec<u8>, Element);
 
 impl Sampler<'_> {
-    /// Stored bytes for each byte there. `None` if it cannot be read.
+    /// Stored bytes per original byte at a place. `None` if the place cannot be read.
     pub(super) fn ratio_at(
         &self,
         place: SampledByte,
@@ -141,7 +141,8 @@ fn difference(codec: &mut Codec, (bytes, element): &Numbers, (base, _): &Numbers
     Some(codec.encode_difference(bytes, Base { hash: Hash::of(base), bytes: base }, fit)?.len())
 }
 
-/// The stored size of the last, when each is stored in turn: against the latest plain one, or plain.
+/// The stored size of the last of `history`, if each is stored in turn, either plain or as a delta
+/// from the latest plain one.
 fn last_of(codec: &mut Codec, history: &[Numbers]) -> Option<usize> {
     let (mut base, mut stored) = (None::<(usize, usize)>, 0);
     for (at, own) in history.iter().enumerate().filter(|(at, own)| !history[..*at].contains(own)) {

@@ -29,7 +29,7 @@ impl<'a> Claims<'a> {
         let mut doubts = BTreeSet::new();
         for run in survey.items.chunk_by(|a, b| a.run == b.run) {
             let saved = Vec::from_iter(run.iter().filter_map(saved));
-            // The best checkpoint, as the newest of each lineage names it.
+            // Find the best checkpoint, as the newest of each lineage names it.
             let newest = saved
                 .chunk_by(|a, b| a.item.is_related_to(b.item))
                 .filter_map(|lineage| lineage.iter().rfind(|one| one.is_whole()));
@@ -74,7 +74,8 @@ impl<'a> Claims<'a> {
         self.add(Waste::Torn, entry);
     }
 
-    /// Returns why the rule keeps some that it cannot judge.
+    /// Claims the checkpoints beyond the keep rule. Returns why the rule keeps any that it cannot
+    /// judge.
     fn claim_old(
         &mut self,
         lineage: &[&SparedSave<'_>],
@@ -144,8 +145,8 @@ impl<'a> Claims<'a> {
     }
 }
 
-/// Those that a rule counts. One that is unknown, and smaller than the one before it, may be torn:
-/// it stays, and displaces no other.
+/// The saves that a keep rule counts. A save not known to be whole, and smaller than the one before
+/// it, may be torn: it stays, and displaces no other.
 fn counted<'a, 'b>(lineage: &'a [SparedSave<'b>]) -> Vec<&'a SparedSave<'b>> {
     let mut counted = Vec::<&SparedSave<'_>>::new();
     for one in lineage.iter().filter(|one| !one.own.is_torn()) {

@@ -15,14 +15,15 @@ pub(super) struct Claims<'a> {
     pub(super) tree: &'a Tree,
     pub(super) rules: &'a Rules,
     pub(super) findings: Findings,
-    /// By [`crate::Tier::account`], the bytes that can still go before a minimum or an allowance is reached.
+    /// For each [`crate::PricedClass::account`], the bytes that can still go before a minimum or an
+    /// allowance is reached.
     pub(super) above_floor: Vec<u64>,
     entries: BTreeMap<Waste, Vec<FindingEntry>>,
-    /// By file.
+    /// Whether each file is claimed.
     claimed: Vec<bool>,
     /// How many of each file's names are claimed.
     links: HashMap<Inode, u32>,
-    /// That of the last file to be claimed, and so of the next entry.
+    /// The source of the last file claimed, and so of the next entry.
     pub(super) source: usize,
 }
 
@@ -49,7 +50,8 @@ impl<'a> Claims<'a> {
         !self.claimed[id as usize]
     }
 
-    /// What it frees: nothing if it is claimed already, or has a name that is not.
+    /// Claims a file, and returns what that frees: nothing if it is claimed already, or has an
+    /// unclaimed hard link.
     pub(super) fn claim(&mut self, id: FileId) -> Sum {
         self.source = self.survey.tier_of(id).source;
         if std::mem::replace(&mut self.claimed[id as usize], true) {
@@ -78,7 +80,8 @@ impl<'a> Claims<'a> {
         )
     }
 
-    /// A link takes no room, and a file with several names is freed by no move of one.
+    /// Whether moving a file would free room. A symbolic link takes none, and moving one of several
+    /// hard links frees none.
     pub(super) fn is_movable(&self, id: FileId) -> bool {
         self.is_free(id) && !self.tree.file(id).is_link() && self.tree.inode(id).is_none()
     }
@@ -102,7 +105,7 @@ impl<'a> Claims<'a> {
         files: &[FileId],
         mut reason: String,
     ) -> FindingEntry {
-        // A backup or another audit reads files too, so this is no ground to keep them.
+        // A backup or another audit reads files too, so a recent read is no ground to keep them.
         let is_fresh = |file: &crate::TreeFile| {
             file.used > file.modified.saturating_add(3600) && self.age_of(file.used).as_hours() < 24
         };
@@ -121,7 +124,7 @@ impl<'a> Claims<'a> {
         }
     }
 
-    /// For the rest of a class's minimum duration.
+    /// The fees for deleting these files before their class's minimum duration ends.
     fn early_fees(&self, files: &[FileId]) -> Money {
         let mut young = BTreeMap::<(u8, i64), Objects>::new();
         for &id in files {

@@ -13,7 +13,7 @@ use super::small::SMALL_BYTES;
 use super::{Claims, FindingEntry, Waste};
 use crate::{FileGroup, FileId, FolderId, PricedClass, Sum, What};
 
-/// Of an item's cold files in folders that are in use, this many are named one by one.
+/// How many of an item's cold files, in folders that are in use, are named one by one.
 const LOOSE_NAMED_MAX: usize = 100;
 
 /// A move that would cost more than it saves.
@@ -24,10 +24,10 @@ pub struct Declined {
     pub bytes: u64,
     /// The title of the colder tier's price.
     pub to: String,
-    /// Negative if it costs more there.
+    /// The monthly saving. Negative if the colder tier costs more.
     pub saving_per_month: Money,
     pub fees: Money,
-    /// `None` is never.
+    /// When the saving repays the fees. `None` means never.
     pub break_even: Option<Timestamp>,
 }
 
@@ -35,7 +35,7 @@ pub struct Declined {
 struct Group {
     path: Vec<u8>,
     files: Vec<FileId>,
-    /// Whether the path is only the largest of them.
+    /// Whether `path` names only the largest of the files.
     is_remainder: bool,
 }
 
@@ -117,7 +117,8 @@ impl Claims<'_> {
         groups
     }
 
-    /// The small files of each tier are weighed apart from the large.
+    /// Decides whether moving a group pays. Each tier's small files are weighed apart from its
+    /// large ones.
     fn weigh_move(
         &mut self,
         Group { path, files, is_remainder }: &Group,

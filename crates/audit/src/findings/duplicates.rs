@@ -38,9 +38,9 @@ struct Suspect {
 struct DuplicateSearch<'a, 'b> {
     claims: &'a mut Claims<'b>,
     allowance: Allowance,
-    /// By file.
+    /// Whether each file is a copy that stays.
     is_kept: Vec<bool>,
-    /// How many files each item has, by its first.
+    /// How many files each item has, by its first file.
     item_sizes: HashMap<FileId, usize>,
 }
 
@@ -82,7 +82,8 @@ impl DuplicateSearch<'_, '_> {
             && !self.claims.tree.file(id).is_link()
     }
 
-    /// Those with the same names and sizes, the largest first. Caches in them do not count.
+    /// Sets of folders with the same file names and sizes, largest first. Caches in them do not
+    /// count.
     fn alike_folders(&self) -> Vec<Vec<Copy>> {
         let tree = self.claims.tree;
         let own = |folder| {
@@ -120,7 +121,7 @@ impl DuplicateSearch<'_, '_> {
             .collect()
     }
 
-    /// The largest first, and then by name.
+    /// The unclaimed files worth comparing, largest first and then by name.
     fn files_by_size(&self) -> Vec<FileId> {
         let tree = self.claims.tree;
         let is_large = |id: FileId| {
@@ -260,7 +261,8 @@ impl DuplicateSearch<'_, '_> {
         }
     }
 
-    /// Fine-tunes of one model have the same sizes, and so do shards of tokens.
+    /// Whether equal sizes alone suggest a copy. They do not for fine-tunes of one model, or for
+    /// shards of tokens.
     fn has_telling_sizes(&self, member: &Suspect) -> bool {
         let sizes = member.files.iter().map(|&id| self.claims.tree.file(id).size);
         member.files.len() >= SIZES_MIN
@@ -279,7 +281,7 @@ impl DuplicateSearch<'_, '_> {
         // Deleting a part would break the model or dataset that it is in.
         let is_whole =
             |first| self.item_sizes.get(first).is_some_and(|size| *size <= member.files.len());
-        // A listing may be of the very place that another source is.
+        // A listing may describe the same place as another source.
         let sources = [member, kept].map(|one| tree.source_of(tree.file(one.files[0]).folder));
         let is_apart = sources[0] == sources[1]
             || sources

@@ -10,8 +10,9 @@ impl Findings {
         self.to_move.iter().cloned().flatten().map(|id| rooted(survey.tree.full_path(id))).collect()
     }
 
-    /// Each entry's small files come first. They are its markers, so what an interrupted delete
-    /// leaves does not look whole. Folders that are then empty come last, deepest first, ending in `/`.
+    /// The paths to delete, in order. Each entry's small files, its markers, come first, so what an
+    /// interrupted delete leaves does not look whole. Folders that are then empty come last,
+    /// deepest first, ending in `/`.
     pub fn paths_to_delete(&self, survey: &Survey, wastes: &[Waste]) -> Vec<Vec<u8>> {
         let (tree, mut files) = (&survey.tree, Vec::new());
         for entry in self
@@ -52,7 +53,7 @@ impl Findings {
     }
 }
 
-/// A name that starts with `-` must not become an option.
+/// Puts `./` before a path that starts with `-`, so that it is not taken for an option.
 fn rooted(path: Vec<u8>) -> Vec<u8> {
     if path.starts_with(b"-") { [b"./", &path[..]].concat() } else { path }
 }

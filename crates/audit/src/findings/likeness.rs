@@ -14,13 +14,14 @@ use crate::{FileId, FileKind, SourceKind, Survey};
 
 const FILES_SAMPLED: usize = 8;
 const WINDOW_BYTES: u64 = 4 << 10;
-/// A fine-tune may differ from its base in a few tensors only.
+/// How many windows of a model file are sampled. A fine-tune may differ from its base in only a few
+/// tensors.
 const WINDOWS_OF_MODEL: u64 = 32;
 const WINDOWS_OF_DATA: u64 = 4;
 const BLOCK_BYTES: u64 = 8 << 20;
 
 impl Survey {
-    /// Whether they are one file: in two listings, or below two mounts of one disk.
+    /// Whether two entries are the same file, seen in two listings or below two mounts of one disk.
     pub(super) fn is_seen_twice(&self, one: FileId, other: FileId) -> bool {
         let paths = [one, other].map(|id| self.tree.full_path(id));
         let identity = |id: FileId, path: &[u8]| {
@@ -36,7 +37,7 @@ impl Survey {
                 .is_some_and(|own| own.3 && Some(own) == identity(other, &paths[1]))
     }
 
-    /// From the hashes that were listed, if each file has one.
+    /// A fingerprint from the listed hashes, if each file has one.
     pub(super) fn listed_print(&self, files: &[FileId]) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
         for &id in files.iter().filter(|&&id| self.tree.file(id).size > 0) {
@@ -45,7 +46,7 @@ impl Survey {
         Some(hasher.finish())
     }
 
-    /// From a few places in the largest file, and in some others.
+    /// A fingerprint from a few places in the largest file, and in some others.
     pub(super) fn sampled_print(&self, files: &[FileId], allowance: &Allowance) -> io::Result<u64> {
         let (mut hasher, size) = (DefaultHasher::new(), |id: FileId| self.tree.file(id).size);
         let largest = files.iter().max_by_key(|&&id| size(id));
@@ -69,7 +70,7 @@ impl Survey {
         Ok(hasher.finish())
     }
 
-    /// From every byte.
+    /// A fingerprint from every byte.
     pub(super) fn full_print(&self, files: &[FileId]) -> io::Result<Hash> {
         let blocks = files.iter().flat_map(|&id| {
             (0..self.tree.file(id).size)

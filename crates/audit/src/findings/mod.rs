@@ -26,11 +26,12 @@ use crate::{FileId, Sum, Survey, What};
 pub struct Rules {
     pub keep: Keep,
     pub keep_optimizer: Keep,
-    /// Whether a checkpoint may go though its run cannot be read, and may name it as its best.
+    /// Whether a checkpoint may be deleted even if its run, which may name it as the best, cannot
+    /// be read.
     pub ignore_best: bool,
     pub keep_artifacts: SignedDuration,
     pub cold_after: SignedDuration,
-    /// Of the tier that cold data would move to, in place of the provider's next class.
+    /// The price of the tier that cold data would move to, in place of the provider's next class.
     pub cold_price: Option<Price>,
     /// A move that takes longer to repay its fees is declined.
     pub pay_back_within: SignedDuration,
@@ -65,11 +66,11 @@ pub struct FindingEntry {
     /// Paid once, to get the saving.
     pub fees: Money,
     pub reason: String,
-    /// Whether it is inferred or suspected, and was not seen.
+    /// Whether the entry is inferred or suspected, rather than seen.
     pub is_estimated: bool,
-    /// What is kept in its place.
+    /// The path of the copy that is kept instead.
     pub copy_of: Option<Vec<u8>>,
-    /// Empty unless deleting is all that it takes, and is safe now.
+    /// The files to delete. Empty unless deleting is the whole fix, and is safe now.
     pub to_delete: Vec<FileId>,
 }
 
@@ -78,15 +79,15 @@ pub struct Finding {
     pub waste: Waste,
     pub sum: Sum,
     pub fees: Money,
-    /// The dearest first.
+    /// The finding's entries, most expensive first.
     pub entries: Vec<FindingEntry>,
 }
 
 #[derive(Debug, Default)]
 pub struct Findings {
-    /// The dearest first.
+    /// The findings, most expensive first.
     pub found: Vec<Finding>,
-    /// The largest first.
+    /// The moves that would not pay, largest first.
     pub declined: Vec<Declined>,
     /// What a rule would delete, and may not be safe to. No saving counts it.
     pub unsure: Vec<FindingEntry>,
@@ -99,7 +100,7 @@ pub struct Findings {
 }
 
 impl Findings {
-    /// Each month, in one source.
+    /// The monthly saving in one source.
     pub fn saving_in(&self, source: usize) -> Money {
         self.by_source.get(&source).copied().unwrap_or_default()
     }

@@ -5,7 +5,7 @@ use tender_cost::Money;
 use super::{Claims, FindingEntry, Waste};
 use crate::{Sum, What};
 
-/// The usual minimum size.
+/// The usual minimum billed size of an object.
 pub(super) const SMALL_BYTES: u64 = 128 << 10;
 
 impl Claims<'_> {

@@ -7,14 +7,15 @@ use tender_layouts::Condition;
 
 use crate::{Checkpoint, FileGroup, FileId, Tree};
 
-/// A save that is younger may still be going on. Times that are nearer may be those of a copy.
+/// How long a save takes to settle. A younger save may still be going on, and files written closer
+/// together may be from one copy.
 pub const SETTLED: SignedDuration = SignedDuration::from_hours(1);
 
 pub(super) struct SparedSave<'a> {
     pub(super) item: &'a FileGroup,
     pub(super) own: &'a Checkpoint,
     pub(super) bytes: u64,
-    /// In seconds. Zero is unknown.
+    /// When the save was written, in seconds. Zero means unknown.
     pub(super) written: u32,
 }
 
@@ -24,7 +25,7 @@ impl SparedSave<'_> {
     }
 }
 
-/// The places of those that stay whatever the rule.
+/// The indices of the checkpoints that stay whatever the rule.
 pub(super) fn pinned(tree: &Tree, lineage: &[&SparedSave<'_>]) -> BTreeSet<usize> {
     let places = || lineage.iter().enumerate();
     let resumable = || places().filter(|(_, one)| one.own.facts.resumable);
@@ -52,7 +53,8 @@ pub(super) fn pinned(tree: &Tree, lineage: &[&SparedSave<'_>]) -> BTreeSet<usize
     pinned
 }
 
-/// Scripts that put a score in the name keep the best on purpose.
+/// The indices of the checkpoints that their names mark as best. Scripts that put a score in the
+/// name keep the best on purpose.
 fn best(lineage: &[&SparedSave<'_>]) -> Vec<usize> {
     let scores = Vec::from_iter(lineage.iter().map(|one| one.own.candidate().shortfalls()));
     let lowest = |which: usize| {
@@ -64,7 +66,8 @@ fn best(lineage: &[&SparedSave<'_>]) -> Vec<usize> {
     by_score.chain((0..lineage.len()).filter(is_called_so)).collect()
 }
 
-/// Those that hold what most others and the newest like them lack: a merged model, or notes.
+/// The indices of the checkpoints with extras, such as a merged model or notes, that most others
+/// and the newest like them lack.
 fn added_to(tree: &Tree, lineage: &[&SparedSave<'_>]) -> Vec<usize> {
     let entries = |one: &&SparedSave<'_>| {
         let entry = |&id: &FileId| {

@@ -47,7 +47,8 @@ impl Claims<'_> {
         }
     }
 
-    /// A run that keeps its last few deletes one checkpoint with each that it saves.
+    /// Infers what soft delete holds of a lineage. A run that keeps its last few checkpoints
+    /// deletes one with each save.
     fn infer_deleted(
         &mut self,
         lineage: &[FileGroup],

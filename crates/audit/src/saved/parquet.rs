@@ -10,7 +10,8 @@ use parquet::schema::types::Type;
 
 pub(crate) const MAGIC: &[u8] = b"PAR1";
 
-/// `choose` gets the columns' names, and returns those to read and what `take` needs to know of them.
+/// Reads each row of a Parquet file. `choose` gets the columns' names, and returns those to read
+/// and what `take` needs to know of them.
 pub(crate) fn read<C>(
     file: impl ChunkReader + 'static,
     choose: impl FnOnce(&[&str]) -> Result<(Vec<usize>, C)>,

@@ -9,7 +9,7 @@ use tender_policy::{Encoding, decoded};
 
 const HEAD_BYTES: u64 = 64 << 10;
 const BUFFER_BYTES: usize = 256 << 10;
-/// No row is longer, so a file with no line ends is refused before it fills the memory.
+/// The longest row allowed, so that a file with no line ends is refused before it fills memory.
 const LINE_BYTES_MAX: usize = 1 << 20;
 
 const REFUSED: [(&[u8], &str); 7] = [
@@ -61,7 +61,8 @@ impl Text {
         lines.map(|line| line.strip_suffix(b"\r").unwrap_or(line).to_vec())
     }
 
-    /// From the line after the first few. With `is_lined`, a line that is too long is an error.
+    /// A reader that skips the first `lines` lines. With `is_lined`, a line that is too long is an
+    /// error.
     pub(crate) fn below(self, lines: usize, is_lined: bool) -> Result<impl BufRead> {
         let (terminator, most) =
             (self.terminator, if is_lined { LINE_BYTES_MAX } else { usize::MAX });
@@ -72,7 +73,7 @@ impl Text {
     }
 }
 
-/// It is unpacked on a thread of its own, which takes a third of the work off the reader.
+/// A gzipped stream, unpacked on its own thread, which takes a third of the work off the reader.
 struct Unzipped {
     pipe: PipeReader,
     thread: Option<JoinHandle<io::Result<u64>>>,

@@ -20,14 +20,14 @@ const SIBLING_BYTES_MAX: u64 = 4096;
 
 #[derive(Debug)]
 pub struct Checkpoint {
-    /// With `*` for the rank, if it is some of a folder's files.
+    /// The checkpoint's name, with `*` for the rank if it is only some of a folder's files.
     pub name: String,
     pub form: Form,
-    /// The folder that it is in. `None` if it is a whole source.
+    /// The folder that holds the checkpoint. `None` if the checkpoint is a whole source.
     pub parent: Option<FolderId>,
     pub condition: Condition,
     pub facts: Facts,
-    /// What its name shares with those of its predecessors.
+    /// What the checkpoint's name shares with its predecessors' names.
     pub lineage: String,
     /// The files that can go without harm to the weights.
     pub(crate) optimizer_files: Vec<FileId>,
@@ -40,7 +40,7 @@ impl Checkpoint {
         matches!(self.condition, Condition::Torn(_))
     }
 
-    /// Its order in its lineage.
+    /// The checkpoint's sort key within its lineage.
     pub(super) fn place(&self) -> (Option<u64>, Vec<u64>) {
         (self.facts.step, self.candidate().position())
     }
@@ -59,7 +59,7 @@ struct CheckpointSearch<'a> {
     layouts: &'a Layouts,
     allowance: &'a Allowance,
     sorting: &'a Sorting<'a>,
-    /// By folder, how many before it hold tensors. It ends with the count of all.
+    /// For each folder, how many folders before it hold tensors. The last element is the total.
     tensors_before: Vec<u32>,
 }
 
@@ -104,7 +104,8 @@ pub(super) fn find(
     found.into_iter().zip(is_kept).filter_map(|(found, is_kept)| is_kept.then_some(found)).collect()
 }
 
-/// Whether they are only numbered one by one, with nothing in them or their names to show a training.
+/// Whether these items are merely numbered one by one, with no sign of training in their contents
+/// or names.
 fn is_numbered_data(lineage: &[SortedItem]) -> bool {
     let all = || lineage.iter().filter_map(|(item, _)| item.checkpoint());
     let is_trained = |own: &Checkpoint| {
@@ -117,7 +118,8 @@ fn is_numbered_data(lineage: &[SortedItem]) -> bool {
 }
 
 impl CheckpointSearch<'_> {
-    /// A job's output folder could be any of those above, so a layout is shown only the last two parts of a path.
+    /// The last two parts of a folder's path. A layout is shown no more, since a job's output
+    /// folder could be any of those above.
     fn path_of(&self, folder: FolderId) -> String {
         let above = self.tree.folder(folder).parent.map(|parent| self.tree.folder_name(parent));
         join(above.as_deref().unwrap_or_default(), &self.tree.folder_name(folder))
@@ -175,7 +177,8 @@ impl CheckpointSearch<'_> {
         .then_some(found)
     }
 
-    /// Orbax and DCP tell of a checkpoint in each of its parts.
+    /// Whether `below` is a part of an Orbax checkpoint. In Orbax and DCP, each part looks like a
+    /// checkpoint too.
     fn is_part_of(&self, (item, _): &SortedItem, below: FolderId) -> bool {
         self.tree.folder(below).parent == Some(item.folder)
             && item.checkpoint().is_some_and(|own| own.facts.layout == "orbax")
@@ -188,7 +191,8 @@ impl CheckpointSearch<'_> {
         self.tree.own(folder).filter(|&id| self.sorting.is_free(id)).filter(is_tensors)
     }
 
-    /// A file is tried below each of `parents`, since a folder's name can show what its files are.
+    /// The checkpoint that a file may be. It is tried below each of `parents`, since a folder's
+    /// name can show what its files are.
     fn claim(&self, id: FileId, parents: &[&str]) -> Option<Candidate> {
         parents
             .iter()
@@ -335,7 +339,8 @@ impl CheckpointSearch<'_> {
         ))
     }
 
-    /// One that cannot be read still counts, since some say all by being there.
+    /// The files beside a candidate that its layout asks for. An unreadable file still counts,
+    /// since for some, existing is enough.
     fn siblings(&self, candidate: &Candidate, parent: FolderId) -> Vec<Sibling> {
         let sibling = |name: String| {
             let id = self.tree.find(parent, name.as_bytes())?;
@@ -351,7 +356,8 @@ impl CheckpointSearch<'_> {
     }
 }
 
-/// As `tidy` would strip it. Where files cannot be read, it goes by their names.
+/// Finds the optimizer state that `tidy` would strip. Where files cannot be read, it goes by their
+/// names.
 fn find_optimizer(checkpoint: &mut Checkpoint, files: &[File], ids: &[FileId], open: &Open<'_>) {
     let Ok(Ok(stripping)) = strip(files, open).or_else(|_| strip(files, &|_| Ok(Box::new([]))))
     else {

@@ -6,12 +6,12 @@ use tender_layouts::is_by_product;
 use super::{FileKind, Sorting, What, names};
 use crate::FolderId;
 
-/// Less than this is a project's settings and notes.
+/// The smallest dataset. Anything smaller is a project's settings and notes.
 const BYTES_MIN: u64 = 64 << 10;
 /// A folder with more parts than this is one dataset, by class or by date.
 const PARTS_MAX: usize = 64;
 
-/// Of the files that are not taken.
+/// What a folder holds, counting only the files that no item has taken.
 #[derive(Clone, Copy, Default)]
 struct Mix {
     bytes: u64,

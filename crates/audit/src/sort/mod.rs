@@ -68,13 +68,13 @@ impl FileKind {
 #[derive(Debug)]
 pub struct FileGroup {
     pub what: What,
-    /// Its files are below this.
+    /// The folder that all the group's files are below.
     pub folder: FolderId,
-    /// Set unless it is named by its folder.
+    /// The group's name. `None` if it is named by its folder.
     pub name: Option<Vec<u8>>,
-    /// In order.
+    /// The group's files, in ascending order.
     pub files: Vec<FileId>,
-    /// The folder of the run that it is part of.
+    /// The folder of the run that the group is part of.
     pub run: Option<FolderId>,
 }
 
@@ -88,7 +88,7 @@ pub enum What {
     Derived,
     Artifacts,
     HubCache,
-    /// With what makes it again.
+    /// A cache, with the name of the tool that rebuilds it.
     Cache(&'static str),
     Pool,
     Other,
@@ -102,7 +102,7 @@ impl FileGroup {
         }
     }
 
-    /// With its source's root.
+    /// The group's path, including its source's root.
     pub fn path(&self, tree: &Tree) -> Vec<u8> {
         match &self.name {
             Some(name) => [&tree.full_folder(self.folder), &name[..]].concat(),
@@ -110,12 +110,13 @@ impl FileGroup {
         }
     }
 
-    /// From its source's root. A folder's ends in `/`, unless it is that root.
+    /// The group's path from its source's root. A folder's path ends in `/`, unless it is that
+    /// root.
     pub fn path_in_source(&self, tree: &Tree) -> Vec<u8> {
         [tree.folder_path(self.folder), self.name.as_deref().unwrap_or_default()].concat()
     }
 
-    /// Whether a symbolic link leads to it, or into it.
+    /// Whether a symbolic link leads to the group, or into it.
     pub(crate) fn is_linked(&self, tree: &Tree) -> bool {
         let span = match (&self.name, self.files.first(), self.files.last()) {
             (Some(_), Some(&first), Some(&last)) => first..last + 1,
@@ -124,7 +125,7 @@ impl FileGroup {
         tree.is_linked_within(&self.files, span)
     }
 
-    /// Whether `adopt` stores it.
+    /// Whether `adopt` stores this group.
     pub fn is_adopted(&self) -> bool {
         match &self.what {
             What::Checkpoint(checkpoint) => checkpoint.condition == Condition::Whole,
@@ -135,7 +136,7 @@ impl FileGroup {
         }
     }
 
-    /// Whether they are checkpoints of one lineage.
+    /// Whether the two groups are checkpoints of one lineage.
     pub fn is_related_to(&self, other: &Self) -> bool {
         let pair = self.checkpoint().zip(other.checkpoint());
         pair.is_some_and(|(a, b)| (a.parent, &a.lineage) == (b.parent, &b.lineage))
@@ -146,7 +147,7 @@ struct Sorting<'a> {
     tree: &'a Tree,
     secrets: &'a BTreeSet<FileId>,
     items: Vec<FileGroup>,
-    /// By file. `None` until it is taken.
+    /// The kind of each file. `None` until an item takes the file.
     kinds: Vec<Option<FileKind>>,
     /// By folder: whether all that is below it has been taken.
     closed: Vec<bool>,
@@ -248,7 +249,8 @@ impl Sorting<'_> {
         names::PROJECTS.iter().any(|name| self.tree.find(folder, name.as_bytes()).is_some())
     }
 
-    /// A project or a home that holds checkpoints is more than their run.
+    /// Whether a run's folder can count as its output. A project or home folder holds more than the
+    /// run.
     fn has_output(&self, run: FolderId) -> bool {
         let is_telling = |child| [".git", ".ssh"].contains(&&*self.tree.folder_name(child));
         !self.is_project(run) && !self.tree.children(run).any(is_telling)
@@ -280,7 +282,8 @@ impl Sorting<'_> {
         self.close(folder);
     }
 
-    /// One item for each run, and one for each folder at the top of a source.
+    /// Makes items of the remaining files: one for each run, and one for each folder at the top of
+    /// a source.
     fn take_rest(&mut self) {
         let (tree, mut rest, mut top) = (self.tree, BTreeMap::<_, Vec<FileId>>::new(), 0);
         let runs =

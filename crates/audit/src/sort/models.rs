@@ -22,7 +22,7 @@ impl Sorting<'_> {
                 self.landmarks.insert(folder);
             }
         }
-        // From the bottom, so that a model inside another's folder is one of its own.
+        // Go from the bottom, so that a model inside another's folder is one of its own.
         for folder in tree.all_folders().rev() {
             if self.is_open(folder) && !self.runs.contains(&folder) {
                 self.take_models_in(folder);

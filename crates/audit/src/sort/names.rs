@@ -57,7 +57,7 @@ const DATA: &[&str] = &[
     "webm",
     "avi",
 ];
-/// What a program made from other data.
+/// Extensions of files that a program made from other data.
 const ARRAYS: &[&str] = &["bin", "idx", "npy", "npz", "pt", "pkl", "safetensors", "ds"];
 const DERIVED: &[&str] = &[
     "tokenized",
@@ -105,7 +105,7 @@ pub(super) fn is_weights(name: &str) -> bool {
     }
 }
 
-/// What lies beside a model's weights.
+/// Whether a file is configuration of the kind that lies beside a model's weights.
 pub(super) fn is_config(name: &str) -> bool {
     CONFIGS.contains(&name) || name.ends_with(".index.json")
 }
@@ -114,7 +114,7 @@ pub(super) fn is_code(name: &str) -> bool {
     is_among(extension(name), &["py", "ipynb", "sh", "sbatch"])
 }
 
-/// What a project or a home has at its top.
+/// Names found at the top of a project or home folder.
 pub(super) const PROJECTS: [&str; 5] =
     ["pyproject.toml", "setup.py", "requirements.txt", ".bashrc", ".profile"];
 
@@ -131,7 +131,7 @@ pub(super) fn is_derived(folder: &str) -> bool {
     folder.split(|c: char| !c.is_alphabetic()).any(|word| is_among(word, DERIVED))
 }
 
-/// A folder that holds datasets, and is not one.
+/// Whether a folder is named as a collection of datasets, rather than as one dataset.
 pub(super) fn is_shelf(folder: &str) -> bool {
     is_among(folder, &["data", "dataset", "datasets", "corpora"])
 }
@@ -140,7 +140,7 @@ pub(super) fn is_split(folder: &str) -> bool {
     is_among(folder, &["train", "training", "val", "valid", "validation", "dev", "test"])
 }
 
-/// A folder in which a run keeps its checkpoints, and which does not name the run.
+/// Whether a folder's name says only that it holds checkpoints, and so does not name the run.
 pub(super) fn is_for_checkpoints(folder: &str) -> bool {
     is_among(
         folder,

@@ -7,7 +7,8 @@ use tender_layouts::{Certainty, Condition, Form, is_tensors};
 use super::{FileGroup, FileKind, What};
 use crate::Tree;
 
-/// Where no marker ends a save, only its neighbours show how many files it should have.
+/// Doubts checkpoints with too few files. Where no marker ends a save, only its neighbours show how
+/// many it should have.
 pub(super) fn doubt_the_short(tree: &Tree, lineage: &mut [FileGroup]) {
     let count = |item: &FileGroup| {
         let is_counted = item.checkpoint().is_some_and(|own| own.facts.resumable && !own.is_torn());

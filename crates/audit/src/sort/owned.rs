@@ -4,7 +4,7 @@ use super::{FileKind, Sorting, What};
 use crate::FolderId;
 
 const HUB: [&str; 3] = ["models--", "datasets--", "spaces--"];
-/// Code, environments and keys.
+/// Folders of code, environments and keys.
 const UNTOUCHED: [&str; 10] = [
     ".git",
     "site-packages",
@@ -67,8 +67,8 @@ impl Sorting<'_> {
         }
     }
 
-    /// What fills this folder again, if it is a cache. A `CACHEDIR.TAG` is not enough: virtual
-    /// environments and the Hub's cache have one too.
+    /// The tool that fills this folder again, if it is a cache. A `CACHEDIR.TAG` is not enough:
+    /// virtual environments and the Hub's cache have one too.
     fn maker_of(&self, folder: FolderId) -> Option<&'static str> {
         let above = self.tree.folder(folder).parent.map(|parent| self.tree.folder_name(parent));
         let maker = match (above.as_deref().unwrap_or_default(), &*self.tree.folder_name(folder)) {
@@ -92,8 +92,8 @@ impl Sorting<'_> {
         self.tree.subtree(folder).any(|below| self.tree.find(below, name).is_some())
     }
 
-    /// `NAME/CONFIG/0.0.0/HASH`, in a folder that is named as the library's cache. People keep
-    /// their own data beside these.
+    /// Whether a folder is `NAME/CONFIG/0.0.0/HASH` in the Hugging Face `datasets` cache. People
+    /// keep their own data beside such folders.
     fn is_loaded_dataset(&self, folder: FolderId) -> bool {
         let tree = self.tree;
         tree.find(folder, b"dataset_info.json").is_some()
@@ -106,13 +106,14 @@ impl Sorting<'_> {
     }
 }
 
-/// Whether a compiler or an installer may have written it.
+/// Whether a compiler or an installer may have written this file.
 fn is_built(name: &str) -> bool {
     let is_tensors = [".pt", ".pth", ".ckpt", ".safetensors", ".gguf", ".ipynb", ".parquet"];
     !is_tensors.iter().any(|end| name.ends_with(end))
 }
 
-/// A dataset whose only tables are named `cache-…` consists of them.
+/// Whether a file is an Arrow table not named `cache-…`. In a dataset with none, the `cache-…`
+/// tables are the data.
 fn is_own_table(name: &[u8]) -> bool {
     name.ends_with(b".arrow") && !name.starts_with(b"cache-")
 }

@@ -17,7 +17,8 @@ use super::Intake;
 use crate::reach::open_quietly;
 use crate::tree::{Builder, FileRow, Inode};
 
-/// About a thousand names, so that one large folder is shared among the threads too.
+/// The buffer for reading a folder. It holds about a thousand names, so that even one large folder
+/// is shared among the threads.
 const LISTING_BYTES: usize = 32 << 10;
 const FAULTS_SHOWN: usize = 10;
 
@@ -29,14 +30,14 @@ struct Walk<'a> {
 
 struct WalkResults<'a> {
     builder: &'a mut Builder,
-    /// A bind mount can lead back to a folder above it.
+    /// The folders seen so far, since a bind mount can lead back to a folder above it.
     visited: HashSet<(u64, u64)>,
     users: HashMap<u32, String>,
     faults: Vec<(Vec<u8>, io::Error)>,
     failure: Result<()>,
 }
 
-/// `root` ends in `/`.
+/// Lists everything below `root`, which ends in `/`.
 pub(super) fn walk(root: &[u8], intake: &mut Intake<'_>) -> Result<()> {
     open_quietly(CWD, root, OFlags::DIRECTORY)?;
     let (visited, users, faults) = Default::default();
@@ -116,7 +117,7 @@ impl Walk<'_> {
         scope.spawn(move |scope| self.visit(path, scope));
     }
 
-    /// Each of the names ends in a zero.
+    /// Looks up each of `names` in a folder. Each name ends in a zero byte.
     fn look_at<'s>(&'s self, folder: &OwnedFd, path: &[u8], names: &[u8], scope: &Scope<'s>) {
         let mut files = Vec::<(&CStr, Stat, Option<Vec<u8>>)>::new();
         for name in names.split_inclusive(|byte| *byte == 0).flat_map(CStr::from_bytes_with_nul) {

@@ -14,20 +14,20 @@ use tender_storage::{BucketUrl, Census, Location, Provider};
 
 use crate::tree::{Builder, FileRow};
 
-/// An object with such a name is tried as a listing before it is taken for a prefix.
+/// Endings of object names that are tried as a listing before they are taken for a prefix.
 const LISTINGS: [&str; 4] = [".json/", ".csv/", ".gz/", ".parquet/"];
 
 /// A source, as the user gave it.
 #[derive(Debug, Clone)]
 pub struct GivenSource {
-    /// `None` is standard input.
+    /// Where the source is. `None` means standard input.
     pub location: Option<Location>,
-    /// Of what is in its usual class, or in none.
+    /// The price of data in the source's usual class, or in no class.
     pub price: Option<Price>,
 }
 
 pub struct AuditedSource {
-    /// A folder's has no link in it.
+    /// Where the source is. A folder's path has its symbolic links resolved.
     pub location: Option<Location>,
     pub format: SourceKind,
     pub provider: Option<Provider>,
@@ -56,7 +56,7 @@ pub(crate) struct Intake<'a> {
     pub(crate) builder: &'a mut Builder,
     pub(crate) notes: &'a mut Vec<String>,
     pub(crate) hints: Hints,
-    /// Told of each batch's bytes.
+    /// A callback that is given the bytes of each batch.
     pub(crate) advance: &'a (dyn Fn(u64) + Sync),
 }
 
@@ -153,7 +153,7 @@ impl AuditedSource {
         Ok(())
     }
 
-    /// The lifecycle rules that its bucket has, if they can be asked for.
+    /// The lifecycle rules of the source's bucket, if they can be asked for.
     pub fn lifecycle(&self) -> Result<Option<serde_json::Value>> {
         match &self.access {
             Access::Bucket { census, .. } => Ok(census.lifecycle()?),

@@ -1,4 +1,4 @@
-//! Rows in any order to a [`Tree`].
+//! Building a [`Tree`] from rows in any order.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -17,7 +17,8 @@ use super::{
 };
 
 const PATH_BYTES_MAX: usize = 8192;
-/// More than any store takes in one object, and small enough that sums do not overflow.
+/// The largest file size accepted: more than any store takes in one object, and small enough that
+/// sums do not overflow.
 const SIZE_MAX: u64 = 1 << 50;
 const TOTAL_MAX: u64 = 1 << 62;
 /// A file this small may lie in its inode, and have no block.
@@ -27,7 +28,7 @@ const OTHER_OWNERS: &str = "others";
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct FileRow<'a> {
     pub(crate) size: u64,
-    /// Of 512 bytes.
+    /// The file's allocated blocks, of 512 bytes each.
     pub(crate) blocks: Option<u64>,
     pub(crate) modified: Option<i64>,
     pub(crate) used: Option<i64>,
@@ -42,7 +43,7 @@ pub(crate) struct FileRow<'a> {
 
 /// A row that turned out to be a folder.
 pub(crate) struct FolderRow {
-    /// It ends in `/`, or is empty.
+    /// The folder's path, which is empty or ends in `/`.
     pub(crate) path: Box<[u8]>,
     pub(crate) size: u64,
     /// The sum of the nearest rows below it.
@@ -52,7 +53,7 @@ pub(crate) struct FolderRow {
 /// A symbolic link's folder, name and target.
 type Symlink = (FolderId, Box<[u8]>, Box<[u8]>);
 
-/// It takes one source at a time.
+/// Builds a [`Tree`], one source at a time.
 #[derive(Default)]
 pub(crate) struct Builder {
     tree: Tree,
@@ -78,7 +79,7 @@ impl Builder {
         self.tree.roots.last_mut()
     }
 
-    /// The path is empty, or ends in `/`.
+    /// Finds or adds the folder at `path`, which is empty or ends in `/`.
     pub(crate) fn folder(&mut self, path: &[u8]) -> FolderId {
         if let Some(last) = self.last_folder.filter(|&last| *self.tree.folder(last).path == *path) {
             return last;
@@ -115,7 +116,7 @@ impl Builder {
         self.tree.folders[folder as usize].is_unread = true;
     }
 
-    /// An empty object whose key ends in `/` only marks a folder, and is left out.
+    /// Adds a file. An empty object whose key ends in `/` only marks a folder, and is left out.
     pub(crate) fn push(&mut self, path: &[u8], row: &FileRow<'_>) -> Result<()> {
         ensure!(path.len() <= PATH_BYTES_MAX, "a path is longer than {PATH_BYTES_MAX} bytes");
         let name = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
@@ -220,7 +221,7 @@ impl Builder {
         }
     }
 
-    /// Also returns how many rows repeated an earlier one.
+    /// The finished tree, and how many rows repeated an earlier one.
     pub(crate) fn finish(self) -> Result<(Tree, usize)> {
         let Self { mut tree, links, folders, .. } = self;
         drop(folders);
@@ -294,7 +295,7 @@ impl Builder {
             .map(|file| (self.tree.folder_path(file.folder), file.name_in(text), file.size))
     }
 
-    /// For each known time of the present source.
+    /// Applies `change` to each known time in the present source.
     pub(crate) fn change_times(&mut self, change: fn(u32) -> u32) {
         let times = self.tree.files[self.first..]
             .iter_mut()
@@ -385,15 +386,16 @@ impl Tree {
     }
 }
 
-/// Grows eightfold. Room that is never written takes no memory, while each move holds the data twice.
+/// Grows a full list eightfold. Room that is never written takes no memory, while each move holds
+/// the data twice.
 fn make_room<T>(list: &mut Vec<T>, more: usize) {
     if list.capacity() - list.len() < more {
         _ = list.try_reserve(more + 7 * list.len());
     }
 }
 
-/// Only what is made from the content counts: an MD5 in hexadecimal or base 64, or S3's hash of
-/// its parts' MD5s. Google's and Azure's ETags are neither.
+/// A digest of a listed hash, if that is made from the content: an MD5 in hexadecimal or base 64,
+/// or S3's hash of its parts' MD5s. Google's and Azure's ETags are neither.
 fn digest_of(listed: &[u8]) -> Option<u64> {
     let listed =
         listed.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(listed);

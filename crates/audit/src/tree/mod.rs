@@ -19,19 +19,19 @@ const HAS_ALLOCATED: u8 = 1;
 const HAS_DIGEST: u8 = 2;
 const HAS_INODE: u8 = 4;
 const IS_LINK: u8 = 8;
-/// A hard link whose bytes are counted under another of its names.
+/// The flag for a hard link whose bytes are counted under another of its names.
 const IS_REPEAT: u8 = 16;
 /// The flags that each add eight bytes after the name, in this order.
 const EXTRAS: [u8; 3] = [HAS_ALLOCATED, HAS_DIGEST, HAS_INODE];
 
 #[derive(Debug, Clone, Copy)]
 pub struct TreeFile {
-    /// Its length.
+    /// The file's length.
     pub size: u64,
-    /// Where its name is in the tree's text, and in the low 16 bits how long.
+    /// The offset of the file's name in the tree's text, with its length in the low 16 bits.
     name: u64,
     pub(crate) folder: FolderId,
-    /// In seconds. Zero is unknown.
+    /// When the file was written, in seconds. Zero means unknown.
     pub modified: u32,
     pub(crate) used: u32,
     pub(crate) owner: u8,
@@ -43,12 +43,12 @@ pub struct TreeFile {
 #[derive(Debug)]
 pub(crate) struct TreeFolder {
     pub(crate) source: usize,
-    /// From its source's root. Empty, or ending in `/`.
+    /// The folder's path from its source's root. Empty, or ending in `/`.
     pub(crate) path: Box<[u8]>,
     pub(crate) parent: Option<FolderId>,
-    /// Some of it could not be listed.
+    /// Whether some of the folder could not be listed.
     pub(crate) is_unread: bool,
-    /// The first folder that is not below it.
+    /// The first folder that is not below this one.
     end: FolderId,
     first: FileId,
 }
@@ -111,14 +111,14 @@ impl Tree {
         lossy(self.name(id))
     }
 
-    /// A source's root has the last part of the source's own path.
+    /// A folder's name. For a source's root, that is the last part of the source's own path.
     pub fn folder_name(&self, id: FolderId) -> Cow<'_, str> {
         let TreeFolder { source, path, .. } = self.folder(id);
         let path = if path.is_empty() { &self.roots[*source][..] } else { path };
         lossy(path.rsplit(|byte| *byte == b'/').nth(1).unwrap_or_default())
     }
 
-    /// From its source's root. Empty, or ending in `/`.
+    /// A folder's path from its source's root. Empty, or ending in `/`.
     pub fn folder_path(&self, id: FolderId) -> &[u8] {
         &self.folder(id).path
     }
@@ -127,24 +127,24 @@ impl Tree {
         self.folder(id).source
     }
 
-    /// From a folder above it.
+    /// A file's path from `top`, a folder above it.
     pub fn path_from(&self, top: FolderId, id: FileId) -> Vec<u8> {
         let folder = &self.folder(self.file(id).folder).path;
         [&folder[self.folder(top).path.len()..], self.name(id)].concat()
     }
 
-    /// What its path says of whether it holds keys.
+    /// What a file's path says about whether it holds secret keys.
     pub(crate) fn secrecy(&self, id: FileId) -> Secrecy {
         Secrecy::of_path(&lossy(&[self.folder_path(self.file(id).folder), self.name(id)].concat()))
     }
 
-    /// With its source's root, and ending in `/` unless it is empty.
+    /// A folder's path with its source's root. It ends in `/` unless it is empty.
     pub fn full_folder(&self, id: FolderId) -> Vec<u8> {
         let TreeFolder { source, path, .. } = self.folder(id);
         [&self.roots[*source], &path[..]].concat()
     }
 
-    /// With its source's root, and no `/` at its end.
+    /// A folder's path with its source's root, and no `/` at its end.
     pub fn shown_folder(&self, id: FolderId) -> Vec<u8> {
         match &self.full_folder(id)[..] {
             b"" => b".".into(),
@@ -169,7 +169,7 @@ impl Tree {
         self.first_of(id)..self.first_of(self.folder(id).end)
     }
 
-    /// The current files that are directly in it.
+    /// The current files that are directly in a folder.
     pub(crate) fn own(&self, id: FolderId) -> impl Iterator<Item = FileId> + Clone {
         self.own_range(id).filter(|&file| self.file(file).is_current())
     }
@@ -178,7 +178,7 @@ impl Tree {
         self.range_below(id).filter(|&file| self.file(file).is_current())
     }
 
-    /// Itself, and all the folders below it.
+    /// A folder, and all the folders below it.
     pub(crate) fn subtree(&self, id: FolderId) -> Range<FolderId> {
         id..self.folder(id).end
     }
@@ -207,7 +207,7 @@ impl Tree {
         at.ok().map(|at| at as FolderId)
     }
 
-    /// By its path from its source's root.
+    /// Finds a file by its path from its source's root.
     pub fn find_path(&self, source: usize, path: &[u8]) -> Option<FileId> {
         let name = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
         self.find(self.find_folder(source, &path[..name])?, &path[name..])
@@ -223,22 +223,23 @@ impl Tree {
         self.text[start..].first_chunk().copied().map(u64::from_le_bytes)
     }
 
-    /// Its length, less its holes.
+    /// A file's length, less its holes.
     pub(crate) fn allocated(&self, id: FileId) -> u64 {
         self.extra(id, HAS_ALLOCATED).unwrap_or(self.file(id).size)
     }
 
-    /// What it adds to the total.
+    /// The bytes that a file adds to the total: none for a hard link that is counted already.
     pub fn held(&self, id: FileId) -> u64 {
         if self.file(id).is_repeat() { 0 } else { self.allocated(id) }
     }
 
-    /// Equal for equal content. Equal content may still have different ones.
+    /// A file's listed digest. Equal digests mean equal content, but equal content may have
+    /// different digests.
     pub(crate) fn digest(&self, id: FileId) -> Option<u64> {
         self.extra(id, HAS_DIGEST)
     }
 
-    /// `None` unless it has several names.
+    /// A file's inode. `None` unless the file has several hard links.
     pub(crate) fn inode(&self, id: FileId) -> Option<Inode> {
         self.extra(id, HAS_INODE).map(|at| self.inodes[at as usize])
     }
@@ -264,13 +265,13 @@ impl Tree {
         self.targets_among(files).map(|(_, link)| *link)
     }
 
-    /// Whether a link singles out some of these files. One to a folder above `span` does not.
+    /// Whether a link singles out some of these files. A link to a folder above `span` does not.
     pub(crate) fn is_linked_within(&self, files: &[FileId], span: Range<FileId>) -> bool {
         self.targets_among(files)
             .any(|(target, _)| span.start <= target.start && target.end <= span.end)
     }
 
-    /// When the last of them was written, in seconds. Zero is unknown.
+    /// When the last of these files was written, in seconds. Zero is unknown.
     pub fn newest(&self, files: &[FileId]) -> u32 {
         let files = files.iter().map(|&file| self.file(file));
         files.filter(|file| !file.is_link()).map(|file| file.modified).max().unwrap_or(0)

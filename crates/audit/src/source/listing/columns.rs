@@ -19,7 +19,7 @@ pub(super) enum Field {
     Size,
     Bucket,
     Modified,
-    /// The same, in a language that may not be English.
+    /// The modification time as `ls` prints it, in a language that may not be English.
     LsDate,
     Used,
     Class,
@@ -28,24 +28,25 @@ pub(super) enum Field {
     Owner,
     IsLatest,
     Version,
-    /// When it stopped being current.
+    /// When the object stopped being current.
     Superseded,
     SoftDeleted,
     IsDeleteMarker,
     IsFolder,
-    /// A word such as `directory`, or a mode such as `drwxr-xr-x`.
+    /// The type of entry: a word such as `directory`, or a mode such as `drwxr-xr-x`.
     Kind,
     Blocks,
     Kibibytes,
     Inode,
     Links,
-    /// That of a name which is not a whole path.
+    /// The folder, for a row whose name is not a whole path.
     Folder,
     Unit,
     Host,
 }
 
-/// In the order of the fields, as [`plain_name`] gives them. The first name that is there counts.
+/// The column names for each [`Field`], in order, as [`plain_name`] gives them. The first name
+/// present counts.
 const NAMES: [&str; 24] = [
     "key path fullname fullpath filepath objectname name filename file folder directory prefix",
     "size contentlength bytes length",
@@ -83,13 +84,13 @@ const TELLING: [(Provider, &str); 3] = [
 pub(super) struct Columns {
     at: [Option<usize>; NAMES.len()],
     pub(super) provider: Option<Provider>,
-    /// From a heading such as `Size (GB)`.
+    /// The unit of the sizes, from a heading such as `Size (GB)`.
     unit: Option<u64>,
     /// Whether a row that ends in `/`, or is the start of another, is an object all the same.
     pub(super) has_keys: bool,
-    /// PowerShell gives a folder no size, and may put `\` in a path.
+    /// Whether PowerShell wrote the listing. It gives a folder no size, and may put `\` in a path.
     is_powershell: bool,
-    /// S3 writes the keys of a CSV inventory as in a URL.
+    /// Whether keys are URL-encoded, as S3 writes them in a CSV inventory.
     pub(super) is_encoded: bool,
     pub(super) style: SizeStyle,
 }
@@ -143,7 +144,7 @@ impl Columns {
         Ok(())
     }
 
-    /// Takes one row, whose cell in a column is `cell` of it.
+    /// Takes one row. `cell` gives the row's cell in a column.
     pub(super) fn take<'a>(
         &self,
         reading: &mut ListingReader<'_, '_>,

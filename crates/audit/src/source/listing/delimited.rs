@@ -1,4 +1,4 @@
-//! CSV and its kin, with a header, a manifest, or the columns of an S3 inventory.
+//! CSV and similar listings, with a header, a manifest, or the columns of an S3 inventory.
 
 use anyhow::{Context, Result, anyhow};
 use csv::{ByteRecord, ReaderBuilder, Terminator};
@@ -20,7 +20,7 @@ const OPTIONAL: [(&str, &str); 4] = [
 pub(super) struct CsvLayout {
     columns: Columns,
     delimiter: u8,
-    /// Its names. A row that repeats them is a header too, as where shards were joined.
+    /// The column names. A row that repeats them is a header too, as where shards were joined.
     header: ByteRecord,
 }
 
@@ -33,7 +33,7 @@ impl CsvLayout {
         Self { columns, delimiter, header }
     }
 
-    /// If the first of these lines is a header, or a row of an S3 inventory.
+    /// The layout, if the first of these lines is a header, or a row of an S3 inventory.
     pub(super) fn of(lines: &[Vec<u8>]) -> Option<Self> {
         DELIMITERS.into_iter().find_map(|delimiter| {
             // A table that is drawn with bars and spaces is one of the formats of lines.
@@ -50,7 +50,7 @@ impl CsvLayout {
         })
     }
 
-    /// `above` lines come before it.
+    /// Reads the table, which starts after `above` lines.
     pub(super) fn read(
         &self,
         reading: &mut ListingReader<'_, '_>,
@@ -96,7 +96,8 @@ impl CsvLayout {
     }
 }
 
-/// S3 writes no header. It starts with the bucket, the key, three columns if there are versions, and the size.
+/// The column names of an S3 inventory, which has no header. A row starts with the bucket, the key,
+/// three columns if there are versions, and the size.
 fn inventorys_names(
     first: &ByteRecord,
     rows: impl Iterator<Item = ByteRecord>,

@@ -7,23 +7,25 @@ use crate::tree::{Builder, FolderRow};
 
 /// A folder's own size in bytes, on most file systems.
 const PAGE: u64 = 4096;
-/// What a folder has beyond this and its listed contents is files that are not listed.
+/// The most that a folder takes for itself. Anything beyond this and its listed contents is
+/// unlisted files.
 pub(super) const FOLDER_BYTES_MAX: u64 = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Folders {
     listed: Vec<FolderRow>,
-    /// Of the other rows: the bytes of those that are named like files, and of the rest.
+    /// The bytes in the rows that are named like files. `other_bytes` has the other rows that are
+    /// not folders.
     file_bytes: u64,
     other_bytes: u64,
-    /// Blocks of 4 KiB make every size a multiple of 4.
+    /// Whether some size is not a multiple of 4, which rules out blocks of 4 KiB.
     has_odd_size: bool,
     has_two_parents: bool,
     has_two_depths: bool,
 }
 
 impl Folders {
-    /// Takes them out of the builder. `top` is the row for `.` or `/`, if there was one.
+    /// Takes the folder rows out of the builder. `top` is the row for `.` or `/`, if there was one.
     pub(super) fn take(builder: &mut Builder, top: Option<(&[u8], u64)>) -> Self {
         let mut found = Self { listed: builder.take_folder_rows(top), ..Self::default() };
         let depth = |folder: &[u8]| depth_of(folder) + usize::from(!folder.is_empty());

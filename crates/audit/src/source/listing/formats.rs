@@ -8,7 +8,7 @@ use tender_storage::Provider::{self, Azure, Google, S3, Tencent};
 
 pub(super) const FIND: &str = r"find DIR -type f -printf '%s\t%b\t%T@\t%A@\t%U\t%i:%n\t%p\0'";
 
-/// What stands for a word in capitals in a pattern.
+/// The regular expressions that replace the upper-case words in a pattern.
 pub(super) const WORDS: [(&str, &str); 5] = [
     ("SIZE", r"(?<size>[\d.,]+(?:[kKMGTP]i?B?|B)?)"),
     ("STAMP", r"(?<modified>\d{4}[-/]\d\d[-/]\d\d +\d\d:\d\d(?::[\d.]+)?(?: [-+]\d{4})?)"),
@@ -22,7 +22,7 @@ pub(super) struct LineFormat {
     pub(super) name: &'static str,
     pub(super) row: &'static str,
     pub(super) provider: Option<Provider>,
-    /// The line that names the folder of the rows below it.
+    /// The pattern of the line that names the folder of the rows below it.
     pub(super) heading: Option<&'static str>,
 }
 
@@ -38,11 +38,12 @@ const fn by_folder(name: &'static str, heading: &'static str, row: &'static str)
     LineFormat { heading: Some(heading), ..files(name, row) }
 }
 
-/// Its rows may be folders, and its sizes have no unit.
+/// The name of `du`'s format, whose rows may be folders and whose sizes have no unit.
 pub(super) const DU: &str = "du";
-/// `du` looks like this once its tabs are spaces.
+/// The name of the format of a size, a space and a path. `du` looks the same once its tabs are
+/// spaces.
 pub(super) const SPACED: &str = "find -printf or rclone ls";
-/// It writes odd bytes in a name as C does.
+/// The name of the format of `find -ls`, which escapes odd bytes in a name as C does.
 pub(super) const FIND_LS: &str = "find -ls";
 
 #[rustfmt::skip]
@@ -77,7 +78,7 @@ pub(super) const FORMATS: &[LineFormat] = &[
     files(SPACED, r" *SIZE +"),
 ];
 
-/// A folder whose contents a bucket's client has not listed.
+/// The pattern of a folder whose contents a bucket's client has not listed.
 pub(super) const PREFIX: &str = r" {20,}(?:PRE |DIR +)?(\S.*/) *$";
-/// Headers, rules and totals.
+/// The pattern of lines that are not rows: headers, rules and totals.
 pub(super) const NO_ROW: &str = r"[-+ \t]*$|\x1b| *(?i:total|file count|object number|found \d|info:|(?:unix)?mode )|\w+://.*:$|.*(?:\(s\) elapsed|\| DIR +\||TOTAL OBJECTS)|[bc][-rwx]{9}| *\d+ +\d+ [bc][-rwx]{9}";

@@ -13,7 +13,7 @@ use crate::saved::Text;
 
 /// The fields of a reply that list objects.
 const LISTS: [&str; 3] = ["Contents", "Versions", "items"];
-/// With one of these, a reply is one page of several.
+/// The fields that show a reply to be one page of several.
 const MORE: [&str; 4] = ["NextToken", "NextContinuationToken", "NextKeyMarker", "nextPageToken"];
 /// The objects inside an item whose fields are the item's own.
 const NESTED: [&str; 5] = ["properties", "contentSettings", "Hashes", "Owner", "metadata"];
@@ -33,7 +33,7 @@ pub(super) fn read(
     let mut json = serde_json::Deserializer::from_reader(text.below(above, false)?);
     let mut items = Items { reading, names: Vec::new(), columns: Columns::default() };
     let (mut is_cut_short, mut manifest) = (false, None);
-    // Several may follow one another: pages, or an item on each line.
+    // Several JSON values may follow one another: pages, or an item on each line.
     while json.end().is_err() {
         let rest = (&mut items).deserialize(&mut json).map_err(|error| {
             let said = error.to_string();
@@ -67,7 +67,7 @@ pub(super) fn read(
 
 struct Items<'r, 'a, 'b> {
     reading: &'r mut ListingReader<'a, 'b>,
-    /// Those of the item before, which the next is likely to have too.
+    /// The field names of the previous item, which the next is likely to share.
     names: Vec<String>,
     columns: Columns,
 }

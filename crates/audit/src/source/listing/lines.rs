@@ -25,12 +25,12 @@ pub(super) struct LineReader {
 /// What one line leaves for the next.
 struct LineState {
     groups: CaptureLocations,
-    /// That of the last heading.
+    /// The folder that the last heading named.
     folder: Vec<u8>,
     was_heading: bool,
 }
 
-/// It matches at the start of a line, and takes any bytes for a name.
+/// Compiles a pattern to match at the start of a line, and to accept any bytes in a name.
 fn compiled(pattern: &str) -> Option<Regex> {
     let pattern =
         WORDS.iter().fold(pattern.to_owned(), |text, (word, full)| text.replace(word, full));
@@ -38,7 +38,7 @@ fn compiled(pattern: &str) -> Option<Regex> {
 }
 
 impl LineReader {
-    /// With the count of the lines above the listing.
+    /// The reader that best fits these lines, and the number of lines above the listing.
     pub(super) fn for_sample(lines: &[Vec<u8>]) -> Option<(Self, usize)> {
         let title = compiled(r"20\d\d [^/.]*$")?;
         let is_row = |row: &Regex, line: &[u8]| row.is_match(line) && !title.is_match(line);
@@ -54,7 +54,7 @@ impl LineReader {
         Some((Self { format, row, paths, heading, prefix, no_row: compiled(NO_ROW)? }, above))
     }
 
-    /// `above` lines come before it.
+    /// Reads the listing, which starts after `above` lines.
     pub(super) fn read(
         &self,
         reading: &mut ListingReader<'_, '_>,
@@ -150,7 +150,7 @@ impl LineReader {
     }
 }
 
-/// `find -ls` writes odd bytes as C does.
+/// Undoes the C escapes that `find -ls` writes for odd bytes.
 fn unescaped(mut text: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     loop {

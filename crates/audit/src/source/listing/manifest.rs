@@ -16,7 +16,7 @@ pub(super) struct Manifest {
     provider: Provider,
     /// Each file's key, and its size if that is given.
     files: Vec<(String, Option<u64>)>,
-    /// `None` if the files have headers.
+    /// The layout of the files' columns. `None` if the files have headers.
     pub(super) table: Option<CsvLayout>,
     rows: Option<u64>,
 }
@@ -24,7 +24,7 @@ pub(super) struct Manifest {
 /// Where the manifest is.
 pub(super) enum Shelf<'a> {
     Folder(&'a Path),
-    /// With its key.
+    /// A bucket, with the manifest's key.
     Bucket(&'a Census, &'a str),
 }
 
@@ -94,7 +94,8 @@ impl Manifest {
         }
     }
 
-    /// Only the files that it names, since their folder holds other days' too.
+    /// Reads only the files that the manifest names, since their folder also holds other days'
+    /// reports.
     pub(super) fn read(
         &self,
         reading: &mut ListingReader<'_, '_>,
@@ -113,7 +114,7 @@ impl Manifest {
                         bail!("it names {key}, which is not here; put that file beside it")
                     };
                     let file = File::open(&path).with_context(|| path.display().to_string())?;
-                    // One that was unpacked, or saved again, has another size.
+                    // A file that was unpacked, or saved again, has another size.
                     let is_emptied =
                         file.metadata()?.len() == 0 && size.is_some_and(|size| size > 0);
                     ensure!(!is_emptied, "{} is empty; download it again", path.display());

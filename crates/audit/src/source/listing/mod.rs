@@ -40,7 +40,8 @@ pub struct Hints {
     pub encoding: Option<&'static Encoding>,
 }
 
-/// From standard input, without a path. Returns whose objects they are, if it shows.
+/// Reads a listing from a file, or from standard input if there is no path. Returns the objects'
+/// provider, if the listing shows it.
 pub(super) fn read_file(
     path: Option<&Path>,
     label: &str,
@@ -68,7 +69,7 @@ pub(super) fn read_object(
     })
 }
 
-/// Each of these returns the manifest, if that is what it has read.
+/// Each of these methods returns the manifest, if that is what it has read.
 impl ListingReader<'_, '_> {
     fn read_opened(&mut self, file: File, known: Option<&Manifest>) -> Result<Option<Manifest>> {
         let mut start = Vec::new();
@@ -135,7 +136,7 @@ impl ListingReader<'_, '_> {
     }
 }
 
-/// A row that cannot be read must not pass for a title.
+/// Checks that no title line looks like a row, so that an unreadable row cannot pass for a title.
 fn check_title(title: &[Vec<u8>], first: &[u8]) -> Result<()> {
     let cells = |line: &[u8], delimiter: u8| {
         line.split(|byte| *byte == delimiter).filter(|cell| !cell.trim_ascii().is_empty()).count()

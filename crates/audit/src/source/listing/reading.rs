@@ -12,7 +12,7 @@ use crate::source::Intake;
 use crate::tree::FileRow;
 
 const ROWS_PER_REPORT: u64 = 1 << 16;
-/// `az storage blob list` stops here unless it is told not to.
+/// The count at which `az storage blob list` stops unless it is told not to.
 const AZURE_PAGE: u64 = 5000;
 
 pub(super) struct ListingReader<'a, 'b> {
@@ -26,22 +26,23 @@ pub(super) struct ListingReader<'a, 'b> {
 
 #[derive(Default)]
 pub(super) struct Counts {
-    /// Those that were no files included.
+    /// The rows read, including those that were not files.
     pub(super) rows: u64,
     pub(super) files: u64,
     pub(super) bytes: u64,
-    /// Whether its rows are a bucket's keys, of which one may be the start of another.
+    /// Whether the rows are a bucket's keys, of which one may be the start of another.
     pub(super) has_keys: bool,
     pub(super) has_rounded_sizes: bool,
-    /// Whether its lines are a size and a path, as those of `du` are.
+    /// Whether the lines are a size and a path, as those of `du` are.
     pub(super) may_be_du: bool,
-    /// The same with a space between them, as `find` has them too.
+    /// Whether the lines are a size, a space and a path, which `find` prints too.
     pub(super) is_spaced: bool,
-    /// The unit of its sizes, if its title or a heading names one.
+    /// The unit of the sizes, if the title or a heading names one.
     pub(super) unit: Option<u64>,
     /// The row for `.` or `/`, by the path of its folder.
     top: Option<(&'static [u8], u64)>,
-    /// A listing is recursive if it has something deeper than its shallowest folder.
+    /// The depth of the deepest row. A listing is recursive if it has something deeper than its
+    /// shallowest folder.
     pub(super) depth: usize,
     shallowest_folder: Option<usize>,
     pub(super) has_links: bool,

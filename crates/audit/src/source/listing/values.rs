@@ -29,7 +29,7 @@ pub(super) fn unit_bytes(unit: &str) -> Option<u64> {
     Some(base.pow("kmgtp".find(prefix)? as u32 + 1))
 }
 
-/// From a title such as `Sizes in GB`.
+/// The unit of the sizes, from a title such as `Sizes in GB`.
 pub(super) fn unit_in(title: &[u8]) -> Option<u64> {
     let title = String::from_utf8_lossy(title);
     unit_bytes(&Regex::new(r"(?:\bin |\()([KMGT]i?B)\b").ok()?.captures(&title)?[1].to_lowercase())
@@ -43,7 +43,8 @@ pub(super) struct SizeStyle {
     pub(super) is_decimal: bool,
 }
 
-/// In bytes, and whether it came with a unit that rounds it. `unit` is that of a bare number.
+/// Parses a size into bytes, and says whether its own unit rounded it. `unit` applies to a bare
+/// number.
 pub(super) fn size(text: &[u8], unit: Option<u64>, style: SizeStyle) -> Result<(u64, bool)> {
     let (is_told, unit) = (unit.is_some(), unit.unwrap_or(1));
     if let Some(count) = number(text) {
@@ -107,7 +108,7 @@ pub enum DateOrder {
     MonthFirst,
 }
 
-/// Reads one file's times, in seconds. One with no zone is UTC.
+/// Reads one file's times, in seconds. A time with no zone is UTC.
 pub(crate) struct Dates {
     order: Option<DateOrder>,
     /// The first date that was read month first, before any showed the order.
@@ -120,7 +121,8 @@ impl Dates {
         Self { order, guess: None, now: Offset::UTC.to_datetime(Timestamp::now()) }
     }
 
-    /// ISO 8601, RFC 1123, seconds or milliseconds since 1970, or a date in numbers or as `ls` has it.
+    /// Parses a time: ISO 8601, RFC 1123, seconds or milliseconds since 1970, or a date in numbers
+    /// or as `ls` prints it.
     pub(crate) fn read(&mut self, text: &[u8]) -> Result<Option<i64>> {
         static ISO: temporal::DateTimeParser = temporal::DateTimeParser::new();
         let mut parts = text.strip_prefix(b"-").unwrap_or(text).splitn(2, |byte| *byte == b'.');
@@ -180,7 +182,7 @@ impl Dates {
             .ok()
     }
 
-    /// `ls` leaves out the year for the last six months.
+    /// Parses a date as `ls` prints it, with no year for the last six months.
     fn of_ls(&self, text: &str) -> Option<DateTime> {
         let has_year = !text.contains(':');
         let text =
@@ -201,7 +203,7 @@ impl Dates {
         Ok(self.order == Some(DateOrder::DayFirst))
     }
 
-    /// A day past the 12th was never in doubt, and stays.
+    /// Swaps a time's day and month. A day past the 12th was never in doubt, and stays.
     pub(crate) fn swap_day_and_month(seconds: u32) -> u32 {
         let time =
             Offset::UTC.to_datetime(Timestamp::from_second(seconds.into()).unwrap_or_default());
