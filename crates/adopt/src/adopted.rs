@@ -17,9 +17,9 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#');
 /// A live version that came from the source.
 pub(crate) struct Adopted {
     pub(crate) version: Arc<Version>,
-    /// From the source's root. Empty, or ending in `/`.
+    /// The original's folder, from the source's root. Empty, or ending in `/`.
     pub(crate) folder: Vec<u8>,
-    /// Empty if it is named by its folder.
+    /// The original's name. Empty if it is named by its folder.
     pub(crate) name: Vec<u8>,
 }
 
@@ -49,7 +49,7 @@ impl Adoption<'_> {
         state.names.values().flat_map(|history| history.live()).filter_map(adopted).collect()
     }
 
-    /// Its files and links that are in the survey, and whether each looks as it did.
+    /// A version's files and links that are in the survey, and whether each looks as it did.
     pub(crate) fn files_of(&self, adopted: &Adopted) -> Result<Vec<(FileId, bool)>> {
         let (tree, mut files) = (&self.survey.tree, Vec::new());
         for entry in self.pool.entries(&adopted.version) {

@@ -22,7 +22,7 @@ use tender_storage::Location;
 
 pub struct Adoption<'a> {
     pool: &'a Pool,
-    /// Of one source.
+    /// The survey of the one source being adopted.
     survey: &'a Survey,
     layouts: &'a Layouts,
     location: &'a Location,

@@ -14,9 +14,9 @@ use tender_pool::{
 use tender_storage::Location;
 
 pub(crate) struct Originals {
-    /// Of the folder that their paths start from.
+    /// The location of the folder that the files' paths start from.
     location: Location,
-    /// `None` is all that is in the folder.
+    /// The files' paths. `None` means everything in the folder.
     paths: Option<BTreeSet<Vec<u8>>>,
 }
 
@@ -48,7 +48,7 @@ impl Originals {
         self.folder().map(|root| root.join(OsStr::from_bytes(path)))
     }
 
-    /// Whether it is one of them, or a folder above one.
+    /// Whether a path is one of the originals, or a folder above one.
     fn has(&self, path: &[u8]) -> bool {
         self.paths.as_ref().is_none_or(|paths| {
             let inside = [path, b"/"].concat();
@@ -61,14 +61,16 @@ impl Originals {
         })
     }
 
-    /// One file is not searched for among the thousands that may be beside it.
+    /// The path of the original, if it is one local file. This avoids a search among the thousands
+    /// that may be beside it.
     fn only_file(&self) -> Option<PathBuf> {
         let only = self.paths.as_ref().filter(|paths| paths.len() == 1)?.first()?;
         let local = self.local(only).filter(|_| !only.contains(&b'/'))?;
         local.symlink_metadata().ok()?.is_file().then_some(local)
     }
 
-    /// As they are now. `started` is a time before any of them was last looked at.
+    /// Lists the originals as they are now. `started` is a time before any of them was last looked
+    /// at.
     pub(crate) fn list<'a>(
         &'a self,
         started: Timestamp,
@@ -91,8 +93,9 @@ impl Originals {
         })
     }
 
-    /// The smallest go first. They are a checkpoint's markers, so what an interruption leaves does
-    /// not look whole. A folder goes only if it is then empty, and never the source itself.
+    /// Deletes the originals, smallest files first. They are a checkpoint's markers, so what an
+    /// interruption leaves does not look whole. A folder goes only if it is then empty, and never
+    /// the source itself.
     pub(crate) fn delete(&self, source: &Location, mut items: Vec<SourceEntry>) -> Result<()> {
         items.sort_by_key(|item| match item.kind {
             SourceEntryKind::Link(_) | SourceEntryKind::Stored(_) => (0, 0),

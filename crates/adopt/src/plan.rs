@@ -18,9 +18,9 @@ pub struct Planned<'a> {
 
 pub enum AdoptChoice {
     Store(Name),
-    /// As this ref.
+    /// The item is already stored, as this ref.
     Stored(String),
-    /// For a reason that is no fault.
+    /// The item is skipped, for a reason that is not an error.
     Skip(String),
     Refuse(String),
 }
@@ -35,7 +35,7 @@ struct Names<'a> {
 }
 
 impl<'a> Adoption<'a> {
-    /// In the order to store them, for the items that `is_chosen` accepts.
+    /// Plans the items that `is_chosen` accepts, in the order to store them.
     pub fn plan(
         &self,
         prefix: Option<&Name>,
@@ -135,7 +135,8 @@ impl<'a> Adoption<'a> {
             .collect())
     }
 
-    /// A run that was started again is at a lower step than its highest, which would pass for its newest.
+    /// A warning, if the run was restarted at a lower step. Its highest step would then pass for
+    /// its newest.
     fn restart_in(&self, lineage: &[(&FileGroup, Kind)]) -> Option<String> {
         let tree = &self.survey.tree;
         let whole = || lineage.iter().map(|(item, _)| *item).filter(|item| item.is_adopted());
@@ -158,7 +159,8 @@ impl<'a> Adoption<'a> {
             .collect()
     }
 
-    /// One that a rule has pruned, or that was edited since, must not come back as the newest.
+    /// Why a checkpoint is not stored, if its name has a later one. A checkpoint that was pruned,
+    /// or edited since, must not come back as the newest.
     fn successor_in(&self, name: &Name, item: &FileGroup) -> Option<String> {
         let (state, step) = (self.pool.state(), item.checkpoint()?.facts.step);
         let newest = state.names.get(name)?.live().next_back()?;
@@ -241,7 +243,7 @@ fn key_of_version(Adopted { version, folder, name }: &Adopted) -> NameKey {
     }
 }
 
-/// `root` is the folder that its files' paths start from.
+/// The key of a checkpoint's lineage. `root` is the folder that its files' paths start from.
 fn lineage_key(root: &[u8], candidate: &Candidate, layout: &str) -> NameKey {
     let above = root[..root.len().saturating_sub(1)]
         .iter()
@@ -251,7 +253,7 @@ fn lineage_key(root: &[u8], candidate: &Candidate, layout: &str) -> NameKey {
     (Kind::Checkpoint.as_str(), parent.into(), candidate.lineage(layout))
 }
 
-/// With `_` for what a name cannot hold.
+/// A path as a name, with `_` for what a name cannot hold.
 fn as_name(path: &str) -> String {
     let part = |part: &str| match part.trim() {
         "" | "." | ".." => "_".into(),

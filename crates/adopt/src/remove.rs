@@ -21,11 +21,11 @@ use crate::{Adopted, Adoption};
 /// An original that the pool has a version of.
 pub struct Removal {
     adopted: Adopted,
-    /// With its source's root.
+    /// The original's path, including its source's root.
     pub path: Vec<u8>,
-    /// Those that are still there.
+    /// The original's files that still exist.
     pub files: Vec<FileId>,
-    /// Why it stays, if that is known without reading it.
+    /// Why the original stays, if that is known without reading it.
     pub obstacle: Option<String>,
 }
 
@@ -36,7 +36,8 @@ impl Removal {
 }
 
 impl Adoption<'_> {
-    /// Each run's newest checkpoint comes after its others.
+    /// The originals that the pool has versions of. Each run's newest checkpoint comes after its
+    /// others.
     pub fn removals(&self, is_chosen: &dyn Fn(&[u8]) -> bool) -> Result<Vec<Removal>> {
         let (tree, mut removals) = (&self.survey.tree, Vec::new());
         let (mut seen, mut in_outputs) = (HashSet::new(), HashSet::new());

@@ -74,7 +74,7 @@ impl Adoption<'_> {
         }?)
     }
 
-    /// As `tender run` would have recorded it, with the run's folder for `--out`.
+    /// A checkpoint's record as `tender run` would have made it, with the run's folder for `--out`.
     fn record_of(
         &self,
         item: &FileGroup,
@@ -105,7 +105,7 @@ impl Adoption<'_> {
     }
 }
 
-/// A checkpoint's files. It fails unless they are those that were found whole.
+/// A checkpoint's files. Listing them fails unless they are the files that were found whole.
 struct AsJudged<'a> {
     source: &'a dyn Source,
     files: &'a BTreeMap<Vec<u8>, TreeFile>,
