@@ -25,7 +25,7 @@ pub struct Accelerator {
 static LISTED: LazyLock<AcceleratorList> =
     LazyLock::new(|| parse_toml(include_str!("../data/accelerators.toml")).unwrap_or_default());
 
-/// Each name, with its prices by provider.
+/// Each accelerator's name, with its prices by provider.
 pub fn listed_accelerators()
 -> impl Iterator<Item = (&'static str, &'static BTreeMap<String, Decimal>)> {
     LISTED.accelerator.iter().map(|listed| (listed.name.as_str(), &listed.usd_per_hour))
@@ -38,12 +38,13 @@ pub fn listed_accelerator(model: &str) -> Option<&'static Accelerator> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct HourlyPrice {
     pub usd: Decimal,
-    /// The provider whose list price it is. `None` if the user gave it.
+    /// The provider whose list price this is. `None` if the user gave the price.
     pub listed_by: Option<&'static str>,
 }
 
 impl HourlyPrice {
-    /// The team's own, else its provider's, else the lowest in the book, so as not to overstate a wait.
+    /// An accelerator's price: the team's own, else its provider's, else the lowest in the book, so
+    /// as not to overstate a wait.
     pub fn of(model: &str, compute: &Compute, provider: Option<&str>) -> Option<Self> {
         let own = compute.usd_per_hour.iter().filter(|(name, _)| is_a(model, name));
         if let Some((_, &usd)) = own.max_by_key(|(name, _)| name.len()) {
@@ -61,7 +62,7 @@ impl HourlyPrice {
     }
 }
 
-/// By whole words, since an L40S is no L4 and a GH200 no H200.
+/// Whether `model` matches `name` by whole words, since an L40S is not an L4, nor a GH200 an H200.
 fn is_a(model: &str, name: &str) -> bool {
     fn words(text: &str) -> impl Iterator<Item = &str> {
         text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())

@@ -24,9 +24,9 @@ const STAGING: &str = "(staging)";
 struct Group {
     account: u32,
     tier: u32,
-    /// Those that were ever read.
+    /// The versions that need these holdings and were ever read.
     sources: Vec<u32>,
-    /// In order.
+    /// The changes in the bytes held, in time order.
     events: Vec<Event>,
 }
 
@@ -36,10 +36,10 @@ pub struct Accounts<'a> {
     /// The time of the earliest record.
     pub first: Millis,
     pub now: Millis,
-    /// By account. It may be empty.
+    /// Each account's team. The list may be empty.
     pub teams: &'a [Option<String>],
     groups: Vec<Group>,
-    /// For each tier, then for staging.
+    /// The rates for each tier, then for staging.
     rates: Vec<(Rates, Basis)>,
     readers: Readers,
 }
@@ -129,7 +129,8 @@ impl<'a> Accounts<'a> {
         self.usage.accounts[account? as usize].run
     }
 
-    /// Visits all that falls between the first edge and the last. The edges ascend, and there are two or more.
+    /// Visits every charge between the first edge and the last. The edges ascend, and there are two
+    /// or more.
     pub(crate) fn charges(&self, edges: &[Millis], visit: &mut dyn FnMut(Charge)) {
         self.holding_charges(edges, visit);
         let span = |time: Millis| {
@@ -276,7 +277,8 @@ impl<'a> Accounts<'a> {
                 charge(Component::Retrieval, price.of_retrieval(read_bytes), read_bytes);
                 let here = self.prices.provider(time);
                 if !priced.is_assumed && here != price.provider.as_deref() {
-                    // What a job beside the home tier sends to another provider leaves the home tier's.
+                    // What a job beside the home tier sends to another provider is egress from the
+                    // home tier's provider.
                     let sent =
                         if here == home.price.provider.as_deref() { written_bytes } else { 0 };
                     charge(
@@ -302,7 +304,7 @@ impl<'a> Accounts<'a> {
             .then(|| price.of_removal(held.objects, age, timestamp(until)).into())
     }
 
-    /// Spread evenly over each attempt.
+    /// Visits the charges for idle accelerators, spread evenly over each attempt.
     fn idle_charges(&self, edges: &[Millis], visit: &mut dyn FnMut(Charge)) {
         for run in &self.usage.runs {
             for (at, attempt) in run.attempts.iter().enumerate() {
@@ -359,7 +361,8 @@ fn spell_out(capacity: Charge, sums: Sums, visit: &mut dyn FnMut(Charge)) {
 }
 
 impl Group {
-    /// What it has cost, and the bytes that it holds, at each of some times, which come with the curve's values.
+    /// What the group has cost, and the bytes that it holds, at each of `times`, which come with
+    /// the curve's values.
     fn sums(&self, curve: &Curve, times: &[(Millis, Sums)]) -> Vec<(Sums, i128)> {
         let (mut events, mut level, mut offset) =
             (self.events.iter().peekable(), 0, Sums::default());
@@ -374,7 +377,7 @@ impl Group {
 }
 
 impl Accounts<'_> {
-    /// Of all of an attempt's accelerators.
+    /// What `time` on all of an attempt's accelerators costs.
     pub(crate) fn price_of_time(&self, attempt: &AttemptUsage, time: Duration) -> Option<Money> {
         let hourly = match attempt.accelerators? {
             0 => Decimal::ZERO,

@@ -35,7 +35,7 @@ const LINES: [Component; 13] = {
 #[derive(Debug, Clone, PartialEq)]
 pub struct BillLine {
     pub component: Component,
-    /// `None` when the basis is unknown.
+    /// The line's cost. `None` when the basis is unknown.
     pub usd: Option<Money>,
     pub basis: Basis,
     /// Bytes held now or read, requests made, or seconds waited.
@@ -55,7 +55,7 @@ pub struct Relief {
 pub struct Outlook(pub Vec<Relief>);
 
 impl Outlook {
-    /// Over the next twelve months, less the fees.
+    /// The saving over the next twelve months, less the fees.
     pub fn saving(&self) -> Money {
         let saving = |relief: &Relief| {
             let left = Decimal::from(12 * YEAR.saturating_sub(relief.after).as_secs().max(0))
@@ -65,13 +65,14 @@ impl Outlook {
         self.0.iter().map(saving).sum()
     }
 
-    /// The next twelve months of what costs this much now.
+    /// The cost over the next twelve months of data that costs `per_month` now.
     pub fn year_of(&self, per_month: Money) -> Money {
         (Money(per_month.0.saturating_mul(12)) - self.saving()).max(Money::ZERO)
     }
 }
 
-/// What a run made, so far and for twelve months more: as it is stored, and as plain files at home with everything kept.
+/// The cost of what a run made, so far and for twelve months more: as Tender stores it, and as
+/// plain files at home with everything kept.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct PlainFiles {
     pub bytes: u64,
@@ -83,13 +84,13 @@ pub struct PlainFiles {
 pub struct Bill {
     pub lines: Vec<BillLine>,
     pub waits: Waits,
-    /// What the bytes that it still holds cost each month, before any rule.
+    /// What the bytes that the run still holds cost each month, before any rule.
     pub usd_per_month: Money,
-    /// Its accelerators' whole time, the idle part included.
+    /// The cost of the accelerators' whole time, including the idle part.
     pub compute_usd: Option<Money>,
     pub compute_basis: Basis,
     pub plain: PlainFiles,
-    /// Those whose prices it uses.
+    /// The tiers whose prices the bill uses.
     pub tiers: BTreeSet<String>,
 }
 
@@ -103,7 +104,7 @@ impl Bill {
         self.lines.iter().filter_map(|line| line.usd).sum()
     }
 
-    /// What the stores have charged for it so far: its row in a statement.
+    /// What the stores have charged for the run so far: its row in a statement.
     pub fn storage_usd(&self) -> Money {
         self.lines
             .iter()
@@ -112,7 +113,8 @@ impl Bill {
             .sum()
     }
 
-    /// The idle time is in the compute already, and is not added again.
+    /// The cost of compute, storage and retention. Idle time is already in the compute, and is not
+    /// added again.
     pub fn with_compute_usd(&self) -> Option<Money> {
         Some(self.compute_usd? + self.storage_usd() + self.usd_of(Component::Retention)?)
     }
@@ -121,7 +123,7 @@ impl Bill {
 #[derive(Default)]
 struct Tally {
     lines: BTreeMap<Component, (Money, i128, Basis)>,
-    /// For the data that it made.
+    /// The charges for the data that the run made.
     own: Money,
     kept: BTreeMap<(u32, Component), Objects>,
     monthly: Money,
@@ -129,7 +131,7 @@ struct Tally {
 }
 
 impl Accounts<'_> {
-    /// One for each run, which comes with what the rules will do to its data.
+    /// A bill for each run. Each run comes with what the rules will do to its data.
     pub fn bills(&self, runs: &[(u32, Outlook)]) -> Vec<Bill> {
         let mut tallies = BTreeMap::from_iter(runs.iter().map(|(run, _)| (*run, Tally::default())));
         self.charges(&[self.first, self.now], &mut |charge: Charge| {
@@ -164,7 +166,7 @@ impl Accounts<'_> {
             .collect()
     }
 
-    /// By tier, of all that is held now.
+    /// The objects that each tier holds now.
     pub fn held(&self) -> Vec<Objects> {
         let mut held = vec![Objects::default(); self.usage.tiers.len()];
         self.usage
@@ -189,7 +191,7 @@ impl Accounts<'_> {
         self.usage.tiers.iter().zip(self.held()).map(of_tier).sum()
     }
 
-    /// By tier, at the volume that each holds, as a tidy prices its savings.
+    /// Each tier's price at the volume that it holds, which is how a tidy prices its savings.
     fn marginal_prices(&self) -> Vec<Price> {
         let price = |(tier, held): (&String, Objects)| {
             self.prices.tier(tier, self.now).price.at_volume(held.bytes)

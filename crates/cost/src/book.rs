@@ -12,7 +12,7 @@ use crate::Price;
 
 const LISTED: &str = include_str!("../data/prices.toml");
 
-/// A seller, a class as S3's protocol names it, and its price.
+/// Rows of a seller, a class as S3's protocol names it, and the name of its price.
 const CLASSES: [(&str, &str, &str); 5] = [
     ("cloudflare", "STANDARD", "r2-standard"),
     ("cloudflare", "STANDARD_IA", "r2-infrequent"),
@@ -27,7 +27,7 @@ type Sheets = BTreeMap<Spanned<String>, PriceSheet>;
 pub struct Book(pub BTreeMap<String, Price>);
 
 impl Book {
-    /// What a store with no price of its own is priced as.
+    /// The name of the price for a store that has none of its own.
     pub const DEFAULT: &str = "s3-standard";
 
     pub fn of(settings: &Settings) -> Result<Self, Invalid> {
@@ -55,7 +55,7 @@ impl Book {
         self.0.get(CLASSES.iter().find(is_it)?.2)
     }
 
-    /// A price, and perhaps its terms: `5.99/TiB, minimum 1TiB, free 10GB, discount 20%`.
+    /// Parses a price, and perhaps its terms: `5.99/TiB, minimum 1TiB, free 10GB, discount 20%`.
     pub fn typed(&self, text: &str) -> Result<Price, String> {
         let is_term =
             |(at, _): &(usize, &str)| text[at + 1..].trim_start().starts_with(char::is_alphabetic);
@@ -75,7 +75,7 @@ impl Book {
         self.named_or_flat(base.trim()).map(|price| price.changed_by(&sheet))
     }
 
-    /// A name in the book, or dollars a month for a size: `$23/TB`, `0.02/GiB-month`.
+    /// Parses a name in the book, or dollars a month for a size: `$23/TB`, `0.02/GiB-month`.
     fn named_or_flat(&self, text: &str) -> Result<Price, String> {
         if !text.starts_with(|first: char| first.is_ascii_digit() || "$.-".contains(first)) {
             return self.get(&text.to_lowercase()).cloned();
@@ -93,7 +93,8 @@ impl Book {
         })
     }
 
-    /// In the order that they are written, so that one can be like an earlier one.
+    /// Adds price sheets in the order that they are written, so that a sheet can be `like` an
+    /// earlier one.
     fn add(&mut self, sheets: &Sheets, text: &str) -> Result<(), Invalid> {
         let mut sheets = Vec::from_iter(sheets);
         sheets.sort_by_key(|(name, _)| name.span().start);

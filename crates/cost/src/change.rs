@@ -6,7 +6,8 @@ use rust_decimal::prelude::ToPrimitive;
 
 use crate::{Objects, Price, RequestCounts};
 
-/// A table and a journal entry, each with its mirror, and a summary.
+/// The requests that record a change: a table and a journal entry, each with its mirror, and a
+/// summary.
 const BOOKKEEPING: RequestCounts = RequestCounts { reads: 1, writes: 5, lists: 1 };
 /// A date further off than this many months is given as never.
 const MONTHS_MAX: u32 = 1200;
@@ -22,7 +23,7 @@ pub struct Side<'a> {
 /// beside the home tier.
 #[derive(Debug, Clone)]
 pub struct Change<'a> {
-    /// `None` for plain objects, which have no journal to write.
+    /// The home tier's price. `None` for plain objects, which have no journal to write.
     pub home: Option<&'a Price>,
     pub old: Side<'a>,
     pub age: SignedDuration,
@@ -35,7 +36,7 @@ pub struct Change<'a> {
 pub struct Worth {
     /// Requests, retrieval, egress, and the minimum durations that are cut short on either side.
     pub fees: Decimal,
-    /// Negative if it costs more.
+    /// The monthly saving. Negative if the change costs more.
     pub saving_per_month: Decimal,
     /// When the saving will have repaid the fees, if the data is still there. `None` is never.
     pub break_even: Option<Timestamp>,

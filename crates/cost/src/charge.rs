@@ -28,9 +28,10 @@ pub enum Component {
     Retrieval,
     Egress,
     EarlyDeletion,
-    /// Already in the compute bill, so no total of storage has it.
+    /// Time that accelerators waited. It is already in the compute bill, so no storage total
+    /// includes it.
     IdleAccelerators,
-    /// The next twelve months. Only a run's bill has it.
+    /// Keeping the data for the next twelve months. Only a run's bill has this.
     Retention,
 }
 
@@ -54,7 +55,7 @@ impl Component {
         }
     }
 
-    /// For what an account holds. A model is what runs read, unless one has made it.
+    /// The component for what an account holds. A model is what runs read, unless one has made it.
     pub(crate) fn of(account: &Account) -> Self {
         match account.kind {
             Some(Stuff::Model) if account.run.is_some() => Self::ArtifactCapacity,
@@ -73,9 +74,9 @@ impl Component {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Charge {
-    /// Between which two of the edges it falls.
+    /// The index of the span, between two edges, that the charge falls in.
     pub(crate) span: usize,
-    /// Whose data it is for, and who pays.
+    /// The account whose data the charge is for. `payer` is who pays.
     pub(crate) account: Option<u32>,
     pub(crate) payer: Option<u32>,
     pub(crate) kind: Option<Stuff>,

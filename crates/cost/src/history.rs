@@ -18,7 +18,7 @@ pub struct Prices {
     latest: Tariff,
 }
 
-/// Never empty. Each value holds from its time to the next one's.
+/// A value over time. The list is never empty, and each value holds from its time until the next.
 #[derive(Debug, Clone)]
 struct ValueHistory<T>(Vec<(Millis, T)>);
 
@@ -31,7 +31,7 @@ impl<T: Clone + PartialEq> ValueHistory<T> {
         &self.0[self.0.partition_point(|(from, _)| *from <= time).max(1) - 1].1
     }
 
-    /// With `was_unset`, what it had was only a stand-in.
+    /// Records a new value. With `was_unset`, the old value was only a stand-in.
     fn change(&mut self, value: T, applied: Millis, since: Option<Date>, was_unset: bool) {
         if self.0.last().is_none_or(|(_, last)| *last != value) {
             let from = since.map_or(if was_unset { Millis::MIN } else { applied }, start_of);
@@ -58,7 +58,8 @@ impl Prices {
         }
     }
 
-    /// For each settings in turn, with their tariff and when they were applied.
+    /// Records new settings, with their tariff and when they were applied. Call it for each in
+    /// turn.
     pub fn change(&mut self, applied: Millis, settings: &Settings, tariff: Tariff) {
         for priced in tariff.tiers() {
             let timeline = self
@@ -79,7 +80,7 @@ impl Prices {
         self.latest = tariff;
     }
 
-    /// As if none had changed after `time`.
+    /// The prices as if none had changed after `time`.
     pub(crate) fn frozen_at(&self, time: Millis) -> Self {
         let mut prices = self.clone();
         prices.tiers.values_mut().for_each(|timeline| timeline.freeze(time));
@@ -87,7 +88,7 @@ impl Prices {
         prices
     }
 
-    /// Home stands for a tier that no readable settings have had.
+    /// A tier's price at a time. Home stands for a tier that no readable settings have had.
     pub fn tier(&self, tier: &str, time: Millis) -> &Priced {
         self.tiers
             .get(tier)
@@ -108,7 +109,8 @@ impl Prices {
             .chain(self.names.0.iter().map(|(from, _)| *from))
     }
 
-    /// The cheapest that is in use and needs no thaw. What another costs above it is a premium for speed.
+    /// The cheapest tier that is in use and needs no thaw. What another costs above it is a premium
+    /// for speed.
     pub(crate) fn capacity_tier(&self, time: Millis, is_used: impl Fn(&str) -> bool) -> &Priced {
         let used = self.names.at(time).iter().filter(|name| *name == HOME || is_used(name));
         let online = used.map(|name| self.tier(name, time)).filter(|priced| !priced.is_archive);

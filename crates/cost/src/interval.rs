@@ -2,13 +2,14 @@
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Failures {
-    /// The job's mean time between them.
+    /// The job's mean time between failures.
     pub between: f64,
     pub restart: f64,
 }
 
 impl Failures {
-    /// 6.5 in 1,000 node-days, as Meta reported for one of its A100 clusters (arXiv 2410.21680).
+    /// A node's mean time between failures, at 6.5 failures in 1,000 node-days, as Meta reported
+    /// for one of its A100 clusters (arXiv 2410.21680).
     pub(crate) const NODE_SECONDS: f64 = 1000.0 * 86_400.0 / 6.5;
 
     /// The time to compute between saves that each hold the job up for `stall`: Daly's higher-order estimate.

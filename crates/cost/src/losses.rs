@@ -9,24 +9,25 @@ const YEAR: Millis = 365 * 86_400_000;
 /// A wait is worth naming from this share of a run, and from this many seconds.
 const SHARE_MIN: f64 = 0.02;
 const SECONDS_MIN: f64 = 1.0;
-/// What a wait that cannot be hidden is to be brought down to.
+/// The share of a run that a remedy aims for, when a wait cannot be hidden.
 const SHARE_LEFT: f64 = 0.01;
-/// With fewer, a run's own failures or the pool's say too little about their rate.
+/// The fewest failures, of a run or of the pool, from which to measure their rate.
 const FAILURES_MIN: u32 = 2;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Loss {
     pub run: u32,
     pub waste: Waste,
-    /// That the remedy would have saved.
+    /// The seconds that the remedy would have saved.
     pub seconds: f64,
     pub usd: Option<Money>,
 }
 
-/// Times are in seconds, and rates in bytes a second.
+/// A way that a run lost time. Times are in seconds, and rates in bytes a second.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Waste {
-    /// `rates` are the one that it had and the one that it needed, if its bytes were counted.
+    /// A wait for storage. `rates` are the rate that the run had and the rate that it needed, if
+    /// its bytes were counted.
     Stall {
         cause: Cause,
         seconds: f64,
@@ -38,7 +39,8 @@ pub enum Waste {
         size: u64,
         fetched: u64,
     },
-    /// `failures` is how many the rate was measured from. With none it is a published one.
+    /// Saving too often or too seldom. `failures` is how many the failure rate was measured from;
+    /// with none, the rate is a published one.
     Interval {
         stall: f64,
         every: f64,
@@ -50,7 +52,8 @@ pub enum Waste {
 }
 
 impl Loss {
-    /// Remedies for one wait of one run save the same time.
+    /// Whether two losses are the same wait of the same run, so that their remedies save the same
+    /// time.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.wait() == other.wait()
     }
@@ -111,7 +114,8 @@ fn sum(run: &RunUsage, of: impl Fn(&AttemptUsage) -> f64) -> f64 {
     run.attempts.iter().map(of).sum()
 }
 
-/// Ends that were not meant, after some progress. A job that fails before its first save more likely has a bug.
+/// How many attempts ended unintentionally, after some progress. A job that fails before its first
+/// save more likely has a bug.
 fn failures_of(run: &RunUsage) -> u32 {
     let has_failed = |pair: &&[AttemptUsage]| {
         pair[0].has_succeeded != Some(true) && pair[0].saves.count > 0 && pair[1].is_restart
@@ -150,7 +154,8 @@ fn stall(run: &RunUsage, cause: Cause, seconds: f64, wall: f64) -> Option<(Waste
     ))
 }
 
-/// With room for its inputs, no node fetches more than their size in one attempt.
+/// The time lost to a cache that is too small. With room for its inputs, no node fetches more than
+/// their size in one attempt.
 fn small_cache(run: &RunUsage, waits: &Waits) -> Option<(Waste, f64)> {
     let size = |attempt: &AttemptUsage| {
         attempt.readings.iter().map(|reading| reading.size).fold(0, u64::saturating_add)
@@ -165,7 +170,8 @@ fn small_cache(run: &RunUsage, waits: &Waits) -> Option<(Waste, f64)> {
         .then(|| (waste, waits.on(Cause::Data).seconds().unwrap_or(0.0) * again / fetched))
 }
 
-/// `pool` is the node-seconds and the failures of all runs.
+/// The time lost by saving too often or too seldom. `pool` is the node-seconds and the failures of
+/// all runs.
 fn interval(run: &RunUsage, waits: &Waits, pool: (f64, u32)) -> Option<(Waste, f64)> {
     let saves =
         Some(sum(run, |attempt| attempt.saves.count.into())).filter(|saves| *saves >= 3.0)?;

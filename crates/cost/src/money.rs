@@ -8,7 +8,7 @@ use rust_decimal::Decimal;
 
 const DIGITS: u32 = 24;
 const CENT: i128 = 10i128.pow(DIGITS - 2);
-/// What is lost in dividing prices is far below this, and must not decide a half cent.
+/// An amount far above the rounding error of dividing prices, which must not decide a half cent.
 const NOISE: i128 = 10i128.pow(DIGITS - 9);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,17 +30,18 @@ impl Money {
         self.0 as f64 / 10f64.powi(DIGITS as i32)
     }
 
-    /// To twelve places.
+    /// The amount in dollars, to twelve decimal places.
     pub fn as_decimal(self) -> Decimal {
         Decimal::from_i128_with_scale(rounded(self.0, 10i128.pow(DIGITS - 12)), 12).normalize()
     }
 
-    /// Half a cent rounds away from zero.
+    /// The amount in whole cents. Half a cent rounds away from zero.
     pub fn cents(self) -> i64 {
         rounded(rounded(self.0, NOISE), CENT / NOISE) as i64
     }
 
-    /// Each within a cent of its amount, and together the cents of the sum. The largest remainders round up.
+    /// Rounds parts to cents that add up to the cents of their sum, each within a cent of its
+    /// amount. The largest remainders round up.
     pub fn cents_of_parts(parts: &[Self]) -> Vec<i64> {
         let fine = |part: &Self| rounded(part.0, NOISE);
         let mut cents =
@@ -53,12 +54,12 @@ impl Money {
         cents
     }
 
-    /// For estimates.
+    /// Multiplies in floating point, for estimates.
     pub fn times(self, factor: f64) -> Self {
         Self((self.0 as f64 * factor) as i128)
     }
 
-    /// `None` if `whole` is nothing.
+    /// This amount as a fraction of `whole`. `None` unless `whole` is positive.
     pub fn share_of(self, whole: Self) -> Option<f64> {
         (whole.0 > 0).then(|| self.0 as f64 / whole.0 as f64)
     }

@@ -66,7 +66,7 @@ impl Period {
         Self::around(self.start().saturating_sub(1), self.unit)
     }
 
-    /// The starts of those that begin after `from` and before `until`.
+    /// The starts of the periods that begin after `from` and before `until`.
     pub(crate) fn starts(from: Millis, until: Millis, unit: Unit) -> impl Iterator<Item = Millis> {
         let next = move |time: &Millis| {
             Some(Self::around(*time, unit).end()).filter(|end| (time + 1..until).contains(end))
@@ -82,7 +82,7 @@ impl FromStr for Period {
         let lower = text.trim().to_lowercase().replace('q', "-q");
         let mut parts =
             Vec::from_iter(lower.split(['-', '/', ' ', '.']).filter(|part| !part.is_empty()));
-        // `Q4 2026` and `11/2026`.
+        // Accept the year last too, as in `Q4 2026` and `11/2026`.
         if parts.len() == 2 && parts[1].len() == 4 {
             parts.reverse();
         }

@@ -14,7 +14,7 @@ use crate::{Money, RequestCounts};
 
 const THIRTY_DAYS: SignedDuration = SignedDuration::from_hours(720);
 
-/// [`PriceSheet`] says what each field means.
+/// A storage price. [`PriceSheet`] says what each field means.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Price {
     pub title: String,
@@ -24,7 +24,7 @@ pub struct Price {
     pub(crate) unit: u64,
     month: Month,
     storage: Decimal,
-    /// In ascending order.
+    /// The volume steps, in ascending order.
     steps: Vec<PriceStep>,
     per_1000_writes: Decimal,
     per_1000_lists: Decimal,
@@ -59,11 +59,11 @@ impl std::ops::AddAssign for Objects {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ThawFee {
     pub usd: Decimal,
-    /// At most.
+    /// The longest that the thaw takes.
     pub takes: SignedDuration,
 }
 
-/// A month of one object, in integers, for pricing millions of them.
+/// The monthly price of one object, in integers, for pricing millions of them.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Monthly {
     per_byte: Money,
@@ -87,7 +87,7 @@ impl Monthly {
 }
 
 impl Price {
-    /// At the mean price of an account that holds this many bytes.
+    /// The monthly price of an object, at the mean price of an account that holds `volume` bytes.
     pub fn monthly(&self, volume: u64) -> Monthly {
         let storage = self.mean_at(volume, volume);
         let overheads = self.of_bytes(self.overhead, storage)
@@ -99,7 +99,7 @@ impl Price {
         }
     }
 
-    /// For a month of 30 days, with no fee or minimum.
+    /// A price for a month of 30 days, with no fee or minimum.
     pub fn flat(title: &str, storage: Decimal, unit: u64) -> Self {
         Self {
             title: title.into(),
@@ -135,7 +135,7 @@ impl Price {
         Self { title, ..self.clone() }
     }
 
-    /// A new price of storage ends the volume steps of the old.
+    /// This price with a sheet's changes. A new storage price drops the old volume steps.
     pub(crate) fn changed_by(mut self, sheet: &PriceSheet) -> Self {
         macro_rules! take {
             ($($field:ident),*) => {$(self.$field = sheet.$field.clone().unwrap_or(self.$field);)*};
@@ -184,7 +184,7 @@ impl Price {
         self.title += &format!(", less {}%", (share * Decimal::ONE_HUNDRED).normalize());
     }
 
-    /// An account that holds less than this saves nothing by deleting.
+    /// The size below which an account saves nothing by deleting.
     pub fn floor_bytes(&self) -> u64 {
         let least = match self.minimum_per_month {
             Minimum::Bytes(bytes) => Some(bytes),
@@ -207,13 +207,14 @@ impl Price {
         }
     }
 
-    /// The same, for what deleting saves, which is nothing below a minimum or within an allowance.
+    /// The price that deleting saves in an account of this many bytes: nothing below a minimum or
+    /// within an allowance.
     pub fn saved_at(&self, bytes: u64) -> Self {
         let price = self.at_volume(bytes);
         if bytes < self.floor_bytes() { Self { storage: Decimal::ZERO, ..price } } else { price }
     }
 
-    /// For a place that is only taken to cost as much as this.
+    /// The storage price alone, for a place that is only assumed to cost this much.
     pub fn without_fees(&self) -> Self {
         Self {
             month: self.month,
@@ -226,7 +227,7 @@ impl Price {
         Decimal::from(bytes) * price / Decimal::from(self.unit)
     }
 
-    /// For one month, at the first volume step.
+    /// The cost of these objects for one month, at the first volume step.
     pub fn per_month(&self, objects: Objects) -> Decimal {
         let online = objects.count.saturating_mul(self.overhead_online);
         self.of_bytes(self.padded_bytes(objects), self.storage) + self.of_bytes(online, self.online)
@@ -249,7 +250,7 @@ impl Price {
         self.padded_bytes(objects).saturating_add(online.unwrap_or(0))
     }
 
-    /// For one month of an account that holds only these.
+    /// The cost of one month for an account that holds only these objects.
     pub(crate) fn per_month_in_steps(&self, objects: Objects) -> Decimal {
         let bytes = self.billed_bytes(objects);
         self.of_bytes(bytes, self.mean_at(bytes, bytes))
@@ -261,8 +262,8 @@ impl Price {
         self.mean_at(bytes(self.month_at(time).as_millis()), bytes(millis.into()))
     }
 
-    /// The steps go by a whole month's `volume`. The minimum and the allowance go by what is `held`,
-    /// so that a part of a month has its part of them.
+    /// The mean price of storage. The steps go by a whole month's `volume`. The minimum and the
+    /// allowance go by what is `held`, so that a part of a month has its part of them.
     fn mean_at(&self, volume: u64, held: u64) -> Decimal {
         let (mut mean, mut below) = (self.storage, self.storage);
         for step in self.steps.iter().filter(|step| volume > step.above) {
@@ -280,7 +281,7 @@ impl Price {
         self.of_bytes(1_000_000_000_000, self.storage)
     }
 
-    /// For the time that they are there. What removing them early adds is apart.
+    /// The cost of holding objects from `from` to `until`, without any fee for removing them early.
     pub fn of_holding(&self, objects: Objects, mut from: Timestamp, until: Timestamp) -> Decimal {
         let mut months = Decimal::ZERO;
         while from < until {
@@ -294,7 +295,7 @@ impl Price {
         self.per_month(objects).saturating_mul(months)
     }
 
-    /// The rest of the minimum duration, for objects of this age.
+    /// The fee for removing objects of this age: the rest of the minimum duration.
     pub fn of_removal(&self, objects: Objects, age: SignedDuration, now: Timestamp) -> Decimal {
         match self.minimum_duration.saturating_sub(age.max(SignedDuration::ZERO)) {
             left if left.is_positive() => {
@@ -336,14 +337,15 @@ impl Price {
             / Decimal::ONE_THOUSAND
     }
 
-    /// With `leaves`, the reader is outside the provider's network.
+    /// The cost of reading objects. With `leaves`, the reader is outside the provider's network.
     pub fn of_reading(&self, Objects { count, bytes }: Objects, leaves: bool) -> Decimal {
         let egress = if leaves { self.egress } else { Decimal::ZERO };
         self.of_requests(RequestCounts { reads: count, ..RequestCounts::default() })
             + self.of_bytes(bytes, self.retrieval + egress)
     }
 
-    /// With the readable copy, for `days`. `None` if it has no such speed.
+    /// The cost of a thaw, including the readable copy for `days`. `None` if the price has no such
+    /// speed.
     pub fn of_thaw(
         &self,
         objects: Objects,
@@ -362,7 +364,7 @@ impl Price {
     }
 }
 
-/// Its title, its date, and what of it is unverified.
+/// Shows the price's title, its date, and which parts are unverified.
 impl std::fmt::Display for Price {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let notes = [
@@ -376,7 +378,7 @@ impl std::fmt::Display for Price {
     }
 }
 
-/// In UTC.
+/// The start and end of the month that `time` is in, in UTC.
 fn month_around(time: Timestamp) -> Option<(Timestamp, Timestamp)> {
     let start = time.to_zoned_datetime(TimeZone::UTC).first_of_month().ok()?.start_of_day().ok()?;
     Some((start.timestamp(), start.checked_add(1.month()).ok()?.timestamp()))

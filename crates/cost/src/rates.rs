@@ -20,7 +20,7 @@ pub(crate) const STAFF: usize = 4;
 /// Bytes that come to a tier, or leave it.
 pub(crate) type Event = (Millis, i128);
 
-/// A difference of sums is exact even where the sums have wrapped.
+/// `a` minus `b`, which is exact even where the sums have wrapped.
 pub(crate) fn less(a: Sums, b: Sums) -> Sums {
     std::array::from_fn(|at| a[at].wrapping_sub(b[at]))
 }
@@ -29,11 +29,12 @@ pub(crate) fn plus_times(a: Sums, b: Sums, times: i128) -> Sums {
     std::array::from_fn(|at| a[at].wrapping_add(b[at].wrapping_mul(times)))
 }
 
-/// Straight between edges, which are where a month begins or a price changes.
+/// Running sums over time. They are linear between edges, which are where a month begins or a price
+/// changes.
 #[derive(Debug, Default)]
 pub(crate) struct Curve {
     edges: Vec<Millis>,
-    /// At each edge.
+    /// The sums at each edge.
     sums: Vec<Sums>,
 }
 
@@ -61,11 +62,11 @@ impl Curve {
     }
 }
 
-/// One tier's.
+/// One tier's costs over time.
 #[derive(Debug, Default)]
 pub(crate) struct Rates {
     pub(crate) per_byte: Curve,
-    /// What it costs whatever it holds, while it holds nothing.
+    /// The tier's fixed costs during the times that it holds nothing.
     pub(crate) unused: Curve,
 }
 
@@ -79,8 +80,9 @@ pub(crate) fn edges(prices: &Prices, first: Millis, now: Millis) -> Vec<Millis> 
 }
 
 impl Rates {
-    /// With no tier, it is the nodes' own disks. For each stretch between two edges, `held` has its
-    /// byte-milliseconds and `capacity` the price above which it pays a premium.
+    /// The rates of a tier, or of the nodes' own disks if `tier` is `None`. For each stretch
+    /// between two edges, `held` has its byte-milliseconds and `capacity` the price above which it
+    /// pays a premium.
     pub(crate) fn of(
         tier: Option<&str>,
         prices: &Prices,
@@ -136,7 +138,7 @@ impl Rates {
     }
 }
 
-/// Between each edge and the next.
+/// The byte-milliseconds held between each edge and the next.
 pub(crate) fn byte_millis<'a>(
     edges: &[Millis],
     events: impl Iterator<Item = &'a Event>,

@@ -8,11 +8,12 @@ use crate::{Millis, Period, Unit, Usage};
 
 const WHOLE: i64 = 1 << 60;
 
-/// By source, then by the start of the month, then by the reader's account.
+/// The bytes read, by source, then by the start of the month, then by the reader's account.
 pub(crate) struct Readers(HashMap<u32, BTreeMap<Millis, BTreeMap<u32, u128>>>);
 
 impl Readers {
-    /// An attempt's reads are spread evenly over its time. What was not counted is taken to have been read once.
+    /// Adds up who read what. An attempt's reads are spread evenly over its time. What was not
+    /// counted is taken to have been read once.
     pub(crate) fn of(usage: &Usage, now: Millis) -> Self {
         let mut readers = Self(HashMap::new());
         for attempt in usage
@@ -71,8 +72,8 @@ impl Split {
         self.0.is_empty()
     }
 
-    /// What each owes of the month's sums growing from `before` to `after`, with its part of some bytes.
-    /// The parts add up exactly, over readers and over time.
+    /// What each reader owes of the month's sums growing from `before` to `after`, with its part of
+    /// some bytes. The parts add up exactly, over readers and over time.
     pub(crate) fn parts(
         &self,
         before: Sums,

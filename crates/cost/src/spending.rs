@@ -9,15 +9,15 @@ use crate::period::timestamp;
 use crate::{Accounts, Component, GroupBy, Millis, Money, Objects, Period, Row, Unit};
 
 const DAY: Millis = 86_400_000;
-/// The trend and the fees are those of this much of the past.
+/// How far back the forecast looks for the trend and the fees.
 const RECENT: Millis = 14 * DAY;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Spending {
     pub spent: Money,
-    /// For the whole period. It is `spent` once that is over.
+    /// The forecast for the whole period. It equals `spent` once the period is over.
     pub forecast: Money,
-    /// For 30 days at today's size, with the recent fees.
+    /// The cost of 30 days at today's size, with the recent fees.
     pub per_month: Money,
 }
 
@@ -32,7 +32,7 @@ impl std::ops::AddAssign for Spending {
 type ByTeam = BTreeMap<Option<String>, Money>;
 
 impl Accounts<'_> {
-    /// By team. `None` is what belongs to none.
+    /// Each team's spending. The key `None` has what belongs to no team.
     ///
     /// The forecast takes what is held to go on growing or shrinking as it did over the last two
     /// weeks, and the fees to stay as they were. A pool's first day is its filling, and no trend.

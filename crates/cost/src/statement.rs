@@ -12,14 +12,14 @@ use crate::{Accounts, Basis, Component, Millis, Money, Period, Stuff, Unit};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GroupBy {
     Time(Unit),
-    /// Without one, a charge is unallocated.
+    /// The run that pays. A charge with no run is unallocated.
     Run,
     /// The payer's name, up to its first `/`.
     Project,
     Owner,
-    /// The payer's, by the settings.
+    /// The payer's team, according to the settings.
     Team,
-    /// Of the data.
+    /// The name of the data.
     Name,
     Kind,
     Tier,
@@ -42,7 +42,7 @@ impl GroupBy {
         Self::Component,
     ];
 
-    /// Whether it says who pays, so that a charge without it is unallocated.
+    /// Whether this key says who pays, so that a charge without it is unallocated.
     pub fn is_payer(self) -> bool {
         matches!(self, Self::Run | Self::Project | Self::Owner | Self::Team)
     }
@@ -64,16 +64,17 @@ impl GroupBy {
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Row {
-    /// One for each key. `None` where the key does not apply.
+    /// One label for each key. `None` where the key does not apply.
     pub labels: Vec<Option<String>>,
     pub span: Range<Millis>,
     pub usd: Money,
-    /// Apart, since it is in the compute bill. `None` if no wait of known price falls here.
+    /// The cost of idle accelerators, kept apart since it is in the compute bill. `None` if no wait
+    /// of known price falls here.
     pub idle_usd: Option<Money>,
-    /// Of `usd`.
+    /// How well `usd` is known.
     pub basis: Basis,
     pub byte_millis: i128,
-    /// At the end of the span.
+    /// The bytes held at the end of the span.
     pub held_bytes: i128,
     pub requests: i128,
     pub read_bytes: i128,
@@ -118,10 +119,11 @@ impl Row {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Statement {
     pub keys: Vec<GroupBy>,
-    /// By time, then the dearest first.
+    /// The rows, by time and then most expensive first.
     pub rows: Vec<Row>,
     pub total: Row,
-    /// The rows that have no payer by the first key that names one. With no such key, what is no run's.
+    /// The total of the rows with no payer under the first key that names payers. With no such key,
+    /// the total that belongs to no run.
     pub unallocated: Money,
     pub tiers: BTreeSet<String>,
 }
@@ -130,7 +132,7 @@ pub struct Statement {
 pub struct Comparison {
     pub before: Statement,
     pub after: Statement,
-    /// The greatest change first.
+    /// The changes, greatest first.
     pub shifts: Vec<Shift>,
 }
 
@@ -144,7 +146,8 @@ pub struct Shift {
 }
 
 impl<'a> Accounts<'a> {
-    /// Of all that these accounts paid for, or of everything. The span is cut to the time that has records.
+    /// A statement of what `payers` paid for, or of everything. The span is cut to the time that
+    /// has records.
     pub fn statement(
         &self,
         span: Range<Millis>,
@@ -249,7 +252,7 @@ impl<'a> Accounts<'a> {
         }
     }
 
-    /// A period against the one before it. No key is a time.
+    /// Compares a period with the one before it. No key may be a time.
     pub fn comparison(
         &self,
         period: Period,

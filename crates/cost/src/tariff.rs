@@ -14,14 +14,15 @@ use crate::{Basis, Book, Price, listed_accelerators};
 pub struct TierFacts {
     /// The entry in the book for that provider and class.
     pub price_name: Option<&'static str>,
-    /// Whether it is also known to be in that entry's region.
+    /// Whether the tier is also known to be in that entry's region.
     pub is_listed: bool,
     pub is_archive: bool,
-    /// As the protocol names it. Empty for the usual one.
+    /// The storage class, as the protocol names it. Empty for the usual class.
     pub class: &'static str,
-    /// Whose server it is, if that is not the protocol's own provider.
+    /// Who runs the tier's server, if that is not the protocol's own provider.
     pub seller: Option<&'static str>,
-    /// Whether it is on the home tier's server, so that the home tier's price shows whose that is.
+    /// Whether the tier is on the home tier's server, so that the home tier's price shows whose
+    /// that is.
     pub is_beside_home: bool,
 }
 
@@ -29,9 +30,10 @@ pub struct TierFacts {
 pub struct Priced {
     pub tier: String,
     pub price: Price,
-    /// Measured if the settings or the place say that this is its price, and nothing in it is unverified.
+    /// How well the price is known: measured if the settings or the location give it, and nothing
+    /// in it is unverified.
     pub basis: Basis,
-    /// Nothing says what it costs, and the book's default stands in.
+    /// Whether nothing says what the tier costs, so that the book's default stands in.
     pub is_assumed: bool,
     pub is_archive: bool,
     pub throughput_per_month: Decimal,
@@ -39,12 +41,12 @@ pub struct Priced {
     pub since: Option<Date>,
 }
 
-/// Home first, then online tiers from dear to cheap, then archives likewise.
+/// The priced tiers: home, then online tiers, then archives, each group most expensive first.
 #[derive(Debug, Clone)]
 pub struct Tariff(Vec<Priced>);
 
 impl Tariff {
-    /// `sites` has the tiers other than home.
+    /// Prices each tier. `sites` has the tiers other than home.
     pub fn of(
         settings: &Settings,
         home: TierFacts,
@@ -118,7 +120,7 @@ impl Tariff {
         &self.0[0]
     }
 
-    /// From 0 for home, which also stands for a tier that the settings no longer have.
+    /// A tier's place from warm to cold. Home is 0, as is a tier that the settings no longer have.
     pub fn rank(&self, tier: &str) -> usize {
         self.0.iter().position(|priced| priced.tier == tier).unwrap_or(0)
     }
@@ -142,7 +144,7 @@ fn self_hosted(usd: Decimal, tier: &Tier) -> Price {
     Price::per_tb(&format!("${} per TB-month{sum}", all.normalize()), all)
 }
 
-/// A misspelt provider would charge egress on every read.
+/// Refuses an unknown compute provider, since a misspelt one would charge egress on every read.
 fn check_provider(settings: &Settings, book: &Book) -> Result<(), Invalid> {
     let Some(provider) = &settings.compute.provider else { return Ok(()) };
     let listed = listed_accelerators().flat_map(|(_, prices)| prices.keys());

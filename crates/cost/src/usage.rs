@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Objects;
 
-/// Since 1970.
+/// Milliseconds since 1970.
 pub type Millis = i64;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -24,11 +24,11 @@ pub struct Usage {
 /// What one person has stored under one name.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Account {
-    /// Empty for what the pool itself needs.
+    /// The name that the data is stored under. Empty for what the pool itself needs.
     pub name: String,
     pub kind: Option<Stuff>,
     pub owner: String,
-    /// The run that made it. Without one, those that read it pay.
+    /// The run that made the data. If there is none, the runs that read it pay.
     pub run: Option<u32>,
 }
 
@@ -51,7 +51,8 @@ impl Stuff {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lot {
     pub account: u32,
-    /// The versions that need it, numbered as readings number them. Not kept for a run's own.
+    /// The versions that need the lot, numbered as in [`VersionRead::source`]. Not kept for a run's
+    /// own data.
     pub sources: Vec<u32>,
 }
 
@@ -62,7 +63,7 @@ pub struct Holding {
     pub tier: u32,
     pub objects: Objects,
     pub from: Millis,
-    /// `None` while they are still kept.
+    /// When the bytes were deleted. `None` while they are still kept.
     pub until: Option<Millis>,
 }
 
@@ -92,27 +93,29 @@ pub struct RequestCounts {
 pub struct RunUsage {
     pub name: String,
     pub attempts: Vec<AttemptUsage>,
-    /// The full size of what it saved, with when: all that plain files would hold.
+    /// The time and full size of everything that the run saved, which is what plain files would
+    /// hold.
     pub plain: Vec<(Millis, u64)>,
 }
 
-/// `None` is unknown throughout.
+/// What one attempt used. In every field, `None` means unknown.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AttemptUsage {
-    /// The run's own, for this attempt's owner.
+    /// The run's account for this attempt's owner.
     pub account: u32,
     pub from: Millis,
-    /// If it is running or died, its figures stop at its last report.
+    /// Whether the attempt succeeded. If it is running or died, its figures stop at its last
+    /// report.
     pub has_succeeded: Option<bool>,
-    /// Whether it went on from the attempt before, and was no rollback or fresh start.
+    /// Whether the attempt continued the one before, rather than rolling back or starting fresh.
     pub is_restart: bool,
     pub nodes: u32,
     pub accelerators: Option<u32>,
     pub model: Option<String>,
-    /// For one accelerator for an hour, if the user gave it.
+    /// The hourly price of one accelerator, if the user gave it.
     #[serde(with = "rust_decimal::serde::str_option")]
     pub price: Option<Decimal>,
-    /// An attempt is `lead`, `staging`, `job` and `drain`, in that order.
+    /// The time before staging. An attempt is `lead`, `staging`, `job` and `drain`, in that order.
     pub lead: Duration,
     pub staging: Duration,
     pub job: Option<Duration>,
@@ -121,7 +124,7 @@ pub struct AttemptUsage {
     pub data_storage_wait: Option<Duration>,
     pub checkpoint_wait: Option<Duration>,
     pub restore_wait: Option<Duration>,
-    /// How much longer its saves would have taken, had they not been deferred.
+    /// How much longer the saves would have taken, had they not been deferred.
     pub avoided_wait: Option<Duration>,
     pub readings: Vec<VersionRead>,
     pub fetched_bytes: u64,
@@ -134,23 +137,23 @@ pub struct VersionRead {
     pub source: u32,
     pub size: u64,
     pub bytes: Option<u64>,
-    /// Of all copies.
+    /// The bytes staged, over all copies.
     pub staged_bytes: u64,
 }
 
-/// Those of an attempt's checkpoints that were stored.
+/// Totals for the checkpoints of an attempt that were stored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredSaves {
     pub count: u32,
     pub bytes: u64,
-    /// How far into the job the last was written.
+    /// How far into the job the last save was written.
     pub last: Duration,
-    /// The least and the greatest.
+    /// The lowest and highest step saved.
     pub steps: Option<(u64, u64)>,
 }
 
 impl StoredSaves {
-    /// On average.
+    /// The mean number of steps between saves.
     pub fn steps_apart(&self) -> Option<u64> {
         let (least, most) = self.steps?;
         (most - least).checked_div(u64::from(self.count).checked_sub(1)?).filter(|steps| *steps > 0)
@@ -193,7 +196,7 @@ impl Usage {
 }
 
 impl AttemptUsage {
-    /// How long it held its accelerators, as far as is known.
+    /// How long the attempt held its accelerators, as far as is known.
     pub fn wall(&self) -> Duration {
         let parts = [self.staging, self.job_or_least(), self.drain.unwrap_or_default()];
         parts.into_iter().fold(self.lead, Duration::saturating_add)
@@ -203,7 +206,7 @@ impl AttemptUsage {
         self.job.unwrap_or_default().max(self.saves.last)
     }
 
-    /// After `from`, however short it was.
+    /// When the attempt ended. This is always after `from`, however short the attempt was.
     pub fn until(&self) -> Millis {
         self.from.saturating_add(self.wall().as_millis().try_into().unwrap_or(Millis::MAX).max(1))
     }

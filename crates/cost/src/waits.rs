@@ -32,7 +32,7 @@ impl Cause {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Wait {
-    /// `None` when the basis is unknown.
+    /// How long the wait was. `None` when the basis is unknown.
     pub time: Option<Duration>,
     pub basis: Basis,
 }
@@ -42,7 +42,7 @@ impl Wait {
         Self { time, basis: if time.is_some() { basis } else { Basis::Unknown } }
     }
 
-    /// It is an estimate if only a part is known.
+    /// The sum of two waits. It is an estimate if only one is known.
     fn and(self, other: Self) -> Self {
         let time = self.time.into_iter().chain(other.time).reduce(Duration::saturating_add);
         Self::new(time, self.basis.max(other.basis).min(Basis::Estimated))
@@ -55,9 +55,9 @@ impl Wait {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Waits {
-    /// For batches, decoding included.
+    /// The wait for batches, including decoding.
     pub batches: Wait,
-    /// The wait for saves that deferring them has spared it.
+    /// The wait that deferred saves avoided.
     pub avoided: Wait,
     by_cause: [Wait; 6],
 }
@@ -124,13 +124,14 @@ impl Waits {
     }
 }
 
-/// The work after its last stored checkpoint, less the waits in that time, which are counted already.
+/// The work after an attempt's last stored checkpoint, less the waits in that time, which are
+/// counted already.
 fn lost(attempt: &AttemptUsage) -> Wait {
     let (saves, job) = (attempt.saves, attempt.job_or_least());
     let since = job - saves.last;
     let (time, basis) = match attempt.has_succeeded {
         Some(_) => (Some(since), Basis::Measured),
-        // It died unseen: on average, halfway to its next save.
+        // The attempt died unseen: on average, halfway to its next save.
         None => (
             saves.last.checked_div(saves.count.saturating_mul(2)).max(attempt.job.map(|_| since)),
             Basis::Estimated,
