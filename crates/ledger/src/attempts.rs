@@ -8,13 +8,13 @@ use tender_pool::{Attempt, Checkpoint, JournalEntry, Name, Outcome, Report, Vers
 
 use crate::{HeldVersion, Ledger};
 
-/// No attempt is longer, whatever a clock has said.
+/// The longest that an attempt can be, whatever a clock has said.
 const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Clock {
     number: u32,
-    /// By the clock of its node 0, which also dates its saves.
+    /// When the attempt began, by the clock of its node 0, which also dates its saves.
     began: Millis,
     folders: u32,
     pub(crate) inputs: Vec<VersionId>,
@@ -26,9 +26,9 @@ pub(crate) struct Clock {
 pub struct StoredCheckpoint {
     pub number: u64,
     pub step: Option<u64>,
-    /// How far into the job it was written.
+    /// How far into the job the checkpoint was written.
     pub into: Duration,
-    /// The attempt's waits on storage and on saves, up to when it was stored.
+    /// The attempt's waits on storage and on saves, up to when the checkpoint was stored.
     pub data_wait: Duration,
     pub checkpoint_wait: Duration,
 }
@@ -55,7 +55,8 @@ impl Ledger {
         })
     }
 
-    /// A job may also write to a pool that its run is not in.
+    /// The account of the run that wrote an entry. `None` if that run is not in this pool, since a
+    /// job may write to others.
     pub(crate) fn account_of_run(&mut self, entry: &JournalEntry) -> Option<u32> {
         let run = self.run(entry.run.as_ref()?.as_str())?;
         Some(self.own_account(run, &entry.by))
@@ -144,7 +145,7 @@ impl Ledger {
         Some(())
     }
 
-    /// For a job that reads by itself, and not through `--data`. How much it read is unknown.
+    /// Records a read by a job that does not go through `--data`. How much it read is unknown.
     pub(crate) fn count_read(&mut self, run: Option<&Name>, known: HeldVersion) -> Option<()> {
         let run = self.run(run?.as_str())?;
         let readings = &mut self.usage.runs[run as usize].attempts.last_mut()?.readings;
@@ -154,7 +155,8 @@ impl Ledger {
         Some(())
     }
 
-    /// A checkpoint is the work of the attempt that wrote it, though a later one may have stored it.
+    /// Counts a checkpoint for the attempt that wrote it, though a later attempt may have stored
+    /// it.
     pub(crate) fn count_save(
         &mut self,
         run: &Name,

@@ -13,7 +13,8 @@ use crate::{DAY, Ledger};
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct KeptShelf {
     pub(crate) lot: u32,
-    /// Each with the lease that wrote its objects, which are therefore of one age.
+    /// The shelf's holdings, each with the lease that wrote its objects, which are therefore of one
+    /// age.
     holdings: Vec<(LeaseId, u32)>,
 }
 
@@ -41,7 +42,8 @@ impl Ledger {
         }
     }
 
-    /// A new rule also expires the older versions that a bucket has kept so far. Suspending versioning does not.
+    /// Records what each bucket does with deleted objects. A new rule also expires the older
+    /// versions that a bucket has kept so far. Suspending versioning does not.
     pub(crate) fn note_after_delete(&mut self, tiers: &BTreeMap<String, AfterDelete>) {
         self.after_delete = tiers.clone();
         for (at, time) in std::mem::take(&mut self.undeleted) {
@@ -63,7 +65,8 @@ impl Ledger {
         self.revise_shelf(shelf.id, Some(shelf));
     }
 
-    /// Objects that stay keep their age, on which a minimum duration depends. Returns the shelf's account.
+    /// Updates a shelf's holdings. Objects that stay keep their age, on which a minimum duration
+    /// depends. Returns the shelf's account.
     pub(crate) fn revise_shelf(&mut self, id: ShelfId, shelf: Option<&Shelf>) -> Option<u32> {
         let KeptShelf { lot, holdings: before } = self.shelves.remove(&id)?;
         let (mut wanted, mut holdings) =
@@ -96,7 +99,8 @@ impl Ledger {
         Some(self.usage.lots[lot as usize].account)
     }
 
-    /// By lease and tier, with its table, which is at home, and all mirrors.
+    /// A shelf's objects by lease and tier, including its table, which is on the home tier, and all
+    /// mirrors.
     fn objects_of(&mut self, shelf: &Shelf) -> BTreeMap<(LeaseId, u32), Objects> {
         let table = Objects { count: 2, bytes: shelf.table.bytes.saturating_mul(2) };
         let mut all = BTreeMap::from([((shelf.table.object.lease, self.tier(HOME_TIER)), table)]);
@@ -111,7 +115,8 @@ impl Ledger {
         all
     }
 
-    /// Gives a version the shelves that were added for it, and tells those that readers pay for that it needs them.
+    /// Gives a version the shelves that were added for it, and records that it needs the shelves
+    /// that readers pay for.
     pub(crate) fn assign_lots(
         &mut self,
         version: &Version,
@@ -135,7 +140,8 @@ impl Ledger {
                 Vec::from_iter(shelves.iter().filter_map(|id| Some(self.shelves.get(id)?.lot)))
             }
             None if accounts[account as usize].run.is_some() => Vec::new(),
-            // Too many to be listed in the entry, and most likely all that its name has.
+            // The shelves are too many to list in the entry, and are most likely all that its name
+            // has.
             None => {
                 let is_named = |lot: &u32| {
                     accounts[lots[*lot as usize].account as usize].name == version.name.as_str()
@@ -145,7 +151,8 @@ impl Ledger {
         };
         for lot in needed {
             let lot = &mut lots[lot as usize];
-            // A writer that died may have left it, under a lease that this commit does not close.
+            // A writer that died may have left the lot, under a lease that this commit does not
+            // close.
             if accounts[lot.account as usize].kind.is_none() {
                 lot.account = account;
             }
@@ -161,7 +168,7 @@ impl Ledger {
         Some(self.hold(lot, home, Objects { count: 2, bytes }))
     }
 
-    /// With its mirror. A day's entries are one holding.
+    /// Records the storage of a journal entry and its mirror. A day's entries are one holding.
     pub(crate) fn hold_entry(&mut self, bytes: u64) {
         let at = self.journal.unwrap_or_else(|| {
             let (account, home) = (self.account(Account::default()), self.tier(HOME_TIER));

@@ -24,23 +24,24 @@ use crate::holdings::KeptShelf;
 pub use crate::scores::Score;
 use crate::scores::Scores;
 
-/// The number changes with any type inside [`Ledger`], and with what the fold makes of an entry.
+/// The name under which the ledger is cached. The number changes with any type inside [`Ledger`],
+/// and with what the fold makes of an entry.
 const KEPT_AS: &str = "ledger-6";
 const DAY: Millis = 86_400_000;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
     pub usage: Usage,
-    /// Each text, with when it was applied.
+    /// Each text of the settings, with when it was applied.
     pub settings: Vec<(Millis, String)>,
-    /// Of the entry being folded. It never goes back.
+    /// The time of the entry being folded. It never goes back.
     time: Millis,
     shelves: BTreeMap<ShelfId, KeptShelf>,
     /// Lots whose account the next commit of their lease will tell.
     pending: BTreeMap<LeaseId, Vec<u32>>,
     versions: BTreeMap<Name, BTreeMap<u64, HeldVersion>>,
     sources: u32,
-    /// For each attempt of each run.
+    /// The clock of each attempt of each run.
     clocks: Vec<Vec<Clock>>,
     scores: Scores,
     /// The tiers whose buckets keep what is deleted.
@@ -73,7 +74,7 @@ struct HeldVersion {
 }
 
 impl Ledger {
-    /// Up to the handle's state.
+    /// Reads the ledger up to the pool handle's current state.
     pub fn read(pool: &Pool) -> Result<Self> {
         let state = pool.state();
         let (folded, mut ledger) = pool.kept_fold::<Self>(KEPT_AS)?.unwrap_or_default();
@@ -97,18 +98,18 @@ impl Ledger {
         Ok(ledger)
     }
 
-    /// Its place in the usage.
+    /// A run's index in [`Usage::runs`].
     pub fn run(&self, name: &str) -> Option<u32> {
         self.index.runs.get(name).copied()
     }
 
-    /// Those that it pays for.
+    /// The shelves that a run pays for.
     pub fn shelves_of(&self, run: u32) -> BTreeSet<ShelfId> {
         let is_own = |kept: &KeptShelf| self.usage.account_of(kept.lot).run == Some(run);
         self.shelves.iter().filter(|(_, kept)| is_own(kept)).map(|(id, _)| *id).collect()
     }
 
-    /// When it was stored, or last known to be read.
+    /// When a version was stored, or last known to be read.
     pub fn last_use(&self, version: &Version) -> Option<Millis> {
         Some(self.versions.get(&version.name)?.get(&version.number)?.used)
     }
@@ -135,7 +136,7 @@ impl Ledger {
         self.hold_entry(bytes);
     }
 
-    /// Returns the account of the data that it is about.
+    /// Applies one operation, and returns the account of the data that it is about.
     fn apply(&mut self, op: &Op, entry: &JournalEntry) -> Option<u32> {
         match op {
             Op::OpenLease { run: Some(run), .. } => _ = self.open_run(run),

@@ -35,7 +35,8 @@ impl Ledger {
         self.scores.rename(renaming);
     }
 
-    /// A run with attempts goes before one that only ever opened a lease under the same name.
+    /// Indexes the runs by name. A run with attempts wins over one of the same name that only
+    /// opened a lease.
     pub(crate) fn index_runs(&mut self) {
         let mut runs = Vec::from_iter(self.usage.runs.iter().zip(0..));
         runs.sort_by_key(|(run, _)| !run.attempts.is_empty());

@@ -11,13 +11,14 @@ use crate::Ledger;
 pub(crate) struct Scores {
     /// Each metric's name is kept once, with its number.
     metrics: BTreeMap<String, u32>,
-    /// By the numbers of the versions.
+    /// Each name's scores, by version number.
     names: BTreeMap<Name, BTreeMap<u64, Scored>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Scored {
-    /// Each value has its metric, and how many steps before the checkpoint it was measured.
+    /// A checkpoint's own scores. Each value has its metric, and how many steps before the
+    /// checkpoint it was measured.
     Own {
         step: Option<u64>,
         lineage: u32,
@@ -25,22 +26,22 @@ enum Scored {
         is_captured: bool,
         values: Vec<(u32, f32, u64)>,
     },
-    /// It is what a rule left of this version.
+    /// What a rule left of the version with this number.
     LeftOf(u64),
 }
 
 /// One checkpoint's value of a metric.
 #[derive(Debug, Clone, Copy)]
 pub struct Score {
-    /// The number that it was first stored under.
+    /// The version number that the checkpoint was first stored under.
     pub number: u64,
-    /// At which it was measured.
+    /// The step at which the value was measured.
     pub step: Option<u64>,
     pub lineage: u32,
     pub value: f64,
     /// Whether the checkpoint had NaN weights.
     pub has_nans: bool,
-    /// Whether a job saved it. If not, it was put or adopted.
+    /// Whether a job saved the checkpoint. If not, it was put or adopted.
     pub is_captured: bool,
 }
 
@@ -104,7 +105,7 @@ impl Scores {
 }
 
 impl Ledger {
-    /// Of all the checkpoints that a name has ever had, in the order in which they were stored.
+    /// A metric's values for all the checkpoints that a name has ever had, in the order stored.
     pub fn points(&self, name: &Name, metric: &str) -> Vec<Score> {
         let metric = self.scores.metrics.get(metric);
         let point = |(&number, scored): (&u64, &Scored)| {

@@ -13,7 +13,7 @@ fn new_pool() -> Pool {
     Pool::init(Arc::new(MemoryStore::default()), options).unwrap().0
 }
 
-/// One file of 4,000 bytes that do not compress.
+/// Stores one file of 4,000 bytes that do not compress.
 fn put(pool: &Pool, name: &str, seed: u64) -> Arc<Version> {
     let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
     let bytes = std::iter::successors(Some(seed), next).map(|state| (state >> 56) as u8).take(4000);
