@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use tender_cost::Decimal;
 use tender_pool::{Name, Version};
 
-/// In the order that they are done.
+/// What an action does, in the order that a tidy does them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verb {
     Prune,
@@ -16,7 +16,7 @@ pub enum Verb {
     Trim,
     /// End a version that is in the trash.
     Expire,
-    /// These two are for space that no action of this plan is the cause of.
+    /// `Release` and `Compact` are for space that no other action of this plan frees.
     Release,
     Compact,
     Move,
@@ -29,9 +29,9 @@ pub struct Heading {
     pub verb: Verb,
     pub name: Option<Name>,
     pub rule: Arc<str>,
-    /// Where a move is to.
+    /// The tier that a move goes to.
     pub to: Option<String>,
-    /// Why it is not done, if it is not.
+    /// Why the action is declined, if it is.
     pub declined: Option<&'static str>,
 }
 
@@ -39,27 +39,27 @@ pub struct Heading {
 pub struct Figures {
     pub packs: u64,
     pub copied_bytes: u64,
-    /// Those of them that change tiers.
+    /// The bytes that change tiers.
     pub moved_bytes: u64,
-    /// By this tidy. It is negative where more is written than deleted.
+    /// The bytes that this tidy frees. Negative if it writes more than it deletes.
     pub freed_bytes: i64,
-    /// More, once what this tidy prunes has left the trash.
+    /// The further bytes freed once what this tidy prunes has left the trash.
     pub freed_later_bytes: i64,
-    /// Deleted, and not freed, because the bucket keeps it by versioning or soft delete.
+    /// The bytes deleted but not freed, because the bucket keeps them by versioning or soft delete.
     pub kept_bytes: i64,
     pub fees: Decimal,
-    /// From then on.
+    /// The monthly saving, once what this tidy prunes has left the trash.
     pub saving_per_month: Decimal,
-    /// The last date on which some part of it will have repaid its fees.
+    /// The date by which every part of the action will have repaid its fees.
     pub break_even: Option<Timestamp>,
-    /// The tiers whose prices it used, by rank, each with the bytes that it gains in the end.
+    /// The tiers whose prices were used, by rank, each with the bytes that it gains in the end.
     pub tiers: BTreeMap<usize, i64>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Action {
     pub heading: Heading,
-    /// Of the versions of its name.
+    /// The numbers of the versions acted on, within the heading's name.
     pub numbers: BTreeSet<u64>,
     pub figures: Figures,
 }
@@ -71,7 +71,7 @@ impl Verb {
 }
 
 impl Action {
-    /// Its versions, in short: `sft@1-7,9`.
+    /// The action's versions, in short: `sft@1-7,9`.
     pub fn refs(&self) -> String {
         const RUNS_MAX: usize = 6;
         let numbers = Vec::from_iter(self.numbers.iter().copied());
@@ -124,7 +124,7 @@ impl Figures {
         *own = own.saturating_add(bytes);
     }
 
-    /// What these, which are for after the trash has expired, add to those for `now`.
+    /// What these figures, which are for after the trash has expired, add to the figures in `now`.
     pub(crate) fn beyond(mut self, now: &Self) -> Self {
         now.tiers.iter().for_each(|(rank, bytes)| self.grow(*rank, bytes.saturating_neg()));
         Self {
@@ -138,7 +138,7 @@ impl Figures {
     }
 }
 
-/// Actions being gathered. Each is known by its place.
+/// Actions being gathered. Each is known by its index.
 #[derive(Debug, Default)]
 pub(crate) struct Actions {
     places: BTreeMap<Heading, usize>,

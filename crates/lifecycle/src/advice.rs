@@ -15,7 +15,7 @@ use crate::forecast::forecast;
 use crate::judge::{Judge, line_of};
 use crate::{Books, Terms};
 
-/// A rule names this many at most, the largest first. The next advice has the rest.
+/// The most names that one suggested rule lists, largest first. The next advice has the rest.
 const NAMES_MAX: usize = 100;
 const KEPT: usize = 5;
 const KEPT_WHOLE: usize = 2;
@@ -42,20 +42,22 @@ pub enum Remedy {
 #[derive(Debug, Clone)]
 pub struct Finding {
     pub topic: Topic,
-    /// Those that it is about. A rule may leave some of them as they are.
+    /// The versions that the finding is about. A rule may leave some of them as they are.
     pub versions: Vec<Arc<Version>>,
     pub remedy: Remedy,
-    /// Over the next twelve months, less fees, if it alone is followed.
+    /// The saving over the next twelve months, less fees, if only this finding is followed.
     pub usd: Money,
 }
 
 #[derive(Debug, Clone)]
 pub struct Advice {
     pub findings: Vec<Finding>,
-    /// The whole pool's next twelve months: under its rules, and with all the findings followed too.
+    /// The whole pool's cost over the next twelve months under its rules. `advised_usd` is that
+    /// cost with all the findings followed too.
     pub projected_usd: Money,
     pub advised_usd: Money,
-    /// What the rules that it has would save in that time. It takes a tidy to get it.
+    /// What the pool's existing rules would save over the next twelve months. It takes a tidy to
+    /// get that saving.
     pub due_usd: Money,
 }
 
@@ -69,8 +71,9 @@ impl Finding {
 }
 
 impl Books<'_> {
-    /// Data counts as unread once it has had no recorded read for `unread_for`. The findings are
-    /// about the chosen versions only, and the totals are still the whole pool's.
+    /// Finds what could be stored for less. Data counts as unread once it has had no recorded read
+    /// for `unread_for`. The findings are about the chosen versions only, and the totals are still
+    /// the whole pool's.
     pub fn advise(
         &self,
         unread_for: SignedDuration,
@@ -97,7 +100,7 @@ impl Books<'_> {
             findings.extend((finding.usd > Money::ZERO).then_some(finding));
         }
         findings.sort_by_key(|finding| Reverse(finding.usd));
-        // Of the tiers that cold data could go to, only the best.
+        // Of the tiers that cold data could go to, keep only the best.
         let mut topics = Vec::new();
         findings.retain(|finding| {
             !topics.contains(&finding.topic) && {
@@ -124,7 +127,8 @@ struct Adviser<'a> {
 }
 
 impl Adviser<'_> {
-    /// `None` if the settings are written so that no rule can be added at their end.
+    /// The forecast with these findings followed. `None` if the settings are written so that no
+    /// rule can be added at their end.
     fn supposing(&self, findings: &[Finding]) -> Result<Option<tender_cost::Outlook>> {
         let (Books { pool, terms, now, .. }, mut state) = (self.books, self.state.clone());
         let mut text = terms.settings.text.clone();
@@ -134,7 +138,7 @@ impl Adviser<'_> {
                 Remedy::Remove => {
                     for version in &finding.versions {
                         let history = Arc::make_mut(&mut state).names.get_mut(&version.name);
-                        // An entry that is not written yet is of the present.
+                        // An entry that is not written yet counts as written now.
                         history
                             .and_then(|history| history.versions.get_mut(&version.number))
                             .into_iter()
@@ -229,7 +233,8 @@ impl Adviser<'_> {
         all
     }
 
-    /// Rules for the artifacts that are stored again and again, and for the folders of evaluations and logs in runs' outputs.
+    /// Rules for the artifacts that are stored repeatedly, and for the folders of evaluations and
+    /// logs in runs' outputs.
     fn artifact_rules(&self) -> (String, Vec<Arc<Version>>) {
         let is_unruled = |version: &Version| {
             let mut rules = self.judge.rules(&version.name, version.kind.as_str());
@@ -267,7 +272,8 @@ impl Adviser<'_> {
         (rules.join("\n"), all)
     }
 
-    /// The highest that are named like artifacts, and hold no weights. An output that cannot be read has none.
+    /// The highest folders that are named like artifacts, and hold no weights. An output that
+    /// cannot be read has none.
     fn artifact_folders(&self, output: &Version) -> BTreeSet<String> {
         const WEIGHTS: [&str; 5] = [".safetensors", ".gguf", ".ckpt", ".pth", "model.bin"];
         let (mut folders, mut spared) = (BTreeSet::new(), BTreeSet::new());
@@ -292,7 +298,8 @@ impl Adviser<'_> {
         self.books.ledger.last_use(version).is_some_and(|used| since(used) >= self.unread_for)
     }
 
-    /// Only if all that it was made from is named, and still held.
+    /// Whether derived data can be rebuilt: everything that it was made from is named, and still
+    /// held.
     fn can_be_made_again(&self, version: &Version) -> bool {
         let is_live = |id: &VersionId| {
             self.state
@@ -304,7 +311,7 @@ impl Adviser<'_> {
             && version.derived_from.iter().all(is_live)
     }
 
-    /// Whether its run has gone on another way, from before it, and can resume there.
+    /// Whether a version's run has branched off from before it, and can resume on that branch.
     fn is_abandoned(&self, version: &Version) -> Option<bool> {
         let (run, record) = (&version.capture.as_ref()?.run, version.checkpoint.as_ref()?);
         let lineage = Some(self.judge.pins.last_attempt(run)?.lineage)
@@ -334,7 +341,8 @@ impl Adviser<'_> {
         )
     }
 
-    /// Each with the table that would add it, if the settings lack it. An archive is left out, since it would stop reads.
+    /// The tiers cheaper than home, each with the TOML table that would add it if the settings lack
+    /// it. Archives are left out, since they would stop reads.
     fn colder_tiers(&self) -> Vec<(String, String)> {
         let (Books { pool, terms, .. }, home) = (self.books, self.books.terms.tariff.home());
         let colder = terms.tariff.tiers().iter().filter(|priced| {
@@ -399,7 +407,7 @@ impl Adviser<'_> {
     }
 }
 
-/// As a TOML string. Names and URLs hold no control characters.
+/// Quotes text as a TOML string. Names and URLs hold no control characters.
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
 }

@@ -9,7 +9,7 @@ use tender_pool::{Pool, Result};
 #[derive(Debug, Default)]
 pub(crate) struct Ages {
     pub(crate) now: Timestamp,
-    /// Earlier than `now` in a forecast.
+    /// The real time, which in a forecast is earlier than `now`.
     present: Timestamp,
     written: Option<Arc<BTreeMap<u64, Timestamp>>>,
 }
@@ -25,7 +25,7 @@ impl Ages {
         Ok(Self { now, present: now, written: written.map(Arc::new) })
     }
 
-    /// Whether any time mattered.
+    /// Whether the entries' times were read, which happens only if one mattered.
     pub(crate) fn is_read(&self) -> bool {
         self.written.is_some()
     }
@@ -38,7 +38,7 @@ impl Ages {
         }
     }
 
-    /// An entry that was not listed is taken to be new.
+    /// When an entry was written. An entry that was not listed is taken to be new.
     pub(crate) fn time_of(&self, entry: u64) -> Timestamp {
         self.written
             .as_ref()
@@ -50,7 +50,7 @@ impl Ages {
         self.since(self.time_of(entry))
     }
 
-    /// Never negative.
+    /// The age of a time, which is never negative.
     pub(crate) fn since(&self, time: Timestamp) -> SignedDuration {
         self.now.duration_since(time).max(SignedDuration::ZERO)
     }

@@ -23,7 +23,7 @@ pub struct Done {
     pub replaced: Vec<Replaced>,
     #[serde(rename = "expired_versions")]
     pub expired: usize,
-    /// These three count shelves.
+    /// The number of shelves released. `compacted` and `moved` count shelves too.
     #[serde(rename = "released_shelves")]
     pub released: usize,
     #[serde(rename = "compacted_shelves")]
@@ -33,9 +33,9 @@ pub struct Done {
     #[serde(rename = "packs_given_parity")]
     pub protected: usize,
     pub deleted_objects: u64,
-    /// Deleted, less what was written.
+    /// The bytes deleted, less those written.
     pub freed_bytes: u64,
-    /// Deleted, and not freed, because the bucket keeps it.
+    /// The bytes deleted but not freed, because the bucket keeps them.
     pub kept_bytes: u64,
     /// Set if a run's keys may not delete. What it let go of is left for a tidy to sweep.
     #[serde(skip)]
@@ -56,7 +56,7 @@ pub struct Done {
 pub struct Replaced {
     pub old: String,
     pub new: String,
-    /// Whether it was stripped, and not trimmed.
+    /// Whether the version was stripped, rather than trimmed.
     pub stripped: bool,
 }
 
@@ -86,7 +86,7 @@ pub fn apply(pool: &Pool, plan: &TidyPlan, progress: &Progress) -> Result<Done> 
     changed.and(work.close_lease())?;
     work.sweep()?;
     if !plan.surveys.is_empty() && pool.location().folder().is_some() {
-        // The disk may still be full, and then the next tidy does it.
+        // The disk may still be full, and then the next tidy returns the mirrors.
         let _ = pool.return_mirrors();
     }
     Ok(Done {
@@ -104,7 +104,7 @@ struct TidyJob<'a> {
     pool: &'a Pool,
     plan: &'a TidyPlan,
     progress: &'a Progress,
-    /// Opened when it is first needed.
+    /// The tidy's lease, opened when it is first needed.
     lease: Option<Lease>,
     done: Done,
     written: u64,
@@ -113,7 +113,7 @@ struct TidyJob<'a> {
 }
 
 impl TidyJob<'_> {
-    /// Another tidy may have taken this one for dead, and closed the last.
+    /// The tidy's lease, opened anew if another tidy took this one for dead and closed it.
     fn lease(&mut self) -> Result<&Lease> {
         let is_open = |lease: &Lease| self.pool.state().leases.contains_key(&lease.id());
         let lease = self
@@ -137,7 +137,8 @@ impl TidyJob<'_> {
         self.unless_full(protected, "adding parity")
     }
 
-    /// A step that needs room must not keep the others from making some.
+    /// Turns a full disk into a warning, so that a step that needs room does not keep the others
+    /// from making some.
     fn unless_full(&mut self, done: Result<()>, step: &str) -> Result<()> {
         match done {
             Err(error) if is_full(&error) => {
@@ -233,8 +234,9 @@ impl TidyJob<'_> {
         Ok(())
     }
 
-    /// For a disk with no room for all that a shelf keeps. The packs that hold nothing go first, and
-    /// then one at a time, emptiest first. Each is deleted before the next is begun.
+    /// Reworks a shelf in pieces, for a disk with no room for all that a shelf keeps. The packs
+    /// that hold nothing go first, and then one at a time, emptiest first. Each is deleted before
+    /// the next is begun.
     fn rework_in_pieces(&mut self, step: &ShelfStep) -> Result<()> {
         let (pool, id) = (self.pool, step.rework.shelf.id);
         let mut pieces = Vec::new();
@@ -251,7 +253,8 @@ impl TidyJob<'_> {
         }
         pieces.sort_by_key(|(needed, _)| *needed);
         for (_, route) in pieces {
-            // What a try that did not fit has left can be deleted only once its lease is closed.
+            // The leftovers of an attempt that did not fit can be deleted only once its lease is
+            // closed.
             self.close_lease()?;
             self.sweep()?;
             let Some(shelf) = pool.state().shelves.get(&id).cloned() else { break };
@@ -298,7 +301,8 @@ impl TidyJob<'_> {
         Ok(())
     }
 
-    /// A plan that listed nothing deletes only under the leases of what it has let go of.
+    /// Deletes garbage. A plan that listed nothing deletes only under the leases of what it has let
+    /// go of.
     fn sweep(&mut self) -> Result<()> {
         let (pool, plan, mut swept) = (self.pool, self.plan, Vec::new());
         if plan.surveys.is_empty() {
@@ -331,7 +335,8 @@ impl TidyJob<'_> {
 }
 
 impl TidyPlan {
-    /// What its rules make of some versions in a later state. Once the settings have changed, they keep all.
+    /// What the plan's rules make of some versions in a later state. If the settings have changed
+    /// since, all are kept.
     fn verdicts<'v>(
         &self,
         state: &State,

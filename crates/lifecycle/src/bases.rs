@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tender_pool::{ChunkSet, Error, Pool, Result, State, Version};
 
-/// Each takes reading a manifest. Past this many, the newest are read and the figures are a lower bound.
+/// The most dependent versions to examine, since each takes reading a manifest. Past this, only the
+/// newest are read and the figures are a lower bound.
 const DEPENDANTS_MAX: usize = 256;
 
 #[derive(Debug)]
@@ -14,7 +15,8 @@ pub struct HeldBase {
     pub dependants: Vec<Arc<Version>>,
 }
 
-/// Each version comes with whether it stays.
+/// The versions that go but whose chunks stay as bases of deltas. Each of `versions` comes with
+/// whether it stays.
 pub(crate) fn held(
     pool: &Pool,
     state: &State,

@@ -19,7 +19,7 @@ pub struct Books<'a> {
     pub prices: Prices,
     pub terms: Terms,
     pub now: Timestamp,
-    /// By account.
+    /// Each account's team.
     teams: Vec<Option<String>>,
 }
 
@@ -70,7 +70,8 @@ impl<'a> Books<'a> {
             .accounts_where(|account| account.run.is_some_and(|run| runs.contains(&run)))
     }
 
-    /// Those of a run, or else of all the runs and data that a prefix stands for, as in [`Self::runs`].
+    /// The accounts of a run, or else of all the runs and data that a prefix stands for, as in
+    /// [`Self::runs`].
     pub fn accounts_of(&self, typed: &str) -> BTreeSet<u32> {
         let (usage, prefix) = (&self.ledger.usage, prefix_of(typed));
         match self.ledger.run(typed.trim()) {
@@ -83,7 +84,8 @@ impl<'a> Books<'a> {
         }
     }
 
-    /// The run of that name, or else those whose names start with it and a `/`, or with what comes before a last `*`.
+    /// The run of that name, or else the runs whose names start with it and a `/`, or with what
+    /// comes before a last `*`.
     pub fn runs(&self, typed: &str) -> Result<Vec<u32>> {
         let (typed, prefix) = (typed.trim(), prefix_of(typed));
         let mut below = Vec::from_iter(
@@ -111,7 +113,7 @@ impl<'a> Books<'a> {
         Ok(self.accounts().bills(&runs.iter().map(foresee).collect::<Result<Vec<_>>>()?))
     }
 
-    /// For what one run pays for, or for the whole pool.
+    /// The forecast for what one run pays for, or for the whole pool.
     pub fn forecast(&self, run: Option<u32>) -> Result<Forecast> {
         let share = run.map(|run| Result::Ok((self.name_of(run)?, self.ledger.shelves_of(run))));
         let share = share.transpose()?;
@@ -123,7 +125,7 @@ impl<'a> Books<'a> {
         self.ledger.usage.runs[run as usize].name.parse()
     }
 
-    /// For its checkpoints: its own rules, joined with those of the settings.
+    /// The rules for a run's checkpoints: its own, joined with those of the settings.
     pub fn retention(&self, run: &Name) -> Retention {
         let (state, ages) = (self.pool.state(), Ages::default());
         let line = (Kind::Checkpoint.as_str(), Some(run), 1);

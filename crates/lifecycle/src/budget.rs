@@ -7,11 +7,12 @@ use tender_pool::{Name, Pool, Result};
 pub struct Overrun {
     pub prefix: String,
     pub budget_bytes: u64,
-    /// What its versions need, on all tiers and with the trash. A shelf that they need part of counts by its share of chunks.
+    /// The bytes that the budget's versions need, on all tiers and with the trash. A shelf that
+    /// they need part of counts by its share of chunks.
     pub stored_bytes: u64,
 }
 
-/// Of every budget, or of those that a name comes under.
+/// The budgets that are exceeded, among all of them or among those that `name` comes under.
 pub fn overruns(pool: &Pool, settings: &Settings, name: Option<&Name>) -> Result<Vec<Overrun>> {
     let (state, mut overruns) = (pool.state(), Vec::new());
     for (prefix, &budget_bytes) in &settings.budgets {

@@ -12,18 +12,20 @@ use crate::plan::{PlanScope, Share};
 use crate::planning::{plan_at, read_ages};
 use crate::{Figures, Terms, Verb};
 
-/// The rules' own durations are added. What comes due between two days is counted from the second.
+/// The days ahead that a forecast plans for, besides the rules' own durations. What comes due
+/// between two of them counts from the later.
 const DAYS: [i64; 13] = [0, 1, 2, 4, 7, 14, 21, 30, 45, 60, 90, 180, 270];
 const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 #[derive(Debug, Default)]
 pub struct Forecast {
     pub outlook: Outlook,
-    /// How long from now, which tier, and the bytes that it gains then.
+    /// The changes in the tiers' sizes: how long from now, which tier, and the bytes that it gains.
     pub growth: Vec<(SignedDuration, String, i64)>,
 }
 
-/// If nothing more is stored or read, and the pool is tidied as soon as anything is due.
+/// What the rules will save if nothing more is stored or read, and the pool is tidied as soon as
+/// anything is due.
 pub(crate) fn forecast(
     pool: &Pool,
     state: &Arc<State>,

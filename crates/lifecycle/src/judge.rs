@@ -22,10 +22,10 @@ const ORPHANED: &str = "its checkpoint is gone";
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum RuleVerdict {
     Keep,
-    /// Each with the rule behind it.
+    /// Prune the version. Like `Strip` and `Trim`, this holds the rule behind it.
     Prune(Arc<str>),
     Strip(Arc<str>),
-    /// Its old files go, if it has any.
+    /// Remove the version's old files, if it has any.
     Trim(Arc<str>),
 }
 
@@ -34,9 +34,9 @@ pub(crate) struct JudgedVersion<'a> {
     pub(crate) held: &'a Held,
     pub(crate) verdict: RuleVerdict,
     pub(crate) fate: Fate,
-    /// The coldest that is due.
+    /// The coldest move that is due.
     pub(crate) moved_by: Option<&'a Move>,
-    /// How soon a colder one will be.
+    /// How soon a colder move will be due.
     moves_on_in: Option<SignedDuration>,
 }
 
@@ -47,12 +47,12 @@ pub(crate) struct Judge<'a> {
     pub(crate) pins: Pins<'a>,
     damaged: BTreeSet<VersionId>,
     scores: Scores<'a>,
-    /// By run, worked out when first asked for.
+    /// Each run's saves, worked out when first asked for.
     saves: Mutex<BTreeMap<Name, Arc<RunSaves>>>,
     bound: Mutex<BTreeMap<Name, Arc<Bound>>>,
 }
 
-/// The live versions of one line, as its rules alone would have them.
+/// The live versions of one line (a [`RuleGroup`]), with the fates that its rules alone give them.
 struct Counted<'a> {
     line: RuleGroup<'a>,
     retention: Retention,
@@ -62,7 +62,7 @@ struct Counted<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Counted,
-    /// It has been undeleted, and what a rule left of it is still there.
+    /// The version has been undeleted, and what a rule left of it is still there.
     Undeleted,
     LeftOver,
 }
@@ -89,12 +89,14 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// A damaged version supersedes nothing, so each line keeps its newest that is not one of these.
+    /// Tells the judge which versions are damaged. They supersede nothing, so each line keeps its
+    /// newest sound version.
     pub(crate) fn knowing(self, damaged: &BTreeSet<VersionId>) -> Self {
         Self { damaged: damaged.clone(), ..self }
     }
 
-    /// In a line that has damage: its newest sound version, and its newest sound and resumable one.
+    /// The versions to keep in a line that has damage: its newest sound one, and its newest sound
+    /// and resumable one.
     fn fallbacks(&self, line: &[&Held]) -> Vec<u64> {
         let is_damaged = |version: &&Version| self.damaged.contains(&version.id());
         let versions = || line.iter().map(|held| &*held.version);
@@ -201,7 +203,7 @@ impl<'a> Judge<'a> {
             if let Some((run, lineage)) =
                 line.1.zip(saves.as_ref().and_then(|saves| saves.points.get(&version.id())))
             {
-                // A rule for finished runs says that nothing will resume from it.
+                // A rule for finished runs says that nothing will resume from this version.
                 let retention = self.retention(name, line);
                 if !retention.may_prune_newest() && retention.may_strip_newest() {
                     results.insert(version.number);
@@ -331,7 +333,7 @@ impl<'a> Judge<'a> {
         judged
     }
 
-    /// Under any rule, an attempt's snapshots of its output give way to its last.
+    /// Whether an attempt's snapshots of its output give way to its last. They do under any rule.
     pub(crate) fn drops_snapshots(&self, output: &Name, run: &Name) -> bool {
         let keeps_all =
             |name, kind: Kind| self.retention(name, (kind.as_str(), Some(run), 1)).keeps_all();
@@ -384,7 +386,7 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// The coldest move that is due, and how long it is until age alone makes a colder one so.
+    /// The coldest move that is due, and how long it is until age alone makes a colder move due.
     fn due(&self, held: &Held, moves: &[&'a Move]) -> (Option<&'a Move>, Option<SignedDuration>) {
         if moves.is_empty() {
             return (None, None);
@@ -413,7 +415,7 @@ impl JudgedVersion<'_> {
         Self { verdict: RuleVerdict::Keep, ..self }
     }
 
-    /// On the tier that it is meant for.
+    /// How long the version will stay on the tier that it is meant for.
     pub(crate) fn stay(&self) -> Stay {
         self.fate
             .weights

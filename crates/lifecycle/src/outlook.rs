@@ -12,7 +12,8 @@ use crate::judge::{Judge, JudgedVersion, line_of};
 /// What a delta on a passing base may add to each version that is held, in thousandths: under 2%.
 const EXCESS_PERMILLE: usize = 18;
 
-/// For a draft that is to be of `run` and have `record`. `None` if no rule touches it or its base.
+/// The outlook for a draft that will belong to `run` and have `record`. `None` if no rule touches
+/// the draft or its base.
 pub fn outlook(
     pool: &Pool,
     draft: &Draft,

@@ -9,7 +9,7 @@ use tender_pool::{Attempt, Checkpoint, Held, History, Name, Outcome, State, Vers
 pub(crate) struct Pins<'a> {
     state: &'a State,
     open_runs: BTreeSet<&'a Name>,
-    /// These also stay warm.
+    /// The versions in use, which are also kept from moving to a colder tier.
     in_use: BTreeSet<VersionId>,
     needed: BTreeSet<VersionId>,
 }
@@ -32,7 +32,8 @@ impl<'a> Pins<'a> {
         pins
     }
 
-    /// A fork or a rollback needs what it began from while it runs, and until it can resume without it.
+    /// Pins what a fork or a rollback began from, while it runs and until it can resume without
+    /// that.
     fn pin_origin(&mut self, run: &Name) -> Option<()> {
         let lineage =
             Some(tender_checkpoints::era_of(self.state, run)).filter(|_| !self.is_finished(run))?;
@@ -57,7 +58,8 @@ impl<'a> Pins<'a> {
         Some(())
     }
 
-    /// A run that has not finished will read the same versions when it is launched again.
+    /// Pins the inputs of a run that has not finished, since it will read them again when it is
+    /// relaunched.
     fn pin_inputs(&mut self, run: &Name) {
         let last = self.last_attempt(run).filter(|_| !self.is_finished(run));
         let inputs =
@@ -69,7 +71,7 @@ impl<'a> Pins<'a> {
         self.state.runs.get(run)?.attempts.values().next_back()
     }
 
-    /// By a reader, an adapter or a run.
+    /// Whether a reader, an adapter or a run needs a version.
     pub(crate) fn is_wanted(&self, version: &VersionId) -> bool {
         self.in_use.contains(version) || self.needed.contains(version)
     }
@@ -84,7 +86,7 @@ impl<'a> Pins<'a> {
         !self.is_open(run) && outcome() == Some(Outcome::Succeeded)
     }
 
-    /// By number, for a name's live versions, which come oldest first.
+    /// The pins on a name's live versions, by number. `live` comes oldest first.
     pub(crate) fn within(
         &self,
         name: &Name,
@@ -99,7 +101,7 @@ impl<'a> Pins<'a> {
         self.in_use.range(&first..=&last).for_each(|id| pin(id.number, Stay::Unknown, true));
 
         // What is put by hand is one series, whatever its folders were called. A resume puts back
-        // its newest, with the checkpoints that that names.
+        // its newest, with the checkpoints that the newest names.
         let versions = Vec::from_iter(live.iter().map(|held| &*held.version));
         let is_by_hand = |version: &&Version| {
             version.capture.is_none() && version.checkpoint.is_some() && !version.is_stripped()
@@ -129,19 +131,21 @@ impl<'a> Pins<'a> {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Pin {
     pub(crate) stay: Stay,
-    /// Whether it must not be moved down.
+    /// Whether the version must not move to a colder tier.
     pub(crate) is_warm: bool,
 }
 
 impl Pin {
-    /// To a name's pins, which are by number. The stronger of two stays.
+    /// Adds this pin to a name's pins, which are by number. Of two pins on one version, the
+    /// stronger stays.
     pub(crate) fn add_to(self, pins: &mut BTreeMap<u64, Self>, number: u64) {
         let pin = pins.entry(number).or_insert(self);
         *pin = Self { stay: self.stay.max(pin.stay), is_warm: self.is_warm || pin.is_warm };
     }
 }
 
-/// Those of the last of these versions: for each path, the last one that was there.
+/// The companions of the last of these versions: for each path that it names, the last version
+/// there.
 fn companions<'v>(versions: &[&'v Version]) -> impl Iterator<Item = &'v Version> {
     let paths = versions
         .last()

@@ -15,18 +15,18 @@ use crate::{Action, Figures, HeldBase, Terms};
 
 #[derive(Debug)]
 pub struct TidyPlan {
-    /// What it was made from.
+    /// The state that the plan was made from.
     pub(crate) state: Arc<State>,
     pub(crate) ages: Ages,
     pub(crate) damaged: BTreeSet<VersionId>,
     pub terms: Terms,
-    /// Those that are declined too.
+    /// The actions, including those that are declined.
     pub actions: Vec<Action>,
     /// Leases whose writers have gone silent.
     pub close: Vec<Stale>,
     /// Versions to prune, strip or trim.
     pub(crate) sentenced: Vec<(Arc<Version>, RuleVerdict)>,
-    /// Those of them that do not stay in the trash.
+    /// The versions in `sentenced` that do not stay in the trash.
     pub(crate) unkept: Vec<Arc<Version>>,
     /// Versions whose time in the trash is up.
     pub expire: Vec<Held>,
@@ -43,7 +43,7 @@ pub struct TidyPlan {
     /// Versions that a rule would strip, each with the reason that it cannot.
     pub kept_whole: Vec<(Arc<Version>, String)>,
     pub bases: Vec<HeldBase>,
-    /// Where a rule cannot judge, and so keeps.
+    /// Notes on where a rule cannot judge, and so keeps versions.
     pub doubts: Vec<String>,
     /// What is left alone because it cannot be read.
     pub warnings: Vec<String>,
@@ -53,7 +53,7 @@ pub struct TidyPlan {
 pub(crate) struct ShelfStep {
     pub(crate) rework: Rework,
     pub(crate) copied_bytes: u64,
-    /// Whether any of it changes tiers.
+    /// Whether any of the shelf changes tiers.
     pub(crate) is_move: bool,
 }
 
@@ -65,7 +65,7 @@ pub struct Stale {
 }
 
 impl TidyPlan {
-    /// Of the actions that are not declined.
+    /// The total of the actions that are not declined.
     pub fn total(&self) -> Figures {
         let mut total = Figures::default();
         self.actions
@@ -75,7 +75,7 @@ impl TidyPlan {
         total
     }
 
-    /// How many unfinished uploads it abandons, and how many thawed copies it deletes.
+    /// How many unfinished uploads the plan abandons, and how many thawed copies it deletes.
     pub fn leftovers(&self) -> (usize, usize) {
         let count = |of: fn(&TierSurvey) -> usize| self.surveys.values().map(of).sum();
         (count(|survey| survey.unfinished.len()), count(|survey| survey.thawed.len()))
@@ -96,11 +96,12 @@ pub(crate) enum PlanScope<'a> {
     Pool,
     /// The names that start with this text, and the shelves that they need.
     Below(&'a str),
-    /// What the rules would do to its versions, with nothing listed or counted.
+    /// What the rules would do to the pool's versions, with nothing listed or counted.
     Rules,
-    /// A run's own versions, at home, but for some that are known to stay whole.
+    /// A run's own versions on the home tier, except those known to stay whole.
     Run(&'a Name, &'a BTreeSet<VersionId>),
-    /// Figures for the pool or for one run's shelves, with nothing listed and every tier in reach. It is never applied.
+    /// Figures for the pool or for one run's shelves, with nothing listed and every tier in reach.
+    /// Such a plan is never applied.
     Forecast(Option<Share<'a>>),
 }
 

@@ -17,7 +17,8 @@ use crate::shrink::{Shrunk, shrink};
 use crate::weigh::{Scales, signed};
 use crate::{Figures, Heading, Stale, Terms, TidyPlan, Verb, bases};
 
-/// A node's share of a checkpoint cannot be stored again, so what it may have shared must outlast its commit.
+/// The least time in the trash for a run whose nodes store shares of a checkpoint. A share cannot
+/// be stored again, so chunks that it may reuse must outlast its commit.
 const TRASH_FOR_SHARES: SignedDuration = SignedDuration::from_hours(1);
 
 pub(crate) fn fill(
@@ -40,7 +41,7 @@ struct Planner<'a> {
     actions: Actions,
 }
 
-/// Versions with their parts, and what will be left of those that shrink.
+/// Versions with their claims on shelves, and what will be left of the versions that shrink.
 #[derive(Default)]
 struct Cast<'a> {
     stored: Vec<(&'a Version, ShelfClaim<'a>)>,
@@ -124,7 +125,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// A shelf with known damage waits until that is healed.
+    /// Finds the packs that lack parity. A shelf with known damage waits until that is healed.
     fn find_unprotected(&self, plan: &mut TidyPlan) {
         let released = BTreeSet::from_iter(plan.release.iter().map(|shelf| shelf.id));
         let shelves = self.state.shelves.values();
@@ -146,7 +147,8 @@ impl<'a> Planner<'a> {
         plan.unprotected.dedup();
     }
 
-    /// Returns the shelves that a living writer has yet to commit.
+    /// Surveys the tiers and leases, and returns the shelves that a living writer has yet to
+    /// commit.
     fn survey(&self, plan: &mut TidyPlan) -> Result<BTreeSet<ShelfId>> {
         let abandoned_after = self.terms.settings.tidy.abandoned_after;
         let is_whole = matches!(self.scope, PlanScope::Pool);
@@ -237,7 +239,7 @@ impl<'a> Planner<'a> {
                     self.judge.name(name, |doubt| plan.doubts.push(format!("{name}: {doubt}"))),
                 );
             } else if matches!(self.scope, PlanScope::Below(_)) {
-                // These stay, and keep what they share as warm as they need it.
+                // These versions stay, and keep what they share as warm as they need it.
                 let others = self.judge.name(name, drop).into_iter();
                 judged.extend(others.map(|one| one.kept()));
             } else if !matches!(self.scope, PlanScope::Forecast(_)) {
@@ -341,7 +343,7 @@ impl<'a> Planner<'a> {
         judged.moved_by.map_or(0, |each| self.terms.tariff.rank(each.to.as_ref()))
     }
 
-    /// For a version that goes to the trash, and what is added in its place.
+    /// Plans a version's move to the trash, and what is added in its place.
     fn sentence(
         &mut self,
         judged: &JudgedVersion<'a>,

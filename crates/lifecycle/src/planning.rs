@@ -12,12 +12,12 @@ use crate::judge::{Judge, line_of};
 use crate::plan::{PlanScope, TidyPlan};
 use crate::{Figures, Terms, planner};
 
-/// Only reads. Ages run from the store's timestamps to `now`.
+/// Plans a tidy of the whole pool, without writing. Ages run from the store's timestamps to `now`.
 pub fn plan(pool: &Pool, terms: Terms, now: Timestamp) -> Result<TidyPlan> {
     plan_below(pool, terms, now, None)
 }
 
-/// With `start`, which ends in `/`, only for that name and those below it.
+/// Plans a tidy. With `start`, which ends in `/`, it covers only that name and those below it.
 pub fn plan_below(
     pool: &Pool,
     terms: Terms,
@@ -41,7 +41,7 @@ pub fn plan_to_apply(pool: &Pool, terms: Terms, start: Option<&str>) -> Result<T
     }
 }
 
-/// The versions that some settings would prune, strip, trim and move. It has no figures.
+/// A plan, with no figures, of the versions that some settings would prune, strip, trim and move.
 pub fn preview(pool: &Pool, terms: Terms, now: Timestamp) -> Result<TidyPlan> {
     plan_within(pool, terms, now, PlanScope::Rules)
 }

@@ -18,11 +18,11 @@ pub(crate) struct RunSaves {
     outputs: BTreeSet<VersionId>,
 }
 
-/// What stays of a run once each save stays or goes as one.
+/// What stays of a run once each save is kept or dropped as a whole.
 #[derive(Default)]
 pub(crate) struct Bound {
     pub(crate) fates: BTreeMap<VersionId, Fate>,
-    /// By attempt and id.
+    /// The saves that are kept, by attempt and id.
     kept_saves: BTreeSet<(u32, u32)>,
 }
 
@@ -49,12 +49,12 @@ impl RunSaves {
         Self { stored, history, places, points, outputs }
     }
 
-    /// Only the versions of one line supersede each other.
+    /// The line that a version is counted in. Only the versions of one line supersede each other.
     pub(crate) fn line_of(&self, version: &Version) -> usize {
         self.places.get(&version.id()).map_or(usize::MAX, |(_, line)| *line)
     }
 
-    /// The names that its checkpoints are stored under.
+    /// The names that the run's checkpoints are stored under.
     pub(crate) fn names(&self) -> BTreeSet<&Name> {
         self.stored
             .kept
@@ -71,7 +71,8 @@ impl RunSaves {
         all.filter(move |at| Some(**at) != own).map(|at| &self.stored.kept[*at])
     }
 
-    /// An optimizer's file has no step or metrics of its own, so it is judged by those of its save.
+    /// Fills in a candidate's step and metrics from its save, since an optimizer's file has none of
+    /// its own.
     pub(crate) fn complete<'a>(
         &'a self,
         state: &'a State,
@@ -92,7 +93,7 @@ impl RunSaves {
         candidate
     }
 
-    /// From each version's own fate, and whether it is pinned.
+    /// Decides each save as a whole, from each version's own fate and whether it is pinned.
     pub(crate) fn bind(&self, own: &BTreeMap<VersionId, (Fate, bool)>) -> Bound {
         let fate_of = |kept: &Kept| own.get(&kept.version.id()).filter(|_| !kept.is_trashed);
         let vote = |kept: &Kept| {

@@ -9,7 +9,7 @@ use tender_pool::{Kind, Name, State, Version, VersionId};
 
 use crate::Terms;
 
-/// Long enough for an evaluator that runs each night.
+/// The default wait for a score: long enough for an evaluator that runs each night.
 const WAIT_FOR_SCORES: SignedDuration = SignedDuration::from_hours(48);
 
 pub(crate) struct Scores<'a> {
@@ -17,7 +17,8 @@ pub(crate) struct Scores<'a> {
     terms: &'a Terms,
     /// The metrics that any note has.
     noted: OnceLock<BTreeSet<String>>,
-    /// Each by its name and its place, so that what a rule leaves of it wins too.
+    /// The best versions across runs, by name and place, so that what a rule leaves of one wins
+    /// too.
     winners: OnceLock<BTreeMap<Name, BTreeSet<u64>>>,
 }
 
@@ -41,7 +42,7 @@ impl<'a> Scores<'a> {
         awaited.map(|metric| (metric.into(), wait.unwrap_or(WAIT_FOR_SCORES))).collect()
     }
 
-    /// A damaged version beats nothing.
+    /// Whether a version is among the best across runs. A damaged version beats nothing.
     pub(crate) fn is_winner(&self, version: &Version, damaged: &BTreeSet<VersionId>) -> bool {
         let places = self.winners.get_or_init(|| self.rank(damaged)).get(&version.name);
         places.is_some_and(|places| places.contains(&version.place()))

@@ -17,13 +17,14 @@ const COMPACTS: &str = "tidy.compact_above";
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum ShelfClaim<'a> {
     Live(Resident<'a>),
-    /// In the trash already, and whether for longer than what is pruned now.
+    /// The version is already in the trash. `outlasts` is whether it stays longer than what is
+    /// pruned now.
     Trashed {
         outlasts: bool,
     },
-    /// Put there by this action.
+    /// The version is put in the trash by the action with this index.
     Pruned(usize),
-    /// Ended by this action.
+    /// The version is ended by the action with this index.
     Gone(usize),
 }
 
@@ -39,7 +40,7 @@ pub(crate) struct Resident<'a> {
 /// Who needs each chunk.
 #[derive(Default)]
 pub(crate) struct Demand<'a> {
-    /// By the tier that they are meant for.
+    /// The chunks of live versions, by the rank of the tier that they are meant for.
     live: BTreeMap<usize, ChunkSet>,
     trashed: ChunkSet,
     /// What will still be in the trash when this plan's prunings leave it.
@@ -52,14 +53,15 @@ struct ShelfRemark<'a> {
     /// For each tier, the first version that wants it, with the latest use and the longest stay of
     /// all that do. The first is the one that stored the chunks, and a move is listed under it.
     residents: Vec<Resident<'a>>,
-    /// By tier and stay, what the versions that a rule moves need of it.
+    /// By tier and stay, what the versions that a rule moves need of the shelf.
     stays: BTreeMap<usize, BTreeMap<Stay, Ordinals>>,
-    /// Freed space is put down to the last action that lets go of the shelf.
+    /// The last action that lets go of the shelf, which is credited with the freed space.
     gone: Option<usize>,
     pruned: Option<usize>,
 }
 
-/// Rounded down, so that a shelf which many versions need has few stays.
+/// A stay rounded down to whole days, so that a shelf which many versions need has few distinct
+/// stays.
 fn in_days(stay: Stay) -> Stay {
     match stay {
         Stay::For(time) => Stay::For(jiff::SignedDuration::from_hours(time.as_hours() / 24 * 24)),
@@ -100,7 +102,8 @@ impl<'a> Demand<'a> {
         }
     }
 
-    /// Warmest first, so that a shared chunk stays as warm as its warmest user. The trash has no say.
+    /// A shelf's layers, warmest first, so that a shared chunk stays as warm as its warmest user.
+    /// The trash has no say.
     fn layers(&self, shelf: ShelfId, is_later: bool, trash: Stay) -> Vec<Layer<'_>> {
         let residents = self.notes.get(&shelf).map_or(&[][..], |note| &note.residents);
         let live = self.live.iter().filter_map(|(&rank, chunks)| {
@@ -141,7 +144,8 @@ pub(crate) struct Shelving<'a> {
 }
 
 impl Shelving<'_> {
-    /// With `is_narrow`, only the shelves of the versions that end are looked at.
+    /// Plans what becomes of each shelf. With `is_narrow`, only the shelves of the versions that
+    /// end are looked at.
     pub(crate) fn plan(
         &self,
         is_spared: &dyn Fn(&ShelfId) -> bool,
@@ -188,7 +192,8 @@ impl Shelving<'_> {
         Ok(())
     }
 
-    /// Those that need their tables read are done several at a time.
+    /// Gives each shelf's outcome to `visit`. Shelves whose tables must be read are done several at
+    /// a time.
     fn each<'s>(
         &self,
         shelves: impl Iterator<Item = &'s Arc<Shelf>>,
@@ -223,7 +228,7 @@ impl Shelving<'_> {
         )
     }
 
-    /// Returns what it frees without moving.
+    /// Adds a shelf's outcome to the plan, and returns what it frees without moving.
     fn record(
         &self,
         shelf: &Arc<Shelf>,

@@ -12,18 +12,19 @@ use tender_storage::ErrorKind;
 
 use crate::judge::{Judge, RuleVerdict};
 
-/// What a checkpoint's listing may take in memory.
+/// The most files in a checkpoint that is stripped, since its listing is held in memory.
 const FILES_MAX: u64 = 100_000;
 
 pub(crate) enum Shrunk<T> {
     To(T),
     /// There is nothing to take out.
     Same,
-    /// It is kept as it is, for this reason.
+    /// The version is kept as it is, for this reason.
     Whole(String),
 }
 
-/// Gives a version's reduction to `then`. One that cannot be read, there or here, is kept whole.
+/// Gives a version's reduction to `then`. A version that cannot be read, there or here, is kept
+/// whole.
 pub(crate) fn shrink<T>(
     pool: &Pool,
     judge: &Judge<'_>,
@@ -95,7 +96,8 @@ fn stripping(pool: &Pool, version: &Version) -> Result<Shrunk<Reduction>> {
     })
 }
 
-/// A file is as old as its last change. It is no older than its run, and no younger than its version.
+/// The reduction that removes a version's expired files. A file is as old as its last change, but
+/// no older than its run, and no younger than its version.
 fn trimming(pool: &Pool, version: &Version, judge: &Judge<'_>) -> Result<Shrunk<Reduction>> {
     let (Judge { state, ages, .. }, mut reduction) = (judge, Reduction::default());
     let run = version.capture.as_ref().and_then(|capture| state.runs.get(&capture.run));

@@ -4,10 +4,10 @@ use tender_cost::{Money, Period, Spending};
 
 use crate::Books;
 
-/// One month of a team, or of the whole pool.
+/// One month's spending by a team, or by the whole pool.
 #[derive(Debug, Clone, PartialEq)]
 pub struct MonthlySpend {
-    /// `None` is the whole pool.
+    /// The team. `None` means the whole pool.
     pub team: Option<String>,
     pub month: Period,
     pub budget: Option<Money>,
@@ -19,14 +19,15 @@ impl MonthlySpend {
         self.budget.is_some_and(|budget| self.spending.spent > budget)
     }
 
-    /// It is also true once it is over.
+    /// Whether the forecast exceeds the budget. This is also true once the budget is already
+    /// exceeded.
     pub fn will_be_over(&self) -> bool {
         self.budget.is_some_and(|budget| self.spending.forecast > budget)
     }
 }
 
 impl Books<'_> {
-    /// The whole pool's, and then each team's.
+    /// The month's spending of the whole pool, and then of each team.
     pub fn monthly_spend(&self, month: Period) -> Vec<MonthlySpend> {
         let (settings, by_team) = (&self.terms.settings, self.accounts().spending(month));
         let mut all = Spending::default();
@@ -43,7 +44,7 @@ impl Books<'_> {
         .collect()
     }
 
-    /// Those that have a budget for the month.
+    /// The spending of the pool and the teams that have a budget for the month.
     pub fn budgets(&self, month: Period) -> Vec<MonthlySpend> {
         if !self.terms.settings.has_dollar_budget() {
             return Vec::new();

@@ -11,11 +11,12 @@ use crate::{Done, Terms, TidyPlan, apply};
 
 pub struct Tending {
     run: Name,
-    /// Versions that have been found not to strip.
+    /// Versions that turned out to be impossible to strip.
     whole: BTreeSet<VersionId>,
-    /// See [`Pool::clock_lead`]. It is asked for once, before anything is first done by age.
+    /// The result of [`Pool::clock_lead`], asked for once, before anything is first done by age.
     clock_lead: Option<SignedDuration>,
-    /// Once a delete has been refused, versions are only moved to the trash.
+    /// Whether deletes are allowed. Once one has been refused, versions are only moved to the
+    /// trash.
     may_delete: bool,
 }
 
@@ -24,7 +25,7 @@ impl Tending {
         Self { run, whole: BTreeSet::new(), clock_lead: None, may_delete: true }
     }
 
-    /// With nothing due, it writes nothing.
+    /// Applies the rules to the run's versions. With nothing due, it writes nothing.
     pub fn tend(&mut self, pool: &Pool, progress: &Progress) -> Result<(TidyPlan, Done)> {
         let terms = Terms::in_force(pool).map_err(|cause| Error::Refused(cause.0))?;
         let now = pool.options().environment.now() - self.clock_lead.unwrap_or_default();

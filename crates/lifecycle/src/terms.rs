@@ -30,7 +30,7 @@ impl Terms {
             let priced = class.or(location.default_class());
             let (price_name, is_archive) =
                 priced.map_or((None, false), |class| (class.price_name, class.is_archive));
-            // Its region is not known without asking.
+            // The tier's region is not known without asking.
             sites.insert(
                 name.as_ref().clone(),
                 TierFacts {
@@ -76,12 +76,13 @@ impl Terms {
         [(HOME, pool.location())].into_iter().chain(others)
     }
 
-    /// Of the tiers other than home.
+    /// The locations of the tiers other than home.
     pub fn locations(&self) -> impl Iterator<Item = &Location> {
         self.places.values().map(|(location, _)| location)
     }
 
-    /// With `rehome`, tiers that belong to a pool elsewhere become this one's.
+    /// The settings and tiers to record in the journal. With `rehome`, tiers that belong to a pool
+    /// elsewhere become this one's.
     pub fn agreement(&self, pool: &Pool, rehome: bool) -> Agreement {
         let state = pool.state();
         let place = |(name, (location, class)): (&String, &(Location, Option<Class>))| {
@@ -110,7 +111,7 @@ impl Terms {
     }
 }
 
-/// A path must mean the same to everyone, from any folder.
+/// Parses a tier's URL. A path must be absolute, so that it means the same to everyone.
 fn locate(url: &str) -> Result<Location, String> {
     let path = url.trim().trim_start_matches("file://");
     if !path.contains("://") && !Path::new(path).is_absolute() {

@@ -13,11 +13,11 @@ use crate::Terms;
 #[derive(Debug, Default)]
 pub struct Frozen(Vec<(Archived, Warmth)>);
 
-/// For those that are not thawing already.
+/// The cost and time of thawing the packs that are not thawing already.
 #[derive(Debug, Clone)]
 pub struct Quote<'a> {
     pub speed: Speed,
-    /// Both `None` if a tier's price does not say.
+    /// The cost of the thaw. This and `takes` are `None` if a tier's price does not say.
     pub usd: Option<Decimal>,
     pub takes: Option<SignedDuration>,
     /// What reading the version then costs in requests and egress, from beside the home tier.
@@ -42,7 +42,7 @@ impl Frozen {
         ))
     }
 
-    /// Asks again about only these.
+    /// Checks only these packs again.
     pub fn again(self, pool: &Pool) -> Result<Self> {
         Self::among(pool, self.0.into_iter().map(|(pack, _)| pack).collect())
     }
@@ -80,7 +80,8 @@ impl Frozen {
         self.by_tier().into_iter().map(thawed).collect()
     }
 
-    /// `None` if the price of one of its tiers lists speeds, and not this one.
+    /// A quote for thawing at `speed`. `None` if the price of one of the tiers lists speeds, but
+    /// not this one.
     pub fn quote<'a>(&self, terms: &'a Terms, speed: Speed, now: Timestamp) -> Option<Quote<'a>> {
         let (usd, takes) = (Some(Decimal::ZERO), Some(SignedDuration::ZERO));
         let mut quote = Quote {

@@ -21,20 +21,20 @@ const FROZEN: &str = "it is in an archive; `tender thaw` it first";
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Layer<'a> {
     pub(crate) ordinals: &'a Ordinals,
-    /// The tier that they are meant for. `None` leaves them where they are.
+    /// The rank of the tier that the chunks are meant for. `None` leaves them where they are.
     pub(crate) rank: Option<usize>,
-    /// The last entry that used one of those versions.
+    /// The last entry that used a version which needs these chunks.
     pub(crate) used_in: u64,
-    /// The longest of theirs.
+    /// The longest stay of the versions that need these chunks.
     pub(crate) stay: Stay,
-    /// What those of each stay need, if they are meant for a colder tier.
+    /// What the versions of each stay need, if they are meant for a colder tier.
     pub(crate) by_stay: Option<&'a BTreeMap<Stay, Ordinals>>,
 }
 
 /// Packs that are treated alike.
 #[derive(Debug)]
 pub(crate) struct Decision {
-    /// Or why it is declined.
+    /// Where the packs go, or why that is declined.
     pub(crate) route: std::result::Result<Route, &'static str>,
     /// The layers that change tiers, each with where it goes. Empty for a compaction.
     pub(crate) moved: Vec<(usize, usize)>,
@@ -44,15 +44,15 @@ pub(crate) struct Decision {
 /// Packs on one tier.
 #[derive(Debug, Clone)]
 struct Lot {
-    /// `None` is all of the shelf's.
+    /// The packs. `None` means all of the shelf's.
     packs: Option<BTreeSet<ObjectId>>,
-    /// The last to be written.
+    /// The pack that was written last.
     newest: ObjectId,
     rank: usize,
     objects: Objects,
-    /// How many of their bytes are parity.
+    /// How many of the packs' bytes are parity.
     parity_bytes: u64,
-    /// By layer, without parity.
+    /// The bytes that each layer needs, without parity.
     needed_bytes: Vec<u64>,
     dead_table_bytes: u64,
 }
@@ -61,11 +61,12 @@ pub(crate) struct Scales<'a> {
     pool: &'a Pool,
     terms: &'a Terms,
     ages: &'a Ages,
-    /// By rank, at the volume that each tier holds.
+    /// Each tier's price, by rank, at the volume that the tier holds.
     prices: Vec<Price>,
-    /// By rank, whether it can be read and written from here.
+    /// Whether each tier, by rank, can be read and written from here.
     reachable: Vec<bool>,
-    /// By rank, whether any rule moves to it. One that none does is being emptied.
+    /// Whether any rule moves data to each tier, by rank. A tier that no rule moves to is being
+    /// emptied.
     wanted: Vec<bool>,
 }
 
@@ -98,7 +99,7 @@ impl<'a> Scales<'a> {
         Self { pool, terms, ages, prices: prices.collect(), reachable, wanted }
     }
 
-    /// For objects that are deleted from a tier, this long after they were written.
+    /// The figures for deleting objects from a tier, `age` after they were written.
     pub(crate) fn deleting(&self, rank: usize, objects: Objects, age: SignedDuration) -> Figures {
         let price = &self.prices[rank];
         let mut figures = Figures {
@@ -112,7 +113,8 @@ impl<'a> Scales<'a> {
         figures
     }
 
-    /// For tables and the like, which are at home. Negative bytes are added.
+    /// The figures for freeing tables and the like, which are on the home tier. Negative `bytes`
+    /// are added.
     pub(crate) fn freeing_at_home(&self, bytes: i64) -> Figures {
         let objects = Objects { count: 0, bytes: bytes.unsigned_abs() };
         let mut figures = Figures {
@@ -189,7 +191,7 @@ impl<'a> Scales<'a> {
         !(layers.first().is_some_and(whole) && shelf.only_tier().is_some())
     }
 
-    /// The inner error is the reason that its table is unreadable.
+    /// Decides what to do with a shelf's packs. The inner error says why its table is unreadable.
     pub(crate) fn decide(
         &self,
         shelf: &Shelf,
@@ -274,8 +276,9 @@ impl<'a> Scales<'a> {
         Ok(uses.map(|uses| uses.into_iter().map(lot).collect()))
     }
 
-    /// Data comes back up only if it has been used since it went down, or its tier is being
-    /// emptied. A rule that is merely put off would otherwise pay for two more moves.
+    /// The rank of the tier that a layer goes to. Data comes back up only if it has been used since
+    /// it went down, or its tier is being emptied. A rule that is merely put off would otherwise
+    /// pay for two more moves.
     fn destination(&self, shelf: &Shelf, layer: &Layer<'_>, lot: &Lot) -> usize {
         let may_go = |rank: &usize| {
             let is_called_for =
@@ -285,7 +288,8 @@ impl<'a> Scales<'a> {
         layer.rank.filter(may_go).unwrap_or(lot.rank)
     }
 
-    /// A pack is split to move some of it down only if it would be compacted for losing as much.
+    /// Whether to move some packs. A pack is split to move some of it down only if it would be
+    /// compacted for losing as much.
     fn should_move(&self, lot: &Lot, bound: &[usize]) -> bool {
         let bytes = |way| {
             lot.needed_bytes
