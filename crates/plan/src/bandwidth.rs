@@ -5,30 +5,30 @@ use serde::Serialize;
 use crate::pace::Pace;
 use crate::scene::Scene;
 
-/// Rates are for one run, over all of its nodes.
+/// What each link must carry. Rates are for one run, over all of its nodes.
 #[derive(Debug, Serialize)]
 pub struct Bandwidth {
     pub loader_bytes_per_second: f64,
-    /// For a save to take `checkpoint.within`.
+    /// The rate needed for a save to take `checkpoint.within`.
     pub checkpoint_bytes_per_second: Option<f64>,
     pub pull_seconds: f64,
     pub pull_with_datasets_seconds: f64,
     pub links: Vec<LinkLoad>,
-    /// The place in `links` of the one with the highest load.
+    /// The index in `links` of the link with the highest load.
     pub bottleneck: Option<usize>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct LinkLoad {
-    /// `local_disk`, `storage_network` or `internet`.
+    /// The link: `local_disk`, `storage_network` or `internet`.
     pub link: &'static str,
-    /// `loader`, `checkpoint` or `models`.
+    /// What the link carries: `loader`, `checkpoint` or `models`.
     pub traffic: &'static str,
     pub needed_bytes_per_second: f64,
     pub available_bytes_per_second: f64,
     /// The input that sets what is available.
     pub limited_by: String,
-    /// Over 1, it cannot keep up.
+    /// The rate needed over the rate available. Above 1, the link cannot keep up.
     pub load: f64,
 }
 

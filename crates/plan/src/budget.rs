@@ -21,10 +21,11 @@ const PART: f64 = 8.0 * 1024.0 * 1024.0;
 
 #[derive(Debug, Serialize)]
 pub struct PlanBudget {
-    /// They add up to `storage_usd`, which is for the run's time.
+    /// The lines of the budget. They add up to `storage_usd`, which covers the run's time.
     pub lines: Vec<BudgetLine>,
     pub storage_usd: f64,
-    /// Accelerators that wait. The three below add up to it, and it is a part of `compute_usd`.
+    /// The cost of waiting accelerators, which is part of `compute_usd`. The next three fields add
+    /// up to it.
     pub idle_usd: Option<f64>,
     #[serde(rename = "checkpoint_usd")]
     pub save_usd: Option<f64>,
@@ -32,16 +33,16 @@ pub struct PlanBudget {
     #[serde(rename = "lost_progress_usd")]
     pub lost_usd: Option<f64>,
     pub compute_usd: Option<f64>,
-    /// Storage and compute.
+    /// The cost of storage and compute.
     #[serde(rename = "storage_and_compute_usd")]
     pub total_usd: f64,
     #[serde(rename = "storage_share")]
     pub storage_share_of_compute: Option<f64>,
-    /// Of all that is held at the end.
+    /// The monthly cost of all that is held at the end.
     pub usd_per_month: f64,
-    /// The twelve months after, of what the run made.
+    /// The cost of keeping what the run made for the twelve months after it.
     pub retention_usd: f64,
-    /// For each tier.
+    /// The title of each tier's price.
     #[serde(rename = "price_titles")]
     pub prices: Vec<String>,
 }
@@ -161,7 +162,7 @@ fn time(seconds: f64) -> Timestamp {
 }
 
 fn prices(scene: &Scene, extras: Extras) -> Result<Prices, Invalid> {
-    // The user never sees these settings, so a line of them means nothing.
+    // The user never sees these settings, so a line number in them means nothing.
     let without_line = |cause: Invalid| {
         Invalid(cause.0.split_once("): ").map_or(cause.0.as_str(), |(_, rest)| rest).into())
     };
@@ -178,7 +179,8 @@ fn prices(scene: &Scene, extras: Extras) -> Result<Prices, Invalid> {
     Ok(prices)
 }
 
-/// Lot 0 is the checkpoints. Models and datasets belong to no run, and this one is their only reader.
+/// A scene as usage records. Lot 0 is the checkpoints. Models and datasets belong to no run, and
+/// the planned run is their only reader.
 fn usage(scene: &Scene, pace: &Pace, spans: &[HeldSpan]) -> Usage {
     let mut usage = Usage {
         tiers: scene.tiers.iter().map(|tier| tier.name.clone()).collect(),
@@ -247,7 +249,7 @@ fn usage(scene: &Scene, pace: &Pace, spans: &[HeldSpan]) -> Usage {
     usage
 }
 
-/// After the run, the trash empties and checkpoints may move.
+/// The savings after the run, as the trash empties and checkpoints may move.
 fn outlook(scene: &Scene, pace: &Pace, spans: &[HeldSpan], prices: &Prices) -> Outlook {
     let Some(saving) = &scene.saving else { return Outlook::default() };
     let price = |tier: usize| &prices.tier(&scene.tiers[tier].name, START_MILLIS).price;

@@ -15,19 +15,20 @@ const PARTS: u32 = 20;
 /// Bytes that are held for a time.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct HeldSpan {
-    /// `None` for checkpoints.
+    /// The index of the scene's item. `None` for checkpoints.
     pub(crate) item: Option<usize>,
     pub(crate) tier: usize,
     pub(crate) bytes: f64,
     pub(crate) from: f64,
-    /// When it is let go, and when it is no longer billed. Either may be infinite.
+    /// When the bytes are let go. `until` is when they are no longer billed. Either may be
+    /// infinite.
     pub(crate) dropped: f64,
     pub(crate) until: f64,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Capacity {
-    /// At the end of the run.
+    /// The bytes held at the end of the run.
     pub bytes: u64,
     /// The sum of the tiers' peaks.
     pub peak_bytes: u64,
@@ -35,7 +36,7 @@ pub struct Capacity {
     pub tiers: Vec<TierCapacity>,
 }
 
-/// At the end of the run.
+/// Something that is held at the end of the run.
 #[derive(Debug, Serialize)]
 pub struct HeldAtEnd {
     /// A table of the plan, or `checkpoint`, or `deleted` for what is in the trash or soft-deleted.
@@ -52,20 +53,20 @@ pub struct TierCapacity {
     pub mean_bytes: u64,
     pub peak_bytes: u64,
     pub peak_at_seconds: f64,
-    /// The peak with redundancy, and that with headroom too.
+    /// The peak with redundancy. `needed_bytes` adds headroom too.
     pub raw_bytes: u64,
     pub needed_bytes: u64,
     pub size_bytes: Option<u64>,
     pub full_at_seconds: Option<f64>,
-    /// For a managed Lustre: the size that gives the speed, and the size to buy.
+    /// For a managed Lustre, the size that gives the speed. `provisioned_bytes` is the size to buy.
     pub bytes_for_throughput: Option<u64>,
     pub provisioned_bytes: Option<u64>,
     pub drives: Option<Drives>,
-    /// Seconds, and the most that was held since the sample before.
+    /// Samples of the time in seconds, and the most that was held since the sample before.
     pub timeline: Vec<(f64, u64)>,
 }
 
-/// Failures are taken to be independent.
+/// How many drives there are, and how often they fail. Failures are taken to be independent.
 #[derive(Debug, Serialize)]
 pub struct Drives {
     pub count: u64,
@@ -114,7 +115,7 @@ pub(crate) fn spans(scene: &Scene, pace: &Pace, stays: &Stays) -> Vec<HeldSpan> 
 }
 
 impl HeldSpan {
-    /// Times are sums of floats, so a millisecond decides nothing.
+    /// Whether the bytes are gone by `time`, within a millisecond, since times are sums of floats.
     pub(crate) fn is_gone_by(&self, time: f64) -> bool {
         self.until <= time + 0.001
     }

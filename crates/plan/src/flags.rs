@@ -8,7 +8,7 @@ use crate::scene::{Model, Scene};
 use crate::schedule::SAVES_MAX;
 use crate::{DAY, Figures, HORIZON};
 
-/// Few published runs have reached more.
+/// The highest plausible GPU utilisation. Few published runs have reached more.
 const UTILISATION_MAX: f64 = 0.6;
 const ONE_TERABYTE: Objects = Objects { count: 0, bytes: 1_000_000_000_000 };
 

@@ -8,7 +8,7 @@ use crate::scene::Scene;
 
 #[derive(Debug, Serialize)]
 pub struct Hardware {
-    /// From 1 to 5.
+    /// The size of the setup, from 1 to 5.
     pub tier: u8,
     pub title: &'static str,
     pub buy: Vec<String>,
@@ -41,7 +41,7 @@ impl Hardware {
         };
         let saving = scene.saving.as_ref().filter(|_| job.is_training);
         let rate = saving.map(|saving| saving.bytes / saving.within);
-        // One being written, and two on their way to the store.
+        // Room for one checkpoint being written, and two on their way to the store.
         let scratch = saving.map_or(0.0, |saving| 3.0 * saving.bytes / job.nodes) + largest;
         let has_bucket = scene.is_pooled && scene.tiers[0].cost.is_bucket();
         let mut buy = match tier {

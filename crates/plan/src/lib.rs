@@ -48,13 +48,14 @@ const BYTES_MAX: f64 = 1e18;
 /// A longer run is priced for this long.
 const HORIZON: f64 = 10.0 * YEAR;
 
-/// Every figure is an estimate. Where inputs are ranges, it is for their middles.
+/// The plan of an imagined run. Every figure is an estimate, and uses the middle of any input that
+/// is a range.
 #[derive(Debug, Serialize)]
 pub struct Plan {
     #[serde(flatten)]
     pub figures: Figures,
     pub flags: Vec<Flag>,
-    /// Cheapest first. Empty if nothing is trained.
+    /// The storage options, cheapest first. Empty if nothing is trained.
     pub options: Vec<StorageOption>,
     pub inference: Option<Serving>,
     pub hardware: Hardware,
@@ -109,7 +110,7 @@ impl Plan {
         })
     }
 
-    /// The pool's settings that carry it out.
+    /// The pool's settings that carry out the plan.
     pub fn settings(inputs: &Inputs) -> Result<String, Invalid> {
         settings::to_apply(&Scene::read(&InputReader::new(inputs, &Picks::new()))?)
     }

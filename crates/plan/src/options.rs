@@ -15,18 +15,19 @@ pub struct StorageOption {
     pub option: &'static str,
     pub title: &'static str,
     pub price: String,
-    /// What is bought, or else the peak.
+    /// The size that is bought, or else the peak.
     pub bytes: u64,
     pub stall_seconds: f64,
     pub interval_seconds: Option<f64>,
     pub storage_usd: f64,
     pub idle_usd: Option<f64>,
-    /// Those two, for the run's time.
+    /// The cost of storage and of idle accelerators, for the run's time.
     pub total_usd: f64,
     pub caveat: Option<&'static str>,
     /// Whether a save returns once it is in memory, and is stored meanwhile. It does where that costs less.
     pub background: bool,
-    /// The parts of `idle_usd`.
+    /// The cost of waiting for saves. With `data_usd` and `lost_progress_usd`, it makes up
+    /// `idle_usd`.
     pub checkpoint_usd: Option<f64>,
     pub data_usd: Option<f64>,
     pub lost_progress_usd: Option<f64>,
@@ -88,7 +89,7 @@ pub(crate) fn ranked(
             (saving.is_background, saving.is_deferred) = (background, background);
         }
         (scene.tiers, scene.internet.egress, scene.job.provider) = (vec![tier], 0.0, None);
-        // One that is past a limit is no option.
+        // Storage that is past a limit is not offered.
         let mut played = play(&mut scene, schedules).ok()?;
         let (budget, held) = (&mut played.budget, &played.capacity.tiers[0]);
         Some(StorageOption {
@@ -140,7 +141,7 @@ pub(crate) fn ranked(
     Ok(options)
 }
 
-/// The home tier's, if that is a bucket.
+/// The name of the bucket option's price. The default is the home tier's, if that is a bucket.
 pub(crate) fn bucket_price(scene: &Scene, reader: &InputReader<'_>) -> String {
     let default = match &scene.tiers[0].cost {
         cost @ Cost::Listed { name, .. } if cost.is_bucket() => name,

@@ -13,7 +13,7 @@ const DEFERRED_SECONDS_MAX: f64 = 15.0;
 /// Files that a loader opens at once, for each accelerator.
 const READERS: f64 = 4.0;
 
-/// Of one run. The last four add up to the first.
+/// How one run's time is spent. The last four fields add up to the first.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct Time {
     pub wall_seconds: f64,
@@ -21,14 +21,14 @@ pub struct Time {
     #[serde(rename = "checkpoint_seconds")]
     pub save_seconds: f64,
     pub data_seconds: f64,
-    /// Restarts, and the work since the last checkpoint.
+    /// The time lost to restarts, and the work since the last checkpoint.
     #[serde(rename = "lost_progress_seconds")]
     pub lost_seconds: f64,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Compute {
-    /// Of one run. Hours and dollars are for the whole sweep.
+    /// The accelerators of one run. Hours and dollars are for the whole sweep.
     #[serde(rename = "accelerators")]
     pub gpus: u64,
     #[serde(rename = "model")]
@@ -41,7 +41,8 @@ pub struct Compute {
     pub work: Option<TrainingWork>,
 }
 
-/// One run's 6 × parameters × tokens. The last five are at the utilisation that was given.
+/// One run's FLOPs, as 6 × parameters × tokens. The last five fields are at the utilisation that
+/// was given.
 #[derive(Debug, Serialize)]
 pub struct TrainingWork {
     pub flops: f64,
@@ -59,29 +60,29 @@ pub struct Checkpoints {
     pub bytes: u64,
     pub weights_bytes: u64,
     pub stored_bytes: u64,
-    /// By one run.
+    /// How many checkpoints one run saves.
     pub count: u64,
     pub kept: u64,
-    /// The newest 100 of them.
+    /// The steps of the newest 100 checkpoints that are kept.
     pub kept_steps: Vec<u64>,
     pub interval_seconds: Option<f64>,
     pub stall_seconds: f64,
-    /// Until it is in the store.
+    /// The time until a checkpoint is in the store.
     pub write_seconds: f64,
-    /// Of the wall time.
+    /// The share of the wall time that training waits for saves.
     pub stall_share: Option<f64>,
     pub fit_on_tier: Option<u64>,
     pub interval: Option<Interval>,
 }
 
-/// By Young and Daly.
+/// The best interval between saves, by Young's and Daly's formulas.
 #[derive(Debug, Serialize)]
 pub struct Interval {
     pub between_failures_seconds: f64,
     pub expected_failures: f64,
     pub young_seconds: f64,
     pub daly_seconds: f64,
-    /// At Young's interval.
+    /// The share of time wasted at Young's interval.
     pub first_order_waste: f64,
     pub overhead_at_daly: Option<f64>,
     pub overhead: Option<f64>,
@@ -96,7 +97,7 @@ pub(crate) struct Pace {
     pub(crate) stall: f64,
     pub(crate) write: f64,
     pub(crate) is_background: bool,
-    /// One checkpoint in the store.
+    /// The size of one checkpoint in the store.
     pub(crate) stored: f64,
     /// What one run's loader reads, and what of that comes from the store.
     pub(crate) read: f64,
@@ -126,12 +127,13 @@ impl Pace {
         pace
     }
 
-    /// The time that is priced.
+    /// The length of time that is priced.
     pub(crate) fn end(&self) -> f64 {
         self.time.wall_seconds.min(HORIZON)
     }
 
-    /// Reading overlaps computing, so the job waits only for what takes longer.
+    /// Works out the loader's traffic and waits. Reading overlaps computing, so the job waits only
+    /// for what takes longer.
     fn load(&mut self, scene: &Scene) {
         let (job, mut seconds) = (&scene.job, 0.0);
         let readers = READERS * job.gpus.as_ref().map_or(1.0, |gpus| gpus.count);
@@ -180,7 +182,7 @@ impl Pace {
                     .best_interval(self.stall)
                     .max(if self.is_background { upload } else { 0.0 })
                     .max(60.0);
-                // So that the last save is at the run's end.
+                // Round the interval so that the last save is at the run's end.
                 job.working / (job.working / best).floor().max(1.0)
             }
             _ => return,

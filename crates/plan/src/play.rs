@@ -16,7 +16,7 @@ pub(crate) struct Played {
     pub(crate) budget: PlanBudget,
 }
 
-/// It also sizes the tiers that are paid for whole.
+/// Plays a scene, and sizes the tiers that are paid for whole.
 pub(crate) fn play(scene: &mut Scene, schedules: &Schedules) -> Result<Played, Invalid> {
     let once = |scene: &Scene| -> Result<(Pace, Stays, Vec<HeldSpan>, Capacity), Invalid> {
         let pace = Pace::of(scene);

@@ -10,14 +10,16 @@ use crate::scene::Scene;
 use crate::schedule::Schedules;
 use crate::{Figures, Flag, Inputs, flags};
 
-/// Up to this many, every combination of their ends is tried.
+/// With up to this many ranges, every combination of their ends is tried.
 const CROSSED_MAX: usize = 3;
 const RANGES_MAX: usize = 16;
-/// With more, the ends that make each of these least and greatest.
+/// With more than [`CROSSED_MAX`] ranges, only the ends that make each of these figures least and
+/// greatest are tried.
 const HEADLINES: [&str; 3] =
     ["/budget/storage_usd", "/budget/storage_and_compute_usd", "/capacity/peak_bytes"];
 
-/// Both have the shape of the plan's figures. Each number is its own least or greatest.
+/// The low and high ends of a plan. Both have the shape of its figures, with each number at its own
+/// least or greatest.
 #[derive(Debug, Serialize)]
 pub struct Range {
     pub low: Value,
@@ -84,7 +86,7 @@ impl Range {
     }
 }
 
-/// Without the lists whose length varies.
+/// The figures as JSON, without the lists whose length varies.
 fn numbers(figures: &Figures) -> Value {
     let mut value = serde_json::to_value(figures).unwrap_or_default();
     let tiers =

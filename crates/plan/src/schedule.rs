@@ -11,21 +11,23 @@ use crate::pace::Pace;
 use crate::stays::{PlannedSave, Stays};
 use crate::{HORIZON, floor, whole};
 
-/// With more, this many are played, and each stands for those since the one before.
+/// The most saves that are simulated. In a longer run, each stands for the saves since the one
+/// before.
 pub(crate) const SAVES_MAX: f64 = 1200.0;
 /// 2026-04-01, the start of a month of 30 days.
 pub(crate) const START_MILLIS: i64 = 20_544 * 86_400_000;
-/// Of the oldest that stay for good, this many are still shown to the rule.
+/// Of the oldest saves that stay for good, this many are still shown to the rule.
 const SETTLED: usize = 4;
 
-/// Playing takes most of a plan's time, and most options and ranges leave it the same.
+/// A cache of schedules. Playing one takes most of a plan's time, and most options and ranges leave
+/// it the same.
 #[derive(Default)]
 pub(crate) struct Schedules(RefCell<HashMap<Played, Rc<Ends>>>);
 
 /// All that a schedule depends on within one plan.
 type Played = (bool, [u64; 3]);
 
-/// For each save, at which it loses its optimizer state and at which its weights.
+/// For each save, the later saves at which it loses its optimizer state and its weights.
 type Ends = Vec<[Option<usize>; 2]>;
 
 impl Schedules {
@@ -90,7 +92,8 @@ impl Schedules {
     }
 }
 
-/// Evenly spaced, and closer at the start, where logarithmic milestones are.
+/// The numbers of the saves to simulate: evenly spaced, and closer at the start, where logarithmic
+/// milestones are.
 fn sampled(count: f64) -> Vec<f64> {
     let played = count.min(SAVES_MAX);
     let early = std::iter::successors(Some(1.0f64), |number| Some((number * 1.4).ceil()));
@@ -159,7 +162,7 @@ mod tests {
     use super::*;
     use crate::pace::Time;
 
-    /// Against the rule applied once, at the end, to every save.
+    /// Compares playing with the rule applied once, at the end, to every save.
     #[test]
     fn playing_keeps_what_the_rule_keeps() {
         for rule in [

@@ -20,7 +20,7 @@ pub struct Serving {
     pub kv_bytes_per_replica: Option<u64>,
     /// Whether the weights and the KV cache fit a replica's accelerators.
     pub fits: Option<bool>,
-    /// Cheapest first.
+    /// The ways to serve, cheapest first.
     pub options: Vec<ServingOption>,
 }
 

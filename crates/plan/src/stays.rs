@@ -1,6 +1,6 @@
 //! The checkpoints of an imagined run, and how long each is kept.
 
-/// Times are from the run's start. One that is infinite never comes.
+/// A save of the imagined run. Times are from the run's start, and an infinite time never comes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PlannedSave {
     pub(crate) number: f64,

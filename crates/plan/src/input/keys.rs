@@ -4,7 +4,8 @@ use tender_policy::{Invalid, did_you_mean};
 
 use super::kind::InputKind::{self, *};
 
-/// `*` stands for a name of the user's. A default in brackets is worked out from other inputs.
+/// One input of a plan. `*` stands for a name of the user's. A default in brackets is worked out
+/// from other inputs.
 #[derive(Debug)]
 pub struct InputKey {
     pub name: &'static str,
@@ -158,7 +159,7 @@ pub static KEYS: &[InputKey] = &[
     key("option.serve.rate", Rate, "1 GB/s", "For one replica"),
 ];
 
-/// Setting the first drops the second, if that came from an earlier source.
+/// Pairs of rival keys. Setting the first drops the second, if that came from an earlier source.
 pub(crate) const RIVALS: [(&str, &str); 14] = [
     ("checkpoint.every", "checkpoint.count"),
     ("checkpoint.count", "checkpoint.every"),
@@ -176,7 +177,7 @@ pub(crate) const RIVALS: [(&str, &str); 14] = [
     ("tier.*.usd_per_tb_month", "tier.*.price"),
 ];
 
-/// A table, the user's name for one of them, and a field. The name may hold dots.
+/// Splits a key into its table, the user's name for the entry, and a field. The name may hold dots.
 pub(crate) fn parts(path: &str) -> (&str, Option<&str>, &str) {
     let (table, rest) = path.split_once('.').unwrap_or((path, ""));
     rest.rsplit_once('.').map_or((table, None, rest), |(name, field)| (table, Some(name), field))

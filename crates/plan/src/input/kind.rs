@@ -4,13 +4,13 @@ use tender_policy::{Invalid, Keep, did_you_mean, parse_age, parse_bytes, parse_u
 
 use crate::{BYTES_MAX, DAY, YEAR};
 
-/// Bytes for each value. The 4-bit formats carry scales.
+/// The bytes per value in each precision. The 4-bit formats carry scales.
 pub(crate) const PRECISIONS: [(&str, f64); 6] =
     [("fp32", 4.0), ("bf16", 2.0), ("fp16", 2.0), ("fp8", 1.0), ("int8", 1.0), ("int4", 0.55)];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum InputKind {
-    /// A whole number, from the one to the other.
+    /// A whole number between these two bounds.
     Count(f64, f64),
     Number(f64, f64),
     Bytes,
@@ -31,7 +31,7 @@ pub(crate) enum InputKind {
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Value {
-    /// From low to high, which are the same unless it is a range.
+    /// A low and a high end, which are the same unless the value is a range.
     Number(f64, f64),
     Text(String),
 }
@@ -117,7 +117,7 @@ impl InputKind {
         }
     }
 
-    /// To four figures, in a form that can be typed back.
+    /// Shows a value to four figures, in a form that can be typed back.
     pub(crate) fn show(self, value: f64) -> String {
         let scaled = |units: &[(f64, &str)]| {
             let fits = units.iter().rfind(|(size, _)| value >= *size);
@@ -158,7 +158,7 @@ fn ends(typed: &str) -> Option<(&str, &str)> {
     Some((low.trim(), high.trim())).filter(|(low, _)| !matches!(*low, "" | "$"))
 }
 
-/// The longest number that it starts with, and the rest.
+/// The longest number that the text starts with, and the rest.
 fn split(text: &str) -> (Option<f64>, &str) {
     let digits = text.find(|c: char| !c.is_ascii_digit() && !".eE+-".contains(c));
     let found = (1..=digits.unwrap_or(text.len()).min(40))
@@ -167,7 +167,8 @@ fn split(text: &str) -> (Option<f64>, &str) {
     found.map_or((None, text), |(number, unit)| (Some(number), unit))
 }
 
-/// A comma is dropped only before exactly three digits, since `1,5` may be one and a half.
+/// Removes digit separators. A comma is dropped only before exactly three digits, since `1,5` may
+/// be one and a half.
 fn without_separators(text: &str) -> String {
     let digits_after = |at: usize| text[at + 1..].bytes().take_while(u8::is_ascii_digit).count();
     let is_separator = |&(at, c): &(usize, char)| {
@@ -187,7 +188,7 @@ fn multiplier(unit: &str) -> Option<f64> {
     })
 }
 
-/// `mb/s` could be either, and is refused.
+/// The bytes a second in a unit of rate. `mb/s` could be bits or bytes, and is refused.
 fn rate_unit(unit: &str) -> Option<f64> {
     let size =
         ["/sec", "/s", "/S", "ps", "PS"].iter().find_map(|end| unit.strip_suffix(end))?.trim();

@@ -23,7 +23,7 @@ const INPUTS_MAX: usize = 2000;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum InputOrigin {
-    /// By a real run.
+    /// Measured in a real run.
     Measured,
     File(String),
     Flag,
@@ -39,12 +39,12 @@ struct Given {
 #[derive(Debug, Clone, Default)]
 pub struct Inputs {
     given: BTreeMap<String, Given>,
-    /// The pool's, for its prices.
+    /// The pool's settings, for its prices.
     pub settings: tender_policy::Settings,
 }
 
 impl Inputs {
-    /// An error names the key.
+    /// Sets an input. An error names the key.
     pub fn set(&mut self, path: &str, typed: &str, source: &InputOrigin) -> Result<(), Invalid> {
         let (path, typed) = (self.in_full(path.trim()), typed.trim());
         let lower = typed.to_lowercase();
@@ -89,7 +89,8 @@ impl Inputs {
         Ok(())
     }
 
-    /// `dataset.size` is the size of the only dataset, and `tier.size` that of the home tier.
+    /// A key in full: `dataset.size` is the size of the only dataset, and `tier.size` that of the
+    /// home tier.
     fn in_full(&self, path: &str) -> String {
         match parts(path) {
             ("tier", None, field) if !field.is_empty() => format!("tier.home.{field}"),
@@ -214,7 +215,7 @@ impl Inputs {
     }
 }
 
-/// `64xH100`, `64 × H100`, `8 A100`, `H100:8` or `H100`.
+/// The count and the GPU model in `64xH100`, `64 × H100`, `8 A100`, `H100:8` or `H100`.
 pub fn count_and_model(typed: &str) -> Option<(&str, &str)> {
     let is_model = |text: &str| {
         text.starts_with(char::is_alphabetic)

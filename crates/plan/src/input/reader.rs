@@ -9,14 +9,15 @@ use tender_policy::Invalid;
 use super::kind::{InputKind, Value};
 use super::{InputKey, InputOrigin, Inputs};
 
-/// For a range, whether its high end is taken. One that is not here stands at its middle.
+/// For each input that is a range, whether its high end is taken. A range that is not here stands
+/// at its middle.
 pub(crate) type Picks<'a> = BTreeMap<&'a str, bool>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Input {
     pub key: String,
     pub value: String,
-    /// `default`, `flag`, `file` or `measured`.
+    /// Where the value came from: `default`, `flag`, `file` or `measured`.
     pub source: &'static str,
     pub file: Option<String>,
 }
@@ -69,7 +70,7 @@ impl<'a> InputReader<'a> {
         })
     }
 
-    /// Zero, for one that is absent and has no default.
+    /// An input's number, or zero if it is absent and has no default.
     pub(crate) fn number(&self, path: &str) -> f64 {
         self.maybe(path).unwrap_or(0.0)
     }

@@ -84,7 +84,7 @@ fn alternatives(config: &JsonObject) -> &'static str {
 
 fn unknown(name: &str, config: &JsonObject) -> Invalid {
     let mut known = Vec::from_iter(FAMILIES.iter().map(|family| family.name));
-    // These are only ever nested in another config.
+    // These families are only ever nested in another config.
     known.retain(|name| !name.contains("_vl_"));
     known.extend(WITH_VISION.iter().map(|(name, ..)| *name));
     known.sort_unstable();

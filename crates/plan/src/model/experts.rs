@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::fields::{CHOSEN, EXPERTS, JsonObject, stated};
 
 pub(super) struct Weight {
-    /// In lower case.
+    /// The tensor's name, in lower case.
     pub(super) name: String,
     pub(super) shape: Vec<u64>,
 }
@@ -23,7 +23,8 @@ impl Weight {
     }
 }
 
-/// `None` if there are signs of experts, and the count cannot be worked out.
+/// The parameters that work on each token. `None` if there are signs of experts, and the count
+/// cannot be worked out.
 pub(super) fn active(total: u64, weights: &[Weight], config: Option<&JsonObject>) -> Option<u64> {
     let is_named = weights.iter().any(|weight| weight.mentions(&["expert", "moe", "router"]));
     if !is_named && !config.is_some_and(are_in) {
@@ -88,7 +89,7 @@ fn routed(weights: &[Weight], experts: u64) -> Option<u64> {
         let is_routed = match weight.shape.as_slice() {
             // A tensor for each expert: `mlp.experts.7.up_proj.weight`.
             _ if index.is_some() => true,
-            // One for all of them, which DBRX flattens to two dimensions.
+            // One tensor for all the experts, which DBRX flattens to two dimensions.
             [rows, _] if is_expert && rows.is_multiple_of(experts) => true,
             [first, _, _] if *first == experts => !weight.mentions(&["conv"]),
             [_, _, ..] if is_expert => return None,

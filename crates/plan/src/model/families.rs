@@ -35,12 +35,12 @@ pub(super) enum Feature {
 
 #[derive(Clone, Copy)]
 pub(super) struct Family {
-    /// Its `model_type`.
+    /// The family's `model_type`.
     pub(super) name: &'static str,
     /// The defaults of [`SIZES`]. A zero is worked out from the others.
     sizes: [u32; 7],
     pub(super) features: &'static [Feature],
-    /// The other keys that it reads.
+    /// The other keys that the family reads.
     others: &'static [Setting],
 }
 

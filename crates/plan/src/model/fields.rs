@@ -28,7 +28,7 @@ const SPELLINGS: [(&str, &[&str]); 6] = [
 ];
 
 pub(super) fn parse(text: &str) -> Result<JsonObject, Invalid> {
-    // Python writes these, and JSON has no such words.
+    // Python writes `Infinity` and `NaN`, and JSON has no such words.
     let text = text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
     serde_json::from_str(&text)
         .map_err(|error| Invalid(format!("it is not a config.json: {error}")))
@@ -56,7 +56,7 @@ impl<'a> Fields<'a> {
         self.settings.iter().any(|(name, _)| *name == key)
     }
 
-    /// Zero for a key that is null, or that the class does not read.
+    /// A key's number. Zero if the key is null, or if the model's class does not read it.
     pub(super) fn number(&self, key: &str) -> Count {
         match self.settings.iter().find(|(name, _)| *name == key) {
             Some((_, default)) => self.number_or(key, *default),

@@ -79,7 +79,7 @@ impl<'a> LanguageModel<'a> {
         Ok(Counts { total, cached, skipped: 0.0 })
     }
 
-    /// Its parameters, and the values that it caches for a token.
+    /// An attention layer's parameters, and the values that it caches for a token.
     fn attention(&self) -> Result<(f64, f64), Invalid> {
         let (fields, hidden) = (&self.fields, self.hidden);
         let heads = fields.size("num_attention_heads")?;

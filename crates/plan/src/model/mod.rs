@@ -14,13 +14,13 @@ mod vision;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct ModelSize {
     pub parameters: u64,
-    /// All but the experts that a token skips. `None` if there are signs of experts, and the files
-    /// do not say how many of them work.
+    /// The parameters that work on each token: all but the experts that a token skips. `None` if
+    /// there are signs of experts, and the files do not say how many of them work.
     pub active_parameters: Option<u64>,
-    /// At 16 bits, as if no layer had a sliding window.
+    /// The KV cache's bytes per token, at 16 bits, as if no layer had a sliding window.
     pub kv_bytes_per_token: Option<u64>,
     pub vocabulary: Option<u64>,
     pub precision: Option<&'static str>,
-    /// Of its weights, as they are stored.
+    /// The size of the model's weights, as they are stored.
     pub bytes: Option<u64>,
 }

@@ -16,8 +16,8 @@ struct Tensor {
 }
 
 impl ModelSize {
-    /// From the JSON at the start of each of a model's files. Its `config.json`, of any family,
-    /// says how many experts work on a token.
+    /// Counts a model from the JSON at the start of each of its files. Its `config.json`, of any
+    /// family, says how many experts work on a token.
     pub fn of_headers(headers: &[Vec<u8>], config: Option<&str>) -> Result<Self, Invalid> {
         let damaged = |error: serde_json::Error| Invalid(format!("its header is damaged: {error}"));
         let (mut weights, mut by_type) = (Vec::new(), BTreeMap::<String, u64>::new());
@@ -27,7 +27,7 @@ impl ModelSize {
             for (name, entry) in entries.into_iter().filter(|(name, _)| name != "__metadata__") {
                 let Tensor { dtype, shape, data_offsets: [start, end] } =
                     serde_json::from_value(entry).map_err(damaged)?;
-                // These are positions and masks.
+                // Tensors of these types are positions and masks.
                 if !["I64", "BOOL"].contains(&dtype.as_str()) {
                     weights.push(Weight { name: name.to_lowercase(), shape });
                 }

@@ -17,7 +17,7 @@ pub(super) enum Tower {
 }
 
 impl Tower {
-    /// From the whole config, and the language model's hidden size.
+    /// Counts the tower's parameters, from the whole config, and the language model's hidden size.
     pub(super) fn count(self, config: &JsonObject, text: f64) -> Count {
         let Some(vision) = config.get("vision_config").and_then(Value::as_object) else {
             return Err(Invalid("it gives no vision_config".into()));
@@ -138,12 +138,12 @@ fn qwen2_5(vision: &Fields<'_>) -> Count {
         ("out_hidden_size", 3584),
     ])?;
     let [embedding, merger, _] = qwen_ends(vision, hidden, output, 14)?;
-    // Its feed-forward has a gate, and its norms have no biases.
+    // This tower's feed-forward has a gate, and its norms have no biases.
     let layer = block(hidden, inner) + linear(hidden, inner) - 2.0 * hidden;
     Ok(embedding + layers * layer + hidden + merger)
 }
 
-/// `taps` is how many of its middle layers have a merger of their own.
+/// The parameters of Qwen3's tower. `taps` is how many of its middle layers have their own merger.
 fn qwen3(vision: &Fields<'_>, taps: f64) -> Count {
     let [hidden, inner, layers, output, positions] = vision.sizes([
         ("hidden_size", 1152),

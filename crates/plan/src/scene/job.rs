@@ -12,7 +12,7 @@ use crate::{BYTES_MAX, DAY, HOUR};
 pub(crate) struct PlannedJob {
     pub(crate) name: Option<String>,
     pub(crate) provider: Option<String>,
-    /// Otherwise things are only kept, for `working`.
+    /// Whether anything is trained. If not, data is only kept, for the time in `working`.
     pub(crate) is_training: bool,
     pub(crate) gpus: Option<Gpus>,
     pub(crate) nodes: f64,
@@ -26,14 +26,14 @@ pub(crate) struct PlannedJob {
     pub(crate) failures: Option<Failures>,
 }
 
-/// Of one run.
+/// The GPUs of one run.
 #[derive(Debug, Clone)]
 pub(crate) struct Gpus {
     pub(crate) count: f64,
     pub(crate) model: String,
     pub(crate) usd_per_hour: f64,
     pub(crate) is_price_given: bool,
-    /// One's FLOP a second, and the share of it that is reached.
+    /// One GPU's FLOP a second, and the share of it that is reached.
     pub(crate) speed: Option<(f64, f64)>,
     pub(crate) memory: Option<f64>,
 }
@@ -45,7 +45,7 @@ pub(crate) struct Saving {
     pub(crate) stored_as: f64,
     pub(crate) weights_stored_as: f64,
     pub(crate) cadence: Cadence,
-    /// Between saves, if the user gave it, and in the whole run, if that is known.
+    /// The steps between saves, if the user gave them. `all_steps` is for the whole run, if known.
     pub(crate) steps: Option<f64>,
     pub(crate) all_steps: Option<f64>,
     pub(crate) retention: Retention,
@@ -172,7 +172,7 @@ impl PlannedJob {
         })
     }
 
-    /// Of all of the sweep's accelerators.
+    /// What this many seconds cost on all of the sweep's accelerators.
     pub(crate) fn usd_of(&self, seconds: f64) -> Option<f64> {
         self.gpus.as_ref().map(|gpus| gpus.count * self.sweep * gpus.usd_per_hour * seconds / HOUR)
     }
@@ -209,7 +209,7 @@ impl Saving {
         if !(1.0..=BYTES_MAX).contains(&bytes) {
             return Err(Invalid("checkpoint.size must be from 1 B to 1 EB".into()));
         }
-        // With only a size, it is taken for bf16 weights among 14 bytes.
+        // With only a size, assume bf16 weights: 2 of each parameter's 14 bytes.
         let weights = parameters
             .map_or(bytes / 7.0, |count| count * bytes_per_value(&precision))
             .min(bytes)
@@ -267,7 +267,7 @@ impl Saving {
     }
 }
 
-/// Gradients are not saved.
+/// A checkpoint's bytes per parameter. Gradients are not saved.
 fn bytes_per_parameter(reader: &InputReader<'_>, precision: &str) -> f64 {
     let (weights, optimizer) =
         (bytes_per_value(precision), reader.text("checkpoint.optimizer").unwrap_or_default());

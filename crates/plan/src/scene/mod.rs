@@ -15,19 +15,19 @@ use crate::{BYTES_MAX, GIB};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Scene {
-    /// Under Tender, and not as plain files.
+    /// Whether the data is in a Tender pool, rather than in plain files.
     pub(crate) is_pooled: bool,
-    /// The one that is trained.
+    /// The model that is trained.
     pub(crate) model: Option<Model>,
     pub(crate) job: PlannedJob,
     pub(crate) saving: Option<Saving>,
     pub(crate) items: Vec<StockItem>,
-    /// Home is first.
+    /// The tiers, home first.
     pub(crate) tiers: Vec<PlannedTier>,
     pub(crate) node: NodeSpeeds,
     pub(crate) internet: Internet,
     pub(crate) trash: f64,
-    /// The pool's, for its prices.
+    /// The pool's settings, for its prices.
     pub(crate) settings: Settings,
 }
 
@@ -45,7 +45,7 @@ pub(crate) struct NodeSpeeds {
 pub(crate) struct Internet {
     pub(crate) rate: f64,
     pub(crate) pull_within: f64,
-    /// What is billed.
+    /// The egress that is billed.
     pub(crate) egress: f64,
     pub(crate) usd_per_byte: Option<f64>,
 }

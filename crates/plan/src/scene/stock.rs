@@ -16,7 +16,7 @@ pub struct Model {
     pub active_parameters: Option<u64>,
     pub kv_bytes_per_token: Option<u64>,
     pub precision: String,
-    /// Of its weights.
+    /// The size of the model's weights.
     pub bytes: u64,
     #[serde(skip)]
     pub(crate) vocabulary: Option<f64>,
@@ -28,11 +28,12 @@ pub(crate) struct StockItem {
     pub(crate) name: String,
     pub(crate) stuff: Stuff,
     pub(crate) tier: usize,
-    /// Of all of its copies and versions: as plain files, and in a pool.
+    /// The size of all the item's copies and versions as plain files. `pooled` is their size in a
+    /// pool.
     pub(crate) plain: f64,
     pub(crate) pooled: f64,
     pub(crate) is_growing: bool,
-    /// What comes over the internet.
+    /// The bytes that come over the internet.
     pub(crate) pull: f64,
     pub(crate) read: Option<Epoch>,
 }
@@ -99,7 +100,7 @@ impl Model {
         ))
     }
 
-    /// The one that a key names, or else the only one.
+    /// The model that a key names, or else the only one.
     pub(crate) fn chosen(reader: &InputReader<'_>, key: &str) -> Result<Option<Self>, Invalid> {
         let names = reader.inputs.names("model");
         match (reader.text(key), &names[..]) {

@@ -18,7 +18,7 @@ pub(crate) struct PlannedTier {
     pub(crate) staff: f64,
     pub(crate) size: Option<f64>,
     pub(crate) fill: f64,
-    /// These three are infinite where nothing limits them.
+    /// The tier's write rate. Like `read` and `per_node`, it is infinite where nothing limits it.
     pub(crate) write: f64,
     pub(crate) read: f64,
     pub(crate) per_node: f64,
@@ -26,9 +26,9 @@ pub(crate) struct PlannedTier {
     pub(crate) per_save: f64,
     pub(crate) is_local: bool,
     pub(crate) soft_delete: f64,
-    /// What it is to be sized for.
+    /// The throughput that the tier is to be sized for.
     pub(crate) throughput: Option<f64>,
-    /// Whether its whole size is paid for, and that size once it is known.
+    /// Whether the tier's whole size is paid for. `provisioned` is that size, once it is known.
     pub(crate) is_provisioned: bool,
     pub(crate) provisioned: Option<f64>,
     pub(crate) drives: Option<DriveSet>,
@@ -59,7 +59,7 @@ pub(crate) struct Lustre {
 }
 
 impl Lustre {
-    /// The prices of those that a bucket's provider sells, by the name of the bucket's price.
+    /// The names of the Lustre prices of a bucket's provider, given the name of the bucket's price.
     pub(crate) fn beside(bucket: &str) -> [String; 4] {
         let provider = if bucket.starts_with("gcs-") { "google" } else { "fsx" };
         [125, 250, 500, 1000].map(|speed| format!("{provider}-lustre-{speed}"))
@@ -79,7 +79,7 @@ impl Lustre {
         bytes / TIB * self.rate_per_tib
     }
 
-    /// The smallest that is sold and holds this much.
+    /// The smallest size that is sold and holds this much.
     pub(crate) fn size_for(self, bytes: f64) -> f64 {
         GIB * match bytes / GIB {
             gib if self.is_google => gib.ceil().max(9e12 / self.rate_per_tib),
@@ -206,7 +206,7 @@ impl PlannedTier {
         })
     }
 
-    /// The place of the one that a key names.
+    /// The index of the tier that a key names.
     pub(super) fn named(
         reader: &InputReader<'_>,
         key: &str,
