@@ -16,11 +16,11 @@ const SIDE_OUTPUT: [&str; 14] = [
     "tensorboard",
     "wandb",
 ];
-/// With one of these, it is what an evaluation reads.
+/// Words that mark a folder as an evaluation's input, rather than its output.
 const INPUT: [&str; 9] =
     ["data", "dataset", "datasets", "set", "sets", "benchmark", "benchmarks", "model", "models"];
 
-/// By the words of its name.
+/// Whether a folder holds artifacts, judging by the words of its name.
 pub fn is_artifact_folder(name: &str) -> bool {
     let has = |known: &[&str]| {
         let mut words = name.split(|c: char| !c.is_alphabetic());

@@ -13,12 +13,12 @@ use crate::typed::usd;
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a [compute] table")]
 pub struct Compute {
-    /// Whose list prices apply. What is read from another provider's tier pays egress.
+    /// The provider whose list prices apply. What is read from another provider's tier pays egress.
     pub provider: Option<Spanned<String>>,
-    /// For one accelerator, by its model.
+    /// The hourly price of one accelerator, by its model.
     #[serde(deserialize_with = "prices")]
     pub usd_per_hour: BTreeMap<String, Decimal>,
-    /// The nodes' own disks, where inputs are staged.
+    /// The price of the nodes' own disks, where inputs are staged.
     #[serde(deserialize_with = "usd")]
     pub staging_per_tb_month: Option<Decimal>,
     /// When these prices began, if not when the settings were applied.

@@ -19,18 +19,19 @@ pub struct Candidate<'a> {
     pub saved: Timestamp,
     pub age: SignedDuration,
     pub is_resumable: bool,
-    /// How many of its weights are NaN, and how many are that or infinite, if they could be read.
+    /// How many of the version's weights are NaN, and how many are NaN or infinite, if they could
+    /// be read.
     pub nonfinite: Option<[u64; 2]>,
     pub metrics: Option<&'a BTreeMap<String, f64>>,
-    /// For those of its metrics that were measured before it was saved, the step of that.
+    /// For each metric that was measured before the version was saved, the step at which it was.
     pub metric_steps: Option<&'a BTreeMap<String, u64>>,
-    /// Scores that were added later. They override its metrics.
+    /// Scores that were added later. They override the version's own metrics.
     pub scores: Option<&'a BTreeMap<String, f64>>,
-    /// Whether it is among the best across runs.
+    /// Whether the version is among the best across runs.
     pub is_winner: bool,
-    /// Set if something outside the rule holds it, whole.
+    /// Set if something outside the rule holds the whole version.
     pub pinned: Option<Stay>,
-    /// Set if something outside the rule holds its weights.
+    /// Set if something outside the rule holds the version's weights.
     pub weights_pinned: Option<Stay>,
 }
 
@@ -38,20 +39,20 @@ pub struct Candidate<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stay {
     For(SignedDuration),
-    /// Until a later version outdoes it, which may be never.
+    /// The version stays until a later one outdoes it, which may be never.
     Unknown,
-    /// No later version can push it out.
+    /// No later version can push this one out.
     Lasting,
 }
 
-/// `None` is for a part that goes.
+/// How long a version's weights and optimizer state stay. `None` means that the part goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Fate {
     pub weights: Option<Stay>,
     pub optimizer: Option<Stay>,
 }
 
-/// The rules for one lineage. Without one, everything of that sort is kept.
+/// The rules for one lineage. Where a rule is absent, everything of that sort is kept.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Retention {
     pub keep: Option<Keep>,
@@ -75,12 +76,12 @@ impl Retention {
         self.rules().any(Keep::needs_ages) || !self.awaited.is_empty()
     }
 
-    /// Whether even its newest version may go, because other runs have better ones.
+    /// Whether even the lineage's newest version may go, because other runs have better ones.
     pub fn may_prune_newest(&self) -> bool {
         self.is_finished && self.keep.as_ref().is_some_and(|keep| keep.across().next().is_some())
     }
 
-    /// Whether even its newest version may lose its optimizer state.
+    /// Whether even the lineage's newest version may lose its optimizer state.
     pub fn may_strip_newest(&self) -> bool {
         let ends = |keep: &Keep| keep.0.contains(&Term::UntilFinished);
         self.is_finished && self.keep_optimizer.as_ref().is_some_and(ends)
@@ -91,8 +92,8 @@ impl Retention {
         self.rules().map(Keep::window).min().unwrap_or(usize::MAX)
     }
 
-    /// One for each of a lineage's versions, which come oldest first. While it `is_growing`, its
-    /// pace so far tells how long its last few will stay.
+    /// The fate of each of a lineage's versions, which come oldest first. While the lineage
+    /// `is_growing`, its pace so far tells how long its last few will stay.
     pub fn fates(&self, lineage: &[Candidate<'_>], is_growing: bool) -> Vec<Fate> {
         let all: Vec<_> = lineage.iter().enumerate().collect();
         let resumable: Vec<_> = all.iter().filter(|(_, one)| one.is_resumable).copied().collect();
@@ -153,7 +154,7 @@ impl Candidate<'_> {
         [self.scores, self.metrics].into_iter().flatten().find_map(|all| all.get(name)).copied()
     }
 
-    /// The step at which it was measured.
+    /// The step at which a metric was measured.
     fn step_of(&self, metric: &str) -> Option<u64> {
         let is_added = self.scores.is_some_and(|scores| scores.contains_key(metric));
         let earlier = self.metric_steps.filter(|_| !is_added).and_then(|steps| steps.get(metric));
@@ -164,8 +165,9 @@ impl Candidate<'_> {
 /// A candidate, and its place in the lineage.
 type Placed<'a> = (usize, &'a Candidate<'a>);
 
-/// Some models hold infinities on purpose, in masks, so it is the newest with the least of one count. Where
-/// weights cannot be read, it is the newest that still had a finite loss.
+/// The newest version that has not diverged. Some models hold infinities on purpose, in masks, so
+/// this is the newest with the fewest by `nonfinite[count]`. Where weights cannot be read, it is
+/// the newest that still had a finite loss.
 fn last_finite<'a>(among: &'a [Placed<'a>], count: usize) -> Option<&'a Placed<'a>> {
     let counted = among.iter().rev().filter(|(_, one)| one.nonfinite.is_some());
     let has_loss = |(_, one): &&Placed<'_>| {
@@ -176,7 +178,8 @@ fn last_finite<'a>(among: &'a [Placed<'a>], count: usize) -> Option<&'a Placed<'
         .or_else(|| among.iter().rfind(has_loss))
 }
 
-/// A framework repeats its last evaluation in later saves, so only the first with it counts.
+/// The places of the scored versions, best first. A framework repeats its last evaluation in later
+/// saves, so only the first save with it counts.
 fn best_first(among: &[Placed<'_>], goal: &Goal) -> impl Iterator<Item = usize> {
     let (mut scored, mut seen) = (Vec::new(), BTreeSet::new());
     for (at, one) in among {
@@ -249,7 +252,8 @@ impl Stays {
         }
     }
 
-    /// Those without a metric stay while none has it, and until their evaluator has had its time.
+    /// Keeps the versions that lack a metric while none has it, and until their evaluator has had
+    /// its time.
     fn unscored(
         &mut self,
         among: &[Placed<'_>],
@@ -268,7 +272,8 @@ impl Stays {
         }
     }
 
-    /// The lowest step in each span but the one numbered 0, since saves need not fall on a round step.
+    /// Keeps the lowest step in each span but the one numbered 0, since saves need not fall on a
+    /// round step.
     fn first_in_each_span(&mut self, among: &[Placed<'_>], span_of: impl Fn(u64) -> u64) {
         let mut first = BTreeMap::new();
         for &(at, one) in among {
@@ -294,7 +299,8 @@ fn milestone(step: u64) -> u64 {
 }
 
 impl Period {
-    /// In UTC. Weeks start on Monday, and 1970 began on a Thursday.
+    /// The number of the period that `time` is in, in UTC. Weeks start on Monday, and 1970 began on
+    /// a Thursday.
     fn number(self, time: Timestamp) -> i64 {
         let hour = time.as_second().div_euclid(3600);
         match self {

@@ -51,7 +51,7 @@ pub struct Goal {
 }
 
 impl Goal {
-    /// `None` if the name does not say which way is better.
+    /// The goal that a metric's name implies. `None` if the name does not say which way is better.
     pub fn implied_by(metric: &str) -> Option<Self> {
         let lower = metric.to_lowercase();
         let has = |words: &[&str]| {
@@ -61,7 +61,7 @@ impl Goal {
         is_clear.then(|| Self { metric: metric.into(), is_rising: has(&RISING) })
     }
 
-    /// Lower is better.
+    /// A metric's value, signed so that lower is better.
     pub fn cost(&self, value: f64) -> f64 {
         if self.is_rising { -value } else { value }
     }

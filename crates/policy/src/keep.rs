@@ -23,7 +23,7 @@ const WORDS: [&str; 11] = [
 ];
 const FORMS: &str = "last=N, log, every=STEPS, hourly, daily, weekly, monthly, best=N:METRIC:min, within=AGE, until_finished or all";
 
-/// A version is kept if any term keeps it.
+/// A keep rule. A version is kept if any of its terms keeps it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Keep(pub(crate) Vec<Term>);
 
@@ -33,13 +33,13 @@ pub(crate) enum Term {
     Last(usize),
     Log,
     Every(u64),
-    /// One for each period, or for each of the newest few.
+    /// One version for each period, or for each of the newest few periods.
     Per(Period, Option<usize>),
     Best(usize, Goal),
     /// The best of all the runs that a rule matches. The caller says which those are.
     BestAcross(usize, Goal),
     Within(SignedDuration),
-    /// The terms beside it hold only until the run has finished. See [`Keep::for_run`].
+    /// The rule's other terms hold only until the run has finished. See [`Keep::for_run`].
     UntilFinished,
 }
 
@@ -52,7 +52,7 @@ pub(crate) enum Period {
 }
 
 impl Keep {
-    /// Rules add up. `None` if there are none.
+    /// One rule that keeps whatever any of `rules` keeps. `None` if there are none.
     pub fn union<'a>(rules: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let mut terms = Vec::new();
         for term in rules.into_iter().flat_map(|rule| &rule.0) {
@@ -92,7 +92,7 @@ impl Keep {
         self.0.into_iter().map(across).collect::<Result<_, _>>().map(Self)
     }
 
-    /// How many it keeps across runs, by each metric.
+    /// How many versions the rule keeps across runs, by each metric.
     pub fn across(&self) -> impl Iterator<Item = (usize, &Goal)> {
         self.0.iter().filter_map(|term| match term {
             Term::BestAcross(count, goal) => Some((*count, goal)),
@@ -123,7 +123,8 @@ impl Keep {
         })
     }
 
-    /// Of evenly spaced saves: the share that it keeps for good, and the seconds for which it keeps them all.
+    /// Of evenly spaced saves: the share that the rule keeps for good, and the seconds for which it
+    /// keeps them all.
     pub fn spread(&self, steps_apart: f64, seconds_apart: f64) -> (f64, f64) {
         let spread = |term: &Term| match term {
             Term::All => (1.0, 0.0),
@@ -137,8 +138,8 @@ impl Keep {
         self.0.iter().map(spread).fold((0.0, 0.0), |a, b| (a.0.max(b.0).min(1.0), a.1.max(b.1)))
     }
 
-    /// How many consecutive versions it holds on to before it lets one go. It is 1 if any may
-    /// outlive its neighbours, unless that can be told from its step.
+    /// How many consecutive versions the rule holds before it lets one go. It is 1 if any version
+    /// may outlive its neighbours, unless that can be told from its step.
     pub(crate) fn window(&self) -> usize {
         let last = |term: &Term| match term {
             Term::Last(count) => Some(*count),
@@ -222,7 +223,7 @@ impl FromStr for Term {
     }
 }
 
-/// From 1: `5`, `10_000`, `10k`.
+/// Parses a count of at least 1: `5`, `10_000`, `10k`.
 fn count(text: &str) -> Option<usize> {
     let text = text.trim().replace('_', "");
     let (digits, scale) =

@@ -12,12 +12,14 @@ use crate::typed::parsed;
 
 const BYTES_MAX: usize = 1024;
 
-/// A glob, in which `*` also matches `/`. What it matches, it matches with all that is below.
+/// A glob, in which `*` also matches `/`. A glob that matches a folder matches all that is below
+/// it.
 #[derive(Debug, Clone)]
 pub struct Pattern(GlobMatcher);
 
 impl Pattern {
-    /// Taking a path apart costs more than a match, and a rule may have a hundred patterns.
+    /// Whether any pattern matches a path or a folder above it. The path is split only once, since
+    /// that costs more than a match and a rule may have a hundred patterns.
     pub fn any_matches(patterns: &[Self], path: &Path) -> bool {
         let above = path.ancestors().skip(1).filter(|part| !part.as_os_str().is_empty());
         let mut parts = std::iter::once(path).chain(above).map(Candidate::new);

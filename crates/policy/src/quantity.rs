@@ -5,7 +5,8 @@ use rust_decimal::Decimal;
 
 use crate::Invalid;
 
-/// `7d`, `7 days`, `1.5d`, `1h 30m`. A day is 24 hours. Months and years have no fixed length, and are refused.
+/// Parses a duration: `7d`, `7 days`, `1.5d`, `1h 30m`. A day is 24 hours. Months and years have no
+/// fixed length, and are refused.
 pub fn parse_duration(text: &str) -> Result<SignedDuration, Invalid> {
     let exact = |text: &str| {
         text.parse::<Span>().ok()?.to_duration(SpanRelativeTo::days_are_24_hours()).ok()
@@ -16,7 +17,7 @@ pub fn parse_duration(text: &str) -> Result<SignedDuration, Invalid> {
     let lower = text.trim().to_lowercase().replace('\u{a0}', " ");
     let duration = match lower.as_str() {
         "0" => Some(SignedDuration::ZERO),
-        // Minutes to some, and months to others.
+        // `M` means minutes to some, and months to others.
         _ if text.trim().ends_with('M') => None,
         _ if lower.contains(',') && !lower.contains(", ") => None,
         _ => exact(&lower).or_else(|| split(&lower).and_then(scaled)),
@@ -46,7 +47,7 @@ pub fn parse_age(text: &str) -> Result<SignedDuration, Invalid> {
     }
 }
 
-/// In the largest unit that leaves nothing over.
+/// Shows a duration in the largest unit that leaves nothing over.
 pub fn show_duration(duration: SignedDuration) -> String {
     let seconds = duration.as_secs();
     let mut units = [(86_400, "d"), (3600, "h"), (60, "min")].into_iter();
@@ -55,7 +56,8 @@ pub fn show_duration(duration: SignedDuration) -> String {
     format!("{}{unit}", seconds / size)
 }
 
-/// `2.50`, `$2.50`. The limit keeps every product of a price within what a decimal holds.
+/// Parses dollars: `2.50`, `$2.50`. The limit keeps every product of a price within what a decimal
+/// holds.
 pub fn parse_usd(text: &str) -> Result<Decimal, Invalid> {
     let amount = Decimal::from_str_exact(text.trim().trim_start_matches('$').trim_start()).ok();
     amount.filter(|amount| (Decimal::ZERO..Decimal::from(1_000_000)).contains(amount)).ok_or_else(
@@ -67,7 +69,7 @@ pub fn parse_usd(text: &str) -> Result<Decimal, Invalid> {
     )
 }
 
-/// `500GB`, `1.5 TB`, `500 GiB`. A GB is 10^9 bytes and a GiB is 2^30.
+/// Parses a size: `500GB`, `1.5 TB`, `500 GiB`. A GB is 10^9 bytes and a GiB is 2^30.
 pub fn parse_bytes(text: &str) -> Result<u64, Invalid> {
     if let Some((number, unit @ ("Mb" | "Gb" | "Tb" | "Pb" | "Mib" | "Gib" | "Tib"))) =
         split(text.trim())
@@ -92,7 +94,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, Invalid> {
     })
 }
 
-/// In powers of 1000, to three figures.
+/// Shows a size in powers of 1000, to three figures.
 pub fn show_bytes(count: u64) -> String {
     let (mut value, mut units) =
         (count as f64, ["B", "kB", "MB", "GB", "TB", "PB", "EB"].into_iter().peekable());
@@ -110,7 +112,7 @@ pub fn show_bytes(count: u64) -> String {
     format!("{value:.decimals$} {}", units.peek().unwrap_or(&""))
 }
 
-/// `20%`, as a fraction from 0 to 1.
+/// Parses a percentage such as `20%` into a fraction from 0 to 1.
 pub fn parse_share(text: &str) -> Result<f64, Invalid> {
     match split(text.trim()) {
         Some((percent @ ..=100.0, "%")) => Ok(percent / 100.0),

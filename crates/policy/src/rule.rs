@@ -23,7 +23,7 @@ pub struct Rule {
     pub keep: Option<Keep>,
     #[serde(deserialize_with = "keep_optimizer")]
     pub keep_optimizer: Option<Keep>,
-    /// The best of all the versions that it matches, whatever their run.
+    /// Keeps the best of all the versions that the rule matches, whatever their run.
     #[serde(deserialize_with = "keep_across")]
     pub keep_across: Option<Keep>,
     /// How long `best` keeps a version that an evaluator has yet to score.
@@ -35,7 +35,7 @@ pub struct Rule {
     pub expire: Vec<Expire>,
 }
 
-/// It is due once all of its conditions hold.
+/// A move to another tier, which is due once all of its conditions hold.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = r#"a table such as { to = "cool", after = "30d" }"#)]
 pub struct Move {
@@ -53,7 +53,7 @@ pub struct Move {
 pub struct MoveFacts {
     pub age: SignedDuration,
     pub unread_for: SignedDuration,
-    /// Whether a run made it, and that run has succeeded.
+    /// Whether a run made the version, and that run has succeeded.
     pub is_finished: bool,
 }
 
@@ -76,7 +76,7 @@ impl Rule {
         self.kind.is_empty() || self.kind.iter().any(|own| own.0 == kind)
     }
 
-    /// What is wrong with it, taken by itself.
+    /// What is wrong with this rule, taken by itself.
     pub(crate) fn fault(&self) -> Option<&'static str> {
         let prunes = self.keep.is_some() || self.keep_across.is_some();
         let has_keep = prunes || self.keep_optimizer.is_some() || self.wait_for_scores.is_some();
@@ -106,7 +106,7 @@ impl Move {
             && (standing.is_finished || !self.finished)
     }
 
-    /// Empty if it has none.
+    /// The move's conditions, in words. Empty if it has none.
     pub fn conditions(&self) -> String {
         let parts = [
             self.finished.then(|| "finished".into()),

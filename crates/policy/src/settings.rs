@@ -13,7 +13,7 @@ use crate::team::WholePool;
 use crate::typed::{Tables, duration, parsed};
 use crate::{Compute, HOME, Invalid, PriceSheet, Rule, Teams, Tier, did_you_mean, parse_toml};
 
-/// Each is tried on every name in the pool.
+/// The most rules allowed, since each is tried on every name in the pool.
 const RULES_MAX: usize = 1000;
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -30,13 +30,13 @@ pub struct Settings {
     #[serde(rename = "price")]
     pub prices: BTreeMap<Spanned<String>, PriceSheet>,
     pub compute: Compute,
-    /// Stored bytes, by the start of names.
+    /// Size budgets in stored bytes, by name prefix.
     #[serde(rename = "budget", deserialize_with = "budgets")]
     pub budgets: BTreeMap<String, u64>,
     #[serde(rename = "team")]
     pub teams: Teams,
     pub pool: WholePool,
-    /// What it was read from, so that a later check can name a line.
+    /// The text that the settings were read from, so that a later check can name a line.
     #[serde(skip)]
     pub text: String,
 }
@@ -93,7 +93,7 @@ impl Default for Trash {
 }
 
 impl Trash {
-    /// How long it keeps what a rule has pruned.
+    /// How long the trash keeps what a rule has pruned.
     pub fn for_pruned(&self) -> SignedDuration {
         self.keep_pruned.unwrap_or(self.keep.min(SignedDuration::from_hours(24)))
     }
@@ -119,7 +119,7 @@ impl Default for Tidy {
 }
 
 impl Settings {
-    /// What `settings show` prints for a pool that has none.
+    /// What `settings show` prints for a pool that has no settings.
     pub const DEFAULT_TEXT: &str = r#"# "auto" stores differences where a cold read fetches no more than the files' size,
 # "max" wherever they are smaller, and "off" never.
 deltas = "auto"
@@ -188,7 +188,7 @@ pay_back_within = "365d"
         Ok(settings)
     }
 
-    /// An error that names the line of one of its values.
+    /// An error that names the line of one of the settings' values.
     pub fn fault<T>(&self, value: &Spanned<T>, cause: impl std::fmt::Display) -> Invalid {
         Invalid::at(&self.text, value.span(), cause)
     }
@@ -201,7 +201,7 @@ pay_back_within = "365d"
         self.pool.budget.is_set() || self.teams.all().iter().any(|(_, team)| team.budget.is_set())
     }
 
-    /// Reads are recorded only while a rule asks about them.
+    /// Whether reads are recorded, which they are only while a rule asks about them.
     pub fn records_reads(&self) -> bool {
         self.rules().flat_map(|rule| &rule.moves).any(|each| each.unread_for.is_some())
     }
@@ -228,7 +228,7 @@ pay_back_within = "365d"
 
 impl Tidy {
     pub fn should_compact(&self, pack_bytes: u64, needed_bytes: u64) -> bool {
-        /// Less than this is a pack's own header.
+        /// Fewer dead bytes than this are only a pack's own header.
         const DEAD_BYTES_MIN: u64 = 9;
         let dead = pack_bytes.saturating_sub(needed_bytes);
         needed_bytes == 0

@@ -62,7 +62,7 @@ impl<'de> Deserialize<'de> for Budget {
     }
 }
 
-/// `5000`, `$5,000`, `5k`.
+/// Parses an amount of dollars: `5000`, `$5,000`, `5k`.
 fn dollars(text: &str) -> Result<Decimal, Invalid> {
     let typed = text.trim().trim_start_matches('$').trim_start();
     let (digits, factor) = typed.strip_suffix(['k', 'K']).map_or((typed, 1), |rest| (rest, 1000));
@@ -80,7 +80,7 @@ fn dollars(text: &str) -> Result<Decimal, Invalid> {
 pub struct Teams(BTreeMap<Spanned<String>, Team>);
 
 impl Teams {
-    /// In the order that they are written.
+    /// The teams, in the order that they are written.
     pub fn all(&self) -> Vec<(&str, &Team)> {
         let mut all = Vec::from_iter(&self.0);
         all.sort_by_key(|(name, _)| name.span().start);
@@ -98,7 +98,7 @@ impl Teams {
         )
     }
 
-    /// The name as the settings spell it.
+    /// A team's name as the settings spell it.
     pub fn named(&self, typed: &str) -> Result<&str, Invalid> {
         let names = || self.0.keys().map(|name| name.as_ref().as_str());
         names().find(|name| *name == typed.trim()).ok_or_else(|| {

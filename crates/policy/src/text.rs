@@ -8,7 +8,8 @@ use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::DeserializeOwned;
 
-/// Far above any file that a person writes, and small enough for one journal entry.
+/// The largest text file accepted: far above any that a person writes, and small enough for one
+/// journal entry.
 const TEXT_BYTES_MAX: u64 = 1 << 20;
 
 /// What is wrong with something that a user wrote, and where.
@@ -16,8 +17,8 @@ const TEXT_BYTES_MAX: u64 = 1 << 20;
 #[error("{0}")]
 pub struct Invalid(pub String);
 
-/// As UTF-8: from the encoding that its byte order mark names, or else from the one given. With
-/// neither, its bytes pass as they are, since a path in a listing may be any bytes.
+/// Decodes text to UTF-8, from the encoding that its byte order mark names, or else from the one
+/// given. With neither, its bytes pass as they are, since a path in a listing may be any bytes.
 pub fn decoded(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
     DecodeReaderBytesBuilder::new()
         .encoding(encoding)
@@ -27,7 +28,8 @@ pub fn decoded(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Re
         .build(bytes)
 }
 
-/// A file that a person wrote. Lines come out ending in `\n`. What follows a `#` may be in any encoding.
+/// Reads a file that a person wrote. Lines come out ending in `\n`. What follows a `#` may be in
+/// any encoding.
 pub fn read_typed(file: impl Read) -> Result<String, Invalid> {
     let mut bytes = Vec::new();
     let mut text = decoded(file, None).take(TEXT_BYTES_MAX + 1);
@@ -49,7 +51,7 @@ pub fn read_typed(file: impl Read) -> Result<String, Invalid> {
     }
 }
 
-/// An error is one line, which gives the line's number and quotes it.
+/// Parses TOML. An error is one line, which gives the line's number and quotes it.
 pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
     toml::from_str(text).map_err(|error| {
         let cause = Vec::from_iter(error.message().split_whitespace()).join(" ");
@@ -66,7 +68,7 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
 }
 
 impl Invalid {
-    /// With the number and the text of the line where `span` starts.
+    /// An error with the number and the text of the line where `span` starts.
     pub fn at(text: &str, span: Range<usize>, cause: impl Display) -> Self {
         let index = text.get(..span.start).unwrap_or_default().matches('\n').count();
         let line: String =

@@ -23,21 +23,22 @@ pub struct Tier {
     pub class: Option<Spanned<String>>,
     /// Whether packs in a bucket get parity, as those in a folder always do.
     pub parity: Option<bool>,
-    /// A name in the price book.
+    /// The name of the tier's price in the price book.
     pub price: Option<Spanned<String>>,
     #[serde(deserialize_with = "usd")]
     pub usd_per_tb_month: Option<Decimal>,
-    /// For hardware of one's own: the raw bytes that each stored byte takes, and what its software costs.
+    /// For hardware of one's own, the raw bytes that each stored byte takes. `licence_per_tb_month`
+    /// is what its software costs.
     #[serde(deserialize_with = "factor")]
     pub redundancy: Option<Decimal>,
     #[serde(deserialize_with = "usd")]
     pub licence_per_tb_month: Option<Decimal>,
-    /// These two are paid whatever it holds.
+    /// The monthly cost of staff. Like `throughput_per_month`, it is paid whatever the tier holds.
     #[serde(deserialize_with = "usd")]
     pub staff_per_month: Option<Decimal>,
     #[serde(deserialize_with = "usd")]
     pub throughput_per_month: Option<Decimal>,
-    /// When its price began, if not when these settings were applied.
+    /// When the tier's price began, if not when these settings were applied.
     #[serde(deserialize_with = "date")]
     pub since: Option<Date>,
     #[serde(deserialize_with = "duration")]
@@ -51,7 +52,7 @@ impl Tier {
             .map_or(7, |time| (time.as_secs_f64() / 86_400.0).ceil().clamp(1.0, 30_000.0) as u32)
     }
 
-    /// What is wrong with it, taken by itself.
+    /// What is wrong with this tier, taken by itself.
     pub(crate) fn fault(&self, name: &str) -> Option<&'static str> {
         let is_plain =
             name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
@@ -81,11 +82,11 @@ pub struct PriceSheet {
     pub title: Option<String>,
     #[serde(deserialize_with = "date")]
     pub as_of: Option<Date>,
-    /// Which of its figures no source has confirmed. Empty if all are.
+    /// Which of the entry's figures no source has confirmed. Empty if all are.
     pub unverified: Option<String>,
-    /// Bytes that leave it for a tier of another provider pay `egress`.
+    /// Who sells the storage. Bytes that leave for another provider's tier pay `egress`.
     pub provider: Option<String>,
-    /// What `storage`, `retrieval` and `egress` are prices of.
+    /// The size in bytes that `storage`, `retrieval` and `egress` are prices of.
     #[serde(deserialize_with = "unit")]
     pub unit: Option<u64>,
     #[serde(deserialize_with = "month")]
@@ -106,10 +107,11 @@ pub struct PriceSheet {
     pub egress: Option<Decimal>,
     #[serde(deserialize_with = "duration")]
     pub minimum_duration: Option<SignedDuration>,
-    /// A smaller object is billed as if it had this size.
+    /// The smallest size that an object is billed as.
     #[serde(deserialize_with = "bytes")]
     pub minimum_size: Option<u64>,
-    /// Added to each object: at this price, and at the `online` one.
+    /// Bytes added to each object, billed at the `storage` price. `overhead_online` is billed at
+    /// the `online` price.
     #[serde(deserialize_with = "bytes")]
     pub overhead: Option<u64>,
     #[serde(deserialize_with = "bytes")]
@@ -117,18 +119,18 @@ pub struct PriceSheet {
     /// The price of a thawed copy, for a unit and a month.
     #[serde(deserialize_with = "usd")]
     pub online: Option<Decimal>,
-    /// By speed.
+    /// The prices of thawing, by speed.
     pub thaw: BTreeMap<String, ThawPrice>,
     /// The least that a month of storage costs.
     #[serde(deserialize_with = "minimum")]
     pub minimum_per_month: Option<Minimum>,
-    /// How much is stored for nothing.
+    /// How many bytes are stored free of charge.
     #[serde(deserialize_with = "bytes")]
     pub free: Option<u64>,
-    /// The share that comes off each of its figures.
+    /// The share that comes off each of the entry's figures.
     #[serde(deserialize_with = "share")]
     pub discount: Option<f64>,
-    /// Whether its whole size is paid for, full or not.
+    /// Whether the storage's whole size is paid for, full or not.
     pub provisioned: Option<bool>,
 }
 
@@ -178,7 +180,7 @@ pub struct PriceStep {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ThawPrice {
-    /// At most.
+    /// The longest that the thaw takes.
     #[serde(deserialize_with = "duration")]
     pub takes: SignedDuration,
     #[serde(deserialize_with = "usd")]

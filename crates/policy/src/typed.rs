@@ -12,7 +12,8 @@ use serde::{Deserialize, Deserializer};
 use crate::quantity::parse_age;
 use crate::{Invalid, parse_bytes, parse_usd};
 
-/// A bare number becomes text too, so that it gets the message about units. A list is joined by commas.
+/// Reads a TOML value as text, with `parse`. A bare number becomes text too, so that it gets the
+/// message about units. A list is joined by commas.
 pub(crate) fn parsed<'de, D: Deserializer<'de>, T, U: From<T>>(
     deserializer: D,
     parse: impl FnOnce(&str) -> Result<T, Invalid>,
@@ -25,7 +26,7 @@ pub(crate) fn parsed<'de, D: Deserializer<'de>, T, U: From<T>>(
     parse(&text).map(U::from).map_err(de::Error::custom)
 }
 
-/// Each of these reads a field of its type, or an optional one.
+/// Reads a duration. Like the functions below, it fills a field of its type or an optional one.
 pub(crate) fn duration<'de, D: Deserializer<'de>, U: From<SignedDuration>>(
     deserializer: D,
 ) -> Result<U, D::Error> {
@@ -44,7 +45,7 @@ pub(crate) fn usd<'de, D: Deserializer<'de>, U: From<Decimal>>(
     parsed(deserializer, parse_usd)
 }
 
-/// One text or table stands for a list of one.
+/// Reads a list. A single string or table stands for a list of one.
 pub(crate) fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Vec<T>, D::Error> {
