@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-/// For one measurement, after its first piece.
+/// The time limit for one measurement. Its first piece always runs.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -24,11 +24,11 @@ pub enum CheckResult {
 pub struct Check {
     pub check: &'static str,
     pub status: CheckResult,
-    /// What it found, and what to do about it.
+    /// What the check found, and what to do about it.
     pub message: String,
 }
 
-/// Rates are in bytes a second. `None` is unknown.
+/// What was measured. Rates are in bytes a second. `None` is unknown.
 #[derive(Debug, Default, Serialize)]
 pub struct Measures {
     pub disk_free_bytes: Option<u64>,
@@ -50,7 +50,7 @@ pub struct Measures {
 pub struct Doctor<'a> {
     pub checks: Vec<Check>,
     pub measures: Measures,
-    /// Once it is set, measurements end early.
+    /// A flag that, once set, ends measurements early.
     stop: &'a AtomicBool,
 }
 
@@ -95,7 +95,7 @@ impl<'a> Doctor<'a> {
     }
 }
 
-/// No disk or link can compress it.
+/// Random bytes, which no disk or link can compress.
 fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     rand::fill(&mut bytes[..]);

@@ -16,7 +16,8 @@ const CHUNK: usize = 1 << 20;
 const LOW_SPACE: u64 = 10_000_000_000;
 
 impl Doctor<'_> {
-    /// Its file has no name, so that even a kill leaves nothing.
+    /// Measures a folder's disk. The test file has no name, so that even a kill leaves nothing
+    /// behind.
     pub fn measure_disk(&mut self, folder: &Path) {
         let place = folder.display();
         match self.time_disk(folder) {
@@ -46,7 +47,7 @@ impl Doctor<'_> {
         file.sync_data()?;
         let length = file.metadata()?.len();
         self.measures.disk_write = Some(length as f64 / start.elapsed().as_secs_f64());
-        // Otherwise it would be read from memory.
+        // Drop the file from the page cache, or it would be read from memory.
         #[cfg(target_os = "linux")]
         if rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).is_ok() {
             let (mut block, start) = (block, Instant::now());
@@ -56,7 +57,8 @@ impl Doctor<'_> {
         Ok(free)
     }
 
-    /// On every core, with bf16 values whose exponents spread as those of weights do.
+    /// Measures the codec on every core, with bf16 values whose exponents spread as those of
+    /// weights do.
     pub fn measure_codec(&mut self) {
         let weight = |bytes: &[u8]| {
             let value = f32::from(i16::from_le_bytes([bytes[0], bytes[1]]))

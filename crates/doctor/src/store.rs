@@ -13,7 +13,7 @@ const THREADS: usize = 8;
 const OBJECTS_EACH: usize = 4;
 
 impl Doctor<'_> {
-    /// Returns the pool, if there is one that can be read.
+    /// Checks the store, and returns its pool if there is one that can be read.
     pub fn check_store(&mut self, location: &Location, options: Options) -> Option<Pool> {
         let random = options.environment.random();
         let opened =
@@ -111,7 +111,7 @@ impl Doctor<'_> {
         Ok(())
     }
 
-    /// Of the home tier or of another.
+    /// Checks the lifecycle rules of a tier's bucket, whether the home tier or another.
     pub fn check_rules(&mut self, location: &Location) {
         if location.folder().is_some() {
             return;
