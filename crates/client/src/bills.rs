@@ -1,4 +1,4 @@
-//! Bills and prices, as all JSON gives them.
+//! Bills and prices as JSON, in the form that the command and Python share.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ pub fn billed<'a>(books: &'a Books<'_>, runs: &[u32]) -> Result<Vec<Billed<'a>>>
     Ok(usages.zip(books.bills(runs)?).collect())
 }
 
-/// One run's bill, or those of the runs whose names start as `sweep/` or `sweep-*` says.
+/// One run's bill, or the bills of the runs that match a prefix such as `sweep/` or `sweep-*`.
 pub fn cost(pool: &Pool, typed: &str) -> Result<Value> {
     let books = Books::open(pool)?;
     if let Some(run) = books.ledger.run(typed.trim()) {
@@ -37,7 +37,7 @@ pub fn unread_usd(books: &Books<'_>, payers: &BTreeSet<u32>) -> Money {
     books.accounts().statement(Millis::MIN..Millis::MAX, &[], Some(&own)).total.usd
 }
 
-/// Several runs, with the `unread` data under the same prefix.
+/// The bills of several runs, with the `unread` data under the same prefix.
 pub fn bills_json(books: &Books<'_>, all: &[Billed<'_>], unread: Money) -> Value {
     let total = |of: fn(&Bill) -> Money| {
         number(all.iter().map(|(_, bill)| of(bill)).sum::<Money>() + unread)

@@ -16,13 +16,14 @@ pub fn warn_of_budgets(pool: &Pool, overruns: &[Overrun]) {
     overruns.iter().for_each(|overrun| pool.warn(&over_budget(overrun)));
 }
 
-/// After a version is stored under a name. A budget never makes that fail.
+/// Warns of exceeded budgets after a version is stored under `name`. A budget never makes storing
+/// fail.
 pub fn check_budgets(pool: &Pool, name: &Name) {
     let settings = Settings::parse(&pool.state().settings).unwrap_or_default();
     warn_of_budgets(pool, &overruns(pool, &settings, Some(name)).unwrap_or_default());
 }
 
-/// `None` if it is within its budget, and will stay so.
+/// A warning about a month's spending. `None` if it is within its budget, and will stay so.
 pub fn overspend(own: &MonthlySpend) -> Option<String> {
     let MonthlySpend { team, month, budget, spending } = own;
     let who = team.as_ref().map_or("the pool".into(), |team| format!("the team {team}"));

@@ -60,7 +60,7 @@ impl Client {
         }
     }
 
-    /// The one in `tender.toml`.
+    /// The pool that `tender.toml` names.
     pub fn saved(&self) -> Result<Option<Location>> {
         let project = Project::find()?;
         let location = project.pool.map(|text| Location::parse(text, &project.folder)).transpose();
@@ -80,7 +80,8 @@ impl Client {
         self.open_by(Pool::open, self.options()?)
     }
 
-    /// Where the default pool is not made yet, an empty one in memory stands for it.
+    /// Opens the pool to look at. If the default pool is not made yet, an empty one in memory
+    /// stands in.
     pub fn open_to_look(&self) -> Result<Pool> {
         if self.named()?.is_none() && !self.location()?.folder().is_some_and(Path::exists) {
             Ok(Pool::init(
@@ -93,7 +94,8 @@ impl Client {
         }
     }
 
-    /// For a command that needs no pool, and uses the pool's prices if there is one.
+    /// The pool's settings, or else the defaults. For a command that needs no pool, but uses its
+    /// prices if there is one.
     pub fn settings_if_any(&self) -> Settings {
         let read = || {
             let location = self.location()?;
@@ -113,17 +115,19 @@ impl Client {
         })
     }
 
-    /// Goes on with what is cached if the pool is out of reach.
+    /// Opens the pool to read, and goes on with what is cached if it is out of reach.
     pub fn open_to_read(&self) -> Result<Pool> {
         self.open_by(Pool::open_to_read, self.options()?)
     }
 
-    /// A zone's server asks no other, which might be itself.
+    /// Opens the pool for a zone's server, which must ask no zone server, since that might be
+    /// itself.
     pub fn open_to_serve(&self) -> Result<Pool> {
         self.open_by(Pool::open_to_read, Options { zone: None, ..self.options()? })
     }
 
-    /// Only the default pool is made on first use: a mistyped location must not become an empty pool.
+    /// Opens the pool with `open`. Only the default pool is made on first use: a mistyped location
+    /// must not become an empty pool.
     fn open_by(
         &self,
         open: fn(Arc<dyn Store>, Options) -> tender_pool::Result<Pool>,
@@ -142,7 +146,8 @@ impl Client {
         .inspect(|pool| pool.work_for(calling_run()))
     }
 
-    /// Nobody chose to share the default pool, unless they have set it up for a group.
+    /// Closes the default pool to other users. Nobody chose to share it, unless they set it up for
+    /// a group.
     pub fn make_private_if_default(&self, location: &Location) -> Result<()> {
         let default =
             user_folder("XDG_DATA_HOME", ".local/share", "").ok().map(|own| own.join("pool"));
@@ -162,7 +167,7 @@ impl Client {
         Ok(Options { cache, ..self.options_to_look()? })
     }
 
-    /// For a command that puts nothing in the cache, which is therefore not made.
+    /// The options for a command that puts nothing in the cache, which is therefore not made.
     pub fn options_to_look(&self) -> Result<Options> {
         let names = ["TENDER_OWNER", "USER", "LOGNAME"];
         let owner = names
@@ -213,7 +218,7 @@ impl Client {
 }
 
 impl Project {
-    /// The nearest, here or above.
+    /// Reads the nearest `tender.toml`, in this folder or above.
     fn find() -> Result<Self> {
         let here = std::env::current_dir().unwrap_or_default();
         let Some(folder) = here.ancestors().find(|folder| folder.join(PROJECT_FILE).is_file())
@@ -226,7 +231,7 @@ impl Project {
     }
 }
 
-/// From a variable, or else from `tender.toml`.
+/// A setting from an environment variable, or else from `tender.toml`.
 fn setting<T>(
     name: &str,
     field: fn(Project) -> Option<String>,
@@ -249,7 +254,7 @@ fn parse_memory(text: &str) -> Result<u64> {
     Ok(bytes)
 }
 
-/// Bytes a second, as `100MB/s` or `100MB`.
+/// Parses bytes a second, written as `100MB/s` or `100MB`.
 fn parse_bandwidth(text: &str) -> Result<u64> {
     let bytes = parse_bytes(text.trim().trim_end_matches("/s"))
         .with_context(|| format!("{text:?} is not a rate in bytes, such as \"100MB/s\""))?;
@@ -257,7 +262,7 @@ fn parse_bandwidth(text: &str) -> Result<u64> {
     Ok(bytes)
 }
 
-/// With whether the user has named it.
+/// The cache's folder, and whether the user has named it.
 fn cache_place() -> Result<Option<(PathBuf, bool)>> {
     if let Some(folder) = variable("TENDER_CACHE") {
         return Ok(Some((std::path::absolute(folder)?, true)));
@@ -286,7 +291,7 @@ fn from_here(text: &OsStr) -> tender_storage::Result<Location> {
     Location::parse(text, &std::env::current_dir().unwrap_or_default())
 }
 
-/// A file that a person wrote, or standard input for `-`.
+/// Reads a file that a person wrote, or standard input for `-`.
 pub fn read_text(path: &Path) -> Result<String> {
     let reader: Box<dyn Read> =
         if path == "-" { Box::new(std::io::stdin()) } else { Box::new(File::open(path).at(path)?) };

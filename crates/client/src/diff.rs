@@ -13,10 +13,10 @@ const CONFIG_BYTES_MAX: u64 = 1 << 20;
 /// The Trainer's pickled `TrainingArguments`.
 const ARGUMENTS: &str = "training_args.bin";
 
-/// `old` or `new` is null on the side that lacks it.
+/// A value that differs. `old` or `new` is null on the side that lacks it.
 #[derive(Serialize)]
 pub struct ValueChange {
-    /// For a config's key, its file.
+    /// The file that a config's key is in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
     pub name: String,
@@ -28,9 +28,9 @@ pub struct ValueChange {
 pub struct Details {
     pub metrics: Vec<ValueChange>,
     pub config: Vec<ValueChange>,
-    /// Each side has the tensor's `dtype` and `shape`.
+    /// The tensors that differ. Each side has the tensor's `dtype` and `shape`.
     pub tensors: Vec<ValueChange>,
-    /// How many tensors are equal, if both have weights that can be read.
+    /// How many tensors are equal, if both versions have weights that can be read.
     pub same_tensors: Option<usize>,
 }
 
@@ -41,7 +41,7 @@ impl Details {
         path.matches('/').count() <= 1 && (name == ARGUMENTS || name.ends_with("config.json"))
     }
 
-    /// `configs` are the paths of those that have changed.
+    /// Compares two versions. `configs` are the paths of the config files that have changed.
     pub fn of(
         pool: &Pool,
         versions: [&Version; 2],
@@ -140,7 +140,7 @@ fn settings(pool: &Pool, version: &Version, path: &str) -> Result<Option<BTreeMa
     Ok(Some(flat))
 }
 
-/// Those that are plain values or members of an enum, but for the Hub's token.
+/// The Trainer's arguments that are plain values or members of an enum, except the Hub's token.
 fn arguments(bytes: &[u8]) -> Option<Value> {
     let archive = TorchArchive::open(&bytes, 0..bytes.len() as u64).ok()??;
     let pickle = Pickle::read(&archive.pickle)?;

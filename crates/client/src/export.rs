@@ -16,7 +16,7 @@ use tender_weights::Shards;
 use crate::{Shown, Tensors};
 
 const CONFIG: &str = "config.json";
-/// A tokenizer has up to about 40 MB.
+/// The size limit for a companion file. A tokenizer has up to about 40 MB.
 const COMPANION_BYTES_MAX: u64 = 200_000_000;
 
 /// The files that go with a model's weights, by name.
@@ -34,7 +34,7 @@ pub struct Exported {
     pub tensors: usize,
     pub bytes: u64,
     pub files: Vec<String>,
-    /// Once decoded.
+    /// The bytes fetched, counted after decoding.
     pub fetched_bytes: u64,
     /// Where the config came from.
     pub config: Option<String>,
@@ -57,7 +57,7 @@ fn is_companion(name: &str) -> bool {
         "spiece.",
         "sentencepiece.",
     ];
-    // A model with code of its own names these in its config.
+    // A model with code of its own names these files in its config.
     let is_code = name.ends_with(".py")
         && ["modeling_", "configuration_", "tokenization_"]
             .iter()
@@ -70,7 +70,7 @@ fn has_config(found: &Companions) -> bool {
 }
 
 impl Export {
-    /// The destination appears only once it is whole.
+    /// Writes the model. The destination appears only once it is whole.
     pub fn execute(&self, pool: &Pool, version: &Version, progress: &Progress) -> Result<Exported> {
         let destination = &std::path::absolute(&self.destination).at(&self.destination)?;
         let is_free = fs::read_dir(destination)
@@ -144,9 +144,10 @@ fn given(pool: &Pool, text: &str) -> Result<Companions> {
     Ok(found)
 }
 
-/// From beside the weights, or else from the checkpoint's top, its run's output or its base model.
+/// Finds the config and tokenizer beside the weights, or else at the checkpoint's top, in its run's
+/// output or in its base model.
 fn nearest(pool: &Pool, version: &Version, folder: &str) -> Result<(Option<String>, Companions)> {
-    // verl keeps them in a folder of their own.
+    // verl keeps the config and tokenizer in a folder of their own.
     let within = format!("{folder}/huggingface");
     for folder in [folder, within.trim_start_matches('/'), ""] {
         let found = stored_in(pool, version, folder)?;
@@ -203,7 +204,7 @@ fn stored_in(pool: &Pool, version: &Version, folder: &str) -> Result<Companions>
     Ok(found)
 }
 
-/// `from_pretrained` loads weights as the type that the config names.
+/// Sets a config's dtype, since `from_pretrained` loads weights as the type that the config names.
 fn with_dtype(config: &[u8], dtype: Dtype) -> Result<Vec<u8>> {
     fn set(config: &mut Map<String, Value>, dtype: Dtype) {
         for (key, value) in config {

@@ -12,7 +12,7 @@ use crate::reading;
 
 pub struct Get {
     pub destination: Location,
-    /// With none, everything.
+    /// Patterns for the files to write. Empty means everything.
     pub only: Vec<Pattern>,
     pub replace: bool,
     pub skip_damaged: bool,

@@ -1,9 +1,10 @@
+//! Versions as JSON.
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use tender_pool::{Held, State, Version};
 
-/// A version, as all JSON gives it.
+/// A version as JSON, in the form that the command and Python share.
 pub fn version_json(state: &State, version: &Version) -> Value {
     let checkpoint = version.checkpoint.as_ref();
     let held = state.find(&version.name, version.number);

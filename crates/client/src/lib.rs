@@ -41,7 +41,7 @@ pub use watch::Watch;
 #[error("{0}")]
 pub struct Usage(pub String);
 
-/// An argument that is not what it should be is a mistake of usage.
+/// Parses an argument. A failure is a usage error.
 pub(crate) fn typed<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<T, Usage> {
     text.parse().map_err(|error: T::Err| Usage(error.to_string()))
 }

@@ -9,12 +9,13 @@ use tender_pool::{Error, Held, History, Ref, Selector, State, metrics_hint, rank
 use crate::typed;
 
 pub enum ListResult<'a> {
-    /// Those that have a live version.
+    /// The names that have a live version.
     Names(Vec<&'a History>),
     Versions(Vec<&'a Held>),
 }
 
-/// The text is a ref, a name, the start of some names ending in `/`, or empty for all names.
+/// Lists names or versions. `text` is a ref, a name, a prefix ending in `/`, or empty for all
+/// names.
 pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<ListResult<'a>> {
     let is_shown = |held: &&Held| held.trashed_in.is_some() == trash;
     if text.is_empty() || text.ends_with('/') {
@@ -43,8 +44,8 @@ pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<ListResu
     }))
 }
 
-/// Best first: the best version of each name, or all the versions. Those that cannot be ranked come
-/// last, but for the names that hold no checkpoint, such as a run's output.
+/// Ranks the best version of each name, or all the versions, best first. Any that cannot be ranked
+/// come last, and names that hold no checkpoint, such as a run's output, are left out.
 pub fn rank<'a>(listed: ListResult<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
     let is_live = |held: &&Held| held.trashed_in.is_none();
     let best_of = |history: &'a History| {

@@ -20,12 +20,13 @@ pub struct Tensors {
     pub from: Option<String>,
     pub key: Option<String>,
     pub strip_prefix: Option<String>,
-    /// With none, all.
+    /// Patterns for the tensors' names. Empty means all.
     pub only: Vec<Pattern>,
 }
 
 impl Tensors {
-    /// Finds them, and has `read` fetch them. [`Pool::record_use`] then puts that on the bill.
+    /// Finds the tensors, and has `read` fetch them. [`Pool::record_use`] then puts that on the
+    /// bill.
     pub fn with<T>(
         &self,
         pool: &Pool,
@@ -46,8 +47,9 @@ impl Tensors {
     }
 }
 
-/// The last folder is the version's, and needs the others. An adapter's config names its base model by
-/// a path on the machine that trained it, so its folder has one that names that model's folder here.
+/// A version as folders in the cache. The last is the version's own, and needs the others. An
+/// adapter's config names its base model by a path on the machine that trained it, so the adapter's
+/// folder gets a config that names the base model's folder here.
 pub fn path(
     pool: &Pool,
     version: &Version,

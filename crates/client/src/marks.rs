@@ -11,7 +11,8 @@ pub fn tag(pool: &Pool, reference: &Ref, tag: &str) -> Result<Arc<Version>> {
     Ok(pool.tag(reference, tag.trim())?)
 }
 
-/// A bare name loses the tag wherever it is. Any other ref must have it.
+/// Removes a tag. A bare name loses it from whichever version has it; any other ref must have the
+/// tag.
 pub fn untag(pool: &Pool, reference: &Ref, tag: &str) -> Result<()> {
     if reference.selector == Selector::Newest {
         return Ok(pool.untag(&reference.name, tag)?);

@@ -10,15 +10,16 @@ use tender_pool::{Lease, Pool, Version};
 const PATIENCE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_secs(60);
 
-/// It lasts until it is dropped. Reading needs no write access, so without that there is no pin.
+/// Keeps rules off a version until it is dropped. Reading needs no write access, so a reader that
+/// lacks it gets no pin.
 pub struct Pin {
     stop: Sender<()>,
-    /// Hears of the first try, and closes when the lease has.
+    /// Receives a message after the first try to pin, and closes once the lease is closed.
     done: Receiver<()>,
 }
 
 impl Pin {
-    /// `purpose` is shown to users.
+    /// Pins a version. `purpose` is shown to users.
     pub fn new(pool: Pool, version: Arc<Version>, purpose: String) -> Self {
         let ((stop, stopped), (tried, done)) = (channel(), channel());
         std::thread::spawn(move || {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use tender_storage::{create_private_folder, is_private};
 
 const SETGID_AND_GROUP_WRITES: u32 = 0o2020;
-/// All that Tender puts in a cache.
+/// All the folders that Tender puts in a cache.
 const CACHE_FOLDERS: [&str; 10] = [
     "bases",
     "chunks",
@@ -77,7 +77,7 @@ pub(crate) fn named_cache(folder: &Path) -> Option<PathBuf> {
     if !found.is_dir() || found.uid() == user() && (is_private(folder) || is_only_a_cache()) {
         private(folder.into())
     } else {
-        // It has other uses or other users, so its own mode is left alone.
+        // The folder has other uses or other users, so its own mode is left alone.
         private(folder.join(format!("tender-{}", user())))
     }
 }

@@ -32,13 +32,14 @@ pub struct Put {
     pub deltas: Option<Choice>,
     pub follow_links: bool,
     pub reread: bool,
-    /// With none, everything. A bucket or the Hub only.
+    /// Patterns for the files to store, from a bucket or the Hub only. Empty means everything.
     pub only: Vec<Pattern>,
     pub metrics: Vec<(String, f64)>,
     pub message: Option<String>,
 }
 
-/// Settings that cannot be read are no reason to leave data unstored.
+/// The deltas mode: `chosen`, or else the pool's setting. Unreadable settings give the default, so
+/// that data is still stored.
 pub fn deltas_in_force(pool: &Pool, chosen: Option<Choice>) -> Deltas {
     let agreed = || {
         let terms = Terms::in_force(pool).inspect_err(|error| pool.warn(&error.0));
@@ -52,7 +53,7 @@ pub fn deltas_in_force(pool: &Pool, chosen: Option<Choice>) -> Deltas {
 }
 
 impl Put {
-    /// `open` is called once the source is known to be there.
+    /// Stores the source. `open` is called once the source is known to exist.
     pub fn execute(
         &self,
         client: &Client,
@@ -146,7 +147,7 @@ impl Put {
             Some(Described::Whole(step, record)) => {
                 self.draft(&pool, None, seen, Some((step, *record)))
             }
-            // As a checkpoint, it would push a whole one out of what a rule keeps.
+            // Stored as a checkpoint, a torn one would push a whole one out of what a rule keeps.
             Some(Described::Torn(reason)) => {
                 let draft = self.draft(&pool, Some(Kind::Dataset), None, None)?;
                 if self.kind.is_none() {
@@ -179,7 +180,8 @@ impl Put {
         Ok((pool, version))
     }
 
-    /// `evident` is the kind that the source says it is, and `seen` the one that its files' names suggest.
+    /// The draft of the new version. `evident` is the kind that the source says it is, and `seen`
+    /// the one that its files' names suggest.
     fn draft(
         &self,
         pool: &Pool,
@@ -192,7 +194,7 @@ impl Put {
         let is_checkpoint =
             self.step.is_some() || recognised.as_ref().is_some_and(|(_, found)| found.resumable);
         let has_step = recognised.as_ref().is_some_and(|(step, _)| step.is_some());
-        // What was chosen for the name before goes on, unless that is only the default.
+        // The name keeps the kind that it had before, unless that is only the default.
         let last = last.map(|version| version.kind).filter(|kind| *kind != Kind::Dataset);
         let seen = if has_step { Some(Kind::Checkpoint) } else { seen };
         if state.runs.contains_key(&self.name)
@@ -249,7 +251,8 @@ fn has_layers(file: &Path) -> bool {
         && start.windows(7).any(|word| word == b".weight")
 }
 
-/// Those in a folder and in its own folders. A model has far fewer than this looks at.
+/// The first file names in a folder and its subfolders. A model has far fewer files than the limit
+/// here.
 fn first_files(folder: &Path) -> Vec<String> {
     const NAMES_MAX: usize = 1000;
     let names_in = |folder: &Path| {

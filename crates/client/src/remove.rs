@@ -10,7 +10,8 @@ use tender_pool::{Error, Held, History, Name, Pool, Ref, Selector, State, Versio
 use crate::{Client, Usage, typed};
 
 pub struct Remove {
-    /// Refs; or with `all` also names, and starts of names that end in `/`; or with `run` only runs.
+    /// What to remove: refs; with `all`, also names and prefixes ending in `/`; with `run`, only
+    /// runs.
     pub references: Vec<String>,
     pub all: bool,
     pub run: bool,
@@ -20,7 +21,7 @@ pub struct Remove {
 }
 
 pub struct Removed {
-    /// As they were named before.
+    /// The removed versions, as they were named before.
     pub versions: Vec<Arc<Version>>,
     pub runs: Vec<Name>,
     /// For each version that has any, the versions that stay and the runs that were made from it.
@@ -28,7 +29,7 @@ pub struct Removed {
 }
 
 impl Remove {
-    /// `open` is called once the arguments are known to make sense.
+    /// Removes the versions or runs. `open` is called once the arguments are known to make sense.
     pub fn execute(&self, client: &Client, open: impl FnOnce() -> Result<Pool>) -> Result<Removed> {
         let (starts, texts): (Vec<_>, Vec<_>) =
             self.references.iter().map(|text| text.trim()).partition(|text| text.ends_with('/'));
@@ -170,7 +171,8 @@ fn within<'a>(state: &'a State, name: &'a Name) -> impl Iterator<Item = &'a Hist
     state.names_within(name).map(|(_, history)| history)
 }
 
-/// All are checked before any is removed. A run below another's name must be named too.
+/// The runs to remove, all checked before any is removed. A run below another's name must be named
+/// too.
 fn runs_of(state: &State, references: &[Ref], starts: &[&str]) -> Result<Vec<Name>> {
     let present = || state.runs.iter().filter(|(_, run)| !run.is_removed).map(|(name, _)| name);
     let mut runs = BTreeSet::new();
@@ -199,8 +201,9 @@ fn runs_of(state: &State, references: &[Ref], starts: &[&str]) -> Result<Vec<Nam
     Ok(outermost)
 }
 
-/// The text is a ref, or the start of some names, ending in `/`. That also brings back the runs that
-/// were removed whole, and leaves what rules have pruned.
+/// Brings versions back from the trash. `text` is a ref, or a prefix ending in `/`. A prefix also
+/// brings back runs that were removed whole, and leaves what rules have pruned unless the trash has
+/// nothing else below it.
 pub fn undelete(client: &Client, pool: &Pool, text: &str) -> Result<Vec<Arc<Version>>> {
     let Some(name) = text.trim().strip_suffix('/') else {
         let state = pool.state();

@@ -15,15 +15,16 @@ pub struct Shown<'a> {
     /// What else was read by the attempts that trained the checkpoint that this one resumed from.
     pub earlier_inputs: Vec<(JobInput<'a>, &'a Attempt)>,
     pub base_model: Option<&'a VersionId>,
-    /// What it was derived from, or what its attempt began from.
+    /// What the version was derived from, or what its attempt began from.
     pub parent: Option<VersionId>,
     pub children: Vec<&'a Held>,
-    /// The runs that read it or began from it.
+    /// The runs that read the version or began from it.
     pub readers: Vec<&'a Name>,
 }
 
 impl<'a> Shown<'a> {
-    /// A numbered version is also found in the trash, or in what a rule left of it.
+    /// Gathers what is known of a version. A numbered version is also found in the trash, or in
+    /// what a rule left of it.
     pub fn of(pool: &Pool, state: &'a State, reference: &Ref) -> Result<Self> {
         let version = state.resolve(reference).or_else(|error| {
             let trashed = || state.resolve_trashed(reference).ok();

@@ -13,7 +13,8 @@ use tender_storage::{ErrorKind, Speed, Warmth};
 use crate::bills::tier_json;
 use crate::{Client, Usage, calling_run, typed, units};
 
-/// Asking costs a request for each pack, and a thaw takes from minutes to two days.
+/// The first pause between checks on a thaw. A check costs a request for each pack, and a thaw
+/// takes from minutes to two days.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_MAX: Duration = Duration::from_secs(15 * 60);
 
@@ -27,7 +28,7 @@ pub struct Thaw {
 }
 
 impl Thaw {
-    /// With `all`, the text is a name or the start of some names.
+    /// Finds what to thaw. `text` is a ref or, with `all`, a name or a prefix.
     pub fn find(client: &Client, text: &str, all: bool) -> Result<Self> {
         let start = text.strip_suffix('/');
         let reference: Ref = typed(start.unwrap_or(text))?;
@@ -61,7 +62,7 @@ impl Thaw {
         Ok(())
     }
 
-    /// For one speed, or for all. There are none if nothing is frozen.
+    /// The quotes for one speed, or for all. Empty if nothing is frozen.
     pub fn quotes(&self, speed: Option<Speed>) -> Result<Vec<Quote<'_>>> {
         let all = || offers(&self.frozen, &self.terms);
         match speed {
@@ -84,7 +85,8 @@ impl Thaw {
         Ok(())
     }
 
-    /// Azure may drop a thaw that it had accepted, so what is still frozen is asked for again.
+    /// One round of thawing. Azure may drop a thaw that it had accepted, so what is still frozen is
+    /// asked for again.
     fn round(&mut self, client: &Client, speed: Speed, wait: bool) -> Result<()> {
         let (mut pause, mut unrecorded) =
             (FIRST_PAUSE, self.frozen.order(&self.name, &self.terms, speed));
@@ -153,7 +155,7 @@ pub fn reading<T>(
     reading_unbilled(pool, version, is_whole, read).inspect(|_| pool.record_use(version))
 }
 
-/// The same, for a caller that calls [`Pool::record_use`] afterwards.
+/// Like [`reading`], but leaves the caller to call [`Pool::record_use`] afterwards.
 pub(crate) fn reading_unbilled<T>(
     pool: &Pool,
     version: &Version,
@@ -162,7 +164,7 @@ pub(crate) fn reading_unbilled<T>(
 ) -> Result<T> {
     let refusal = |search| {
         let frozen = match Frozen::of(&pool.reading(version), &[version], search) {
-            // It may all be cached.
+            // The whole version may be cached.
             Err(error) if error.storage_kind() == Some(ErrorKind::Unreachable) => return Ok(()),
             frozen => frozen?,
         };

@@ -10,7 +10,7 @@ pub fn signed_bytes(count: i64) -> String {
     format!("{}{}", if count < 0 { "-" } else { "" }, bytes(count.unsigned_abs()))
 }
 
-/// To the cent, or to two figures when it is less than one.
+/// Shows dollars to the cent, or to two figures when under a cent.
 pub fn usd(amount: Decimal) -> String {
     match amount.abs() {
         size if amount < Decimal::ZERO => format!("-{}", usd(size)),
@@ -23,7 +23,7 @@ pub fn usd(amount: Decimal) -> String {
     }
 }
 
-/// For an estimate, which is no exact decimal. From $1,000 up it has no cents.
+/// Shows an estimate in dollars. From $1,000 up it has no cents.
 pub fn dollars(amount: f64) -> String {
     if (1000.0..1e18).contains(&amount) {
         return format!("${}", grouped(&format!("{amount:.0}")));
@@ -31,7 +31,7 @@ pub fn dollars(amount: f64) -> String {
     usd(Decimal::try_from(amount).unwrap_or(Decimal::MAX).round_dp(9))
 }
 
-/// For a figure in large type, where cents would not fit.
+/// Shows dollars for large type. From $1,000 up, cents would not fit and are left out.
 pub fn headline(amount: Money) -> String {
     if amount.cents() >= 100_000 { dollars(amount.as_f64()) } else { money(amount) }
 }
@@ -72,7 +72,7 @@ pub fn percent(share: f64) -> String {
     }
 }
 
-/// To four figures.
+/// Shows a metric's value to four figures.
 pub fn metric(value: f64) -> String {
     let size = value.abs();
     if value.fract() == 0.0 && size < 1e9 {
@@ -110,7 +110,7 @@ pub fn capitalised(text: &str) -> String {
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
-/// `1 file`, `2 files`.
+/// A count with its noun: `1 file`, `2 files`.
 pub fn count(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{} {noun}{}", grouped(&count.to_string()), if count == 1 { "" } else { "s" })

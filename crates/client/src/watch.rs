@@ -18,21 +18,21 @@ use crate::{Client, Pin, typed};
 pub struct Watch {
     pool: Pool,
     name: Name,
-    /// Whether it is for all the names below that one.
+    /// Whether the watch is for all the names below `name`.
     is_prefix: bool,
     /// Where `done` is kept.
     file: PathBuf,
     done: BTreeSet<u64>,
-    /// Handed out since it was opened, done or not.
+    /// The checkpoints handed out since the watch was opened, done or not.
     offered: BTreeSet<u64>,
-    /// The one that is being dealt with, which rules leave alone meanwhile.
+    /// The checkpoint that is being dealt with, which rules leave alone meanwhile.
     last: Option<(u64, Option<Pin>)>,
     is_reachable: bool,
 }
 
 impl Watch {
-    /// The text is a name, or the start of some names, ending in `/`. Watches with one `id` share
-    /// their place. With `new_only`, one that has no place yet passes over what is stored already.
+    /// Opens a watch on `text`, a name or a prefix ending in `/`. Watches with the same `id` share
+    /// their place. With `new_only`, a watch that has no place yet skips what is stored already.
     pub fn open(
         client: &Client,
         pool: Pool,
@@ -76,13 +76,14 @@ impl Watch {
         &self.pool
     }
 
-    /// `sweep` is `sweep/`, if nothing has that very name.
+    /// Whether the watch is on a prefix. `sweep` means `sweep/` if nothing has that exact name.
     fn is_prefix(&self, state: &State) -> bool {
         self.is_prefix
             || !state.runs.contains_key(&self.name) && !state.names.contains_key(&self.name)
     }
 
-    /// Below a name, only checkpoints and models count, and not output, data or an optimizer's own file.
+    /// The versions that the watch follows. Below a name, only checkpoints and models count, and
+    /// not output, data or an optimizer's own file.
     fn watched<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Held> {
         let is_prefix = self.is_prefix(state);
         state.names_within(&self.name).flat_map(|(_, history)| history.versions.values()).filter(
@@ -99,8 +100,8 @@ impl Watch {
         )
     }
 
-    /// The oldest that has not been handed out, by the journal as it is now. Unless it `must_answer`,
-    /// a pool that is out of reach only has nothing new yet.
+    /// The oldest checkpoint not yet handed out, by the current journal. Without `must_answer`, a
+    /// pool that is out of reach counts as having nothing new.
     pub fn poll(&mut self, must_answer: bool) -> Result<Option<Arc<Version>>> {
         self.release();
         match self.pool.refresh() {
@@ -117,7 +118,7 @@ impl Watch {
         }
         let state = self.pool.state();
         let is_new = |held: &&Held| {
-            // It waits for the rest of its save, unless that will never come.
+            // A checkpoint waits for the rest of its save, unless that will never come.
             let is_whole = state.is_closed(&held.version)
                 || held.version.save().is_some_and(|save| save.closing == 0);
             held.trashed_in.is_none()
@@ -134,7 +135,7 @@ impl Watch {
         Ok(next.map(|(_, version)| version))
     }
 
-    /// Keeps rules off the last one handed out, until the next poll.
+    /// Keeps rules off the last checkpoint handed out, until the next poll.
     pub fn hold(&mut self, version: &Arc<Version>) {
         if let Some((_, pin)) = &mut self.last {
             *pin =
@@ -146,13 +147,14 @@ impl Watch {
         self.last = None;
     }
 
-    /// Records that the last one handed out has been dealt with. Otherwise the next watch gets it again.
+    /// Records that the last checkpoint handed out has been dealt with. Otherwise the next watch
+    /// gets it again.
     pub fn finish(&mut self) -> Result<()> {
         self.done.extend(self.last.take().map(|(entry, _)| entry));
         self.save()
     }
 
-    /// Whether there are runs, and each has ended for good or ill, as of the last poll.
+    /// Whether there are runs, and each has ended in success or failure, as of the last poll.
     pub fn have_runs_ended(&self) -> bool {
         let state = self.pool.state();
         let is_meant =
