@@ -15,7 +15,7 @@ const GROUPS: [(&str, &str); 7] = [
     ("Set up", "init doctor completions"),
 ];
 
-/// Each is shown in the help of the command that it begins with.
+/// The examples. Each is shown in the help of the command that it begins with.
 #[rustfmt::skip]
 const EXAMPLES: &[(&str, &str)] = &[
     ("run --name sft-1 --out out/ -- python train.py", "train; the same command resumes"),
@@ -88,7 +88,8 @@ pub(crate) fn arranged(tender: Command) -> Command {
     tender.help_template(template).mut_subcommands(|command| with_examples(command, ""))
 }
 
-/// `above` is the words before its name, each with a space after it.
+/// Adds examples to a command's help. `above` is the words before its name, each with a space after
+/// it.
 fn with_examples(command: Command, above: &str) -> Command {
     let words = format!("{above}{} ", command.get_name());
     let own =

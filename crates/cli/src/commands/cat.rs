@@ -1,3 +1,4 @@
+//! `tender cat`: write one file of a version to stdout.
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;

@@ -1,3 +1,4 @@
+//! `tender copy`: copy a version to another pool.
 use std::ffi::OsString;
 
 use anyhow::Result;

@@ -1,3 +1,4 @@
+//! `tender diff`: list what differs between two versions.
 use anyhow::Result;
 use serde_json::{Value, json};
 use tender_client::{Details, ValueChange};
@@ -6,7 +7,7 @@ use tender_pool::{Change, Difference, Error, Ref, show_path};
 use crate::context::Context;
 use crate::terminal::{self, Bar, StreamPrinter, say, units, with_path};
 
-/// After a step of training, every tensor has changed.
+/// The most changed tensors listed by default. After a step of training, every tensor has changed.
 const TENSORS_SHOWN: usize = 12;
 
 #[derive(clap::Args)]

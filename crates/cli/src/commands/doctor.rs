@@ -1,3 +1,4 @@
+//! `tender doctor`: measure this machine, and check its pool.
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -23,7 +24,8 @@ pub(crate) struct Doctor {
 
 impl Doctor {
     pub(super) fn execute(self, context: &Context) -> Result<()> {
-        // So that an interrupted probe is still removed. A second signal ends it at once.
+        // Catch signals so that an interrupted probe is still removed. A second signal ends the
+        // command at once.
         let stop = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register_conditional_default(signal, stop.clone())?;

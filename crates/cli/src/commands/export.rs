@@ -1,3 +1,4 @@
+//! `tender export`: write a checkpoint's weights as safetensors.
 use std::path::PathBuf;
 
 use anyhow::Result;

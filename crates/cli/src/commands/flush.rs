@@ -1,3 +1,4 @@
+//! `tender flush`: store what an ended or killed run left on this machine.
 use anyhow::{Result, bail};
 use serde_json::json;
 use tender_pool::Name;

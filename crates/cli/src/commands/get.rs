@@ -1,3 +1,4 @@
+//! `tender get`: write a version to a folder or a bucket.
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};

@@ -1,3 +1,4 @@
+//! `tender init`: make a pool.
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Write};

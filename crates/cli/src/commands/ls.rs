@@ -1,3 +1,4 @@
+//! `tender ls`: list names and versions.
 use anyhow::Result;
 use serde_json::json;
 use tender_client::{ListResult, main_metrics, version_json};
@@ -8,7 +9,7 @@ use tender_pool::{Freed, Held, History, Metric, Pool, State, Version};
 use crate::context::Context;
 use crate::terminal::{self, TextTable, say, units};
 
-/// A table has columns for no more. `tender show` and JSON have them all.
+/// The most metrics that get a column. `tender show` and JSON have them all.
 const METRICS_SHOWN: usize = 3;
 
 #[derive(clap::Args)]
@@ -46,7 +47,8 @@ impl Ls {
     }
 }
 
-/// `0.4312`, or `0.4312 (step 450)` for one that was measured before the checkpoint's step.
+/// Shows a metric as `0.4312`, or as `0.4312 (step 450)` if it was measured before the checkpoint's
+/// step.
 pub(super) fn metric(Metric { value, earlier_step }: Metric) -> String {
     let step = earlier_step.map(|step| format!(" (step {step})"));
     units::metric(value) + &step.unwrap_or_default()
@@ -200,7 +202,7 @@ fn list_versions(
     terminal::print(&table.to_string())
 }
 
-/// `stored NAME@3 (step 500): 7 files, 1.61 GB, adding 1.34 GB`.
+/// A line such as `stored NAME@3 (step 500): 7 files, 1.61 GB, adding 1.34 GB`.
 pub(super) fn stored_line(version: &Version) -> String {
     let step = version.step.map(|step| format!(" (step {step})")).unwrap_or_default();
     let (files, size, added) = (

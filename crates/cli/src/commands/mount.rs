@@ -1,3 +1,4 @@
+//! `tender mount`: show a version as a folder.
 use std::path::PathBuf;
 use std::time::Duration;
 

@@ -53,7 +53,7 @@ pub(super) fn list(settings: &Settings, as_json: bool) -> Result<()> {
     terminal::print(&format!("{table}\n{hourly}"))
 }
 
-/// A line for each tier.
+/// A line on each tier's price.
 pub(super) fn footnotes<'a>(tiers: impl IntoIterator<Item = &'a Priced>) -> String {
     let line = |Priced { tier, price, is_assumed, .. }: &Priced| {
         let text = if *is_assumed {

@@ -1,3 +1,4 @@
+//! `tender rm`: move versions or runs to the trash.
 use std::collections::BTreeMap;
 
 use anyhow::Result;

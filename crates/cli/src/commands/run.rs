@@ -1,3 +1,4 @@
+//! `tender run`: run a training job, resume it and store its checkpoints.
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,7 +16,8 @@ use super::{cost, ls};
 use crate::context::Context;
 use crate::terminal::{self, Bar};
 
-/// From `sysexits.h`: a service is unavailable, and a failure is temporary.
+/// The `sysexits.h` status for an unavailable service. `NOT_STORED` is that for a temporary
+/// failure.
 const NOT_STARTED: u8 = 69;
 const NOT_STORED: u8 = 75;
 
@@ -100,7 +102,7 @@ enum SaveMode {
     Plain,
 }
 
-/// A bare number is seconds, as it is to Slurm and Kubernetes.
+/// Parses a duration. A bare number is seconds, as it is to Slurm and Kubernetes.
 fn time(text: &str) -> Result<Duration, Invalid> {
     let is_bare = text.trim().parse::<f64>().is_ok();
     parse_duration(&format!("{}{}", text.trim(), if is_bare { "s" } else { "" }))

@@ -1,3 +1,4 @@
+//! `tender serve`: serve the pool to other machines and Hugging Face clients.
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::PathBuf;
 
@@ -113,7 +114,8 @@ impl Serve {
     }
 }
 
-/// This month's, for the pool and for each team. They have names of their own, so that a sum counts nothing twice.
+/// This month's gauges, for the pool and for each team. The teams' gauges have their own names, so
+/// that a sum counts nothing twice.
 fn gauges(pool: &tender_pool::Pool) -> tender_pool::Result<Vec<Gauge>> {
     let books = Books::open(pool)?;
     let all = books.monthly_spend(books.this_month());

@@ -1,3 +1,4 @@
+//! `tender settings`: show or change the pool's settings.
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
@@ -84,7 +85,7 @@ fn consequences(plan: &TidyPlan) -> String {
     let mut table = TextTable::new(["THE RULES WOULD", "VERSIONS", "BY"]);
     for action in &plan.actions {
         let Heading { verb, to, rule, .. } = &action.heading;
-        // Some may be there already, or share their chunks with a warmer version.
+        // Some versions may be there already, or share their chunks with a warmer version.
         let verb = to.as_ref().map_or(verb.as_str().into(), |tier| format!("assign to {tier}"));
         table.row([verb, action.refs(), rule.to_string()]);
     }

@@ -1,3 +1,4 @@
+//! `tender show`: show a version's metrics, what made it and what was made from it.
 use anyhow::Result;
 use tender_client::Shown;
 use tender_pool::{JobInput, Ref};
@@ -98,7 +99,7 @@ fn input(JobInput { version, path }: &JobInput<'_>) -> String {
     path.map_or(version.to_string(), |path| format!("{version} at {path}"))
 }
 
-/// One line, or none for nothing.
+/// One line that names the first few items, or no line if there are none.
 fn joined(all: impl IntoIterator<Item: ToString>) -> impl Iterator<Item = String> {
     Some(tender_pool::first_few(REFS_SHOWN, all)).filter(|line| !line.is_empty()).into_iter()
 }

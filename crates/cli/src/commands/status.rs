@@ -1,3 +1,4 @@
+//! `tender status`: show each run's state, and the saves that are not stored yet.
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -23,7 +24,7 @@ struct StatusRow<'a> {
     attempt: u32,
     owner: &'a str,
     started: Timestamp,
-    /// With secrets masked. Empty if it has been erased.
+    /// The job's command, with secrets masked. Empty if it has been erased.
     command: Vec<String>,
     git_commit: Option<&'a str>,
     nodes: u32,
@@ -31,13 +32,14 @@ struct StatusRow<'a> {
     keep_optimizer: Option<&'a str>,
     resumed_from: Option<&'a str>,
     inputs: Vec<InputRow<'a>>,
-    /// The version that the run's name means, and its step.
+    /// The version that the run's name means. `step` is its step.
     checkpoint: Option<String>,
     step: Option<u64>,
-    /// Whether that has NaN weights, and if so the last before it that has none.
+    /// Whether `checkpoint` has NaN weights. If so, `last_finite` is the last one before it with
+    /// none.
     diverged: bool,
     last_finite: Option<String>,
-    /// Captured on this machine and not stored yet.
+    /// The saves captured on this machine and not stored yet.
     waiting: Vec<&'a String>,
     waiting_bytes: u64,
 }
@@ -46,7 +48,7 @@ struct StatusRow<'a> {
 struct InputRow<'a> {
     r#ref: String,
     path: &'a str,
-    /// As of the attempt's last report.
+    /// The bytes read, as of the attempt's last report.
     read_bytes: Option<u64>,
 }
 

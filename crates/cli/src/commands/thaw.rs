@@ -1,3 +1,4 @@
+//! `tender thaw`: make an archived version readable.
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;

@@ -1,3 +1,4 @@
+//! `tender undelete`: bring versions or runs back from the trash.
 use anyhow::Result;
 use tender_client::version_json;
 

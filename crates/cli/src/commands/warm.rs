@@ -1,3 +1,4 @@
+//! `tender warm`: fill this machine's cache with a version.
 use anyhow::Result;
 use serde_json::json;
 use tender_pool::Ref;

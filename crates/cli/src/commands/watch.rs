@@ -1,3 +1,4 @@
+//! `tender watch`: print each new checkpoint once, or run a command for it.
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::Command;
@@ -56,7 +57,7 @@ impl Watch {
                 } else {
                     version.to_string()
                 };
-                // A reader that has gone ends the watch, and has not had this one.
+                // A reader that has gone ends the watch, and has not had this checkpoint.
                 writeln!(io::stdout(), "{line}")?;
             } else {
                 watch.hold(&version);
@@ -71,7 +72,8 @@ impl Watch {
         Ok(())
     }
 
-    /// Returns whether it succeeded. A ref is put only in a word of its own, so that no shell reads it.
+    /// Runs the command for a version, and returns whether it succeeded. A ref is put only in a
+    /// word of its own, so that no shell reads it.
     fn run(&self, version: &Version, pool: &str) -> Result<bool> {
         let fill = |pair: &[OsString]| {
             let is_key = |start: &str| {

@@ -13,16 +13,16 @@ use super::units;
 
 const FIRST_DRAW: Duration = Duration::from_millis(400);
 const REDRAW: Duration = Duration::from_millis(100);
-/// A log gets a line this often instead.
+/// How often a log gets a line of progress, in place of a bar.
 const LOG_EVERY: Duration = Duration::from_secs(30);
 const TEMPLATE: &str =
     "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
-/// For work whose size is not known.
+/// The bar's template for work whose size is not known.
 const OPEN_TEMPLATE: &str = "{msg} {decimal_bytes} {elapsed}";
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// It shows until it is dropped.
+/// A progress bar, shown until it is dropped.
 pub(crate) struct Bar {
     pub(crate) progress: Arc<Progress>,
     drawing: Option<(Sender<()>, JoinHandle<()>)>,

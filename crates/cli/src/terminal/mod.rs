@@ -21,7 +21,8 @@ macro_rules! say {
 }
 pub(crate) use say;
 
-/// A reader that has gone changes neither what a command does nor its exit status.
+/// Prints to stdout. A reader that has gone changes neither what a command does nor its exit
+/// status.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -105,7 +106,7 @@ pub(crate) fn with_path(
     object
 }
 
-/// As one word of a command that the user is to paste.
+/// Quotes text as one word of a shell command that the user is to paste.
 pub(crate) fn for_shell(word: &str) -> String {
     let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "@/._-+:".contains(c));
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 #[derive(Clone)]
 pub(crate) enum Cell<'a> {
-    /// What a user chose.
+    /// A name that a user chose.
     Name(&'a str),
     /// A number, a date or one of Tender's words.
     Plain(Cow<'a, str>),
@@ -57,7 +57,8 @@ impl Sheet {
     }
 }
 
-/// For a formula, a number, a date or a truth value. One that starts with the mark itself is marked too, so that it can be undone.
+/// Whether a spreadsheet would take a name for a formula, a number, a date or a truth value. A name
+/// that starts with the escape mark counts too, so that marking can be undone.
 fn is_taken_for_more(name: &str) -> bool {
     const MONTHS: &str =
         "january february march april may june july august september october november december";

@@ -11,7 +11,7 @@ pub(crate) struct TextTable {
 }
 
 impl TextTable {
-    /// A heading that starts with `>` has its column aligned to the right.
+    /// Starts a table. A heading that starts with `>` has its column aligned to the right.
     pub(crate) fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
         let column = |heading: &str| {
             (
@@ -27,7 +27,7 @@ impl TextTable {
         self.rows.len() == 1
     }
 
-    /// Cells that it lacks at its end are empty.
+    /// Adds a row. Any cells missing at its end are empty.
     pub(crate) fn row(&mut self, cells: impl IntoIterator<Item = String>) {
         let cells = cells.into_iter().map(|cell| show_path(cell.as_bytes()));
         self.rows

@@ -18,14 +18,15 @@ pub(crate) struct AdviceItem {
     pub(crate) title: String,
     pub(crate) evidence: String,
     pub(crate) effort: &'static str,
-    /// What to do: in a sentence, and as TOML for the settings or as commands.
+    /// What to do, in a sentence. `rule` has it as TOML for the settings, and `commands` as
+    /// commands.
     pub(crate) remedy: String,
     pub(crate) rule: Option<String>,
     pub(crate) commands: Vec<String>,
     pub(crate) run: Option<String>,
     pub(crate) refs: Vec<String>,
     pub(crate) usd: Option<Money>,
-    /// By rank, from 1.
+    /// The ranks, from 1, of the items whose savings overlap this one's.
     pub(crate) overlaps: Vec<usize>,
 }
 

@@ -1,3 +1,4 @@
+//! `tender advise`: list what would cost less.
 mod items;
 mod ranking;
 mod wording;

@@ -12,16 +12,17 @@ use super::items::{About, AdviceItem};
 use super::wording;
 
 pub(crate) struct Advised {
-    /// The greatest first.
+    /// The advice, greatest saving first.
     pub(crate) items: Vec<AdviceItem>,
     pub(crate) advice: Advice,
-    /// With no overlap counted twice: of storage in the year to come, and of compute in the last.
+    /// The saving on storage in the year to come. `lost` is the compute lost in the last year.
+    /// Neither counts an overlap twice.
     pub(crate) saving: Money,
     pub(crate) lost: Money,
 }
 
 impl Advised {
-    /// For what some accounts pay for, or for the whole pool.
+    /// The advice for what some accounts pay for, or for the whole pool.
     pub(crate) fn of(
         books: &Books<'_>,
         unread_for: SignedDuration,

@@ -8,7 +8,7 @@ use super::digest::{Breakdown, breakdowns};
 use super::{AuditResult, wording};
 use crate::terminal::{Cell, Sheet};
 
-/// Each table's rows sum to the total, but for the findings'.
+/// An audit as CSV. Each table's rows sum to the total, except those of the findings.
 pub(super) fn of(report: &AuditResult<'_>) -> Result<String> {
     let mut sheet = Sheet::new(["table", "name", "bytes", "files", "usd_per_month", "reason"])?;
     let mut row = |table: &str, name: &str, sum: &Sum, reason: Option<&str>| {

@@ -20,7 +20,7 @@ pub(super) fn monthly(sum: &Sum) -> String {
     sum.known_per_month().map_or("unknown".into(), units::money)
 }
 
-/// From the source, if there is only one.
+/// A path to show, relative to the source if there is only one.
 fn shown(survey: &Survey, path: &[u8]) -> String {
     let below = path
         .strip_prefix(&survey.tree.full_folder(0)[..])
@@ -206,7 +206,7 @@ pub(super) fn breakdowns(
 }
 
 impl Breakdown {
-    /// With `top`, the dearest rows come first and the rest are one row.
+    /// Builds a breakdown. With `top`, the most expensive rows come first and the rest are one row.
     fn of(
         heading: &'static str,
         rows: impl Iterator<Item = (String, Sum)>,

@@ -40,7 +40,7 @@ fn write_paths(file: &Path, paths: &[Vec<u8>], remark: &str) -> Result<()> {
 }
 
 impl Audit {
-    /// Before the listing, which may take minutes.
+    /// Checks the output files before the listing starts, since that may take minutes.
     pub(super) fn check_files(&self, places: &[GivenSource]) -> Result<()> {
         let is_bucket = |place: &GivenSource| matches!(place.location, Some(Location::Bucket(_)));
         if self.lifecycle.is_some() && (places.len() > 1 || !places.iter().all(is_bucket)) {

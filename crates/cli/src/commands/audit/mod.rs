@@ -1,3 +1,4 @@
+//! `tender audit`: price storage outside a pool, and find its waste.
 mod csv;
 mod digest;
 mod files;
@@ -116,7 +117,7 @@ struct AuditResult<'a> {
     survey: &'a Survey,
     totals: Totals,
     findings: Findings,
-    /// Each with its path, and whether it is only the files directly in it.
+    /// The folders' totals, each with whether it covers only the files directly in the folder.
     folders: Vec<(FolderId, bool, Sum)>,
     estimate: Result<Estimate, &'static str>,
 }
@@ -201,7 +202,7 @@ impl AuditOptions {
         self.sources.iter().any(|source| super::is_same_file(Path::new(source), file))
     }
 
-    /// `left_out` are folders that are accounted for elsewhere.
+    /// Runs the audit. `left_out` are folders that are accounted for elsewhere.
     pub(super) fn audit(
         &self,
         places: Vec<GivenSource>,

@@ -6,7 +6,7 @@ pub(super) const EXPORTED: [Waste; 4] =
     [Waste::Torn, Waste::OldCheckpoints, Waste::OldOptimizer, Waste::Caches];
 
 pub(super) struct Wording {
-    /// In JSON, and for `--export-only`.
+    /// The finding's key in JSON, and for `--export-only`.
     pub(super) key: &'static str,
     pub(super) title: &'static str,
     pub(super) effort: &'static str,
@@ -81,7 +81,7 @@ pub(super) fn deletable(text: &str) -> Result<Waste, String> {
     })
 }
 
-/// Its key in JSON, and its label.
+/// A file kind's key in JSON, and its label.
 pub(super) fn of_kind(kind: FileKind) -> (&'static str, &'static str) {
     match kind {
         FileKind::Dataset => ("dataset", "datasets"),
@@ -102,7 +102,7 @@ pub(super) fn of_kind(kind: FileKind) -> (&'static str, &'static str) {
     }
 }
 
-/// `None` for what is listed as a run or a checkpoint.
+/// The JSON key of an item's kind. `None` for what is listed as a run or a checkpoint.
 pub(super) fn of_item(what: &What) -> Option<&'static str> {
     let kind = match what {
         What::Checkpoint(_) | What::Output => return None,

@@ -17,7 +17,7 @@ pub(crate) fn after_run(pool: &Pool, name: &Name, as_json: bool) -> Result<Strin
     let run = books.only_run(name.as_str())?;
     let own @ (_, bill) = &billed(&books, &[run])?.remove(0);
     if as_json {
-        // On one line, so that it can be told from what the job wrote there.
+        // The JSON is one line, so that it can be told from what the job wrote.
         return Ok(format!("{}\n", bill_json(&books, own)));
     }
     let tiers = Vec::from_iter(bill.tiers.iter().map(|tier| books.terms.tariff.get(tier)));
@@ -51,7 +51,8 @@ pub(crate) fn after_run(pool: &Pool, name: &Name, as_json: bool) -> Result<Strin
     Ok(lines.iter().map(|line| show_path(line.as_bytes()) + "\n").collect())
 }
 
-/// Whichever is worth most. It tries no rule out, as `advise` does, since that is slow in a large pool.
+/// The one suggestion that is worth most. Unlike `advise`, this tries out no rule, since that is
+/// slow in a large pool.
 fn next_step(books: &Books<'_>, (run, name): (u32, &Name), (usage, bill): &Billed<'_>) -> String {
     let state = books.pool.state();
     let versions = state.names.get(name).into_iter().flat_map(|history| history.versions.values());

@@ -27,7 +27,7 @@ impl PlanRow {
     }
 }
 
-/// A plan file, or what `plan --json` printed.
+/// Reads a plan file, or what `plan --json` printed.
 fn read_plan(file: &Path, context: &Context) -> Result<Value> {
     let text = read_text(file)?;
     if !text.trim_start().starts_with('{') {

@@ -10,7 +10,8 @@ use tender_lifecycle::Books;
 use super::{CostFormat, amount, footnotes, word};
 use crate::terminal::{Cell, Sheet, TextTable, pretty, units};
 
-/// With `unread`, which is what the data that no run read has cost, the runs are a list.
+/// Renders bills. With `unread`, the cost of the data that no run read, even one run is shown as a
+/// list.
 pub(super) fn render(
     books: &Books<'_>,
     runs: &[u32],
@@ -27,7 +28,7 @@ pub(super) fn render(
     }
 }
 
-/// In a bill, and as a heading.
+/// A component's label in a bill, and its column heading.
 pub(crate) fn label(component: Component) -> (&'static str, &'static str) {
     match component {
         Component::DatasetCapacity => ("Its share of datasets and models", "DATASETS"),
@@ -186,7 +187,7 @@ fn side_by_side(books: &Books<'_>, all: &[Billed<'_>], unread: Money) -> String 
     let (spent, others): (Vec<_>, Vec<_>) =
         components.into_iter().partition(|own| *own < Component::IdleAccelerators);
     let has_unread = unread > Money::ZERO;
-    // Each has a heading, a figure for each run, and one for the data that no run read.
+    // Each column has a heading, a figure for each run, and one for the data that no run read.
     let column = |heading: &str, of: &dyn Fn(&Bill) -> Option<Money>, of_unread: Option<Money>| {
         let usd = Vec::from_iter(
             all.iter().map(|(_, bill)| of(bill)).chain(has_unread.then_some(of_unread)),

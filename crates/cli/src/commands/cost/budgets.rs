@@ -17,7 +17,7 @@ pub(super) enum Check {
     Spent,
 }
 
-/// For the month that a period is, or else for this one.
+/// The budgets for `period` if it is a month, or else for this month.
 pub(crate) fn of(
     books: &Books<'_>,
     period: Option<Period>,

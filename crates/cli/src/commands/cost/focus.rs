@@ -36,14 +36,14 @@ struct Times {
 impl Times {
     fn of(span: &Range<Millis>) -> Self {
         let month = Period::around(span.start, Unit::Month);
-        // To the second, and never ending where it starts.
+        // Round to whole seconds, so that a span never ends where it starts.
         let [start, end] = [span.start, span.end + 999].map(|at| at.div_euclid(1000) * 1000);
         let moment = |at| time(at).strftime("%FT%TZ").to_string();
         Self { month, edges: [month.start(), month.end(), start, end].map(moment) }
     }
 }
 
-/// A month at a time, since a year can be a hundred megabytes.
+/// Prints the charges a month at a time, since a year can be a hundred megabytes.
 pub(super) fn print(books: &Books<'_>, pool: &Pool, statement: &Statement) -> Result<()> {
     let (state, name, blank) = (pool.state(), pool.location().describe(""), Row::default());
     let account = (&*state.pool, &*name);
@@ -125,7 +125,7 @@ fn cells<'a>(
     ]
 }
 
-/// As JSON, of those that have a value.
+/// A JSON object of the fields that have a value.
 fn object(fields: [(&str, Option<&str>); 4]) -> Cell<'static> {
     let fields = fields.into_iter().filter_map(|(key, value)| Some((key, value?)));
     let mut text = Vec::with_capacity(128);

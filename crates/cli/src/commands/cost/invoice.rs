@@ -25,7 +25,7 @@ struct InvoiceLine {
     billed: Charged,
 }
 
-/// Its key in JSON, and its label.
+/// A meter's key in JSON, and its label.
 fn names(meter: Meter) -> (&'static str, &'static str) {
     match meter {
         Meter::Storage => ("storage", "Storage"),
@@ -38,7 +38,7 @@ fn names(meter: Meter) -> (&'static str, &'static str) {
     }
 }
 
-/// `None` for what no store's invoice has.
+/// The meter that a component is billed under. `None` for what no store's invoice has.
 fn meter_of(component: &str) -> Option<Meter> {
     use Component::*;
     let known = [
@@ -112,7 +112,7 @@ impl InvoiceLine {
 }
 
 /// The pool's buckets as an invoice names them, and the tiers that are in them. With `named` and no
-/// tier in a bucket, every tier is taken to be in those.
+/// tier in a bucket, every tier is taken to be in the named buckets.
 fn buckets_of(books: &Books<'_>, named: &[String]) -> Result<(Vec<String>, BTreeSet<String>)> {
     let places = Vec::from_iter(books.terms.places(books.pool));
     let bucket = |place: &Location| match place {

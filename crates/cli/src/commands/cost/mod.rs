@@ -1,3 +1,4 @@
+//! `tender cost`: show what runs or the whole pool have cost.
 mod after_run;
 mod against;
 pub(super) mod bills;
@@ -21,7 +22,7 @@ use super::{Usage, prices};
 use crate::context::Context;
 use crate::terminal::{self, Cell};
 
-/// Each has its own forecast.
+/// The most runs shown side by side, since each needs its own forecast.
 const SIDE_BY_SIDE_MAX: usize = 200;
 
 #[derive(clap::Args)]

@@ -43,13 +43,14 @@ struct Holding {
     place: String,
     kind: &'static str,
     bytes: u64,
-    /// These two are for a month from now. `None` is unknown.
+    /// The cost of a month from now on. `None` means unknown. `avoidable` is for that month too.
     per_month: Option<Money>,
     avoidable: Money,
-    /// In the period. Only a pool has records of it.
+    /// What was spent in the period. Only a pool has records of that.
     spent: Option<Money>,
     basis: Basis,
-    /// What each team's part of it costs a month. `None` is no team's.
+    /// What each team's part of the place costs a month. The key `None` has what belongs to no
+    /// team.
     teams: BTreeMap<Option<String>, Money>,
 }
 
@@ -180,7 +181,7 @@ impl Statement {
     }
 }
 
-/// `None` if there is no pool at that very place.
+/// Opens the pool at a place. `None` if there is no pool at exactly that place.
 fn open(place: &GivenSource, context: &Context) -> Result<Option<Pool>> {
     let Some(location) =
         place.location.as_ref().filter(|own| own.folder().is_none_or(|folder| folder.is_dir()))
@@ -193,7 +194,8 @@ fn open(place: &GivenSource, context: &Context) -> Result<Option<Pool>> {
     }
 }
 
-/// What a pool's tier takes of a place that is also audited, as the audit spells its path.
+/// The folder that a pool's tier takes up in a place that is also audited, as the audit spells its
+/// path.
 fn folder_of(place: &Location, is_home: bool) -> Vec<u8> {
     let below = if is_home { "" } else { "objects/" };
     match place.folder().and_then(|folder| folder.canonicalize().ok()) {

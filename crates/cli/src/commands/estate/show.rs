@@ -26,7 +26,7 @@ impl Statement {
         self.holdings.iter().map(|own| own.bytes).fold(0, u64::saturating_add)
     }
 
-    /// The dearest first. Empty if there are no teams.
+    /// Each team's monthly cost, most expensive first. Empty if there are no teams.
     fn teams(&self) -> Vec<(Option<&str>, Money)> {
         let mut teams = BTreeMap::<_, Money>::new();
         for (team, usd) in self.holdings.iter().flat_map(|own| &own.teams) {

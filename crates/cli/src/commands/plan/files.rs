@@ -10,11 +10,11 @@ use tender_client::read_text;
 use tender_plan::{InputOrigin, Inputs, ModelSize};
 use tender_pool::PathContext;
 
-/// The format's own limit.
+/// The safetensors format's own limit on a header's size.
 const HEADER_MAX: u64 = 100_000_000;
 const INDEX: &str = "model.safetensors.index.json";
 
-/// A path in a plan file starts from that file's folder.
+/// Reads the models that are given as files. A path in a plan file starts from that file's folder.
 pub(super) fn learn_models(inputs: &mut Inputs) -> Result<()> {
     for (name, typed, source) in inputs.model_files() {
         let base =

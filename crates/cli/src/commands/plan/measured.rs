@@ -14,7 +14,7 @@ pub(crate) struct Measured<'a> {
     pub(crate) bill: Bill,
     pub(crate) wall_seconds: f64,
     pub(crate) saves: f64,
-    /// One checkpoint, on average: as the job wrote it, and in the pool.
+    /// The mean size of a checkpoint as the job wrote it. `stored_bytes` is its size in the pool.
     pub(crate) bytes: Option<f64>,
     pub(crate) stored_bytes: Option<f64>,
 }
@@ -117,7 +117,8 @@ impl<'a> Measured<'a> {
         Ok(())
     }
 
-    /// By its name in the book, unless the team has a price of its own.
+    /// The home tier's price as a plan input: its name in the price book, unless the team has its
+    /// own price.
     fn home_price(&self) -> (&'static str, Option<String>) {
         let (settings, home) = (&self.books.terms.settings, self.books.terms.tariff.home());
         let tier = settings.tiers.get(HOME).cloned().unwrap_or_default();

@@ -1,3 +1,4 @@
+//! `tender plan`: work out what a run will need and cost.
 mod files;
 mod measured;
 mod page;
@@ -106,7 +107,7 @@ impl Scenario {
         Ok(page::of(&plan, self.name.clone().or(file).or(self.from_run.clone())))
     }
 
-    /// With flags alone, it is a mistake in the command line.
+    /// The error for an invalid plan. If the plan came from flags alone, it is a usage error.
     fn fault(&self, cause: Invalid) -> anyhow::Error {
         if self.files.is_empty() && self.from_run.is_none() { usage(cause) } else { cause.into() }
     }
@@ -115,7 +116,7 @@ impl Scenario {
         self.files.iter().any(|own| super::is_same_file(own, file))
     }
 
-    /// One that is about a run in a pool.
+    /// The plan in a file, for comparing with a run in a pool.
     pub(super) fn of_file(file: &Path, context: &Context) -> Result<tender_plan::Plan> {
         let inputs = Self { files: vec![file.into()], ..Self::default() }.inputs(context, true)?;
         tender_plan::Plan::of(&inputs).with_context(|| file.display().to_string())
@@ -206,7 +207,7 @@ impl Scenario {
     }
 }
 
-/// A plan that gives its home tier no price has the pool's.
+/// Gives the pool's price to a plan whose home tier has none.
 fn take_home_price(inputs: &mut Inputs) -> Result<(), Invalid> {
     let is_priced =
         ["price", "usd_per_tb_month"].iter().any(|key| inputs.has(&format!("tier.home.{key}")));

@@ -129,7 +129,8 @@ fn budget(plan: &Plan) -> Block {
     Block::Bars(Bars { bars: bars.collect(), ..Bars::default() })
 }
 
-/// A sample is the most that was held since the one before, so it is drawn from there.
+/// The chart of capacity over time. A sample is the most held since the one before, so it is drawn
+/// from there.
 fn capacity(plan: &Plan) -> Block {
     let tiers = &plan.figures.capacity.tiers;
     let times =

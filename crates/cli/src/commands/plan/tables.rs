@@ -5,7 +5,7 @@ use tender_plan::Plan;
 use super::wording::*;
 use crate::terminal::{TextTable, units};
 
-/// `is_drawn` adds each tier's course over time, in characters.
+/// The table of capacity. `is_drawn` adds each tier's course over time, in characters.
 pub(super) fn capacity(plan: &Plan, is_drawn: bool) -> TextTable {
     let capacity = &plan.figures.capacity;
     let mut table = TextTable::new([

@@ -9,7 +9,7 @@ pub(crate) fn size(bytes: f64) -> String {
     units::bytes(bytes as u64)
 }
 
-/// `7.62B`.
+/// A count of parameters, such as `7.62B`.
 fn parameters(count: u64) -> String {
     let shown = units::bytes(count);
     let (number, unit) = shown.split_once(' ').unwrap_or_default();
@@ -65,7 +65,7 @@ pub(super) fn spread(plan: &Plan, pointer: &str, show: fn(f64) -> String) -> Opt
     (low != high).then(|| Some(format!("{} to {}", low?, high?)))?
 }
 
-/// With what the plan's own storage and idle time cost.
+/// The cheapest option, if it beats the plan, with what the plan's own storage and idle time cost.
 pub(super) fn better_option(plan: &Plan) -> Option<(&StorageOption, f64)> {
     let own = plan.figures.budget.storage_usd + plan.figures.budget.idle_usd.unwrap_or(0.0);
     plan.options.first().filter(|best| best.total_usd < 0.99 * own).map(|best| (best, own))
@@ -142,7 +142,7 @@ pub(super) fn plan_summary(plan: &Plan) -> Vec<String> {
     lines
 }
 
-/// With how it saves, where that is a choice.
+/// An option's title, with how it saves where that is a choice.
 pub(super) fn option_title(option: &StorageOption) -> String {
     let is_chosen = option.background && option.option != "tender";
     format!("{}{}", option.title, if is_chosen { ", saving in the background" } else { "" })

@@ -15,7 +15,7 @@ const SAMPLES: i64 = 120;
 const DAY: Millis = 86_400_000;
 const YEAR: Millis = 365 * DAY;
 
-/// Few enough that each has a colour of its own.
+/// The groups of components in a chart, few enough that each has its own colour.
 const GROUPS: [(&str, &[Component]); 7] = {
     use Component::*;
     [
@@ -72,7 +72,8 @@ pub(super) fn cost_by_month(subject: &Subject<'_>) -> [Block; 3] {
     ]
 }
 
-/// The projection takes at most half of the chart, however much longer it is than the past.
+/// The chart of the bytes on each tier. The projection takes at most half of the chart, however
+/// much longer it is than the past.
 pub(super) fn bytes_by_tier(
     Subject { books, run, .. }: &Subject<'_>,
     from: Millis,

@@ -9,7 +9,7 @@ use tender_web::page::{Block, Lines, PlotLine, Point};
 
 use crate::terminal::units;
 
-/// A page has charts of no more.
+/// The most metric charts on a page.
 const CHARTS_MAX: usize = 2;
 
 pub(super) fn live<'a>(state: &'a State, run: &Name) -> impl Iterator<Item = &'a Held> + use<'a> {
@@ -41,7 +41,8 @@ pub(super) fn chosen<'a>(
     }
 }
 
-/// One run has a line for each of its lineages. Several have one each, for their newest.
+/// A chart for each metric. One run has a line for each of its lineages; several runs have one
+/// each, for their newest.
 pub(super) fn charts(books: &Books<'_>, runs: &[Name], metrics: &[&str]) -> Vec<Block> {
     let state = books.pool.state();
     let lines_of = |run: &Name, metric: &str| {

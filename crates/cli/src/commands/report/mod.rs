@@ -1,3 +1,4 @@
+//! `tender report`: write an HTML page on a pool, a run, a sweep, an audit or a plan.
 mod checkpoints;
 mod history;
 mod metrics;
@@ -75,7 +76,7 @@ impl Report {
         if !fault.is_empty() {
             return Err(Usage(fault.into()).into());
         }
-        // Before an audit, which may take minutes.
+        // Check the output before an audit, which may take minutes.
         if output.is_dir() {
             bail!("{} is a folder; give --output a file's name", output.display());
         }

@@ -118,7 +118,7 @@ fn summary(Subject { books, .. }: &Subject<'_>, by_run: &Statement) -> Vec<Strin
     ]
 }
 
-/// For a statement with one key. Idle time is shown only for those who pay.
+/// A bar chart of a statement with one key. Idle time is shown only if the key names who pays.
 fn bars(subject: &Subject<'_>, statement: &Statement, title: Option<&'static str>) -> Block {
     let key = statement.keys[0];
     let costs = |row: &&Row| [row.usd, row.idle_usd.filter(|_| key.is_payer()).unwrap_or_default()];

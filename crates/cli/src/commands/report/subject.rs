@@ -9,7 +9,7 @@ use tender_web::page::{Action, Block, Figure};
 use crate::commands::advise::{AdviceItem, Advised, TO_ADD_A_RULE};
 use crate::terminal::units;
 
-/// Of each list on a page.
+/// The most rows in each list on a page.
 pub(super) const TOP: usize = 8;
 const CODE_LINE_MAX: usize = 600;
 
@@ -19,10 +19,10 @@ pub(super) struct Subject<'a> {
     pub(super) run: Option<u32>,
     pub(super) team: Option<&'a str>,
     pub(super) period: Option<Period>,
-    /// The accounts of that run or team.
+    /// The accounts of the run or the team.
     pub(super) payers: Option<BTreeSet<u32>>,
     pub(super) advised: Advised,
-    /// Whether it is served, so that it can link to others.
+    /// Whether the page is served, so that it can link to other pages.
     pub(super) is_live: bool,
 }
 

@@ -24,14 +24,14 @@ struct SweepRow<'a> {
 #[derive(Clone, Copy)]
 struct Best<'a> {
     value: f64,
-    /// At which it was measured.
+    /// The step at which the value was measured.
     step: Option<u64>,
-    /// `None` if it has been pruned or removed.
+    /// The checkpoint's version. `None` if it has been pruned or removed.
     kept: Option<&'a Version>,
 }
 
 impl<'a> Best<'a> {
-    /// Among these versions, as `@best` chooses it.
+    /// The best among these versions, as `@best` chooses it.
     fn kept(among: impl Iterator<Item = &'a Held>, goal: &Goal) -> Option<Self> {
         let held = *ranked(among, goal).first()?;
         let Metric { value, earlier_step } = held.metric(&goal.metric)?;
@@ -57,7 +57,7 @@ impl<'a> Best<'a> {
         kept.into_iter().chain(gone).min_by(|a, b| cost(a).total_cmp(&cost(b)))
     }
 
-    /// Its ref, without its run's name.
+    /// The checkpoint's ref, without its run's name.
     fn version(&self, run: &Name) -> String {
         let Some(version) = self.kept else { return "not kept".into() };
         let series = version.name.as_str().strip_prefix(run.as_str()).unwrap_or_default();

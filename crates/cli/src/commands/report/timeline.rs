@@ -11,10 +11,10 @@ use super::checkpoints::title;
 use crate::terminal::{TextTable, units};
 
 const ATTEMPTS_MAX: usize = 30;
-/// In one attempt. More would be thinner than a pixel.
+/// The most stretches drawn for one attempt. More would be thinner than a pixel.
 const STRETCHES_MAX: usize = 100;
 
-/// Each with its colour. The waits are in the order of [`Cause::ALL`].
+/// The kinds of time, each with its colour. The waits are in the order of [`Cause::ALL`].
 const KINDS: [(&str, usize); 8] = [
     ("Waiting on data", 1),
     ("Saving", 4),
@@ -73,12 +73,13 @@ pub(super) fn of(books: &Books<'_>, run: u32) -> [Block; 3] {
     ]
 }
 
-/// The last is among them.
+/// At most [`STRETCHES_MAX`] of the saves, evenly spread and including the last.
 fn thinned(saves: &[StoredCheckpoint]) -> impl Iterator<Item = &StoredCheckpoint> {
     saves.chunks(saves.len().div_ceil(STRETCHES_MAX).max(1)).filter_map(<[StoredCheckpoint]>::last)
 }
 
-/// They add up to the attempt's time, and each kind of wait to the bill's, as far as that fits.
+/// An attempt's segments. They add up to the attempt's time, and each kind of wait to the bill's,
+/// as far as that fits.
 fn segments(attempt: &AttemptUsage, waits: &Waits, saves: &[StoredCheckpoint]) -> Vec<Segment> {
     let wait = |cause| waits.on(cause).time.unwrap_or_default();
     let lead = attempt.lead.min(wait(Cause::Restore));

@@ -1,4 +1,4 @@
-//! A plan, for scripts.
+//! A tidy's plan, as JSON.
 
 use serde_json::{Value, json};
 use tender_lifecycle::{Action, Figures, TidyPlan};

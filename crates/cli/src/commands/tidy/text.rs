@@ -1,4 +1,4 @@
-//! A plan, for people.
+//! A tidy's plan, as text for people.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -55,7 +55,7 @@ pub(super) fn plan(plan: &TidyPlan) -> String {
     text + &prices::footnotes(used.map(|(_, priced)| priced))
 }
 
-/// `done` is the bytes that were freed, if the plan was carried out.
+/// A tidy's total, in words. `done` is the bytes that were freed, if the plan was carried out.
 pub(super) fn total(total: &Figures, done: Option<u64>) -> String {
     let (is_done, freed_now) =
         (done.is_some(), done.and_then(|bytes| bytes.try_into().ok()).unwrap_or(total.freed_bytes));
