@@ -1,4 +1,5 @@
 //! Versions as JSON.
+
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};

@@ -1,4 +1,5 @@
 //! A chunk that is coded against others decodes to the same bytes, and takes about what changed.
+
 #![allow(clippy::unwrap_used)]
 
 use proptest::prelude::*;

@@ -1,4 +1,5 @@
 //! Whatever a file holds, its chunks cover it once and decode to the same bytes.
+
 #![allow(clippy::unwrap_used)]
 
 use proptest::prelude::*;

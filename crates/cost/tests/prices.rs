@@ -1,4 +1,5 @@
 //! The price book: each provider's own units, months and minimums, and a team's changes.
+
 #![allow(clippy::unwrap_used)]
 
 use jiff::{SignedDuration, Timestamp};

@@ -1,4 +1,5 @@
 //! A pool or a tier whose file system is unmounted for a while, under a command that has it open.
+
 #![allow(clippy::unwrap_used)]
 
 use std::fs;

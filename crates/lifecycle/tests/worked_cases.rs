@@ -1,4 +1,5 @@
 //! Rules and prices together, on cases whose answers are known to the cent.
+
 #![allow(clippy::unwrap_used)]
 
 use jiff::{SignedDuration, Timestamp};

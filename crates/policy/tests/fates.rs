@@ -1,4 +1,5 @@
 //! What each term of a rule keeps, and what none may take.
+
 #![allow(clippy::unwrap_used)]
 
 use std::collections::BTreeMap;

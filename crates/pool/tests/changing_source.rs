@@ -1,4 +1,5 @@
 //! Folders that change while they are being stored.
+
 #![allow(clippy::unwrap_used)]
 
 use std::fs;

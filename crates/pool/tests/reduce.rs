@@ -1,4 +1,5 @@
 //! Replacing a version by a part of it, with chunks so small that every edge falls inside one.
+
 #![cfg(feature = "testing")]
 
 use std::sync::Arc;

@@ -1,4 +1,5 @@
 //! A command that looked at the pool before someone else's rename, and writes after it.
+
 #![cfg(feature = "testing")]
 
 use std::collections::BTreeMap;

@@ -1,5 +1,6 @@
 //! The transfer engine, with its threads, against a store that is drawn from a seed: its pace
 //! wanders, and it has stragglers, replies that break off, and failures.
+
 #![allow(clippy::unwrap_used)]
 
 use std::collections::BTreeMap;

@@ -1,4 +1,5 @@
 //! `tender adopt`: store the runs, models and datasets already in a folder or a bucket.
+
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;

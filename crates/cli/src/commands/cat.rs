@@ -1,4 +1,5 @@
 //! `tender cat`: write one file of a version to stdout.
+
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
 //! `tender completions`: print completions for a shell.
+
 use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;

@@ -1,4 +1,5 @@
 //! `tender copy`: copy a version to another pool.
+
 use std::ffi::OsString;
 
 use anyhow::Result;

@@ -1,4 +1,5 @@
 //! `tender diff`: list what differs between two versions.
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use tender_client::{Details, ValueChange};

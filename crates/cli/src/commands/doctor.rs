@@ -1,4 +1,5 @@
 //! `tender doctor`: measure this machine, and check its pool.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

@@ -1,4 +1,5 @@
 //! `tender export`: write a checkpoint's weights as safetensors.
+
 use std::path::PathBuf;
 
 use anyhow::Result;

@@ -1,4 +1,5 @@
 //! `tender files`: list the files of a version.
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use tender_pool::{Content, Entry, Ref, show_path};

@@ -1,4 +1,5 @@
 //! `tender flush`: store what an ended or killed run left on this machine.
+
 use anyhow::{Result, bail};
 use serde_json::json;
 use tender_pool::Name;

@@ -1,4 +1,5 @@
 //! `tender get`: write a version to a folder or a bucket.
+
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};

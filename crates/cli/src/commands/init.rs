@@ -1,4 +1,5 @@
 //! `tender init`: make a pool.
+
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Write};

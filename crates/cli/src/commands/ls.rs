@@ -1,4 +1,5 @@
 //! `tender ls`: list names and versions.
+
 use anyhow::Result;
 use serde_json::json;
 use tender_client::{ListResult, main_metrics, version_json};

@@ -1,4 +1,5 @@
 //! `tender mount`: show a version as a folder.
+
 use std::path::PathBuf;
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
 //! `tender note`: add scores or a message to a version.
+
 use anyhow::Result;
 use tender_client::version_json;
 use tender_pool::Ref;

@@ -1,4 +1,5 @@
 //! `tender put`: store a folder, a file, a bucket's objects or a Hugging Face repo.
+
 use std::ffi::OsString;
 
 use anyhow::Result;

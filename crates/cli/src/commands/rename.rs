@@ -1,4 +1,5 @@
 //! `tender rename`: give a run, or any other name, a new name.
+
 use anyhow::Result;
 use serde_json::json;
 use tender_pool::Name;

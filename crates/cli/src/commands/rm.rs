@@ -1,4 +1,5 @@
 //! `tender rm`: move versions or runs to the trash.
+
 use std::collections::BTreeMap;
 
 use anyhow::Result;

@@ -1,4 +1,5 @@
 //! `tender run`: run a training job, resume it and store its checkpoints.
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -1,4 +1,5 @@
 //! `tender serve`: serve the pool to other machines and Hugging Face clients.
+
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::PathBuf;
 

@@ -1,4 +1,5 @@
 //! `tender settings`: show or change the pool's settings.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};

@@ -1,4 +1,5 @@
 //! `tender show`: show a version's metrics, what made it and what was made from it.
+
 use anyhow::Result;
 use tender_client::Shown;
 use tender_pool::{JobInput, Ref};

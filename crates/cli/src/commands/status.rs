@@ -1,4 +1,5 @@
 //! `tender status`: show each run's state, and the saves that are not stored yet.
+
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde::Serialize;

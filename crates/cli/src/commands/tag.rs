@@ -1,4 +1,5 @@
 //! `tender tag`: add or remove a version's tag.
+
 use anyhow::Result;
 use serde_json::json;
 use tender_pool::{Ref, Selector};

@@ -1,4 +1,5 @@
 //! `tender thaw`: make an archived version readable.
+
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;

@@ -1,4 +1,5 @@
 //! `tender undelete`: bring versions or runs back from the trash.
+
 use anyhow::Result;
 use tender_client::version_json;
 

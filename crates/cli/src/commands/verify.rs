@@ -1,4 +1,5 @@
 //! `tender verify`: check what is stored, and repair what can be repaired.
+
 use anyhow::{Result, bail};
 use tender_pool::{Ref, Selector, Verification};
 

@@ -1,4 +1,5 @@
 //! `tender warm`: fill this machine's cache with a version.
+
 use anyhow::Result;
 use serde_json::json;
 use tender_pool::Ref;

@@ -1,4 +1,5 @@
 //! `tender watch`: print each new checkpoint once, or run a command for it.
+
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::Command;

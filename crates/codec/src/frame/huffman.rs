@@ -4,6 +4,7 @@
 //! makes the result larger. Its public interface cannot skip the search. This module calls its
 //! Huffman coder directly and writes the few header bytes around the result; reading needs only
 //! the public decoder.
+
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_uint, c_void};

@@ -1,4 +1,5 @@
 //! Bills and statements, from usage that is written by hand or drawn at random.
+
 #![allow(clippy::unwrap_used)]
 
 mod losses;

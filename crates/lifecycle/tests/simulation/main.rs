@@ -4,6 +4,7 @@
 //! schedules there are rules and tiers. A seed fixes every
 //! choice: who runs next, who crashes, which reply is lost, which request lands late, and whose
 //! clock is wrong. `TENDER_SCHEDULES=FIRST..END` chooses the seeds.
+
 #![allow(clippy::unwrap_used)]
 
 mod actors;

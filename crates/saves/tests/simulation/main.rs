@@ -3,6 +3,7 @@
 //! `trainer` draws a job's habits and lists its writes, `watcher` plays them to the tracker and
 //! stores what that reports, and `oracle` judges the resume by nothing but what the job wrote.
 //! `TENDER_SCHEDULES=FIRST..END` chooses the seeds. A range of one is printed as it runs.
+
 #![allow(clippy::unwrap_used)]
 
 mod oracle;

@@ -1,4 +1,5 @@
 //! `tender advise`: list what would cost less.
+
 mod items;
 mod ranking;
 mod wording;

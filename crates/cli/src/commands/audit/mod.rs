@@ -1,4 +1,5 @@
 //! `tender audit`: price storage outside a pool, and find its waste.
+
 mod csv;
 mod digest;
 mod files;

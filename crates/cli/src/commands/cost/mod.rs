@@ -1,4 +1,5 @@
 //! `tender cost`: show what runs or the whole pool have cost.
+
 mod after_run;
 mod against;
 pub(super) mod bills;

@@ -1,4 +1,5 @@
 //! `tender plan`: work out what a run will need and cost.
+
 mod files;
 mod measured;
 mod page;

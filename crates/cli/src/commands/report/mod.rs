@@ -1,4 +1,5 @@
 //! `tender report`: write an HTML page on a pool, a run, a sweep, an audit or a plan.
+
 mod checkpoints;
 mod history;
 mod metrics;

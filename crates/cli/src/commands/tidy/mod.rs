@@ -1,4 +1,5 @@
 //! `tender tidy`: apply the rules, and free the space that nothing needs.
+
 pub(super) mod json;
 pub(super) mod text;
 
