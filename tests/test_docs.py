@@ -27,6 +27,7 @@ from support import jobs
 from support.trees import write
 out = sys.argv[-1] if "--out" in sys.argv else "out"
 write(pathlib.Path(out, "checkpoint-1"), jobs.trainer_checkpoint(1))
+pathlib.Path(out, "train.log").write_text("done")
 """
 
 

@@ -1,4 +1,4 @@
-"""docs/reference/format.md is enough to read a pool, and both readers refuse what it says to refuse."""
+"""The format's page is enough to read a pool, and both readers refuse what it says to refuse."""
 
 import os
 import shutil

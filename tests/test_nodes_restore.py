@@ -291,11 +291,13 @@ def test_a_container_that_a_daemon_starts_for_the_job_finds_real_shards(remote):
     assert links_in(node.out)
     image = remote.tender.folder / "image"
     image.mkdir()
-    script = f"""set -e; mount -t tmpfs none {image}; cd {image}; mkdir out; mount --bind {node.out} out
+    script = f"""set -e; mount -t tmpfs none {image}; cd {image}
+        mkdir out; mount --bind {node.out} out
         for shared in /bin /lib /lib64 /usr {sys.base_prefix}; do
             [ ! -d $shared ] || {{ mkdir -p .$shared; mount --rbind $shared .$shared; }}
         done; exec chroot . "$@" """
-    load = "import shutil, time; time.sleep(1); shutil.copytree('/out/step-10', '/out/.loaded/step-10')"
+    load = "import shutil, time; time.sleep(1)\n"
+    load += "shutil.copytree('/out/step-10', '/out/.loaded/step-10')"
     python = [f"{sys.base_prefix}/bin/python3", "-S", "-c", load]
     subprocess.run([*OWN_MOUNTS.split(), "sh", "-c", script, "sh", *python], check=True)
     assert save.is_in(node.out / ".loaded") and links_in(other.out)

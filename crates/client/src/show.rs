@@ -66,6 +66,12 @@ impl<'a> Shown<'a> {
         })
     }
 
+    /// The ref and the folder of each version that its attempt read from another pool.
+    pub fn foreign_inputs(&self) -> impl Iterator<Item = (String, &str)> {
+        let all = self.attempt.into_iter().flat_map(|own| &own.foreign_inputs);
+        all.map(|other| (other.reference(), &*other.input.path))
+    }
+
     pub fn json(&self) -> Value {
         let Self { state, held, attempt, .. } = *self;
         let input =
@@ -84,7 +90,8 @@ impl<'a> Shown<'a> {
         all["command"] = json!(self.command);
         all["git_commit"] = json!(attempt.and_then(|own| own.git_commit.as_ref()));
         all["git_dirty"] = json!(attempt.and_then(|own| own.git_dirty));
-        all["inputs"] = self.inputs.iter().map(input).collect();
+        let foreign = self.foreign_inputs().map(|(own, path)| json!({"ref": own, "path": path}));
+        all["inputs"] = self.inputs.iter().map(input).chain(foreign).collect();
         all["earlier_inputs"] = earlier.collect();
         all["base_model"] = json!(self.base_model.map(ToString::to_string));
         all["parent"] = json!(self.parent.as_ref().map(ToString::to_string));

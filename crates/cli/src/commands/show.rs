@@ -74,7 +74,8 @@ impl Show {
                 .iter()
                 .filter_map(|own| Some(format!("{}{dirty}", own.git_commit.as_ref()?))),
         );
-        add("inputs", &mut shown.inputs.iter().map(input));
+        let foreign = shown.foreign_inputs().map(|(own, path)| format!("{own} at {path}"));
+        add("inputs", &mut shown.inputs.iter().map(input).chain(foreign));
         let earlier = shown.earlier_inputs.iter();
         add(
             "earlier inputs",

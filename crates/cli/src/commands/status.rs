@@ -163,8 +163,7 @@ fn row<'a>(
     let reads = run.reports.get(&attempt.number).map_or(&[][..], |report| &report.reads);
     let own = attempt.inputs.iter().map(|input| (input.version.to_string(), input));
     let foreign = attempt.foreign_inputs.iter();
-    let foreign =
-        foreign.map(|other| (format!("{}#{}", other.location, other.input.version), &other.input));
+    let foreign = foreign.map(|other| (other.reference(), &other.input));
     let inputs = own.chain(foreign).enumerate().map(|(index, (r#ref, input))| InputRow {
         r#ref,
         path: &input.path,

@@ -83,6 +83,13 @@ pub struct ForeignInput {
     pub input: Input,
 }
 
+impl ForeignInput {
+    /// The version, in the form that `--data` takes.
+    pub fn reference(&self) -> String {
+        format!("{}#{}", self.location, self.input.version)
+    }
+}
+
 impl Attempt {
     pub fn id(&self) -> AttemptId {
         AttemptId { run: self.run.clone(), number: self.number }
