@@ -363,3 +363,16 @@ def test_the_guide_to_a_teams_bucket(newcomer, minio, bucket):
     assert stored <= packs()
     page.bash(tidy)
     assert stored - packs()
+
+
+def test_the_guide_to_a_plain_loop(tender):
+    jobs.need_modules("torch")
+    page = Page(tender, "guides/pytorch.md")
+    page.bash(*page.blocks("bash"))
+    assert [one["step"] for one in jobs.stored(tender, "mine")] == [100, 200, 300]
+    assert list(jobs.read(jobs.fetch(tender, "mine/model"))) == ["model.pt"]
+    page.python(*page.blocks("python"), "assert best['weight'].shape == (64, 64)")
+    for command in (["ls", "mine"], ["get", "mine/output", "got"]):
+        assert "has also stored mine/model;" in tender(*command).stderr
+    assert "`tender ls mine/` lists" in tender("get", "mine/final", "no", status=1).stderr
+    assert [row["name"] for row in tender.json("ls", "", "--sort", "loss")] == ["mine"]

@@ -26,7 +26,7 @@ pub use diff::{Details, ValueChange};
 pub use export::{Export, Exported};
 pub use get::Get;
 pub use json::version_json;
-pub use list::{ListResult, list, main_metrics, rank};
+pub use list::{ListResult, list, main_metrics, other_series, rank};
 pub use load::{Tensors, path};
 pub use marks::{note, tag, untag};
 pub use pin::Pin;

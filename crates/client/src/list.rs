@@ -1,12 +1,17 @@
 //! Which versions a listing shows, and in what order.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 use tender_policy::Goal;
-use tender_pool::{Error, Held, History, Ref, Selector, State, metrics_hint, ranked};
+use tender_pool::{
+    Error, Held, History, Name, Ref, Selector, State, Version, metrics_hint, ranked,
+};
 
 use crate::typed;
+
+const SERIES_NAMED: usize = 3;
 
 pub enum ListResult<'a> {
     /// The names that have a live version.
@@ -44,18 +49,31 @@ pub fn list<'a>(state: &'a State, text: &'a str, trash: bool) -> Result<ListResu
     }))
 }
 
+/// Says where a run's other series of checkpoints are, such as a final `model.pt`, if it has any.
+pub fn other_series(state: &State, run: &Name) -> Option<String> {
+    let is_its_own = |version: &&Arc<Version>| {
+        version.checkpoint.is_some() && version.capture.as_ref().is_some_and(|own| own.run == *run)
+    };
+    let below = format!("{run}/");
+    let newest = state.names_under(&below).filter_map(|(_, history)| history.live().next_back());
+    let names = Vec::from_iter(newest.filter(is_its_own).map(|version| version.name.as_str()));
+    let more = if names.len() > SERIES_NAMED { " and more" } else { "" };
+    let named = names[..names.len().min(SERIES_NAMED)].join(", ");
+    (!names.is_empty())
+        .then(|| format!("{run} has also stored {named}{more}; see `tender ls {below}`"))
+}
+
 /// Ranks the best version of each name, or all the versions, best first. Any that cannot be ranked
-/// come last, and names that hold no checkpoint, such as a run's output, are left out.
+/// come last, and a run's other names, such as its output, are left out unless they have a score.
 pub fn rank<'a>(listed: ListResult<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
     let is_live = |held: &&Held| held.trashed_in.is_none();
     let best_of = |history: &'a History| {
         let best = ranked(history.versions.values().filter(is_live), goal).first().copied();
         best.or_else(|| {
-            history
-                .in_order()
-                .into_iter()
-                .rfind(is_live)
-                .filter(|held| held.version.checkpoint.is_some())
+            history.in_order().into_iter().rfind(is_live).filter(|Held { version, .. }| {
+                version.checkpoint.is_some()
+                    && version.capture.as_ref().is_none_or(|own| own.run == version.name)
+            })
         })
     };
     let all = match listed {

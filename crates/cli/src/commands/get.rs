@@ -65,6 +65,12 @@ impl Get {
                 fellows[..fellows.len().min(FELLOWS_SHOWN)].join(", ")
             ));
         }
+        // A final model that `torch.save` wrote is a checkpoint, and so is not in the output.
+        let output_of =
+            version.name.as_str().strip_suffix("/output").and_then(|run| run.parse().ok());
+        if let Some(note) = output_of.and_then(|run| tender_client::other_series(&state, &run)) {
+            terminal::note(&note);
+        }
         if context.json {
             terminal::json(&json!({
                 "ref": version.to_string(),

@@ -36,7 +36,12 @@ impl Ls {
         match (tender_client::list(&state, text, self.trash)?, goal) {
             (ListResult::Names(names), None) => list_names(context, &names),
             (ListResult::Versions(versions), None) => {
-                list_versions(context, &pool, &versions, &self)
+                list_versions(context, &pool, &versions, &self)?;
+                let run = text.parse().ok().filter(|_| !context.json && !self.trash);
+                if let Some(note) = run.and_then(|run| tender_client::other_series(&state, &run)) {
+                    terminal::note(&note);
+                }
+                Ok(())
             }
             (names @ ListResult::Names(_), Some(goal)) => {
                 list_ranking(context, &state, &tender_client::rank(names, goal)?, goal)

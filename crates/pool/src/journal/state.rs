@@ -201,7 +201,10 @@ impl State {
                         "nothing is stored as {name}; `tender ls {name}/` lists the names below it"
                     )
                 }
-                _ => format!("nothing is stored as {name}; `tender ls` lists the names"),
+                _ => match self.runs.keys().rfind(|run| name.is_within(run) && *run != name) {
+                    Some(run) => format!("nothing is stored as {name}; `tender ls {run}/` lists what else that run has stored"),
+                    None => format!("nothing is stored as {name}; `tender ls` lists the names"),
+                },
             })
         })
     }

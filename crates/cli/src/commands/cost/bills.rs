@@ -172,7 +172,7 @@ pub(crate) fn remarks(books: &Books<'_>, run: &RunUsage, bill: &Bill) -> Vec<Str
     [
         (plain.bytes > 0).then(|| {
             let [own, other] = [plain.tender_usd, plain.usd].map(units::money);
-            format!("Its own files cost {own} from its start to a year from now. As {} of plain files, with none deleted, they would cost {other}.", units::bytes(plain.bytes))
+            format!("Its own files cost {own} from its start to a year from now, with requests. As {} of plain files, with none deleted, they would cost {other} before requests.", units::bytes(plain.bytes))
         }),
         compute,
         bill.waits.avoided.seconds().filter(|seconds| *seconds >= 0.005).map(|seconds| format!("Deferred saves spared it about {} more of waiting (estimated).", units::seconds(seconds))),
