@@ -124,7 +124,7 @@ def test_files_that_vanish_do_not_stop_it(tender, lab):
 
 
 @pytest.mark.parametrize("name", REPLAYS)
-def test_no_state_of_a_save_loses_the_last_whole_checkpoint(tender, lab, name):
+def test_no_state_of_a_save_loses_the_last_whole_checkpoint(tender, lab, name, monkeypatch):
     """Each framework's second save is stopped at every write, in a folder of its own."""
     first, second = REPLAYS[name].saves()
     wholes = {}
@@ -133,11 +133,9 @@ def test_no_state_of_a_save_loses_the_last_whole_checkpoint(tender, lab, name):
         out.mkdir()
         writes = first + second[:count]
         script = "import os, pathlib, shutil\n" + "\n".join(one.statement for one in writes)
-        os.chdir(out)
-        try:
+        with monkeypatch.context() as patch:
+            patch.chdir(out)
             exec(script, {})
-        finally:
-            os.chdir(tender.folder)
         for done in (one.completes for one in writes if one.completes):
             if holds(out, done.files):
                 wholes[out, done.series] = [out / path for path in done.files]

@@ -112,7 +112,7 @@ def test_a_pool_has_the_figures_of_cost_and_advise(browser, lab):
     with page_of(browser, lab, "pool") as page:
         shown = figures(page)
         assert cost["total_usd"] == amount(shown["Storage so far"])
-        assert cost["idle_usd"] == amount(shown["Idle accelerators"])
+        assert cost["idle_usd"] == amount(shown["Idle GPUs"])
         assert advice["projected_usd"] == amount(shown["Next 12 months"])
         avoidable = advice["storage_saving_usd"] + advice["idle_saving_usd"]
         assert avoidable == amount(shown["Avoidable"])
@@ -196,7 +196,7 @@ def test_serve_shows_the_same_pages_live(browser, tender):
             page.reload()
             page.get_by_role("link", name=ODD).first.click()
             assert page.locator("h1").inner_text() == ODD
-            assert figures(page)["Idle accelerators"] == "unknown"
+            assert figures(page)["Idle GPUs"] == "unknown"
             page.get_by_role("link", name="The whole pool").click()
             assert "holds 2 versions," in page.content()
             assert page.request.get(f"{url}/?run=absent").status == 404
