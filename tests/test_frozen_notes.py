@@ -3,19 +3,16 @@
 import json
 import subprocess
 import sys
-import tarfile
 
 from support import forge, jobs
 from support.command import Tender
-from support.frozen import FROZEN, digest
+from support.frozen import FROZEN, digest, unpack
 
 EXPECTED = json.loads((FROZEN / "pool-3.json").read_text())
 
 
 def test_both_readers_follow_its_renamings_and_its_notes_are_kept(tmp_path):
-    with tarfile.open(FROZEN / "pool-3.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    pool = tmp_path / "pool"
+    pool = unpack("pool-3", tmp_path)
     tender = Tender(tmp_path, TENDER_POOL=str(pool))
     assert [one["ref"] for one in tender.json("undelete", "sweep/gone/")] == ["sweep/gone@1"]
     for at, (ref, expected) in enumerate(EXPECTED["contents"].items()):

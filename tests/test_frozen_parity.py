@@ -3,22 +3,19 @@
 import json
 import subprocess
 import sys
-import tarfile
 
 import pytest
 from support import forge, jobs
 from support.command import Tender
 from support.damage import rot
-from support.frozen import FROZEN, digest
+from support.frozen import FROZEN, digest, unpack
 
 EXPECTED = json.loads((FROZEN / "pool-2.json").read_text())
 
 
 @pytest.fixture
 def pool(tmp_path):
-    with tarfile.open(FROZEN / "pool-2.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path / "pool"
+    return unpack("pool-2", tmp_path)
 
 
 @pytest.fixture

@@ -4,14 +4,13 @@ import json
 import re
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 from support import forge, jobs
 from support.command import Tender
 from support.forge import reader
-from support.frozen import FROZEN, digest
+from support.frozen import FROZEN, digest, unpack
 from support.pools import apply_settings
 
 EXPECTED = json.loads((FROZEN / "pool-1.json").read_text())
@@ -20,8 +19,7 @@ FORMAT = (Path(__file__).parents[1] / "docs/reference/format.md").read_text()
 
 @pytest.fixture
 def pool(tmp_path):
-    with tarfile.open(FROZEN / "pool-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("pool-1", tmp_path)
     # Where the standalone reader looks for a tier that has moved.
     (tmp_path / "pool/tender-tiers").symlink_to("../cold/tender-tiers")
     return tmp_path / "pool"

@@ -3,19 +3,16 @@
 import json
 import subprocess
 import sys
-import tarfile
 
 from support import forge, jobs
 from support.command import Tender
-from support.frozen import FROZEN, digest
+from support.frozen import FROZEN, digest, unpack
 
 EXPECTED = json.loads((FROZEN / "pool-4.json").read_text())
 
 
 def test_its_versions_settings_and_inputs_are_kept_and_its_save_is_restored_whole(tmp_path):
-    with tarfile.open(FROZEN / "pool-4.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    pool = tmp_path / "pool"
+    pool = unpack("pool-4", tmp_path)
     tender = Tender(tmp_path, TENDER_POOL=str(pool))
     for at, (ref, expected) in enumerate(EXPECTED["contents"].items()):
         subprocess.run([sys.executable, forge.READER, pool, ref, tmp_path / f"{at}"], check=True)

@@ -3,9 +3,17 @@
 import hashlib
 import json
 import os
+import tarfile
 from pathlib import Path
 
 FROZEN = Path(__file__).parents[1] / "frozen"
+
+
+def unpack(name, folder):
+    """Returns the frozen pool's place in the folder."""
+    with tarfile.open(FROZEN / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "pool"
 
 
 def contents(root):

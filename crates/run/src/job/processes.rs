@@ -79,12 +79,22 @@ pub(crate) fn name_of(id: u32) -> String {
     fs::read_to_string(format!("/proc/{id}/comm")).unwrap_or_default().trim().into()
 }
 
-/// The effective user of a process, which is an id or `self`.
-pub(crate) fn user_of(process: &str) -> Option<u32> {
+/// One of the numbers on a line of a process's status. `process` is an id or `self`.
+fn status_number(process: &str, label: &str, at: usize) -> Option<u64> {
     let status = fs::read(format!("/proc/{process}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
-    let users = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
-    users.split_whitespace().nth(1)?.parse().ok()
+    let numbers = status.lines().find_map(|line| line.strip_prefix(label))?;
+    numbers.split_whitespace().nth(at)?.parse().ok()
+}
+
+/// The effective user of a process, which is an id or `self`.
+pub(crate) fn user_of(process: &str) -> Option<u32> {
+    status_number(process, "Uid:", 1)?.try_into().ok()
+}
+
+/// The memory that a process has in use.
+pub(crate) fn resident_kib(process: &str) -> Option<u64> {
+    status_number(process, "VmRSS:", 0)
 }
 
 /// Tender's own parent, if that is the job.

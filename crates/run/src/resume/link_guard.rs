@@ -19,7 +19,7 @@ use tender_mount::{MountTable, OnDemand};
 
 use crate::job::pause::Pause;
 use crate::job::probe::Probe;
-use crate::job::processes::{name_of, user_of};
+use crate::job::processes::{name_of, resident_kib, user_of};
 use crate::job::whereabouts::job;
 use crate::observer::Observer;
 
@@ -100,7 +100,7 @@ impl<'a> LinkGuard<'a> {
     fn outsiders(&self, job: &[u32]) -> Vec<u32> {
         let is_outsider = |id: &u32| {
             let (name, process) = (name_of(*id), id.to_string());
-            if !name.starts_with("python") && resident_kib(*id) < Some(TRAINER_KIB_MIN) {
+            if !name.starts_with("python") && resident_kib(&process) < Some(TRAINER_KIB_MIN) {
                 return false;
             }
             let mount = self.files.mount_point();
@@ -167,10 +167,4 @@ impl<'a> LinkGuard<'a> {
         ));
         stand_ins.iter().try_for_each(|stand_in| stand_in.fill(&self.has_ended))
     }
-}
-
-fn resident_kib(id: u32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
-    let amount = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
-    amount.split_whitespace().next()?.parse().ok()
 }
