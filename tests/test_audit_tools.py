@@ -223,6 +223,13 @@ def test_du_in_blocks_needs_its_unit(tender, save, allocated, command):
     check(tender.json("audit", listing, "--size-unit", "KiB"), "lab/", KIB, allocated)
 
 
+@pytest.mark.usefixtures("allocated")
+@pytest.mark.parametrize("gap", ["\\t", " "])
+@pytest.mark.parametrize("flags", ["-am", "-m", "-aS", "-S", "-aB512"])
+def test_du_in_other_blocks_is_never_read_as_bytes(tender, save, flags, gap):
+    assert "--size-unit" in refusal(tender, save(f"du {flags} lab | tr '\\t' '{gap}'"))
+
+
 @pytest.mark.parametrize("command", ["du -s lab", "du -sc lab/*", "du lab"])
 def test_the_sums_of_du_count_once(tender, save, allocated, command):
     listing = save(command)

@@ -180,6 +180,41 @@ fn du_is_taken_for_bytes_only_where_that_shows() {
 }
 
 #[test]
+fn du_in_any_block_size_asks_for_its_unit_however_it_is_separated() {
+    let exact = [(16, "t/a/x.bin"), (16, "t/a"), (33, "t/b/y.bin"), (33, "t/b"), (49, "t")];
+    let rounded =
+        [(1, "t/a/c.json"), (1, "t/a/d.json"), (1, "t/a"), (90_001, "t/y.bin"), (90_001, "t")];
+    let separate = [(8, "t/a/x.bin"), (12, "t/a"), (900, "t/b/y.bin"), (904, "t/b"), (4, "t")];
+    for rows in [exact, rounded, separate] {
+        for (heading, gap) in [("", "\t"), ("", " "), ("size,path\n", ",")] {
+            let lines = rows.map(|(size, path)| format!("{size}{gap}{path}\n"));
+            let text = heading.to_owned() + &lines.concat();
+            assert!(refusal(&text).contains("MiB for du -m"), "{text}");
+        }
+    }
+    assert!(refusal("15632\tt/a\n32232\tt/b\n4\tt\n").contains("--size-unit"));
+    let in_mib = Hints { size_unit: Some(1 << 20), ..Hints::default() };
+    let told = survey_with("16 t/a/x.bin\n16 t/a\n33 t/y.bin\n49 t\n", in_mib, None).unwrap();
+    assert_eq!(told.totals(&[]).all.bytes, 49 << 20);
+    // A folder's own size, as `find` prints it on ext4, XFS, tmpfs and ZFS.
+    for own in [4096, 19, 60, 3] {
+        for gap in ["\t", " "] {
+            let text = format!("{own}{gap}t\n{own}{gap}t/a\n16000000{gap}t/a/x.bin\n");
+            assert_eq!(survey(&text).totals(&[]).all.bytes, 16_000_000, "{text}");
+        }
+    }
+}
+
+#[test]
+fn what_du_cannot_show_is_said_beside_the_total() {
+    let says = |text: &str, words: &str| survey(text).notes.iter().any(|note| note.contains(words));
+    assert!(says("16M\tt/x.bin\n33M\tt/y.bin\n49M\tt\n", "--size-unit kB"));
+    assert!(!says("4.1k\tt/x.bin\n33M\tt/y.bin\n33M\tt\n", "--size-unit kB"));
+    assert!(says("16M\tt/a\n32M\tt\n", "only the outer one"));
+    assert!(!says("16M\tt/a\n32M\tt/b\n", "only the outer one"));
+}
+
+#[test]
 fn totals_are_not_counted_and_a_folders_unlisted_contents_are() {
     for text in [
         "name,size (GB)\nTotal,300\na.bin,100\nb.bin,200",

@@ -48,6 +48,8 @@ pub(crate) struct FolderRow {
     pub(crate) size: u64,
     /// The sum of the nearest rows below it.
     pub(crate) contents: u64,
+    /// The largest of the rows in `contents`.
+    pub(crate) largest: u64,
 }
 
 /// A symbolic link's folder, name and target.
@@ -326,10 +328,12 @@ impl Builder {
                 Some(((parent, name), id as usize))
             })
             .collect();
-        let (mut sizes, mut contents) = (vec![None; folders.len()], vec![0u64; folders.len()]);
+        let (mut sizes, mut below) = (vec![None; folders.len()], vec![(0, 0); folders.len()]);
+        let add = |(sum, largest): &mut (u64, u64), (more, one): (u64, u64)| {
+            (*sum, *largest) = (sum.saturating_add(more), one.max(*largest));
+        };
         files.retain(|file| {
-            let sum = &mut contents[file.folder as usize];
-            *sum = sum.saturating_add(file.size);
+            add(&mut below[file.folder as usize], (file.size, file.size));
             let folder = by_name.get(&(file.folder, file.name_in(text)));
             folder.map(|id| sizes[*id] = Some(file.size)).is_none()
         });
@@ -337,10 +341,11 @@ impl Builder {
         let mut rows = Vec::new();
         // A folder is made after the one above it.
         for (id, folder) in folders.iter().enumerate().rev() {
+            let (contents, largest) = below[id];
             if let Some(size) = sizes[id] {
-                rows.push(FolderRow { path: folder.path.clone(), size, contents: contents[id] });
+                rows.push(FolderRow { path: folder.path.clone(), size, contents, largest });
             } else if let Some(parent) = folder.parent {
-                contents[parent as usize] = contents[parent as usize].saturating_add(contents[id]);
+                add(&mut below[parent as usize], (contents, largest));
             }
         }
         rows

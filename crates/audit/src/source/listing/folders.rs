@@ -47,15 +47,38 @@ impl Folders {
         self.listed.iter().all(|row| row.size >= row.contents - row.contents / 6)
     }
 
-    /// Whether some folder is too large for that to be its own few bytes.
-    pub(super) fn has_large_sums(&self) -> bool {
-        self.has_sums() && self.listed.iter().any(|row| row.size > FOLDER_BYTES_MAX)
+    /// Whether the folders grow with their rows, in any unit, and so are not their own few bytes.
+    /// A coarse unit rounds each row up, so a folder is sure to reach only its largest row.
+    pub(super) fn grow_with_rows(&self) -> bool {
+        let is_own_size =
+            |row: &FolderRow| row.size <= FOLDER_BYTES_MAX && row.size.is_multiple_of(PAGE);
+        self.listed.iter().all(|row| row.size >= row.largest)
+            && !self.listed.iter().all(is_own_size)
     }
 
-    /// Whether some folder is its contents and one page, in KiB.
-    pub(super) fn are_in_kibibytes(&self) -> bool {
-        !self.has_odd_size
-            && self.listed.iter().any(|row| row.size.checked_sub(row.contents) == Some(PAGE / 1024))
+    /// Whether the folders show that the sizes count blocks: KiB, or a coarser unit.
+    pub(super) fn are_in_blocks(&self) -> bool {
+        let has_overhead = |bytes| self.overheads().any(|rest| rest == Some(bytes));
+        let is_rounded_up = self.overheads().any(|rest| rest.is_none());
+        let is_tiny = self.listed.iter().all(|row| row.size <= FOLDER_BYTES_MAX);
+        // `du -S` lists only folders, and leaves out of each the ones inside it.
+        let is_separate =
+            |row: &FolderRow| row.size < row.largest && !row.size.is_multiple_of(PAGE);
+        let are_separate = self.other_bytes > self.file_bytes
+            && self.listed.iter().all(|row| row.size.is_multiple_of(4))
+            && self.listed.iter().any(is_separate);
+        !has_overhead(PAGE)
+            && (!self.has_odd_size && (has_overhead(PAGE / 1024) || are_separate)
+                || self.grow_with_rows() && (is_rounded_up || is_tiny))
+    }
+
+    /// What each folder has beyond its rows, unless it has less.
+    fn overheads(&self) -> impl Iterator<Item = Option<u64>> {
+        self.listed.iter().map(|row| row.size.checked_sub(row.contents))
+    }
+
+    pub(super) fn has_rows(&self) -> bool {
+        !self.listed.is_empty()
     }
 
     /// For each folder, what its listed contents do not account for.
@@ -71,14 +94,13 @@ impl Folders {
     pub(super) fn lack_files(&self) -> bool {
         self.other_bytes > self.file_bytes
             && self.has_sums()
-            && (!self.listed.is_empty() || !self.has_two_depths)
+            && (self.has_rows() || !self.has_two_depths)
     }
 
     pub(super) fn are_in_bytes(&self) -> bool {
-        let overheads = || self.listed.iter().map(|row| row.size.checked_sub(row.contents));
-        if !self.listed.is_empty() {
-            overheads().any(|rest| rest.is_none_or(|rest| rest == PAGE))
-                || overheads().all(|rest| rest == Some(0))
+        if self.has_rows() {
+            self.overheads().any(|rest| rest.is_none_or(|rest| rest == PAGE))
+                || self.overheads().all(|rest| rest == Some(0))
                     && self.has_odd_size
                     && !self.lack_files()
         } else if self.other_bytes > self.file_bytes {

@@ -76,6 +76,7 @@ impl LineReader {
         columns.style.is_decimal =
             reading.intake.hints.size_unit.is_some_and(|unit| unit % 1000 == 0)
                 || !columns.has_keys && text.first_lines().any(has_small_k);
+        reading.counts.is_decimal = columns.style.is_decimal;
         let terminator = text.terminator;
         // One name may end in a space. If all do, an editor has put it there.
         let ends = text.first_lines().skip(above).take(4).filter_map(|line| line.last().copied());

@@ -33,6 +33,8 @@ pub(super) struct Counts {
     /// Whether the rows are a bucket's keys, of which one may be the start of another.
     pub(super) has_keys: bool,
     pub(super) has_rounded_sizes: bool,
+    /// Whether `1G` is read as a thousand million bytes.
+    pub(super) is_decimal: bool,
     /// Whether the lines are a size and a path, as those of `du` are.
     pub(super) may_be_du: bool,
     /// Whether the lines are a size, a space and a path, which `find` prints too.
@@ -81,15 +83,12 @@ impl ListingReader<'_, '_> {
         let folders = (!counts.has_keys).then(|| Folders::take(intake.builder, counts.top));
         if let Some(folders) = &folders {
             let unit = counts.unit.or(intake.hints.size_unit);
-            counts.may_be_du |= counts.is_spaced && folders.has_large_sums();
-            let is_in_doubt = if counts.may_be_du {
-                !folders.are_in_bytes()
-            } else {
-                folders.has_sums() && folders.are_in_kibibytes()
-            };
+            counts.may_be_du |= counts.is_spaced && folders.grow_with_rows();
+            let is_in_doubt =
+                folders.are_in_blocks() || counts.may_be_du && !folders.are_in_bytes();
             ensure!(
                 !is_in_doubt || unit.is_some() || counts.has_rounded_sizes,
-                "it looks like the output of du, and does not show its unit; give --size-unit KiB for du's default, or --size-unit B for bytes, or list the files with {FIND}"
+                "it looks like the output of du, and does not show its unit; give --size-unit KiB for du's default, MiB for du -m or B for bytes, or list the files with {FIND}"
             );
             let is_scaled = unit > Some(1) || counts.has_rounded_sizes;
             ensure!(
@@ -116,10 +115,18 @@ impl ListingReader<'_, '_> {
         remark(lacks_dates, "it has no dates, so cold data cannot be found");
         let is_rounded = counts.has_rounded_sizes;
         remark(is_rounded, "its sizes are rounded; for exact ones, list again in bytes");
-        let lacks_files = counts.may_be_du && folders.is_some_and(|folders| folders.lack_files());
         remark(
-            lacks_files,
+            is_rounded && counts.may_be_du && !counts.is_decimal,
+            "1G is read as 1 GiB, as du -h means it; for du --si, give --size-unit kB",
+        );
+        let only_folders = folders.filter(|folders| counts.may_be_du && folders.lack_files());
+        remark(
+            only_folders.is_some(),
             "it lists folders and not their files, so no waste can be found in them",
+        );
+        remark(
+            only_folders.is_some_and(|folders| folders.has_rows()),
+            "each folder is taken to include the ones inside it; if you gave du both a folder and one inside it, the total is too low, so list again with only the outer one",
         );
         let is_one_page = *provider == Some(Provider::Azure) && counts.rows == AZURE_PAGE;
         remark(is_one_page, "az stops at 5,000 blobs; list again with --num-results '*'");
