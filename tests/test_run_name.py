@@ -1,9 +1,11 @@
 """A run's name, by itself, means the newest state that training can go on from."""
 
+import subprocess
+import sys
 import time
 
 import pytest
-from support import jobs
+from support import forge, jobs
 from support.jobs import (
     RUN,
     fetch,
@@ -37,7 +39,7 @@ def test_a_checkpoint_that_is_copied_to_last_keeps_the_runs_name(tender):
     assert list(jobs.read(fetch(tender, RUN)).values()) == [plain_checkpoint(2)]
 
 
-def test_the_name_follows_a_job_from_one_stage_to_the_next(tender):
+def test_the_name_follows_a_job_from_one_stage_to_the_next(tender, pool):
     stages = [("pretrain", 10), ("pretrain", 30), ("sft", 5), ("dpo", 5), ("dpo", 20)]
     saves = [
         below(f"{stage}/checkpoint-{step}", trainer_checkpoint(step)) for stage, step in stages
@@ -47,6 +49,9 @@ def test_the_name_follows_a_job_from_one_stage_to_the_next(tender):
         said = job.die()
     assert "last durable step is 20" in said
     assert jobs.holds(fetch(tender, RUN), trainer_checkpoint(20))
+    read = [sys.executable, forge.READER, pool, RUN, tender.folder / "read"]
+    told = subprocess.run(read, check=True, capture_output=True, text=True).stderr
+    assert f"restored {RUN}@2" in told and f"the run saved {RUN}/dpo" in told
     assert tender("status", RUN).stdout.splitlines()[1].split()[-2] == "20"
     for reference in (f"{RUN}@step=30", RUN):
         tender("tag", reference, "release")

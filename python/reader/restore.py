@@ -345,19 +345,35 @@ class Pool:
             return True
         return (capture["run"], capture["attempt"], save["closing"]) in self.captures
 
-    def resumable_first(self, newest_first: list[Record]) -> list[Record]:
+    def for_bare_name(self, newest_first: list[Record]) -> list[Record]:
         """Until a run succeeds, its name means the last checkpoint that it can resume from."""
         newest = newest_first[0] if newest_first else {}
         capture, record = newest.get("capture"), newest.get("checkpoint")
-        if not (capture and record) or self.finished.get(capture["run"], (0, True))[1]:
+        whole = list(filter(self.can_stand, newest_first))
+        if not (capture and record and whole):
             return newest_first
+        if self.finished.get(capture["run"], (0, True))[1] or not whole[0].get("capture"):
+            return whole
 
         def can_resume(version: Record) -> bool:
             own = version.get("checkpoint") or {}
-            is_in_line = own.get("lineage") == record["lineage"]
-            return is_in_line and bool(own["resumable"]) and self.can_stand(version)
+            return own.get("lineage") == record["lineage"] and bool(own["resumable"])
 
-        return sorted(newest_first, key=can_resume, reverse=True)
+        return list(filter(can_resume, whole)) or whole
+
+    def later_series(self, version: Record) -> list[str]:
+        """The names below this version's that have checkpoints which its run saved later."""
+
+        def order(own: Record) -> tuple[int, int]:
+            save = own["checkpoint"].get("save") or {}
+            return own["capture"]["attempt"], save.get("id", own["capture"]["number"])
+
+        live = [own for key, own in self.versions.items() if key not in self.trash]
+        saved = [own for own in live if own.get("capture") and own.get("checkpoint")]
+        if version not in saved:
+            return []
+        below = [own for own in saved if own["capture"]["run"] == version["name"] != own["name"]]
+        return sorted({own["name"] for own in below if order(own) > order(version)})
 
     def resolve(self, ref: str) -> Record:
         name, _, selector = ref.partition("@")
@@ -367,9 +383,8 @@ class Pool:
         captured.sort(key=lambda v: [v["capture"][key] for key in ("run", "attempt", "number")])
         ordered = [captured.pop() if place.get("capture") else place for place in by_number[::-1]]
         if not selector:
-            ordered = [own for own in ordered if (name, own["number"]) not in self.trash]
-            ordered.sort(key=self.can_stand, reverse=True)
-            ordered = self.resumable_first(ordered)
+            live = [own for own in ordered if (name, own["number"]) not in self.trash]
+            ordered = self.for_bare_name(live)
         for version in ordered:
             number = version["number"]
             selectors = ("", str(number), f"step={version.get('step')}")
@@ -497,7 +512,11 @@ def main() -> None:
         sys.exit(2)
     try:
         pool = Pool(Path(sys.argv[1]))
-        restore(pool, pool.resolve(sys.argv[2]), os.fsencode(sys.argv[3]))
+        version = pool.resolve(sys.argv[2])
+        restore(pool, version, os.fsencode(sys.argv[3]))
+        print(f"restored {version['name']}@{version['number']}", file=sys.stderr)
+        for name in pool.later_series(version):
+            print(f"note: the run saved {name} later; give that name for it", file=sys.stderr)
     except (Refusal, OSError, ValueError, LookupError) as error:
         sys.exit(f"error: {error}")
 
