@@ -64,7 +64,12 @@ impl Catalogue {
         let (path, mut listed) = (Arc::<[u8]>::from(path), Vec::new());
         let bytes = |tensor: &Tensor| tensor.range.end - tensor.range.start;
         let large = tensors.iter().filter(|tensor| bytes(tensor) >= cut.base_bytes_min());
-        for tensor in large.take(Self::TENSORS_MAX) {
+        let mut large = Vec::from_iter(large);
+        if large.len() > Self::TENSORS_MAX {
+            large.sort_by_key(|tensor| Reverse(bytes(tensor)));
+            large.truncate(Self::TENSORS_MAX);
+        }
+        for tensor in large {
             let (offset, bytes) = (tensor.range.start, bytes(tensor));
             let sample = TensorSample::of(file, tensor)?;
             listed.extend(sample.map(|sample| ListedTensor {
