@@ -90,7 +90,8 @@ impl Rates {
         held: &[i128],
         capacity: &[&Price],
     ) -> Self {
-        let month = |at: usize| Period::around(edges[at], Unit::Month);
+        let months = Vec::from_iter(edges.iter().map(|&edge| Period::around(edge, Unit::Month)));
+        let month = |at: usize| months[at];
         let step = |at: usize| {
             let (start, length) = (edges[at], edges[at + 1] - edges[at]);
             let months = |price: &Price| {
@@ -103,7 +104,10 @@ impl Rates {
             let (capacity, own) = (capacity[at], tier.map(|tier| prices.tier(tier, start)));
             let staging = Price::per_tb("", prices.staging_per_tb_month(start).unwrap_or_default());
             let price = own.map_or(&staging, |own| &own.price);
-            let in_month = || (0..held.len()).filter(|other| month(*other) == month(at));
+            let in_month = || {
+                let before = (0..at).rev().take_while(|other| month(*other) == month(at));
+                before.chain((at..held.len()).take_while(|other| month(*other) == month(at)))
+            };
             let volume = in_month().fold(0i128, |sum, other| sum.saturating_add(held[other]));
             let millis = in_month().map(|other| edges[other + 1] - edges[other]).sum();
             let whole = per_byte(price, price.mean_storage(volume, millis, timestamp(start)));

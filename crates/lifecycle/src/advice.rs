@@ -87,18 +87,18 @@ impl Books<'_> {
             unread_for,
             is_chosen,
         };
-        let (monthly, as_is) = (self.accounts().usd_per_month(), self.forecast(None)?.outlook);
-        let year_with = |findings: &[Finding]| {
-            Result::Ok(adviser.supposing(findings)?.map(|outlook| outlook.year_of(monthly)))
-        };
-        let (projected_usd, mut findings) = (as_is.year_of(monthly), Vec::<Finding>::new());
-        for mut finding in
-            adviser.candidates().into_iter().filter(|finding| !finding.versions.is_empty())
-        {
-            finding.usd = year_with(std::slice::from_ref(&finding))?
-                .map_or(Money::ZERO, |usd| projected_usd - usd);
-            findings.extend((finding.usd > Money::ZERO).then_some(finding));
+        let (mut findings, monthly) = (adviser.candidates(), self.accounts().usd_per_month());
+        findings.retain(|finding| !finding.versions.is_empty());
+        // The first forecast follows no finding.
+        let trials = [&[][..]].into_iter().chain(findings.chunks(1));
+        let mut outlooks =
+            self.pool.compute_each(trials, |trial| self.supposing(trial))?.into_iter();
+        let as_is = outlooks.next().flatten().unwrap_or_default();
+        let projected_usd = as_is.year_of(monthly);
+        for (finding, outlook) in findings.iter_mut().zip(outlooks) {
+            finding.usd = outlook.map_or(Money::ZERO, |own| projected_usd - own.year_of(monthly));
         }
+        findings.retain(|finding| finding.usd > Money::ZERO);
         findings.sort_by_key(|finding| Reverse(finding.usd));
         // Of the tiers that cold data could go to, keep only the best.
         let mut topics = Vec::new();
@@ -110,27 +110,17 @@ impl Books<'_> {
         });
         let best = projected_usd - findings.first().map_or(Money::ZERO, |best| best.usd);
         let advised_usd = if findings.len() > 1 {
-            year_with(&findings)?.map_or(best, |all| all.min(best))
+            self.supposing(&findings)?.map_or(best, |all| all.year_of(monthly).min(best))
         } else {
             best
         };
         Ok(Advice { findings, projected_usd, advised_usd, due_usd: as_is.saving() })
     }
-}
 
-struct Adviser<'a> {
-    books: &'a Books<'a>,
-    state: &'a Arc<State>,
-    judge: Judge<'a>,
-    unread_for: SignedDuration,
-    is_chosen: &'a dyn Fn(&Version) -> bool,
-}
-
-impl Adviser<'_> {
     /// The forecast with these findings followed. `None` if the settings are written so that no
     /// rule can be added at their end.
     fn supposing(&self, findings: &[Finding]) -> Result<Option<tender_cost::Outlook>> {
-        let (Books { pool, terms, now, .. }, mut state) = (self.books, self.state.clone());
+        let (Books { pool, terms, now, .. }, mut state) = (self, self.pool.state());
         let mut text = terms.settings.text.clone();
         for finding in findings {
             match &finding.remedy {
@@ -150,7 +140,17 @@ impl Adviser<'_> {
         let terms = Settings::parse(&text).and_then(|settings| Terms::new(pool, settings));
         terms.ok().map(|terms| Ok(forecast(pool, &state, &terms, None, *now)?.outlook)).transpose()
     }
+}
 
+struct Adviser<'a> {
+    books: &'a Books<'a>,
+    state: &'a Arc<State>,
+    judge: Judge<'a>,
+    unread_for: SignedDuration,
+    is_chosen: &'a dyn Fn(&Version) -> bool,
+}
+
+impl Adviser<'_> {
     fn live(&self) -> impl Iterator<Item = &Held> {
         self.state
             .held()

@@ -79,6 +79,20 @@ impl Reader {
         self.pipeline(|| 0)
     }
 
+    /// Does `work`, which mostly computes, for several jobs at once. The results are in order.
+    pub fn compute_each<J: Send, R: Send>(
+        &self,
+        jobs: impl IntoIterator<Item = J>,
+        work: impl Fn(J) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        let mut results = Vec::new();
+        self.computations().run(jobs.into_iter().map(Ok), work, |one| {
+            results.push(one);
+            Ok(())
+        })?;
+        Ok(results)
+    }
+
     /// Does `work`, which may wait on the store, for several jobs at once. The results are in order.
     pub fn for_each<J: Send, R: Send>(
         &self,
