@@ -101,14 +101,10 @@ def get(rig: Rig, shaped: bool = False) -> None:
     if not shaped:
         gigabytes = bytes_in(rig.corpus / FULL) / 1e9
         own, peer = (statistics.median(busy[name]) / gigabytes for name in ("tender", "s5cmd"))
-        report("Its CPU-seconds for each GB", own, "", f"s5cmd {peer:.2f}, on {processor()}")
+        report("Its CPU-seconds for each GB", own, "", f"s5cmd {peer:.2f}")
     rig.fresh("got")
     rig.empty(pool)
     rig.empty(bucket)
-
-
-def processor() -> str:
-    return Path("/proc/cpuinfo").read_text().partition("model name\t: ")[2].partition("\n")[0]
 
 
 def compare(what: str, times: dict[str, float], target: str) -> None:

@@ -29,11 +29,13 @@ class Series:
         return self.added[-1] / self.sizes[-1]
 
 
-def store(rig: Rig, paths: list[Path], choice: str) -> Series:
+def store(rig: Rig, paths: list[Path], choice: str, is_timed: bool = False) -> Series:
     pool, sizes, totals = rig.pool(), [], [0]
     for path in paths:
         flags = [] if choice == "auto" else ["--deltas", choice]
-        put = rig.tender(pool, "put", path, "a", "--json", *flags, warm=True)
+        put = rig.tender(
+            pool, "put", path, "a", "--json", *flags, warm=is_timed and path == paths[-1]
+        )
         sizes.append(put.json()["bytes"])
         totals.append(rig.stored_bytes(pool))
     return Series(pool, sizes, [b - a for a, b in pairwise(totals)], put)
@@ -69,6 +71,7 @@ def zipnn(rig: Rig, paths: list[Path]) -> list[int]:
 
 
 def distant(rig: Rig) -> None:
+    rig.warm_gib = 1
     for folder in ("tuned/bf16", "tuned/full", "new/bf16", "new/full"):
         paths = checkpoints_in(rig, folder)
         peer = zipnn(rig, paths)[-1]
@@ -134,7 +137,7 @@ def cost(rig: Rig) -> None:
     for name, paths in sets.items():
         runs: dict[tuple[str, str], list[Measured]] = {}
         for choice in ("max", "off", "off", "max", "max", "off"):
-            series = store(rig, paths if choice == "max" else paths[-1:], choice)
+            series = store(rig, paths if choice == "max" else paths[-1:], choice, is_timed=True)
             runs.setdefault(("put", choice), []).append(series.last_put)
             runs.setdefault(("get", choice), []).append(cold_get(rig, series))
             rig.empty(series.pool)

@@ -87,6 +87,7 @@ class Loads:
 
 
 def cold(rig: Rig) -> None:
+    rig.warm_gib = 2
     pool, bucket, model = rig.pool(), rig.bucket(), rig.corpus / MODEL
     rig.tender(pool, "put", model.parent, "model", cache="writer")
     servers.s3_client(rig.endpoint).upload_file(str(model), bucket, MODEL)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import exporting
 import feeding
 import jobs
 import loading
+import machine
 import saving
 import scale
 import transfers
@@ -76,6 +78,8 @@ PROGRAMS = ("minio", "s5cmd", "restic", "rclone", "s3fs", "time", "taskset", "un
 
 def run_part(part: str, corpus: Path, scratch: Path) -> None:
     """Each part has a new server, and leaves nothing behind."""
+    if part in APART:
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # A real pool's server does not take cores from the job.
     niceness = 19 if part in ("stall", "deferring", "yielding", "trainer", "saving") else 0
     with (
@@ -85,12 +89,24 @@ def run_part(part: str, corpus: Path, scratch: Path) -> None:
         PARTS[part](Rig(corpus, Path(folder), endpoint))
 
 
+def start_part(part: str, corpus: Path, scratch: Path) -> bool:
+    """Runs it in a process of its own, and returns whether it finished."""
+    command = [sys.executable, __file__, part, "--in-process"]
+    if part in APART:
+        command = ["unshare", "--map-root-user", "--net", "--mount", *command]
+    start = time.monotonic()
+    status = subprocess.run([*command, f"--corpus={corpus}", f"--scratch={scratch}"]).returncode
+    outcome = "FAILED after" if status else "took"
+    print(f"{part} {outcome} {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return status == 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--corpus", type=Path, default=".tools/corpus", help="made if absent")
     parser.add_argument("--scratch", type=Path, default=".tools", help="needs 50 GB free")
-    parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     parts, corpus, scratch = (
         options.parts or PARTS,
@@ -101,20 +117,15 @@ def main() -> None:
         parser.error(f"there is no part named {', '.join(unknown)}")
     if missing := [program for program in PROGRAMS if not shutil.which(program)]:
         parser.error(f"install {', '.join(missing)} first")
-    if options.in_namespace:
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    if options.in_process:
         run_part(options.parts[0], corpus, scratch)
         return
     if not corpus.exists() and set(parts) & set(WITH_CORPUS):
         subprocess.run([sys.executable, Path(__file__).with_name("corpus.py"), corpus], check=True)
-    print("| Measure | Result | Target | Detail |\n|---|---|---|---|", flush=True)
-    for part in parts:
-        if part in APART:
-            apart = ["unshare", "--map-root-user", "--net", "--mount", sys.executable, __file__]
-            apart += [part, "--in-namespace"]
-            subprocess.run([*apart, f"--corpus={corpus}", f"--scratch={scratch}"], check=True)
-        else:
-            run_part(part, corpus, scratch)
+    print(machine.describe())
+    print("\n| Measure | Result | Target | Detail |\n|---|---|---|---|", flush=True)
+    if failed := [part for part in parts if not start_part(part, corpus, scratch)]:
+        sys.exit(f"these parts failed: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

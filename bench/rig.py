@@ -37,6 +37,8 @@ class Rig:
     corpus: Path
     scratch: Path
     endpoint: str
+    # What is touched before a timed command. A part that moves little data needs less.
+    warm_gib: int = 3
 
     def variables(self, cache: str = "cache") -> dict[str, str]:
         variables = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
@@ -54,7 +56,7 @@ class Rig:
         peak = self.scratch / "peak"
         os.sync()
         if warm:
-            warm_memory()
+            warm_memory(self.warm_gib << 30)
         start = time.perf_counter()
         timed = ["time", "--format=%U %S %M", f"--output={peak}", *command]
         done = subprocess.run(timed, env=variables, capture_output=True, errors="replace")

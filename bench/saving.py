@@ -155,6 +155,7 @@ def spread(values: list[float]) -> str:
 
 
 def whole(rig: Rig) -> None:
+    rig.warm_gib = 1
     slow_loopback()
     for start, title in (("published", "A fine-tune"), ("scratch", "From scratch")):
         jobs = {straight: [straight(rig, start)], by_hand: [], asynchronously: [], with_tender: []}
