@@ -12,8 +12,11 @@ from support.link import Link
 from support.proxy import Proxy
 from support.trees import write
 
-# A shell's background job ignores this signal, and so would every process that a test starts.
+# A shell's background job ignores SIGINT and `nohup` ignores SIGHUP. Every process that a test
+# starts would inherit that, but it does not inherit a handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture

@@ -63,21 +63,15 @@ def test_the_jobs_exit_status_is_passed_on(tender, script, status, state):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
 def test_a_signal_reaches_the_job_and_its_last_save_is_stored(tender, name):
-    number = signal.Signals[name]
-    # A test runner under `nohup` would hand down an ignored SIGHUP.
-    ignored = signal.signal(number, signal.SIG_DFL)
-    try:
-        with running(tender) as job:
-            job.do(
-                "import signal",
-                f"signal.signal(signal.{name}, lambda *_: pathlib.Path('signalled').touch())",
-            )
-            job.process.send_signal(number)
-            wait_until((tender.folder / "out/signalled").exists, name)
-            job.save(10)
-            job.end()
-    finally:
-        signal.signal(number, ignored)
+    with running(tender) as job:
+        job.do(
+            "import signal",
+            f"signal.signal(signal.{name}, lambda *_: pathlib.Path('signalled').touch())",
+        )
+        job.process.send_signal(signal.Signals[name])
+        wait_until((tender.folder / "out/signalled").exists, name)
+        job.save(10)
+        job.end()
     assert jobs.stored_steps(tender) == [10]
 
 

@@ -166,3 +166,27 @@ impl Pool {
         Ok(catalogue.unwrap_or_default())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_with_too_many_tensors_keeps_the_largest() {
+        const SMALL_BYTES: u64 = 64;
+        let tensor = |range| Tensor { range, element: Element::F8 };
+        let starts = (0..Catalogue::TENSORS_MAX as u64).map(|index| index * SMALL_BYTES);
+        let mut tensors = Vec::from_iter(starts.map(|start| tensor(start..start + SMALL_BYTES)));
+        let last = Catalogue::TENSORS_MAX as u64 * SMALL_BYTES;
+        tensors.push(tensor(last..last + 4096));
+        let file = vec![0u8; last as usize + 4096];
+        let cut = CutSizes { chunk_bytes: 256, tensor_bytes_min: 16 };
+
+        let mut catalogue = Catalogue::default();
+        catalogue.absorb("", Catalogue::of(b"model", &file, &tensors, cut).unwrap());
+
+        assert_eq!(catalogue.0.len(), Catalogue::TENSORS_MAX);
+        let found = catalogue.find(b"model", last).map(|index| catalogue.0[index].bytes);
+        assert_eq!(found, Some(4096));
+    }
+}
