@@ -413,3 +413,40 @@ def test_output_that_is_stuck_on_its_way_does_not_delay_a_checkpoint(tmp_path, m
         finally:
             released.set()
         assert (fetch(tender, f"{RUN}/output") / "plot.png").read_bytes() == plot
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("output", {"config.json": b"{}", "model.safetensors": jobs.safetensors_file(1)}),
+        ("model", {"model.pt": jobs.torch_file({"weight": 0}, 1)}),
+    ],
+)
+def test_a_final_model_from_a_stopped_attempt_comes_with_a_warning(tender, name, model):
+    def warnings(ref):
+        return tender("get", ref, "got", "--replace").stderr
+
+    with running(tender) as job:
+        job.do("import signal", "signal.signal(signal.SIGTERM, lambda *_: print('stop', flush=1))")
+        job.save(10)
+        jobs.wait_for_step(tender, 10)
+        job.process.send_signal(signal.SIGTERM)
+        assert job.next_line() == "stop\n"
+        job.write(model)
+        job.end()
+    doubt = f"may be only partly trained: attempt 1 of {RUN} was stopped by a signal"
+    assert doubt in warnings(f"{RUN}/{name}")
+    assert "partly" not in warnings(RUN)
+
+    with running(tender) as job:
+        job.load(10)
+        job.write(model)
+        job.end()
+    assert "partly" not in warnings(f"{RUN}/{name}")
+
+
+def test_the_logs_of_a_stopped_attempt_come_with_no_warning(tender):
+    with running(tender) as job:
+        job.write({"train.log": b"step 1"})
+        job.die()
+    assert tender("get", f"{RUN}/output", "got").stderr == ""

@@ -8,6 +8,7 @@ use tender_policy::Pattern;
 use tender_pool::{Occupied, Pool, Progress, Restore, Restored, Version};
 use tender_storage::Location;
 
+use crate::cautions::warn_of_weights;
 use crate::reading;
 
 pub struct Get {
@@ -18,21 +19,11 @@ pub struct Get {
     pub skip_damaged: bool,
 }
 
-pub(crate) fn warn_of_nans(pool: &Pool, version: &Version) {
-    if version.nans() > 0 {
-        let state = pool.state();
-        let finite = state
-            .last_finite_before(version)
-            .map(|finite| format!("; {finite} is the last that is finite"));
-        pool.warn(&format!("{version} has NaN weights{}", finite.unwrap_or_default()));
-    }
-}
-
 impl Get {
     pub fn execute(&self, pool: &Pool, version: &Version, progress: &Progress) -> Result<Restored> {
         let restored =
             reading(pool, version, self.only.is_empty(), || self.write(pool, version, progress))?;
-        warn_of_nans(pool, version);
+        warn_of_weights(pool, version);
         Ok(restored)
     }
 

@@ -3,6 +3,7 @@
 
 pub mod bills;
 pub mod budgets;
+mod cautions;
 mod client;
 mod diff;
 mod export;

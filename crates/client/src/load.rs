@@ -11,7 +11,7 @@ use tender_policy::Pattern;
 use tender_pool::{CachedFolder, PathContext, Pool, Progress, Restore, Version, remove_tree};
 use tender_weights::{Weights, WeightsChoice};
 
-use crate::get::warn_of_nans;
+use crate::cautions::warn_of_weights;
 use crate::thaw::{reading, reading_unbilled};
 
 /// Which of a checkpoint's tensors are wanted. See [`WeightsChoice`].
@@ -40,9 +40,10 @@ impl Tensors {
             strip_prefix: self.strip_prefix.as_deref(),
             only: if self.only.is_empty() { None } else { Some(&matches) },
         };
-        warn_of_nans(pool, version);
         reading_unbilled(pool, version, false, || {
-            read(&Weights::of(&pool.reading(version), version, &choice)?)
+            let weights = Weights::of(&pool.reading(version), version, &choice)?;
+            warn_of_weights(pool, version);
+            read(&weights)
         })
     }
 }
@@ -96,8 +97,7 @@ fn plain(
     let restore =
         Restore { only: if only.is_empty() { None } else { Some(&matches) }, ..Restore::default() };
     let label = Vec::from_iter(only.iter().map(ToString::to_string)).join("\n");
-    warn_of_nans(pool, version);
-    reading(pool, version, false, || {
+    let folder = reading(pool, version, false, || {
         // The list of its files is kept in the cache, so that the folder can be checked with the pool out of reach.
         let listing = pool.caching(version)?;
         let is_whole = |folder: &Path| listing.looks_copied_in(version, folder, &restore);
@@ -105,5 +105,7 @@ fn plain(
             pool.reading(version).get_into_cache(version, folder, &restore, progress)
         };
         Ok(pool.cached_folder(version, &label, progress, is_whole, fill)?)
-    })
+    })?;
+    warn_of_weights(pool, version);
+    Ok(folder)
 }
