@@ -355,11 +355,13 @@ def test_the_guide_to_a_teams_bucket(newcomer, minio, bucket):
     page.bash(init, use, tidy)
     assert jobs.holds(newcomer.folder / "checkpoint", jobs.trainer_checkpoint(3))
     assert re.search(r"^nlp +ada ", page.bash(cost).stdout, re.MULTILINE)
-    assert "Access Denied" in as_role("reader", "put", "saved", "copy", status=1).stderr
+    refused = as_role("reader", "put", "saved", "copy", status=1).stderr
+    assert "not allowed to write: Access Denied" in refused
 
     stored = packs()
     as_role("job", "rm", "nlp/sft-1", "--all", "--now")
-    assert "Access Denied" in as_role("job", "tidy", "--apply", status=1).stderr
+    refused = as_role("job", "tidy", "--apply", status=1).stderr
+    assert "not allowed to delete: Access Denied" in refused
     assert stored <= packs()
     page.bash(tidy)
     assert stored - packs()

@@ -84,7 +84,10 @@ pub(super) fn explain(location: &Location, key: &str, error: &object_store::Erro
         }
         _ => match status(&text) {
             Some(401) => whole(ErrorKind::WrongCredentials, "the store refused the credentials"),
-            Some(403) => one(ErrorKind::Denied, &said),
+            Some(403) => match asked_to(&text) {
+                Some(verb) => one(ErrorKind::Denied, &format!("not allowed to {verb}: {said}")),
+                None => one(ErrorKind::Denied, &said),
+            },
             Some(408 | 429 | 500 | 502..=504) => {
                 whole(ErrorKind::Unreachable, &format!("still failing after retries: {said}"))
             }
@@ -109,6 +112,24 @@ pub(super) fn code_in(body: &[u8]) -> &str {
 /// The HTTP status in an error's text. `object_store` keeps the status in a private type.
 fn status(text: &str) -> Option<u16> {
     text.split_once("status code: ")?.1.get(..3)?.parse().ok()
+}
+
+/// What the request in an error's text asked the store to do, in the words of a bucket's permissions.
+fn asked_to(text: &str) -> Option<&'static str> {
+    text.split("Error performing ").find_map(|rest| {
+        let mut words = rest.split(' ');
+        let (method, url) = (words.next()?, words.next()?);
+        let query = url.split_once('?').map_or("", |(_, query)| query);
+        let has = |option| query.split('&').any(|own| own == option);
+        match method {
+            "GET" if has("list-type=2") || has("comp=list") => Some("list"),
+            "GET" | "HEAD" => Some("read"),
+            "POST" if has("delete") || has("comp=batch") => Some("delete"),
+            "DELETE" => Some("delete"),
+            "PUT" | "POST" => Some("write"),
+            _ => None,
+        }
+    })
 }
 
 /// The first line of an element in the XML body that the text quotes.
