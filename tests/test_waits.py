@@ -128,7 +128,7 @@ def test_work_after_the_last_checkpoint_is_lost_to_a_restart_and_not_to_a_rollba
             job.write(jobs.trainer_checkpoint(step), f"checkpoint-{step}")
             wait_for_step(tender, step)
             job.do("time.sleep(0.5)")
-            job.die()
+            assert ("redoing lost steps" in job.die()) == (step > 1)
         return tender.json("cost", RUN)
 
     first = attempt(1)

@@ -17,11 +17,15 @@ use tender_codec::Hash;
 use super::processes::{Process, descendants, name_of, user_of};
 use super::witness::is_witness;
 
-/// Programs that start work outside their own process tree.
-const REMOTE: [&str; 9] =
-    ["docker", "podman", "nerdctl", "sbatch", "srun", "ssh", "kubectl", "qsub", "bsub"];
+pub(crate) const CONTAINER_CLIENTS: [&str; 3] = ["docker", "podman", "nerdctl"];
+const REMOTE_CLIENTS: [&str; 6] = ["sbatch", "srun", "ssh", "kubectl", "qsub", "bsub"];
 /// A look reads all of `/proc`, so looks are this far apart unless a save needs one.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
+
+/// Whether a program starts work outside its own process tree.
+fn starts_work_elsewhere(program: &str) -> bool {
+    CONTAINER_CLIENTS.contains(&program) || REMOTE_CLIENTS.contains(&program)
+}
 
 /// What has been seen of the job's processes while it saved.
 pub(crate) struct Whereabouts {
@@ -88,7 +92,7 @@ fn is_elsewhere(id: u32) -> bool {
     let has_another_view = view_of(&id.to_string()) != view_of("self")
         && fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| !line.is_empty())
         && Process::of(id).is_some();
-    REMOTE.contains(&name_of(id).as_str()) || has_another_view
+    starts_work_elsewhere(&name_of(id)) || has_another_view
 }
 
 /// The bytes written by these processes, and by their threads and children that have ended.
@@ -112,7 +116,7 @@ pub(crate) fn mount_view() -> u64 {
 
 /// The program that takes the job where Tender cannot see it, if the command starts with one.
 pub(crate) fn remote_launcher(command: &[OsString]) -> Option<&str> {
-    program_of(command).filter(|program| REMOTE.contains(program))
+    program_of(command).filter(|program| starts_work_elsewhere(program))
 }
 
 /// An id that is equal for commands that start the same program. It is a hash, since any word of a

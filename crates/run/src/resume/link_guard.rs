@@ -20,7 +20,7 @@ use tender_mount::{MountTable, OnDemand};
 use crate::job::pause::Pause;
 use crate::job::probe::Probe;
 use crate::job::processes::{name_of, resident_kib, user_of};
-use crate::job::whereabouts::job;
+use crate::job::whereabouts::{CONTAINER_CLIENTS, job};
 use crate::observer::Observer;
 
 const PAUSE_MIN: Duration = Duration::from_millis(20);
@@ -28,9 +28,6 @@ const PAUSE_MIN: Duration = Duration::from_millis(20);
 const IDLENESS: u32 = 10;
 /// Looks are this many times rarer once something has read the checkpoint from here.
 const CALM: u32 = 10;
-/// Programs that start containers. The containers are hidden where `/proc` shows only a user's own
-/// processes.
-const CONTAINER_CLIENTS: [&str; 3] = ["docker", "podman", "nerdctl"];
 /// A smaller process is no trainer unless it is Python, so `sudo nvidia-smi` costs no download.
 const TRAINER_KIB_MIN: u64 = 64 << 10;
 
@@ -81,6 +78,7 @@ impl<'a> LinkGuard<'a> {
         while !self.has_ended.load(Relaxed) && !self.has_saved.load(Relaxed) {
             let (began, job) = (Instant::now(), job());
             is_read = is_read || self.files.has_been_opened() || probe.has_restored();
+            // A container itself is hidden where `/proc` shows only a user's own processes.
             let is_client = |id: &u32| CONTAINER_CLIENTS.contains(&name_of(*id).as_str());
             // A client may be there for something else, so it alone never leaves a shard empty.
             let may_start_container = !is_read && job.iter().any(is_client) && self.has_room();

@@ -46,8 +46,11 @@ pub(super) fn summary(
     let conditions = || survey.items.iter().filter_map(|item| Some(&item.checkpoint()?.condition));
     let counts = [
         ("whole", conditions().filter(|own| **own == Condition::Whole).count()),
-        ("torn", conditions().filter(|own| matches!(own, Condition::Torn(_))).count()),
-        ("unknown", conditions().filter(|own| matches!(own, Condition::Unknown(_))).count()),
+        ("unfinished", conditions().filter(|own| matches!(own, Condition::Torn(_))).count()),
+        (
+            "not known to be whole",
+            conditions().filter(|own| matches!(own, Condition::Unknown(_))).count(),
+        ),
     ];
     let counts = Vec::from_iter(
         counts

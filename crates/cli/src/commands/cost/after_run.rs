@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tender_client::bills::{Billed, bill_json, billed};
-use tender_cost::{Component, Money, losses};
+use tender_cost::{Cause, Component, Money, losses};
 use tender_lifecycle::Books;
 use tender_pool::{Name, Pool, show_path};
 
@@ -30,7 +30,10 @@ pub(crate) fn after_run(pool: &Pool, name: &Name, as_json: bool) -> Result<Strin
         (None, _) => "unknown".into(),
         (Some(time), usd) => {
             let usd = usd.map(|usd| format!(", or {}", units::money(usd))).unwrap_or_default();
-            format!("at most {} of waiting for storage{usd}", units::seconds(time.as_secs_f64()))
+            let has_lost = bill.waits.on(Cause::LostProgress).seconds() > Some(0.0);
+            let lost = if has_lost { " and redoing lost steps" } else { "" };
+            let time = units::seconds(time.as_secs_f64());
+            format!("at most {time} of waiting for storage{lost}{usd}")
         }
     };
     let saved = match bill.plain.usd - bill.plain.tender_usd {
