@@ -1,6 +1,6 @@
 //! The inside of a `torch.save` archive: `STEM/data.pkl` describes the storages in `STEM/data/`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,11 @@ const NUMBERS_MAX: usize = 64;
 
 const CALLBACKS_MAX: usize = 16;
 
+/// How deep, and in how many dictionaries, the best checkpoint's path is looked for. Lightning has
+/// it in `callbacks`, and mmengine in `message_hub`, each three deep.
+const BEST_PATH_DEPTH: usize = 4;
+const BEST_PATH_TABLES_MAX: usize = 256;
+
 /// The longest storage key. PyTorch's keys are only numbers.
 const KEY_BYTES_MAX: usize = 256;
 
@@ -43,6 +48,9 @@ pub struct TorchFacts {
     /// The finite floats at the top of the dictionary and in any there whose key ends in `metrics`,
     /// and the scores that Lightning monitors.
     pub metrics: BTreeMap<String, f64>,
+    /// The texts under keys such as `best_model_path`, which may name the best checkpoint so far.
+    #[serde(default)]
+    pub best_paths: BTreeSet<String>,
 }
 
 /// Adds the archive's storages to `tensors`. `None` if PyTorch did not write the archive.
@@ -111,6 +119,35 @@ fn scalar_tensors(top: PickleNode<'_>) -> impl Iterator<Item = (&str, TensorView
             && view.dtype.can_be_cast()
             && view.shape.iter().all(|size| *size == 1)
     })
+}
+
+/// See [`TorchFacts::best_paths`]. A path is cut to what follows its `dirpath`, or else to its name,
+/// since the folder may be elsewhere on the next machine.
+fn best_paths(top: PickleNode<'_>) -> BTreeSet<String> {
+    let (mut tables, mut seen, mut paths) = (vec![top], BTreeSet::new(), BTreeSet::new());
+    for _ in 0..BEST_PATH_DEPTH {
+        // A Lightning callback that monitors nothing calls its newest checkpoint the best.
+        let is_scoring =
+            |table: &&PickleNode<'_>| table.get("monitor").is_none_or(|own| own.text().is_some());
+        for table in tables.iter().filter(is_scoring) {
+            let folder = table.get("dirpath").and_then(PickleNode::text);
+            let found = table.entries().filter_map(|(key, value)| {
+                key.text().filter(|key| key.starts_with("best"))?;
+                let path = value.text()?.trim_end_matches('/');
+                let below = folder.and_then(|folder| path.strip_prefix(folder)?.strip_prefix('/'));
+                below.or(path.rsplit('/').next())
+            });
+            let found = found.filter(|path| (1..=KEY_BYTES_MAX).contains(&path.len()));
+            paths.extend(found.take(CALLBACKS_MAX.saturating_sub(paths.len())).map(String::from));
+        }
+        let inner = tables.iter().flat_map(|table| table.entries()).map(|(_, value)| value);
+        let is_new_table = |value: &PickleNode<'_>| {
+            value.entries().next().is_some_and(|(key, _)| key.text().is_some())
+                && seen.insert(value.identity())
+        };
+        tables = inner.filter(is_new_table).take(BEST_PATH_TABLES_MAX).collect();
+    }
+    paths
 }
 
 /// A Python float, or NumPy's, which protocol 2 writes as its type and its bytes in Latin-1.
@@ -191,5 +228,6 @@ fn facts(pickle: &Pickle<'_>) -> TorchFacts {
             .filter_map(|(name, value)| Some((name.into(), float(value)?)))
             .take(NUMBERS_MAX)
             .collect(),
+        best_paths: best_paths(pickle.top()),
     }
 }

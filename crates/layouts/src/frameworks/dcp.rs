@@ -65,7 +65,8 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         facts.layout = "lightning".into();
     }
     let step = evidence.step().or(saved.iter().find_map(|saved| saved.step));
-    Ok(Facts { step, metrics: metrics_in(name), ..facts })
+    let companions = plain::best_beside(evidence, &saved);
+    Ok(Facts { step, metrics: metrics_in(name), companions, ..facts })
 }
 
 /// Checks each folder of shards against its index. Returns what the shards and indexes show.

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Layout;
+use super::{Layout, plain};
 use crate::evidence::{Judged, torn};
 use crate::names::name_of;
 use crate::{Evidence, Facts, Holds, Pointer, holds};
@@ -77,6 +77,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         resumable: evidence.has(|path| holds(path) == Holds::Optimizer)
             || saved.iter().any(|saved| saved.has_optimizer),
         ranks,
+        companions: plain::best_beside(evidence, &saved),
         pointers: Vec::from_iter((!is_nested).then_some(pointer)),
         ..Facts::default()
     })

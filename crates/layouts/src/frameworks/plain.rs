@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use super::{Layout, accelerate};
 use crate::evidence::{FileStructure, Judged, Stop, torn};
 use crate::names::{
-    is_temporary, metrics_in, name_of, number_between, numbers_in, parent_of, step_in,
+    is_checkpoints, is_temporary, join, metrics_in, name_of, number_between, numbers_in, parent_of,
+    step_in,
 };
-use crate::{Candidate, Certainty, Evidence, Facts, Form, Pointer};
+use crate::{Candidate, Certainty, Evidence, Facts, Form, Pointer, TorchFacts};
 
 pub(super) const LAYOUT: Layout = Layout {
     name: "torch-save",
@@ -101,6 +102,15 @@ fn is_ultralytics(path: &str) -> bool {
             || number_between(name, "epoch", ".pt").is_some())
 }
 
+/// The checkpoints beside this one that its files name as the best so far. Lightning loads that one
+/// for `ckpt_path="best"`.
+pub(super) fn best_beside(evidence: &Evidence<'_>, saved: &[TorchFacts]) -> Vec<String> {
+    let named = BTreeSet::from_iter(saved.iter().flat_map(|saved| &saved.best_paths));
+    let is_other =
+        |path: &&String| (is_saved(path) || is_checkpoints(path)) && *path != evidence.name();
+    named.into_iter().filter(is_other).map(|path| join(evidence.candidate.parent(), path)).collect()
+}
+
 fn judge(evidence: &Evidence<'_>) -> Judged {
     let Candidate { path, form } = evidence.candidate;
     let (mut facts, mut is_checkpoint) =
@@ -119,6 +129,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
             })?;
         }
     }
+    let mut all_saved = Vec::new();
     for file in evidence.files {
         let is_meant = is_hinted(path) && is_saved(&file.path);
         match evidence.survey(file)? {
@@ -143,7 +154,8 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
                 facts.step = facts.step.or(saved.step);
                 facts.inner_epoch = facts.inner_epoch.or(saved.counts.get("epoch").copied());
                 facts.resumable |= saved.has_optimizer;
-                facts.metrics.extend(saved.metrics);
+                facts.metrics.extend(saved.metrics.clone());
+                all_saved.push(saved);
             }
             _ => {}
         }
@@ -151,6 +163,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     if !is_checkpoint {
         return Err(Stop::Unrecognised);
     }
+    facts.companions = best_beside(evidence, &all_saved);
     facts.inner_step = facts.step;
     facts.step = if *form == Form::Folder {
         evidence.step().or(facts.step)
