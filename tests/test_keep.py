@@ -372,3 +372,18 @@ def test_a_bad_rule_stops_the_launch(tender):
     said = tender(*jobs.run("--keep", "lsat=5"), "touch", "ran", status=2).stderr
     assert "did you mean `last`?" in said
     assert not (tender.folder / "ran").exists()
+
+
+def test_a_checkpoint_is_superseded_by_twins_at_its_path(tender):
+    with running(tender, "--keep", "last=2") as job:
+        for step in (1, 2, 3):
+            saved = jobs.plain_checkpoint(step)
+            # Lightning's first `last.ckpt` differs from the checkpoint beside it.
+            last = jobs.torch_file({"step": 1, "param_groups": []}, "odd") if step == 1 else saved
+            job.write({f"step={step}.ckpt": saved, "last.ckpt": last})
+            wait_for_step(tender, step)
+            if step == 2:
+                job.wait_until_said("last.ckpt is the same as")
+                assert stored_steps(tender) == [1, 1, 2]
+        job.end()
+    assert stored_steps(tender) == [2, 3]

@@ -240,8 +240,16 @@ impl<'a> Judge<'a> {
                     .as_ref()
                     .map_or(own, |saves| saves.complete(self.state, &counted.version, own))
             };
-            let (candidates, retention) =
-                (Vec::from_iter(places.iter().map(candidate)), self.retention(name, line));
+            // These count against the line, and their own lines decide what becomes of them.
+            let successors = saves
+                .iter()
+                .zip(members.last())
+                .flat_map(|(saves, last)| saves.successors_of(&last.version))
+                .filter(|version| !self.damaged.contains(&version.id()))
+                .filter_map(|version| self.state.find(&version.name, version.number))
+                .map(|held| self.candidate(held, None));
+            let candidates = Vec::from_iter(places.iter().map(candidate).chain(successors));
+            let retention = self.retention(name, line);
             let is_growing = run.is_some_and(|run| {
                 self.pins.is_open(run)
                     && self.pins.last_attempt(run).is_some_and(|last| last.lineage == lineage)

@@ -12,6 +12,8 @@ pub(crate) struct RunSaves {
     history: History,
     /// By version: its place in the history, and the line that it is counted in.
     places: BTreeMap<VersionId, (usize, usize)>,
+    /// By version: the twins that were saved after it in its line, if no other version was.
+    later_twins: BTreeMap<VersionId, Vec<usize>>,
     /// What a resume of each lineage would restore, with that lineage.
     pub(crate) points: BTreeMap<VersionId, u32>,
     /// The versions of the output that a resume needs.
@@ -46,7 +48,15 @@ impl RunSaves {
             points.extend(named.map(|kept| (kept.version.id(), kept.record.lineage)));
         }
         let outputs = choice.needed().map(|output| output.id()).collect();
-        Self { stored, history, places, points, outputs }
+        let later_twins = later_twins(&stored, &history);
+        Self { stored, history, places, later_twins, points, outputs }
+    }
+
+    /// The versions that hold what was saved after the last version of a line. Lightning's first
+    /// `last.ckpt` is a version, and each later one only a twin, which supersedes it all the same.
+    pub(crate) fn successors_of(&self, version: &Version) -> impl Iterator<Item = &Version> {
+        let twins = self.later_twins.get(&version.id()).into_iter().flatten();
+        twins.map(|at| &*self.stored.kept[*at].version)
     }
 
     /// The line that a version is counted in. Only the versions of one line supersede each other.
@@ -158,12 +168,28 @@ impl RunSaves {
     }
 }
 
+/// The live versions and twins that the run's own job stored.
+fn captured(stored: &Stored) -> impl Iterator<Item = usize> {
+    let is_captured = |kept: &Kept| {
+        !kept.is_trashed && kept.capture.as_ref().is_some_and(|capture| capture.run == stored.run)
+    };
+    (0..stored.kept.len()).filter(move |at| is_captured(&stored.kept[*at]))
+}
+
 /// The live versions that the run's own job stored.
 fn counted(stored: &Stored) -> Vec<usize> {
-    let is_counted = |kept: &Kept| {
-        !kept.is_trashed
-            && !kept.is_twin()
-            && kept.capture.as_ref().is_some_and(|capture| capture.run == stored.run)
-    };
-    (0..stored.kept.len()).filter(|at| is_counted(&stored.kept[*at])).collect()
+    captured(stored).filter(|at| !stored.kept[*at].is_twin()).collect()
+}
+
+/// For each line that ends in twins, its last version and those twins.
+fn later_twins(stored: &Stored, history: &History) -> BTreeMap<VersionId, Vec<usize>> {
+    if !stored.kept.iter().any(Kept::is_twin) {
+        return BTreeMap::new();
+    }
+    let lines = history.lines(&Vec::from_iter(captured(stored)));
+    let ends = lines.into_iter().filter_map(|mut line| {
+        let last = line.iter().rposition(|at| !stored.kept[*at].is_twin())?;
+        Some((stored.kept[line[last]].version.id(), line.split_off(last + 1)))
+    });
+    ends.filter(|(_, twins)| !twins.is_empty()).collect()
 }
