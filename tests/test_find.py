@@ -176,6 +176,25 @@ def test_notes_replace_scores_add_messages_and_outlast_a_strip_and_a_copy(tender
         assert [message["text"] for message in shown["messages"]] == ["-first", "two\nlines"]
 
 
+def test_what_a_fresh_start_left_behind_is_not_the_best(tender):
+    train(tender, "sweep/a", {10: 0.1, 20: 0.2})
+    train(tender, "sweep/b", {10: 0.6})
+    tender(*jobs.run("--fresh", name="sweep/a", out="empty"), "false", status=1)
+    assert ref_of(tender, "sweep/@best=eval_loss") == "sweep/b@1"
+    assert reported(tender)[1][1] == ("a", "0.1000", "10", "@1 (abandoned)")
+    assert "sweep/a@1 is abandoned" in tender("get", "sweep/a@best=eval_loss", "got").stderr
+
+    train(tender, "sweep/a", {30: 0.5, 40: 0.7}, out="empty")
+    ranked = tender.json("ls", "sweep/a", "--sort", "eval_loss")
+    assert [row["step"] for row in ranked] == [30, 40, 10, 20]
+    assert ref_of(tender, "sweep/@best=eval_loss") == reported(tender)[0] == "sweep/a@3"
+    apply_rule(tender, 'keep_across = "best=1:eval_loss"')
+    tender("tidy", "--apply")
+    assert stored_steps(tender, "sweep/a") == [10, 30]
+    tender("rm", "sweep/a@1", "--now")
+    assert reported(tender)[1][0] == ("a", "0.5000", "30", "@3")
+
+
 @pytest.mark.parametrize(
     "words, status, said",
     [

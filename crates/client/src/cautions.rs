@@ -5,8 +5,9 @@ use tender_pool::{Outcome, Pool, State, Version};
 
 pub(crate) fn warn_of_weights(pool: &Pool, version: &Version) {
     let state = pool.state();
-    for warning in [nans(&state, version), unfinished(pool, &state, version)].into_iter().flatten()
-    {
+    let warnings =
+        [nans(&state, version), abandoned(&state, version), unfinished(pool, &state, version)];
+    for warning in warnings.into_iter().flatten() {
         pool.warn(&warning);
     }
 }
@@ -19,6 +20,13 @@ fn nans(state: &State, version: &Version) -> Option<String> {
         .last_finite_before(version)
         .map(|finite| format!("; {finite} is the last that is finite"));
     Some(format!("{version} has NaN weights{}", finite.unwrap_or_default()))
+}
+
+fn abandoned(state: &State, version: &Version) -> Option<String> {
+    let run = &version.capture.as_ref()?.run;
+    state.is_abandoned(version).then(|| {
+        format!("{version} is abandoned: {run} has since started afresh, or rolled back past it")
+    })
 }
 
 /// A script that leaves its loop on SIGTERM goes on to save its "final" model. That model has no

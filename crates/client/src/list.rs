@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tender_policy::Goal;
-use tender_pool::{
-    Error, Held, History, Name, Ref, Selector, State, Version, metrics_hint, ranked,
-};
+use tender_pool::{Error, Held, History, Name, Ref, Selector, State, Version, metrics_hint};
 
 use crate::typed;
 
@@ -65,10 +63,11 @@ pub fn other_series(state: &State, run: &Name) -> Option<String> {
 
 /// Ranks the best version of each name, or all the versions, best first. Any that cannot be ranked
 /// come last, and a run's other names, such as its output, are left out unless they have a score.
-pub fn rank<'a>(listed: ListResult<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
+pub fn rank<'a>(state: &State, listed: ListResult<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
     let is_live = |held: &&Held| held.trashed_in.is_none();
     let best_of = |history: &'a History| {
-        let best = ranked(history.versions.values().filter(is_live), goal).first().copied();
+        let best =
+            state.best_first(history.versions.values().filter(is_live), goal).first().copied();
         best.or_else(|| {
             history.in_order().into_iter().rfind(is_live).filter(|Held { version, .. }| {
                 version.checkpoint.is_some()
@@ -87,7 +86,7 @@ pub fn rank<'a>(listed: ListResult<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
         ))
         .into());
     }
-    let mut ranked = ranked(all.iter().copied(), goal);
+    let mut ranked = state.best_first(all.iter().copied(), goal);
     let known = std::collections::HashSet::<_>::from_iter(
         ranked.iter().map(|held| std::ptr::from_ref(*held)),
     );

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use jiff::SignedDuration;
-use tender_pool::{Kind, Name, State, Version, VersionId};
+use tender_policy::Goal;
+use tender_pool::{Held, Kind, Name, State, Version, VersionId};
 
 use crate::Terms;
 
@@ -62,28 +63,43 @@ impl<'a> Scores<'a> {
                             && rule.matches_kind(kind.as_str())
                             && (damaged.is_empty() || !damaged.contains(&held.version.id()))
                     });
-                let mut counted = BTreeSet::new();
-                for held in tender_pool::ranked(rivals, goal) {
-                    let (version, metric) = (&held.version, held.metric(&goal.metric));
-                    let earlier_step = metric.and_then(|metric| metric.earlier_step);
-                    // One evaluation takes one place, though `best.pt` and `last.pt` may both have it.
-                    let owner = version.capture.as_ref().map_or(&version.name, |own| &own.run);
-                    let evaluation = (
-                        owner,
-                        earlier_step.or(version.step),
-                        metric.map(|metric| metric.value.to_bits()),
-                    );
-                    let is_new = counted.insert(evaluation);
-                    if counted.len() > count {
-                        break;
-                    }
-                    // The Trainer repeats an evaluation in later checkpoints, which were never evaluated.
-                    if is_new || earlier_step.is_none() {
-                        winners.entry(version.name.clone()).or_default().insert(version.place());
-                    }
+                // An abandoned version keeps a place that it has won, but takes none from the others.
+                let all = tender_pool::ranked(rivals, goal);
+                let current =
+                    all.iter().copied().filter(|held| !self.state.is_abandoned(&held.version));
+                for version in leaders(all.iter().copied(), goal, count)
+                    .into_iter()
+                    .chain(leaders(current, goal, count))
+                {
+                    winners.entry(version.name.clone()).or_default().insert(version.place());
                 }
             }
         }
         winners
     }
+}
+
+/// The versions that have the first `count` evaluations in a ranking.
+fn leaders<'a>(
+    ranked: impl Iterator<Item = &'a Held>,
+    goal: &Goal,
+    count: usize,
+) -> Vec<&'a Version> {
+    let (mut counted, mut leaders) = (BTreeSet::new(), Vec::new());
+    for held in ranked {
+        let (version, metric) = (&*held.version, held.metric(&goal.metric));
+        let earlier_step = metric.and_then(|metric| metric.earlier_step);
+        // One evaluation takes one place, though `best.pt` and `last.pt` may both have it.
+        let owner = version.capture.as_ref().map_or(&version.name, |own| &own.run);
+        let value = metric.map(|metric| metric.value.to_bits());
+        let is_new = counted.insert((owner, earlier_step.or(version.step), value));
+        if counted.len() > count {
+            break;
+        }
+        // The Trainer repeats an evaluation in later checkpoints, which were never evaluated.
+        if is_new || earlier_step.is_none() {
+            leaders.push(version);
+        }
+    }
+    leaders
 }

@@ -171,7 +171,7 @@ impl Pool {
         let list = |state: &State| {
             let is_live = |held: &&Held| held.trashed_in.is_none();
             let held = match (tender_client::list(state, name.trim(), false)?, sort) {
-                (listed, Some(sort)) => tender_client::rank(listed, &sort.parse()?)?,
+                (listed, Some(sort)) => tender_client::rank(state, listed, &sort.parse()?)?,
                 (ListResult::Versions(versions), None) => versions,
                 (ListResult::Names(names), None) => names
                     .iter()

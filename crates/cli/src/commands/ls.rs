@@ -5,7 +5,7 @@ use serde_json::json;
 use tender_client::{ListResult, main_metrics, version_json};
 use tender_lifecycle::kept_until;
 use tender_policy::Goal;
-use tender_pool::{Freed, Held, History, Metric, Pool, State, Version};
+use tender_pool::{Freed, Held, History, Metric, Name, Pool, State, Version};
 
 use crate::context::Context;
 use crate::terminal::{self, TextTable, say, units};
@@ -34,7 +34,16 @@ impl Ls {
         let pool = context.open()?;
         let (state, goal) = (pool.state(), self.sort.as_ref());
         match (tender_client::list(&state, text, self.trash)?, goal) {
-            (ListResult::Names(names), None) => list_names(context, &names),
+            (ListResult::Names(names), None) => {
+                list_names(context, &names)?;
+                let run = text.strip_suffix('/').and_then(|run| run.parse::<Name>().ok());
+                if let Some(run) = run.filter(|run| !context.json && state.history(run).is_ok()) {
+                    terminal::note(&format!(
+                        "`tender ls {run}` lists the versions of {run} itself"
+                    ));
+                }
+                Ok(())
+            }
             (ListResult::Versions(versions), None) => {
                 list_versions(context, &pool, &versions, &self)?;
                 let run = text.parse().ok().filter(|_| !context.json && !self.trash);
@@ -44,10 +53,10 @@ impl Ls {
                 Ok(())
             }
             (names @ ListResult::Names(_), Some(goal)) => {
-                list_ranking(context, &state, &tender_client::rank(names, goal)?, goal)
+                list_ranking(context, &state, &tender_client::rank(&state, names, goal)?, goal)
             }
             (versions, Some(goal)) => {
-                list_versions(context, &pool, &tender_client::rank(versions, goal)?, &self)
+                list_versions(context, &pool, &tender_client::rank(&state, versions, goal)?, &self)
             }
         }
     }

@@ -53,6 +53,18 @@ pub fn ranked<'a>(among: impl IntoIterator<Item = &'a Held>, goal: &Goal) -> Vec
 }
 
 impl State {
+    /// Ranks versions as [`ranked`] does, but with the abandoned ones last. People start afresh or
+    /// roll back to be rid of a training, such as one whose scores came from a leak.
+    pub fn best_first<'a>(
+        &self,
+        among: impl IntoIterator<Item = &'a Held>,
+        goal: &Goal,
+    ) -> Vec<&'a Held> {
+        let mut ranked = ranked(among, goal);
+        ranked.sort_by_cached_key(|held| self.is_abandoned(&held.version));
+        ranked
+    }
+
     pub(super) fn best(&self, reference: &Ref, trashed: bool) -> Option<Arc<Version>> {
         let (Selector::Best(goal) | Selector::BestBelow(goal)) = &reference.selector else {
             return None;
@@ -60,7 +72,7 @@ impl State {
         // A version in the trash is chosen only if it beats all live ones.
         let among =
             self.rivals(reference).into_iter().filter(|held| trashed || held.trashed_in.is_none());
-        let best = *ranked(among, goal).first()?;
+        let best = *self.best_first(among, goal).first()?;
         (best.trashed_in.is_some() == trashed).then(|| best.version.clone())
     }
 

@@ -6,7 +6,7 @@ use std::ops::Bound::{Excluded, Included};
 use tender_cost::{GroupBy, Millis, Money};
 use tender_lifecycle::Books;
 use tender_policy::Goal;
-use tender_pool::{Held, Metric, Name, Result, State, Version, ranked};
+use tender_pool::{Held, Metric, Name, Result, State, Version};
 use tender_web::page::{Block, Figure, Hyperlink, Page};
 
 use super::{TOP, checkpoints, metrics};
@@ -28,14 +28,20 @@ struct Best<'a> {
     step: Option<u64>,
     /// The checkpoint's version. `None` if it has been pruned or removed.
     kept: Option<&'a Version>,
+    is_abandoned: bool,
 }
 
 impl<'a> Best<'a> {
     /// The best among these versions, as `@best` chooses it.
-    fn kept(among: impl Iterator<Item = &'a Held>, goal: &Goal) -> Option<Self> {
-        let held = *ranked(among, goal).first()?;
+    fn kept(state: &State, among: impl Iterator<Item = &'a Held>, goal: &Goal) -> Option<Self> {
+        let held = *state.best_first(among, goal).first()?;
         let Metric { value, earlier_step } = held.metric(&goal.metric)?;
-        Some(Self { value, step: earlier_step.or(held.version.step), kept: Some(&held.version) })
+        Some(Self {
+            value,
+            step: earlier_step.or(held.version.step),
+            kept: Some(&held.version),
+            is_abandoned: state.is_abandoned(&held.version),
+        })
     }
 
     fn of(books: &Books<'_>, state: &'a State, run: &Name, goal: &Goal) -> Option<Self> {
@@ -44,24 +50,36 @@ impl<'a> Best<'a> {
             between.any(|(inner, _)| name.is_within(inner))
         };
         let series = state.names_within(run).filter(|(name, _)| !is_of_inner_run(name));
+        let attempts = state.runs.get(run).into_iter().flat_map(|own| own.attempts.values());
+        let restart = attempts.rev().find(|own| own.asked_fresh).map_or(0, |own| own.number);
         let gone = series.flat_map(|(name, history)| {
             let live = BTreeSet::from_iter(history.live().map(|version| version.place()));
             let points = books.ledger.points(name, &goal.metric).into_iter();
-            let own = points.filter(move |point| point.is_captured || name == run);
+            let own = points.filter(move |point| {
+                if point.is_captured { point.lineage >= restart } else { name == run }
+            });
             own.filter(move |point| !point.has_nans && !live.contains(&point.number))
         });
-        let gone = gone.map(|point| Self { value: point.value, step: point.step, kept: None });
+        let gone = gone.map(|point| Self {
+            value: point.value,
+            step: point.step,
+            kept: None,
+            is_abandoned: false,
+        });
         // The ledger keeps 32 bits of a value. In a tie, the one that is kept comes first.
         let cost = |best: &Self| goal.cost(best.value) as f32;
-        let kept = Self::kept(metrics::kept_by(state, run), goal);
-        kept.into_iter().chain(gone).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+        let kept = Self::kept(state, metrics::kept_by(state, run), goal);
+        kept.into_iter()
+            .chain(gone)
+            .min_by(|a, b| (a.is_abandoned.cmp(&b.is_abandoned)).then(cost(a).total_cmp(&cost(b))))
     }
 
     /// The checkpoint's ref, without its run's name.
     fn version(&self, run: &Name) -> String {
         let Some(version) = self.kept else { return "not kept".into() };
         let series = version.name.as_str().strip_prefix(run.as_str()).unwrap_or_default();
-        format!("{}@{}", series.trim_start_matches('/'), version.number)
+        let mark = if self.is_abandoned { " (abandoned)" } else { "" };
+        format!("{}@{}{mark}", series.trim_start_matches('/'), version.number)
     }
 }
 
@@ -102,6 +120,7 @@ pub(super) fn page(
         let cost =
             |row: &SweepRow<'_>| row.best.map_or(f64::INFINITY, |best| goal.cost(best.value));
         rows.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
+        rows.sort_by_key(|row| row.best.is_none_or(|best| best.is_abandoned));
     }
 
     let chosen = BTreeSet::from_iter(rows.iter().map(|row| row.run));
@@ -137,8 +156,11 @@ pub(super) fn page(
     }
 
     let winner = goal.as_ref().and_then(|goal| {
-        let best =
-            Best::kept(rows.iter().flat_map(|row| metrics::kept_by(&state, &row.name)), goal)?;
+        let best = Best::kept(
+            &state,
+            rows.iter().flat_map(|row| metrics::kept_by(&state, &row.name)),
+            goal,
+        )?;
         let remark = format!("{}, in {}", goal.metric, best.kept?);
         Some(Figure { label: "Best kept", value: units::metric(best.value), remark })
     });
