@@ -60,6 +60,40 @@ def test_checkpoints_that_are_in_place_are_left_alone(tender, out):
     assert stored_steps(tender) == [10, 20]
 
 
+def test_another_runs_checkpoint_in_the_folder_is_named_as_such(tender):
+    train(tender, 10, name="first")
+    assert "checkpoint-10 in --out was saved by the run first" in train(tender, name="second")
+
+
+@pytest.mark.parametrize(
+    ("state", "is_named"),
+    [
+        ({"best_checkpoint": "/old/out/iter_1.pth"}, True),
+        ({"message_hub": {"runtime_info": {"best_ckpt_top1": "/old/out/iter_1.pth"}}}, True),
+        ({"callbacks": {"a": {"monitor": "loss", "best_model_path": "out/iter_1.pth"}}}, True),
+        ({"callbacks": {"a": {"monitor": None, "best_model_path": "out/iter_1.pth"}}}, False),
+        ({"resumed_from": "/old/out/iter_1.pth"}, False),
+    ],
+)
+def test_a_checkpoint_that_the_newest_calls_the_best_is_restored(tender, state, is_named):
+    with running(tender) as job:
+        for step in (1, 2):
+            own = {"step": step, "optimizer": {"param_groups": []}} | state
+            job.write({f"iter_{step}.pth": jobs.torch_file(own, step)})
+            jobs.wait_for_step(tender, step)
+        job.die()
+    assert ("iter_1.pth" in jobs.on_a_new_machine(tender)[0]) == is_named
+
+
+def test_a_best_model_is_restored_and_not_said_to_be_resumed_from(tender):
+    with running(tender) as job:
+        job.write({"best.pt": jobs.torch_file({"weight": 0}, 0)})
+        job.write({"last.pt": jobs.plain_checkpoint(1)})
+        job.end()
+    said = jobs.on_a_new_machine(tender, "--again")[1]
+    assert "restored best.pt from " in said and said.count("resuming from") == 1
+
+
 def test_a_newer_whole_local_checkpoint_is_adopted(tender, out):
     train(tender, 10)
     write(out / "checkpoint-20", trainer_checkpoint(20))

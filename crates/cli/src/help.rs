@@ -64,6 +64,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("verify --deep", ""),
     ("rename sft-1 llama/sft-1", ""),
     ("init s3://team/pool --save", ""),
+    ("init 's3://team/pool?endpoint=https://minio.example.com'", "on MinIO, R2 or Ceph"),
     ("doctor --dir /scratch", ""),
     ("completions bash", ""),
 ];

@@ -80,7 +80,7 @@ impl FromStr for Goal {
                 Ok(Self { metric: metric.into(), is_rising: way == "max" })
             }
             None if !metric.is_empty() => Self::implied_by(metric).ok_or_else(|| {
-                Invalid(format!("{metric} needs a direction; write {metric}:min or {metric}:max"))
+                Invalid(format!("{metric} needs a direction; check its spelling, or write {metric}:min or {metric}:max"))
             }),
             _ => Err(Invalid(format!(
                 "{text:?} is not a metric; write METRIC:min or METRIC:max, such as eval_loss:min"

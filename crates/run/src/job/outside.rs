@@ -53,7 +53,7 @@ impl<'a> OutsideSaves<'a> {
                 let folder =
                     folder.ancestors().find(is_step).and_then(Path::parent).unwrap_or(folder);
                 self.observer.warn(&format!(
-                    "the job saved {}, which is outside --out {} and is not stored; to keep such saves, launch with --out {}",
+                    "the job saved {}, which is outside --out {} and is not stored; to keep such saves, launch with --out {} (and --again, if the run has finished)",
                     path.display(),
                     self.out.display(),
                     folder.display()

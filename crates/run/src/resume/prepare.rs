@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use tender_checkpoints::{Kept, Site, candidate_of, signposts};
-use tender_layouts::Candidate;
+use tender_layouts::{Candidate, Rank, rank_of};
 use tender_pool::{Checkpoint, Error, Form, Name, Occupied, PathContext, Pool, Restore, Result};
 
 use super::fetch::Fetcher;
@@ -151,9 +151,19 @@ impl Resume<'_> {
                 "restored {hidden} earlier checkpoints, since no later one is known to replace them"
             ));
         }
+        let is_aside = |record: &Checkpoint| rank_of(&record.path, record.resumable) == Rank::Aside;
+        let has_main = points
+            .iter()
+            .map(|point| &point.kept.record)
+            .chain(newer)
+            .any(|record| !is_aside(record));
         for ResumePoint { kept: Kept { version, record, .. }, is_resumable, .. } in
             &stored[hidden..]
         {
+            if has_main && is_aside(record) && version.nans() == 0 {
+                self.observer.note(&format!("restored {} from {version}", record.path));
+                continue;
+            }
             let details = [
                 Some(record.path.clone()).filter(|_| record.form != Form::Files),
                 version.step.map(|step| format!("step {step}")),
@@ -168,9 +178,16 @@ impl Resume<'_> {
                 format!("resuming from {version} ({details})")
             });
         }
-        for Checkpoint { path, .. } in newer.iter().rev().take(LINES_MAX).rev() {
-            self.observer
-                .note(&format!("resuming from {path}, which is newer than anything stored"));
+        if let Some((path, other)) = self.made_by_another_run(newer) {
+            self.observer.warn(&format!(
+                "{path} in --out was saved by the run {other}, and the job may resume from it; to train {} from the start, launch it again with --fresh",
+                self.run
+            ));
+        } else {
+            for Checkpoint { path, .. } in newer.iter().rev().take(LINES_MAX).rev() {
+                self.observer
+                    .note(&format!("resuming from {path}, which is newer than anything stored"));
+            }
         }
         let last_save = plan
             .output
@@ -182,6 +199,25 @@ impl Resume<'_> {
         {
             self.observer.note(&format!("resuming from {output} ({})", list_some(&save.files)));
         }
+    }
+
+    /// The path of a local checkpoint that another run has stored, and that run. Its path and its
+    /// time to the nanosecond show that it is the same.
+    fn made_by_another_run(&self, local: &[Checkpoint]) -> Option<(String, Name)> {
+        let local =
+            BTreeSet::from_iter(local.iter().filter_map(|own| Some((own.written?, &own.path))));
+        if local.is_empty() {
+            return None;
+        }
+        let state = self.pool.state();
+        let versions = state.held().map(|held| &held.version);
+        let found = versions.filter_map(|version| {
+            let (capture, record) = version.capture.as_ref().zip(version.checkpoint.as_ref())?;
+            let is_local = local.contains(&(record.written?, &record.path));
+            (is_local && capture.run != *self.run).then_some((record, &capture.run))
+        });
+        let (record, run) = found.max_by_key(|(record, _)| (record.resumable, record.written))?;
+        Some((record.path.clone(), run.clone()))
     }
 
     /// Restores checkpoints, oldest first. Frameworks rotate by time, and delete each new

@@ -162,7 +162,7 @@ impl Output<'_> {
             observer.warn(&format!(
                 "no checkpoint was recognised, so the job's files are stored as output in {name}, and restored from there; {ADVICE}"
             ));
-        } else if has_no_checkpoint && found.is_empty {
+        } else if has_no_checkpoint && found.is_empty && outcome != Some(Outcome::Failed) {
             observer.warn(
                 "the job wrote nothing to --out, so nothing is stored; tell it to save there",
             );

@@ -43,8 +43,8 @@ pub(crate) fn label(component: Component) -> (&'static str, &'static str) {
         Component::Retrieval => ("Retrieval and thaws", "RETRIEVAL"),
         Component::Egress => ("Egress", "EGRESS"),
         Component::EarlyDeletion => ("Early deletion", "EARLY"),
-        Component::IdleAccelerators => ("Waiting for storage, at most", "IDLE GPUS"),
-        Component::Retention => ("The next 12 months, under its rules", "NEXT 12 MONTHS"),
+        Component::IdleAccelerators => ("Waits and lost progress, at most", "IDLE GPUS"),
+        Component::Retention => ("The next 12 months, after any pruning", "NEXT 12 MONTHS"),
     }
 }
 
@@ -140,21 +140,21 @@ pub(crate) fn remarks(books: &Books<'_>, run: &RunUsage, bill: &Bill) -> Vec<Str
         (Some(usd), Some(price)) => {
             let source = price
                 .listed_by
-                .map(|provider| format!(", the list price at {provider}"))
+                .map(|provider| format!(", which is the list price of the provider {provider:?}"))
                 .unwrap_or_default();
             let share = |part: Option<Money>| Some(units::percent(part?.share_of(usd)?));
             let [storage, idle] =
                 [Some(bill.storage_usd()), bill.usd_of(Component::IdleAccelerators)].map(share);
             Some(format!(
-                "Compute cost {} ({count} × {} at {} an hour{source}).{}{}",
+                "Compute cost {}: {count} × {} for {}, at {} an hour each{source}.{}{}",
                 units::money(usd),
                 model.unwrap_or("accelerator"),
+                units::seconds(run.attempts.iter().map(|own| own.wall().as_secs_f64()).sum()),
                 units::usd(price.usd),
                 storage
                     .map(|share| format!(" Storage so far is {share} of that."))
                     .unwrap_or_default(),
-                idle.map(|share| format!(" The waiting is {share}, and is paid as part of it."))
-                    .unwrap_or_default(),
+                idle.map(|share| format!(" Idle time is {share} of it.")).unwrap_or_default(),
             ))
         }
         (Some(_), None) => None,
@@ -169,12 +169,14 @@ pub(crate) fn remarks(books: &Books<'_>, run: &RunUsage, bill: &Bill) -> Vec<Str
         }),
     };
     let plain = bill.plain;
+    let unended = run.attempts.iter().any(|own| own.has_succeeded.is_none());
     [
+        compute,
         (plain.bytes > 0).then(|| {
             let [own, other] = [plain.tender_usd, plain.usd].map(units::money);
-            format!("Its own files cost {own} from its start to a year from now, with requests. As {} of plain files, with none deleted, they would cost {other} before requests.", units::bytes(plain.bytes))
+            format!("Its checkpoints and output cost {own} from its start to a year from now, with requests. As {} of plain files, with none deleted, they would cost {other} before requests.", units::bytes(plain.bytes))
         }),
-        compute,
+        unended.then(|| "Its times are estimates, because an attempt is still running or died without reporting its end.".into()),
         bill.waits.avoided.seconds().filter(|seconds| *seconds >= 0.005).map(|seconds| format!("Deferred saves spared it about {} more of waiting (estimated).", units::seconds(seconds))),
         decoding.map(|seconds| format!("It waited {} more for batches, on decoding and its loader, which is not charged to storage.", units::seconds(seconds))),
         batches.is_none().then(|| "No batch was seen. `with tender.waiting(\"data\"):` times a loader that is not PyTorch's.".into()),
