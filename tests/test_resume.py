@@ -5,10 +5,10 @@ import shutil
 import time
 
 import pytest
-from support import jobs, servers
+from support import damage, jobs, servers
 from support.command import need_program
 from support.jobs import RUN, fetch, holds, running, stored_steps, train, trainer_checkpoint
-from support.trees import snapshot, write
+from support.trees import noise, snapshot, write
 
 
 @pytest.fixture
@@ -165,6 +165,32 @@ def test_a_damaged_resume_point_stops_the_job_until_it_is_removed(tender, out):
     tender("rm", f"{RUN}@2")
     train(tender)
     assert holds(out / "checkpoint-10", trainer_checkpoint(10))
+
+
+def test_a_damaged_best_checkpoint_does_not_stop_the_job(tender, out):
+    train(tender, 10)
+    pack = max((tender.folder / "pool").rglob("*.pack"), key=size)
+    train(tender, 20, best=10)
+    # Both checkpoints share the small files, which come first.
+    damage.rot(pack, pack.read_bytes().index(noise(4096, "optimizer 10")[:64]), bytes(64))
+    pack.with_suffix(".parity").unlink()
+    jobs.lose_machine(tender)
+    assert f"{RUN}@1 is damaged, so the job resumes without checkpoint-10" in train(tender)
+    assert os.listdir(out) == ["checkpoint-20"]
+
+
+def test_what_a_fresh_start_discarded_is_not_restored_as_the_best(tender):
+    def save(job, step, **state):
+        state |= {"step": step, "optimizer": {"param_groups": []}}
+        job.write({f"iter_{step}.pth": jobs.torch_file(state, step)})
+        jobs.wait_for_step(tender, step)
+        job.die()
+
+    with running(tender) as job:
+        save(job, 900)
+    with running(tender, "--fresh") as job:
+        save(job, 1, best_checkpoint="/pretrained/iter_900.pth")
+    assert list(jobs.on_a_new_machine(tender)[0]) == ["iter_1.pth"]
 
 
 def size(path):

@@ -1,5 +1,7 @@
 """Lightning keeps its best two checkpoints, and tests the best. It crashes unless it resumed."""
 
+import sys
+
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -26,12 +28,16 @@ class Module(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-last = OUT / "last.ckpt"
+best = ModelCheckpoint(OUT, monitor="val_loss", save_top_k=2, save_last=True)
+callbacks, last = [best], OUT / "last.ckpt"
+if sys.argv[1] == "two folders":
+    best = ModelCheckpoint(OUT / "top", monitor="val_loss", save_top_k=2, save_weights_only=True)
+    callbacks, last = [best, ModelCheckpoint(OUT / "new", save_last=True)], OUT / "new/last.ckpt"
 has_resumed = last.exists()
 trainer = lightning.Trainer(
     accelerator="cpu",
     max_epochs=len(LOSSES) if has_resumed else 4,
-    callbacks=[ModelCheckpoint(OUT, monitor="val_loss", save_top_k=2, save_last=True)],
+    callbacks=callbacks,
     logger=False,
     enable_progress_bar=False,
     enable_model_summary=False,

@@ -32,5 +32,5 @@ pub use pointers::Pointers;
 pub use records::{candidate_of, numbering_record, record_of};
 pub use scan::{Candidates, Scanner};
 pub use site::{Claim, KEEPER_MARK, Site};
-pub use stored::{Kept, Stored, adopting_run, era_of};
+pub use stored::{Kept, Stored, adopting_run, began_afresh, era_of};
 pub use writers::{is_anyone_writing, numbered_entries, written_by};

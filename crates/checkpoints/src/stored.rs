@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tender_pool::{Capture, Checkpoint, Name, Outcome, State, Version};
+use tender_pool::{Capture, Checkpoint, Name, Outcome, Run, State, Version};
 use tender_saves::{Binding, History, Member};
 
 use crate::outputs::{Outputs, nans_in};
@@ -48,10 +48,13 @@ pub struct Stored {
 
 /// The last of a run's attempts that was told where to start. Nothing from before it is resumed.
 pub fn era_of(state: &State, run: &Name) -> u32 {
-    let mut attempts = state.runs.get(run).into_iter().flat_map(|run| run.attempts.values());
-    attempts
-        .rfind(|attempt| attempt.asked_fresh || attempt.asked_from.is_some())
-        .map_or(1, |attempt| attempt.number)
+    state.runs.get(run).map_or(1, Run::era)
+}
+
+/// Whether a run's lineage was told to begin from nothing.
+pub fn began_afresh(state: &State, run: &Name, lineage: u32) -> bool {
+    let began = state.runs.get(run).and_then(|run| run.attempts.get(&lineage));
+    began.is_some_and(|began| began.asked_fresh && began.asked_from.is_none())
 }
 
 /// The URL of the job's folder that an adopted checkpoint was found in.
@@ -142,6 +145,7 @@ impl Stored {
                 is_adopted: version.source.is_some(),
                 written: record.written.map(|written| written.as_nanosecond()),
                 lineage: record.lineage,
+                is_afresh: began_afresh(state, &self.run, record.lineage),
                 is_resumable: record.resumable,
                 is_intact: !kept.is_retired(),
                 nans: version.nonfinite.map(|count| count.nans),

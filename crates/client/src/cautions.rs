@@ -32,7 +32,7 @@ fn abandoned(state: &State, version: &Version) -> Option<String> {
 /// A script that leaves its loop on SIGTERM goes on to save its "final" model. That model has no
 /// step, so only the attempt's outcome shows that training was cut short.
 fn unfinished(pool: &Pool, state: &State, version: &Version) -> Option<String> {
-    let capture = version.capture.as_ref()?;
+    let capture = version.capture.as_ref().filter(|own| !state.has_succeeded(&own.run))?;
     let report = state.runs.get(&capture.run)?.reports.get(&capture.attempt);
     let ending = match report.and_then(|report| report.outcome) {
         Some(Outcome::Succeeded) => return None,

@@ -56,7 +56,8 @@ impl RunSaves {
     /// `last.ckpt` is a version, and each later one only a twin, which supersedes it all the same.
     pub(crate) fn successors_of(&self, version: &Version) -> impl Iterator<Item = &Version> {
         let twins = self.later_twins.get(&version.id()).into_iter().flatten();
-        twins.map(|at| &*self.stored.kept[*at].version)
+        // Another name may have another rule, which could prune them at the same time.
+        twins.map(|at| &*self.stored.kept[*at].version).filter(|own| own.name == version.name)
     }
 
     /// The line that a version is counted in. Only the versions of one line supersede each other.

@@ -30,8 +30,8 @@ const CALLBACKS_MAX: usize = 16;
 
 /// How deep, and in how many dictionaries, the best checkpoint's path is looked for. Lightning has
 /// it in `callbacks`, and mmengine in `message_hub`, each three deep.
-const BEST_PATH_DEPTH: usize = 4;
-const BEST_PATH_TABLES_MAX: usize = 256;
+const TABLE_DEPTH: usize = 4;
+const TABLES_AT_ONE_DEPTH_MAX: usize = 256;
 
 /// The longest storage key. PyTorch's keys are only numbers.
 const KEY_BYTES_MAX: usize = 256;
@@ -51,6 +51,9 @@ pub struct TorchFacts {
     /// The texts under keys such as `best_model_path`, which may name the best checkpoint so far.
     #[serde(default)]
     pub best_paths: BTreeSet<String>,
+    /// The folders that Lightning's callbacks save in, as the job spelt them.
+    #[serde(default)]
+    pub folders: BTreeSet<String>,
 }
 
 /// Adds the archive's storages to `tensors`. `None` if PyTorch did not write the archive.
@@ -96,10 +99,11 @@ pub(super) fn find_tensors(
 
 /// Where a script keeps its scores: at the top of its dictionary, and in one there whose key ends in `metrics`.
 fn scored(top: PickleNode<'_>) -> impl Iterator<Item = (&str, PickleNode<'_>)> {
-    let tables =
-        top.entries().filter(|(key, _)| key.text().is_some_and(|key| key.ends_with("metrics")));
+    let tables = top
+        .entries()
+        .filter(|(key, _)| key.short_text().is_some_and(|key| key.ends_with("metrics")));
     let all = top.entries().chain(tables.take(4).flat_map(|(_, table)| table.entries()));
-    all.filter_map(|(key, value)| Some((key.text()?, value)))
+    all.filter_map(|(key, value)| Some((key.short_text()?, value)))
 }
 
 /// Scores that are tensors of one float: those that a script saved, and those that Lightning's callbacks watch.
@@ -110,7 +114,7 @@ fn scalar_tensors(top: PickleNode<'_>) -> impl Iterator<Item = (&str, TensorView
     let callbacks =
         top.get("callbacks").into_iter().flat_map(PickleNode::entries).take(CALLBACKS_MAX);
     let watched = callbacks.filter_map(|(_, state)| {
-        Some((state.get("monitor")?.text()?, state.get("current_score")?))
+        Some((state.get("monitor")?.short_text()?, state.get("current_score")?))
     });
     let views =
         saved.chain(watched).filter_map(|(name, value)| Some((name, TensorView::of(value)?)));
@@ -121,33 +125,31 @@ fn scalar_tensors(top: PickleNode<'_>) -> impl Iterator<Item = (&str, TensorView
     })
 }
 
-/// See [`TorchFacts::best_paths`]. A path is cut to what follows its `dirpath`, or else to its name,
-/// since the folder may be elsewhere on the next machine.
-fn best_paths(top: PickleNode<'_>) -> BTreeSet<String> {
-    let (mut tables, mut seen, mut paths) = (vec![top], BTreeSet::new(), BTreeSet::new());
-    for _ in 0..BEST_PATH_DEPTH {
-        // A Lightning callback that monitors nothing calls its newest checkpoint the best.
-        let is_scoring =
-            |table: &&PickleNode<'_>| table.get("monitor").is_none_or(|own| own.text().is_some());
-        for table in tables.iter().filter(is_scoring) {
-            let folder = table.get("dirpath").and_then(PickleNode::text);
-            let found = table.entries().filter_map(|(key, value)| {
-                key.text().filter(|key| key.starts_with("best"))?;
-                let path = value.text()?.trim_end_matches('/');
-                let below = folder.and_then(|folder| path.strip_prefix(folder)?.strip_prefix('/'));
-                below.or(path.rsplit('/').next())
-            });
-            let found = found.filter(|path| (1..=KEY_BYTES_MAX).contains(&path.len()));
-            paths.extend(found.take(CALLBACKS_MAX.saturating_sub(paths.len())).map(String::from));
-        }
-        let inner = tables.iter().flat_map(|table| table.entries()).map(|(_, value)| value);
+/// The dictionaries with texts for keys, from the top down.
+fn tables(top: PickleNode<'_>) -> Vec<PickleNode<'_>> {
+    let (mut all, mut seen, mut level) = (vec![top], BTreeSet::new(), 0..1);
+    for _ in 1..TABLE_DEPTH {
+        let inner = all[level.clone()].iter().flat_map(|table| table.entries());
         let is_new_table = |value: &PickleNode<'_>| {
-            value.entries().next().is_some_and(|(key, _)| key.text().is_some())
+            value.entries().next().is_some_and(|(key, _)| key.short_text().is_some())
                 && seen.insert(value.identity())
         };
-        tables = inner.filter(is_new_table).take(BEST_PATH_TABLES_MAX).collect();
+        let inner = inner.map(|(_, value)| value).filter(is_new_table);
+        all.extend(Vec::from_iter(inner.take(TABLES_AT_ONE_DEPTH_MAX)));
+        level = level.end..all.len();
     }
-    paths
+    all
+}
+
+/// The texts that these dictionaries have under some keys.
+fn texts<'a>(
+    tables: impl Iterator<Item = PickleNode<'a>>,
+    is_wanted: impl Fn(&str) -> bool,
+) -> BTreeSet<String> {
+    let entries = tables.flat_map(PickleNode::entries);
+    let wanted = entries.filter(|(key, _)| key.short_text().is_some_and(&is_wanted));
+    let texts = wanted.filter_map(|(_, value)| value.short_text()).filter(|text| !text.is_empty());
+    texts.take(CALLBACKS_MAX).map(String::from).collect()
 }
 
 /// A Python float, or NumPy's, which protocol 2 writes as its type and its bytes in Latin-1.
@@ -155,7 +157,7 @@ fn float(value: PickleNode<'_>) -> Option<f64> {
     let of_numpy = || {
         let mut arguments = value.arguments().filter(|_| value.class() == Some("scalar"))?.items();
         let [kind, bytes] = [arguments.next()?, arguments.next()?]
-            .map(|made| made.arguments()?.items().next()?.text());
+            .map(|made| made.arguments()?.items().next()?.short_text());
         let dtype = [("f2", Dtype::F16), ("f4", Dtype::F32), ("f8", Dtype::F64)]
             .into_iter()
             .find(|own| Some(own.0) == kind)?
@@ -214,7 +216,10 @@ fn facts(pickle: &Pickle<'_>) -> TorchFacts {
         }
         _ => None,
     };
-    let top = || pickle.entries(pickle.root());
+    let (top, tables) = (|| pickle.entries(pickle.root()), tables(pickle.top()));
+    // A Lightning callback that monitors nothing calls its newest checkpoint the best.
+    let is_scoring =
+        |table: &PickleNode<'_>| table.get("monitor").is_none_or(|own| own.short_text().is_some());
     TorchFacts {
         is_dict: top().next().is_some(),
         has_optimizer: pickle.values().any(|value| matches!(value, Value::Text(b"param_groups"))),
@@ -228,6 +233,7 @@ fn facts(pickle: &Pickle<'_>) -> TorchFacts {
             .filter_map(|(name, value)| Some((name.into(), float(value)?)))
             .take(NUMBERS_MAX)
             .collect(),
-        best_paths: best_paths(pickle.top()),
+        best_paths: texts(tables.iter().copied().filter(is_scoring), |key| key.starts_with("best")),
+        folders: texts(tables.iter().copied(), |key| key == "dirpath"),
     }
 }

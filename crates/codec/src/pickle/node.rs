@@ -34,6 +34,14 @@ impl<'a> PickleNode<'a> {
         str::from_utf8(text).ok()
     }
 
+    /// A text that is short enough for a key or a path. Reading a text takes time, and a pickle can
+    /// refer to one long text a million times.
+    pub fn short_text(self) -> Option<&'a str> {
+        const BYTES_MAX: usize = 1024;
+        let Value::Text(text) = self.value() else { return None };
+        (text.len() <= BYTES_MAX).then(|| self.text())?
+    }
+
     pub fn count(self) -> Option<u64> {
         self.value().count()
     }
@@ -84,7 +92,7 @@ impl<'a> PickleNode<'a> {
     }
 
     pub fn get(self, key: &str) -> Option<Self> {
-        self.entries().find(|(own, _)| own.text() == Some(key)).map(|(_, value)| value)
+        self.entries().find(|(own, _)| own.short_text() == Some(key)).map(|(_, value)| value)
     }
 
     /// What would have been called to make the value.

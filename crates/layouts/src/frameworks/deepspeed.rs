@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Layout, plain};
+use super::Layout;
+use super::best::named_best;
 use crate::evidence::{Judged, torn};
 use crate::names::name_of;
 use crate::{Evidence, Facts, Holds, Pointer, holds};
@@ -77,7 +78,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         resumable: evidence.has(|path| holds(path) == Holds::Optimizer)
             || saved.iter().any(|saved| saved.has_optimizer),
         ranks,
-        companions: plain::best_beside(evidence, &saved),
+        companions: named_best(evidence.candidate, &saved),
         pointers: Vec::from_iter((!is_nested).then_some(pointer)),
         ..Facts::default()
     })

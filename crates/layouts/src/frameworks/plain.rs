@@ -3,13 +3,13 @@
 
 use std::collections::BTreeSet;
 
+use super::best::named_best;
 use super::{Layout, accelerate};
 use crate::evidence::{FileStructure, Judged, Stop, torn};
 use crate::names::{
-    is_checkpoints, is_temporary, join, metrics_in, name_of, number_between, numbers_in, parent_of,
-    step_in,
+    is_temporary, metrics_in, name_of, number_between, numbers_in, parent_of, step_in,
 };
-use crate::{Candidate, Certainty, Evidence, Facts, Form, Pointer, TorchFacts};
+use crate::{Candidate, Certainty, Evidence, Facts, Form, Pointer};
 
 pub(super) const LAYOUT: Layout = Layout {
     name: "torch-save",
@@ -47,7 +47,7 @@ pub(crate) fn is_hinted(path: &str) -> bool {
     HINTS.iter().any(|hint| path.contains(hint))
 }
 
-fn is_saved(path: &str) -> bool {
+pub(super) fn is_saved(path: &str) -> bool {
     let name = name_of(path);
     let is_anothers =
         EXPORTED.iter().any(|start| name.starts_with(start)) || accelerate::is_state(name);
@@ -102,15 +102,6 @@ fn is_ultralytics(path: &str) -> bool {
             || number_between(name, "epoch", ".pt").is_some())
 }
 
-/// The checkpoints beside this one that its files name as the best so far. Lightning loads that one
-/// for `ckpt_path="best"`.
-pub(super) fn best_beside(evidence: &Evidence<'_>, saved: &[TorchFacts]) -> Vec<String> {
-    let named = BTreeSet::from_iter(saved.iter().flat_map(|saved| &saved.best_paths));
-    let is_other =
-        |path: &&String| (is_saved(path) || is_checkpoints(path)) && *path != evidence.name();
-    named.into_iter().filter(is_other).map(|path| join(evidence.candidate.parent(), path)).collect()
-}
-
 fn judge(evidence: &Evidence<'_>) -> Judged {
     let Candidate { path, form } = evidence.candidate;
     let (mut facts, mut is_checkpoint) =
@@ -163,7 +154,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     if !is_checkpoint {
         return Err(Stop::Unrecognised);
     }
-    facts.companions = best_beside(evidence, &all_saved);
+    facts.companions = named_best(evidence.candidate, &all_saved);
     facts.inner_step = facts.step;
     facts.step = if *form == Form::Folder {
         evidence.step().or(facts.step)

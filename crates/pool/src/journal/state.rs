@@ -108,6 +108,12 @@ pub struct Run {
 }
 
 impl Run {
+    /// The last attempt that was told where to start, or else the first.
+    pub fn era(&self) -> u32 {
+        let is_told = |attempt: &&Attempt| attempt.asked_fresh || attempt.asked_from.is_some();
+        self.attempts.values().rfind(is_told).map_or(1, |attempt| attempt.number)
+    }
+
     /// The least number of ranks that an attempt is known to have had.
     pub fn least_ranks(&self, attempt: u32) -> Option<usize> {
         let world = self.reports.get(&attempt).and_then(|report| report.world_size);
@@ -214,7 +220,7 @@ impl State {
         if reference.selector == Selector::Newest
             && let Some(state) = self.newest_state(&reference.name)
         {
-            return Ok(state.clone());
+            return Ok(self.later_twin(state).unwrap_or(state).clone());
         }
         if let Selector::Best(goal) | Selector::BestBelow(goal) = &reference.selector {
             return self.best(reference, false).ok_or_else(|| self.why_no_best(reference, goal));

@@ -125,7 +125,7 @@ impl Fetcher<'_> {
 pub(crate) fn cannot_restore(version: &Version, error: Error) -> Error {
     match error {
         Error::Damaged(_) | Error::DamagedFiles { .. } => {
-            Error::Refused(format!("{error}; or `tender rm {version}` to go on without it"))
+            Error::Damaged(format!("{error}; or `tender rm {version}` to go on without it"))
         }
         _ if error.storage_kind() == Some(tender_storage::ErrorKind::Archived) => {
             Error::Refused(format!(

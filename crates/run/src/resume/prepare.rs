@@ -83,7 +83,7 @@ impl Resume<'_> {
         moved.iter().try_for_each(|(path, reason)| fetcher.move_aside(path, reason, time))?;
         missing.sort_by(|a, b| order_of(a, run).cmp(&order_of(b, run)));
         points.sort_by(|a, b| order_of(&a.kept, run).cmp(&order_of(&b.kept, run)));
-        self.restore(&missing)?;
+        let missing = self.restore(missing, &points)?;
         let in_place = points
             .iter()
             .map(|point| &point.kept)
@@ -220,29 +220,41 @@ impl Resume<'_> {
         Some((record.path.clone(), run.clone()))
     }
 
-    /// Restores checkpoints, oldest first. Frameworks rotate by time, and delete each new
-    /// checkpoint if a restored one is dated later.
-    fn restore(&self, wanted: &[Kept]) -> Result<()> {
+    /// Restores checkpoints, oldest first, and returns those that it has restored. Frameworks
+    /// rotate by time, and delete each new checkpoint if a restored one is dated later.
+    fn restore(&self, wanted: Vec<Kept>, points: &[ResumePoint]) -> Result<Vec<Kept>> {
         let fetcher = self.fetcher();
-        let (mut places, mut files) = (Vec::new(), BTreeMap::<_, PathBuf>::new());
-        for kept @ Kept { version, record, .. } in wanted {
+        let (mut restored, mut places) = (Vec::new(), Vec::new());
+        let mut files = BTreeMap::<_, PathBuf>::new();
+        for kept in wanted {
+            let Kept { version, record, .. } = &kept;
             let local = fetcher.place_of(version, &record.path)?;
             let get = |folder: &Path, occupied| match &self.portion {
                 Some(portion) => {
-                    let replaced = fetcher.paths_of_node_files(kept, self.node)?;
-                    portion.restore(fetcher, kept, (folder, occupied), &replaced)
+                    let replaced = fetcher.paths_of_node_files(&kept, self.node)?;
+                    portion.restore(fetcher, &kept, (folder, occupied), &replaced)
                 }
                 None => fetcher.get(version, folder, Restore { occupied, ..Restore::default() }),
             };
-            match (record.form, files.get(&version.to_string())) {
-                (Form::Folder, _) => get(&local, Occupied::Refuse)?,
-                (Form::Files, _) => get(local.parent().unwrap_or(&self.site.out), Occupied::Merge)?,
-                (Form::File, twin) => {
-                    fetcher.get_file(version, &local, twin)?;
-                    files.insert(version.to_string(), local.clone());
-                }
+            let got = match record.form {
+                Form::Folder => get(&local, Occupied::Refuse),
+                Form::Files => get(local.parent().unwrap_or(&self.site.out), Occupied::Merge),
+                Form::File => fetcher.get_file(version, &local, files.get(&version.id())),
+            };
+            let is_point = || points.iter().any(|point| point.kept.version.id() == version.id());
+            if matches!(got, Err(Error::Damaged(_))) && !is_point() {
+                self.observer.warn(&format!(
+                    "{version} is damaged, so the job resumes without {}; run `tender verify --deep`",
+                    record.path
+                ));
+                continue;
+            }
+            got?;
+            if record.form == Form::File {
+                files.insert(version.id(), local.clone());
             }
             places.extend((record.form != Form::Files).then_some(local));
+            restored.push(kept);
         }
         let mut latest = SystemTime::now() - Duration::from_secs(2);
         for local in places.iter().rev() {
@@ -252,7 +264,7 @@ impl Resume<'_> {
             file.set_modified(latest).at(local)?;
             latest -= Duration::from_millis(1);
         }
-        Ok(())
+        Ok(restored)
     }
 
     /// Writes the signposts, such as `latest`. Call it last, so that none leads to something that

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tender_checkpoints::{Belief, Kept, Site, Stored, candidate_of};
+use tender_checkpoints::{Belief, Kept, Site, Stored, began_afresh, candidate_of, era_of};
 use tender_layouts::{Candidate, Certainty, Facts, Form, Verdict, may_be_begun, training_of};
 use tender_pool::{Checkpoint, Entry, Mtime, Name, PathContext, Pool, Result, Stamp};
 use tender_saves::{Grouper, Habit, History, SaveEnd as SaveFate, cut_off, patience};
@@ -154,7 +154,8 @@ impl Reconciler<'_> {
         newest: &BTreeMap<String, Local>,
         in_place: &[String],
     ) -> Result<()> {
-        let mut companions = Vec::new();
+        let (mut companions, era) = (Vec::new(), era_of(&self.pool.state(), self.run));
+        let first = if began_afresh(&self.pool.state(), self.run, era) { era } else { 0 };
         for local in newest.values() {
             // The job may have died before it pointed to this one.
             let facts = match self.judge(local, Belief::Siblings)? {
@@ -164,7 +165,8 @@ impl Reconciler<'_> {
             reconciled.newer.push(local.listing.record(&local.candidate, facts));
             let paths = local.facts().into_iter().flat_map(|facts| &facts.companions);
             companions.extend(paths.filter_map(|path| {
-                stored.kept.iter().rfind(|kept| !kept.is_retired() && kept.record.path == *path)
+                let live = stored.kept.iter().filter(|kept| !kept.is_retired());
+                live.rev().find(|kept| kept.record.path == *path && kept.record.lineage >= first)
             }));
         }
         let is_replaced =

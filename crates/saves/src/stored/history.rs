@@ -172,6 +172,7 @@ impl History {
         let is_at =
             |path: &String| self.at_path.get(path)?.iter().copied().rfind(|other| *other <= end);
         let mut needs = Vec::from_iter(own.targets.iter().filter_map(is_at));
+        needs.retain(|other| !own.is_afresh || self.members[*other].lineage == own.lineage);
         let path = &own.candidate.path;
         if own.step.is_some() && self.fellows(at).len() == 1 && is_auxiliary(path) {
             let is_weights = |other: &usize| {

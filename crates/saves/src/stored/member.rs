@@ -17,6 +17,8 @@ pub struct Member {
     /// When the checkpoint was written, in nanoseconds.
     pub written: Option<i128>,
     pub lineage: u32,
+    /// Whether the lineage began from nothing, so that no earlier checkpoint is any part of it.
+    pub is_afresh: bool,
     pub is_resumable: bool,
     /// False once the checkpoint is in the trash, or stripped.
     pub is_intact: bool,

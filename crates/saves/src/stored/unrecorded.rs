@@ -150,6 +150,7 @@ mod tests {
             is_adopted: attempt.is_none(),
             written: Some(second),
             lineage: 1,
+            is_afresh: false,
             is_resumable: !path.starts_with("weights"),
             is_intact: true,
             nans: None,

@@ -137,6 +137,7 @@ impl Store {
                 is_adopted: false,
                 written: None,
                 lineage: 1,
+                is_afresh: false,
                 is_resumable: facts.resumable,
                 is_intact: true,
                 nans: Some(0),

@@ -6,7 +6,7 @@ use std::ops::Bound::{Excluded, Included};
 use tender_cost::{GroupBy, Millis, Money};
 use tender_lifecycle::Books;
 use tender_policy::Goal;
-use tender_pool::{Held, Metric, Name, Result, State, Version};
+use tender_pool::{Held, Metric, Name, Result, Run, State, Version};
 use tender_web::page::{Block, Figure, Hyperlink, Page};
 
 use super::{TOP, checkpoints, metrics};
@@ -50,8 +50,8 @@ impl<'a> Best<'a> {
             between.any(|(inner, _)| name.is_within(inner))
         };
         let series = state.names_within(run).filter(|(name, _)| !is_of_inner_run(name));
-        let attempts = state.runs.get(run).into_iter().flat_map(|own| own.attempts.values());
-        let restart = attempts.rev().find(|own| own.asked_fresh).map_or(0, |own| own.number);
+        // What has been pruned from before a rollback or a fresh start may have been abandoned.
+        let restart = state.runs.get(run).map_or(1, Run::era);
         let gone = series.flat_map(|(name, history)| {
             let live = BTreeSet::from_iter(history.live().map(|version| version.place()));
             let points = books.ledger.points(name, &goal.metric).into_iter();
