@@ -39,6 +39,17 @@ def test_a_sweep_is_ranked_by_the_best_checkpoint_of_each_run(tender):
     assert page.partition('class="lines"')[2].partition("</svg>")[0].count("L") == 2
 
 
+def test_a_run_with_several_series_has_one_row_in_its_sweeps_ranking(tender):
+    for name, loss in (("a", 0.1), ("b", 0.3)):
+        with jobs.running(tender, name=f"sweep/{name}", out=name) as job:
+            for file, step, own in (("best.pt", 1, loss), ("last.pt", 2, loss + 0.1)):
+                state = {"step": step, "val_loss": own, "param_groups": []}
+                job.write({file: jobs.torch_file(state, name + file)})
+            job.end()
+    ranked = tender.json("ls", "sweep/", "--sort", "val_loss")
+    assert [row["metrics"]["val_loss"] for row in ranked] == [0.1, 0.3]
+
+
 def reported(tender, *options):
     """The headline of a sweep's page, and each run's best value, step and version."""
     page = tender("report", "sweep/", *options, "-o", "-").stdout

@@ -204,7 +204,7 @@ def test_lightning_resumes_from_a_last_ckpt_that_is_a_twin(tender):
     assert names_in(tender.folder / "out") == ["epoch=4-step=15.ckpt", "last.ckpt"]
 
 
-@pytest.mark.parametrize("shape", ["one folder", "two folders"])
+@pytest.mark.parametrize("shape", ["one folder", "weights apart"])
 def test_lightning_finds_its_best_checkpoint_on_a_new_machine(tender, shape):
     jobs.need_modules("torch", "lightning")
     command = [*run("--keep", "last=1"), *script("lightning_best.py", shape)]
@@ -212,6 +212,16 @@ def test_lightning_finds_its_best_checkpoint_on_a_new_machine(tender, shape):
     jobs.lose_machine(tender)
     tender(*command, variables=VARIABLES)
     assert list((tender.folder / "out").rglob("epoch=1-step=2.ckpt"))
+
+
+def test_lightning_checkpoints_have_only_their_own_scores(tender):
+    """The fourth epoch is not among the best two, so the callback repeats the third's score."""
+    jobs.need_modules("torch", "lightning")
+    tender(*run(), *script("lightning_best.py", "best apart"), status=1, variables=VARIABLES)
+    names = [row["name"] for row in tender.json("ls") if row["kind"] == "checkpoint"]
+    versions = [version for name in names for version in stored(tender, name)]
+    scores = {(one["step"], round(one["metrics"].get("val_loss", 0), 2)) for one in versions}
+    assert {(2, 0.1), (3, 0.5), (4, 0)} <= scores <= {(1, 0.9), (2, 0.1), (3, 0.5), (4, 0)}
 
 
 def test_orbax_saving_in_the_background(tender):

@@ -5,7 +5,7 @@ import shutil
 import time
 
 import pytest
-from support import damage, jobs, servers
+from support import damage, jobs, servers, shapes
 from support.command import need_program
 from support.jobs import RUN, fetch, holds, running, stored_steps, train, trainer_checkpoint
 from support.trees import noise, snapshot, write
@@ -73,9 +73,14 @@ def test_another_runs_checkpoint_in_the_folder_is_named_as_such(tender):
         ({"callbacks": {"a": {"monitor": "loss", "best_model_path": "out/iter_1.pth"}}}, True),
         ({"callbacks": {"a": {"monitor": None, "best_model_path": "out/iter_1.pth"}}}, False),
         ({"resumed_from": "/old/out/iter_1.pth"}, False),
+        ({"best_step": 1}, True),
+        ({"top": [(0.9, "out/iter_1.pth")]}, True),
+        ({"top": [{"path": "out/iter_1.pth", "accuracy": 0.9}]}, True),
+        ({"top": {"out/iter_1.pth": 0.9}}, True),
+        ({"history": [f"out/iter_{step}.pth" for step in range(20)]}, False),
     ],
 )
-def test_a_checkpoint_that_the_newest_calls_the_best_is_restored(tender, state, is_named):
+def test_a_checkpoint_that_the_newest_names_is_restored(tender, state, is_named):
     with running(tender) as job:
         for step in (1, 2):
             own = {"step": step, "optimizer": {"param_groups": []}} | state
@@ -83,6 +88,43 @@ def test_a_checkpoint_that_the_newest_calls_the_best_is_restored(tender, state, 
             jobs.wait_for_step(tender, step)
         job.die()
     assert ("iter_1.pth" in jobs.on_a_new_machine(tender)[0]) == is_named
+
+
+def test_the_best_few_that_a_job_keeps_by_score_are_restored_through_two_restarts(tender):
+    def attempt(*epochs):
+        """Each epoch is a step, its loss if that is among the best two, and what it displaces."""
+        with running(tender, "--keep", "last=2") as job:
+            job.do("[path.read_bytes() for path in pathlib.Path().glob('*.pt')]")
+            for step, loss, displaced in epochs:
+                saved = jobs.plain_checkpoint(step)
+                job.write({f"epoch{step}-loss{loss}.pt": saved} if loss else {})
+                job.do(f"[path.unlink() for path in pathlib.Path().glob('epoch{displaced}-*')]")
+                job.write({"last.pt": saved})
+                time.sleep(shapes.TRAINING_SECONDS)
+            job.end(None)
+
+    attempt((1, 0.9, 0), (2, 0.1, 0), (3, 0.6, 1), (4, 0.5, 3), (5, None, 0))
+    expected = {"epoch2-loss0.1.pt", "epoch4-loss0.5.pt", "last.pt"}
+    assert set(jobs.on_a_new_machine(tender, "--again")[0]) == expected
+    attempt((6, None, 0), (7, None, 0), (8, None, 0))
+    assert set(jobs.on_a_new_machine(tender, "--again")[0]) == expected
+
+
+def test_an_occasional_checkpoint_is_stored_after_a_resume_from_a_save_without_it(tender):
+    def save(step, *names):
+        state = {"step": step, "param_groups": []}
+        return {name: jobs.torch_file(state, f"{name} {step}") for name in names}
+
+    both = [save(step, f"epoch_{step}.pt", "last.pt") for step in (1, 2, 5)]
+    with running(tender) as job:
+        shapes.save_each(job, [*both[:2], save(3, "last.pt"), save(4, "last.pt")])
+        job.end()
+    jobs.lose_machine(tender)
+    with running(tender, "--again") as job:
+        job.do("pathlib.Path('last.pt').read_bytes()")
+        shapes.save_each(job, both[2:])
+        assert "never stored" not in job.die()
+    assert jobs.on_a_new_machine(tender)[0] == both[2]
 
 
 def test_a_best_model_is_restored_and_not_said_to_be_resumed_from(tender):

@@ -108,3 +108,14 @@ def test_the_best_models_name_means_its_newest_save_though_that_is_a_twin(tender
         save_each(job, saves)
         assert "best.pt is the same as" in job.end()
     assert list(jobs.read(fetch(tender, f"{RUN}/best")).values()) == [plain_checkpoint(2)]
+
+
+def test_the_name_means_last_pt_once_that_is_ahead_of_the_best_epochs(tender):
+    saves = [{"epoch_1.pt": plain_checkpoint(1)}, {"last.pt": plain_checkpoint(2)}]
+    with running(tender) as job:
+        job.write(saves[0])
+        jobs.wait_for_step(tender, 1)
+        job.write(saves[1])
+        jobs.wait_for_step(tender, 2, f"{RUN}/last")
+        assert "last durable step is 2" in job.die()
+    assert jobs.read(fetch(tender, RUN)) == saves[1]

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from task import OUT
 
-LOSSES = [0.9, 0.1, 0.5, 0.4, 0.3, 0.2]
+LOSSES = [0.9, 0.1, 0.5, 0.6, 0.3, 0.2]
 
 
 class Module(lightning.LightningModule):
@@ -30,8 +30,11 @@ class Module(lightning.LightningModule):
 
 best = ModelCheckpoint(OUT, monitor="val_loss", save_top_k=2, save_last=True)
 callbacks, last = [best], OUT / "last.ckpt"
-if sys.argv[1] == "two folders":
-    best = ModelCheckpoint(OUT / "top", monitor="val_loss", save_top_k=2, save_weights_only=True)
+if sys.argv[1] != "one folder":
+    is_light = sys.argv[1] == "weights apart"
+    best = ModelCheckpoint(
+        OUT / "top", monitor="val_loss", save_top_k=2, save_weights_only=is_light
+    )
     callbacks, last = [best, ModelCheckpoint(OUT / "new", save_last=True)], OUT / "new/last.ckpt"
 has_resumed = last.exists()
 trainer = lightning.Trainer(

@@ -1,6 +1,6 @@
 //! Which versions a listing shows, and in what order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -61,8 +61,8 @@ pub fn other_series(state: &State, run: &Name) -> Option<String> {
         .then(|| format!("{run} has also stored {named}{more}; see `tender ls {below}`"))
 }
 
-/// Ranks the best version of each name, or all the versions, best first. Any that cannot be ranked
-/// come last, and a run's other names, such as its output, are left out unless they have a score.
+/// Ranks, best first, the best version of each run or name, of each series in one run, or all the
+/// versions. Any that cannot be ranked come last, and a run's output is left out unless it has a score.
 pub fn rank<'a>(state: &State, listed: ListResult<'a>, goal: &Goal) -> Result<Vec<&'a Held>> {
     let is_live = |held: &&Held| held.trashed_in.is_none();
     let best_of = |history: &'a History| {
@@ -75,6 +75,7 @@ pub fn rank<'a>(state: &State, listed: ListResult<'a>, goal: &Goal) -> Result<Ve
             })
         })
     };
+    let is_of_names = matches!(listed, ListResult::Names(_));
     let all = match listed {
         ListResult::Names(names) => names.into_iter().filter_map(best_of).collect(),
         ListResult::Versions(versions) => versions,
@@ -91,6 +92,12 @@ pub fn rank<'a>(state: &State, listed: ListResult<'a>, goal: &Goal) -> Result<Ve
         ranked.iter().map(|held| std::ptr::from_ref(*held)),
     );
     ranked.extend(all.into_iter().filter(|held| !known.contains(&std::ptr::from_ref(*held))));
+    let run_of =
+        |held: &'a Held| held.version.capture.as_ref().map_or(&held.version.name, |own| &own.run);
+    if is_of_names && ranked.iter().any(|held| run_of(held) != run_of(ranked[0])) {
+        let mut seen = BTreeSet::new();
+        ranked.retain(|held| seen.insert(run_of(held)));
+    }
     Ok(ranked)
 }
 

@@ -18,8 +18,8 @@ pub mod wire;
 pub mod worth;
 
 pub use container::{
-    Format, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor, TensorView,
-    TorchArchive, TorchChecksums, TorchFacts,
+    Format, Mentions, Outline, ShardIndex, Splice, StrippedIndex, StrippedTorch, Tensor,
+    TensorView, TorchArchive, TorchChecksums, TorchFacts,
 };
 pub use cut::{Cut, CutSizes, Cutter};
 pub use dtype::Dtype;

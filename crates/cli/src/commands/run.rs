@@ -48,7 +48,7 @@ pub(crate) struct Run {
     /// Start from this checkpoint: an earlier one of this run to roll back, or another run's to fork
     #[arg(long, value_name = "REF")]
     from: Option<Ref>,
-    /// Start over. The checkpoints so far stay in the pool
+    /// Start over. The checkpoints so far stay in the pool, and logs in --out stay there
     #[arg(long)]
     fresh: bool,
     /// Go on with a run that has finished

@@ -5,6 +5,7 @@
 
 mod checksums;
 mod gguf;
+mod mentions;
 mod numpy;
 mod pickled;
 mod safetensors;
@@ -20,6 +21,7 @@ use std::ops::Range;
 
 use crate::{Element, ReadAt};
 pub use checksums::TorchChecksums;
+pub use mentions::Mentions;
 pub(crate) use pickled::{Matrix, Pickled};
 pub use shard_index::ShardIndex;
 pub use strip::{Splice, StrippedIndex, StrippedTorch};

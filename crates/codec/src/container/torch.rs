@@ -1,9 +1,10 @@
 //! The inside of a `torch.save` archive: `STEM/data.pkl` describes the storages in `STEM/data/`.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
+use super::mentions::{CALLBACKS_MAX, Mentions};
 use super::zip_directory::ZipMember;
 use super::{HEADER_BYTES_MAX, Parsed, Tensor, TensorView, read};
 use crate::pickle::{Pickle, Value};
@@ -26,13 +27,6 @@ const STEP_KEYS: [&str; 10] = [
 /// The most numbers taken from a pickle, which keeps a checkpoint's record small.
 const NUMBERS_MAX: usize = 64;
 
-const CALLBACKS_MAX: usize = 16;
-
-/// How deep, and in how many dictionaries, the best checkpoint's path is looked for. Lightning has
-/// it in `callbacks`, and mmengine in `message_hub`, each three deep.
-const TABLE_DEPTH: usize = 4;
-const TABLES_AT_ONE_DEPTH_MAX: usize = 256;
-
 /// The longest storage key. PyTorch's keys are only numbers.
 const KEY_BYTES_MAX: usize = 256;
 
@@ -48,12 +42,8 @@ pub struct TorchFacts {
     /// The finite floats at the top of the dictionary and in any there whose key ends in `metrics`,
     /// and the scores that Lightning monitors.
     pub metrics: BTreeMap<String, f64>,
-    /// The texts under keys such as `best_model_path`, which may name the best checkpoint so far.
     #[serde(default)]
-    pub best_paths: BTreeSet<String>,
-    /// The folders that Lightning's callbacks save in, as the job spelt them.
-    #[serde(default)]
-    pub folders: BTreeSet<String>,
+    pub mentions: Mentions,
 }
 
 /// Adds the archive's storages to `tensors`. `None` if PyTorch did not write the archive.
@@ -125,33 +115,6 @@ fn scalar_tensors(top: PickleNode<'_>) -> impl Iterator<Item = (&str, TensorView
     })
 }
 
-/// The dictionaries with texts for keys, from the top down.
-fn tables(top: PickleNode<'_>) -> Vec<PickleNode<'_>> {
-    let (mut all, mut seen, mut level) = (vec![top], BTreeSet::new(), 0..1);
-    for _ in 1..TABLE_DEPTH {
-        let inner = all[level.clone()].iter().flat_map(|table| table.entries());
-        let is_new_table = |value: &PickleNode<'_>| {
-            value.entries().next().is_some_and(|(key, _)| key.short_text().is_some())
-                && seen.insert(value.identity())
-        };
-        let inner = inner.map(|(_, value)| value).filter(is_new_table);
-        all.extend(Vec::from_iter(inner.take(TABLES_AT_ONE_DEPTH_MAX)));
-        level = level.end..all.len();
-    }
-    all
-}
-
-/// The texts that these dictionaries have under some keys.
-fn texts<'a>(
-    tables: impl Iterator<Item = PickleNode<'a>>,
-    is_wanted: impl Fn(&str) -> bool,
-) -> BTreeSet<String> {
-    let entries = tables.flat_map(PickleNode::entries);
-    let wanted = entries.filter(|(key, _)| key.short_text().is_some_and(&is_wanted));
-    let texts = wanted.filter_map(|(_, value)| value.short_text()).filter(|text| !text.is_empty());
-    texts.take(CALLBACKS_MAX).map(String::from).collect()
-}
-
 /// A Python float, or NumPy's, which protocol 2 writes as its type and its bytes in Latin-1.
 fn float(value: PickleNode<'_>) -> Option<f64> {
     let of_numpy = || {
@@ -216,10 +179,7 @@ fn facts(pickle: &Pickle<'_>) -> TorchFacts {
         }
         _ => None,
     };
-    let (top, tables) = (|| pickle.entries(pickle.root()), tables(pickle.top()));
-    // A Lightning callback that monitors nothing calls its newest checkpoint the best.
-    let is_scoring =
-        |table: &PickleNode<'_>| table.get("monitor").is_none_or(|own| own.short_text().is_some());
+    let top = || pickle.entries(pickle.root());
     TorchFacts {
         is_dict: top().next().is_some(),
         has_optimizer: pickle.values().any(|value| matches!(value, Value::Text(b"param_groups"))),
@@ -233,7 +193,6 @@ fn facts(pickle: &Pickle<'_>) -> TorchFacts {
             .filter_map(|(name, value)| Some((name.into(), float(value)?)))
             .take(NUMBERS_MAX)
             .collect(),
-        best_paths: texts(tables.iter().copied().filter(is_scoring), |key| key.starts_with("best")),
-        folders: texts(tables.iter().copied(), |key| key == "dirpath"),
+        mentions: Mentions::of(pickle),
     }
 }

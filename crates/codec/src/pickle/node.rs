@@ -13,6 +13,11 @@ impl<'a> Pickle<'a> {
     pub fn top(&'a self) -> PickleNode<'a> {
         PickleNode { pickle: self, id: self.root }
     }
+
+    /// Every value, in no useful order.
+    pub(crate) fn nodes(&'a self) -> impl Iterator<Item = PickleNode<'a>> {
+        (0..self.values.len() as u32).map(move |id| PickleNode { pickle: self, id: Id(id) })
+    }
 }
 
 impl<'a> PickleNode<'a> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use tender_codec::ShardIndex;
 
-use super::best::named_best;
+use super::companions::named_by;
 use super::{Layout, plain};
 use crate::evidence::{Judged, torn};
 use crate::names::{join, metrics_in, name_of, number_between, parent_of};
@@ -66,7 +66,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         facts.layout = "lightning".into();
     }
     let step = evidence.step().or(saved.iter().find_map(|saved| saved.step));
-    let companions = named_best(evidence.candidate, &saved);
+    let companions = named_by(evidence.candidate, &saved);
     Ok(Facts { step, metrics: metrics_in(name), companions, ..facts })
 }
 

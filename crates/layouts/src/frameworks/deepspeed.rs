@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Layout;
-use super::best::named_best;
+use super::companions::named_by;
 use crate::evidence::{Judged, torn};
 use crate::names::name_of;
 use crate::{Evidence, Facts, Holds, Pointer, holds};
@@ -78,7 +78,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
         resumable: evidence.has(|path| holds(path) == Holds::Optimizer)
             || saved.iter().any(|saved| saved.has_optimizer),
         ranks,
-        companions: named_best(evidence.candidate, &saved),
+        companions: named_by(evidence.candidate, &saved),
         pointers: Vec::from_iter((!is_nested).then_some(pointer)),
         ..Facts::default()
     })

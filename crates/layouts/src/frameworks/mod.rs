@@ -1,7 +1,7 @@
 //! The built-in layouts. To add one, write its file and put it in [`FRAMEWORKS`].
 
 mod accelerate;
-mod best;
+mod companions;
 mod dcp;
 pub(crate) mod deepspeed;
 mod keras;

@@ -1,15 +1,15 @@
 //! `torch.save` files: one alone, one for each rank, or some in a folder that is named for a step.
 //! Lightning, NeMo, Composer, Ultralytics and timm save this way, and differ in their names.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::best::named_best;
+use super::companions::named_by;
 use super::{Layout, accelerate};
 use crate::evidence::{FileStructure, Judged, Stop, torn};
 use crate::names::{
     is_temporary, metrics_in, name_of, number_between, numbers_in, parent_of, step_in,
 };
-use crate::{Candidate, Certainty, Evidence, Facts, Form, Pointer};
+use crate::{Candidate, Certainty, Evidence, Facts, Form, Pointer, TorchFacts};
 
 pub(super) const LAYOUT: Layout = Layout {
     name: "torch-save",
@@ -102,6 +102,20 @@ fn is_ultralytics(path: &str) -> bool {
             || number_between(name, "epoch", ".pt").is_some())
 }
 
+/// A file's metrics, without a score that a Lightning callback repeats from an earlier checkpoint.
+fn own_metrics(name: &str, saved: &TorchFacts) -> BTreeMap<String, f64> {
+    let is_of_this_save = |path: &String| {
+        let step = numbers_in(name_of(path)).find(|number| number.word() == "step");
+        let step = step.and_then(|number| name_of(path)[number.at].parse().ok());
+        name_of(path) == name || step.is_some() && step == saved.step
+    };
+    let mut metrics = saved.metrics.clone();
+    metrics.retain(|metric, _| {
+        saved.mentions.scored.get(metric).is_none_or(|paths| paths.iter().any(is_of_this_save))
+    });
+    metrics
+}
+
 fn judge(evidence: &Evidence<'_>) -> Judged {
     let Candidate { path, form } = evidence.candidate;
     let (mut facts, mut is_checkpoint) =
@@ -145,7 +159,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
                 facts.step = facts.step.or(saved.step);
                 facts.inner_epoch = facts.inner_epoch.or(saved.counts.get("epoch").copied());
                 facts.resumable |= saved.has_optimizer;
-                facts.metrics.extend(saved.metrics.clone());
+                facts.metrics.extend(own_metrics(evidence.name(), &saved));
                 all_saved.push(saved);
             }
             _ => {}
@@ -154,7 +168,7 @@ fn judge(evidence: &Evidence<'_>) -> Judged {
     if !is_checkpoint {
         return Err(Stop::Unrecognised);
     }
-    facts.companions = named_best(evidence.candidate, &all_saved);
+    facts.companions = named_by(evidence.candidate, &all_saved);
     facts.inner_step = facts.step;
     facts.step = if *form == Form::Folder {
         evidence.step().or(facts.step)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tender_layouts::{Rank, name_of, rank_of};
+use tender_layouts::{Rank, is_pointers_name, name_of, parent_of, rank_of};
 
 use super::State;
 use super::state::{History, Run};
@@ -102,8 +102,28 @@ impl State {
             while let Some(later) = self.stage_after(newest) {
                 newest = later;
             }
+            newest = self.last_ahead_of(newest).unwrap_or(newest);
         }
         Some(newest)
+    }
+
+    /// A `last.pt` beside this checkpoint that has got further. A job that saves a numbered file
+    /// only when its score improves may have given that series the run's name.
+    fn last_ahead_of(&self, version: &Version) -> Option<&Arc<Version>> {
+        let (capture, record) = version.capture.as_ref().zip(version.checkpoint.as_ref())?;
+        let is_ahead = |other: &&Arc<Version>| {
+            other.capture.as_ref().is_some_and(|own| own.run == capture.run && own > capture)
+                && version.step.is_some_and(|step| other.step > Some(step))
+                && other.checkpoint.as_ref().is_some_and(|own| {
+                    (own.resumable || own.stripped)
+                        && is_pointers_name(name_of(&own.path))
+                        && (own.lineage, parent_of(&own.path))
+                            == (record.lineage, parent_of(&record.path))
+                })
+        };
+        let series =
+            self.names_within(&capture.run).filter_map(|(name, _)| self.newest_in_series(name));
+        series.filter(is_ahead).max_by_key(|other| other.step)
     }
 
     /// The version that holds the newest save of a side series, if that save is only a twin. A

@@ -9,7 +9,7 @@ use std::fs;
 use tender_checkpoints::{Listing, Pointers, Site, numbering_record};
 use tender_layouts::{Candidate, Facts, is_progress_note, rank_of};
 use tender_pool::{Capture, Checkpoint, Name, OUTPUT, Result, Save, Stamp};
-use tender_saves::{Ended, Grouper, SaveEnd};
+use tender_saves::{Ended, Grouper, SaveEnd, TopK};
 
 use super::capturer::Capturer;
 use super::hold::Taken;
@@ -58,6 +58,7 @@ pub(crate) struct Publisher<'a> {
     settled: &'a Settled,
     pub(crate) capturer: Capturer<'a>,
     pub(super) pointers: Pointers,
+    pub(crate) top_k: TopK,
     /// The paths of the checkpoints that are on the disk.
     pub(super) checkpoints: BTreeSet<String>,
     /// Files that are the first of their kind, and so cannot displace a better one.
@@ -73,8 +74,8 @@ impl<'a> Publisher<'a> {
         settled: &'a Settled,
         capturer: Capturer<'a>,
     ) -> Self {
-        let (pointers, checkpoints, firsts, queued) = Default::default();
-        Self { site, backlog, settled, capturer, pointers, checkpoints, firsts, queued }
+        let (pointers, top_k, checkpoints, firsts, queued) = Default::default();
+        Self { site, backlog, settled, capturer, pointers, top_k, checkpoints, firsts, queued }
     }
 
     /// Queues saves that have ended. `saves` must be oldest first.
@@ -164,7 +165,10 @@ impl<'a> Publisher<'a> {
 
     fn queue<T>(&mut self, ended: Ended<HeldPiece>, grouper: &mut Grouper<T>) -> Result<()> {
         let Some((first, _)) = ended.pieces.first() else { return Ok(()) };
-        let targets = self.pointers.targets_beside(first, &self.checkpoints);
+        let mut targets = self.pointers.targets_beside(first, &self.checkpoints);
+        targets.extend(self.top_k.kept_beside(first, &self.checkpoints));
+        targets.sort_unstable();
+        targets.dedup();
         let (mut held, mut loose) = (Vec::new(), Vec::new());
         for (_, mut piece) in ended.pieces {
             let Some((step, mut record)) = piece.checkpoint.take() else {

@@ -250,7 +250,9 @@ impl Taker for Tracking<'_> {
     fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {
         let path = &candidate.path;
         self.spread.retain(|checkpoint| checkpoint != candidate);
-        self.publisher.checkpoints.remove(path);
+        if self.publisher.checkpoints.remove(path) {
+            self.publisher.top_k.note_deleted(candidate);
+        }
         self.publisher.pointers.read(&self.site.out, path);
         self.settled.note_gone(path);
         if let Some(reason) = self.tracker.forget(

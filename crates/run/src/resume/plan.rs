@@ -235,11 +235,12 @@ impl ResumeChoice {
             (history.resume(may_be, is_asked), |at: usize| stored.kept[at].clone());
         let mut choice = Self::default();
         for &at in &resume.points {
-            let mut companions = Vec::from_iter(history.needs(at).into_iter().map(kept));
+            let (needs, own) = (history.needs(at), history.companions_of(at, &resume.points));
+            let mut companions = Vec::from_iter(own.into_iter().map(kept));
             let missing = history.members[at]
                 .targets
                 .iter()
-                .filter(|path| companions.iter().all(|kept| kept.record.path != **path));
+                .filter(|path| needs.iter().all(|need| stored.kept[*need].record.path != **path));
             let inherited = Vec::from_iter(
                 missing.filter_map(|path| from_origin(state, &stored.kept[at], path)),
             );

@@ -98,9 +98,12 @@ impl<'a> Running<'a> {
                 memory: Default::default(),
             });
         }
-        let mut tracker = Tracker::new(&Stored::of(&state, &begun.record.run).history(&state));
+        let stored = Stored::of(&state, &begun.record.run);
+        let mut tracker = Tracker::new(&stored.history(&state));
         begun.resumed.usual.iter().for_each(|save| save.teach(&mut tracker.grouper));
         let mut publisher = Publisher::new(site, backlog, output.settled, capturer);
+        let saves = stored.kept.iter().filter_map(|kept| kept.record.save.as_ref());
+        saves.for_each(|save| publisher.top_k.recall(&save.targets));
         publisher.adopt(&begun.resumed.adopted, &mut tracker.grouper);
         let (settled, started, (spread, troubled)) =
             (output.settled, Instant::now(), Default::default());

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tender_layouts::is_unknown;
 
 use super::history::History;
+use crate::top_k::is_displaced;
 
 /// Why a newer checkpoint is passed over.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -85,6 +86,18 @@ impl History {
         resume.points.reverse();
         resume.skipped.sort_unstable_by_key(|(at, _)| *at);
         resume
+    }
+
+    /// What is restored beside one of a resume's points. A save may have been seen just before the
+    /// job deleted the worst of its best few, so the later points have the last word on those.
+    pub fn companions_of(&self, at: usize, points: &[usize]) -> Vec<usize> {
+        let later =
+            || points.iter().filter(|other| **other > at).map(|other| &self.members[*other]);
+        let mut needs = self.needs(at);
+        needs.retain(|need| {
+            !later().any(|point| is_displaced(&self.members[*need].candidate.path, &point.targets))
+        });
+        needs
     }
 
     /// Whether a member was there when another was saved, as a rollback to that other needs.

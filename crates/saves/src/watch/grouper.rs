@@ -118,7 +118,14 @@ impl<T> Grouper<T> {
             save.id = id;
             usual.learn(&save);
         }
-        self.add_team(Team::new(training_of(&path), occasion_of(&path), usual));
+        // A piece that a later save had without the rest is no longer waited for with the rest.
+        let training = training_of(&path);
+        for key in usual.places.keys() {
+            if let Some(&earlier) = self.team_of.get(&(key.clone(), training.clone())) {
+                self.teams[earlier].usual.places.remove(key);
+            }
+        }
+        self.add_team(Team::new(training, occasion_of(&path), usual));
     }
 
     /// What has been learnt about a checkpoint's path, to be stored with it.

@@ -48,7 +48,7 @@ pub(crate) fn after_run(pool: &Pool, name: &Name, as_json: bool) -> Result<Strin
         format!("  Spent:     {} on storage{price}", units::money(bill.storage_usd())),
         format!("  Idle GPUs: {idle}"),
         format!("  From now:  {} a month to keep what it stored", units::money(bill.usd_per_month)),
-        format!("  Saved:     {saved}"),
+        format!("  Savings:   {saved}"),
         format!("  To do:     {}", next_step(&books, (run, name), own)),
     ];
     Ok(lines.iter().map(|line| show_path(line.as_bytes()) + "\n").collect())
