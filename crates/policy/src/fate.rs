@@ -61,6 +61,8 @@ pub struct Retention {
     pub is_finished: bool,
     /// The metrics that an evaluator adds, each with how long a version waits for it.
     pub awaited: BTreeMap<String, SignedDuration>,
+    /// The metrics that the same training has in other files, and that so are no typing mistake.
+    pub scored_elsewhere: BTreeSet<String>,
 }
 
 impl Retention {
@@ -114,11 +116,11 @@ impl Retention {
         }
         weights.0.iter_mut().zip(&whole.0).for_each(|(own, whole)| *own = (*own).max(*whole));
         match &self.keep {
-            Some(rule) => weights.apply(rule, &all, pace, &self.awaited),
+            Some(rule) => weights.apply(rule, &all, pace, self),
             None => weights.keep(0..lineage.len(), Stay::Lasting),
         }
         match &self.keep_optimizer {
-            Some(rule) => whole.apply(rule, &resumable, pace, &self.awaited),
+            Some(rule) => whole.apply(rule, &resumable, pace, self),
             None => whole.0.clone_from(&weights.0),
         }
         let fate = |((one, weights), optimizer): ((&Candidate<'_>, Option<Stay>), Option<Stay>)| {
@@ -138,6 +140,7 @@ impl Retention {
             | Term::BestAcross(count, Goal { metric, .. })
                 if lineage.len() > *count
                     && !self.awaited.contains_key(metric)
+                    && !self.scored_elsewhere.contains(metric)
                     && lineage.iter().all(|one| one.metric(metric).is_none()) =>
             {
                 let known = lineage.last().and_then(|newest| newest.metrics).into_iter().flatten();
@@ -204,7 +207,7 @@ impl Stays {
         rule: &Keep,
         among: &[Placed<'_>],
         pace: Option<SignedDuration>,
-        awaited: &BTreeMap<String, SignedDuration>,
+        retention: &Retention,
     ) {
         let places = || among.iter().map(|(at, _)| *at);
         for term in &rule.0 {
@@ -235,12 +238,12 @@ impl Stays {
                 }
                 Term::Best(count, goal) => {
                     self.keep(best_first(among, goal).take(*count), Stay::Unknown);
-                    self.unscored(among, goal, awaited);
+                    self.unscored(among, goal, retention);
                 }
                 Term::BestAcross(_, goal) => {
                     let winners = among.iter().filter(|(_, one)| one.is_winner);
                     self.keep(winners.map(|(at, _)| *at), Stay::Unknown);
-                    self.unscored(among, goal, awaited);
+                    self.unscored(among, goal, retention);
                 }
                 Term::UntilFinished => {}
                 Term::Within(age) => {
@@ -254,15 +257,12 @@ impl Stays {
 
     /// Keeps the versions that lack a metric while none has it, and until their evaluator has had
     /// its time.
-    fn unscored(
-        &mut self,
-        among: &[Placed<'_>],
-        goal: &Goal,
-        awaited: &BTreeMap<String, SignedDuration>,
-    ) {
-        if among.iter().all(|(_, one)| one.metric(&goal.metric).is_none()) {
+    fn unscored(&mut self, among: &[Placed<'_>], goal: &Goal, retention: &Retention) {
+        let is_unheard_of = !retention.scored_elsewhere.contains(&goal.metric)
+            && among.iter().all(|(_, one)| one.metric(&goal.metric).is_none());
+        if is_unheard_of {
             self.keep(among.iter().map(|(at, _)| *at), Stay::Unknown);
-        } else if let Some(wait) = awaited.get(&goal.metric) {
+        } else if let Some(wait) = retention.awaited.get(&goal.metric) {
             let waits = |one: &Candidate<'_>| {
                 let has_own =
                     one.metric(&goal.metric).is_some() && one.step_of(&goal.metric) == one.step;

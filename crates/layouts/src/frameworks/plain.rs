@@ -105,9 +105,16 @@ fn is_ultralytics(path: &str) -> bool {
 /// A file's metrics, without a score that a Lightning callback repeats from an earlier checkpoint.
 fn own_metrics(name: &str, saved: &TorchFacts) -> BTreeMap<String, f64> {
     let is_of_this_save = |path: &String| {
-        let step = numbers_in(name_of(path)).find(|number| number.word() == "step");
-        let step = step.and_then(|number| name_of(path)[number.at].parse().ok());
-        name_of(path) == name || step.is_some() && step == saved.step
+        let number_after = |word: &str| {
+            let number = numbers_in(path).filter(|number| number.word() == word).last()?;
+            path[number.at].parse::<u64>().ok()
+        };
+        name_of(path) == name
+            || match (number_after("step"), number_after("epoch")) {
+                (Some(step), _) => saved.step == Some(step),
+                (None, Some(epoch)) => saved.counts.get("epoch") == Some(&epoch),
+                (None, None) => false,
+            }
     };
     let mut metrics = saved.metrics.clone();
     metrics.retain(|metric, _| {
