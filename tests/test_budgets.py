@@ -104,5 +104,5 @@ def test_serve_gives_spend_and_budgets_as_gauges(lab):
 def test_a_run_ends_with_five_lines_and_its_bill_adds_no_forecast_to_what_was_spent(lab):
     said = lab(*run(name="again", out="again"), "true").stderr
     labels = re.findall(r"^  (\w[\w ]*):", said.partition("Bill for")[2], re.MULTILINE)
-    assert labels == ["Spent", "Idle GPUs", "From now", "Saved", "To do"]
+    assert labels == ["Spent", "Idle GPUs", "From now", "Savings", "To do"]
     assert "Total" not in lab("cost", "vision/sft").stdout

@@ -5,22 +5,20 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::plain::{is_composers, is_saved};
 use crate::names::{is_checkpoints, join, name_of, numbers_in};
-use crate::{Candidate, Form, TorchFacts};
+use crate::{Candidate, Form, TorchFacts, is_tensors};
 
 /// The paths, from the output folder, of the other checkpoints that a checkpoint names.
 pub(super) fn named_by(candidate: &Candidate, saved: &[TorchFacts]) -> Vec<String> {
     let mut named = BTreeSet::new();
     for saved in saved {
         let mentions = &saved.mentions;
-        // Lightning and Composer list every checkpoint, if they are told to keep them all.
-        let is_own_list = candidate.form == Form::File
-            && mentions.folders.is_empty()
-            && !is_composers(candidate.name());
+        // Lightning lists every checkpoint if it is told to keep them all, and so does Composer,
+        // whose checkpoints have a file for each rank.
+        let is_own_list = candidate.form == Form::File && mentions.folders.is_empty();
         let paths = mentions.best.iter().chain(mentions.listed.iter().filter(|_| is_own_list));
         let paths = paths.map(|path| path.trim_end_matches('/'));
-        let paths = paths.filter(|path| is_saved(name_of(path)) || is_checkpoints(name_of(path)));
+        let paths = paths.filter(|path| is_tensors(path) || is_checkpoints(name_of(path)));
         named.extend(paths.map(|path| {
             from_output(path, &mentions.folders, candidate.parent())
                 .unwrap_or_else(|| join(candidate.parent(), name_of(path)))

@@ -47,7 +47,7 @@ pub(crate) fn is_hinted(path: &str) -> bool {
     HINTS.iter().any(|hint| path.contains(hint))
 }
 
-pub(super) fn is_saved(path: &str) -> bool {
+fn is_saved(path: &str) -> bool {
     let name = name_of(path);
     let is_anothers =
         EXPORTED.iter().any(|start| name.starts_with(start)) || accelerate::is_state(name);
