@@ -389,15 +389,15 @@ def test_a_checkpoint_is_superseded_by_twins_at_its_path(tender):
     assert stored_steps(tender) == [2, 3]
 
 
-def test_best_prunes_unscored_checkpoints_that_share_a_name_with_scored_ones(tender):
+@pytest.mark.parametrize(("extension", "kept"), [("ckpt", [1, 3]), ("pt", [1, 2, 3])])
+def test_best_prunes_unscored_checkpoints_only_beside_lightnings_scored_ones(
+    tender, extension, kept
+):
     with running(tender, "--keep", "last=1,best=1:val_loss") as job:
-        saves = [("best.ckpt", {"val_loss": 0.5}), ("last.ckpt", {}), ("last.ckpt", {})]
-        for step, (path, scores) in enumerate(saves, 1):
+        saves = [("best", {"val_loss": 0.5}), ("last", {}), ("last", {})]
+        for step, (stem, scores) in enumerate(saves, 1):
             state = {"global_step": step, "param_groups": []} | scores
-            job.write({path: jobs.torch_file(state, step)})
+            job.write({f"{stem}.{extension}": jobs.torch_file(state, step)})
             wait_for_step(tender, step)
-        assert "keeps every version" not in job.end()
-    assert [(one["path"], one["step"]) for one in stored(tender)] == [
-        ("best.ckpt", 1),
-        ("last.ckpt", 3),
-    ]
+        assert ("keeps every version" in job.end()) == (extension == "pt")
+    assert stored_steps(tender) == kept

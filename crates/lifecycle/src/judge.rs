@@ -14,7 +14,7 @@ use crate::Terms;
 use crate::ages::Ages;
 use crate::pins::{Pin, Pins};
 use crate::saves::{Bound, RunSaves};
-use crate::scores::Scores;
+use crate::scores::{ScoredFamilies, Scores};
 
 const SUPERSEDED: &str = "superseded snapshot";
 const ORPHANED: &str = "its checkpoint is gone";
@@ -187,26 +187,6 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// For each group of a name's versions, the metrics that its rules rank by and that any of them has.
-    /// Lightning's periodic checkpoints are a line of their own, with no scores, beside its best.
-    fn ranking_metrics(
-        &self,
-        name: &Name,
-        live: &[&'a Held],
-    ) -> BTreeMap<RuleGroup<'a>, BTreeSet<String>> {
-        let groups = BTreeSet::from_iter(live.iter().map(|held| line_of(&held.version)));
-        let metrics_of = |group: RuleGroup<'a>| {
-            let Retention { keep, keep_optimizer, .. } = self.retention(name, group);
-            let is_had = |metric: &&str| {
-                live.iter()
-                    .any(|held| line_of(&held.version) == group && held.metric(metric).is_some())
-            };
-            let metrics = keep.iter().chain(&keep_optimizer).flat_map(Keep::metrics);
-            (group, metrics.filter(is_had).map(String::from).collect())
-        };
-        groups.into_iter().map(metrics_of).collect()
-    }
-
     /// Applies a name's rules to each of its lines. `doubt` is told where a rule cannot judge.
     fn count(&self, name: &Name, mut doubt: impl FnMut(String)) -> Vec<Counted<'a>> {
         let Some(history) = self.state.names.get(name) else { return Vec::new() };
@@ -240,7 +220,7 @@ impl<'a> Judge<'a> {
             Pin { stay: Stay::Unknown, is_warm: false }.add_to(&mut pins, number);
         }
         let (mut all, mut doubted) = (Vec::new(), None);
-        let scored = self.ranking_metrics(name, &live);
+        let scored = ScoredFamilies::among(&live);
         for ((line @ (kind, run, lineage), _), members) in lines {
             // What a rule left of a version that has been undeleted is not counted beside it.
             let places =
@@ -271,7 +251,7 @@ impl<'a> Judge<'a> {
                 .map(|held| self.candidate(held, None));
             let candidates = Vec::from_iter(places.iter().map(candidate).chain(successors));
             let mut retention = self.retention(name, line);
-            retention.scored_elsewhere = scored.get(&line).cloned().unwrap_or_default();
+            retention.scored_elsewhere = scored.beside(&members[0].version, &retention);
             let is_growing = run.is_some_and(|run| {
                 self.pins.is_open(run)
                     && self.pins.last_attempt(run).is_some_and(|last| last.lineage == lineage)

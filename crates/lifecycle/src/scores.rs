@@ -1,11 +1,13 @@
-//! What rules need to know of scores beyond one run: which are the best across runs, and which
-//! metrics an evaluator is still to add.
+//! What rules need to know of scores beyond one line of checkpoints: which are the best across
+//! runs, which metrics an evaluator is still to add, and which the training has in other files.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use jiff::SignedDuration;
-use tender_policy::Goal;
+use tender_layouts::family;
+use tender_policy::{Goal, Keep, Retention};
 use tender_pool::{Held, Kind, Name, State, Version, VersionId};
 
 use crate::Terms;
@@ -79,6 +81,53 @@ impl<'a> Scores<'a> {
     }
 }
 
+/// A name's versions, by the files that a framework saves one training under. Lightning's periodic
+/// checkpoints are a line of their own, with no scores, beside its best.
+pub(crate) struct ScoredFamilies<'a> {
+    live: &'a [&'a Held],
+    families: OnceCell<BTreeMap<Family<'a>, Vec<&'a Held>>>,
+}
+
+/// A run, a lineage, and a [`family`] of series.
+type Family<'a> = (&'a Name, u32, String);
+
+fn family_of(version: &Version) -> Option<Family<'_>> {
+    let record = version.checkpoint.as_ref()?;
+    Some((version.run_or_name(), record.lineage, family(&record.layout, &record.series)))
+}
+
+impl<'a> ScoredFamilies<'a> {
+    pub(crate) fn among(live: &'a [&'a Held]) -> Self {
+        Self { live, families: OnceCell::new() }
+    }
+
+    /// The value of [`Retention::scored_elsewhere`] for a version's line.
+    pub(crate) fn beside(
+        &self,
+        version: &'a Version,
+        retention: &Retention,
+    ) -> BTreeMap<String, bool> {
+        let scored = |metric: &str| {
+            let own = self.families().get(&family_of(version)?)?;
+            let scored = own.iter().filter(|held| held.metric(metric).is_some());
+            Some((metric.into(), scored.map(|held| held.version.is_resumable()).max()?))
+        };
+        retention.rules().flat_map(Keep::metrics).filter_map(scored).collect()
+    }
+
+    fn families(&self) -> &BTreeMap<Family<'a>, Vec<&'a Held>> {
+        self.families.get_or_init(|| {
+            let mut families = BTreeMap::<_, Vec<_>>::new();
+            for &held in self.live {
+                if let Some(family) = family_of(&held.version) {
+                    families.entry(family).or_default().push(held);
+                }
+            }
+            families
+        })
+    }
+}
+
 /// The versions that have the first `count` evaluations in a ranking.
 fn leaders<'a>(
     ranked: impl Iterator<Item = &'a Held>,
@@ -90,9 +139,8 @@ fn leaders<'a>(
         let (version, metric) = (&*held.version, held.metric(&goal.metric));
         let earlier_step = metric.and_then(|metric| metric.earlier_step);
         // One evaluation takes one place, though `best.pt` and `last.pt` may both have it.
-        let owner = version.capture.as_ref().map_or(&version.name, |own| &own.run);
         let value = metric.map(|metric| metric.value.to_bits());
-        let is_new = counted.insert((owner, earlier_step.or(version.step), value));
+        let is_new = counted.insert((version.run_or_name(), earlier_step.or(version.step), value));
         if counted.len() > count {
             break;
         }

@@ -62,11 +62,12 @@ pub struct Retention {
     /// The metrics that an evaluator adds, each with how long a version waits for it.
     pub awaited: BTreeMap<String, SignedDuration>,
     /// The metrics that the same training has in other files, and that so are no typing mistake.
-    pub scored_elsewhere: BTreeSet<String>,
+    /// Each is true if one of those files has optimizer state.
+    pub scored_elsewhere: BTreeMap<String, bool>,
 }
 
 impl Retention {
-    fn rules(&self) -> impl Iterator<Item = &Keep> {
+    pub fn rules(&self) -> impl Iterator<Item = &Keep> {
         self.keep.iter().chain(&self.keep_optimizer)
     }
 
@@ -116,11 +117,11 @@ impl Retention {
         }
         weights.0.iter_mut().zip(&whole.0).for_each(|(own, whole)| *own = (*own).max(*whole));
         match &self.keep {
-            Some(rule) => weights.apply(rule, &all, pace, self),
+            Some(rule) => weights.apply(rule, (&all, Part::Weights), pace, self),
             None => weights.keep(0..lineage.len(), Stay::Lasting),
         }
         match &self.keep_optimizer {
-            Some(rule) => whole.apply(rule, &resumable, pace, self),
+            Some(rule) => whole.apply(rule, (&resumable, Part::Optimizer), pace, self),
             None => whole.0.clone_from(&weights.0),
         }
         let fate = |((one, weights), optimizer): ((&Candidate<'_>, Option<Stay>), Option<Stay>)| {
@@ -140,7 +141,7 @@ impl Retention {
             | Term::BestAcross(count, Goal { metric, .. })
                 if lineage.len() > *count
                     && !self.awaited.contains_key(metric)
-                    && !self.scored_elsewhere.contains(metric)
+                    && !self.scored_elsewhere.contains_key(metric)
                     && lineage.iter().all(|one| one.metric(metric).is_none()) =>
             {
                 let known = lineage.last().and_then(|newest| newest.metrics).into_iter().flatten();
@@ -195,6 +196,13 @@ fn best_first(among: &[Placed<'_>], goal: &Goal) -> impl Iterator<Item = usize> 
     scored.into_iter().map(|(_, at)| at)
 }
 
+/// What a rule decides about.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Weights,
+    Optimizer,
+}
+
 struct Stays(Vec<Option<Stay>>);
 
 impl Stays {
@@ -205,7 +213,7 @@ impl Stays {
     fn apply(
         &mut self,
         rule: &Keep,
-        among: &[Placed<'_>],
+        (among, part): (&[Placed<'_>], Part),
         pace: Option<SignedDuration>,
         retention: &Retention,
     ) {
@@ -238,12 +246,12 @@ impl Stays {
                 }
                 Term::Best(count, goal) => {
                     self.keep(best_first(among, goal).take(*count), Stay::Unknown);
-                    self.unscored(among, goal, retention);
+                    self.unscored((among, part), goal, retention);
                 }
                 Term::BestAcross(_, goal) => {
                     let winners = among.iter().filter(|(_, one)| one.is_winner);
                     self.keep(winners.map(|(at, _)| *at), Stay::Unknown);
-                    self.unscored(among, goal, retention);
+                    self.unscored((among, part), goal, retention);
                 }
                 Term::UntilFinished => {}
                 Term::Within(age) => {
@@ -257,8 +265,14 @@ impl Stays {
 
     /// Keeps the versions that lack a metric while none has it, and until their evaluator has had
     /// its time.
-    fn unscored(&mut self, among: &[Placed<'_>], goal: &Goal, retention: &Retention) {
-        let is_unheard_of = !retention.scored_elsewhere.contains(&goal.metric)
+    fn unscored(
+        &mut self,
+        (among, part): (&[Placed<'_>], Part),
+        goal: &Goal,
+        retention: &Retention,
+    ) {
+        let elsewhere = retention.scored_elsewhere.get(&goal.metric);
+        let is_unheard_of = elsewhere.is_none_or(|has_state| part == Part::Optimizer && !has_state)
             && among.iter().all(|(_, one)| one.metric(&goal.metric).is_none());
         if is_unheard_of {
             self.keep(among.iter().map(|(at, _)| *at), Stay::Unknown);

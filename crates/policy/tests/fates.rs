@@ -201,3 +201,14 @@ fn a_version_with_no_score_waits_only_so_long_for_its_evaluator() {
     retention.awaited.insert("loss".into(), SignedDuration::from_hours(6));
     assert_eq!(outcome(&retention, &lineage), "W..WW");
 }
+
+#[test]
+fn scores_in_other_files_decide_about_optimizer_state_only_if_those_have_some() {
+    let outcome = |keep, optimizer, has_state| {
+        let scored_elsewhere = [("loss".into(), has_state)].into();
+        outcome(&Retention { scored_elsewhere, ..rules(keep, optimizer) }, &at_steps(&[1, 2, 3]))
+    };
+    assert_eq!(outcome("best=1:loss", "", false), "..W");
+    assert_eq!(outcome("", "best=1:loss", false), "WWW");
+    assert_eq!(outcome("", "best=1:loss", true), "ssW");
+}

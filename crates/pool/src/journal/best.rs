@@ -43,8 +43,7 @@ impl Held {
 pub fn ranked<'a>(among: impl IntoIterator<Item = &'a Held>, goal: &Goal) -> Vec<&'a Held> {
     let mut scored = Vec::from_iter(among.into_iter().filter_map(|held| {
         let metric = held.metric(&goal.metric)?;
-        let is_aside =
-            held.version.capture.as_ref().is_some_and(|own| own.run != held.version.name);
+        let is_aside = *held.version.run_or_name() != held.version.name;
         let order = (metric.earlier_step.is_some(), is_aside, held.stored_in, held.version.number);
         (held.version.nans() == 0).then(|| (goal.cost(metric.value), order, held))
     }));

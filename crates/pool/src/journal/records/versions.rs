@@ -154,9 +154,14 @@ impl Version {
         self.nonfinite.map_or(0, |count| count.nans)
     }
 
+    /// The run that saved the version, or else the version's own name.
+    pub fn run_or_name(&self) -> &Name {
+        self.capture.as_ref().map_or(&self.name, |capture| &capture.run)
+    }
+
     /// Whether a name stands for the version: its own, or that of the run that saved it.
     pub fn belongs_to(&self, name: &Name) -> bool {
-        self.name == *name || self.capture.as_ref().is_some_and(|capture| capture.run == *name)
+        self.name == *name || self.run_or_name() == name
     }
 
     pub fn is_resumable(&self) -> bool {
