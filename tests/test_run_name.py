@@ -98,7 +98,7 @@ def test_a_tensorflow_checkpoint_is_its_index_and_its_data(tender):
     assert on_a_new_machine(tender)[0] == save(2)
 
 
-def test_the_best_models_name_means_its_newest_save_though_that_is_a_twin(tender):
+def test_the_best_models_name_means_its_newest_save_though_that_is_a_copy(tender):
     saves = [
         {"ckpt_1.pt": plain_checkpoint(1), "best.pt": torch_file({"weight": 0}, "first")},
         {"ckpt_2.pt": plain_checkpoint(2), "best.pt": plain_checkpoint(2)},
@@ -106,8 +106,9 @@ def test_the_best_models_name_means_its_newest_save_though_that_is_a_twin(tender
     ]
     with running(tender, "--keep", "last=1") as job:
         save_each(job, saves)
-        assert "best.pt is the same as" in job.end()
-    assert list(jobs.read(fetch(tender, f"{RUN}/best")).values()) == [plain_checkpoint(2)]
+        job.end()
+    assert jobs.stored_steps(tender) == [3]
+    assert jobs.read(fetch(tender, f"{RUN}/best")) == {"best.pt": plain_checkpoint(2)}
 
 
 def test_the_name_means_last_pt_once_that_is_ahead_of_the_best_epochs(tender):

@@ -165,7 +165,8 @@ impl Stored {
     }
 
     /// Versions of this attempt and this size in other series, nearest in time first. A checkpoint
-    /// that is to have the run's own `name` is never the twin of a version under another.
+    /// is never the twin of a version under another name if its own `name` is the run's, or has
+    /// versions, since that name would then mean an older save.
     pub fn possible_twins(
         &self,
         name: &Name,
@@ -173,11 +174,13 @@ impl Stored {
         record: &Checkpoint,
         bytes: u64,
     ) -> Vec<Arc<Version>> {
+        let is_name_in_use =
+            *name == self.run || self.kept.iter().any(|kept| kept.version.name == *name);
         let is_possible = |kept: &&Kept| {
             kept.capture.as_ref().is_some_and(|capture| capture.attempt == attempt)
                 && !kept.is_twin()
                 && !kept.is_retired()
-                && (*name != self.run || kept.version.name == self.run)
+                && (!is_name_in_use || kept.version.name == *name)
                 && kept.version.bytes == bytes
                 && kept.record.form == record.form
                 && kept.record.series != record.series

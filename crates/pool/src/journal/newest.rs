@@ -126,23 +126,6 @@ impl State {
         series.filter(is_ahead).max_by_key(|other| other.step)
     }
 
-    /// The version that holds the newest save of a side series, if that save is only a twin. A
-    /// `best.pt` that the job copied from a checkpoint has no version under `RUN/best`.
-    pub(super) fn later_twin(&self, version: &Version) -> Option<&Arc<Version>> {
-        let (capture, record) = version.capture.as_ref().zip(version.checkpoint.as_ref())?;
-        if version.name == capture.run {
-            return None;
-        }
-        let held = self.versions_of(&capture.run).filter(|held| held.trashed_in.is_none());
-        let twins = held.flat_map(|held| held.twins.iter().map(move |twin| (twin, &held.version)));
-        let later = twins.filter(|(twin, holder)| {
-            twin.checkpoint.series == record.series
-                && twin.capture > *capture
-                && self.is_closed(holder)
-        });
-        later.max_by_key(|(twin, _)| &twin.capture).map(|(_, holder)| holder)
-    }
-
     /// The newest checkpoint of a series that the job began only after this save, as `finetune/`
     /// follows `pretrain/`. Series that are saved in turn, such as an actor's and a critic's, are no stages.
     fn stage_after(&self, version: &Version) -> Option<&Arc<Version>> {

@@ -220,7 +220,7 @@ impl State {
         if reference.selector == Selector::Newest
             && let Some(state) = self.newest_state(&reference.name)
         {
-            return Ok(self.later_twin(state).unwrap_or(state).clone());
+            return Ok(state.clone());
         }
         if let Selector::Best(goal) | Selector::BestBelow(goal) = &reference.selector {
             return self.best(reference, false).ok_or_else(|| self.why_no_best(reference, goal));
