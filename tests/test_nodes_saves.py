@@ -160,3 +160,45 @@ def test_what_the_job_removed_or_the_user_edited_stays_so(cluster):
     nodes = cluster.launch("ab")
     assert jobs.read(nodes[0].out) == {"ckpt.pt": saves.state(10, 0), "config.yaml": b"lr: 0.1"}
     end(nodes)
+
+
+def test_the_best_few_that_a_job_keeps_by_score_outlive_their_machines(cluster):
+    def attempt(machines, *epochs):
+        """Each epoch is a step, its loss if that is among the best two, and what it displaces."""
+        nodes = cluster.launch(machines)
+        found = set(jobs.read(nodes[0].out))
+        for step, loss, displaced in epochs:
+            nodes[0].write({f"epoch{step}-loss{loss}.pt": saves.state(step, 1)} if loss else {})
+            nodes[0].do(f"[path.unlink() for path in pathlib.Path().glob('epoch{displaced}-*')]")
+            time.sleep(PAUSE_SECONDS)
+            nodes[0].write({"last.pt": saves.state(step, 0)})
+            jobs.wait_for_step(cluster.tender, step, f"{RUN}/last")
+        die(nodes)
+        return found
+
+    attempt("ab", (1, 0.9, 0), (2, 0.1, 0), (3, 0.6, 1), (4, 0.5, 3))
+    expected = {"epoch2-loss0.1.pt", "epoch4-loss0.5.pt", "last.pt"}
+    assert attempt("cd", (5, None, 0)) == expected
+    assert attempt("ef") == expected
+
+
+@pytest.mark.parametrize(
+    "pointing",
+    [
+        "os.symlink('ckpt_10.pt', 'best.pt')",
+        "pathlib.Path('state.json').write_text('{\"best_checkpoint\": \"ckpt_10.pt\"}')",
+    ],
+    ids=["link", "text"],
+)
+def test_the_checkpoint_that_a_job_calls_its_best_outlives_its_machine(cluster, pointing):
+    nodes = cluster.launch("ab")
+    for step in (10, 20, 30):
+        cluster.commit(nodes, saves.rank_0_file(step))
+        nodes[0].do(pointing if step == 10 else "pass")
+        nodes[0].do(f"pathlib.Path('latest.txt').write_text('ckpt_{step}.pt')")
+        time.sleep(PAUSE_SECONDS)
+    die(nodes)
+    nodes = cluster.launch("cd")
+    assert {path.name for path in nodes[0].out.glob("ckpt_*")} == {"ckpt_10.pt", "ckpt_30.pt"}
+    assert len({"best.pt", "state.json"} & set(jobs.read(nodes[0].out))) == 1
+    end(nodes)

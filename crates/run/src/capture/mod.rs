@@ -11,4 +11,5 @@ pub(crate) mod hold;
 pub(crate) mod places;
 pub(crate) mod publish;
 pub(crate) mod tracking;
+pub(crate) mod wanted;
 pub(crate) mod watch;

@@ -6,13 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use tender_checkpoints::{Listing, Pointers, Site, numbering_record};
+use tender_checkpoints::{Listing, Site, numbering_record};
 use tender_layouts::{Candidate, Facts, is_progress_note, rank_of};
 use tender_pool::{Capture, Checkpoint, Name, OUTPUT, Result, Save, Stamp};
-use tender_saves::{Ended, Grouper, SaveEnd, TopK};
+use tender_saves::{Ended, Grouper, SaveEnd};
 
 use super::capturer::Capturer;
 use super::hold::Taken;
+use super::wanted::Wanted;
 use crate::store::backlog::Backlog;
 use crate::store::held::HeldCheckpoint;
 use crate::store::settled::{FileState, Settled};
@@ -57,10 +58,7 @@ pub(crate) struct Publisher<'a> {
     backlog: &'a Backlog<'a>,
     settled: &'a Settled,
     pub(crate) capturer: Capturer<'a>,
-    pub(super) pointers: Pointers,
-    pub(crate) top_k: TopK,
-    /// The paths of the checkpoints that are on the disk.
-    pub(super) checkpoints: BTreeSet<String>,
+    pub(super) wanted: Wanted,
     /// Files that are the first of their kind, and so cannot displace a better one.
     pub(super) firsts: BTreeSet<String>,
     /// What has been queued of each save, by the grouper's id.
@@ -73,9 +71,10 @@ impl<'a> Publisher<'a> {
         backlog: &'a Backlog<'a>,
         settled: &'a Settled,
         capturer: Capturer<'a>,
+        wanted: Wanted,
     ) -> Self {
-        let (pointers, top_k, checkpoints, firsts, queued) = Default::default();
-        Self { site, backlog, settled, capturer, pointers, top_k, checkpoints, firsts, queued }
+        let (firsts, queued) = Default::default();
+        Self { site, backlog, settled, capturer, wanted, firsts, queued }
     }
 
     /// Queues saves that have ended. `saves` must be oldest first.
@@ -133,9 +132,7 @@ impl<'a> Publisher<'a> {
     fn drop_unusable(&self, ended: &mut Ended<HeldPiece>) {
         let is_only_notes = ended.pieces.iter().all(|(_, piece)| piece.is_note)
             && !self.queued.contains_key(&ended.id);
-        let is_urgent = |path: &str| {
-            is_progress_note(path) || !self.pointers.targets_of(path, &self.checkpoints).is_empty()
-        };
+        let is_urgent = |path: &str| is_progress_note(path) || self.wanted.is_pointer(path);
         let can_wait = is_only_notes && !ended.pieces.iter().any(|(path, _)| is_urgent(path));
         ended.pieces.retain(|(path, piece)| {
             let leave_to_snapshot = || {
@@ -165,10 +162,7 @@ impl<'a> Publisher<'a> {
 
     fn queue<T>(&mut self, ended: Ended<HeldPiece>, grouper: &mut Grouper<T>) -> Result<()> {
         let Some((first, _)) = ended.pieces.first() else { return Ok(()) };
-        let mut targets = self.pointers.targets_beside(first, &self.checkpoints);
-        targets.extend(self.top_k.kept_beside(first, &self.checkpoints));
-        targets.sort_unstable();
-        targets.dedup();
+        let targets = self.wanted.beside(first);
         let (mut held, mut loose) = (Vec::new(), Vec::new());
         for (_, mut piece) in ended.pieces {
             let Some((step, mut record)) = piece.checkpoint.take() else {

@@ -116,7 +116,7 @@ impl Tracking<'_> {
         let target = &join(parent, name_of(pointer.target.trim().trim_end_matches('/')));
         let is_checkpoint = layouts.is_saved_folder(target)
             || layouts.saved_file(target).is_some()
-            || self.publisher.checkpoints.contains(target);
+            || self.publisher.wanted.on_disk.contains(target);
         is_checkpoint && self.site.out.join(target).exists() || pointer.target.trim().is_empty()
     }
 
@@ -124,7 +124,7 @@ impl Tracking<'_> {
     fn admit(&mut self, Sighting { candidate, listing, .. }: &Sighting) -> bool {
         let path = &candidate.path;
         if !self.is_loose(candidate, listing) {
-            if self.publisher.checkpoints.insert(path.clone()) && candidate.form != Form::File {
+            if self.publisher.wanted.on_disk.insert(path.clone()) && candidate.form != Form::File {
                 self.settled.forget_all(|other| candidate.contains(other));
                 self.spread
                     .extend(Some(candidate.clone()).filter(|_| candidate.form == Form::Files));
@@ -139,7 +139,7 @@ impl Tracking<'_> {
             return true;
         }
         self.tracker.grouper.withdraw(path);
-        self.publisher.pointers.forget(path);
+        self.publisher.wanted.pointers.forget(path);
         false
     }
 
@@ -174,7 +174,7 @@ impl Taker for Tracking<'_> {
         if shown.is_loose {
             let stamp = listing.items.first().map(|item| item.stamp);
             self.settled.inherit(&candidate.path, stamp);
-            self.publisher.pointers.read(&self.site.out, &candidate.path);
+            self.publisher.wanted.pointers.read(&self.site.out, &candidate.path);
         } else {
             verdict = listing.glance(self.site, candidate, Belief::Nothing);
         }
@@ -250,10 +250,7 @@ impl Taker for Tracking<'_> {
     fn forget(&mut self, Sighting { candidate, .. }: &Sighting) {
         let path = &candidate.path;
         self.spread.retain(|checkpoint| checkpoint != candidate);
-        if self.publisher.checkpoints.remove(path) {
-            self.publisher.top_k.note_deleted(candidate);
-        }
-        self.publisher.pointers.read(&self.site.out, path);
+        self.publisher.wanted.note_gone(&self.site.out, candidate);
         self.settled.note_gone(path);
         if let Some(reason) = self.tracker.forget(
             candidate,
@@ -363,8 +360,8 @@ impl Disk for OnDisk<'_, '_, '_> {
         );
         self.is_loose = facts.is_none();
         if self.is_loose {
-            self.publisher.pointers.read(&self.site.out, &candidate.path);
-            self.publisher.checkpoints.remove(&candidate.path);
+            self.publisher.wanted.pointers.read(&self.site.out, &candidate.path);
+            self.publisher.wanted.on_disk.remove(&candidate.path);
         }
         Ok(Some(HeldPiece {
             is_note: self.is_loose && (self.is_text || is_note(&candidate.path)),

@@ -424,6 +424,13 @@ impl<'a> Assembler<'a> {
         record.lineage =
             save.shares.iter().map(|sent| sent.record.lineage).fold(self.record.lineage, u32::max);
         record.local_program = save.local_program();
+        // Only the first node's say counts, since the others keep whatever they were restored with.
+        let wanted = save.shares.iter().rfind(|sent| sent.node == save.shares[0].node);
+        record
+            .companions
+            .extend(wanted.into_iter().flat_map(|sent| sent.record.companions.clone()));
+        record.companions.sort_unstable();
+        record.companions.dedup();
         for signpost in save.shares.iter().flat_map(|sent| &sent.record.signposts) {
             if !record.signposts.iter().any(|known| known.name == signpost.name) {
                 record.signposts.push(signpost.clone());

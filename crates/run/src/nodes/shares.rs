@@ -12,7 +12,8 @@ use tender_checkpoints::{
     Belief, FileShape, ListedFile, Listing, OTHER_NODES, Site, nanos_of, opener,
 };
 use tender_layouts::{
-    Candidate, Facts, File, FileStructure, Form, Sibling, Verdict, is_by_product, is_temporary,
+    Candidate, Facts, File, FileStructure, Form, Sibling, Verdict, is_by_product, is_pointers_name,
+    is_temporary,
 };
 use tender_pool::{Checkpoint, ON_DEMAND_INODES};
 use tender_saves::{Again, Ending, Habit, QUIET, has_outlived};
@@ -25,6 +26,7 @@ use super::status::Announced;
 use crate::capture::capturer::Capturer;
 use crate::capture::hold::is_change;
 use crate::capture::places::FIRST_OUTPUT;
+use crate::capture::wanted::Wanted;
 use crate::capture::watch::{Look, Sighting, Taker, Wish};
 use crate::job::probe::Probe;
 use crate::job::whereabouts::Whereabouts;
@@ -41,6 +43,7 @@ pub(crate) struct Shares<'a> {
     pub(crate) uptake: &'a Uptake<'a>,
     pub(crate) link_guard: Option<&'a LinkGuard<'a>>,
     pub(crate) capturer: Capturer<'a>,
+    pub(crate) wanted: Wanted,
     /// See [`crate::job::whereabouts::program_id`].
     pub(crate) program: u32,
     pub(crate) memory: ShareHistory,
@@ -268,6 +271,7 @@ impl Shares<'_> {
             (unchecked(&files), Share { is_from_elsewhere, ..share(files) });
         let mut record = listing.record(candidate, Facts { resumable: true, ..Facts::default() });
         record.lineage = self.uptake.lineage_after_saving(candidate, None, was_open).unwrap_or(0);
+        record.companions = self.wanted.beside(&candidate.path);
         record.local_program = Some(self.program).filter(|_| self.memory.whereabouts.is_here());
         if !self.queue(
             candidate,
@@ -369,6 +373,16 @@ impl Shares<'_> {
         Ok(true)
     }
 
+    /// Notes a checkpoint, or what a pointer names. A share is taken before the job moves its
+    /// `latest` on, so that pointer would name the save before.
+    fn note_wanted(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
+        if !self.site.is_loose(candidate) && listing.files().next().is_some() {
+            self.wanted.on_disk.insert(candidate.path.clone());
+        } else if !is_pointers_name(candidate.name()) {
+            self.wanted.pointers.read(&self.site.out, &candidate.path);
+        }
+    }
+
     fn is_last_of_series(&self, save: &Announced) -> bool {
         let status = self.crew.heartbeat.status.lock();
         status
@@ -388,7 +402,8 @@ fn surveyed(piece: &Listing, root: &Path) -> io::Result<Vec<File>> {
 }
 
 impl Taker for Shares<'_> {
-    fn inherit(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
+    fn inherit(&mut self, sighting @ Sighting { candidate, listing, .. }: &Sighting) {
+        self.note_wanted(sighting);
         self.memory.saves.insert(
             candidate.path.clone(),
             LocalSave { stale: listing.items.clone(), ..LocalSave::default() },
@@ -397,6 +412,7 @@ impl Taker for Shares<'_> {
 
     fn look(&mut self, sighting: &Sighting, look: &mut Look<'_>) -> Again {
         let Sighting { candidate: candidate @ Candidate { path, .. }, .. } = sighting;
+        self.note_wanted(sighting);
         if self.site.is_loose(candidate) {
             // A file that cannot be taken is still stored with the output.
             return self.take_loose(sighting, look).unwrap_or(Again::OnAnyEvent);
@@ -439,6 +455,7 @@ impl Taker for Shares<'_> {
     }
 
     fn forget(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
+        self.wanted.note_gone(&self.site.out, candidate);
         if !self.site.out.join(&candidate.path).exists()
             && self.memory.loose.sent.remove(&candidate.path)
         {

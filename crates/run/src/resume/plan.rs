@@ -235,8 +235,9 @@ impl ResumeChoice {
             (history.resume(may_be, is_asked), |at: usize| stored.kept[at].clone());
         let mut choice = Self::default();
         for &at in &resume.points {
-            let (needs, own) = (history.needs(at), history.companions_of(at, &resume.points));
-            let mut companions = Vec::from_iter(own.into_iter().map(kept));
+            let needs = history.needs(at);
+            let own = needs.iter().filter(|need| !history.is_dropped(**need, at, &resume.points));
+            let mut companions = Vec::from_iter(own.copied().map(kept));
             let missing = history.members[at]
                 .targets
                 .iter()
@@ -263,7 +264,7 @@ impl ResumeChoice {
     /// Chooses the save `origin` with its twins, and the run's other strands as they were at that
     /// point.
     fn at(state: &State, origin: &Version) -> Result<Self> {
-        let stored = Stored::of(state, run_of(origin));
+        let stored = Stored::of(state, origin.run_or_name());
         let history = &stored.history(state);
         let of_save = origin
             .capture
@@ -295,7 +296,7 @@ impl ResumeChoice {
         };
         let mut choice = Self::of(state, &stored, history, is_of_its_time, true);
         let save = own.and_then(|own| stored.kept[own].save());
-        let mut outputs = Outputs::of(state, run_of(origin), 0).0;
+        let mut outputs = Outputs::of(state, origin.run_or_name(), 0).0;
         outputs.retain(|output| output.output_of.is_some() && state.is_closed(output));
         let is_own = |output: &Arc<Version>| {
             let own = output.capture.as_ref().zip(output.output_of.as_ref());
@@ -381,20 +382,16 @@ pub(super) fn order_of<'a>(kept: &'a Kept, run: &Name) -> impl Ord + use<'a> {
     kept.capture.as_ref().map(|capture| (capture.run == *run, capture))
 }
 
-fn run_of(kept: &Version) -> &Name {
-    kept.capture.as_ref().map_or(&kept.name, |capture| &capture.run)
-}
-
 fn is_runs(state: &State, reference: &Ref, run: &Name) -> bool {
-    state.resolve(reference).map_or(reference.name == *run, |version| run_of(&version) == run)
+    state.resolve(reference).map_or(reference.name == *run, |version| version.run_or_name() == run)
 }
 
 /// The last checkpoint that was at a path in the run that a point's own run forked.
 fn from_origin(state: &State, point: &Kept, path: &str) -> Option<Kept> {
-    let began = state.runs.get(run_of(&point.version))?.attempts.get(&point.record.lineage)?;
+    let began = state.runs.get(point.version.run_or_name())?.attempts.get(&point.record.lineage)?;
     let origin = state.resolve(&began.resumed_from.as_ref()?.parse().ok()?).ok()?;
     let is_it = |kept: &Kept| {
         !kept.is_retired() && kept.record.path == path && kept.capture <= origin.capture
     };
-    Stored::of(state, run_of(&origin)).kept.into_iter().rfind(is_it)
+    Stored::of(state, origin.run_or_name()).kept.into_iter().rfind(is_it)
 }

@@ -16,6 +16,7 @@ use super::storer::Storer;
 use crate::capture::capturer::Capturer;
 use crate::capture::places::{FIRST_OUTPUT, LAST_OUTPUT};
 use crate::capture::publish::Publisher;
+use crate::capture::wanted::Wanted;
 use crate::deferred::marks::Marks;
 use crate::job::probe::Probe;
 use crate::nodes::assemble::Assembler;
@@ -204,7 +205,7 @@ impl Orphan<'_> {
         }
         let mut capturer = Capturer::new(site, &pool.state(), self.spool, record);
         capturer.lineage = lineage;
-        Publisher::new(site, backlog, settled, capturer)
+        Publisher::new(site, backlog, settled, capturer, Wanted::default())
             .adopt(&reconciled.adopted, &mut reconciled.grouper);
         Ok(())
     }

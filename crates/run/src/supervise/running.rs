@@ -11,6 +11,7 @@ use tender_saves::Tracker;
 use crate::capture::capturer::Capturer;
 use crate::capture::publish::Publisher;
 use crate::capture::tracking::Tracking;
+use crate::capture::wanted::Wanted;
 use crate::capture::watch::Taker;
 use crate::deferred::host::Host;
 use crate::deferred::marks::Marks;
@@ -85,6 +86,8 @@ impl<'a> Running<'a> {
         let (Stage { pool, site, .. }, Storer { backlog, output }) = (self.stage, self.storer);
         let (state, &Self { probe, uptake, begun, .. }) = (pool.state(), self);
         let capturer = Capturer::new(site, &state, self.spool, &begun.record);
+        let history = Stored::of(&state, &begun.record.run).history(&state);
+        let wanted = Wanted::after(&history);
         if let Some(crew) = output.crew {
             return Box::new(Shares {
                 site,
@@ -94,16 +97,14 @@ impl<'a> Running<'a> {
                 uptake,
                 link_guard: self.link_guard,
                 capturer,
+                wanted,
                 program: program_id(&self.stage.launch.command),
                 memory: Default::default(),
             });
         }
-        let stored = Stored::of(&state, &begun.record.run);
-        let mut tracker = Tracker::new(&stored.history(&state));
+        let mut tracker = Tracker::new(&history);
         begun.resumed.usual.iter().for_each(|save| save.teach(&mut tracker.grouper));
-        let mut publisher = Publisher::new(site, backlog, output.settled, capturer);
-        let saves = stored.kept.iter().filter_map(|kept| kept.record.save.as_ref());
-        saves.for_each(|save| publisher.top_k.recall(&save.targets));
+        let mut publisher = Publisher::new(site, backlog, output.settled, capturer, wanted);
         publisher.adopt(&begun.resumed.adopted, &mut tracker.grouper);
         let (settled, started, (spread, troubled)) =
             (output.settled, Instant::now(), Default::default());

@@ -88,16 +88,12 @@ impl History {
         resume
     }
 
-    /// What is restored beside one of a resume's points. A save may have been seen just before the
-    /// job deleted the worst of its best few, so the later points have the last word on those.
-    pub fn companions_of(&self, at: usize, points: &[usize]) -> Vec<usize> {
-        let later =
-            || points.iter().filter(|other| **other > at).map(|other| &self.members[*other]);
-        let mut needs = self.needs(at);
-        needs.retain(|need| {
-            !later().any(|point| is_displaced(&self.members[*need].candidate.path, &point.targets))
-        });
-        needs
+    /// Whether the job has since deleted a member that the point `at` needs. A save may have been
+    /// seen just before the job deleted the worst of its best few, so later points have the last word.
+    pub fn is_dropped(&self, need: usize, at: usize, points: &[usize]) -> bool {
+        let mut later = points.iter().filter(|other| **other > at);
+        let path = &self.members[need].candidate.path;
+        later.any(|point| is_displaced(path, &self.members[*point].targets))
     }
 
     /// Whether a member was there when another was saved, as a rollback to that other needs.
