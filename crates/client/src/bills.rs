@@ -93,7 +93,7 @@ pub fn bill_json(books: &Books<'_>, (run, bill): &Billed<'_>) -> Value {
     result["compute"] = json!({
         "usd": number(bill.compute_usd),
         "basis": bill.compute_basis,
-        "seconds": run.attempts.iter().map(|attempt| attempt.wall().as_secs_f64()).sum::<f64>(),
+        "seconds": run.wall_seconds(),
         "accelerators": last.and_then(|last| last.accelerators),
         "model": last.and_then(|last| last.model.as_ref()),
         "usd_per_hour": price.map(|price| price.usd.as_f64()),

@@ -70,8 +70,7 @@ pub fn rank<'a>(state: &State, listed: ListResult<'a>, goal: &Goal) -> Result<Ve
             state.best_first(history.versions.values().filter(is_live), goal).first().copied();
         best.or_else(|| {
             history.in_order().into_iter().rfind(is_live).filter(|Held { version, .. }| {
-                version.checkpoint.is_some()
-                    && version.capture.as_ref().is_none_or(|own| own.run == version.name)
+                version.checkpoint.is_some() && *version.run_or_name() == version.name
             })
         })
     };
@@ -92,8 +91,7 @@ pub fn rank<'a>(state: &State, listed: ListResult<'a>, goal: &Goal) -> Result<Ve
         ranked.iter().map(|held| std::ptr::from_ref(*held)),
     );
     ranked.extend(all.into_iter().filter(|held| !known.contains(&std::ptr::from_ref(*held))));
-    let run_of =
-        |held: &'a Held| held.version.capture.as_ref().map_or(&held.version.name, |own| &own.run);
+    let run_of = |held: &'a Held| held.version.run_or_name();
     if is_of_names && ranked.iter().any(|held| run_of(held) != run_of(ranked[0])) {
         let mut seen = BTreeSet::new();
         ranked.retain(|held| seen.insert(run_of(held)));

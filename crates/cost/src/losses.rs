@@ -90,7 +90,7 @@ pub fn losses(accounts: &Accounts<'_>) -> Vec<Loss> {
     let pool = (node_seconds, recent.iter().map(|(_, run)| failures_of(run)).sum());
     let mut losses = Vec::new();
     for (number, run) in recent {
-        let (waits, wall) = (Waits::of(run), sum(run, |attempt| attempt.wall().as_secs_f64()));
+        let (waits, wall) = (Waits::of(run), run.wall_seconds());
         let compute = run
             .attempts
             .iter()
@@ -178,10 +178,7 @@ fn interval(run: &RunUsage, waits: &Waits, pool: (f64, u32)) -> Option<(Waste, f
     let stall = waits.on(Cause::Checkpoint).seconds().filter(|seconds| *seconds > 0.0)? / saves;
     let every = Some(sum(run, |attempt| attempt.saves.last.as_secs_f64()) / saves - stall)
         .filter(|every| *every > 0.0)?;
-    let (wall, nodes) = (
-        sum(run, |attempt| attempt.wall().as_secs_f64()),
-        f64::from(run.attempts.last()?.nodes.max(1)),
-    );
+    let (wall, nodes) = (run.wall_seconds(), f64::from(run.attempts.last()?.nodes.max(1)));
     let (between, failures) = match (failures_of(run), pool) {
         (own @ FAILURES_MIN.., _) => (wall / f64::from(own), own),
         (_, (seconds, all @ FAILURES_MIN..)) => (seconds / f64::from(all) / nodes, all),

@@ -98,6 +98,13 @@ pub struct RunUsage {
     pub plain: Vec<(Millis, u64)>,
 }
 
+impl RunUsage {
+    /// The time that the run's attempts took together.
+    pub fn wall_seconds(&self) -> f64 {
+        self.attempts.iter().map(|attempt| attempt.wall().as_secs_f64()).sum()
+    }
+}
+
 /// What one attempt used. In every field, `None` means unknown.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AttemptUsage {

@@ -102,3 +102,21 @@ fn texts<'a>(
     let texts = wanted.filter_map(|(_, value)| value.short_text()).filter(|text| !text.is_empty());
     texts.take(CALLBACKS_MAX).map(String::from).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The pickle of `{"best_path": text}`.
+    fn best_in(text: &str) -> BTreeSet<String> {
+        let length = (text.len() as u32).to_le_bytes();
+        let bytes = [b"\x80\x02}\x8c\x09best_pathX", &length[..], text.as_bytes(), b"s."].concat();
+        Mentions::of(&Pickle::parse(&bytes).unwrap()).best
+    }
+
+    #[test]
+    fn a_text_that_is_too_long_for_a_path_is_not_copied() {
+        assert_eq!(best_in("a.pt"), ["a.pt".into()].into());
+        assert_eq!(best_in(&"a".repeat(2000)), BTreeSet::new());
+    }
+}

@@ -31,10 +31,8 @@ impl Advised {
         let usage = &books.ledger.usage;
         let accounts = || payers.into_iter().flatten().map(|at| &usage.accounts[*at as usize]);
         let names = BTreeSet::from_iter(accounts().map(|account| usage.payer_name(account)));
-        let is_chosen = |version: &Version| {
-            let name = version.capture.as_ref().map_or(&version.name, |own| &own.run);
-            payers.is_none() || names.contains(name.as_str())
-        };
+        let is_chosen =
+            |version: &Version| payers.is_none() || names.contains(version.run_or_name().as_str());
         let (advice, mut losses) =
             (books.advise(unread_for, &is_chosen)?, losses(&books.accounts()));
         losses.retain(|loss| {

@@ -149,7 +149,7 @@ pub(crate) fn remarks(books: &Books<'_>, run: &RunUsage, bill: &Bill) -> Vec<Str
                 "Compute cost {}: {count} × {} for {}, at {} an hour each{source}.{}{}",
                 units::money(usd),
                 model.unwrap_or("accelerator"),
-                units::seconds(run.attempts.iter().map(|own| own.wall().as_secs_f64()).sum()),
+                units::seconds(run.wall_seconds()),
                 units::usd(price.usd),
                 storage
                     .map(|share| format!(" Storage so far is {share} of that."))

@@ -39,7 +39,7 @@ impl<'a> Measured<'a> {
         let saves = sum(|attempt| attempt.saves.count.into());
         let each = |bytes: f64| (saves > 0.0).then(|| (bytes / saves).round());
         Ok(Self {
-            wall_seconds: sum(|attempt| attempt.wall().as_secs_f64()),
+            wall_seconds: usage.wall_seconds(),
             bytes: each(sum(|attempt| attempt.saves.bytes as f64)),
             stored_bytes: each(lots.into_values().map(|bytes| bytes as f64).sum()),
             books,
