@@ -33,6 +33,8 @@ struct BacklogState {
     is_superseded: bool,
     is_closed: bool,
     next_eviction: Option<Instant>,
+    /// How many captures of checkpoints have been stored.
+    stored: u64,
     tally: Tally,
 }
 
@@ -164,11 +166,17 @@ impl<'a> Backlog<'a> {
     pub(crate) fn give_back(&self, done: bool) {
         let mut shared = self.shared.lock();
         let Some((held, _)) = shared.queue.storing.take() else { return };
+        shared.stored += u64::from(done && !held.is_only_output());
         if std::mem::take(&mut shared.is_superseded) || done {
             drop(shared);
             return held.release();
         }
         shared.queue.insert(held, Instant::now().checked_sub(BEHIND).unwrap_or_else(Instant::now));
+    }
+
+    /// A count that rises with each checkpoint that is stored.
+    pub(crate) fn stored(&self) -> u64 {
+        self.shared.lock().stored
     }
 
     /// Sleeps, unless the backlog is closed first.

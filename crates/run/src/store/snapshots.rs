@@ -21,6 +21,26 @@ const FIRST_PAUSE: Duration = Duration::from_secs(15);
 const IDLENESS: u32 = 400;
 const FILES_MANY: usize = 10_000;
 const HELD_BACK: Duration = Duration::from_millis(50);
+const TICK: Duration = Duration::from_secs(1);
+
+/// When the next snapshot is due.
+struct Schedule {
+    pause: Duration,
+    /// How long the last look took.
+    cost: Duration,
+    /// See [`Backlog::stored`], at the last look.
+    checkpoints: u64,
+}
+
+impl Schedule {
+    /// The time from the last snapshot to the next. A new checkpoint shortens it, since a job that
+    /// resumes from there will not write its logs up to that step again.
+    fn wait(&self, checkpoints: u64) -> Duration {
+        let has_saved = checkpoints != self.checkpoints;
+        let pause = if has_saved { self.pause.min(FIRST_PAUSE) } else { self.pause };
+        pause.max(self.cost * IDLENESS)
+    }
+}
 
 impl Output<'_> {
     /// Stores snapshots until `stop` is dropped, or the brake applied. A snapshot stands still
@@ -34,14 +54,18 @@ impl Output<'_> {
         brake: &Brake,
     ) {
         let look = || look(self.site, &self.settled.view());
-        let (mut pause, (found, mut cost, files)) = (FIRST_PAUSE.min(every), look());
+        let (found, cost, files) = look();
+        let mut schedule = Schedule { pause: FIRST_PAUSE.min(every), cost, checkpoints: 0 };
         // A large folder that the job leaves as it found it can wait for the end.
         let mut stored = (files > FILES_MANY).then_some(found);
         loop {
-            if stop.recv_timeout(pause.max(cost * IDLENESS)) != Err(RecvTimeoutError::Timeout) {
-                return;
+            let last = Instant::now();
+            while let Some(left) = schedule.wait(backlog.stored()).checked_sub(last.elapsed()) {
+                if stop.recv_timeout(left.min(TICK)) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
             }
-            pause = every.min(pause * 2);
+            schedule.pause = every.min(schedule.pause * 2);
             let Ok(progress) = brake.govern(Arc::new(Progress::default())) else { return };
             let (is_busy, probe) = (backlog.business(), probe.clone());
             progress.hold_back(move || {
@@ -55,7 +79,7 @@ impl Output<'_> {
                 continue;
             }
             let (now, took, _) = look();
-            cost = took;
+            (schedule.cost, schedule.checkpoints) = (took, backlog.stored());
             // A failure is not worth a word: the next snapshot makes up for it, and the last one is reported.
             if Some(now) != stored && self.store_snapshot(&progress).is_ok() {
                 stored = Some(now);
@@ -84,4 +108,17 @@ fn look(site: &Site, view: &OutputView) -> (u64, Duration, usize) {
         }
     }
     (hasher.finish(), start.elapsed(), files)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_brings_the_next_snapshot_forward_unless_looking_is_slow() {
+        let [pause, slow] = [600, 1].map(Duration::from_secs);
+        let schedule = Schedule { pause, cost: Duration::ZERO, checkpoints: 3 };
+        assert_eq!([3, 4].map(|stored| schedule.wait(stored)), [pause, FIRST_PAUSE]);
+        assert_eq!(Schedule { cost: slow, ..schedule }.wait(4), slow * IDLENESS);
+    }
 }
