@@ -401,3 +401,12 @@ def test_best_prunes_unscored_checkpoints_only_beside_lightnings_scored_ones(
             wait_for_step(tender, step)
         assert ("keeps every version" in job.end()) == (extension == "pt")
     assert stored_steps(tender) == kept
+
+
+def test_the_rule_that_a_run_is_told_of_keeps_its_best(tender):
+    with running(tender) as job:
+        for step in range(1, 7):
+            state = {"step": step, "val_loss": step / 10, "param_groups": []}
+            job.write({f"ckpt_{step}.pt": jobs.torch_file(state, step)})
+            wait_for_step(tender, step)
+        assert "launch with --keep last=5,log,best=3:val_loss\n" in job.end()

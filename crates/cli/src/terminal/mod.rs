@@ -108,6 +108,6 @@ pub(crate) fn with_path(
 
 /// Quotes text as one word of a shell command that the user is to paste.
 pub(crate) fn for_shell(word: &str) -> String {
-    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "@/._-+:".contains(c));
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "@/._-+:=,".contains(c));
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use tender_client::bills::{Billed, bill_json, billed};
+use tender_client::main_metrics;
 use tender_cost::{Cause, Component, Money, losses};
 use tender_lifecycle::Books;
+use tender_policy::Goal;
 use tender_pool::{Name, Pool, show_path};
 
 use crate::commands::advise::of_loss;
@@ -59,8 +61,10 @@ pub(crate) fn after_run(pool: &Pool, name: &Name, as_json: bool) -> Result<Strin
 fn next_step(books: &Books<'_>, (run, name): (u32, &Name), (usage, bill): &Billed<'_>) -> String {
     let state = books.pool.state();
     let versions = state.names.get(name).into_iter().flat_map(|history| history.versions.values());
-    let (kept, all) =
-        (versions.clone().filter(|held| held.trashed_in.is_none()).count(), versions.count());
+    let (kept, all) = (
+        versions.clone().filter(|held| held.trashed_in.is_none()).count(),
+        versions.clone().count(),
+    );
     let is_hoarding = kept > KEPT && books.retention(name).keep.is_none();
     let year = bill.usd_of(Component::Retention).filter(|_| is_hoarding);
     let own = losses(&books.accounts()).into_iter().filter(|loss| loss.run == run);
@@ -71,7 +75,12 @@ fn next_step(books: &Books<'_>, (run, name): (u32, &Name), (usage, bill): &Bille
         let item = of_loss(&loss, &usage.name);
         format!("{}. {} {}", item.title, item.remedy, item.commands.join("; ")).trim_end().into()
     } else if is_hoarding {
-        format!("no rule prunes its {kept} checkpoints; launch with --keep last={KEPT},log")
+        let is_evaluation =
+            |metric: &&str| metric.contains("val") && Goal::implied_by(metric).is_some();
+        let best = main_metrics(versions).into_iter().find(is_evaluation);
+        let best = best.map(|metric| format!(",best=3:{metric}")).unwrap_or_default();
+        let rule = for_shell(&format!("last={KEPT},log{best}"));
+        format!("no rule prunes its {kept} checkpoints; launch with --keep {rule}")
     } else if all > kept {
         "what was pruned is billed until it leaves the trash; run `tender tidy --apply` daily"
             .into()
