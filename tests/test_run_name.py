@@ -120,3 +120,13 @@ def test_the_name_means_last_pt_once_that_is_ahead_of_the_best_epochs(tender):
         jobs.wait_for_step(tender, 2, f"{RUN}/last")
         assert "last durable step is 2" in job.die()
     assert jobs.read(fetch(tender, RUN)) == saves[1]
+
+
+@pytest.mark.parametrize("other", ["optimizer_latest.pt", "critic_latest.pt"])
+def test_the_name_never_means_another_things_latest_file(tender, other):
+    with running(tender) as job:
+        job.write({"actor_1.pt": plain_checkpoint(1)})
+        jobs.wait_for_step(tender, 1)
+        job.write({other: plain_checkpoint(2)})
+        job.end()
+    assert list(jobs.read(fetch(tender, RUN))) == ["actor_1.pt"]

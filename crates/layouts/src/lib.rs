@@ -33,14 +33,14 @@ pub use frameworks::peft::{ADAPTER_CONFIG, base_model_in, with_base_model};
 pub use frameworks::{family, may_be_begun, numbers_its_saves};
 pub use kept::Condition;
 pub use names::{
-    Number, Shard, is_dated, is_temporary, join, name_of, numbers_in, parent_of, shard_in, step_in,
-    words,
+    Number, Shard, is_dated, is_pointers_name, is_temporary, join, name_of, numbers_in, parent_of,
+    shard_in, step_in, words,
 };
 pub use purpose::{
     is_auxiliary, is_note, is_progress_note, is_result, may_be_result, may_hold_state,
     may_name_checkpoints, occasion_of, training_folder, training_of,
 };
-pub use rank::{Rank, rank_of};
+pub use rank::{Rank, is_latest_of, rank_of};
 pub use roles::{FolderKind, Holds, folder_of, holds, is_by_product, is_tensors};
 pub use secrets::{Secrecy, is_token};
 use serde::{Deserialize, Serialize};
@@ -182,9 +182,4 @@ pub fn repoint(found: Pointer, candidate: &Candidate) -> Option<Pointer> {
     let target = format!("{before}{}{after}", candidate.name());
     (is_pointers_name(&found.name) && other.series() == candidate.series())
         .then_some(Pointer { target, ..found })
-}
-
-pub fn is_pointers_name(name: &str) -> bool {
-    let name = name.to_lowercase();
-    name.contains("latest") || name.starts_with("last") || name.ends_with("-last")
 }

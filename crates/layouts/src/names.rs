@@ -173,6 +173,12 @@ pub fn words(name: &str) -> impl Iterator<Item = String> {
     name.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty()).map(str::to_lowercase)
 }
 
+/// Whether a name is that of something that moves on with each save, such as `latest`.
+pub fn is_pointers_name(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.contains("latest") || name.starts_with("last") || name.ends_with("-last")
+}
+
 /// Whether a folder is named for nothing but a point in training, as `step-500` and `ep1-ba20` are.
 pub(crate) fn is_checkpoints(name: &str) -> bool {
     let is_progress = |word: String| PROGRESS.contains(&&*word);

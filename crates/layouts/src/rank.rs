@@ -1,6 +1,6 @@
 //! Which of a run's series has the best claim to the run's own name.
 
-use crate::names::{name_of, words};
+use crate::names::{is_pointers_name, name_of, parent_of, words};
 use crate::purpose::{is_auxiliary, occasion_of};
 
 /// How strong a series' claim to the run's name is, weakest first.
@@ -25,4 +25,17 @@ pub fn rank_of(path: &str, is_resumable: bool) -> Rank {
     } else {
         Rank::Weights
     }
+}
+
+/// Whether a path is named as the newest state of the training that saved `main`. `last.pt` is, and
+/// `critic_latest.pt` beside `actor_4.pt` is not.
+pub fn is_latest_of(path: &str, main: &str) -> bool {
+    const PLAIN: [&str; 8] =
+        ["checkpoint", "ckpt", "last", "latest", "model", "state", "train", "training"];
+    let name = name_of(path);
+    let is_shared =
+        |word: String| PLAIN.contains(&&*word) || words(name_of(main)).any(|own| own == word);
+    is_pointers_name(name)
+        && parent_of(path) == parent_of(main)
+        && words(name.split('.').next().unwrap_or(name)).all(is_shared)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tender_layouts::{Rank, is_pointers_name, name_of, parent_of, rank_of};
+use tender_layouts::{Rank, is_latest_of, name_of, rank_of};
 
 use super::State;
 use super::state::{History, Run};
@@ -116,9 +116,8 @@ impl State {
                 && version.step.is_some_and(|step| other.step > Some(step))
                 && other.checkpoint.as_ref().is_some_and(|own| {
                     (own.resumable || own.stripped)
-                        && is_pointers_name(name_of(&own.path))
-                        && (own.lineage, parent_of(&own.path))
-                            == (record.lineage, parent_of(&record.path))
+                        && is_latest_of(&own.path, &record.path)
+                        && own.lineage == record.lineage
                 })
         };
         let series =
