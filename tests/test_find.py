@@ -374,3 +374,12 @@ def test_a_whole_checkpoint_can_be_the_best_though_its_save_lacks_a_file(tender)
     apply_rule(tender, 'keep_across = "best=1:val_loss"')
     tender("tidy", "--apply")
     assert stored_steps(tender, "sweep/a") == [3]
+
+
+def test_a_scored_file_keeps_its_score_though_an_unscored_one_has_its_bytes(tender):
+    with jobs.running(tender) as job:
+        job.write({"last.ckpt": jobs.plain_checkpoint(1)})
+        jobs.wait_for_step(tender, 1)
+        job.write({"epoch=0-val_loss=0.50.ckpt": jobs.plain_checkpoint(1)})
+        job.end()
+    assert tender.json("show", f"{jobs.RUN}@best=val_loss")["metrics"]["val_loss"] == 0.5

@@ -110,6 +110,38 @@ def test_the_best_few_that_a_job_keeps_by_score_are_restored_through_two_restart
     assert set(jobs.on_a_new_machine(tender, "--again")[0]) == expected
 
 
+@pytest.mark.parametrize("name", ["best_epoch{}.pt", "epoch{}-loss0.5.pt"])
+@pytest.mark.parametrize(
+    ("displaced", "kept"),
+    [([0, 0, 0], [1, 2, 3]), ([0, 0, 0, 2], [1, 3, 4]), ([0, 1, 2], [3])],
+    ids=["before a deletion", "best three", "best one"],
+)
+def test_the_best_files_on_a_jobs_disk_are_those_that_a_resume_restores(
+    tender, name, displaced, kept
+):
+    with running(tender, "--keep", "last=1") as job:
+        for step, old in enumerate(displaced, 1):
+            job.write({name.format(step): jobs.torch_file({"step": step}, step)})
+            job.do(f"pathlib.Path({name.format(old)!r}).unlink(missing_ok=True)")
+            time.sleep(shapes.TRAINING_SECONDS)
+            job.write({"last.pt": jobs.plain_checkpoint(step)})
+            jobs.wait_for_step(tender, step)
+        job.die()
+    tender("tidy", "--apply")
+    assert set(jobs.on_a_new_machine(tender)[0]) == {"last.pt", *map(name.format, kept)}
+
+
+@pytest.mark.parametrize(("saves", "status"), [(3, 0), (9, 1)])
+def test_a_rule_prunes_scored_files_once_the_job_is_seen_to_keep_them_all(tender, saves, status):
+    with running(tender, "--keep", "last=1") as job:
+        for step in range(1, saves + 1):
+            job.write({f"epoch{step}-loss0.5.pt": jobs.plain_checkpoint(step)})
+            jobs.wait_for_step(tender, step)
+        job.die() if status else job.end()
+    tender("tidy", "--apply")
+    assert stored_steps(tender) == [saves]
+
+
 def test_an_occasional_checkpoint_is_stored_after_a_resume_from_a_save_without_it(tender):
     def save(step, *names):
         state = {"step": step, "param_groups": []}

@@ -144,6 +144,7 @@ impl Stored {
                 attempt,
                 is_adopted: version.source.is_some(),
                 written: record.written.map(|written| written.as_nanosecond()),
+                ordinal: version.place(),
                 lineage: record.lineage,
                 is_afresh: began_afresh(state, &self.run, record.lineage),
                 is_resumable: record.resumable,
@@ -184,6 +185,8 @@ impl Stored {
                 && kept.version.bytes == bytes
                 && kept.record.form == record.form
                 && kept.record.series != record.series
+                // Only a version's own metrics are ranked.
+                && record.metrics.keys().all(|metric| kept.record.metrics.contains_key(metric))
         };
         let mut possible: Vec<_> = self.kept.iter().filter(is_possible).collect();
         possible.sort_by_key(|kept| {

@@ -62,7 +62,8 @@ const AUXILIARY: [&str; 17] = [
     "sched",
     "scheduler",
 ];
-const POINTING: [&str; 7] = ["best", "current", "last", "latest", "manager", "resume", "top"];
+const POINTING: [&str; 8] =
+    ["best", "current", "last", "latest", "manager", "resume", "top", "topk"];
 
 fn first_word_among(path: &str, among: &[&'static str]) -> Option<&'static str> {
     words(path).find_map(|word| among.iter().copied().find(|known| word == *known))

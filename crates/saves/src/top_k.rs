@@ -1,21 +1,25 @@
 //! The older checkpoints that a job keeps because of their scores.
 //!
-//! A job that puts a score in each file's name, and deletes some of those files, keeps its best few.
-//! It will pick or average them when it ends, so a later one does not replace them.
+//! A job that puts a score or the word `best` in each file's name, and deletes some of those files,
+//! keeps its best few. It will pick or average them when it ends, so a later one does not replace
+//! them. Until its first deletion, any of the few files that it has saved may be among those.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tender_layouts::{Candidate, Form, name_of, numbers_in, training_folder};
+use tender_layouts::{Candidate, Form, name_of, numbers_in, training_folder, words};
 
 /// A job that keeps more is taken to keep milestones, which would make a resume slow.
-const KEPT_MAX: usize = 8;
+pub(crate) const KEPT_MAX: usize = 8;
 
 /// The series that a job has shown it prunes by score.
 #[derive(Default)]
 pub struct TopK(BTreeSet<String>);
 
-fn scored_series(path: &str) -> Option<String> {
-    let has_score = numbers_in(name_of(path)).any(|number| number.is_score());
+/// The series of a file whose name shows that the job chose it by a score.
+pub(crate) fn scored_series(path: &str) -> Option<String> {
+    let name = name_of(path);
+    let has_score = numbers_in(name).any(|number| number.is_score())
+        || numbers_in(name).next().is_some() && words(name).any(|word| word == "best");
     has_score.then(|| Candidate { path: path.into(), form: Form::File }.series())
 }
 
@@ -57,11 +61,14 @@ impl TopK {
 
 /// Whether a later save, which names `later`, shows that the job has since deleted a scored file.
 pub(crate) fn is_displaced(path: &str, later: &[String]) -> bool {
+    names_series_of(path, later) && later.iter().all(|own| own != path)
+}
+
+/// Whether a save, which names `targets`, says which files of a scored file's series the job keeps.
+pub(crate) fn names_series_of(path: &str, targets: &[String]) -> bool {
     let Some(series) = scored_series(path) else { return false };
-    let of_trial = later.iter().filter(|other| training_folder(other) == training_folder(path));
-    by_series(of_trial)
-        .get(&series)
-        .is_some_and(|kept| kept.len() > 1 && kept.iter().all(|own| *own != path))
+    let mut of_trial = targets.iter().filter(|own| training_folder(own) == training_folder(path));
+    of_trial.any(|own| scored_series(own).as_ref() == Some(&series))
 }
 
 #[cfg(test)]

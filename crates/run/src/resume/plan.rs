@@ -237,7 +237,8 @@ impl ResumeChoice {
         for &at in &resume.points {
             let needs = history.needs(at);
             let own = needs.iter().filter(|need| !history.is_dropped(**need, at, &resume.points));
-            let mut companions = Vec::from_iter(own.copied().map(kept));
+            let own = own.copied().chain(history.contenders(at, &resume.points));
+            let mut companions = Vec::from_iter(own.map(kept));
             let missing = history.members[at]
                 .targets
                 .iter()

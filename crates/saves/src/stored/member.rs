@@ -16,6 +16,8 @@ pub struct Member {
     pub is_adopted: bool,
     /// When the checkpoint was written, in nanoseconds.
     pub written: Option<i128>,
+    /// How many versions the checkpoint's name had had by then, itself included.
+    pub ordinal: u64,
     pub lineage: u32,
     /// Whether the lineage began from nothing, so that no earlier checkpoint is any part of it.
     pub is_afresh: bool,
@@ -43,4 +45,29 @@ pub struct Binding {
     pub is_closed: bool,
     /// How many weights in the save's output files are NaN, if any could be read.
     pub output_nans: Option<u64>,
+}
+
+#[cfg(test)]
+impl Member {
+    /// A `torch.save` file from a job's first attempt, which is resumable unless it is `weights…`.
+    pub(crate) fn at(path: &str, step: Option<u64>) -> Self {
+        Self {
+            candidate: Candidate { path: path.into(), form: tender_layouts::Form::File },
+            layout: "torch-save".into(),
+            step,
+            attempt: Some(1),
+            is_adopted: false,
+            written: None,
+            ordinal: 1,
+            lineage: 1,
+            is_afresh: false,
+            is_resumable: !path.starts_with("weights"),
+            is_intact: true,
+            nans: None,
+            binding: None,
+            numbering: None,
+            targets: Vec::new(),
+            has_succeeded: false,
+        }
+    }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tender_layouts::is_unknown;
+use tender_layouts::{Form, is_unknown};
 
 use super::history::History;
-use crate::top_k::is_displaced;
+use crate::top_k::{KEPT_MAX, is_displaced, names_series_of, scored_series};
 
 /// Why a newer checkpoint is passed over.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,6 +94,29 @@ impl History {
         let mut later = points.iter().filter(|other| **other > at);
         let path = &self.members[need].candidate.path;
         later.any(|point| is_displaced(path, &self.members[*point].targets))
+    }
+
+    /// The earlier files of a point's scored series, while they are few and no point from it on
+    /// says which of them the job keeps.
+    pub fn contenders(&self, at: usize, points: &[usize]) -> Vec<usize> {
+        let own = &self.members[at];
+        let path = &own.candidate.path;
+        let is_early = own.candidate.form == Form::File
+            && own.attempt.is_some()
+            && own.ordinal <= KEPT_MAX as u64
+            && scored_series(path).is_some();
+        let mut later = points.iter().filter(|other| **other >= at);
+        if !is_early || later.any(|point| names_series_of(path, &self.members[*point].targets)) {
+            return Vec::new();
+        }
+        let mut paths = BTreeSet::from([path]);
+        let is_contender = |other: &usize| {
+            self.strand[*other] == self.strand[at]
+                && self.members[*other].lineage == own.lineage
+                && self.is_whole(*other)
+                && paths.insert(&self.members[*other].candidate.path)
+        };
+        (0..at).rev().filter(is_contender).collect()
     }
 
     /// Whether a member was there when another was saved, as a rollback to that other needs.

@@ -53,6 +53,8 @@ impl History {
                 .iter()
                 .filter(|(at, _)| self.is_whole(*at))
                 .map(|(at, _)| (self.strand[*at], *at));
+            let unfinished = resume.points.iter().filter(|at| !self.members[**at].has_succeeded);
+            points.extend(unfinished.flat_map(|at| self.contenders(*at, &resume.points)));
             for at in resume.points.into_iter().chain(BTreeMap::from_iter(newest).into_values()) {
                 points.extend(self.fellows(at).iter().copied().chain(self.needs(at)));
             }
@@ -87,8 +89,22 @@ impl History {
         let kept = Vec::from_iter(
             (0..votes.len()).filter(|&at| spread[at] == Vote::Whole && self.members[at].is_intact),
         );
-        for target in BTreeSet::from_iter(kept.into_iter().flat_map(|at| self.needs(at))) {
-            self.fellows(target).iter().for_each(|&at| spread[at] = Vote::Whole);
+        for at in kept {
+            // Nothing resumes from a save of weights alone, so it holds on to no optimizer state.
+            let is_resumable = self.fellows(at).iter().any(|own| self.members[*own].is_resumable);
+            for &needed in self.needs(at).into_iter().flat_map(|target| self.fellows(target)) {
+                let member = &self.members[needed];
+                let least = if is_resumable {
+                    Vote::Whole
+                } else if is_auxiliary(&member.candidate.path) {
+                    Vote::Nothing
+                } else if member.is_resumable {
+                    Vote::Weights
+                } else {
+                    Vote::Whole
+                };
+                spread[needed] = spread[needed].max(least);
+            }
         }
         spread
     }
@@ -109,5 +125,21 @@ impl History {
             }
         }
         unproven
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Member;
+
+    #[test]
+    fn only_a_resumable_save_holds_on_to_the_optimizer_state_of_what_it_names() {
+        let vote_for_named = |path| {
+            let naming = Member { targets: vec!["ckpt_1.pt".into()], ..Member::at(path, Some(2)) };
+            let history = History::new(vec![Member::at("ckpt_1.pt", Some(1)), naming]);
+            history.spread(&[Some(Vote::Nothing), Some(Vote::Whole)])[0]
+        };
+        assert_eq!(["ckpt_2.pt", "weights_2.pt"].map(vote_for_named), [Vote::Whole, Vote::Weights]);
     }
 }

@@ -135,7 +135,6 @@ impl Sorted<'_> {
 
 #[cfg(test)]
 mod tests {
-    use tender_layouts::{Candidate, Form};
 
     use crate::{History, Member};
 
@@ -143,21 +142,10 @@ mod tests {
     /// which it was written.
     fn resumed(attempt: Option<u32>, files: &[(&str, Option<u64>, i128)]) -> Vec<i128> {
         let member = |&(path, step, second): &(&str, Option<u64>, i128)| Member {
-            candidate: Candidate { path: path.into(), form: Form::File },
-            layout: "torch-save".into(),
-            step,
             attempt,
             is_adopted: attempt.is_none(),
             written: Some(second),
-            lineage: 1,
-            is_afresh: false,
-            is_resumable: !path.starts_with("weights"),
-            is_intact: true,
-            nans: None,
-            binding: None,
-            numbering: None,
-            targets: Vec::new(),
-            has_succeeded: false,
+            ..Member::at(path, step)
         };
         let history = History::new(files.iter().map(member).collect());
         history.resume(|_| true, false).points.into_iter().map(|at| files[at].2).collect()

@@ -136,6 +136,7 @@ impl Store {
                 attempt: Some(1),
                 is_adopted: false,
                 written: None,
+                ordinal: self.checkpoints.len() as u64 + 1,
                 lineage: 1,
                 is_afresh: false,
                 is_resumable: facts.resumable,
