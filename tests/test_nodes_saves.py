@@ -167,10 +167,12 @@ def test_the_best_few_that_a_job_keeps_by_score_outlive_their_machines(cluster):
         """Each epoch is a step, its loss if that is among the best two, and what it displaces."""
         nodes = cluster.launch(machines)
         found = set(jobs.read(nodes[0].out))
+        nodes[0].do("[path.read_bytes() for path in pathlib.Path().glob('*.pt')]")
         for step, loss, displaced in epochs:
-            nodes[0].write({f"epoch{step}-loss{loss}.pt": saves.state(step, 1)} if loss else {})
+            if loss:
+                nodes[0].write({f"epoch{step}-loss{loss}.pt": saves.state(step, 1)})
+                jobs.wait_for_step(cluster.tender, step)
             nodes[0].do(f"[path.unlink() for path in pathlib.Path().glob('epoch{displaced}-*')]")
-            time.sleep(PAUSE_SECONDS)
             nodes[0].write({"last.pt": saves.state(step, 0)})
             jobs.wait_for_step(cluster.tender, step, f"{RUN}/last")
         die(nodes)
@@ -178,8 +180,9 @@ def test_the_best_few_that_a_job_keeps_by_score_outlive_their_machines(cluster):
 
     attempt("ab", (1, 0.9, 0), (2, 0.1, 0), (3, 0.6, 1), (4, 0.5, 3))
     expected = {"epoch2-loss0.1.pt", "epoch4-loss0.5.pt", "last.pt"}
-    assert attempt("cd", (5, None, 0)) == expected
+    assert attempt("cd", (5, None, 0), (6, None, 0)) == expected
     assert attempt("ef") == expected
+    assert (cluster.tender.folder / "e/out/last.pt").read_bytes() == saves.state(6, 0)
 
 
 @pytest.mark.parametrize(

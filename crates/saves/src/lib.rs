@@ -27,7 +27,7 @@ pub use stored::member::{Binding, Member};
 pub use stored::output::{StoredOutput, outputs_to_undo};
 pub use stored::resume::{Resume, Skip, has_optimizer};
 pub use stored::rules::Vote;
-pub use top_k::TopK;
+pub use top_k::{TopK, scored_series};
 pub use watch::grouper::{Grouper, Piece};
 pub use watch::job::{Ending, JobActivity, LONG_QUIET, QUIET};
 pub use watch::patience::{Habit, cut_off, has_outlived, has_shrunk, patience};

@@ -16,7 +16,7 @@ pub(crate) const KEPT_MAX: usize = 8;
 pub struct TopK(BTreeSet<String>);
 
 /// The series of a file whose name shows that the job chose it by a score.
-pub(crate) fn scored_series(path: &str) -> Option<String> {
+pub fn scored_series(path: &str) -> Option<String> {
     let name = name_of(path);
     let has_score = numbers_in(name).any(|number| number.is_score())
         || numbers_in(name).next().is_some() && words(name).any(|word| word == "best");

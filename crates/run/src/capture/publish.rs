@@ -162,7 +162,7 @@ impl<'a> Publisher<'a> {
 
     fn queue<T>(&mut self, ended: Ended<HeldPiece>, grouper: &mut Grouper<T>) -> Result<()> {
         let Some((first, _)) = ended.pieces.first() else { return Ok(()) };
-        let targets = self.wanted.beside(first);
+        let targets = self.wanted.beside(&self.site.out, first);
         let (mut held, mut loose) = (Vec::new(), Vec::new());
         for (_, mut piece) in ended.pieces {
             let Some((step, mut record)) = piece.checkpoint.take() else {

@@ -124,7 +124,7 @@ impl Tracking<'_> {
     fn admit(&mut self, Sighting { candidate, listing, .. }: &Sighting) -> bool {
         let path = &candidate.path;
         if !self.is_loose(candidate, listing) {
-            if self.publisher.wanted.on_disk.insert(path.clone()) && candidate.form != Form::File {
+            if self.publisher.wanted.note_checkpoint(candidate) && candidate.form != Form::File {
                 self.settled.forget_all(|other| candidate.contains(other));
                 self.spread
                     .extend(Some(candidate.clone()).filter(|_| candidate.form == Form::Files));

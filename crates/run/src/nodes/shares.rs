@@ -271,7 +271,7 @@ impl Shares<'_> {
             (unchecked(&files), Share { is_from_elsewhere, ..share(files) });
         let mut record = listing.record(candidate, Facts { resumable: true, ..Facts::default() });
         record.lineage = self.uptake.lineage_after_saving(candidate, None, was_open).unwrap_or(0);
-        record.companions = self.wanted.beside(&candidate.path);
+        record.companions = self.wanted.beside(&self.site.out, &candidate.path);
         record.local_program = Some(self.program).filter(|_| self.memory.whereabouts.is_here());
         if !self.queue(
             candidate,
@@ -377,7 +377,7 @@ impl Shares<'_> {
     /// `latest` on, so that pointer would name the save before.
     fn note_wanted(&mut self, Sighting { candidate, listing, .. }: &Sighting) {
         if !self.site.is_loose(candidate) && listing.files().next().is_some() {
-            self.wanted.on_disk.insert(candidate.path.clone());
+            self.wanted.note_checkpoint(candidate);
         } else if !is_pointers_name(candidate.name()) {
             self.wanted.pointers.read(&self.site.out, &candidate.path);
         }
