@@ -410,3 +410,18 @@ def test_the_rule_that_a_run_is_told_of_keeps_its_best(tender):
             job.write({f"ckpt_{step}.pt": jobs.torch_file(state, step)})
             wait_for_step(tender, step)
         assert "launch with --keep last=5,log,best=3:val_loss\n" in job.end()
+
+
+@pytest.mark.parametrize("is_killed_at_once", [False, True])
+def test_a_pruned_checkpoint_comes_back_when_the_job_names_it_its_best(tender, is_killed_at_once):
+    with running(tender, "--keep", "last=1") as job:
+        for step in (10, 20):
+            job.save(step)
+            wait_for_step(tender, step)
+        job.wait_until_said(f"pruned {RUN}@1")
+        job.write(jobs.trainer_checkpoint(30, best=10), "checkpoint-30")
+        if not is_killed_at_once:
+            job.wait_until_said(f"took {RUN}@1 back from the trash")
+        job.die()
+    folders = {path.partition("/")[0] for path in jobs.on_a_new_machine(tender)[0]}
+    assert folders == {"checkpoint-10", "checkpoint-30"}

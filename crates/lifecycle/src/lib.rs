@@ -39,7 +39,7 @@ pub use outlook::outlook;
 pub use plan::{Stale, TidyPlan};
 pub use planning::{plan, plan_below, plan_to_apply, preview};
 pub use spend::MonthlySpend;
-pub use tend::Tending;
+pub use tend::{Tending, take_back};
 pub use terms::Terms;
 pub use thaw::{Frozen, Quote};
 pub use trash::kept_until;

@@ -1,9 +1,11 @@
 //! A tidy of one run's own versions, which the run does as it goes. It lists nothing but what it frees.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::SignedDuration;
-use tender_pool::{Error, Name, Pool, Progress, Result, VersionId};
+use tender_checkpoints::Stored;
+use tender_pool::{Error, Held, Name, Pool, Progress, Result, Version, VersionId};
 
 use crate::plan::PlanScope;
 use crate::planning::plan_within;
@@ -42,4 +44,24 @@ impl Tending {
         self.may_delete &= !done.is_delete_refused;
         Ok((plan, done))
     }
+}
+
+/// Undeletes what a rule has pruned and a run's job has since named, and returns it. What a person
+/// removed stays in the trash.
+pub fn take_back(pool: &Pool, run: &Name) -> Result<Vec<Arc<Version>>> {
+    let state = pool.state();
+    let is_pruned = |held: &Held| held.trashed_in.is_some() && held.pruned_by.is_some();
+    let mut own = state.names_within(run).flat_map(|(_, own)| own.versions.values());
+    // A finished run's rules may take even what its newest checkpoint names.
+    if state.has_succeeded(run) || !own.any(is_pruned) {
+        return Ok(Vec::new());
+    }
+    let stored = Stored::of(&state, run);
+    let wanted = stored.history(&state).wanted_back().into_iter();
+    let wanted = wanted.map(|at| &stored.kept[at].version).filter(|version| {
+        !version.is_stripped() && state.find(&version.name, version.number).is_some_and(is_pruned)
+    });
+    let wanted = BTreeMap::from_iter(wanted.map(|version| (version.id(), version.clone())));
+    let wanted = Vec::from_iter(wanted.into_values());
+    pool.undelete(&wanted).map(|()| wanted)
 }

@@ -23,6 +23,7 @@ use crate::stage::Stage;
 use crate::store::orphan::{Orphan, flush_all_but};
 use crate::store::run_lease::RunLease;
 use crate::store::spool::{Record, Spool};
+use crate::store::upkeep::take_back_named;
 use crate::supervise;
 use crate::supervise::running::Begun;
 
@@ -141,6 +142,13 @@ impl Stage<'_> {
 
     fn begin(&self, spool: &Spool, left_by: Option<u32>) -> Result<Begun> {
         let Self { pool, launch, site, observer } = *self;
+        let is_resuming = !launch.start.fresh && launch.start.from.is_none();
+        if is_resuming
+            && launch.node.index == 0
+            && let Err(error) = take_back_named(pool, &launch.name, observer)
+        {
+            observer.warn(&format!("a checkpoint that the job names stays in the trash: {error}"));
+        }
         // Each node makes these checks itself, so that none waits for another that has already
         // refused.
         let planned = pool.state();

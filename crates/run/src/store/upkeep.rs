@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use tender_lifecycle::{Tending, Verb, overruns};
+use tender_lifecycle::{Tending, Verb, overruns, take_back};
 use tender_pool::{Error, Name, Pool, Progress, Result};
 
 use super::brake::Brake;
@@ -78,6 +78,7 @@ impl<'a> Upkeep<'a> {
         if self.looked_at_buckets.is_none() {
             self.look_at_buckets();
         }
+        take_back_named(self.pool, self.run, self.observer)?;
         let (plan, done) = self.tending.tend(self.pool, progress)?;
         if done.is_delete_refused {
             self.observer.note("these keys may not delete, so what is pruned stays until a `tender tidy --apply` with keys that may");
@@ -109,4 +110,12 @@ impl<'a> Upkeep<'a> {
             self.observer.warn(message);
         }
     }
+}
+
+/// Undeletes the pruned checkpoints that the job has since named, and tells the user.
+pub(crate) fn take_back_named(pool: &Pool, run: &Name, observer: &dyn Observer) -> Result<()> {
+    for version in take_back(pool, run)? {
+        observer.note(&format!("took {version} back from the trash, since the job names it"));
+    }
+    Ok(())
 }

@@ -62,6 +62,25 @@ impl History {
         points
     }
 
+    /// The members that a resume of the newest lineage would want, and that are no longer intact.
+    /// A job may name a checkpoint as its best only after a rule has let that go.
+    pub fn wanted_back(&self) -> BTreeSet<usize> {
+        let lineage = self.members.iter().map(|member| member.lineage).max();
+        let mut wanted = BTreeSet::new();
+        for at in self.resume(|at| Some(self.members[at].lineage) == lineage, false).points {
+            let (own, end) = (&self.members[at], self.fellows(at).last().map_or(at, |last| *last));
+            let last_at = |path: &String| {
+                self.members[..=end].iter().rposition(|other| other.candidate.path == *path)
+            };
+            let named = own.targets.iter().filter_map(last_at).filter(|named| {
+                let named = &self.members[*named];
+                !named.is_intact && (!own.is_afresh || named.lineage == own.lineage)
+            });
+            wanted.extend(named.flat_map(|named| self.fellows(named)));
+        }
+        wanted
+    }
+
     /// Turns what rules say of each member into what stays of it, so that a save stays or goes as
     /// one and what it names stays with it. `None` is for a member that no rule has judged.
     pub fn spread(&self, votes: &[Option<Vote>]) -> Vec<Vote> {
