@@ -400,7 +400,9 @@ def test_best_prunes_unscored_checkpoints_only_beside_lightnings_scored_ones(
             job.write({f"{stem}.{extension}": jobs.torch_file(state, step)})
             wait_for_step(tender, step)
         assert ("keeps every version" in job.end()) == (extension == "pt")
-    assert stored_steps(tender) == kept
+    assert [(one["path"], one["step"]) for one in stored(tender)] == [
+        (f"{'best' if step == 1 else 'last'}.{extension}", step) for step in kept
+    ]
 
 
 def test_the_rule_that_a_run_is_told_of_keeps_its_best(tender):
